@@ -1,0 +1,67 @@
+"""The errors that slurm-bench raises, and the exit code of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+FieldPath = tuple[str | int, ...]
+
+
+class SlurmBenchError(Exception):
+    """The base of every error that slurm-bench raises on purpose.
+
+    Example:
+        try:
+            cluster.submit(bench)
+        except sb.SlurmBenchError as error:
+            print(error)
+    """
+
+    exit_code = 1
+
+
+class InputError(SlurmBenchError, ValueError):
+    """A recipe, cluster file, run directory or argument is wrong. Nothing was submitted.
+
+    Example:
+        sb.Workers(tpp=8)  # InputError: tpp is not a field. Did you mean "tp"?
+    """
+
+    exit_code = 2
+
+
+class ClusterError(SlurmBenchError):
+    """The cluster could not be reached, or it refused.
+
+    Example:
+        cluster.submit(bench)  # ClusterError: sbatch refused job tp8: invalid partition specified
+    """
+
+    exit_code = 3
+
+
+class ConnectionLost(ClusterError):
+    """The network failed in a way that may pass, so trying again makes sense."""
+
+
+class FieldError(InputError):
+    """A wrong value at a known field. Whoever knows the file adds the line."""
+
+    def __init__(self, path: FieldPath | str, problem: str) -> None:
+        self.path: FieldPath = tuple(path.split(".")) if isinstance(path, str) else path
+        self.problem = problem
+        super().__init__(f"{dotted(self.path)} {problem}".strip())
+
+
+def dotted(path: FieldPath) -> str:
+    return ".".join(map(str, path))
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The sentence that follows a name which is not among `choices`."""
+    names = list(choices)
+    close = get_close_matches(str(word).lower(), names, n=1, cutoff=0.6)
+    if close:
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}." if names else ""

@@ -1,0 +1,37 @@
+"""Small pieces of HTML and text for notebooks and messages. Every value is escaped here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Jupyter would otherwise typeset whatever stands between two dollar signs.
+_NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
+SIMULATED = "SIMULATED: a rehearsal with simulated engines. These figures say nothing about any GPU."
+
+
+def printable(text: object) -> str:
+    """Text without the control sequences that would let a log drive the terminal."""
+    return _CONTROL.sub("", str(text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(printable(c))}</{tag}>' for c in cells) + "</tr>"
+
+    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def html_text(text: str, tag: str = "p") -> str:
+    return f"<{tag}>{escape(printable(text))}</{tag}>"
+
+
+def html_card(title: str, *parts: str, simulated: bool = False) -> str:
+    banner = f'<p style="background:#b45309;color:#fff;padding:4px 8px">{SIMULATED}</p>' if simulated else ""
+    return f"<div {_NO_MATH}>{html_text(title, 'b')}{banner}{''.join(parts)}</div>"

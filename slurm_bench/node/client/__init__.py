@@ -1,0 +1,1 @@
+"""The built-in client, and the figures that every client is reduced to."""

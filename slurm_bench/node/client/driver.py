@@ -1,0 +1,217 @@
+"""Drive one share of a load from one process: a loop over non-blocking sockets, with no pool to cap it."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import random
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from typing import Any
+from urllib.parse import urlsplit
+
+from . import figures
+from .prompts import FromFile, Request, Synthetic
+from .stream import Stream
+
+# Warm-up sessions are numbered from far away, so that they are not the measured ones.
+_WARMUP_FROM = 10**9 + 14_489
+
+
+class _Connection:
+    __slots__ = ("due", "request", "reused", "sent_at", "socket", "stream", "unsent")
+
+    def __init__(self) -> None:
+        self.socket = socket.socket()
+        self.stream: Stream | None = None
+        self.request = Request(b"", 0, 0, None, 0)
+        self.unsent = memoryview(b"")
+        self.due = self.sent_at = 0.0
+        self.reused = False
+
+
+def share(total: int, shard: int, shards: int) -> int:
+    return total // shards + (shard < total % shards)
+
+
+class Driver:
+    """`counters` are read by the parent: chunks read, requests done and requests in flight."""
+
+    def __init__(
+        self, order: dict[str, Any], source: Synthetic | FromFile, shard: int, shards: int, counters: Any,
+        write: Callable[[str], object],
+    ) -> None:  # fmt: skip
+        load = self._load = order["load"]
+        self._source, self._counters, self._write, self._repeat = source, counters, write, order["repeat"]
+        warming = order["records"] is None
+        self._streams = share(load["concurrency"], shard, shards)
+        self._rate, self._duration = (None, None) if warming else (load["rate"], load["duration"])
+        total = load["warmup"] if warming else load["requests"]
+        self._left: float = math.inf if total is None else share(total, shard, shards)
+        if total is not None and not self._rate:  # In whole waves, so that no shard has more to do per stream.
+            waves, rest = divmod(total, load["concurrency"])
+            self._left = waves * self._streams + share(rest, shard, shards)
+        self._sessions = count(shard + (_WARMUP_FROM if warming else 0), shards)
+        self._arrivals = islice(self._schedule(), shard, None, shards)
+        url = urlsplit(order["url"])
+        self._address = (socket.gethostbyname(url.hostname or ""), url.port)
+        self._head = (
+            f"POST {order['dialect']['path']} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
+            f"Accept: text/event-stream\r\n{load['session_header'].replace('%', '%%')}: {load['salt']}-{self._repeat}-%d\r\n"
+            "Content-Length: %d\r\n\r\n"
+        ).encode()
+        # epoll counts in seconds, and poll, which is all that macOS has, in milliseconds.
+        self._poller, self._unit = (select.epoll(), 1) if hasattr(select, "epoll") else (select.poll(), 1000)
+        self._connections: dict[int, _Connection] = {}
+        self._idle: list[_Connection] = []
+        self._ended: deque[tuple[_Connection, float]] = deque()
+        self._unrecorded: deque[tuple[Request, Stream, float, float, float]] = deque()
+        self._turns: deque[tuple[int, int]] = deque()
+        self._in_flight = 0
+        self._epoch = time.time() - time.perf_counter()
+        self.tally = figures.Tally(load["goodput"])
+
+    def _schedule(self) -> Iterator[float]:
+        """One schedule for all shards, each of which takes every n-th arrival."""
+        chance, at = random.Random(f"{self._load['seed']}/{self._repeat}"), 0.0
+        while True:
+            yield at
+            if self._rate:
+                at += chance.expovariate(self._rate) if self._load["arrival"] == "poisson" else 1 / self._rate
+
+    def run(self, began: float) -> figures.Tally:
+        clock, cpu = time.perf_counter, time.process_time()
+        deadline = began + (self._duration or math.inf)
+        due = began + next(self._arrivals)
+        while True:
+            # One send at a time: between two, whatever has arrived gets its time stamp.
+            now, wait = clock(), 0.25
+            if (due if self._rate else now) >= deadline:
+                self._left = 0
+            if self._left and self._in_flight < self._streams:
+                if due <= now:
+                    self._send_next(due if self._rate else None)
+                    due = began + next(self._arrivals)
+                # The poller rounds up to a millisecond, so the last one before a send is spent awake.
+                wait = min(max(0.0, due - now - 0.001), wait)
+            elif not self._in_flight and not self._left:
+                break
+            events = self._poller.poll(0 if self._unrecorded or self._ended else wait * self._unit)
+            self._read(events)
+            while self._ended:
+                self._release(*self._ended.popleft())
+            sending = self._left and self._in_flight < self._streams and due <= clock()
+            if self._unrecorded and (not sending or len(self._unrecorded) > self._streams):
+                self._record(*self._unrecorded.popleft())
+            self._counters[2] = self._in_flight
+        while self._unrecorded:
+            self._record(*self._unrecorded.popleft())
+        for connection in self._connections.values():
+            connection.socket.close()
+        self.tally.cpu_s = time.process_time() - cpu
+        # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
+        self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._rate else 0.0
+        return self.tally
+
+    def _read(self, events: list[tuple[int, int]]) -> None:
+        clock, connections = time.perf_counter, self._connections
+        woke = now = clock()
+        for descriptor, flags in events:
+            connection = connections[descriptor]
+            stream = connection.stream
+            if stream is None:  # The server closed an idle connection.
+                self._idle.remove(connection)
+                self._close(connection)
+                continue
+            try:
+                if flags == select.POLLOUT:
+                    self._flush(connection)
+                    continue
+                data = connection.socket.recv(262144 if not stream.status else 65536)
+                now = clock()
+                if not data:
+                    stream.closed()
+                elif not stream.feed(data, now):
+                    continue
+            except BlockingIOError:
+                continue
+            except (OSError, ValueError) as error:
+                stream.error, stream.keep_alive = f"{type(error).__name__}: {error}", False
+            self._ended.append((connection, clock()))
+        if events:
+            self._counters[0] += len(events)
+            self.tally.lag[int((now - woke) * 1000)] += len(events)
+
+    def _send_next(self, due: float | None) -> None:
+        self._left -= 1
+        self._in_flight += 1
+        request = self._source.request(*(self._turns.popleft() if self._turns else (next(self._sessions), 0)))
+        self._send(request, due, self._idle.pop() if self._idle else None)
+
+    def _send(self, request: Request, due: float | None, connection: _Connection | None) -> None:
+        fresh = connection is None
+        connection = connection or _Connection()
+        connection.request, connection.stream, connection.reused = request, Stream(), not fresh
+        connection.unsent = memoryview(self._head % (request.session, len(request.body)) + request.body)
+        connection.sent_at = time.perf_counter()
+        connection.due = connection.sent_at if due is None else due
+        if fresh:
+            connection.socket.setblocking(False)
+            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.socket.connect_ex(self._address)
+            self._connections[connection.socket.fileno()] = connection
+            self._poller.register(connection.socket.fileno(), select.POLLIN)
+        try:
+            self._flush(connection)
+        except OSError as error:
+            connection.stream.error, connection.stream.keep_alive = f"{type(error).__name__}: {error}", False
+            self._release(connection, time.perf_counter())
+
+    def _flush(self, connection: _Connection) -> None:
+        try:
+            connection.unsent = connection.unsent[connection.socket.send(connection.unsent) :]
+        except OSError as error:
+            if not isinstance(error, BlockingIOError) and error.errno != 57:  # 57: macOS is still connecting.
+                raise
+        if not connection.unsent:
+            connection.unsent = memoryview(b"")
+        self._poller.modify(connection.socket.fileno(), select.POLLIN | (select.POLLOUT if connection.unsent else 0))
+
+    def _close(self, connection: _Connection) -> None:
+        self._poller.unregister(connection.socket.fileno())
+        del self._connections[connection.socket.fileno()]
+        connection.socket.close()
+
+    def _release(self, connection: _Connection, now: float) -> None:
+        stream, request, connection.stream = connection.stream, connection.request, None
+        assert stream
+        if stream.keep_alive and not connection.unsent:
+            self._idle.append(connection)
+        else:
+            self._close(connection)
+        if connection.reused and not stream.status and now - connection.sent_at < 0.1:
+            # The server closed the idle connection as we took it. It never saw the request, whose clock keeps running.
+            return self._send(request, connection.due, None)
+        connection.request = request = request._replace(body=b"")
+        self._in_flight -= 1
+        if request.turn + 1 < self._load["turns"]:
+            self._turns.append((request.session, request.turn + 1))
+        self._unrecorded.append((request, stream, connection.due, connection.sent_at, now))
+
+    def _record(self, request: Request, stream: Stream, due: float, sent_at: float, ended: float) -> None:
+        stream.finish(ended)
+        times = stream.times
+        line = figures.record(
+            self._epoch + due, times[0] - due if times else None, (times[-1] if times and not stream.error else ended) - due,
+            stream.input_tokens, stream.output_tokens, error=stream.error, asked_input=request.asked_input,
+            asked_output=request.asked_output, chunks=len(times), send_lag_ms=round((sent_at - due) * 1000, 3),
+            session=request.session, turn=request.turn, repeat=self._repeat,
+        )  # fmt: skip
+        self.tally.add(line, map(operator.sub, times[1:], times))
+        self._write(json.dumps(line) + "\n")
+        self._counters[1] += 1

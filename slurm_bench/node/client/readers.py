@@ -1,0 +1,82 @@
+"""Read other clients' own files as our per-request records."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .figures import Tally, record
+
+Requests = Iterator[tuple[dict[str, Any], list[float]]]
+"""Each record, with the gaps between its chunks in seconds."""
+
+
+def _lines(path: Path) -> Iterator[Any]:
+    with open(path, encoding="utf-8-sig") as file:
+        yield from (json.loads(line) for line in file if line.strip())
+
+
+def _aiperf(folder: Path) -> Requests:
+    for line in _lines(folder / "profile_export.jsonl"):
+        about = line["metadata"]
+        if about.get("benchmark_phase") == "warmup" or about.get("was_cancelled"):
+            continue
+        value = {name: metric["value"] for name, metric in (line.get("metrics") or {}).items()}
+        start, error = about["request_start_ns"] / 1e9, line.get("error")
+        ttft, gaps = value.get("time_to_first_token"), value.get("inter_chunk_latency") or []
+        yield record(
+            start, None if ttft is None else ttft / 1000,
+            value["request_latency"] / 1000 if "request_latency" in value else about["request_end_ns"] / 1e9 - start,
+            value.get("usage_prompt_tokens"), value.get("usage_completion_tokens"),
+            error=error and str(error.get("message"))[:200], chunks=len(gaps) + 1,
+        ), [gap / 1000 for gap in gaps]  # fmt: skip
+
+
+def _detailed(path: Path) -> Requests:
+    """vLLM's and SGLang's benchmarks write the same lists. Only vLLM's says when each request started."""
+    result = json.loads(path.read_text(encoding="utf-8").strip().splitlines()[-1])
+    began = path.stat().st_mtime - result["duration"]
+    starts = result.get("start_times")
+    first = min(filter(None, starts or ()), default=0)
+    for n, gaps in enumerate(result["itls"]):
+        ttft, error = result["ttfts"][n], (result["errors"][n] or "").strip()
+        line = record(
+            began + (max(0, starts[n] - first) if starts else 0), ttft or None, ttft + sum(gaps), result["input_lens"][n],
+            result["output_lens"][n], error=error.splitlines()[-1][:200] if error else None, chunks=len(gaps) + 1,
+        )  # fmt: skip
+        yield {**line, "window": None if starts else (began, began + result["duration"])}, gaps
+
+
+def _custom(folder: Path) -> Requests:
+    for line in _lines(folder / "records.jsonl"):
+        ttft = line.get("ttft_ms")
+        yield record(
+            float(line["start"]), None if ttft is None else ttft / 1000, line["e2e_ms"] / 1000, line.get("input_tokens"),
+            line.get("output_tokens"), error=line.get("error") and str(line["error"])[:200],
+        ), []  # fmt: skip
+
+
+READERS: dict[str, Callable[[Path], Requests]] = {
+    "aiperf": _aiperf,
+    "vllm-bench": lambda folder: _detailed(folder / "vllm-bench.json"),
+    "sglang-bench": lambda folder: _detailed(folder / "sglang-bench.jsonl"),
+    "custom": _custom,
+}
+
+
+def read(folder: Path, load: dict[str, Any], template_tokens: float, repeat: int, records: Path) -> Tally:
+    """Tally the client's requests, and append them to `records`."""
+    tally = Tally(load["goodput"], slack=template_tokens + 2)
+    with open(records, "a", encoding="utf-8") as file:
+        for line, gaps in READERS[load["client"]](folder):
+            window = line.pop("window", None)
+            for side, length in (("input", load["isl"]), ("output", load["osl"])) if load["sets_lengths"] else ():
+                # The client drew the length itself, so any within the range is what was asked.
+                line[f"asked_{side}"] = min(max(line[f"{side}_tokens"] or 0, int(length * load["range_ratio"]), 1), length)
+            tally.add(line, gaps)
+            file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
+            if window:
+                (tally.start, tally.end), tally.own_input_count = window, True
+    return tally

@@ -1,0 +1,98 @@
+"""The built-in client's main process. It takes one load per line, and forks as many drivers as that load needs."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import math
+import mmap
+import os
+import pickle
+import resource
+import select
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .driver import Driver
+from .figures import Tally
+from .prompts import FromFile, Synthetic
+
+STREAMS_PER_PROCESS = 256
+_COUNTERS = 3
+
+
+def shards_for(load: dict[str, Any]) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Half the cores are left to the router and the engines, which share the node.
+    wanted = load["processes"] or min(math.ceil(load["concurrency"] / STREAMS_PER_PROCESS), max(1, cores // 2))
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10240, hard))
+    sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64
+    return int(min(load["concurrency"], max(wanted, math.ceil(load["concurrency"] / sockets))))
+
+
+def _drive(order: dict[str, Any], make: Callable[[Callable[[str], object]], Driver], began: float, answer: int) -> NoReturn:
+    try:
+        gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
+        records = os.open(order["records"] or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        pending: list[str] = []
+        flushed = time.monotonic()
+
+        def write(line: str) -> None:
+            nonlocal flushed
+            pending.append(line)
+            if not line or len(pending) >= 200 or time.monotonic() - flushed > 1:
+                data, flushed = "".join(pending).encode(), time.monotonic()
+                while data:  # Whole lines in one write, as other drivers append to the same file.
+                    data = data[os.write(records, data) :]
+                pending.clear()
+
+        tally = make(write).run(began)
+        write("")
+        with open(answer, "wb") as pipe:
+            pickle.dump(tally, pipe)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def run(order: dict[str, Any], report: Callable[[dict[str, int]], None] = lambda progress: None) -> Tally:
+    """Send one load, and return its tally. With no `records` path, it is the warm-up."""
+    load, shards = order["load"], shards_for(order["load"])
+    source = FromFile(load, order["dialect"], order["prompts"]) if load["prompts_sha256"] else Synthetic(load, order["dialect"], order["repeat"])
+    counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * shards)).cast("q")
+    began = time.perf_counter() + 0.003 * shards
+    drivers = {}
+    for shard in range(shards):
+        reading, writing = os.pipe()
+        if not (pid := os.fork()):
+            own = counters[_COUNTERS * shard : _COUNTERS * (shard + 1)]
+            _drive(order, lambda write: Driver(order, source, shard, shards, own, write), began, writing)  # noqa: B023
+        os.close(writing)
+        drivers[reading] = pid
+    tally = Tally(load["goodput"])
+    while drivers:
+        for reading in select.select(list(drivers), [], [], 0.25)[0]:
+            with open(reading, "rb") as pipe:
+                data = pipe.read()
+            if os.waitpid(drivers.pop(reading), 0)[1]:
+                sys.exit("A process of the client failed.")
+            tally.merge(pickle.loads(data))
+        report({name: sum(counters[n::_COUNTERS]) for n, name in enumerate(("activity", "done", "in_flight"))})
+    return tally
+
+
+def _say(kind: str, fields: dict[str, Any]) -> None:
+    print(json.dumps({"slurm_bench": kind, **fields}), flush=True)
+
+
+def main(argv: list[str]) -> int:
+    for line in sys.stdin:
+        _say("done", {"tally": run(json.loads(line), lambda progress: _say("progress", progress)).to_dict()})
+    return 0

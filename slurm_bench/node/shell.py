@@ -1,0 +1,30 @@
+"""Run a short command and never raise."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Output(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        return " ".join((self.err.strip() or self.out.strip()).splitlines()[-3:])
+
+
+def run(argv: Sequence[str], timeout: float | None = 10, **options: Any) -> Output:
+    """Exit code 127 means that the program is missing, and 124 that it took too long."""
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    try:
+        done = subprocess.run(argv, capture_output=True, timeout=timeout, encoding="utf-8", errors="replace", **options)
+    except subprocess.TimeoutExpired:
+        return Output(124, "", f"{argv[0]} did not answer within {timeout:g} s")
+    except OSError as error:
+        return Output(127, "", f"{argv[0]}: command not found ({error.strerror})")
+    return Output(done.returncode, done.stdout, done.stderr)

@@ -1,0 +1,44 @@
+"""Register with vllm-router as vLLM's MoRIIO connector does: msgpack over a ZeroMQ DEALER socket."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from .settings import Settings
+
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
+_READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
+
+
+def _pack(value: Any) -> bytes:
+    if isinstance(value, dict):
+        return bytes([0x80 | len(value)]) + b"".join(_pack(key) + _pack(item) for key, item in value.items())
+    if isinstance(value, int):
+        return b"\xcd" + value.to_bytes(2, "big")
+    return b"\xd9" + bytes([len(value.encode())]) + str(value).encode()
+
+
+async def register(settings: Settings) -> None:
+    extra = settings.transfer["kv_connector_extra_config"]
+    message = _pack({
+        "type": "P" if settings.transfer["kv_role"] == "kv_producer" else "D",
+        "http_address": f"{settings.host}:{extra['http_port']}",
+        "zmq_address": f"host:{settings.host},handshake:{extra['handshake_port']},notify:{extra['notify_port']}",
+        "dp_size": settings.ranks,
+        "tp_size": settings.gpus // settings.ranks,
+        "transfer_mode": "READ" if extra.get("read_mode") else "WRITE",
+    })  # fmt: skip
+    while True:
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            reader, writer = await asyncio.open_connection(extra["proxy_ip"], int(extra["proxy_ping_port"]))
+            writer.write(_GREETING)
+            await reader.readexactly(len(_GREETING))
+            writer.write(b"\x04" + bytes([len(_READY)]) + _READY)
+            await reader.readexactly((await reader.readexactly(2))[1])
+            while True:
+                writer.write(b"\x02" + len(message).to_bytes(8, "big") + message)
+                await writer.drain()
+                await asyncio.sleep(1)
+        await asyncio.sleep(0.05)

@@ -1,0 +1,81 @@
+"""The simulator's main process: `simulate ABOUT ENGINE-ARGV...`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import socket
+import time
+
+from . import discovery, mishaps, pages
+from .connection import Connection
+from .generation import Generator
+from .settings import Settings
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.generator = settings, Generator(settings)
+
+    def handle(self, connection: Connection, path: str, headers: dict[str, str], body: bytes) -> None:
+        generator, sglang = self.generator, self.settings.engine == "sglang"
+        if path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
+            try:
+                generator.generate(connection, path, headers, json.loads(body))
+            except (ValueError, TypeError, AttributeError, IndexError) as error:
+                connection.reply(400, {"error": {"message": str(error)}})
+        elif path in ("/health", "/health_generate"):
+            connection.reply(200, "")
+        elif path == "/metrics":
+            connection.reply(200, pages.metrics(self.settings, generator.ranks))
+        elif path == ("/flush_cache" if sglang else "/reset_prefix_cache"):
+            for rank in generator.ranks:
+                rank.prefixes.clear()
+            connection.reply(200, "")
+        elif path.startswith("/room/"):
+            generator.spawn(generator.hand_over(connection, path[6:]))
+        else:
+            page = pages.information(self.settings, path)
+            connection.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
+
+    async def listen(self) -> None:
+        settings, loop = self.settings, asyncio.get_running_loop()
+        for port in filter(None, (settings.bootstrap_port(), settings.port)):
+            await loop.create_server(lambda: Connection(self.handle), settings.host, port, backlog=8192)
+        if settings.transfer.get("kv_connector") == "MoRIIOConnector":
+            self.generator.spawn(discovery.register(settings))
+        print(f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}, at {time.time():.3f}", flush=True)
+
+
+def _meet(settings: Settings) -> list[socket.socket]:
+    """A worker that spans nodes comes up only if all its processes find their leader."""
+    if not (meeting := settings.rendezvous()):
+        return []
+    host, port, size = meeting
+    if settings.serves:
+        door = socket.create_server((host, port))
+        return [door.accept()[0] for _ in range(size - 1)]
+    while True:
+        with contextlib.suppress(ConnectionRefusedError):
+            return [socket.create_connection((host, port))]
+        time.sleep(0.05)
+
+
+async def _serve(settings: Settings, hangs: bool) -> None:
+    if settings.serves and not hangs:
+        await Server(settings).listen()
+    await asyncio.Event().wait()
+
+
+def main(argv: list[str]) -> int:
+    settings = Settings(json.loads(argv[0]), argv[1:])
+    print(f"Simulating: {' '.join(argv[1:])}", flush=True)
+    with contextlib.ExitStack() as held:
+        for port in settings.side_ports():
+            held.enter_context(socket.create_server((settings.host, port)))
+        for peer in _meet(settings):
+            held.enter_context(peer)
+        time.sleep(settings.option("startup_s"))
+        asyncio.run(_serve(settings, mishaps.strikes(settings, 0)))
+    return 0

@@ -1,0 +1,112 @@
+"""Read an engine's argv, and refuse what the engine would."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+PLANNER_FLAGS = {
+    "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
+        enable-expert-parallel headless data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
+        data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config all2all-backend""",
+    "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
+        enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
+        disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size""",
+}
+"""The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
+OPTIONS = (
+    "fault", "at", "role", "once", "startup_s", "speed", "ttft_ms", "tpot_ms", "kv_tokens", "tokens_per_chunk",
+    "input_factor", "stop_after", "status",
+)  # fmt: skip
+"""What SLURM_BENCH_SIMULATE can set, as name=value,name=value."""
+
+
+def refuse(problem: str) -> NoReturn:
+    print(f"error: {problem}", file=sys.stderr)
+    sys.exit(2)
+
+
+class Settings:
+    def __init__(self, about: dict[str, Any], argv: list[str]) -> None:
+        self.engine: str = about["engine"]
+        self.role: str = about["role"]
+        self.gpus: int = about["gpus"]
+        self.flags: dict[str, str] = {}
+        for word, following in zip(argv, [*argv[1:], "--"]):
+            if word.startswith("--"):
+                name, equals, value = word[2:].partition("=")
+                self.flags[name] = value if equals else "" if following.startswith("--") else following
+        self.options = dict(pair.partition("=")[::2] for pair in os.environ.get("SLURM_BENCH_SIMULATE", "").split(",") if pair)
+        for name in self.options.keys() - set(OPTIONS):
+            refuse(f"argument SLURM_BENCH_SIMULATE: {name} is not one of {', '.join(OPTIONS)}")
+        if self.options.get("role", self.role) != self.role:
+            self.options = {}
+        custom = self.engine not in PLANNER_FLAGS
+        unknown = [] if custom else [f for f in self.flags if f not in PLANNER_FLAGS[self.engine].split() + about["user_flags"]]
+        if unknown:
+            refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
+        self.host: str = about["host"] if custom else self.flags["host"]
+        self.port = int(about["port"] if custom else self.flags["port"])
+        self.model = self.flags.get("served-model-name") or (argv[2] if self.engine == "vllm" else "")
+        self.ranks = self.number("dp-size", "data-parallel-size") or 1
+        self.transfer = self.mapping("kv-transfer-config")
+        self.serves = "headless" not in self.flags and not self.number("node-rank")
+        if not custom:
+            self._check_ranks()
+
+    def number(self, *names: str) -> int:
+        return next((int(self.flags[name]) for name in names if self.flags.get(name, "").isdigit()), 0)
+
+    def option(self, name: str, default: float = 0) -> float:
+        return float(self.options.get(name, default))
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(self.flags.get(name, "{}")))
+        refuse(f"argument --{name}: not valid JSON")
+
+    def _check_ranks(self) -> None:
+        nodes, pipeline = self.number("nnodes") or 1, self.number("pp-size", "pipeline-parallel-size") or 1
+        if self.engine == "sglang":
+            width = self.number("tp-size") or 1
+            if width % self.ranks or width % (self.number("ep-size") or 1):
+                refuse("argument --tp-size: must be divisible by --dp-size and --ep-size")
+            here, rest = divmod(width * pipeline, nodes)
+        else:
+            local = self.number("data-parallel-size-local") or self.ranks
+            if self.number("data-parallel-start-rank") + local > self.ranks:
+                refuse("argument --data-parallel-start-rank: the local ranks go past --data-parallel-size")
+            here, rest = divmod((self.number("tensor-parallel-size") or 1) * pipeline * local, nodes)
+        if rest or self.number("node-rank") >= nodes:
+            refuse(f"argument --nnodes: the ranks do not add up over {nodes} nodes")
+        visible = os.environ.get("ROCR_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible and len(visible.split(",")) != here:
+            refuse(f"argument --tp-size: the ranks do not add up: {here} on this node, for the GPUs {visible}")
+
+    def rendezvous(self) -> tuple[str, int, int] | None:
+        """Where the processes of a worker that spans nodes meet, and how many they are."""
+        flags, nodes = self.flags, self.number("nnodes")
+        if nodes > 1 and "dist-init-addr" in flags:
+            host, _, port = flags["dist-init-addr"].rpartition(":")
+            return host, int(port), nodes
+        if nodes > 1:
+            return flags["master-addr"], self.number("master-port"), nodes
+        if local := self.number("data-parallel-size-local"):
+            return flags["data-parallel-address"], self.number("data-parallel-rpc-port"), self.ranks // local
+        return None
+
+    def side_ports(self) -> list[int]:
+        """The other ports that the engine would bind, so that a clash shows in a rehearsal too."""
+        extra = self.transfer.get("kv_connector_extra_config", {})
+        blocks = [(self.number("nccl-port"), 1), (int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 0)), self.ranks)]
+        blocks += [(int(extra.get(name, 0)), self.gpus) for name in ("handshake_port", "notify_port")]
+        if self.serves and "dist-init-addr" in self.flags:
+            blocks.append((int(self.flags["dist-init-addr"].rpartition(":")[2]) + 1, 5))
+        return [first + n for first, count in blocks if first for n in range(count)]
+
+    def bootstrap_port(self) -> int:
+        port = self.number("disaggregation-bootstrap-port") or int(os.environ.get("VLLM_MOONCAKE_BOOTSTRAP_PORT", 0))
+        return port if self.role == "prefill" else 0

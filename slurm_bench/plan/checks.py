@@ -1,0 +1,104 @@
+"""What is refused before the queue, and what only earns a warning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slurm_bench.errors import FieldError, FieldPath
+from slurm_bench.plan.placement import place
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.engines import Program
+from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.stack.base import Role, refuse_owned, whole
+from slurm_bench.stack.clients import CLIENTS
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.moe import MOE_BACKENDS
+from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.transfers import TRANSFERS
+
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
+    """Raise `FieldError` for what cannot work, and return the warnings."""
+    deployment = roles[0].deployment
+    engine = ENGINES[deployment.engine.kind]
+    refuse_owned(deployment.engine.args, engine.owned, ("deployment", "engine"))
+    warnings = []
+    for role in roles:
+        refuse_owned(role.workers.args, engine.owned, role.path())
+        warnings += _check_role(role, cluster) + engine.check(role)
+        warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role.args, role.env)]
+    if isinstance(deployment, Disaggregated) and deployment.transfer:
+        if not engine.disaggregates:
+            raise FieldError("deployment.engine", f"is {deployment.engine.kind}; prefill and decode need vllm or sglang.")
+        transfer = TRANSFERS[deployment.transfer.kind]
+        _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
+        warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
+    if deployment.router:
+        router = ROUTERS[deployment.router.kind]
+        refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
+        warnings += router.check(deployment.router, deployment)
+    nodes = 1 + max(member.node for member in place(roles))
+    if cluster.nodes and nodes > cluster.nodes:
+        raise FieldError(roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer.")
+    return warnings
+
+
+def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
+    workers = role.workers
+    if (workers.tp * workers.dp) % workers.ep:
+        width = workers.tp * workers.dp
+        raise FieldError(role.path("ep"), f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp).")
+    for name, value in role.env.items():
+        at = role.path("env", name) if name in workers.env else ("deployment", "engine", "env", name)
+        if name in _GPU_VARIABLES and value is not None:
+            raise FieldError(at, "is set by the planner, which gives each worker its GPUs. Use tp, dp and count.")
+        if name in cluster.secrets:
+            raise FieldError(at, "is one of the cluster's secrets, and would be written to the plan. Remove it.")
+    if not workers.moe:
+        return []
+    backend = MOE_BACKENDS[workers.moe.kind]
+    _check_vendor(backend.title, backend.vendor, role, role.path("moe"), "deepep or megamoe")
+    return backend.check(workers.moe, role)
+
+
+def _check_vendor(title: str, vendor: str | None, role: Role, at: FieldPath, instead: str) -> None:
+    if vendor not in (None, role.hardware.vendor):
+        has = f"{role.deployment.hardware} ({role.hardware.vendor.upper()})"
+        raise FieldError(at, f"is {title}, which runs on {str(vendor).upper()} GPUs and not on {has}. Use {instead}.")
+
+
+def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[str]:
+    warnings = []
+    for flag in flags:
+        first, second = (role.args.get(flag) or None for role in (prefill, decode))
+        if str(first) == str(second):
+            continue
+        if first and second:
+            problem = f"is {second} for decode and {first} for prefill. They must agree, or no KV transfer works."
+            raise FieldError((decode if flag in decode.workers.args else prefill).arg_path(flag), problem)
+        warnings.append(f"{flag} is set for only one of prefill and decode. They must agree: set it on the engine.")
+    return warnings
+
+
+def check_load(load: Load, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
+    client, engine = CLIENTS[load.client.kind], ENGINES[roles[0].deployment.engine.kind]
+    client.check(load)
+    if isinstance(load.client, Program):
+        refuse_owned(load.client.args, client.owned, ("load", "client"))
+    if accuracy and accuracy.override:
+        refuse_owned(accuracy.override.args, engine.owned, ("accuracy", "override"))
+    if load.isl and load.shared_prefix >= max(1, load.isl * load.range_ratio):
+        raise FieldError("load.shared_prefix", f"must be less than the shortest input; isl is {load.isl}.")
+    if engine.context_flag and load.isl and load.osl:
+        needed = (load.isl + load.osl) * load.turns
+        for role in roles:
+            given = role.workers.args.get(engine.context_flag, role.deployment.engine.args.get(engine.context_flag))
+            if given and (context := whole(given)) and context < needed:
+                problem = f"is {context}, a context length below ISL + OSL = {needed}. Raise it, or shorten the load."
+                raise FieldError(role.arg_path(engine.context_flag), problem)
+    if load.requests and load.requests < load.concurrency[0] and not load.rate:
+        return [f"With {load.requests} requests, concurrency {load.concurrency[0]} is never reached."]
+    return []

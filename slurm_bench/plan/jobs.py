@@ -1,0 +1,113 @@
+"""Group points into jobs: one for each distinct deployment, or with `pack` one for each size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_bench.errors import FieldError
+from slurm_bench.plan.points import Point, slug
+from slurm_bench.plan.processes import Site
+from slurm_bench.plan.sbatch import job_script
+from slurm_bench.plan.stages import Stage, stages_for
+from slurm_bench.stack.runtimes import RUNTIMES
+
+PLAN_FORMAT = 1
+
+
+class PointError(FieldError):
+    """A `FieldError` that knows its variant."""
+
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One allocation.
+
+    Example:
+        print(cluster.plan(bench).jobs[0].script)
+    """
+
+    name: str
+    nodes: int
+    gpus: int
+    """The GPUs that the deployment uses. A rehearsal asks Slurm for none of them."""
+    script: str
+    stages: list[Stage]
+    time_s: float | None
+    site: Site
+
+    @property
+    def points(self) -> list[Point]:
+        """The points that it measures, in order."""
+        return [point for stage in self.stages for point, _ in stage.points]
+
+    @property
+    def processes(self) -> list[dict[str, Any]]:
+        """Every process, with its role, node, gpus, argv and env."""
+        return [process for stage in self.stages for process in stage.processes]
+
+    def node_plan(self) -> dict[str, Any]:
+        """What the supervisor reads as plan.json."""
+        cluster, runtime = self.site.cluster, RUNTIMES[self.site.runtime]
+        images: dict[str, set[int]] = {}
+        for process in self.processes:
+            if "image" in process:
+                images.setdefault(process["image"], set()).add(process["node"])
+        return {
+            "format": PLAN_FORMAT,
+            "name": self.name,
+            "scheduler": cluster.scheduler,
+            "simulated": self.site.rehearse,
+            "nodes": self.nodes,
+            "time_s": self.time_s or (cluster.time if cluster.scheduler == "local" else None),
+            "secrets": list(cluster.secrets),
+            "interface": cluster.interface,
+            "fabric": {**vars(cluster.fabric), "check": cluster.fabric.check and not self.site.rehearse},
+            "price_per_gpu_hour": cluster.price_per_gpu_hour,
+            "images": [{"name": name, "nodes": sorted(nodes), **runtime.prepare(name)} for name, nodes in images.items()],
+            "stages": [stage.to_dict() for stage in self.stages],
+        }
+
+
+def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str, avoid: Sequence[str] = ()) -> Job:
+    timed = [stage for stage in stages if stage.points] or stages
+    limits = [stage.timeouts.job for stage in timed]
+    # Packed deployments add up their limits. With none set, the cluster's limit holds for the whole job.
+    time_s = sum(limit or site.cluster.time for limit in limits) if any(limits) else None
+    nodes, hardware = stages[0].nodes, stages[0].roles[0].hardware
+    per_node = hardware.gpus_per_node if site.cluster.exclusive else stages[0].gpus_per_node
+    script = job_script(f"{slug(title)}.{name}" if slug(title) != name else name, nodes, per_node, time_s, site, body, avoid)
+    gpus = max(sum(len(process.gpus) for process in stage.servers) for stage in stages)
+    return Job(name, nodes, gpus, script, stages, time_s, site)
+
+
+def build_jobs(
+    points: Sequence[Point], title: str, site: Site, body: str, pack: bool = False, taken: Iterable[str] = (),
+    avoid: Sequence[str] = (),
+) -> list[Job]:  # fmt: skip
+    sharing: dict[Any, list[Point]] = {}
+    for point in points:
+        sharing.setdefault((point.servers, point.accuracy), []).append(point)
+    groups: dict[Any, tuple[str, list[Stage]]] = {}
+    for key, group in sharing.items():
+        try:
+            stages = stages_for(group, site)
+        except FieldError as error:
+            known = PointError(error.path, error.problem)
+            known.variant = group[0].variant
+            raise known from None
+        size = (stages[0].nodes, stages[0].gpus_per_node, group[0].deployment.hardware)
+        groups.setdefault(size if pack else key, (slug(group[0].variant or title), []))[1].extend(stages)
+    names, numbers = {name.lower() for name in taken}, dict[str, int]()
+    jobs = []
+    for label, stages in groups.values():
+        name = label
+        while name.lower() in names:  # Compared without case, as macOS's file system does.
+            numbers[label] = numbers.get(label, 1) + 1
+            name = f"{label}-{numbers[label]}"
+        names.add(name.lower())
+        jobs.append(build_job(name, title, stages, site, body, avoid))
+    return jobs

@@ -1,0 +1,43 @@
+"""A job as a map of nodes and GPUs by role."""
+
+from __future__ import annotations
+
+from html import escape
+
+from slurm_bench import markup
+from slurm_bench.plan.jobs import Job
+from slurm_bench.plan.stages import Stage
+
+_COLOURS = {"worker": "#0f766e", "prefill": "#1d4ed8", "decode": "#7e22ce"}
+
+
+def rows(stage: Stage) -> list[tuple[str, list[str], list[str]]]:
+    """For each node: its name, the process on each GPU (empty if none), and the processes that need no GPU."""
+    result = []
+    for node in range(stage.nodes):
+        here = [process for process in stage.servers if process.node == node]
+        owners = {gpu: process.name for process in here for gpu in process.gpus}
+        others = [process.name for process in here if not process.gpus] + (["client"] if node == 0 else [])
+        result.append((f"node {node}", [owners.get(gpu, "") for gpu in range(stage.roles[0].hardware.gpus_per_node)], others))
+    return result
+
+
+def title(job: Job) -> str:
+    counts = ((job.nodes, "node"), (job.gpus, "GPU"), (len(job.points), "point"))
+    return f"Job {job.name}: " + ", ".join(markup.count(*pair) for pair in counts)
+
+
+def as_html(job: Job) -> str:
+    def cell(owner: str) -> str:
+        colour = _COLOURS.get(owner.partition("-")[0], "#9ca3af")
+        return f'<td style="background:{colour};color:#fff;border:2px solid #fff">{escape(owner) or "free"}</td>'
+
+    parts = [markup.html_text(title(job))]
+    for stage in job.stages:
+        lines = (
+            f"<tr><th>{name}</th>{''.join(map(cell, owners))}<td>{escape(', '.join(others))}</td></tr>"
+            for name, owners, others in rows(stage)
+        )
+        parts.append(f"<table>{''.join(lines)}</table>")
+    points = [(point.id, point.concurrency, point.load.isl or "", point.load.osl or "") for point in job.points[:50]]
+    return "".join(parts) + markup.html_table(("point", "concurrency", "ISL", "OSL"), points)

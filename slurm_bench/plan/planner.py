@@ -1,0 +1,85 @@
+"""The plan: everything that will run, known before anything is submitted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_bench import markup
+from slurm_bench.errors import FieldError, suggest
+from slurm_bench.plan import nodemap
+from slurm_bench.plan.jobs import Job, PointError, build_jobs
+from slurm_bench.plan.points import Point, resolve, select
+from slurm_bench.plan.processes import Site
+from slurm_bench.plan.sbatch import check_options
+from slurm_bench.spec.base import located
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.expand import Case, explain
+from slurm_bench.stack.hardware import HARDWARE
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The points of a benchmark, and the jobs that will measure them.
+
+    Example:
+        plan = sb.Cluster.load("mi355x").plan(bench)
+        print(plan.jobs[0].script)
+    """
+
+    benchmark: Benchmark
+    site: Site
+    points: list[Point]
+    jobs: list[Job]
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `slurm-bench plan --json` prints."""
+        job_of = {point.id: job.name for job in self.jobs for point in job.points}
+        return {
+            "name": self.benchmark.name,
+            "simulated": self.site.rehearse,
+            "warnings": self.warnings,
+            "points": [
+                {"id": p.id, "variant": p.variant, "concurrency": p.concurrency, "isl": p.load.isl, "osl": p.load.osl,
+                 "gpus": sum(p.gpus.values()), "swept": p.swept, "job": job_of[p.id]}
+                for p in self.points
+            ],
+            "jobs": [
+                {"name": j.name, "nodes": j.nodes, "gpus": j.gpus, "script": j.script, "processes": j.processes}
+                for j in self.jobs
+            ],
+        }  # fmt: skip
+
+    def __repr__(self) -> str:
+        return f"{self.benchmark.name}: {markup.count(len(self.points), 'point')} in {markup.count(len(self.jobs), 'job')}"
+
+    def _repr_html_(self) -> str:
+        notes = [markup.html_text(f"Warning: {warning}") for warning in self.warnings]
+        return markup.html_card(repr(self), *notes, *map(nodemap.as_html, self.jobs[:50]), simulated=self.site.rehearse)
+
+
+def check_cluster(cluster: ClusterSpec) -> None:
+    known = [*HARDWARE, *cluster.hardware_types]
+    try:
+        check_options(dict(cluster.options))
+        if cluster.hardware not in (None, *known):
+            hint = f"{suggest(cluster.hardware, known)} Or describe it under hardware_types."
+            raise FieldError("hardware", f'cannot be "{cluster.hardware}". {hint}')
+    except FieldError as error:
+        raise located(error, cluster.source) from None
+
+
+def make_plan(
+    bench: Benchmark, cases: Sequence[Case], site: Site, body: str, only: Sequence[str], settings: Mapping[str, Any]
+) -> Plan:
+    check_cluster(site.cluster)
+    points, warnings = resolve(cases, bench, site.cluster, site.rehearse, settings)
+    points, repeats = select(points, only)
+    try:
+        jobs = build_jobs(points, bench.name, site, body, bench.pack)
+    except PointError as error:
+        raise explain(error, bench, error.variant, settings) from None
+    return Plan(bench, site, points, jobs, warnings + repeats)

@@ -1,0 +1,168 @@
+"""The exact command of every process: workers, router and clients, inside their containers if any."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.engines import Program
+from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.stack import fabric
+from slurm_bench.stack.base import PYTHON, AnyDeployment, Launch, Member, Tool, host, overlay, port, render
+from slurm_bench.stack.clients import CLIENTS, lm_eval
+from slurm_bench.stack.clients.base import Target
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.moe import MOE_BACKENDS
+from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers.base import NAME as ROUTER
+from slurm_bench.stack.runtimes import RUNTIMES
+from slurm_bench.stack.runtimes.base import CACHE, Container
+from slurm_bench.stack.transfers import TRANSFERS
+
+
+@dataclass
+class Process:
+    name: str
+    role: str
+    node: int
+    gpus: list[int]
+    argv: list[str]
+    env: dict[str, str]
+    unset: list[str] = field(default_factory=list)
+    ports: dict[str, int] = field(default_factory=dict)
+    image: str | None = None
+    launcher: list[str] = field(default_factory=list)
+    """What runs `argv`: a container runtime, or the simulator."""
+    cleanup: list[str] = field(default_factory=list)
+    env_prefix: str = ""
+    tool: dict[str, Any] | None = None
+    url: str | None = None
+    routes: dict[str, Any] = field(default_factory=dict)
+    after_workers: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        always = ("name", "role", "node", "gpus", "argv", "env")
+        return {name: value for name, value in vars(self).items() if value or name in always}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A cluster as one submission uses it."""
+
+    cluster: ClusterSpec
+    rehearse: bool
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """Images, and the digests that an earlier attempt ran."""
+
+    @property
+    def runtime(self) -> str:
+        return "none" if self.rehearse else self.cluster.runtime
+
+    def model_path(self, model: str) -> str:
+        return _at_home(self.cluster.models.get(model, model))
+
+    def image(self, name: str | None) -> str | None:
+        if name is None or self.runtime == "none":
+            return None
+        name = self.cluster.images.get(name, name)
+        return _at_home(self.pins.get(name, name))
+
+    def finish(
+        self, process: Process, user_env: Mapping[str, str | None], vendor: str = "none", paths: Sequence[str] = ()
+    ) -> Process:
+        """Lay the cluster's and the user's variables over ours, and put the process in its container."""
+        runtime = RUNTIMES[self.runtime]
+        visible = runtime.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if process.gpus else {}
+        env = {**process.env, **self.cluster.env, **user_env, **visible}
+        process.env = {name: value for name, value in env.items() if value is not None}
+        process.unset = [name for name, value in env.items() if value is None]
+        if not process.image:
+            return process
+        wanted = [*paths, *filter(None, (process.env.get("HF_HOME"), process.env.get("HF_HUB_CACHE")))]
+        mounts = [*self.cluster.mounts, f"{CACHE}:{CACHE}"]
+        for path in dict.fromkeys(wanted):
+            covered = any(f"{path}/".startswith(mount.split(":")[1].rstrip("/") + "/") for mount in mounts)
+            if path.startswith(("/", "<<path:")) and not covered:
+                mounts.append(f"{path}:{path}")
+        process.env.setdefault("HF_HOME", f"{CACHE}/huggingface")
+        names = (*process.env, *self.cluster.secrets)
+        gpus = tuple(process.gpus)
+        wrapping = runtime.wrap(Container(process.name, process.image, vendor, gpus, names, tuple(mounts), self.cluster.runtime_args))
+        process.launcher, process.cleanup, process.env_prefix = wrapping.launcher, wrapping.cleanup, wrapping.env_prefix
+        return process
+
+    def tool(self, tool: Tool | None, image: str | None) -> dict[str, Any] | None:
+        if tool is None or image:
+            return None
+        return {**asdict(tool), "path": self.cluster.programs.get(tool.name)}
+
+
+def _at_home(path: str) -> str:
+    """No shell sees these paths, so ~ is left for the node to fill in."""
+    return "<<path:home>>" + path[1:] if path.startswith("~/") else path
+
+
+def worker_process(member: Member, site: Site, networked: bool) -> Process:
+    role, deployment = member.role, member.role.deployment
+    engine, model_path = ENGINES[deployment.engine.kind], site.model_path(deployment.model)
+    launch = Launch(env=dict(fabric.SOCKETS) if networked else {}) | engine.launch(member, model_path)
+    if isinstance(deployment, Disaggregated) and deployment.transfer:
+        launch |= TRANSFERS[deployment.transfer.kind].launch(deployment.transfer, member)
+    if role.workers.moe:
+        launch |= MOE_BACKENDS[role.workers.moe.kind].launch(role.workers.moe, role)
+    if site.runtime != "none" and not role.image:
+        raise FieldError("deployment.engine.image", f"is missing, and {site.cluster.name} runs {site.runtime}. Name one.")
+    # false and null leave out the user's own flag; ours stay, so that equal points run equal commands.
+    given = {flag: value for flag, value in role.args.items() if value is not None and value is not False}
+    argv = [*engine.program(member, model_path), *render(overlay(launch.args, given))]
+    process = Process(member.name, role.name, member.node, list(member.gpus), argv, launch.env, ports=launch.ports)
+    process.image = site.image(role.image)
+    if member.rank == 0:
+        process.url, process.routes = member.url, dict(engine.routes_for(role))
+    if site.rehearse:
+        about = {"engine": deployment.engine.kind, "role": role.name, "gpus": role.workers.gpus,
+                 "host": host(member.node), "port": port(member.name, "http"), "user_flags": list(given)}  # fmt: skip
+        process.launcher = [*PYTHON, "simulate", json.dumps(about)]
+    return site.finish(process, role.env, role.hardware.vendor, [model_path])
+
+
+def router_process(deployment: AnyDeployment, leaders: Sequence[Member], site: Site, startup_s: float) -> Process:
+    router = deployment.router
+    assert router
+    stack = ROUTERS[router.kind]
+    launch = stack.launch(router, deployment, startup_s)
+    argv = [*stack.program, *stack.workers(deployment, leaders), *render(overlay(launch.args, router.args))]
+    bundled = stack.in_engine_image and deployment.engine.kind == stack.engine and not router.version
+    image = site.image(router.image or (leaders[0].role.image if bundled else None))
+    process = Process(ROUTER, "router", 0, [], argv, launch.env, ports=launch.ports, image=image)
+    process.tool = site.tool(stack.tool(router, deployment), image)
+    process.url, process.routes = f"http://{host(0)}:{port(ROUTER, 'http')}", {"health": "/health"}
+    process.after_workers = not stack.starts_first(deployment)
+    return site.finish(process, router.env)
+
+
+def client_process(load: Load, target: Target, site: Site) -> Process:
+    stack, client = CLIENTS[load.client.kind], load.client
+    launch = stack.launch(load, target)
+    if not isinstance(client, Program):
+        return site.finish(Process("client-0", "client", 0, [], stack.program(load, target), {}), {})
+    engine = target.deployment.engine
+    engine_image = engine.image or next(iter(target.deployment.roles.values())).image
+    image = site.image(client.image or (engine_image if stack.engine == engine.kind else None))
+    if stack.engine and not image and site.runtime != "none":
+        raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")
+    argv = [*stack.program(load, target), *render(overlay(launch.args, client.args))]
+    process = Process("client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image))
+    return site.finish(process, client.env, paths=["<<path:out>>", target.tokenizer])
+
+
+def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:
+    image = site.image(accuracy.image)
+    process = Process("accuracy-0", "client", 0, [], lm_eval.command(accuracy, target), {}, image=image)
+    process.tool = site.tool(lm_eval.TOOL, image)
+    return site.finish(process, accuracy.env, paths=["<<path:out>>", accuracy.include_path or ""])

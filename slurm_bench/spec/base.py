@@ -1,0 +1,145 @@
+"""What all specs share: they are frozen, refuse unknown fields by name, and turn back into plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from slurm_bench import markup
+from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
+from slurm_bench.spec import merge, yamlio
+
+S = TypeVar("S", bound="Spec")
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+
+    if not TYPE_CHECKING:  # Editors keep the signature that they derive from the fields.
+
+        def __init__(self, /, **fields: Any) -> None:
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise next(_problems(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        fields = _defaults(cls)
+        for key in data:
+            if key not in fields:
+                raise FieldError((key,), f"is not a field. {suggest(key, fields)}")
+        # `args:` with nothing after it is null in YAML, and means that nothing was given.
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def parse(cls: type[S], data: Any, at: FieldPath = ()) -> S:
+        """Build the spec from plain data. A mistake is a `FieldError` whose path starts with `at`."""
+        if isinstance(data, cls):
+            return data
+        if not isinstance(data, Mapping):
+            raise FieldError(at, f"must be a mapping with the fields {', '.join(cls.model_fields)}.")
+        try:
+            return cls(**{str(key): value for key, value in data.items()})
+        except FieldError as error:
+            raise FieldError((*at, *error.path), error.problem) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as a recipe holds it, without the fields that have their default."""
+        return {
+            name: plain(value)
+            for name, default in _defaults(type(self)).items()
+            if (value := getattr(self, name)) != default or name == "kind"
+        }
+
+    def with_(self: S, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> S:
+        """A changed copy. Keywords replace fields; a mapping sets dotted paths.
+
+        Example:
+            bench.with_(name="wider").with_({"deployment.decode.count": 4})
+        """
+        return self.parse(merge.apply({**self.to_dict(), **plain(fields)}, plain(settings or {})))
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        defaults = _defaults(type(self))
+        return ((name, getattr(self, name)) for name in defaults if getattr(self, name) != defaults[name])
+
+    def _repr_html_(self) -> str:
+        return markup.html_card(type(self).__name__, markup.html_text(yamlio.dump(self.to_dict()), "pre"))
+
+
+@cache
+def _defaults(model: type[Spec]) -> dict[str, Any]:
+    return {name: field.default for name, field in model.model_fields.items()}
+
+
+def plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, Spec):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def one_of(*models: type[Spec]) -> BeforeValidator:
+    """A field that holds one of several kinds: `mori` is short for `{kind: mori}`."""
+    kinds = {model.model_fields["kind"].default: model for model in models}
+
+    def choose(value: Any) -> Any:
+        if isinstance(value, models):
+            return value
+        data = {"kind": value} if isinstance(value, str) else value
+        if not isinstance(data, Mapping):
+            raise ValueError(f"must be one of {', '.join(kinds)}, or a mapping with that as its kind.")
+        if "kind" not in data:
+            raise ValueError(f"needs a kind. Choose from: {', '.join(kinds)}.")
+        kind = str(data["kind"]).lower().replace("_", "-")
+        if kind not in kinds:
+            at = () if isinstance(value, str) else ("kind",)
+            raise FieldError(at, f'cannot be "{data["kind"]}". {suggest(kind, kinds)}')
+        return kinds[kind].parse({**data, "kind": kind})
+
+    return BeforeValidator(choose)
+
+
+def _problems(error: ValidationError) -> Iterator[FieldError]:
+    for item in error.errors():
+        path = tuple(part for part in item["loc"] if part != "[key]")
+        cause = item.get("ctx", {}).get("error")
+        if isinstance(cause, FieldError):
+            yield FieldError((*path, *cause.path), cause.problem)
+        elif cause is not None:
+            yield FieldError(path, str(cause))
+        elif item["type"] == "missing":
+            yield FieldError(path, "is missing. Add it.")
+        else:
+            wanted = _WANTED.get(item["type"]) or item["msg"].removeprefix("Input should be ").split(", unable")[0]
+            yield FieldError(path, f"must be {wanted}, not {str(plain(item['input']))[:60]!r}.")
+
+
+_WANTED = {
+    **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_parsing", "float_type"), "a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "true or false"),
+    **dict.fromkeys(("dict_type", "mapping_type", "model_type"), "a mapping of name: value"),
+    **dict.fromkeys(("tuple_type", "list_type"), "a list"),
+    "string_type": "text",
+    "too_short": "a list with at least one value",
+}
+
+
+def located(error: FieldError, source: yamlio.Source, variant: str | None = None) -> InputError:
+    within = f" (variant {variant})" if variant else ""
+    return InputError(f"{source.locate(error.path, variant)}{error}{within}")

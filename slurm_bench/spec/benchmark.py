@@ -1,0 +1,132 @@
+"""A benchmark: a deployment, its load, and the variations of both."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+
+from slurm_bench import shipped
+from slurm_bench.errors import FieldError, InputError, suggest
+from slurm_bench.spec import expressions, yamlio
+from slurm_bench.spec.base import Spec, located, plain
+from slurm_bench.spec.deployment import Deployment
+from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.values import Count, Frozen, Line, Seconds, Whole, listed
+
+POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts")
+
+
+class Timeouts(Spec):
+    """How long to wait, each in seconds or as 90s, 20m or 2h.
+
+    Example:
+        sb.Timeouts(startup="20m", stall=120, job="2h")
+    """
+
+    startup: Seconds = 3600
+    """From starting the servers to their first answer."""
+    stall: Seconds = 600
+    """With requests in flight and no token."""
+    job: Seconds | None = None
+    """The time limit of each deployment's job. By default the cluster's `time`."""
+
+
+class Benchmark(Spec):
+    """Everything that one submission measures. A recipe is this object in YAML.
+
+    Example:
+        bench = sb.Benchmark(
+            name="qwen",
+            deployment=sb.Aggregated(model="Qwen/Qwen3-8B", hardware="h100", engine=sb.VLLM()),
+            load=sb.Load(isl=1024, osl=128, concurrency=[1, 8, 64]),
+            sweep={"deployment.workers.tp": [1, 2]},
+        )
+    """
+
+    name: Line
+    description: Line | None = None
+    deployment: Deployment
+    load: Load
+    accuracy: Accuracy | None = None
+    timeouts: Timeouts = Timeouts()
+    variants: Annotated[
+        Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: plain(given or {}))]], Frozen
+    ] = {}
+    """Named overrides, deep-merged over the rest."""
+    sweep: Annotated[
+        Mapping[Line, Annotated[list[Any], Field(min_length=1), BeforeValidator(lambda given: plain(listed(given)))]],
+        Frozen,
+    ] = {}
+    """Dotted paths and their values. Every combination is measured."""
+    max_parallel: Count | None = None
+    """The most jobs that run at once."""
+    retries: Whole = 0
+    """How often `wait` resubmits a point after a fault that is not the recipe's."""
+    fail_fast: bool = False
+    """Cancel the rest of the sweep at the first point that does not succeed."""
+    pack: bool = False
+    """Run deployments of the same size one after another in one allocation."""
+
+    _source: yamlio.Source = PrivateAttr(default_factory=yamlio.Source)
+
+    @model_validator(mode="after")
+    def _check_variations(self) -> Benchmark:
+        for name, variant in self.variants.items():
+            for key in variant:
+                if key.split(".")[0] not in POINT_FIELDS:
+                    raise FieldError(("variants", name, key), f"cannot vary. {suggest(key, POINT_FIELDS)}")
+        for path in self.sweep:
+            if path.split(".")[0] not in POINT_FIELDS:
+                raise FieldError(("sweep", path), f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}.")
+        for field in (*POINT_FIELDS, "variants", "sweep"):
+            expressions.evaluate(plain(getattr(self, field)), None, (field,))
+        for field in ("max_parallel", "retries"):
+            if expressions.is_expression(getattr(self, field)):
+                raise FieldError(field, "holds for the whole sweep, so it cannot be an expression.")
+        return self
+
+    @property
+    def source(self) -> yamlio.Source:
+        """The file and lines that this was read from, if any."""
+        return self._source
+
+    @classmethod
+    def from_yaml(cls, path: str | Path) -> Benchmark:
+        """Read a recipe: a file, or the name of a shipped one.
+
+        Example:
+            sb.Benchmark.from_yaml("dsr1-fp4-mi355x-disagg")
+        """
+        data, source = yamlio.read(_find_recipe(path))
+        try:
+            bench = cls.parse(data)
+        except FieldError as error:
+            raise located(error, source) from None
+        bench._source = source
+        return bench
+
+    def to_yaml(self, path: str | Path | None = None) -> str:
+        """The recipe as text, which is also written to `path` if there is one.
+
+        Example:
+            bench.to_yaml("my-recipe.yaml")
+        """
+        text = yamlio.dump(self.to_dict())
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
+        return text
+
+
+def _find_recipe(name: str | Path) -> Path:
+    path, recipes = Path(name).expanduser(), shipped.recipes()
+    try:
+        if path.exists() and not (path.is_dir() and str(name) in recipes):
+            return path
+    except OSError as error:
+        raise InputError(f"{str(name)[:80]}: cannot be read: {error.strerror}.") from None
+    if found := recipes.get(str(name).removesuffix(".yaml")):
+        return found
+    raise InputError(f"{name}: no such file, and no shipped recipe has that name. {suggest(name, recipes)}")

@@ -1,0 +1,149 @@
+"""Turn a benchmark's variants, sweep and concurrencies into cases with no expression left."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurm_bench.errors import FieldError, InputError, dotted
+from slurm_bench.spec import merge
+from slurm_bench.spec.base import Spec, located, plain
+from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
+from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
+from slurm_bench.spec.expressions import MAX_POINTS, evaluate
+from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.values import listed
+
+
+@dataclass(frozen=True)
+class Case:
+    """One deployment under one concurrency."""
+
+    variant: str | None
+    deployment: Aggregated | Disaggregated
+    load: Load
+    accuracy: Accuracy | None
+    timeouts: Timeouts
+    swept: dict[str, Any] = field(default_factory=dict)
+
+
+def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
+    """Apply the settings that concern the whole benchmark. `expand` applies those that concern a point."""
+    general = {path: value for path, value in settings.items() if path.split(".")[0] not in POINT_FIELDS}
+    if not general:
+        return bench
+    swept = {path.removeprefix("sweep."): general.pop(path) for path in list(general) if path.startswith("sweep.")}
+    try:
+        changed = bench.with_(general, sweep={**bench.sweep, **swept})
+    except FieldError as error:
+        raise InputError(f"--set: {error}") from None
+    changed._source = bench.source
+    return changed
+
+
+def explain(error: FieldError, bench: Benchmark, variant: str | None, settings: Mapping[str, Any]) -> InputError:
+    """Point at whatever gave the wrong value: a `--set`, or a line of the recipe."""
+    at = dotted(error.path).replace("_", "-") + "."
+    for path in settings:
+        given = path.replace("_", "-") + "."
+        if at.startswith(given) or (given.startswith(at) and "is not a field" in error.problem):
+            return InputError(f"--set {path}: {error}")
+    return located(error, bench.source, variant)
+
+
+def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
+    own = {path: plain(value) for path, value in settings.items() if path.split(".")[0] in POINT_FIELDS}
+    base = {name: plain(getattr(bench, name)) for name in POINT_FIELDS}
+    outlines: list[tuple[str | None, dict[str, Any], dict[str, Any], list[Any]]] = []
+    variants: Mapping[Any, Mapping[str, Any]] = bench.variants or {None: {}}
+    variant, total = None, 0
+    try:
+        sweep = {path: _values(values, ("sweep", path)) for path, values in bench.sweep.items() if path not in own}
+        combinations = math.prod(map(len, sweep.values()))
+        _check_size(combinations * len(variants))
+        for variant, changes in variants.items():
+            varied = merge.apply(base, changes)
+            if not any(path.startswith("load") for path in sweep):
+                _check_size(total + combinations * len(_concurrencies(merge.apply(varied, own))))
+            for combination in itertools.product(*sweep.values()):
+                swept = dict(zip(sweep, combination, strict=True))
+                data = merge.apply(merge.apply(varied, swept), own)
+                concurrencies = _concurrencies(data)
+                total += len(concurrencies)
+                _check_size(total)
+                outlines.append((variant, swept, data, concurrencies))
+        cases: list[Case] = []
+        parsed: dict[str, Any] = {}
+        for variant, swept, data, concurrencies in outlines:
+            cases.extend(_cases(variant, swept, data, concurrencies, parsed))
+    except FieldError as error:
+        raise explain(error, bench, variant, own) from None
+    return cases
+
+
+def _check_size(points: int) -> None:
+    if points > MAX_POINTS:
+        raise FieldError("sweep", f"and concurrency make {points:,} points or more; the limit is {MAX_POINTS:,}.")
+
+
+def _values(given: list[Any], path: tuple[str, ...], names: Mapping[str, Any] | None = None) -> list[Any]:
+    """A list in which `${{ range(...) }}` stands for its members."""
+    values: list[Any] = []
+    for item in given:
+        spreads = isinstance(item, str) and (names is not None or "range(" in item)
+        value = evaluate(item, names or {}, path) if spreads else item
+        values.extend(value if spreads and isinstance(value, list) else [value])
+        _check_size(len(values))
+    if not values:
+        raise FieldError(path, "has no values.")
+    return values
+
+
+def _concurrencies(data: dict[str, Any]) -> list[Any]:
+    load = data.get("load")
+    if not isinstance(load, dict):
+        raise FieldError("load", "must be a mapping with isl, osl and concurrency.")
+    given = listed(load.get("concurrency", 1))
+    if not isinstance(given, list):
+        raise FieldError("load.concurrency", "must be a number or a list of numbers.")
+    lengths = {name: load.get(name) for name in ("isl", "osl")}
+    return _values(given, ("load", "concurrency"), lengths)
+
+
+def _cases(
+    variant: str | None, swept: dict[str, Any], data: dict[str, Any], concurrencies: list[Any], parsed: dict[str, Any]
+) -> Iterator[Case]:
+    varies = {name: "${{" in repr(data.get(name)) for name in POINT_FIELDS}
+    fixed: dict[str, Any] = {}
+
+    def part(name: str, model: type[Spec] | None, names: Mapping[str, Any]) -> Any:
+        """Equal parts are one object, which keeps a large sweep quick and small."""
+        if name not in fixed or varies[name]:
+            value = evaluate(data.get(name) or {}, names, (name,))
+            key = name + json.dumps(value, default=repr)
+            if key not in parsed:
+                parsed[key] = model.parse(value, (name,)) if model else parse_deployment(value, (name,))
+            fixed[name] = parsed[key]
+        return fixed[name]
+
+    for concurrency in concurrencies:
+        given = {**data["load"], "concurrency": [concurrency]}
+        names: dict[str, Any] = {}
+        if any(varies.values()):
+            names["concurrency"] = Load.parse({"concurrency": concurrency}, ("load",)).concurrency[0]
+            for name in sorted(("isl", "osl"), key=lambda name: isinstance(given.get(name), str)):
+                length = evaluate(given.get(name), names, ("load", name))
+                names[name] = getattr(Load.parse({name: length}, ("load",)), name)
+            given = evaluate(given, names, ("load",))
+        yield Case(
+            variant,
+            part("deployment", None, names),
+            Load.parse(given, ("load",)),
+            None if data.get("accuracy") is None else part("accuracy", Accuracy, names),
+            part("timeouts", Timeouts, names),
+            swept,
+        )

@@ -1,0 +1,190 @@
+"""The load on a deployment, the client that sends it, and the accuracy that it must keep."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from slurm_bench.spec.base import Spec, one_of
+from slurm_bench.spec.engines import Command, Program, Version
+from slurm_bench.spec.values import Args, Count, Env, Fraction, Json, Line, Positive, Seconds, Whole, listed
+
+
+class BuiltinClient(Spec):
+    """slurm-bench's own client, the default. It needs nothing installed.
+
+    Example:
+        sb.Load(isl=1024, osl=128, concurrency=4096, client=sb.BuiltinClient(processes=8))
+    """
+
+    kind: Literal["builtin"] = "builtin"
+    processes: Count | None = None
+    """By default one for every 256 streams, up to the number of cores."""
+
+
+class AIPerf(Program):
+    """NVIDIA's aiperf, with synthetic prompts or the AgentX traces.
+
+    Example:
+        sb.Load(concurrency=16, duration="30m", client=sb.AIPerf(scenario="agentx"))
+    """
+
+    kind: Literal["aiperf"] = "aiperf"
+    version: Version | None = None
+    scenario: Literal["synthetic", "agentx"] = "synthetic"
+    tokenizer: Line | None = None
+    """By default the model's."""
+
+
+class VLLMBench(Program):
+    """`vllm bench serve`, by default from the engine's image.
+
+    Example:
+        sb.Load(isl=1024, osl=128, client=sb.VLLMBench())
+    """
+
+    kind: Literal["vllm-bench"] = "vllm-bench"
+
+
+class SGLangBench(Program):
+    """SGLang's serving benchmark, by default from the engine's image.
+
+    Example:
+        sb.Load(isl=1024, osl=128, client=sb.SGLangBench())
+    """
+
+    kind: Literal["sglang-bench"] = "sglang-bench"
+    module: Line = "sglang.bench_serving"
+    """`sglang.benchmark.serving` from SGLang 1.0 on."""
+
+
+class CustomClient(Program):
+    """A command of your own that writes `records.jsonl` in `{out}`, one line per request.
+
+    Example:
+        sb.CustomClient(command="my-client --url {url} --streams {concurrency} --out {out}")
+    """
+
+    kind: Literal["custom"] = "custom"
+    command: Command
+
+
+Client = Annotated[
+    BuiltinClient | AIPerf | VLLMBench | SGLangBench | CustomClient,
+    one_of(BuiltinClient, AIPerf, VLLMBench, SGLangBench, CustomClient),
+]
+
+
+class Goodput(Spec):
+    """The limits that a request must meet to count towards goodput.
+
+    Example:
+        sb.Goodput(ttft_ms=200, tpot_ms=25)
+    """
+
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+    e2e_ms: Positive | None = None
+
+
+class Tolerance(Spec):
+    """How far a point may be from what was asked, as fractions, before it is invalid.
+
+    Example:
+        sb.Tolerance(output_tokens=0.5)  # for a server that cannot ignore the end of text
+    """
+
+    input_tokens: Fraction = 0.02
+    output_tokens: Fraction = 0.02
+    failed_requests: Fraction = 0.0
+
+
+class Load(Spec):
+    """What is sent to the deployment. Each concurrency is one point.
+
+    Example:
+        sb.Load(isl=8192, osl=1024, concurrency=[64, 128, 256], requests="${{ 4 * concurrency }}")
+    """
+
+    isl: Count | None = None
+    """Input tokens per request, as the server counts them."""
+    osl: Count | None = None
+    """Output tokens per request."""
+    concurrency: Annotated[
+        tuple[Count, ...],
+        Field(min_length=1),
+        BeforeValidator(listed),
+        WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
+    ] = (1,)
+    """Requests in flight. With a rate, the most that may be."""
+    requests: Count | None = None
+    """By default 10 × concurrency, or no limit if there is a duration."""
+    warmup: Whole | None = None
+    """Requests sent first and left out of the figures. By default one per stream."""
+    duration: Seconds | None = None
+    """Send nothing new after this long."""
+    rate: Positive | None = None
+    """Requests per second. Latency then counts from the scheduled send."""
+    arrival: Literal["poisson", "constant"] = "poisson"
+    range_ratio: Fraction = 1.0
+    """Lengths are drawn evenly between this fraction of isl and osl, and the whole."""
+    shared_prefix: Whole = 0
+    """How many of the input tokens all requests have in common."""
+    turns: Count = 1
+    """Requests per session. Each turn resends the conversation and adds isl tokens."""
+    session_header: Line = "X-Session-ID"
+    prompts: Line | None = None
+    """A JSONL file of prompts on this machine, in place of synthetic ones."""
+    prompts_sha256: Line | None = None
+    """Filled in by the planner, so that a point is tied to the file's content."""
+    api: Literal["completions", "chat"] = "completions"
+    ignore_eos: bool = True
+    extra_body: Json = {}
+    """Added to every request."""
+    seed: Whole = 0
+    repeats: Count = 1
+    goodput: Goodput | None = None
+    tolerance: Tolerance = Tolerance()
+    client: Client = BuiltinClient()
+
+    @property
+    def request_limit(self) -> int | None:
+        """The number of measured requests of a point, or None where only the duration ends it."""
+        return self.requests or (None if self.duration else 10 * self.concurrency[0])
+
+    @property
+    def warmup_requests(self) -> int:
+        """The number of warm-up requests of a point."""
+        return self.concurrency[0] if self.warmup is None else self.warmup
+
+
+class ServerOverride(Spec):
+    args: Args = {}
+    env: Env = {}
+
+
+class Accuracy(Spec):
+    """An lm-eval task that the timed servers must pass.
+
+    Example:
+        sb.Accuracy(task="gsm8k", min=0.91, override={"args": {"context-length": 16384}})
+    """
+
+    task: Line
+    min: Fraction | None = None
+    """A lower score makes the deployment's points invalid."""
+    metric: Line | None = None
+    """By default the first that the task reports, such as exact_match,strict-match."""
+    limit: Count | None = None
+    fewshot: Whole | None = None
+    concurrency: Count = 32
+    max_tokens: Count = 2048
+    api: Literal["completions", "chat"] = "chat"
+    include_path: Line | None = None
+    """A folder on the cluster with tasks of your own."""
+    override: ServerOverride | None = None
+    """Server settings for the evaluation alone. It then gets a start of its own, and the score says so."""
+    image: Line | None = None
+    args: Args = {}
+    env: Env = {}

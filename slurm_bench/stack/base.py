@@ -1,0 +1,179 @@
+"""The words that the stack shares: flags, launches, and the blanks that are filled in on the node."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurm_bench.errors import FieldError, FieldPath, suggest
+from slurm_bench.spec import merge
+from slurm_bench.spec.cluster import Hardware
+from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
+
+AnyDeployment = Aggregated | Disaggregated
+PYTHON = ("<<path:python>>", "-I", "-S", "<<path:code>>")
+"""Runs `node/` on the node."""
+
+
+def host(node: int) -> str:
+    return f"<<host:{node}>>"
+
+
+def port(process: str, purpose: str) -> str:
+    """The first of the free ports that `process` holds for `purpose`."""
+    return f"<<port:{process}.{purpose}>>"
+
+
+@dataclass
+class Launch:
+    """The flags, variables and ports of one process, as the parts of the stack add to them."""
+
+    args: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    ports: dict[str, int] = field(default_factory=dict)
+    """How many consecutive ports it needs, by purpose."""
+
+    def __or__(self, other: Launch) -> Launch:
+        return Launch(overlay(self.args, other.args), self.env | other.env, self.ports | other.ports)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A Python package that the node finds, or installs once into the cluster's cache."""
+
+    name: str
+    requirement: str
+    """What pip installs."""
+    minimum: str = "0"
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Role:
+    """One role of a deployment, with the engine's settings laid under its own."""
+
+    deployment: AnyDeployment
+    key: str
+    """workers, prefill or decode."""
+    hardware: Hardware
+
+    @property
+    def name(self) -> str:
+        return "worker" if self.key == "workers" else self.key
+
+    @property
+    def workers(self) -> Workers:
+        return self.deployment.roles[self.key]
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return overlay(self.deployment.engine.args, self.workers.args)
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        return {**self.deployment.engine.env, **self.workers.env}
+
+    @property
+    def image(self) -> str | None:
+        return self.workers.image or self.deployment.engine.image
+
+    def path(self, *inner: str) -> FieldPath:
+        return ("deployment", self.key, *inner)
+
+    def arg_path(self, flag: str) -> FieldPath:
+        return self.path("args", flag) if flag in self.workers.args else ("deployment", "engine", "args", flag)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of a worker. A worker that spans nodes has one on each, and the first serves requests."""
+
+    role: Role
+    worker: str
+    rank: int
+    nodes: tuple[int, ...]
+    gpus: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.worker}.{self.rank}" if self.rank else self.worker
+
+    @property
+    def node(self) -> int:
+        return self.nodes[self.rank]
+
+    @property
+    def url(self) -> str:
+        return f"http://{host(self.nodes[0])}:{port(self.worker, 'http')}"
+
+
+def overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags over flags. JSON arguments merge, whether they were written as mappings or as text."""
+    result = dict(base)
+    for name, value in over.items():
+        under, above = as_mapping(result.get(name)), as_mapping(value)
+        result[name] = merge.merge(under, above, free=True) if under and above else value
+    return result
+
+
+def as_mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            return {}
+    return value if isinstance(value, dict) else {}
+
+
+def render(args: Mapping[str, Any]) -> list[str]:
+    argv: list[str] = []
+    for name, value in args.items():
+        if value is None or value is False or value == []:
+            continue
+        flag = name if name.startswith("-") else f"--{name}"
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words = [v if isinstance(v, str) else json.dumps(v, separators=(",", ":"), ensure_ascii=False) for v in values]
+        # argparse would read a value that starts with a dash as the next flag.
+        attached = len(words) == 1 and re.match(r"-[^\d.]", words[0])
+        argv += [f"{flag}={words[0]}"] if attached else [flag, *words]
+    return argv
+
+
+def refuse_owned(args: Iterable[str], owned: Mapping[str, str], at: FieldPath) -> None:
+    for flag in args:
+        if flag in owned:
+            raise FieldError((*at, "args", flag), f"is set by the planner. {owned[flag]}")
+
+
+def use(field: str, *flags: str) -> dict[str, str]:
+    """The entries of an `owned` table for flags that have a field of their own."""
+    return dict.fromkeys(flags, f"Use the field `{field}` instead.")
+
+
+def chosen_on_node(*flags: str) -> dict[str, str]:
+    return dict.fromkeys(flags, "Remove it: addresses, ranks and free ports are chosen when the job starts.")
+
+
+def fill(command: Sequence[str], values: Mapping[str, object]) -> list[str]:
+    """A user's command with its `{name}`s filled in. Other braces are left alone."""
+    blank = re.compile(r"\{(" + "|".join(values) + r")\}")
+    return [blank.sub(lambda match: str(values[match[1]]), word) for word in command]
+
+
+def whole(value: object) -> int | None:
+    """A flag's value as a number, reading vLLM's 32k and 32K too."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(value))
+    scale = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+    return int(float(found[1]) * scale[found[2]]) if found else None
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+def require_choice(value: str, choices: Sequence[str], at: str) -> None:
+    if value not in choices:
+        raise FieldError(at, f'cannot be "{value}". {suggest(value, choices)}')

@@ -1,0 +1,16 @@
+"""The clients, by kind."""
+
+from slurm_bench.stack.clients.aiperf import AIPerfStack
+from slurm_bench.stack.clients.base import ClientStack
+from slurm_bench.stack.clients.builtin import BuiltinStack
+from slurm_bench.stack.clients.custom import CustomStack
+from slurm_bench.stack.clients.sglang_bench import SGLangBenchStack
+from slurm_bench.stack.clients.vllm_bench import VLLMBenchStack
+
+CLIENTS: dict[str, ClientStack] = {
+    "builtin": BuiltinStack(),
+    "aiperf": AIPerfStack(),
+    "vllm-bench": VLLMBenchStack(),
+    "sglang-bench": SGLangBenchStack(),
+    "custom": CustomStack(),
+}

@@ -1,0 +1,97 @@
+"""aiperf."""
+
+from __future__ import annotations
+
+import json
+
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.load import AIPerf, Load
+from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
+from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
+
+_GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
+
+
+def _is_agentx(load: Load) -> bool:
+    return isinstance(load.client, AIPerf) and load.client.scenario == "agentx"
+
+
+class AIPerfStack(ClientStack):
+    lacks = ("prompts", "turns", "range_ratio")
+    owned = {
+        **use("concurrency", "concurrency"),
+        **use("isl", "isl", "synthetic-input-tokens-mean"),
+        **use("osl", "osl", "output-tokens-mean"),
+        **use("requests", "request-count"),
+        **use("extra_body", "extra-inputs"),
+        **chosen_on_node("url", "artifact-dir", "output-artifact-dir"),
+    }
+
+    def program(self, load: Load, target: Target) -> list[str]:
+        return ["aiperf", "profile"]
+
+    def tool(self, client: AIPerf) -> Tool:
+        return Tool("aiperf", f"aiperf=={client.version or '0.13.0'}", "0.13.0", pinned=bool(client.version))
+
+    def launch(self, load: Load, target: Target) -> Launch:
+        assert isinstance(load.client, AIPerf)
+        launch = Launch(
+            args={
+                "model": target.deployment.model,
+                "tokenizer": target.tokenizer if target.simulated else load.client.tokenizer or target.tokenizer,
+                "url": target.url,
+                "endpoint-type": "chat" if _is_agentx(load) else load.api,
+                "streaming": True,
+                "use-server-token-count": True,
+                "concurrency": load.concurrency[0],
+                "benchmark-duration": load.duration,
+                "request-rate": load.rate,
+                "arrival-pattern": load.arrival if load.rate else None,
+                "goodput": " ".join(goodput_limits(load, _GOODPUT)) or None,
+                "random-seed": SEED,
+                "artifact-dir": OUT,
+                "ui-type": "none",
+                # The job samples the GPUs and the engines itself, alike for every client.
+                "no-gpu-telemetry": not load.client.args.get("gpu-telemetry"),
+                "no-server-metrics": not load.client.args.get("server-metrics"),
+            }
+        )
+        body = dict(load.extra_body)
+        if _is_agentx(load):
+            launch.args |= {
+                "scenario": "inferencex-agentx-mvp",
+                "public-dataset": "semianalysis_cc_traces_weka_062126",
+                "request-count": load.requests,
+                "tokenizer-trust-remote-code": True,
+            }
+            launch.env["AIPERF_HTTP_X_SESSION_ID_FROM_CORRELATION_ID"] = "1"
+        else:
+            body = {"ignore_eos": True, **body} if load.ignore_eos else body
+            launch.args |= {
+                "isl": (load.isl or 0) - load.shared_prefix,
+                "osl": load.osl,
+                "prefix-prompt-length": load.shared_prefix or None,
+                "num-prefix-prompts": 1 if load.shared_prefix else None,
+                "request-count": load.request_limit,
+                "warmup-request-count": load.warmup_requests or None,
+                # With fewer prompts than requests it would repeat them, and hit the prefix cache.
+                "num-dataset-entries": (load.request_limit or 100 * load.concurrency[0]) + load.warmup_requests,
+            }
+        launch.args["extra-inputs"] = json.dumps(body) if body else None
+        return launch
+
+    def stand_in(self, load: Load) -> Load | None:
+        if not _is_agentx(load):
+            return None
+        return load.with_(
+            client="builtin", isl=load.isl or 512, osl=load.osl or 32, turns=4, rate=None, duration=None,
+            requests=load.requests or 4 * load.concurrency[0],
+        )  # fmt: skip
+
+    def sets_lengths(self, load: Load) -> bool:
+        return not _is_agentx(load)
+
+    def check(self, load: Load) -> None:
+        super().check(load)
+        if _is_agentx(load) and not load.duration:
+            raise FieldError("load.duration", "is missing. AgentX replays its traces for a time, such as 30m.")

@@ -1,0 +1,65 @@
+"""What the planner asks of a client."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import AnyDeployment, Launch, Tool
+
+OUT = "<<path:out>>"
+"""The folder for the client's own files."""
+SEED = "<<node:seed>>"
+"""The load's seed, plus the number of the repeat."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a client is pointed at."""
+
+    deployment: AnyDeployment
+    url: str
+    tokenizer: str
+    simulated: bool
+
+
+class ClientStack(ABC):
+    lacks: tuple[str, ...] = ()
+    """The fields of a load that it cannot honour."""
+    owned: Mapping[str, str] = {}
+    engine: str | None = None
+    """The engine whose image holds it."""
+
+    @abstractmethod
+    def program(self, load: Load, target: Target) -> list[str]: ...
+
+    def launch(self, load: Load, target: Target) -> Launch:
+        return Launch()
+
+    def tool(self, client: Any) -> Tool | None:
+        return None
+
+    def stand_in(self, load: Load) -> Load | None:
+        """What the built-in client sends in a rehearsal, where this one needs weights or a data set."""
+        return None
+
+    def sets_lengths(self, load: Load) -> bool:
+        """False where the lengths come from a data set, so that there is nothing to hold them against."""
+        return load.prompts is None
+
+    def check(self, load: Load) -> None:
+        for name in self.lacks:
+            if getattr(load, name) != Load.model_fields[name].default:
+                raise FieldError(("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin.")
+        for name in ("isl", "osl") if self.sets_lengths(load) else ():
+            if getattr(load, name) is None:
+                raise FieldError(("load", name), "is missing. Add the length in tokens.")
+
+
+def goodput_limits(load: Load, names: Mapping[str, str]) -> list[str]:
+    limits = load.goodput.to_dict() if load.goodput else {}
+    return [f"{names[limit]}:{value:g}" for limit, value in limits.items()]

@@ -1,0 +1,24 @@
+"""The user's own client."""
+
+from __future__ import annotations
+
+from slurm_bench.spec.load import CustomClient, Load
+from slurm_bench.stack.base import fill
+from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
+
+
+class CustomStack(ClientStack):
+    lacks = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body")
+
+    def program(self, load: Load, target: Target) -> list[str]:
+        assert isinstance(load.client, CustomClient)
+        address, _, number = target.url.removeprefix("http://").partition(">>:")
+        values = {
+            "url": target.url, "host": address + ">>", "port": number, "model": target.deployment.model, "out": OUT,
+            "concurrency": load.concurrency[0], "isl": load.isl, "osl": load.osl, "requests": load.request_limit,
+            "warmup": load.warmup_requests, "rate": load.rate, "duration": load.duration, "seed": SEED,
+        }  # fmt: skip
+        return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
+
+    def sets_lengths(self, load: Load) -> bool:
+        return load.isl is not None and load.osl is not None

@@ -1,0 +1,55 @@
+"""SGLang's serving benchmark."""
+
+from __future__ import annotations
+
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.load import Load, SGLangBench
+from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
+
+
+class SGLangBenchStack(ClientStack):
+    lacks = ("prompts", "turns", "duration", "shared_prefix", "arrival")
+    engine = "sglang"
+    owned = {
+        **use("concurrency", "max-concurrency"),
+        **use("isl", "random-input-len"),
+        **use("osl", "random-output-len"),
+        **use("requests", "num-prompts"),
+        **use("range_ratio", "random-range-ratio"),
+        **chosen_on_node("base-url", "host", "port", "output-file"),
+    }
+
+    def program(self, load: Load, target: Target) -> list[str]:
+        assert isinstance(load.client, SGLangBench)
+        return ["python3", "-m", load.client.module]
+
+    def launch(self, load: Load, target: Target) -> Launch:
+        native = target.deployment.engine.kind == self.engine and load.api == "completions"
+        return Launch(
+            args={
+                "backend": "sglang" if native else "vllm-chat" if load.api == "chat" else "vllm",
+                "base-url": target.url,
+                "model": target.tokenizer,
+                "served-model-name": target.deployment.model,
+                "dataset-name": "random-ids",  # `random` would download ShareGPT.
+                "tokenize-prompt": native,
+                "random-input-len": load.isl,
+                "random-output-len": load.osl,
+                "random-range-ratio": load.range_ratio,
+                "num-prompts": load.request_limit,
+                "warmup-requests": load.warmup_requests,
+                "max-concurrency": load.concurrency[0],
+                "request-rate": load.rate,
+                "disable-ignore-eos": not load.ignore_eos,
+                "extra-request-body": dict(load.extra_body) or None,
+                "pd-separated": isinstance(target.deployment, Disaggregated),
+                "seed": SEED,
+                "disable-tqdm": True,
+                "output-details": True,
+                "output-file": f"{OUT}/sglang-bench.jsonl",
+            }
+        )
+
+    def stand_in(self, load: Load) -> Load:
+        return load.with_(client="builtin")

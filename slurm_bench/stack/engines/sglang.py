@@ -1,0 +1,81 @@
+"""SGLang."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from slurm_bench.stack.base import Launch, Member, chosen_on_node, host, port, use, whole
+from slurm_bench.stack.engines.base import EngineStack
+
+_PARSE = """import argparse, sys
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+parser.parse_args(sys.argv[1:])"""
+
+
+class SGLangStack(EngineStack):
+    owned = {
+        **use("model", "model", "model-path", "served-model-name"),
+        **use("tp", "tp", "tp-size", "tensor-parallel-size"),
+        **use("dp", "dp", "dp-size", "data-parallel-size", "enable-dp-attention"),
+        **use("pp", "pp", "pp-size", "pipeline-parallel-size"),
+        **use("ep", "ep", "ep-size", "expert-parallel-size"),
+        **use("prefill", "disaggregation-mode"),
+        **use("transfer", "disaggregation-transfer-backend"),
+        **chosen_on_node("host", "port", "nccl-port", "dist-init-addr", "nccl-init-addr", "nnodes", "node-rank"),
+        **chosen_on_node("disaggregation-bootstrap-port", "base-gpu-id"),
+    }
+    default_router = "sglang-router"
+    context_flag = "context-length"
+    must_agree = ("page-size", "kv-cache-dtype")
+    routes = {"health": "/health", "metrics": "/metrics", "version": "/get_server_info", "flush": "/flush_cache"}
+    dialect = "generate"
+    parser_check = ("python3", "-c", _PARSE)
+
+    def program(self, member: Member, model_path: str) -> list[str]:
+        return ["python3", "-m", "sglang.launch_server"]
+
+    def launch(self, member: Member, model_path: str) -> Launch:
+        workers, spans = member.role.workers, len(member.nodes) > 1
+        launch = Launch(
+            args={
+                "model-path": model_path,
+                "served-model-name": member.role.deployment.model,
+                "host": host(member.node),
+                "port": port(member.name, "http"),
+                "tp-size": workers.tp * workers.dp,
+                "dp-size": workers.dp if workers.dp > 1 else None,
+                "enable-dp-attention": workers.dp > 1,
+                "ep-size": workers.ep if workers.ep > 1 else None,
+                "pp-size": workers.pp if workers.pp > 1 else None,
+                "nccl-port": port(member.name, "nccl"),
+                "enable-metrics": True,
+            },
+            env={"SGLANG_HOST_IP": host(member.node)},
+            ports={"http": 1, "nccl": 1},
+        )
+        if spans or workers.dp > 1:
+            # DP attention takes the ports that follow this one. Left alone it would derive them from --port.
+            launch.args["dist-init-addr"] = f"{host(member.nodes[0])}:{port(member.worker, 'dist')}"
+            launch.ports["dist"] = 16
+        if spans:
+            launch.args |= {"nnodes": len(member.nodes), "node-rank": member.rank}
+        if member.role.name != "worker":
+            launch.args["disaggregation-mode"] = member.role.name
+        if member.role.name == "prefill":
+            launch.args["disaggregation-bootstrap-port"] = port(member.worker, "bootstrap")
+            launch.ports["bootstrap"] = 1
+        return launch
+
+    def draft_tokens(self, args: Mapping[str, Any]) -> int:
+        if not args.get("speculative-algorithm") and not args.get("speculative-algo"):
+            return 0
+        return whole(args.get("speculative-num-steps")) or 3
+
+    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
+        flags = (("ep-dispatch-algorithm", "fake"), ("load-format", "dummy"))
+        found = [f"--{flag} {value}" for flag, value in flags if args.get(flag) == value]
+        names = ("SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS")
+        return found + [f"{name}={env[name]}" for name in names if env.get(name) not in (None, "", "0", "-1", "false")]

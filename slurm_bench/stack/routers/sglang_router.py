@@ -1,0 +1,27 @@
+"""sglang-router."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slurm_bench.spec.deployment import Aggregated
+from slurm_bench.stack.base import AnyDeployment, Member, port
+from slurm_bench.stack.routers.base import RouterStack
+
+
+class SGLangRouterStack(RouterStack):
+    program = ("python3", "-m", "sglang_router.launch_router")
+    engine = "sglang"
+    version = "0.3.2"
+    policies = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
+    in_engine_image = True
+
+    def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
+        if isinstance(deployment, Aggregated):
+            return ["--worker-urls", *(leader.url for leader in leaders)]
+        argv = ["--pd-disaggregation"]
+        for leader in leaders:
+            argv += [f"--{leader.role.name}", leader.url]
+            if leader.role.name == "prefill":
+                argv.append(port(leader.worker, "bootstrap"))
+        return argv

@@ -1,0 +1,65 @@
+"""vllm-router."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.deployment import Aggregated, Disaggregated
+from slurm_bench.spec.engines import RouterBase
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, host, port, version_key
+from slurm_bench.stack.routers.base import NAME, RouterStack
+from slurm_bench.stack.transfers import TRANSFERS
+
+_DISCOVERY_SINCE = "0.1.15"
+
+
+def _transfer(deployment: AnyDeployment) -> str | None:
+    return deployment.transfer.kind if isinstance(deployment, Disaggregated) and deployment.transfer else None
+
+
+class VLLMRouterStack(RouterStack):
+    program = ("vllm-router",)
+    engine = "vllm"
+    version = "0.1.15"
+    policies = ("random", "round_robin", "cache_aware", "power_of_two", "consistent_hash")
+
+    def starts_first(self, deployment: AnyDeployment) -> bool:
+        kind = _transfer(deployment)
+        return kind is not None and TRANSFERS[kind].registers
+
+    def minimum(self, deployment: AnyDeployment) -> str:
+        return _DISCOVERY_SINCE if self.starts_first(deployment) else "0.1.14"
+
+    def launch(self, router: RouterBase, deployment: AnyDeployment, startup_s: float) -> Launch:
+        launch = super().launch(router, deployment, startup_s) | Launch(args={"log-level": "warning"})
+        widths = {workers.dp for workers in deployment.roles.values()}
+        # It has one width for all workers. Where the roles differ, each engine balances its own ranks.
+        if deployment.engine.kind == self.engine and len(widths) == 1 and widths != {1}:
+            launch.args["intra-node-data-parallel-size"] = widths.pop()
+        if kind := _transfer(deployment):
+            launch.args["kv-connector"] = TRANSFERS[kind].router_connector
+        if self.starts_first(deployment):
+            launch.args["vllm-discovery-address"] = f"{host(0)}:{port(NAME, 'discovery')}"
+            launch.ports["discovery"] = 1
+        return launch
+
+    def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
+        if isinstance(deployment, Aggregated):
+            return ["--worker-urls", *(leader.url for leader in leaders)]
+        argv = ["--vllm-pd-disaggregation"]
+        for leader in () if self.starts_first(deployment) else leaders:
+            argv += [f"--{leader.role.name}", leader.url]
+            if leader.role.name == "prefill" and _transfer(deployment) == "mooncake":
+                argv.append(port(leader.worker, "bootstrap"))
+        return argv
+
+    def check(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
+        warnings = super().check(router, deployment)
+        old = router.version and version_key(router.version) < version_key(_DISCOVERY_SINCE)
+        if old and self.starts_first(deployment):
+            problem = f"is {router.version}, and vllm-router has MoRI's connector (moriio) only from {_DISCOVERY_SINCE}."
+            if not router.image:
+                raise FieldError("deployment.router.version", f"{problem} Pin a later one, or give a nightly's image.")
+            warnings.append(f"deployment.router.version {problem} The image must hold a later nightly.")
+        return warnings

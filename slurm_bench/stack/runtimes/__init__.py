@@ -1,0 +1,14 @@
+"""The container runtimes, by name."""
+
+from slurm_bench.stack.runtimes.apptainer import ApptainerStack
+from slurm_bench.stack.runtimes.base import RuntimeStack
+from slurm_bench.stack.runtimes.docker import DockerStack, PodmanStack
+from slurm_bench.stack.runtimes.pyxis import PyxisStack
+
+RUNTIMES: dict[str, RuntimeStack] = {
+    "none": RuntimeStack(),
+    "pyxis": PyxisStack(),
+    "docker": DockerStack(),
+    "podman": PodmanStack(),
+    "apptainer": ApptainerStack(),
+}

@@ -1,0 +1,30 @@
+"""Apptainer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, cached, is_file, reference
+
+
+def _file(image: str) -> str:
+    return image if is_file(image) else cached(image, ".sif")
+
+
+class ApptainerStack(RuntimeStack):
+    program = "apptainer"
+
+    def prepare(self, image: str) -> dict[str, Any]:
+        if is_file(image):
+            return {"file": image}
+        return {"file": _file(image), "fetch": ["apptainer", "pull", "<<path:partial>>", f"docker://{reference(image)}"]}
+
+    def wrap(self, container: Container) -> Wrapping:
+        # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and
+        # --rocm would lay the host's ROCm libraries over the image's, so AMD needs no flag.
+        argv = ["apptainer", "exec", "--no-eval", "--cleanenv"]
+        if container.gpus and container.vendor == "nvidia":
+            argv.append("--nv")
+        for mount in container.mounts:
+            argv += ["--bind", mount]
+        return Wrapping([*argv, *container.extra, _file(container.image)], env_prefix="APPTAINERENV_")

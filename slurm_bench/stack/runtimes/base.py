@@ -1,0 +1,85 @@
+"""What the planner asks of a container runtime. The base is runtime `none`: programs come from PATH."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+CACHE = "<<path:cache>>"
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    image: str
+    vendor: str
+    gpus: tuple[int, ...]
+    variables: tuple[str, ...]
+    """The names to pass in. Values, secrets among them, travel in the environment and on no command line."""
+    mounts: tuple[str, ...]
+    extra: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    launcher: list[str] = field(default_factory=list)
+    """What stands before the process's own argv."""
+    cleanup: list[str] = field(default_factory=list)
+    """Removes what would outlive the process."""
+    env_prefix: str = ""
+    """The runtime takes variables under this prefix."""
+
+
+class RuntimeStack:
+    program: str | None = None
+    """What must be on the nodes' PATH."""
+    isolates_gpus = False
+    """The launcher chooses the GPUs, so inside they count from 0."""
+
+    def prepare(self, image: str) -> dict[str, Any]:
+        """How a node gets the image: `present`, `fetch` and `digest` commands, and the shared `file` if any."""
+        return {}
+
+    def wrap(self, container: Container) -> Wrapping:
+        return Wrapping()
+
+    def gpu_env(self, vendor: str, gpus: tuple[int, ...], contained: bool) -> dict[str, str | None]:
+        """Show a process its own GPUs. None removes a variable."""
+        if vendor == "none":
+            return {}
+        view = "physical" if contained and self.isolates_gpus else "visible"
+        ids = gpu_ids(gpus, view) if gpus else ""
+        if vendor == "amd":
+            # HIP_ and CUDA_VISIBLE_DEVICES index into what ROCR_ left, so narrowing them too would hide GPUs.
+            return {"ROCR_VISIBLE_DEVICES": ids, "HIP_VISIBLE_DEVICES": None, "CUDA_VISIBLE_DEVICES": None,
+                    "GPU_DEVICE_ORDINAL": None}  # fmt: skip
+        return {"CUDA_VISIBLE_DEVICES": None if view == "physical" else ids}
+
+
+def gpu_ids(gpus: tuple[int, ...], view: str) -> str:
+    """The job's own GPUs by position. `physical` numbers them as a daemon outside the job's cgroup does."""
+    return f"<<gpus:{view}:{','.join(map(str, gpus))}>>"
+
+
+def is_file(image: str) -> bool:
+    return image.startswith(("/", "<<path:")) or image.endswith((".sqsh", ".sif"))
+
+
+def cached(image: str, suffix: str) -> str:
+    readable = re.sub(r"[^\w.-]+", "-", image)[-80:]
+    return f"{CACHE}/images/{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}{suffix}"
+
+
+def split_registry(image: str) -> tuple[str | None, str]:
+    """`nvcr.io/nvidia/x:1` and enroot's `nvcr.io#nvidia/x:1` are both (`nvcr.io`, `nvidia/x:1`)."""
+    first, slash, rest = image.removeprefix("docker://").replace("#", "/", 1).partition("/")
+    if slash and ("." in first or ":" in first or first == "localhost"):
+        return first, rest
+    return None, first + slash + rest
+
+
+def reference(image: str, default_registry: str | None = None) -> str:
+    registry, name = split_registry(image)
+    return "/".join(part for part in (registry or default_registry, name) if part)
