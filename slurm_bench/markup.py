@@ -23,7 +23,9 @@ def count(number: int, noun: str) -> str:
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(printable(c))}</{tag}>' for c in cells) + "</tr>"
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(printable(c))}</{tag}>' for c in cells) + "</tr>"
+        )
 
     return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
 

@@ -14,13 +14,24 @@ def read_score(folder: Path, task: str, metric: str | None) -> dict[str, Any]:
     reports = sorted(folder.rglob("results_*.json"))
     report = (files.read_json(reports[-1]) if reports else None) or {}
     scores = report.get("results", {}).get(task, {})
-    names = [name for name, value in scores.items() if "," in name and "_stderr" not in name and isinstance(value, (int, float))]
+    names = [
+        name
+        for name, value in scores.items()
+        if "," in name and "_stderr" not in name and isinstance(value, (int, float))
+    ]
     name = next((name for name in names if metric in (None, name, name.partition(",")[0])), None)
     if name is None:
-        raise Fault("client", f"lm-eval reported no {metric or 'score'} for {task}. It has: {', '.join(names) or 'nothing'}.")
+        raise Fault(
+            "client", f"lm-eval reported no {metric or 'score'} for {task}. It has: {', '.join(names) or 'nothing'}."
+        )
     error = scores.get(name.replace(",", "_stderr,", 1))
     samples = report.get("n-samples", {}).get(task, {}).get("effective")
-    return {"metric": name, "score": scores[name], "stderr": error if isinstance(error, float) else None, "samples": samples}
+    return {
+        "metric": name,
+        "score": scores[name],
+        "stderr": error if isinstance(error, float) else None,
+        "samples": samples,
+    }
 
 
 def evaluate(meter: Meter, task: dict[str, Any], folder: Path) -> dict[str, Any]:

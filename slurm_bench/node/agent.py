@@ -42,7 +42,9 @@ class Agent:
             self.emit("reply", id=order["id"], value=getattr(self, "do_" + order["do"])(**order["with"]))
         except Exception as error:
             fault = _as_fault(error)
-            self.emit("reply", id=order["id"], fault=[fault.kind, self.redact(fault.headline), self.redact(fault.details)])
+            self.emit(
+                "reply", id=order["id"], fault=[fault.kind, self.redact(fault.headline), self.redact(fault.details)]
+            )
 
     def redact(self, data: Any) -> Any:
         text = json.dumps(data)
@@ -50,7 +52,9 @@ class Agent:
             text = text.replace(json.dumps(secret)[1:-1], "[secret]") if len(secret) >= 6 else text
         return json.loads(text)
 
-    def do_hello(self, vendor: str, interface: str | None, fabric: Any, secrets: list[str], job_env: dict[str, str]) -> Any:
+    def do_hello(
+        self, vendor: str, interface: str | None, fabric: Any, secrets: list[str], job_env: dict[str, str]
+    ) -> Any:
         self.secrets = {name: os.environ[name] for name in secrets if name in os.environ}
         self.job_env = job_env
         interface, address = network.locate(interface) if job_env else (None, "127.0.0.1")
@@ -96,7 +100,9 @@ class Agent:
             if error.filename != order["argv"][0]:
                 raise
             hint = "Put it on the nodes' PATH with the cluster's env or setup, or use a container runtime."
-            raise faults.Fault("image", f"{order['name']} could not start: {error.filename}: {error.strerror}.", hint=hint) from None
+            raise faults.Fault(
+                "image", f"{order['name']} could not start: {error.filename}: {error.strerror}.", hint=hint
+            ) from None
 
     def do_tell(self, child: int, message: Any) -> None:
         self.family.members[child].tell(message)
@@ -118,7 +124,9 @@ class Agent:
         for pid in pids:
             with contextlib.suppress(OSError):
                 head, _, rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
-                parts.append(f"{pid} {rest.split()[0]} {Path(f'/proc/{pid}/wchan').read_text()} {head.partition('(')[2]}")
+                parts.append(
+                    f"{pid} {rest.split()[0]} {Path(f'/proc/{pid}/wchan').read_text()} {head.partition('(')[2]}"
+                )
         deadline = time.monotonic() + 5
         for pid in pids if stacks and shutil.which("py-spy") else ():
             if time.monotonic() < deadline:

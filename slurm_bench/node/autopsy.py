@@ -32,7 +32,9 @@ def examine(servers: Servers, trouble: Fault | Exited) -> Fault:
         return trouble
     job, crew = servers.job, servers.crew
     crashed, age = trouble.kind == "server_crash", time.monotonic() - servers.began
-    snapshots = crew.ask_all("snapshot", vendor=servers.stage["vendor"], stacks=trouble.kind in ("stall", "startup_timeout"))
+    snapshots = crew.ask_all(
+        "snapshot", vendor=servers.stage["vendor"], stacks=trouble.kind in ("stall", "startup_timeout")
+    )
     logs = {name: lines for found in crew.gather(crew.ask_all("lines"), 2).values() for name, lines in found.items()}
     since = time.monotonic() - servers.quiet_since
     recent = [(-ago, name, line) for name in servers.processes for ago, line in logs.get(name, ()) if ago <= since]
@@ -62,4 +64,6 @@ def _save(servers: Servers, logs: dict[str, list[tuple[float, str]]], snapshots:
     parts += [f"== end of {name}.log ==\n" + "\n".join(line for _, line in lines[-50:]) for name, lines in logs.items()]
     with contextlib.suppress(OSError):
         folder = files.make_folder(servers.job.folder / "diagnostics")
-        files.write_bytes(folder / f"fault-{len(list(folder.glob('fault-*'))) + 1}.txt", "\n\n".join(parts).encode() + b"\n")
+        files.write_bytes(
+            folder / f"fault-{len(list(folder.glob('fault-*'))) + 1}.txt", "\n\n".join(parts).encode() + b"\n"
+        )

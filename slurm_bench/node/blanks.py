@@ -22,7 +22,12 @@ class Blanks:
         if allocated and max(positions) >= len(allocated):
             name = self.nodes[node]["name"]
             hint = "Check gpus_per_node, gpu_request and options in the cluster file."
-            raise Fault("bad_argument", f"The job needs {max(positions) + 1} GPUs on {name} and has {len(allocated)}.", node=name, hint=hint)
+            raise Fault(
+                "bad_argument",
+                f"The job needs {max(positions) + 1} GPUs on {name} and has {len(allocated)}.",
+                node=name,
+                hint=hint,
+            )
         return [allocated[position] if allocated else str(position) for position in positions]
 
     def text(self, template: str, node: int = 0, own: Mapping[str, object] | None = None) -> str:

@@ -75,7 +75,9 @@ def _guard(pipe: int) -> None:
 
 
 class Child:
-    def __init__(self, order: dict[str, Any], env: dict[str, str], secrets: list[bytes], emit: Callable[..., None]) -> None:
+    def __init__(
+        self, order: dict[str, Any], env: dict[str, str], secrets: list[bytes], emit: Callable[..., None]
+    ) -> None:
         self.name: str = order["name"]
         self.cleanup: list[str] = order.get("cleanup", [])
         self.patient: bool = order.get("patient", False)
@@ -128,7 +130,9 @@ class Child:
                 kept.append(line)
                 self.lines.append((now, line[:2000]))
         if not self.stopping and faults.FATAL.search(data):
-            threading.Timer(0.3, self._emit, ["exit"], {"child": self._id, "code": None}).start()  # After its traceback.
+            threading.Timer(
+                0.3, self._emit, ["exit"], {"child": self._id, "code": None}
+            ).start()  # After its traceback.
         try:
             os.write(self._log, b"".join(kept))
         except OSError as error:
@@ -191,7 +195,9 @@ class Family:
             _clean_up(child.cleanup for child in chosen.values())
             # A process gives its GPU memory back only when it is gone, and the next start needs that memory.
             deadline = time.monotonic() + 60
-            while (alive := descendants([chosen[key].popen.pid]) if key else self.pids()) and time.monotonic() < deadline:
+            while (
+                alive := descendants([chosen[key].popen.pid]) if key else self.pids()
+            ) and time.monotonic() < deadline:
                 send(alive, signal.SIGKILL)
                 time.sleep(0.01)
             for k, child in chosen.items():

@@ -89,13 +89,19 @@ class Crew:
         elif event["event"] == "message":
             self.messages[event["child"]] = event["body"]
         elif event["event"] == "disk_full":
-            self._troubles.append(Fault("disk_full", f"The disk is full: {self.names[node]} cannot write its logs.", node=self.names[node]))
+            self._troubles.append(
+                Fault(
+                    "disk_full", f"The disk is full: {self.names[node]} cannot write its logs.", node=self.names[node]
+                )
+            )
         self.wake()
 
     def _lose(self, node: int, how: str) -> None:
         if node not in self.lost and not self._closing:
             self.lost.add(node)
-            self._troubles.append(Fault("node_failure", f"The node {self.names[node]} is lost: {how}.", node=self.names[node]))
+            self._troubles.append(
+                Fault("node_failure", f"The node {self.names[node]} is lost: {how}.", node=self.names[node])
+            )
             self.wake()
 
     def wake(self) -> None:
@@ -201,5 +207,7 @@ class Crew:
 def _node_names(nodes: int) -> list[str]:
     """The job's nodes, this one first: the router and the client run beside the supervisor."""
     here = os.environ["SLURMD_NODENAME"]
-    others = shell.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).out.split() if nodes > 1 else []
+    others = (
+        shell.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).out.split() if nodes > 1 else []
+    )
     return [here, *(name for name in others if name != here)][:nodes]

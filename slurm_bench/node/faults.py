@@ -39,7 +39,7 @@ class Fault(Exception):
     def to_dict(self) -> dict[str, Any]:
         error = {"role": None, "process": None, "node": None, "line": None, "log": None, **self.details}
         error["hint"] = error.get("hint") or HINTS[self.kind]
-        error.setdefault("blames_node", self.kind == "node_failure" and bool(error["node"]))
+        error.setdefault("blames_node", self.kind in ("node_failure", "disk_full") and bool(error["node"]))
         evidence = [error["line"]] if error["line"] and not error.get("tail") else error.get("tail") or []
         advice = (f"Log: {error['log']}. " if error["log"] else "") + error["hint"]
         return {"kind": self.kind, "message": "\n  ".join([self.headline, *evidence, advice]), **error}

@@ -30,8 +30,14 @@ def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
         raise
 
 
+def json_bytes(data: Any) -> bytes:
+    """Indented for people, unless it is so large that only programs will read it: indenting is ten times slower."""
+    compact = json.dumps(data)
+    return (compact if len(compact) > 300_000 else json.dumps(data, indent=1)).encode() + b"\n"
+
+
 def write_json(path: Path, data: Any, durable: bool = False) -> None:
-    write_bytes(path, (json.dumps(data, indent=1) + "\n").encode(), durable)
+    write_bytes(path, json_bytes(data), durable)
 
 
 def read_json(path: Path) -> Any:

@@ -17,7 +17,11 @@ from typing import Any
 from . import shell
 
 Reading = dict[str, Any]
-_NVIDIA = ["nvidia-smi", "--query-gpu=index,uuid,power.draw,memory.used,utilization.gpu", "--format=csv,noheader,nounits"]
+_NVIDIA = [
+    "nvidia-smi",
+    "--query-gpu=index,uuid,power.draw,memory.used,utilization.gpu",
+    "--format=csv,noheader,nounits",
+]
 _AMD_SMI = ["amd-smi", "metric", "--power", "--usage", "--mem-usage", "--json"]
 _ROCM_SMI = ["rocm-smi", "--showpower", "--showuse", "--showmeminfo", "vram", "--json"]
 _CPU_SHARE = 0.007
@@ -86,7 +90,9 @@ class Sampler:
     def _follow_nvidia(self) -> None:
         while not self._stopped.is_set():
             command = [*_NVIDIA, "--loop-ms=1000"]
-            with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as smi:
+            with subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            ) as smi:
                 for line in smi.stdout or ():
                     self._report(parse_nvidia(line))
             self._stopped.wait(1)

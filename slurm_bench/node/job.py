@@ -20,7 +20,7 @@ class Job:
     def __init__(self, folder: Path, plan: dict[str, Any]) -> None:
         self.folder, self.plan, self.run = folder, plan, folder.parent.parent
         self.on_slurm: bool = plan["scheduler"] == "slurm"
-        self.id = os.environ["SLURM_JOB_ID"] if self.on_slurm else f"local-{os.getpid()}"
+        self.id = os.environ["SLURM_JOB_ID"] if self.on_slurm else files.read_json(folder / "submitted.json")["id"]
         self.crew = Crew(plan["scheduler"], plan["nodes"], plan["time_s"])
         self.blanks = Blanks([], {}, self.id)
         self.images: dict[str, Any] = {}
@@ -45,7 +45,9 @@ class Job:
     def meet_nodes(self) -> None:
         plan = self.plan
         stages = plan["stages"]
-        networked = plan["nodes"] > 1 or any("<<fabric:" in str(stage["servers"]) for stage in stages)
+        networked = (
+            plan["nodes"] > 1 or "preflight" in plan or any("<<fabric:" in str(stage["servers"]) for stage in stages)
+        )
         hellos = self.crew.ask_all(
             "hello", vendor=stages[0]["vendor"], interface=plan["interface"], secrets=plan["secrets"],
             fabric=plan["fabric"] if networked else None,
@@ -59,7 +61,7 @@ class Job:
         files.make_folder(self.folder / "logs")
         if plan["images"]:
             files.make_folder(cache / "home")
-        if "<<path:tokenizer>>" in str(stages):
+        if plan["simulated"] and ("idle_s" in plan or "<<path:tokenizer>>" in str(stages)):
             write_tokenizer(files.make_folder(self.folder / "tokenizer"))
         nodes = self.crew.results(hellos.values(), timeout=300)
         if nodes is None:
@@ -69,14 +71,21 @@ class Job:
         self.event("nodes", nodes=nodes)
         for node in nodes:
             if not node["address"]:
-                raise Fault("fabric", f"{node['name']} has no IPv4 address on the interface {plan['interface']}.", node=node["name"])
+                raise Fault(
+                    "fabric",
+                    f"{node['name']} has no IPv4 address on the interface {plan['interface']}.",
+                    node=node["name"],
+                )
 
     def fetch_images(self) -> None:
         """All at once. A shared file is imported by one node, while the others wait on its lock."""
         asked = []
         for image in self.plan["images"]:
             self.progress(f"fetching {image['name']}")
-            filled = {key: self.blanks.words(value) if key in ("present", "fetch", "digest") else value for key, value in image.items()}
+            filled = {
+                key: self.blanks.words(value) if key in ("present", "fetch", "digest") else value
+                for key, value in image.items()
+            }
             if "file" in filled:
                 filled["file"] = self.blanks.text(filled["file"])
             asked += [(image["name"], self.crew.ask(node, "image", image=filled)) for node in image["nodes"]]
@@ -91,7 +100,15 @@ class Job:
         tool, rehearsal = process["tool"], self.plan["simulated"]
         if tool["requirement"] not in self.tools:
             install = not rehearsal or process["role"] == "router"
-            asked = self.crew.ask(0, "tool", tool=tool, program=process["argv"][0], env=process["env"], install=install, any_version=rehearsal)
+            asked = self.crew.ask(
+                0,
+                "tool",
+                tool=tool,
+                program=process["argv"][0],
+                env=process["env"],
+                install=install,
+                any_version=rehearsal,
+            )
             self.tools[tool["requirement"]] = self.crew.result(asked)
         return self.tools[tool["requirement"]]
 

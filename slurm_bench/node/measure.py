@@ -34,7 +34,9 @@ class Meter:
         """One process serves every point, and is started while the servers load."""
         if self._builtin is None or self._builtin[0] in self.crew.exits:
             argv = ["<<path:python>>", "-I", "-S", "<<path:code>>", "load"]
-            self._builtin = self.job.start({"name": "client-0", "role": "client", "node": 0, "gpus": [], "argv": argv, "env": {}})[:2]
+            self._builtin = self.job.start(
+                {"name": "client-0", "role": "client", "node": 0, "gpus": [], "argv": argv, "env": {}}
+            )[:2]
         return self._builtin
 
     def measure(self, point: dict[str, Any]) -> dict[str, Any]:
@@ -58,9 +60,13 @@ class Meter:
                     self.crew.until(lambda: False, 0.5)  # A server that is dying takes a moment to exit.
                 counter = seen.pop("server_input_tokens")
                 if tally.own_input_count and counter is None:
-                    notes.append(f"The input token counts are {load['client']}'s own: the server gave none to check them.")
+                    notes.append(
+                        f"The input token counts are {load['client']}'s own: the server gave none to check them."
+                    )
                 fault = validity.judge(tally, load, counter if tally.own_input_count else None)
-                repeats.append(figures.derive({**tally.figures(), **seen}, point["gpus"], self.job.plan["price_per_gpu_hour"]))
+                repeats.append(
+                    figures.derive({**tally.figures(), **seen}, point["gpus"], self.job.plan["price_per_gpu_hour"])
+                )
                 if fault:
                     break
         finally:
@@ -111,7 +117,9 @@ class Meter:
             if load["prompts_sha256"]:  # The same prompts come again.
                 self.servers.flush()
         self.telemetry.begin(point["id"])
-        return self._follow(point["id"], "measuring", {**order, "records": str(folder / _PARTIAL)}, load["requests"]), self.builtin()[1]
+        return self._follow(
+            point["id"], "measuring", {**order, "records": str(folder / _PARTIAL)}, load["requests"]
+        ), self.builtin()[1]
 
     def _follow(self, point: str, phase: str, order: dict[str, Any], total: int | None) -> Tally:
         client, crew = self.builtin()[0], self.crew
@@ -119,7 +127,9 @@ class Meter:
         crew.ask(0, "tell", child=client, message=order)
         count, changed = 0, time.monotonic()
         self.job.progress(phase, point=point, done=0, total=total)
-        while not crew.until(lambda: client in crew.exits or crew.messages.get(client, {}).get("slurm_bench") == "done", 0.25):
+        while not crew.until(
+            lambda: client in crew.exits or crew.messages.get(client, {}).get("slurm_bench") == "done", 0.25
+        ):
             report = crew.messages.get(client, {})
             if report.get("activity", 0) != count or not report.get("in_flight", 1):
                 count, changed = report["activity"], time.monotonic()
@@ -141,7 +151,9 @@ class Meter:
             fault.kind = "client"
         return fault
 
-    def run_command(self, process: dict[str, Any], out: Path, phase: str, point: str | None, seed: int = 0) -> dict[str, Any]:
+    def run_command(
+        self, process: dict[str, Any], out: Path, phase: str, point: str | None, seed: int = 0
+    ) -> dict[str, Any]:
         """Run a program of someone else's to its end, watching the engines' counters for a stall."""
         shutil.rmtree(out, ignore_errors=True)  # From before a requeue.
         files.make_folder(out)
@@ -170,7 +182,9 @@ class Meter:
     ) -> tuple[Tally, dict[str, Any]]:
         out = folder / (load["client"] + (f"-{repeat + 1}" if load["repeats"] > 1 else ""))
         self.telemetry.begin(point["id"])
-        command = self.run_command(point["process"], out, f"running {load['client']}", point["id"], load["seed"] + repeat)
+        command = self.run_command(
+            point["process"], out, f"running {load['client']}", point["id"], load["seed"] + repeat
+        )
         reading = self.crew.background(readers.read, out, load, dialect["overhead"], repeat, folder / _PARTIAL)
         try:
             return self.crew.result(reading), command

@@ -24,7 +24,9 @@ class Ports:
         """The first of `count` consecutive ports that are free, and that no other job of ours will choose."""
         for _ in range(2000):
             first = random.randrange(_FIRST, _LAST - count, _BLOCK)
-            if all(map(self._claim, range(first, first + count, _BLOCK))) and all(map(_is_free, range(first, first + count))):
+            if all(map(self._claim, range(first, first + count, _BLOCK))) and all(
+                map(_is_free, range(first, first + count))
+            ):
                 return first
         raise OSError(f"no {count} free ports between {_FIRST} and {_LAST}")
 

@@ -15,7 +15,9 @@ def run(job: Job) -> None:
         found.append({"name": name, "ok": ok, "detail": detail, "fix": "" if ok else fix})
         files.write_json(job.folder / "checks.json", found)
 
-    sees = {node: crew.result(asked) for node, asked in crew.ask_all("exists", path=str(job.folder / "plan.json")).items()}
+    sees = {
+        node: crew.result(asked) for node, asked in crew.ask_all("exists", path=str(job.folder / "plan.json")).items()
+    }
     blind = [crew.names[node] for node, ok in sees.items() if not ok]
     note("shared disk", not blind, f"not seen from {', '.join(blind)}" if blind else f"seen from {', '.join(crew.names)}",
          "Put workdir on a file system that all nodes share.")  # fmt: skip
@@ -30,6 +32,7 @@ def run(job: Job) -> None:
             fix = "Check ibv_devinfo there. The cluster file can name fabric.devices, or say `fabric: none`."
             note("fabric", bool(fabric["devices"]) or (False if wanted["needs_fabric"] else None), detail, fix)
     job.blanks.ports = dict.fromkeys(wanted["ports"], 20000)
+    job.blanks.nodes *= wanted["nodes"]  # Every address in the flags is this node's.
     job.fetch_images()
     for process in wanted["parsers"]:
         note(f"flags of {process['name']}", *_parse(job, process))

@@ -65,7 +65,9 @@ class Servers:
         nodes = self.job.blanks.nodes
         bare = [node["name"] for node in nodes if not node["fabric"].get("devices")]
         if self.stage["needs_fabric"] and self.job.plan["fabric"]["check"] and bare:
-            hint = "Check ibv_devinfo there. The cluster file can name fabric.devices, or skip this with `fabric: none`."
+            hint = (
+                "Check ibv_devinfo there. The cluster file can name fabric.devices, or skip this with `fabric: none`."
+            )
             headline = f"MoRI needs RDMA between nodes, and no device is active on {', '.join(bare)}."
             raise Fault("fabric", headline, node=bare[0], hint=hint, blames_node=len(bare) < len(nodes))
 
@@ -124,7 +126,9 @@ class Servers:
 
     def dialect(self, load: dict[str, Any]) -> dict[str, Any]:
         """How to ask these servers for this load. The first call is the request that proves them ready."""
-        key = json.dumps([load[name] for name in ("api", "ignore_eos", "extra_body", "prompts_sha256")] + [load["turns"] > 1])
+        key = json.dumps(
+            [load[name] for name in ("api", "ignore_eos", "extra_body", "prompts_sha256")] + [load["turns"] > 1]
+        )
         deadline = time.monotonic() + (0 if self.ready else min(ROUTING_GRACE_S, self._left_s))
         while key not in self._dialects:
             if not self.ready:
@@ -138,7 +142,9 @@ class Servers:
             except probe.Refused as refusal:
                 if not refusal.may_pass or time.monotonic() > deadline:
                     self.crew.until(lambda: False, 0.3)  # If a server is dying, that is the better story.
-                    raise Fault("request_errors", f"was up, but a real request failed: {refusal}", process=list(self.urls)[-1]) from None
+                    raise Fault(
+                        "request_errors", f"was up, but a real request failed: {refusal}", process=list(self.urls)[-1]
+                    ) from None
                 self.crew.until(lambda: False, 0.05)
         if not self.ready:
             self.ready = True
@@ -154,7 +160,11 @@ class Servers:
     def flush(self) -> list[str]:
         """Empty the prefix caches. Returns the workers that would not."""
         routes = {name: self.processes[name]["routes"].get("flush") for name in self.workers}
-        asked = {name: self.crew.background(web.request, "POST", self.urls[name] + path, None, 30) for name, path in routes.items() if path}
+        asked = {
+            name: self.crew.background(web.request, "POST", self.urls[name] + path, None, 30)
+            for name, path in routes.items()
+            if path
+        }
         return [name for name, answer in zip(asked, self.crew.results(asked.values()) or ()) if answer.status != 200]
 
     def stop(self, grace_s: float = 0.5) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Iterable
@@ -180,9 +182,18 @@ class Supervisor:
         return EXIT_DISK_FULL if fault and fault.kind == "disk_full" else int(bool(fault) or not self.all_succeeded)
 
 
+def _stand_in_for_slurm(job: Job) -> None:
+    """On the local cluster a lock shows that the job lives, and a file cancels it. Neither can hit a stranger."""
+    while not (job.folder / "cancel").exists():
+        time.sleep(0.1)
+    job.crew.terminate()
+
+
 def main(argv: list[str]) -> int:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     job = Job(Path.cwd(), files.read_json(Path("plan.json")))
+    if not job.on_slurm:
+        fcntl.flock(os.open(".alive", os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
+        threading.Thread(target=_stand_in_for_slurm, args=(job,), daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, job.crew.terminate)
     supervisor, fault = Supervisor(job), None
@@ -196,7 +207,9 @@ def main(argv: list[str]) -> int:
         return supervisor.finish(None, terminated=True)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in files.NO_SPACE:
-            fault = Fault("disk_full", f"The disk is full: {job.crew.names[0]} cannot write to {job.run}.", node=job.crew.names[0])
+            fault = Fault(
+                "disk_full", f"The disk is full: {job.crew.names[0]} cannot write to {job.run}.", node=job.crew.names[0]
+            )
         else:
             traceback.print_exc()
             fault = Fault("unknown", f"The supervisor failed: {type(error).__name__}: {error}")

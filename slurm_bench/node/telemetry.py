@@ -40,7 +40,9 @@ def parse(page: str) -> Sample:
     for series, labels, text in _LINE.findall("\n" + page):
         name, label = _NAMES[series], dict(re.findall(r'(\w+)="([^"]*)"', labels))
         try:
-            value = float(text) if "config_info" not in series else int(label["num_gpu_blocks"]) * int(label["block_size"])
+            value = (
+                float(text) if "config_info" not in series else int(label["num_gpu_blocks"]) * int(label["block_size"])
+            )
         except (KeyError, ValueError):
             continue
         if value == value:  # Not NaN.
@@ -55,7 +57,9 @@ class Telemetry:
     def __init__(self, servers: Servers) -> None:
         self.servers, self.job = servers, servers.job
         self.latest: dict[str, Sample] = {}
-        self._pages = {name: url + servers.processes[name]["routes"]["metrics"] for name, url in servers.workers.items()}
+        self._pages = {
+            name: url + servers.processes[name]["routes"]["metrics"] for name, url in servers.workers.items()
+        }
         self._samples: list[Sample] = []
         self._point: str | None = None
         self._first: dict[str, Sample] = {}
@@ -71,7 +75,9 @@ class Telemetry:
     def _on_gpus(self, node: int, readings: list[dict[str, Any]]) -> None:
         for reading in readings:
             if self._point and {(node, reading["gpu"]), (node, reading.pop("uuid", None))} & self._ours:
-                self._samples.append({"time": time.time(), "source": f"{self.job.crew.names[node]}/gpu{reading.pop('gpu')}", **reading})
+                self._samples.append(
+                    {"time": time.time(), "source": f"{self.job.crew.names[node]}/gpu{reading.pop('gpu')}", **reading}
+                )
 
     def _scrape(self, name: str) -> None:
         answer = web.request("GET", self._pages.get(name, ""), timeout=3) if name in self._pages else web.Answer(0, "")
@@ -109,7 +115,9 @@ class Telemetry:
     def activity(self) -> tuple[float, bool]:
         """A count that grows while any worker makes tokens, and whether one has work or has stopped answering."""
         samples = list(self.latest.items())
-        tokens = sum(sample.get(name, 0) for _, sample in samples for name in ("input_tokens", "output_tokens", "live_tokens"))
+        tokens = sum(
+            sample.get(name, 0) for _, sample in samples for name in ("input_tokens", "output_tokens", "live_tokens")
+        )
         return tokens, bool(self.busy_workers())
 
     def busy_workers(self) -> list[str]:

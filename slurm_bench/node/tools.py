@@ -23,7 +23,9 @@ def _key(version: str) -> list[int]:
 
 def _version(program: Path, package: str, env: Mapping[str, str]) -> str | None:
     """The package's version in the environment that `program` belongs to."""
-    for folder in dict.fromkeys((program.parent, program.resolve().parent if program.name != "python3" else program.parent)):
+    for folder in dict.fromkeys(
+        (program.parent, program.resolve().parent if program.name != "python3" else program.parent)
+    ):
         for info in folder.parent.glob(f"lib*/python*/*-packages/{package.replace('-', '_')}-*.dist-info"):
             return info.name.partition("-")[2].removesuffix(".dist-info")
     if program.name == "python3" and str(program) == shutil.which("python3", path=env.get("PATH")):
@@ -51,14 +53,16 @@ def _install(requirement: str, target: Path, env: Mapping[str, str]) -> None:
         (target / "installed").touch(0o644)
 
 
-def find(tool: dict[str, Any], program: str, env: Mapping[str, str], install: bool, any_version: bool) -> dict[str, Any]:
+def find(
+    tool: dict[str, Any], program: str, env: Mapping[str, str], install: bool, any_version: bool
+) -> dict[str, Any]:
     """The `path` to run as `program`, and its `version`. `any_version` takes another one as a last resort."""
     if tool["path"]:
         path = Path(tool["path"]).expanduser()
         return {"path": str(path), "version": _version(path, tool["name"], env)}
     wanted = tool["requirement"].partition("==")[2]
     others = []
-    for folder in filter(None, [*env.get("PATH", "").split(":"), env.get("SLURM_BENCH_BIN")]):
+    for folder in filter(None, env.get("PATH", "").split(":")):
         if not (found := shutil.which(program, path=folder)):
             continue
         version = _version(Path(found), tool["name"], env)

@@ -44,19 +44,30 @@ def warnings(figures: dict[str, Any], load: dict[str, Any], template_tokens: flo
     peak = figures["concurrency_peak"] or concurrency
     if not load["rate"] and peak < concurrency:
         found.append(f"Concurrency {concurrency} was not reached: at most {peak:.0f} requests were in flight.")
-    elif not load["rate"] and requests >= 8 * concurrency and load["sets_lengths"] and figures["concurrency_mean"] < 0.8 * concurrency:
-        found.append(f"Concurrency {concurrency} was not held: {figures['concurrency_mean']:.1f} requests were in flight on average.")
+    elif (
+        not load["rate"]
+        and requests >= 8 * concurrency
+        and load["sets_lengths"]
+        and figures["concurrency_mean"] < 0.8 * concurrency
+    ):
+        found.append(
+            f"Concurrency {concurrency} was not held: {figures['concurrency_mean']:.1f} requests were in flight on average."
+        )
     if (figures["client_cpu_share"] or 0) > 0.85:
-        found.append(f"The client was the bottleneck: a process of it used {figures['client_cpu_share']:.0%} of a core.")
+        found.append(
+            f"The client was the bottleneck: a process of it used {figures['client_cpu_share']:.0%} of a core."
+        )
     elif (lag := figures["client_lag_p99_ms"] or 0) > max(20, 0.1 * (figures["ttft_p50_ms"] or 0)):
         found.append(f"The client was the bottleneck: it fell behind by {lag:.0f} ms at p99.")
     if load["rate"] and peak >= concurrency and (figures["send_lag_max_ms"] or 0) > 20:
-        found.append(f"Requests waited in the client for one of the {concurrency} streams. That time is in their latency.")
+        found.append(
+            f"Requests waited in the client for one of the {concurrency} streams. That time is in their latency."
+        )
     hits, length = figures.get("prefix_hit_rate"), figures["input_tokens"] / max(1, figures["requests"])
     if hits and length and load["turns"] == 1 and (load["sets_lengths"] or load["prompts_sha256"]):
         expected = (load["shared_prefix"] + template_tokens + 3) / length
         if hits > expected + 0.05:
             found.append(f"The prefix cache hit {hits:.0%} of input tokens, where {min(expected, 1):.0%} was expected.")
     if requests < 100:
-        found.append(f"{requests:.0f} requests are too few for {'p90 and p99' if requests < 10 else 'p99'}.")
+        found.append("Too few requests for " + ("p90 and p99: under 10." if requests < 10 else "p99: under 100."))
     return found

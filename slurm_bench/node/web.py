@@ -25,7 +25,12 @@ def request(method: str, url: str, body: bytes | None = None, timeout: float = 5
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
     try:
-        connection.request(method, url[url.index(parts.netloc) + len(parts.netloc) :], body, {"Content-Type": "application/json"} if body else {})
+        connection.request(
+            method,
+            url[url.index(parts.netloc) + len(parts.netloc) :],
+            body,
+            {"Content-Type": "application/json"} if body else {},
+        )
         response = connection.getresponse()
         return Answer(response.status, response.read().decode(errors="replace"))
     except (OSError, http.client.HTTPException) as error:

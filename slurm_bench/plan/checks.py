@@ -32,7 +32,9 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role.args, role.env)]
     if isinstance(deployment, Disaggregated) and deployment.transfer:
         if not engine.disaggregates:
-            raise FieldError("deployment.engine", f"is {deployment.engine.kind}; prefill and decode need vllm or sglang.")
+            raise FieldError(
+                "deployment.engine", f"is {deployment.engine.kind}; prefill and decode need vllm or sglang."
+            )
         transfer = TRANSFERS[deployment.transfer.kind]
         _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
         warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
@@ -42,7 +44,9 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         warnings += router.check(deployment.router, deployment)
     nodes = 1 + max(member.node for member in place(roles))
     if cluster.nodes and nodes > cluster.nodes:
-        raise FieldError(roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer.")
+        raise FieldError(
+            roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
+        )
     return warnings
 
 
@@ -50,7 +54,9 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
     workers = role.workers
     if (workers.tp * workers.dp) % workers.ep:
         width = workers.tp * workers.dp
-        raise FieldError(role.path("ep"), f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp).")
+        raise FieldError(
+            role.path("ep"), f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp)."
+        )
     for name, value in role.env.items():
         at = role.path("env", name) if name in workers.env else ("deployment", "engine", "env", name)
         if name in _GPU_VARIABLES and value is not None:

@@ -12,6 +12,7 @@ from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.stack.runtimes import RUNTIMES
+from slurm_bench.version import VERSION
 
 PLAN_FORMAT = 1
 
@@ -58,6 +59,7 @@ class Job:
                 images.setdefault(process["image"], set()).add(process["node"])
         return {
             "format": PLAN_FORMAT,
+            "version": VERSION,
             "name": self.name,
             "scheduler": cluster.scheduler,
             "simulated": self.site.rehearse,
@@ -67,7 +69,9 @@ class Job:
             "interface": cluster.interface,
             "fabric": {**vars(cluster.fabric), "check": cluster.fabric.check and not self.site.rehearse},
             "price_per_gpu_hour": cluster.price_per_gpu_hour,
-            "images": [{"name": name, "nodes": sorted(nodes), **runtime.prepare(name)} for name, nodes in images.items()],
+            "images": [
+                {"name": name, "nodes": sorted(nodes), **runtime.prepare(name)} for name, nodes in images.items()
+            ],
             "stages": [stage.to_dict() for stage in self.stages],
         }
 
@@ -79,7 +83,9 @@ def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str,
     time_s = sum(limit or site.cluster.time for limit in limits) if any(limits) else None
     nodes, hardware = stages[0].nodes, stages[0].roles[0].hardware
     per_node = hardware.gpus_per_node if site.cluster.exclusive else stages[0].gpus_per_node
-    script = job_script(f"{slug(title)}.{name}" if slug(title) != name else name, nodes, per_node, time_s, site, body, avoid)
+    script = job_script(
+        f"{slug(title)}.{name}" if slug(title) != name else name, nodes, per_node, time_s, site, body, avoid
+    )
     gpus = max(sum(len(process.gpus) for process in stage.servers) for stage in stages)
     return Job(name, nodes, gpus, script, stages, time_s, site)
 

@@ -18,7 +18,9 @@ def rows(stage: Stage) -> list[tuple[str, list[str], list[str]]]:
         here = [process for process in stage.servers if process.node == node]
         owners = {gpu: process.name for process in here for gpu in process.gpus}
         others = [process.name for process in here if not process.gpus] + (["client"] if node == 0 else [])
-        result.append((f"node {node}", [owners.get(gpu, "") for gpu in range(stage.roles[0].hardware.gpus_per_node)], others))
+        result.append(
+            (f"node {node}", [owners.get(gpu, "") for gpu in range(stage.roles[0].hardware.gpus_per_node)], others)
+        )
     return result
 
 

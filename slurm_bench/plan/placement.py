@@ -26,7 +26,9 @@ def place(roles: Sequence[Role]) -> list[Member]:
                 f"Use at most {per_node}, or a multiple of it.",
             )
         if role.workers.count * span > MAX_PROCESSES:
-            raise FieldError(role.path("count"), f"and the worker's size make over {MAX_PROCESSES} processes. Use fewer.")
+            raise FieldError(
+                role.path("count"), f"and the worker's size make over {MAX_PROCESSES} processes. Use fewer."
+            )
         for index in range(role.workers.count):
             name = f"{role.name}-{index}"
             if span > 1:

@@ -54,7 +54,9 @@ class Plan:
         }  # fmt: skip
 
     def __repr__(self) -> str:
-        return f"{self.benchmark.name}: {markup.count(len(self.points), 'point')} in {markup.count(len(self.jobs), 'job')}"
+        return (
+            f"{self.benchmark.name}: {markup.count(len(self.points), 'point')} in {markup.count(len(self.jobs), 'job')}"
+        )
 
     def _repr_html_(self) -> str:
         notes = [markup.html_text(f"Warning: {warning}") for warning in self.warnings]

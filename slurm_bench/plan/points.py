@@ -223,8 +223,12 @@ def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None
     for path, concurrency in point.derived.items():
         wanted = (settings or {}).get("load.concurrency", 0)
         role = path.removesuffix("moe.max_tokens_per_rank")
-        outgrown = any(isinstance(c, int) and c > concurrency for c in (wanted if isinstance(wanted, list) else [wanted]))
-        reshaped = any(key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings or {})
+        outgrown = any(
+            isinstance(c, int) and c > concurrency for c in (wanted if isinstance(wanted, list) else [wanted])
+        )
+        reshaped = any(
+            key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings or {}
+        )
         if outgrown or reshaped:
             data = merge.apply(data, {path: None})
     return Benchmark.parse(data)

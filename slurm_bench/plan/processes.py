@@ -92,7 +92,9 @@ class Site:
         process.env.setdefault("HF_HOME", f"{CACHE}/huggingface")
         names = (*process.env, *self.cluster.secrets)
         gpus = tuple(process.gpus)
-        wrapping = runtime.wrap(Container(process.name, process.image, vendor, gpus, names, tuple(mounts), self.cluster.runtime_args))
+        wrapping = runtime.wrap(
+            Container(process.name, process.image, vendor, gpus, names, tuple(mounts), self.cluster.runtime_args)
+        )
         process.launcher, process.cleanup, process.env_prefix = wrapping.launcher, wrapping.cleanup, wrapping.env_prefix
         return process
 
@@ -116,7 +118,9 @@ def worker_process(member: Member, site: Site, networked: bool) -> Process:
     if role.workers.moe:
         launch |= MOE_BACKENDS[role.workers.moe.kind].launch(role.workers.moe, role)
     if site.runtime != "none" and not role.image:
-        raise FieldError("deployment.engine.image", f"is missing, and {site.cluster.name} runs {site.runtime}. Name one.")
+        raise FieldError(
+            "deployment.engine.image", f"is missing, and {site.cluster.name} runs {site.runtime}. Name one."
+        )
     # false and null leave out the user's own flag; ours stay, so that equal points run equal commands.
     given = {flag: value for flag, value in role.args.items() if value is not None and value is not False}
     argv = [*engine.program(member, model_path), *render(overlay(launch.args, given))]
@@ -157,7 +161,9 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
     if stack.engine and not image and site.runtime != "none":
         raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")
     argv = [*stack.program(load, target), *render(overlay(launch.args, client.args))]
-    process = Process("client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image))
+    process = Process(
+        "client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image)
+    )
     return site.finish(process, client.env, paths=["<<path:out>>", target.tokenizer])
 
 

@@ -31,6 +31,11 @@ def check_options(options: dict[str, Any]) -> None:
             raise FieldError(("options", name), "must be one line of text, since it goes on an #SBATCH line.")
 
 
+def shell_path(path: str) -> str:
+    """Quoted for a shell, which still expands a leading ~."""
+    return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
+
+
 def _values(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -51,7 +56,11 @@ def job_script(
         "cpus-per-task": None if whole_nodes else 2 if site.rehearse else cluster.cpus_per_gpu * max(gpus, 1),
         "gres": f"gpu:{request}" if request and cluster.gpu_request == "gres" else None,
         "gpus-per-node": request if cluster.gpu_request == "gpus-per-node" else None,
-        "mem": "0" if whole_nodes else f"{cluster.memory_gb_per_gpu * max(gpus, 1)}G" if cluster.memory_gb_per_gpu else None,
+        "mem": "0"
+        if whole_nodes
+        else f"{cluster.memory_gb_per_gpu * max(gpus, 1)}G"
+        if cluster.memory_gb_per_gpu
+        else None,
         "exclusive": whole_nodes or None,
         "time": math.ceil(cluster.time / 60),
         "output": "slurm.log",
@@ -72,6 +81,6 @@ def job_script(
     exports = [f"unset {k}" if v is None else f"export {k}={shlex.quote(v)}" for k, v in cluster.env.items()]
     blanks = {
         "setup": "\n".join([*exports, *cluster.setup]),
-        "supervisor": f"{shlex.quote(cluster.python or 'python3')} -I -S ../../code/{CODE} supervise",
+        "supervisor": f"{shell_path(cluster.python or 'python3')} -I -S ../../code/{CODE} supervise",
     }
     return sbatch_script(options, re.sub(r"\{\{ *(setup|supervisor) *\}\}", lambda match: blanks[match[1]], body))

@@ -82,7 +82,9 @@ def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site) -> 
 def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     """The stages of points that share their servers: one, or two if accuracy overrides a setting."""
     first = points[0]
-    longest = {name: max(getattr(point.timeouts, name) or 0 for point in points) or None for name in Timeouts.model_fields}
+    longest = {
+        name: max(getattr(point.timeouts, name) or 0 for point in points) or None for name in Timeouts.model_fields
+    }
     stage = start_servers(first.deployment, Timeouts.parse(longest), site)
     stage.points = [(point, measurement(point, stage.target, site)) for point in points]
     accuracy = first.accuracy
@@ -91,7 +93,11 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     if not accuracy.override or not _evaluates(accuracy, site):
         stage.accuracy = _evaluation(accuracy, stage.target, site)
         return [stage]
-    changes = {f"{role}.{name}": value for role in first.deployment.roles for name, value in accuracy.override.to_dict().items()}
+    changes = {
+        f"{role}.{name}": value
+        for role in first.deployment.roles
+        for name, value in accuracy.override.to_dict().items()
+    }
     own = start_servers(first.deployment.with_(changes), stage.timeouts, site)
     own.accuracy = _evaluation(accuracy, own.target, site)
     return [own, stage]
@@ -105,7 +111,13 @@ def _evaluates(accuracy: Accuracy, site: Site) -> bool:
 def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> dict[str, Any]:
     process = accuracy_process(accuracy, target, site).to_dict() if _evaluates(accuracy, site) else None
     override = accuracy.override.to_dict() if accuracy.override else None
-    return {"task": accuracy.task, "min": accuracy.min, "metric": accuracy.metric, "override": override, "process": process}
+    return {
+        "task": accuracy.task,
+        "min": accuracy.min,
+        "metric": accuracy.metric,
+        "override": override,
+        "process": process,
+    }
 
 
 def measurement(point: Point, target: Target, site: Site) -> dict[str, Any]:

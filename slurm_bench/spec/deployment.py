@@ -101,7 +101,9 @@ def parse_deployment(data: Any, at: FieldPath = ()) -> Aggregated | Disaggregate
     fields = [*Disaggregated.model_fields, "workers"]
     for key in data:
         if key not in fields:
-            hint = "It belongs under workers, prefill or decode." if key in Workers.model_fields else suggest(key, fields)
+            hint = (
+                "It belongs under workers, prefill or decode." if key in Workers.model_fields else suggest(key, fields)
+            )
             raise FieldError((*at, key), f"is not a field. {hint}")
     split = [key for key in ("prefill", "decode", "transfer") if key in data]
     if split and "workers" in data:

@@ -44,7 +44,7 @@ def _parse(text: str) -> ast.expr:
     if len(text) > 1000:
         raise ValueError("it is over 1,000 characters long")
     try:
-        tree = ast.parse(text.strip(), mode="eval").body
+        tree = ast.parse(text.strip().replace("\n", " "), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError("it is not valid syntax") from None
     called = set()

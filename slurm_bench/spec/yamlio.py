@@ -129,7 +129,9 @@ class _Reader:
         inherited: dict[str, Any] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
-                raise self.fail(event, f"a key in {dotted(path) or 'the file'} is not text. Quote values that hold {{ }}.")
+                raise self.fail(
+                    event, f"a key in {dotted(path) or 'the file'} is not text. Quote values that hold {{ }}."
+                )
             key, line = event.value, event.start_mark.line + 1  # type: ignore[union-attr]
             value = self.value(next(self.events), (*path, key))
             if key == "<<":
@@ -152,7 +154,7 @@ class _Reader:
 def parse(text: str, name: str, repeated_keys: list[str] | None = None) -> tuple[Any, Source]:
     """Parse one document. A repeated key is an error, unless there is a list to note it in."""
     # `${{ max(1, x) }}` is not a valid plain scalar inside [ ] or { }, so its syntax is hidden from the parser.
-    hidden = re.sub(r"\$\{\{.{0,1000}?\}\}", lambda match: match[0].translate(_HIDE), text)
+    hidden = re.sub(r"\$\{\{.{0,1000}?\}\}", lambda match: match[0].translate(_HIDE), text, flags=re.DOTALL)
     reader = _Reader(hidden, name, repeated_keys)
     try:
         data = reader.document()

@@ -15,7 +15,16 @@ ITL_STEP_MS = 0.01
 _SUMS = ("completed", "failed", "uncounted", "empty", "good", "input_tokens", "output_tokens", "chunks", "cpu_s")
 _LISTS = ("ttft", "tpot", "e2e", "sends", "ends")
 _COUNTERS = ("errors", "asked", "off", "itl", "lag")
-_TOTALS = ("requests", "requests_failed", "input_tokens", "output_tokens", "duration_s", "client_cpu_s", "chunks", "preemptions")
+_TOTALS = (
+    "requests",
+    "requests_failed",
+    "input_tokens",
+    "output_tokens",
+    "duration_s",
+    "client_cpu_s",
+    "chunks",
+    "preemptions",
+)
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131)
 
@@ -175,7 +184,9 @@ def derive(figures: dict[str, Any], gpus: int, price_per_gpu_hour: float | None)
         if kind != "input":
             derived[f"{kind}_tokens_per_joule"] = rate / power if rate and power else None
             derived[f"{kind}_tokens_per_dollar"] = rate / dollars_per_s if rate and dollars_per_s else None
-            derived[f"dollars_per_million_{kind}_tokens"] = 1e6 * dollars_per_s / rate if rate and dollars_per_s else None
+            derived[f"dollars_per_million_{kind}_tokens"] = (
+                1e6 * dollars_per_s / rate if rate and dollars_per_s else None
+            )
     return derived
 
 

@@ -11,14 +11,23 @@ from . import prompts
 from .stream import read_event
 from .words import WORDS
 
-PLAIN_LOAD = {"api": "completions", "ignore_eos": False, "extra_body": {}, "prompts_sha256": None, "turns": 1, "isl": None}
+PLAIN_LOAD = {
+    "api": "completions",
+    "ignore_eos": False,
+    "extra_body": {},
+    "prompts_sha256": None,
+    "turns": 1,
+    "isl": None,
+}
 _CHAT = "/v1/chat/completions"
 _TIMEOUT_S = 24 * 3600  # The caller keeps the time.
 
 
 class Refused(Exception):
     def __init__(self, answer: web.Answer) -> None:
-        super().__init__(f"HTTP {answer.status}: {' '.join(answer.text.split())[:300]}" if answer.status else answer.text)
+        super().__init__(
+            f"HTTP {answer.status}: {' '.join(answer.text.split())[:300]}" if answer.status else answer.text
+        )
         self.may_pass = answer.status in (0, 408, 429) or answer.status >= 500
         self.unavailable = answer.status in (502, 503, 504)
 

@@ -39,7 +39,9 @@ def body(dialect: dict[str, Any], parts: list[bytes], output_tokens: int, extra:
     if dialect["ids"]:
         prompt = b'"%s":[%s]' % (b"input_ids" if dialect["path"] == "/generate" else b"prompt", b",".join(parts))
     elif dialect["path"] == "/v1/chat/completions":
-        turns = (b'{"role":"%s","content":"%s"}' % (b"assistant" if n % 2 else b"user", part) for n, part in enumerate(parts))
+        turns = (
+            b'{"role":"%s","content":"%s"}' % (b"assistant" if n % 2 else b"user", part) for n, part in enumerate(parts)
+        )
         prompt = b'"messages":[%s]' % b",".join(turns)
     else:
         prompt = b'"prompt":"%s"' % b" ".join(parts)
@@ -74,7 +76,10 @@ class Synthetic:
     def _opening(self, session: int, length: int, chance: random.Random) -> bytes:
         """The session's number, lowest digit first, leads: so sessions differ from their first token on."""
         shared = min(length - 1, self._units(self._load["shared_prefix"])) if self._load["shared_prefix"] else 0
-        own = [self._token((session // self._alphabet**n + self._offset) % self._alphabet) for n in range(min(_OWN_TOKENS, length - shared))]
+        own = [
+            self._token((session // self._alphabet**n + self._offset) % self._alphabet)
+            for n in range(min(_OWN_TOKENS, length - shared))
+        ]
         rest = length - shared - len(own)
         pieces = (self._slice(0, shared), *own, self._slice(chance.randrange(self._size - rest), rest))
         return self._separator.join(filter(None, pieces))
@@ -87,9 +92,15 @@ class Synthetic:
         for number in range(turn + 1):
             if number:  # The earlier answer is seeded text of its length, so that every run sends the same.
                 parts.append(self._slice(chance.randrange(self._size // 2), self._units(output)))
-            length, next_output = (chance.randint(max(1, round(n * load["range_ratio"])), n) for n in (load["isl"], load["osl"]))
+            length, next_output = (
+                chance.randint(max(1, round(n * load["range_ratio"])), n) for n in (load["isl"], load["osl"])
+            )
             units = self._units(length - dialect["turn_overhead" if number else "overhead"])
-            parts.append(self._slice(chance.randrange(self._size // 2), units) if number else self._opening(session, units, chance))
+            parts.append(
+                self._slice(chance.randrange(self._size // 2), units)
+                if number
+                else self._opening(session, units, chance)
+            )
             total, output = total + output + length, next_output
         return Request(body(dialect, parts, output, load["extra_body"]), session, turn, total, output)
 

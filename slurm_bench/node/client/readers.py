@@ -74,7 +74,9 @@ def read(folder: Path, load: dict[str, Any], template_tokens: float, repeat: int
             window = line.pop("window", None)
             for side, length in (("input", load["isl"]), ("output", load["osl"])) if load["sets_lengths"] else ():
                 # The client drew the length itself, so any within the range is what was asked.
-                line[f"asked_{side}"] = min(max(line[f"{side}_tokens"] or 0, int(length * load["range_ratio"]), 1), length)
+                line[f"asked_{side}"] = min(
+                    max(line[f"{side}_tokens"] or 0, int(length * load["range_ratio"]), 1), length
+                )
             tally.add(line, gaps)
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:

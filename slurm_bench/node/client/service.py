@@ -36,7 +36,9 @@ def shards_for(load: dict[str, Any]) -> int:
     return int(min(load["concurrency"], max(wanted, math.ceil(load["concurrency"] / sockets))))
 
 
-def _drive(order: dict[str, Any], make: Callable[[Callable[[str], object]], Driver], began: float, answer: int) -> NoReturn:
+def _drive(
+    order: dict[str, Any], make: Callable[[Callable[[str], object]], Driver], began: float, answer: int
+) -> NoReturn:
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
         records = os.open(order["records"] or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
@@ -65,7 +67,11 @@ def _drive(order: dict[str, Any], make: Callable[[Callable[[str], object]], Driv
 def run(order: dict[str, Any], report: Callable[[dict[str, int]], None] = lambda progress: None) -> Tally:
     """Send one load, and return its tally. With no `records` path, it is the warm-up."""
     load, shards = order["load"], shards_for(order["load"])
-    source = FromFile(load, order["dialect"], order["prompts"]) if load["prompts_sha256"] else Synthetic(load, order["dialect"], order["repeat"])
+    source = (
+        FromFile(load, order["dialect"], order["prompts"])
+        if load["prompts_sha256"]
+        else Synthetic(load, order["dialect"], order["repeat"])
+    )
     counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * shards)).cast("q")
     began = time.perf_counter() + 0.003 * shards
     drivers = {}

@@ -33,15 +33,26 @@ def read_event(line: bytes) -> Event:
         return Event(error=str(error.get("message", error) if isinstance(error, dict) else error)[:200])
     if meta := data.get("meta_info"):
         reason = meta.get("finish_reason")
-        aborted = str(reason.get("message") or "aborted") if isinstance(reason, dict) and reason.get("type") == "abort" else None
-        return Event(bool(meta.get("completion_tokens")), meta.get("prompt_tokens"), meta.get("completion_tokens"), aborted)
+        aborted = (
+            str(reason.get("message") or "aborted")
+            if isinstance(reason, dict) and reason.get("type") == "abort"
+            else None
+        )
+        return Event(
+            bool(meta.get("completion_tokens")), meta.get("prompt_tokens"), meta.get("completion_tokens"), aborted
+        )
     usage, choice = data.get("usage") or {}, (data.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
     # A token may decode to no text. A completions chunk stands for one all the same, unless it only ends the answer.
     token = bool(choice.get("text")) or ("text" in choice and not choice.get("finish_reason") and not usage)
     token = token or any(delta.get(part) for part in ("content", "reasoning", "reasoning_content", "tool_calls"))
     ended_badly = choice.get("finish_reason") in ("abort", "error")
-    return Event(token, usage.get("prompt_tokens"), usage.get("completion_tokens"), "aborted by the server" if ended_badly else None)
+    return Event(
+        token,
+        usage.get("prompt_tokens"),
+        usage.get("completion_tokens"),
+        "aborted by the server" if ended_badly else None,
+    )
 
 
 class Stream:

@@ -36,11 +36,19 @@ class Rank:
         self._per_step = 1 + (self.draft + 1) // 2
         self._per_chunk = int(settings.option("tokens_per_chunk") or settings.number("stream-interval") or 1)
         pace = 1e-3 / settings.option("speed", 1)
-        self._step_s = (2 + 6 / math.sqrt(settings.gpus)) * (1.2 if settings.ranks > 1 else 1) * (1 + 0.08 * self.draft) * pace
+        self._step_s = (
+            (2 + 6 / math.sqrt(settings.gpus)) * (1.2 if settings.ranks > 1 else 1) * (1 + 0.08 * self.draft) * pace
+        )
         self._sequence_s = 0.3 / gpus**0.85 * (1 + 0.2 * self.draft) * pace
         self._prefill_s = (0.001 if settings.role == "decode" else 0.04) / gpus**0.85 * pace
-        self._fixed = (settings.option("ttft_ms") / 1000, settings.option("tpot_ms") / 1000) if "tpot_ms" in settings.options else None
-        self._batch = settings.number("max-num-seqs") or settings.number("max-running-requests") // settings.ranks or 4096
+        self._fixed = (
+            (settings.option("ttft_ms") / 1000, settings.option("tpot_ms") / 1000)
+            if "tpot_ms" in settings.options
+            else None
+        )
+        self._batch = (
+            settings.number("max-num-seqs") or settings.number("max-running-requests") // settings.ranks or 4096
+        )
         memory = float(flags.get("gpu-memory-utilization") or flags.get("mem-fraction-static") or 0.9)
         own_draft_model = speculative.get("model") or flags.get("speculative-draft-model-path")
         self.capacity = int(
@@ -53,7 +61,9 @@ class Rank:
         self.running: list[Sequence] = []
         self.timed = 0
         self.frozen = False
-        self.counts = dict.fromkeys(("requests", "prompt", "generated", "hits", "preemptions", "drafted", "accepted"), 0)
+        self.counts = dict.fromkeys(
+            ("requests", "prompt", "generated", "hits", "preemptions", "drafted", "accepted"), 0
+        )
         self._stepping = False
         self._loop = asyncio.get_running_loop()
 

@@ -57,7 +57,10 @@ class Generator:
         if status := int(settings.option("status")):
             return status, "The simulator was told to answer so."
         if context and size > context:
-            return 400, f"This model's maximum context length is {context} tokens. However, you requested {size} tokens."
+            return (
+                400,
+                f"This model's maximum context length is {context} tokens. However, you requested {size} tokens.",
+            )
         if settings.engine == "vllm" and body.get("model") not in (None, settings.model):
             return 404, f"The model `{body['model']}` does not exist."
         if settings.engine == "sglang" and settings.role != "worker" and not body.get("bootstrap_port"):
@@ -66,7 +69,12 @@ class Generator:
 
     def generate(self, connection: Connection, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
         settings, tokens = self.settings, _tokens(body)
-        wanted = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("sampling_params", {}).get("max_new_tokens") or 16
+        wanted = (
+            body.get("max_completion_tokens")
+            or body.get("max_tokens")
+            or body.get("sampling_params", {}).get("max_new_tokens")
+            or 16
+        )
         if refusal := self._refusal(body, len(tokens) + wanted):
             return connection.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
         if mishaps.strikes(settings, 1 + sum(len(r.running) + len(r.waiting) + r.timed for r in self.ranks)):
@@ -92,7 +100,9 @@ class Generator:
 
 
 class _Answer:
-    def __init__(self, connection: Connection, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings) -> None:
+    def __init__(
+        self, connection: Connection, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings
+    ) -> None:
         self._connection, self.prompt_tokens, self._made = connection, prompt_tokens, 0
         self._native, self._chat = path == "/generate", "chat" in path
         self._streams, self._wants_usage = body.get("stream"), (body.get("stream_options") or {}).get("include_usage")
@@ -125,7 +135,11 @@ class _Answer:
         if self._streams and new == 1 and not done and not self._native:
             self._one_token = self._one_token or connection.frame(self._piece(1, False))
             return connection.send(self._one_token)
-        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self._made, "total_tokens": self.prompt_tokens + self._made}
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self._made,
+            "total_tokens": self.prompt_tokens + self._made,
+        }
         if not self._streams:
             return connection.reply(200, {**self._piece(self._made, True), "usage": usage}) if done else None
         data = connection.frame(self._piece(new, done))

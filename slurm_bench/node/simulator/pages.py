@@ -32,7 +32,9 @@ def metrics(settings: Settings, ranks: list[Rank]) -> str:
                 "spec_decode_num_draft_tokens_total": counts["drafted"],
                 "spec_decode_num_accepted_tokens_total": counts["accepted"],
             }  # fmt: skip
-            lines.append(f'vllm:cache_config_info{{{label},block_size="{BLOCK}",num_gpu_blocks="{rank.capacity // BLOCK}"}} 1')
+            lines.append(
+                f'vllm:cache_config_info{{{label},block_size="{BLOCK}",num_gpu_blocks="{rank.capacity // BLOCK}"}} 1'
+            )
         lines += [f"{prefix}:{name}{{{label}}} {value}" for name, value in {**shared, **series}.items()]
     return "\n".join(lines) + "\n"
 
@@ -42,7 +44,9 @@ def information(settings: Settings, path: str) -> Any:
     if path == "/v1/models":
         return {"object": "list", "data": [{"id": settings.model, "object": "model", "owned_by": VERSION}]}
     if path == "/query":  # Mooncake's bootstrap server.
-        return {str(rank): {"engine_id": f"{settings.port}-{rank}", "worker_addr": {}} for rank in range(settings.ranks)}
+        return {
+            str(rank): {"engine_id": f"{settings.port}-{rank}", "worker_addr": {}} for rank in range(settings.ranks)
+        }
     if settings.engine != "sglang":
         return {"version": VERSION} if path == "/version" else None
     if path in ("/get_server_info", "/server_info", "/get_model_info", "/model_info"):

@@ -45,7 +45,10 @@ class Server:
             await loop.create_server(lambda: Connection(self.handle), settings.host, port, backlog=8192)
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
-        print(f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}, at {time.time():.3f}", flush=True)
+        print(
+            f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}, at {time.time():.3f}",
+            flush=True,
+        )
 
 
 def _meet(settings: Settings) -> list[socket.socket]:

@@ -39,13 +39,19 @@ class Settings:
             if word.startswith("--"):
                 name, equals, value = word[2:].partition("=")
                 self.flags[name] = value if equals else "" if following.startswith("--") else following
-        self.options = dict(pair.partition("=")[::2] for pair in os.environ.get("SLURM_BENCH_SIMULATE", "").split(",") if pair)
+        self.options = dict(
+            pair.partition("=")[::2] for pair in os.environ.get("SLURM_BENCH_SIMULATE", "").split(",") if pair
+        )
         for name in self.options.keys() - set(OPTIONS):
             refuse(f"argument SLURM_BENCH_SIMULATE: {name} is not one of {', '.join(OPTIONS)}")
         if self.options.get("role", self.role) != self.role:
             self.options = {}
         custom = self.engine not in PLANNER_FLAGS
-        unknown = [] if custom else [f for f in self.flags if f not in PLANNER_FLAGS[self.engine].split() + about["user_flags"]]
+        unknown = (
+            []
+            if custom
+            else [f for f in self.flags if f not in PLANNER_FLAGS[self.engine].split() + about["user_flags"]]
+        )
         if unknown:
             refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
         self.host: str = about["host"] if custom else self.flags["host"]

@@ -54,7 +54,9 @@ class ClientStack(ABC):
     def check(self, load: Load) -> None:
         for name in self.lacks:
             if getattr(load, name) != Load.model_fields[name].default:
-                raise FieldError(("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin.")
+                raise FieldError(
+                    ("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin."
+                )
         for name in ("isl", "osl") if self.sets_lengths(load) else ():
             if getattr(load, name) is None:
                 raise FieldError(("load", name), "is missing. Add the length in tokens.")

@@ -16,6 +16,8 @@ class BuiltinStack(ClientStack):
         super().check(load)
         for name in ("isl", "shared_prefix") if load.prompts else ():
             if getattr(load, name):
-                raise FieldError(("load", name), "cannot stand beside prompts, which have their own lengths. Remove it.")
+                raise FieldError(
+                    ("load", name), "cannot stand beside prompts, which have their own lengths. Remove it."
+                )
         if load.turns > 1 and (load.prompts or load.rate):
             raise FieldError("load.turns", "needs synthetic prompts at a fixed concurrency. Remove prompts and rate.")

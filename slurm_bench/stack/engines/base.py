@@ -23,6 +23,8 @@ class EngineStack(ABC):
     """The API that takes token ids: `openai` for /v1/completions, `generate` for /generate."""
     parser_check: tuple[str, ...] | None = None
     """A command that, given the engine's flags, exits 0 only if its parser takes them."""
+    parser_skips = 0
+    """How many words of the engine's argv stand before what that parser reads."""
 
     @abstractmethod
     def program(self, member: Member, model_path: str) -> list[str]:

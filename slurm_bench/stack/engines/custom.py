@@ -32,5 +32,7 @@ class CustomStack(EngineStack):
             raise FieldError("deployment.engine.command", "must hold {port}: the job chooses a free one.")
         if role.hardware.gpus_per_node and role.workers.gpus > role.hardware.gpus_per_node:
             limit = role.hardware.gpus_per_node
-            raise FieldError(role.path("tp"), f"needs more than a node's {limit} GPUs; a custom engine cannot span nodes.")
+            raise FieldError(
+                role.path("tp"), f"needs more than a node's {limit} GPUs; a custom engine cannot span nodes."
+            )
         return []

@@ -33,6 +33,7 @@ class SGLangStack(EngineStack):
     routes = {"health": "/health", "metrics": "/metrics", "version": "/get_server_info", "flush": "/flush_cache"}
     dialect = "generate"
     parser_check = ("python3", "-c", _PARSE)
+    parser_skips = 3
 
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "sglang.launch_server"]

@@ -35,6 +35,7 @@ class VLLMStack(EngineStack):
     must_agree = ("block-size", "kv-cache-dtype")
     routes = {"health": "/health", "metrics": "/metrics", "version": "/version", "flush": "/reset_prefix_cache"}
     parser_check = ("python3", "-c", _PARSE)
+    parser_skips = 2
 
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["vllm", "serve", model_path]
@@ -83,7 +84,9 @@ class VLLMStack(EngineStack):
     def check(self, role: Role) -> list[str]:
         workers = role.workers
         if workers.ep not in (1, width := workers.tp * workers.dp):
-            raise FieldError(role.path("ep"), f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all.")
+            raise FieldError(
+                role.path("ep"), f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all."
+            )
         rank, node = workers.tp * workers.pp, role.hardware.gpus_per_node
         if node and workers.gpus > node and node % rank and rank % node:
             raise FieldError(role.path("tp"), f"makes DP ranks of {rank} GPUs, which do not fit nodes of {node}.")

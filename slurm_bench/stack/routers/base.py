@@ -74,7 +74,9 @@ class RouterStack(ABC):
             )
         if not router.policy or router.policy in self.policies:
             return []
-        problem = f'"{router.policy}" is no policy of {router.kind} {self.version}. {suggest(router.policy, self.policies)}'
+        problem = (
+            f'"{router.policy}" is no policy of {router.kind} {self.version}. {suggest(router.policy, self.policies)}'
+        )
         if router.image or router.version not in (None, self.version):
             return [problem]
         raise FieldError("deployment.router.policy", problem)

@@ -58,7 +58,9 @@ class VLLMRouterStack(RouterStack):
         warnings = super().check(router, deployment)
         old = router.version and version_key(router.version) < version_key(_DISCOVERY_SINCE)
         if old and self.starts_first(deployment):
-            problem = f"is {router.version}, and vllm-router has MoRI's connector (moriio) only from {_DISCOVERY_SINCE}."
+            problem = (
+                f"is {router.version}, and vllm-router has MoRI's connector (moriio) only from {_DISCOVERY_SINCE}."
+            )
             if not router.image:
                 raise FieldError("deployment.router.version", f"{problem} Pin a later one, or give a nightly's image.")
             warnings.append(f"deployment.router.version {problem} The image must hold a later nightly.")

@@ -17,7 +17,10 @@ class ApptainerStack(RuntimeStack):
     def prepare(self, image: str) -> dict[str, Any]:
         if is_file(image):
             return {"file": image}
-        return {"file": _file(image), "fetch": ["apptainer", "pull", "<<path:partial>>", f"docker://{reference(image)}"]}
+        return {
+            "file": _file(image),
+            "fetch": ["apptainer", "pull", "<<path:partial>>", f"docker://{reference(image)}"],
+        }
 
     def wrap(self, container: Container) -> Wrapping:
         # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and

@@ -1,0 +1,39 @@
+# Speculative decoding has won at low concurrency and lost at high here, as the draft model shrinks the KV cache.
+# `slurm-bench compare RUN` finds the crossover.
+name: gpt-oss-120b-h100-dflash
+description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
+deployment:
+  model: openai/gpt-oss-120b
+  hardware: h100
+  precision: fp4
+  engine:
+    kind: vllm
+    image: vllm/vllm-openai:v0.27.1
+    args:
+      max-num-seqs: 256
+      max-num-batched-tokens: 32768
+      max-model-len: 131072
+      no-enable-chunked-prefill: true
+      gpu-memory-utilization: 0.75
+      attention-backend: TRITON_ATTN
+      enable-prefix-caching: true
+      enable-auto-tool-choice: true
+      tool-call-parser: openai
+      reasoning-parser: openai_gptoss
+      override-generation-config: {temperature: 0.6, top_p: 0.9, repetition_penalty: 1.025}
+  workers: {tp: 2}
+load:
+  client: aiperf
+  api: chat
+  isl: 5000
+  osl: 1000
+  requests: 1000
+  goodput: {ttft_ms: 200}
+  concurrency: ${{ range(10, 100, 10) + range(100, 501, 100) }}
+variants:
+  base: {}
+  dflash:
+    deployment:
+      engine:
+        args:
+          speculative-config: {method: dflash, model: z-lab/gpt-oss-120b-DFlash, num_speculative_tokens: 5}

@@ -1,0 +1,102 @@
+"""Benchmark LLM serving on Slurm.
+
+Example:
+    import slurm_bench as sb
+
+    bench = sb.Benchmark.from_yaml("dsr1-fp4-mi355x-disagg")
+    run = sb.Cluster.load("mi355x").submit(bench)
+    run.wait()
+    run.results().to_pandas()
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from slurm_bench.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from slurm_bench.api.analysis import compare, diff, report
+    from slurm_bench.api.cluster import Cluster
+    from slurm_bench.api.doctor import Check
+    from slurm_bench.api.endpoint import Endpoint
+    from slurm_bench.api.run import Run
+    from slurm_bench.errors import ClusterError, InputError, SlurmBenchError
+    from slurm_bench.interop.importer import import_file
+    from slurm_bench.plan.planner import Plan
+    from slurm_bench.results.compare import Comparison
+    from slurm_bench.results.result import Result
+    from slurm_bench.results.table import Results
+    from slurm_bench.runs.status import Status
+    from slurm_bench.spec.backends import NIXL, DeepEP, MegaMoE, Mooncake, MoRI, MoRIMoE
+    from slurm_bench.spec.benchmark import Benchmark, Timeouts
+    from slurm_bench.spec.cluster import SSH, Fabric, Hardware
+    from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
+    from slurm_bench.spec.engines import VLLM, CustomEngine, SGLang, SGLangRouter, VLLMRouter
+    from slurm_bench.spec.load import (
+        Accuracy,
+        AIPerf,
+        BuiltinClient,
+        CustomClient,
+        Goodput,
+        Load,
+        SGLangBench,
+        Tolerance,
+        VLLMBench,
+    )
+
+# Each is imported at its first use, which keeps `import slurm_bench` and `slurm-bench --help` quick.
+_MODULES = {
+    "api.analysis": "compare diff report",
+    "api.cluster": "Cluster",
+    "api.doctor": "Check",
+    "api.endpoint": "Endpoint",
+    "api.run": "Run",
+    "errors": "ClusterError InputError SlurmBenchError",
+    "interop.importer": "import_file",
+    "plan.planner": "Plan",
+    "results.compare": "Comparison",
+    "results.result": "Result",
+    "results.table": "Results",
+    "runs.status": "Status",
+    "spec.backends": "NIXL DeepEP MegaMoE Mooncake MoRI MoRIMoE",
+    "spec.benchmark": "Benchmark Timeouts",
+    "spec.cluster": "SSH Fabric Hardware",
+    "spec.deployment": "Aggregated Disaggregated Workers",
+    "spec.engines": "VLLM CustomEngine SGLang SGLangRouter VLLMRouter",
+    "spec.load": "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench",
+}
+__all__ = [
+    "NIXL", "SSH", "VLLM", "AIPerf", "Accuracy", "Aggregated", "Benchmark", "BuiltinClient", "Check", "Cluster",
+    "ClusterError", "Comparison", "CustomClient", "CustomEngine", "DeepEP", "Disaggregated", "Endpoint", "Fabric",
+    "Goodput", "Hardware", "InputError", "Load", "MegaMoE", "MoRI", "MoRIMoE", "Mooncake", "Plan", "Result", "Results",
+    "Run", "SGLang", "SGLangBench", "SGLangRouter", "SlurmBenchError", "Status", "Timeouts", "Tolerance", "VLLMBench",
+    "VLLMRouter", "Workers", "__version__", "compare", "diff", "import_file", "report", "runs",
+]  # fmt: skip
+
+# Python binds a subpackage to its name here when it is first imported. Doing that now lets the function keep the name.
+importlib.import_module("slurm_bench.runs")
+
+
+def runs() -> list[Run]:
+    """The runs that were submitted from this machine, newest first.
+
+    Example:
+        sb.runs()[0].wait()  # after the kernel has restarted
+    """
+    known: list[Run] = importlib.import_module("slurm_bench.api.run").known_runs()
+    return known
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"slurm_bench.{module}"), name)
+        raise AttributeError(f"module 'slurm_bench' has no attribute {name!r}")

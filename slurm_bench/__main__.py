@@ -1,0 +1,3 @@
+from slurm_bench.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,148 @@
+"""`sb.compare`, `sb.diff` and `sb.report`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slurm_bench import shipped
+from slurm_bench.api.run import Run
+from slurm_bench.errors import InputError
+from slurm_bench.node import files
+from slurm_bench.results import compare as comparing
+from slurm_bench.results import frames
+from slurm_bench.results.result import Result
+from slurm_bench.results.table import Results
+from slurm_bench.runs import index
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.expand import expand
+from slurm_bench.spec.merge import flatten
+
+AnyRun = Run | str | Path
+
+
+def compare(
+    a: AnyRun | Results, b: AnyRun | Results | None = None, *, variants: Sequence[str] = (), metric: str | None = None,
+    include_invalid: bool = False,
+) -> comparing.Comparison:  # fmt: skip
+    """Compare two runs, or the variants of one, at each concurrency that both have.
+
+    Example:
+        sb.compare(run, variants=("base", "dflash"))
+    """
+
+    def rows(run: AnyRun | Results) -> Results:
+        return run if isinstance(run, Results) else Run.open(run).results()
+
+    return comparing.compare(rows(a), None if b is None else rows(b), variants, metric, include_invalid)
+
+
+def report(run: AnyRun, *more: AnyRun, out: str | Path | None = None, format: str = "html") -> Path:
+    """Write a report, by default into the first run's directory, and return its path. `format` is html or md.
+
+    Example:
+        sb.report(run, out="dsr1.html")
+    """
+    from slurm_bench.results.report import render  # Only a report needs jinja2.
+
+    runs = [Run.open(each) for each in (run, *more)]
+    path = Path(out).expanduser() if out else runs[0].path
+    path = path / f"report.{format}" if path.is_dir() else path
+    text = render([(RunDirectory(each.path), each.results()) for each in runs], format)
+    try:
+        files.make_folder(path.parent)
+        files.write_bytes(path, text.encode())
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    return path
+
+
+def diff(a: Benchmark | Result | AnyRun, b: Benchmark | Result | AnyRun) -> dict[str, list[Any]]:
+    """The settings that differ between two recipes, runs or points, as {path: [in a, in b]}.
+
+    A point is RUN:POINT or its folder, and one variant of a recipe is RECIPE:VARIANT.
+
+    Example:
+        sb.diff("runs/monday:tp8-c64", "runs/monday:dep8-c64")
+    """
+    sides = [_variants(a), _variants(b)]
+    if all(len(side) == 1 for side in sides):
+        return frames.differing([_summary(next(iter(side.values()))) for side in sides])
+    found: dict[str, list[Any]] = {}
+    shared = [name for name in sides[0] if name in sides[1]]
+    each = {name: frames.differing([_summary(side[name]) for side in sides]) for name in shared}
+    for name, changes in each.items():
+        for path, values in changes.items():
+            everywhere = all(other.get(path) == values for other in each.values())
+            found[path if everywhere else f"variants.{name}.{path}"] = values
+    if not shared:
+        found = frames.differing([_summary([point for points in side.values() for point in points]) for side in sides])
+    if set(sides[0]) != set(sides[1]):
+        found["variants"] = [list(side) for side in sides]
+    return found
+
+
+def _summary(points: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each setting's one value, or the list of the values that it takes."""
+    varying = frames.differing(points)
+    return {
+        **points[0],
+        **{path: list({str(value): value for value in column}.values()) for path, column in varying.items()},
+    }
+
+
+def _settings(deployment: dict[str, Any], load: dict[str, Any], **more: Any) -> dict[str, Any]:
+    return flatten(
+        {
+            "deployment": deployment,
+            "load": {**load, "concurrency": load.get("concurrency", [1])[0]},
+            **{k: v for k, v in more.items() if v},
+        }
+    )
+
+
+def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[dict[str, Any]]]:
+    """The settings of each point, by variant."""
+    part = None
+    if isinstance(what, Result):
+        what, part = what.directory.path, what["id"]
+    elif isinstance(what, str | Path):
+        what, part = _split(str(what))
+    grouped: dict[str | None, list[dict[str, Any]]] = {}
+    if isinstance(what, Benchmark):
+        for case in (case for case in expand(what, {}) if part in (None, case.variant)):
+            specs = {"accuracy": case.accuracy and case.accuracy.to_dict(), "timeouts": case.timeouts.to_dict()}
+            grouped.setdefault(case.variant, []).append(
+                _settings(case.deployment.to_dict(), case.load.to_dict(), **specs)
+            )
+    else:
+        run = RunDirectory(Run.open(what).path)
+        named = [name for name, point in run.points.items() if part in (None, point["variant"])]
+        for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
+            specs = {"accuracy": point["accuracy"], "timeouts": point["timeouts"]}
+            grouped.setdefault(point["variant"], []).append(
+                _settings(run.deployments[point["servers"]], point["load"], **specs)
+            )
+    if not grouped:
+        raise InputError(f'There is no variant "{part}".' if part else "The run has no points.")
+    return grouped
+
+
+def _split(text: str) -> tuple[Benchmark | Path, str | None]:
+    if (path := Path(text)).parent.name == "points" and path.is_dir():
+        return path.parent.parent, path.name
+    name, _, part = (text, "", "") if os.path.exists(text) or ":" not in text else text.rpartition(":")
+    if os.path.isfile(name) or (
+        not os.path.isdir(name) and (name in shipped.recipes() or name.endswith((".yaml", ".yml")))
+    ):
+        return Benchmark.from_yaml(name), part or None
+    try:
+        return index.locate(name), part or None
+    except InputError:
+        for entry in index.entries():  # A point's id alone, from the newest run that has it.
+            if Path(entry["path"], "points", text).is_dir():
+                return Path(entry["path"]), text
+        raise

@@ -1,0 +1,100 @@
+"""`sb.Cluster`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.api import doctor, endpoint
+from slurm_bench.api.run import Run, as_list
+from slurm_bench.cluster import survey
+from slurm_bench.plan.planner import Plan
+from slurm_bench.runs import planning, rerun, submit
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.stack.base import AnyDeployment
+
+Recipe = Benchmark | str | Path
+
+
+def _benchmark(recipe: Recipe) -> Benchmark:
+    return recipe if isinstance(recipe, Benchmark) else Benchmark.from_yaml(recipe)
+
+
+class Cluster(ClusterSpec):
+    """Where jobs run. Its fields are those of a cluster file.
+
+    Example:
+        cluster = sb.Cluster.load("mi355x")
+        run = cluster.submit(bench)
+    """
+
+    def plan(
+        self,
+        bench: Recipe,
+        *,
+        only: str | Sequence[str] = (),
+        set: Mapping[str, Any] | None = None,
+        rehearse: bool = False,
+    ) -> Plan:
+        """Everything that `submit` would run. The cluster is not contacted.
+
+        Example:
+            cluster.plan(bench, only="dep8*", set={"load.osl": 128})
+        """
+        return planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)[0]
+
+    def submit(
+        self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None,
+        out: str | Path | None = None, rehearse: bool = False, reuse: Run | str | Path | None = None,
+    ) -> Run:  # fmt: skip
+        """Queue the benchmark's jobs, and return at once. `reuse` takes over the points that an earlier run measured.
+
+        Example:
+            run = cluster.submit(bench, rehearse=True, out="runs/first-try")
+        """
+        plan, inputs = planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)
+        reused: dict[str, Path] = {}
+        if reuse is not None:
+            plan, reused = rerun.reuse(plan, Run.open(reuse).refreshed())
+        for warning in plan.warnings:
+            submit.log.warning("%s", warning)
+        return Run(submit.create(plan, Path(out) if out else None, inputs, reused))
+
+    def serve(
+        self, deployment: AnyDeployment | Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None,
+        idle: float | str = "15m", port: int = 0, out: str | Path | None = None, rehearse: bool = False, progress: bool = True,
+    ) -> endpoint.Endpoint:  # fmt: skip
+        """Bring a deployment up, and return once it answers. It ends when closed, or after `idle` without a request.
+
+        Example:
+            with cluster.serve(bench.deployment) as endpoint:
+                print(endpoint.chat("Hello"))
+        """
+        what = deployment if isinstance(deployment, AnyDeployment) else _benchmark(deployment)
+        site = planning.site_for(self, rehearse)
+        return endpoint.serve(what, site, as_list(only), set or {}, idle, port, Path(out) if out else None, progress)
+
+    def doctor(
+        self,
+        bench: Recipe | None = None,
+        *,
+        only: str | Sequence[str] = (),
+        set: Mapping[str, Any] | None = None,
+        deep: bool = False,
+    ) -> list[doctor.Check]:
+        """Check the cluster, and a benchmark against it. `deep` also runs one short job.
+
+        Example:
+            [check for check in cluster.doctor(bench) if check.ok is False]
+        """
+        return doctor.examine(self, None if bench is None else self.plan(bench, only=only, set=set), deep)
+
+    def describe(self) -> str:
+        """The text of a cluster file, completed from what the login node shows.
+
+        Example:
+            print(sb.Cluster(name="mi355x", ssh=sb.SSH(host="mi355x-login")).describe())
+        """
+        return survey.describe(self)

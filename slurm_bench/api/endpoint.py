@@ -1,0 +1,174 @@
+"""`sb.Endpoint`: a deployment that is up, behind a local URL."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slurm_bench import markup
+from slurm_bench.api.run import Run
+from slurm_bench.cluster.connection import connect
+from slurm_bench.errors import InputError, SlurmBenchError
+from slurm_bench.node import files
+from slurm_bench.node.relay import Relay
+from slurm_bench.plan.jobs import Job, build_job
+from slurm_bench.plan.processes import Site
+from slurm_bench.plan.stages import start_servers
+from slurm_bench.results.table import Results
+from slurm_bench.runs import planning, submit
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.benchmark import Benchmark, Timeouts
+from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import AnyDeployment
+
+
+class Endpoint:
+    """Warm servers. `url` is on this machine's loopback, and takes OpenAI's API under /v1.
+
+    Example:
+        with cluster.serve(deployment) as endpoint:
+            endpoint.chat("What is 2 + 2?")
+            endpoint.measure(sb.Load(isl=1024, osl=128, concurrency=[1, 8]))
+    """
+
+    def __init__(self, run: Run, job: Job, relay: Relay, progress: bool) -> None:
+        self.run, self._job, self._relay, self._progress = run, job, relay, progress
+        self.url = f"http://127.0.0.1:{relay.port}"
+        self.model = job.stages[0].target.deployment.model
+
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 256, **options: Any) -> str:
+        """The model's answer to a prompt, or to a list of messages.
+
+        Example:
+            endpoint.chat("Name three colours.", temperature=0)
+        """
+        import requests
+
+        said = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        body = {"model": self.model, "messages": said, "max_tokens": max_tokens, "stream": False, **options}
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy for loopback.
+            try:
+                answer = session.post(f"{self.url}/v1/chat/completions", json=body, timeout=(10, 3600))
+            except requests.RequestException:
+                raise SlurmBenchError(
+                    f"{self.url} does not answer. The job may have ended: see {self.run!r}.status()."
+                ) from None
+        if not answer.ok:
+            raise SlurmBenchError(f"The server answered {answer.status_code}: {answer.text[:300]}")
+        return str(answer.json()["choices"][0]["message"]["content"] or "")
+
+    def measure(self, load: Load) -> Results:
+        """Measure a load. The client runs beside the servers, so the tunnel is not in the figures.
+
+        Example:
+            endpoint.measure(sb.Load(isl=8192, osl=1024, concurrency=64)).to_pandas()
+        """
+        site, deployment = self._job.site, self._job.stages[0].target.deployment
+        plan, inputs = planning.plan_for(Benchmark(name=self._job.name, deployment=deployment, load=load), site)
+        if self.run.status().done:
+            raise SlurmBenchError(f"The servers are gone: {self.run!r} has ended.")
+        tasks = [task for job in plan.jobs for _, task in job.stages[0].points]
+        if images := {task["process"].get("image") for task in tasks} - {
+            None,
+            *(p.image for p in self._job.stages[0].servers),
+        }:
+            raise InputError(
+                f"The client's image {images.pop()} was not fetched when the servers started. Use submit for it."
+            )
+        directory = RunDirectory(self.run.path)
+        with directory.locked():
+            directory.reload()
+            first, number = directory.submissions[0], len(directory.submissions) + 1
+            attempts = {point.id: len(directory.attempts.get(point.id, ())) + 1 for point in plan.points}
+            order = f"jobs/{self._job.name}/inbox/{number:04}.json"
+            submit.write_inputs(directory.path, inputs)
+            about = {"inbox": {"job": self._job.name, "attempts": attempts}}
+            submit.write_submission(directory.path, number, site, first.home, plan.points, [], attempts, about)
+            contents = submit.encoded(
+                directory, [*(f"inputs/{digest}.jsonl" for digest in inputs), f"reruns/{number:04}.json"]
+            )
+            # The order goes last, since the job starts on it at once.
+            contents[order] = submit.encode(
+                files.json_bytes([{**task, "attempt": attempts[task["id"]]} for task in tasks])
+            )
+            connect(site.cluster).call("stage", folder=first.home, contents=contents)
+        self.run.wait(
+            progress=self._progress, until=lambda now: all(p.state not in ("pending", "running") for p in now.points)
+        )
+        return self.run.results(attempts=True).filter(lambda row: attempts.get(row["id"]) == row["attempt"])
+
+    def close(self) -> None:
+        """Free the GPUs.
+
+        Example:
+            endpoint.close()
+        """
+        self._relay.close()
+        self.run.cancel()
+
+    def __enter__(self) -> Endpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url}, {self.model}{', simulated' if self._job.site.rehearse else ''})"
+
+    def _repr_html_(self) -> str:
+        return markup.html_card(f"{self.model} at {self.url}", simulated=self._job.site.rehearse)
+
+
+def serve(
+    what: AnyDeployment | Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any], idle: float | str,
+    port: int, out: Path | None, progress: bool,
+) -> Endpoint:  # fmt: skip
+    # A bare deployment has no sweep to size its buffers for, so they are sized for 256 streams.
+    bench = (
+        what
+        if isinstance(what, Benchmark)
+        else Benchmark(name="serve", deployment=what, load=Load(isl=1, osl=1, concurrency=(256,)))
+    )
+    plan, _ = planning.plan_for(bench, site, only, settings)
+    if len({point.servers for point in plan.points}) > 1:
+        raise InputError(
+            f"The recipe has several deployments. Choose one with --only, such as --only {plan.points[0].id}."
+        )
+    try:
+        idle_s = Timeouts.parse({"stall": idle}).stall
+    except InputError:
+        raise InputError(f'The idle time-out must be seconds, or a time such as 90s or 15m, not "{idle}".') from None
+    point = plan.points[0]
+    job = build_job(
+        "serve",
+        bench.name,
+        [start_servers(point.deployment, point.timeouts, site)],
+        site,
+        planning.script_body(site.cluster),
+    )
+    address: dict[str, Any] = {}
+    try:
+        relay = Relay("127.0.0.1", port, lambda: connect(site.cluster).open(address["host"], address["port"]))
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Port {port} cannot be used on this machine: {error}. Choose another.") from None
+    with contextlib.ExitStack() as undo:
+        undo.callback(relay.close)
+        directory = submit.create(replace(plan, points=[], jobs=[job]), out, {}, extra_plan={"idle_s": idle_s})
+        run = Run(directory)
+        undo.callback(run.cancel)
+
+        def serving(_: object) -> bool:
+            address.update(*(event for event in directory.events("serve")[-1:] if event["event"] == "serving"))
+            return bool(address)
+
+        if run.wait(progress=progress, until=serving).done:
+            error_of_job = (directory.end("serve") or {}).get("error") or {"message": "the job ended"}
+            raise SlurmBenchError(
+                f"The deployment did not come up: {error_of_job['message']}\n  Its files are in {run.path}."
+            )
+        undo.pop_all()
+    return Endpoint(run, job, relay, progress)

@@ -1,0 +1,257 @@
+"""`sb.Run`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from slurm_bench.api import display
+from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBenchError
+from slurm_bench.interop import export
+from slurm_bench.results import claims
+from slurm_bench.results.result import Result
+from slurm_bench.results.table import Results
+from slurm_bench.runs import index, logs, rerun, status
+from slurm_bench.runs.attempts import AttemptReader, best
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.runs.status import Status
+from slurm_bench.runs.track import Tracker
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+
+if TYPE_CHECKING:
+    from slurm_bench.cluster.transfer import Progress
+
+log = logging.getLogger("slurm_bench")
+_PATIENCE_S = 24 * 3600
+
+
+class WaitTimeout(SlurmBenchError, TimeoutError):
+    pass
+
+
+def as_list(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+class Run:
+    """A submitted benchmark. All its state is in its directory, so any process can open it again.
+
+    Example:
+        run = sb.Run.open("runs/dsr1-20261225-101500")
+        run.wait()
+        run.rerun()  # every point that did not succeed
+    """
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory, self._tracker, self._reader = directory, Tracker(directory), AttemptReader(directory)
+        self.resubmitted: list[str] = []
+        """The points that the last `rerun` submitted."""
+
+    @classmethod
+    def open(cls, run: Run | str | Path) -> Run:
+        """Open a run by its directory or its name.
+
+        Example:
+            sb.Run.open("dsr1-20261225-101500")
+        """
+        if isinstance(run, Run):
+            return run
+        directory = RunDirectory(index.locate(run))
+        for problem in directory.problems.values():
+            log.warning("%s", problem)
+        return cls(directory)
+
+    @property
+    def path(self) -> Path:
+        """The run directory on this machine."""
+        return self._directory.path
+
+    @property
+    def name(self) -> str:
+        """The name that `Run.open` and the command line take."""
+        return self._directory.name
+
+    def refreshed(self) -> RunDirectory:
+        """The directory, brought up to date if the cluster answers. What is already here reads without it."""
+        try:
+            self._tracker.refresh(always_fetch=True)
+        except (ClusterError, PermissionError) as error:
+            log.warning("Showing what was fetched earlier. %s", error)
+        return self._directory
+
+    def status(self, refresh: bool = True) -> Status:
+        """The state of every job and point. Without `refresh`, the cluster is not asked.
+
+        Example:
+            run.status().state
+        """
+        if refresh:
+            self._tracker.refresh()
+        return status.build(self._directory, self._reader.read(self._tracker.seen), self._tracker.seen)
+
+    def wait(
+        self, timeout: float | None = None, *, progress: bool = True, until: Callable[[Status], object] | None = None
+    ) -> Status:
+        """Follow the run to its end, fetching as it goes. Interrupting it leaves the jobs running.
+
+        Example:
+            assert run.wait().state == "succeeded"
+        """
+        began, heard, now = time.monotonic(), None, self.status(refresh=False)
+        # Often at first, then ever more gently on Slurm's controller.
+        shortest, longest = (0.1, 0.5) if self._directory.submissions[-1].cluster.scheduler == "local" else (1.0, 15.0)
+        pause = shortest
+        try:
+            with display.live(progress) as show:
+                while True:
+                    note, before = "", [job.state for job in now.jobs]
+                    try:
+                        now = self._poll(lambda name: show(now, f"fetching {name}"))  # noqa: B023
+                        heard = time.monotonic()
+                    except ConnectionLost as error:
+                        # A cluster that has never answered is an error. One that stops answering is waited for.
+                        if time.monotonic() - (heard or began) > (_PATIENCE_S if heard else 5):
+                            raise
+                        note = f"{str(error).splitlines()[0]} Trying again."
+                    show(now, note)
+                    if not note and (now.done or (until and until(now))):
+                        return now
+                    left = float("inf") if timeout is None else began + timeout - time.monotonic()
+                    if left <= 0:
+                        raise WaitTimeout(f"{self.name} is still {now.state} after {timeout:g} s. Its jobs go on.")
+                    pause = shortest if before != [job.state for job in now.jobs] else min(pause * 1.1, longest)
+                    time.sleep(min(pause, left))
+        except KeyboardInterrupt:
+            if not until:
+                log.warning(
+                    "The jobs go on. Come back with: slurm-bench wait %s\n  In Python: sb.Run.open(%r).wait()",
+                    shlex.quote(str(self.path)),
+                    str(self.path),
+                )
+            raise
+
+    def _poll(self, progress: Progress) -> Status:
+        directory = self._directory
+        self._tracker.refresh(progress)
+        if any(seen["state"] == "UNSUBMITTED" for seen in self._tracker.seen.values()):
+            self._tracker.send_unsent()
+            self._tracker.refresh(progress)
+        made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
+        if any(rerun.deserves_retry(directory, attempts) for attempts in made.values()):
+            retried = rerun.rerun(self._tracker, (), {}, None, retry=True)
+            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
+        return self.status(refresh=False)
+
+    def fetch(self, large: bool = False, *, progress: Progress = lambda name: None) -> list[str]:
+        """Bring the run's files here. Traces, profiles and files over 64 MiB come only with `large`; it returns those left.
+
+        Example:
+            run.fetch(large=True)
+        """
+        return self._tracker.fetch(large, progress)
+
+    def cancel(self) -> Status:
+        """Cancel the jobs that have not ended. Finished points are kept.
+
+        Example:
+            run.cancel()
+        """
+        self._tracker.cancel()
+        return self.status(refresh=False)
+
+    def rerun(
+        self, points: str | Sequence[str] = (), *more: str, set: Mapping[str, Any] | None = None,
+        cluster: ClusterSpec | str | Path | None = None,
+    ) -> Run:  # fmt: skip
+        """Submit these points again, or all that did not succeed. A setting that changes a point makes a new one.
+
+        Example:
+            run.rerun("dep8-c512", set={"deployment.decode.args.mem-fraction-static": 0.8}).wait()
+        """
+        target = cluster if cluster is None or isinstance(cluster, ClusterSpec) else ClusterSpec.load(cluster)
+        self.resubmitted = rerun.rerun(self._tracker, [*as_list(points), *more], set or {}, target)
+        return self
+
+    def results(self, attempts: bool = False) -> Results:
+        """For each point its newest attempt that succeeded, else its newest; or with `attempts`, all of them.
+
+        Example:
+            run.results().plot()
+        """
+        directory = self.refreshed()
+        made = self._reader.read(self._tracker.seen).values()
+        return Results(
+            Result(directory, attempt) for tried in made for attempt in (tried if attempts else [best(tried)])
+        )
+
+    def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
+        """The logs of a job, point, role or process, by path. `lines` keeps only the end of each.
+
+        Example:
+            run.logs("decode-1", lines=50)
+        """
+        return dict(self._news(logs.Follower(lines), pattern))
+
+    def follow_logs(self, pattern: str | None = None, lines: int | None = None) -> Iterator[tuple[str, str]]:
+        """Yield (path, new text) until the run ends.
+
+        Example:
+            for path, text in run.follow_logs("prefill"):
+                print(text, end="")
+        """
+        follower = logs.Follower(lines)
+        while True:
+            yield from self._news(follower, pattern)
+            if not self._directory.open_jobs():
+                return
+            time.sleep(2)
+
+    def _news(self, follower: logs.Follower, pattern: str | None) -> Iterator[tuple[str, str]]:
+        for path, text in follower.news(logs.find(self.refreshed(), pattern)):
+            yield str(path.relative_to(self.path)), text
+
+    def recipe(self, point: str) -> Benchmark:
+        """The one-point benchmark that reproduces a point.
+
+        Example:
+            run.recipe("dep8-c512").to_yaml("dep8-c512.yaml")
+        """
+        return export.recipe(self._directory, point)
+
+    def check(self, path: str | Path) -> list[claims.Verdict]:
+        """Test the figures that a claims file states.
+
+        Example:
+            run.check("claims.yaml")
+        """
+        stated, results = claims.read_claims(path), self.results()
+        return [claims.judge(claim, where, results) for claim, where in stated]
+
+    def to_inferencex(self) -> list[dict[str, Any]]:
+        """The succeeded points, with the fields and definitions of InferenceX's results.
+
+        Example:
+            json.dump(run.to_inferencex(), file)
+        """
+        return [export.inferencex(row) for row in self.results().succeeded()]
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        self.refreshed()
+        return self.status(refresh=False)._repr_html_()
+
+
+def known_runs() -> list[Run]:
+    found = []
+    for entry in index.entries():
+        with contextlib.suppress(InputError):
+            found.append(Run(RunDirectory(Path(entry["path"]))))
+    return found

@@ -1,0 +1,83 @@
+"""The commands that read results."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+
+import slurm_bench as sb
+from slurm_bench.cli import output, views
+from slurm_bench.results.metrics import METRICS
+
+
+def results(options: Namespace) -> None:
+    rows = sb.Run.open(options.run).results(attempts=options.attempts)
+    rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
+    if options.json:
+        output.as_json(rows.to_list())
+    elif options.csv:
+        output.verbatim(rows.to_csv())
+    else:
+        views.results(rows, options.attempts)
+
+
+def report(options: Namespace) -> None:
+    path = sb.report(*options.runs, out=None if options.out == "-" else options.out, format=options.format)
+    if options.json:
+        output.as_json({"report": str(path)})
+    elif options.out == "-" or (options.format == "md" and not options.out):
+        output.verbatim(path.read_text(encoding="utf-8"))
+    else:
+        output.say(f"Wrote {path}")
+
+
+def compare(options: Namespace) -> None:
+    found = sb.compare(
+        options.run,
+        options.other,
+        variants=options.variants,
+        metric=options.metric,
+        include_invalid=options.include_invalid,
+    )
+    if not found.contests:
+        raise sb.InputError(
+            "Nothing to compare: it takes two variants or runs with succeeded points at the same lengths and concurrency."
+        )
+    if options.json:
+        return output.as_json(found.to_dict())
+    output.banner(found.simulated)
+    for contest in found.contests:
+        output.say(f"\n{METRICS[contest.metric].title}. {contest.title}", "bold")
+        header, rows = contest.table()
+        output.table(
+            ["conc", *(title.replace(" (", "\n").replace(")", "").replace(" p", "\np") for title in header[1:])],
+            rows,
+            left=0,
+        )
+        output.say("\n".join([*contest.findings, f"Noise is from {contest.noise_from}."]))
+    if found.unmatched:
+        output.say(f"\nLeft out: {', '.join(found.unmatched[:20])}{', ...' if len(found.unmatched) > 20 else ''}")
+
+
+def diff(options: Namespace) -> None:
+    found = sb.diff(options.a, options.b)
+    if options.json:
+        return output.as_json([{"path": path, "a": a, "b": b} for path, (a, b) in found.items()])
+    for path, values in found.items():
+        a, b = ("not set" if value is None else json.dumps(value, ensure_ascii=False) for value in values)
+        output.say(f"{path}: {a} -> {b}")
+    if not found:
+        output.say("No setting differs.")
+
+
+def check(options: Namespace) -> int:
+    verdicts = sb.Run.open(options.run).check(options.claims)
+    if options.json:
+        output.as_json([asdict(verdict) for verdict in verdicts])
+    else:
+        output.banner(any(verdict.simulated for verdict in verdicts))
+        for verdict in verdicts:
+            output.say(f"{'ok  ' if verdict.ok else 'MISS'} {verdict.claim}", "green" if verdict.ok else "red")
+            output.say(f"     {verdict.message}")
+    return int(not all(verdict.ok for verdict in verdicts))

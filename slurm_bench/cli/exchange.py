@@ -1,0 +1,42 @@
+"""`import` and `export`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import slurm_bench as sb
+from slurm_bench.cli import output
+
+
+def import_(options: Namespace) -> int:
+    done = sb.import_file(options.file, key=options.key, out=options.out, models=options.models, root=options.root)
+    if options.json:
+        output.as_json(done.to_dict())
+    else:
+        lines = [
+            *(f"Note: {note}" for note in done.notes),
+            *(f"Skipped {entry.name}: {entry.reason}" for entry in done.skipped),
+        ]
+        output.say("\n".join([*lines, *(f"Wrote {path}" for path in (*done.recipes, *done.clusters))]))
+    if not done.recipes and not done.clusters:
+        output.complain(f"{options.file}: nothing could be imported.")
+        return 1
+    return 0
+
+
+def export(options: Namespace) -> None:
+    if options.recipe == bool(options.format) or options.recipe != bool(options.point):
+        raise sb.InputError("Write `export --recipe RUN POINT`, or `export --format inferencex RUN`.")
+    run = sb.Run.open(options.run)
+    if options.recipe:
+        bench = run.recipe(options.point)
+        text = json.dumps(bench.to_dict()) + "\n" if options.json else bench.to_yaml()
+    else:
+        text = json.dumps(run.to_inferencex(), indent=2) + "\n"
+        output.banner(run.status(refresh=False).simulated, stderr=True)
+    if options.out in (None, "-"):
+        return output.verbatim(text)
+    Path(options.out).write_text(text, encoding="utf-8")
+    output.say(f"Wrote {options.out}", stderr=True)

@@ -1,0 +1,112 @@
+"""The commands that follow a run."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import slurm_bench as sb
+from slurm_bench import markup, shipped
+from slurm_bench.cli import output, views
+from slurm_bench.spec.cluster import clusters_folder
+
+
+def _show(now: sb.Status, as_json: bool) -> int:
+    if as_json:
+        output.as_json(now.to_dict())
+    else:
+        views.status(now)
+    return int(now.done and now.state != "succeeded")
+
+
+def finish(run: sb.Run, now: sb.Status, as_json: bool) -> int:
+    if as_json or not now.points:
+        return _show(now, as_json)
+    views.results(run.results(), errors=False)
+    output.say(repr(now), "bold")
+    views.advice(now)
+    return int(now.state != "succeeded")
+
+
+def status(options: Namespace) -> int:
+    return _show(sb.Run.open(options.run).status(), options.json)
+
+
+def wait(options: Namespace) -> int:
+    run = sb.Run.open(options.run)
+    return finish(run, run.wait(options.timeout), options.json)
+
+
+def cancel(options: Namespace) -> None:
+    _show(sb.Run.open(options.run).cancel(), options.json)
+
+
+def fetch(options: Namespace) -> None:
+    run, fetched, screen = sb.Run.open(options.run), set(), output.console(stderr=True)
+    with screen.status("Fetching") as line:
+
+        def progress(name: str) -> None:
+            fetched.add(name)
+            line.update(f"Fetching: {markup.count(len(fetched), 'file')}")
+
+        left = run.fetch(options.large, progress=progress)
+    if options.json:
+        output.as_json({**run.status(refresh=False).to_dict(), "fetched": sorted(fetched), "left": left})
+    output.say(f"Fetched {markup.count(len(fetched), 'file')} into {run.path}", stderr=options.json)
+    if left:
+        output.say(
+            f"Left {markup.count(len(left), 'large file')}, such as {left[0]}. --large brings them.", stderr=True
+        )
+
+
+def logs(options: Namespace) -> None:
+    run, lines = sb.Run.open(options.run), options.lines if options.lines > 0 else None
+    if options.json:
+        return output.as_json(run.logs(options.pattern, lines))
+    last = None
+    for path, text in (
+        run.follow_logs(options.pattern, lines) if options.follow else run.logs(options.pattern, lines).items()
+    ):
+        if path != last:
+            output.say(f"==> {path} <==", "bold")
+        output.verbatim(markup.printable(text.replace("\r\n", "\n").replace("\r", "\n")).removesuffix("\n") + "\n")
+        output.flush()
+        last = path
+    if last is None:
+        output.say("There are no such logs yet.", stderr=True)
+
+
+def list_(options: Namespace) -> None:
+    rows: list[dict[str, object]]
+    if options.what == "recipes":
+        rows = [
+            {"name": name, "description": sb.Benchmark.from_yaml(path).description}
+            for name, path in shipped.recipes().items()
+        ]
+    elif options.what == "clusters":
+        rows = [{"name": "local", "description": "this machine, without Slurm"}]
+        rows += [{"name": path.stem, "description": str(path)} for path in sorted(clusters_folder().glob("*.y*ml"))]
+    else:
+        # No cluster is asked, so this never waits for a network or a password.
+        known = [run.status(refresh=False) for run in sb.runs()]
+        rows = [
+            {
+                "name": s.name,
+                "run": s.run,
+                "state": s.state if s.done else "submitted",
+                "simulated": s.simulated,
+                "points": len(s.points),
+            }
+            for s in known
+        ]
+    if options.json:
+        output.as_json(rows)
+    elif options.what != "runs":
+        output.say("\n".join(f"{row['name']}\n  {row['description']}" for row in rows))
+    elif rows:
+        output.table(
+            ("run", "last known state", "", "points"),
+            [(r["name"], r["state"], "simulated" if r["simulated"] else "", r["points"]) for r in rows],
+            left=3,
+        )
+    else:
+        output.say("No runs yet. `slurm-bench list recipes` shows what there is to submit.")

@@ -1,0 +1,103 @@
+"""The commands that start jobs, and `plan`."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+from argparse import Namespace
+
+import slurm_bench as sb
+from slurm_bench import markup
+from slurm_bench.cli import follow, output, views
+from slurm_bench.spec.merge import parse_settings
+
+
+def plan(options: Namespace) -> None:
+    bench = sb.Benchmark.from_yaml(options.recipe)
+    cluster = sb.Cluster.load(options.cluster) if options.cluster else sb.Cluster()
+    made = cluster.plan(bench, only=options.only, set=parse_settings(options.set), rehearse=options.rehearse)
+    if options.json:
+        output.as_json(made.to_dict())
+    else:
+        views.plan(made, options.brief)
+    for warning in made.warnings:
+        output.say(f"Warning: {warning}", "yellow", stderr=True)
+
+
+def _queued(run: sb.Run, options: Namespace) -> sb.Status:
+    status = run.status(refresh=False)
+    if not options.wait and options.json:
+        output.as_json(status.to_dict())
+    active = [job for job in status.jobs if job.state in ("pending", "running")]
+    ids = ", ".join(str(job.id) for job in active[:8]) + (", ..." if len(active) > 8 else "")
+    reused = sum(point.reused for point in status.points)
+    lines = [
+        f"Queued {markup.count(len(active), 'job')}{' of a rehearsal' if status.simulated else ''}: {ids}"
+        if active
+        else "",
+        f"Reused {markup.count(reused, 'point')}." if reused else "",
+        f"Run directory: {run.path}",
+        f"Follow it with: slurm-bench wait {shlex.quote(run.name if options.command == 'submit' and not options.out else str(run.path))}"
+        if active and not options.wait
+        else "",
+    ]
+    output.say("\n".join(filter(None, lines)), stderr=options.json or options.wait)
+    return status
+
+
+def submit(options: Namespace) -> int:
+    bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
+    settings = parse_settings(options.set) | ({"fail_fast": True} if options.fail_fast else {})
+    run = cluster.submit(
+        bench, only=options.only, set=settings, out=options.out, rehearse=options.rehearse, reuse=options.reuse
+    )
+    _queued(run, options)
+    return follow.finish(run, run.wait(), options.json) if options.wait else 0
+
+
+def rerun(options: Namespace) -> int:
+    run = sb.Run.open(options.run).rerun(options.points, set=parse_settings(options.set), cluster=options.cluster)
+    said = (
+        f"Rerunning {', '.join(run.resubmitted[:8])}{', ...' if len(run.resubmitted) > 8 else ''}"
+        if run.resubmitted
+        else "Nothing to rerun."
+    )
+    output.say(said, stderr=True)
+    _queued(run, options)
+    if not options.wait:
+        return 0
+    code = follow.finish(run, run.wait(), options.json)
+    newest = {row["id"]: row["state"] for row in run.results(attempts=True)}
+    return int(any(newest[point] != "succeeded" for point in run.resubmitted)) if run.resubmitted else code
+
+
+def serve(options: Namespace) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # However we are ended, the GPUs are freed.
+        signal.signal(number, signal.default_int_handler)
+    bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
+    with cluster.serve(
+        bench, only=options.only, set=parse_settings(options.set), idle=options.idle, port=options.port, out=options.out,
+        rehearse=options.rehearse,
+    ) as endpoint:  # fmt: skip
+        try:
+            if options.json:
+                output.as_json(
+                    {
+                        "url": endpoint.url,
+                        "model": endpoint.model,
+                        "run": str(endpoint.run.path),
+                        "simulated": options.rehearse,
+                    }
+                )
+            output.banner(options.rehearse, options.json)
+            output.say(
+                f"{endpoint.model} is at {endpoint.url}/v1\nCtrl-C frees the GPUs, as does {options.idle} without a request.",
+                stderr=options.json,
+            )
+            output.flush()
+            job = endpoint.run.wait(progress=False, until=lambda status: False).jobs[0]
+        except KeyboardInterrupt:
+            output.say("Freeing the GPUs.", stderr=True)
+            return 0
+    output.say(job.detail or "The servers were idle, and have stopped.", stderr=True)
+    return int(job.state == "failed")

@@ -1,0 +1,37 @@
+"""`slurm-bench`. Nothing heavy is imported until a command runs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from slurm_bench.cli.parser import build_parser
+from slurm_bench.errors import SlurmBenchError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    options = parser.parse_args(argv)
+    if options.command is None:
+        parser.print_help()
+        return 2
+    output = importlib.import_module("slurm_bench.cli.output")
+    output.route_warnings()
+    try:
+        module, _, function = options.handler.partition(":")
+        code = getattr(importlib.import_module(f"slurm_bench.cli.{module}"), function)(options)
+        sys.stdout.flush()
+        return int(code or 0)
+    except SlurmBenchError as error:
+        output.complain(error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        output.complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        return 2

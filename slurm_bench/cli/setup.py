@@ -1,0 +1,61 @@
+"""The commands that set a cluster, an editor or a shell up."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+import slurm_bench as sb
+from slurm_bench.cli import output
+from slurm_bench.cli.parser import build_parser
+from slurm_bench.spec.cluster import clusters_folder
+from slurm_bench.spec.merge import parse_settings
+from slurm_bench.spec.schema import json_schema
+
+
+def init(options: Namespace) -> None:
+    base = sb.Cluster.load(options.cluster) if options.cluster else sb.Cluster()
+    name = options.name or (
+        options.ssh.rpartition("@")[2].partition(".")[0].partition(":")[0] if options.ssh else base.name
+    )
+    given = {"name": name, "ssh.host": options.ssh, "partition": options.partition, "workdir": options.workdir}
+    path = Path(options.out or clusters_folder() / f"{name}.yaml").expanduser()
+    if options.out != "-" and path.exists() and not options.force:
+        raise sb.InputError(f"{path} exists. Give another name, or --force to replace it.")
+    text = base.with_({key: value for key, value in given.items() if value}).describe()
+    if options.out == "-":
+        return output.verbatim(text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    if options.json:
+        output.as_json({"path": str(path), "cluster": sb.Cluster.load(path).to_dict()})
+    output.say(
+        f"{text}\nWrote {path}\nNext: slurm-bench doctor --cluster {shlex.quote(options.out or name)}",
+        stderr=options.json,
+    )
+
+
+def doctor(options: Namespace) -> int:
+    checks = sb.Cluster.load(options.cluster).doctor(
+        options.recipe, only=options.only, set=parse_settings(options.set), deep=options.deep
+    )
+    passed = all(check.ok is not False for check in checks)
+    if options.json:
+        output.as_json({"ok": passed, "checks": [asdict(check) for check in checks]})
+    for check in () if options.json else checks:
+        word, style = {True: ("ok", None), False: ("FAIL", "red"), None: ("not checked", "yellow")}[check.ok]
+        output.say(f"{word:4} {check.name}: {check.detail}" + (f"\n     {check.fix}" if check.fix else ""), style)
+    return int(not passed)
+
+
+def schema(options: Namespace) -> None:
+    print(json.dumps(json_schema(options.what), indent=2))
+
+
+def completion(options: Namespace) -> None:
+    import shtab
+
+    print(shtab.complete(build_parser(), options.shell))

@@ -1,0 +1,111 @@
+"""Plans, statuses and results, as the terminal shows them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from slurm_bench import markup
+from slurm_bench.cli import output
+from slurm_bench.plan import nodemap
+from slurm_bench.results.metrics import show
+from slurm_bench.results.table import notes
+
+if TYPE_CHECKING:
+    from slurm_bench import Plan, Results, Status
+
+
+def _command(process: dict[str, Any], rehearse: bool) -> str:
+    """One flag a line, ready to paste into a shell."""
+    lines = [f"{name}={shlex.quote(value)}" for name, value in process["env"].items()]
+    for words in ([] if rehearse else process.get("launcher", []), process["argv"]):
+        for at, word in enumerate(words):
+            if at == 0 or word.startswith("--") or len(lines[-1]) + len(word) > 70:
+                lines.append(shlex.quote(word))
+            else:
+                lines[-1] += f" {shlex.quote(word)}"
+    return "    " + " \\\n    ".join(lines)
+
+
+def plan(plan: Plan, brief: bool) -> None:
+    output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
+    rows = [
+        (p.id, job.name, p.concurrency, show(p.load.isl), show(p.load.osl)) for job in plan.jobs for p in job.points
+    ]
+    output.table(("point", "job", "conc", "ISL", "OSL"), rows, left=2)
+    lines = []
+    for job in plan.jobs:
+        lines.append(f"\n{nodemap.title(job)}")
+        for name, owners, others in (row for stage in job.stages for row in nodemap.rows(stage)):
+            spans = [(owner, owners.index(owner), owners.count(owner)) for owner in dict.fromkeys(owners)]
+            used = [
+                f"{owner or 'free'} [GPU {first}{f'-{first + n - 1}' if n > 1 else ''}]" for owner, first, n in spans
+            ]
+            lines.append(f"  {name}: {', '.join([*used, *others])}")
+    output.say("\n".join(lines))
+    for job in () if brief else plan.jobs:
+        parts = [f"\nCommands of job {job.name}. Each <<blank>> is filled in on the node."]
+        for process in {str(process): process for process in job.processes}.values():
+            parts += [f"  {process['name']} on node {process['node']}:", _command(process, plan.site.rehearse)]
+        output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
+
+
+def _grouped(said: Iterable[tuple[str, str]]) -> None:
+    """Each message once, after the points that it is about."""
+    about: dict[str, list[str]] = {}
+    for point, message in said:
+        about.setdefault(message, []).append(point)
+    for message, points in list(about.items())[:50]:
+        more = f" and {len(points) - 1} more" if len(points) > 1 else ""
+        output.say(f"{points[0]}{more}: {message}")
+    if len(about) > 50:
+        output.say(f"... and {len(about) - 50} more; --json has them all.")
+
+
+def status(status: Status) -> None:
+    output.banner(status.simulated)
+    output.say(repr(status), "bold")
+    if not status.done or not status.points:
+        output.table(
+            ("job", "id", "state", ""),
+            [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in status.jobs],
+            left=4,
+        )
+    if status.points:
+        rows = [
+            (p.id, p.state, p.error["kind"] if p.error else "reused" if p.reused else "", p.concurrency, p.attempts)
+            for p in status.points
+        ]
+        output.table(("point", "state", "", "conc", "attempts"), rows, left=3)
+    advice(status)
+
+
+def advice(status: Status) -> None:
+    failed = [point for point in status.points if point.error]
+    _grouped((point.id, point.error["message"]) for point in failed if point.error)
+    if failed:
+        output.say("To run them again:")
+        output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
+
+
+def results(results: Results, attempts: bool = False, errors: bool = True) -> None:
+    output.banner(results.simulated)
+    groups: dict[str, list[Any]] = {}
+    for row in results:
+        groups.setdefault(f"{row.series}: {row.shape}, {markup.count(row['gpus'], 'GPU')}", []).append(row)
+    keys = ("output_tokens_per_s", "total_tokens_per_s", "total_tokens_per_s_per_gpu", "ttft_p50_ms", "tpot_p50_ms")
+    header = ("point", "conc", "output\ntok/s", "total\ntok/s", "total\ntok/s/GPU", "TTFT\np50 ms", "TPOT\np50 ms")
+    for title, rows in groups.items():
+        output.say(f"\n{title}", "bold")
+        lines = []
+        for row in rows:
+            figures = (
+                [show(row[key]) for key in keys]
+                if row["state"] == "succeeded"
+                else [row["state"], *[""] * (len(keys) - 1)]
+            )
+            lines.append((row["id"] + (f" #{row['attempt']}" if attempts else ""), row["concurrency"], *figures))
+        output.table(header, lines)
+    output.say("" if results else "No results.")
+    _grouped((row["id"], note) for row in results for note in notes(row)[bool(row["error"]) and not errors :])

@@ -1,0 +1,42 @@
+"""The process that runs one submission's local jobs in turn, and outlives the command that started it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from slurm_bench.node import files
+
+
+def main() -> None:
+    if os.fork():
+        os._exit(0)
+    from slurm_bench.submitit_adapter import start_local
+
+    home, slots = Path.cwd(), int(sys.argv[2])
+    names = Path(sys.argv[1]).read_text().splitlines()
+    running: dict[int, Path] = {}
+    # submitit hides the GPUs from a job that did not ask it for any.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    restore = ["env", "-u", "CUDA_VISIBLE_DEVICES"] if visible is None else ["env", f"CUDA_VISIBLE_DEVICES={visible}"]
+    command = shlex.join([*restore, "sh", "-c", "exec bash job.sbatch >>slurm.log 2>&1"])
+    plans = {name: files.read_json(home / "jobs" / name / "plan.json") for name in names}
+    needs_gpus = any(not plan["simulated"] and plan["stages"][0]["vendor"] != "none" for plan in plans.values())
+
+    def wait_for_one() -> None:
+        (running.pop(os.wait()[0]) / ".done").touch(0o644)
+
+    # Nothing hands out this machine's GPUs, so jobs that use them run one at a time, across runs too.
+    gpus = files.make_folder(Path(os.environ["SLURM_BENCH_CACHE"])) / "local-gpus.lock" if needs_gpus else None
+    with files.locked(gpus) if gpus else contextlib.nullcontext():
+        for name, plan in plans.items():
+            while len(running) >= (1 if gpus else slots):
+                wait_for_one()
+            os.chdir(folder := home / "jobs" / name)
+            if not (folder / "cancel").exists():
+                running[start_local(Path(".submitit"), command, plan["time_s"])] = folder
+        while running:
+            wait_for_one()

@@ -1,0 +1,136 @@
+"""Bring a run's files back: with rsync, or file by file. Nothing local is ever deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from slurm_bench.errors import ClusterError, ConnectionLost
+from slurm_bench.node import files
+
+if TYPE_CHECKING:
+    from slurm_bench.cluster.ssh import Remote
+
+LARGE_BYTES = 64 * 2**20
+LARGE_NAMES = ("*.trace.json*", "*.pt.trace*", "*.nsys-rep", "*.rpd", "*.pftrace", "traces", "profiles")
+Progress = Callable[[str], None]
+
+
+class NoRsync(Exception):
+    pass
+
+
+def is_large(name: str, size: int) -> bool:
+    inside = name.split("/")[2:]  # Past the names of jobs and points, which are the user's.
+    return size > LARGE_BYTES or any(fnmatch(part, pattern) for part in inside for pattern in LARGE_NAMES)
+
+
+def copy_files(
+    listing: Iterable[tuple[str, int, int]],
+    read: Callable[[str], IO[bytes]],
+    local: Path,
+    large: bool,
+    progress: Progress,
+) -> None:
+    """Copy what is new or changed. A copy that was cut short goes on from where it stopped."""
+    for name, size, modified_ns in listing:
+        target = local / name
+        if name.startswith(("code/", "/")) or ".." in name.split("/") or (not large and is_large(name, size)):
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            have = target.stat()
+            if have.st_size == size and abs(have.st_mtime_ns - modified_ns) < 1000:
+                continue
+        progress(name)
+        partial = files.make_folder(target.parent) / f".{target.name}.{modified_ns}.partial"
+        with contextlib.suppress(FileNotFoundError), read(name) as source:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), "ab") as sink:
+                source.seek(sink.tell())
+                shutil.copyfileobj(source, sink, 1 << 20)
+            os.utime(partial, ns=(modified_ns, modified_ns))
+            os.replace(partial, target)
+
+
+def sftp(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
+    found = remote.call("listing", folder=folder)
+    with remote.connected() as transport:
+        client: Any = transport.open_sftp_client()
+        with client:
+            client.get_channel().settimeout(30)
+            copy_files(
+                found["files"], lambda name: client.open(f"{found['path']}/{name}", "rb"), local, large, progress
+            )
+
+
+def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exception]) -> None:
+    try:
+        with door.accept()[0] as near:
+            with near.makefile("rb") as lines:
+                argv = json.loads(lines.readline())
+            channel, _, early = remote.begin("rsync", {"folder": folder, "argv": argv})
+            channel.settimeout(60)
+
+            def upward() -> None:
+                with contextlib.suppress(OSError, EOFError):
+                    while data := near.recv(65536):
+                        channel.sendall(data)
+                    channel.shutdown_write()
+
+            near.sendall(b"+" + early)
+            threading.Thread(target=upward, daemon=True).start()
+            with contextlib.closing(channel), contextlib.suppress(OSError, EOFError):
+                while data := channel.recv(65536):
+                    near.sendall(data)
+            near.shutdown(socket.SHUT_RDWR)
+    except (ClusterError, OSError, ValueError, EOFError) as error:
+        problems.append(error)
+
+
+def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
+    if not shutil.which("rsync"):
+        raise NoRsync("rsync is not installed on this machine")
+    # Only options that macOS's rsync 2.6.9 has too.
+    options = ["-rtv", "--partial-dir=.partial", "--exclude=.*", "--exclude=/code"]
+    if not large:
+        options.append(f"--max-size={LARGE_BYTES}")
+        options += [f"--exclude=/*/*/{between}{name}" for name in LARGE_NAMES for between in ("", "**/")]
+    problems: list[Exception] = []
+    # /tmp, because a socket's path must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as private, socket.socket(socket.AF_UNIX) as door:
+        door.bind(f"{private}/s")
+        door.listen()
+        threading.Thread(target=_bridge, args=(door, remote, folder, problems), daemon=True).start()
+        shell = f'"{sys.executable}" -I -S "{Path(__file__).with_name("rsh.py")}" {private}/s'
+        with subprocess.Popen(
+            ["rsync", *options, "-e", shell, "cluster:./", "./"], cwd=local, stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", umask=0o022,
+        ) as process:  # fmt: skip
+            said = []
+            for line in map(str.strip, process.stdout or ()):
+                if not line.startswith(("jobs/", "points/")):
+                    said.append(line)
+                elif not line.endswith("/"):
+                    progress(line)
+    complaint = next(
+        (line for line in said if line.startswith("rsync")), f"rsync exited with code {process.returncode}"
+    )
+    if process.returncode in (0, 24):  # 24: a file was renamed as we came to it.
+        return
+    if problems and "rsync is not installed" in str(problems[0]):
+        raise NoRsync("rsync is not installed on the cluster")
+    if problems and isinstance(problems[0], ClusterError):
+        raise problems[0]
+    if process.returncode in (1, 2, 4, 126, 127):
+        raise NoRsync(f"this rsync cannot be used ({complaint})")
+    raise (ClusterError if process.returncode in (11, 23) else ConnectionLost)(f"The fetch was cut short: {complaint}")

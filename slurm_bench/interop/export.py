@@ -1,0 +1,94 @@
+"""A point as a recipe, and a result as InferenceX records it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slurm_bench.errors import InputError
+from slurm_bench.plan.points import as_recipe
+from slurm_bench.results.result import Result
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.runs.rerun import frozen_point
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.deployment import Disaggregated, Workers
+from slurm_bench.stack.base import Role
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.hardware import HARDWARE
+
+_STATISTICS = {"mean": "mean", "p50": "median", "std": "std", "p90": "p90", "p99": "p99"}
+_LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
+
+
+def recipe(run: RunDirectory, pattern: str) -> Benchmark:
+    found = run.find_points(pattern)
+    if len(found) > 1:
+        raise InputError(f'"{pattern}" matches {len(found)} points. Name one, such as {found[0]}.')
+    point = frozen_point(run, found[0])
+    bench = as_recipe(point, run.manifest["benchmark"])
+    stored = run.path / "inputs" / f"{point.load.prompts_sha256}.jsonl"
+    return bench.with_({"load.prompts": str(stored)}) if point.load.prompts else bench
+
+
+def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:
+    # InferenceX's tp is all the GPUs of a pipeline stage, with DP attention or without.
+    layout = {"tp": workers.tp * workers.dp, "pp": workers.pp, "dcp_size": 1, "pcp_size": 1, "ep": workers.ep,
+              "dp_attention": "true" if workers.dp > 1 else "false"}  # fmt: skip
+    return {
+        prefix + name: value for name, value in ({**layout, "num_workers": workers.count} if prefix else layout).items()
+    }
+
+
+def inferencex(row: Result) -> dict[str, Any]:
+    point = frozen_point(row.directory, row["id"])
+    deployment, gpus = point.deployment, row["gpus"]
+    if not gpus:
+        raise InputError(f"{row['id']} ran on no GPU, and InferenceX's figures are all per GPU.")
+    last = Role(deployment, list(deployment.roles)[-1], HARDWARE["cpu"])
+    split = isinstance(deployment, Disaggregated)
+    record: dict[str, Any] = {
+        "hw": deployment.hardware,
+        "conc": row["concurrency"],
+        "image": last.image,
+        "model": deployment.model,
+        "infmax_model_prefix": row.directory.manifest["benchmark"].partition("-")[0],
+        "framework": deployment.engine.kind + ("-disagg" if split else ""),
+        "precision": deployment.precision,
+        "spec_decoding": "mtp" if ENGINES[deployment.engine.kind].draft_tokens(last.args) else "none",
+        "disagg": split,
+        "recipe_fingerprint": point.servers,
+        "isl": row["isl"],
+        "osl": row["osl"],
+        "simulated": row["simulated"],
+        **({"fakes": row["fakes"]} if row["fakes"] else {}),
+    }
+    if router := deployment.router:
+        record["router"] = {
+            "name": router.kind,
+            "version": row.provenance.get("tools", {}).get(router.kind) or router.version,
+        }
+    if isinstance(deployment, Disaggregated):
+        prefill, decode = point.gpus["prefill"], point.gpus["decode"]
+        record |= {"kv_p2p_transfer": deployment.transfer and deployment.transfer.kind, "is_multinode": True}
+        record |= _layout(deployment.prefill, "prefill_") | _layout(deployment.decode, "decode_")
+    elif deployment.workers.count > 1 or (row["job"] and row.directory.jobs[row["job"]].nodes > 1):
+        # It records several aggregated workers as prefill workers, with no decode side.
+        prefill, decode = gpus, 0
+        record |= {"is_multinode": True, **_layout(deployment.workers, "prefill_"), **_layout(Workers(), "decode_")}
+        record |= {"decode_tp": 0, "decode_ep": 0, "decode_num_workers": 0}
+    else:
+        prefill = decode = gpus
+        record |= {"is_multinode": False, **_layout(deployment.workers)}
+    if record["is_multinode"]:
+        record |= {"num_prefill_gpu": prefill, "num_decode_gpu": decode}
+    record |= {
+        "tput_per_gpu": row["total_tokens_per_s"] / gpus,
+        "output_tput_per_gpu": row["output_tokens_per_s"] / (decode or gpus),
+        "input_tput_per_gpu": row["input_tokens_per_s"] / prefill,
+    }
+    for ours, theirs in _STATISTICS.items():
+        for latency, name in _LATENCIES.items():
+            if (value := row[f"{latency}_{ours}_ms"]) is not None:
+                record[f"{theirs}_{name}"] = value / 1000
+                if latency == "tpot" and value:
+                    record[f"{theirs}_intvty"] = 1000 / value
+    return record

@@ -1,0 +1,1 @@
+"""What was measured: metric definitions, tables, comparisons, plots and the report."""

@@ -1,0 +1,140 @@
+"""Test stated figures against a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, model_validator
+
+from slurm_bench.errors import FieldError, InputError
+from slurm_bench.results import metrics
+from slurm_bench.results.result import Result
+from slurm_bench.results.table import Results
+from slurm_bench.spec import yamlio
+from slurm_bench.spec.base import Spec, located
+from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole
+
+
+def _percent(value: Any) -> Any:
+    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+
+
+class Claim(Spec):
+    name: Text | None = None
+    metric: Line
+    value: Positive | None = None
+    min: Positive | None = None
+    max: Positive | None = None
+    tolerance: Annotated[Fraction, BeforeValidator(_percent)] | None = None
+    isl: Count | None = None
+    osl: Count | None = None
+    concurrency: Count | None = None
+    variant: Line | None = None
+    gpus: Whole | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Claim:
+        try:
+            metrics.metric(self.metric)
+        except InputError as error:
+            raise FieldError("metric", str(error)) from None
+        if (self.value is None) == (self.min is None and self.max is None):
+            raise FieldError("value", "must be given, or else min or max, but not both.")
+        for name, given in vars(self).items():
+            if isinstance(given, str) and name not in ("name", "metric", "variant"):
+                raise FieldError(name, "must be a number.")
+        return self
+
+    @property
+    def slack(self) -> float:
+        return self.tolerance if self.tolerance is not None else 0.05 if self.value else 0
+
+    def holds_for(self, measured: float | None) -> bool:
+        low, high = self.value or self.min or 0, self.value or self.max or float("inf")
+        return measured is not None and low * (1 - self.slack) <= measured <= high * (1 + self.slack)
+
+    def __str__(self) -> str:
+        bounds = [
+            f"{word}{metrics.show(n)}"
+            for word, n in (("", self.value), ("at least ", self.min), ("at most ", self.max))
+            if n
+        ]
+        return f"{self.metric} is {' and '.join(bounds)}" + (f" ± {self.slack * 100:g}%" if self.slack else "")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether one claim holds.
+
+    Example:
+        all(verdict.ok for verdict in run.check("claims.yaml"))
+    """
+
+    claim: str
+    ok: bool
+    point: str | None
+    measured: float | None
+    simulated: bool
+    message: str
+
+
+def read_claims(path: str | Path) -> list[tuple[Claim, str]]:
+    """Each claim, with its place in the file."""
+    data, source = yamlio.read(path)
+    wrapped = isinstance(data, dict) and set(data) == {"claims"}
+    listed, at = (data["claims"], ("claims",)) if wrapped else (data, ())
+    try:
+        if isinstance(listed, dict):
+            return [(Claim.parse(listed, at), source.locate((*at, "metric")))]
+        if not isinstance(listed, list) or not listed:
+            raise FieldError("claims", "must be a list of claims, each with a metric and a value.")
+        return [(Claim.parse(item, (*at, n)), source.locate((*at, n, "metric"))) for n, item in enumerate(listed)]
+    except FieldError as error:
+        raise located(error, source) from None
+
+
+def _other_kinds(claim: Claim, rows: Results) -> str:
+    if not claim.metric.startswith(metrics.KINDS) or "_per_s" not in claim.metric:
+        return ""
+    others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
+    for row, name in ((row, name) for name in others for row in rows):
+        if name != claim.metric and claim.holds_for(row[name]):
+            return f" It would hold for {name}, which is {metrics.show(row[name])}: the claim may mean that kind of throughput."
+    return ""
+
+
+def judge(claim: Claim, where: str, results: Results) -> Verdict:
+    wanted = {
+        key: value
+        for key in ("isl", "osl", "concurrency", "variant", "gpus")
+        if (value := getattr(claim, key)) is not None
+    }
+    title, named = claim.name or str(claim), results.filter(**wanted)
+    if len({row.shape for row in named}) > 1:
+        raise InputError(f"{where}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
+    rows = named.succeeded().filter(lambda row: row[claim.metric] is not None)
+    if not rows:
+        which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
+        why = (
+            f"{named[0]['id']} is {named[0]['state']}, and has no trusted {claim.metric}"
+            if named
+            else f"no point has {which}"
+        )
+        return Verdict(title, False, None, None, results.simulated, f"Not measured: {why}.")
+    target = claim.value or claim.min or claim.max or 0
+    row: Result = min(rows, key=lambda row: (not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)))
+    ok, measured = claim.holds_for(row[claim.metric]), row[claim.metric]
+    message = (
+        f"{row['id']} ({row.shape}, {row['gpus']} GPUs) has {claim.metric} {metrics.show(measured)}, "
+        f"{measured / target - 1:+.1%} from the claim.{'' if ok else _other_kinds(claim, rows)}"
+    )
+    return Verdict(
+        title,
+        ok,
+        row["id"],
+        measured,
+        row["simulated"],
+        message + "".join(f" {fake} fakes the output." for fake in row["fakes"]),
+    )

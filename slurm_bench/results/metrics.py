@@ -1,0 +1,96 @@
+"""Every figure's name, unit and meaning. `docs/metrics.md` defines them, and a test keeps the two in step."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_bench.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    unit: str
+    higher_is_better: bool | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.title} ({self.unit})" if self.unit else self.title
+
+
+KINDS = ("input", "output", "total")
+_STATISTICS = ("mean", "p50", "p90", "p99")
+_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End-to-end latency"}
+TELEMETRY = {
+    "kv_capacity_tokens": Metric("KV cache capacity", "tokens"),
+    "kv_use_max": Metric("KV cache use, highest", "fraction"),
+    "preemptions": Metric("Preemptions", ""),
+    "queue_max": Metric("Queue, longest", "requests"),
+    "prefix_hit_rate": Metric("Prefix cache hits", "fraction"),
+    "draft_acceptance": Metric("Draft acceptance", "fraction"),
+    "gpu_power_w": Metric("GPU power, all GPUs", "W"),
+    "gpu_memory_max_mib": Metric("GPU memory, highest", "MiB"),
+    "gpu_use_percent": Metric("GPU use", "%"),
+}
+METRICS: dict[str, Metric] = {
+    "requests": Metric("Requests completed", ""),
+    "requests_failed": Metric("Requests failed", ""),
+    "duration_s": Metric("Duration", "s"),
+    **{f"{kind}_tokens_per_s": Metric(f"{kind.title()} throughput", "tokens/s", True) for kind in KINDS},
+    **{f"{kind}_tokens_per_s_per_gpu": Metric(f"{kind.title()} throughput", "tokens/s/GPU", True) for kind in KINDS},
+    "requests_per_s": Metric("Request throughput", "requests/s", True),
+    "goodput_requests_per_s": Metric("Goodput", "requests/s", True),
+    **{
+        f"{name}_{s}_ms": Metric(f"{title} {s}", "ms", False)
+        for name, title in _LATENCIES.items()
+        for s in (*_STATISTICS, "std")
+    },
+    **{
+        f"interactivity_{s}_tokens_per_s": Metric(f"Interactivity {s}", "output tokens/s/user", True)
+        for s in _STATISTICS
+    },
+    "input_tokens": Metric("Input tokens", ""),
+    "output_tokens": Metric("Output tokens", ""),
+    "chunks": Metric("Chunks streamed", ""),
+    "concurrency_peak": Metric("Concurrency, peak", "requests"),
+    "concurrency_mean": Metric("Concurrency, mean", "requests"),
+    "send_lag_max_ms": Metric("Wait in the client, longest", "ms"),
+    "client_lag_p99_ms": Metric("Client lag p99", "ms"),
+    "client_cpu_s": Metric("Client CPU time", "s"),
+    "client_cpu_share": Metric("Client CPU use", "cores"),
+    **TELEMETRY,
+    **{f"{kind}_tokens_per_joule": Metric(f"{kind.title()} tokens per joule", "tokens/J", True) for kind in KINDS[1:]},
+    **{
+        f"{kind}_tokens_per_dollar": Metric(f"{kind.title()} tokens per dollar", "tokens/$", True) for kind in KINDS[1:]
+    },
+    **{
+        f"dollars_per_million_{kind}_tokens": Metric(f"Cost of a million {kind} tokens", "$", False)
+        for kind in KINDS[1:]
+    },
+}
+INTERACTIVITY = "interactivity_p50_tokens_per_s"
+THROUGHPUT = "total_tokens_per_s_per_gpu"
+
+
+def metric(name: str) -> Metric:
+    if name in METRICS:
+        return METRICS[name]
+    if re.search(r"tok|throughput|tps|tput", name, re.IGNORECASE) and not re.search(
+        "|".join(KINDS) + "|inter", name, re.IGNORECASE
+    ):
+        kinds = ", ".join(f"{kind}_tokens_per_s" for kind in KINDS)
+        raise InputError(
+            f'"{name}" is ambiguous: it does not say which tokens count. Choose {kinds}, or one of them _per_gpu.'
+        )
+    raise InputError(f'"{name}" is not a metric. {suggest(name, METRICS)}')
+
+
+def show(value: Any) -> str:
+    """Three significant digits, or all that stand before the point. A missing value is a dash, never 0."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:.3g}"

@@ -1,0 +1,111 @@
+"""One row of results: an attempt at a point."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.results.metrics import METRICS
+from slurm_bench.runs.attempts import Attempt, read_result
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.merge import flatten
+
+
+class Result(Mapping[str, Any]):
+    """A point's figures, by key or as attributes. A figure that was not measured is None.
+
+    Example:
+        best = max(run.results().succeeded(), key=lambda result: result.output_tokens_per_s)
+        best["ttft_p90_ms"], best.settings, best.provenance
+    """
+
+    def __init__(self, directory: RunDirectory, attempt: Attempt) -> None:
+        self.directory, self.attempt = directory, attempt
+        self.point = point = directory.points[attempt.point]
+        result, load, deployment = attempt.result, point["load"], directory.deployments[point["servers"]]
+        self._row: dict[str, Any] = {
+            "id": attempt.point,
+            "variant": point["variant"],
+            "concurrency": load.get("concurrency", [1])[0],
+            "isl": load.get("isl"),
+            "osl": load.get("osl"),
+            "state": attempt.state,
+            "simulated": directory.simulated,
+            "gpus": sum(point["gpus"].values()),
+            **dict.fromkeys(METRICS),
+            **result.get("metrics", {}),
+            "ci95": result.get("ci95", {}),
+            "accuracy": result.get("accuracy"),
+            "fakes": result.get("fakes", []),
+            "warnings": result.get("warnings", []),
+            "error": attempt.error,
+            "client": result.get("client"),
+            "requests_by_rank": result.get("requests_by_rank", {}),
+            "model": deployment["model"],
+            "hardware": deployment["hardware"],
+            "engine": deployment["engine"]["kind"],
+            "swept": point["swept"],
+            "run": directory.name,
+            "job": attempt.job.name if attempt.job else None,
+            "attempt": attempt.number,
+            "parent": point["parent"],
+            "reused": attempt.job is None,
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self._row[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["_row"][name]
+        except KeyError:
+            raise AttributeError(f"a result has no {name}") from None
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._row]
+
+    def __repr__(self) -> str:
+        return f"Result({self['id']}, {self['state']}{', simulated' if self['simulated'] else ''})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """One row of `slurm-bench results --json`."""
+        return self._row.copy()
+
+    @property
+    def folder(self) -> Path:
+        """The attempt's folder, with result.json, requests.jsonl and the client's own files."""
+        return self.directory.attempt_folder(self.attempt.point, self.attempt.number)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What the recipe set, by dotted path."""
+        load = {**self.point["load"], "concurrency": self["concurrency"]}
+        return flatten({"deployment": self.directory.deployments[self.point["servers"]], "load": load})
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """Commands, environment, images, versions, nodes and seed."""
+        with contextlib.suppress(OSError, ValueError):
+            return dict(read_result(self.folder / "result.json").get("provenance", {}))
+        return {}
+
+    @property
+    def series(self) -> str:
+        """The line that it lies on in a plot: its variant, and what the sweep set."""
+        own = ("load.isl", "load.osl", "load.concurrency", "load.rate")
+        swept = [f"{path.rpartition('.')[2]}={value}" for path, value in self["swept"].items() if path not in own]
+        return " ".join([self["variant"] or self.directory.manifest["benchmark"], *swept])
+
+    @property
+    def shape(self) -> str:
+        """The lengths that must stand beside any figure."""
+        return f"ISL {self['isl'] or 'varies'}, OSL {self['osl'] or 'varies'}"

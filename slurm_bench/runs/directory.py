@@ -1,0 +1,160 @@
+"""Read a run directory. The manifest and each rerun are written once, and never changed."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.errors import InputError, suggest
+from slurm_bench.node import files
+from slurm_bench.spec.cluster import ClusterSpec
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The first submission of a run, or a rerun."""
+
+    file: str
+    data: dict[str, Any]
+    run_path: Path
+
+    @property
+    def home(self) -> str:
+        """The run's folder on the cluster."""
+        return str(self.run_path) if self.data["cluster"].get("scheduler") == "local" else self.data["home"]
+
+    @cached_property
+    def cluster(self) -> ClusterSpec:
+        cluster = ClusterSpec.parse(self.data["cluster"])
+        marker = self.run_path / ".home"
+        # A run that came from a laptop is opened here on the login node, in the cluster's own copy.
+        if cluster.ssh and marker.exists() and marker.read_text() == str(self.run_path) and shutil.which("sbatch"):
+            return cluster.with_(ssh=None)
+        return cluster
+
+
+@dataclass(frozen=True)
+class JobEntry:
+    name: str
+    submission: Submission
+    attempts: dict[str, int]
+    """Its points, and the attempt that it makes at each."""
+    nodes: int
+    gpus: int
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError:
+        data = None
+    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+        raise InputError(f"{path} has format {data['format']}, from a newer slurm-bench. Upgrade to read it.")
+    if not isinstance(data, dict) or any(key not in data for key in _REQUIRED):
+        raise InputError(f"{path} is truncated or damaged. The run's folder in the cluster's workdir has a copy.")
+    return data
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        if not (self.path / MANIFEST).exists():
+            raise InputError(f"{path} is not a run directory: its {MANIFEST} is missing.")
+        self.submissions: list[Submission] = []
+        self.points: dict[str, dict[str, Any]] = {}
+        self.deployments: dict[str, dict[str, Any]] = {}
+        self.jobs: dict[str, JobEntry] = {}
+        self.attempts: dict[str, list[tuple[int, JobEntry | None]]] = {}
+        """By point. An attempt that was reused from another run has no job."""
+        self.problems: dict[str, str] = {}
+        self._add(MANIFEST)
+        self.manifest = self.submissions[0].data
+        self.reload()
+
+    def _add(self, file: str) -> None:
+        data = _read_record(self.path / file)
+        submission = Submission(file, data, self.path)
+        self.submissions.append(submission)
+        self.deployments |= data["deployments"]
+        for point in data["points"]:
+            self.points[point["id"]] = point
+            self.attempts.setdefault(point["id"], [(1, None)] if point["id"] in data.get("reused", ()) else [])
+        for job in data["jobs"]:
+            entry = self.jobs[job["name"]] = JobEntry(
+                job["name"], submission, job["attempts"], job["nodes"], job["gpus"]
+            )
+            for point, attempt in job["attempts"].items():
+                self.attempts.setdefault(point, []).append((attempt, entry))
+        for point in data.get("inbox", {}).get("attempts", ()):  # Measured on servers that were already up.
+            entry = self.jobs[data["inbox"]["job"]]
+            entry.attempts[point] = data["inbox"]["attempts"][point]
+            self.attempts[point].append((entry.attempts[point], entry))
+
+    def reload(self) -> None:
+        """Take in the reruns that have appeared since."""
+        known = {submission.file for submission in self.submissions}
+        for path in sorted((self.path / "reruns").glob("[0-9]*.json")):
+            if (file := f"reruns/{path.name}") not in known:
+                try:
+                    self._add(file)
+                    self.problems.pop(file, None)
+                except InputError as error:
+                    self.problems[file] = str(error)
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["name"])
+
+    @property
+    def simulated(self) -> bool:
+        return bool(self.manifest["simulated"])
+
+    def locked(self) -> AbstractContextManager[None]:
+        return files.locked(self.path / ".lock")
+
+    def job_folder(self, job: str) -> Path:
+        return self.path / "jobs" / job
+
+    def attempt_folder(self, point: str, attempt: int) -> Path:
+        return self.path / f"points/{point}/attempt-{attempt}"
+
+    def events(self, job: str) -> list[dict[str, Any]]:
+        return [event for event in files.read_lines(self.job_folder(job) / "events.jsonl") if "event" in event]
+
+    def end(self, job: str) -> dict[str, Any] | None:
+        """How the job ended. It is written once its files are here, and then the cluster is not needed."""
+        end = files.read_json(self.job_folder(job) / "end.json")
+        return end if isinstance(end, dict) and "state" in end else None
+
+    def open_jobs(self) -> list[JobEntry]:
+        return [job for job in self.jobs.values() if not self.end(job.name)]
+
+    def find_points(self, pattern: str) -> list[str]:
+        """POINT is an id, a unique prefix or a glob."""
+        if pattern in self.points:
+            return [pattern]
+        if any(char in pattern for char in "*?["):
+            found = [point for point in self.points if fnmatchcase(point, pattern)]
+        else:
+            # tp8-c1 means that point, although tp8-c16 starts the same way.
+            whole = [point for point in self.points if point.rpartition("-")[0] == pattern]
+            found = whole or [point for point in self.points if pattern and point.startswith(pattern)]
+            if len(found) > 1:
+                raise InputError(
+                    f'"{pattern}" could mean {", ".join(found[:6])}. Give more of the id, or "{pattern}*" for all.'
+                )
+        if not found:
+            raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.points)}')
+        return found

@@ -1,0 +1,45 @@
+"""The runs that this user has submitted from this machine, so that a name finds one from any folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.errors import InputError, suggest
+from slurm_bench.node import files
+from slurm_bench.runs.directory import MANIFEST
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "slurm-bench" / "runs"
+
+
+def remember(path: Path, manifest: dict[str, Any]) -> None:
+    entry = {"path": str(path), **{key: manifest[key] for key in ("name", "benchmark", "created", "fingerprint")}}
+    with contextlib.suppress(OSError):  # Without an index, a run is still found by its path.
+        files.write_json(files.make_folder(_folder()) / f"{manifest['uid']}.json", entry)
+
+
+def entries() -> list[dict[str, Any]]:
+    """Newest first, without the runs that were moved or deleted."""
+    found = sorted(filter(None, map(files.read_json, _folder().glob("*.json"))), key=lambda entry: entry["created"])
+    by_path = {entry["path"]: entry for entry in found if os.path.exists(Path(entry["path"], MANIFEST))}
+    return sorted(by_path.values(), key=lambda entry: -entry["created"])
+
+
+def locate(run: str | Path) -> Path:
+    """RUN is a directory, a run's name, or a benchmark's name for its newest run."""
+    path = Path(run).expanduser()
+    for candidate in (path, Path("runs", path)):
+        if os.path.exists(candidate / MANIFEST):
+            return candidate
+    known = entries()
+    for key in ("name", "benchmark"):
+        if match := next((entry for entry in known if entry[key] == str(run)), None):
+            return Path(match["path"])
+    if os.path.isdir(path):
+        return path
+    hint = suggest(run, [entry["name"] for entry in known[:10]])
+    raise InputError(f"{run}: no such run directory, and no run has that name. {hint}".strip())

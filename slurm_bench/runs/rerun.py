@@ -1,0 +1,157 @@
+"""Measure points again, from the frozen manifest: by hand, after a fault of the cluster's, or in another run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.errors import InputError
+from slurm_bench.plan.jobs import build_jobs
+from slurm_bench.plan.planner import Plan
+from slurm_bench.plan.points import Point, as_recipe, slug
+from slurm_bench.plan.processes import Site
+from slurm_bench.runs import planning, submit
+from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.runs.track import Tracker
+from slurm_bench.spec.cluster import ClusterSpec
+
+log = logging.getLogger("slurm_bench")
+
+
+def frozen_point(run: RunDirectory, point: str) -> Point:
+    return Point.from_dict(run.points[point], run.deployments[run.points[point]["servers"]])
+
+
+def image_pins(run: RunDirectory, made: Sequence[Attempt]) -> dict[str, str]:
+    """The digest that each image had when these attempts ran it."""
+    pins = {}
+    for job in dict.fromkeys(attempt.job.name for attempt in made if attempt.job):
+        for event in run.events(job):
+            pins |= {name: found["digest"] for name, found in event.get("images", {}).items() if found.get("digest")}
+    return pins
+
+
+def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any]) -> list[Point]:
+    """The point, checked against the cluster. If the settings change it, the new points that name it as parent."""
+    recipe = as_recipe(point, run.manifest["benchmark"], settings)
+    plan, inputs = planning.plan_for(recipe, site, settings=settings, stored=run.path / "inputs")
+    submit.write_inputs(run.path, inputs)
+    known = {about["digest"]: name for name, about in run.points.items()} if settings else {point.digest: point.id}
+    swept = {**point.swept, **{path: value for path, value in settings.items() if path.startswith("deployment")}}
+    points = []
+    for new in plan.points:
+        if new.digest in known or not settings:  # The same point, perhaps with other timeouts.
+            same = frozen_point(run, known[new.digest]) if settings else point
+            points.append(replace(same, timeouts=new.timeouts, accuracy=new.accuracy))
+        else:
+            points.append(
+                replace(new, variant=point.variant, swept=swept, derived=point.derived | new.derived, parent=point.id)
+            )
+    return points
+
+
+def rerun(
+    tracker: Tracker,
+    patterns: Sequence[str],
+    settings: Mapping[str, Any],
+    cluster: ClusterSpec | None,
+    retry: bool = False,
+) -> list[str]:
+    """Submit the points, or with no pattern all that did not succeed. Returns their ids."""
+    run = tracker.run
+    named = [point for pattern in patterns for point in run.find_points(pattern)]
+    for path in settings:
+        if path.split(".")[0] not in ("deployment", "load", "accuracy", "timeouts"):
+            raise InputError(f"--set {path}: a rerun can change deployment, load, accuracy and timeouts.")
+    tracker.send_unsent()
+    with run.locked():  # A second rerun waits here, and then finds these points pending.
+        tracker.catch_up()
+        if run.problems:
+            raise InputError(next(iter(run.problems.values())))
+        made = AttemptReader(run).read(tracker.seen)
+        wanted = named or [point for point in run.points if best(made[point]).state != "succeeded"]
+        if retry:
+            wanted = [point for point in wanted if deserves_retry(run, made[point])]
+        groups: dict[int, tuple[ClusterSpec, list[str]]] = {}
+        for point in dict.fromkeys(wanted):  # Each goes back to the cluster that it last ran on.
+            last = (made[point][-1].job.submission if made[point][-1].job else run.submissions[0]).cluster  # type: ignore[union-attr]
+            target = cluster or next((known for known, _ in groups.values() if known == last), last)
+            groups.setdefault(id(target), (target, []))[1].append(point)
+        return [
+            new for target, points in groups.values() for new in _submit(run, made, points, settings, target, retry)
+        ]
+
+
+def _submit(
+    run: RunDirectory, made: Mapping[str, list[Attempt]], wanted: list[str], settings: Mapping[str, Any],
+    cluster: ClusterSpec, retry: bool,
+) -> list[str]:  # fmt: skip
+    earlier = [attempt for point in wanted for attempt in made[point]]
+    site = planning.site_for(cluster, run.simulated, image_pins(run, earlier))
+    points = {new.id: new for point in wanted for new in _changed(run, frozen_point(run, point), site, settings)}
+    for point in [point for point in points if point in made and made[point][-1].state in ACTIVE]:
+        log.warning("%s is still %s, so it is not submitted again.", point, made[point][-1].state)
+        del points[point]
+    if not points:
+        return []
+    suspects = {
+        attempt.error["node"]
+        for attempt in earlier
+        if attempt.error and attempt.error.get("blames_node") and attempt.error.get("node")
+        and attempt.job and attempt.job.submission.cluster.name == cluster.name and cluster.scheduler == "slurm"
+    }  # fmt: skip
+    manifest = run.manifest
+    taken = {*run.jobs, *(path.name for path in (run.path / "jobs").glob("*"))}
+    body = planning.script_body(cluster)
+    jobs = build_jobs(
+        list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, sorted(suspects)
+    )
+    submit.check_ready(jobs, site)
+    about = {
+        "max_parallel": manifest["max_parallel"],
+        "retry": retry,
+        "avoids": sorted(suspects),
+        "settings": dict(settings),
+    }
+    numbers = {point: 1 + max((number for number, _ in run.attempts.get(point, ())), default=0) for point in points}
+    home = submit.home_for(cluster, run.path, f"{slug(run.name)}-{manifest['uid']}")
+    number = run.submissions[-1].data["number"] + 1
+    submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
+    # A fresh reader, so that a rerun which the cluster refuses leaves no trace in ours.
+    fresh = RunDirectory(run.path)
+    submit.send(fresh, fresh.submissions[-1])
+    run.reload()
+    return list(points)
+
+
+def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
+    last = made[-1]
+    if last.state != "failed" or not last.error or not last.job or not run.end(last.job.name):
+        return False
+    used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))
+    not_the_recipes = last.error["kind"] in ("node_failure", "preempted") or last.error.get("blames_node", False)
+    return bool(not_the_recipes and used < run.manifest["retries"])
+
+
+def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
+    """The plan without jobs for the points that `earlier` has measured, and the folders of those results."""
+    if earlier.simulated != plan.site.rehearse:
+        kinds = ("is a rehearsal", "a real run") if earlier.simulated else ("is a real run", "a rehearsal")
+        log.warning("Nothing is reused: %s %s, and this is %s.", earlier.name, *kinds)
+        return plan, {}
+    made = AttemptReader(earlier).read({})
+    by_digest = {about["digest"]: point for point, about in earlier.points.items()}
+    folders = {}
+    for point in plan.points:
+        if (old := by_digest.get(point.digest)) and (attempt := best(made[old])).state == "succeeded":
+            checked = point.accuracy is None or earlier.points[old]["accuracy"] == point.accuracy.to_dict()
+            folders |= {point.id: earlier.attempt_folder(old, attempt.number)} if checked else {}
+    rest = [point for point in plan.points if point.id not in folders]
+    jobs = build_jobs(
+        rest, plan.benchmark.name, plan.site, planning.script_body(plan.site.cluster), plan.benchmark.pack
+    )
+    return replace(plan, jobs=jobs), folders

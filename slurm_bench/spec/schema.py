@@ -1,0 +1,43 @@
+"""JSON Schemas, so that editors complete and check recipes and cluster files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
+
+
+def _loosen(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:
+    """Allow what the loader allows beyond the models: short forms, and null for nothing."""
+    if isinstance(node, list):
+        return [_loosen(item, kinds) for item in node]
+    if not isinstance(node, dict):
+        return node
+    result = {key: _loosen(value, kinds) for key, value in node.items()}
+    options = [kinds.get(option.get("$ref", "").rpartition("/")[2]) for option in result.get("anyOf", ())]
+    if short := [
+        option["properties"]["kind"]["const"]
+        for option in options
+        if option and option.get("required", []) in ([], ["kind"])
+    ]:
+        result["anyOf"].append({"enum": short})
+    if result.get("type") == "object" and "properties" not in result:
+        result["type"] = ["object", "null"]
+    return result
+
+
+def json_schema(what: str | None = None) -> dict[str, Any]:
+    """The schema of a `recipe`, of a `cluster` file, or with None of either."""
+    if what is None:
+        parts = {name: json_schema(name) for name in ("recipe", "cluster")}
+        shared = {name: body for part in parts.values() for name, body in part.pop("$defs").items()}
+        either = [{key: value for key, value in part.items() if key != "$schema"} for part in parts.values()]
+        return {"$schema": _DIALECT, "title": "A slurm-bench recipe or cluster file", "$defs": shared, "anyOf": either}
+    schema = {"recipe": Benchmark, "cluster": ClusterSpec}[what].model_json_schema()  # type: ignore[attr-defined]
+    kinds = {name: body for name, body in schema["$defs"].items() if "kind" in body.get("properties", {})}
+    for body in kinds.values():
+        body["required"] = ["kind", *body.get("required", ())]
+    return {"$schema": _DIALECT, **_loosen(schema, kinds), "title": f"A slurm-bench {what}"}
