@@ -62,8 +62,8 @@ variants:
         dp: 8
         ep: 8
         moe: mori
-        # Batches stay within MoRI's buffer, which is sized for the highest concurrency below: 64 for each rank.
-        args: {moe-dense-tp-size: 1, enable-dp-lm-head: true, max-running-requests: 512, cuda-graph-max-bs: 64}
+        # The batch limits follow from MoRI's buffer, which is sized for the highest concurrency.
+        args: {moe-dense-tp-size: 1, enable-dp-lm-head: true, max-running-requests: null, cuda-graph-max-bs: null}
     load: &wide {concurrency: [128, 256, 512]}
   dep8-mtp:
     deployment: {<<: *dep8, engine: *mtp}

@@ -37,7 +37,7 @@ def sbatch_script(options: Mapping[str, Any], body: str) -> str:
     )
     header = executor._make_submission_file_text("", "").partition("\n\n# command")[0].splitlines()
     keep = [line for line in header if line.startswith("#SBATCH") and options.get(_option(line)) is not None]
-    return "\n".join([header[0], *keep, "", body])
+    return "\n".join([header[0], *dict.fromkeys(keep), "", body])
 
 
 def _option(line: str) -> str:

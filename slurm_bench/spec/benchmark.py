@@ -14,7 +14,7 @@ from slurm_bench.spec import expressions, yamlio
 from slurm_bench.spec.base import Spec, located, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import Accuracy, Load
-from slurm_bench.spec.values import Count, Frozen, Line, Seconds, Whole, listed
+from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
 
 POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts")
 
@@ -54,12 +54,12 @@ class Benchmark(Spec):
     timeouts: Timeouts = Timeouts()
     variants: Annotated[
         Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: plain(given or {}))]], Frozen
-    ] = {}
+    ] = EMPTY
     """Named overrides, deep-merged over the rest."""
     sweep: Annotated[
         Mapping[Line, Annotated[list[Any], Field(min_length=1), BeforeValidator(lambda given: plain(listed(given)))]],
         Frozen,
-    ] = {}
+    ] = EMPTY
     """Dotted paths and their values. Every combination is measured."""
     max_parallel: Count | None = None
     """The most jobs that run at once."""

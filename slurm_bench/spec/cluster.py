@@ -17,7 +17,7 @@ from slurm_bench.spec.deployment import HardwareName
 from slurm_bench.spec.expressions import is_expression
 from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.values import (
-    Args, Count, Env, Frozen, Line, Lines, Positive, Seconds, Text, Variable, Whole, listed,
+    EMPTY, Args, Count, Env, Frozen, Line, Lines, Positive, Seconds, Text, Variable, Whole, listed,
 )  # fmt: skip
 
 C = TypeVar("C", bound="ClusterSpec")
@@ -99,7 +99,7 @@ class ClusterSpec(Spec):
     time: Seconds = 14400
     """The time limit of a job whose recipe sets none."""
     hardware: HardwareName | None = None
-    hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = {}
+    hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = EMPTY
     gpus_per_node: Whole | None = None
     nodes: Count | None = None
     """The most nodes that one job can have. A larger layout is refused at plan time."""
@@ -109,19 +109,19 @@ class ClusterSpec(Spec):
     cpus_per_gpu: Count = 8
     memory_gb_per_gpu: Count | None = None
     exclusive: bool = False
-    options: Args = {}
+    options: Args = EMPTY
     """More sbatch options."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
     runtime_args: Lines = ()
     """More arguments for the container runtime."""
     mounts: Annotated[tuple[Annotated[Line, AfterValidator(_mount)], ...], _List] = ()
-    models: _Aliases = {}
+    models: _Aliases = EMPTY
     """Model names, and their paths on the nodes."""
-    images: _Aliases = {}
+    images: _Aliases = EMPTY
     """Image names, and the image or file to use for each."""
-    programs: _Aliases = {}
+    programs: _Aliases = EMPTY
     """Where a router, aiperf or lm-eval is on the nodes, if not on PATH."""
-    env: Env = {}
+    env: Env = EMPTY
     secrets: Annotated[tuple[Variable, ...], _List] = ()
     """Variables that are read from the submitter's environment and written nowhere."""
     setup: Annotated[tuple[Text, ...], _List] = ()

@@ -11,7 +11,7 @@ from slurm_bench.errors import FieldError, FieldPath, suggest
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Engine, Router
-from slurm_bench.spec.values import Args, Count, Env, Line
+from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line
 
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
 
@@ -33,9 +33,9 @@ class Workers(Spec):
     moe: MoE | None = None
     image: Line | None = None
     """Replaces the engine's image for this role."""
-    args: Args = {}
+    args: Args = EMPTY
     """Laid over the engine's args."""
-    env: Env = {}
+    env: Env = EMPTY
 
     @property
     def gpus(self) -> int:

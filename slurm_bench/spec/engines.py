@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from slurm_bench.spec.base import Spec, one_of
-from slurm_bench.spec.values import Args, Env, Line, Seconds, Text
+from slurm_bench.spec.values import EMPTY, Args, Env, Line, Seconds, Text
 
 
 def _words(command: Any) -> Any:
@@ -35,9 +35,9 @@ class Program(Spec):
     kind: str
     image: Line | None = None
     """Container image, or an alias from the cluster's `images`."""
-    args: Args = {}
+    args: Args = EMPTY
     """Flags: true is a bare flag, false and null leave it out, a list is several values, a mapping is JSON."""
-    env: Env = {}
+    env: Env = EMPTY
 
 
 class VLLM(Program):

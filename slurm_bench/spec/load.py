@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from slurm_bench.spec.base import Spec, one_of
 from slurm_bench.spec.engines import Command, Program, Version
-from slurm_bench.spec.values import Args, Count, Env, Fraction, Json, Line, Positive, Seconds, Whole, listed
+from slurm_bench.spec.values import EMPTY, Args, Count, Env, Fraction, Json, Line, Positive, Seconds, Whole, listed
 
 
 class BuiltinClient(Spec):
@@ -140,7 +140,7 @@ class Load(Spec):
     """Filled in by the planner, so that a point is tied to the file's content."""
     api: Literal["completions", "chat"] = "completions"
     ignore_eos: bool = True
-    extra_body: Json = {}
+    extra_body: Json = EMPTY
     """Added to every request."""
     seed: Whole = 0
     repeats: Count = 1
@@ -160,8 +160,8 @@ class Load(Spec):
 
 
 class ServerOverride(Spec):
-    args: Args = {}
-    env: Env = {}
+    args: Args = EMPTY
+    env: Env = EMPTY
 
 
 class Accuracy(Spec):
@@ -186,5 +186,5 @@ class Accuracy(Spec):
     override: ServerOverride | None = None
     """Server settings for the evaluation alone. It then gets a start of its own, and the score says so."""
     image: Line | None = None
-    args: Args = {}
-    env: Env = {}
+    args: Args = EMPTY
+    env: Env = EMPTY

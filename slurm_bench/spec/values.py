@@ -33,6 +33,9 @@ class FrozenDict(dict[str, Any]):
         return FrozenDict, (dict(self),)
 
 
+EMPTY = FrozenDict()
+
+
 def text(value: Any) -> Any:
     """Numbers, booleans and paths as the text that was typed. Other types are left for pydantic to refuse."""
     if isinstance(value, bool):

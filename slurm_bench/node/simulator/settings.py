@@ -14,7 +14,8 @@ PLANNER_FLAGS = {
         data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config all2all-backend""",
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
-        disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size""",
+        disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
+        max-running-requests""",
 }
 """The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
 OPTIONS = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from slurm_bench.spec.backends import MoRIMoE
 from slurm_bench.stack import fabric
 from slurm_bench.stack.base import Launch, Role
+from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe.base import PREFILL_TOKENS, MoEStack, mode
 
 _ENV = {**fabric.MORI, "MORI_EP_LAUNCH_CONFIG_MODE": "AUTO"}
@@ -27,6 +28,10 @@ class MoRIStack(MoEStack):
         if role.name != "decode":
             # SGLang refuses a chunk that is larger than the buffer, and its default may be.
             launch.args["chunked-prefill-size"] = tokens * role.workers.dp
+        else:
+            # It captures graphs up to its largest batch, and each must fit the buffer.
+            steps = ENGINES["sglang"].draft_tokens(role.args) + 1
+            launch.args["max-running-requests"] = max(1, tokens // steps) * role.workers.dp
         return launch
 
     def vllm(self, moe: MoRIMoE, role: Role) -> Launch:

@@ -1,0 +1,76 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Each function installs something once, and is quick after that.
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# As root, a place that the sandbox's users can read.
+if [ "$(id -u)" = 0 ]; then default=/var/tmp/slurm-bench-env; else default=$checkout/.venv; fi
+envs=${SLURM_BENCH_ENVS:-$default}
+
+need_packages() {
+    local missing=()
+    for package in "$@"; do
+        dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "Installing ${missing[*]}" >&2
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+can_install_packages() { [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; }
+
+# need_python NAME REQUIREMENT...: a virtual environment that holds them.
+need_python() {
+    local home=$envs/$1 python=python3
+    shift
+    local mark
+    mark=$home/.has-$(echo "$@" | cksum | cut -d' ' -f1)
+    [ ! -e "$mark" ] || return 0
+    if [ ! -x "$home/bin/pip" ]; then
+        # Root's own Python may be in a home that nobody else can enter.
+        if can_install_packages; then need_packages python3-venv && python=/usr/bin/python3; fi
+        (umask 022 && "$python" -m venv "$home")
+    fi
+    echo "Installing $* into $home" >&2
+    (umask 022 && "$home/bin/pip" install --quiet --disable-pip-version-check "$@")
+    touch "$mark"
+}
+
+# need_slurm_bench [EXTRAS]: the checkout as it is now. pip builds from a copy, which leaves the checkout clean.
+need_slurm_bench() {
+    local copy
+    copy=$(mktemp -d)
+    cp -R "$checkout"/{slurm_bench,recipes,templates,setup.cfg,pyproject.toml,README.md,LICENSE} "$copy"
+    need_python dev pip
+    (umask 022 && "$envs/dev/bin/pip" install --quiet --disable-pip-version-check "${copy}[analysis,routers${1:+,$1}]")
+    rm -rf "$copy"
+}
+
+need_model() {
+    need_python model torch==2.13.0 'transformers[serving]' requests pillow
+    [ ! -e "$envs/hf/.has-model" ] || return 0
+    (umask 022 && HF_HOME=$envs/hf "$envs/model/bin/python" -c '
+from huggingface_hub import snapshot_download
+snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])')
+    chmod -R a+rX "$envs/hf"
+    touch "$envs/hf/.has-model"
+}
+
+need_aiperf() { need_python aiperf aiperf==0.13.0; }
+
+need_apptainer() {
+    [ -x "$envs/apptainer/bin/apptainer" ] || ! command -v micromamba >/dev/null ||
+        (umask 022 && micromamba create --quiet --yes --prefix "$envs/apptainer" --override-channels --channel conda-forge \
+            --always-copy apptainer=1.4.5 >/dev/null)
+}
+
+# A Python 3.9 with nothing installed, as the oldest nodes have.
+need_bare_python() {
+    [ ! -x "$envs/python3.9/bin/python3.9" ] || return 0
+    local found
+    for found in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.9* /usr; do
+        if [ -x "$found/bin/python3.9" ]; then ln -sfn "$found" "$envs/python3.9" && return; fi
+    done
+    ! command -v micromamba >/dev/null ||
+        micromamba create --quiet --yes --prefix "$envs/python3.9" --override-channels --channel conda-forge python=3.9 >/dev/null
+}
