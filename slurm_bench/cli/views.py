@@ -93,7 +93,7 @@ def results(results: Results, attempts: bool = False, errors: bool = True) -> No
     output.banner(results.simulated)
     groups: dict[str, list[Any]] = {}
     for row in results:
-        groups.setdefault(f"{row.series}: {row.shape}, {markup.count(row['gpus'], 'GPU')}", []).append(row)
+        groups.setdefault(f"{row.series}: {row.shape}, {row.size}", []).append(row)
     keys = ("output_tokens_per_s", "total_tokens_per_s", "total_tokens_per_s_per_gpu", "ttft_p50_ms", "tpot_p50_ms")
     header = ("point", "conc", "output\ntok/s", "total\ntok/s", "total\ntok/s/GPU", "TTFT\np50 ms", "TPOT\np50 ms")
     for title, rows in groups.items():

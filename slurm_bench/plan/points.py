@@ -81,9 +81,9 @@ def digest_of(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def slug(name: str) -> str:
+def slug(name: str, limit: int = 40) -> str:
     """A name that is safe as a file name, a job name and a shell word."""
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:40].rstrip("-.") or "bench"
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 
 def _canonical(roles: Sequence[Role]) -> dict[str, Any]:

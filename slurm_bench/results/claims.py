@@ -127,7 +127,7 @@ def judge(claim: Claim, where: str, results: Results) -> Verdict:
     row: Result = min(rows, key=lambda row: (not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)))
     ok, measured = claim.holds_for(row[claim.metric]), row[claim.metric]
     message = (
-        f"{row['id']} ({row.shape}, {row['gpus']} GPUs) has {claim.metric} {metrics.show(measured)}, "
+        f"{row['id']} ({row.shape}, {row.size}) has {claim.metric} {metrics.show(measured)}, "
         f"{measured / target - 1:+.1%} from the claim.{'' if ok else _other_kinds(claim, rows)}"
     )
     return Verdict(

@@ -61,7 +61,8 @@ class Contest:
 
     @property
     def title(self) -> str:
-        return f"A: {self.a} ({self.gpus[0]} GPUs). B: {self.b} ({self.gpus[1]} GPUs). {self.shape}."
+        first, second = (markup.count(gpus, "GPU") for gpus in self.gpus)
+        return f"A: {self.a} ({first}). B: {self.b} ({second}). {self.shape}."
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         unit, others = metrics.METRICS[self.metric].unit, ("ttft_p50_ms", "tpot_p50_ms")

@@ -59,7 +59,7 @@ def _add_lines(figure: Any, rows: Sequence[Result], x: str, y: str) -> None:
                 row["run"] if several_runs else "",
                 row.series,
                 row.shape if several_shapes else "",
-                f"{row['gpus']} GPUs",
+                row.size,
             ]
             lines.setdefault(
                 ", ".join(filter(None, parts)) + (" (simulated)" if several_runs and row["simulated"] else ""), []
@@ -68,7 +68,7 @@ def _add_lines(figure: Any, rows: Sequence[Result], x: str, y: str) -> None:
     for name, line in lines.items():
         line.sort(key=lambda row: (row["concurrency"], row.point["load"].get("rate", 0)))
         hover = [
-            f"{_text(row['id'])} ({row['state']})<br>concurrency {row['concurrency']}, {row.shape}, {row['gpus']} GPUs"
+            f"{_text(row['id'])} ({row['state']})<br>concurrency {row['concurrency']}, {row.shape}, {row.size}"
             + "".join(
                 f"<br>{metrics.METRICS[key].label}: {metrics.show(row[key])}"
                 for key in (y, x)
@@ -153,6 +153,6 @@ def over_time(row: Result) -> Any:
                                legendgroup=source, marker={"color": colour})  # fmt: skip
         figure.update_yaxes(title=panels[name], rangemode="tozero", row=at, col=1)
     figure.update_xaxes(title="Time (s)", row=len(series), col=1)
-    return _figure([row], f"{_text(row['id'])} over time, {row['gpus']} GPUs", figure).update_layout(
+    return _figure([row], f"{_text(row['id'])} over time, {row.size}", figure).update_layout(
         height=120 + 170 * len(series)
     )

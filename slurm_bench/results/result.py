@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from slurm_bench import markup
 from slurm_bench.results.metrics import METRICS
 from slurm_bench.runs.attempts import Attempt, read_result
 from slurm_bench.runs.directory import RunDirectory
@@ -104,6 +105,11 @@ class Result(Mapping[str, Any]):
         own = ("load.isl", "load.osl", "load.concurrency", "load.rate")
         swept = [f"{path.rpartition('.')[2]}={value}" for path, value in self["swept"].items() if path not in own]
         return " ".join([self["variant"] or self.directory.manifest["benchmark"], *swept])
+
+    @property
+    def size(self) -> str:
+        """The GPU count that must stand beside any figure."""
+        return markup.count(self["gpus"], "GPU")
 
     @property
     def shape(self) -> str:

@@ -15,6 +15,7 @@ _TABLE: dict[str, tuple[Literal["amd", "nvidia"], str, int, int, Literal["amd64"
     "h200": ("nvidia", "sm_90", 141, 8, "amd64"),
     "b200": ("nvidia", "sm_100", 180, 8, "amd64"),
     "b300": ("nvidia", "sm_103", 288, 8, "amd64"),
+    "rtx6000pro": ("nvidia", "sm_120", 96, 8, "amd64"),
     "gb200": ("nvidia", "sm_100", 186, 4, "arm64"),
     "gb300": ("nvidia", "sm_103", 288, 4, "arm64"),
 }

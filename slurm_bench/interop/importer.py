@@ -1,0 +1,154 @@
+"""`sb.import_file`: tell which tool a file is from, and write its recipes. Nothing in it is ever executed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.errors import FieldError, InputError, suggest
+from slurm_bench.interop import inferencex, srt, srt_expand, writer
+from slurm_bench.interop.draft import Draft, Unsupported, engine_of
+from slurm_bench.plan.points import slug
+from slurm_bench.spec import yamlio
+from slurm_bench.spec.cluster import ClusterSpec
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+
+@dataclass
+class Imported:
+    """What an import wrote, skipped and noted."""
+
+    recipes: list[Path] = field(default_factory=list)
+    clusters: list[Path] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "recipes": list(map(str, self.recipes)), "clusters": list(map(str, self.clusters))}
+
+
+@contextlib.contextmanager
+def _or_skip(draft: Draft, name: str) -> Iterator[None]:
+    """One entry that cannot be read does not stop the rest."""
+    try:
+        yield
+    except (Unsupported, InputError) as reason:
+        draft.skipped.append((name, str(reason)))
+    except KeyError as missing:
+        draft.skipped.append((name, f"it has no {missing}"))
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        draft.skipped.append((name, f"a value is not of the expected type: {error}"))
+
+
+def _add(draft: Draft, name: str, variant: dict[str, Any], seen: dict[str, str]) -> None:
+    variant, digests = writer.checked(variant, draft)
+    if twin := next((seen[digest] for digest in digests if digest in seen), None):
+        draft.note(
+            f"{name} repeats points of {twin}, as what sets them apart is not carried over. They are measured once."
+        )
+    seen |= dict.fromkeys(digests - seen.keys(), name)
+    draft.add(name, variant)
+
+
+def _from_master(name: str, entry: Any, sources: inferencex.Sources) -> Draft:
+    draft, seen = Draft(name), dict[str, str]()
+    with _or_skip(draft, name):
+        engine_of(entry["framework"])
+        for number, (kind, scenario, row) in enumerate(inferencex.rows(entry), 1):
+            with _or_skip(draft, f"{name}, row {number}"):
+                for label, variant in inferencex.variants(entry, kind, scenario, row, sources, draft):
+                    _add(draft, label, variant, seen)
+        if not draft.variants and not draft.skipped:
+            raise Unsupported("its search space is empty")
+    return draft
+
+
+def _from_srt(document: dict[str, Any], stem: str, key: str | None) -> Draft:
+    draft, seen = Draft(str(document.get("base", document).get("name") or stem)), dict[str, str]()
+    if "base" in document:
+        draft.leftovers("", document, [name for name in document if name == "base" or "override_" in name])
+    with _or_skip(draft, draft.name):
+        for selector, label, config in srt_expand.expand(document):
+            if not key or any(
+                name == key or fnmatchcase(name, key)
+                for name in (selector, selector.partition("[")[0], label, str(config.get("name")))
+            ):
+                with _or_skip(draft, draft.name if label == "base" else f"{draft.name}, {label}"):
+                    _add(draft, label, srt.variant(config, draft), seen)
+    return draft
+
+
+def _write(folder: Path, name: str, text: str) -> Path:
+    """An earlier import that was edited since is never replaced."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stem, number = slug(name, 150), 1
+    path = folder / f"{stem}.yaml"
+    while path.exists() and path.read_bytes() != text.encode():
+        number += 1
+        path = folder / f"{stem}-{number}.yaml"
+    path.write_bytes(text.encode())
+    return path
+
+
+def import_file(
+    file: str | Path,
+    *,
+    key: str | None = None,
+    out: str | Path = ".",
+    models: str | Path | None = None,
+    root: str | Path | None = None,
+) -> Imported:
+    """Write recipes from an InferenceX master file or an srt-slurm recipe, or a cluster file from srtslurm.yaml.
+
+    Example:
+        done = sb.import_file("configs/amd-master.yaml", key="dsr1-*", models="models.yaml", out="recipes")
+        bench = sb.Benchmark.from_yaml(done.recipes[0])
+    """
+    done, folder, origin = Imported(), Path(out).expanduser(), Path(file).name
+    data = yamlio.read(file, repeated_keys=done.notes)[0]
+    repeats = list(done.notes)
+    if root and not Path(root).expanduser().is_dir():
+        raise InputError(f"--root {root} is not a folder.")
+    if inferencex.is_master(data):
+        flags = yamlio.read(models, repeated_keys=done.notes)[0] if models else {}
+        if not isinstance(flags, dict):
+            raise InputError(f"{models}: expected a mapping from each model's name to its flags.")
+        sources = inferencex.Sources(flags, Path(root).expanduser() if root else None)
+        drafts = [_from_master(name, entry, sources) for name, entry in data.items() if fnmatchcase(name, key or "*")]
+    elif srt.is_recipe(data):
+        drafts = [_from_srt(data, Path(file).stem, key)]
+        drafts[0].notes |= dict.fromkeys(repeats)
+    elif srt.is_cluster(data):
+        return _import_cluster(data, folder, origin, done)
+    else:
+        raise InputError(f"{file}: not an InferenceX master file, an srt-slurm recipe or an srtslurm.yaml.")
+    if not any(draft.variants or draft.skipped for draft in drafts):
+        raise InputError(f'--key "{key}" matches nothing in {file}. {suggest(key, data)}')
+    for draft in drafts:
+        done.skipped += [Skipped(*entry) for entry in draft.skipped]
+        if draft.variants:
+            notes = [*draft.notes, *(f"Skipped {name}: {' '.join(reason.split())}" for name, reason in draft.skipped)]
+            done.recipes.append(_write(folder, draft.name, writer.as_text(writer.recipe(draft), origin, notes)))
+            done.notes += [f"{draft.name}: {note}" for note in draft.notes if note not in repeats]
+    return done
+
+
+def _import_cluster(data: dict[str, Any], folder: Path, origin: str, done: Imported) -> Imported:
+    draft = Draft("cluster")
+    try:
+        cluster = writer.tidy(srt.cluster(data, draft))
+        ClusterSpec.parse(cluster)
+    except (FieldError, AttributeError, TypeError) as error:
+        raise InputError(f"{origin} cannot be imported: {error}") from None
+    done.clusters.append(_write(folder, cluster["name"], writer.as_text(cluster, origin, list(draft.notes))))
+    done.notes += draft.notes
+    return done

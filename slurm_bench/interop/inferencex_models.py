@@ -1,0 +1,98 @@
+"""InferenceX's per-model flags, put together as its launch script does for one role."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from slurm_bench.interop.draft import Draft, Unsupported, parse_flags
+from slurm_bench.spec.values import flag_name
+
+_MODES = ("dp", "no_dp", "ep_only")
+# What its script exports before it evaluates a formula.
+_CONSTANTS = {"MORI_MAX_DISPATCH_TOKENS_PREFILL": 8192, "MORI_MAX_DISPATCH_TOKENS_DECODE": 512}
+
+
+def find(models: dict[str, Any], model: str, agentic: bool) -> dict[str, Any] | None:
+    name = model.rpartition("/")[2]
+    for key in (f"{name}-AgentX" if agentic else f"{name}-DI", name):
+        if isinstance(models.get(key), dict):
+            return dict(models[key])
+    return None
+
+
+def _product(formula: str, gpus: int) -> int:
+    names = {**_CONSTANTS, "PREFILL_TP_SIZE": gpus, "DECODE_TP_SIZE": gpus}
+    factors = [word.strip() for word in formula.split("*")]
+    if not all(word.isdecimal() or word in names for word in factors):
+        raise Unsupported(f"the models file has a formula that is not a product of known names: {formula[:80]}")
+    return math.prod(names.get(word) or int(word) for word in factors)
+
+
+def _setting(key: str, value: Any, gpus: int) -> tuple[str, Any]:
+    if key == "cuda_graph_bs_range" and (ends := re.fullmatch(r"(\d+)-(\d+)", str(value))):
+        return "cuda-graph-bs", f"${{{{ range({int(ends[1])}, {int(ends[2]) + 1}) }}}}"
+    if key == "cuda_graph_bs":
+        return "cuda-graph-bs", [int(size) for size in re.findall(r"\d+", str(value))]
+    if key == "chunked_prefill_size":
+        return flag_name(key), _product(str(value), gpus)
+    return flag_name(key.replace("disagg_", "disaggregation_")), value
+
+
+def settings(
+    flags: dict[str, Any],
+    role: str,
+    workers: dict[str, Any],
+    mtp: int,
+    top_concurrency: int,
+    agentic: bool,
+    draft: Draft,
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The role's args and env."""
+    texts = (
+        "base_flags",
+        "mtp_flags",
+        "dp_flags",
+        "ep_flags",
+        "prefill_flags",
+        "decode_flags",
+        "env",
+        "prefill_env",
+        "decode_env",
+    )
+    draft.leftovers("The models file's ", flags, (*texts, "prefill", "decode"))
+    dp, ep, gpus = workers.get("dp", 1) > 1, workers.get("ep", 1) > 1, workers.get("tp", 1) * workers.get("dp", 1)
+    args: dict[str, Any] = {}
+    for name, applies in {"base": True, role: True, "ep": ep, "dp": dp, "mtp": mtp > 0}.items():
+        args |= parse_flags(flags.get(f"{name}_flags")) if applies else {}
+    if mtp and flags.get("mtp_flags"):
+        args |= {"speculative-num-steps": mtp, "speculative-num-draft-tokens": mtp + 1}
+    section = flags.get(role) or {}
+    mode = "dp" if dp else "ep_only" if ep and "ep_only" in section else "no_dp"
+    own = {**{key: value for key, value in section.items() if key not in _MODES}, **(section.get(mode) or {})}
+    args |= dict(_setting(key, value, gpus) for key, value in own.items())
+    env = dict(
+        pair.partition("=")[::2] for pair in f"{flags.get('env') or ''} {flags.get(f'{role}_env') or ''}".split()
+    )
+
+    def as_its_script(name: str, value: Any, why: str) -> None:
+        if args.get(name) != value:
+            draft.note(
+                f"{role}: --{name} is {args.get(name) or 'not set'} in the models file; as in InferenceX's script, {why}."
+            )
+            args[name] = value
+
+    if section and role == "decode":
+        as_its_script("chunked-prefill-size", None, "decode does not get it")
+        inherited = ((flags.get("prefill") or {}).get(mode) or {}).get("context_length")
+        as_its_script("context-length", args.get("context-length") or inherited, "decode takes prefill's")
+    if section and dp and ep:
+        as_its_script("max-running-requests", max(top_concurrency, gpus), "it becomes the highest concurrency")
+    if args.get("disable-cuda-graph"):
+        as_its_script("cuda-graph-bs", None, "it is left out when graphs are off")
+    if agentic and args.get("disable-radix-cache"):
+        as_its_script("disable-radix-cache", None, "an agentic load keeps the cache")
+    if args.get("enable-two-batch-overlap"):
+        env["MORI_ENABLE_SDMA"] = "true"
+    return {name: value for name, value in args.items() if value is not None}, env

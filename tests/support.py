@@ -1,0 +1,146 @@
+"""What the tests share: small recipes, the command line, and what a machine may lack."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import slurm_bench as sb
+from slurm_bench.spec import merge
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVS = Path(os.environ.get("SLURM_BENCH_ENVS") or Path(sys.prefix).parent)
+SHARED = ROOT.parent / "shared"
+SMALL = {
+    "name": "small",
+    "deployment": {"model": "org/model", "hardware": "mi355x", "engine": {"kind": "vllm", "image": "org/engine:1"}},
+    "load": {"isl": 64, "osl": 8, "concurrency": [2], "requests": "${{ 2 * concurrency }}"},
+}
+SPLIT = {"deployment.engine.kind": "sglang", "deployment": {"prefill": {"tp": 8}, "decode": {"count": 2, "tp": 8}}}
+
+
+def need(present, reason):
+    """Skip on a user's machine. In CI, everything must be there."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {reason}; scripts/test sets it up")
+
+
+def tool(path):
+    need((ENVS / path).exists(), path)
+    return ENVS / path
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"the folder shared/{path} is not beside the checkout")
+    return SHARED / path
+
+
+def bench(*changes, **fields):
+    data = {**SMALL, **fields}
+    for change in changes:
+        data = merge.apply(data, change)
+    return sb.Benchmark.parse(data)
+
+
+def simulate(options):
+    return {"deployment.engine.env.SLURM_BENCH_SIMULATE": options}
+
+
+def plan(*changes, **cluster):
+    return sb.Cluster(**cluster).plan(bench(*changes))
+
+
+def flag(process, name):
+    return process["argv"][process["argv"].index(name) + 1]
+
+
+def by_name(job):
+    return {process["name"]: process for process in job.processes}
+
+
+def rehearse(*changes, cluster=None, **fields):
+    run = sb.Cluster.load("local").with_(**(cluster or {})).submit(bench(*changes, **fields), rehearse=True)
+    run.wait(120, progress=False)
+    return run
+
+
+class Done:
+    def __init__(self, process):
+        self.code, self.out, self.err = process.returncode, process.stdout, process.stderr
+        assert "Traceback (most recent call last):\n  File" not in self.err, self.err
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+    def ok(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+
+def cli(*arguments, **env):
+    command = [sys.executable, "-m", "slurm_bench", *map(str, arguments)]
+    return Done(subprocess.run(command, capture_output=True, text=True, timeout=240, env={**os.environ, **env}))
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def program(folder, name, text):
+    """A stand-in for a program that this machine lacks."""
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
+    (folder / name).chmod(0o755)
+    return folder / name
+
+
+def processes_in(folder):
+    """The living processes whose command line or working directory is in `folder`."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            command = (entry / "cmdline").read_text(errors="replace").replace("\0", " ")
+            if command and (f"{folder}/code/" in command or os.readlink(entry / "cwd").startswith(f"{folder}/")):
+                found.append((int(entry.name), command))
+    return found
+
+
+def copies_of(run, points, out):
+    """A finished run of many points, each holding a copy of the one result of `run`. For tests of scale only."""
+    from slurm_bench.runs import submit
+
+    recipe = bench(
+        {"load.concurrency": f"${{{{ range(1, {points // 10 + 1}) }}}}"},
+        sweep={"deployment.engine.args.x": list(range(10))},
+    )
+    made = sb.Cluster.load("local").plan(recipe, rehearse=True)
+    about = {
+        **{
+            key: value
+            for key, value in json.loads((run.path / "manifest.json").read_text()).items()
+            if key in ("benchmark", "retries", "uid")
+        },
+        "name": out.name,
+    }
+    submit.write_submission(
+        out, 1, made.site, str(out), made.points, made.jobs, {point.id: 1 for point in made.points}, about
+    )
+    result = (run.results()[0].folder / "result.json").read_bytes()
+    for job in made.jobs:
+        (out / "jobs" / job.name / "end.json").write_text('{"state": "succeeded", "unfinished": []}')
+    for point in made.points:
+        (folder := out / "points" / point.id / "attempt-1").mkdir(parents=True)
+        (folder / "result.json").write_bytes(result)
+    return out

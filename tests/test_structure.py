@@ -1,0 +1,86 @@
+import ast
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+
+import slurm_bench as sb
+from slurm_bench.node.faults import HINTS
+from slurm_bench.node.simulator.settings import OPTIONS
+from slurm_bench.results.metrics import METRICS
+from tests.support import ROOT, rehearse, tool
+
+PACKAGE = ROOT / "slurm_bench"
+STAGES = ["spec", "stack", "plan", "node", "cluster", "runs", "results", "interop", "api", "cli"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("stage", STAGES[:-1])
+def test_a_stage_never_imports_a_later_one(stage):
+    later = {*STAGES[STAGES.index(stage) + 1 :], *sb.__all__} - {
+        stage,
+        "runs" if STAGES.index(stage) > STAGES.index("runs") else "",
+    }
+    for path in (PACKAGE / stage).rglob("*.py"):
+        ours = [[*name.split("."), ""][1] for name in imports(path) if name.startswith("slurm_bench")]
+        assert not later & set(ours) and "" not in ours, path
+
+
+def test_node_imports_only_the_standard_library():
+    for path in (PACKAGE / "node").rglob("*.py"):
+        assert {name.partition(".")[0] for name in imports(path)} <= sys.stdlib_module_names, path
+
+
+def test_node_runs_a_job_on_a_bare_python_39():
+    python = tool("python3.9/bin/python3.9")
+    modules = [
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in (PACKAGE / "node").rglob("[!_]*.py")
+    ]
+    subprocess.run([python, "-B", "-S", "-E", "-c", "import " + ", ".join(modules)], cwd=PACKAGE, check=True)
+    (result,) = rehearse(cluster={"python": str(python)}).results()
+    assert result.state == "succeeded" and "python3.9" in result.provenance["commands"][0]["launcher"][0]
+
+
+def test_only_the_adapter_imports_submitit():
+    users = {path.name for path in PACKAGE.rglob("*.py") if any(name.startswith("submitit") for name in imports(path))}
+    assert users == {"submitit_adapter.py"}
+
+
+def test_importing_the_package_loads_nothing_heavy_and_writes_nothing(tmp_path):
+    code = "import sys, slurm_bench, slurm_bench.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"pydantic", "yaml", "rich", "paramiko", "pandas", "submitit"} & set(loaded)
+    assert [path.name for path in tmp_path.rglob("*")] == ["home"]
+
+
+@pytest.mark.parametrize("name", sorted(set(sb.__all__) - {"__version__"}))
+def test_every_public_object_has_a_docstring_with_an_example(name):
+    assert "Example:" in inspect.getdoc(getattr(sb, name))
+
+
+def test_the_docs_name_every_metric_error_kind_field_and_simulator_option():
+    def named(page):
+        return set(re.findall(r"[\w<>]+", (ROOT / "docs" / page).read_text()))
+
+    general = {
+        re.sub(
+            r"_(mean|p\d+|std)_", "_<stat>_", re.sub(r"(input|output|total)_(?=tokens_per|tokens$)", "<kind>_", name)
+        )
+        for name in METRICS
+    }
+    assert general <= named("metrics.md")
+    assert set(HINTS) <= named("troubleshooting.md")
+    assert set(sb.Cluster.model_fields) <= named("clusters.md")
+    assert {name for model in (sb.Benchmark, sb.Load, sb.Workers, sb.Accuracy) for name in model.model_fields} <= named(
+        "recipes.md"
+    )
+    assert set(OPTIONS) <= named("rehearsal.md")
