@@ -108,7 +108,7 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[dict[s
     """The settings of each point, by variant."""
     part = None
     if isinstance(what, Result):
-        what, part = what.directory.path, what["id"]
+        part, what = what.attempt.point, what.directory.path
     elif isinstance(what, str | Path):
         what, part = _split(str(what))
     grouped: dict[str | None, list[dict[str, Any]]] = {}

@@ -63,9 +63,17 @@ class Cluster(ClusterSpec):
         return Run(submit.create(plan, Path(out) if out else None, inputs, reused))
 
     def serve(
-        self, deployment: AnyDeployment | Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None,
-        idle: float | str = "15m", port: int = 0, out: str | Path | None = None, rehearse: bool = False, progress: bool = True,
-    ) -> endpoint.Endpoint:  # fmt: skip
+        self,
+        deployment: AnyDeployment | Recipe,
+        *,
+        only: str | Sequence[str] = (),
+        set: Mapping[str, Any] | None = None,
+        idle: float | str = "15m",
+        port: int = 0,
+        out: str | Path | None = None,
+        rehearse: bool = False,
+        progress: bool = True,
+    ) -> endpoint.Endpoint:
         """Bring a deployment up, and return once it answers. It ends when closed, or after `idle` without a request.
 
         Example:

@@ -48,7 +48,7 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool) -> list[Check]:
     check_cluster(cluster)
     site = planning.site_for(cluster, rehearse=False)
     models = list(dict.fromkeys(site.model_path(point.deployment.model) for point in plan.points)) if plan else []
-    images = {
+    images: dict[str, str] = {
         process["image"]: job.stages[0].roles[0].hardware.cpu
         for job in (plan.jobs if plan else ()) for process in job.processes if "image" in process
     }  # fmt: skip
@@ -162,7 +162,7 @@ def _scheduler(cluster: ClusterSpec, plan: Plan | None, seen: dict[str, Any]) ->
     else:
         gpus = 1 if cluster.hardware not in (None, "cpu") else 0
         scripts = {"account and size": job_script("doctor", 1, gpus, None, planning.site_for(cluster, False), "true\n")}
-    fix = "Check partition, account, time, gpus_per_node, cpus_per_gpu and options in the cluster file, and the recipe's layout."
+    fix = "Check the cluster's partition, account, time, gpus_per_node, cpus_per_gpu and options, and the layout."
     for name, answer in zip(
         scripts, connect(cluster).call("test", scripts=list(scripts.values())) if chosen else (), strict=False
     ):

@@ -19,6 +19,7 @@ from slurm_bench.results.table import Results
 from slurm_bench.runs import index, logs, rerun, status
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.runs.logs import Follower
 from slurm_bench.runs.status import Status
 from slurm_bench.runs.track import Tracker
 from slurm_bench.spec.benchmark import Benchmark
@@ -149,7 +150,7 @@ class Run:
         return self.status(refresh=False)
 
     def fetch(self, large: bool = False, *, progress: Progress = lambda name: None) -> list[str]:
-        """Bring the run's files here. Traces, profiles and files over 64 MiB come only with `large`; it returns those left.
+        """Bring the run's files here. Returns the traces, profiles and files over 64 MiB that only `large` brings.
 
         Example:
             run.fetch(large=True)
@@ -196,7 +197,7 @@ class Run:
         Example:
             run.logs("decode-1", lines=50)
         """
-        return dict(self._news(logs.Follower(lines), pattern))
+        return dict(self._news(Follower(lines), pattern))
 
     def follow_logs(self, pattern: str | None = None, lines: int | None = None) -> Iterator[tuple[str, str]]:
         """Yield (path, new text) until the run ends.
@@ -205,14 +206,14 @@ class Run:
             for path, text in run.follow_logs("prefill"):
                 print(text, end="")
         """
-        follower = logs.Follower(lines)
+        follower = Follower(lines)
         while True:
             yield from self._news(follower, pattern)
             if not self._directory.open_jobs():
                 return
             time.sleep(2)
 
-    def _news(self, follower: logs.Follower, pattern: str | None) -> Iterator[tuple[str, str]]:
+    def _news(self, follower: Follower, pattern: str | None) -> Iterator[tuple[str, str]]:
         for path, text in follower.news(logs.find(self.refreshed(), pattern)):
             yield str(path.relative_to(self.path)), text
 

@@ -42,7 +42,8 @@ def compare(options: Namespace) -> None:
     )
     if not found.contests:
         raise sb.InputError(
-            "Nothing to compare: it takes two variants or runs with succeeded points at the same lengths and concurrency."
+            "Nothing to compare: it takes two variants or runs with succeeded points at the same lengths and "
+            "concurrency."
         )
     if options.json:
         return output.as_json(found.to_dict())

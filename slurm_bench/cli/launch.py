@@ -31,15 +31,14 @@ def _queued(run: sb.Run, options: Namespace) -> sb.Status:
     active = [job for job in status.jobs if job.state in ("pending", "running")]
     ids = ", ".join(str(job.id) for job in active[:8]) + (", ..." if len(active) > 8 else "")
     reused = sum(point.reused for point in status.points)
+    handle = run.name if options.command == "submit" and not options.out else str(run.path)
     lines = [
         f"Queued {markup.count(len(active), 'job')}{' of a rehearsal' if status.simulated else ''}: {ids}"
         if active
         else "",
         f"Reused {markup.count(reused, 'point')}." if reused else "",
         f"Run directory: {run.path}",
-        f"Follow it with: slurm-bench wait {shlex.quote(run.name if options.command == 'submit' and not options.out else str(run.path))}"
-        if active and not options.wait
-        else "",
+        f"Follow it with: slurm-bench wait {shlex.quote(handle)}" if active and not options.wait else "",
     ]
     output.say("\n".join(filter(None, lines)), stderr=options.json or options.wait)
     return status
@@ -76,9 +75,14 @@ def serve(options: Namespace) -> int:
         signal.signal(number, signal.default_int_handler)
     bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
     with cluster.serve(
-        bench, only=options.only, set=parse_settings(options.set), idle=options.idle, port=options.port, out=options.out,
+        bench,
+        only=options.only,
+        set=parse_settings(options.set),
+        idle=options.idle,
+        port=options.port,
+        out=options.out,
         rehearse=options.rehearse,
-    ) as endpoint:  # fmt: skip
+    ) as endpoint:
         try:
             if options.json:
                 output.as_json(
@@ -91,7 +95,8 @@ def serve(options: Namespace) -> int:
                 )
             output.banner(options.rehearse, options.json)
             output.say(
-                f"{endpoint.model} is at {endpoint.url}/v1\nCtrl-C frees the GPUs, as does {options.idle} without a request.",
+                f"{endpoint.model} is at {endpoint.url}/v1\n"
+                f"Ctrl-C frees the GPUs, as does {options.idle} without a request.",
                 stderr=options.json,
             )
             output.flush()

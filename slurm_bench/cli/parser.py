@@ -12,126 +12,148 @@ _SHARED: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "a run directory, or a run's name"},
     "--cluster": {"metavar": "C", "help": "a cluster file, the name of one, or local"},
     "--only": {"metavar": "GLOB", "action": "append", "default": [], "help": "only these variants or point ids"},
-    "--set": {
-        "metavar": "PATH=VALUE",
-        "action": "append",
-        "default": [],
-        "help": "change a setting; the value is YAML",
-    },
+    "--set": {"metavar": "PATH=VALUE", "action": "append", "default": [], "help": "change a setting; VALUE is YAML"},
     "--out": {"metavar": "DIR", "help": "the run directory"},
     "--wait": {"action": "store_true", "help": "follow the run to its end"},
     "--rehearse": {"action": "store_true", "help": "simulate the engines: no GPUs, no images"},
     "--include-invalid": {"action": "store_true", "help": "also use invalid points"},
     "--json": {"action": "store_true", "help": "print one JSON document"},
 }
-_PATHS = (
-    "recipe",
-    "run",
-    "--cluster",
-    "--out",
-    "claims",
-    "file",
-    "--models",
-    "--root",
-    "runs",
-    "other",
-    "a",
-    "b",
-    "--reuse",
-)
+_PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster", "out", "models", "root", "reuse")
+_COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
+
+
+class _Command:
+    """`handler` is module:function, and the function's name is the command's."""
+
+    def __init__(self, commands: Any, handler: str, summary: str, shared: str) -> None:
+        name, description = handler.partition(":")[2].rstrip("_"), f"{summary[0].upper()}{summary[1:]}."
+        self._parser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        self._parser.set_defaults(handler=handler)
+        for argument in shared.split():
+            self.add(argument)
+
+    def add(self, names: str, text: str | None = None, **settings: Any) -> None:
+        action = self._parser.add_argument(*names.split(), **{"help": text, **_SHARED.get(names, {}), **settings})
+        action.help = text or action.help
+        if action.dest in _PATHS:
+            action.complete = _COMPLETE_FILES
+
+    def flag(self, names: str, text: str) -> None:
+        self.add(names, text, action="store_true")
+
+
+def _launch(commands: Any) -> None:
+    choice = "recipe --only --set --rehearse --json"
+    plan = _Command(commands, "launch:plan", "show the points, nodes and exact commands", f"{choice} --cluster")
+    plan.flag("--brief", "leave out the commands and the sbatch text")
+
+    submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait")
+    submit.add("--cluster", required=True)
+    submit.add("--reuse", "take over the points that this run has measured", metavar="RUN")
+    submit.flag("--fail-fast", "cancel the rest at the first point that does not succeed")
+
+    summary = "run points again; by default all that did not succeed"
+    rerun = _Command(commands, "launch:rerun", summary, "run --set --cluster --wait --json")
+    rerun.add("points", "an id, a unique prefix or a glob", nargs="*", metavar="POINT")
+
+    serve = _Command(commands, "launch:serve", "bring a deployment up behind a local URL", f"{choice} --out")
+    serve.add("--cluster", required=True)
+    serve.add("--port", "the local port; by default a free one", type=int, default=0)
+    serve.add("--idle", "free the GPUs after this long without a request (15m)", default="15m", metavar="TIME")
+
+
+def _follow(commands: Any) -> None:
+    _Command(commands, "follow:status", "show each job and point, and why any failed", "run --json")
+
+    wait = _Command(commands, "follow:wait", "follow a run to its end, fetching as it goes", "run --json")
+    wait.add("--timeout", "give up after this long; the jobs go on", type=float, metavar="SECONDS")
+
+    logs = _Command(commands, "follow:logs", "print a run's logs", "run --json")
+    logs.add("pattern", "a job, point, role or process, such as decode-1", nargs="?", metavar="NAME")
+    logs.flag("-f --follow", "keep printing until the run ends")
+    logs.add("-n --lines", "the last N lines of each log; 0 for all", type=int, default=100, metavar="N")
+
+    fetch = _Command(commands, "follow:fetch", "bring a run's files here", "run --json")
+    fetch.flag("--large", "also traces, profiles and files over 64 MiB")
+
+    _Command(commands, "follow:cancel", "cancel a run's jobs; finished points are kept", "run --json")
+
+    listing = _Command(commands, "follow:list_", "list your runs, the shipped recipes or your clusters", "--json")
+    listing.add("what", "by default runs", nargs="?", choices=["runs", "recipes", "clusters"], default="runs")
+
+
+def _analyse(commands: Any) -> None:
+    results = _Command(commands, "analyse:results", "print the figures", "run --json --include-invalid")
+    results.flag("--csv", "print CSV")
+    results.flag("--attempts", "every attempt")
+    results.flag("--frontier", "only the Pareto frontier")
+
+    report = _Command(commands, "analyse:report", "write a report that opens offline", "--json")
+    report.add("runs", "run directories or names", nargs="+", metavar="RUN")
+    report.add("-o --out", "by default report.html in the first run; - for stdout", metavar="FILE")
+    report.add("--format", "md is a summary for a pull request, and is printed", choices=["html", "md"], default="html")
+
+    summary = "compare two runs, or the variants of one"
+    compare = _Command(commands, "analyse:compare", summary, "run --include-invalid --json")
+    compare.add("other", "the second run", nargs="?", metavar="RUN")
+    compare.add("--variants", "the two to compare", nargs=2, metavar=("A", "B"), default=())
+    compare.add("--metric", "what decides the winner; by default output throughput per GPU")
+
+    diff = _Command(commands, "analyse:diff", "show how two recipes, runs or points differ", "--json")
+    diff.add("a", "RECIPE, RECIPE:VARIANT, RUN or RUN:POINT", metavar="A")
+    diff.add("b", "the same", metavar="B")
+
+    check = _Command(commands, "analyse:check", "test stated figures against a run", "run --json")
+    check.add("claims", "a claims file", metavar="CLAIMS")
+
+
+def _setup(commands: Any) -> None:
+    init = _Command(commands, "setup:init", "write a cluster file from what the login node shows", "--json")
+    init.add("name", "the cluster's name", nargs="?", metavar="NAME")
+    init.add("--ssh", "the login node, as ssh takes it", metavar="HOST")
+    init.add("--cluster", "a cluster file to complete")
+    init.add("--partition", "by default the one with GPUs")
+    init.add("--workdir", "by default ~/slurm-bench")
+    init.add("--out", "by default in ~/.config/slurm-bench/clusters; - for stdout", metavar="FILE")
+    init.flag("--force", "replace the file")
+
+    doctor = _Command(commands, "setup:doctor", "check a cluster, and a recipe against it", "--only --set --json")
+    doctor.add("recipe", nargs="?")
+    doctor.add("--cluster", required=True)
+    doctor.flag("--deep", "also run one short job")
+
+    schema = _Command(commands, "setup:schema", "print the JSON Schema of recipes and cluster files", "--json")
+    schema.add("what", "by default either", nargs="?", choices=["recipe", "cluster"])
+
+    completion = _Command(commands, "setup:completion", "print a shell's completion script", "")
+    completion.add("shell", "which shell", choices=["bash", "zsh", "tcsh"])
+
+
+def _exchange(commands: Any) -> None:
+    bring = _Command(commands, "exchange:import_", "turn InferenceX or srt-slurm files into recipes", "--json")
+    bring.add("file", "a master file, a recipe or srtslurm.yaml", metavar="FILE")
+    bring.add("--key", "only the entries that match", metavar="GLOB")
+    bring.add("--out", "where to write; by default here", default=".")
+    bring.add("--models", "InferenceX's per-model flags", metavar="FILE")
+    bring.add("--root", "the checkout that holds the recipes it names", metavar="DIR")
+
+    export = _Command(commands, "exchange:export", "write a point's recipe, or results for InferenceX", "run --json")
+    export.add("point", "with --recipe", nargs="?", metavar="POINT")
+    export.flag("--recipe", "the one-point recipe that reproduces POINT")
+    export.add("--format", "results in another tool's form", choices=["inferencex"])
+    export.add("-o --out", "by default stdout", metavar="FILE")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="slurm-bench",
         description="Benchmark LLM serving on Slurm.",
-        epilog="Exit codes: 0 fine; 1 a point or a check did not succeed; 2 bad input; 3 the cluster could not be reached or refused.",
+        epilog="Exit codes: 0 fine; 1 a point or a check did not succeed; 2 bad input; "
+        "3 the cluster could not be reached or refused.",
     )
     parser.add_argument("--version", action="version", version=f"slurm-bench {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(handler: str, summary: str, shared: str, *own: tuple[str, dict[str, Any]]) -> None:
-        sub = commands.add_parser(
-            handler.partition(":")[2].rstrip("_"), help=summary, description=summary[0].upper() + summary[1:] + "."
-        )
-        sub.set_defaults(handler=handler)
-        arguments: dict[str, dict[str, Any]] = {name: {} for name in shared.split()} | dict(own)
-        for names, settings in arguments.items():
-            action = sub.add_argument(*names.split(), **{**_SHARED.get(names, {}), **settings})
-            if names.split()[-1] in _PATHS:
-                action.complete = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}  # type: ignore[attr-defined]
-
-    def option(names: str, text: str, **settings: Any) -> tuple[str, dict[str, Any]]:
-        return names, {"help": text, **settings}
-
-    def flag(names: str, text: str) -> tuple[str, dict[str, Any]]:
-        return option(names, text, action="store_true")
-
-    needs_cluster = ("--cluster", {"required": True})
-    command("launch:plan", "show the points, nodes and exact commands", "recipe --cluster --only --set --rehearse --json",
-            flag("--brief", "leave out the commands and the sbatch text"))  # fmt: skip
-    command("launch:submit", "queue a recipe's jobs", "recipe --cluster --only --set --out --wait --rehearse --json", needs_cluster,
-            option("--reuse", "take over the points that this run has measured", metavar="RUN"),
-            flag("--fail-fast", "cancel the rest at the first point that does not succeed"))  # fmt: skip
-    command("follow:status", "show each job and point, and why any failed", "run --json")
-    command("follow:wait", "follow a run to its end, fetching as it goes", "run --json",
-            option("--timeout", "give up after this long; the jobs go on", type=float, metavar="SECONDS"))  # fmt: skip
-    command("follow:logs", "print a run's logs", "run --json",
-            option("pattern", "a job, point, role or process, such as decode-1", nargs="?", metavar="NAME"),
-            flag("-f --follow", "keep printing until the run ends"),
-            option("-n --lines", "the last N lines of each log; 0 for all", type=int, default=100, metavar="N"))  # fmt: skip
-    command(
-        "follow:fetch",
-        "bring a run's files here",
-        "run --json",
-        flag("--large", "also traces, profiles and files over 64 MiB"),
-    )
-    command("follow:cancel", "cancel a run's jobs; finished points are kept", "run --json")
-    command("launch:rerun", "run points again; by default all that did not succeed", "run --set --cluster --wait --json",
-            option("points", "an id, a unique prefix or a glob", nargs="*", metavar="POINT"))  # fmt: skip
-    command("analyse:results", "print the figures", "run --json", flag("--csv", "print CSV"), flag("--attempts", "every attempt"),
-            flag("--frontier", "only the Pareto frontier"), ("--include-invalid", {}))  # fmt: skip
-    command("analyse:report", "write a report that opens offline", "--json", option("runs", "run directories or names", nargs="+", metavar="RUN"),
-            option("-o --out", "by default report.html in the first run; - for stdout", metavar="FILE"),
-            option("--format", "md is a summary for a pull request, printed unless --out is given", choices=["html", "md"], default="html"))  # fmt: skip
-    command("analyse:compare", "compare two runs, or the variants of one", "run --include-invalid --json",
-            option("other", "the second run", nargs="?", metavar="RUN"), option("--variants", "the two to compare", nargs=2, metavar=("A", "B"), default=()),
-            option("--metric", "what decides the winner; by default output throughput per GPU"))  # fmt: skip
-    command("analyse:diff", "show how two recipes, runs or points differ", "--json",
-            option("a", "RECIPE, RECIPE:VARIANT, RUN or RUN:POINT", metavar="A"), option("b", "the same", metavar="B"))  # fmt: skip
-    command(
-        "analyse:check",
-        "test stated figures against a run",
-        "run --json",
-        option("claims", "a claims file", metavar="CLAIMS"),
-    )
-    command("follow:list_", "list your runs, the shipped recipes or your clusters", "--json",
-            option("what", "by default runs", nargs="?", choices=["runs", "recipes", "clusters"], default="runs"))  # fmt: skip
-    command("setup:init", "write a cluster file from what the login node shows", "--json", option("name", "the cluster's name", nargs="?", metavar="NAME"),
-            option("--ssh", "the login node, as ssh takes it", metavar="HOST"), option("--cluster", "a cluster file to complete"),
-            option("--partition", "by default the one with GPUs"), option("--workdir", "by default ~/slurm-bench"),
-            option("--out", "by default in ~/.config/slurm-bench/clusters; - for stdout", metavar="FILE"), flag("--force", "replace the file"))  # fmt: skip
-    command("setup:doctor", "check a cluster, and a recipe against it", "recipe --cluster --only --set --json", needs_cluster, ("recipe", {"nargs": "?"}),
-            flag("--deep", "also run one short job"))  # fmt: skip
-    command("launch:serve", "bring a deployment up behind a local URL", "recipe --cluster --only --set --out --rehearse --json", needs_cluster,
-            option("--port", "the local port; by default a free one", type=int, default=0),
-            option("--idle", "free the GPUs after this long without a request (15m)", default="15m", metavar="TIME"))  # fmt: skip
-    command(
-        "setup:schema",
-        "print the JSON Schema of recipes and cluster files",
-        "--json",
-        option("what", "by default either", nargs="?", choices=["recipe", "cluster"]),
-    )
-    command(
-        "setup:completion",
-        "print a shell's completion script",
-        "",
-        option("shell", "which shell", choices=["bash", "zsh", "tcsh"]),
-    )
-    command("exchange:import_", "turn InferenceX or srt-slurm files into recipes", "--json", option("file", "a master file, a recipe or srtslurm.yaml", metavar="FILE"),
-            option("--key", "only the entries that match", metavar="GLOB"), option("--out", "where to write; by default here", default="."),
-            option("--models", "InferenceX's per-model flags", metavar="FILE"), option("--root", "the checkout that holds the recipes it names", metavar="DIR"))  # fmt: skip
-    command("exchange:export", "write a point's recipe, or results for InferenceX", "run --json", option("point", "with --recipe", nargs="?", metavar="POINT"),
-            flag("--recipe", "the one-point recipe that reproduces POINT"), option("--format", "results in another tool's form", choices=["inferencex"]),
-            option("-o --out", "by default stdout", metavar="FILE"))  # fmt: skip
+    for group in (_launch, _follow, _analyse, _setup, _exchange):
+        group(commands)
     return parser

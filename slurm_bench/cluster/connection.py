@@ -38,7 +38,7 @@ class Connection:
         # Routers and engines that are installed beside us are found even if our environment is not activated.
         env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"}
         try:
-            return self._operations[operation](env, **arguments)  # type: ignore[operator]
+            return self._operations[operation](env, **arguments)
         except (Refusal, OSError) as error:
             raise (ConnectionLost if getattr(error, "passing", False) else ClusterError)(str(error)) from None
 

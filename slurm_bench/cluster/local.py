@@ -45,7 +45,8 @@ def submit(
                 "queue": queue,
             }
             files.write_json(home / "jobs" / job["name"] / "submitted.json", about)
-        start = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from slurm_bench.cluster.local_queue import main; main()"
+        start = f"import sys; sys.path.append({str(PACKAGE.parent)!r})\n"
+        start += "from slurm_bench.cluster.local_queue import main; main()"
         subprocess.run(
             [sys.executable, "-c", start, queue, str(max_parallel or 1)], cwd=home, pass_fds=[lock.fileno()],
             env=login.job_env(env, workdir, secrets), start_new_session=True, check=True,

@@ -1,6 +1,6 @@
 """rsync's "remote shell": `rsh.py SOCKET HOST COMMAND...` hands the command to our own SSH connection.
 
-So the user authenticates once, and rsync needs no settings of its own. It runs as a script, and imports nothing of ours.
+So the user authenticates once, and rsync needs no settings of its own. It is a script that imports nothing of ours.
 """
 
 import contextlib

@@ -38,7 +38,7 @@ def _socket(hop: Hop) -> Any:
     if hop.proxy_command:  # It is the user's own shell line, from ~/.ssh/config.
         ours, theirs = socket.socketpair()
         with theirs:
-            proxy = subprocess.Popen(hop.proxy_command, shell=True, stdin=theirs, stdout=theirs)
+            proxy = subprocess.Popen(hop.proxy_command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno())
         threading.Thread(target=proxy.wait, daemon=True).start()
         return ours
     connection = socket.create_connection((hop.host, hop.port), CONNECT_S)
@@ -142,7 +142,8 @@ class Remote:
             del self._pythons[0]
             return self.begin(operation, arguments)
         raise ClusterError(
-            f"{self.hop.alias}: python3 did not run: {''.join(said[-1:])}\n  Name a Python 3.9 or newer with `python:` in the cluster file."
+            f"{self.hop.alias}: python3 did not run: {''.join(said[-1:])}\n"
+            "  Name a Python 3.9 or newer with `python:` in the cluster file."
         )
 
     def call(self, operation: str, **arguments: Any) -> Any:

@@ -70,7 +70,7 @@ def _hop(config: paramiko.SSHConfig, target: str, ssh: SSH, before: list[str], d
     user, _, address = target.removeprefix("ssh://").rpartition("@")
     alias, _, port = address.partition(":") if address.count(":") == 1 else (address, "", "")
     found, last = config.lookup(alias), depth == 0
-    number = (ssh.port if last else None) or int(port or found.get("port", 22))
+    number = (ssh.port if last else None) or int(port or found.get("port", "22"))
     jumps = before or [jump for jump in found.get("proxyjump", "none").split(",") if jump.lower() != "none"]
     if jumps == [target]:  # `Host *` sends the jump host through itself.
         jumps = []

@@ -49,10 +49,9 @@ def partitions(sinfo: str) -> list[Partition]:
             if clock
             else math.inf
         )
-        sizes = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
-        found.append(
-            Partition(name.rstrip("*"), name.endswith("*"), *sizes, gpus, f"{gres} {features}".lower(), seconds)
-        )  # type: ignore[call-arg,arg-type]
+        count, cores, memory_mb = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
+        about = f"{gres} {features}".lower()
+        found.append(Partition(name.rstrip("*"), name.endswith("*"), count, cores, memory_mb, gpus, about, seconds))
     return found
 
 

@@ -38,7 +38,8 @@ class Draft:
         for key in (key for key in data if key not in set(used)):
             value = json.dumps(data[key], ensure_ascii=False)
             self.note(
-                f"{where}{key} has no equivalent, and is not carried over: {value[:400]}{'...' if len(value) > 400 else ''}"
+                f"{where}{key} has no equivalent, and is not carried over: "
+                f"{value[:400]}{'...' if len(value) > 400 else ''}"
             )
 
     def add(self, name: str, variant: dict[str, Any]) -> None:

@@ -104,7 +104,8 @@ def _router(
         or (transfer == "mori" and engine == "vllm" and version_key(version) < (0, 1, 15))
     ):
         draft.note(
-            f"{router['kind']} {version} is not a release that can front this, so {ROUTERS[router['kind']].version} is pinned."
+            f"{router['kind']} {version} is not a release that can front this, "
+            f"so {ROUTERS[router['kind']].version} is pinned."
         )
         version = ROUTERS[router["kind"]].version
     policy = "consistent_hash" if router["kind"] == "vllm-router" else "random"
@@ -147,11 +148,13 @@ def _deployment(
         )
     else:
         draft.note(
-            "The engine's flags live in a shell script or a recipe that was not given (see --models and --root). Add them to args."
+            "The engine's flags live in a shell script or a recipe that was not given (see --models and --root). "
+            "Add them to args."
         )
     if speculates and not (flags and flags.get("mtp_flags")):
         draft.note(
-            f"spec-decoding {row['spec-decoding']} is NOT turned on: its flags live outside this file. Add them before you measure."
+            f"spec-decoding {row['spec-decoding']} is NOT turned on: its flags live outside this file. "
+            "Add them before you measure."
         )
     draft.leftovers(
         "The setting ",
@@ -162,7 +165,8 @@ def _deployment(
     transfer = next((kind for kind in ("mori", "nixl", "mooncake") if kind in named), None) if split else None
     if split and not transfer:
         draft.note(
-            f"kv-p2p-transfer is {named or 'not given'}, so the hardware's default is used: MoRI on AMD, NIXL on NVIDIA."
+            f"kv-p2p-transfer is {named or 'not given'}, so the hardware's default is used: MoRI on AMD, "
+            "NIXL on NVIDIA."
         )
     front = row.get("router") or entry.get("router") or ({"name": "dynamo"} if "dynamo" in entry["framework"] else {})
     needed = split or roles["workers"].get("count", 1) > 1

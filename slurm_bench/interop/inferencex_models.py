@@ -79,7 +79,8 @@ def settings(
     def as_its_script(name: str, value: Any, why: str) -> None:
         if args.get(name) != value:
             draft.note(
-                f"{role}: --{name} is {args.get(name) or 'not set'} in the models file; as in InferenceX's script, {why}."
+                f"{role}: --{name} is {args.get(name) or 'not set'} in the models file; "
+                f"as in InferenceX's script, {why}."
             )
             args[name] = value
 

@@ -94,7 +94,8 @@ def _workers(
         ep, count, given, dp = size("ep", "expert"), count * dp, given // dp, 1
     if given and given != tp * dp * pp:
         draft.note(
-            f"{role}: the source reserves {given} GPUs a worker, and its flags use {tp * dp * pp}. The flags are followed."
+            f"{role}: the source reserves {given} GPUs a worker, and its flags use {tp * dp * pp}. "
+            "The flags are followed."
         )
     workers = shared.layout(count, tp, dp, pp, ep)
     env = {**environment, **(about["env"] or {})}
@@ -163,7 +164,8 @@ def deployment(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     path, image = str(model.get("path") or served or ""), model.get("container")
     if "/" not in path or (image and not re.search("[/:]", str(image))):
         draft.note(
-            f"The model {path} or the image {image} is an alias. `import srtslurm.yaml` writes a cluster file that has it."
+            f"The model {path} or the image {image} is an alias. "
+            "`import srtslurm.yaml` writes a cluster file that has it."
         )
     if not image:
         draft.note("The source names no image. Set deployment.engine.image.")
@@ -203,11 +205,15 @@ def _load(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     elif isl and osl:
         rate = str(benchmark.get("req_rate") or "inf")
         load = {
-            "isl": int(isl), "osl": int(osl), "range_ratio": benchmark.get("random_range_ratio", 0.8),
-            "requests": f"${{{{ {int(benchmark['num_prompts_mult'])} * concurrency }}}}" if "num_prompts_mult" in benchmark else None,
+            "isl": int(isl),
+            "osl": int(osl),
+            "range_ratio": benchmark.get("random_range_ratio", 0.8),
+            "requests": f"${{{{ {int(benchmark['num_prompts_mult'])} * concurrency }}}}"
+            if "num_prompts_mult" in benchmark
+            else None,
             "warmup": f"${{{{ {int(benchmark.get('num_warmup_mult', 2))} * concurrency }}}}",
             "rate": None if "inf" in rate else float(rate),
-        }  # fmt: skip
+        }
         read += ["random_range_ratio", "num_prompts_mult", "num_warmup_mult", "req_rate"]
         draft.note(f"The built-in client replaces {kind}, with the same lengths and counts.")
     else:

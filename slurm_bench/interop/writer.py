@@ -39,7 +39,7 @@ def _hoist(deployment: dict[str, Any]) -> None:
 
 
 def checked(variant: dict[str, Any], draft: Draft) -> tuple[dict[str, Any], set[str]]:
-    """The variant as it will be written, and its points' digests. A flag that the planner refuses is dropped, with a note."""
+    """The variant as it will be written, and its points' digests. A flag that is refused is dropped, with a note."""
     variant = tidy(variant)
     for _ in range(8):
         try:

@@ -11,8 +11,13 @@ from .crew import Exited
 from .faults import Fault
 from .servers import Servers
 
-_WHAT = {"out_of_memory": "ran out of memory", "bad_argument": "refused its settings", "model": "could not load the model",
-         "fabric": "hit a fabric error", "disk_full": "ran out of disk space"}  # fmt: skip
+_WHAT = {
+    "out_of_memory": "ran out of memory",
+    "bad_argument": "refused its settings",
+    "model": "could not load the model",
+    "fabric": "hit a fabric error",
+    "disk_full": "ran out of disk space",
+}
 
 
 def describe_exit(code: int | None) -> str:

@@ -37,7 +37,7 @@ class Fault(Exception):
         self.kind, self.headline, self.details = kind, headline, details
 
     def to_dict(self) -> dict[str, Any]:
-        error = {"role": None, "process": None, "node": None, "line": None, "log": None, **self.details}
+        error: dict[str, Any] = {**dict.fromkeys(("role", "process", "node", "line", "log")), **self.details}
         error["hint"] = error.get("hint") or HINTS[self.kind]
         error.setdefault("blames_node", self.kind in ("node_failure", "disk_full") and bool(error["node"]))
         evidence = [error["line"]] if error["line"] and not error.get("tail") else error.get("tail") or []
@@ -62,7 +62,7 @@ SIGNATURES = (
     Signature("out_of_memory", r"Free memory on device .* is less than desired GPU memory utilization"),
     Signature(
         "out_of_memory",
-        r"No available memory for the cache blocks|larger than the available KV cache memory|Not enough memory\. Please",
+        r"No available memory for the cache blocks|larger than the available KV cache|Not enough memory\. Please",
         "Raise mem-fraction-static or gpu-memory-utilization, lower the context length, or use more GPUs.",
     ),
     Signature("out_of_memory", r"(Prefill|Decode) out of memory|Out of static heap memory"),
@@ -106,7 +106,8 @@ SIGNATURES = (
     Signature("server_crash", r"illegal memory access|Memory access fault by GPU|HSA_STATUS_ERROR|Segmentation fault"),
     Signature("server_crash", r"device-side assert triggered|Fatal Python error|panicked at"),
     Signature("stall", r"Watchdog timeout|Watchdog caught collective operation timeout", echo=True),
-    Signature("server_crash", r"EngineDeadError|Engine core initialization failed|Connection (reset|closed) by", echo=True),
+    Signature("server_crash", r"EngineDeadError|Engine core initialization failed", echo=True),
+    Signature("server_crash", r"Connection (reset|closed) by", echo=True),
     Signature("server_crash", r"Received sigquit from a child|died unexpectedly|Broken ?[Pp]ipe|EOFError", echo=True),
 )  # fmt: skip
 FATAL = re.compile(

@@ -87,7 +87,7 @@ class Job:
                 for key, value in image.items()
             }
             if "file" in filled:
-                filled["file"] = self.blanks.text(filled["file"])
+                filled["file"] = self.blanks.text(image["file"])
             asked += [(image["name"], self.crew.ask(node, "image", image=filled)) for node in image["nodes"]]
         for (name, _), found in zip(asked, self.crew.results(future for _, future in asked) or ()):
             if self.images.setdefault(name, found)["digest"] != found["digest"]:
@@ -124,8 +124,14 @@ class Job:
             "patient": process["role"] not in ("router", "client"), "cwd": own.get("out"),
         }  # fmt: skip
         node = process["node"]
-        record = {"name": process["name"], "role": process["role"], "node": self.crew.names[node], "gpus": process["gpus"],
-                  "image": process.get("image"), **{key: command[key] for key in ("launcher", "argv", "env")}}  # fmt: skip
+        record = {
+            "name": process["name"],
+            "role": process["role"],
+            "node": self.crew.names[node],
+            "gpus": process["gpus"],
+            "image": process.get("image"),
+            **{key: command[key] for key in ("launcher", "argv", "env")},
+        }
         return number, record, self.crew.ask(node, "start", order=order)
 
     def provenance(self) -> dict[str, Any]:

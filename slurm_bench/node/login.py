@@ -28,7 +28,8 @@ def resolve(text: str, env: Env) -> Path:
 def login_environment() -> Env:
     """The variables of a login shell, whichever shell that is. Slurm is often on PATH only there."""
     env = dict(os.environ)
-    dump = f'{sys.executable} -I -c \'import os,base64;print("\\nENV",base64.b64encode(b"\\0".join(map(b"=".join,os.environb.items()))).decode())\'\n'
+    packed = 'base64.b64encode(b"\\0".join(map(b"=".join, os.environb.items()))).decode()'
+    dump = f"{sys.executable} -I -c 'import os, base64; print(); print(\"ENV\", {packed})'\n"
     for program in dict.fromkeys((env.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell, "/bin/bash")):
         # A dash before its name is the one way to ask for a login shell that every shell understands.
         out = shell.run(["-" + os.path.basename(program)], 20, executable=program, input=dump).out

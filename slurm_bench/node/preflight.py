@@ -19,8 +19,12 @@ def run(job: Job) -> None:
         node: crew.result(asked) for node, asked in crew.ask_all("exists", path=str(job.folder / "plan.json")).items()
     }
     blind = [crew.names[node] for node, ok in sees.items() if not ok]
-    note("shared disk", not blind, f"not seen from {', '.join(blind)}" if blind else f"seen from {', '.join(crew.names)}",
-         "Put workdir on a file system that all nodes share.")  # fmt: skip
+    note(
+        "shared disk",
+        not blind,
+        f"not seen from {', '.join(blind)}" if blind else f"seen from {', '.join(crew.names)}",
+        "Put workdir on a file system that all nodes share.",
+    )
     wanted = job.plan["preflight"]
     for node in job.blanks.nodes:
         have, fabric = len(node["gpus"]["visible"]), node["fabric"]

@@ -41,7 +41,7 @@ def answer(request: dict[str, Any]) -> None:
     try:
         if request["do"] == "rsync":
             return _become_rsync(env, **request["with"])
-        reply["value"] = login.OPERATIONS[request["do"]](env, **request["with"])  # type: ignore[operator]
+        reply["value"] = login.OPERATIONS[request["do"]](env, **request["with"])
     except (Refusal, OSError) as error:
         reply |= {"problem": str(error), "passing": getattr(error, "passing", False)}
     writing.acquire()

@@ -151,19 +151,28 @@ class Telemetry:
             "kv_use_max": max(seen("kv_use", writers), default=None),
             "queue_max": max(seen("queued"), default=None),
             "preemptions": grown("preemptions", roles),
-            "prefix_hit_rate": ratio(grown("prefix_hits", readers), grown("prefix_queries", readers) or grown("input_tokens", readers)),
-            "draft_acceptance": ratio(grown("draft_accepted", writers), grown("draft_tokens", writers)) or _mean(seen("draft_rate", writers)) or None,
+            "prefix_hit_rate": ratio(
+                grown("prefix_hits", readers), grown("prefix_queries", readers) or grown("input_tokens", readers)
+            ),
+            "draft_acceptance": ratio(grown("draft_accepted", writers), grown("draft_tokens", writers))
+            or _mean(seen("draft_rate", writers))
+            or None,
             # The power of some of the GPUs would flatter tokens per joule, so it is all of them or nothing.
-            "gpu_power_w": sum(statistics.fmean(seen("power_w", [gpu])) for gpu in gpus) if gpus and len(gpus) >= len(self._ours) else None,
+            "gpu_power_w": sum(statistics.fmean(seen("power_w", [gpu])) for gpu in gpus)
+            if gpus and len(gpus) >= len(self._ours)
+            else None,
             "gpu_memory_max_mib": max(seen("memory_mib"), default=None),
             "gpu_use_percent": _mean(seen("use_percent")),
             "server_input_tokens": grown("input_tokens", readers),
             "requests_by_rank": {
-                name: {rank: count - self._first.get(name, {}).get("requests_by_rank", {}).get(rank, 0)
-                       for rank, count in sample["requests_by_rank"].items()}
-                for name, sample in last.items() if sample
+                name: {
+                    rank: count - self._first.get(name, {}).get("requests_by_rank", {}).get(rank, 0)
+                    for rank, count in sample["requests_by_rank"].items()
+                }
+                for name, sample in last.items()
+                if sample
             },
-        }  # fmt: skip
+        }
 
 
 def _mean(values: list[float]) -> float | None:

@@ -23,7 +23,7 @@ def judge(tally: Tally, load: dict[str, Any], server_input_tokens: float | None 
     if tally.empty > tolerance["failed_requests"] * sent:
         return Fault("token_mismatch", f"{tally.empty} of {sent} answers had 0 tokens.", hint="Read the servers' logs.")
     counted = {"input": tally.input_tokens, "output": tally.output_tokens}
-    off = dict(tally.off)
+    off: dict[str, float] = dict(tally.off)
     if server_input_tokens is not None:
         counted["input"] = round(server_input_tokens * tally.completed / (sent + load["warmup"]))
         off["input"] = max(0, abs(counted["input"] - tally.asked["input"]) - tally.slack * tally.completed)
@@ -33,7 +33,8 @@ def judge(tally: Tally, load: dict[str, Any], server_input_tokens: float | None 
             return Fault(
                 "token_mismatch",
                 f"The server counted {counted[side] / tally.completed:.0f} {side} tokens a request where "
-                f"{asked / tally.completed:.0f} were asked for: {off[side] / asked:.1%} off, and {allowed:.1%} is allowed.",
+                f"{asked / tally.completed:.0f} were asked for: {off[side] / asked:.1%} off, "
+                f"and {allowed:.1%} is allowed.",
             )
     return None
 
@@ -51,7 +52,8 @@ def warnings(figures: dict[str, Any], load: dict[str, Any], template_tokens: flo
         and figures["concurrency_mean"] < 0.8 * concurrency
     ):
         found.append(
-            f"Concurrency {concurrency} was not held: {figures['concurrency_mean']:.1f} requests were in flight on average."
+            f"Concurrency {concurrency} was not held: "
+            f"{figures['concurrency_mean']:.1f} requests were in flight on average."
         )
     if (figures["client_cpu_share"] or 0) > 0.85:
         found.append(

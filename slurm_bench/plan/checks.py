@@ -25,6 +25,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     deployment = roles[0].deployment
     engine = ENGINES[deployment.engine.kind]
     refuse_owned(deployment.engine.args, engine.owned, ("deployment", "engine"))
+    nodes = 1 + max(member.node for member in place(roles))
     warnings = []
     for role in roles:
         refuse_owned(role.workers.args, engine.owned, role.path())
@@ -42,7 +43,6 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         router = ROUTERS[deployment.router.kind]
         refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
         warnings += router.check(deployment.router, deployment)
-    nodes = 1 + max(member.node for member in place(roles))
     if cluster.nodes and nodes > cluster.nodes:
         raise FieldError(
             roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."

@@ -11,7 +11,7 @@ MAX_PROCESSES = 2048
 
 
 def place(roles: Sequence[Role]) -> list[Member]:
-    """The processes of every worker, in the order of the roles. The largest are placed first, each where it first fits."""
+    """The processes of every worker, in the order of the roles. The largest go first, each where it first fits."""
     per_node = roles[0].hardware.gpus_per_node
     used: list[int] = []
     members: dict[str, list[Member]] = {role.key: [] for role in roles}

@@ -193,7 +193,7 @@ def _without_clashes(points: list[Point]) -> list[Point]:
 
 
 def select(points: Sequence[Point], only: Sequence[str]) -> tuple[list[Point], list[str]]:
-    """The points that `only` matches, with equal ones kept once, and a warning for each variant that repeats another."""
+    """The points that `only` matches, equal ones once, and a warning for each variant that repeats another."""
 
     def matches(point: Point, pattern: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for name in (point.variant or "", point.id))

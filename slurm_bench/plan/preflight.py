@@ -23,7 +23,7 @@ def job_for(plan: Plan, body: str) -> tuple[Job, dict[str, Any]]:
     """One node is enough for every check. Returns the job, and what its supervisor needs beside the usual plan."""
     stages = [stage for job in plan.jobs for stage in job.stages]
     parsers, ports = {}, set()
-    for job, stage in ((job, stage) for job in plan.jobs for stage in job.stages):
+    for job, stage in [(each, stage) for each in plan.jobs for stage in each.stages]:
         engine = ENGINES[stage.target.deployment.engine.kind]
         ports |= {f"{process.name}.{purpose}" for process in stage.servers for purpose in process.ports}
         for role in stage.roles if engine.parser_check else ():
@@ -40,6 +40,11 @@ def job_for(plan: Plan, body: str) -> tuple[Job, dict[str, Any]]:
         timeouts=Timeouts(job=1800),
     )
     needs_fabric = any(stage.to_dict()["needs_fabric"] for stage in stages)
-    wanted = {"gpus": widest.gpus_per_node, "needs_fabric": needs_fabric, "ports": sorted(ports), "nodes": max(s.nodes for s in stages),
-              "parsers": [process.to_dict() for process in parsers.values()]}  # fmt: skip
+    wanted = {
+        "gpus": widest.gpus_per_node,
+        "needs_fabric": needs_fabric,
+        "ports": sorted(ports),
+        "nodes": max(s.nodes for s in stages),
+        "parsers": [process.to_dict() for process in parsers.values()],
+    }
     return build_job("doctor", "doctor", [stage], plan.site, body), {"preflight": wanted}

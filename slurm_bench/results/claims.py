@@ -101,7 +101,8 @@ def _other_kinds(claim: Claim, rows: Results) -> str:
     others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
     for row, name in ((row, name) for name in others for row in rows):
         if name != claim.metric and claim.holds_for(row[name]):
-            return f" It would hold for {name}, which is {metrics.show(row[name])}: the claim may mean that kind of throughput."
+            found = f"{name}, which is {metrics.show(row[name])}"
+            return f" It would hold for {found}: the claim may mean that kind of throughput."
     return ""
 
 

@@ -75,10 +75,17 @@ class Contest:
             *(metrics.METRICS[name].title for name in others),
         ]
         return header, [
-            [str(pair.concurrency), metrics.show(main.a), metrics.show(main.b), str(main), (pair.winner or "tie").upper(),
-             *(f"{pair.changes[name].change:+.0%}" if name in pair.changes else "-" for name in others)]
-            for pair in self.pairs for main in [pair.changes[self.metric]]
-        ]  # fmt: skip
+            [
+                str(pair.concurrency),
+                metrics.show(main.a),
+                metrics.show(main.b),
+                str(main),
+                (pair.winner or "tie").upper(),
+                *(f"{pair.changes[name].change:+.0%}" if name in pair.changes else "-" for name in others),
+            ]
+            for pair in self.pairs
+            for main in [pair.changes[self.metric]]
+        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -184,7 +191,8 @@ def _contest(names: tuple[str, str], matched: list[tuple[Result, Result]], metri
             )
     if not crossovers:
         wins = (
-            f"{label[decided[0][0].winner or 'a']} wins at {len(decided)} of {len(pairs)} concurrencies, and loses at none."
+            f"{label[decided[0][0].winner or 'a']} wins at {len(decided)} of {len(pairs)} concurrencies, "
+            "and loses at none."
             if decided
             else ""
         )
@@ -195,7 +203,8 @@ def _contest(names: tuple[str, str], matched: list[tuple[Result, Result]], metri
         f"{path}: {json.dumps(first)} in A, {json.dumps(second)} in B." for path, (first, second) in settings.items()
     ]
     findings += [
-        f"{metrics.METRICS[key].label} at concurrency {a['concurrency']}: {metrics.show(first)} in A, {metrics.show(second)} in B."
+        f"{metrics.METRICS[key].label} at concurrency {a['concurrency']}: {metrics.show(first)} in A, "
+        f"{metrics.show(second)} in B."
         for key, (first, second) in pairs[-1].telemetry.items()
     ]
     findings += [

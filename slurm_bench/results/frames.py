@@ -67,14 +67,22 @@ def flat_rows(rows: Sequence[Result]) -> list[dict[str, Any]]:
         head = {
             key: own.pop(key) for key in ("id", "variant", "concurrency", "isl", "osl", "state", "simulated", "gpus")
         }
-        flat.append({
-            **head,
-            **{path: json.dumps(column[at]) if isinstance(column[at], list) else column[at] for path, column in varying.items()},
-            **{key: value for key, value in own.items() if key not in _NESTED},
-            **{f"{name}_ci95": row["ci95"].get(name) for name in intervals},
-            "accuracy": accuracy.get("score"), "error_kind": error.get("kind"), "error_message": error.get("message"),
-            "fakes": "; ".join(row["fakes"]), "warnings": " ".join(row["warnings"]),
-        })  # fmt: skip
+        flat.append(
+            {
+                **head,
+                **{
+                    path: json.dumps(column[at]) if isinstance(column[at], list) else column[at]
+                    for path, column in varying.items()
+                },
+                **{key: value for key, value in own.items() if key not in _NESTED},
+                **{f"{name}_ci95": row["ci95"].get(name) for name in intervals},
+                "accuracy": accuracy.get("score"),
+                "error_kind": error.get("kind"),
+                "error_message": error.get("message"),
+                "fakes": "; ".join(row["fakes"]),
+                "warnings": " ".join(row["warnings"]),
+            }
+        )
     return flat
 
 

@@ -8,8 +8,17 @@ from slurm_bench.node import files
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.outcome import last_run
 
-_BEGINS = {"started": "idle_s", "nodes": "startup_s", "servers_starting": "startup_s", "ready": "idle_s", "point_started": "load_s",
-           "point_ended": "idle_s", "accuracy_started": "load_s", "accuracy_ended": "idle_s", "fault": "idle_s"}  # fmt: skip
+_BEGINS = {
+    "started": "idle_s",
+    "nodes": "startup_s",
+    "servers_starting": "startup_s",
+    "ready": "idle_s",
+    "point_started": "load_s",
+    "point_ended": "idle_s",
+    "accuracy_started": "load_s",
+    "accuracy_ended": "idle_s",
+    "fault": "idle_s",
+}
 
 
 def breakdown(run: RunDirectory, job: str) -> dict[str, Any]:

@@ -49,9 +49,7 @@ def _figure(rows: Sequence[Result], title: str, figure: Any = None) -> Any:
 
 
 def _add_lines(figure: Any, rows: Sequence[Result], x: str, y: str) -> None:
-    several_runs, several_shapes = (
-        len({key(row) for row in rows}) > 1 for key in (lambda r: r["run"], lambda r: r.shape)
-    )
+    several_runs, several_shapes = len({row["run"] for row in rows}) > 1, len({row.shape for row in rows}) > 1
     lines: dict[str, list[Result]] = {}
     for row in rows:
         if row[x] is not None and row[y] is not None:
@@ -148,9 +146,17 @@ def over_time(row: Result) -> Any:
         for source, pairs in sources.items():
             first = source not in colours
             colour = colours.setdefault(source, palette[len(colours) % len(palette)])
-            figure.add_scatter(x=[t for t, _ in pairs], y=[value for _, value in pairs], name=_text(source), row=at, col=1,
-                               mode="markers" if source == "requests" else "lines+markers", showlegend=first,
-                               legendgroup=source, marker={"color": colour})  # fmt: skip
+            figure.add_scatter(
+                x=[t for t, _ in pairs],
+                y=[value for _, value in pairs],
+                name=_text(source),
+                row=at,
+                col=1,
+                mode="markers" if source == "requests" else "lines+markers",
+                showlegend=first,
+                legendgroup=source,
+                marker={"color": colour},
+            )
         figure.update_yaxes(title=panels[name], rangemode="tozero", row=at, col=1)
     figure.update_xaxes(title="Time (s)", row=len(series), col=1)
     return _figure([row], f"{_text(row['id'])} over time, {row.size}", figure).update_layout(

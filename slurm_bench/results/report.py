@@ -22,9 +22,17 @@ from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.version import VERSION
 
 _COLUMNS = (
-    "input_tokens_per_s", "output_tokens_per_s", "total_tokens_per_s", "output_tokens_per_s_per_gpu", metrics.THROUGHPUT,
-    metrics.INTERACTIVITY, "ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "goodput_requests_per_s",
-)  # fmt: skip
+    "input_tokens_per_s",
+    "output_tokens_per_s",
+    "total_tokens_per_s",
+    "output_tokens_per_s_per_gpu",
+    metrics.THROUGHPUT,
+    metrics.INTERACTIVITY,
+    "ttft_p50_ms",
+    "ttft_p99_ms",
+    "tpot_p50_ms",
+    "goodput_requests_per_s",
+)
 _COSTS = ("output_tokens_per_joule", "output_tokens_per_dollar", "dollars_per_million_output_tokens")
 _MOST_CONTESTS = 12
 
@@ -60,7 +68,8 @@ def _commands(row: Result) -> str:
 
 def _contests(each: Sequence[Results]) -> list[Contest]:
     found = []
-    for other in each[1:] or [None]:
+    others: Sequence[Results | None] = each[1:]
+    for other in others or [None]:
         with contextlib.suppress(InputError):  # A rehearsal is not compared with a real run.
             found += compare(each[0], other).contests
     return found

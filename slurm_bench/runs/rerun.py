@@ -28,7 +28,7 @@ def frozen_point(run: RunDirectory, point: str) -> Point:
 
 def image_pins(run: RunDirectory, made: Sequence[Attempt]) -> dict[str, str]:
     """The digest that each image had when these attempts ran it."""
-    pins = {}
+    pins: dict[str, str] = {}
     for job in dict.fromkeys(attempt.job.name for attempt in made if attempt.job):
         for event in run.events(job):
             pins |= {name: found["digest"] for name, found in event.get("images", {}).items() if found.get("digest")}
@@ -145,7 +145,7 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
         return plan, {}
     made = AttemptReader(earlier).read({})
     by_digest = {about["digest"]: point for point, about in earlier.points.items()}
-    folders = {}
+    folders: dict[str, Path] = {}
     for point in plan.points:
         if (old := by_digest.get(point.digest)) and (attempt := best(made[old])).state == "succeeded":
             checked = point.accuracy is None or earlier.points[old]["accuracy"] == point.accuracy.to_dict()

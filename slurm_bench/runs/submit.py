@@ -164,15 +164,26 @@ def send(run: RunDirectory, submission: Submission) -> None:
             (run.job_folder(name) / "job.sbatch").read_text(encoding="utf-8"),
             re.MULTILINE,
         )
-        jobs.append({
-            "name": name, "submission": data["number"], "command": sbatch_command("job.sbatch"), "shape": digest_of(header),
-            "exclude_instead": str(cluster.options.get("exclude", "")) if data.get("avoids") else None,
-        })  # fmt: skip
+        jobs.append(
+            {
+                "name": name,
+                "submission": data["number"],
+                "command": sbatch_command("job.sbatch"),
+                "shape": digest_of(header),
+                "exclude_instead": str(cluster.options.get("exclude", "")) if data.get("avoids") else None,
+            }
+        )
     try:
         answer = connect(cluster).call(
-            "submit", folder=submission.home, workdir=cluster.workdir, contents=encoded(run, staged), record=submission.file,
-            jobs=jobs, secrets=secrets_for(cluster, data["simulated"]), max_parallel=data.get("max_parallel"),
-        )  # fmt: skip
+            "submit",
+            folder=submission.home,
+            workdir=cluster.workdir,
+            contents=encoded(run, staged),
+            record=submission.file,
+            jobs=jobs,
+            secrets=secrets_for(cluster, data["simulated"]),
+            max_parallel=data.get("max_parallel"),
+        )
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
     for name, number in answer["ids"].items():
@@ -257,10 +268,16 @@ def create(
             check_ready(plan.jobs, site)
         path, uid = _new_folder(site.cluster, bench.name, out).resolve(), os.urandom(4).hex()
         about = {
-            "name": path.name, "uid": uid, "benchmark": bench.name, "fingerprint": fingerprint, "retries": bench.retries,
-            "max_parallel": bench.max_parallel, "fail_fast": bench.fail_fast, "pack": bench.pack,
+            "name": path.name,
+            "uid": uid,
+            "benchmark": bench.name,
+            "fingerprint": fingerprint,
+            "retries": bench.retries,
+            "max_parallel": bench.max_parallel,
+            "fail_fast": bench.fail_fast,
+            "pack": bench.pack,
             "reused": {point: str(folder) for point, folder in reused.items()},
-        }  # fmt: skip
+        }
         home = home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
         try:
             for point, folder in reused.items():

@@ -17,7 +17,19 @@ from slurm_bench.spec.deployment import HardwareName
 from slurm_bench.spec.expressions import is_expression
 from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.values import (
-    EMPTY, Args, Count, Env, Frozen, Line, Lines, Positive, Seconds, Text, Variable, Whole, listed,
+    EMPTY,
+    Args,
+    Count,
+    Env,
+    Frozen,
+    Line,
+    Lines,
+    Positive,
+    Seconds,
+    Text,
+    Variable,
+    Whole,
+    listed,
 )  # fmt: skip
 
 C = TypeVar("C", bound="ClusterSpec")

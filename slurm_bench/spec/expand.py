@@ -59,13 +59,13 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
     own = {path: plain(value) for path, value in settings.items() if path.split(".")[0] in POINT_FIELDS}
     base = {name: plain(getattr(bench, name)) for name in POINT_FIELDS}
     outlines: list[tuple[str | None, dict[str, Any], dict[str, Any], list[Any]]] = []
-    variants: Mapping[Any, Mapping[str, Any]] = bench.variants or {None: {}}
+    variants: list[tuple[str | None, Mapping[str, Any]]] = [*bench.variants.items()] or [(None, {})]
     variant, total = None, 0
     try:
         sweep = {path: _values(values, ("sweep", path)) for path, values in bench.sweep.items() if path not in own}
         combinations = math.prod(map(len, sweep.values()))
         _check_size(combinations * len(variants))
-        for variant, changes in variants.items():
+        for variant, changes in variants:
             varied = merge.apply(base, changes)
             if not any(path.startswith("load") for path in sweep):
                 _check_size(total + combinations * len(_concurrencies(merge.apply(varied, own))))

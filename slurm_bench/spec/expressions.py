@@ -85,8 +85,8 @@ def _walk(node: ast.expr, names: Mapping[str, Any]) -> Any:
         case ast.UnaryOp(op, operand):
             return _OPERATORS[type(op)](_walk(operand, names))
         case ast.BoolOp(op, values):
-            for value in values:
-                result = _walk(value, names)
+            for operand in values:
+                result = _walk(operand, names)
                 if bool(result) == isinstance(op, ast.Or):
                     break
             return result

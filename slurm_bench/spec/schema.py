@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
+
+
+class _Quiet(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # An empty `args` needs no default.
 
 
 def _loosen(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:
@@ -36,7 +42,7 @@ def json_schema(what: str | None = None) -> dict[str, Any]:
         shared = {name: body for part in parts.values() for name, body in part.pop("$defs").items()}
         either = [{key: value for key, value in part.items() if key != "$schema"} for part in parts.values()]
         return {"$schema": _DIALECT, "title": "A slurm-bench recipe or cluster file", "$defs": shared, "anyOf": either}
-    schema = {"recipe": Benchmark, "cluster": ClusterSpec}[what].model_json_schema()  # type: ignore[attr-defined]
+    schema = (Benchmark if what == "recipe" else ClusterSpec).model_json_schema(schema_generator=_Quiet)
     kinds = {name: body for name, body in schema["$defs"].items() if "kind" in body.get("properties", {})}
     for body in kinds.values():
         body["required"] = ["kind", *body.get("required", ())]

@@ -61,9 +61,15 @@ def test_overrides_become_variants_with_shared_settings_written_once():
 
 def test_schema_2_and_sweeps_import():
     _, (made,) = imported("schema2.yaml")
-    assert [(p.concurrency, p.deployment.engine.args["max-num-seqs"], p.deployment.engine.args["block-size"]) for p in made.points] == [
-        (16, 32, 16), (16, 32, 64), (64, 128, 16), (64, 128, 64),
-    ]  # fmt: skip
+    assert [
+        (p.concurrency, p.deployment.engine.args["max-num-seqs"], p.deployment.engine.args["block-size"])
+        for p in made.points
+    ] == [
+        (16, 32, 16),
+        (16, 32, 64),
+        (64, 128, 16),
+        (64, 128, 64),
+    ]
     assert (made.points[0].deployment.router.policy, made.points[0].deployment.workers.ep) == ("consistent_hash", 2)
 
 
@@ -98,10 +104,10 @@ def test_every_sample_entry_keeps_its_gpus_workers_and_concurrencies(name):
             (s, row) for listed in entry["scenarios"].values() for s in listed for row in s["search-space"]
         ):
             parts = [row[role] for role in ("prefill", "decode") if row.get(role, {}).get("num-worker")] or [row]
-            # An ep above tp is one worker's width where tp is 1, and spans the workers otherwise.
+            # An ep above tp is one worker's width, unless it spans the workers.
             gpus = [
                 p.get("num-worker", 1)
-                * (p.get("ep", 1) if p["tp"] == 1 else p["tp"])
+                * (p["tp"] if p.get("ep") == p.get("num-worker", 1) * p["tp"] else max(p["tp"], p.get("ep", 1)))
                 * p.get("pp", 1)
                 * p.get("pcp-size", 1)
                 for p in parts

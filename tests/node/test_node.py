@@ -18,7 +18,10 @@ def test_only_active_devices_are_used_with_the_no_drop_priority():
         for name, state in (("ionic_0", "PORT_ACTIVE (4)"), ("ionic_1", "PORT_DOWN (1)"))
     )
     assert network.active_devices(devinfo) == ["ionic_0"]
-    qos = "DSCP bitmap : 0x0 ==> priority : 3\nDSCP : 0-23 ==> priority : 0\nDSCP : 24, 26 ==> priority : 3\nPFC no-drop priorities : 3,\n"
+    qos = (
+        "DSCP bitmap : 0x0 ==> priority : 3\nDSCP : 0-23 ==> priority : 0\nDSCP : 24, 26 ==> priority : 3\n"
+        "PFC no-drop priorities : 3,\n"
+    )
     assert network.lossless_qos(qos) == (96, 3)
     assert network.lossless_qos("") == (None, None)
 

@@ -156,7 +156,8 @@ def test_power_and_price_give_tokens_per_joule_and_dollar_for_our_gpus_only(tmp_
     program(
         tmp_path / "bin",
         "nvidia-smi",
-        'while :; do for n in 0 1 2 3; do echo "$n, GPU-$n, ${n}00.0, 512, 80"; done; case "$*" in *loop*) sleep 0.2;; *) exit;; esac; done',
+        'while :; do for n in 0 1 2 3; do echo "$n, GPU-$n, ${n}00.0, 512, 80"; done; '
+        'case "$*" in *loop*) sleep 0.2;; *) exit;; esac; done',
     )
     site = {
         "env": {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "2,3"},
@@ -180,7 +181,9 @@ def test_a_custom_client_is_held_to_the_same_checks(tmp_path):
         "client",
         textwrap.dedent("""
         [ "$2" != 3 ] || { echo "RuntimeError: it broke"; exit 1; }
-        for n in 1 2 3 4; do echo '{"start": '$n', "ttft_ms": 100, "e2e_ms": 1000, "input_tokens": 64, "output_tokens": '$((4 * $2))'}'; done >"$1/records.jsonl"
+        for n in 1 2 3 4; do
+            echo '{"start": '$n', "ttft_ms": 100, "e2e_ms": 1000, "input_tokens": 64, "output_tokens": '$((4 * $2))'}'
+        done >"$1/records.jsonl"
     """),
     )
     run = rehearse(

@@ -7,14 +7,18 @@ import slurm_bench as sb
 from slurm_bench.plan.points import as_recipe
 from tests.support import SMALL, SPLIT, bench, by_name, plan
 
-SETTINGS = st.fixed_dictionaries({
-    "deployment.workers.tp": st.sampled_from([1, 2]),
-    "deployment.workers.dp": st.sampled_from([1, 2]),
-    "deployment.engine.args.a": st.sampled_from([1, 2, "b", True, [1, 2], [2, 1], "1 2", {"x": 1, "y": 2}, {"x": "1", "y": 2}]),
-    "deployment.engine.env.A": st.sampled_from(["1", "01", ""]),
-    "load.isl": st.sampled_from([1, 11]),
-    "load.osl": st.sampled_from([1, 11]),
-})  # fmt: skip
+SETTINGS = st.fixed_dictionaries(
+    {
+        "deployment.workers.tp": st.sampled_from([1, 2]),
+        "deployment.workers.dp": st.sampled_from([1, 2]),
+        "deployment.engine.args.a": st.sampled_from(
+            [1, 2, "b", True, [1, 2], [2, 1], "1 2", {"x": 1, "y": 2}, {"x": "1", "y": 2}]
+        ),
+        "deployment.engine.env.A": st.sampled_from(["1", "01", ""]),
+        "load.isl": st.sampled_from([1, 11]),
+        "load.osl": st.sampled_from([1, 11]),
+    }
+)
 
 
 def shuffled(data, chance):

@@ -130,7 +130,8 @@ def test_an_existing_run_is_never_written_over():
         ),
         (
             "GONE",
-            "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG ***",
+            "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, "
+            "SEE SLURMCTLD LOG ***",
             "node_failure",
         ),
         ("GONE", "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),

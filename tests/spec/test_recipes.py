@@ -130,7 +130,10 @@ def test_a_mistake_is_named_with_its_line(text, message, tmp_path):
 
 
 def test_yamls_traps_do_not_change_what_was_typed(tmp_path):
-    args = "{a: 0.10, b: 1:30:00, c: off, d: 1e5, e: 010, f: True, g: {t: 0.60, n: 1e3, mode: off}}\n    env: {A: 1, B: true, C: 0.10, D: no}"
+    args = (
+        "{a: 0.10, b: 1:30:00, c: off, d: 1e5, e: 010, f: True, g: {t: 0.60, n: 1e3, mode: off}}\n"
+        "    env: {A: 1, B: true, C: 0.10, D: no}"
+    )
     recipe = read(tmp_path, RECIPE.replace("{max-model-len: 4096}", args).replace("256", "1e3"))
     process = worker(recipe)
     assert process["argv"][-13:] == [

@@ -50,7 +50,8 @@ class Driver:
         self._source, self._counters, self._write, self._repeat = source, counters, write, order["repeat"]
         warming = order["records"] is None
         self._streams = share(load["concurrency"], shard, shards)
-        self._rate, self._duration = (None, None) if warming else (load["rate"], load["duration"])
+        self._rate: float | None = None if warming else load["rate"]
+        self._duration: float | None = None if warming else load["duration"]
         total = load["warmup"] if warming else load["requests"]
         self._left: float = math.inf if total is None else share(total, shard, shards)
         if total is not None and not self._rate:  # In whole waves, so that no shard has more to do per stream.
@@ -62,11 +63,13 @@ class Driver:
         self._address = (socket.gethostbyname(url.hostname or ""), url.port)
         self._head = (
             f"POST {order['dialect']['path']} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
-            f"Accept: text/event-stream\r\n{load['session_header'].replace('%', '%%')}: {load['salt']}-{self._repeat}-%d\r\n"
+            "Accept: text/event-stream\r\n"
+            f"{load['session_header'].replace('%', '%%')}: {load['salt']}-{self._repeat}-%d\r\n"
             "Content-Length: %d\r\n\r\n"
         ).encode()
         # epoll counts in seconds, and poll, which is all that macOS has, in milliseconds.
-        self._poller, self._unit = (select.epoll(), 1) if hasattr(select, "epoll") else (select.poll(), 1000)
+        self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
+        self._unit = 1 if hasattr(select, "epoll") else 1000
         self._connections: dict[int, _Connection] = {}
         self._idle: list[_Connection] = []
         self._ended: deque[tuple[_Connection, float]] = deque()
@@ -207,11 +210,20 @@ class Driver:
         stream.finish(ended)
         times = stream.times
         line = figures.record(
-            self._epoch + due, times[0] - due if times else None, (times[-1] if times and not stream.error else ended) - due,
-            stream.input_tokens, stream.output_tokens, error=stream.error, asked_input=request.asked_input,
-            asked_output=request.asked_output, chunks=len(times), send_lag_ms=round((sent_at - due) * 1000, 3),
-            session=request.session, turn=request.turn, repeat=self._repeat,
-        )  # fmt: skip
+            self._epoch + due,
+            times[0] - due if times else None,
+            (times[-1] if times and not stream.error else ended) - due,
+            stream.input_tokens,
+            stream.output_tokens,
+            error=stream.error,
+            asked_input=request.asked_input,
+            asked_output=request.asked_output,
+            chunks=len(times),
+            send_lag_ms=round((sent_at - due) * 1000, 3),
+            session=request.session,
+            turn=request.turn,
+            repeat=self._repeat,
+        )
         self.tally.add(line, map(operator.sub, times[1:], times))
         self._write(json.dumps(line) + "\n")
         self._counters[1] += 1

@@ -43,19 +43,31 @@ def _detailed(path: Path) -> Requests:
     for n, gaps in enumerate(result["itls"]):
         ttft, error = result["ttfts"][n], (result["errors"][n] or "").strip()
         line = record(
-            began + (max(0, starts[n] - first) if starts else 0), ttft or None, ttft + sum(gaps), result["input_lens"][n],
-            result["output_lens"][n], error=error.splitlines()[-1][:200] if error else None, chunks=len(gaps) + 1,
-        )  # fmt: skip
+            began + (max(0, starts[n] - first) if starts else 0),
+            ttft or None,
+            ttft + sum(gaps),
+            result["input_lens"][n],
+            result["output_lens"][n],
+            error=error.splitlines()[-1][:200] if error else None,
+            chunks=len(gaps) + 1,
+        )
         yield {**line, "window": None if starts else (began, began + result["duration"])}, gaps
 
 
 def _custom(folder: Path) -> Requests:
     for line in _lines(folder / "records.jsonl"):
         ttft = line.get("ttft_ms")
-        yield record(
-            float(line["start"]), None if ttft is None else ttft / 1000, line["e2e_ms"] / 1000, line.get("input_tokens"),
-            line.get("output_tokens"), error=line.get("error") and str(line["error"])[:200],
-        ), []  # fmt: skip
+        yield (
+            record(
+                float(line["start"]),
+                None if ttft is None else ttft / 1000,
+                line["e2e_ms"] / 1000,
+                line.get("input_tokens"),
+                line.get("output_tokens"),
+                error=line.get("error") and str(line["error"])[:200],
+            ),
+            [],
+        )
 
 
 READERS: dict[str, Callable[[Path], Requests]] = {

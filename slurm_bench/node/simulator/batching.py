@@ -52,9 +52,11 @@ class Rank:
         memory = float(flags.get("gpu-memory-utilization") or flags.get("mem-fraction-static") or 0.9)
         own_draft_model = speculative.get("model") or flags.get("speculative-draft-model-path")
         self.capacity = int(
-            settings.option("kv_tokens") or settings.number("max-total-tokens") or settings.number("num-gpu-blocks-override") * BLOCK
+            settings.option("kv_tokens")
+            or settings.number("max-total-tokens")
+            or settings.number("num-gpu-blocks-override") * BLOCK
             or 900_000 * gpus * memory * (0.4 if own_draft_model else 1)
-        )  # fmt: skip
+        )
         self._caches = not flags.keys() & {"disable-radix-cache", "no-enable-prefix-caching"}
         self.prefixes: set[int] = set()
         self.waiting: deque[Sequence] = deque()

@@ -13,7 +13,7 @@ _LAST_WORDS = {
     "bad_argument": "launch_server.py: error: unrecognized arguments: --enable-flashinfer-mla",
     "model": "huggingface_hub.errors.RepositoryNotFoundError: 404 Client Error.",
     "fabric": "NCCL WARN Call to ibv_modify_qp failed with error Connection timed out",
-    "page_size": "RuntimeError: Page size mismatch: prefill server has page_size=1, but decode server has page_size=64.",
+    "page_size": "RuntimeError: Page size mismatch: prefill server has page_size=1, decode server has page_size=64.",
     "runtime": "docker: Cannot connect to the Docker daemon at unix:///var/run/docker.sock.",
     "port": "OSError: [Errno 98] Address already in use",
 }

@@ -51,6 +51,12 @@ def information(settings: Settings, path: str) -> Any:
         return {"version": VERSION} if path == "/version" else None
     if path in ("/get_server_info", "/server_info", "/get_model_info", "/model_info"):
         # No model or tokenizer path: sglang-router would try to download it.
-        return {"version": VERSION, "served_model_name": settings.model, "is_generation": True, "dp_size": settings.ranks,
-                "tp_size": settings.gpus, "disaggregation_mode": settings.flags.get("disaggregation-mode", "null")}  # fmt: skip
+        return {
+            "version": VERSION,
+            "served_model_name": settings.model,
+            "is_generation": True,
+            "dp_size": settings.ranks,
+            "tp_size": settings.gpus,
+            "disaggregation_mode": settings.flags.get("disaggregation-mode", "null"),
+        }
     return None

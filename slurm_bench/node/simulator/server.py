@@ -46,7 +46,7 @@ class Server:
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
         print(
-            f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}, at {time.time():.3f}",
+            f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}",
             flush=True,
         )
 

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
         enable-expert-parallel headless data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
-        data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config all2all-backend""",
+        data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config
+        all2all-backend""",
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size

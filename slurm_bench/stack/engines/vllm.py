@@ -18,7 +18,8 @@ def find(name, *modules):
             pass
     sys.exit("cannot import " + name + " from vllm")
 parser = find("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")()
-find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")(parser).parse_args(sys.argv[1:])"""
+add_flags = find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")
+add_flags(parser).parse_args(sys.argv[1:])"""
 
 
 class VLLMStack(EngineStack):

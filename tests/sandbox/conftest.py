@@ -1,0 +1,57 @@
+import compileall
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox.rig import SOURCE, STATE, Account, slurm
+from tests.support import ROOT, eventually, need
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    """The checkout as it is now, where the sandbox's users can read it."""
+    need(os.getuid() == 0 and Path("/run/netns/sbench-login").exists(), "the Slurm sandbox, and root")
+    shutil.rmtree(SOURCE, ignore_errors=True)
+    for folder in ("slurm_bench", "recipes", "templates"):
+        shutil.copytree(ROOT / folder, SOURCE / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(SOURCE, quiet=1)
+    for path in (SOURCE, *SOURCE.rglob("*")):
+        path.chmod(0o755)
+
+
+@pytest.fixture
+def account(sandbox, request):
+    """Makes a user on a host, with a new home for this test."""
+    made = []
+
+    def make(host, user):
+        name = re.sub(r"\W+", "-", request.node.name)[-40:]
+        made.append(Account(host, user, STATE / "home" / user / f"{name}-{os.urandom(2).hex()}"))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.stop()
+    if jobs := slurm("squeue", "--noheader", "--format=%i").split():
+        slurm("scancel", *jobs)
+        eventually(lambda: not slurm("squeue", "--noheader"))
+
+
+@pytest.fixture
+def login(account):
+    user = account("login", "sbench")
+    user.cluster()
+    return user
+
+
+@pytest.fixture
+def laptop(account, login):
+    """It has no Slurm commands, and neither it nor the cluster's user can read the other's home."""
+    user = account("laptop", "sbench-laptop")
+    shutil.copytree(user.home.parent / ".ssh", user.home / ".ssh")
+    user.defaults |= {"ssh": {"host": "login", "user": "sbench"}, "workdir": str(login.home / "work dir")}
+    user.cluster()
+    return user

@@ -1,0 +1,119 @@
+"""Act as a user of the sandbox, or as its administrator."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from slurm_bench.node import files
+from slurm_bench.spec import yamlio
+from tests.support import ROOT, Done, bench, eventually, program
+
+STATE = Path("/var/tmp/slurm-bench-sandbox")
+SOURCE = STATE / "source"
+SCRIPT = ROOT / "scripts" / "sandbox"
+NODES = ("n1", "n2", "n3", "n4")
+HANGS_AT_4 = {"deployment.engine.env.SLURM_BENCH_SIMULATE": "fault=stall,at=4,once", "load.concurrency": [2, 4, 3]}
+"""The second of three points hangs, once: a job that holds still while a test does something to it."""
+
+
+def slurm(*argv):
+    return subprocess.run([SCRIPT, "on", "login", "root", *argv], capture_output=True, text=True, check=True).stdout
+
+
+def on_nodes():
+    """The command lines of all that runs on the nodes, but for Slurm's own daemons."""
+    found = []
+    for node in NODES:
+        for pid in subprocess.check_output(["ip", "netns", "pids", f"sbench-{node}"], text=True).split():
+            with contextlib.suppress(OSError):
+                found.append((int(pid), Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")))
+    return [(pid, command) for pid, command in found if command and not command.startswith("slurmd ")]
+
+
+def assert_nothing_is_left():
+    eventually(lambda: not slurm("squeue", "--noheader"))
+    eventually(lambda: not on_nodes(), 20)
+
+
+def events(run, name):
+    found = (event for path in sorted(run.glob("jobs/*/events.jsonl")) for event in files.read_lines(path))
+    return [event for event in found if event["event"] == name]
+
+
+def submitted(run):
+    """The ids of the jobs that Slurm has been given for this folder of the cluster, by Slurm's own account."""
+    rows = slurm("squeue", "--noheader", "--states=all", "--format=%i %Z").splitlines()
+    return sorted(row.split()[0] for row in rows if row.partition(" ")[2].startswith(f"{run}/"))
+
+
+class Account:
+    def __init__(self, host, user, home):
+        self.host, self.user, self.home = host, user, home
+        self.env = {"HOME": home, "PYTHONPATH": SOURCE}
+        self.defaults = {"partition": "gpu", "hardware": "mi355x", "fabric": "none"}
+        self._started = []
+        home.mkdir()
+        self.own()
+
+    def own(self):
+        subprocess.run(["chown", "-R", f"{self.user}:", self.home], check=True)
+
+    def write(self, name, text):
+        path = self.home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        self.own()
+        return path
+
+    def program(self, name, text, folder="bin"):
+        path = program(self.home / folder, name, text)
+        self.own()
+        return path
+
+    def cluster(self, **settings):
+        return self.write(".config/slurm-bench/clusters/site.yaml", yamlio.dump({**self.defaults, **settings}))
+
+    def recipe(self, *changes, **fields):
+        return self.write("recipe.yaml", bench(*changes, **fields).to_yaml())
+
+    def start(self, *argv, **env):
+        variables = [f"{name}={value}" for name, value in {**self.env, **env}.items()]
+        command = [SCRIPT, "on", self.host, self.user, "env", f"--chdir={self.home}", *variables, *map(str, argv)]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self._started.append(subprocess.Popen(command, **pipes, text=True, start_new_session=True))
+        return self._started[-1]
+
+    def run(self, *argv, **env):
+        return finish(self.start(*argv, **env))
+
+    def cli(self, *argv, **env):
+        return self.run("slurm-bench", *argv, **env)
+
+    def python(self, code):
+        """What the code prints, as JSON."""
+        python = (STATE / "laptop-bin" / "slurm-bench").resolve().with_name("python")
+        return self.run(python, "-c", "import json, slurm_bench as sb\n" + code).ok().json
+
+    def submit(self, *changes, options=("--rehearse",), **fields):
+        """Returns the run directory."""
+        done = self.cli("submit", self.recipe(*changes, **fields), "--cluster=site", "--json", *options).ok()
+        return Path(done.json["run"])
+
+    def results(self, run):
+        """The results, once every point has succeeded."""
+        self.cli("wait", run).ok()
+        return json.loads(self.cli("results", run, "--json").ok().out)
+
+    def stop(self):
+        for process in self._started:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.communicate()
+
+
+def finish(process):
+    out, err = process.communicate(timeout=240)
+    return Done(subprocess.CompletedProcess(process.args, process.returncode, out, err))
