@@ -108,7 +108,8 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[dict[s
     """The settings of each point, by variant."""
     part = None
     if isinstance(what, Result):
-        part, what = what.attempt.point, what.directory.path
+        part = what["id"]
+        what = what.directory.path
     elif isinstance(what, str | Path):
         what, part = _split(str(what))
     grouped: dict[str | None, list[dict[str, Any]]] = {}

@@ -137,7 +137,18 @@ def status(env: Env, jobs: dict[str, str]) -> dict[str, dict[str, Any]]:
     for name, folder in folders.items():
         seen = found.setdefault(name, {"id": ids.get(name), "state": "GONE" if name in ids else "UNSUBMITTED"})
         seen |= glance(folder)
+        if seen["state"] == "GONE" and _lost_its_node(folder, env):
+            seen["state"] = "NODE_FAIL"
     return found
+
+
+def _lost_its_node(folder: Path, env: Env) -> bool:
+    """Without accounting, only the node can tell why a job that Slurm has forgotten fell silent."""
+    events = list(files.read_lines(folder / "events.jsonl"))
+    met = [event for event in events if "nodes" in event]
+    if not met or any(event.get("event") in ("ended", "terminated") for event in events[events.index(met[-1]) :]):
+        return False
+    return scheduler.went_down(met[-1]["nodes"][0]["name"], met[-1]["time"], env)
 
 
 def glance(folder: Path) -> dict[str, Any]:

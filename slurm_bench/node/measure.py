@@ -57,7 +57,7 @@ class Meter:
                 tally, command = run(point, load, dialect, repeat, folder)
                 seen = self.telemetry.finish(tally.start, tally.end)
                 if tally.failed:
-                    self.crew.until(lambda: False, 0.5)  # A server that is dying takes a moment to exit.
+                    self.servers.check_alive()
                 counter = seen.pop("server_input_tokens")
                 if tally.own_input_count and counter is None:
                     notes.append(
@@ -143,7 +143,7 @@ class Meter:
     def _client_fault(self, client: int, name: str, log: str) -> Fault:
         lines = [line for _, line in self.crew.result(self.crew.ask(0, "lines")).get(name, ()) if line.strip()]
         self.crew.result(self.crew.ask(0, "stop", child=client, grace_s=0))
-        self.crew.until(lambda: False, 0.5)  # If a server has died, that is the cause.
+        self.servers.check_alive()
         node = self.crew.names[0]
         fault = faults.from_output("client", f"{name} on {node} {describe_exit(self.crew.exits[client])}.", lines,
                                    role="client", process=name, node=node, log=log)  # fmt: skip

@@ -97,6 +97,14 @@ def history(ids: dict[str, str], env: Env) -> dict[str, dict[str, Any]]:
     return found
 
 
+def went_down(node: str, since: float, env: Env) -> bool:
+    """Whether the node is down now, or has booted since."""
+    about = shell.run(["scontrol", "--oneliner", "show", "node", node], env=clean(env)).out
+    booted = re.search(r"BootTime=(\d+-\d+-\d+T\d+:\d+:\d+)", about)
+    again = booted and time.mktime(time.strptime(booted[1], "%Y-%m-%dT%H:%M:%S")) > since
+    return bool(again or re.search(r"State=\S*(?<!POWERED_)(DOWN|NOT_RESPONDING)", about))
+
+
 def submit_once(folder: Path, job: dict[str, Any], extra: list[str], env: Env) -> str:
     """The job's id. A mark goes down first, so that an answer which was lost is looked up and not asked for again."""
     if known := files.read_json(folder / "submitted.json"):

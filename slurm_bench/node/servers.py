@@ -141,7 +141,7 @@ class Servers:
                 self._dialects[key] = attempt.result()
             except probe.Refused as refusal:
                 if not refusal.may_pass or time.monotonic() > deadline:
-                    self.crew.until(lambda: False, 0.3)  # If a server is dying, that is the better story.
+                    self.check_alive()
                     raise Fault(
                         "request_errors", f"was up, but a real request failed: {refusal}", process=list(self.urls)[-1]
                     ) from None
@@ -151,6 +151,14 @@ class Servers:
             self.version = self._engine_version()
             self.job.event("ready", url=self.url, commands=self.commands)
         return self._dialects[key]
+
+    def check_alive(self) -> None:
+        """After requests have failed: if a node or a server has died, that is the cause, and it is raised."""
+        self.crew.until(lambda: False, 0.5)  # A server that is dying takes a moment to exit.
+        self.crew.results(self.crew.ask_all("exists", path="/").values())
+        for name, url in self.urls.items():
+            if self.crew.result(self.crew.background(web.is_refused, url)):
+                raise Fault("server_crash", "stopped listening", process=name)
 
     def _engine_version(self) -> str | None:
         name, url = next(iter(self.workers.items()))

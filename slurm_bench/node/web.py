@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import socket
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -37,3 +38,13 @@ def request(method: str, url: str, body: bytes | None = None, timeout: float = 5
         return Answer(0, str(error) or type(error).__name__)
     finally:
         connection.close()
+
+
+def is_refused(url: str) -> bool:
+    """Whether nothing listens there. A server that is only slow does not count."""
+    parts = urlsplit(url)
+    try:
+        socket.create_connection((parts.hostname, parts.port or 80), 1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

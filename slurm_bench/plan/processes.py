@@ -164,7 +164,8 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
     process = Process(
         "client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image)
     )
-    return site.finish(process, client.env, paths=["<<path:out>>", target.tokenizer])
+    env = {**dict.fromkeys(stack.unset(launch)), **client.env}
+    return site.finish(process, env, paths=["<<path:out>>", target.tokenizer])
 
 
 def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:

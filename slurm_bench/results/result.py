@@ -24,7 +24,7 @@ class Result(Mapping[str, Any]):
     """
 
     def __init__(self, directory: RunDirectory, attempt: Attempt) -> None:
-        self.directory, self.attempt = directory, attempt
+        self.directory = directory
         self.point = point = directory.points[attempt.point]
         result, load, deployment = attempt.result, point["load"], directory.deployments[point["servers"]]
         self._row: dict[str, Any] = {
@@ -84,7 +84,7 @@ class Result(Mapping[str, Any]):
     @property
     def folder(self) -> Path:
         """The attempt's folder, with result.json, requests.jsonl and the client's own files."""
-        return self.directory.attempt_folder(self.attempt.point, self.attempt.number)
+        return self.directory.attempt_folder(self["id"], self["attempt"])
 
     @cached_property
     def settings(self) -> dict[str, Any]:

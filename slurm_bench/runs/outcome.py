@@ -67,7 +67,12 @@ def explain(
     if state in _ENDINGS:
         kind, headline = _ENDINGS[state]
         if kind == "node_failure":
-            headline, details["node"] = f"{headline} It ran on {', '.join(names) or 'unknown nodes'}.", alone
+            # A supervisor that outlives another node says so. One that said nothing went down with its own.
+            silent = names[0] if "nodes" in final and "terminated" not in final else alone
+            details["node"] = node = next(reversed(re.findall(r"Node failure on ([\w.-]+)", log)), silent)
+            headline = (
+                f"The node {node} failed." if node else f"{headline} It ran on {', '.join(names) or 'unknown nodes'}."
+            )
         hint = "Raise the cluster's memory_gb_per_gpu." if kind == "out_of_memory" else None
         return Fault(kind, headline, hint=hint, **details).to_dict()
     lines = [line for line in log.splitlines() if line.strip()]

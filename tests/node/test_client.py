@@ -144,7 +144,7 @@ def test_prompts_come_from_a_file_and_a_cache_hit_on_them_is_a_warning(tmp_path)
     (tmp_path / "p.jsonl").unlink()
     run.rerun("*").wait(progress=False)
     (result,) = run.results()
-    assert (result.attempt.number, result.input_tokens, result.output_tokens) == (2, 400, 12)
+    assert (result.attempt, result.input_tokens, result.output_tokens) == (2, 400, 12)
     assert any("prefix cache hit" in warning for warning in result.warnings)
 
 

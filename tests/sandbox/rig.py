@@ -15,7 +15,10 @@ STATE = Path("/var/tmp/slurm-bench-sandbox")
 SOURCE = STATE / "source"
 SCRIPT = ROOT / "scripts" / "sandbox"
 NODES = ("n1", "n2", "n3", "n4")
-HANGS_AT_4 = {"deployment.engine.env.SLURM_BENCH_SIMULATE": "fault=stall,at=4,once", "load.concurrency": [2, 4, 3]}
+HANGS_AT_4 = {
+    "deployment.engine.env.SLURM_BENCH_SIMULATE": "fault=stall,at=4,once",
+    "load": {"osl": 24, "concurrency": [2, 4, 3]},
+}
 """The second of three points hangs, once: a job that holds still while a test does something to it."""
 
 

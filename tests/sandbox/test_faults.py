@@ -118,7 +118,8 @@ def test_a_dead_node_is_named_and_a_rerun_avoids_it(login, crash, which):
         assert kinds(once_slurm_has_forgotten(login, run, sacct)) == kinds(status)
     crash.boot()
     assert_one_rerun_completes(login, run, kept)
-    assert nodes[which] not in [node["name"] for met in events(run, "nodes") for node in met["nodes"]][:2]
+    newest = max(events(run, "nodes"), key=lambda met: met["time"])
+    assert nodes[which] not in [node["name"] for node in newest["nodes"]]
 
 
 def test_a_requeued_job_does_not_measure_a_finished_point_again(login):

@@ -50,7 +50,7 @@ def test_a_shipped_recipe_reaches_every_worker_and_dp_rank_through_its_real_rout
         assert {worker: sum(map(bool, ranks.values())) for worker, ranks in row["requests_by_rank"].items()} == wanted
 
 
-@pytest.mark.parametrize(("file", "more"), [("master.yaml", ["--models=models.yaml"]), ("schema2.yaml", [])])
+@pytest.mark.parametrize(("file", "more"), [("master.yaml", ["--models=models.yaml"]), ("overrides.yaml", [])])
 def test_an_imported_disaggregated_recipe_rehearses(login, file, more):
     for path in (ROOT / "tests/interop/inputs").iterdir():
         login.write(path.name, path.read_text())

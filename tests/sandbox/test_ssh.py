@@ -25,7 +25,8 @@ def sshd_sessions():
 
 
 def cut():
-    assert (sessions := sshd_sessions())
+    sessions = sshd_sessions()
+    assert sessions
     for pid in sessions:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

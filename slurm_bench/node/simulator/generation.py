@@ -31,6 +31,7 @@ class Generator:
         self.settings = settings
         self.ranks = [Rank(settings) for _ in range(settings.ranks)]
         self._next_rank = itertools.cycle(self.ranks)
+        self._in_prefill = 0
         self._rooms: dict[str, asyncio.Event] = {}
         self._tasks: set[asyncio.Future[None]] = set()
 
@@ -49,6 +50,7 @@ class Generator:
         with contextlib.closing(writer):
             writer.write(f"GET /room/{body['bootstrap_room']} HTTP/1.1\r\n\r\n".encode())
             await reader.readline()
+        self._in_prefill -= 1
         rank.add(sequence, asyncio.get_running_loop().time())
 
     def _refusal(self, body: dict[str, Any], size: int) -> tuple[int, str] | None:
@@ -77,7 +79,8 @@ class Generator:
         )
         if refusal := self._refusal(body, len(tokens) + wanted):
             return connection.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
-        if mishaps.strikes(settings, 1 + sum(len(r.running) + len(r.waiting) + r.timed for r in self.ranks)):
+        held = sum(len(rank.running) + len(rank.waiting) + rank.timed for rank in self.ranks)
+        if mishaps.strikes(settings, 1 + self._in_prefill + held):
             for rank in self.ranks:
                 rank.frozen = True
         chosen = headers.get("x-data-parallel-rank", body.get("data_parallel_rank"))
@@ -94,6 +97,7 @@ class Generator:
 
         sequence = connection.sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), wanted, emit)
         if settings.engine == "sglang" and settings.role == "decode":
+            self._in_prefill += 1
             self.spawn(self._after_prefill(body, rank, sequence))
         else:
             rank.add(sequence, connection.arrived)

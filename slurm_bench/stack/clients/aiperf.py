@@ -80,6 +80,11 @@ class AIPerfStack(ClientStack):
         launch.args["extra-inputs"] = json.dumps(body) if body else None
         return launch
 
+    def unset(self, launch: Launch) -> tuple[str, ...]:
+        # Offline, it looks for the tokenizer in Hugging Face's cache only, and fails on a folder.
+        in_folder = str(launch.args["tokenizer"]).startswith(("/", "<<path:"))
+        return ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") if in_folder else ()
+
     def stand_in(self, load: Load) -> Load | None:
         if not _is_agentx(load):
             return None

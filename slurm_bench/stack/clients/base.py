@@ -40,6 +40,10 @@ class ClientStack(ABC):
     def launch(self, load: Load, target: Target) -> Launch:
         return Launch()
 
+    def unset(self, launch: Launch) -> tuple[str, ...]:
+        """The cluster's variables that it must not get."""
+        return ()
+
     def tool(self, client: Any) -> Tool | None:
         return None
 
