@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.runs import submit
 from slurm_bench.spec import merge
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -117,15 +118,14 @@ def processes_in(folder):
     return found
 
 
+def sweep_of(points):
+    levels = f"${{{{ range(1, {points // 10 + 1}) }}}}"
+    return bench({"load.concurrency": levels}, sweep={"deployment.engine.args.x": list(range(10))})
+
+
 def copies_of(run, points, out):
     """A finished run of many points, each holding a copy of the one result of `run`. For tests of scale only."""
-    from slurm_bench.runs import submit
-
-    recipe = bench(
-        {"load.concurrency": f"${{{{ range(1, {points // 10 + 1}) }}}}"},
-        sweep={"deployment.engine.args.x": list(range(10))},
-    )
-    made = sb.Cluster.load("local").plan(recipe, rehearse=True)
+    made = sb.Cluster.load("local").plan(sweep_of(points), rehearse=True)
     about = {
         **{
             key: value

@@ -1,4 +1,3 @@
-import compileall
 import os
 import re
 import shutil
@@ -6,20 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import SOURCE, STATE, Account, slurm
-from tests.support import ROOT, eventually, need
+from tests.sandbox.rig import STATE, Account, publish_checkout, slurm
+from tests.support import eventually, need
 
 
 @pytest.fixture(scope="session")
 def sandbox():
-    """The checkout as it is now, where the sandbox's users can read it."""
     need(os.getuid() == 0 and Path("/run/netns/sbench-login").exists(), "the Slurm sandbox, and root")
-    shutil.rmtree(SOURCE, ignore_errors=True)
-    for folder in ("slurm_bench", "recipes", "templates"):
-        shutil.copytree(ROOT / folder, SOURCE / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    compileall.compile_dir(SOURCE, quiet=1)
-    for path in (SOURCE, *SOURCE.rglob("*")):
-        path.chmod(0o755)
+    publish_checkout()
 
 
 @pytest.fixture

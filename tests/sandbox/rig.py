@@ -1,8 +1,10 @@
 """Act as a user of the sandbox, or as its administrator."""
 
+import compileall
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -20,6 +22,16 @@ HANGS_AT_4 = {
     "load": {"osl": 24, "concurrency": [2, 4, 3]},
 }
 """The second of three points hangs, once: a job that holds still while a test does something to it."""
+
+
+def publish_checkout():
+    """Copy it as it is now to where the sandbox's users can read it."""
+    shutil.rmtree(SOURCE, ignore_errors=True)
+    for folder in ("slurm_bench", "recipes", "templates"):
+        shutil.copytree(ROOT / folder, SOURCE / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(SOURCE, quiet=1)
+    for path in (SOURCE, *SOURCE.rglob("*")):
+        path.chmod(0o755)
 
 
 def slurm(*argv):

@@ -1,0 +1,85 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from scripts.flags import clients
+from scripts.flags.commands import PROGRAMS, Command, collect
+from slurm_bench.node.simulator.settings import PLANNER_FLAGS
+from slurm_bench.stack.engines import ENGINES
+
+NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA)_|\w+_VISIBLE_DEVICES")
+KNOWN: dict[str, tuple[str, ...]] = {}
+"""What a release is known to lack. docs/engines.md lists the same."""
+_ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu"}
+
+
+def _refusals(home: Path, program: str, commands: list[Command], folder: Path) -> Iterator[str]:
+    (file := folder / "commands.json").write_text(json.dumps([command.argv for command in commands]))
+    parse = [str(home / "bin/python"), "-I", str(Path(__file__).with_name("parse.py")), PROGRAMS[program][1], str(file)]
+    done = subprocess.run(parse, capture_output=True, text=True, env=_ENV)
+    if done.returncode:
+        yield f"{program} did not run: {done.stderr[-1500:]}"
+    else:
+        yield from filter(None, json.loads(file.with_suffix(".verdicts").read_text()))
+
+
+def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
+    words = set()
+    for path in next(home.glob(f"lib/*/site-packages/{package}")).rglob("*.py"):
+        words |= set(re.findall(r"[A-Z][A-Z0-9_]{5,}|\w+_mega_moe|\w+Connector", path.read_text(errors="replace")))
+    for command in commands:
+        yield from (f"no variable {n}" for n in command.variables if n not in words and not NOT_THE_ENGINES.match(n))
+        named = re.findall(r"\w+_mega_moe|\w+Connector", " ".join(command.argv))
+        yield from (f"no {name}" for name in named if name not in words)
+
+
+def _engine_problems(home: Path, package: str, commands: list[Command], folder: Path) -> Iterator[str]:
+    engine, servers = ENGINES[package], [command for command in commands if "bench" not in command.program]
+    yield from _unread(home, package, servers)
+    used = {word[2:] for command in servers for word in command.argv if word.startswith("--")}
+    yield from (
+        f"the simulator takes --{flag}, which is not checked" for flag in set(PLANNER_FLAGS[package].split()) - used
+    )
+    check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *servers[0].argv[package == "vllm" :]]
+    for extra, wanted in (([], 0), (["--no-such-flag"], 2)):
+        done = subprocess.run([*check, *extra], capture_output=True, text=True, env=_ENV)
+        if done.returncode != wanted:
+            yield f"the parser of doctor --deep exits {done.returncode}, not {wanted}: {done.stderr[-500:]}"
+    yield from clients.problems(package, home, folder)
+
+
+def check(release: str, everything: list[Command], folder: Path) -> bool:
+    package, _, version = release.partition("==")
+    home = Path(os.environ["SLURM_BENCH_ENVS"], f"{package}-{version}")
+    commands = [
+        command
+        for command in everything
+        if PROGRAMS[command.program][0] == package and f":v{version}" in (command.recipe_image or f":v{version}")
+    ]
+    found: list[str] = []
+    for program in dict.fromkeys(command.program for command in commands):
+        found += _refusals(home, program, [command for command in commands if command.program == program], folder)
+    found += _engine_problems(home, package, commands, folder) if package in ENGINES else ()
+    known = KNOWN.get(release, ())
+    found += [f"it no longer lacks /{gap}/" for gap in known if not any(gap in problem for problem in found)]
+    new = [problem for problem in found if problem.startswith("it no") or not any(gap in problem for gap in known)]
+    print(f"{release}: {len(commands)} commands, {'FAILED' if new else 'ok'}", flush=True)
+    for problem in dict.fromkeys(found):
+        print(f"  {'' if problem in new else 'known: '}{problem}", flush=True)
+    return not new
+
+
+def main(releases: list[str]) -> int:
+    everything = collect()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"XDG_STATE_HOME": folder, "PYTHONPATH": os.getcwd()}
+        passed = [check(release, everything, Path(tempfile.mkdtemp(dir=folder))) for release in releases]
+    return int(not all(passed))
+
+
+sys.exit(main(sys.argv[1:]))

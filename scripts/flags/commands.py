@@ -1,0 +1,69 @@
+"""The commands to check: those of every kind of layout, transfer, MoE backend, router and client."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import slurm_bench as sb
+from slurm_bench import shipped
+
+PROGRAMS = {
+    "vllm serve": ("vllm", "vllm.entrypoints.cli.main", 1),
+    "vllm bench": ("vllm", "vllm.entrypoints.cli.main", 1),
+    "python3 -m sglang.launch_server": ("sglang", "sglang.launch_server", 3),
+    "python3 -m sglang.bench_serving": ("sglang", "sglang.bench_serving", 3),
+    "python3 -m sglang_router.launch_router": ("sglang-router", "sglang_router.launch_router", 3),
+    "vllm-router": ("vllm-router", "vllm_router.launch_router", 1),
+}
+"""How a command starts; then its package, the module that parses it, and how many words that module does not see."""
+_LAYOUTS = ({"tp": 2}, {"tp": 16}, {"tp": 8, "pp": 2}, {"dp": 8, "ep": 8}, {"dp": 16, "ep": 16})
+_LOADS: tuple[dict[str, Any], ...] = (
+    {},
+    {"api": "chat", "rate": 2, "goodput": {"ttft_ms": 100}, "ignore_eos": False, "extra_body": {"top_k": 1}},
+)
+_BLANKS = {"host": "10.0.0.1", "port": "20000", "gpus": "0", "fabric": "rdma0", "node": "0", "path": "/tmp"}
+
+
+class Command(NamedTuple):
+    program: str
+    argv: tuple[str, ...]
+    variables: tuple[str, ...]
+    recipe_image: str | None
+    """Set where the flags are a shipped recipe's, which holds only for its own image."""
+
+
+def _benchmarks() -> Iterator[dict[str, Any]]:
+    for engine, hardware in itertools.product(("vllm", "sglang"), ("mi355x", "b200")):
+        base = {"model": "org/model", "hardware": hardware, "engine": engine}
+        for layout, moe in itertools.product(_LAYOUTS, (None, "mori", "megamoe", "deepep")):
+            workers = {**layout, "moe": moe}
+            yield {"deployment": {**base, "workers": {**workers, "count": 2}}}
+            for transfer in ("mori", "nixl", "mooncake"):
+                yield {"deployment": {**base, "prefill": workers, "decode": workers, "transfer": transfer}}
+        for client, load in itertools.product(("vllm-bench", "sglang-bench"), _LOADS):
+            yield {"deployment": base, "load": {"isl": 64, "osl": 8, "client": client, **load}}
+
+
+def _of(plan: sb.Plan, image: str | None) -> Iterator[Command]:
+    for process in (process for job in plan.jobs for process in job.processes):
+        argv = [re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _BLANKS[blank[1]], word) for word in process["argv"]]
+        for start, (_, _, skipped) in PROGRAMS.items():
+            if " ".join(argv).startswith(start + " "):
+                yield Command(start, tuple(argv[skipped:]), tuple(process["env"]), image if process["gpus"] else None)
+
+
+def collect() -> list[Command]:
+    cluster = sb.Cluster(models={"org/model": "/models/model"})
+    found: list[Command] = []
+    for fields in _benchmarks():
+        try:
+            plan = cluster.plan(sb.Benchmark.parse({"name": "check", "load": {"isl": 64, "osl": 8}, **fields}))
+        except sb.InputError:  # Such as MoRI on NVIDIA.
+            continue
+        found += _of(plan, None)
+    for bench in map(sb.Benchmark.from_yaml, shipped.recipes()):
+        found += _of(cluster.plan(bench), bench.deployment.engine.image)
+    return list(dict.fromkeys(found))

@@ -1,0 +1,39 @@
+"""Run in a maker's own environment: `parse.py MODULE FILE` tries each argv in FILE on that module's real parser."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def main(module: str, file: Path) -> None:
+    commands, real = json.loads(file.read_text()), argparse.ArgumentParser.parse_args
+
+    def try_all(parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        argparse.ArgumentParser.parse_args = real  # type: ignore[method-assign]
+        parser.allow_abbrev = False
+        verdicts = []
+        for argv in commands:
+            with contextlib.redirect_stderr(said := io.StringIO()):
+                try:
+                    parser.parse_args(argv)
+                    verdicts.append("")
+                except (SystemExit, Exception) as error:
+                    verdicts.append(said.getvalue().rpartition("error: ")[2].strip()[:300] or repr(error))
+        file.with_suffix(".verdicts").write_text(json.dumps(verdicts))
+        os._exit(0)
+
+    argparse.ArgumentParser.parse_args = try_all  # type: ignore[method-assign,assignment]
+    sys.argv = [module, *commands[0]]
+    runpy.run_module(module, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,70 @@
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, bench, cli, rehearse
+
+
+def test_bad_input_is_exit_2_and_submits_nothing():
+    Path("recipe.yaml").write_text(bench().to_yaml().replace("isl:", "isll:"))
+    for arguments in (["submit", "recipe.yaml", "--cluster=local"], ["plan", "missing.yaml"], ["status", "no-run"]):
+        done = cli(*arguments, "--json")
+        assert (done.code, done.out) == (2, "") and done.err.startswith(arguments[1]), done.err
+    assert not Path("runs").exists()
+
+
+def test_bash_completes_commands_and_their_flags():
+    Path("completion").write_text(cli("completion", "bash").ok().out)
+    script = """. ./completion; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+        $(complete -p slurm-bench | sed 's/.*-F //; s/ .*//'); echo "${COMPREPLY[@]}" """
+    for words, wanted in ((["rer"], "rerun"), (["submit", "--reh"], "--rehearse")):
+        assert subprocess.check_output(["bash", "-c", script, "-", "slurm-bench", *words], text=True).split() == [
+            wanted
+        ]
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
+    ours, theirs = pty.openpty()
+    env = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
+    subprocess.run([sys.executable, "-m", "slurm_bench", "status", rehearse().path], stdout=theirs, env=env, check=True)
+    assert bool(re.search(rb"\x1b\[[\d;]*3\dm", os.read(ours, 65536))) == (not no_color)
+    os.close(ours)
+    os.close(theirs)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tmp_path, monkeypatch):
+    copy = tmp_path / "copy"
+    for folder in ("slurm_bench", "recipes", "templates"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    monkeypatch.delenv("PYTHONPATH")
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", copy], check=True)
+        wanted = next(tmp_path.glob("*.whl"))
+    else:
+        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm copy"
+        subprocess.run(commit, shell=True, cwd=copy, check=True)
+        wanted = f"git+file://{copy}"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    subprocess.run([*pip, "--python=env/bin/python", "install", "--no-deps", wanted], check=True)
+    shutil.rmtree(copy)
+    packages = next(tmp_path.glob("env/lib/*/site-packages"))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    short = ["--set=load.isl=64", "--set=load.osl=4", "--set=load.concurrency=2"]
+    for command in (
+        ["submit", "dsr1-fp8-mi300x", "--cluster=local", "--rehearse", "--wait", "--out=run", *short],
+        ["report", "run"],
+    ):
+        subprocess.run(["env/bin/slurm-bench", *command], check=True)
+    assert (packages / "slurm_bench/py.typed").exists() and "SIMULATED" in Path("run/report.html").read_text()
