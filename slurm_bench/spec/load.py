@@ -20,7 +20,7 @@ class BuiltinClient(Spec):
 
     kind: Literal["builtin"] = "builtin"
     processes: Count | None = None
-    """By default one for every 256 streams, up to the number of cores."""
+    """By default one for every 256 streams, up to half the cores."""
 
 
 class AIPerf(Program):
