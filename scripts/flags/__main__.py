@@ -13,7 +13,11 @@ from slurm_bench.node.simulator.settings import PLANNER_FLAGS
 from slurm_bench.stack.engines import ENGINES
 
 NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA)_|\w+_VISIBLE_DEVICES")
-KNOWN: dict[str, tuple[str, ...]] = {}
+KNOWN = {
+    "vllm==0.27.1": ("aiter_mega_moe",),
+    "sglang==0.5.12": ("SGLANG_AMD_FLYDSL_MEGA_MOE_MTPR",),
+    "vllm-router==0.1.14": ("moriio",),
+}
 """What a release is known to lack. docs/engines.md lists the same."""
 _ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu"}
 
@@ -41,16 +45,12 @@ def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
 def _engine_problems(home: Path, package: str, commands: list[Command], folder: Path) -> Iterator[str]:
     engine, servers = ENGINES[package], [command for command in commands if "bench" not in command.program]
     yield from _unread(home, package, servers)
-    used = {word[2:] for command in servers for word in command.argv if word.startswith("--")}
-    yield from (
-        f"the simulator takes --{flag}, which is not checked" for flag in set(PLANNER_FLAGS[package].split()) - used
-    )
     check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *servers[0].argv[package == "vllm" :]]
     for extra, wanted in (([], 0), (["--no-such-flag"], 2)):
         done = subprocess.run([*check, *extra], capture_output=True, text=True, env=_ENV)
         if done.returncode != wanted:
             yield f"the parser of doctor --deep exits {done.returncode}, not {wanted}: {done.stderr[-500:]}"
-    yield from clients.problems(package, home, folder)
+    yield from clients.problems(package, servers[0].image, home, folder)
 
 
 def check(release: str, everything: list[Command], folder: Path) -> bool:
@@ -59,7 +59,7 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
     commands = [
         command
         for command in everything
-        if PROGRAMS[command.program][0] == package and f":v{version}" in (command.recipe_image or f":v{version}")
+        if PROGRAMS[command.program][0] == package and f":v{version}" in (command.image or f":v{version}")
     ]
     found: list[str] = []
     for program in dict.fromkeys(command.program for command in commands):
@@ -70,16 +70,20 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
     new = [problem for problem in found if problem.startswith("it no") or not any(gap in problem for gap in known)]
     print(f"{release}: {len(commands)} commands, {'FAILED' if new else 'ok'}", flush=True)
     for problem in dict.fromkeys(found):
-        print(f"  {'' if problem in new else 'known: '}{problem}", flush=True)
+        print(f"  {'' if problem in new else 'known: '}{problem if problem in new else problem[:100]}", flush=True)
     return not new
 
 
 def main(releases: list[str]) -> int:
-    everything = collect()
+    everything = collect([release.split("==") for release in releases if release.partition("==")[0] in ENGINES])
+    used = {word[2:] for command in everything for word in command.argv if word.startswith("--")}
+    unchecked = set(" ".join(PLANNER_FLAGS.values()).split()) - used
+    for flag in unchecked:
+        print(f"The simulator takes --{flag}, which no command here has.")
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"XDG_STATE_HOME": folder, "PYTHONPATH": os.getcwd()}
         passed = [check(release, everything, Path(tempfile.mkdtemp(dir=folder))) for release in releases]
-    return int(not all(passed))
+    return int(bool(unchecked) or not all(passed))
 
 
 sys.exit(main(sys.argv[1:]))

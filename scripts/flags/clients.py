@@ -20,7 +20,7 @@ _THEIR_NAMES = {
 }
 
 
-def problems(engine: str, home: Path, folder: Path) -> Iterator[str]:
+def problems(engine: str, image: str | None, home: Path, folder: Path) -> Iterator[str]:
     write_tokenizer(folder)
     about = {"engine": engine, "role": "worker", "gpus": 1, "user_flags": []}
     program = ["vllm", "serve", "org/model"] if engine == "vllm" else ["--served-model-name", "org/model"]
@@ -29,7 +29,7 @@ def problems(engine: str, home: Path, folder: Path) -> Iterator[str]:
         command=(*command, "--host", "{host}", "--port", "{port}"),
         env={"SLURM_BENCH_SIMULATE": "ttft_ms=500,tpot_ms=50"},
     )
-    client = {"kind": f"{engine}-bench", "env": {"PATH": f"{home}/bin:/usr/bin:/bin"}}
+    client = {"kind": f"{engine}-bench", "image": image, "env": {"PATH": f"{home}/bin:/usr/bin:/bin"}}
     load = sb.Load.parse({"isl": 64, "osl": 16, "concurrency": 4, "requests": 16, "client": client})
     cluster = sb.Cluster.load("local").with_(models={"org/model": str(folder)}, workdir=str(folder))
     bench = sb.Benchmark(name="check", deployment=sb.Aggregated(model="org/model", engine=server), load=load)

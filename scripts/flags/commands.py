@@ -15,6 +15,7 @@ PROGRAMS = {
     "vllm bench": ("vllm", "vllm.entrypoints.cli.main", 1),
     "python3 -m sglang.launch_server": ("sglang", "sglang.launch_server", 3),
     "python3 -m sglang.bench_serving": ("sglang", "sglang.bench_serving", 3),
+    "python3 -m sglang.benchmark.serving": ("sglang", "sglang.benchmark.serving", 3),
     "python3 -m sglang_router.launch_router": ("sglang-router", "sglang_router.launch_router", 3),
     "vllm-router": ("vllm-router", "vllm_router.launch_router", 1),
 }
@@ -31,39 +32,40 @@ class Command(NamedTuple):
     program: str
     argv: tuple[str, ...]
     variables: tuple[str, ...]
-    recipe_image: str | None
-    """Set where the flags are a shipped recipe's, which holds only for its own image."""
+    image: str | None
+    """The command holds only for the release in this image. A router's holds for all."""
 
 
-def _benchmarks() -> Iterator[dict[str, Any]]:
-    for engine, hardware in itertools.product(("vllm", "sglang"), ("mi355x", "b200")):
-        base = {"model": "org/model", "hardware": hardware, "engine": engine}
+def _benchmarks(engine: str, version: str) -> Iterator[dict[str, Any]]:
+    for hardware in ("mi355x", "b200"):
+        base = {"model": "org/model", "hardware": hardware, "engine": {"kind": engine, "image": f"{engine}:v{version}"}}
         for layout, moe in itertools.product(_LAYOUTS, (None, "mori", "megamoe", "deepep")):
             workers = {**layout, "moe": moe}
             yield {"deployment": {**base, "workers": {**workers, "count": 2}}}
             for transfer in ("mori", "nixl", "mooncake"):
                 yield {"deployment": {**base, "prefill": workers, "decode": workers, "transfer": transfer}}
-        for client, load in itertools.product(("vllm-bench", "sglang-bench"), _LOADS):
-            yield {"deployment": base, "load": {"isl": 64, "osl": 8, "client": client, **load}}
+        for load in _LOADS:
+            yield {"deployment": base, "load": {"isl": 64, "osl": 8, "client": f"{engine}-bench", **load}}
 
 
-def _of(plan: sb.Plan, image: str | None) -> Iterator[Command]:
+def _of(plan: sb.Plan) -> Iterator[Command]:
     for process in (process for job in plan.jobs for process in job.processes):
         argv = [re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _BLANKS[blank[1]], word) for word in process["argv"]]
         for start, (_, _, skipped) in PROGRAMS.items():
             if " ".join(argv).startswith(start + " "):
-                yield Command(start, tuple(argv[skipped:]), tuple(process["env"]), image if process["gpus"] else None)
+                image = None if process["role"] == "router" else plan.benchmark.deployment.engine.image
+                yield Command(start, tuple(argv[skipped:]), tuple(process["env"]), image)
 
 
-def collect() -> list[Command]:
+def collect(engines: list[list[str]]) -> list[Command]:
     cluster = sb.Cluster(models={"org/model": "/models/model"})
     found: list[Command] = []
-    for fields in _benchmarks():
+    for fields in (fields for engine, version in engines for fields in _benchmarks(engine, version)):
         try:
             plan = cluster.plan(sb.Benchmark.parse({"name": "check", "load": {"isl": 64, "osl": 8}, **fields}))
         except sb.InputError:  # Such as MoRI on NVIDIA.
             continue
-        found += _of(plan, None)
-    for bench in map(sb.Benchmark.from_yaml, shipped.recipes()):
-        found += _of(cluster.plan(bench), bench.deployment.engine.image)
+        found += _of(plan)
+    for name in shipped.recipes():
+        found += _of(cluster.plan(name))
     return list(dict.fromkeys(found))

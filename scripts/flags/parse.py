@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -26,10 +27,13 @@ def main(module: str, file: Path) -> None:
                     parser.parse_args(argv)
                     verdicts.append("")
                 except (SystemExit, Exception) as error:
-                    verdicts.append(said.getvalue().rpartition("error: ")[2].strip()[:300] or repr(error))
+                    verdicts.append(" ".join(said.getvalue().rpartition("error: ")[2].split()) or repr(error))
         file.with_suffix(".verdicts").write_text(json.dumps(verdicts))
         os._exit(0)
 
+    if module.startswith("vllm."):  # Its parser cannot be built until it knows a device.
+        platforms: Any = importlib.import_module("vllm.platforms")
+        platforms.current_platform = importlib.import_module("vllm.platforms.cpu").CpuPlatform()
     argparse.ArgumentParser.parse_args = try_all  # type: ignore[method-assign,assignment]
     sys.argv = [module, *commands[0]]
     runpy.run_module(module, run_name="__main__")

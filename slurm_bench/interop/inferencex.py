@@ -138,7 +138,7 @@ def _deployment(
         if int(given.get("dcp-size") or 1) > 1:
             args["decode-context-parallel-size" if engine == "vllm" else "dcp-size"] = given["dcp-size"]
         if int(given.get("pcp-size") or 1) > 1:
-            args["attention-context-parallel-size"] = given["pcp-size"]
+            args["attn-cp-size"] = given["pcp-size"]
             draft.note(f"{role}: pcp-size became part of tp, and a flag. The flags that turn it on live elsewhere.")
         kept = shared.own_args(args, engine, workers, draft)
         roles[role] = {**workers, "args": kept, "env": env, "image": extra.get(f"{role.upper()}_IMAGE")}

@@ -86,7 +86,8 @@ def _workers(
     given = about["gpus"] or (about["nodes"] * per_node // count if isinstance(about["nodes"], int) else 0)
     if engine == "vllm":
         ep = tp * dp if args.get("enable-expert-parallel") else 1
-    elif args.get("enable-dp-attention"):  # SGLang's tp counts the DP ranks too.
+    elif args.get("enable-dp-attention") or args.get("attn-dp-size"):  # SGLang's tp counts the DP ranks too.
+        dp = int(args.get("attn-dp-size") or dp)
         ep, tp = size("ep", "expert"), tp // dp
     else:
         if dp > 1:
@@ -170,6 +171,7 @@ def deployment(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     if not image:
         draft.note("The source names no image. Set deployment.engine.image.")
     split = "decode" in roles
+    spelled_as_1_0 = any("attn-dp-size" in map(flag_name, about["args"] or ()) for about in roles.values())
     workers = {
         role if split else "workers": _workers(role, about, engine, per_node, config.get("environment") or {}, draft)
         for role, about in roles.items()
@@ -178,7 +180,7 @@ def deployment(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
         "model": path.removeprefix("hf:"),
         "hardware": hardware,
         "precision": model.get("precision"),
-        "engine": {"kind": engine, "image": image},
+        "engine": {"kind": engine, "image": image, "version": "1.0" if spelled_as_1_0 else None},
         **workers,
         "transfer": _transfer(engine, backend, roles, draft) if split else None,
         "router": _router(config, engine, split or workers["workers"].get("count", 1) > 1, draft),

@@ -70,6 +70,11 @@ SIGNATURES = (
     Signature("bad_argument", r"error: (unrecognized arguments|argument |ambiguous option|the following arguments)"),
     Signature("bad_argument", r"No such option|error: unexpected argument|validation errors? for \w+(Config|Args)"),
     Signature("bad_argument", r"is greater than the derived (max_model_len|context_length)|must be divisible by"),
+    Signature(
+        "bad_argument",
+        r"was removed in SGLang",
+        "Replace the setting. If the planner made it, say which release runs with deployment.engine.version.",
+    ),
     Signature("bad_argument", r"(?i:(page.size|kv.cache.dtype) mismatch)", "Give prefill and decode the same value."),
     # Hugging Face and transformers
     Signature("model", r"RepositoryNotFoundError|GatedRepoError|LocalEntryNotFoundError|HFValidationError"),

@@ -155,9 +155,7 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
     launch = stack.launch(load, target)
     if not isinstance(client, Program):
         return site.finish(Process("client-0", "client", 0, [], stack.program(load, target), {}), {})
-    engine = target.deployment.engine
-    engine_image = engine.image or next(iter(target.deployment.roles.values())).image
-    image = site.image(client.image or (engine_image if stack.engine == engine.kind else None))
+    image = site.image(client.image or (target.engine_image if stack.engine == target.deployment.engine.kind else None))
     if stack.engine and not image and site.runtime != "none":
         raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")
     argv = [*stack.program(load, target), *render(overlay(launch.args, client.args))]

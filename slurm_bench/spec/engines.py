@@ -58,6 +58,8 @@ class SGLang(Program):
     """
 
     kind: Literal["sglang"] = "sglang"
+    version: Version | None = None
+    """The release that runs, where the image's tag does not say. SGLang 1.0 changed the flags of DP attention."""
 
 
 class CustomEngine(Program):

@@ -55,8 +55,8 @@ class SGLangBench(Program):
     """
 
     kind: Literal["sglang-bench"] = "sglang-bench"
-    module: Line = "sglang.bench_serving"
-    """`sglang.benchmark.serving` from SGLang 1.0 on."""
+    module: Line | None = None
+    """By default sglang.bench_serving, or from SGLang 1.0 on sglang.benchmark.serving."""
 
 
 class CustomClient(Program):

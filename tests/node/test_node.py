@@ -62,6 +62,7 @@ def test_a_strangers_listener_is_told_from_ours():
         ("slurmstepd: error: pyxis: couldn't start container", "node_failure"),
         ("OSError: [Errno 28] No space left on device", "disk_full"),
         ("Memory access fault by GPU node-2 (Agent handle: 0x5) on address 0x7f. Reason: Unknown.", "server_crash"),
+        ("sglang serve: error: --enable-dp-attention was removed in SGLang 1.0; use --attn-dp-size", "bad_argument"),
     ],
 )
 def test_a_log_line_gives_its_kind(line, kind):

@@ -56,6 +56,25 @@ def test_no_two_processes_share_a_gpu_or_a_port(engine, transfer, prefills, tp, 
     assert set(re.findall(r"<<port:([^>]*)>>", json.dumps(job.processes))) <= held
 
 
+@pytest.mark.parametrize(
+    ("engine", "recent", "warns"),
+    [
+        ({"image": "lmsysorg/sglang-rocm:v0.5.12-rocm720-mi35x-20260519"}, False, False),
+        ({"image": "lmsysorg/sglang:v1.0.1-cu130"}, True, False),
+        ({"image": "/images/lmsysorg+sglang+v1.0.1.sqsh"}, True, False),
+        ({"image": "lmsysorg/sglang:dev", "version": "1.0"}, True, False),
+        ({"image": "lmsysorg/sglang:dev"}, False, True),
+    ],
+)
+def test_dp_attention_and_the_client_are_spelled_for_the_sglang_release(engine, recent, warns):
+    made = plan({"deployment.engine": engine, "deployment.workers": DEP8, "load.client": "sglang-bench"})
+    worker, client = (process["argv"] for process in made.jobs[0].processes[:2])
+    assert flag(worker, "--attn-dp-size" if recent else "--dp-size") == "8"
+    assert ("--enable-dp-attention" in worker) != recent
+    assert client[2] == ("sglang.benchmark.serving" if recent else "sglang.bench_serving")
+    assert any("engine.version" in warning for warning in made.warnings) == warns
+
+
 def test_sglang_counts_dp_in_its_tp_and_spans_nodes():
     found = by_name(
         plan({"deployment.engine.kind": "sglang", "deployment.workers": {"dp": 16, "ep": 16, "moe": "deepep"}}).jobs[0]

@@ -16,7 +16,7 @@ PLANNER_FLAGS = {
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
-        max-running-requests""",
+        max-running-requests attn-dp-size""",
 }
 """The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
 OPTIONS = (
@@ -59,7 +59,7 @@ class Settings:
         self.host: str = about["host"] if custom else self.flags["host"]
         self.port = int(about["port"] if custom else self.flags["port"])
         self.model = self.flags.get("served-model-name") or (argv[2] if self.engine == "vllm" else "")
-        self.ranks = self.number("dp-size", "data-parallel-size") or 1
+        self.ranks = self.number("dp-size", "attn-dp-size", "data-parallel-size") or 1
         self.transfer = self.mapping("kv-transfer-config")
         self.serves = "headless" not in self.flags and not self.number("node-rank")
         if not custom:

@@ -26,6 +26,10 @@ class Target:
     tokenizer: str
     simulated: bool
 
+    @property
+    def engine_image(self) -> str | None:
+        return self.deployment.engine.image or next(iter(self.deployment.roles.values())).image
+
 
 class ClientStack(ABC):
     lacks: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Load, SGLangBench
 from slurm_bench.stack.base import Launch, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
+from slurm_bench.stack.engines.sglang import major_release
 
 
 class SGLangBenchStack(ClientStack):
@@ -22,7 +23,13 @@ class SGLangBenchStack(ClientStack):
 
     def program(self, load: Load, target: Target) -> list[str]:
         assert isinstance(load.client, SGLangBench)
-        return ["python3", "-m", load.client.module]
+        own = load.client.image
+        recent = major_release(load.client if own else target.deployment.engine, own or target.engine_image)
+        return [
+            "python3",
+            "-m",
+            load.client.module or ("sglang.benchmark.serving" if recent else "sglang.bench_serving"),
+        ]
 
     def launch(self, load: Load, target: Target) -> Launch:
         native = target.deployment.engine.kind == self.engine and load.api == "completions"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.stack.base import Launch, Member, chosen_on_node, host, port, use, whole
+from slurm_bench.spec.engines import Program, SGLang
+from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, host, port, use, version_key, whole
 from slurm_bench.stack.engines.base import EngineStack
 
 _PARSE = """import argparse, sys
@@ -15,11 +17,30 @@ ServerArgs.add_cli_args(parser)
 parser.parse_args(sys.argv[1:])"""
 
 
+def major_release(engine: Program, image: str | None) -> int | None:
+    """From the recipe's word for it, else from the image's name. None if neither tells."""
+    if isinstance(engine, SGLang) and engine.version:
+        return version_key(engine.version)[0]
+    if (image or "").endswith("lmsysorg/sglang:latest"):
+        return 1
+    found = re.search(r"sglang[a-z-]*[:_+-]v?(\d+)\.\d+\.\d", image or "")
+    return int(found[1]) if found else None
+
+
+def _dp_attention(role: Role) -> dict[str, Any]:
+    if role.workers.dp == 1:
+        return {}
+    if major_release(role.deployment.engine, role.image):
+        return {"attn-dp-size": role.workers.dp}
+    return {"dp-size": role.workers.dp, "enable-dp-attention": True}
+
+
 class SGLangStack(EngineStack):
     owned = {
         **use("model", "model", "model-path", "served-model-name"),
         **use("tp", "tp", "tp-size", "tensor-parallel-size"),
         **use("dp", "dp", "dp-size", "data-parallel-size", "enable-dp-attention"),
+        **use("dp", "attn-dp-size", "attention-data-parallel-size"),
         **use("pp", "pp", "pp-size", "pipeline-parallel-size"),
         **use("ep", "ep", "ep-size", "expert-parallel-size"),
         **use("prefill", "disaggregation-mode"),
@@ -47,8 +68,7 @@ class SGLangStack(EngineStack):
                 "host": host(member.node),
                 "port": port(member.name, "http"),
                 "tp-size": workers.tp * workers.dp,
-                "dp-size": workers.dp if workers.dp > 1 else None,
-                "enable-dp-attention": workers.dp > 1,
+                **_dp_attention(member.role),
                 "ep-size": workers.ep if workers.ep > 1 else None,
                 "pp-size": workers.pp if workers.pp > 1 else None,
                 "nccl-port": port(member.name, "nccl"),
@@ -69,6 +89,11 @@ class SGLangStack(EngineStack):
             launch.args["disaggregation-bootstrap-port"] = port(member.worker, "bootstrap")
             launch.ports["bootstrap"] = 1
         return launch
+
+    def check(self, role: Role) -> list[str]:
+        if role.workers.dp == 1 or major_release(role.deployment.engine, role.image) is not None:
+            return []
+        return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         if not args.get("speculative-algorithm") and not args.get("speculative-algo"):

@@ -17,6 +17,9 @@ def find(name, *modules):
         except (ImportError, AttributeError):
             pass
     sys.exit("cannot import " + name + " from vllm")
+from vllm import platforms
+if platforms.current_platform.is_unspecified():
+    platforms.current_platform = find("CpuPlatform", "vllm.platforms.cpu")()
 parser = find("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")()
 add_flags = find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")
 add_flags(parser).parse_args(sys.argv[1:])"""
