@@ -16,7 +16,7 @@ from .faults import Fault
 from .servers import Servers
 from .telemetry import Telemetry
 
-_PARTIAL = ".requests.jsonl.partial"
+_PARTIAL, _TALLY = ".requests.jsonl.partial", ".tally.json"
 
 
 class Meter:
@@ -117,11 +117,13 @@ class Meter:
             if load["prompts_sha256"]:  # The same prompts come again.
                 self.servers.flush()
         self.telemetry.begin(point["id"])
-        return self._follow(
-            point["id"], "measuring", {**order, "records": str(folder / _PARTIAL)}, load["requests"]
-        ), self.builtin()[1]
+        outputs = {"records": str(folder / _PARTIAL), "tally": str(folder / _TALLY)}
+        self._follow(point["id"], "measuring", order | outputs, load["requests"])
+        tally = Tally.from_dict(files.read_json(folder / _TALLY))
+        (folder / _TALLY).unlink()
+        return tally, self.builtin()[1]
 
-    def _follow(self, point: str, phase: str, order: dict[str, Any], total: int | None) -> Tally:
+    def _follow(self, point: str, phase: str, order: dict[str, Any], total: int | None) -> None:
         client, crew = self.builtin()[0], self.crew
         crew.messages.pop(client, None)
         crew.ask(0, "tell", child=client, message=order)
@@ -138,7 +140,6 @@ class Meter:
             self.job.progress(phase, every_s=0.5, point=point, done=report.get("done", 0), total=total)
         if client in crew.exits:
             raise self._client_fault(client, "client-0", self.job.log("client-0"))
-        return Tally.from_dict(crew.messages.pop(client)["tally"])
 
     def _client_fault(self, client: int, name: str, log: str) -> Fault:
         lines = [line for _, line in self.crew.result(self.crew.ask(0, "lines")).get(name, ()) if line.strip()]

@@ -246,3 +246,10 @@ def test_a_container_is_removed_by_name_and_a_rerun_uses_the_recorded_digest(tmp
     assert [call[call.index("--entrypoint") + 2] for call in runs] == ["org/engine:1", "org/engine@sha256:" + "a" * 64]
     assert all(["rm", "--force", call[call.index("--name") + 1]] in calls for call in runs)
     assert f"{os.getuid()}:{os.getgid()}" in runs[0] and "<<" not in str(runs)
+
+
+def test_a_point_of_very_many_requests_ends_with_all_of_them():
+    load = {"isl": 8, "osl": 2, "concurrency": 64, "requests": 25_000}
+    (result,) = rehearse({"load": load}, simulate("ttft_ms=1,tpot_ms=1")).results()
+    assert (result.state, result.requests, result.output_tokens) == ("succeeded", 25_000, 50_000)
+    assert sorted(path.name for path in result.folder.iterdir()) == ["requests.jsonl", "result.json"]

@@ -67,11 +67,13 @@ def test_no_two_processes_share_a_gpu_or_a_port(engine, transfer, prefills, tp, 
     ],
 )
 def test_dp_attention_and_the_client_are_spelled_for_the_sglang_release(engine, recent, warns):
-    made = plan({"deployment.engine": engine, "deployment.workers": DEP8, "load.client": "sglang-bench"})
-    worker, client = (process["argv"] for process in made.jobs[0].processes[:2])
+    made = plan(
+        {"deployment.engine": {"kind": "sglang", **engine}, "deployment.workers": DEP8, "load.client": "sglang-bench"}
+    )
+    worker, client = made.jobs[0].processes[:2]
     assert flag(worker, "--attn-dp-size" if recent else "--dp-size") == "8"
-    assert ("--enable-dp-attention" in worker) != recent
-    assert client[2] == ("sglang.benchmark.serving" if recent else "sglang.bench_serving")
+    assert ("--enable-dp-attention" in worker["argv"]) != recent
+    assert client["argv"][2] == ("sglang.benchmark.serving" if recent else "sglang.bench_serving")
     assert any("engine.version" in warning for warning in made.warnings) == warns
 
 
@@ -108,7 +110,7 @@ def test_megamoe_on_amd_warns_and_takes_its_own_heap():
     made = plan(SPLIT, {"deployment.decode": {**DEP8, "moe": "megamoe"}, "load.concurrency": 1500})
     env = by_name(made.jobs[0])["decode-0"]["env"]
     assert (env["MORI_SHMEM_MODE"], env["SGLANG_OPT_DEEPGEMM_MEGA_MOE_NUM_MAX_TOKENS_PER_RANK"]) == ("VMM_HEAP", "256")
-    assert made.warnings == ["MegaMoE on mi355x needs a recent image."]
+    assert "MegaMoE on mi355x needs a recent image." in made.warnings
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .driver import Driver
@@ -100,5 +101,9 @@ def _say(kind: str, fields: dict[str, Any]) -> None:
 
 def main(argv: list[str]) -> int:
     for line in sys.stdin:
-        _say("done", {"tally": run(json.loads(line), lambda progress: _say("progress", progress)).to_dict()})
+        order = json.loads(line)
+        tally = run(order, lambda progress: _say("progress", progress))
+        if order["records"]:  # It grows with the requests, far past what a line of output may hold.
+            Path(order["tally"]).write_text(json.dumps(tally.to_dict()))
+        _say("done", {})
     return 0
