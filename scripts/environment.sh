@@ -36,7 +36,7 @@ need_python() {
     touch "$mark"
 }
 
-# need_slurm_bench [EXTRAS]: the checkout as it is now. pip builds from a copy, which leaves the checkout clean.
+# need_slurm_bench EXTRA: the checkout as it is now. pip builds from a copy, which leaves the checkout clean.
 need_slurm_bench() {
     local copy
     copy=$(mktemp -d)
