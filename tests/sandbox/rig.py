@@ -96,7 +96,9 @@ class Account:
 
     def start(self, *argv, **env):
         variables = [f"{name}={value}" for name, value in {**self.env, **env}.items()]
-        command = [SCRIPT, "on", self.host, self.user, "env", f"--chdir={self.home}", *variables, *map(str, argv)]
+        # A shell that runs the tests in the background makes them ignore Ctrl-C.
+        env = ["env", "--default-signal=INT", f"--chdir={self.home}", *variables]
+        command = [SCRIPT, "on", self.host, self.user, *env, *map(str, argv)]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self._started.append(subprocess.Popen(command, **pipes, text=True, start_new_session=True))
         return self._started[-1]
