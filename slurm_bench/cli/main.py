@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     output = importlib.import_module("slurm_bench.cli.output")
     output.route_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Some login nodes have an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         module, _, function = options.handler.partition(":")
         code = getattr(importlib.import_module(f"slurm_bench.cli.{module}"), function)(options)

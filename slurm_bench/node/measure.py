@@ -71,6 +71,7 @@ class Meter:
                     break
         finally:
             self.telemetry.close()
+            (folder / _TALLY).unlink(missing_ok=True)
             if (folder / _PARTIAL).exists():
                 os.replace(folder / _PARTIAL, folder / "requests.jsonl")
         ranks = [repeat.pop("requests_by_rank") for repeat in repeats][-1]
@@ -119,9 +120,7 @@ class Meter:
         self.telemetry.begin(point["id"])
         outputs = {"records": str(folder / _PARTIAL), "tally": str(folder / _TALLY)}
         self._follow(point["id"], "measuring", order | outputs, load["requests"])
-        tally = Tally.from_dict(files.read_json(folder / _TALLY))
-        (folder / _TALLY).unlink()
-        return tally, self.builtin()[1]
+        return Tally.from_dict(files.read_json(folder / _TALLY)), self.builtin()[1]
 
     def _follow(self, point: str, phase: str, order: dict[str, Any], total: int | None) -> None:
         client, crew = self.builtin()[0], self.crew

@@ -20,6 +20,17 @@ class PortTaken(Exception):
     pass
 
 
+def flush_cache(url: str, patience_s: float = 2) -> bool:
+    """While the last request still holds its blocks, SGLang answers 400, and vLLM 200 with `success: false`."""
+    deadline = time.monotonic() + patience_s
+    while True:
+        answer = web.request("POST", url, timeout=30)
+        busy = answer.status == 400 or answer.json().get("success") is False
+        if not busy or time.monotonic() > deadline:
+            return answer.status == 200 and not busy
+        time.sleep(0.05)
+
+
 class Servers:
     def __init__(self, job: Job, stage: dict[str, Any]) -> None:
         self.job, self.stage, self.crew = job, stage, job.crew
@@ -169,11 +180,9 @@ class Servers:
         """Empty the prefix caches. Returns the workers that would not."""
         routes = {name: self.processes[name]["routes"].get("flush") for name in self.workers}
         asked = {
-            name: self.crew.background(web.request, "POST", self.urls[name] + path, None, 30)
-            for name, path in routes.items()
-            if path
+            name: self.crew.background(flush_cache, self.urls[name] + path) for name, path in routes.items() if path
         }
-        return [name for name, answer in zip(asked, self.crew.results(asked.values()) or ()) if answer.status != 200]
+        return [name for name, flushed in zip(asked, self.crew.results(asked.values()) or ()) if not flushed]
 
     def stop(self, grace_s: float = 0.5) -> None:
         self._stopped.set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -83,6 +84,7 @@ def digest_of(data: Any) -> str:
 
 def slug(name: str, limit: int = 40) -> str:
     """A name that is safe as a file name, a job name and a shell word."""
+    name = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 

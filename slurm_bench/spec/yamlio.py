@@ -17,6 +17,11 @@ MAX_VALUES = 500_000
 MAX_DEPTH = 40
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\Z", re.ASCII)
 _TAG = "tag:yaml.org,2002:"
+_PASTED = {
+    r"^ *\u00a0": "this line is indented with a no-break space. Use plain spaces.",
+    r"^[ -]*\w[\w.-]*:\u00a0": "a no-break space follows the colon. Use a plain space.",
+    r"^```": "this line is a Markdown code fence. Remove it.",
+}
 
 
 class Typed(str):
@@ -200,9 +205,10 @@ def read_text(path: str | Path, limit: int = MAX_BYTES) -> str:
 
 def read(path: str | Path, repeated_keys: list[str] | None = None) -> tuple[Any, Source]:
     text = read_text(path)
-    if indent := re.search(r"^ *\u00a0", text, re.MULTILINE):
-        line = text.count("\n", 0, indent.start()) + 1
-        raise InputError(f"{path}:{line}: this line is indented with a no-break space. Use plain spaces.")
+    for pattern, problem in _PASTED.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            raise InputError(f"{path}:{line}: {problem}")
     data, source = parse(text, str(path), repeated_keys)
     if data is None:
         raise InputError(f"{path}:1: the file is empty.")

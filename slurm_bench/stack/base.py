@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slurm_bench.errors import FieldError, FieldPath, suggest
+from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec import merge
 from slurm_bench.spec.cluster import Hardware
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
@@ -172,8 +172,3 @@ def whole(value: object) -> int | None:
 
 def version_key(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
-
-
-def require_choice(value: str, choices: Sequence[str], at: str) -> None:
-    if value not in choices:
-        raise FieldError(at, f'cannot be "{value}". {suggest(value, choices)}')

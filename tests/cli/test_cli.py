@@ -68,3 +68,7 @@ def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tm
     ):
         subprocess.run(["env/bin/slurm-bench", *command], check=True)
     assert (packages / "slurm_bench/py.typed").exists() and "SIMULATED" in Path("run/report.html").read_text()
+
+
+def test_an_ascii_locale_still_gets_its_output():
+    assert "caf\\xe9" in cli("plan", "smollm2-cpu", "--set=name=café", PYTHONIOENCODING="ascii").ok().out

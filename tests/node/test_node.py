@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from slurm_bench.node import faults, gpus, network, ports, telemetry
+from slurm_bench.node import faults, gpus, network, ports, servers, telemetry, web
 from tests.support import plan
 
 
@@ -143,3 +143,17 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
             command, env={**os.environ, "ROCR_VISIBLE_DEVICES": visible}, capture_output=True, text=True, timeout=30
         )
     assert done.returncode and complaint.lower() in done.stderr.lower()
+
+
+@pytest.mark.parametrize(
+    ("answers", "flushed"),
+    [
+        ([(400, "busy"), (200, '{"success": false}'), (200, '{"success": true}')], True),
+        ([(200, '{"success": false}')] * 100, False),
+        ([(404, "")], False),
+    ],
+)
+def test_a_cache_counts_as_flushed_only_once_the_engine_says_so(monkeypatch, answers, flushed):
+    said = iter(answers)
+    monkeypatch.setattr(web, "request", lambda *_, **__: web.Answer(*next(said)))
+    assert servers.flush_cache("http://worker/flush", patience_s=1) is flushed

@@ -93,6 +93,8 @@ def test_a_file_as_people_save_it_equals_the_clean_one(saved, tmp_path):
         (RECIPE.replace("256", "many"), r":10: load.isl must be a whole number, not 'many'"),
         (RECIPE.replace("tp: 2", "tp: true"), r":8: deployment.workers.tp must be a number"),
         (RECIPE.replace("  osl", "\tosl"), r":11: this line is indented with a tab"),
+        (RECIPE.replace("osl: ", "osl:\u00a0"), r":11: a no-break space follows the colon"),
+        (f"```yaml\n{RECIPE}```\n", r":1: this line is a Markdown code fence"),
         (RECIPE.replace("vllm", "vlm"), r':6: deployment.engine.kind cannot be "vlm". Did you mean "vllm"'),
         (RECIPE.replace("tp: 2", "tp: 12"), r":8: deployment.workers.tp makes a worker of 12 GPUs"),
         (RECIPE.replace("mi355x", "mi355"), r':4: deployment.hardware cannot be "mi355". Did you mean "mi355x"'),
