@@ -88,16 +88,19 @@ def chunks() -> Iterator[str]:
 
 def accuracy() -> Iterator[str]:
     """The error in median TTFT and TPOT against known timing, under a soft limit of 1,024 open files."""
-    for streams, ttft, tpot, osl, requests in (
-        (1, 200, 20, 32, 30),
-        (256, 500, 50, 100, 1024),
-        (4096, 2000, 1000, 20, 12288),
+    for workers, streams, ttft, tpot, osl, requests in (
+        (1, 1, 200, 20, 32, 30),
+        (1, 256, 500, 50, 100, 1024),
+        (1, 4096, 2000, 1000, 20, 12288),
+        (2, 1, 10, 5, 32, 30),
     ):
         for client in CLIENTS:
-            row = watch(client, *_timed(ttft, tpot, osl=osl, concurrency=streams, requests=requests)).result
+            load = _timed(ttft, tpot, osl=osl, concurrency=streams, requests=requests)
+            row = watch(client, *load, {"deployment.workers.count": workers}).result
             running = sb.Results([row]).telemetry().query("metric == 'running'")["value"].max()
             yield (
-                f"{streams} streams, {client}: TTFT {row['ttft_p50_ms'] - ttft:+.3f} ms on {ttft}, "
+                f"{streams} streams{' through vllm-router' if workers > 1 else ''}, "
+                f"{client}: TTFT {row['ttft_p50_ms'] - ttft:+.3f} ms on {ttft}, "
                 f"TPOT {row['tpot_p50_ms'] - tpot:+.4f} ms on {tpot}; {row['output_tokens_per_s']:,.1f} output "
                 f"tokens/s; the server held up to {running:.0f} streams"
             )

@@ -18,7 +18,7 @@ from typing import Any
 from . import faults, files, shell
 
 MESSAGE = b'{"slurm_bench":'
-"""A line that starts so is for the supervisor, and not for the log."""
+"""From the built-in client, a line that starts so is for the supervisor, and not for the log."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -81,6 +81,7 @@ class Child:
         self.name: str = order["name"]
         self.cleanup: list[str] = order.get("cleanup", [])
         self.patient: bool = order.get("patient", False)
+        self._speaks: bool = order.get("speaks", False)
         self.lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self.stopping = False
         self._secrets, self._emit, self._id = secrets, emit, order["id"]
@@ -124,7 +125,7 @@ class Child:
     def _record(self, data: bytes) -> None:
         now, kept = time.time(), []
         for line in data.splitlines(keepends=True):
-            if line.startswith(MESSAGE):
+            if self._speaks and line.startswith(MESSAGE):
                 self._emit("message", child=self._id, body=json.loads(line))
             else:
                 kept.append(line)

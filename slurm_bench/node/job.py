@@ -122,6 +122,7 @@ class Job:
             **command, "id": number, "name": process["name"], "argv": command["launcher"] + command["argv"],
             "log": str(log or self.run / self.log(process["name"])), "env_prefix": process.get("env_prefix", ""),
             "patient": process["role"] not in ("router", "client"), "cwd": own.get("out"),
+            "speaks": process.get("speaks", False),
         }  # fmt: skip
         node = process["node"]
         record = {

@@ -35,7 +35,7 @@ class Meter:
         if self._builtin is None or self._builtin[0] in self.crew.exits:
             argv = ["<<path:python>>", "-I", "-S", "<<path:code>>", "load"]
             self._builtin = self.job.start(
-                {"name": "client-0", "role": "client", "node": 0, "gpus": [], "argv": argv, "env": {}}
+                {"name": "client-0", "role": "client", "node": 0, "gpus": [], "argv": argv, "env": {}, "speaks": True}
             )[:2]
         return self._builtin
 

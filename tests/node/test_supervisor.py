@@ -17,6 +17,7 @@ SERVER = f"""#!{sys.executable}
 import json, os, sys
 sys.path.insert(0, {str(ROOT)!r})
 json.dump([sys.argv, dict(os.environ)], open(os.environ["SEEN"], "w"))
+print('{{"slurm_bench": a line like the messages of our client')
 print("token is", os.environ.get("HF_TOKEN"), flush=True)
 from slurm_bench.node.simulator.server import main
 main([json.dumps(dict(engine="custom", role="worker", gpus=1, host=sys.argv[1], port=sys.argv[2], user_flags=[]))])

@@ -183,6 +183,9 @@ class Driver:
                 raise
         if not connection.unsent:
             connection.unsent = memoryview(b"")
+            # Both routers hold the first token until their headers are acknowledged, which Linux delays by 40 ms.
+            if hasattr(socket, "TCP_QUICKACK"):
+                connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self._poller.modify(connection.socket.fileno(), select.POLLIN | (select.POLLOUT if connection.unsent else 0))
 
     def _close(self, connection: _Connection) -> None:
