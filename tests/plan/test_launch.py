@@ -228,3 +228,8 @@ def test_the_gb300_sweep_has_14_points_in_12_jobs_with_megamoe_merged(recipe):
         "enable_flashinfer_autotune": False,
     }
     assert (flag(router, "--intra-node-data-parallel-size"), flag(router, "--policy")) == ("2", "consistent_hash")
+
+
+def test_aiperfs_connection_pool_does_not_cap_the_concurrency():
+    client = plan({"load": {"client": "aiperf", "concurrency": 4096}}).jobs[0].processes[-1]
+    assert client["env"]["AIPERF_HTTP_CONNECTION_LIMIT"] == "4096"

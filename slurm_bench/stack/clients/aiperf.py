@@ -9,6 +9,7 @@ from slurm_bench.spec.load import AIPerf, Load
 from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
 
+_POOL, _LARGEST_POOL = 2500, 65_000
 _GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
 
 
@@ -56,6 +57,8 @@ class AIPerfStack(ClientStack):
                 "no-server-metrics": not load.client.args.get("server-metrics"),
             }
         )
+        if load.concurrency[0] > _POOL:  # Or requests would wait for a connection, and that would count as TTFT.
+            launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency[0], _LARGEST_POOL))
         body = dict(load.extra_body)
         if _is_agentx(load):
             launch.args |= {
