@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.node import files
 from slurm_bench.runs import submit
 from slurm_bench.spec import merge
 
@@ -105,6 +107,16 @@ def program(folder, name, text):
     (folder / name).write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
     (folder / name).chmod(0o755)
     return folder / name
+
+
+def events(run, name):
+    found = (event for path in sorted(run.glob("jobs/*/events.jsonl")) for event in files.read_lines(path))
+    return [event for event in found if event["event"] == name]
+
+
+def copy_source(to):
+    for folder in ("slurm_bench", "recipes", "templates"):
+        shutil.copytree(ROOT / folder, to / folder, ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def processes_in(folder):

@@ -33,7 +33,7 @@ def _account(host: str, user: str, **settings: Any) -> Any:
     return account
 
 
-def _freed(job: str, after: str = "true") -> float:
+def _freed(job: str, after: str) -> float:
     """When Slurm stopped listing the job, even as completing. Polling starts once the shell line `after` is done."""
     script = f'{after}; while [ -n "$(squeue --noheader --jobs={job})" ]; do sleep 0.005; done; date +%s.%N'
     return float(rig.slurm("bash", "-c", script).split()[-1])
@@ -49,7 +49,7 @@ def _plain_script(login: Any, run: Path) -> str:
     stage = files.read_json(run / "jobs/small/plan.json")["stages"][0]
     nodes = [{"address": f"n{n}", "fabric": {}, "gpus": {"visible": []}} for n in (1, 2, 3)]
     blanks = Blanks(nodes, {"python": "/usr/bin/python3", "code": str(next(run.glob("code/*")))}, "")
-    blanks.ports = rig.events(run, "servers_starting")[0]["ports"]
+    blanks.ports = support.events(run, "servers_starting")[0]["ports"]
     write_tokenizer(files.make_folder(login.home / "tokenizer"))
     starts, waits = [], []
     for server in stage["servers"]:
@@ -85,9 +85,10 @@ def idle() -> Iterator[str]:
     spans = sorted(_span(list(files.read_lines(path))) for path in run.glob("points/*/*/requests.jsonl"))
     ours = end - _allocated(job) - STARTUP_S - sum(stop - start for start, stop in spans)
     gaps = [later[0] - earlier[1] for earlier, later in pairwise(spans)]
+    ready = support.events(run, "workers_ready")[0]["time"]
     yield (
         f"slurm-bench: {ours:.2f} s; workers ready to first request "
-        f"{spans[0][0] - rig.events(run, 'workers_ready')[0]['time']:.2f} s, between points up to {max(gaps):.3f} s, "
+        f"{spans[0][0] - ready:.2f} s, between points up to {max(gaps):.3f} s, "
         f"last token to release {end - spans[-1][1]:.2f} s"
     )
     job = login.run("sbatch", "--parsable", login.write("plain.sh", _plain_script(login, run))).ok().out.strip()
@@ -105,9 +106,9 @@ def crash() -> Iterator[str]:
     took: dict[str, list[float]] = {"crash": [], "scancel": []}
     for how in list(took) * 7:
         run = login.submit(support.SPLIT, {"load": {"duration": 600, "requests": None, "osl": 256}})
-        support.eventually(lambda: rig.events(run, "point_started"))  # noqa: B023
+        support.eventually(lambda: support.events(run, "point_started"))  # noqa: B023
         time.sleep(1)
-        job = rig.events(run, "started")[0]["job_id"]
+        job = support.events(run, "started")[0]["job_id"]
         worker = next(pid for pid, command in rig.on_nodes() if "--disaggregation-mode decode" in command)
         strike = f"kill -9 {worker}" if how == "crash" else f"scancel {job}"
         took[how].append(

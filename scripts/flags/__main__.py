@@ -45,7 +45,8 @@ def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
 def _engine_problems(home: Path, package: str, commands: list[Command], folder: Path) -> Iterator[str]:
     engine, servers = ENGINES[package], [command for command in commands if "bench" not in command.program]
     yield from _unread(home, package, servers)
-    check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *servers[0].argv[package == "vllm" :]]
+    flags = servers[0].argv[engine.parser_skips - PROGRAMS[servers[0].program][2] :]
+    check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *flags]
     for extra, wanted in (([], 0), (["--no-such-flag"], 2)):
         done = subprocess.run([*check, *extra], capture_output=True, text=True, env=_ENV)
         if done.returncode != wanted:

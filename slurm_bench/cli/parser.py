@@ -34,8 +34,10 @@ class _Command:
             self.add(argument)
 
     def add(self, names: str, text: str | None = None, **settings: Any) -> None:
-        action = self._parser.add_argument(*names.split(), **{"help": text, **_SHARED.get(names, {}), **settings})
-        action.help = text or action.help
+        settings = {**_SHARED.get(names, {}), **settings}
+        if text:
+            settings["help"] = text
+        action = self._parser.add_argument(*names.split(), **settings)
         if action.dest in _PATHS:
             action.complete = _COMPLETE_FILES
 

@@ -53,9 +53,10 @@ def examine(servers: Servers, trouble: Fault | Exited) -> Fault:
     node = crew.names[process["node"]]
     kind = cause.signature.kind if cause and (crashed or cause.signature.kind != "server_crash") else trouble.kind
     what = _WHAT.get(kind, trouble.headline if named == culprit else "failed")
-    headline = f"{named} on {node} {what}" + (
-        f"{',' * what[-1].isdigit()} {age:.0f} s after it started." if crashed else "."
-    )
+    if crashed:
+        comma = "," if what[-1].isdigit() else ""  # Or an exit code would run into the seconds.
+        what += f"{comma} {age:.0f} s after it started"
+    headline = f"{named} on {node} {what}."
     details = {"role": process["role"], "process": named, "node": node, "log": job.log(named)}
     if cause:
         details |= {"line": cause.line, "hint": cause.signature.hint, "blames_node": cause.signature.blames_node}

@@ -30,7 +30,7 @@ from slurm_bench.spec.values import (
     Variable,
     Whole,
     listed,
-)  # fmt: skip
+)
 
 C = TypeVar("C", bound="ClusterSpec")
 

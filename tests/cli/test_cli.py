@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, bench, cli, rehearse
+from tests.support import ROOT, bench, cli, copy_source, rehearse
 
 
 def test_bad_input_is_exit_2_and_submits_nothing():
@@ -43,8 +43,7 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tmp_path, monkeypatch):
     copy = tmp_path / "copy"
-    for folder in ("slurm_bench", "recipes", "templates"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_source(copy)
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     monkeypatch.delenv("PYTHONPATH")

@@ -9,8 +9,7 @@ import textwrap
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node import files
-from tests.support import ROOT, SPLIT, bench, eventually, processes_in, program, rehearse, simulate, tool
+from tests.support import ROOT, SPLIT, bench, events, eventually, processes_in, program, rehearse, simulate, tool
 
 NASTY = 'it\'s "$(touch pwned)" `id` \\n {port}\n; second line é'
 SERVER = f"""#!{sys.executable}
@@ -34,15 +33,6 @@ def real(tmp_path, *changes, **cluster):
     run = sb.Cluster.load("local").with_(**cluster).submit(bench({"deployment.engine": engine}, *changes))
     run.wait(120, progress=False)
     return run
-
-
-def events(run, name):
-    return [
-        event
-        for path in sorted(run.path.glob("jobs/*/events.jsonl"))
-        for event in files.read_lines(path)
-        if event["event"] == name
-    ]
 
 
 def test_values_reach_the_process_unchanged_and_secrets_reach_no_file(tmp_path, monkeypatch):
@@ -87,7 +77,7 @@ def test_a_child_that_daemonizes_does_not_outlive_the_job(tmp_path):
 
 def test_nothing_survives_a_killed_agent():
     run = sb.Cluster.load("local").submit(bench({"load.duration": 300, "load.requests": None}), rehearse=True)
-    eventually(lambda: events(run, "point_started"))
+    eventually(lambda: events(run.path, "point_started"))
     agents = [pid for pid, command in processes_in(run.path) if command.endswith("agent ")]
     os.kill(min(agents), signal.SIGKILL)
     assert run.wait(60, progress=False).points[0].error["kind"] == "node_failure"
@@ -96,7 +86,7 @@ def test_nothing_survives_a_killed_agent():
 
 def test_a_port_that_was_taken_meanwhile_is_chosen_anew():
     run = rehearse(simulate("fault=port,once"))
-    assert run.status().state == "succeeded" and len(events(run, "servers_starting")) == 2
+    assert run.status().state == "succeeded" and len(events(run.path, "servers_starting")) == 2
 
 
 def test_a_stranger_on_the_servers_port_is_neither_measured_nor_ended(tmp_path):
@@ -109,17 +99,17 @@ def test_a_stranger_on_the_servers_port_is_neither_measured_nor_ended(tmp_path):
             self.end_headers()
 
     run = sb.Cluster.load("local").submit(bench(simulate("startup_s=3")), rehearse=True)
-    port = eventually(lambda: events(run, "servers_starting"))[0]["ports"]["worker-0.http"]
+    port = eventually(lambda: events(run.path, "servers_starting"))[0]["ports"]["worker-0.http"]
     with http.server.HTTPServer(("127.0.0.1", port), Healthy) as stranger:
         threading.Thread(target=stranger.serve_forever, daemon=True).start()
         assert run.wait(60, progress=False).state == "succeeded"
         stranger.shutdown()
-    assert "not ours" in events(run, "port_taken")[0]["message"]
+    assert "not ours" in events(run.path, "port_taken")[0]["message"]
 
 
 def test_a_healthy_server_that_refuses_every_request_gets_no_load():
     run = rehearse(simulate("status=503"), {"timeouts.startup": 3})
-    assert run.status().points[0].error["kind"] == "request_errors" and not events(run, "point_started")
+    assert run.status().points[0].error["kind"] == "request_errors" and not events(run.path, "point_started")
 
 
 def test_pack_runs_deployments_in_turn_and_one_failure_spares_the_others():
@@ -198,7 +188,7 @@ def test_a_custom_client_is_held_to_the_same_checks(tmp_path):
     )
     short, broken, good = run.results()
     assert (short.error["kind"], broken.error["kind"], good.output_tokens_per_s) == ("token_mismatch", "client", 8)
-    assert "it broke" in broken.error["message"] and len(events(run, "servers_starting")) == 1
+    assert "it broke" in broken.error["message"] and len(events(run.path, "servers_starting")) == 1
 
 
 def test_the_builtin_client_and_aiperf_agree_on_a_server_with_known_timing():

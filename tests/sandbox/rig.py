@@ -9,9 +9,8 @@ import signal
 import subprocess
 from pathlib import Path
 
-from slurm_bench.node import files
 from slurm_bench.spec import yamlio
-from tests.support import ROOT, Done, bench, eventually, program
+from tests.support import ROOT, Done, bench, copy_source, eventually, program
 
 STATE = Path("/var/tmp/slurm-bench-sandbox")
 SOURCE = STATE / "source"
@@ -27,8 +26,7 @@ HANGS_AT_4 = {
 def publish_checkout():
     """Copy it as it is now to where the sandbox's users can read it."""
     shutil.rmtree(SOURCE, ignore_errors=True)
-    for folder in ("slurm_bench", "recipes", "templates"):
-        shutil.copytree(ROOT / folder, SOURCE / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_source(SOURCE)
     compileall.compile_dir(SOURCE, quiet=1)
     for path in (SOURCE, *SOURCE.rglob("*")):
         path.chmod(0o755)
@@ -51,11 +49,6 @@ def on_nodes():
 def assert_nothing_is_left():
     eventually(lambda: not slurm("squeue", "--noheader"))
     eventually(lambda: not on_nodes(), 20)
-
-
-def events(run, name):
-    found = (event for path in sorted(run.glob("jobs/*/events.jsonl")) for event in files.read_lines(path))
-    return [event for event in found if event["event"] == name]
 
 
 def submitted(run):

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 
-from tests.sandbox.rig import assert_nothing_is_left, events, finish, slurm
-from tests.support import SPLIT, eventually, simulate
+from tests.sandbox.rig import assert_nothing_is_left, finish, slurm
+from tests.support import SPLIT, events, eventually, simulate
 
 
 def verdicts(done):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from slurm_bench import shipped
-from tests.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, events, finish, slurm
-from tests.support import ENVS, ROOT, SPLIT, eventually, shared, simulate, tool
+from tests.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, finish, slurm
+from tests.support import ENVS, ROOT, SPLIT, events, eventually, shared, simulate, tool
 
 SHORT = ["--set=load.isl=64", "--set=load.osl=4", "--set=load.concurrency=32", "--set=load.requests=128",
          "--set=load.warmup=0", "--set=load.client=builtin", "--set=load.duration=null"]  # fmt: skip

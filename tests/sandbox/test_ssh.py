@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import HANGS_AT_4, STATE, assert_nothing_is_left, events, finish, on_nodes, submitted
-from tests.support import cli, eventually, program
+from tests.sandbox.rig import HANGS_AT_4, STATE, assert_nothing_is_left, finish, on_nodes, submitted
+from tests.support import cli, events, eventually, program
 
 SUBMIT = ("submit", "recipe.yaml", "--cluster=site", "--rehearse", "--json")
 

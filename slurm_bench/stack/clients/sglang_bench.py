@@ -24,7 +24,7 @@ class SGLangBenchStack(ClientStack):
     def program(self, load: Load, target: Target) -> list[str]:
         assert isinstance(load.client, SGLangBench)
         own = load.client.image
-        recent = major_release(load.client if own else target.deployment.engine, own or target.engine_image)
+        recent = major_release(own) if own else major_release(target.engine_image, target.deployment.engine)
         return [
             "python3",
             "-m",

@@ -17,7 +17,7 @@ ServerArgs.add_cli_args(parser)
 parser.parse_args(sys.argv[1:])"""
 
 
-def major_release(engine: Program, image: str | None) -> int | None:
+def major_release(image: str | None, engine: Program | None = None) -> int | None:
     """From the recipe's word for it, else from the image's name. None if neither tells."""
     if isinstance(engine, SGLang) and engine.version:
         return version_key(engine.version)[0]
@@ -30,7 +30,7 @@ def major_release(engine: Program, image: str | None) -> int | None:
 def _dp_attention(role: Role) -> dict[str, Any]:
     if role.workers.dp == 1:
         return {}
-    if major_release(role.deployment.engine, role.image):
+    if major_release(role.image, role.deployment.engine):
         return {"attn-dp-size": role.workers.dp}
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
 
@@ -91,7 +91,7 @@ class SGLangStack(EngineStack):
         return launch
 
     def check(self, role: Role) -> list[str]:
-        if role.workers.dp == 1 or major_release(role.deployment.engine, role.image) is not None:
+        if role.workers.dp == 1 or major_release(role.image, role.deployment.engine) is not None:
             return []
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
