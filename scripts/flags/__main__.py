@@ -42,8 +42,20 @@ def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
         yield from (f"no {name}" for name in named if name not in words)
 
 
+def _servers(package: str, commands: list[Command]) -> list[Command]:
+    return [c for c in commands if PROGRAMS[c.program][0] == package and "bench" not in c.program]
+
+
+def _unchecked(everything: list[Command]) -> Iterator[str]:
+    for package, flags in PLANNER_FLAGS.items():
+        used = {word for command in _servers(package, everything) for word in command.argv}
+        for flag in flags.split():
+            if f"--{flag}" not in used:
+                yield f"The simulator of {package} takes --{flag}, which no command here has."
+
+
 def _engine_problems(home: Path, package: str, commands: list[Command], folder: Path) -> Iterator[str]:
-    engine, servers = ENGINES[package], [command for command in commands if "bench" not in command.program]
+    engine, servers = ENGINES[package], _servers(package, commands)
     yield from _unread(home, package, servers)
     flags = servers[0].argv[engine.parser_skips - PROGRAMS[servers[0].program][2] :]
     check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *flags]
@@ -77,10 +89,9 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
 
 def main(releases: list[str]) -> int:
     everything = collect([release.split("==") for release in releases if release.partition("==")[0] in ENGINES])
-    used = {word[2:] for command in everything for word in command.argv if word.startswith("--")}
-    unchecked = set(" ".join(PLANNER_FLAGS.values()).split()) - used
-    for flag in unchecked:
-        print(f"The simulator takes --{flag}, which no command here has.")
+    unchecked = list(_unchecked(everything))
+    for problem in unchecked:
+        print(problem)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"XDG_STATE_HOME": folder, "PYTHONPATH": os.getcwd()}
         passed = [check(release, everything, Path(tempfile.mkdtemp(dir=folder))) for release in releases]

@@ -107,10 +107,11 @@ def test_a_derived_value_can_be_overridden_by_the_cluster_and_the_role():
 
 
 def test_megamoe_on_amd_warns_and_takes_its_own_heap():
-    made = plan(SPLIT, {"deployment.decode": {**DEP8, "moe": "megamoe"}, "load.concurrency": 1500})
+    changes = {"deployment.decode": {**DEP8, "moe": "megamoe"}, "load.concurrency": 1500}
+    made = plan(SPLIT, changes, {"deployment.engine.version": "1.0"})
     env = by_name(made.jobs[0])["decode-0"]["env"]
     assert (env["MORI_SHMEM_MODE"], env["SGLANG_OPT_DEEPGEMM_MEGA_MOE_NUM_MAX_TOKENS_PER_RANK"]) == ("VMM_HEAP", "256")
-    assert "MegaMoE on mi355x needs a recent image." in made.warnings
+    assert made.warnings == ["MegaMoE on mi355x needs a recent image."]
 
 
 @pytest.mark.parametrize(
