@@ -64,23 +64,20 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool) -> list[Check]:
             connect(site.cluster).call("provide", workdir=cluster.workdir, wanted=wanted, install=False),
             strict=True,
         ):
-            detail = (
-                f"{found['path']} ({found['version'] or 'version unknown'})"
-                if "path" in found
-                else "not on the login node"
-            )
-            checks.append(
-                _check(
-                    item["tool"]["name"],
-                    True if "path" in found else None,
-                    detail,
-                    "submit installs it into the workdir.",
-                )
-            )
+            checks.append(_tool(item["tool"], found, cluster))
         checks += _sources(models, images, {name: seen["paths"][path] for name, path in paths.items()})
     if deep and all(check.ok is not False for check in checks if not check.name.startswith(("model", "image"))):
         checks += _in_a_job(cluster, plan)
     return checks
+
+
+def _tool(tool: dict[str, Any], found: dict[str, Any], cluster: ClusterSpec) -> Check:
+    if "path" in found:
+        return Check(tool["name"], True, f"{found['path']} ({found['version'] or 'version unknown'})")
+    if "==" in tool["requirement"] and not tool["path"]:
+        return Check(tool["name"], None, "not on the login node", "submit installs it into the workdir.")
+    problem, _, fix = found["problem"].partition("\n  ")
+    return Check(tool["name"], None if cluster.setup else False, problem, fix)
 
 
 def _on_host(path: str, cluster: ClusterSpec) -> str:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from slurm_bench.node import files
+from slurm_bench.node.scheduler import CACHE_VARIABLE
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
         (running.pop(os.wait()[0]) / ".done").touch(0o644)
 
     # Nothing hands out this machine's GPUs, so jobs that use them run one at a time, across runs too.
-    gpus = files.make_folder(Path(os.environ["SLURM_BENCH_CACHE"])) / "local-gpus.lock" if needs_gpus else None
+    gpus = files.make_folder(Path(os.environ[CACHE_VARIABLE])) / "local-gpus.lock" if needs_gpus else None
     with files.locked(gpus) if gpus else contextlib.nullcontext():
         for name, plan in plans.items():
             while len(running) >= (1 if gpus else slots):

@@ -101,7 +101,7 @@ def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progr
     if not shutil.which("rsync"):
         raise NoRsync("rsync is not installed on this machine")
     # Only options that macOS's rsync 2.6.9 has too.
-    options = ["-rtv", "--partial-dir=.partial", "--exclude=.*", "--exclude=/code"]
+    options = ["-rtv", "--partial-dir=.partial", "--exclude=.*", "--exclude=/code", "--exclude=/cache"]
     if not large:
         options.append(f"--max-size={LARGE_BYTES}")
         options += [f"--exclude=/*/*/{between}{name}" for name in LARGE_NAMES for between in ("", "**/")]

@@ -82,8 +82,10 @@ class Agent:
     def do_image(self, image: dict[str, Any]) -> Any:
         return images.prepare(image)
 
-    def do_tool(self, tool: dict[str, Any], program: str, env: dict[str, str], install: bool, any_version: bool) -> Any:
-        return tools.find(tool, program, {**os.environ, **env}, install, any_version)
+    def do_tool(
+        self, tool: dict[str, Any], program: str, env: dict[str, str], cache: str, install: bool, any_version: bool
+    ) -> Any:
+        return tools.find(tool, program, {**os.environ, **env}, cache, install, any_version)
 
     def do_start(self, order: dict[str, Any]) -> None:
         env = dict(os.environ)

@@ -24,7 +24,7 @@ def prepare(image: dict[str, Any]) -> dict[str, Any]:
         if shell.run(image["present"], 60).code:
             _fetch(image["fetch"], image["name"])
         digest = shell.run(image["digest"], 60).out.strip()
-        return {"digest": digest if "@sha256:" in digest else None}
+        return {"digest": digest if "@sha256:" in digest else None, "id": shell.run(image["present"], 60).out.strip()}
     path = Path(image["file"])
     if "fetch" in image and not path.exists():
         with files.locked(files.make_folder(path.parent) / f"{path.name}.lock"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from .blanks import Blanks
 from .client.words import write_tokenizer
 from .crew import Crew
 from .faults import Fault
+from .scheduler import CACHE_VARIABLE
 
 
 class Job:
@@ -21,6 +23,7 @@ class Job:
         self.folder, self.plan, self.run = folder, plan, folder.parent.parent
         self.on_slurm: bool = plan["scheduler"] == "slurm"
         self.id = os.environ["SLURM_JOB_ID"] if self.on_slurm else files.read_json(folder / "submitted.json")["id"]
+        self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run / "cache")  # Unset after an sbatch by hand.
         self.crew = Crew(plan["scheduler"], plan["nodes"], plan["time_s"])
         self.blanks = Blanks([], {}, self.id)
         self.images: dict[str, Any] = {}
@@ -53,14 +56,13 @@ class Job:
             fabric=plan["fabric"] if networked else None,
             job_env={name: value for name, value in os.environ.items() if self.on_slurm and name.startswith("SLURM_")},
         )  # fmt: skip
-        cache = Path(os.environ.setdefault("SLURM_BENCH_CACHE", str(self.run / "cache")))
         self.blanks.paths = {
-            "python": sys.executable, "code": os.path.abspath(sys.argv[0]), "cache": str(cache),
+            "python": sys.executable, "code": os.path.abspath(sys.argv[0]), "cache": str(self.cache),
             "home": os.path.expanduser("~"), "tokenizer": str(self.folder / "tokenizer"),
         }  # fmt: skip
         files.make_folder(self.folder / "logs")
         if plan["images"]:
-            files.make_folder(cache / "home")
+            files.make_folder(self.cache)
         if plan["simulated"] and ("idle_s" in plan or "<<path:tokenizer>>" in str(stages)):
             write_tokenizer(files.make_folder(self.folder / "tokenizer"))
         nodes = self.crew.results(hellos.values(), timeout=300)
@@ -106,14 +108,22 @@ class Job:
                 tool=tool,
                 program=process["argv"][0],
                 env=process["env"],
+                cache=str(self.cache),
                 install=install,
                 any_version=rehearsal,
             )
             self.tools[tool["requirement"]] = self.crew.result(asked)
         return self.tools[tool["requirement"]]
 
+    def _container_home(self, image: str) -> Path:
+        """Engines compile kernels into their home. All runs share the cache, so each image has a home of its own."""
+        identity = self.images.get(image, {}).get("id") or image
+        return files.make_folder(self.cache / "homes" / hashlib.sha256(identity.encode()).hexdigest()[:16])
+
     def start(self, process: dict[str, Any], log: Path | None = None, **own: object) -> tuple[int, dict[str, Any], Any]:
         """Start a process. Returns its number, its command as filled in, and the future of the start itself."""
+        if "image" in process:
+            own["container_home"] = self._container_home(process["image"])
         command = self.blanks.command(process, own)
         if "tool" in process:
             command["argv"][0] = self.find_tool(process)["path"]

@@ -52,17 +52,21 @@ def stage(env: Env, folder: str, contents: dict[str, str], record: str | None = 
             raise Refusal("Another copy of this run was rerun at the same moment. Run the command again.")
 
 
+def _cache(env: Env, workdir: str) -> str:
+    return str(resolve(workdir, env) / "cache")
+
+
 def job_env(env: Env, workdir: str, secrets: Env) -> Env:
-    return {**env, **secrets, "SLURM_BENCH_CACHE": str(resolve(workdir, env) / "cache")}
+    return {**env, **secrets, scheduler.CACHE_VARIABLE: _cache(env, workdir)}
 
 
 def provide(env: Env, workdir: str, wanted: list[dict[str, Any]], install: bool = True) -> list[dict[str, Any]]:
     """Find or install routers and clients here, where there is a network and no GPU is waiting."""
-    found = []
+    found, cache = [], _cache(env, workdir)
     for item in wanted:
         try:
-            own = {**job_env(env, workdir, {}), **item["env"]}
-            found.append(tools.find(item["tool"], item["program"], own, install, item["any_version"]))
+            own = {**env, **item["env"]}
+            found.append(tools.find(item["tool"], item["program"], own, cache, install, item["any_version"]))
         except tools.ToolError as error:
             found.append({"problem": str(error)})
     return found
@@ -173,6 +177,8 @@ def listing(env: Env, folder: str) -> dict[str, Any]:
     def walk(directory: str, prefix: str) -> Iterator[tuple[str, int, int]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
             for entry in entries:
+                if prefix + entry.name == "cache":  # Images and weights, in a run of format 1.
+                    continue
                 if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
                     yield from walk(entry.path, f"{prefix}{entry.name}/")
                 elif entry.is_file(follow_symlinks=False) and not entry.name.startswith("."):

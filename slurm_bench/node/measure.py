@@ -94,7 +94,7 @@ class Meter:
 
     def _usable_load(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         load, notes = point["load"], list(point["notes"])
-        if self.job.plan["simulated"] and "tool" in point["process"]:
+        if self.job.plan["simulated"] and load["client"] != "custom" and "tool" in point["process"]:
             try:
                 self.job.find_tool(point["process"])
             except Fault as fault:

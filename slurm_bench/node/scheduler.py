@@ -11,7 +11,9 @@ from typing import Any
 from . import files, shell
 
 Env = dict[str, str]
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+CACHE_VARIABLE = "SLURM_BENCH_CACHE"
+"""Tells a job where the workdir's cache is, which only the login node can work out."""
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE_VARIABLE)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
 _FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "WorkDir")
 

@@ -63,14 +63,31 @@ class Servers:
         job.event("servers_starting", ports=blanks.ports)
         late = [process for process in self.processes.values() if process.get("after_workers")]
         self._launch([process for process in self.processes.values() if process not in late])
-        for process in late:  # Found, or installed, while the weights load.
-            if "tool" in process:
-                job.find_tool(process)
+        self._find_tools(late)
         self._await([name for name in self.urls if name in self.workers], "starting workers")
         job.event("workers_ready")
         self._launch(late)
         self._await([name for name in self.urls if name not in self.workers], "starting the router")
         self._check_ports()
+
+    def _find_tools(self, routers: list[dict[str, Any]]) -> None:
+        """While the weights load, so that a missing program ends the job then, and not after they have."""
+        for router in routers:
+            if fault := self._missing_tool(router):
+                raise fault
+        if self.job.plan["simulated"]:
+            return  # The built-in client stands in for one that is missing.
+        faults = [self._missing_tool(point["process"]) for point in self.stage["points"]]
+        if faults and faults[0] and all(faults):  # Else the other points can still be measured.
+            raise faults[0]
+
+    def _missing_tool(self, process: dict[str, Any]) -> Fault | None:
+        try:
+            if "tool" in process:
+                self.job.find_tool(process)
+        except Fault as fault:
+            return fault
+        return None
 
     def _check_fabric(self) -> None:
         nodes = self.job.blanks.nodes

@@ -53,25 +53,41 @@ def _install(requirement: str, target: Path, env: Mapping[str, str]) -> None:
         (target / "installed").touch(0o644)
 
 
+def _named(tool: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
+    """The program that the cluster file names."""
+    path = shutil.which(str(Path(tool["path"]).expanduser()), path=env.get("PATH"))
+    if not path:
+        raise ToolError(
+            f"The cluster file's `programs` has {tool['path']} for {tool['name']}, and no such program is there.\n"
+            "  Correct the path, or remove the entry."
+        )
+    return {"path": path, "version": _version(Path(path), tool["name"], env)}
+
+
 def find(
-    tool: dict[str, Any], program: str, env: Mapping[str, str], install: bool, any_version: bool
+    tool: dict[str, Any], program: str, env: Mapping[str, str], cache: str, install: bool, any_version: bool
 ) -> dict[str, Any]:
     """The `path` to run as `program`, and its `version`. `any_version` takes another one as a last resort."""
     if tool["path"]:
-        path = Path(tool["path"]).expanduser()
-        return {"path": str(path), "version": _version(path, tool["name"], env)}
+        return _named(tool, env)
     wanted = tool["requirement"].partition("==")[2]
+    runs_as_module = program == "python3" and tool["name"] != program
     others = []
     for folder in filter(None, env.get("PATH", "").split(":")):
         if not (found := shutil.which(program, path=folder)):
             continue
         version = _version(Path(found), tool["name"], env)
-        if version is None and program == "python3":
+        if version is None and runs_as_module:  # A Python without the package.
             continue
         if version is None or version == wanted or (not tool["pinned"] and _key(version) >= _key(tool["minimum"])):
             return {"path": found, "version": version}
         others.append({"path": found, "version": version})
-    target = Path(env["SLURM_BENCH_CACHE"], "tools", f"{tool['name']}-{wanted}-{platform.machine()}")
+    if not wanted:
+        raise ToolError(
+            f"{tool['name']} was not found, and it cannot be installed for you.\n"
+            "  Put it on PATH, give the client an image, or name its path under `programs` in the cluster file."
+        )
+    target = Path(cache, "tools", f"{tool['name']}-{wanted}-{platform.machine()}")
     usable = [other for other in others if any_version and _key(other["version"]) >= _key(tool["minimum"])]
     try:
         if not (target / "installed").exists():

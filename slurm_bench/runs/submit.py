@@ -45,7 +45,8 @@ def secrets_for(cluster: ClusterSpec, simulated: bool) -> dict[str, str]:
 def tools_for(jobs: Sequence[Job], site: Site) -> list[dict[str, Any]]:
     wanted = {}
     for process in (process for job in jobs for process in job.processes if "tool" in process):
-        if not site.rehearse or process["role"] == "router":
+        # A rehearsal does without a client that would have to be installed.
+        if not site.rehearse or process["role"] == "router" or "==" not in process["tool"]["requirement"]:
             env = {name: value for name, value in process["env"].items() if "<<" not in value}
             wanted[str(process["tool"])] = {
                 "tool": process["tool"],
@@ -67,7 +68,7 @@ def check_ready(jobs: Sequence[Job], site: Site) -> None:
             )
     for found in connect(cluster).call("provide", workdir=cluster.workdir, wanted=tools_for(jobs, site)):
         if "problem" in found and not cluster.setup:
-            raise ClusterError(found["problem"])
+            raise ClusterError(f"{found['problem']}\n  If only the nodes have it, put it on PATH in a `setup` line.")
         if "problem" in found:
             log.warning("%s\n  The job will look again, after the cluster's setup lines.", found["problem"])
 

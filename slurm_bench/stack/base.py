@@ -46,7 +46,7 @@ class Tool:
 
     name: str
     requirement: str
-    """What pip installs."""
+    """What pip installs. With no version in it, the program is only looked for."""
     minimum: str = "0"
     pinned: bool = False
 

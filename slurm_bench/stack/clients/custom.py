@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from slurm_bench.spec.load import CustomClient, Load
-from slurm_bench.stack.base import fill
+from slurm_bench.stack.base import Tool, fill
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
 
 
@@ -19,6 +19,10 @@ class CustomStack(ClientStack):
             "warmup": load.warmup_requests, "rate": load.rate, "duration": load.duration, "seed": SEED,
         }  # fmt: skip
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
+
+    def tool(self, client: CustomClient) -> Tool | None:
+        program = client.command[0]
+        return None if "{" in program else Tool(program, program)
 
     def sets_lengths(self, load: Load) -> bool:
         return load.isl is not None and load.osl is not None

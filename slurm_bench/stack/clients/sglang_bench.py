@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Load, SGLangBench
-from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
 from slurm_bench.stack.engines.sglang import major_release
 
@@ -30,6 +30,9 @@ class SGLangBenchStack(ClientStack):
             "-m",
             load.client.module or ("sglang.benchmark.serving" if recent else "sglang.bench_serving"),
         ]
+
+    def tool(self, client: SGLangBench) -> Tool:
+        return Tool("sglang", "sglang")
 
     def launch(self, load: Load, target: Target) -> Launch:
         native = target.deployment.engine.kind == self.engine and load.api == "completions"

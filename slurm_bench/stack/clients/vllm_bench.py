@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from slurm_bench.spec.load import Load
-from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.spec.load import Load, VLLMBench
+from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
 
 
@@ -21,6 +21,9 @@ class VLLMBenchStack(ClientStack):
 
     def program(self, load: Load, target: Target) -> list[str]:
         return ["vllm", "bench", "serve"]
+
+    def tool(self, client: VLLMBench) -> Tool:
+        return Tool("vllm", "vllm")
 
     def launch(self, load: Load, target: Target) -> Launch:
         chat = load.api == "chat"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.stack.runtimes.base import CACHE, Container, RuntimeStack, Wrapping, gpu_ids, reference
+from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, gpu_ids, reference
 
 # A container belongs to the daemon, so scancel does not end it. This shell ends it when its standard input
 # closes, which happens however the job dies.
@@ -51,7 +51,7 @@ class DockerStack(RuntimeStack):
         for mount in container.mounts:
             argv += ["--volume", mount]
         # The image has no account for the user's id, and Python asks for a name and a home.
-        own = {"HOME": f"{CACHE}/home", "USER": "<<node:user>>"}
+        own = {"HOME": "<<path:container_home>>", "USER": "<<node:user>>"}
         for variable in (*(f"{k}={v}" for k, v in own.items() if k not in container.variables), *container.variables):
             argv += ["--env", variable]
         argv += [*container.extra, "--entrypoint", "/bin/sh", reference(container.image, self.registry)]
