@@ -56,6 +56,50 @@ snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json
     touch "$envs/hf/.has-model"
 }
 
+site_packages() { echo "$envs/$1"/lib/python*/site-packages; }
+
+# need_requirements_of NAME PACKAGE PATTERN: what PACKAGE requires, but for its extras and what matches PATTERN.
+need_requirements_of() {
+    local wanted
+    mapfile -t wanted < <(sed -n 's/^Requires-Dist: //p' "$(site_packages "$1")/$2"-[0-9]*.dist-info/METADATA |
+        grep -viE "extra ==|$3")
+    need_python "$1" --no-warn-conflicts "${wanted[@]}"
+}
+
+# declare_package NAME PACKAGE VERSION: makes Python's metadata list it. Prints the folder of that metadata.
+declare_package() {
+    local info
+    info=$(site_packages "$1")/$2-$3.dist-info
+    mkdir -p "$info"
+    printf 'Metadata-Version: 2.1\nName: %s\nVersion: %s\n' "$2" "$3" >"$info/METADATA"
+    echo "$info"
+}
+
+# The makers' own vLLM, without its GPU packages. It is the last release that serves on a CPU in this way.
+need_vllm() (
+    umask 022
+    need_python vllm --no-deps vllm==0.31.0 nixl==1.5.1 nixl-cu12==1.5.1
+    need_python vllm --no-warn-conflicts torch==2.13.0
+    need_requirements_of vllm vllm \
+        '^(torch|nvidia|flashinfer|pynv|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor|nvtx|apache-tvm)'
+    install -m 644 "$checkout/tests/engines/shims/vllm_cpu_kernels.py" "$(site_packages vllm)"
+    printf '[vllm.general_plugins]\ncpu_kernels = vllm_cpu_kernels:register\n' \
+        >"$(declare_package vllm vllm_cpu_kernels 1)/entry_points.txt"
+)
+
+# The makers' own SGLang. It takes PyTorch, and much else, from vLLM's environment.
+need_sglang() (
+    umask 022
+    need_vllm
+    need_python sglang --no-deps sglang==1.0.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
+    site_packages vllm >"$(site_packages sglang)/vllm.pth"
+    need_python sglang --no-warn-conflicts transformers==5.19.0 'meteorjson<4' openai-harmony==0.0.4 apache-tvm-ffi==0.1.11 \
+        IPython gguf xxhash zstandard easydict distro scipy python-multipart soundfile nvidia-ml-py orjson triton
+    install -m 644 "$checkout/tests/engines/shims/sglang_absent_packages.py" "$(site_packages sglang)"
+    echo "import sglang_absent_packages" >"$(site_packages sglang)/absent.pth"
+    declare_package sglang torchvision 0.28.0 >/dev/null
+)
+
 need_aiperf() { need_python aiperf aiperf==0.13.0; }
 
 need_apptainer() {
