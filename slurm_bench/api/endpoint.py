@@ -18,7 +18,7 @@ from slurm_bench.plan.jobs import Job, build_job
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.stages import start_servers
 from slurm_bench.results.table import Results
-from slurm_bench.runs import planning, submit
+from slurm_bench.runs import api_key, planning, submit
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Load
@@ -34,10 +34,12 @@ class Endpoint:
             endpoint.measure(sb.Load(isl=1024, osl=128, concurrency=[1, 8]))
     """
 
-    def __init__(self, run: Run, job: Job, relay: Relay, progress: bool) -> None:
+    def __init__(self, run: Run, job: Job, relay: Relay, progress: bool, api_key: str | None = None) -> None:
         self.run, self._job, self._relay, self._progress = run, job, relay, progress
         self.url = f"http://127.0.0.1:{relay.port}"
         self.model = job.stages[0].target.deployment.model
+        self.api_key = api_key
+        """The bearer token that requests need, if the deployment has `api-key`."""
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 256, **options: Any) -> str:
         """The model's answer to a prompt, or to a list of messages.
@@ -51,6 +53,8 @@ class Endpoint:
         body = {"model": self.model, "messages": said, "max_tokens": max_tokens, "stream": False, **options}
         with requests.Session() as session:
             session.trust_env = False  # No proxy for loopback.
+            if self.api_key:
+                session.headers["Authorization"] = f"Bearer {self.api_key}"
             try:
                 answer = session.post(f"{self.url}/v1/chat/completions", json=body, timeout=(10, 3600))
             except requests.RequestException:
@@ -150,6 +154,7 @@ def serve(
         site,
         planning.script_body(site.cluster),
     )
+    key = api_key.resolve(plan.api_key) if job.protected else None
     address: dict[str, Any] = {}
     try:
         relay = Relay("127.0.0.1", port, lambda: connect(site.cluster).open(address["host"], address["port"]))
@@ -157,7 +162,8 @@ def serve(
         raise InputError(f"Port {port} cannot be used on this machine: {error}. Choose another.") from None
     with contextlib.ExitStack() as undo:
         undo.callback(relay.close)
-        directory = submit.create(replace(plan, points=[], jobs=[job]), out, {}, extra_plan={"idle_s": idle_s})
+        plan = replace(plan, points=[], jobs=[job], api_key=key)
+        directory = submit.create(plan, out, {}, extra_plan={"idle_s": idle_s})
         run = Run(directory)
         undo.callback(run.cancel)
 
@@ -171,4 +177,4 @@ def serve(
                 f"The deployment did not come up: {error_of_job['message']}\n  Its files are in {run.path}."
             )
         undo.pop_all()
-    return Endpoint(run, job, relay, progress)
+    return Endpoint(run, job, relay, progress, key)

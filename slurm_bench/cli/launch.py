@@ -91,6 +91,7 @@ def serve(options: Namespace) -> int:
                         "model": endpoint.model,
                         "run": str(endpoint.run.path),
                         "simulated": options.rehearse,
+                        "api_key": endpoint.api_key,
                     }
                 )
             output.banner(options.rehearse, options.json)
@@ -99,6 +100,8 @@ def serve(options: Namespace) -> int:
                 f"Ctrl-C frees the GPUs, as does {options.idle} without a request.",
                 stderr=options.json,
             )
+            if endpoint.api_key and not options.json:
+                output.say(f"Requests need the header `Authorization: Bearer {endpoint.api_key}`.")
             output.flush()
             job = endpoint.run.wait(progress=False, until=lambda status: False).jobs[0]
         except KeyboardInterrupt:

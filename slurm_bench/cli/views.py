@@ -13,7 +13,7 @@ from slurm_bench.results.metrics import show
 from slurm_bench.results.table import notes
 
 if TYPE_CHECKING:
-    from slurm_bench import Plan, Results, Status
+    from slurm_bench import Plan, Result, Results, Status
 
 
 def _command(process: dict[str, Any], rehearse: bool) -> str:
@@ -89,6 +89,27 @@ def advice(status: Status) -> None:
         output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
 
 
+def _name(row: Result, attempts: bool) -> str:
+    return f"{row['id']} #{row['attempt']}" if attempts else str(row["id"])
+
+
+def _transfers(rows: list[Result], attempts: bool) -> None:
+    lines = [
+        (
+            _name(row, attempts),
+            f"{row['kv_transfers']:,.0f}",
+            show(row["kv_transfer_failures"]),
+            show(row["kv_transfer_bytes"] and row["kv_transfer_bytes"] / 1e6),
+            show(row["kv_transfer_time_s"] and 1000 * row["kv_transfer_time_s"] / max(1, row["kv_transfers"])),
+        )
+        for row in rows
+        if row["kv_transfers"] is not None
+    ]
+    if lines:
+        output.say("")
+        output.table(("KV transfers", "count", "failed", "MB in all", "ms each"), lines)
+
+
 def results(results: Results, attempts: bool = False, errors: bool = True) -> None:
     output.banner(results.simulated)
     groups: dict[str, list[Any]] = {}
@@ -105,7 +126,8 @@ def results(results: Results, attempts: bool = False, errors: bool = True) -> No
                 if row["state"] == "succeeded"
                 else [row["state"], *[""] * (len(keys) - 1)]
             )
-            lines.append((row["id"] + (f" #{row['attempt']}" if attempts else ""), row["concurrency"], *figures))
+            lines.append((_name(row, attempts), row["concurrency"], *figures))
         output.table(header, lines)
+        _transfers(rows, attempts)
     output.say("" if results else "No results.")
     _grouped((row["id"], note) for row in results for note in notes(row)[bool(row["error"]) and not errors :])

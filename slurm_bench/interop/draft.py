@@ -139,4 +139,11 @@ def agentx(duration_s: object, draft: Draft) -> dict[str, Any]:
     draft.note(
         "The agentic load runs as aiperf's AgentX scenario with its default traces. The source's script sets more."
     )
-    return {"client": {"kind": "aiperf", "scenario": "agentx"}, "api": "chat", "duration": duration_s or "1h"}
+    # InferenceX starts each trace a quarter to three quarters in, and tolerates a tenth of the requests failing.
+    args = {"trajectory-start-min-ratio": 0.25, "trajectory-start-max-ratio": 0.75, "failed-request-threshold": 0.1}
+    return {
+        "client": {"kind": "aiperf", "scenario": "agentx", "args": args},
+        "api": "chat",
+        "duration": duration_s or "1h",
+        "tolerance": {"failed_requests": 0.1},
+    }

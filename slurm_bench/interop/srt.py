@@ -86,13 +86,16 @@ def _workers(
     given = about["gpus"] or (about["nodes"] * per_node // count if isinstance(about["nodes"], int) else 0)
     if engine == "vllm":
         ep = tp * dp if args.get("enable-expert-parallel") else 1
-    elif args.get("enable-dp-attention") or args.get("attn-dp-size"):  # SGLang's tp counts the DP ranks too.
-        dp = int(args.get("attn-dp-size") or dp)
-        ep, tp = size("ep", "expert"), tp // dp
     else:
-        if dp > 1:
-            draft.note(f"{role}: data parallelism without DP attention is {dp} replicas, so they became workers.")
-        ep, count, given, dp = size("ep", "expert"), count * dp, given // dp, 1
+        ep, replicas = size("ep", "expert"), dp
+        dp = size("attn-dp", "attention-data")
+        if dp == 1 and args.get("enable-dp-attention"):  # Before 1.0, this turned the replicas into DP ranks.
+            dp, replicas = replicas, 1
+        if replicas > 1:
+            draft.note(f"{role}: data parallelism without DP attention is {replicas} replicas, so they became workers.")
+        tp //= dp  # SGLang's tp counts the DP ranks too.
+        count *= replicas
+        given //= replicas
     if given and given != tp * dp * pp:
         draft.note(
             f"{role}: the source reserves {given} GPUs a worker, and its flags use {tp * dp * pp}. "
@@ -171,7 +174,8 @@ def deployment(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     if not image:
         draft.note("The source names no image. Set deployment.engine.image.")
     split = "decode" in roles
-    spelled_as_1_0 = any("attn-dp-size" in map(flag_name, about["args"] or ()) for about in roles.values())
+    flags = {flag_name(flag) for about in roles.values() for flag in about["args"] or ()}
+    spelled_as_1_0 = bool(flags & {"attn-dp-size", "attention-data-parallel-size"})
     workers = {
         role if split else "workers": _workers(role, about, engine, per_node, config.get("environment") or {}, draft)
         for role, about in roles.items()

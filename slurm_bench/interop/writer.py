@@ -10,6 +10,7 @@ from slurm_bench import markup
 from slurm_bench.errors import FieldError, InputError
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.plan.points import resolve
+from slurm_bench.plan.processes import Site
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
@@ -44,7 +45,7 @@ def checked(variant: dict[str, Any], draft: Draft) -> tuple[dict[str, Any], set[
     for _ in range(8):
         try:
             bench = Benchmark.parse({"name": draft.name, **variant})
-            points = resolve(expand(bench, {}), bench, ClusterSpec(), False, {})[0]
+            points = resolve(expand(bench, {}), bench, Site(ClusterSpec(), rehearse=False), {})[0]
         except InputError as error:
             cause = error.__context__ if isinstance(error.__context__, FieldError) else error
             path = cause.path if isinstance(cause, FieldError) else ()

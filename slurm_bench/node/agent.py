@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 from . import faults, files, gpus, images, network, ports, shell, tools
 from .children import Child, Family
+from .scheduler import KEY_VARIABLE
 
 
 class Agent:
@@ -87,13 +88,17 @@ class Agent:
     ) -> Any:
         return tools.find(tool, program, {**os.environ, **env}, cache, install, any_version)
 
+    def _with_key(self, text: str) -> str:
+        return text.replace("<<secret:api-key>>", self.secrets.get(KEY_VARIABLE, ""))
+
     def do_start(self, order: dict[str, Any]) -> None:
         env = dict(os.environ)
         if order["argv"][0] == "srun":  # A step within a step must see the job's variables, and not this step's.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         for name in order["unset"]:
             env.pop(name, None)
-        passed = {**order["env"], **self.secrets}
+        order["argv"] = [self._with_key(word) for word in order["argv"]]
+        passed = {name: self._with_key(value) for name, value in order["env"].items()} | self.secrets
         env |= {"PYTHONUNBUFFERED": "1", **{order["env_prefix"] + name: value for name, value in passed.items()}}
         hidden = [secret.encode() for secret in self.secrets.values() if len(secret) >= 6]
         try:

@@ -84,6 +84,8 @@ class Child:
         self._speaks: bool = order.get("speaks", False)
         self.lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self.stopping = False
+        self._muted = False
+        self._writing = threading.Lock()
         self._secrets, self._emit, self._id = secrets, emit, order["id"]
         self._log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         try:
@@ -105,6 +107,12 @@ class Child:
             while data:
                 data = data[self.popen.stdin.write(data) :]
 
+    def ask_to_end(self) -> None:
+        """An engine's processes take each other's end for a crash, and a healthy run's log must not say so."""
+        self._record(b"slurm-bench: the work is done, and this process is ended. Its log stops here.\n")
+        self._muted = True
+        send([-self.popen.pid], signal.SIGTERM)
+
     def _pump(self) -> None:
         assert self.popen.stdout
         rest = b""
@@ -115,7 +123,9 @@ class Child:
             self._record(data[:end])
             rest = data[end:]
         self._record(rest)
-        os.close(self._log)
+        with self._writing:
+            self._muted = True
+            os.close(self._log)
 
     def _redact(self, data: bytes) -> bytes:
         for secret in self._secrets:
@@ -135,7 +145,9 @@ class Child:
                 0.3, self._emit, ["exit"], {"child": self._id, "code": None}
             ).start()  # After its traceback.
         try:
-            os.write(self._log, b"".join(kept))
+            with self._writing:
+                if not self._muted:
+                    os.write(self._log, b"".join(kept))
         except OSError as error:
             if error.errno in files.NO_SPACE:
                 self._emit("disk_full")
@@ -188,7 +200,10 @@ class Family:
                 return
             for child in chosen.values():
                 child.stopping = True
-                send([-child.popen.pid], signal.SIGTERM if child.patient and grace_s else signal.SIGKILL)
+                if child.patient and grace_s:
+                    child.ask_to_end()
+                else:
+                    send([-child.popen.pid], signal.SIGKILL)
             deadline = time.monotonic() + grace_s
             while time.monotonic() < deadline and any(child.popen.returncode is None for child in chosen.values()):
                 time.sleep(0.005)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 HINTS = {
@@ -18,6 +18,7 @@ HINTS = {
     "client": "Read the client's log.",
     "token_mismatch": "Check that the server honours ignore_eos and the lengths, or widen load.tolerance.",
     "request_errors": "Read requests.jsonl and the servers' logs.",
+    "kv_transfer": "Read the decode workers' and the router's logs, and check kv-transfer-config and the fabric.",
     "accuracy": "Read the samples in the job's accuracy folder.",
     "time_limit": "Rerun the unfinished points, or raise timeouts.job.",
     "preempted": "Rerun the unfinished points, or set retries.",
@@ -54,6 +55,13 @@ class Signature(NamedTuple):
     """A line that follows from another process's death as readily as from a fault of its own."""
 
 
+LARGER_CACHE = (
+    "Enlarge the KV cache (mem-fraction-static, gpu-memory-utilization, or a flag that fixes its size), "
+    "lower the context length, or use more GPUs."
+)
+DOES_NOT_FIT = r"exceeds the maximum (allowed length|number of tokens)"
+"""SGLang's answer to a request that is within the context length, and larger than the KV cache."""
+_INVALID_CONFIG = r"validation errors? for \w+(Config|Args)"
 PORT_IN_USE = r"[Aa]ddress already in use|EADDRINUSE|port .{0,40}is not available"
 SIGNATURES = (
     Signature("disk_full", r"No space left on device|no space left on device|Disk quota exceeded", blames_node=True),
@@ -63,12 +71,12 @@ SIGNATURES = (
     Signature(
         "out_of_memory",
         r"No available memory for the cache blocks|larger than the available KV cache|Not enough memory\. Please",
-        "Raise mem-fraction-static or gpu-memory-utilization, lower the context length, or use more GPUs.",
+        LARGER_CACHE,
     ),
     Signature("out_of_memory", r"(Prefill|Decode) out of memory|Out of static heap memory"),
     Signature("out_of_memory", r"oom[-_]kill|Exceeded job memory limit", "Raise the cluster's memory_gb_per_gpu."),
     Signature("bad_argument", r"error: (unrecognized arguments|argument |ambiguous option|the following arguments)"),
-    Signature("bad_argument", r"No such option|error: unexpected argument|validation errors? for \w+(Config|Args)"),
+    Signature("bad_argument", rf"No such option|error: unexpected argument|{_INVALID_CONFIG}"),
     Signature("bad_argument", r"is greater than the derived (max_model_len|context_length)|must be divisible by"),
     Signature(
         "bad_argument",
@@ -82,6 +90,12 @@ SIGNATURES = (
     Signature("model", r"Invalid repository ID or local directory|Repo id must be in the form|SafetensorError"),
     Signature("model", r"Model architectures .* are not supported|does not recognize this architecture"),
     Signature("model", r"Cannot find any model weights|We couldn't connect to .* to load"),
+    Signature(
+        "model",
+        r"IncompleteSnapshotError|Failed to load tokenizer",
+        "Offline, the cache must hold every file of the model. Download them all, or name a folder in the cluster's "
+        "models.",
+    ),
     # Docker, podman, pyxis, enroot and Apptainer
     Signature(
         "node_failure",
@@ -122,11 +136,29 @@ FATAL = re.compile(
 _HARMLESS = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:")
 _EXCEPTION = re.compile(r"\b[A-Z]\w*(Error|Exception)(: |$)")
 
+_PROCESS_TAG = re.compile(r"^\S*\(\w+ pid=\d+\)\S*( ERROR [^\]]*\])?")
+
 
 class Cause(NamedTuple):
     signature: Signature
     process: str
     line: str
+
+
+def _is_harmless(line: str) -> bool:
+    """A log line of a low level. An exception's own text may well begin with "Warning"."""
+    level = _HARMLESS.search(line[:120])
+    return bool(level and "ERROR" not in line[:120] and not _EXCEPTION.search(line[: level.start()]))
+
+
+def _with_reasons(lines: list[tuple[float, str, str]]) -> Iterator[tuple[float, str, str]]:
+    """pydantic says that there is an error on one line, and which on the next two."""
+    for at, (when, process, line) in enumerate(lines):
+        if re.search(_INVALID_CONFIG, line):
+            following = [text for _, source, text in lines[at + 1 : at + 3] if source == process]
+            reasons = [_PROCESS_TAG.sub("", text).partition(" [type=")[0].strip() for text in following]
+            line = ": ".join([line, *(text for text in reasons if text and not text.startswith("For further"))])
+        yield when, process, line
 
 
 def first_cause(lines: Iterable[tuple[float, str, str]], culprit: str | None = None) -> Cause | None:
@@ -135,8 +167,8 @@ def first_cause(lines: Iterable[tuple[float, str, str]], culprit: str | None = N
     The earliest known cause wins. Failing that, the culprit's first exception; and only then an echo.
     """
     best: tuple[tuple[int, float], Cause] | None = None
-    for when, process, line in lines:
-        if _HARMLESS.search(line[:120]) and "ERROR" not in line[:120]:
+    for when, process, line in _with_reasons(list(lines)):
+        if _is_harmless(line):
             continue
         signature = next((known for known in SIGNATURES if re.search(known.pattern, line)), None)
         if signature:
@@ -150,10 +182,17 @@ def first_cause(lines: Iterable[tuple[float, str, str]], culprit: str | None = N
     return best[1] if best else None
 
 
+def _telling(output: Sequence[str]) -> list[str]:
+    """The last lines. A report of several lines may have pushed the exception out of them, and then it comes first."""
+    last = [line for line in output if re.search(r"\w", line)][-5:]
+    raised = [line for line in output if _EXCEPTION.search(line) and not _is_harmless(line)][-1:]
+    return [*(line for line in raised if line not in last), *last]
+
+
 def from_output(default: str, headline: str, output: Sequence[str], **details: Any) -> Fault:
     """The fault of a command that failed with this output."""
     cause = first_cause(((0, "", line) for line in output), culprit=None)
     if cause is None:
-        return Fault(default, headline, tail=[line[:300] for line in output[-5:]], **details)
+        return Fault(default, headline, tail=[line[:300] for line in _telling(output)], **details)
     known = cause.signature
     return Fault(known.kind, headline, line=cause.line, hint=known.hint, blames_node=known.blames_node, **details)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -13,10 +14,15 @@ from .autopsy import describe_exit
 from .client import figures, readers
 from .client.figures import Tally
 from .faults import Fault
+from .readings import Readings
 from .servers import Servers
 from .telemetry import Telemetry
 
 _PARTIAL, _TALLY = ".requests.jsonl.partial", ".tally.json"
+
+
+class CacheTooSmall(Fault):
+    """The servers are well, and a point with shorter requests can follow."""
 
 
 class Meter:
@@ -55,15 +61,19 @@ class Meter:
                 notes += [f"{name} did not flush its cache." for name in self.servers.flush()]
                 run = self._run_builtin if load["client"] == "builtin" else self._run_external
                 tally, command = run(point, load, dialect, repeat, folder)
-                seen = self.telemetry.finish(tally.start, tally.end)
+                readings = self.telemetry.finish(tally.start, tally.end)
+                notes += tally.notes
                 if tally.failed:
                     self.servers.check_alive()
-                counter = seen.pop("server_input_tokens")
+                counter, seen = readings.server_input_tokens, readings.figures()
                 if tally.own_input_count and counter is None:
                     notes.append(
                         f"The input token counts are {load['client']}'s own: the server gave none to check them."
                     )
                 fault = validity.judge(tally, load, counter if tally.own_input_count else None)
+                if fault:
+                    self._blame_small_cache(tally, load, readings)
+                fault = fault or validity.judge_transfer(seen, load)
                 repeats.append(
                     figures.derive({**tally.figures(), **seen}, point["gpus"], self.job.plan["price_per_gpu_hour"])
                 )
@@ -74,7 +84,6 @@ class Meter:
             (folder / _TALLY).unlink(missing_ok=True)
             if (folder / _PARTIAL).exists():
                 os.replace(folder / _PARTIAL, folder / "requests.jsonl")
-        ranks = [repeat.pop("requests_by_rank") for repeat in repeats][-1]
         metrics, intervals = figures.combine(repeats)
         if not fault:
             notes += validity.warnings(metrics, load, dialect["overhead"]) + dialect["notes"]
@@ -85,12 +94,26 @@ class Meter:
             "metrics": metrics,
             "ci95": intervals,
             "repeats": repeats if len(repeats) > 1 else [],
-            "requests_by_rank": ranks,
+            "requests_by_rank": readings.requests_by_rank,
             "warnings": list(dict.fromkeys(notes)),
             "started_at": began,
             "provenance": {"commands": [*self.servers.commands, command], "engine": self.servers.version,
                            "seed": load["seed"], "dialect": dialect},
         }  # fmt: skip
+
+    def _blame_small_cache(self, tally: Tally, load: dict[str, Any], readings: Readings) -> None:
+        """SGLang starts with any KV cache, and then refuses or shortens the requests that do not fit it."""
+        size, worker = readings.smallest_cache or (0, "")
+        needed = (load["isl"] + load["osl"]) * load["turns"] if load["sets_lengths"] else 0
+        refusal = next((error for error in tally.errors if re.search(faults.DOES_NOT_FIT, error)), None)
+        if not worker or not (refusal or size < needed):
+            return
+        process = self.servers.processes[worker]
+        node = self.crew.names[process["node"]]
+        headline = f"A request does not fit the KV cache, which on {worker} on {node} holds {size:,.0f} tokens."
+        line = refusal or f"ISL + OSL is {needed:,}."
+        where = {"role": process["role"], "process": worker, "node": node, "log": self.job.log(worker)}
+        raise CacheTooSmall("out_of_memory", headline, line=line, hint=faults.LARGER_CACHE, **where)
 
     def _usable_load(self, point: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         load, notes = point["load"], list(point["notes"])
@@ -157,6 +180,8 @@ class Meter:
         """Run a program of someone else's to its end, watching the engines' counters for a stall."""
         shutil.rmtree(out, ignore_errors=True)  # From before a requeue.
         files.make_folder(out)
+        for name, text in process.get("files", {}).items():
+            files.write_bytes(out / name, text.encode())
         crew = self.crew
         client, command, started = self.job.start(process, out=str(out), seed=seed)
         try:

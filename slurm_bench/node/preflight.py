@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Optional
 
 from . import faults, files
 from .job import Job
+
+Verdict = tuple[Optional[bool], str, str]
+"""Whether it is right, what was found, and the fix."""
+_PARSED, _REFUSED = "slurm-bench: parsed", "slurm-bench: refused: "
+_PATIENCE_S = 300
 
 
 def run(job: Job) -> None:
@@ -39,19 +44,36 @@ def run(job: Job) -> None:
     job.blanks.nodes *= wanted["nodes"]  # Every address in the flags is this node's.
     job.fetch_images()
     for process in wanted["parsers"]:
-        note(f"flags of {process['name']}", *_parse(job, process))
+        for subject, verdict in _check_settings(job, process).items():
+            note(f"{subject} of {process['name']}", *verdict)
 
 
-def _parse(job: Job, process: dict[str, Any]) -> tuple[bool | None, str, str]:
+def _check_settings(job: Job, process: dict[str, Any]) -> dict[str, Verdict]:
     crew = job.crew
     child, _, started = job.start(process)
     crew.result(started)
-    if not crew.until(lambda: child in crew.exits, 300):
-        return None, "the parser did not finish in 300 s", ""
+    finished = crew.until(lambda: child in crew.exits, _PATIENCE_S)
     lines = [line for _, line in crew.result(crew.ask(0, "lines")).get(process["name"], ()) if line.strip()]
     crew.result(crew.ask(0, "stop", child=child, grace_s=0))
-    if crew.exits[child] == 0:
-        return True, "the engine's own parser takes them", ""
+    if not finished:
+        last: Verdict = None, f"the engine did not finish in {_PATIENCE_S} s", ""
+    elif crew.exits[child] == 0:
+        last = True, "the engine builds it", ""
+    else:
+        last = _failure(lines)
+    if _PARSED not in lines:
+        return {"flags": last}
+    return {"flags": (True, "the engine's own parser takes them", ""), "configuration": last}
+
+
+def _failure(lines: list[str]) -> Verdict:
     error = faults.from_output("unknown", "", lines).to_dict()
-    verdict = False if error["kind"] != "unknown" else None
-    return verdict, error["line"] or "".join(lines[-1:]), "Correct the recipe's args, or choose another image."
+    if error["kind"] == "model":
+        return False, error["line"], error["hint"]
+    fix = "Correct the recipe's args, or choose another image."
+    if refusals := [line.removeprefix(_REFUSED) for line in lines if line.startswith(_REFUSED)]:
+        return False, refusals[0].partition(" [type=")[0][:500], fix
+    # Once the flags are parsed, a module that is missing may be missing only for this check.
+    if error["kind"] == "unknown" or (_PARSED in lines and error["kind"] == "image"):
+        return None, error["line"] or "".join(lines[-1:]), f"It could not be checked here. {fix}"
+    return False, error["line"], fix

@@ -13,7 +13,9 @@ from . import files, shell
 Env = dict[str, str]
 CACHE_VARIABLE = "SLURM_BENCH_CACHE"
 """Tells a job where the workdir's cache is, which only the login node can work out."""
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE_VARIABLE)
+KEY_VARIABLE = "SLURM_BENCH_API_KEY"
+"""The run's API key, where its servers ask for one."""
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE_VARIABLE, KEY_VARIABLE)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
 _FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "WorkDir")
 

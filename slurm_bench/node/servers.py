@@ -50,6 +50,11 @@ class Servers:
     def workers(self) -> dict[str, str]:
         return {name: url for name, url in self.urls.items() if self.processes[name]["role"] != "router"}
 
+    def pages(self, route: str) -> dict[str, str]:
+        """The URL of that route, for each worker whose engine has it."""
+        paths = {name: self.processes[name]["routes"].get(route) for name in self.workers}
+        return {name: self.urls[name] + path for name, path in paths.items() if path}
+
     def start(self) -> None:
         job, blanks = self.job, self.job.blanks
         self._check_fabric()
@@ -195,10 +200,7 @@ class Servers:
 
     def flush(self) -> list[str]:
         """Empty the prefix caches. Returns the workers that would not."""
-        routes = {name: self.processes[name]["routes"].get("flush") for name in self.workers}
-        asked = {
-            name: self.crew.background(flush_cache, self.urls[name] + path) for name, path in routes.items() if path
-        }
+        asked = {name: self.crew.background(flush_cache, url) for name, url in self.pages("flush").items()}
         return [name for name, flushed in zip(asked, self.crew.results(asked.values()) or ()) if not flushed]
 
     def stop(self, grace_s: float = 0.5) -> None:

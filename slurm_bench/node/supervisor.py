@@ -19,7 +19,7 @@ from .client.probe import PLAIN_LOAD
 from .crew import Exited, Terminated
 from .faults import Fault
 from .job import Job
-from .measure import Meter
+from .measure import CacheTooSmall, Meter
 from .servers import PortTaken, Servers
 
 RESULT_FORMAT = 1
@@ -101,6 +101,8 @@ class Supervisor:
     def _measure(self, meter: Meter, point: Point) -> None:
         try:
             result = meter.measure(point)
+        except CacheTooSmall as fault:
+            return self.fail([point], fault, meter.servers)
         except Fault as fault:
             if fault.kind not in ("client", "request_errors") or not meter.servers.ready:
                 raise

@@ -15,6 +15,8 @@ def judge(tally: Tally, load: dict[str, Any], server_input_tokens: float | None 
         common = f" Most often: {tally.errors.most_common(1)[0][0]}" if tally.errors else ""
         allowed = f"{tolerance['failed_requests']:.0%} may"
         return Fault("request_errors", f"{tally.failed} of {sent} requests failed, and {allowed}.{common}")
+    if tally.objection:
+        return Fault("client", tally.objection, hint="Read the client's own files, in the attempt's folder.")
     if load["requests"] and not load["duration"] and load["sets_lengths"] and sent < load["requests"]:
         return Fault("request_errors", f"{load['requests']} requests were asked for, and the client reported {sent}.")
     if tally.uncounted:
@@ -37,6 +39,19 @@ def judge(tally: Tally, load: dict[str, Any], server_input_tokens: float | None 
                 f"and {allowed:.1%} is allowed.",
             )
     return None
+
+
+def judge_transfer(figures: dict[str, Any], load: dict[str, Any]) -> Fault | None:
+    share, allowed = figures["decode_prefill_share"] or 0, load["tolerance"]["decode_prefill"]
+    if share <= allowed:
+        return None
+    failures = figures["kv_transfer_failures"]
+    failed = f" {failures:.0f} KV transfers failed." if failures else ""
+    return Fault(
+        "kv_transfer",
+        f"The decode workers computed {share:.0%} of the prompts' tokens themselves, and {allowed:.0%} is allowed: "
+        f"this is not a disaggregated result.{failed}",
+    )
 
 
 def warnings(figures: dict[str, Any], load: dict[str, Any], template_tokens: float) -> list[str]:
@@ -70,6 +85,8 @@ def warnings(figures: dict[str, Any], load: dict[str, Any], template_tokens: flo
         expected = (load["shared_prefix"] + template_tokens + 3) / length
         if hits > expected + 0.05:
             found.append(f"The prefix cache hit {hits:.0%} of input tokens, where {min(expected, 1):.0%} was expected.")
+    if failures := figures.get("kv_transfer_failures"):
+        found.append(f"{failures:.0f} KV transfers failed.")
     if requests < 100:
         found.append("Too few requests for " + ("p90 and p99: under 10." if requests < 10 else "p99: under 100."))
     return found

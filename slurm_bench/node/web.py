@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import http.client
 import json
+import os
 import socket
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+from .scheduler import KEY_VARIABLE
 
 
 class Answer(NamedTuple):
@@ -22,6 +25,11 @@ class Answer(NamedTuple):
         return data if isinstance(data, dict) else {}
 
 
+def authorization() -> dict[str, str]:
+    key = os.environ.get(KEY_VARIABLE)
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def request(method: str, url: str, body: bytes | None = None, timeout: float = 5) -> Answer:
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
@@ -30,7 +38,7 @@ def request(method: str, url: str, body: bytes | None = None, timeout: float = 5
             method,
             url[url.index(parts.netloc) + len(parts.netloc) :],
             body,
-            {"Content-Type": "application/json"} if body else {},
+            authorization() | ({"Content-Type": "application/json"} if body else {}),
         )
         response = connection.getresponse()
         return Answer(response.status, response.read().decode(errors="replace"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from slurm_bench.errors import FieldError, FieldPath
@@ -18,6 +19,7 @@ from slurm_bench.stack.routers import ROUTERS
 from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNORECASE)
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
@@ -39,6 +41,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         transfer = TRANSFERS[deployment.transfer.kind]
         _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
         warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
+        warnings += [warning for role in roles for warning in transfer.check(role)]
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
         refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
@@ -58,7 +61,7 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
             role.path("ep"), f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp)."
         )
     for name, value in role.env.items():
-        at = role.path("env", name) if name in workers.env else ("deployment", "engine", "env", name)
+        at = role.env_path(name)
         if name in _GPU_VARIABLES and value is not None:
             raise FieldError(at, "is set by the planner, which gives each worker its GPUs. Use tp, dp and count.")
         if name in cluster.secrets:
@@ -105,6 +108,32 @@ def check_load(load: Load, accuracy: Accuracy | None, roles: Sequence[Role]) -> 
             if given and (context := whole(given)) and context < needed:
                 problem = f"is {context}, a context length below ISL + OSL = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
+    warnings = caveats(load, roles)
     if load.requests and load.requests < load.concurrency[0] and not load.rate:
-        return [f"With {load.requests} requests, concurrency {load.concurrency[0]} is never reached."]
-    return []
+        warnings.append(f"With {load.requests} requests, concurrency {load.concurrency[0]} is never reached.")
+    if accuracy and accuracy.task == "gsm8k" and accuracy.min and _thinks_aloud(roles[0]):
+        warnings.append(
+            "lm-eval's gsm8k cuts off a model that thinks aloud, and scores the first number that it marks. "
+            "Use the task gsm8k_reasoning, with more max_tokens."
+        )
+    return warnings
+
+
+def _thinks_aloud(role: Role) -> bool:
+    return bool(role.args.get("reasoning-parser") or _REASONING_MODELS.search(role.deployment.model))
+
+
+def caveats(load: Load, roles: Sequence[Role]) -> list[str]:
+    """What a reader of the figures must know too, so it stands in the plan and in the result."""
+    engine = ENGINES[roles[0].deployment.engine.kind]
+    found = [warning for role in roles for warning in engine.check_load(role, load)]
+    synthetic = CLIENTS[load.client.kind].synthetic(load)
+    if synthetic and any(engine.draft_tokens(role.args) for role in roles):
+        fixes = ["real prompts (load.prompts)"]
+        fixes += ["a chat template (api: chat)"] if load.api != "chat" else []
+        fixes += ["a temperature (extra_body)"] if "temperature" not in load.extra_body else []
+        found.append(
+            "Speculative decoding is measured on random prompts, where the acceptance of drafts says little "
+            f"about real traffic. Give it {', '.join(fixes)}."
+        )
+    return list(dict.fromkeys(found))

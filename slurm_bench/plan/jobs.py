@@ -11,6 +11,8 @@ from slurm_bench.plan.points import Point, slug
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.stages import Stage, stages_for
+from slurm_bench.spec.engines import Program
+from slurm_bench.stack.base import KEY_FLAGS, KEY_VARIABLE
 from slurm_bench.stack.runtimes import RUNTIMES
 from slurm_bench.version import VERSION
 
@@ -50,6 +52,13 @@ class Job:
         """Every process, with its role, node, gpus, argv and env."""
         return [process for stage in self.stages for process in stage.processes]
 
+    @property
+    def protected(self) -> bool:
+        """Whether it needs the run's API key."""
+        clients = [point.load.client for point in self.points if isinstance(point.load.client, Program)]
+        own_key = any(client.args.get(flag) for client in clients for flag in KEY_FLAGS)
+        return own_key or any(stage.target.protected for stage in self.stages)
+
     def node_plan(self) -> dict[str, Any]:
         """What the supervisor reads as plan.json."""
         cluster, runtime = self.site.cluster, RUNTIMES[self.site.runtime]
@@ -65,7 +74,7 @@ class Job:
             "simulated": self.site.rehearse,
             "nodes": self.nodes,
             "time_s": self.time_s or (cluster.time if cluster.scheduler == "local" else None),
-            "secrets": list(cluster.secrets),
+            "secrets": [*cluster.secrets, KEY_VARIABLE] if self.protected else list(cluster.secrets),
             "interface": cluster.interface,
             "fabric": {**vars(cluster.fabric), "check": cluster.fabric.check and not self.site.rehearse},
             "price_per_gpu_hour": cluster.price_per_gpu_hour,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_bench import markup
@@ -34,6 +34,8 @@ class Plan:
     points: list[Point]
     jobs: list[Job]
     warnings: list[str]
+    api_key: str | None = field(default=None, compare=False)
+    """The recipe's `api-key`, which no point or job holds."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `slurm-bench plan --json` prints."""
@@ -78,7 +80,7 @@ def make_plan(
     bench: Benchmark, cases: Sequence[Case], site: Site, body: str, only: Sequence[str], settings: Mapping[str, Any]
 ) -> Plan:
     check_cluster(site.cluster)
-    points, warnings = resolve(cases, bench, site.cluster, site.rehearse, settings)
+    points, warnings = resolve(cases, bench, site, settings)
     points, repeats = select(points, only)
     try:
         jobs = build_jobs(points, bench.name, site, body, bench.pack)

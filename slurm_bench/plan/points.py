@@ -6,13 +6,14 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from slurm_bench.errors import FieldError, InputError, suggest
-from slurm_bench.plan import checks
+from slurm_bench.plan import checks, refusals
+from slurm_bench.plan.processes import Site
 from slurm_bench.spec import merge
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.cluster import ClusterSpec
@@ -96,8 +97,7 @@ def _canonical(roles: Sequence[Role]) -> dict[str, Any]:
     for role in roles:
         args = {
             flag: str(value) if type(value) in (int, float) else value
-            for flag, value in role.args.items()
-            if value is not None and value is not False
+            for flag, value in ENGINES[role.deployment.engine.kind].spelled(role.args).items()
         }
         data[role.key] = {**role.workers.to_dict(), "args": args, "env": role.env, "image": role.image}
     return data
@@ -109,6 +109,12 @@ def _load_digest(load: Load) -> dict[str, Any]:
     return data
 
 
+def digest_today(point: Point, cluster: ClusterSpec) -> str:
+    """A stored point's digest, were it planned now. It differs where a migration has changed its spelling."""
+    roles = _Resolver(cluster, rehearse=True).roles(point.deployment)
+    return digest_of([digest_of(_canonical(roles)), _load_digest(point.load)])
+
+
 class _Resolver:
     """Resolves each distinct deployment once."""
 
@@ -117,7 +123,7 @@ class _Resolver:
 
     def roles(self, deployment: AnyDeployment) -> list[Role]:
         hardware = find_hardware(deployment.hardware or "", self.cluster)
-        return [Role(deployment, key, hardware) for key in deployment.roles]
+        return [Role(deployment, key, hardware, self.cluster.images) for key in deployment.roles]
 
     def with_defaults(self, deployment: AnyDeployment) -> AnyDeployment:
         name = deployment.hardware or self.cluster.hardware or ("cpu" if self.cluster.scheduler == "local" else None)
@@ -148,11 +154,22 @@ class _Resolver:
         return (deployment.with_(settings) if settings else deployment), derived
 
 
+def _foreseen(site: Site, refuse: Callable[..., None], *arguments: object) -> list[str]:
+    """Raise a refusal, or for a stored point return it as a warning."""
+    try:
+        refuse(*arguments)
+    except FieldError as error:
+        if not site.repeating:
+            raise
+        return [str(error)]
+    return []
+
+
 def resolve(
-    cases: Sequence[Case], bench: Benchmark, cluster: ClusterSpec, rehearse: bool, settings: Mapping[str, Any]
+    cases: Sequence[Case], bench: Benchmark, site: Site, settings: Mapping[str, Any]
 ) -> tuple[list[Point], list[str]]:
     """A point for every case, and warnings. Equal points are all still there; `select` keeps the first."""
-    resolver = _Resolver(cluster, rehearse)
+    resolver = _Resolver(site.cluster, site.rehearse)
     completed: dict[int, tuple[AnyDeployment, str]] = {}
     highest: dict[str, int] = {}
     finished: dict[int, tuple[list[Role], str, dict[str, int], dict[str, int]]] = {}
@@ -170,11 +187,13 @@ def resolve(
                 deployment, key = completed[id(case.deployment)]
                 deployment, derived = resolver.sized(deployment, highest[key])
                 roles = resolver.roles(deployment)
-                warnings |= dict.fromkeys(checks.check_deployment(roles, cluster))
+                warnings |= dict.fromkeys(checks.check_deployment(roles, site.cluster))
+                warnings |= dict.fromkeys(_foreseen(site, refusals.of_deployment, roles, site.cluster))
                 used = {r.name: r.workers.count * r.workers.gpus * (r.hardware.vendor != "none") for r in roles}
                 finished[id(case.deployment)] = roles, digest_of(_canonical(roles)) if derived else key, derived, used
             roles, servers, derived, gpus = finished[id(case.deployment)]
             warnings |= dict.fromkeys(checks.check_load(case.load, case.accuracy, roles))
+            warnings |= dict.fromkeys(_foreseen(site, refusals.of_load, case.load, case.accuracy, roles))
             digest = digest_of([servers, _load_digest(case.load)])
             name = f"{slug(case.variant or bench.name)}-c{case.load.concurrency[0]}-{digest[:_HASH_LENGTH]}"
             points.append(

@@ -13,7 +13,21 @@ from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, Load
 from slurm_bench.stack import fabric
-from slurm_bench.stack.base import PYTHON, AnyDeployment, Launch, Member, Tool, host, overlay, port, render
+from slurm_bench.stack.base import (
+    API_KEY,
+    KEY_FLAGS,
+    KEY_VARIABLE,
+    PYTHON,
+    AnyDeployment,
+    Launch,
+    Member,
+    Role,
+    Tool,
+    host,
+    overlay,
+    port,
+    render,
+)
 from slurm_bench.stack.clients import CLIENTS, lm_eval
 from slurm_bench.stack.clients.base import Target
 from slurm_bench.stack.engines import ENGINES
@@ -23,6 +37,8 @@ from slurm_bench.stack.routers.base import NAME as ROUTER
 from slurm_bench.stack.runtimes import RUNTIMES
 from slurm_bench.stack.runtimes.base import CACHE, Container
 from slurm_bench.stack.transfers import TRANSFERS
+
+_CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
 
 
 @dataclass
@@ -44,6 +60,8 @@ class Process:
     url: str | None = None
     routes: dict[str, Any] = field(default_factory=dict)
     after_workers: bool = False
+    files: dict[str, str] = field(default_factory=dict)
+    """Texts that are written into a client's folder before it starts."""
 
     def to_dict(self) -> dict[str, Any]:
         always = ("name", "role", "node", "gpus", "argv", "env")
@@ -58,6 +76,8 @@ class Site:
     rehearse: bool
     pins: Mapping[str, str] = field(default_factory=dict)
     """Images, and the digests that an earlier attempt ran."""
+    repeating: bool = False
+    """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
 
     @property
     def runtime(self) -> str:
@@ -109,10 +129,15 @@ def _at_home(path: str) -> str:
     return "<<path:home>>" + path[1:] if path.startswith("~/") else path
 
 
-def worker_process(member: Member, site: Site, networked: bool) -> Process:
+def asks_for_key(roles: Sequence[Role]) -> bool:
+    router = roles[0].deployment.router
+    return any(role.key_flags for role in roles) or bool(router and router.args.get("api-key"))
+
+
+def worker_process(member: Member, site: Site, networked: bool, startup_s: float) -> Process:
     role, deployment = member.role, member.role.deployment
     engine, model_path = ENGINES[deployment.engine.kind], site.model_path(deployment.model)
-    launch = Launch(env=dict(fabric.SOCKETS) if networked else {}) | engine.launch(member, model_path)
+    launch = Launch(env=dict(fabric.SOCKETS) if networked else {}) | engine.launch(member, model_path, startup_s)
     if isinstance(deployment, Disaggregated) and deployment.transfer:
         launch |= TRANSFERS[deployment.transfer.kind].launch(deployment.transfer, member)
     if role.workers.moe:
@@ -121,9 +146,11 @@ def worker_process(member: Member, site: Site, networked: bool) -> Process:
         raise FieldError(
             "deployment.engine.image", f"is missing, and {site.cluster.name} runs {site.runtime}. Name one."
         )
-    # false and null leave out the user's own flag; ours stay, so that equal points run equal commands.
-    given = {flag: value for flag, value in role.args.items() if value is not None and value is not False}
-    argv = [*engine.program(member, model_path), *render(overlay(launch.args, given))]
+    given = engine.spelled(role.args)
+    launch |= Launch(args=given)
+    if role.key_flags:
+        launch |= engine.protection(role)
+    argv = [*engine.program(member, model_path), *render(engine.merged(launch.args))]
     process = Process(member.name, role.name, member.node, list(member.gpus), argv, launch.env, ports=launch.ports)
     process.image = site.image(role.image)
     if member.rank == 0:
@@ -140,7 +167,12 @@ def router_process(deployment: AnyDeployment, leaders: Sequence[Member], site: S
     assert router
     stack = ROUTERS[router.kind]
     launch = stack.launch(router, deployment, startup_s)
-    argv = [*stack.program, *stack.workers(deployment, leaders), *render(overlay(launch.args, router.args))]
+    program: Sequence[str] = stack.program
+    if asks_for_key([leader.role for leader in leaders]):
+        program = stack.protected_program()
+        launch.env |= {**_CLIENT_KEY, KEY_VARIABLE: API_KEY}
+    args = overlay(launch.args, {**router.args, "api-key": None})
+    argv = [*program, *stack.workers(deployment, leaders), *render(args)]
     bundled = stack.in_engine_image and deployment.engine.kind == stack.engine and not router.version
     image = site.image(router.image or (leaders[0].role.image if bundled else None))
     process = Process(ROUTER, "router", 0, [], argv, launch.env, ports=launch.ports, image=image)
@@ -158,7 +190,9 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
     image = site.image(client.image or (target.engine_image if stack.engine == target.deployment.engine.kind else None))
     if stack.engine and not image and site.runtime != "none":
         raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")
-    argv = [*stack.program(load, target), *render(overlay(launch.args, client.args))]
+    launch.env |= _CLIENT_KEY if target.protected else {}
+    own_key = {flag: API_KEY for flag in KEY_FLAGS if client.args.get(flag)}
+    argv = [*stack.program(load, target), *render(overlay(launch.args, {**client.args, **own_key}))]
     process = Process(
         "client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image)
     )
@@ -168,6 +202,8 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
 
 def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:
     image = site.image(accuracy.image)
-    process = Process("accuracy-0", "client", 0, [], lm_eval.command(accuracy, target), {}, image=image)
+    env = dict(_CLIENT_KEY) if target.protected else {}
+    process = Process("accuracy-0", "client", 0, [], lm_eval.command(accuracy, target), env, image=image)
     process.tool = site.tool(lm_eval.TOOL, image)
+    process.files = lm_eval.files(accuracy)
     return site.finish(process, accuracy.env, paths=["<<path:out>>", accuracy.include_path or ""])

@@ -6,9 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_bench.plan.checks import caveats
 from slurm_bench.plan.placement import place
 from slurm_bench.plan.points import Point, digest_of
-from slurm_bench.plan.processes import Process, Site, accuracy_process, client_process, router_process, worker_process
+from slurm_bench.plan.processes import (
+    Process,
+    Site,
+    accuracy_process,
+    asks_for_key,
+    client_process,
+    router_process,
+    worker_process,
+)
 from slurm_bench.spec.benchmark import Timeouts
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Accuracy, BuiltinClient, Load
@@ -67,16 +76,17 @@ class Stage:
 
 def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site) -> Stage:
     hardware = find_hardware(deployment.hardware or "", site.cluster)
-    roles = [Role(deployment, key, hardware) for key in deployment.roles]
+    roles = [Role(deployment, key, hardware, site.cluster.images) for key in deployment.roles]
     members = place(roles)
     networked = any(member.node for member in members)
-    servers = [worker_process(member, site, networked) for member in members]
+    servers = [worker_process(member, site, networked, timeouts.startup) for member in members]
     leaders = [member for member in members if member.rank == 0]
     if deployment.router:
         servers.append(router_process(deployment, leaders, site, timeouts.startup))
     url = servers[-1].url if deployment.router else leaders[0].url
     tokenizer = "<<path:tokenizer>>" if site.rehearse else site.model_path(deployment.model)
-    return Stage(roles, timeouts, servers, Target(deployment, url or "", tokenizer, site.rehearse))
+    target = Target(deployment, url or "", tokenizer, site.rehearse, site.cluster.images, asks_for_key(roles))
+    return Stage(roles, timeouts, servers, target)
 
 
 def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
@@ -86,7 +96,7 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
         name: max(getattr(point.timeouts, name) or 0 for point in points) or None for name in Timeouts.model_fields
     }
     stage = start_servers(first.deployment, Timeouts.parse(longest), site)
-    stage.points = [(point, measurement(point, stage.target, site)) for point in points]
+    stage.points = [(point, measurement(point, stage, site)) for point in points]
     accuracy = first.accuracy
     if not accuracy:
         return [stage]
@@ -120,9 +130,9 @@ def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> dict[str, Any
     }
 
 
-def measurement(point: Point, target: Target, site: Site) -> dict[str, Any]:
+def measurement(point: Point, stage: Stage, site: Site) -> dict[str, Any]:
     """All that the node needs to know about a point, but for the number of its attempt."""
-    load, notes = point.load, []
+    load, notes = point.load, caveats(point.load, stage.roles)
     if site.rehearse and (stand_in := CLIENTS[load.client.kind].stand_in(load)):
         notes.append(f"In this rehearsal the built-in client stands in for {load.client.kind}.")
         load = stand_in
@@ -131,7 +141,7 @@ def measurement(point: Point, target: Target, site: Site) -> dict[str, Any]:
         "gpus": sum(point.gpus.values()),
         "needs_accuracy": point.accuracy is not None,
         "load": _load(load),
-        "process": client_process(load, target, site).to_dict(),
+        "process": client_process(load, stage.target, site).to_dict(),
         "notes": notes,
     }
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.node import files
+from slurm_bench.runs.migration import migrate
 from slurm_bench.spec.cluster import ClusterSpec
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
 
@@ -64,7 +65,7 @@ def _read_record(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has format {data['format']}, from a newer slurm-bench. Upgrade to read it.")
     if not isinstance(data, dict) or any(key not in data for key in _REQUIRED):
         raise InputError(f"{path} is truncated or damaged. The run's folder in the cluster's workdir has a copy.")
-    return data
+    return migrate(data)
 
 
 class RunDirectory:

@@ -14,6 +14,7 @@ from slurm_bench import shipped
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
 from slurm_bench.plan.processes import Site
+from slurm_bench.runs import api_key
 from slurm_bench.spec import expand, yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
@@ -103,7 +104,8 @@ def plan_for(
     settings: Mapping[str, Any] | None = None,
     stored: Path | None = None,
 ) -> tuple[Plan, dict[str, bytes]]:
-    settings = settings or {}
+    bench, settings, key = api_key.withdraw(bench, settings or {})
     bench = expand.override(bench, settings)
     cases, inputs = cases_for(bench, settings, stored)
-    return make_plan(bench, cases, site, script_body(site.cluster), only, settings), inputs
+    plan = make_plan(bench, cases, site, script_body(site.cluster), only, settings)
+    return replace(plan, api_key=key), inputs

@@ -11,12 +11,13 @@ from typing import Any
 from slurm_bench.errors import InputError
 from slurm_bench.plan.jobs import build_jobs
 from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.points import Point, as_recipe, slug
+from slurm_bench.plan.points import Point, as_recipe, digest_today, slug
 from slurm_bench.plan.processes import Site
-from slurm_bench.runs import planning, submit
+from slurm_bench.runs import api_key, planning, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.track import Tracker
+from slurm_bench.spec.base import plain
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
@@ -35,12 +36,26 @@ def image_pins(run: RunDirectory, made: Sequence[Attempt]) -> dict[str, str]:
     return pins
 
 
-def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any]) -> list[Point]:
+def _by_digest(run: RunDirectory, point: Point, cluster: ClusterSpec) -> dict[str, str]:
+    """The run's points, under the digests that `point` and its changed copies are planned with."""
+    known = {about["digest"]: name for name, about in run.points.items()}
+    if digest_today(point, cluster) == point.digest:
+        return known
+    siblings = [name for name, about in run.points.items() if about["servers"] == point.servers]
+    return known | {digest_today(frozen_point(run, name), cluster): name for name in siblings}
+
+
+def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any], warned: set[str]) -> list[Point]:
     """The point, checked against the cluster. If the settings change it, the new points that name it as parent."""
     recipe = as_recipe(point, run.manifest["benchmark"], settings)
+    site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
     plan, inputs = planning.plan_for(recipe, site, settings=settings, stored=run.path / "inputs")
+    for warning in plan.warnings:
+        if warning not in warned:
+            warned.add(warning)
+            log.warning("%s", warning)
     submit.write_inputs(run.path, inputs)
-    known = {about["digest"]: name for name, about in run.points.items()} if settings else {point.digest: point.id}
+    known = _by_digest(run, point, site.cluster) if settings else {}
     swept = {**point.swept, **{path: value for path, value in settings.items() if path.startswith("deployment")}}
     points = []
     for new in plan.points:
@@ -92,7 +107,13 @@ def _submit(
 ) -> list[str]:  # fmt: skip
     earlier = [attempt for point in wanted for attempt in made[point]]
     site = planning.site_for(cluster, run.simulated, image_pins(run, earlier))
-    points = {new.id: new for point in wanted for new in _changed(run, frozen_point(run, point), site, settings)}
+    keys: set[str] = set()
+    settings = api_key.without_keys(plain(settings), keys)
+    key = api_key.resolve(keys.pop()) if keys else None
+    warned: set[str] = set()
+    points = {
+        new.id: new for point in wanted for new in _changed(run, frozen_point(run, point), site, settings, warned)
+    }
     for point in [point for point in points if point in made and made[point][-1].state in ACTIVE]:
         log.warning("%s is still %s, so it is not submitted again.", point, made[point][-1].state)
         del points[point]
@@ -123,7 +144,7 @@ def _submit(
     submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
     # A fresh reader, so that a rerun which the cluster refuses leaves no trace in ours.
     fresh = RunDirectory(run.path)
-    submit.send(fresh, fresh.submissions[-1])
+    submit.send(fresh, fresh.submissions[-1], key)
     run.reload()
     return list(points)
 

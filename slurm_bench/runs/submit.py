@@ -23,9 +23,10 @@ from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point, digest_of, slug
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import CODE
-from slurm_bench.runs import index
+from slurm_bench.runs import api_key, index
 from slurm_bench.runs.directory import FORMAT, MANIFEST, RunDirectory, Submission
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.stack.base import KEY_VARIABLE
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
 
@@ -111,6 +112,7 @@ def write_submission(
         "cluster": site.cluster.to_dict(),
         "home": home,
         "simulated": site.rehearse,
+        "protected": any(job.protected for job in jobs),
         **about,
         "deployments": {
             servers: deployment.to_dict() for servers, deployment in {p.servers: p.deployment for p in points}.items()
@@ -149,7 +151,7 @@ def unsent(run: RunDirectory, submission: Submission) -> bool:
     return any(not (folder / "submitted.json").exists() and not (folder / "end.json").exists() for folder in folders)
 
 
-def send(run: RunDirectory, submission: Submission) -> None:
+def send(run: RunDirectory, submission: Submission, key: str | None = None) -> None:
     """Stage and submit in one round trip. A submission that the cluster refuses outright is taken back."""
     cluster, data = submission.cluster, submission.data
     names = [job["name"] for job in data["jobs"] if not run.end(job["name"])]
@@ -174,6 +176,9 @@ def send(run: RunDirectory, submission: Submission) -> None:
                 "exclude_instead": str(cluster.options.get("exclude", "")) if data.get("avoids") else None,
             }
         )
+    secrets = secrets_for(cluster, data["simulated"])
+    if data.get("protected"):
+        secrets[KEY_VARIABLE] = key or api_key.resolve(None)
     try:
         answer = connect(cluster).call(
             "submit",
@@ -182,7 +187,7 @@ def send(run: RunDirectory, submission: Submission) -> None:
             contents=encoded(run, staged),
             record=submission.file,
             jobs=jobs,
-            secrets=secrets_for(cluster, data["simulated"]),
+            secrets=secrets,
             max_parallel=data.get("max_parallel"),
         )
     except ConnectionLost as error:
@@ -257,6 +262,7 @@ def create(
     """Start a run. `reused` holds the attempt folders to take over, for points that no job of the plan measures."""
     bench, site, reused = plan.benchmark, plan.site, reused or {}
     out = out.expanduser().resolve() if out else None
+    key = api_key.resolve(plan.api_key) if any(job.protected for job in plan.jobs) else None
     shape = [
         [job.script, [point.digest for point in job.points], job.stages[0].target.deployment.to_dict()]
         for job in plan.jobs
@@ -296,5 +302,5 @@ def create(
         index.remember(path, run.manifest)
     if plan.jobs:
         with run.locked():
-            send(run, run.submissions[0])
+            send(run, run.submissions[0], key)
     return run

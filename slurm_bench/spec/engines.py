@@ -36,7 +36,7 @@ class Program(Spec):
     image: Line | None = None
     """Container image, or an alias from the cluster's `images`."""
     args: Args = EMPTY
-    """Flags: true is a bare flag, false and null leave it out, a list is several values, a mapping is JSON."""
+    """Flags: true is a bare flag, null leaves it out, false turns it off, a list is several values, a mapping JSON."""
     env: Env = EMPTY
 
 

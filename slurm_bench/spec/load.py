@@ -56,7 +56,7 @@ class SGLangBench(Program):
 
     kind: Literal["sglang-bench"] = "sglang-bench"
     module: Line | None = None
-    """By default sglang.bench_serving, or from SGLang 1.0 on sglang.benchmark.serving."""
+    """By default the one that the image's release has."""
 
 
 class CustomClient(Program):
@@ -98,6 +98,8 @@ class Tolerance(Spec):
     input_tokens: Fraction = 0.02
     output_tokens: Fraction = 0.02
     failed_requests: Fraction = 0.0
+    decode_prefill: Fraction = 0.05
+    """The share of the prompts' tokens that decode workers may compute themselves."""
 
 
 class Load(Spec):
@@ -168,10 +170,11 @@ class Accuracy(Spec):
     """An lm-eval task that the timed servers must pass.
 
     Example:
-        sb.Accuracy(task="gsm8k", min=0.91, override={"args": {"context-length": 16384}})
+        sb.Accuracy(task="gsm8k_reasoning", min=0.91, max_tokens=16384, override={"args": {"context-length": 20480}})
     """
 
     task: Line
+    """One of lm-eval's, one in `include_path`, or ours: gsm8k_reasoning."""
     min: Fraction | None = None
     """A lower score makes the deployment's points invalid."""
     metric: Line | None = None
@@ -180,6 +183,8 @@ class Accuracy(Spec):
     fewshot: Whole | None = None
     concurrency: Count = 32
     max_tokens: Count = 2048
+    tries: Count = 1
+    """How often a question is sent before its failure ends the evaluation."""
     api: Literal["completions", "chat"] = "chat"
     include_path: Line | None = None
     """A folder on the cluster with tasks of your own."""

@@ -14,7 +14,7 @@ from slurm_bench.errors import FieldError
 from slurm_bench.spec.expressions import is_expression
 from slurm_bench.spec.yamlio import Typed
 
-_PLACEHOLDER = re.compile(r"<<(host|port|gpus|fabric|node|path):[^<>]*>>")
+_PLACEHOLDER = re.compile(r"<<(host|port|gpus|fabric|node|path|secret):[^<>]*>>")
 _EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{\{.*\}\}"}
 
 

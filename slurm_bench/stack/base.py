@@ -16,6 +16,10 @@ from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
 AnyDeployment = Aggregated | Disaggregated
 PYTHON = ("<<path:python>>", "-I", "-S", "<<path:code>>")
 """Runs `node/` on the node."""
+API_KEY = "<<secret:api-key>>"
+"""The agent fills it in as it starts the process, so no record holds the key."""
+KEY_FLAGS = ("api-key", "admin-api-key")
+KEY_VARIABLE = "SLURM_BENCH_API_KEY"
 
 
 def host(node: int) -> str:
@@ -59,6 +63,8 @@ class Role:
     key: str
     """workers, prefill or decode."""
     hardware: Hardware
+    aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The cluster's `images`."""
 
     @property
     def name(self) -> str:
@@ -80,11 +86,19 @@ class Role:
     def image(self) -> str | None:
         return self.workers.image or self.deployment.engine.image
 
+    @property
+    def key_flags(self) -> list[str]:
+        """The flags with which it asks for an API key."""
+        return [flag for flag in KEY_FLAGS if self.args.get(flag)]
+
     def path(self, *inner: str) -> FieldPath:
         return ("deployment", self.key, *inner)
 
     def arg_path(self, flag: str) -> FieldPath:
         return self.path("args", flag) if flag in self.workers.args else ("deployment", "engine", "args", flag)
+
+    def env_path(self, name: str) -> FieldPath:
+        return self.path("env", name) if name in self.workers.env else ("deployment", "engine", "env", name)
 
 
 @dataclass(frozen=True)
@@ -140,6 +154,23 @@ def render(args: Mapping[str, Any]) -> list[str]:
         attached = len(words) == 1 and re.match(r"-[^\d.]", words[0])
         argv += [f"{flag}={words[0]}"] if attached else [flag, *words]
     return argv
+
+
+def with_key_from_env(module: str, flags: Sequence[str]) -> list[str]:
+    """`python3 -m module` for a program that takes its key only as a flag, which anyone on the node could read."""
+    added = ", ".join(f'"--{flag}", key' for flag in flags)
+    code = f'import os, runpy, sys; key = os.environ["{KEY_VARIABLE}"]; sys.argv += [{added}]; '
+    return ["python3", "-c", code + f'runpy.run_module("{module}", run_name="__main__", alter_sys=True)']
+
+
+def refuse_camel_case(args: Mapping[str, Any], at: FieldPath) -> None:
+    """No flag of the programs that we know has a capital. A short option may, and so may a key inside JSON."""
+    for flag, value in args.items():
+        name, dot, keys = flag.partition(".")
+        if value is None or name.startswith("-") or name == name.lower():
+            continue
+        meant = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
+        raise FieldError((*at, "args", flag), f'is not how flags are spelled. Did you mean "{meant}{dot}{keys}"?')
 
 
 def refuse_owned(args: Iterable[str], owned: Mapping[str, str], at: FieldPath) -> None:

@@ -15,6 +15,7 @@ from itertools import count, islice
 from typing import Any
 from urllib.parse import urlsplit
 
+from .. import web
 from . import figures
 from .prompts import FromFile, Request, Synthetic
 from .stream import Stream
@@ -61,9 +62,10 @@ class Driver:
         self._arrivals = islice(self._schedule(), shard, None, shards)
         url = urlsplit(order["url"])
         self._address = (socket.gethostbyname(url.hostname or ""), url.port)
+        authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
         self._head = (
             f"POST {order['dialect']['path']} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
-            "Accept: text/event-stream\r\n"
+            f"Accept: text/event-stream\r\n{authorization.replace('%', '%%')}"
             f"{load['session_header'].replace('%', '%%')}: {load['salt']}-{self._repeat}-%d\r\n"
             "Content-Length: %d\r\n\r\n"
         ).encode()
@@ -212,10 +214,12 @@ class Driver:
     def _record(self, request: Request, stream: Stream, due: float, sent_at: float, ended: float) -> None:
         stream.finish(ended)
         times = stream.times
+        if stream.last_token_at is not None and not stream.error:
+            ended = stream.last_token_at
         line = figures.record(
             self._epoch + due,
             times[0] - due if times else None,
-            (times[-1] if times and not stream.error else ended) - due,
+            ended - due,
             stream.input_tokens,
             stream.output_tokens,
             error=stream.error,

@@ -24,6 +24,10 @@ _TOTALS = (
     "client_cpu_s",
     "chunks",
     "preemptions",
+    "kv_transfers",
+    "kv_transfer_failures",
+    "kv_transfer_bytes",
+    "kv_transfer_time_s",
 )
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131)
@@ -54,6 +58,9 @@ class Tally:
         self.slack = slack
         """Input tokens that a server may add to a request, such as BOS or a chat template."""
         self.own_input_count = False
+        self.objection: str | None = None
+        """Why the client itself holds its run to be void."""
+        self.notes: list[str] = []
         self.completed = self.failed = self.uncounted = self.empty = self.good = 0
         self.input_tokens = self.output_tokens = self.chunks = 0
         self.cpu_s = self.cpu_share = self.send_lag_ms = 0.0

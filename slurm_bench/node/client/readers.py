@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import files
 from .figures import Tally, record
 
 Requests = Iterator[tuple[dict[str, Any], list[float]]]
@@ -32,6 +33,23 @@ def _aiperf(folder: Path) -> Requests:
             value.get("usage_prompt_tokens"), value.get("usage_completion_tokens"),
             error=error and str(error.get("message"))[:200], chunks=len(gaps) + 1,
         ), [gap / 1000 for gap in gaps]  # fmt: skip
+
+
+def _aiperf_verdict(folder: Path, tally: Tally) -> None:
+    """What only its summary tells: the requests that it dropped, and whether it accepts the run."""
+    summary = files.read_json(folder / "profile_export_aiperf.json") or {}
+    if dropped := int((summary.get("skipped_context_overflow_count") or {}).get("avg") or 0):
+        tally.failed += dropped
+        tally.errors["the prompt overflowed the context, and aiperf dropped the request"] += dropped
+    about = summary.get("metadata") or {}
+    if about.get("submission_valid") is not False:
+        return
+    reasons = about.get("submission_invalid_reasons") or ["no reason given"]
+    verdict = f"aiperf does not accept this run for its scenario: {', '.join(reasons)}."
+    if reasons == ["unsafe_override"]:  # The user asked for that.
+        tally.notes.append(verdict)
+    else:
+        tally.objection = verdict
 
 
 def _detailed(path: Path) -> Requests:
@@ -93,4 +111,6 @@ def read(folder: Path, load: dict[str, Any], template_tokens: float, repeat: int
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
                 (tally.start, tally.end), tally.own_input_count = window, True
+    if load["client"] == "aiperf":
+        _aiperf_verdict(folder, tally)
     return tally

@@ -19,6 +19,7 @@ class Event(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     error: str | None = None
+    finishes: bool = False
 
 
 def read_event(line: bytes) -> Event:
@@ -43,21 +44,23 @@ def read_event(line: bytes) -> Event:
         )
     usage, choice = data.get("usage") or {}, (data.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
-    # A token may decode to no text. A completions chunk stands for one all the same, unless it only ends the answer.
-    token = bool(choice.get("text")) or ("text" in choice and not choice.get("finish_reason") and not usage)
-    token = token or any(delta.get(part) for part in ("content", "reasoning", "reasoning_content", "tool_calls"))
+    # A token may decode to no text. Its chunk stands for one all the same, unless it only begins or ends the answer.
+    text = choice.get("text", delta.get("content"))
+    token = bool(text) or (text == "" and not (delta.get("role") or choice.get("finish_reason") or usage))
+    token = token or any(delta.get(part) for part in ("reasoning", "reasoning_content", "tool_calls"))
     ended_badly = choice.get("finish_reason") in ("abort", "error")
     return Event(
         token,
         usage.get("prompt_tokens"),
         usage.get("completion_tokens"),
         "aborted by the server" if ended_badly else None,
+        bool(choice.get("finish_reason")),
     )
 
 
 class Stream:
-    __slots__ = ("_buffer", "_left", "_line", "_tail", "error", "input_tokens", "keep_alive", "length",
-                 "output_tokens", "status", "times")  # fmt: skip
+    __slots__ = ("_buffer", "_left", "_line", "_tail", "error", "input_tokens", "keep_alive", "last_token_at",
+                 "length", "output_tokens", "status", "times")  # fmt: skip
 
     def __init__(self) -> None:
         self.status = 0
@@ -68,6 +71,7 @@ class Stream:
         self.output_tokens: int | None = None
         self.times = array("d")
         """When each chunk of tokens arrived."""
+        self.last_token_at: float | None = None
         self._buffer = self._line = b""
         self._left = 0
         self._tail: deque[bytes] = deque(maxlen=_TAIL)
@@ -148,6 +152,13 @@ class Stream:
             return
         if self._line[:5] == b"data:" and not self.error:
             self._payload(b"\n", now)
-        tokens = [self._absorb(read_event(line)) for line in self._tail]
-        while tokens and not tokens.pop():
-            self.times.pop()
+        events = [read_event(line) for line in self._tail]
+        for event in events:
+            self._absorb(event)
+        # SGLang's chat sends nothing for a token without text, as ignore_eos makes them. Only the finish dates those.
+        while events and not events[-1].has_token:
+            arrived = self.times.pop()
+            if events.pop().finishes:
+                self.last_token_at = arrived
+        if self.last_token_at is None and self.times:
+            self.last_token_at = self.times[-1]

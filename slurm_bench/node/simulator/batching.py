@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -63,9 +63,7 @@ class Rank:
         self.running: list[Sequence] = []
         self.timed = 0
         self.frozen = False
-        self.counts = dict.fromkeys(
-            ("requests", "prompt", "generated", "hits", "preemptions", "drafted", "accepted"), 0
-        )
+        self.counts: Counter[str] = Counter()
         self._stepping = False
         self._loop = asyncio.get_running_loop()
 

@@ -18,9 +18,19 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.generator = settings, Generator(settings)
 
+    def _admits(self, path: str, headers: dict[str, str]) -> bool:
+        settings = self.settings
+        if not settings.key or headers.get("authorization") == f"Bearer {settings.key}":
+            return True
+        if settings.engine == "sglang":
+            return path.startswith(("/health", "/metrics", "/room/"))
+        return not path.startswith("/v1")
+
     def handle(self, connection: Connection, path: str, headers: dict[str, str], body: bytes) -> None:
         generator, sglang = self.generator, self.settings.engine == "sglang"
-        if path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
+        if not self._admits(path, headers):
+            connection.reply(401, {"error": "Unauthorized"})
+        elif path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
             try:
                 generator.generate(connection, path, headers, json.loads(body))
             except (ValueError, TypeError, AttributeError, IndexError) as error:
@@ -32,7 +42,9 @@ class Server:
         elif path == ("/flush_cache" if sglang else "/reset_prefix_cache"):
             for rank in generator.ranks:
                 rank.prefixes.clear()
-            connection.reply(200, "")
+            connection.reply(200, "Cache flushed.\n" if sglang else {"success": True})
+        elif sglang and path == "/v1/loads":
+            connection.reply(200, pages.loads(generator.ranks))
         elif path.startswith("/room/"):
             generator.spawn(generator.hand_over(connection, path[6:]))
         else:

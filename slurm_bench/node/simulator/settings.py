@@ -6,7 +6,10 @@ import contextlib
 import json
 import os
 import sys
+import time
 from typing import Any, NoReturn
+
+from ..scheduler import KEY_VARIABLE
 
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
@@ -16,12 +19,12 @@ PLANNER_FLAGS = {
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
-        max-running-requests attn-dp-size""",
+        max-running-requests attn-dp-size incremental-streaming-output""",
 }
 """The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
 OPTIONS = (
     "fault", "at", "role", "once", "startup_s", "speed", "ttft_ms", "tpot_ms", "kv_tokens", "tokens_per_chunk",
-    "input_factor", "stop_after", "status",
+    "input_factor", "stop_after", "status", "recompute",
 )  # fmt: skip
 """What SLURM_BENCH_SIMULATE can set, as name=value,name=value."""
 
@@ -62,8 +65,17 @@ class Settings:
         self.ranks = self.number("dp-size", "attn-dp-size", "data-parallel-size") or 1
         self.transfer = self.mapping("kv-transfer-config")
         self.serves = "headless" not in self.flags and not self.number("node-rank")
+        self.started = time.monotonic()
+        self.key = self._key(argv)
         if not custom:
             self._check_ranks()
+
+    def _key(self, argv: list[str]) -> str | None:
+        """The API key that the engine would ask for. SGLang is started by a line of Python that passes it on."""
+        if self.engine == "vllm":
+            return os.environ.get("VLLM_API_KEY")
+        wrapped = self.engine == "sglang" and any('"--api-key"' in word for word in argv)
+        return os.environ.get(KEY_VARIABLE) if wrapped else None
 
     def number(self, *names: str) -> int:
         return next((int(self.flags[name]) for name in names if self.flags.get(name, "").isdigit()), 0)
@@ -110,7 +122,8 @@ class Settings:
         """The other ports that the engine would bind, so that a clash shows in a rehearsal too."""
         extra = self.transfer.get("kv_connector_extra_config", {})
         blocks = [(self.number("nccl-port"), 1), (int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 0)), self.ranks)]
-        blocks += [(int(extra.get(name, 0)), self.gpus) for name in ("handshake_port", "notify_port")]
+        if self.serves:
+            blocks += [(int(extra.get(name, 0)), self.gpus) for name in ("handshake_port", "notify_port")]
         if self.serves and "dist-init-addr" in self.flags:
             blocks.append((int(self.flags["dist-init-addr"].rpartition(":")[2]) + 1, 5))
         return [first + n for first, count in blocks if first for n in range(count)]

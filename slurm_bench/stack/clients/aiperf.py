@@ -6,10 +6,18 @@ import json
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import AIPerf, Load
-from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
+from slurm_bench.stack.base import API_KEY, Launch, Tool, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
 
 _POOL, _LARGEST_POOL = 2500, 65_000
+_SHORTEST_AGENTX_S = 900
+_PATIENCE = {
+    # It allows 300 s to prepare a data set, and AgentX's traces take up to a quarter of an hour.
+    "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "1800",
+    "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "1800",
+    # In milliseconds. A busy server may leave a long prompt unread for longer than the default of 30 s.
+    "AIPERF_HTTP_TCP_USER_TIMEOUT": "900000",
+}
 _GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
 
 
@@ -55,7 +63,9 @@ class AIPerfStack(ClientStack):
                 # The job samples the GPUs and the engines itself, alike for every client.
                 "no-gpu-telemetry": not load.client.args.get("gpu-telemetry"),
                 "no-server-metrics": not load.client.args.get("server-metrics"),
-            }
+                "api-key": API_KEY if target.protected else None,  # It reads no variable for this.
+            },
+            env=dict(_PATIENCE),
         )
         if load.concurrency[0] > _POOL:  # Or requests would wait for a connection, and that would count as TTFT.
             launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency[0], _LARGEST_POOL))
@@ -98,6 +108,16 @@ class AIPerfStack(ClientStack):
 
     def sets_lengths(self, load: Load) -> bool:
         return not _is_agentx(load)
+
+    def refuse(self, load: Load) -> None:
+        assert isinstance(load.client, AIPerf)
+        short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
+        if short and not load.client.args.get("unsafe-override"):
+            raise FieldError(
+                "load.duration",
+                f"is {load.duration:g} s, and aiperf refuses AgentX for under {_SHORTEST_AGENTX_S} s. "
+                "Raise it, or for a trial give the client `unsafe-override: true`.",
+            )
 
     def check(self, load: Load) -> None:
         super().check(load)

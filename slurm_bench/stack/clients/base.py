@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_bench.errors import FieldError
@@ -25,6 +25,10 @@ class Target:
     url: str
     tokenizer: str
     simulated: bool
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The cluster's `images`."""
+    protected: bool = False
+    """The servers ask for an API key."""
 
     @property
     def engine_image(self) -> str | None:
@@ -58,6 +62,14 @@ class ClientStack(ABC):
     def sets_lengths(self, load: Load) -> bool:
         """False where the lengths come from a data set, so that there is nothing to hold them against."""
         return load.prompts is None
+
+    def synthetic(self, load: Load) -> bool:
+        """Whether the prompts are random tokens or words."""
+        return self.sets_lengths(load)
+
+    def refuse(self, load: Load) -> None:
+        """Raise `FieldError` for what the client itself is certain to refuse."""
+        return None
 
     def check(self, load: Load) -> None:
         for name in self.lacks:

@@ -24,5 +24,8 @@ class CustomStack(ClientStack):
         program = client.command[0]
         return None if "{" in program else Tool(program, program)
 
+    def synthetic(self, load: Load) -> bool:
+        return False
+
     def sets_lengths(self, load: Load) -> bool:
         return load.isl is not None and load.osl is not None

@@ -6,7 +6,13 @@ from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Load, SGLangBench
 from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
 from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
-from slurm_bench.stack.engines.sglang import major_release
+from slurm_bench.stack.engines.sglang import release
+
+
+def _module(version: tuple[int, ...]) -> str:
+    if version > (1, 0, 1):
+        return "sglang.benchmark.server_traffic"
+    return "sglang.benchmark.serving" if version >= (1,) else "sglang.bench_serving"
 
 
 class SGLangBenchStack(ClientStack):
@@ -24,12 +30,8 @@ class SGLangBenchStack(ClientStack):
     def program(self, load: Load, target: Target) -> list[str]:
         assert isinstance(load.client, SGLangBench)
         own = load.client.image
-        recent = major_release(own) if own else major_release(target.engine_image, target.deployment.engine)
-        return [
-            "python3",
-            "-m",
-            load.client.module or ("sglang.benchmark.serving" if recent else "sglang.bench_serving"),
-        ]
+        found = release(own or target.engine_image, target.aliases, None if own else target.deployment.engine)
+        return ["python3", "-m", load.client.module or _module(found)]
 
     def tool(self, client: SGLangBench) -> Tool:
         return Tool("sglang", "sglang")

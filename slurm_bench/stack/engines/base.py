@@ -6,7 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.stack.base import Launch, Member, Role
+from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import API_KEY, Launch, Member, Role
+
+KEEP_ALIVE_S = 900
+"""The engines close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request then fails."""
 
 
 class EngineStack(ABC):
@@ -21,8 +25,12 @@ class EngineStack(ABC):
     """Its health, metrics, version and flush paths."""
     dialect = "openai"
     """The API that takes token ids: `openai` for /v1/completions, `generate` for /generate."""
-    parser_check: tuple[str, ...] | None = None
-    """A command that, given the engine's flags, exits 0 only if its parser takes them."""
+    added_in_format_2: tuple[str, ...] = ()
+    """Flags that the planner adds, and a run of format 1 did not have. null keeps each out."""
+    key_variable: str | None = None
+    """The variable from which it reads an API key."""
+    settings_check: str | None = None
+    """Python for the engine's own environment. It defines `parse(argv)` and `configure(parsed)`."""
     parser_skips = 0
     """How many words of the engine's argv stand before what that parser reads."""
 
@@ -30,12 +38,36 @@ class EngineStack(ABC):
     def program(self, member: Member, model_path: str) -> list[str]:
         """The command, before its flags."""
 
-    def launch(self, member: Member, model_path: str) -> Launch:
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         return Launch(ports={"http": 1})
+
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's flags that change the command. Ours stay where they say null, so equal points run alike."""
+        return {flag: value for flag, value in args.items() if value is not None and value is not False}
+
+    def merged(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """Our flags and the user's, once they stand together."""
+        return dict(args)
+
+    def protection(self, role: Role) -> Launch:
+        """What gives the API key to a role that asks for one."""
+        return Launch(args=dict.fromkeys(role.key_flags, API_KEY))
 
     def check(self, role: Role) -> list[str]:
         """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""
         return []
+
+    def refuse(self, role: Role) -> None:
+        """Raise `FieldError` for the user's settings that the engine itself is certain to refuse."""
+        return None
+
+    def check_load(self, role: Role, load: Load) -> list[str]:
+        """Warnings about this load on this engine. They go into the plan, and into the result."""
+        return []
+
+    def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
+        """The flag that fixes the KV cache in tokens, and its value."""
+        return None
 
     def routes_for(self, role: Role) -> Mapping[str, Any]:
         return self.routes

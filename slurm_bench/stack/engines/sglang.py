@@ -6,31 +6,66 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.errors import FieldError
 from slurm_bench.spec.engines import Program, SGLang
-from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, host, port, use, version_key, whole
-from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import (
+    API_KEY,
+    KEY_VARIABLE,
+    Launch,
+    Member,
+    Role,
+    chosen_on_node,
+    host,
+    port,
+    use,
+    version_key,
+    whole,
+    with_key_from_env,
+)
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 
-_PARSE = """import argparse, sys
+_SETTINGS_CHECK = """import argparse
 from sglang.srt.server_args import ServerArgs
-parser = argparse.ArgumentParser()
-ServerArgs.add_cli_args(parser)
-parser.parse_args(sys.argv[1:])"""
+def parse(argv):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    parser.parse_args(argv)
+    return argv
+def configure(argv):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import prepare_server_args
+    settings = prepare_server_args(argv)
+    getattr(settings, "resolve_once", lambda: None)()
+    settings.check_server_args()
+    ModelConfig.from_server_args(settings)
+"""
+INCREMENTAL = "incremental-streaming-output"
+_INCREMENTAL_SINCE = (0, 5, 12)
+_LATEST = (1, 1)
+_LONG_OUTPUT = 1024
 
 
-def major_release(image: str | None, engine: Program | None = None) -> int | None:
-    """From the recipe's word for it, else from the image's name. None if neither tells."""
+def release(image: str | None, aliases: Mapping[str, str], engine: Program | None = None) -> tuple[int, ...]:
+    """From the recipe's word for it, else from the name of the image that runs, or of its alias. Empty if unknown."""
     if isinstance(engine, SGLang) and engine.version:
-        return version_key(engine.version)[0]
-    if (image or "").endswith("lmsysorg/sglang:latest"):
-        return 1
-    found = re.search(r"sglang[a-z-]*[:_+-]v?(\d+)\.\d+\.\d", image or "")
-    return int(found[1]) if found else None
+        return version_key(engine.version)
+    for name in (aliases.get(image or "", ""), image or ""):
+        if name.endswith("lmsysorg/sglang:latest"):
+            return _LATEST
+        if found := re.search(r"sglang[a-z-]*[:_+-]v?(\d+\.\d+\.\d+)", name):
+            return version_key(found[1])
+    return ()
+
+
+def _release_of(role: Role) -> tuple[int, ...]:
+    return release(role.image, role.aliases, role.deployment.engine)
 
 
 def _dp_attention(role: Role) -> dict[str, Any]:
     if role.workers.dp == 1:
         return {}
-    if major_release(role.image, role.deployment.engine):
+    if _release_of(role) >= (1,):
         return {"attn-dp-size": role.workers.dp}
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
 
@@ -51,15 +86,31 @@ class SGLangStack(EngineStack):
     default_router = "sglang-router"
     context_flag = "context-length"
     must_agree = ("page-size", "kv-cache-dtype")
-    routes = {"health": "/health", "metrics": "/metrics", "version": "/get_server_info", "flush": "/flush_cache"}
+    routes = {
+        "health": "/health",
+        "metrics": "/metrics",
+        "loads": "/v1/loads?include=core,disagg",
+        "version": "/get_server_info",
+        "flush": "/flush_cache",
+    }
     dialect = "generate"
-    parser_check = ("python3", "-c", _PARSE)
+    added_in_format_2 = (INCREMENTAL,)
+    settings_check = _SETTINGS_CHECK
     parser_skips = 3
 
     def program(self, member: Member, model_path: str) -> list[str]:
+        if flags := member.role.key_flags:
+            return with_key_from_env("sglang.launch_server", flags)
         return ["python3", "-m", "sglang.launch_server"]
 
-    def launch(self, member: Member, model_path: str) -> Launch:
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        turned_off = INCREMENTAL in args and not args[INCREMENTAL]
+        return super().spelled(args) | ({INCREMENTAL: False} if turned_off else {})
+
+    def protection(self, role: Role) -> Launch:
+        return Launch(args=dict.fromkeys(role.key_flags), env={KEY_VARIABLE: API_KEY})
+
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         workers, spans = member.role.workers, len(member.nodes) > 1
         launch = Launch(
             args={
@@ -74,9 +125,11 @@ class SGLangStack(EngineStack):
                 "nccl-port": port(member.name, "nccl"),
                 "enable-metrics": True,
             },
-            env={"SGLANG_HOST_IP": host(member.node)},
+            env={"SGLANG_HOST_IP": host(member.node), "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
             ports={"http": 1, "nccl": 1},
         )
+        if _release_of(member.role) >= _INCREMENTAL_SINCE:
+            launch.args[INCREMENTAL] = True  # Or each chunk of /generate repeats the whole answer so far.
         if spans or workers.dp > 1:
             # DP attention takes the ports that follow this one. Left alone it would derive them from --port.
             launch.args["dist-init-addr"] = f"{host(member.nodes[0])}:{port(member.worker, 'dist')}"
@@ -91,9 +144,29 @@ class SGLangStack(EngineStack):
         return launch
 
     def check(self, role: Role) -> list[str]:
-        if role.workers.dp == 1 or major_release(role.image, role.deployment.engine) is not None:
+        if role.workers.dp == 1 or _release_of(role):
             return []
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
+
+    def refuse(self, role: Role) -> None:
+        chunk, page = whole(role.args.get("chunked-prefill-size")), whole(role.args.get("page-size"))
+        if chunk and page and chunk % page and role.name != "decode":
+            problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
+            raise FieldError(role.arg_path("chunked-prefill-size"), problem)
+
+    def check_load(self, role: Role, load: Load) -> list[str]:
+        native = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
+        incremental = role.args.get(INCREMENTAL, _release_of(role) >= _INCREMENTAL_SINCE)
+        if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT:
+            return [
+                "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
+                f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has."
+            ]
+        return []
+
+    def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
+        tokens = whole(args.get("max-total-tokens"))
+        return ("max-total-tokens", tokens) if tokens else None
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         if not args.get("speculative-algorithm") and not args.get("speculative-algo"):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.errors import FieldError
-from slurm_bench.stack.base import Launch, Member, Role, as_mapping, chosen_on_node, host, port, use, whole
-from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import API_KEY, Launch, Member, Role, chosen_on_node, host, port, use, whole
+from slurm_bench.stack.engines import vllm_flags
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 
-_PARSE = """import importlib, sys
+_SETTINGS_CHECK = """import importlib, sys
 def find(name, *modules):
     for module in modules:
         try:
@@ -20,9 +24,24 @@ def find(name, *modules):
 from vllm import platforms
 if platforms.current_platform.is_unspecified():
     platforms.current_platform = find("CpuPlatform", "vllm.platforms.cpu")()
-parser = find("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")()
-add_flags = find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")
-add_flags(parser).parse_args(sys.argv[1:])"""
+def parse(argv):
+    parser = find("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")()
+    add_flags = find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")
+    return add_flags(parser).parse_args(argv)
+def configure(parsed):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+    parsed.model = parsed.model_tag
+    find("validate_parsed_serve_args", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")(parsed)
+    AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+"""
+_AT_MOST = (
+    ("max-num-seqs", "max-num-batched-tokens"),
+    ("max-num-active-seqs", "max-num-seqs"),
+    ("long-prefill-token-threshold", "max-model-len"),
+)
+"""Pairs in which the first may not be above the second."""
+_NEEDS = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-outputs", "enable-log-requests"))
 
 
 class VLLMStack(EngineStack):
@@ -37,14 +56,29 @@ class VLLMStack(EngineStack):
     }
     context_flag = "max-model-len"
     must_agree = ("block-size", "kv-cache-dtype")
-    routes = {"health": "/health", "metrics": "/metrics", "version": "/version", "flush": "/reset_prefix_cache"}
-    parser_check = ("python3", "-c", _PARSE)
+    routes = {
+        "health": "/health",
+        "metrics": "/metrics",
+        "version": "/version",
+        "flush": "/reset_prefix_cache?reset_external=true",  # An offloaded cache is emptied only so.
+    }
+    key_variable = "VLLM_API_KEY"
+    settings_check = _SETTINGS_CHECK
     parser_skips = 2
 
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["vllm", "serve", model_path]
 
-    def launch(self, member: Member, model_path: str) -> Launch:
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return vllm_flags.spelled(args)
+
+    def merged(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return vllm_flags.merged(args)
+
+    def protection(self, role: Role) -> Launch:
+        return Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY})
+
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         workers, model = member.role.workers, member.role.deployment.model
         launch = Launch(
             args={
@@ -57,8 +91,12 @@ class VLLMStack(EngineStack):
                 "enable-expert-parallel": workers.ep > 1,
                 "headless": member.rank > 0,
             },
-            # /reset_prefix_cache exists only in development mode.
-            env={"VLLM_HOST_IP": host(member.node), "VLLM_SERVER_DEV_MODE": "1"},
+            env={
+                "VLLM_HOST_IP": host(member.node),
+                "VLLM_SERVER_DEV_MODE": "1",  # /reset_prefix_cache exists only in development mode.
+                "VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(startup_s)),
+                "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
+            },
             ports={"http": 1},
         )
         leader = host(member.nodes[0])
@@ -94,14 +132,49 @@ class VLLMStack(EngineStack):
         rank, node = workers.tp * workers.pp, role.hardware.gpus_per_node
         if node and workers.gpus > node and node % rank and rank % node:
             raise FieldError(role.path("tp"), f"makes DP ranks of {rank} GPUs, which do not fit nodes of {node}.")
+        return [
+            f"{flag} is false, but is not known to have a --no- form, so it is left out. "
+            f"Write `no-{flag}: true` if this vLLM has one, or else null."
+            for flag, value in role.args.items()
+            if value is False and vllm_flags.is_unknown_switch(flag) and flag != "api-key"
+        ]
+
+    def refuse(self, role: Role) -> None:
+        args = vllm_flags.spelled(role.args)
+        for smaller, larger in _AT_MOST:
+            low, high = whole(args.get(smaller)), whole(args.get(larger))
+            if low and high and low > high:
+                problem = f"is {low}, above {larger} ({high}), which vLLM refuses. Lower it, or raise {larger}."
+                raise FieldError(role.arg_path(smaller), problem)
+        batch, context = whole(args.get("max-num-batched-tokens")), whole(args.get("max-model-len"))
+        if vllm_flags.switch(args, "enable-chunked-prefill") is False and batch and context and batch < context:
+            raise FieldError(
+                role.arg_path("max-num-batched-tokens"),
+                f"is {batch}, below max-model-len ({context}), which vLLM refuses when chunked prefill is off. "
+                "Raise it, lower max-model-len, or leave chunked prefill on.",
+            )
+        for flag, needed in _NEEDS if "config" not in args else ():  # A --config file may hold the other.
+            if vllm_flags.switch(args, flag) and not args.get(needed):
+                raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
+
+    def check_load(self, role: Role, load: Load) -> list[str]:
+        harmony = re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE)
+        if harmony and load.api == "chat" and load.ignore_eos:
+            return [
+                "With gpt-oss on chat, vLLM fails or withholds the tokens that ignore_eos forces past the end of "
+                "the turn. Set ignore_eos: false and widen tolerance.output_tokens, or use api: completions."
+            ]
         return []
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
-        return whole(as_mapping(args.get("speculative-config")).get("num_speculative_tokens")) or 0
+        config = vllm_flags.config(args, "speculative-config")
+        count = whole(config.get("num_speculative_tokens") or args.get("spec-tokens"))
+        # Without a count, vLLM takes the draft model's own.
+        return count or int(bool(config or args.get("spec-method") or args.get("spec-model")))
 
     def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
         found = ["--load-format dummy"] if args.get("load-format") == "dummy" else []
-        if as_mapping(args.get("speculative-config")).get("rejection_sample_method") == "synthetic":
+        if vllm_flags.config(args, "speculative-config").get("rejection_sample_method") == "synthetic":
             found.append("rejection_sample_method synthetic")
         if strategy := env.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
             found.append(f"VLLM_MOE_ROUTING_SIMULATION_STRATEGY={strategy}")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, Tool, chosen_on_node, host, port, use
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, Tool, chosen_on_node, host, port, use
 
 NAME = "router-0"
 
@@ -54,6 +54,14 @@ class RouterStack(ABC):
             },
             ports={"http": 1, "metrics": 1},
         )
+
+    def protected_program(self) -> Sequence[str]:
+        """The command in front of workers that ask for an API key."""
+        return self.program
+
+    def refuse(self, role: Role) -> None:
+        """Raise `FieldError` for a setting of the workers that the router cannot serve."""
+        return None
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return False

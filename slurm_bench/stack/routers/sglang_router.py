@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slurm_bench.spec.deployment import Aggregated
-from slurm_bench.stack.base import AnyDeployment, Member, port
+from slurm_bench.stack.base import AnyDeployment, Member, port, with_key_from_env
 from slurm_bench.stack.routers.base import RouterStack
 
 
@@ -15,6 +15,9 @@ class SGLangRouterStack(RouterStack):
     version = "0.3.2"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
     in_engine_image = True
+
+    def protected_program(self) -> Sequence[str]:
+        return with_key_from_env(self.program[-1], ["api-key"])
 
     def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
         if isinstance(deployment, Aggregated):

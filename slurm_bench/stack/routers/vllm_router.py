@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, host, port, version_key
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, host, port, version_key
 from slurm_bench.stack.routers.base import NAME, RouterStack
 from slurm_bench.stack.transfers import TRANSFERS
 
@@ -28,11 +28,22 @@ class VLLMRouterStack(RouterStack):
         kind = _transfer(deployment)
         return kind is not None and TRANSFERS[kind].registers
 
+    def refuse(self, role: Role) -> None:
+        router = role.deployment.router
+        if role.key_flags and self.starts_first(role.deployment) and router and not router.image:
+            raise FieldError(
+                role.arg_path(role.key_flags[0]),
+                "cannot work over MoRI: vllm-router sends no key to workers that register with it. "
+                "Remove it, or use another transfer.",
+            )
+
     def minimum(self, deployment: AnyDeployment) -> str:
         return _DISCOVERY_SINCE if self.starts_first(deployment) else "0.1.14"
 
     def launch(self, router: RouterBase, deployment: AnyDeployment, startup_s: float) -> Launch:
-        launch = super().launch(router, deployment, startup_s) | Launch(args={"log-level": "warning"})
+        # It takes the flag, and heeds only the variable. A log line for each request would slow it.
+        quiet = Launch(args={"log-level": "warning"}, env={"RUST_LOG": "warn"})
+        launch = super().launch(router, deployment, startup_s) | quiet
         widths = {workers.dp for workers in deployment.roles.values()}
         # It has one width for all workers. Where the roles differ, each engine balances its own ranks.
         if deployment.engine.kind == self.engine and len(widths) == 1 and widths != {1}:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from slurm_bench.stack import fabric
-from slurm_bench.stack.base import Launch, Member
+from slurm_bench.stack.base import Launch, Member, Role
 
 
 class TransferStack(ABC):
@@ -20,6 +20,10 @@ class TransferStack(ABC):
 
     def launch(self, transfer: Any, member: Member) -> Launch:
         return {"sglang": self.sglang, "vllm": self.vllm}[member.role.deployment.engine.kind](transfer, member)
+
+    def check(self, role: Role) -> list[str]:
+        """Warnings about this role."""
+        return []
 
     def sglang(self, transfer: Any, member: Member) -> Launch:
         seconds = str(round(transfer.timeout))

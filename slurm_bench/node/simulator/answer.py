@@ -1,0 +1,95 @@
+"""One answer, in the events that the engine would send. The tests hold them to recordings of the real engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .connection import Connection
+from .settings import Settings
+
+_WORD, _WORD_ID = " the", 260
+
+
+class Answer:
+    def __init__(
+        self, connection: Connection, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self._connection = connection
+        self._made = 0
+        self._native = path == "/generate"
+        self._chat = "chat" in path
+        self._streams = body.get("stream")
+        self._wants_usage = (body.get("stream_options") or {}).get("include_usage")
+        self._incremental = "incremental-streaming-output" in settings.flags
+        self._finishes_apart = self._chat and settings.engine == "sglang"
+        self._one_token = b""
+        self._head = {"id": "simulated", "object": self._kind(), "created": 0, "model": settings.model}
+        if settings.role == "prefill" and settings.engine == "vllm":
+            self._head["kv_transfer_params"] = {
+                "do_remote_prefill": True,
+                "remote_engine_id": str(settings.port),
+                "remote_block_ids": [0],
+                "remote_host": settings.host,
+            }
+        if self._streams:
+            connection.begin_events()
+            if self._chat:
+                connection.send(connection.frame(self._choice({"delta": {"role": "assistant", "content": ""}})))
+
+    def _kind(self) -> str:
+        if not self._chat:
+            return "text_completion"
+        return "chat.completion.chunk" if self._streams else "chat.completion"
+
+    def _choice(self, content: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
+        return {**self._head, "choices": [{"index": 0, **content, "finish_reason": reason}]}
+
+    def _native_piece(self, tokens: int, done: bool) -> dict[str, Any]:
+        carried = tokens if self._incremental else self._made
+        meta = {
+            "id": "simulated",
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self._made,
+            "finish_reason": {"type": "length"} if done else None,
+        }
+        return {"text": _WORD * carried, "output_ids": [_WORD_ID] * carried, "meta_info": meta}
+
+    def _piece(self, tokens: int, done: bool) -> dict[str, Any]:
+        if self._native:
+            return self._native_piece(tokens, done)
+        text, reason = _WORD * tokens, "length" if done else None
+        if not self._chat:
+            return self._choice({"text": text}, reason)
+        if self._streams:
+            return self._choice({"delta": {"content": text}}, reason)
+        return self._choice({"message": {"role": "assistant", "content": text}}, reason)
+
+    def _usage(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self._made,
+            "total_tokens": self.prompt_tokens + self._made,
+        }
+
+    def _last_events(self, tokens: int) -> list[dict[str, Any]]:
+        events = [self._piece(tokens, not self._finishes_apart)]
+        if self._finishes_apart:
+            events.append(self._choice({"delta": {}}, "length"))
+        if self._wants_usage:
+            events.append({**self._head, "choices": [], "usage": self._usage()})
+        return events
+
+    def emit(self, new: int, done: bool) -> None:
+        self._made += new
+        connection = self._connection
+        if not self._streams:
+            if done:
+                connection.reply(200, {**self._piece(self._made, True), "usage": self._usage()})
+        elif done:
+            connection.send(b"".join(map(connection.frame, self._last_events(new))) + connection.END)
+        elif new == 1 and not self._native:
+            self._one_token = self._one_token or connection.frame(self._piece(1, False))
+            connection.send(self._one_token)
+        else:
+            connection.send(connection.frame(self._piece(new, False)))
