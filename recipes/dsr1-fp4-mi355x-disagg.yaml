@@ -1,5 +1,9 @@
-# The layouts and flags follow InferenceX's dsr1-fp4-mi355x-sglang-disagg entries, but for one:
-# `ep-dispatch-algorithm: fake` is left out, as it makes the output wrong.
+# From InferenceX's dsr1-fp4-mi355x-sglang-disagg and -disagg-mtp entries, at 843c6254f. It differs in these:
+# - `ep-dispatch-algorithm: fake` and SGLANG_MORI_MOE_MAX_INPUT_TOKENS are left out: each makes the output wrong.
+# - It has two of their layouts, 1P2D TP8 and 1P1D DEP8, at some of their concurrencies.
+# - Prefill's MoRI kernel threshold is ours, and PYTHONPATH does not name the image's copy of aiter.
+# - Answers stream incrementally, and the router does not retry.
+# - Without MTP the prompts are token ids, where theirs are text. GSM8K is asked in our own words.
 name: dsr1-fp4-mi355x-disagg
 description: DeepSeek-R1 FP4 on MI355X, SGLang prefill and decode over MoRI; TP8 and DEP8, with and without MTP
 deployment:
@@ -16,55 +20,98 @@ deployment:
       load-balance-method: round_robin
       watchdog-timeout: 3600
       decode-log-interval: 1000
-    env: {SGLANG_USE_AITER: 1, SGLANG_ENABLE_SPEC_V2: 1}
+      log-level: warning
+    env:
+      SGLANG_USE_AITER: 1
+      SGLANG_ENABLE_SPEC_V2: 1
+      SGLANG_ENABLE_OVERLAP_PLAN_STREAM: 0
+      SGLANG_DISAGGREGATION_NUM_PRE_ALLOCATE_REQS: 32
+      SGLANG_HEALTH_CHECK_TIMEOUT: 600
+      SGLANG_MORI_DISPATCH_DTYPE: auto
+      SGLANG_LOG_MS: "true"
+      MORI_IO_SQ_BACKOFF_TIMEOUT_US: 50000
+      MORI_IO_TC_DISABLE: 0
+      MORI_APP_LOG_LEVEL: WARNING
+      AITER_LOG_LEVEL: ERROR
+      # Against an abort while graphs are captured, on ROCm 7.2.0.
+      TORCH_NCCL_BLOCKING_WAIT: 1
+      NCCL_BLOCKING_WAIT: 1
   prefill:
     tp: 8
-    args: {mem-fraction-static: 0.8, disable-radix-cache: true, max-running-requests: 128, chunked-prefill-size: 16384}
+    args:
+      mem-fraction-static: 0.8
+      disable-radix-cache: true
+      max-running-requests: 128
+      chunked-prefill-size: 16384
+      cuda-graph-bs: ${{ range(1, 129) }}
   decode:
     count: 2
     tp: 8
-    args: {mem-fraction-static: 0.85, max-running-requests: 128, cuda-graph-max-bs: 128}
+    args:
+      mem-fraction-static: 0.85
+      max-running-requests: 128
+      cuda-graph-bs: ${{ range(1, 129) }}
+      prefill-round-robin-balance: true
   transfer: mori
-  router: {kind: sglang-router, policy: round_robin}
+  router: {kind: sglang-router, policy: random}
 load:
   isl: 8192
   osl: 1024
+  range_ratio: 0.8
   concurrency: [4, 16, 64, 128, 256]
-accuracy: {task: gsm8k, min: 0.91}  # It should score 0.95 to 0.96.
+  warmup: ${{ 2 * concurrency }}
+  extra_body: {temperature: 0}
+accuracy: {task: gsm8k_reasoning, min: 0.91, max_tokens: 16384, tries: 5}  # Theirs scores 0.95 to 0.96.
 variants:
   tp8: {}
   tp8-mtp:
     deployment:
-      engine: &mtp
+      engine:
         args:
-          speculative-algorithm: NEXTN
-          speculative-draft-model-path: SGLang/DeepSeek-R1-NextN
-          speculative-attention-mode: decode
-          speculative-eagle-topk: 1
-          speculative-num-steps: 1
-          speculative-num-draft-tokens: 2
+          <<: &mtp
+            speculative-algorithm: NEXTN
+            speculative-draft-model-path: SGLang/DeepSeek-R1-NextN
+            speculative-attention-mode: decode
+            speculative-eagle-topk: 1
+          speculative-num-steps: ${{ 3 if concurrency < 64 else 2 }}
+          speculative-num-draft-tokens: ${{ 4 if concurrency < 64 else 3 }}
+    load: {api: chat}  # Drafts are accepted less often without the chat template.
   dep8:
     deployment: &dep8
+      engine:
+        args: &dp
+          moe-dense-tp-size: 1
+          enable-dp-lm-head: true
+          stream-interval: 100
+          tokenizer-worker-num: 32
+          context-length: 9217
       prefill:
         tp: 1
         dp: 8
         ep: 8
         moe: mori
         args:
-          moe-dense-tp-size: 1
-          enable-dp-lm-head: true
-          max-running-requests: 4096
+          max-running-requests: 512  # The highest concurrency.
           chunked-prefill-size: 65536  # 8,192 for each rank
+          max-total-tokens: 131072
           cuda-graph-bs: [1, 2, 3]
+          enable-two-batch-overlap: true
+        env: {MORI_ENABLE_SDMA: "true"}
       decode:
         count: 1
         tp: 1
         dp: 8
         ep: 8
         moe: mori
-        # The batch limits follow from MoRI's buffer, which is sized for the highest concurrency.
-        args: {moe-dense-tp-size: 1, enable-dp-lm-head: true, max-running-requests: null, cuda-graph-max-bs: null}
-    load: &wide {concurrency: [128, 256, 512]}
+        args:
+          max-running-requests: null  # It follows from MoRI's buffer, which is sized for the highest concurrency.
+          cuda-graph-bs: ${{ range(1, 513) }}
+    load: {concurrency: [128, 256, 512]}
+    accuracy: &within-context {max_tokens: 5121}
   dep8-mtp:
-    deployment: {<<: *dep8, engine: *mtp}
-    load: *wide
+    deployment:
+      <<: *dep8
+      engine:
+        args: {<<: [*dp, *mtp], speculative-num-steps: 1, speculative-num-draft-tokens: 2}
+    load: {concurrency: [128, 256, 512], api: chat}
+    accuracy: *within-context

@@ -1,5 +1,9 @@
-# The flags follow InferenceX's dsr1-fp8-mi300x-sglang. Total throughput counts the input too, so long prompts
-# reach figures that long answers never do: both shapes are measured, on one server start.
+# From InferenceX's dsr1-fp8-mi300x-sglang, at 843c6254f. It differs in these:
+# - long-answers is ours. Total throughput counts the input too, so long prompts reach figures that long answers
+#   never do: both shapes are measured, on one server start.
+# - The prompts are token ids, where theirs are text, and answers stream incrementally.
+# - They set HSA_NO_SCRATCH_RECLAIM=1 where the GPUs' MEC firmware is older than 177. Add it if yours is.
+# - They also score GSM8K, in a job of its own.
 name: dsr1-fp8-mi300x
 description: DeepSeek-R1 FP8 on 8 x MI300X with SGLang, with long prompts and with long answers
 deployment:
@@ -24,7 +28,10 @@ deployment:
 load:
   isl: 8192
   osl: 1024
+  range_ratio: 0.8
   concurrency: [4, 8, 16, 32, 64]
+  warmup: ${{ 2 * concurrency }}
+  extra_body: {temperature: 0}
 variants:
   long-prompts: {}
   long-answers:

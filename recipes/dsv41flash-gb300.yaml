@@ -1,4 +1,7 @@
-# The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe.
+# The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe, at 1a37262d1. It differs in these:
+# - Drafts are really verified. Their launcher fixes the acceptance length, which makes the output wrong.
+# - The client is the release of aiperf. Their fork adds a warm-up for each stream, and caps a trace's idle gaps.
+# - vLLM runs in development mode, so that it can be flushed.
 name: dsv41flash-gb300
 description: DeepSeek-V4.1-Flash on GB300 with vLLM under the AgentX traces; TP4, TP2, and DEP2 with MegaMoE
 deployment:
@@ -14,6 +17,7 @@ deployment:
       tool-call-parser: deepseek_v41
       reasoning-parser: deepseek_v41
       enable-auto-tool-choice: true
+      disable-uvicorn-access-log: true
       kv-cache-dtype: fp8
       max-model-len: 1048576
       max-num-seqs: ${{ max(8, 2 * concurrency) }}
@@ -29,16 +33,27 @@ deployment:
         enable_adaptive_verification: false
       # Multiples of 6: a token and its 5 drafts. Only DEP2 reaches concurrency 128, where memory is short.
       compilation-config:
+        mode: VLLM_COMPILE
         cudagraph_mode: FULL_AND_PIECEWISE
         cudagraph_capture_sizes: >-
           ${{ [6, 12, 18, 24, 30, 36, 48, 60, 72, 96, 120, 144, 192, 240, 288, 384, 480, 576, 768, 1020, 1536, 2046]
           + ([3072, 4092, 6144, 8190] if 4 < concurrency < 128 else []) }}
       max-cudagraph-capture-size: ${{ 8190 if 4 < concurrency < 128 else 2046 }}
-    env: {VLLM_USE_V2_MODEL_RUNNER: 1, VLLM_USE_RUST_FRONTEND: 1, VLLM_ENGINE_READY_TIMEOUT_S: 7200}
+    env: {VLLM_USE_V2_MODEL_RUNNER: 1, VLLM_USE_RUST_FRONTEND: 1}
 load:
-  client: {kind: aiperf, scenario: agentx}
+  client:
+    kind: aiperf
+    scenario: agentx
+    args:
+      trajectory-start-min-ratio: 0.25
+      trajectory-start-max-ratio: 0.75
+      failed-request-threshold: 0.1
+      num-dataset-entries: 393
+      warmup-grace-period: 1800
   api: chat
   duration: 1h
+  seed: 42
+  tolerance: {failed_requests: 0.1}
 timeouts: {startup: 2h, job: 5h}
 variants:
   tp4:

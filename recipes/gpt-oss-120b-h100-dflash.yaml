@@ -1,5 +1,6 @@
-# Speculative decoding has won at low concurrency and lost at high here, as the draft model shrinks the KV cache.
-# `slurm-bench compare RUN` finds the crossover.
+# From a user's report that speculative decoding wins at low concurrency and loses at high here, as the draft model
+# shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. It differs from the report in one flag:
+# - Chunked prefill is on. The report says off, which vLLM refuses beside its max-num-batched-tokens and max-model-len.
 name: gpt-oss-120b-h100-dflash
 description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
 deployment:
@@ -13,7 +14,6 @@ deployment:
       max-num-seqs: 256
       max-num-batched-tokens: 32768
       max-model-len: 131072
-      no-enable-chunked-prefill: true
       gpu-memory-utilization: 0.75
       attention-backend: TRITON_ATTN
       enable-prefix-caching: true
@@ -27,6 +27,9 @@ load:
   api: chat
   isl: 5000
   osl: 1000
+  # As in the report, answers may end early. Past the end of a turn, vLLM fails or withholds this model's tokens.
+  ignore_eos: false
+  tolerance: {output_tokens: 1}
   requests: 1000
   goodput: {ttft_ms: 200}
   concurrency: ${{ range(10, 100, 10) + range(100, 501, 100) }}
