@@ -51,7 +51,7 @@ need_model() {
     [ ! -e "$envs/hf/.has-model" ] || return 0
     (umask 022 && HF_HOME=$envs/hf "$envs/model/bin/python" -c '
 from huggingface_hub import snapshot_download
-snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])')
+snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct")')
     chmod -R a+rX "$envs/hf"
     touch "$envs/hf/.has-model"
 }
@@ -101,6 +101,24 @@ need_sglang() (
 )
 
 need_aiperf() { need_python aiperf aiperf==0.13.0; }
+
+need_lm_eval() { need_python model 'lm-eval[api]==0.4.13'; }
+
+# The routers' wheels, from which the tests install them as submit does on a cluster that has none.
+need_router_wheels() (
+    umask 022
+    [ ! -e "$envs/wheels/.complete" ] || return 0
+    for router in vllm-router==0.1.14 vllm-router==0.1.15 sglang-router==0.3.2; do
+        "$envs/dev/bin/pip" download --quiet --disable-pip-version-check --dest "$envs/wheels" "$router"
+    done
+    touch "$envs/wheels/.complete"
+)
+
+# The sandbox, until the calling script ends. One that was up before stays up.
+need_sandbox() {
+    if [ ! -e /run/netns/sbench-login ]; then trap '"$checkout/scripts/sandbox" down' EXIT; fi
+    "$checkout/scripts/sandbox" up || echo "The sandbox did not come up, so its tests are skipped." >&2
+}
 
 need_apptainer() {
     [ -x "$envs/apptainer/bin/apptainer" ] || ! command -v micromamba >/dev/null ||

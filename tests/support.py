@@ -18,7 +18,6 @@ from slurm_bench.spec import merge
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = Path(os.environ.get("SLURM_BENCH_ENVS") or Path(sys.prefix).parent)
-SHARED = ROOT.parent / "shared"
 SMALL = {
     "name": "small",
     "deployment": {"model": "org/model", "hardware": "mi355x", "engine": {"kind": "vllm", "image": "org/engine:1"}},
@@ -30,18 +29,13 @@ SPLIT = {"deployment.engine.kind": "sglang", "deployment": {"prefill": {"tp": 8}
 def need(present, reason):
     """Skip on a user's machine. In CI, everything must be there."""
     if not present:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {reason}; scripts/test sets it up")
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"needs {reason}; scripts/test and scripts/test-engines set it up")
 
 
 def tool(path):
     need((ENVS / path).exists(), path)
     return ENVS / path
-
-
-def shared(path):
-    if not (SHARED / path).exists():
-        pytest.skip(f"the folder shared/{path} is not beside the checkout")
-    return SHARED / path
 
 
 def bench(*changes, **fields):
@@ -107,6 +101,14 @@ def program(folder, name, text):
     (folder / name).write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}\n")
     (folder / name).chmod(0o755)
     return folder / name
+
+
+def write_gsm8k(folder, problems):
+    """Problems of our own, where lm-eval finds them under GSM8K's name if it runs in `folder`."""
+    (data := folder / "openai/gsm8k").mkdir(parents=True)
+    (data / "README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: .\n---\n")
+    for split in ("train", "test"):
+        (data / f"{split}.jsonl").write_text("".join(json.dumps(problem) + "\n" for problem in problems))
 
 
 def events(run, name):

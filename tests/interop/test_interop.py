@@ -4,8 +4,7 @@ import pytest
 import yaml
 
 import slurm_bench as sb
-from slurm_bench.interop import srt_expand
-from tests.support import ROOT, SPLIT, cli, flag, rehearse, shared
+from tests.support import ROOT, SPLIT, by_name, cli, flag, rehearse
 
 INPUTS = ROOT / "tests" / "interop" / "inputs"
 
@@ -88,58 +87,41 @@ def test_an_edited_recipe_is_not_replaced_and_a_foreign_file_is_refused():
     assert cli("import", INPUTS / "master.yaml", "--key", "other-*").code == 1
 
 
-@pytest.mark.parametrize("name", ["amd-master.yaml", "nvidia-master.yaml"])
-def test_every_sample_entry_keeps_its_gpus_workers_and_concurrencies(name):
-    path = shared(f"samples/inferencex/{name}")
-    entries = {
-        key: e
-        for key, e in yaml.safe_load(path.read_text()).items()
-        if "sglang" in e["framework"] or "vllm" in e["framework"]
-    }
-    done = sb.import_file(path, out="recipes", models=shared("samples/inferencex/mi355x-models.yaml"))
-    assert [recipe.stem for recipe in done.recipes] == list(entries)
-    for recipe, entry in zip(done.recipes, entries.values(), strict=True):
-        wanted = set()
-        for scenario, row in (
-            (s, row) for listed in entry["scenarios"].values() for s in listed for row in s["search-space"]
-        ):
-            parts = [row[role] for role in ("prefill", "decode") if row.get(role, {}).get("num-worker")] or [row]
-            # An ep above tp is one worker's width, unless it spans the workers.
-            gpus = [
-                p.get("num-worker", 1)
-                * (p["tp"] if p.get("ep") == p.get("num-worker", 1) * p["tp"] else max(p["tp"], p.get("ep", 1)))
-                * p.get("pp", 1)
-                * p.get("pcp-size", 1)
-                for p in parts
-            ]
-            levels = row.get("conc-list") or {min(row["conc-start"] * 2**n, row["conc-end"]) for n in range(20)}
-            wanted |= {(scenario.get("isl"), tuple(gpus), level) for level in levels}
-        assert {
-            (p.load.isl, tuple(p.gpus.values()), p.concurrency) for p in sb.Cluster().plan(recipe).points
-        } == wanted, recipe
+def test_every_entry_keeps_its_gpus_and_concurrencies():
+    _, plans = imported("layouts-master.yaml")
+    found = [{(p.load.isl, tuple(p.gpus.values()), p.concurrency) for p in made.points} for made in plans]
+    assert found == [
+        {(8192, (12, 16), 32), (8192, (12, 16), 512), (8192, (8, 16), 4)},
+        {(1024, (16,), 1), (1024, (16,), 8)},
+        {(1024, (2,), level) for level in (4, 8, 16, 32, 48)}
+        | {(1024, (8,), 128)}
+        | {(8192, (4,), n) for n in (2, 4, 8)},
+    ]
 
 
-def test_every_sample_recipe_keeps_its_workers_and_each_flag_is_planned_or_noted():
-    for path in shared("samples/srt-slurm").glob("[sv]*.yaml"):
-        done = sb.import_file(path, out="recipes")
-        assert not done.skipped
-        recipe, notes = sb.Benchmark.from_yaml(done.recipes[0]), " ".join(done.notes)
-        for _, label, source in srt_expand.expand(yaml.safe_load(path.read_text())):
-            made = sb.Cluster().plan(recipe, only=label if recipe.variants else ())
-            backend, resources = source["backend"], source["resources"]
-            for role, args in (backend.get("sglang_config") or backend["vllm_config"]).items():
-                name = role.replace("aggregated", "worker")
-                workers = [p for p in made.jobs[0].processes if p["role"] == name and "url" in p]
-                assert len(workers) == resources[role.replace("aggregated", "agg") + "_workers"]
-                assert made.points[0].gpus[name] == len(workers) * resources.get(
-                    f"gpus_per_{role[:7].replace('aggrega', 'agg')}", made.points[0].gpus[name] // len(workers)
-                )
-                assert not [
-                    key for key in args if f"--{key.replace('_', '-')}" not in [*workers[0]["argv"], *notes.split()]
-                ], path
-            levels = str(source["benchmark"].get("concurrencies", 1)).strip("[]").replace("x", ",").split(",")
-            assert {p.concurrency for p in made.points} == set(map(int, levels))
-        assert "reserves" not in notes, path
+@pytest.mark.parametrize(
+    ("name", "layouts", "levels"),
+    [
+        ("spanning.yaml", {"workers": (1, 2, 4)}, [8, 24]),
+        ("sharing-a-node.yaml", {"prefill": (2, 2, 1), "decode": (1, 1, 4)}, [16, 64]),
+    ],
+)
+def test_a_recipe_keeps_its_workers_and_each_flag_is_planned_or_noted(name, layouts, levels):
+    done, (made,) = imported(name)
+    roles = made.points[0].deployment.roles
+    assert {role: (workers.count, workers.tp, workers.dp) for role, workers in roles.items()} == layouts
+    assert [point.concurrency for point in made.points] == levels
+    backend, notes = yaml.safe_load((INPUTS / name).read_text())["backend"], " ".join(done.notes)
+    for role, args in (backend.get("sglang_config") or backend["vllm_config"]).items():
+        argv = by_name(made.jobs[0])[role.replace("aggregated", "worker") + "-0"]["argv"]
+        assert {f"--{key.replace('_', '-')}" for key in args} <= {*argv, *notes.split()}
+        assert not [word for word in argv if word.startswith("--no-")]  # srt-slurm leaves a false flag out.
+    assert "reserves" not in notes
+
+
+def test_an_agentic_load_starts_its_traces_and_tolerates_failures_as_its_source_does():
+    load = imported("master.yaml")[1][0].points[-1].load
+    assert (load.client.args["trajectory-start-min-ratio"], load.tolerance.failed_requests) == (0.25, 0.1)
 
 
 def test_the_export_uses_inferencexs_per_role_denominators():

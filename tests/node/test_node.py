@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from slurm_bench.node import faults, gpus, network, ports, servers, telemetry, web
+from slurm_bench.node import engine_metrics, faults, gpus, network, ports, servers, web
 from tests.support import plan
 
 
@@ -114,7 +114,7 @@ def test_a_gauge_that_each_tp_rank_repeats_counts_once():
     page = "".join(
         f'sglang:max_total_num_tokens{{dp_rank="{dp}",tp_rank="{tp}"}} 1e3\n' for dp in (0, 1) for tp in (0, 1)
     )
-    assert telemetry.parse(page)["kv_capacity"] == 2000
+    assert engine_metrics.parse(page)["kv_capacity"] == 2000
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slurm_bench as sb
-from tests.support import SPLIT, bench, by_name, cli, flag, plan, shared
+from tests.support import SPLIT, bench, by_name, cli, flag, plan
 
 VLLM_SPLIT = {**SPLIT, "deployment.engine.kind": "vllm"}
 DEP8 = {"tp": 1, "dp": 8, "ep": 8}
@@ -219,9 +219,8 @@ def test_a_cluster_may_name_its_own_script_body(tmp_path):
     )
 
 
-@pytest.mark.parametrize("recipe", ["dsv41flash-gb300", "examples/tp-and-dep.yaml"])
-def test_the_gb300_sweep_has_14_points_in_12_jobs_with_megamoe_merged(recipe):
-    made = cli("plan", shared(recipe) if "/" in recipe else recipe, "--json").ok().json
+def test_the_gb300_sweep_has_14_points_in_12_jobs_with_megamoe_merged():
+    made = cli("plan", "dsv41flash-gb300", "--json").ok().json
     assert (len({point["id"] for point in made["points"]}), len(made["jobs"])) == (14, 12)
     worker, router = made["jobs"][-1]["processes"][:2]
     assert json.loads(flag(worker, "--kernel-config")) == {

@@ -1,18 +1,15 @@
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import STATE, Account, publish_checkout, slurm
-from tests.support import eventually, need
+from tests.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
 
 
 @pytest.fixture(scope="session")
 def sandbox():
-    need(os.getuid() == 0 and Path("/run/netns/sbench-login").exists(), "the Slurm sandbox, and root")
-    publish_checkout()
+    need_sandbox()
 
 
 @pytest.fixture
@@ -28,9 +25,7 @@ def account(sandbox, request):
     yield make
     for each in made:
         each.stop()
-    if jobs := slurm("squeue", "--noheader", "--format=%i").split():
-        slurm("scancel", *jobs)
-        eventually(lambda: not slurm("squeue", "--noheader"))
+    cancel_all_jobs()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from slurm_bench.spec import yamlio
-from tests.support import ROOT, Done, bench, copy_source, eventually, program
+from tests.support import ROOT, Done, bench, copy_source, eventually, need, program
 
 STATE = Path("/var/tmp/slurm-bench-sandbox")
 SOURCE = STATE / "source"
@@ -21,6 +21,14 @@ HANGS_AT_4 = {
     "load": {"osl": 24, "concurrency": [2, 4, 3]},
 }
 """The second of three points hangs, once: a job that holds still while a test does something to it."""
+SHORT = [
+    "--set=load.isl=64",
+    "--set=load.osl=4",
+    "--set=load.concurrency=32",
+    "--set=load.requests=128",
+    "--set=load.warmup=0",
+]
+"""Makes any recipe's load brief."""
 
 
 def publish_checkout():
@@ -30,6 +38,17 @@ def publish_checkout():
     compileall.compile_dir(SOURCE, quiet=1)
     for path in (SOURCE, *SOURCE.rglob("*")):
         path.chmod(0o755)
+
+
+def need_sandbox():
+    need(os.getuid() == 0 and Path("/run/netns/sbench-login").exists(), "the Slurm sandbox, and root")
+    publish_checkout()
+
+
+def cancel_all_jobs():
+    if jobs := slurm("squeue", "--noheader", "--format=%i").split():
+        slurm("scancel", *jobs)
+        eventually(lambda: not slurm("squeue", "--noheader"))
 
 
 def slurm(*argv):
@@ -62,6 +81,7 @@ class Account:
         self.host, self.user, self.home = host, user, home
         self.env = {"HOME": home, "PYTHONPATH": SOURCE}
         self.defaults = {"partition": "gpu", "hardware": "mi355x", "fabric": "none"}
+        self.patience_s = 240
         self._started = []
         home.mkdir()
         self.own()
@@ -97,15 +117,18 @@ class Account:
         return self._started[-1]
 
     def run(self, *argv, **env):
-        return finish(self.start(*argv, **env))
+        return finish(self.start(*argv, **env), self.patience_s)
 
     def cli(self, *argv, **env):
         return self.run("slurm-bench", *argv, **env)
 
+    def start_python(self, code):
+        python = (STATE / "laptop-bin" / "slurm-bench").resolve().with_name("python")
+        return self.start(python, "-c", "import json, slurm_bench as sb\n" + code)
+
     def python(self, code):
         """What the code prints, as JSON."""
-        python = (STATE / "laptop-bin" / "slurm-bench").resolve().with_name("python")
-        return self.run(python, "-c", "import json, slurm_bench as sb\n" + code).ok().json
+        return finish(self.start_python(code), self.patience_s).ok().json
 
     def submit(self, *changes, options=("--rehearse",), **fields):
         """Returns the run directory."""
@@ -124,6 +147,6 @@ class Account:
                 process.communicate()
 
 
-def finish(process):
-    out, err = process.communicate(timeout=240)
+def finish(process, patience_s=240):
+    out, err = process.communicate(timeout=patience_s)
     return Done(subprocess.CompletedProcess(process.args, process.returncode, out, err))

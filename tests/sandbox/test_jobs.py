@@ -2,29 +2,34 @@
 
 import json
 import os
-import re
 import signal
 from pathlib import Path
 
 import pytest
 
-from slurm_bench import shipped
-from tests.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, finish, slurm
-from tests.support import ENVS, ROOT, SPLIT, events, eventually, shared, simulate, tool
+from tests.sandbox.rig import HANGS_AT_4, SHORT, assert_nothing_is_left, finish, slurm
+from tests.support import ENVS, ROOT, SPLIT, events, eventually, simulate, tool
 
-SHORT = ["--set=load.isl=64", "--set=load.osl=4", "--set=load.concurrency=32", "--set=load.requests=128",
-         "--set=load.warmup=0", "--set=load.client=builtin", "--set=load.duration=null"]  # fmt: skip
+DEP8 = {"count": 1, "tp": 1, "dp": 8, "ep": 8, "moe": "mori"}
+EXAMPLES = {
+    "single-node": {"deployment.workers.tp": 2, "load.concurrency": [1, 4, 16]},
+    "disaggregated": {
+        **SPLIT,
+        "load.concurrency": [4, 16],
+        "variants": {"tp8": {}, "dep8": {"deployment": {"prefill": DEP8, "decode": DEP8}}},
+    },
+}
 
 
 @pytest.mark.parametrize("way", ["cli", "python"])
 @pytest.mark.parametrize(("example", "points", "nodes"), [("single-node", 3, [1]), ("disaggregated", 4, [2, 3])])
 def test_an_example_rehearses_with_one_server_start_for_each_deployment(login, example, points, nodes, way):
-    login.write("example.yaml", shared(f"examples/{example}.yaml").read_text())
+    login.recipe(EXAMPLES[example])
     if way == "cli":
-        status = login.cli("submit", "example.yaml", "--cluster=site", "--rehearse", "--wait", "--json").ok().json
+        status = login.cli("submit", "recipe.yaml", "--cluster=site", "--rehearse", "--wait", "--json").ok().json
     else:
         status = login.python(
-            "run = sb.Cluster.load('site').submit(sb.Benchmark.from_yaml('example.yaml'), rehearse=True)\n"
+            "run = sb.Cluster.load('site').submit(sb.Benchmark.from_yaml('recipe.yaml'), rehearse=True)\n"
             "print(json.dumps(run.wait().to_dict()))"
         )
     run = Path(status["run"])
@@ -33,21 +38,6 @@ def test_an_example_rehearses_with_one_server_start_for_each_deployment(login, e
     assert sorted(len({node["address"] for node in met["nodes"]}) for met in events(run, "nodes")) == nodes
     assert not [path for path in (run, *run.rglob("*")) if path.stat().st_mode & 0o022 or path.owner() != "sbench"]
     assert_nothing_is_left()
-
-
-@pytest.mark.parametrize("name", sorted(set(shipped.recipes()) - {"smollm2-cpu"}))
-def test_a_shipped_recipe_reaches_every_worker_and_dp_rank_through_its_real_router(login, name):
-    if name == "dsv41flash-gb300":
-        login.cluster(programs={"vllm-router": str(tool("old-router/bin/vllm-router"))})
-    plan = login.cli("plan", name, "--cluster=site", "--rehearse", "--json", *SHORT).ok().json
-    run = login.cli("submit", name, "--cluster=site", "--rehearse", "--json", *SHORT).ok().json["run"]
-    jobs = {job["name"]: job["processes"] for job in plan["jobs"]}
-    for row in login.results(run):
-        wanted = {}
-        for process in (process for process in jobs[row["job"]] if process["gpus"]):
-            width = re.search(r"--(?:dp|data-parallel)-size (\d+)", " ".join(process["argv"]))
-            wanted[process["name"]] = int(width[1]) if width else 1
-        assert {worker: sum(map(bool, ranks.values())) for worker, ranks in row["requests_by_rank"].items()} == wanted
 
 
 @pytest.mark.parametrize(("file", "more"), [("master.yaml", ["--models=models.yaml"]), ("overrides.yaml", [])])

@@ -13,7 +13,7 @@ from slurm_bench import shipped
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.merge import parse_settings
 from slurm_bench.spec.schema import json_schema
-from tests.support import bench, cli, flag, shared
+from tests.support import bench, cli, flag
 
 RECIPE = """\
 name: demo
@@ -59,12 +59,12 @@ def test_a_shipped_recipe_survives_a_round_trip_and_fits_the_schema(name, tmp_pa
         jsonschema.validate(yaml.safe_load(shipped.recipes()[name].read_text()), schema)
 
 
-def test_the_schema_takes_the_examples_and_refuses_an_unknown_key():
+def test_the_schema_takes_a_recipe_and_refuses_an_unknown_key():
     schema = cli("schema").ok().json
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(RECIPE.replace("tp:", "tpp:")), schema)
-    for path in shared("examples").glob("*.yaml"):
-        jsonschema.validate(yaml.safe_load(path.read_text()), schema)
+    jsonschema.validate(yaml.safe_load(RECIPE), schema)
+    jsonschema.validate({"name": "site", "ssh": {"host": "login"}, "mounts": ["/models:/models:ro"]}, schema)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,56 @@
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.engines import rig
+from tests.sandbox.rig import cancel_all_jobs
+
+LOADS = {
+    "ids": {"isl": 200, "osl": 8, "concurrency": 2, "requests": 4, "warmup": 1},
+    "chat": {"api": "chat", "isl": 96, "osl": 6},
+    "turns": {"api": "chat", "isl": 160, "turns": 2, "concurrency": 2, "requests": 4},
+    "prefix": {"isl": 300, "shared_prefix": 256, "requests": 4},
+    "rate": {"rate": 1, "arrival": "constant", "concurrency": 4, "requests": 4},
+    "sessions": {"concurrency": 4, "requests": 16, "osl": 2},
+    "aiperf": {"client": "aiperf", "isl": 64, "osl": 6, "concurrency": 2, "requests": 4},
+}
+ACCURACY = {"task": "gsm8k_reasoning", "limit": 2, "fewshot": 1, "max_tokens": 8, "concurrency": 2}
+
+
+class Finished(NamedTuple):
+    name: str
+    path: Path
+    code: int
+    rows: dict
+    """By load."""
+
+    @property
+    def recording(self):
+        return rig.recording(self.path, self.rows["record"])
+
+
+@pytest.fixture(scope="session")
+def finished():
+    """Gives the run of a deployment under every load, from the command line. Each is made once."""
+
+    @functools.cache
+    def run(name):
+        user = rig.engineer(name)
+        loads = {**LOADS, "record": rig.recorder(user, "record")}
+        variants = {variant: {"load": load} for variant, load in loads.items()}
+        recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
+        done = user.cli("submit", recipe, "--cluster=site", "--wait", "--json")
+        path = Path(done.json["run"])
+        return Finished(name, path, done.code, {row["variant"]: row for row in rig.rows_of(user, path)})
+
+    return run
+
+
+@pytest.fixture
+def user():
+    engineer = rig.engineer("engineer")
+    yield engineer
+    engineer.stop()
+    cancel_all_jobs()

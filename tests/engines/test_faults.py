@@ -1,0 +1,112 @@
+"""What goes wrong on a real engine is named rightly, and a rerun mends it. Most of this is driven from Python."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.engines import recordings, rig
+from tests.sandbox.rig import assert_nothing_is_left, finish, on_nodes
+from tests.support import events, eventually
+
+KEY = "open-sesame-4711"
+LONG = {"isl": 64, "osl": 300, "requests": 1}
+SUBMIT = """
+run = sb.Cluster.load("site").submit(sb.Benchmark.from_yaml("recipe.yaml"), out="run")
+run.wait()
+"""
+PRINT_ROWS = "print(json.dumps([row.to_dict() for row in run.results()]))"
+
+
+def kill_worker(name, run):
+    """As the kernel does when memory runs out. Only a process of this run has its port."""
+    (ready,) = events(run, "ready")
+    argv = next(command["argv"] for command in ready["commands"] if command["name"] == name)
+    port = f" --port {argv[argv.index('--port') + 1]} "
+    os.kill(min(pid for pid, command in on_nodes() if port in command), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("name", ["vllm-nixl", "sglang-mooncake"])
+def test_a_killed_decode_worker_fails_its_own_point_alone_and_a_rerun_mends_it(user, name):
+    variants = {"first": {}, "second": {"load": LONG}}
+    rig.recipe(user, name, {"deployment.engine.args.api-key": KEY}, variants=variants)
+    run = user.home / "run"
+    waiting = user.start_python(SUBMIT + PRINT_ROWS)
+    eventually(lambda: len(events(run, "point_started")) == 2 or waiting.poll() is not None, 600)
+    kill_worker("decode-0", run)
+    first, second = finish(waiting).ok().json
+    assert (first["state"], first["kv_transfers"]) == ("succeeded", 2)
+    assert (second["state"], second["error"]["kind"]) == ("failed", "server_crash")
+    assert (second["error"]["process"], second["error"]["role"]) == ("decode-0", "decode")
+    assert "SIGKILL" in second["error"]["message"]
+    assert_nothing_is_left()
+
+    rows = user.python(f"run = sb.Run.open('run').rerun()\nrun.wait()\n{PRINT_ROWS}")
+    assert [(row["state"], row["attempt"], row["output_tokens"]) for row in rows] == [
+        ("succeeded", 1, 8),
+        ("succeeded", 2, LONG["osl"]),
+    ]
+    assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(user):
+    """The client goes past the router, so nothing is sent from prefill."""
+    rig.recipe(user, "vllm-nixl", {"load": rig.recorder(user, "bypass")})
+    (row,) = user.python(SUBMIT + PRINT_ROWS)
+    assert (row["state"], row["error"]["kind"], row["kv_transfers"]) == ("invalid", "kv_transfer", 0)
+    assert row["decode_prefill_share"] > 0.95
+
+
+SERVE = """
+deployment = sb.Benchmark.from_yaml("recipe.yaml").deployment
+with sb.Cluster.load("site").serve(deployment, out="run") as endpoint:
+    answer = endpoint.chat("What is the capital of France?", max_tokens=10, temperature=0)
+    (row,) = endpoint.measure(sb.Load(isl=32, osl=2, concurrency=4, requests=16, warmup=0))
+print(json.dumps([answer, row.to_dict()]))
+"""
+
+
+def test_dp_ranks_behind_a_consistent_hash_are_served_to_a_notebook(user):
+    rig.recipe(user, "vllm-dp2")
+    answer, row = user.python(SERVE)
+    assert "Paris" in answer and row["state"] == "succeeded"
+    assert sum(map(bool, row["requests_by_rank"]["worker-0"].values())) == 2
+    assert rig.tracebacks(user.home / "run") == []
+    assert_nothing_is_left()
+
+
+def submit(user, recipe):
+    run = Path(user.cli("submit", recipe, "--cluster=site", "--wait", "--json").json["run"])
+    return run, {row["variant"]: row for row in rig.rows_of(user, run)}
+
+
+def mend(user, run, row, setting):
+    """The point that takes the failed one's place."""
+    user.cli("rerun", run, row["id"], f"--set=deployment.engine.args.{setting}", "--wait")
+    return next(child for child in rig.rows_of(user, run) if child["parent"] == row["id"])
+
+
+@pytest.mark.parametrize(
+    ("engine", "context", "small", "large"),
+    [
+        ("vllm", "max-model-len", {"kv-cache-memory-bytes": 300 * rig.KV_BYTES_PER_TOKEN}, "kv-cache-memory-bytes=1G"),
+        ("sglang", "context-length", {"max-total-tokens": 256}, "max-total-tokens=8192"),
+    ],
+)
+def test_a_refusal_and_a_kv_cache_that_is_too_small_are_named_and_mended(user, finished, engine, context, small, large):
+    variants = {
+        "refused": {f"deployment.engine.args.{context}": 100_000, "load": rig.recorder(user, "record")},
+        "small": {"deployment.engine.args": small, "load": {"isl": 240, "osl": 32, "requests": 1}},
+    }
+    run, rows = submit(user, rig.recipe(user, engine, variants=variants))
+    errors = {name: row["error"] for name, row in rows.items()}
+    assert (errors["refused"]["kind"], errors["small"]["kind"]) == ("bad_argument", "out_of_memory"), errors
+    assert "100000" in errors["refused"]["line"] and "8192" in errors["refused"]["line"]
+    assert "KV cache" in errors["small"]["hint"] and errors["small"]["process"] == "worker-0"
+
+    assert mend(user, run, rows["small"], large)["output_tokens"] == 32
+    alone = mend(user, run, rows["refused"], f"{context}=1024")
+    assert alone["state"] == "succeeded"
+    split = finished({"vllm": "vllm-nixl", "sglang": "sglang-mooncake"}[engine])
+    assert recordings.answers(rig.recording(run, alone)) == recordings.answers(split.recording)

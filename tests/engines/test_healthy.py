@@ -1,0 +1,105 @@
+"""The three deployments under every load, held to what the engines say of themselves."""
+
+import math
+import os
+import re
+
+import pytest
+
+from slurm_bench.node import engine_metrics
+from tests.engines import recorder, recordings, rig
+from tests.engines.recordings import grown
+from tests.support import events
+
+VLLM_BLOCK = 128
+
+
+@pytest.fixture(params=recordings.NAMES)
+def run(request, finished):
+    return finished(request.param)
+
+
+def test_every_load_succeeds_on_one_server_start(run):
+    assert {load: row["error"] for load, row in run.rows.items() if row["state"] != "succeeded"} == {}
+    assert run.code == 0 and len(run.rows) == 8 and len(events(run.path, "servers_starting")) == 1
+    assert not any(row["simulated"] for row in run.rows.values())
+    assert (run.rows["ids"]["accuracy"]["samples"], run.rows["ids"]["accuracy"]["problem"]) == (2, None)
+    assert {path.owner() for path in run.path.rglob("*")} == {"sbench"}
+
+
+def test_no_log_has_a_traceback(run):
+    assert len(rig.logs(run.path)) >= 5 and rig.tracebacks(run.path) == []
+
+
+@pytest.mark.parametrize("name", recordings.NAMES[:2])
+def test_prefill_and_decode_ran_on_different_nodes(finished, name):
+    (ready,) = events(finished(name).path, "ready")
+    workers = [command["argv"] for command in ready["commands"] if command["role"] != "router"]
+    assert len({argv[argv.index("--host") + 1] for argv in workers}) == 2
+
+
+def test_the_token_counts_are_those_asked_for(run):
+    counts = {load: (row["input_tokens"], row["output_tokens"]) for load, row in run.rows.items()}
+    assert (counts["ids"], counts["prefix"], counts["rate"]) == ((800, 32), (1200, 16), (128, 16))
+    assert counts["chat"] == (pytest.approx(192, abs=2), 12)
+    assert counts["aiperf"] == (pytest.approx(256, abs=4), 24)
+
+
+def test_the_token_counts_are_those_of_the_engines_own_counters(run):
+    engine, row = run.name.partition("-")[0], run.rows["record"]
+    reader, writer = ("worker", "worker") if run.name == "vllm-dp2" else ("prefill", "decode")
+    assert row["input_tokens"] == grown(run.recording, f"{engine}:prompt_tokens_total", reader)
+    assert row["output_tokens"] == grown(run.recording, f"{engine}:generation_tokens_total", writer)
+    assert row["output_tokens"] == recorder.TOKENS * row["requests"]
+
+
+def test_the_kv_capacity_is_the_one_in_the_engines_log(run):
+    (log,) = (text for path, text in rig.logs(run.path).items() if path.stem in ("decode-0", "worker-0"))
+    said = re.findall(r"(?:KV cache size: |max_total_num_tokens=)([\d,]+)", log)
+    assert len(said) == (2 if run.name == "vllm-dp2" else 1)
+    assert run.rows["ids"]["kv_capacity_tokens"] == sum(int(size.replace(",", "")) for size in said)
+
+
+def test_cache_hits_are_the_engines_own_and_none_outlasts_a_point(run):
+    hits = {load: row["prefix_hit_rate"] * row["input_tokens"] for load, row in run.rows.items()}
+    series = "sglang:cached_tokens_total" if "sglang" in run.name else "vllm:prefix_cache_hits_total"
+    reader = "worker" if run.name == "vllm-dp2" else "prefill"
+    assert hits["record"] == pytest.approx(grown(run.recording, series, reader))
+    ranks_used = sum(map(bool, run.rows["prefix"]["requests_by_rank"][f"{reader}-0"].values()))
+    assert hits["prefix"] == pytest.approx((4 - ranks_used) * 256, abs=4)
+    assert hits["turns"] >= 2 * VLLM_BLOCK and hits["ids"] <= 4
+
+
+def test_a_consistent_hash_spreads_sessions_over_both_ranks(finished):
+    ranks = finished("vllm-dp2").rows["sessions"]["requests_by_rank"]["worker-0"]
+    assert len(ranks) == 2 and all(ranks.values()) and sum(ranks.values()) == 16
+
+
+@pytest.mark.parametrize(("name", "block"), [("vllm-nixl", VLLM_BLOCK), ("sglang-mooncake", 1)])
+def test_the_kv_transfer_is_as_large_as_the_prompts_caches(finished, name, block):
+    row = finished(name).rows["ids"]
+    assert (row["kv_transfers"], row["kv_transfer_failures"]) == (4, 0)
+    assert row["kv_transfer_bytes"] == pytest.approx(4 * math.ceil(200 / block) * block * rig.KV_BYTES_PER_TOKEN)
+    assert 0 < row["kv_transfer_time_s"] < 4 * row["duration_s"]
+    assert not row["decode_prefill_share"]
+
+
+def test_an_aggregated_point_reports_no_transfer(finished):
+    row = finished("vllm-dp2").rows["ids"]
+    assert [row[name] for name in row if name.startswith("kv_transfer")] == [None] * 4
+
+
+def test_vllm_answers_through_prefill_and_decode_as_one_worker_does(finished):
+    split, whole = (recordings.answers(finished(name).recording) for name in ("vllm-nixl", "vllm-dp2"))
+    assert split == whole and all(len(text) > recorder.TOKENS for text in whole.values())
+
+
+def test_the_recordings_of_the_quick_tests_are_still_what_the_engines_send(run):
+    if os.environ.get("RECORD"):
+        recordings.write(run.name, run.recording)
+    kept, fresh = recordings.read(run.name), run.recording
+    for name, stream in kept["streams"].items():
+        assert recordings.outline(fresh["streams"][name]) == recordings.outline(stream), name
+    for name, page in kept["after"].items():
+        assert engine_metrics.parse(fresh["after"][name]).keys() == engine_metrics.parse(page).keys(), name
+    assert fresh["replies"]["flush"] == kept["replies"]["flush"]
