@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import signal
 import time
 
@@ -18,6 +19,8 @@ _WHAT = {
     "fabric": "hit a fabric error",
     "disk_full": "ran out of disk space",
 }
+_POLL = re.compile(r'"GET /\S* HTTP/1\.1" 200')
+"""An access log's line of our own polling, which would push the last words out of a quote."""
 
 
 def describe_exit(code: int | None) -> str:
@@ -61,7 +64,7 @@ def examine(servers: Servers, trouble: Fault | Exited) -> Fault:
     if cause:
         details |= {"line": cause.line, "hint": cause.signature.hint, "blames_node": cause.signature.blames_node}
     if not cause or not cause.signature.pattern:
-        tail = [line[:300] for _, line in logs.get(named, ()) if line.strip()][-5:]
+        tail = [line[:300] for _, line in logs.get(named, ()) if line.strip() and not _POLL.search(line)][-5:]
         first = [cause.line] if cause and cause.line[:300] not in map(str.strip, tail) else []
         details |= {"tail": first + tail, "line": cause.line if cause else tail[-1] if tail else None}
     return Fault(kind, headline, **details)

@@ -92,7 +92,7 @@ SIGNATURES = (
     Signature("model", r"Cannot find any model weights|We couldn't connect to .* to load"),
     Signature(
         "model",
-        r"IncompleteSnapshotError|Failed to load tokenizer",
+        r"IncompleteSnapshotError|TokenizerError: Failed to load",
         "Offline, the cache must hold every file of the model. Download them all, or name a folder in the cluster's "
         "models.",
     ),
@@ -133,7 +133,7 @@ FATAL = re.compile(
     rb"Scheduler hit an exception|EngineCore (failed to start|encountered a fatal error)|WorkerProc failed to start"
 )
 """The engine is lost once it prints one of these, though its main process may linger for minutes."""
-_HARMLESS = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:")
+_HARMLESS = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|Failed to import|Ignore import error")
 _EXCEPTION = re.compile(r"\b[A-Z]\w*(Error|Exception)(: |$)")
 
 _PROCESS_TAG = re.compile(r"^\S*\(\w+ pid=\d+\)\S*( ERROR [^\]]*\])?")
@@ -146,7 +146,7 @@ class Cause(NamedTuple):
 
 
 def _is_harmless(line: str) -> bool:
-    """A log line of a low level. An exception's own text may well begin with "Warning"."""
+    """A log line of a low level, or of an optional import. An exception's own text may well begin with "Warning"."""
     level = _HARMLESS.search(line[:120])
     return bool(level and "ERROR" not in line[:120] and not _EXCEPTION.search(line[: level.start()]))
 

@@ -17,6 +17,7 @@ VLLM = {
         "enforce-eager": True,
         "dtype": "float32",
         "max-model-len": 1024,
+        "kv-cache-memory-bytes": "1G",
         "max-num-seqs": 8,
         "max-num-batched-tokens": 512,
         "compilation-config": {"custom_ops": ["none"]},
@@ -24,7 +25,6 @@ VLLM = {
     "env": {
         "PATH": f"{ENVS}/vllm/bin:/usr/bin:/bin",
         "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CPU_KVCACHE_SPACE": 1,
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "TORCH_COMPILE_DISABLE": 1,  # Or the first request waits most of a minute for its sampler.
     },

@@ -39,7 +39,7 @@ def test_a_killed_decode_worker_fails_its_own_point_alone_and_a_rerun_mends_it(u
     assert (first["state"], first["kv_transfers"]) == ("succeeded", 2)
     assert (second["state"], second["error"]["kind"]) == ("failed", "server_crash")
     assert (second["error"]["process"], second["error"]["role"]) == ("decode-0", "decode")
-    assert "SIGKILL" in second["error"]["message"]
+    assert "SIGKILL" in second["error"]["message"] and "/metrics" not in second["error"]["message"]
     assert_nothing_is_left()
 
     rows = user.python(f"run = sb.Run.open('run').rerun()\nrun.wait()\n{PRINT_ROWS}")
@@ -81,12 +81,6 @@ def submit(user, recipe):
     return run, {row["variant"]: row for row in rig.rows_of(user, run)}
 
 
-def mend(user, run, row, setting):
-    """The point that takes the failed one's place."""
-    user.cli("rerun", run, row["id"], f"--set=deployment.engine.args.{setting}", "--wait")
-    return next(child for child in rig.rows_of(user, run) if child["parent"] == row["id"])
-
-
 @pytest.mark.parametrize(
     ("engine", "context", "small", "large"),
     [
@@ -105,8 +99,10 @@ def test_a_refusal_and_a_kv_cache_that_is_too_small_are_named_and_mended(user, f
     assert "100000" in errors["refused"]["line"] and "8192" in errors["refused"]["line"]
     assert "KV cache" in errors["small"]["hint"] and errors["small"]["process"] == "worker-0"
 
-    assert mend(user, run, rows["small"], large)["output_tokens"] == 32
-    alone = mend(user, run, rows["refused"], f"{context}=1024")
-    assert alone["state"] == "succeeded"
+    settings = [f"--set=deployment.engine.args.{setting}" for setting in (large, f"{context}=1024")]
+    user.cli("rerun", run, *settings, "--wait")
+    mended = {row["parent"]: row for row in rig.rows_of(user, run) if row["state"] == "succeeded"}
+    assert mended[rows["small"]["id"]]["output_tokens"] == 32
+    alone = mended[rows["refused"]["id"]]
     split = finished({"vllm": "vllm-nixl", "sglang": "sglang-mooncake"}[engine])
     assert recordings.answers(rig.recording(run, alone)) == recordings.answers(split.recording)

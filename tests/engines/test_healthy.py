@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from slurm_bench.node import engine_metrics
+from slurm_bench.node import engine_metrics, faults
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown
 from tests.support import events
@@ -29,6 +29,11 @@ def test_every_load_succeeds_on_one_server_start(run):
 
 def test_no_log_has_a_traceback(run):
     assert len(rig.logs(run.path)) >= 5 and rig.tracebacks(run.path) == []
+
+
+def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
+    for path, text in rig.logs(run.path).items():
+        assert faults.first_cause([(0, path.stem, line) for line in text.splitlines()], path.stem) is None
 
 
 @pytest.mark.parametrize("name", recordings.NAMES[:2])

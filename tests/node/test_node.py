@@ -74,6 +74,7 @@ def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
         (0, "prefill-0", "WARNING autotuner: CUDA out of memory, trying a smaller tile"),
         (1, "prefill-0", "RuntimeError: Connection closed by peer"),
         (2, "decode-1", "torch.OutOfMemoryError: HIP out of memory."),
+        (0, "decode-1", "Failed to import from vllm._C: ModuleNotFoundError(\"No module named 'vllm._C'\")"),
         (3, "prefill-0", "EngineDeadError: EngineCore encountered an issue."),
     ]
     assert faults.first_cause(lines, culprit="prefill-0")[1:] == lines[2][1:]
