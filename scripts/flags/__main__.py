@@ -7,29 +7,37 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.flags import clients
-from scripts.flags.commands import PROGRAMS, Command, collect
+from scripts.flags import clients, configurations
+from scripts.flags.commands import ENV, PROGRAMS, Command, collect
 from slurm_bench.node.simulator.settings import PLANNER_FLAGS
-from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.engines import ENGINES, vllm_flags
 
-NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA)_|\w+_VISIBLE_DEVICES")
+NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA|AITER|TORCH)_|\w+_VISIBLE_DEVICES")
 KNOWN = {
     "vllm==0.27.1": ("aiter_mega_moe",),
     "sglang==0.5.12": ("SGLANG_AMD_FLYDSL_MEGA_MOE_MTPR",),
     "vllm-router==0.1.14": ("moriio",),
 }
 """What a release is known to lack. docs/engines.md lists the same."""
-_ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu"}
 
 
-def _refusals(home: Path, program: str, commands: list[Command], folder: Path) -> Iterator[str]:
-    (file := folder / "commands.json").write_text(json.dumps([command.argv for command in commands]))
+def _verdicts(home: Path, program: str, argvs: list[tuple[str, ...]], folder: Path) -> list[str]:
+    """What the program's parser has against each argv."""
+    (file := folder / "commands.json").write_text(json.dumps(argvs))
     parse = [str(home / "bin/python"), "-I", str(Path(__file__).with_name("parse.py")), PROGRAMS[program][1], str(file)]
-    done = subprocess.run(parse, capture_output=True, text=True, env=_ENV)
+    done = subprocess.run(parse, capture_output=True, text=True, env=ENV)
     if done.returncode:
-        yield f"{program} did not run: {done.stderr[-1500:]}"
-    else:
-        yield from filter(None, json.loads(file.with_suffix(".verdicts").read_text()))
+        sys.exit(f"{program} of {home.name} did not run: {done.stderr[-1500:]}")
+    return list(json.loads(file.with_suffix(".verdicts").read_text()))
+
+
+def _wrong_switches(home: Path, folder: Path) -> Iterator[str]:
+    switches = sorted(vllm_flags.NEGATABLE | vllm_flags.PLAIN)
+    argvs: list[tuple[str, ...]] = [("serve", "model", f"--{no}{name}") for name in switches for no in ("", "no-")]
+    refused = _verdicts(home, "vllm serve", argvs, folder)
+    for name, unknown, has_no_negation in zip(switches, refused[::2], refused[1::2], strict=True):
+        if not unknown and bool(has_no_negation) == (name in vllm_flags.NEGATABLE):
+            yield f"vllm_flags.py is wrong about --no-{name}"
 
 
 def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
@@ -37,7 +45,7 @@ def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
     for path in next(home.glob(f"lib/*/site-packages/{package}")).rglob("*.py"):
         words |= set(re.findall(r"[A-Z][A-Z0-9_]{5,}|\w+_mega_moe|\w+Connector", path.read_text(errors="replace")))
     for command in commands:
-        yield from (f"no variable {n}" for n in command.variables if n not in words and not NOT_THE_ENGINES.match(n))
+        yield from (f"no variable {n}" for n, _ in command.env if n not in words and not NOT_THE_ENGINES.match(n))
         named = re.findall(r"\w+_mega_moe|\w+Connector", " ".join(command.argv))
         yield from (f"no {name}" for name in named if name not in words)
 
@@ -55,14 +63,10 @@ def _unchecked(everything: list[Command]) -> Iterator[str]:
 
 
 def _engine_problems(home: Path, package: str, commands: list[Command], folder: Path) -> Iterator[str]:
-    engine, servers = ENGINES[package], _servers(package, commands)
+    servers = _servers(package, commands)
     yield from _unread(home, package, servers)
-    flags = servers[0].argv[engine.parser_skips - PROGRAMS[servers[0].program][2] :]
-    check = [str(home / "bin/python"), *(engine.parser_check or ())[1:], *flags]
-    for extra, wanted in (([], 0), (["--no-such-flag"], 2)):
-        done = subprocess.run([*check, *extra], capture_output=True, text=True, env=_ENV)
-        if done.returncode != wanted:
-            yield f"the parser of doctor --deep exits {done.returncode}, not {wanted}: {done.stderr[-500:]}"
+    yield from configurations.problems(package, servers, home, folder)
+    yield from _wrong_switches(home, folder) if package == "vllm" else ()
     yield from clients.problems(package, servers[0].image, home, folder)
 
 
@@ -76,7 +80,8 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
     ]
     found: list[str] = []
     for program in dict.fromkeys(command.program for command in commands):
-        found += _refusals(home, program, [command for command in commands if command.program == program], folder)
+        argvs = [command.argv for command in commands if command.program == program]
+        found += filter(None, _verdicts(home, program, argvs, folder))
     found += _engine_problems(home, package, commands, folder) if package in ENGINES else ()
     known = KNOWN.get(release, ())
     found += [f"it no longer lacks /{gap}/" for gap in known if not any(gap in problem for problem in found)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -26,12 +27,14 @@ _LOADS: tuple[dict[str, Any], ...] = (
     {"api": "chat", "rate": 2, "goodput": {"ttft_ms": 100}, "ignore_eos": False, "extra_body": {"top_k": 1}},
 )
 _BLANKS = {"host": "10.0.0.1", "port": "20000", "gpus": "0", "fabric": "rdma0", "node": "0", "path": "/tmp"}
+ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu", "SGLANG_USE_CPU_ENGINE": "1"}
+"""For the makers' programs."""
 
 
 class Command(NamedTuple):
     program: str
     argv: tuple[str, ...]
-    variables: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
     image: str | None
     """The command holds only for the release in this image. A router's holds for all."""
 
@@ -48,13 +51,18 @@ def _benchmarks(engine: str, version: str) -> Iterator[dict[str, Any]]:
             yield {"deployment": base, "load": {"isl": 64, "osl": 8, "client": f"{engine}-bench", **load}}
 
 
+def _filled(text: str) -> str:
+    return re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _BLANKS[blank[1]], text)
+
+
 def _of(plan: sb.Plan) -> Iterator[Command]:
     for process in (process for job in plan.jobs for process in job.processes):
-        argv = [re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _BLANKS[blank[1]], word) for word in process["argv"]]
+        argv = [_filled(word) for word in process["argv"]]
+        env = tuple((name, _filled(value)) for name, value in process["env"].items())
         for start, (_, _, skipped) in PROGRAMS.items():
             if " ".join(argv).startswith(start + " "):
                 image = None if process["role"] == "router" else plan.benchmark.deployment.engine.image
-                yield Command(start, tuple(argv[skipped:]), tuple(process["env"]), image)
+                yield Command(start, tuple(argv[skipped:]), env, image)
 
 
 def collect(engines: list[list[str]]) -> list[Command]:
