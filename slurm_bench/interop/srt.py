@@ -7,7 +7,10 @@ from typing import Any
 
 from slurm_bench.interop import draft as shared
 from slurm_bench.interop.draft import Draft, Unsupported
+from slurm_bench.spec.load import Accuracy
 from slurm_bench.spec.values import flag_name
+from slurm_bench.stack.base import whole
+from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.routers import ROUTERS
 
@@ -258,8 +261,23 @@ def _time(limit: Any) -> Any:
     return f"{limit}m" if str(limit).isdigit() else limit
 
 
+def _fit_answers(accuracy: dict[str, Any], deployment: dict[str, Any], draft: Draft) -> None:
+    """An engine refuses a request that may outgrow its context."""
+    flag = ENGINES[deployment["engine"]["kind"]].context_flag
+    parts = [deployment.get(part) or {} for part in ("engine", "workers", "prefill", "decode")]
+    contexts = [whole(part.get("args", {}).get(flag)) for part in parts]
+    context = min(filter(None, contexts), default=None)
+    asked = whole(accuracy["max_tokens"]) or Accuracy.model_fields["max_tokens"].default
+    if context and asked >= context:
+        accuracy["max_tokens"] = context // 2
+        draft.note(f"Answers of {asked} tokens do not fit a {flag} of {context}, so max_tokens is {context // 2}.")
+
+
 def variant(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
-    return {"deployment": deployment(config, draft), **_load(config, draft), "timeouts": timeouts(config, draft)}
+    made = {"deployment": deployment(config, draft), **_load(config, draft), "timeouts": timeouts(config, draft)}
+    if "accuracy" in made:
+        _fit_answers(made["accuracy"], made["deployment"], draft)
+    return made
 
 
 def cluster(data: dict[str, Any], draft: Draft) -> dict[str, Any]:

@@ -139,3 +139,13 @@ def test_the_export_uses_inferencexs_per_role_denominators():
         row.output_tokens_per_s / 16,
     )
     assert (record["median_ttft"], record["p99_intvty"]) == (row.ttft_p50_ms / 1000, 1000 / row.tpot_p99_ms)
+
+
+def test_answers_that_would_outgrow_the_sources_own_context_are_shortened_with_a_note(tmp_path):
+    source = yaml.safe_load((INPUTS / "spanning.yaml").read_text())
+    source["backend"]["sglang_config"]["aggregated"]["context-length"] = 2200
+    source["benchmark"] = {"type": "gpqa", "max_tokens": 65536}
+    (tmp_path / "source.yaml").write_text(yaml.safe_dump(source))
+    (recipe,) = sb.import_file("source.yaml", out="recipes").recipes
+    assert sb.Cluster().plan(recipe).points[0].accuracy.max_tokens == 1100
+    assert "Answers of 65536 tokens" in recipe.read_text()

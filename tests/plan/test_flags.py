@@ -73,6 +73,7 @@ def test_a_dotted_flag_joins_the_json_flag_that_it_would_replace_and_hides_no_fa
             r"max-num-batched-tokens is 32768, below max-model-len \(131072\)",
         ),
         ({"deployment.engine.args": {"max-num-seqs": 512, "max-num-batched-tokens": 256}}, "max-num-seqs is 512"),
+        ({"deployment.engine.args.enable-prefix-caching": "no"}, "is 'no', and takes no value"),
         ({"deployment.engine.args.enable-auto-tool-choice": True}, "needs tool-call-parser"),
         ({**SGLANG, "deployment.engine.args": {"page-size": 64, "chunked-prefill-size": 100}}, "not a multiple"),
         ({**SGLANG, "deployment.engine.args.max-total-tokens": 64}, "cannot hold one prompt of 64"),

@@ -140,6 +140,11 @@ class VLLMStack(EngineStack):
         ]
 
     def refuse(self, role: Role) -> None:
+        for flag, value in role.args.items():
+            if vllm_flags.is_switch(flag) and value is not None and not isinstance(value, bool):
+                raise FieldError(
+                    role.arg_path(flag), f"is {value!r}, and takes no value. Write true or false, unquoted."
+                )
         args = vllm_flags.spelled(role.args)
         for smaller, larger in _AT_MOST:
             low, high = whole(args.get(smaller)), whole(args.get(larger))

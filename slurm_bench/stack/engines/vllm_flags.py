@@ -60,8 +60,12 @@ def opposite(flag: str) -> str:
     return {"enable": f"disable-{rest}", "disable": f"enable-{rest}"}.get(word, "")
 
 
+def is_switch(flag: str) -> bool:
+    return flag.removeprefix("no-") in NEGATABLE or flag in PLAIN
+
+
 def is_unknown_switch(flag: str) -> bool:
-    known = flag in NEGATABLE or flag in PLAIN or opposite(flag) in NEGATABLE
+    known = is_switch(flag) or opposite(flag) in NEGATABLE
     return not known and "." not in flag and not flag.startswith("no-")
 
 
