@@ -46,6 +46,7 @@ need_slurm_bench() {
     rm -rf "$copy"
 }
 
+# Every file of the model: offline, aiperf takes no less.
 need_model() {
     need_python model torch==2.13.0 'transformers[serving]' requests pillow
     [ ! -e "$envs/hf/.has-model" ] || return 0
