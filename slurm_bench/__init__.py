@@ -12,6 +12,7 @@ Example:
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from slurm_bench.version import VERSION as __version__
@@ -68,25 +69,70 @@ _MODULES = {
     "spec.load": "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench",
 }
 __all__ = [
-    "NIXL", "SSH", "VLLM", "AIPerf", "Accuracy", "Aggregated", "Benchmark", "BuiltinClient", "Check", "Cluster",
-    "ClusterError", "Comparison", "CustomClient", "CustomEngine", "DeepEP", "Disaggregated", "Endpoint", "Fabric",
-    "Goodput", "Hardware", "InputError", "Load", "MegaMoE", "MoRI", "MoRIMoE", "Mooncake", "Plan", "Result", "Results",
-    "Run", "SGLang", "SGLangBench", "SGLangRouter", "SlurmBenchError", "Status", "Timeouts", "Tolerance", "VLLMBench",
-    "VLLMRouter", "Workers", "__version__", "compare", "diff", "import_file", "report", "runs",
-]  # fmt: skip
+    "NIXL",
+    "SSH",
+    "VLLM",
+    "AIPerf",
+    "Accuracy",
+    "Aggregated",
+    "Benchmark",
+    "BuiltinClient",
+    "Check",
+    "Cluster",
+    "ClusterError",
+    "Comparison",
+    "CustomClient",
+    "CustomEngine",
+    "DeepEP",
+    "Disaggregated",
+    "Endpoint",
+    "Fabric",
+    "Goodput",
+    "Hardware",
+    "InputError",
+    "Load",
+    "MegaMoE",
+    "MoRI",
+    "MoRIMoE",
+    "Mooncake",
+    "Plan",
+    "Result",
+    "Results",
+    "Run",
+    "SGLang",
+    "SGLangBench",
+    "SGLangRouter",
+    "SlurmBenchError",
+    "Status",
+    "Timeouts",
+    "Tolerance",
+    "VLLMBench",
+    "VLLMRouter",
+    "Workers",
+    "__version__",
+    "compare",
+    "diff",
+    "import_file",
+    "report",
+    "runs",
+]
 
-# Python binds a subpackage to its name here when it is first imported. Doing that now lets the function keep the name.
-importlib.import_module("slurm_bench.runs")
+if TYPE_CHECKING:
+
+    def runs() -> list[Run]:
+        """The runs that were submitted from this machine, newest first."""
+        ...
 
 
-def runs() -> list[Run]:
-    """The runs that were submitted from this machine, newest first.
+class _RunsPackage(ModuleType):
+    """`sb.runs` is both a package and a function, since Python has one name for the two."""
 
-    Example:
-        sb.runs()[0].wait()  # after the kernel has restarted
-    """
-    known: list[Run] = importlib.import_module("slurm_bench.api.run").known_runs()
-    return known
+    def __call__(self) -> list[Run]:
+        known: list[Run] = importlib.import_module("slurm_bench.api.run").known_runs()
+        return known
+
+
+importlib.import_module("slurm_bench.runs").__class__ = _RunsPackage
 
 
 def __dir__() -> list[str]:

@@ -45,6 +45,10 @@ class ConnectionLost(ClusterError):
     """The network failed in a way that may pass, so trying again makes sense."""
 
 
+class NoRsync(ClusterError):
+    """One side has no rsync that can be used."""
+
+
 class FieldError(InputError):
     """A wrong value at a known field. Whoever knows the file adds the line."""
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from submitit import AutoExecutor, Executor
 from submitit.local.local import LocalExecutor
 from submitit.slurm.slurm import SlurmExecutor
 
@@ -19,33 +19,44 @@ class _AnywhereExecutor(SlurmExecutor):
         return 2
 
 
-@cache
-def _executor() -> _AnywhereExecutor:
-    return _AnywhereExecutor(folder=".")
+_NAMED = ("job_name", "time", "nodes", "partition", "account", "gres", "gpus_per_node", "cpus_per_task", "mem")
+"""The options that submitit has a parameter for, and that `update_parameters` can therefore change later."""
+
+
+def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    """sbatch's options as submitit takes them. None leaves one out."""
+    named = {name: options.get(name.replace("_", "-")) for name in _NAMED}
+    rest = {
+        name: value for name, value in options.items() if name.replace("-", "_") not in _NAMED and value is not None
+    }
+    return {**named, "wckey": None, "additional_parameters": rest}  # Many sites refuse submitit's own wckey.
 
 
 def sbatch_script(options: Mapping[str, Any], body: str) -> str:
-    """A batch script with `options` as its #SBATCH lines. None leaves an option out."""
-    executor = _executor()
-    executor.parameters = {}
-    # submitit's defaults serve its pickled jobs: a wckey that sites refuse, and a signal that would end ours early.
-    executor.update_parameters(
-        use_srun=False,
-        wckey=None,
-        stderr_to_stdout=True,
-        additional_parameters={name.replace("-", "_"): value for name, value in options.items() if value is not None},
-    )
-    header = executor._make_submission_file_text("", "").partition("\n\n# command")[0].splitlines()
-    keep = [line for line in header if line.startswith("#SBATCH") and options.get(_option(line)) is not None]
-    return "\n".join([header[0], *dict.fromkeys(keep), "", body])
-
-
-def _option(line: str) -> str:
-    return line.removeprefix("#SBATCH --").partition("=")[0]
+    """submitit's header for these options, and `body` in place of its command."""
+    executor = _AnywhereExecutor(folder=".")
+    # submitit always asks for a signal. By default it would end our steps 90 s early; at 0 s Slurm sends none.
+    signal = options.get("signal") or "B:USR2@0"
+    executor.update_parameters(stderr_to_stdout=True, **_parameters({**options, "signal": signal}))
+    header = executor._make_submission_file_text("", "").partition("\n\n# command")[0]
+    return f"{header}\n\n{body}"
 
 
 def sbatch_command(script: str) -> list[str]:
-    return _executor()._make_submission_command(Path(script))
+    return _AnywhereExecutor(folder=".")._make_submission_command(Path(script))
+
+
+def slurm_executor(folder: Path, options: Mapping[str, Any], setup: list[str]) -> Executor:
+    executor = AutoExecutor(folder, cluster="slurm")
+    parameters = {**_parameters(options), "setup": setup}
+    executor.update_parameters(**{f"slurm_{name}": value for name, value in parameters.items()})
+    return executor
+
+
+def local_executor(folder: Path, minutes: int, gpus: int, setup: list[str]) -> Executor:
+    executor = AutoExecutor(folder, cluster="local")
+    executor.update_parameters(timeout_min=minutes, gpus_per_node=gpus, local_setup=setup)
+    return executor
 
 
 def start_local(folder: Path, command: str, time_limit_s: float) -> int:

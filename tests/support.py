@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node import files
+from slurm_bench.node.common import files
 from slurm_bench.runs import submit
 from slurm_bench.spec import merge
 

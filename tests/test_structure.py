@@ -3,17 +3,19 @@ import inspect
 import re
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.faults import HINTS
+from slurm_bench.cluster import code
+from slurm_bench.node.common.faults import HINTS
 from slurm_bench.node.simulator.settings import OPTIONS
 from slurm_bench.results.metrics import METRICS
 from tests.support import ROOT, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"
-STAGES = ["spec", "stack", "plan", "node", "cluster", "runs", "results", "interop", "api", "cli"]
+STAGES = ["contract", "spec", "stack", "plan", "node", "cluster", "runs", "results", "interop", "api", "cli"]
 
 
 def imports(path):
@@ -35,29 +37,47 @@ def test_a_stage_never_imports_a_later_one(stage):
         assert not later & set(ours) and "" not in ours, path
 
 
-def test_node_imports_only_the_standard_library():
-    for path in (PACKAGE / "node").rglob("*.py"):
-        assert {name.partition(".")[0] for name in imports(path)} <= sys.stdlib_module_names, path
+@pytest.mark.parametrize(
+    ("folder", "others"),
+    [
+        ("contract", []),
+        ("node/common", []),
+        ("node/login", []),
+        ("node/agent", []),
+        ("node/client", []),
+        ("node/simulator", []),
+        ("node/supervisor", ["node/client"]),
+    ],
+)
+def test_what_runs_on_the_cluster_imports_only_the_standard_library_and_what_travels_with_it(folder, others):
+    ours = tuple(f"slurm_bench.{name.replace('/', '.')}." for name in (folder, "contract", "node/common", *others))
+    for path in (PACKAGE / folder).rglob("*.py"):
+        foreign = {name.partition(".")[0] for name in imports(path) if not name.startswith(ours)}
+        assert foreign <= sys.stdlib_module_names, path
 
 
-def test_node_runs_a_job_on_a_bare_python_39():
+def test_node_runs_a_job_on_a_bare_python_39(tmp_path):
     python = tool("python3.9/bin/python3.9")
-    modules = [
-        ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in (PACKAGE / "node").rglob("[!_]*.py")
-    ]
-    subprocess.run([python, "-B", "-S", "-E", "-c", "import " + ", ".join(modules)], cwd=PACKAGE, check=True)
+    (archive := tmp_path / "node.pyz").write_bytes(code.archive())
+    names = zipfile.ZipFile(archive).namelist()
+    modules = [name.removesuffix(".py").replace("/", ".") for name in names if "__" not in name]
+    script = f"import sys; sys.path.append({str(archive)!r}); import {', '.join(modules)}"
+    subprocess.run([python, "-I", "-S", "-c", script], check=True)
     (result,) = rehearse(cluster={"python": str(python)}).results()
     assert result.state == "succeeded" and "python3.9" in result.provenance["commands"][0]["launcher"][0]
 
 
-def test_only_the_adapter_imports_submitit():
-    users = {path.name for path in PACKAGE.rglob("*.py") if any(name.startswith("submitit") for name in imports(path))}
+def test_only_the_adapter_imports_submitits_insides():
+    def reaches_in(path):
+        return any(name.startswith("submitit") and name != "submitit.Executor" for name in imports(path))
+
+    users = {path.name for path in PACKAGE.rglob("*.py") if reaches_in(path)}
     assert users == {"submitit_adapter.py"}
 
 
 def test_importing_the_package_loads_nothing_heavy_and_writes_nothing(tmp_path):
-    code = "import sys, slurm_bench, slurm_bench.cli.main; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    script = "import sys, slurm_bench, slurm_bench.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"pydantic", "yaml", "rich", "paramiko", "pandas", "submitit"} & set(loaded)
     assert [path.name for path in tmp_path.rglob("*")] == ["home"]
 

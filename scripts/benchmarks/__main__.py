@@ -10,10 +10,17 @@ from scripts.benchmarks import allocation, client, commands
 BENCHMARKS = {
     work.__name__.rstrip("_"): work
     for work in (
-        allocation.idle, allocation.crash, allocation.submit, client.chunks, client.accuracy, client.memory,
-        client.telemetry, commands.scale, commands.help_,
+        allocation.idle,
+        allocation.crash,
+        allocation.submit,
+        client.chunks,
+        client.accuracy,
+        client.memory,
+        client.telemetry,
+        commands.scale,
+        commands.help_,
     )
-}  # fmt: skip
+}
 
 
 def main(names: list[str]) -> None:

@@ -14,10 +14,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.node import files
-from slurm_bench.node.blanks import Blanks
+from slurm_bench.contract import placeholders
+from slurm_bench.contract.agents import Node
+from slurm_bench.contract.plan import JobPlan
 from slurm_bench.node.client.readers import READERS
 from slurm_bench.node.client.words import write_tokenizer
+from slurm_bench.node.common import files
+from slurm_bench.node.supervisor.placeholders import Placeholders
 from tests import support
 from tests.sandbox import rig
 
@@ -46,22 +49,23 @@ def _allocated(job: str) -> float:
 
 def _plain_script(login: Any, run: Path) -> str:
     """The same servers with the same arguments, as a launch script would start them."""
-    stage = files.read_json(run / "jobs/small/plan.json")["stages"][0]
-    nodes = [{"address": f"n{n}", "fabric": {}, "gpus": {"visible": []}} for n in (1, 2, 3)]
-    blanks = Blanks(nodes, {"python": "/usr/bin/python3", "code": str(next(run.glob("code/*")))}, "")
-    blanks.ports = support.events(run, "servers_starting")[0]["ports"]
+    plan = files.read(JobPlan, run / "jobs/small/plan.json")
+    assert plan
+    (stage,) = plan.stages
+    fill = Placeholders(
+        nodes=[Node(f"n{n}", address=f"n{n}") for n in (1, 2, 3)],
+        ports=support.events(run, "servers_starting")[0]["ports"],
+        values={placeholders.PYTHON: "/usr/bin/python3", placeholders.CODE: next(run.glob("code/*"))},
+    )
     write_tokenizer(files.make_folder(login.home / "tokenizer"))
     starts, waits = [], []
-    for server in stage["servers"]:
-        command = blanks.command(server)
-        starts.append(
-            f"srun --overlap -N1 -n1 -w n{server['node'] + 1} {shlex.join(command['launcher'] + command['argv'])} &"
-        )
-        waits.append(f"until curl -sf {blanks.text(server['url'])}/health; do sleep 5; done")
+    for server in map(fill.process, stage.servers):
+        starts.append(f"srun --overlap -N1 -n1 -w n{server.node + 1} {shlex.join(server.launcher + server.argv)} &")
+        waits.append(f"until curl -sf {fill.text(server.ready.http[0])}; do sleep 5; done")
     router = starts[-1].replace("--host n1", "--host 0.0.0.0")
     aiperf = (
         f"{support.tool('aiperf/bin/aiperf')} profile --model org/model --tokenizer $PWD/tokenizer --streaming "
-        f"--isl 512 --url {blanks.text(stage['url'])} --endpoint-type completions --osl 64 "
+        f"--isl 512 --url {fill.text(stage.url)} --endpoint-type completions --osl 64 "
         "--concurrency $c --ui-type none --request-count $((4 * c)) "
         "--no-gpu-telemetry --no-server-metrics --artifact-dir aiperf-$c"
     )

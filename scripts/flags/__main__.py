@@ -10,7 +10,8 @@ from pathlib import Path
 from scripts.flags import clients, configurations
 from scripts.flags.commands import ENV, PROGRAMS, Command, collect
 from slurm_bench.node.simulator.settings import PLANNER_FLAGS
-from slurm_bench.stack.engines import ENGINES, vllm_flags
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.engines.vllm import flags as vllm_flags
 
 NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA|AITER|TORCH)_|\w+_VISIBLE_DEVICES")
 KNOWN = {

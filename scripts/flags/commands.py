@@ -26,7 +26,7 @@ _LOADS: tuple[dict[str, Any], ...] = (
     {},
     {"api": "chat", "rate": 2, "goodput": {"ttft_ms": 100}, "ignore_eos": False, "extra_body": {"top_k": 1}},
 )
-_BLANKS = {"host": "10.0.0.1", "port": "20000", "gpus": "0", "fabric": "rdma0", "node": "0", "path": "/tmp"}
+_PLACEHOLDERS = {"host": "10.0.0.1", "port": "20000", "gpus": "0", "fabric": "rdma0", "node": "0", "path": "/tmp"}
 ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu", "SGLANG_USE_CPU_ENGINE": "1"}
 """For the makers' programs."""
 
@@ -52,7 +52,7 @@ def _benchmarks(engine: str, version: str) -> Iterator[dict[str, Any]]:
 
 
 def _filled(text: str) -> str:
-    return re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _BLANKS[blank[1]], text)
+    return re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _PLACEHOLDERS[blank[1]], text)
 
 
 def _of(plan: sb.Plan) -> Iterator[Command]:

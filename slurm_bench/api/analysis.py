@@ -10,7 +10,7 @@ from typing import Any
 from slurm_bench import shipped
 from slurm_bench.api.run import Run
 from slurm_bench.errors import InputError
-from slurm_bench.node import files
+from slurm_bench.node.common import files
 from slurm_bench.results import compare as comparing
 from slurm_bench.results import frames
 from slurm_bench.results.result import Result
@@ -25,9 +25,13 @@ AnyRun = Run | str | Path
 
 
 def compare(
-    a: AnyRun | Results, b: AnyRun | Results | None = None, *, variants: Sequence[str] = (), metric: str | None = None,
+    a: AnyRun | Results,
+    b: AnyRun | Results | None = None,
+    *,
+    variants: Sequence[str] = (),
+    metric: str | None = None,
     include_invalid: bool = False,
-) -> comparing.Comparison:  # fmt: skip
+) -> comparing.Comparison:
     """Compare two runs, or the variants of one, at each concurrency that both have.
 
     Example:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.api import doctor, endpoint
+from submitit import Executor
+
+from slurm_bench.api import doctor, endpoint, executor
 from slurm_bench.api.run import Run, as_list
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
@@ -46,9 +48,15 @@ class Cluster(ClusterSpec):
         return planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)[0]
 
     def submit(
-        self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None,
-        out: str | Path | None = None, rehearse: bool = False, reuse: Run | str | Path | None = None,
-    ) -> Run:  # fmt: skip
+        self,
+        bench: Recipe,
+        *,
+        only: str | Sequence[str] = (),
+        set: Mapping[str, Any] | None = None,
+        out: str | Path | None = None,
+        rehearse: bool = False,
+        reuse: Run | str | Path | None = None,
+    ) -> Run:
         """Queue the benchmark's jobs, and return at once. `reuse` takes over the points that an earlier run measured.
 
         Example:
@@ -98,6 +106,16 @@ class Cluster(ClusterSpec):
             [check for check in cluster.doctor(bench) if check.ok is False]
         """
         return doctor.examine(self, None if bench is None else self.plan(bench, only=only, set=set), deep)
+
+    def executor(self, *, gpus: int = 0) -> Executor:
+        """A submitit executor for your own functions, with this cluster's partition, account, time and set-up.
+
+        Each job gets one node and `gpus` of its GPUs, and runs the Python that made it, outside any container.
+
+        Example:
+            cluster.executor(gpus=1).submit(socket.gethostname).result()
+        """
+        return executor.for_cluster(self, gpus)
 
     def describe(self) -> str:
         """The text of a cluster file, completed from what the login node shows.

@@ -11,9 +11,12 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.api.run import Run
 from slurm_bench.cluster.connection import connect
+from slurm_bench.contract import events, wire
+from slurm_bench.contract.login import Store
+from slurm_bench.contract.paths import in_run, submission_file
 from slurm_bench.errors import InputError, SlurmBenchError
-from slurm_bench.node import files
-from slurm_bench.node.relay import Relay
+from slurm_bench.node.common import files
+from slurm_bench.node.common.relay import Relay
 from slurm_bench.plan.jobs import Job, build_job
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.stages import start_servers
@@ -75,31 +78,29 @@ class Endpoint:
         plan, inputs = planning.plan_for(Benchmark(name=self._job.name, deployment=deployment, load=load), site)
         if self.run.status().done:
             raise SlurmBenchError(f"The servers are gone: {self.run!r} has ended.")
-        tasks = [task for job in plan.jobs for _, task in job.stages[0].points]
-        if images := {task["process"].get("image") for task in tasks} - {
-            None,
-            *(p.image for p in self._job.stages[0].servers),
-        }:
-            raise InputError(
-                f"The client's image {images.pop()} was not fetched when the servers started. Use submit for it."
-            )
+        planned = [point for job in plan.jobs for _, point in job.stages[0].points]
+        fetched = {process.image for process in self._job.every_process}
+        for point in planned:
+            if point.process.image not in (None, *fetched):
+                raise InputError(
+                    f"The client's image {point.process.image} was not fetched when the servers started. "
+                    "Use submit for it."
+                )
         directory = RunDirectory(self.run.path)
         with directory.locked():
             directory.reload()
-            first, number = directory.submissions[0], len(directory.submissions) + 1
+            home = directory.submissions[0].home
+            number = len(directory.submissions) + 1
             attempts = {point.id: len(directory.attempts.get(point.id, ())) + 1 for point in plan.points}
-            order = f"jobs/{self._job.name}/inbox/{number:04}.json"
             submit.write_inputs(directory.path, inputs)
             about = {"inbox": {"job": self._job.name, "attempts": attempts}}
-            submit.write_submission(directory.path, number, site, first.home, plan.points, [], attempts, about)
-            contents = submit.encoded(
-                directory, [*(f"inputs/{digest}.jsonl" for digest in inputs), f"reruns/{number:04}.json"]
-            )
+            submit.write_submission(directory.path, number, site, home, plan.points, [], attempts, about)
+            record = directory.path / submission_file(number)
+            contents = submit.encoded(directory, [*map(directory.paths.prompts, inputs), record])
             # The order goes last, since the job starts on it at once.
-            contents[order] = submit.encode(
-                files.json_bytes([{**task, "attempt": attempts[task["id"]]} for task in tasks])
-            )
-            connect(site.cluster).call("stage", folder=first.home, contents=contents)
+            order = in_run(self._job.name).inbox / f"{number:04}.json"
+            contents[str(order)] = submit.encode(files.json_bytes(wire.encode(submit.numbered(planned, attempts))))
+            connect(site.cluster).call(Store(home, contents))
         self.run.wait(
             progress=self._progress, until=lambda now: all(p.state not in ("pending", "running") for p in now.points)
         )
@@ -128,9 +129,15 @@ class Endpoint:
 
 
 def serve(
-    what: AnyDeployment | Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any], idle: float | str,
-    port: int, out: Path | None, progress: bool,
-) -> Endpoint:  # fmt: skip
+    what: AnyDeployment | Benchmark,
+    site: Site,
+    only: Sequence[str],
+    settings: Mapping[str, Any],
+    idle: float | str,
+    port: int,
+    out: Path | None,
+    progress: bool,
+) -> Endpoint:
     # A bare deployment has no sweep to size its buffers for, so they are sized for 256 streams.
     bench = (
         what
@@ -154,27 +161,27 @@ def serve(
         site,
         planning.script_body(site.cluster),
     )
+    job = replace(job, mode="serve", idle_s=idle_s)
     key = api_key.resolve(plan.api_key) if job.protected else None
-    address: dict[str, Any] = {}
+    serving: list[events.Serving] = []
     try:
-        relay = Relay("127.0.0.1", port, lambda: connect(site.cluster).open(address["host"], address["port"]))
+        relay = Relay("127.0.0.1", port, lambda: connect(site.cluster).open(serving[-1].host, serving[-1].port))
     except (OSError, OverflowError) as error:
         raise InputError(f"Port {port} cannot be used on this machine: {error}. Choose another.") from None
     with contextlib.ExitStack() as undo:
         undo.callback(relay.close)
         plan = replace(plan, points=[], jobs=[job], api_key=key)
-        directory = submit.create(plan, out, {}, extra_plan={"idle_s": idle_s})
+        directory = submit.create(plan, out, {})
         run = Run(directory)
         undo.callback(run.cancel)
 
-        def serving(_: object) -> bool:
-            address.update(*(event for event in directory.events("serve")[-1:] if event["event"] == "serving"))
-            return bool(address)
+        def is_serving(_: object) -> bool:
+            serving.extend(events.every(events.Serving, directory.events(job.name)[-1:]))
+            return bool(serving)
 
-        if run.wait(progress=progress, until=serving).done:
-            error_of_job = (directory.end("serve") or {}).get("error") or {"message": "the job ended"}
-            raise SlurmBenchError(
-                f"The deployment did not come up: {error_of_job['message']}\n  Its files are in {run.path}."
-            )
+        if run.wait(progress=progress, until=is_serving).done:
+            end = directory.end(job.name)
+            reason = end.error.message if end and end.error else "the job ended"
+            raise SlurmBenchError(f"The deployment did not come up: {reason}\n  Its files are in {run.path}.")
         undo.pop_all()
     return Endpoint(run, job, relay, progress, key)

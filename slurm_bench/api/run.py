@@ -140,7 +140,7 @@ class Run:
     def _poll(self, progress: Progress) -> Status:
         directory = self._directory
         self._tracker.refresh(progress)
-        if any(seen["state"] == "UNSUBMITTED" for seen in self._tracker.seen.values()):
+        if any(seen.state == "UNSUBMITTED" for seen in self._tracker.seen.values()):
             self._tracker.send_unsent()
             self._tracker.refresh(progress)
         made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
@@ -167,9 +167,12 @@ class Run:
         return self.status(refresh=False)
 
     def rerun(
-        self, points: str | Sequence[str] = (), *more: str, set: Mapping[str, Any] | None = None,
+        self,
+        points: str | Sequence[str] = (),
+        *more: str,
+        set: Mapping[str, Any] | None = None,
         cluster: ClusterSpec | str | Path | None = None,
-    ) -> Run:  # fmt: skip
+    ) -> Run:
         """Submit these points again, or all that did not succeed. A setting that changes a point makes a new one.
 
         Example:

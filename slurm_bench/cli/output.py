@@ -15,8 +15,16 @@ from rich.text import Text
 
 from slurm_bench import markup
 
-_STYLES = {"succeeded": "green", "ok": "green", "failed": "red", "invalid": "red", "FAIL": "red", "MISS": "red",
-           "running": "cyan", "cancelled": "yellow"}  # fmt: skip
+_STYLES = {
+    "succeeded": "green",
+    "ok": "green",
+    "failed": "red",
+    "invalid": "red",
+    "FAIL": "red",
+    "MISS": "red",
+    "running": "cyan",
+    "cancelled": "yellow",
+}
 
 
 def console(stderr: bool = False) -> Console:

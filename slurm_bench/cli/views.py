@@ -31,7 +31,9 @@ def _command(process: dict[str, Any], rehearse: bool) -> str:
 def plan(plan: Plan, brief: bool) -> None:
     output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
     rows = [
-        (p.id, job.name, p.concurrency, show(p.load.isl), show(p.load.osl)) for job in plan.jobs for p in job.points
+        (p.id, job.name, p.concurrency, show(p.point_load.isl), show(p.point_load.osl))
+        for job in plan.jobs
+        for p in job.points
     ]
     output.table(("point", "job", "conc", "ISL", "OSL"), rows, left=2)
     lines = []
@@ -45,7 +47,7 @@ def plan(plan: Plan, brief: bool) -> None:
             lines.append(f"  {name}: {', '.join([*used, *others])}")
     output.say("\n".join(lines))
     for job in () if brief else plan.jobs:
-        parts = [f"\nCommands of job {job.name}. Each <<blank>> is filled in on the node."]
+        parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
         for process in {str(process): process for process in job.processes}.values():
             parts += [f"  {process['name']} on node {process['node']}:", _command(process, plan.site.rehearse)]
         output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))

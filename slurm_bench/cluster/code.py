@@ -1,4 +1,4 @@
-"""`node/` as it travels: an archive for the job, and source text for the login node."""
+"""`contract/` and `node/` as they travel: an archive for the job, and source text for the login node."""
 
 from __future__ import annotations
 
@@ -8,36 +8,46 @@ from functools import cache
 
 from slurm_bench.shipped import PACKAGE
 
-_NAME = "slurm_bench_node"
-_LOGIN_MODULES = ("files", "shell", "tools", "scheduler", "login", "remote")
-BOOT = f"""
-import sys, types
+BOOT = """
+import importlib.util, sys
 if sys.version_info < (3, 9):
     sys.exit("Python 3.9 or newer is needed, and this is " + sys.version.split()[0])
-package = sys.modules["{_NAME}"] = types.ModuleType("{_NAME}")
-package.__path__ = []
-for name, source in r["modules"]:
-    module = sys.modules["{_NAME}." + name] = types.ModuleType("{_NAME}." + name)
-    module.__package__ = "{_NAME}"
-    setattr(package, name, module)
-    exec(compile(source, name, "exec"), vars(module))
-module.answer(r)
+class Sent:
+    def find_spec(self, name, *_):
+        return importlib.util.spec_from_loader(name, self, is_package=True) if name in r["modules"] else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        exec(compile(r["modules"][module.__name__], module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Sent())
+from slurm_bench.node.login.remote import answer
+answer(r["request"], r["env"])
 """
+
+
+def _sources(*folders: str) -> dict[str, bytes]:
+    """By path. The package's own __init__.py stays here, with all that it would import."""
+    found = {"slurm_bench/__init__.py": b"", "slurm_bench/node/__init__.py": b""}
+    for folder in folders:
+        for path in sorted((PACKAGE / folder).rglob("*.py")):
+            found[f"slurm_bench/{path.relative_to(PACKAGE).as_posix()}"] = path.read_bytes()
+    return found
 
 
 @cache
 def archive() -> bytes:
     """One file that Python runs as it is. The same source always gives the same bytes."""
+    entries = {"__main__.py": b"from slurm_bench.node.main import main\nraise SystemExit(main())\n"}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as file:
-        entries = {"__main__.py": f"from {_NAME}.main import main\nraise SystemExit(main())\n".encode()}
-        for path in sorted((PACKAGE / "node").rglob("*.py")):
-            entries[f"{_NAME}/{path.relative_to(PACKAGE / 'node').as_posix()}"] = path.read_bytes()
-        for name, data in entries.items():
+        for name, data in (entries | _sources("contract", "node")).items():
             file.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
 @cache
-def login_modules() -> list[tuple[str, str]]:
-    return [(name, (PACKAGE / "node" / f"{name}.py").read_text(encoding="utf-8")) for name in _LOGIN_MODULES]
+def login_modules() -> dict[str, str]:
+    return {
+        path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): source.decode()
+        for path, source in _sources("contract", "node/common", "node/login").items()
+    }

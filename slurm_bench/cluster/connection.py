@@ -7,23 +7,26 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from slurm_bench.cluster import local, transfer
-from slurm_bench.errors import ClusterError, ConnectionLost
-from slurm_bench.node import login
-from slurm_bench.node.scheduler import Refusal
+from slurm_bench.cluster.refusals import error_for
+from slurm_bench.contract.login import ListFiles, Refusal
+from slurm_bench.contract.wire import Request
+from slurm_bench.errors import ClusterError, NoRsync
+from slurm_bench.node.login import operations
 from slurm_bench.spec.cluster import ClusterSpec
 
 if TYPE_CHECKING:
     from slurm_bench.cluster.ssh import Remote
 
+T = TypeVar("T")
 log = logging.getLogger("slurm_bench")
 
 
 class Connection:
     def __init__(self, cluster: ClusterSpec) -> None:
-        self._operations = {**login.OPERATIONS, **(local.OPERATIONS if cluster.scheduler == "local" else {})}
+        self._operations = {**operations.OPERATIONS, **(local.OPERATIONS if cluster.scheduler == "local" else {})}
         self._rsync = True
         self._remote: Remote | None = None
         if cluster.ssh:
@@ -31,29 +34,32 @@ class Connection:
 
             self._remote = ssh.Remote(cluster.ssh, cluster.python)
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        """Run one of `node/login.py`'s operations."""
+    def call(self, request: Request[T]) -> T:
+        """Have the login node answer one request of `contract/login.py`."""
         if self._remote:
-            return self._remote.call(operation, **arguments)
+            return self._remote.call(request)
         # Routers and engines that are installed beside us are found even if our environment is not activated.
         env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"}
         try:
-            return self._operations[operation](env, **arguments)
-        except (Refusal, OSError) as error:
-            raise (ConnectionLost if getattr(error, "passing", False) else ClusterError)(str(error)) from None
+            answer: T = self._operations[type(request)](request, env)
+        except Refusal as refusal:
+            raise error_for(refusal.cause, str(refusal)) from None
+        except OSError as error:
+            raise ClusterError(str(error)) from None
+        return answer
 
     def fetch(
         self, folder: str, into: Path, large: bool = False, progress: transfer.Progress = lambda name: None
     ) -> None:
         if self._remote is None:
-            if (source := login.resolve(folder, dict(os.environ))).resolve() != into.resolve():
-                names = self.call("listing", folder=folder)["files"]
+            if (source := operations.resolve(folder, dict(os.environ))).resolve() != into.resolve():
+                names = self.call(ListFiles(folder)).files
                 transfer.copy_files(names, lambda name: (source / name).open("rb"), into, large, progress)
             return
         if self._rsync:
             try:
                 return transfer.rsync(self._remote, folder, into, large, progress)
-            except transfer.NoRsync as reason:
+            except NoRsync as reason:
                 log.warning("Fetching over SFTP, as %s.", reason)
                 self._rsync = False
         transfer.sftp(self._remote, folder, into, large, progress)

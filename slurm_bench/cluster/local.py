@@ -8,10 +8,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from slurm_bench.node import files, login
-from slurm_bench.node.scheduler import Env
+from slurm_bench.contract import login
+from slurm_bench.contract.paths import JobPaths, RunPaths
+from slurm_bench.contract.results import Submitted
+from slurm_bench.node.common import files
+from slurm_bench.node.login import operations
+from slurm_bench.node.login.scheduler import Env
 from slurm_bench.shipped import PACKAGE
 
 
@@ -24,67 +27,64 @@ def is_held(path: Path) -> bool:
     return False
 
 
-def submit(
-    env: Env, folder: str, workdir: str, contents: dict[str, str], record: str, jobs: list[dict[str, Any]],
-    secrets: Env, max_parallel: int | None,
-) -> dict[str, Any]:  # fmt: skip
-    home = Path(folder)
-    login.stage(env, folder, contents, record)
-    new = [job for job in jobs if not (home / "jobs" / job["name"] / "submitted.json").exists()]
+def submit(request: login.Submit, env: Env) -> login.Queued:
+    run = RunPaths(Path(request.store.folder))
+    operations.store(request.store, env)
+    known = {job.name: files.read(Submitted, run.job(job.name).submitted) for job in request.jobs}
+    ids = {name: submitted.id for name, submitted in known.items() if submitted}
+    new = [job for job in request.jobs if job.name not in ids]
     queue = f".queue-{os.urandom(4).hex()}"
     # The queue process inherits this lock, and holds it for as long as it lives.
-    with open(os.open(home / queue, os.O_RDWR | os.O_CREAT, 0o644), "w") as lock:
+    with open(os.open(run.root / queue, os.O_RDWR | os.O_CREAT, 0o644), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        lock.write("\n".join(job["name"] for job in new))
+        lock.write("\n".join(job.name for job in new))
         lock.flush()
         for job in new:
-            about = {
-                "id": f"local-{os.urandom(3).hex()}",
-                "submission": job["submission"],
-                "time": time.time(),
-                "queue": queue,
-            }
-            files.write_json(home / "jobs" / job["name"] / "submitted.json", about)
+            ids[job.name] = f"local-{os.urandom(3).hex()}"
+            files.write(run.job(job.name).submitted, Submitted(ids[job.name], job.submission, time.time(), queue))
         start = f"import sys; sys.path.append({str(PACKAGE.parent)!r})\n"
         start += "from slurm_bench.cluster.local_queue import main; main()"
         subprocess.run(
-            [sys.executable, "-c", start, queue, str(max_parallel or 1)], cwd=home, pass_fds=[lock.fileno()],
-            env=login.job_env(env, workdir, secrets), start_new_session=True, check=True,
-            stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
-        )  # fmt: skip
-    ids = {job["name"]: files.read_json(home / "jobs" / job["name"] / "submitted.json")["id"] for job in jobs}
-    return {"ids": ids, "problem": None, "queued": True}
+            [sys.executable, "-c", start, queue, str(request.max_parallel or 1)],
+            cwd=run.root,
+            pass_fds=[lock.fileno()],
+            env=operations.job_env(request, env),
+            start_new_session=True,
+            check=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+    return login.Queued(ids)
 
 
-def status(env: Env, jobs: dict[str, str]) -> dict[str, dict[str, Any]]:
+def _state(run: RunPaths, job: JobPaths, submitted: Submitted | None) -> str:
+    cancelled = job.cancel.exists()
+    in_queue = submitted and submitted.queue and is_held(run.root / submitted.queue) and not job.done.exists()
+    if is_held(job.alive):
+        return "RUNNING"
+    if in_queue and not job.events.exists() and (job.slurm_log.exists() or not cancelled):
+        return "PENDING"
+    if cancelled:
+        return "CANCELLED"
+    return "GONE" if submitted else "UNSUBMITTED"
+
+
+def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
     found = {}
-    for name, home in jobs.items():
-        folder = Path(home, "jobs", name)
-        about = files.read_json(folder / "submitted.json")
-        cancelled = (folder / "cancel").exists()
-        waiting = about and is_held(Path(home, about["queue"])) and not (folder / ".done").exists()
-        if is_held(folder / ".alive"):
-            state = "RUNNING"
-        elif (
-            waiting
-            and not (folder / "events.jsonl").exists()
-            and not (cancelled and not (folder / "slurm.log").exists())
-        ):
-            state = "PENDING"
-        else:
-            state = "CANCELLED" if cancelled else "GONE" if about else "UNSUBMITTED"
-        found[name] = {
-            "id": about and about["id"],
-            "state": state,
-            "reason": "local jobs take turns",
-            **login.glance(folder),
-        }
+    for name, home in request.jobs.items():
+        run = RunPaths(Path(home))
+        job = run.job(name)
+        submitted = files.read(Submitted, job.submitted)
+        number = submitted.id if submitted else None
+        found[name] = login.JobState(_state(run, job, submitted), number, reason="local jobs take turns")
+        operations.add_progress(found[name], job)
     return found
 
 
-def cancel(env: Env, jobs: dict[str, str]) -> None:
-    for name, home in jobs.items():
-        Path(home, "jobs", name, "cancel").touch(0o644)
+def cancel(request: login.Cancel, env: Env) -> None:
+    for name, home in request.jobs.items():
+        RunPaths(Path(home)).job(name).cancel.touch(0o644)
 
 
-OPERATIONS = {work.__name__: work for work in (submit, status, cancel)}
+OPERATIONS: operations.Operations = {login.Submit: submit, login.Query: query, login.Cancel: cancel}

@@ -8,8 +8,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from slurm_bench.node import files
-from slurm_bench.node.scheduler import CACHE_VARIABLE
+from slurm_bench.contract.environment import CACHE_VARIABLE
+from slurm_bench.contract.paths import JobPaths, RunPaths
+from slurm_bench.node.common import files
 
 
 def main() -> None:
@@ -17,18 +18,20 @@ def main() -> None:
         os._exit(0)
     from slurm_bench.submitit_adapter import start_local
 
-    home, slots = Path.cwd(), int(sys.argv[2])
+    run = RunPaths(Path.cwd())
+    slots = int(sys.argv[2])
     names = Path(sys.argv[1]).read_text().splitlines()
-    running: dict[int, Path] = {}
+    running: dict[int, JobPaths] = {}
     # submitit hides the GPUs from a job that did not ask it for any.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     restore = ["env", "-u", "CUDA_VISIBLE_DEVICES"] if visible is None else ["env", f"CUDA_VISIBLE_DEVICES={visible}"]
     command = shlex.join([*restore, "sh", "-c", "exec bash job.sbatch >>slurm.log 2>&1"])
-    plans = {name: files.read_json(home / "jobs" / name / "plan.json") for name in names}
+    # Read as plain data, since an earlier release may have written them.
+    plans = {name: files.read_json(run.job(name).plan) for name in names}
     needs_gpus = any(not plan["simulated"] and plan["stages"][0]["vendor"] != "none" for plan in plans.values())
 
     def wait_for_one() -> None:
-        (running.pop(os.wait()[0]) / ".done").touch(0o644)
+        running.pop(os.wait()[0]).done.touch(0o644)
 
     # Nothing hands out this machine's GPUs, so jobs that use them run one at a time, across runs too.
     gpus = files.make_folder(Path(os.environ[CACHE_VARIABLE])) / "local-gpus.lock" if needs_gpus else None
@@ -36,8 +39,9 @@ def main() -> None:
         for name, plan in plans.items():
             while len(running) >= (1 if gpus else slots):
                 wait_for_one()
-            os.chdir(folder := home / "jobs" / name)
-            if not (folder / "cancel").exists():
-                running[start_local(Path(".submitit"), command, plan["time_s"])] = folder
+            job = run.job(name)
+            os.chdir(job.folder)
+            if not job.cancel.exists():
+                running[start_local(Path(".submitit"), command, plan["time_s"])] = job
         while running:
             wait_for_one()

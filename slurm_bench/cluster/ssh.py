@@ -10,17 +10,21 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import paramiko
 
 from slurm_bench.cluster import code, ssh_auth, ssh_config
+from slurm_bench.cluster.refusals import error_for
 from slurm_bench.cluster.ssh_config import Hop
+from slurm_bench.contract import wire
+from slurm_bench.contract.login import ANSWER_MARK, Reply
+from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, ConnectionLost
-from slurm_bench.node.remote import MARK
 from slurm_bench.plan.sbatch import shell_path
 from slurm_bench.spec.cluster import SSH
 
+T = TypeVar("T")
 CONNECT_S = 6
 SILENCE_S = 20
 # Only single quotes, which every login shell reads alike. All else arrives on standard input.
@@ -81,6 +85,19 @@ def disconnect() -> None:
             _transports.pop(hop).close()
 
 
+def _read_reply(channel: paramiko.Channel) -> tuple[bytes, bytes, bytes]:
+    """What came before the reply's line, that line, and what followed it. A program that ended first gave no line."""
+    heard = bytearray()
+    while (at := heard.find(ANSWER_MARK)) < 0 or (end := heard.find(b"\n", at + 1)) < 0:
+        if not (data := channel.recv(1 << 20)):
+            channel.status_event.wait(5)
+            if channel.exit_status == -1:
+                raise EOFError("it closed before the answer")
+            return bytes(heard), b"", b""
+        heard += data
+    return bytes(heard[:at]), bytes(heard[at + len(ANSWER_MARK) : end]), bytes(heard[end + 1 :])
+
+
 class Remote:
     """A login node."""
 
@@ -105,52 +122,39 @@ class Remote:
                 hop = hop.jump
             raise ConnectionLost(f"The SSH connection to {self.hop} dropped: {str(error) or 'no answer'}.") from None
 
-    def begin(self, operation: str, arguments: dict[str, Any]) -> tuple[paramiko.Channel, dict[str, Any], bytes]:
-        """Send a request. Returns the channel, the answer, and whatever followed the answer."""
-        request = {
-            "boot": code.BOOT,
-            "modules": code.login_modules(),
-            "do": operation,
-            "with": arguments,
-            "env": self._env,
-        }
+    def begin(self, request: Request[Any]) -> tuple[paramiko.Channel, Reply, bytes]:
+        """Send a request. Returns the channel, the reply, and whatever followed the reply."""
+        message = {"boot": code.BOOT, "modules": code.login_modules(), "request": request.to_wire(), "env": self._env}
         with self.connected() as transport:
             channel = transport.open_session(timeout=SILENCE_S)
             channel.settimeout(SILENCE_S)
             channel.exec_command(f"{shell_path(self._pythons[0])} {_START}")
             with contextlib.suppress(OSError):  # If it has already ended, its own words are the better message.
-                channel.sendall(json.dumps(request).encode() + b"\n")
-            heard = bytearray()
-            while (at := heard.find(MARK)) < 0 or (end := heard.find(b"\n", at + 1)) < 0:
-                if not (data := channel.recv(1 << 20)):
-                    channel.status_event.wait(5)
-                    if channel.exit_status == -1:
-                        raise EOFError("it closed before the answer")
-                    break
-                heard += data
-            else:
-                reply = json.loads(heard[at + len(MARK) : end])
-                self._env = reply.get("env", self._env)
-                if "problem" in reply:
-                    channel.close()
-                    raise (ConnectionLost if reply["passing"] else ClusterError)(
-                        f"{self.hop.alias}: {reply['problem']}"
-                    )
-                return channel, reply, bytes(heard[end + 1 :])
-            said = (channel.recv_stderr(65536) or heard).decode(errors="replace").strip().splitlines()
+                channel.sendall(json.dumps(message).encode() + b"\n")
+            banner, line, rest = _read_reply(channel)
+            if line:
+                return channel, self._accepted(channel, wire.decode(Reply, json.loads(line))), rest
+            said = (channel.recv_stderr(65536) or banner).decode(errors="replace").strip().splitlines()
         if len(self._pythons) > 1:  # The nodes' Python may exist only on the nodes.
             del self._pythons[0]
-            return self.begin(operation, arguments)
+            return self.begin(request)
         raise ClusterError(
             f"{self.hop.alias}: python3 did not run: {''.join(said[-1:])}\n"
             "  Name a Python 3.9 or newer with `python:` in the cluster file."
         )
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        channel, reply, _ = self.begin(operation, arguments)
+    def _accepted(self, channel: paramiko.Channel, reply: Reply) -> Reply:
+        self._env = reply.env or self._env
+        if reply.problem:
+            channel.close()
+            raise error_for(reply.cause, f"{self.hop.alias}: {reply.problem}")
+        return reply
+
+    def call(self, request: Request[T]) -> T:
+        channel, reply, _ = self.begin(request)
         with contextlib.suppress(OSError, EOFError):
             channel.close()
-        return reply["value"]
+        return request.read_answer(reply.value)
 
     def tunnel(self, host: str, port: int) -> paramiko.Channel:
         return _transport(self.hop).open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=SILENCE_S)

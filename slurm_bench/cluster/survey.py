@@ -6,10 +6,10 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from slurm_bench import shipped
 from slurm_bench.cluster.connection import connect
+from slurm_bench.contract.login import LoginNode, Survey
 from slurm_bench.errors import ClusterError, InputError, suggest
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
@@ -30,12 +30,10 @@ class Partition:
     limit_s: float
 
 
-def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> dict[str, Any]:
+def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> LoginNode:
     programs = ["rsync", *(runtime.program for runtime in RUNTIMES.values() if runtime.program)]
     python = cluster.python or "python3"
-    return dict(
-        connect(cluster).call("survey", workdir=cluster.workdir, python=python, programs=programs, paths=list(paths))
-    )
+    return connect(cluster).call(Survey(cluster.workdir, python, programs, list(paths)))
 
 
 def partitions(sinfo: str) -> list[Partition]:
@@ -58,11 +56,11 @@ def partitions(sinfo: str) -> list[Partition]:
 def describe(cluster: ClusterSpec) -> str:
     """The text of a cluster file: what `cluster` says, and what the login node shows of the rest."""
     seen = survey(cluster)
-    if seen["sinfo"][0]:
+    if not seen.sinfo.ok:
         raise ClusterError(
-            f"sinfo failed on {seen['host']}: {seen['sinfo'][2]}.\n  Run this on a login node, or give --ssh HOST."
+            f"sinfo failed on {seen.host}: {seen.sinfo.text}.\n  Run this on a login node, or give --ssh HOST."
         )
-    known = partitions(seen["sinfo"][1])
+    known = partitions(seen.sinfo.text)
     candidates = [partition for partition in known if cluster.partition in (None, partition.name)]
     if not candidates:
         raise InputError(
@@ -72,8 +70,10 @@ def describe(cluster: ClusterSpec) -> str:
     hardware = next(
         (name for name in sorted(HARDWARE, key=len, reverse=True) if name != "cpu" and name in chosen.description), None
     )
-    runtimes = [name for name, runtime in RUNTIMES.items() if name != "pyxis" and seen["programs"].get(runtime.program)]
-    accounts = seen["accounts"][1].split() if seen["accounts"][0] == 0 else []
+    runtimes = [
+        name for name, runtime in RUNTIMES.items() if name != "pyxis" and seen.programs.get(runtime.program or "")
+    ]
+    accounts = seen.accounts.text.split() if seen.accounts.ok else []
     found = {
         "partition": chosen.name,
         "account": accounts[0] if len(set(accounts)) == 1 else None,
@@ -83,7 +83,7 @@ def describe(cluster: ClusterSpec) -> str:
         "gpu_request": None if chosen.gpus else "none",
         "cpus_per_gpu": max(1, chosen.cpus // (chosen.gpus or 8)),
         "memory_gb_per_gpu": int(0.9 * chosen.memory_mb / 1024 / (chosen.gpus or 8)) or None,
-        "runtime": "pyxis" if seen["pyxis"] else next(iter(runtimes), "none"),
+        "runtime": "pyxis" if seen.pyxis else next(iter(runtimes), "none"),
     }
     given = {"name": cluster.name, **cluster.to_dict(), "workdir": cluster.workdir}
     settings = {name: value for name, value in {**given, **found, **given}.items() if value is not None}

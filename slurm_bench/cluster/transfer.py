@@ -16,8 +16,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from slurm_bench.errors import ClusterError, ConnectionLost
-from slurm_bench.node import files
+from slurm_bench.contract.login import BecomeRsync, ListedFile, ListFiles
+from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync
+from slurm_bench.node.common import files
 
 if TYPE_CHECKING:
     from slurm_bench.cluster.ssh import Remote
@@ -27,24 +28,21 @@ LARGE_NAMES = ("*.trace.json*", "*.pt.trace*", "*.nsys-rep", "*.rpd", "*.pftrace
 Progress = Callable[[str], None]
 
 
-class NoRsync(Exception):
-    pass
-
-
 def is_large(name: str, size: int) -> bool:
     inside = name.split("/")[2:]  # Past the names of jobs and points, which are the user's.
     return size > LARGE_BYTES or any(fnmatch(part, pattern) for part in inside for pattern in LARGE_NAMES)
 
 
 def copy_files(
-    listing: Iterable[tuple[str, int, int]],
+    listing: Iterable[ListedFile],
     read: Callable[[str], IO[bytes]],
     local: Path,
     large: bool,
     progress: Progress,
 ) -> None:
     """Copy what is new or changed. A copy that was cut short goes on from where it stopped."""
-    for name, size, modified_ns in listing:
+    for file in listing:
+        name, size, modified_ns = file.name, file.size, file.modified_ns
         target = local / name
         if name.startswith(("code/", "/")) or ".." in name.split("/") or (not large and is_large(name, size)):
             continue
@@ -63,14 +61,12 @@ def copy_files(
 
 
 def sftp(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
-    found = remote.call("listing", folder=folder)
+    found = remote.call(ListFiles(folder))
     with remote.connected() as transport:
         client: Any = transport.open_sftp_client()
         with client:
             client.get_channel().settimeout(30)
-            copy_files(
-                found["files"], lambda name: client.open(f"{found['path']}/{name}", "rb"), local, large, progress
-            )
+            copy_files(found.files, lambda name: client.open(f"{found.path}/{name}", "rb"), local, large, progress)
 
 
 def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exception]) -> None:
@@ -78,7 +74,7 @@ def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exc
         with door.accept()[0] as near:
             with near.makefile("rb") as lines:
                 argv = json.loads(lines.readline())
-            channel, _, early = remote.begin("rsync", {"folder": folder, "argv": argv})
+            channel, _, early = remote.begin(BecomeRsync(folder, argv))
             channel.settimeout(60)
 
             def upward() -> None:
@@ -113,9 +109,15 @@ def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progr
         threading.Thread(target=_bridge, args=(door, remote, folder, problems), daemon=True).start()
         shell = f'"{sys.executable}" -I -S "{Path(__file__).with_name("rsh.py")}" {private}/s'
         with subprocess.Popen(
-            ["rsync", *options, "-e", shell, "cluster:./", "./"], cwd=local, stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", umask=0o022,
-        ) as process:  # fmt: skip
+            ["rsync", *options, "-e", shell, "cluster:./", "./"],
+            cwd=local,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            umask=0o022,
+        ) as process:
             said = []
             for line in map(str.strip, process.stdout or ()):
                 if not line.startswith(("jobs/", "points/")):
@@ -127,7 +129,7 @@ def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progr
     )
     if process.returncode in (0, 24):  # 24: a file was renamed as we came to it.
         return
-    if problems and "rsync is not installed" in str(problems[0]):
+    if problems and isinstance(problems[0], NoRsync):
         raise NoRsync("rsync is not installed on the cluster")
     if problems and isinstance(problems[0], ClusterError):
         raise problems[0]

@@ -8,7 +8,6 @@ from slurm_bench.errors import InputError
 from slurm_bench.plan.points import as_recipe
 from slurm_bench.results.result import Result
 from slurm_bench.runs.directory import RunDirectory
-from slurm_bench.runs.rerun import frozen_point
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.deployment import Disaggregated, Workers
 from slurm_bench.stack.base import Role
@@ -23,7 +22,7 @@ def recipe(run: RunDirectory, pattern: str) -> Benchmark:
     found = run.find_points(pattern)
     if len(found) > 1:
         raise InputError(f'"{pattern}" matches {len(found)} points. Name one, such as {found[0]}.')
-    point = frozen_point(run, found[0])
+    point = run.point(found[0])
     bench = as_recipe(point, run.manifest["benchmark"])
     stored = run.path / "inputs" / f"{point.load.prompts_sha256}.jsonl"
     return bench.with_({"load.prompts": str(stored)}) if point.load.prompts else bench
@@ -31,15 +30,21 @@ def recipe(run: RunDirectory, pattern: str) -> Benchmark:
 
 def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:
     # InferenceX's tp is all the GPUs of a pipeline stage, with DP attention or without.
-    layout = {"tp": workers.tp * workers.dp, "pp": workers.pp, "dcp_size": 1, "pcp_size": 1, "ep": workers.ep,
-              "dp_attention": "true" if workers.dp > 1 else "false"}  # fmt: skip
+    layout = {
+        "tp": workers.tp * workers.dp,
+        "pp": workers.pp,
+        "dcp_size": 1,
+        "pcp_size": 1,
+        "ep": workers.ep,
+        "dp_attention": "true" if workers.dp > 1 else "false",
+    }
     return {
         prefix + name: value for name, value in ({**layout, "num_workers": workers.count} if prefix else layout).items()
     }
 
 
 def inferencex(row: Result) -> dict[str, Any]:
-    point = frozen_point(row.directory, row["id"])
+    point = row.directory.point(row["id"])
     deployment, gpus = point.deployment, row["gpus"]
     if not gpus:
         raise InputError(f"{row['id']} ran on no GPU, and InferenceX's figures are all per GPU.")

@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, InputError, suggest
 from slurm_bench.interop import inferencex, srt, srt_expand, writer
 from slurm_bench.interop.draft import Draft, Unsupported, engine_of
-from slurm_bench.plan.points import slug
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
 

@@ -15,8 +15,20 @@ from slurm_bench.stack.base import version_key
 from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.routers import ROUTERS
 
-_ENTRY = ("image", "model", "runner", "precision", "framework", "multinode", "disagg", "scenarios", "seq-len-configs",
-          "router", "kv-p2p-transfer", "model-prefix")  # fmt: skip
+_ENTRY = (
+    "image",
+    "model",
+    "runner",
+    "precision",
+    "framework",
+    "multinode",
+    "disagg",
+    "scenarios",
+    "seq-len-configs",
+    "router",
+    "kv-p2p-transfer",
+    "model-prefix",
+)
 _WORKER = ("num-worker", "tp", "ep", "pp", "dp-attn", "dcp-size", "pcp-size", "additional-settings")
 _ROW = (
     "prefill",

@@ -17,8 +17,20 @@ from slurm_bench.stack.routers import ROUTERS
 _ROLES = {"agg": "aggregated", "prefill": "prefill", "decode": "decode"}
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _ACCURACY = {"gsm8k": "gsm8k", "gsm8k-bench": "gsm8k", "mmlu": "mmlu", "gpqa": "gpqa_diamond_cot_zeroshot"}
-_READ = ("name", "schema", "model", "resources", "backend", "engine", "roles", "frontend", "benchmark", "environment",
-         "slurm", "health_check")  # fmt: skip
+_READ = (
+    "name",
+    "schema",
+    "model",
+    "resources",
+    "backend",
+    "engine",
+    "roles",
+    "frontend",
+    "benchmark",
+    "environment",
+    "slurm",
+    "health_check",
+)
 
 
 def is_recipe(data: Any) -> bool:
@@ -48,12 +60,15 @@ def _roles(config: dict[str, Any], backend: dict[str, Any], engine: str, draft: 
     draft.leftovers("engine." if "engine" in config else "backend.", backend, read)
     roles = {
         role: {
-            "nodes": resources.get(f"{role}_nodes"), "workers": resources.get(f"{role}_workers"),
-            "gpus": resources.get(f"gpus_per_{role}"), "args": (backend.get(f"{engine}_config") or {}).get(name),
-            "env": backend.get(f"{name}_environment"), **(_section(config, "roles").get(role) or {}),
+            "nodes": resources.get(f"{role}_nodes"),
+            "workers": resources.get(f"{role}_workers"),
+            "gpus": resources.get(f"gpus_per_{role}"),
+            "args": (backend.get(f"{engine}_config") or {}).get(name),
+            "env": backend.get(f"{name}_environment"),
+            **(_section(config, "roles").get(role) or {}),
         }
         for role, name in _ROLES.items()
-    }  # fmt: skip
+    }
     used = {
         role: about
         for role, about in roles.items()
@@ -281,9 +296,17 @@ def variant(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
 
 
 def cluster(data: dict[str, Any], draft: Draft) -> dict[str, Any]:
-    same = {"default_account": "account", "default_partition": "partition", "gpus_per_node": "gpus_per_node",
-            "network_interface": "interface", "use_exclusive_sbatch_directive": "exclusive", "model_paths": "models",
-            "containers": "images", "output_dir": "workdir", "default_bash_preamble": "setup"}  # fmt: skip
+    same = {
+        "default_account": "account",
+        "default_partition": "partition",
+        "gpus_per_node": "gpus_per_node",
+        "network_interface": "interface",
+        "use_exclusive_sbatch_directive": "exclusive",
+        "model_paths": "models",
+        "containers": "images",
+        "output_dir": "workdir",
+        "default_bash_preamble": "setup",
+    }
     read = (
         "cluster",
         "default_time_limit",

@@ -6,15 +6,16 @@ import importlib
 import sys
 
 _COMMANDS = {
-    "supervise": ".supervisor",
-    "agent": ".agent",
-    "load": ".client.service",
-    "simulate": ".simulator.server",
+    "supervise": "supervisor.main",
+    "agent": "agent.main",
+    "load": "client.service",
+    "simulate": "simulator.server",
 }
 
 
 def main() -> int:
-    return int(importlib.import_module(_COMMANDS[sys.argv[1]], __package__).main(sys.argv[2:]))
+    program = importlib.import_module(f"slurm_bench.node.{_COMMANDS[sys.argv[1]]}")
+    return int(program.main(sys.argv[2:]))
 
 
 if __name__ == "__main__":

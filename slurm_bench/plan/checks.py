@@ -10,7 +10,7 @@ from slurm_bench.plan.placement import place
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
-from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, refuse_owned, whole
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
@@ -35,13 +35,11 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role.args, role.env)]
     if isinstance(deployment, Disaggregated) and deployment.transfer:
         if not engine.disaggregates:
-            raise FieldError(
-                "deployment.engine", f"is {deployment.engine.kind}; prefill and decode need vllm or sglang."
-            )
+            able = " or ".join(kind for kind, other in ENGINES.items() if other.disaggregates)
+            raise FieldError("deployment.engine", f"is {deployment.engine.kind}; prefill and decode need {able}.")
         transfer = TRANSFERS[deployment.transfer.kind]
         _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
         warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
-        warnings += [warning for role in roles for warning in transfer.check(role)]
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
         refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
@@ -70,7 +68,17 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
         return []
     backend = MOE_BACKENDS[workers.moe.kind]
     _check_vendor(backend.title, backend.vendor, role, role.path("moe"), "deepep or megamoe")
-    return backend.check(workers.moe, role)
+    engine = ENGINES[role.deployment.engine.kind]
+    if not engine.moe_flags:
+        able = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
+        raise FieldError(role.path("moe"), f"needs the engine {able}. Put another engine's flags in args.")
+    warnings = backend.check(workers.moe, role)
+    planned = engine.moe(workers.moe, role).args
+    for flag in engine.moe_flags:
+        wanted = planned.get(flag)
+        if wanted and not str(role.args.get(flag) or wanted).startswith(wanted.split("_")[0]):
+            raise FieldError(role.arg_path(flag), f"contradicts moe: {workers.moe.kind}. Remove one of them.")
+    return warnings
 
 
 def _check_vendor(title: str, vendor: str | None, role: Role, at: FieldPath, instead: str) -> None:
@@ -92,7 +100,7 @@ def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[
     return warnings
 
 
-def check_load(load: Load, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
+def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
     client, engine = CLIENTS[load.client.kind], ENGINES[roles[0].deployment.engine.kind]
     client.check(load)
     if isinstance(load.client, Program):
@@ -109,8 +117,8 @@ def check_load(load: Load, accuracy: Accuracy | None, roles: Sequence[Role]) -> 
                 problem = f"is {context}, a context length below ISL + OSL = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
     warnings = caveats(load, roles)
-    if load.requests and load.requests < load.concurrency[0] and not load.rate:
-        warnings.append(f"With {load.requests} requests, concurrency {load.concurrency[0]} is never reached.")
+    if load.requests and load.requests < load.concurrency and not load.rate:
+        warnings.append(f"With {load.requests} requests, concurrency {load.concurrency} is never reached.")
     if accuracy and accuracy.task == "gsm8k" and accuracy.min and _thinks_aloud(roles[0]):
         warnings.append(
             "lm-eval's gsm8k cuts off a model that thinks aloud, and scores the first number that it marks. "
@@ -123,7 +131,7 @@ def _thinks_aloud(role: Role) -> bool:
     return bool(role.args.get("reasoning-parser") or _REASONING_MODELS.search(role.deployment.model))
 
 
-def caveats(load: Load, roles: Sequence[Role]) -> list[str]:
+def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """What a reader of the figures must know too, so it stands in the plan and in the result."""
     engine = ENGINES[roles[0].deployment.engine.kind]
     found = [warning for role in roles for warning in engine.check_load(role, load)]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from slurm_bench.contract import wire
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.ids import slug
+from slurm_bench.contract.placeholders import OF_FABRIC, TOKENIZER
+from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
+from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
-from slurm_bench.plan.points import Point, slug
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.points import Point
+from slurm_bench.plan.processes import Site, described
 from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.spec.engines import Program
-from slurm_bench.stack.base import KEY_FLAGS, KEY_VARIABLE
+from slurm_bench.stack.base import KEY_FLAGS
 from slurm_bench.stack.runtimes import RUNTIMES
 from slurm_bench.version import VERSION
-
-PLAN_FORMAT = 1
 
 
 class PointError(FieldError):
@@ -41,6 +45,9 @@ class Job:
     stages: list[Stage]
     time_s: float | None
     site: Site
+    mode: Mode = "benchmark"
+    idle_s: float | None = None
+    preflight: PreflightPlan | None = None
 
     @property
     def points(self) -> list[Point]:
@@ -50,39 +57,60 @@ class Job:
     @property
     def processes(self) -> list[dict[str, Any]]:
         """Every process, with its role, node, gpus, argv and env."""
+        return [described(process) for process in self.every_process]
+
+    @property
+    def every_process(self) -> list[Process]:
+        """The same, as the contract has them."""
         return [process for stage in self.stages for process in stage.processes]
 
     @property
     def protected(self) -> bool:
         """Whether it needs the run's API key."""
-        clients = [point.load.client for point in self.points if isinstance(point.load.client, Program)]
-        own_key = any(client.args.get(flag) for client in clients for flag in KEY_FLAGS)
+        clients = [point.point_load.client for point in self.points]
+        programs = [client for client in clients if isinstance(client, Program)]
+        own_key = any(program.args.get(flag) for program in programs for flag in KEY_FLAGS)
         return own_key or any(stage.target.protected for stage in self.stages)
 
     def node_plan(self) -> dict[str, Any]:
         """What the supervisor reads as plan.json."""
-        cluster, runtime = self.site.cluster, RUNTIMES[self.site.runtime]
-        images: dict[str, set[int]] = {}
-        for process in self.processes:
-            if "image" in process:
-                images.setdefault(process["image"], set()).add(process["node"])
-        return {
-            "format": PLAN_FORMAT,
-            "version": VERSION,
-            "name": self.name,
-            "scheduler": cluster.scheduler,
-            "simulated": self.site.rehearse,
-            "nodes": self.nodes,
-            "time_s": self.time_s or (cluster.time if cluster.scheduler == "local" else None),
-            "secrets": [*cluster.secrets, KEY_VARIABLE] if self.protected else list(cluster.secrets),
-            "interface": cluster.interface,
-            "fabric": {**vars(cluster.fabric), "check": cluster.fabric.check and not self.site.rehearse},
-            "price_per_gpu_hour": cluster.price_per_gpu_hour,
-            "images": [
-                {"name": name, "nodes": sorted(nodes), **runtime.prepare(name)} for name, nodes in images.items()
-            ],
-            "stages": [stage.to_dict() for stage in self.stages],
-        }
+        return dict(wire.encode(self.for_node()))
+
+    def for_node(self) -> JobPlan:
+        """The plan as the contract has it, for a first attempt at each point."""
+        cluster, rehearse = self.site.cluster, self.site.rehearse
+        given = cluster.fabric
+        wanted = {name for stage in self.stages for process in stage.servers for name in process.placeholders}
+        tokenized = (TOKENIZER in process.placeholders for process in self.every_process if not process.speaks)
+        return JobPlan(
+            version=VERSION,
+            name=self.name,
+            mode=self.mode,
+            scheduler=cluster.scheduler,
+            simulated=rehearse,
+            nodes=self.nodes,
+            time_s=self.time_s or (cluster.time if cluster.scheduler == "local" else None),
+            secrets=[*cluster.secrets, KEY_VARIABLE] if self.protected else list(cluster.secrets),
+            interface=cluster.interface,
+            fabric=FabricPlan(
+                list(given.devices), given.traffic_class, given.service_level, given.check and not rehearse
+            ),
+            discovers_fabric=self.nodes > 1 or self.mode == "preflight" or bool(wanted & OF_FABRIC),
+            makes_tokenizer=rehearse and (self.mode == "serve" or any(tokenized)),
+            price_per_gpu_hour=cluster.price_per_gpu_hour,
+            images=self._images(),
+            stages=[stage.for_node() for stage in self.stages],
+            idle_s=self.idle_s,
+            preflight=self.preflight,
+        )
+
+    def _images(self) -> list[Image]:
+        nodes: dict[str, set[int]] = {}
+        for process in self.every_process:
+            if process.image:
+                nodes.setdefault(process.image, set()).add(process.node)
+        runtime = RUNTIMES[self.site.runtime]
+        return [replace(runtime.prepare(image), nodes=sorted(users)) for image, users in nodes.items()]
 
 
 def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str, avoid: Sequence[str] = ()) -> Job:
@@ -100,9 +128,14 @@ def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str,
 
 
 def build_jobs(
-    points: Sequence[Point], title: str, site: Site, body: str, pack: bool = False, taken: Iterable[str] = (),
+    points: Sequence[Point],
+    title: str,
+    site: Site,
+    body: str,
+    pack: bool = False,
+    taken: Iterable[str] = (),
     avoid: Sequence[str] = (),
-) -> list[Job]:  # fmt: skip
+) -> list[Job]:
     sharing: dict[Any, list[Point]] = {}
     for point in points:
         sharing.setdefault((point.servers, point.accuracy), []).append(point)

@@ -41,5 +41,8 @@ def as_html(job: Job) -> str:
             for name, owners, others in rows(stage)
         )
         parts.append(f"<table>{''.join(lines)}</table>")
-    points = [(point.id, point.concurrency, point.load.isl or "", point.load.osl or "") for point in job.points[:50]]
+    points = [
+        (point.id, point.concurrency, point.point_load.isl or "", point.point_load.osl or "")
+        for point in job.points[:50]
+    ]
     return "".join(parts) + markup.html_table(("point", "concurrency", "ISL", "OSL"), points)

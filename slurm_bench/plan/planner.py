@@ -10,8 +10,9 @@ from slurm_bench import markup
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.plan import nodemap
 from slurm_bench.plan.jobs import Job, PointError, build_jobs
-from slurm_bench.plan.points import Point, resolve, select
+from slurm_bench.plan.points import Point, select
 from slurm_bench.plan.processes import Site
+from slurm_bench.plan.resolve import resolve
 from slurm_bench.plan.sbatch import check_options
 from slurm_bench.spec.base import located
 from slurm_bench.spec.benchmark import Benchmark
@@ -45,15 +46,23 @@ class Plan:
             "simulated": self.site.rehearse,
             "warnings": self.warnings,
             "points": [
-                {"id": p.id, "variant": p.variant, "concurrency": p.concurrency, "isl": p.load.isl, "osl": p.load.osl,
-                 "gpus": sum(p.gpus.values()), "swept": p.swept, "job": job_of[p.id]}
+                {
+                    "id": p.id,
+                    "variant": p.variant,
+                    "concurrency": p.concurrency,
+                    "isl": p.point_load.isl,
+                    "osl": p.point_load.osl,
+                    "gpus": sum(p.gpus.values()),
+                    "swept": p.swept,
+                    "job": job_of[p.id],
+                }
                 for p in self.points
             ],
             "jobs": [
                 {"name": j.name, "nodes": j.nodes, "gpus": j.gpus, "script": j.script, "processes": j.processes}
                 for j in self.jobs
             ],
-        }  # fmt: skip
+        }
 
     def __repr__(self) -> str:
         return (

@@ -4,68 +4,38 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from slurm_bench.contract import wire
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import API_KEY, CACHE, HOME, OUT, host, is_path, port
+from slurm_bench.contract.processes import Process, Readiness, Roster, Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
-from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack import fabric
-from slurm_bench.stack.base import (
-    API_KEY,
-    KEY_FLAGS,
-    KEY_VARIABLE,
-    PYTHON,
-    AnyDeployment,
-    Launch,
-    Member,
-    Role,
-    Tool,
-    host,
-    overlay,
-    port,
-    render,
-)
+from slurm_bench.stack.base import KEY_FLAGS, PYTHON, ROUTER, AnyDeployment, Launch, Member, Role, overlay, render
 from slurm_bench.stack.clients import CLIENTS, lm_eval
 from slurm_bench.stack.clients.base import Target
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS
-from slurm_bench.stack.routers.base import NAME as ROUTER
 from slurm_bench.stack.runtimes import RUNTIMES
-from slurm_bench.stack.runtimes.base import CACHE, Container
+from slurm_bench.stack.runtimes.base import Container
 from slurm_bench.stack.transfers import TRANSFERS
 
 _CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
 
 
-@dataclass
-class Process:
-    name: str
-    role: str
-    node: int
-    gpus: list[int]
-    argv: list[str]
-    env: dict[str, str]
-    unset: list[str] = field(default_factory=list)
-    ports: dict[str, int] = field(default_factory=dict)
-    image: str | None = None
-    launcher: list[str] = field(default_factory=list)
-    """What runs `argv`: a container runtime, or the simulator."""
-    cleanup: list[str] = field(default_factory=list)
-    env_prefix: str = ""
-    tool: dict[str, Any] | None = None
-    url: str | None = None
-    routes: dict[str, Any] = field(default_factory=dict)
-    after_workers: bool = False
-    files: dict[str, str] = field(default_factory=dict)
-    """Texts that are written into a client's folder before it starts."""
-
-    def to_dict(self) -> dict[str, Any]:
-        always = ("name", "role", "node", "gpus", "argv", "env")
-        return {name: value for name, value in vars(self).items() if value or name in always}
+def described(process: Process) -> dict[str, Any]:
+    """A process as `Plan` shows it, without the fields that are empty."""
+    always = ("name", "role", "node", "gpus", "argv", "env")
+    data = {**wire.encode(process), "after_workers": process.role == "router" and bool(process.needs)}
+    data["ready"] = {name: value for name, value in data["ready"].items() if value}
+    return {name: value for name, value in data.items() if value or name in always}
 
 
 @dataclass(frozen=True)
@@ -107,7 +77,7 @@ class Site:
         mounts = [*self.cluster.mounts, f"{CACHE}:{CACHE}"]
         for path in dict.fromkeys(wanted):
             covered = any(f"{path}/".startswith(mount.split(":")[1].rstrip("/") + "/") for mount in mounts)
-            if path.startswith(("/", "<<path:")) and not covered:
+            if is_path(path) and not covered:
                 mounts.append(f"{path}:{path}")
         process.env.setdefault("HF_HOME", f"{CACHE}/huggingface")
         names = (*process.env, *self.cluster.secrets)
@@ -115,18 +85,20 @@ class Site:
         wrapping = runtime.wrap(
             Container(process.name, process.image, vendor, gpus, names, tuple(mounts), self.cluster.runtime_args)
         )
-        process.launcher, process.cleanup, process.env_prefix = wrapping.launcher, wrapping.cleanup, wrapping.env_prefix
+        process.launcher = wrapping.launcher
+        process.cleanup = wrapping.cleanup
+        process.env_prefix = wrapping.env_prefix
         return process
 
-    def tool(self, tool: Tool | None, image: str | None) -> dict[str, Any] | None:
+    def tool(self, tool: Tool | None, image: str | None) -> Tool | None:
         if tool is None or image:
             return None
-        return {**asdict(tool), "path": self.cluster.programs.get(tool.name)}
+        return replace(tool, path=self.cluster.programs.get(tool.name))
 
 
 def _at_home(path: str) -> str:
     """No shell sees these paths, so ~ is left for the node to fill in."""
-    return "<<path:home>>" + path[1:] if path.startswith("~/") else path
+    return HOME + path[1:] if path.startswith("~/") else path
 
 
 def asks_for_key(roles: Sequence[Role]) -> bool:
@@ -139,9 +111,9 @@ def worker_process(member: Member, site: Site, networked: bool, startup_s: float
     engine, model_path = ENGINES[deployment.engine.kind], site.model_path(deployment.model)
     launch = Launch(env=dict(fabric.SOCKETS) if networked else {}) | engine.launch(member, model_path, startup_s)
     if isinstance(deployment, Disaggregated) and deployment.transfer:
-        launch |= TRANSFERS[deployment.transfer.kind].launch(deployment.transfer, member)
+        launch |= Launch(env=TRANSFERS[deployment.transfer.kind].env) | engine.transfer(deployment.transfer, member)
     if role.workers.moe:
-        launch |= MOE_BACKENDS[role.workers.moe.kind].launch(role.workers.moe, role)
+        launch |= Launch(env=MOE_BACKENDS[role.workers.moe.kind].env) | engine.moe(role.workers.moe, role)
     if site.runtime != "none" and not role.image:
         raise FieldError(
             "deployment.engine.image", f"is missing, and {site.cluster.name} runs {site.runtime}. Name one."
@@ -153,13 +125,35 @@ def worker_process(member: Member, site: Site, networked: bool, startup_s: float
     argv = [*engine.program(member, model_path), *render(engine.merged(launch.args))]
     process = Process(member.name, role.name, member.node, list(member.gpus), argv, launch.env, ports=launch.ports)
     process.image = site.image(role.image)
+    process.graceful = True
+    process.files = launch.files
     if member.rank == 0:
-        process.url, process.routes = member.url, dict(engine.routes_for(role))
+        process.url = member.url
+        process.routes = dict(engine.routes_for(role))
+        process.ready = engine.readiness(member) or _when_healthy(process)
     if site.rehearse:
-        about = {"engine": deployment.engine.kind, "role": role.name, "gpus": role.workers.gpus,
-                 "host": host(member.node), "port": port(member.name, "http"), "user_flags": list(given)}  # fmt: skip
-        process.launcher = [*PYTHON, "simulate", json.dumps(about)]
-    return site.finish(process, role.env, role.hardware.vendor, [model_path])
+        process.launcher = _simulator(member, list(given))
+    return site.finish(process, role.env, role.hardware.vendor, [model_path, OUT] if launch.files else [model_path])
+
+
+def _when_healthy(process: Process) -> Readiness:
+    paths = filter(None, (process.routes["health"], process.routes.get("fallback")))
+    return Readiness(http=[f"{process.url}{path}" for path in paths])
+
+
+def _simulator(member: Member, user_flags: list[str]) -> list[str]:
+    role, kind = member.role, member.role.deployment.engine.kind
+    if not (played := ENGINES[kind].simulated_as):
+        raise FieldError("deployment.engine", f"is {kind}, which the simulator does not know. It cannot be rehearsed.")
+    about = {
+        "engine": played,
+        "role": role.name,
+        "gpus": role.workers.gpus,
+        "host": host(member.node),
+        "port": port(member.name, "http"),
+        "user_flags": user_flags,
+    }
+    return [*PYTHON, "simulate", json.dumps(about)]
 
 
 def router_process(deployment: AnyDeployment, leaders: Sequence[Member], site: Site, startup_s: float) -> Process:
@@ -177,16 +171,20 @@ def router_process(deployment: AnyDeployment, leaders: Sequence[Member], site: S
     image = site.image(router.image or (leaders[0].role.image if bundled else None))
     process = Process(ROUTER, "router", 0, [], argv, launch.env, ports=launch.ports, image=image)
     process.tool = site.tool(stack.tool(router, deployment), image)
-    process.url, process.routes = f"http://{host(0)}:{port(ROUTER, 'http')}", {"health": "/health"}
-    process.after_workers = not stack.starts_first(deployment)
+    process.url = f"http://{host(0)}:{port(ROUTER, 'http')}"
+    process.routes = {"health": "/health"}
+    process.ready = _when_healthy(process)
+    if not stack.starts_first(deployment):
+        process.needs = [leader.name for leader in leaders]
+        process.ready = replace(process.ready, roster=Roster(f"{process.url}/workers", len(leaders)))
     return site.finish(process, router.env)
 
 
-def client_process(load: Load, target: Target, site: Site) -> Process:
+def client_process(load: PointLoad, target: Target, site: Site) -> Process:
     stack, client = CLIENTS[load.client.kind], load.client
     launch = stack.launch(load, target)
     if not isinstance(client, Program):
-        return site.finish(Process("client-0", "client", 0, [], stack.program(load, target), {}), {})
+        return site.finish(Process("client-0", "client", 0, [], stack.program(load, target), {}, speaks=True), {})
     image = site.image(client.image or (target.engine_image if stack.engine == target.deployment.engine.kind else None))
     if stack.engine and not image and site.runtime != "none":
         raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")
@@ -197,7 +195,7 @@ def client_process(load: Load, target: Target, site: Site) -> Process:
         "client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image)
     )
     env = {**dict.fromkeys(stack.unset(launch)), **client.env}
-    return site.finish(process, env, paths=["<<path:out>>", target.tokenizer])
+    return site.finish(process, env, paths=[OUT, target.tokenizer])
 
 
 def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:
@@ -206,4 +204,4 @@ def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:
     process = Process("accuracy-0", "client", 0, [], lm_eval.command(accuracy, target), env, image=image)
     process.tool = site.tool(lm_eval.TOOL, image)
     process.files = lm_eval.files(accuracy)
-    return site.finish(process, accuracy.env, paths=["<<path:out>>", accuracy.include_path or ""])
+    return site.finish(process, accuracy.env, paths=[OUT, accuracy.include_path or ""])

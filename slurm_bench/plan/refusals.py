@@ -8,7 +8,7 @@ from dataclasses import replace
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.engines import Program
-from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, refuse_camel_case, whole
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
@@ -31,13 +31,13 @@ def of_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
 
 
 def _of_role(role: Role) -> None:
-    if role.deployment.engine.kind != "custom":
+    if ENGINES[role.deployment.engine.kind].spells_flags:
         for flag, value in role.args.items():
             refuse_camel_case({flag: value}, role.arg_path(flag)[:-2])
     ENGINES[role.deployment.engine.kind].refuse(role)
 
 
-def of_load(load: Load, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
+def of_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
     CLIENTS[load.client.kind].refuse(load)
     if isinstance(load.client, Program) and load.client.kind != "custom":
         refuse_camel_case(load.client.args, ("load", "client"))

@@ -8,8 +8,10 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from slurm_bench.contract.ids import digest_of
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.processes import Site
+from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_script
 from slurm_bench.version import VERSION
 
@@ -31,6 +33,11 @@ def check_options(options: dict[str, Any]) -> None:
             raise FieldError(("options", name), "must be one line of text, since it goes on an #SBATCH line.")
 
 
+def shape_of(script: str) -> str:
+    """Equal for the jobs that ask Slurm for the same."""
+    return digest_of(re.findall(r"^#SBATCH --(?!job-name).*", script, re.MULTILINE))
+
+
 def shell_path(path: str) -> str:
     """Quoted for a shell, which still expands a leading ~."""
     return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
@@ -40,47 +47,68 @@ def _values(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def resources(cluster: ClusterSpec, gpus: int) -> dict[str, Any]:
+    """What to ask of each node for that many GPUs."""
+    options: dict[str, Any] = {}
+    if gpus:
+        request = f"{cluster.gpu_type}:{gpus}" if cluster.gpu_type else str(gpus)
+        if cluster.gpu_request == "gres":
+            options["gres"] = f"gpu:{request}"
+        elif cluster.gpu_request == "gpus-per-node":
+            options["gpus-per-node"] = request
+    if cluster.exclusive:
+        options |= {"exclusive": True, "mem": "0"}
+    else:
+        options["cpus-per-task"] = cluster.cpus_per_gpu * max(gpus, 1)
+        if cluster.memory_gb_per_gpu:
+            options["mem"] = f"{cluster.memory_gb_per_gpu * max(gpus, 1)}G"
+    return options
+
+
+def site_options(cluster: ClusterSpec, asked: dict[str, Any]) -> dict[str, Any]:
+    """The options that the cluster file gives, laid over `asked`. None leaves one out."""
+    options = {"partition": cluster.partition, "account": cluster.account, "time": minutes(cluster.time), **asked}
+    for name, value in cluster.options.items():
+        if isinstance(value, bool | None):
+            options[name] = value or None
+        else:
+            options[name] = ",".join(map(str, _values(value)))
+    if options.get("mem-per-cpu") or options.get("mem-per-gpu"):
+        options["mem"] = None  # sbatch takes only one of the three.
+    if options.get("cpus-per-gpu"):
+        options["cpus-per-task"] = None
+    return options
+
+
+def setup_lines(cluster: ClusterSpec) -> list[str]:
+    variables = cluster.env.items()
+    exports = [f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}" for name, value in variables]
+    return [*exports, *cluster.setup]
+
+
+def minutes(seconds: float) -> int:
+    return math.ceil(seconds / 60)
+
+
+def _for_rehearsal(cluster: ClusterSpec) -> ClusterSpec:
+    """Two cores of each node, and no GPU."""
+    for_gpus = ("gres", "gpus", "mem-per-gpu", "cpus-per-gpu")
+    options = {name: value for name, value in cluster.options.items() if not name.startswith(for_gpus)}
+    return cluster.model_copy(update={"exclusive": False, "cpus_per_gpu": 2, "gpu_request": "none", "options": options})
+
+
 def job_script(
     name: str, nodes: int, gpus_per_node: int, time_s: float | None, site: Site, body: str, avoid: Sequence[str] = ()
 ) -> str:
-    cluster = site.cluster
-    gpus = 0 if site.rehearse else gpus_per_node
-    whole_nodes = cluster.exclusive and not site.rehearse
-    request = ":".join(filter(None, (cluster.gpu_type, str(gpus)))) if gpus else None
-    options: dict[str, Any] = {
-        "job-name": name,
-        "partition": cluster.partition,
-        "account": cluster.account,
-        "nodes": nodes,
-        "ntasks-per-node": 1,
-        "cpus-per-task": None if whole_nodes else 2 if site.rehearse else cluster.cpus_per_gpu * max(gpus, 1),
-        "gres": f"gpu:{request}" if request and cluster.gpu_request == "gres" else None,
-        "gpus-per-node": request if cluster.gpu_request == "gpus-per-node" else None,
-        "mem": "0"
-        if whole_nodes
-        else f"{cluster.memory_gb_per_gpu * max(gpus, 1)}G"
-        if cluster.memory_gb_per_gpu
-        else None,
-        "exclusive": whole_nodes or None,
-        "time": math.ceil(cluster.time / 60),
-        "output": "slurm.log",
-        "open-mode": "append",
-        "export": "ALL",
-    }
-    for option, value in cluster.options.items():
-        if not (site.rehearse and option.startswith(("gres", "gpus", "mem-per-gpu", "cpus-per-gpu"))):
-            options[option] = (value or None) if isinstance(value, bool | None) else ",".join(map(str, _values(value)))
-    if cluster.options.get("mem-per-cpu") or cluster.options.get("mem-per-gpu"):
-        options["mem"] = None  # sbatch takes only one of the three.
-    if cluster.options.get("cpus-per-gpu") and not site.rehearse:
-        options["cpus-per-task"] = None
+    cluster = _for_rehearsal(site.cluster) if site.rehearse else site.cluster
+    ours = {"job-name": name, "nodes": nodes, "ntasks-per-node": 1, "output": "slurm.log", "export": "ALL"}
+    options = site_options(cluster, ours | resources(cluster, 0 if site.rehearse else gpus_per_node))
     if time_s:
-        options["time"] = math.ceil(time_s / 60)
+        options["time"] = minutes(time_s)
     if avoid:
         options["exclude"] = ",".join(filter(None, (options.get("exclude"), *avoid)))
-    exports = [f"unset {k}" if v is None else f"export {k}={shlex.quote(v)}" for k, v in cluster.env.items()]
-    blanks = {
-        "setup": "\n".join([*exports, *cluster.setup]),
+    parts = {
+        "setup": "\n".join(setup_lines(cluster)),
         "supervisor": f"{shell_path(cluster.python or 'python3')} -I -S ../../code/{CODE} supervise",
     }
-    return sbatch_script(options, re.sub(r"\{\{ *(setup|supervisor) *\}\}", lambda match: blanks[match[1]], body))
+    return sbatch_script(options, re.sub(r"\{\{ *(setup|supervisor) *\}\}", lambda match: parts[match[1]], body))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from slurm_bench.contract.ids import digest_of
+from slurm_bench.contract.placeholders import TOKENIZER
+from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePlan, Tolerances
+from slurm_bench.contract.processes import Process
 from slurm_bench.plan.checks import caveats
 from slurm_bench.plan.placement import place
-from slurm_bench.plan.points import Point, digest_of
+from slurm_bench.plan.points import Point
 from slurm_bench.plan.processes import (
-    Process,
     Site,
     accuracy_process,
     asks_for_key,
@@ -18,15 +20,16 @@ from slurm_bench.plan.processes import (
     router_process,
     worker_process,
 )
+from slurm_bench.plan.resolve import roles_of
 from slurm_bench.spec.benchmark import Timeouts
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.load import Accuracy, BuiltinClient, Load
+from slurm_bench.spec.load import Accuracy, BuiltinClient, CustomClient, PointLoad
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.clients.base import Target
-from slurm_bench.stack.engines import ENGINES
-from slurm_bench.stack.hardware import find_hardware
+from slurm_bench.stack.engines import ENGINES, every_sign
 from slurm_bench.stack.moe import MOE_BACKENDS
+from slurm_bench.stack.routers import ROUTERS
 from slurm_bench.stack.transfers import TRANSFERS
 
 
@@ -36,9 +39,8 @@ class Stage:
     timeouts: Timeouts
     servers: list[Process]
     target: Target
-    points: list[tuple[Point, dict[str, Any]]] = field(default_factory=list)
-    """Each with what the node needs to measure it."""
-    accuracy: dict[str, Any] | None = None
+    points: list[tuple[Point, PointPlan]] = field(default_factory=list)
+    accuracy: AccuracyPlan | None = None
 
     @property
     def nodes(self) -> int:
@@ -49,34 +51,42 @@ class Stage:
         return max((process.gpus[-1] + 1 for process in self.servers if process.gpus), default=0)
 
     @property
-    def processes(self) -> list[dict[str, Any]]:
-        clients = [task["process"] for task in (self.accuracy, *(task for _, task in self.points)) if task]
-        return [process.to_dict() for process in self.servers] + [client for client in clients if client]
+    def processes(self) -> list[Process]:
+        evaluation = [self.accuracy.process] if self.accuracy and self.accuracy.process else []
+        return [*self.servers, *evaluation, *(planned.process for _, planned in self.points)]
 
-    def to_dict(self) -> dict[str, Any]:
+    @property
+    def needs_fabric(self) -> bool:
+        deployment = self.target.deployment
+        needs = [MOE_BACKENDS[role.workers.moe.kind].needs_fabric for role in self.roles if role.workers.moe]
+        if isinstance(deployment, Disaggregated) and deployment.transfer:
+            needs.append(TRANSFERS[deployment.transfer.kind].needs_fabric)
+        return self.nodes > 1 and any(needs)
+
+    def for_node(self) -> StagePlan:
         deployment = self.target.deployment
         engine = ENGINES[deployment.engine.kind]
-        parts: list[Any] = [MOE_BACKENDS[role.workers.moe.kind] for role in self.roles if role.workers.moe]
-        if isinstance(deployment, Disaggregated) and deployment.transfer:
-            parts.append(TRANSFERS[deployment.transfer.kind])
-        return {
-            "model": deployment.model,
-            "dialect": engine.dialect,
-            "vendor": self.roles[0].hardware.vendor,
-            "url": self.target.url,
-            "startup_s": self.timeouts.startup,
-            "stall_s": self.timeouts.stall,
-            "needs_fabric": self.nodes > 1 and any(part.needs_fabric for part in parts),
-            "fakes": sorted({fake for role in self.roles for fake in engine.fakes(role.args, role.env)}),
-            "servers": [process.to_dict() for process in self.servers],
-            "accuracy": self.accuracy,
-            "points": [task for _, task in self.points],
-        }
+        signs = engine.signs or every_sign()
+        if deployment.router:
+            signs += ROUTERS[deployment.router.kind].signs
+        return StagePlan(
+            model=deployment.model,
+            dialect=engine.dialect,
+            vendor=self.roles[0].hardware.vendor,
+            url=self.target.url,
+            startup_s=self.timeouts.startup,
+            stall_s=self.timeouts.stall,
+            needs_fabric=self.needs_fabric,
+            fakes=sorted({fake for role in self.roles for fake in engine.fakes(role.args, role.env)}),
+            signs=signs,
+            servers=self.servers,
+            accuracy=self.accuracy,
+            points=[planned for _, planned in self.points],
+        )
 
 
 def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site) -> Stage:
-    hardware = find_hardware(deployment.hardware or "", site.cluster)
-    roles = [Role(deployment, key, hardware, site.cluster.images) for key in deployment.roles]
+    roles = roles_of(deployment, site.cluster)
     members = place(roles)
     networked = any(member.node for member in members)
     servers = [worker_process(member, site, networked, timeouts.startup) for member in members]
@@ -84,7 +94,7 @@ def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site) -> 
     if deployment.router:
         servers.append(router_process(deployment, leaders, site, timeouts.startup))
     url = servers[-1].url if deployment.router else leaders[0].url
-    tokenizer = "<<path:tokenizer>>" if site.rehearse else site.model_path(deployment.model)
+    tokenizer = TOKENIZER if site.rehearse else site.model_path(deployment.model)
     target = Target(deployment, url or "", tokenizer, site.rehearse, site.cluster.images, asks_for_key(roles))
     return Stage(roles, timeouts, servers, target)
 
@@ -118,51 +128,51 @@ def _evaluates(accuracy: Accuracy, site: Site) -> bool:
     return not site.rehearse or bool(accuracy.include_path)
 
 
-def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> dict[str, Any]:
-    process = accuracy_process(accuracy, target, site).to_dict() if _evaluates(accuracy, site) else None
+def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> AccuracyPlan:
+    process = accuracy_process(accuracy, target, site) if _evaluates(accuracy, site) else None
     override = accuracy.override.to_dict() if accuracy.override else None
-    return {
-        "task": accuracy.task,
-        "min": accuracy.min,
-        "metric": accuracy.metric,
-        "override": override,
-        "process": process,
-    }
+    return AccuracyPlan(accuracy.task, accuracy.min, accuracy.metric, override, process)
 
 
-def measurement(point: Point, stage: Stage, site: Site) -> dict[str, Any]:
-    """All that the node needs to know about a point, but for the number of its attempt."""
-    load, notes = point.load, caveats(point.load, stage.roles)
-    if site.rehearse and (stand_in := CLIENTS[load.client.kind].stand_in(load)):
+def measurement(point: Point, stage: Stage, site: Site) -> PointPlan:
+    load = point.point_load
+    notes = caveats(load, stage.roles)
+    if site.rehearse and (instead := CLIENTS[load.client.kind].stand_in(load)):
         notes.append(f"In this rehearsal the built-in client stands in for {load.client.kind}.")
-        load = stand_in
-    return {
-        "id": point.id,
-        "gpus": sum(point.gpus.values()),
-        "needs_accuracy": point.accuracy is not None,
-        "load": _load(load),
-        "process": client_process(load, stage.target, site).to_dict(),
-        "notes": notes,
-    }
+        load = instead
+    process = client_process(load, stage.target, site)
+    stand_in = None
+    if site.rehearse and process.tool and not isinstance(load.client, CustomClient):
+        stand_in = client_process(load.with_(client="builtin"), stage.target, site)
+    gpus = sum(point.gpus.values())
+    return PointPlan(point.id, gpus, _for_node(load), process, point.accuracy is not None, notes, stand_in)
 
 
-_AS_GIVEN = (
-    "isl", "osl", "duration", "rate", "arrival", "range_ratio", "shared_prefix", "turns", "session_header",
-    "prompts_sha256", "api", "ignore_eos", "seed", "repeats",
-)  # fmt: skip
-
-
-def _load(load: Load) -> dict[str, Any]:
-    sizes = {"concurrency": load.concurrency[0], "requests": load.request_limit, "warmup": load.warmup_requests}
-    return {
-        **{name: getattr(load, name) for name in _AS_GIVEN},
-        **sizes,
-        "client": load.client.kind,
-        "processes": load.client.processes if isinstance(load.client, BuiltinClient) else None,
-        "sets_lengths": CLIENTS[load.client.kind].sets_lengths(load),
-        "extra_body": dict(load.extra_body),
-        "goodput": load.goodput.to_dict() if load.goodput else None,
-        "tolerance": vars(load.tolerance),
-        # Equal loads get equal prompts on every deployment, and different loads on one deployment share none.
-        "salt": digest_of([load.to_dict() | {"prompts": None}, sizes])[:12],
-    }
+def _for_node(load: PointLoad) -> LoadPlan:
+    sizes = {"concurrency": load.concurrency, "requests": load.request_limit, "warmup": load.warmup_requests}
+    return LoadPlan(
+        client=load.client.kind,
+        concurrency=load.concurrency,
+        requests=load.request_limit,
+        warmup=load.warmup_requests,
+        isl=load.isl,
+        osl=load.osl,
+        duration=load.duration,
+        rate=load.rate,
+        arrival=load.arrival,
+        range_ratio=load.range_ratio,
+        shared_prefix=load.shared_prefix,
+        turns=load.turns,
+        session_header=load.session_header,
+        prompts_sha256=load.prompts_sha256,
+        api=load.api,
+        ignore_eos=load.ignore_eos,
+        extra_body=dict(load.extra_body),
+        seed=load.seed,
+        repeats=load.repeats,
+        goodput=load.goodput.to_dict() if load.goodput else None,
+        tolerance=Tolerances(**vars(load.tolerance)),
+        processes=load.client.processes if isinstance(load.client, BuiltinClient) else None,
+        sets_lengths=CLIENTS[load.client.kind].sets_lengths(load),
+        salt=digest_of([load.to_dict() | {"prompts": None}, sizes])[:12],
+    )

@@ -7,8 +7,9 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.errors import SlurmBenchError
-from slurm_bench.node import files
+from slurm_bench.node.common import files
 from slurm_bench.results.metrics import METRICS
 from slurm_bench.results.result import Result
 from slurm_bench.spec.base import plain
@@ -102,7 +103,7 @@ def _about(row: Result) -> dict[str, Any]:
 
 
 def request_records(row: Result) -> list[dict[str, Any]]:
-    return list(files.read_lines(row.folder / "requests.jsonl"))
+    return list(files.read_lines(row.folder / REQUESTS))
 
 
 def requests(rows: Sequence[Result]) -> pandas.DataFrame:
@@ -114,7 +115,7 @@ def samples(rows: Sequence[Result]) -> list[dict[str, Any]]:
     by_file: dict[Any, dict[str, Result]] = {}
     for row in rows:
         if row["job"]:
-            by_file.setdefault(row.directory.job_folder(row["job"]) / "telemetry.jsonl", {})[row["id"]] = row
+            by_file.setdefault(row.directory.paths.job(row["job"]).telemetry, {})[row["id"]] = row
     return [
         {
             **_about(wanted[sample["point"]]),

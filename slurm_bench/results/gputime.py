@@ -2,44 +2,36 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
-from slurm_bench.node import files
+from slurm_bench.contract import events
 from slurm_bench.runs.directory import RunDirectory
-from slurm_bench.runs.outcome import last_run
 
 _BEGINS = {
-    "started": "idle_s",
-    "nodes": "startup_s",
-    "servers_starting": "startup_s",
-    "ready": "idle_s",
-    "point_started": "load_s",
-    "point_ended": "idle_s",
-    "accuracy_started": "load_s",
-    "accuracy_ended": "idle_s",
-    "fault": "idle_s",
+    events.Started: "idle_s",
+    events.Nodes: "startup_s",
+    events.ServersStarting: "startup_s",
+    events.Ready: "idle_s",
+    events.PointStarted: "load_s",
+    events.PointEnded: "idle_s",
+    events.AccuracyStarted: "load_s",
+    events.AccuracyEnded: "idle_s",
+    events.Fault: "idle_s",
 }
 
 
 def breakdown(run: RunDirectory, job: str) -> dict[str, Any]:
     """Seconds in the queue, then in start-up, under load (with warm-up and accuracy), and idle."""
-    events = last_run(run.events(job))
-    spent: dict[str, Any] = {
-        "job": job,
-        "gpus": run.jobs[job].gpus,
-        **dict.fromkeys(("queue_s", "startup_s", "load_s", "idle_s")),
-    }
-    if not events:
-        return spent
-    submitted = (files.read_json(run.job_folder(job) / "submitted.json") or {}).get("time")
-    spent |= {
-        "queue_s": submitted and max(0.0, events[0]["time"] - submitted),
-        "startup_s": 0.0,
-        "load_s": 0.0,
-        "idle_s": 0.0,
-    }
-    phase, since = "idle_s", events[0]["time"]
-    for event in events:
-        spent[phase] += event["time"] - since
-        phase, since = _BEGINS.get(event["event"], phase), event["time"]
-    return spent
+    happened = events.since_last_start(run.events(job))
+    about = {"job": job, "gpus": run.jobs[job].gpus}
+    if not happened:
+        return about | dict.fromkeys(("queue_s", "startup_s", "load_s", "idle_s"))
+    submitted = run.submitted(job)
+    queue_s = max(0.0, happened[0].time - submitted.time) if submitted else None
+    spent = dict.fromkeys(("startup_s", "load_s", "idle_s"), 0.0)
+    phase = "idle_s"
+    for event, following in pairwise(happened):
+        phase = _BEGINS.get(type(event), phase)
+        spent[phase] += following.time - event.time
+    return {**about, "queue_s": queue_s, **spent}

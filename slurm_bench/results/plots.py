@@ -39,12 +39,23 @@ def _figure(rows: Sequence[Result], title: str, figure: Any = None) -> Any:
     simulated = any(row["simulated"] for row in rows)
     subtitle = "; ".join(shapes[:4]) or "No point has succeeded yet"
     figure.update_layout(
-        template="plotly_white", title=f"{'SIMULATED: ' if simulated else ''}{title}<br><sup>{subtitle}</sup>",
-        showlegend=True, hovermode="closest", margin={"t": 70, "r": 20},
-    )  # fmt: skip
+        template="plotly_white",
+        title=f"{'SIMULATED: ' if simulated else ''}{title}<br><sup>{subtitle}</sup>",
+        showlegend=True,
+        hovermode="closest",
+        margin={"t": 70, "r": 20},
+    )
     if simulated:
-        figure.add_annotation(text="SIMULATED", xref="paper", yref="paper", x=0.5, y=0.5, showarrow=False, opacity=0.12,
-                              font={"size": 64, "color": "#b45309"})  # fmt: skip
+        figure.add_annotation(
+            text="SIMULATED",
+            xref="paper",
+            yref="paper",
+            x=0.5,
+            y=0.5,
+            showarrow=False,
+            opacity=0.12,
+            font={"size": 64, "color": "#b45309"},
+        )
     return figure
 
 
@@ -75,11 +86,18 @@ def _add_lines(figure: Any, rows: Sequence[Result], x: str, y: str) -> None:
             + "".join(f"<br>{_text(fake)} fakes the output" for fake in row["fakes"])
             for row in line
         ]
-        traces.append({
-            "type": "scatter", "mode": "lines+markers", "name": _text(name), "x": [row[x] for row in line],
-            "y": [row[y] for row in line], "hovertext": hover, "hoverinfo": "text",
-            "marker": {"size": 8, "symbol": ["circle" if row["state"] == "succeeded" else "x" for row in line]},
-        })  # fmt: skip
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "lines+markers",
+                "name": _text(name),
+                "x": [row[x] for row in line],
+                "y": [row[y] for row in line],
+                "hovertext": hover,
+                "hoverinfo": "text",
+                "marker": {"size": 8, "symbol": ["circle" if row["state"] == "succeeded" else "x" for row in line]},
+            }
+        )
     figure.add_traces(traces)
 
 

@@ -124,8 +124,11 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
     except frames.MissingExtra as error:
         context["chart_problem"] = f"The charts are left out. {error}"
     page = jinja2.Environment(
-        autoescape=form == "html", trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True,
+        autoescape=form == "html",
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
         finalize=_markdown_text if form == "md" else None,
-    )  # fmt: skip
+    )
     page.filters |= {"show": metrics.show, "printable": markup.printable}
     return page.from_string(shipped.template(f"report.{form}")).render(context)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from slurm_bench import markup
+from slurm_bench.contract import wire
+from slurm_bench.contract.paths import RESULT
+from slurm_bench.contract.results import PointResult
+from slurm_bench.node.common import files
 from slurm_bench.results.metrics import METRICS
-from slurm_bench.runs.attempts import Attempt, read_result
+from slurm_bench.runs.attempts import Attempt
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.merge import flatten
 
@@ -26,7 +29,8 @@ class Result(Mapping[str, Any]):
     def __init__(self, directory: RunDirectory, attempt: Attempt) -> None:
         self.directory = directory
         self.point = point = directory.points[attempt.point]
-        result, load, deployment = attempt.result, point["load"], directory.deployments[point["servers"]]
+        load, deployment = point["load"], directory.deployments[point["servers"]]
+        result = attempt.result or PointResult(attempt.point, attempt.number, attempt.state, directory.simulated)
         self._row: dict[str, Any] = {
             "id": attempt.point,
             "variant": point["variant"],
@@ -37,14 +41,14 @@ class Result(Mapping[str, Any]):
             "simulated": directory.simulated,
             "gpus": sum(point["gpus"].values()),
             **dict.fromkeys(METRICS),
-            **result.get("metrics", {}),
-            "ci95": result.get("ci95", {}),
-            "accuracy": result.get("accuracy"),
-            "fakes": result.get("fakes", []),
-            "warnings": result.get("warnings", []),
-            "error": attempt.error,
-            "client": result.get("client"),
-            "requests_by_rank": result.get("requests_by_rank", {}),
+            **result.metrics,
+            "ci95": result.ci95,
+            "accuracy": wire.encode(result.accuracy),
+            "fakes": result.fakes,
+            "warnings": result.warnings,
+            "error": wire.encode(attempt.error),
+            "client": result.client,
+            "requests_by_rank": result.requests_by_rank,
             "model": deployment["model"],
             "hardware": deployment["hardware"],
             "engine": deployment["engine"]["kind"],
@@ -84,7 +88,7 @@ class Result(Mapping[str, Any]):
     @property
     def folder(self) -> Path:
         """The attempt's folder, with result.json, requests.jsonl and the client's own files."""
-        return self.directory.attempt_folder(self["id"], self["attempt"])
+        return self.directory.paths.attempt(self["id"], self["attempt"])
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -95,9 +99,8 @@ class Result(Mapping[str, Any]):
     @property
     def provenance(self) -> dict[str, Any]:
         """Commands, environment, images, versions, nodes and seed."""
-        with contextlib.suppress(OSError, ValueError):
-            return dict(read_result(self.folder / "result.json").get("provenance", {}))
-        return {}
+        stored = files.read_json(self.folder / RESULT)
+        return dict(stored.get("provenance") or {}) if isinstance(stored, dict) else {}
 
     @property
     def series(self) -> str:

@@ -8,11 +8,12 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.errors import InputError
 from slurm_bench.spec.base import plain
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.values import flag_name
-from slurm_bench.stack.base import KEY_FLAGS, KEY_VARIABLE
+from slurm_bench.stack.base import KEY_FLAGS
 
 
 def _is_key(path: str) -> bool:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from slurm_bench.node.faults import Fault
+from slurm_bench.contract import wire
+from slurm_bench.contract.login import JobState
+from slurm_bench.contract.paths import RunPaths
+from slurm_bench.contract.results import Error, JobEnd, PointResult
+from slurm_bench.node.common.faults import Fault
 from slurm_bench.runs import outcome
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 
@@ -22,17 +25,20 @@ class Attempt:
     number: int
     job: JobEntry | None
     state: str
-    error: dict[str, Any] | None = None
-    result: dict[str, Any] = field(default_factory=dict)
-    """result.json, without its provenance, which is large and seldom wanted."""
+    error: Error | None = None
+    result: PointResult | None = None
+    """Without its provenance, which is large and seldom wanted."""
 
 
-def read_result(path: Path) -> dict[str, Any]:
+def read_result(path: Path) -> PointResult:
     """Raises `FileNotFoundError` if there is none, and `ValueError` if it is damaged."""
-    result = json.loads(path.read_bytes())
-    if not isinstance(result, dict) or result.get("state") not in _FINAL:
+    data = json.loads(path.read_bytes())
+    if isinstance(data, dict):
+        data.pop("provenance", None)
+    result = wire.decode(PointResult, data)
+    if result.state not in _FINAL:
         raise ValueError("not a result")
-    if result["state"] == "succeeded" and not isinstance(result.get("metrics"), dict):
+    if result.state == "succeeded" and not (result.metrics and isinstance(result.metrics, dict)):
         raise ValueError("no figures")
     return result
 
@@ -43,52 +49,47 @@ class AttemptReader:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._known: dict[tuple[str, int], Attempt] = {}
+        self._ends: dict[str, JobEnd] = {}
+        self._unfinished: set[tuple[str, str]] = set()
+        """Jobs that have ended, and the points that they left."""
 
-    def read(self, seen: Mapping[str, dict[str, Any]]) -> dict[str, list[Attempt]]:
+    def read(self, seen: Mapping[str, JobState]) -> dict[str, list[Attempt]]:
         run = self._run
-        ends = {
-            name: end and {**end, "unfinished": set(end.get("unfinished", ()))}
-            for name in run.jobs
-            for end in [run.end(name)]
-        }
-        return {
-            point: [
-                self._one(point, number, job, ends[job.name] if job else {}, seen)
-                for number, job in run.attempts[point]
-            ]
-            for point in run.points
-        }
+        self._ends = {name: end for name in run.jobs if (end := run.end(name))}
+        self._unfinished = {(name, point) for name, end in self._ends.items() for point in end.unfinished}
+        return {point: [self._one(point, *made, seen) for made in run.attempts[point]] for point in run.points}
 
-    def _one(
-        self, point: str, number: int, job: JobEntry | None, end: dict[str, Any] | None, seen: Mapping[str, Any]
-    ) -> Attempt:
+    def _one(self, point: str, number: int, job: JobEntry | None, seen: Mapping[str, JobState]) -> Attempt:
         if known := self._known.get((point, number)):
             return known
-        name = f"points/{point}/attempt-{number}/result.json"
         try:
-            result = read_result(self._run.path / name)
+            result = read_result(self._run.paths.result(point, number))
         except FileNotFoundError:
-            problem = "is missing"
+            return self._without_result(point, number, job, seen)
         except (OSError, ValueError):
-            problem = "is truncated or damaged"
-        else:
-            result.pop("provenance", None)
-            attempt = self._known[point, number] = Attempt(
-                point, number, job, result["state"], result.get("error"), result
-            )
-            return attempt
-        if job and end is None and problem == "is missing":
-            now = seen.get(job.name, {})
-            # Until its first load begins, a job is starting the servers that all its points wait for.
-            current = (now.get("progress") or {}).get("point")
-            running = now.get("state", "PENDING") not in outcome.QUEUED and current in (None, point)
-            return Attempt(point, number, job, "running" if running else "pending")
-        if end and point in end["unfinished"] and problem == "is missing":
-            return Attempt(
-                point, number, job, "cancelled" if end["error"]["kind"] == "cancelled" else "failed", end["error"]
-            )
-        hint = "`slurm-bench fetch RUN` restores it if the cluster still has it; else rerun the point."
-        return Attempt(point, number, job, "failed", Fault("unknown", f"{name} {problem}.", hint=hint).to_dict())
+            return _unreadable(point, number, job, "is truncated or damaged")
+        attempt = self._known[point, number] = Attempt(point, number, job, result.state, result.error, result)
+        return attempt
+
+    def _without_result(self, point: str, number: int, job: JobEntry | None, seen: Mapping[str, JobState]) -> Attempt:
+        if job and job.name not in self._ends:
+            return Attempt(point, number, job, "running" if _is_running(point, seen.get(job.name)) else "pending")
+        if job and (job.name, point) in self._unfinished and (error := self._ends[job.name].error):
+            return Attempt(point, number, job, "cancelled" if error.kind == "cancelled" else "failed", error)
+        return _unreadable(point, number, job, "is missing")
+
+
+def _is_running(point: str, job: JobState | None) -> bool:
+    """Until its first load begins, a job is starting the servers that all its points wait for."""
+    if job is None or job.state in outcome.QUEUED:
+        return False
+    return job.progress is None or job.progress.point in (None, point)
+
+
+def _unreadable(point: str, number: int, job: JobEntry | None, problem: str) -> Attempt:
+    hint = "`slurm-bench fetch RUN` restores it if the cluster still has it; else rerun the point."
+    fault = Fault("unknown", f"{RunPaths(Path()).result(point, number)} {problem}.", hint=hint)
+    return Attempt(point, number, job, "failed", fault.to_error())
 
 
 def best(attempts: list[Attempt]) -> Attempt:

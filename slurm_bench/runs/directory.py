@@ -11,13 +11,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract.events import Event
+from slurm_bench.contract.paths import MANIFEST, RunPaths
+from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.node import files
+from slurm_bench.node.common import files
+from slurm_bench.plan.points import Point
+from slurm_bench.runs.defaults import over_defaults, stored_point
 from slurm_bench.runs.migration import migrate
 from slurm_bench.spec.cluster import ClusterSpec
 
 FORMAT = 2
-MANIFEST = "manifest.json"
 _REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
 
 
@@ -36,7 +40,7 @@ class Submission:
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        cluster = ClusterSpec.parse(self.data["cluster"])
+        cluster = ClusterSpec.parse(over_defaults(self.data.get("defaults", {}).get("cluster"), self.data["cluster"]))
         marker = self.run_path / ".home"
         # A run that came from a laptop is opened here on the login node, in the cluster's own copy.
         if cluster.ssh and marker.exists() and marker.read_text() == str(self.run_path) and shutil.which("sbatch"):
@@ -73,9 +77,11 @@ class RunDirectory:
         self.path = path.resolve()
         if not (self.path / MANIFEST).exists():
             raise InputError(f"{path} is not a run directory: its {MANIFEST} is missing.")
+        self.paths = RunPaths(self.path)
         self.submissions: list[Submission] = []
         self.points: dict[str, dict[str, Any]] = {}
         self.deployments: dict[str, dict[str, Any]] = {}
+        self._stored_by: dict[str, Submission] = {}
         self.jobs: dict[str, JobEntry] = {}
         self.attempts: dict[str, list[tuple[int, JobEntry | None]]] = {}
         """By point. An attempt that was reused from another run has no job."""
@@ -91,6 +97,7 @@ class RunDirectory:
         self.deployments |= data["deployments"]
         for point in data["points"]:
             self.points[point["id"]] = point
+            self._stored_by[point["id"]] = submission
             self.attempts.setdefault(point["id"], [(1, None)] if point["id"] in data.get("reused", ()) else [])
         for job in data["jobs"]:
             entry = self.jobs[job["name"]] = JobEntry(
@@ -125,19 +132,18 @@ class RunDirectory:
     def locked(self) -> AbstractContextManager[None]:
         return files.locked(self.path / ".lock")
 
-    def job_folder(self, job: str) -> Path:
-        return self.path / "jobs" / job
+    def point(self, name: str) -> Point:
+        """As it was planned."""
+        return stored_point(self.points[name], self._stored_by[name].data)
 
-    def attempt_folder(self, point: str, attempt: int) -> Path:
-        return self.path / f"points/{point}/attempt-{attempt}"
+    def events(self, job: str) -> list[Event]:
+        return files.read_events(self.paths.job(job).events)
 
-    def events(self, job: str) -> list[dict[str, Any]]:
-        return [event for event in files.read_lines(self.job_folder(job) / "events.jsonl") if "event" in event]
+    def submitted(self, job: str) -> Submitted | None:
+        return files.read(Submitted, self.paths.job(job).submitted)
 
-    def end(self, job: str) -> dict[str, Any] | None:
-        """How the job ended. It is written once its files are here, and then the cluster is not needed."""
-        end = files.read_json(self.job_folder(job) / "end.json")
-        return end if isinstance(end, dict) and "state" in end else None
+    def end(self, job: str) -> JobEnd | None:
+        return files.read(JobEnd, self.paths.job(job).end)
 
     def open_jobs(self) -> list[JobEntry]:
         return [job for job in self.jobs.values() if not self.end(job.name)]

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.node import files
-from slurm_bench.runs.directory import MANIFEST
+from slurm_bench.node.common import files
 
 
 def _folder() -> Path:

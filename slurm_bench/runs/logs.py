@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from slurm_bench.contract.paths import JobPaths
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.runs.directory import RunDirectory
 
 _WINDOW = 1 << 20
 
 
+def _of_job(job: JobPaths) -> list[Path]:
+    return [*filter(Path.exists, [job.slurm_log]), *sorted(job.logs.glob("*.log"))]
+
+
 def find(run: RunDirectory, pattern: str | None) -> list[Path]:
     """The logs of a job, a point, a role or a process; all of them without a pattern."""
-    logs = {
-        name: [*run.job_folder(name).glob("slurm.log"), *sorted(run.job_folder(name).glob("logs/*.log"))]
-        for name in run.jobs
-    }
+    logs = {name: _of_job(run.paths.job(name)) for name in run.jobs}
     if not pattern:
         return [path for paths in logs.values() for path in paths]
     found = [

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from dataclasses import dataclass, replace
 
-from slurm_bench.node import faults
-from slurm_bench.node.faults import Fault
+from slurm_bench.contract import events
+from slurm_bench.contract.environment import EXIT_DISK_FULL, EXIT_SETUP, SETUP_MARK
+from slurm_bench.contract.events import Event
+from slurm_bench.contract.login import JobState
+from slurm_bench.contract.paths import in_run
+from slurm_bench.contract.results import Error
+from slurm_bench.node.common import causes
+from slurm_bench.node.common.faults import Fault
 
 QUEUED = {
     "PENDING",
@@ -31,69 +37,93 @@ _ENDINGS = {
 ENDED = {*_ENDINGS, "COMPLETED", "FAILED", "GONE"}
 """Every other state, COMPLETING and those yet to be invented too, means that the job may still hold its nodes."""
 _LOGGED = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "JOB REQUEUE": "PREEMPTED"}
-_EXIT_DISK_FULL, _EXIT_SETUP = 28, 78
 
 
-def last_run(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The events since the job last started, which a requeue makes it do again."""
-    starts = [at for at, event in enumerate(events) if event["event"] == "started"]
-    return events[starts[-1] :] if starts else events
+@dataclass(frozen=True)
+class Remains:
+    """What a job has left."""
+
+    job: str
+    seen: JobState
+    happened: list[Event]
+    """Since it last started."""
+    log: str
+    stopped_by: str | None = None
+    """The point that ended the sweep, under fail-fast."""
+
+    @property
+    def lines(self) -> list[str]:
+        return [line for line in self.log.splitlines() if line.strip()]
+
+    @property
+    def nodes(self) -> list[str]:
+        if met := events.last(events.Nodes, self.happened):
+            return [node.name for node in met.nodes]
+        return [self.seen.nodes] if self.seen.nodes else []
+
+    @property
+    def only_node(self) -> str | None:
+        names = self.nodes
+        return names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]+", names[0]) else None
 
 
-def explain(
-    job: str, seen: dict[str, Any], events: list[dict[str, Any]], log: str, stopped_by: str | None
-) -> dict[str, Any]:
+def explain(remains: Remains) -> Error:
     """The error of the points that the job left without a result."""
-    final = {event["event"]: event for event in last_run(events)}
-    if final.get("ended", {}).get("error"):
-        return dict(final["ended"]["error"])
-    details: dict[str, Any] = {"log": f"jobs/{job}/slurm.log" if log else None}
-    names = [node["name"] for node in final.get("nodes", {}).get("nodes", ())] or list(
-        filter(None, [seen.get("nodes")])
-    )
-    alone = names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]+", names[0]) else None
-    state = seen["state"]
-    if state not in _ENDINGS:
-        if said := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", log):
-            state = _LOGGED.get(said[-1], "CANCELLED")
-        elif "terminated" in final:
-            state = "PREEMPTED" if final["terminated"].get("preempted") else "CANCELLED"
-        elif state == "GONE" and not events and not log:
-            return Fault(
-                "cancelled", "The job left the queue without starting: it was cancelled, or could not be launched."
-            ).to_dict()
-    if state == "CANCELLED" and stopped_by:
-        return Fault("cancelled", f"Cancelled by fail-fast, as {stopped_by} did not succeed.").to_dict()
-    if state in _ENDINGS:
-        kind, headline = _ENDINGS[state]
-        if kind == "node_failure":
-            # A supervisor that outlives another node says so. One that said nothing went down with its own.
-            silent = names[0] if "nodes" in final and "terminated" not in final else alone
-            details["node"] = node = next(reversed(re.findall(r"Node failure on ([\w.-]+)", log)), silent)
-            headline = (
-                f"The node {node} failed." if node else f"{headline} It ran on {', '.join(names) or 'unknown nodes'}."
-            )
-        hint = "Raise the cluster's memory_gb_per_gpu." if kind == "out_of_memory" else None
-        return Fault(kind, headline, hint=hint, **details).to_dict()
-    lines = [line for line in log.splitlines() if line.strip()]
-    if seen.get("code") == _EXIT_DISK_FULL:
-        return Fault("disk_full", "The disk of the workdir is full.", node=alone, **details).to_dict()
-    if seen.get("code") == _EXIT_SETUP or "a setup line of the cluster file failed" in log:
+    ended = events.last(events.Ended, remains.happened)
+    if ended and ended.error:
+        return ended.error
+    state = _final_state(remains)
+    if state == "CANCELLED" and remains.stopped_by:
+        return Fault("cancelled", f"Cancelled by fail-fast, as {remains.stopped_by} did not succeed.").to_error()
+    fault = _ended_by_slurm(state, remains) if state in _ENDINGS else _ended_by_itself(remains)
+    return replace(fault, log=str(in_run(remains.job).slurm_log) if remains.log else None).to_error()
+
+
+def _final_state(remains: Remains) -> str:
+    """Slurm's own, or where it has forgotten the job, the one that the job's files show."""
+    if remains.seen.state in _ENDINGS:
+        return remains.seen.state
+    if said := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", remains.log):
+        return _LOGGED.get(said[-1], "CANCELLED")
+    if terminated := events.last(events.Terminated, remains.happened):
+        return "PREEMPTED" if terminated.preempted else "CANCELLED"
+    return remains.seen.state
+
+
+def _ended_by_slurm(state: str, remains: Remains) -> Fault:
+    kind, headline = _ENDINGS[state]
+    if kind == "out_of_memory":
+        return Fault(kind, headline, hint="Raise the cluster's memory_gb_per_gpu.")
+    if kind != "node_failure":
+        return Fault(kind, headline)
+    if node := _failed_node(remains):
+        return Fault(kind, f"The node {node} failed.", node=node)
+    return Fault(kind, f"{headline} It ran on {', '.join(remains.nodes) or 'unknown nodes'}.")
+
+
+def _failed_node(remains: Remains) -> str | None:
+    if named := re.findall(r"Node failure on ([\w.-]+)", remains.log):
+        return str(named[-1])
+    # A supervisor that outlives another node says so. One that said nothing went down with its own.
+    if events.last(events.Nodes, remains.happened) and not events.last(events.Terminated, remains.happened):
+        return remains.nodes[0]
+    return remains.only_node
+
+
+def _ended_by_itself(remains: Remains) -> Fault:
+    seen = remains.seen
+    if seen.state == "GONE" and not remains.happened and not remains.log:
         return Fault(
-            "bad_argument",
-            "The job's setup failed.",
-            tail=lines[-3:],
-            hint="Correct `setup` in the cluster file.",
-            **details,
-        ).to_dict()
-    if not events:
+            "cancelled", "The job left the queue without starting: it was cancelled, or could not be launched."
+        )
+    if seen.code == EXIT_DISK_FULL:
+        return Fault("disk_full", "The disk of the workdir is full.", node=remains.only_node)
+    if seen.code == EXIT_SETUP or SETUP_MARK in remains.log:
+        hint = "Correct `setup` in the cluster file."
+        return Fault("bad_argument", "The job's setup failed.", tail=remains.lines[-3:], hint=hint)
+    if not remains.happened:
+        fault = causes.from_output(Fault("unknown", "The job ended before its supervisor started."), remains.lines)
         hint = "Check that the nodes share the workdir, and have Python 3.9 or newer (`python:` in the cluster file)."
-        fault = faults.from_output("unknown", "The job ended before its supervisor started.", lines, **details)
-        fault.details["hint"] = hint if fault.kind != "disk_full" else None
-        return fault.to_dict()
-    how = (
-        f"was killed by signal {seen['signal']}"
-        if seen.get("signal")
-        else "vanished: it was killed, or its node failed"
-    )
-    return faults.from_output("unknown", f"The job's supervisor {how}.", lines[-5:], **details).to_dict()
+        return replace(fault, hint=None if fault.kind == "disk_full" else hint)
+    how = f"was killed by signal {seen.signal}" if seen.signal else "vanished: it was killed, or its node failed"
+    return causes.from_output(Fault("unknown", f"The job's supervisor {how}."), remains.lines[-5:])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench import shipped
+from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
 from slurm_bench.plan.processes import Site
@@ -18,7 +19,7 @@ from slurm_bench.runs import api_key
 from slurm_bench.spec import expand, yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.spec.load import Load
+from slurm_bench.spec.load import PointLoad
 
 _MAX_PROMPT_BYTES = 200_000_000
 
@@ -40,7 +41,7 @@ def script_body(cluster: ClusterSpec) -> str:
     return body
 
 
-def _prompt_line(line: str, load: Load) -> dict[str, Any]:
+def _prompt_line(line: str, load: PointLoad) -> dict[str, Any]:
     data = json.loads(line)
     if not isinstance(data, dict) or not (
         isinstance(data.get("prompt"), str) or isinstance(data.get("messages"), list)
@@ -58,7 +59,7 @@ def _prompt_line(line: str, load: Load) -> dict[str, Any]:
     }
 
 
-def read_prompts(path: Path, load: Load) -> bytes:
+def read_prompts(path: Path, load: PointLoad) -> bytes:
     """The file's prompts in one spelling, so that line ends and blank lines change no point's id."""
     lines = []
     for number, line in enumerate(yamlio.read_text(path, _MAX_PROMPT_BYTES).split("\n"), 1):
@@ -72,21 +73,19 @@ def read_prompts(path: Path, load: Load) -> bytes:
 
 
 def cases_for(
-    bench: Benchmark, settings: Mapping[str, Any], stored: Path | None = None
+    bench: Benchmark, settings: Mapping[str, Any], stored: RunPaths | None = None
 ) -> tuple[list[expand.Case], dict[str, bytes]]:
-    """The cases, and the prompt files that they use, by hash. `stored` is a run's own copies of such files."""
+    """The cases, and the prompt files that they use, by hash. `stored` is a run with its own copies."""
     cases, inputs = expand.expand(bench, settings), {}
     digests: dict[Any, str] = {}
     for at, case in enumerate(cases):
         if not (name := case.load.prompts):
             continue
-        key, pinned = (
-            (name, case.load.api, bool(case.load.osl)),
-            None if "load.prompts" in settings else case.load.prompts_sha256,
-        )
+        key = (name, case.load.api, bool(case.load.osl))
+        pinned = None if "load.prompts" in settings else case.load.prompts_sha256
         if key not in digests:
-            beside = Path("." if "load.prompts" in settings else bench.source.file).parent / Path(name).expanduser()
-            content = read_prompts(stored / f"{pinned}.jsonl" if stored and pinned else beside, case.load)
+            beside = Path(name).expanduser() if "load.prompts" in settings else bench.source.find(name)
+            content = read_prompts(stored.prompts(pinned) if stored and pinned else beside, case.load)
             digests[key] = hashlib.sha256(content).hexdigest()
             inputs[digests[key]] = content
         if pinned not in (None, digests[key]):
@@ -102,7 +101,7 @@ def plan_for(
     site: Site,
     only: Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
-    stored: Path | None = None,
+    stored: RunPaths | None = None,
 ) -> tuple[Plan, dict[str, bytes]]:
     bench, settings, key = api_key.withdraw(bench, settings or {})
     bench = expand.override(bench, settings)

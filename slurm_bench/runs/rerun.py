@@ -8,11 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract import events
+from slurm_bench.contract.ids import slug
 from slurm_bench.errors import InputError
 from slurm_bench.plan.jobs import build_jobs
 from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.points import Point, as_recipe, digest_today, slug
+from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.processes import Site
+from slurm_bench.plan.resolve import digest_today
 from slurm_bench.runs import api_key, planning, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
@@ -23,16 +26,12 @@ from slurm_bench.spec.cluster import ClusterSpec
 log = logging.getLogger("slurm_bench")
 
 
-def frozen_point(run: RunDirectory, point: str) -> Point:
-    return Point.from_dict(run.points[point], run.deployments[run.points[point]["servers"]])
-
-
 def image_pins(run: RunDirectory, made: Sequence[Attempt]) -> dict[str, str]:
     """The digest that each image had when these attempts ran it."""
     pins: dict[str, str] = {}
     for job in dict.fromkeys(attempt.job.name for attempt in made if attempt.job):
-        for event in run.events(job):
-            pins |= {name: found["digest"] for name, found in event.get("images", {}).items() if found.get("digest")}
+        for event in events.every(events.Images, run.events(job)):
+            pins |= {name: found.digest for name, found in event.images.items() if found.digest}
     return pins
 
 
@@ -42,14 +41,14 @@ def _by_digest(run: RunDirectory, point: Point, cluster: ClusterSpec) -> dict[st
     if digest_today(point, cluster) == point.digest:
         return known
     siblings = [name for name, about in run.points.items() if about["servers"] == point.servers]
-    return known | {digest_today(frozen_point(run, name), cluster): name for name in siblings}
+    return known | {digest_today(run.point(name), cluster): name for name in siblings}
 
 
 def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any], warned: set[str]) -> list[Point]:
     """The point, checked against the cluster. If the settings change it, the new points that name it as parent."""
     recipe = as_recipe(point, run.manifest["benchmark"], settings)
     site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
-    plan, inputs = planning.plan_for(recipe, site, settings=settings, stored=run.path / "inputs")
+    plan, inputs = planning.plan_for(recipe, site, settings=settings, stored=run.paths)
     for warning in plan.warnings:
         if warning not in warned:
             warned.add(warning)
@@ -60,7 +59,7 @@ def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str,
     points = []
     for new in plan.points:
         if new.digest in known or not settings:  # The same point, perhaps with other timeouts.
-            same = frozen_point(run, known[new.digest]) if settings else point
+            same = run.point(known[new.digest]) if settings else point
             points.append(replace(same, timeouts=new.timeouts, accuracy=new.accuracy))
         else:
             points.append(
@@ -93,7 +92,8 @@ def rerun(
             wanted = [point for point in wanted if deserves_retry(run, made[point])]
         groups: dict[int, tuple[ClusterSpec, list[str]]] = {}
         for point in dict.fromkeys(wanted):  # Each goes back to the cluster that it last ran on.
-            last = (made[point][-1].job.submission if made[point][-1].job else run.submissions[0]).cluster  # type: ignore[union-attr]
+            job = made[point][-1].job
+            last = job.submission.cluster if job else run.submissions[0].cluster
             target = cluster or next((known for known, _ in groups.values() if known == last), last)
             groups.setdefault(id(target), (target, []))[1].append(point)
         return [
@@ -101,41 +101,44 @@ def rerun(
         ]
 
 
+def _suspects(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
+    """The nodes of this cluster that an earlier attempt blamed."""
+    if cluster.scheduler != "slurm":
+        return []
+    errors = [made.error for made in earlier if made.job and made.job.submission.cluster.name == cluster.name]
+    return sorted({error.node for error in errors if error and error.blames_node and error.node})
+
+
 def _submit(
-    run: RunDirectory, made: Mapping[str, list[Attempt]], wanted: list[str], settings: Mapping[str, Any],
-    cluster: ClusterSpec, retry: bool,
-) -> list[str]:  # fmt: skip
+    run: RunDirectory,
+    made: Mapping[str, list[Attempt]],
+    wanted: list[str],
+    settings: Mapping[str, Any],
+    cluster: ClusterSpec,
+    retry: bool,
+) -> list[str]:
     earlier = [attempt for point in wanted for attempt in made[point]]
     site = planning.site_for(cluster, run.simulated, image_pins(run, earlier))
     keys: set[str] = set()
     settings = api_key.without_keys(plain(settings), keys)
     key = api_key.resolve(keys.pop()) if keys else None
     warned: set[str] = set()
-    points = {
-        new.id: new for point in wanted for new in _changed(run, frozen_point(run, point), site, settings, warned)
-    }
+    points = {new.id: new for point in wanted for new in _changed(run, run.point(point), site, settings, warned)}
     for point in [point for point in points if point in made and made[point][-1].state in ACTIVE]:
         log.warning("%s is still %s, so it is not submitted again.", point, made[point][-1].state)
         del points[point]
     if not points:
         return []
-    suspects = {
-        attempt.error["node"]
-        for attempt in earlier
-        if attempt.error and attempt.error.get("blames_node") and attempt.error.get("node")
-        and attempt.job and attempt.job.submission.cluster.name == cluster.name and cluster.scheduler == "slurm"
-    }  # fmt: skip
+    suspects = _suspects(earlier, cluster)
     manifest = run.manifest
-    taken = {*run.jobs, *(path.name for path in (run.path / "jobs").glob("*"))}
+    taken = {*run.jobs, *(path.name for path in run.paths.jobs.glob("*"))}
     body = planning.script_body(cluster)
-    jobs = build_jobs(
-        list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, sorted(suspects)
-    )
+    jobs = build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
     submit.check_ready(jobs, site)
     about = {
         "max_parallel": manifest["max_parallel"],
         "retry": retry,
-        "avoids": sorted(suspects),
+        "avoids": suspects,
         "settings": dict(settings),
     }
     numbers = {point: 1 + max((number for number, _ in run.attempts.get(point, ())), default=0) for point in points}
@@ -154,7 +157,7 @@ def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
     if last.state != "failed" or not last.error or not last.job or not run.end(last.job.name):
         return False
     used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))
-    not_the_recipes = last.error["kind"] in ("node_failure", "preempted") or last.error.get("blames_node", False)
+    not_the_recipes = last.error.kind in ("node_failure", "preempted") or last.error.blames_node
     return bool(not_the_recipes and used < run.manifest["retries"])
 
 
@@ -169,8 +172,9 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
     folders: dict[str, Path] = {}
     for point in plan.points:
         if (old := by_digest.get(point.digest)) and (attempt := best(made[old])).state == "succeeded":
-            checked = point.accuracy is None or earlier.points[old]["accuracy"] == point.accuracy.to_dict()
-            folders |= {point.id: earlier.attempt_folder(old, attempt.number)} if checked else {}
+            checked = point.accuracy is None or earlier.point(old).accuracy == point.accuracy
+            if checked:
+                folders[point.id] = earlier.paths.attempt(old, attempt.number)
     rest = [point for point in plan.points if point.id not in folders]
     jobs = build_jobs(
         rest, plan.benchmark.name, plan.site, planning.script_body(plan.site.cluster), plan.benchmark.pack

@@ -8,7 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.node import files
+from slurm_bench.contract import wire
+from slurm_bench.contract.login import JobState
+from slurm_bench.contract.results import Progress
 from slurm_bench.runs import outcome
 from slurm_bench.runs.attempts import Attempt, current
 from slurm_bench.runs.directory import RunDirectory
@@ -85,52 +87,56 @@ class Status:
         )
 
 
-def _job(run: RunDirectory, name: str, seen: Mapping[str, Any]) -> JobStatus:
+def _doing(progress: Progress | None) -> str:
+    if progress is None:
+        return "starting"
+    words = [progress.phase, progress.point]
+    if progress.done is not None:
+        words.append(f"{progress.done}/{progress.total}" if progress.total else str(progress.done))
+    return " ".join(filter(None, words))
+
+
+def _job(run: RunDirectory, name: str, seen: JobState | None) -> JobStatus:
     if end := run.end(name):
-        return JobStatus(
-            name,
-            end.get("id"),
-            end["state"],
-            end.get("slurm_state"),
-            end["error"]["message"] if end.get("error") else "",
-        )
-    number = seen.get("id") or (files.read_json(run.job_folder(name) / "submitted.json") or {}).get("id")
-    state, progress = seen.get("state"), seen.get("progress") or {}
-    if state == "UNSUBMITTED":
+        return JobStatus(name, end.id, end.state, end.slurm_state, end.error.message if end.error else "")
+    if seen is None:
+        submitted = run.submitted(name)
+        return JobStatus(name, submitted.id if submitted else None, "pending", None, "")
+    if seen.state == "UNSUBMITTED":
         return JobStatus(name, None, "pending", None, "not submitted yet; `wait` submits it")
-    if state is None or state in outcome.QUEUED:
-        reason = seen.get("reason") if seen.get("reason") != "None" else None
-        return JobStatus(name, number, "pending", state, f"queued: {reason}" if reason else "queued" if state else "")
-    done = (
-        ""
-        if "done" not in progress
-        else f" {progress['done']}" + (f"/{progress['total']}" if progress.get("total") else "")
+    if seen.state in outcome.QUEUED:
+        detail = "queued" if seen.reason in (None, "", "None") else f"queued: {seen.reason}"
+        return JobStatus(name, seen.id, "pending", seen.state, detail)
+    detail = _doing(seen.progress) if seen.state == "RUNNING" else seen.state.lower()
+    return JobStatus(name, seen.id, "running", seen.state, detail)
+
+
+def _point(about: Mapping[str, Any], made: list[Attempt]) -> PointStatus:
+    now = current(made)
+    return PointStatus(
+        id=about["id"],
+        variant=about["variant"],
+        concurrency=about["load"].get("concurrency", [1])[0],
+        state=now.state,
+        attempts=len(made),
+        error=wire.encode(now.error),
+        job=now.job.name if now.job else None,
+        parent=about["parent"],
+        reused=now.job is None,
     )
-    doing = " ".join(filter(None, (progress.get("phase", "starting"), progress.get("point")))) + done
-    return JobStatus(name, number, "running", state, doing if state == "RUNNING" else state.lower())
 
 
-def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, dict[str, Any]]) -> Status:
-    jobs = [_job(run, name, seen.get(name, {})) for name in run.jobs]
-    points = []
-    for point, made in attempts.items():
-        now, about = current(made), run.points[point]
-        concurrency = about["load"].get("concurrency", [1])[0]
-        job = now.job.name if now.job else None
-        points.append(
-            PointStatus(
-                point, about["variant"], concurrency, now.state, len(made), now.error, job, about["parent"], not job
-            )
-        )
-    job_states, states = {job.state for job in jobs}, {point.state for point in points} or {job.state for job in jobs}
-    if job_states & {"pending", "running"}:
-        state = "pending" if job_states == {"pending"} else "running"
-    else:
-        state = (
-            "succeeded"
-            if states <= {"succeeded"}
-            else "cancelled"
-            if states <= {"succeeded", "cancelled"}
-            else "failed"
-        )
-    return Status(str(run.path), run.name, state, run.simulated, jobs, points)
+def _state(jobs: list[JobStatus], points: list[PointStatus]) -> str:
+    of_jobs = {job.state for job in jobs}
+    if of_jobs & {"pending", "running"}:
+        return "pending" if of_jobs == {"pending"} else "running"
+    states = {point.state for point in points} or of_jobs
+    if states <= {"succeeded"}:
+        return "succeeded"
+    return "cancelled" if states <= {"succeeded", "cancelled"} else "failed"
+
+
+def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, JobState]) -> Status:
+    jobs = [_job(run, name, seen.get(name)) for name in run.jobs]
+    points = [_point(run.points[point], made) for point, made in attempts.items()]
+    return Status(str(run.path), run.name, _state(jobs, points), run.simulated, jobs, points)

@@ -7,26 +7,34 @@ import contextlib
 import logging
 import os
 import platform
-import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from slurm_bench.cluster import code
 from slurm_bench.cluster.connection import connect
+from slurm_bench.contract import login, placeholders
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.ids import digest_of, slug
+from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths, submission_file
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.processes import ToolSearch
+from slurm_bench.contract.results import Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost, InputError
-from slurm_bench.node import files, login
+from slurm_bench.node.common import files
+from slurm_bench.node.login import operations
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.points import Point, digest_of, slug
+from slurm_bench.plan.points import Point
 from slurm_bench.plan.processes import Site
-from slurm_bench.plan.sbatch import CODE
+from slurm_bench.plan.sbatch import CODE, shape_of
 from slurm_bench.runs import api_key, index
-from slurm_bench.runs.directory import FORMAT, MANIFEST, RunDirectory, Submission
+from slurm_bench.runs.defaults import record_points
+from slurm_bench.runs.directory import FORMAT, RunDirectory, Submission
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.stack.base import KEY_VARIABLE
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
 
@@ -43,18 +51,16 @@ def secrets_for(cluster: ClusterSpec, simulated: bool) -> dict[str, str]:
     return {name: os.environ[name] for name in cluster.secrets if name not in missing}
 
 
-def tools_for(jobs: Sequence[Job], site: Site) -> list[dict[str, Any]]:
+def tools_for(jobs: Sequence[Job], site: Site, install: bool = True) -> list[ToolSearch]:
     wanted = {}
-    for process in (process for job in jobs for process in job.processes if "tool" in process):
+    for process in (process for job in jobs for process in job.every_process):
+        if not process.tool:
+            continue
         # A rehearsal does without a client that would have to be installed.
-        if not site.rehearse or process["role"] == "router" or "==" not in process["tool"]["requirement"]:
-            env = {name: value for name, value in process["env"].items() if "<<" not in value}
-            wanted[str(process["tool"])] = {
-                "tool": process["tool"],
-                "program": process["argv"][0],
-                "env": env,
-                "any_version": site.rehearse,
-            }
+        if site.rehearse and process.role == "client" and process.tool.version:
+            continue
+        env = {name: value for name, value in process.env.items() if not placeholders.PATTERN.search(value)}
+        wanted[process.tool] = ToolSearch(process.tool, process.argv[0], env, install, any_version=site.rehearse)
     return list(wanted.values())
 
 
@@ -67,41 +73,51 @@ def check_ready(jobs: Sequence[Job], site: Site) -> None:
             raise InputError(
                 f"The job {job.name} needs {job.nodes} nodes, and local is one. Choose a cluster, or --rehearse."
             )
-    for found in connect(cluster).call("provide", workdir=cluster.workdir, wanted=tools_for(jobs, site)):
-        if "problem" in found and not cluster.setup:
-            raise ClusterError(f"{found['problem']}\n  If only the nodes have it, put it on PATH in a `setup` line.")
-        if "problem" in found:
-            log.warning("%s\n  The job will look again, after the cluster's setup lines.", found["problem"])
+    for answer in connect(cluster).call(login.Provide(cluster.workdir, tools_for(jobs, site))):
+        if answer.found:
+            continue
+        problem = f"{answer.problem}\n  {answer.fix}"
+        if not cluster.setup:
+            raise ClusterError(f"{problem}\n  If only the nodes have it, put it on PATH in a `setup` line.")
+        log.warning("%s\n  The job will look again, after the cluster's setup lines.", problem)
 
 
-def _workdir(cluster: ClusterSpec) -> Path:
-    return login.resolve(cluster.workdir, dict(os.environ)).resolve()
+def workdir_here(cluster: ClusterSpec) -> Path:
+    return operations.resolve(cluster.workdir, dict(os.environ)).resolve()
 
 
 def home_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
     """The job writes straight into the run directory only where the nodes are known to see it."""
-    if cluster.scheduler == "local" or (not cluster.ssh and path.is_relative_to(_workdir(cluster))):
+    if cluster.scheduler == "local" or (not cluster.ssh and path.is_relative_to(workdir_here(cluster))):
         return str(path)
     return f"{cluster.workdir.rstrip('/')}/runs/{folder_name}"
 
 
+def numbered(points: Sequence[PointPlan], attempts: Mapping[str, int]) -> list[PointPlan]:
+    return [replace(point, attempt=attempts[point.id]) for point in points]
+
+
+def _write_job(paths: JobPaths, job: Job, number: int, attempts: Mapping[str, int], fail_fast: bool) -> None:
+    plan = job.for_node()
+    stages = [replace(stage, points=numbered(stage.points, attempts)) for stage in plan.stages]
+    files.make_folder(paths.folder)
+    files.write_bytes(paths.script, job.script.encode())
+    files.write(paths.plan, replace(plan, stages=stages, submission=number, fail_fast=fail_fast))
+
+
 def write_submission(
-    path: Path, number: int, site: Site, home: str, points: Sequence[Point], jobs: Sequence[Job],
-    attempts: Mapping[str, int], about: Mapping[str, Any], extra_plan: Mapping[str, Any] | None = None,
-) -> None:  # fmt: skip
+    path: Path,
+    number: int,
+    site: Site,
+    home: str,
+    points: Sequence[Point],
+    jobs: Sequence[Job],
+    attempts: Mapping[str, int],
+    about: Mapping[str, Any],
+) -> None:
     """The jobs' files first, and last the record that makes them part of the run."""
     for job in jobs:
-        plan = {
-            **job.node_plan(),
-            "submission": number,
-            "fail_fast": about.get("fail_fast", False),
-            **(extra_plan or {}),
-        }
-        for stage in plan["stages"]:
-            stage["points"] = [{**task, "attempt": attempts[task["id"]]} for task in stage["points"]]
-        folder = files.make_folder(path / "jobs" / job.name)
-        files.write_bytes(folder / "job.sbatch", job.script.encode())
-        files.write_json(folder / "plan.json", plan)
+        _write_job(RunPaths(path).job(job.name), job, number, attempts, about.get("fail_fast", False))
     if jobs:
         files.write_bytes(files.make_folder(path / "code") / CODE, code.archive())
     record = {
@@ -114,10 +130,7 @@ def write_submission(
         "simulated": site.rehearse,
         "protected": any(job.protected for job in jobs),
         **about,
-        "deployments": {
-            servers: deployment.to_dict() for servers, deployment in {p.servers: p.deployment for p in points}.items()
-        },
-        "points": [point.to_dict() for point in points],
+        **record_points(points, site.cluster),
         "jobs": [
             {
                 "name": job.name,
@@ -128,87 +141,79 @@ def write_submission(
             for job in jobs
         ],
     }
-    file = MANIFEST if number == 1 else f"reruns/{number:04}.json"
+    file = submission_file(number)
     files.make_folder((path / file).parent)
     files.write_json(path / file, record, durable=True)
 
 
 def write_inputs(path: Path, inputs: Mapping[str, bytes]) -> None:
     for digest, content in inputs.items():
-        files.write_bytes(files.make_folder(path / "inputs") / f"{digest}.jsonl", content)
+        file = RunPaths(path).prompts(digest)
+        files.make_folder(file.parent)
+        files.write_bytes(file, content)
 
 
 def encode(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def encoded(run: RunDirectory, names: Sequence[str]) -> dict[str, str]:
-    return {name: encode((run.path / name).read_bytes()) for name in names}
+def encoded(run: RunDirectory, paths: Sequence[Path]) -> dict[str, str]:
+    return {str(path.relative_to(run.path)): encode(path.read_bytes()) for path in paths}
 
 
 def unsent(run: RunDirectory, submission: Submission) -> bool:
-    folders = (run.job_folder(job["name"]) for job in submission.data["jobs"])
-    return any(not (folder / "submitted.json").exists() and not (folder / "end.json").exists() for folder in folders)
+    jobs = (run.paths.job(job["name"]) for job in submission.data["jobs"])
+    return any(not job.submitted.exists() and not job.end.exists() for job in jobs)
+
+
+def _to_store(run: RunDirectory, submission: Submission, jobs: Sequence[str]) -> login.Store:
+    number = submission.data["number"]
+    paths = [run.path / earlier.file for earlier in run.submissions if earlier.data["number"] <= number]
+    for folder in ("code", "inputs"):
+        paths += (run.path / folder).glob("[!.]*")
+    for job in map(run.paths.job, jobs):
+        paths += [job.script, job.plan]
+    return login.Store(submission.home, encoded(run, paths), record=submission.file)
+
+
+def _queue_entry(job: JobPaths, submission: Submission) -> login.QueueEntry:
+    excluded = str(submission.cluster.options.get("exclude", ""))
+    return login.QueueEntry(
+        name=job.name,
+        submission=submission.data["number"],
+        command=sbatch_command(job.script.name),
+        shape=shape_of(job.script.read_text(encoding="utf-8")),
+        exclude_instead=excluded if submission.data.get("avoids") else None,
+    )
 
 
 def send(run: RunDirectory, submission: Submission, key: str | None = None) -> None:
-    """Stage and submit in one round trip. A submission that the cluster refuses outright is taken back."""
+    """Store and submit in one round trip. A submission that the cluster refuses outright is taken back."""
     cluster, data = submission.cluster, submission.data
     names = [job["name"] for job in data["jobs"] if not run.end(job["name"])]
-    staged = [earlier.file for earlier in run.submissions if earlier.data["number"] <= data["number"]]
-    staged += [
-        str(path.relative_to(run.path)) for folder in ("code", "inputs") for path in (run.path / folder).glob("[!.]*")
-    ]
-    staged += [f"jobs/{name}/{file}" for name in names for file in ("job.sbatch", "plan.json")]
-    jobs = []
-    for name in names:
-        header = re.findall(
-            r"^#SBATCH --(?!job-name).*",
-            (run.job_folder(name) / "job.sbatch").read_text(encoding="utf-8"),
-            re.MULTILINE,
-        )
-        jobs.append(
-            {
-                "name": name,
-                "submission": data["number"],
-                "command": sbatch_command("job.sbatch"),
-                "shape": digest_of(header),
-                "exclude_instead": str(cluster.options.get("exclude", "")) if data.get("avoids") else None,
-            }
-        )
+    jobs = [_queue_entry(run.paths.job(name), submission) for name in names]
     secrets = secrets_for(cluster, data["simulated"])
     if data.get("protected"):
         secrets[KEY_VARIABLE] = key or api_key.resolve(None)
+    request = login.Submit(_to_store(run, submission, names), cluster.workdir, jobs, secrets, data.get("max_parallel"))
     try:
-        answer = connect(cluster).call(
-            "submit",
-            folder=submission.home,
-            workdir=cluster.workdir,
-            contents=encoded(run, staged),
-            record=submission.file,
-            jobs=jobs,
-            secrets=secrets,
-            max_parallel=data.get("max_parallel"),
-        )
+        answer = connect(cluster).call(request)
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
-    for name, number in answer["ids"].items():
-        if not (run.job_folder(name) / "submitted.json").exists():
-            files.write_json(
-                run.job_folder(name) / "submitted.json",
-                {"id": number, "submission": data["number"], "time": time.time()},
-            )
-    if answer["problem"] and answer["queued"]:
-        rest = f"{len(answer['ids'])} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
-        raise ClusterError(f"{answer['problem']}\n  {rest}")
-    if answer["problem"]:
+    for name, number in answer.ids.items():
+        if not run.submitted(name):
+            files.write(run.paths.job(name).submitted, Submitted(number, data["number"], time.time()))
+    if answer.problem and answer.any_queued:
+        rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
+        raise ClusterError(f"{answer.problem}\n  {rest}")
+    if answer.problem:
         _take_back(run, submission)
-        raise ClusterError(answer["problem"])
+        raise ClusterError(answer.problem)
 
 
 def _take_back(run: RunDirectory, submission: Submission) -> None:
     (run.path / submission.file).unlink(missing_ok=True)
-    folders = [run.job_folder(job["name"]) for job in submission.data["jobs"]]
+    folders = [run.paths.job(job["name"]).folder for job in submission.data["jobs"]]
     if submission.file == MANIFEST:
         folders = [run.path / name for name in ("jobs", "code", "inputs", "points")]
         for name in (".lock", ".submit.lock", ".home"):
@@ -239,7 +244,7 @@ def _new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
         ):
             raise InputError(f"{out} is a file, or holds folders that a run would write to. Choose another --out.")
     shared = not out and not cluster.ssh and cluster.scheduler == "slurm"
-    parent = (_workdir(cluster) if shared else Path.cwd()) / "runs"
+    parent = (workdir_here(cluster) if shared else Path.cwd()) / "runs"
     stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     try:
         if out:
@@ -256,18 +261,26 @@ def _new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
 
 
 def create(
-    plan: Plan, out: Path | None, inputs: Mapping[str, bytes], reused: Mapping[str, Path] | None = None,
-    extra_plan: Mapping[str, Any] | None = None,
-) -> RunDirectory:  # fmt: skip
+    plan: Plan,
+    out: Path | None,
+    inputs: Mapping[str, bytes],
+    reused: Mapping[str, Path] | None = None,
+) -> RunDirectory:
     """Start a run. `reused` holds the attempt folders to take over, for points that no job of the plan measures."""
     bench, site, reused = plan.benchmark, plan.site, reused or {}
     out = out.expanduser().resolve() if out else None
     key = api_key.resolve(plan.api_key) if any(job.protected for job in plan.jobs) else None
     shape = [
-        [job.script, [point.digest for point in job.points], job.stages[0].target.deployment.to_dict()]
+        [
+            job.script,
+            job.mode,
+            job.idle_s,
+            [point.digest for point in job.points],
+            job.stages[0].target.deployment.to_dict(),
+        ]
         for job in plan.jobs
     ]
-    fingerprint = digest_of([shape, site.cluster.to_dict(), site.rehearse, extra_plan])
+    fingerprint = digest_of([shape, site.cluster.to_dict(), site.rehearse])
     if run := _interrupted(fingerprint, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:
@@ -288,11 +301,9 @@ def create(
         home = home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
         try:
             for point, folder in reused.items():
-                shutil.copytree(folder, files.make_folder(path / "points" / point) / "attempt-1")
+                shutil.copytree(folder, files.make_folder(RunPaths(path).attempt(point, 1)), dirs_exist_ok=True)
             write_inputs(path, inputs)
-            write_submission(
-                path, 1, site, home, plan.points, plan.jobs, {p.id: 1 for p in plan.points}, about, extra_plan
-            )
+            write_submission(path, 1, site, home, plan.points, plan.jobs, {p.id: 1 for p in plan.points}, about)
         except OSError as error:
             for own in ("jobs", "points", "code", "inputs"):
                 shutil.rmtree(path / own, ignore_errors=True)

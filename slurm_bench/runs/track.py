@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from slurm_bench.cluster.connection import Connection, connect
 from slurm_bench.cluster.transfer import Progress, is_large
+from slurm_bench.contract import events
+from slurm_bench.contract.login import Cancel, JobState, ListFiles, Query
+from slurm_bench.contract.results import Error, JobEnd
 from slurm_bench.errors import ClusterError
-from slurm_bench.node import files
+from slurm_bench.node.common import files
 from slurm_bench.runs import outcome, submit
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 
@@ -32,7 +34,7 @@ def _by_connection(jobs: Iterable[JobEntry]) -> dict[Connection, dict[str, str]]
 class Tracker:
     def __init__(self, run: RunDirectory) -> None:
         self.run = run
-        self.seen: dict[str, dict[str, Any]] = {}
+        self.seen: dict[str, JobState] = {}
         """What the cluster last said of each job that had not ended."""
         self._fetched = -float("inf")
 
@@ -40,57 +42,43 @@ class Tracker:
         self.run.reload()
         for connection, homes in _by_connection(self.run.open_jobs()).items():
             # State first and files second: so a job that is seen to have ended has all its files here.
-            seen = connection.call("status", jobs=homes)
+            seen = connection.call(Query(homes))
             due = always_fetch or time.monotonic() - self._fetched > _FETCH_EVERY_S
-            changed = {
-                homes[name]
-                for name, now in seen.items()
-                if now["state"] != "UNSUBMITTED"
-                and (
-                    due or now["state"] in outcome.ENDED or now["written"] != self.seen.get(name, {}).get("written", 0)
-                )
-            }
-            for home in changed:
+            for home in {homes[name] for name, now in seen.items() if self._has_news(name, now, due)}:
                 connection.fetch(home, self.run.path, progress=progress)
                 self._fetched = time.monotonic()
             self.run.reload()
             for name, now in seen.items():
-                if now["state"] == "UNSUBMITTED" and (
-                    known := files.read_json(self.run.job_folder(name) / "submitted.json")
-                ):
-                    now |= {"id": known["id"], "state": "GONE"}  # Its folder on the cluster was deleted.
-                if now["state"] in outcome.ENDED or now.get("left_queue"):
+                if now.state == "UNSUBMITTED" and (known := self.run.submitted(name)):
+                    now.id, now.state = known.id, "GONE"  # Its folder on the cluster was deleted.
+                if now.state in outcome.ENDED or now.left_queue:
                     self.settle(name, now)
             self.seen |= seen
 
-    def settle(self, name: str, seen: dict[str, Any]) -> None:
+    def _has_news(self, name: str, now: JobState, due: bool) -> bool:
+        written = self.seen[name].written if name in self.seen else 0
+        return now.state != "UNSUBMITTED" and (due or now.state in outcome.ENDED or now.written != written)
+
+    def settle(self, name: str, seen: JobState) -> None:
         run, job = self.run, self.run.jobs[name]
-        events = run.events(name)
-        final = {event["event"]: event for event in outcome.last_run(events)}
-        if seen["state"] == "COMPLETED" and not seen.get("left_queue") and not final.keys() & {"ended", "terminated"}:
-            seen["state"] = "COMPLETING"  # The shared disk is behind Slurm.
+        happened = run.events(name)
+        latest = events.since_last_start(happened)
+        ended = events.last(events.Ended, latest)
+        if seen.state == "COMPLETED" and not (seen.left_queue or ended or events.last(events.Terminated, latest)):
+            seen.state = "COMPLETING"  # The shared disk is behind Slurm.
             return
         # A result that the job announced and that is not here is a missing file, not an unfinished point.
-        announced = {event.get("point") for event in events if event["event"] == "point_ended"}
-        unfinished = [
-            p
-            for p, n in job.attempts.items()
-            if p not in announced and not (run.attempt_folder(p, n) / "result.json").exists()
-        ]
-        error = final["ended"]["error"] if "ended" in final else None
-        if unfinished or "ended" not in final:
-            stop = run.path / f"stop-{job.submission.data['number']}"
-            error = outcome.explain(name, seen, events, _tail(run, name), stop.read_text() if stop.exists() else None)
-        passed = not error and all(event["state"] == "succeeded" for event in events if event["event"] == "point_ended")
-        state = "succeeded" if passed else "cancelled" if error and error["kind"] == "cancelled" else "failed"
-        end = {
-            "id": seen.get("id"),
-            "state": state,
-            "slurm_state": seen["state"],
-            "error": error,
-            "unfinished": unfinished,
-        }
-        files.write_json(files.make_folder(run.job_folder(name)) / "end.json", end)
+        announced = {event.point: event.state for event in events.every(events.PointEnded, happened)}
+        silent = {point: number for point, number in job.attempts.items() if point not in announced}
+        unfinished = [point for point, number in silent.items() if not run.paths.result(point, number).exists()]
+        error = ended.error if ended else None
+        if unfinished or not ended:
+            stop = run.paths.stop(job.submission.data["number"])
+            stopped_by = stop.read_text() if stop.exists() else None
+            error = outcome.explain(outcome.Remains(name, seen, latest, _tail(run, name), stopped_by))
+        end = JobEnd(_verdict(error, announced.values()), seen.id, seen.state, error, unfinished)
+        files.make_folder(run.paths.job(name).folder)
+        files.write(run.paths.job(name).end, end)
 
     def send_unsent(self) -> None:
         """Finish the submissions that a dropped connection cut short."""
@@ -106,11 +94,10 @@ class Tracker:
         left = []
         for connection, homes in _by_connection(self.run.jobs.values()).items():
             for home in set(homes.values()):
-                if listed := connection.call("listing", folder=home)["files"]:
+                if listed := connection.call(ListFiles(home)).files:
                     connection.fetch(home, self.run.path, large, progress)
-                left += [
-                    name for name, size, _ in listed if is_large(name, size) and not (self.run.path / name).exists()
-                ]
+                large_files = [file.name for file in listed if is_large(file.name, file.size)]
+                left += [name for name in large_files if not (self.run.path / name).exists()]
         self.run.reload()
         return left
 
@@ -123,21 +110,27 @@ class Tracker:
 
     def cancel(self, patience_s: float = 30) -> None:
         for connection, homes in _by_connection(self.run.open_jobs()).items():
-            connection.call("cancel", jobs=homes)
+            connection.call(Cancel(homes))
         deadline = time.monotonic() + patience_s
         while True:
             self.refresh()
             for job in self.run.open_jobs():
-                if self.seen.get(job.name, {}).get("state") == "UNSUBMITTED":
-                    self.settle(job.name, {"state": "CANCELLED"})
+                if job.name in self.seen and self.seen[job.name].state == "UNSUBMITTED":
+                    self.settle(job.name, JobState("CANCELLED"))
             if not self.run.open_jobs() or time.monotonic() > deadline:
                 return
             time.sleep(0.5)
 
 
+def _verdict(error: Error | None, states: Iterable[str]) -> str:
+    if error:
+        return "cancelled" if error.kind == "cancelled" else "failed"
+    return "succeeded" if all(state == "succeeded" for state in states) else "failed"
+
+
 def _tail(run: RunDirectory, job: str) -> str:
     try:
-        with (run.job_folder(job) / "slurm.log").open("rb") as file:
+        with run.paths.job(job).slurm_log.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 65536))
             return file.read().decode(errors="replace")
     except OSError:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
@@ -93,12 +93,31 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def one_of(*models: type[Spec]) -> BeforeValidator:
-    """A field that holds one of several kinds: `mori` is short for `{kind: mori}`."""
-    kinds = {model.model_fields["kind"].default: model for model in models}
+def left_out(spec: Spec) -> dict[str, Any]:
+    """The defaults that `to_dict` leaves out. Laid under it, they keep its meaning should a default ever change."""
+    found: dict[str, Any] = {}
+    for name, default in _defaults(type(spec)).items():
+        value = getattr(spec, name)
+        if isinstance(value, Spec):
+            found[name] = left_out(value)
+        elif value is not None and (name == "kind" or value == default):
+            found[name] = plain(value)
+    return found
 
-    def choose(value: Any) -> Any:
-        if isinstance(value, models):
+
+def by_kind(*models: type[Spec]) -> dict[str, type[Spec]]:
+    return {model.model_fields["kind"].default: model for model in models}
+
+
+def one_of(*models: type[Spec]) -> WrapValidator:
+    return one_in(by_kind(*models))
+
+
+def one_in(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
+    """A field that holds one of several kinds: `mori` is short for `{kind: mori}`."""
+
+    def choose(value: Any, _: object) -> Any:
+        if isinstance(value, tuple(kinds.values())):
             return value
         data = {"kind": value} if isinstance(value, str) else value
         if not isinstance(data, Mapping):
@@ -111,7 +130,7 @@ def one_of(*models: type[Spec]) -> BeforeValidator:
             raise FieldError(at, f'cannot be "{data["kind"]}". {suggest(kind, kinds)}')
         return kinds[kind].parse({**data, "kind": kind})
 
-    return BeforeValidator(choose)
+    return WrapValidator(choose)
 
 
 def _problems(error: ValidationError) -> Iterator[FieldError]:

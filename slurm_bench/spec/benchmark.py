@@ -14,6 +14,7 @@ from slurm_bench.spec import expressions, yamlio
 from slurm_bench.spec.base import Spec, located, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
 
 POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts")
@@ -92,6 +93,23 @@ class Benchmark(Spec):
     def source(self) -> yamlio.Source:
         """The file and lines that this was read from, if any."""
         return self._source
+
+    def with_(self, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> Benchmark:
+        """A changed copy. Keywords replace fields; a mapping sets dotted paths.
+
+        The files that the recipe named are still looked for beside it.
+
+        Example:
+            bench.with_(name="wider").with_({"deployment.decode.count": 4})
+        """
+        changed = super().with_(settings, **fields)
+        added = changed._prompt_files() - self._prompt_files()
+        changed._source = yamlio.Source(folder=self._source.folder, named_later=self._source.named_later | added)
+        return changed
+
+    def _prompt_files(self) -> set[str]:
+        given = [value for path, value in flatten(self.to_dict()).items() if path.endswith("load.prompts")]
+        return {str(name) for value in given if value for name in listed(value)}
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Benchmark:

@@ -11,7 +11,7 @@ from slurm_bench.errors import FieldError, FieldPath, suggest
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Engine, Router
-from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line
+from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, known
 
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
 
@@ -40,7 +40,7 @@ class Workers(Spec):
     @property
     def gpus(self) -> int:
         """The GPUs of one worker."""
-        return self.tp * self.dp * self.pp
+        return known("tp", self.tp) * known("dp", self.dp) * known("pp", self.pp)
 
 
 class DeploymentBase(Spec):

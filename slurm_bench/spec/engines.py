@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from slurm_bench.spec.base import Spec, one_of
+from slurm_bench.spec.base import Spec, by_kind, one_in, one_of
 from slurm_bench.spec.values import EMPTY, Args, Env, Line, Seconds, Text
 
 
@@ -102,5 +102,7 @@ class VLLMRouter(RouterBase):
     kind: Literal["vllm-router"] = "vllm-router"
 
 
-Engine = Annotated[VLLM | SGLang | CustomEngine, one_of(VLLM, SGLang, CustomEngine)]
+ENGINE_MODELS = by_kind(VLLM, SGLang, CustomEngine)
+"""`stack.engines.add` adds to it."""
+Engine = Annotated[VLLM | SGLang | CustomEngine, one_in(ENGINE_MODELS)]
 Router = Annotated[SGLangRouter | VLLMRouter, one_of(SGLangRouter, VLLMRouter)]

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.errors import FieldError, InputError, dotted
@@ -15,7 +15,7 @@ from slurm_bench.spec.base import Spec, located, plain
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
 from slurm_bench.spec.expressions import MAX_POINTS, evaluate
-from slurm_bench.spec.load import Accuracy, Load
+from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.spec.values import listed
 
 
@@ -25,7 +25,7 @@ class Case:
 
     variant: str | None
     deployment: Aggregated | Disaggregated
-    load: Load
+    load: PointLoad
     accuracy: Accuracy | None
     timeouts: Timeouts
     swept: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
         changed = bench.with_(general, sweep={**bench.sweep, **swept})
     except FieldError as error:
         raise InputError(f"--set: {error}") from None
-    changed._source = bench.source
+    changed._source = replace(changed.source, file=bench.source.file, lines=bench.source.lines)
     return changed
 
 
@@ -134,15 +134,15 @@ def _cases(
         given = {**data["load"], "concurrency": [concurrency]}
         names: dict[str, Any] = {}
         if any(varies.values()):
-            names["concurrency"] = Load.parse({"concurrency": concurrency}, ("load",)).concurrency[0]
+            names["concurrency"] = PointLoad.parse({"concurrency": concurrency}, ("load",)).concurrency
             for name in sorted(("isl", "osl"), key=lambda name: isinstance(given.get(name), str)):
                 length = evaluate(given.get(name), names, ("load", name))
-                names[name] = getattr(Load.parse({name: length}, ("load",)), name)
+                names[name] = getattr(PointLoad.parse({name: length}, ("load",)), name)
             given = evaluate(given, names, ("load",))
         yield Case(
             variant,
             part("deployment", None, names),
-            Load.parse(given, ("load",)),
+            PointLoad.parse(given, ("load",)),
             None if data.get("accuracy") is None else part("accuracy", Accuracy, names),
             part("timeouts", Timeouts, names),
             swept,

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from slurm_bench.spec.base import Spec, one_of
 from slurm_bench.spec.engines import Command, Program, Version
-from slurm_bench.spec.values import EMPTY, Args, Count, Env, Fraction, Json, Line, Positive, Seconds, Whole, listed
+from slurm_bench.spec.values import (
+    EMPTY,
+    Args,
+    Count,
+    Env,
+    Fraction,
+    Json,
+    Line,
+    Positive,
+    Seconds,
+    Whole,
+    known,
+    listed,
+)
 
 
 class BuiltinClient(Spec):
@@ -102,24 +115,14 @@ class Tolerance(Spec):
     """The share of the prompts' tokens that decode workers may compute themselves."""
 
 
-class Load(Spec):
-    """What is sent to the deployment. Each concurrency is one point.
-
-    Example:
-        sb.Load(isl=8192, osl=1024, concurrency=[64, 128, 256], requests="${{ 4 * concurrency }}")
-    """
+class LoadFields(Spec):
+    """What a recipe's load and a point's have in common."""
 
     isl: Count | None = None
     """Input tokens per request, as the server counts them."""
     osl: Count | None = None
     """Output tokens per request."""
-    concurrency: Annotated[
-        tuple[Count, ...],
-        Field(min_length=1),
-        BeforeValidator(listed),
-        WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
-    ] = (1,)
-    """Requests in flight. With a rate, the most that may be."""
+    concurrency: Any
     requests: Count | None = None
     """By default 10 × concurrency, or no limit if there is a duration."""
     warmup: Whole | None = None
@@ -151,14 +154,61 @@ class Load(Spec):
     client: Client = BuiltinClient()
 
     @property
+    def _streams(self) -> int:
+        raise NotImplementedError
+
+    @property
     def request_limit(self) -> int | None:
         """The number of measured requests of a point, or None where only the duration ends it."""
-        return self.requests or (None if self.duration else 10 * self.concurrency[0])
+        if self.requests or self.duration:
+            return known("requests", self.requests)
+        return 10 * self._streams
 
     @property
     def warmup_requests(self) -> int:
         """The number of warm-up requests of a point."""
-        return self.concurrency[0] if self.warmup is None else self.warmup
+        return self._streams if self.warmup is None else known("warmup", self.warmup)
+
+
+class Load(LoadFields):
+    """What is sent to the deployment. Each concurrency is one point.
+
+    Example:
+        sb.Load(isl=8192, osl=1024, concurrency=[64, 128, 256], requests="${{ 4 * concurrency }}")
+    """
+
+    concurrency: Annotated[
+        tuple[Count, ...],
+        Field(min_length=1),
+        BeforeValidator(listed),
+        WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
+    ] = (1,)
+    """Requests in flight. With a rate, the most that may be."""
+
+    @property
+    def _streams(self) -> int:
+        return known("concurrency", self.concurrency[0])
+
+
+def _only(levels: Any) -> Any:
+    return levels[0] if isinstance(levels, list) and len(levels) == 1 else levels
+
+
+class PointLoad(LoadFields):
+    """The load of one point: one concurrency, and no expression."""
+
+    concurrency: Annotated[Count, BeforeValidator(_only)] = 1
+
+    @property
+    def _streams(self) -> int:
+        return self.concurrency
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a recipe holds it, where the concurrency is a list."""
+        data = super().to_dict()
+        if "concurrency" in data:
+            data["concurrency"] = [self.concurrency]
+        return data
 
 
 class ServerOverride(Spec):

@@ -6,15 +6,16 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
 
+from slurm_bench.contract import placeholders
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.expressions import is_expression
 from slurm_bench.spec.yamlio import Typed
 
-_PLACEHOLDER = re.compile(r"<<(host|port|gpus|fabric|node|path|secret):[^<>]*>>")
+N = TypeVar("N")
 _EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{\{.*\}\}"}
 
 
@@ -45,7 +46,7 @@ def text(value: Any) -> Any:
     result = str(value)
     if re.search("[\0\ud800-\udfff]", result):
         raise ValueError("holds a NUL or a broken character, which no process can be given.")
-    if found := _PLACEHOLDER.search(result):
+    if found := placeholders.PATTERN.search(result):
         raise ValueError(f"holds {found[0]}, a form that is reserved for values filled in on the node.")
     if len(result) > 120_000:
         raise ValueError("is longer than the 120,000 characters that one argument may have. Put it in a file.")
@@ -132,6 +133,13 @@ def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("is not the name of a variable: use letters, digits and _.")
     return name
+
+
+def known(name: str, value: N) -> N:
+    """A number to compute with. In a recipe it may still be an expression."""
+    if is_expression(value):
+        raise FieldError(name, f"is {value}, which has a value only at a point. Ask one of cluster.plan(bench).points.")
+    return value
 
 
 def listed(value: Any) -> Any:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import codecs
 import re
-from dataclasses import dataclass, field
+from collections import ChainMap
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.reader import Reader, ReaderError
+from yaml.resolver import BaseResolver
 
 from slurm_bench.errors import FieldPath, InputError, dotted
 
 MAX_BYTES = 5_000_000
 MAX_VALUES = 500_000
 MAX_DEPTH = 40
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
+_TOO_MANY = f"holds more than {MAX_VALUES:,} values once its aliases are expanded."
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\Z", re.ASCII)
 _TAG = "tag:yaml.org,2002:"
 _PASTED = {
@@ -47,6 +52,13 @@ class Source:
 
     file: str = field(default="", compare=False)
     lines: dict[FieldPath, int] = field(default_factory=dict, compare=False, repr=False)
+    folder: Path = field(default=Path(), compare=False)
+    named_later: frozenset[str] = field(default=frozenset(), compare=False)
+    """Files that a program added to the spec since."""
+
+    def find(self, name: str) -> Path:
+        """A file that the spec names."""
+        return (Path() if name in self.named_later else self.folder) / Path(name).expanduser()
 
     def locate(self, path: FieldPath, variant: str | None = None) -> str:
         """`file:line: ` for the nearest thing to `path` that the file holds."""
@@ -80,89 +92,116 @@ def _scalar(text: str) -> Any:
     return text
 
 
-class _Reader:
-    """Builds plain data from parser events, so that size and depth are bounded before anything is expanded."""
+def _refusal(name: str, at: Any, problem: str) -> InputError:
+    """`at` is an event or a node."""
+    return InputError(f"{name}:{at.start_mark.line + 1}: {problem}")
 
-    def __init__(self, text: str, name: str, repeated_keys: list[str] | None) -> None:
-        self.events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+class _Composer(Composer, BaseResolver):
+    """PyYAML's composer in Python, whose depth can be bounded, over its quicker parser in C where there is one."""
+
+    def __init__(self, text: str, name: str) -> None:
+        Composer.__init__(self)
+        BaseResolver.__init__(self)
+        parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+        self._name = name
+        self._depth = 0
+        self._nodes = 0
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return ""  # Our own rules read the scalars, so only a tag that was written counts.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        self._nodes += 1
+        if self._depth > MAX_DEPTH:
+            raise _refusal(self._name, event, _TOO_DEEP)
+        if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
+            raise _refusal(self._name, event, _TOO_MANY)
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets a name be used again, and PyYAML does not.
+        elif event.anchor not in self.anchors:
+            raise _refusal(self._name, event, f"the alias *{event.anchor} names no anchor. If it is text, quote it.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
+class _Reader:
+    """Builds plain data from the nodes, and notes the line of each key."""
+
+    def __init__(self, name: str, repeated_keys: list[str] | None) -> None:
         self.name = name
         self.repeated_keys = repeated_keys
         self.lines: dict[FieldPath, int] = {}
-        self.anchors: dict[str, tuple[Any, int]] = {}
         self.values = 0
 
-    def fail(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self.name}:{event.start_mark.line + 1}: {problem}")
+    def document(self, text: str) -> Any:
+        composer = _Composer(text, self.name)
+        found = None
+        while composer.check_node():
+            start = composer.peek_event()
+            data = self.value(composer.get_node(), ())
+            if data is not None and found is not None:
+                raise _refusal(self.name, start, "a second YAML document starts here. Keep one per file.")
+            found = found if data is None else data
+        return found
 
-    def document(self) -> Any:
-        documents: list[Any] = []
-        for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                documents.append(self.value(next(self.events), ()))
-                if sum(document is not None for document in documents) > 1:
-                    raise self.fail(event, "a second YAML document starts here. Keep one per file.")
-        return next((document for document in documents if document is not None), None)
-
-    def value(self, event: Any, path: FieldPath) -> Any:
-        before = self.values
+    def value(self, node: Any, path: FieldPath) -> Any:
         self.values += 1
         if len(path) > MAX_DEPTH:
-            raise self.fail(event, f"nested more than {MAX_DEPTH} levels deep.")
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self.fail(event, f"the alias *{event.anchor} names no finished anchor. If it is text, quote it.")
-            result, size = self.anchors[event.anchor]
-            self.values += size
-        elif event.tag and not re.fullmatch(_TAG + "(str|int|float|bool|null|map|seq)", event.tag):
-            raise self.fail(event, f"the tag {event.tag} is not supported. If it is text, quote it.")
-        elif isinstance(event, yaml.ScalarEvent):
-            result = event.value if event.style or event.tag == _TAG + "str" else _scalar(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            result = []
-            while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
-                result.append(self.value(item, (*path, len(result))))
-        else:
-            result = self.mapping(path)
+            raise _refusal(self.name, node, _TOO_DEEP)
         if self.values > MAX_VALUES:
-            raise self.fail(event, f"holds more than {MAX_VALUES:,} values once its aliases are expanded.")
-        if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self.anchors[event.anchor] = (result, self.values - before)
-        return result
+            raise _refusal(self.name, node, _TOO_MANY)
+        if node.tag and not re.fullmatch(_TAG + "(str|int|float|bool|null|map|seq)", node.tag):
+            raise _refusal(self.name, node, f"the tag {node.tag} is not supported. If it is text, quote it.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style or node.tag == _TAG + "str" else _scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*path, at)) for at, item in enumerate(node.value)]
+        return self.mapping(node, path)
 
-    def mapping(self, path: FieldPath) -> dict[str, Any]:
+    def mapping(self, node: yaml.MappingNode, path: FieldPath) -> dict[str, Any]:
         own: dict[str, Any] = {}
         inherited: dict[str, Any] = {}
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            if not isinstance(event, yaml.ScalarEvent):
-                raise self.fail(
-                    event, f"a key in {dotted(path) or 'the file'} is not text. Quote values that hold {{ }}."
-                )
-            key, line = event.value, event.start_mark.line + 1  # type: ignore[union-attr]
-            value = self.value(next(self.events), (*path, key))
-            if key == "<<":
-                for parent in value if isinstance(value, list) else [value]:
-                    if not isinstance(parent, dict):
-                        raise self.fail(event, "<< takes a mapping, or a list of them.")
-                    inherited = {**parent, **inherited}
-                continue
-            where = tuple(map(_line_key, (*path, key)))
-            if key in own:
-                problem = f"{dotted((*path, key))} is a duplicate key (first on line {self.lines[where]})."
-                if self.repeated_keys is None:
-                    raise self.fail(event, f"{problem} Keep one.")
-                self.repeated_keys.append(f"line {line}: {problem} The last one is used.")
-            own[key] = value
-            self.lines[where] = line
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                problem = f"a key in {dotted(path) or 'the file'} is not text. Quote values that hold {{ }}."
+                raise _refusal(self.name, key, problem)
+            data = self.value(value, (*path, key.value))
+            if key.value == "<<":
+                inherited = {**self.parents(key, data), **inherited}
+            else:
+                self.note(key, (*path, key.value), repeated=key.value in own)
+                own[key.value] = data
         return {**inherited, **own}
+
+    def parents(self, key: yaml.Node, data: Any) -> dict[str, Any]:
+        parents = data if isinstance(data, list) else [data]
+        if not all(isinstance(parent, dict) for parent in parents):
+            raise _refusal(self.name, key, "<< takes a mapping, or a list of them.")
+        return dict(ChainMap(*parents))
+
+    def note(self, key: yaml.Node, path: FieldPath, repeated: bool) -> None:
+        where = tuple(map(_line_key, path))
+        line = key.start_mark.line + 1
+        if repeated:
+            problem = f"{dotted(path)} is a duplicate key (first on line {self.lines[where]})."
+            if self.repeated_keys is None:
+                raise _refusal(self.name, key, f"{problem} Keep one.")
+            self.repeated_keys.append(f"line {line}: {problem} The last one is used.")
+        self.lines[where] = line
 
 
 def parse(text: str, name: str, repeated_keys: list[str] | None = None) -> tuple[Any, Source]:
     """Parse one document. A repeated key is an error, unless there is a list to note it in."""
     # `${{ max(1, x) }}` is not a valid plain scalar inside [ ] or { }, so its syntax is hidden from the parser.
     hidden = re.sub(r"\$\{\{.{0,1000}?\}\}", lambda match: match[0].translate(_HIDE), text, flags=re.DOTALL)
-    reader = _Reader(hidden, name, repeated_keys)
+    reader = _Reader(name, repeated_keys)
     try:
-        data = reader.document()
+        data = reader.document(hidden)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         rows = text.split("\n")
@@ -186,6 +225,11 @@ def _reveal(data: Any) -> Any:
     return data.translate(_REVEAL) if type(data) is str else data
 
 
+class _Decoder(Reader):
+    def check_printable(self, data: str) -> None:
+        """The parser does that for YAML, and a file of prompts may hold any character."""
+
+
 def read_text(path: str | Path, limit: int = MAX_BYTES) -> str:
     """A file's text, whichever byte-order mark and line ends an editor gave it."""
     try:
@@ -196,9 +240,9 @@ def read_text(path: str | Path, limit: int = MAX_BYTES) -> str:
     if len(raw) > limit:
         raise InputError(f"{path}: the file is too large: over {limit // 1_000_000} MB.")
     try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        text: str = _Decoder(raw).buffer.removeprefix("\ufeff").removesuffix("\0")
+    except ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -212,7 +256,7 @@ def read(path: str | Path, repeated_keys: list[str] | None = None) -> tuple[Any,
     data, source = parse(text, str(path), repeated_keys)
     if data is None:
         raise InputError(f"{path}:1: the file is empty.")
-    return data, source
+    return data, replace(source, folder=Path(path).expanduser().absolute().parent)
 
 
 class _Dumper(yaml.SafeDumper):

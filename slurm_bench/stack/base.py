@@ -1,4 +1,4 @@
-"""The words that the stack shares: flags, launches, and the blanks that are filled in on the node."""
+"""The words that the stack shares: flags, launches, roles and their members."""
 
 from __future__ import annotations
 
@@ -8,27 +8,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_bench.contract import placeholders
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import host, port
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec import merge
 from slurm_bench.spec.cluster import Hardware
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
 
 AnyDeployment = Aggregated | Disaggregated
-PYTHON = ("<<path:python>>", "-I", "-S", "<<path:code>>")
+PYTHON = (placeholders.PYTHON, "-I", "-S", placeholders.CODE)
 """Runs `node/` on the node."""
-API_KEY = "<<secret:api-key>>"
-"""The agent fills it in as it starts the process, so no record holds the key."""
+ROUTER = "router-0"
+"""The name of a deployment's router."""
 KEY_FLAGS = ("api-key", "admin-api-key")
-KEY_VARIABLE = "SLURM_BENCH_API_KEY"
-
-
-def host(node: int) -> str:
-    return f"<<host:{node}>>"
-
-
-def port(process: str, purpose: str) -> str:
-    """The first of the free ports that `process` holds for `purpose`."""
-    return f"<<port:{process}.{purpose}>>"
 
 
 @dataclass
@@ -39,20 +32,13 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
     """How many consecutive ports it needs, by purpose."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Texts to write for it, by their names in the folder `placeholders.OUT`."""
 
     def __or__(self, other: Launch) -> Launch:
-        return Launch(overlay(self.args, other.args), self.env | other.env, self.ports | other.ports)
-
-
-@dataclass(frozen=True)
-class Tool:
-    """A Python package that the node finds, or installs once into the cluster's cache."""
-
-    name: str
-    requirement: str
-    """What pip installs. With no version in it, the program is only looked for."""
-    minimum: str = "0"
-    pinned: bool = False
+        return Launch(
+            overlay(self.args, other.args), self.env | other.env, self.ports | other.ports, self.files | other.files
+        )
 
 
 @dataclass(frozen=True)
@@ -148,7 +134,9 @@ def render(args: Mapping[str, Any]) -> list[str]:
         if value is None or value is False or value == []:
             continue
         flag = name if name.startswith("-") else f"--{name}"
-        values = [] if value is True else value if isinstance(value, list) else [value]
+        values = value if isinstance(value, list) else [value]
+        if value is True:
+            values = []
         words = [v if isinstance(v, str) else json.dumps(v, separators=(",", ":"), ensure_ascii=False) for v in values]
         # argparse would read a value that starts with a dash as the next flag.
         attached = len(words) == 1 and re.match(r"-[^\d.]", words[0])
@@ -190,8 +178,8 @@ def chosen_on_node(*flags: str) -> dict[str, str]:
 
 def fill(command: Sequence[str], values: Mapping[str, object]) -> list[str]:
     """A user's command with its `{name}`s filled in. Other braces are left alone."""
-    blank = re.compile(r"\{(" + "|".join(values) + r")\}")
-    return [blank.sub(lambda match: str(values[match[1]]), word) for word in command]
+    slot = re.compile(r"\{(" + "|".join(values) + r")\}")
+    return [slot.sub(lambda match: str(values[match[1]]), word) for word in command]
 
 
 def whole(value: object) -> int | None:

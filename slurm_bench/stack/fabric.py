@@ -1,13 +1,14 @@
 """The variables that tie a process to its node's network. The node fills in what it finds."""
 
-DEVICES = "<<fabric:devices>>"
-SOCKETS = {"NCCL_SOCKET_IFNAME": "<<fabric:interface>>", "GLOO_SOCKET_IFNAME": "<<fabric:interface>>"}
+from slurm_bench.contract.placeholders import DEVICES, INTERFACE, SERVICE_LEVEL, TRAFFIC_CLASS
+
+SOCKETS = {"NCCL_SOCKET_IFNAME": INTERFACE, "GLOO_SOCKET_IFNAME": INTERFACE}
 MORI = {
     **SOCKETS,
     "NCCL_IB_HCA": DEVICES,
-    "MORI_RDMA_TC": "<<fabric:traffic_class>>",
-    "MORI_IO_TC": "<<fabric:traffic_class>>",
-    "MORI_RDMA_SL": "<<fabric:service_level>>",
-    "MORI_IO_SL": "<<fabric:service_level>>",
+    "MORI_RDMA_TC": TRAFFIC_CLASS,
+    "MORI_IO_TC": TRAFFIC_CLASS,
+    "MORI_RDMA_SL": SERVICE_LEVEL,
+    "MORI_IO_SL": SERVICE_LEVEL,
     "MORI_SHMEM_MODE": "ISOLATION",
 }

@@ -6,7 +6,9 @@ import re
 
 import pytest
 
-from slurm_bench.node import engine_metrics, faults
+from slurm_bench.node.common import causes
+from slurm_bench.node.supervisor import engine_metrics
+from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown
 from tests.support import events
@@ -33,7 +35,8 @@ def test_no_log_has_a_traceback(run):
 
 def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
     for path, text in rig.logs(run.path).items():
-        assert faults.first_cause([(0, path.stem, line) for line in text.splitlines()], path.stem) is None
+        lines = [(0, path.stem, line) for line in text.splitlines()]
+        assert causes.first_cause(lines, every_sign().signatures, path.stem) is None
 
 
 @pytest.mark.parametrize("name", recordings.NAMES[:2])
@@ -106,5 +109,6 @@ def test_the_recordings_of_the_quick_tests_are_still_what_the_engines_send(run):
     for name, stream in kept["streams"].items():
         assert recordings.outline(fresh["streams"][name]) == recordings.outline(stream), name
     for name, page in kept["after"].items():
-        assert engine_metrics.parse(fresh["after"][name]).keys() == engine_metrics.parse(page).keys(), name
+        now, then = (engine_metrics.parse(text, every_sign().metrics) for text in (fresh["after"][name], page))
+        assert now.keys() == then.keys(), name
     assert fresh["replies"]["flush"] == kept["replies"]["flush"]

@@ -1,13 +1,15 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_bench.node import files, validity
 from slurm_bench.node.client import figures, readers
 from slurm_bench.node.client.stream import Stream
+from slurm_bench.node.common import files
+from slurm_bench.node.supervisor import validity
 from tests.support import plan, rehearse, simulate
 
 EVENTS = [
@@ -19,11 +21,8 @@ EVENTS = [
 
 
 def load(**changes):
-    return (
-        plan({f"load.{name}": value for name, value in changes.items()})
-        .jobs[0]
-        .node_plan()["stages"][0]["points"][0]["load"]
-    )
+    (job,) = plan({f"load.{name}": value for name, value in changes.items()}).jobs
+    return job.for_node().stages[0].points[0].load
 
 
 def records(result):
@@ -169,7 +168,7 @@ def test_failed_requests_a_missed_concurrency_and_a_busy_client_are_told():
         tally.add(figures.record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
     tally.cpu_share = 0.99
     assert "1 of 4 requests failed" in validity.judge(tally, asked).headline
-    assert validity.judge(tally, {**asked, "tolerance": {**asked["tolerance"], "failed_requests": 0.25}}) is None
+    assert validity.judge(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25))) is None
     said = " ".join(validity.warnings(tally.figures(), asked, 0))
     assert "8 was not reached" in said and "client was the bottleneck" in said and "Too few requests" in said
 

@@ -8,7 +8,11 @@ import sys
 
 import pytest
 
-from slurm_bench.node import engine_metrics, faults, gpus, network, ports, servers, web
+from slurm_bench.contract.agents import GpuReading
+from slurm_bench.node.agent import gpus, network, ports
+from slurm_bench.node.common import causes, web
+from slurm_bench.node.supervisor import engine_metrics, servers
+from slurm_bench.stack.engines import every_sign
 from tests.support import plan
 
 
@@ -66,7 +70,7 @@ def test_a_strangers_listener_is_told_from_ours():
     ],
 )
 def test_a_log_line_gives_its_kind(line, kind):
-    assert faults.first_cause([(0, "worker-0", line)]).signature.kind == kind
+    assert causes.first_cause([(0, "worker-0", line)], every_sign().signatures).signature.kind == kind
 
 
 def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
@@ -77,17 +81,13 @@ def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
         (0, "decode-1", "Failed to import from vllm._C: ModuleNotFoundError(\"No module named 'vllm._C'\")"),
         (3, "prefill-0", "EngineDeadError: EngineCore encountered an issue."),
     ]
-    assert faults.first_cause(lines, culprit="prefill-0")[1:] == lines[2][1:]
+    assert causes.first_cause(lines, every_sign().signatures, culprit="prefill-0")[1:] == lines[2][1:]
 
 
 def test_gpu_tools_are_read_and_a_missing_value_stays_empty():
-    assert gpus.parse_nvidia("3, GPU-ab, [N/A], 1024, 97")[0] == {
-        "gpu": "3",
-        "uuid": "GPU-ab",
-        "power_w": None,
-        "memory_mib": 1024,
-        "use_percent": 97,
-    }
+    assert gpus.parse_nvidia("3, GPU-ab, [N/A], 1024, 97") == [
+        GpuReading("3", power_w=None, memory_mib=1024, use_percent=97, uuid="GPU-ab")
+    ]
     amd = {
         "gpu_data": [
             {
@@ -98,7 +98,7 @@ def test_gpu_tools_are_read_and_a_missing_value_stays_empty():
             }
         ]
     }
-    assert gpus.parse_amd_smi(json.dumps(amd)) == [{"gpu": "1", "power_w": 700, "memory_mib": 9, "use_percent": None}]
+    assert gpus.parse_amd_smi(json.dumps(amd)) == [GpuReading("1", power_w=700, memory_mib=9, use_percent=None)]
     rocm = {
         "card2": {
             "Current Socket Graphics Package Power (W)": "650.0",
@@ -106,16 +106,14 @@ def test_gpu_tools_are_read_and_a_missing_value_stays_empty():
             "VRAM Total Used Memory (B)": str(2**30),
         }
     }
-    assert gpus.parse_rocm_smi(json.dumps(rocm)) == [
-        {"gpu": "2", "power_w": 650, "use_percent": 99, "memory_mib": 1024}
-    ]
+    assert gpus.parse_rocm_smi(json.dumps(rocm)) == [GpuReading("2", power_w=650, memory_mib=1024, use_percent=99)]
 
 
 def test_a_gauge_that_each_tp_rank_repeats_counts_once():
     page = "".join(
         f'sglang:max_total_num_tokens{{dp_rank="{dp}",tp_rank="{tp}"}} 1e3\n' for dp in (0, 1) for tp in (0, 1)
     )
-    assert engine_metrics.parse(page)["kv_capacity"] == 2000
+    assert engine_metrics.parse(page, every_sign().metrics)["kv_capacity"] == 2000
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from slurm_bench.node import faults, validity
 from slurm_bench.node.client import readers
-from slurm_bench.node.readings import Readings
+from slurm_bench.node.common import causes
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor import validity
+from slurm_bench.node.supervisor.readings import Readings
 from tests.node.test_client import load
 from tests.support import SPLIT, cli, rehearse, simulate
 
@@ -86,7 +88,7 @@ def test_aiperfs_own_verdict_and_the_requests_that_it_dropped_count(tmp_path):
 
 def test_a_clients_exception_is_quoted_though_a_boxed_report_follows_it():
     output = ["ValueError: the data set is empty", "╭──────╮", *(f"│ advice {n} │" for n in range(8)), "╰──────╯"]
-    message = faults.from_output("client", "aiperf exited with code 1.", output).to_dict()["message"]
+    message = causes.from_output(Fault("client", "aiperf exited with code 1."), output).to_error().message
     assert "the data set is empty" in message and "╰" not in message
 
 
@@ -96,5 +98,5 @@ def test_a_configuration_that_pydantic_refuses_is_quoted_with_its_reason():
         "(APIServer pid=7)   Value error, max_model_len (100000) is too long. [type=value_error, input_value=...]",
         "(APIServer pid=7)     For further information visit https://errors.pydantic.dev/2/v/value_error",
     ]
-    cause = faults.first_cause([(0, "worker-0", line) for line in lines])
+    cause = causes.first_cause([(0, "worker-0", line) for line in lines])
     assert cause.signature.kind == "bad_argument" and cause.line.endswith("max_model_len (100000) is too long.")

@@ -5,10 +5,13 @@ import sys
 
 import pytest
 
-from slurm_bench.node import engine_metrics, servers, validity, web
 from slurm_bench.node.client.stream import Stream
-from slurm_bench.node.readings import Readings
+from slurm_bench.node.common import web
+from slurm_bench.node.supervisor import engine_metrics, servers, validity
+from slurm_bench.node.supervisor.readings import Readings
+from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
+from tests.node.test_client import load
 from tests.support import rehearse
 
 KV_BYTES = rig.KV_BYTES_PER_TOKEN
@@ -26,6 +29,10 @@ SIMULATED = {
 }
 
 
+def parse(page):
+    return engine_metrics.parse(page, every_sign().metrics)
+
+
 def replay(stream):
     """The stream as the client reads it, with the nth event at time n."""
     reader = Stream()
@@ -37,7 +44,7 @@ def replay(stream):
 
 
 def readings(recording):
-    first, last = ({name: engine_metrics.parse(page) for name, page in recording[when].items()} for when in WHEN)
+    first, last = ({name: parse(page) for name, page in recording[when].items()} for when in WHEN)
     return Readings({name: name.partition("-")[0] for name in last}, first, last, during=[], gpus=0)
 
 
@@ -65,12 +72,12 @@ def test_kv_capacity_counts_each_rank_once(name, tokens):
 
 def test_a_vllm_that_does_not_give_its_capacity_in_tokens_counts_the_blocks_of_all_ranks():
     page = recordings.read("vllm-dp2")["after"]["worker-0"]
-    assert engine_metrics.parse(page.replace("kv_cache_size_tokens=", "other="))["kv_capacity"] == 46_592
+    assert parse(page.replace("kv_cache_size_tokens=", "other="))["kv_capacity"] == 46_592
 
 
 def test_a_hybrid_models_capacity_is_vllms_own_figure_and_not_its_blocks():
     page = recordings.read("vllm-nixl")["after"]["decode-0"]
-    assert engine_metrics.parse(page.replace('num_gpu_blocks="182"', 'num_gpu_blocks="364"'))["kv_capacity"] == 23_296
+    assert parse(page.replace('num_gpu_blocks="182"', 'num_gpu_blocks="364"'))["kv_capacity"] == 23_296
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,7 @@ def test_kv_transfer_is_read_from_the_side_that_counts_it(name, transfers, token
 def test_a_worker_that_computed_its_prompts_does_not_pass_for_a_decode_worker(name):
     recording = recordings.read(name)
     found = readings({when: {"decode-0": recording[when]["prefill-0"]} for when in WHEN}).figures()
-    fault = validity.judge_transfer(found, {"tolerance": {"decode_prefill": 0.05}})
+    fault = validity.judge_transfer(found, load())
     assert found["decode_prefill_share"] > 0.7 and fault.kind == "kv_transfer"
 
 
@@ -97,13 +104,13 @@ def test_sglangs_queues_of_prefill_and_decode_count_as_queued():
     page = recordings.read("sglang-mooncake")["after"]["decode-0"]
     queues = ("prefill_bootstrap", "prefill_inflight", "decode_prealloc", "decode_transfer")
     lines = [line for line in page.splitlines() if line.startswith(tuple(f"sglang:num_{q}_queue" for q in queues))]
-    assert engine_metrics.parse("\n".join(line.replace("} 0.0", "} 2.0") for line in lines))["queued"] == 8
+    assert parse("\n".join(line.replace("} 0.0", "} 2.0") for line in lines))["queued"] == 8
 
 
 def test_sglangs_report_of_its_load_is_read():
     report = json.loads(recordings.read("sglang-mooncake")["replies"]["loads"]["text"])
     report["loads"][0] |= {"num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}
-    assert engine_metrics.parse_loads(report) == {"running": 3, "queued": 2, "kv_use": 0.5}
+    assert engine_metrics.parse_loads(report, every_sign().metrics) == {"running": 3, "queued": 2, "kv_use": 0.5}
 
 
 @pytest.mark.parametrize("name", recordings.NAMES)

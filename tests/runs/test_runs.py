@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.contract.events import Started
+from slurm_bench.contract.login import JobState
 from slurm_bench.runs import outcome
 from tests.support import bench, cli, rehearse, simulate
 
@@ -138,5 +140,5 @@ def test_an_existing_run_is_never_written_over():
     ],
 )
 def test_a_job_that_left_points_unfinished_is_never_a_success(state, log, kind):
-    assert outcome.explain("job", {"state": state}, [{"event": "started"}], log, None)["kind"] == kind
+    assert outcome.explain(outcome.Remains("job", JobState(state), [Started("7")], log)).kind == kind
     assert "COMPLETING" not in outcome.ENDED

@@ -25,8 +25,15 @@ def test_doctor_passes_a_good_cluster_and_what_it_cannot_reach_is_not_a_failure(
     checks = verdicts(laptop.cli("doctor", laptop.recipe(SPLIT), "--cluster=site", "--json").ok())
     assert checks.pop("model org/model")["ok"] is None
     assert {name for name, check in checks.items() if check["ok"]} == {
-        "ssh", "rsync", "slurm", "workdir", "python", "partition", "size of small", "sglang-router",
-    }  # fmt: skip
+        "ssh",
+        "rsync",
+        "slurm",
+        "workdir",
+        "python",
+        "partition",
+        "size of small",
+        "sglang-router",
+    }
     assert not slurm("squeue", "--noheader")
 
 

@@ -179,8 +179,13 @@ def test_variants_sweeps_and_expressions_make_the_product():
     points = sb.Cluster().plan(recipe).points
     assert len(points) == 12
     assert {(p.load.isl, p.concurrency, p.deployment.engine.args["max-num-seqs"]) for p in points} == {
-        (64, 2, 8), (64, 4, 8), (64, 6, 32), (128, 2, 8), (128, 4, 8), (128, 6, 64),
-    }  # fmt: skip
+        (64, 2, 8),
+        (64, 4, 8),
+        (64, 6, 32),
+        (128, 2, 8),
+        (128, 4, 8),
+        (128, 6, 64),
+    }
 
 
 def test_set_wins_over_variants_and_sweeps_in_any_spelling():

@@ -15,16 +15,17 @@ from itertools import count, islice
 from typing import Any
 from urllib.parse import urlsplit
 
-from .. import web
-from . import figures
-from .prompts import FromFile, Request, Synthetic
-from .stream import Stream
+from slurm_bench.contract.agents import LoadOrder
+from slurm_bench.node.client import figures
+from slurm_bench.node.client.prompts import FromFile, Request, Synthetic
+from slurm_bench.node.client.stream import Stream
+from slurm_bench.node.common import web
 
 # Warm-up sessions are numbered from far away, so that they are not the measured ones.
 _WARMUP_FROM = 10**9 + 14_489
 
 
-class _Connection:
+class _Socket:
     __slots__ = ("due", "request", "reused", "sent_at", "socket", "stream", "unsent")
 
     def __init__(self) -> None:
@@ -44,50 +45,55 @@ class Driver:
     """`counters` are read by the parent: chunks read, requests done and requests in flight."""
 
     def __init__(
-        self, order: dict[str, Any], source: Synthetic | FromFile, shard: int, shards: int, counters: Any,
+        self,
+        order: LoadOrder,
+        source: Synthetic | FromFile,
+        shard: int,
+        shards: int,
+        counters: Any,
         write: Callable[[str], object],
-    ) -> None:  # fmt: skip
-        load = self._load = order["load"]
-        self._source, self._counters, self._write, self._repeat = source, counters, write, order["repeat"]
-        warming = order["records"] is None
-        self._streams = share(load["concurrency"], shard, shards)
-        self._rate: float | None = None if warming else load["rate"]
-        self._duration: float | None = None if warming else load["duration"]
-        total = load["warmup"] if warming else load["requests"]
+    ) -> None:
+        load = self._load = order.load
+        self._source, self._counters, self._write, self._repeat = source, counters, write, order.repeat
+        warming = order.records is None
+        self._streams = share(load.concurrency, shard, shards)
+        self._rate: float | None = None if warming else load.rate
+        self._duration: float | None = None if warming else load.duration
+        total = load.warmup if warming else load.requests
         self._left: float = math.inf if total is None else share(total, shard, shards)
         if total is not None and not self._rate:  # In whole waves, so that no shard has more to do per stream.
-            waves, rest = divmod(total, load["concurrency"])
+            waves, rest = divmod(total, load.concurrency)
             self._left = waves * self._streams + share(rest, shard, shards)
         self._sessions = count(shard + (_WARMUP_FROM if warming else 0), shards)
         self._arrivals = islice(self._schedule(), shard, None, shards)
-        url = urlsplit(order["url"])
+        url = urlsplit(order.url)
         self._address = (socket.gethostbyname(url.hostname or ""), url.port)
         authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
         self._head = (
-            f"POST {order['dialect']['path']} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
+            f"POST {order.dialect.path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
             f"Accept: text/event-stream\r\n{authorization.replace('%', '%%')}"
-            f"{load['session_header'].replace('%', '%%')}: {load['salt']}-{self._repeat}-%d\r\n"
+            f"{load.session_header.replace('%', '%%')}: {load.salt}-{self._repeat}-%d\r\n"
             "Content-Length: %d\r\n\r\n"
         ).encode()
         # epoll counts in seconds, and poll, which is all that macOS has, in milliseconds.
         self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
         self._unit = 1 if hasattr(select, "epoll") else 1000
-        self._connections: dict[int, _Connection] = {}
-        self._idle: list[_Connection] = []
-        self._ended: deque[tuple[_Connection, float]] = deque()
+        self._connections: dict[int, _Socket] = {}
+        self._idle: list[_Socket] = []
+        self._ended: deque[tuple[_Socket, float]] = deque()
         self._unrecorded: deque[tuple[Request, Stream, float, float, float]] = deque()
         self._turns: deque[tuple[int, int]] = deque()
         self._in_flight = 0
         self._epoch = time.time() - time.perf_counter()
-        self.tally = figures.Tally(load["goodput"])
+        self.tally = figures.Tally(load.goodput)
 
     def _schedule(self) -> Iterator[float]:
         """One schedule for all shards, each of which takes every n-th arrival."""
-        chance, at = random.Random(f"{self._load['seed']}/{self._repeat}"), 0.0
+        chance, at = random.Random(f"{self._load.seed}/{self._repeat}"), 0.0
         while True:
             yield at
             if self._rate:
-                at += chance.expovariate(self._rate) if self._load["arrival"] == "poisson" else 1 / self._rate
+                at += chance.expovariate(self._rate) if self._load.arrival == "poisson" else 1 / self._rate
 
     def run(self, began: float) -> figures.Tally:
         clock, cpu = time.perf_counter, time.process_time()
@@ -158,9 +164,9 @@ class Driver:
         request = self._source.request(*(self._turns.popleft() if self._turns else (next(self._sessions), 0)))
         self._send(request, due, self._idle.pop() if self._idle else None)
 
-    def _send(self, request: Request, due: float | None, connection: _Connection | None) -> None:
+    def _send(self, request: Request, due: float | None, connection: _Socket | None) -> None:
         fresh = connection is None
-        connection = connection or _Connection()
+        connection = connection or _Socket()
         connection.request, connection.stream, connection.reused = request, Stream(), not fresh
         connection.unsent = memoryview(self._head % (request.session, len(request.body)) + request.body)
         connection.sent_at = time.perf_counter()
@@ -177,7 +183,7 @@ class Driver:
             connection.stream.error, connection.stream.keep_alive = f"{type(error).__name__}: {error}", False
             self._release(connection, time.perf_counter())
 
-    def _flush(self, connection: _Connection) -> None:
+    def _flush(self, connection: _Socket) -> None:
         try:
             connection.unsent = connection.unsent[connection.socket.send(connection.unsent) :]
         except OSError as error:
@@ -190,12 +196,12 @@ class Driver:
                 connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self._poller.modify(connection.socket.fileno(), select.POLLIN | (select.POLLOUT if connection.unsent else 0))
 
-    def _close(self, connection: _Connection) -> None:
+    def _close(self, connection: _Socket) -> None:
         self._poller.unregister(connection.socket.fileno())
         del self._connections[connection.socket.fileno()]
         connection.socket.close()
 
-    def _release(self, connection: _Connection, now: float) -> None:
+    def _release(self, connection: _Socket, now: float) -> None:
         stream, request, connection.stream = connection.stream, connection.request, None
         assert stream
         if stream.keep_alive and not connection.unsent:
@@ -207,7 +213,7 @@ class Driver:
             return self._send(request, connection.due, None)
         connection.request = request = request._replace(body=b"")
         self._in_flight -= 1
-        if request.turn + 1 < self._load["turns"]:
+        if request.turn + 1 < self._load.turns:
             self._turns.append((request.session, request.turn + 1))
         self._unrecorded.append((request, stream, connection.due, connection.sent_at, now))
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import files
-from .figures import Tally, record
+from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.node.client.figures import Tally, record
+from slurm_bench.node.common import files
 
 Requests = Iterator[tuple[dict[str, Any], list[float]]]
 """Each record, with the gaps between its chunks in seconds."""
@@ -27,12 +28,20 @@ def _aiperf(folder: Path) -> Requests:
         value = {name: metric["value"] for name, metric in (line.get("metrics") or {}).items()}
         start, error = about["request_start_ns"] / 1e9, line.get("error")
         ttft, gaps = value.get("time_to_first_token"), value.get("inter_chunk_latency") or []
-        yield record(
-            start, None if ttft is None else ttft / 1000,
-            value["request_latency"] / 1000 if "request_latency" in value else about["request_end_ns"] / 1e9 - start,
-            value.get("usage_prompt_tokens"), value.get("usage_completion_tokens"),
-            error=error and str(error.get("message"))[:200], chunks=len(gaps) + 1,
-        ), [gap / 1000 for gap in gaps]  # fmt: skip
+        yield (
+            record(
+                start,
+                None if ttft is None else ttft / 1000,
+                value["request_latency"] / 1000
+                if "request_latency" in value
+                else about["request_end_ns"] / 1e9 - start,
+                value.get("usage_prompt_tokens"),
+                value.get("usage_completion_tokens"),
+                error=error and str(error.get("message"))[:200],
+                chunks=len(gaps) + 1,
+            ),
+            [gap / 1000 for gap in gaps],
+        )
 
 
 def _aiperf_verdict(folder: Path, tally: Tally) -> None:
@@ -96,21 +105,24 @@ READERS: dict[str, Callable[[Path], Requests]] = {
 }
 
 
-def read(folder: Path, load: dict[str, Any], template_tokens: float, repeat: int, records: Path) -> Tally:
+def _within_range(counted: int | None, length: int, range_ratio: float) -> int:
+    """The client drew the length itself, so any within the range is what was asked."""
+    return min(max(counted or 0, int(length * range_ratio), 1), length)
+
+
+def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path) -> Tally:
     """Tally the client's requests, and append them to `records`."""
-    tally = Tally(load["goodput"], slack=template_tokens + 2)
+    tally = Tally(load.goodput, slack=template_tokens + 2)
     with open(records, "a", encoding="utf-8") as file:
-        for line, gaps in READERS[load["client"]](folder):
+        for line, gaps in READERS[load.client](folder):
             window = line.pop("window", None)
-            for side, length in (("input", load["isl"]), ("output", load["osl"])) if load["sets_lengths"] else ():
-                # The client drew the length itself, so any within the range is what was asked.
-                line[f"asked_{side}"] = min(
-                    max(line[f"{side}_tokens"] or 0, int(length * load["range_ratio"]), 1), length
-                )
+            if load.sets_lengths and load.isl and load.osl:
+                line["asked_input"] = _within_range(line["input_tokens"], load.isl, load.range_ratio)
+                line["asked_output"] = _within_range(line["output_tokens"], load.osl, load.range_ratio)
             tally.add(line, gaps)
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
                 (tally.start, tally.end), tally.own_input_count = window, True
-    if load["client"] == "aiperf":
+    if load.client == "aiperf":
         _aiperf_verdict(folder, tally)
     return tally

@@ -16,33 +16,34 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from .driver import Driver
-from .figures import Tally
-from .prompts import FromFile, Synthetic
+from slurm_bench.contract import wire
+from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
+from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.node.client.driver import Driver
+from slurm_bench.node.client.figures import Tally
+from slurm_bench.node.client.prompts import FromFile, Synthetic
 
 STREAMS_PER_PROCESS = 256
 _COUNTERS = 3
 
 
-def shards_for(load: dict[str, Any]) -> int:
+def shards_for(load: LoadPlan) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Half the cores are left to the router and the engines, which share the node.
-    wanted = load["processes"] or min(math.ceil(load["concurrency"] / STREAMS_PER_PROCESS), max(1, cores // 2))
+    wanted = load.processes or min(math.ceil(load.concurrency / STREAMS_PER_PROCESS), max(1, cores // 2))
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10240, hard))
     sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64
-    return int(min(load["concurrency"], max(wanted, math.ceil(load["concurrency"] / sockets))))
+    return int(min(load.concurrency, max(wanted, math.ceil(load.concurrency / sockets))))
 
 
-def _drive(
-    order: dict[str, Any], make: Callable[[Callable[[str], object]], Driver], began: float, answer: int
-) -> NoReturn:
+def _drive(order: LoadOrder, make: Callable[[Callable[[str], object]], Driver], began: float, answer: int) -> NoReturn:
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
-        records = os.open(order["records"] or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        records = os.open(order.records or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         pending: list[str] = []
         flushed = time.monotonic()
 
@@ -65,13 +66,11 @@ def _drive(
         os._exit(1)
 
 
-def run(order: dict[str, Any], report: Callable[[dict[str, int]], None] = lambda progress: None) -> Tally:
-    """Send one load, and return its tally. With no `records` path, it is the warm-up."""
-    load, shards = order["load"], shards_for(order["load"])
+def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> Tally:
+    """Send one load, and return its tally."""
+    load, shards = order.load, shards_for(order.load)
     source = (
-        FromFile(load, order["dialect"], order["prompts"])
-        if load["prompts_sha256"]
-        else Synthetic(load, order["dialect"], order["repeat"])
+        FromFile(load, order.dialect, order.prompts) if order.prompts else Synthetic(load, order.dialect, order.repeat)
     )
     counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * shards)).cast("q")
     began = time.perf_counter() + 0.003 * shards
@@ -83,7 +82,7 @@ def run(order: dict[str, Any], report: Callable[[dict[str, int]], None] = lambda
             _drive(order, lambda write: Driver(order, source, shard, shards, own, write), began, writing)  # noqa: B023
         os.close(writing)
         drivers[reading] = pid
-    tally = Tally(load["goodput"])
+    tally = Tally(load.goodput)
     while drivers:
         for reading in select.select(list(drivers), [], [], 0.25)[0]:
             with open(reading, "rb") as pipe:
@@ -91,19 +90,20 @@ def run(order: dict[str, Any], report: Callable[[dict[str, int]], None] = lambda
             if os.waitpid(drivers.pop(reading), 0)[1]:
                 sys.exit("A process of the client failed.")
             tally.merge(pickle.loads(data))
-        report({name: sum(counters[n::_COUNTERS]) for n, name in enumerate(("activity", "done", "in_flight"))})
+        activity, done, in_flight = (sum(counters[n::_COUNTERS]) for n in range(_COUNTERS))
+        report(ClientProgress(activity, done, in_flight))
     return tally
 
 
-def _say(kind: str, fields: dict[str, Any]) -> None:
-    print(json.dumps({"slurm_bench": kind, **fields}), flush=True)
+def _say(progress: ClientProgress) -> None:
+    print(CLIENT_MARK + json.dumps(wire.encode(progress)), flush=True)
 
 
 def main(argv: list[str]) -> int:
     for line in sys.stdin:
-        order = json.loads(line)
-        tally = run(order, lambda progress: _say("progress", progress))
-        if order["records"]:  # It grows with the requests, far past what a line of output may hold.
-            Path(order["tally"]).write_text(json.dumps(tally.to_dict()))
-        _say("done", {})
+        order = wire.decode(LoadOrder, json.loads(line))
+        tally = run(order, _say)
+        if order.tally:  # It grows with the requests, far past what a line of output may hold.
+            Path(order.tally).write_text(json.dumps(tally.to_dict()))
+        _say(ClientProgress(finished=True))
     return 0

@@ -59,8 +59,20 @@ def read_event(line: bytes) -> Event:
 
 
 class Stream:
-    __slots__ = ("_buffer", "_left", "_line", "_tail", "error", "input_tokens", "keep_alive", "last_token_at",
-                 "length", "output_tokens", "status", "times")  # fmt: skip
+    __slots__ = (
+        "_buffer",
+        "_left",
+        "_line",
+        "_tail",
+        "error",
+        "input_tokens",
+        "keep_alive",
+        "last_token_at",
+        "length",
+        "output_tokens",
+        "status",
+        "times",
+    )
 
     def __init__(self) -> None:
         self.status = 0

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .connection import Connection
-from .settings import Settings
+from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.settings import Settings
 
 _WORD, _WORD_ID = " the", 260
 
 
 class Answer:
-    def __init__(
-        self, connection: Connection, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings
-    ) -> None:
+    def __init__(self, caller: Caller, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings) -> None:
         self.prompt_tokens = prompt_tokens
-        self._connection = connection
+        self._caller = caller
         self._made = 0
         self._native = path == "/generate"
         self._chat = "chat" in path
@@ -33,9 +31,9 @@ class Answer:
                 "remote_host": settings.host,
             }
         if self._streams:
-            connection.begin_events()
+            caller.begin_events()
             if self._chat:
-                connection.send(connection.frame(self._choice({"delta": {"role": "assistant", "content": ""}})))
+                caller.send(caller.frame(self._choice({"delta": {"role": "assistant", "content": ""}})))
 
     def _kind(self) -> str:
         if not self._chat:
@@ -82,14 +80,14 @@ class Answer:
 
     def emit(self, new: int, done: bool) -> None:
         self._made += new
-        connection = self._connection
+        caller = self._caller
         if not self._streams:
             if done:
-                connection.reply(200, {**self._piece(self._made, True), "usage": self._usage()})
+                caller.reply(200, {**self._piece(self._made, True), "usage": self._usage()})
         elif done:
-            connection.send(b"".join(map(connection.frame, self._last_events(new))) + connection.END)
+            caller.send(b"".join(map(caller.frame, self._last_events(new))) + caller.END)
         elif new == 1 and not self._native:
-            self._one_token = self._one_token or connection.frame(self._piece(1, False))
-            connection.send(self._one_token)
+            self._one_token = self._one_token or caller.frame(self._piece(1, False))
+            caller.send(self._one_token)
         else:
-            connection.send(connection.frame(self._piece(new, False)))
+            caller.send(caller.frame(self._piece(new, False)))

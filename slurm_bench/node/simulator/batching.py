@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from .settings import Settings
+from slurm_bench.node.simulator.settings import Settings
 
 BLOCK = 16
 

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from typing import Any
 
-from .settings import Settings
+from slurm_bench.node.simulator.settings import Settings
 
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 _READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
@@ -22,14 +22,16 @@ def _pack(value: Any) -> bytes:
 
 async def register(settings: Settings) -> None:
     extra = settings.transfer["kv_connector_extra_config"]
-    message = _pack({
-        "type": "P" if settings.transfer["kv_role"] == "kv_producer" else "D",
-        "http_address": f"{settings.host}:{extra['http_port']}",
-        "zmq_address": f"host:{settings.host},handshake:{extra['handshake_port']},notify:{extra['notify_port']}",
-        "dp_size": settings.ranks,
-        "tp_size": settings.gpus // settings.ranks,
-        "transfer_mode": "READ" if extra.get("read_mode") else "WRITE",
-    })  # fmt: skip
+    message = _pack(
+        {
+            "type": "P" if settings.transfer["kv_role"] == "kv_producer" else "D",
+            "http_address": f"{settings.host}:{extra['http_port']}",
+            "zmq_address": f"host:{settings.host},handshake:{extra['handshake_port']},notify:{extra['notify_port']}",
+            "dp_size": settings.ranks,
+            "tp_size": settings.gpus // settings.ranks,
+            "transfer_mode": "READ" if extra.get("read_mode") else "WRITE",
+        }
+    )
     while True:
         with contextlib.suppress(OSError, asyncio.IncompleteReadError):
             reader, writer = await asyncio.open_connection(extra["proxy_ip"], int(extra["proxy_ping_port"]))

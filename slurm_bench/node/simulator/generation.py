@@ -7,11 +7,11 @@ import contextlib
 import itertools
 from typing import Any
 
-from . import mishaps
-from .answer import Answer
-from .batching import Rank, Sequence
-from .connection import Connection
-from .settings import Settings
+from slurm_bench.node.simulator import injected_faults
+from slurm_bench.node.simulator.answer import Answer
+from slurm_bench.node.simulator.batching import Rank, Sequence
+from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.settings import Settings
 
 
 def _tokens(body: dict[str, Any]) -> list[Any]:
@@ -40,11 +40,11 @@ class Generator:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def hand_over(self, connection: Connection, room: str) -> None:
+    async def hand_over(self, caller: Caller, room: str) -> None:
         """SGLang's bootstrap server: decode asks here for the KV cache of a request."""
         await self._rooms.setdefault(room, asyncio.Event()).wait()
         del self._rooms[room]
-        connection.reply(200, {})
+        caller.reply(200, {})
 
     async def _after_prefill(self, body: dict[str, Any], rank: Rank, sequence: Sequence) -> None:
         reader, writer = await asyncio.open_connection(body["bootstrap_host"], body["bootstrap_port"])
@@ -86,7 +86,7 @@ class Generator:
             counts["transfers"] += 1
             counts["transferred"] += sequence.prompt if sends else uncached
 
-    def generate(self, connection: Connection, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
+    def generate(self, caller: Caller, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
         settings, tokens = self.settings, _tokens(body)
         wanted = (
             body.get("max_completion_tokens")
@@ -95,15 +95,15 @@ class Generator:
             or 16
         )
         if refusal := self._refusal(body, len(tokens), wanted):
-            return connection.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
+            return caller.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
         held = sum(len(rank.running) + len(rank.waiting) + rank.timed for rank in self.ranks)
-        if mishaps.strikes(settings, 1 + self._in_prefill + held):
+        if injected_faults.strikes(settings, 1 + self._in_prefill + held):
             for rank in self.ranks:
                 rank.frozen = True
         chosen = headers.get("x-data-parallel-rank", body.get("data_parallel_rank"))
         rank = next(self._next_rank) if chosen is None else self.ranks[int(chosen)]
         wanted = 1 if settings.role == "prefill" else int(min(wanted, settings.option("stop_after", wanted)))
-        answer = Answer(connection, path, body, round(len(tokens) * settings.option("input_factor", 1)), settings)
+        answer = Answer(caller, path, body, round(len(tokens) * settings.option("input_factor", 1)), settings)
         emit = answer.emit
         if settings.engine == "sglang" and settings.role == "prefill":
             room = self._rooms.setdefault(str(body["bootstrap_room"]), asyncio.Event())
@@ -112,10 +112,10 @@ class Generator:
                 room.set()
                 answer.emit(new, done)
 
-        sequence = connection.sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), wanted, emit)
+        sequence = caller.sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), wanted, emit)
         self._count_prompt(rank, sequence, body)
         if settings.engine == "sglang" and settings.role == "decode":
             self._in_prefill += 1
             self.spawn(self._after_prefill(body, rank, sequence))
         else:
-            rank.add(sequence, connection.arrived)
+            rank.add(sequence, caller.arrived)

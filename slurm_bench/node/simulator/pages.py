@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from .batching import BLOCK, Rank
-from .settings import Settings
+from slurm_bench.node.simulator.batching import BLOCK, Rank
+from slurm_bench.node.simulator.settings import Settings
 
 VERSION = "simulated"
 KV_BYTES_PER_TOKEN = 2**16

@@ -8,10 +8,10 @@ import json
 import socket
 import time
 
-from . import discovery, mishaps, pages
-from .connection import Connection
-from .generation import Generator
-from .settings import Settings
+from slurm_bench.node.simulator import discovery, injected_faults, pages
+from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.generation import Generator
+from slurm_bench.node.simulator.settings import Settings
 
 
 class Server:
@@ -26,35 +26,35 @@ class Server:
             return path.startswith(("/health", "/metrics", "/room/"))
         return not path.startswith("/v1")
 
-    def handle(self, connection: Connection, path: str, headers: dict[str, str], body: bytes) -> None:
+    def handle(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
         generator, sglang = self.generator, self.settings.engine == "sglang"
         if not self._admits(path, headers):
-            connection.reply(401, {"error": "Unauthorized"})
+            caller.reply(401, {"error": "Unauthorized"})
         elif path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
             try:
-                generator.generate(connection, path, headers, json.loads(body))
+                generator.generate(caller, path, headers, json.loads(body))
             except (ValueError, TypeError, AttributeError, IndexError) as error:
-                connection.reply(400, {"error": {"message": str(error)}})
+                caller.reply(400, {"error": {"message": str(error)}})
         elif path in ("/health", "/health_generate"):
-            connection.reply(200, "")
+            caller.reply(200, "")
         elif path == "/metrics":
-            connection.reply(200, pages.metrics(self.settings, generator.ranks))
+            caller.reply(200, pages.metrics(self.settings, generator.ranks))
         elif path == ("/flush_cache" if sglang else "/reset_prefix_cache"):
             for rank in generator.ranks:
                 rank.prefixes.clear()
-            connection.reply(200, "Cache flushed.\n" if sglang else {"success": True})
+            caller.reply(200, "Cache flushed.\n" if sglang else {"success": True})
         elif sglang and path == "/v1/loads":
-            connection.reply(200, pages.loads(generator.ranks))
+            caller.reply(200, pages.loads(generator.ranks))
         elif path.startswith("/room/"):
-            generator.spawn(generator.hand_over(connection, path[6:]))
+            generator.spawn(generator.hand_over(caller, path[6:]))
         else:
             page = pages.information(self.settings, path)
-            connection.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
+            caller.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
 
     async def listen(self) -> None:
         settings, loop = self.settings, asyncio.get_running_loop()
         for port in filter(None, (settings.bootstrap_port(), settings.port)):
-            await loop.create_server(lambda: Connection(self.handle), settings.host, port, backlog=8192)
+            await loop.create_server(lambda: Caller(self.handle), settings.host, port, backlog=8192)
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
         print(
@@ -92,5 +92,5 @@ def main(argv: list[str]) -> int:
         for peer in _meet(settings):
             held.enter_context(peer)
         time.sleep(settings.option("startup_s"))
-        asyncio.run(_serve(settings, mishaps.strikes(settings, 0)))
+        asyncio.run(_serve(settings, injected_faults.strikes(settings, 0)))
     return 0

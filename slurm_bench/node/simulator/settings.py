@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from ..scheduler import KEY_VARIABLE
+from slurm_bench.contract.environment import KEY_VARIABLE
 
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
@@ -23,9 +23,21 @@ PLANNER_FLAGS = {
 }
 """The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
 OPTIONS = (
-    "fault", "at", "role", "once", "startup_s", "speed", "ttft_ms", "tpot_ms", "kv_tokens", "tokens_per_chunk",
-    "input_factor", "stop_after", "status", "recompute",
-)  # fmt: skip
+    "fault",
+    "at",
+    "role",
+    "once",
+    "startup_s",
+    "speed",
+    "ttft_ms",
+    "tpot_ms",
+    "kv_tokens",
+    "tokens_per_chunk",
+    "input_factor",
+    "stop_after",
+    "status",
+    "recompute",
+)
 """What SLURM_BENCH_SIMULATE can set, as name=value,name=value."""
 
 
@@ -43,7 +55,8 @@ class Settings:
         for word, following in zip(argv, [*argv[1:], "--"]):
             if word.startswith("--"):
                 name, equals, value = word[2:].partition("=")
-                self.flags[name] = value if equals else "" if following.startswith("--") else following
+                takes_next = not equals and not following.startswith("--")
+                self.flags[name] = following if takes_next else value
         self.options = dict(
             pair.partition("=")[::2] for pair in os.environ.get("SLURM_BENCH_SIMULATE", "").split(",") if pair
         )
@@ -51,14 +64,9 @@ class Settings:
             refuse(f"argument SLURM_BENCH_SIMULATE: {name} is not one of {', '.join(OPTIONS)}")
         if self.options.get("role", self.role) != self.role:
             self.options = {}
-        custom = self.engine not in PLANNER_FLAGS
-        unknown = (
-            []
-            if custom
-            else [f for f in self.flags if f not in PLANNER_FLAGS[self.engine].split() + about["user_flags"]]
-        )
-        if unknown:
-            refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
+        custom = self.engine == "custom"
+        if not custom:
+            self._check_flags(about["user_flags"])
         self.host: str = about["host"] if custom else self.flags["host"]
         self.port = int(about["port"] if custom else self.flags["port"])
         self.model = self.flags.get("served-model-name") or (argv[2] if self.engine == "vllm" else "")
@@ -69,6 +77,13 @@ class Settings:
         self.key = self._key(argv)
         if not custom:
             self._check_ranks()
+
+    def _check_flags(self, user_flags: list[str]) -> None:
+        if self.engine not in PLANNER_FLAGS:
+            refuse(f"argument engine: the simulator knows {', '.join(PLANNER_FLAGS)} and custom, and not {self.engine}")
+        known = [*PLANNER_FLAGS[self.engine].split(), *user_flags]
+        if unknown := [flag for flag in self.flags if flag not in known]:
+            refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
 
     def _key(self, argv: list[str]) -> str | None:
         """The API key that the engine would ask for. SGLang is started by a line of Python that passes it on."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 
+from slurm_bench.contract.placeholders import API_KEY, OUT, SEED, is_path
+from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.load import AIPerf, Load
-from slurm_bench.stack.base import API_KEY, Launch, Tool, chosen_on_node, use
-from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
+from slurm_bench.spec.load import AIPerf, PointLoad
+from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.clients.base import ClientStack, Target, goodput_limits
 
 _POOL, _LARGEST_POOL = 2500, 65_000
 _SHORTEST_AGENTX_S = 900
@@ -21,7 +23,7 @@ _PATIENCE = {
 _GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
 
 
-def _is_agentx(load: Load) -> bool:
+def _is_agentx(load: PointLoad) -> bool:
     return isinstance(load.client, AIPerf) and load.client.scenario == "agentx"
 
 
@@ -36,13 +38,13 @@ class AIPerfStack(ClientStack):
         **chosen_on_node("url", "artifact-dir", "output-artifact-dir"),
     }
 
-    def program(self, load: Load, target: Target) -> list[str]:
+    def program(self, load: PointLoad, target: Target) -> list[str]:
         return ["aiperf", "profile"]
 
     def tool(self, client: AIPerf) -> Tool:
         return Tool("aiperf", f"aiperf=={client.version or '0.13.0'}", "0.13.0", pinned=bool(client.version))
 
-    def launch(self, load: Load, target: Target) -> Launch:
+    def launch(self, load: PointLoad, target: Target) -> Launch:
         assert isinstance(load.client, AIPerf)
         launch = Launch(
             args={
@@ -52,7 +54,7 @@ class AIPerfStack(ClientStack):
                 "endpoint-type": "chat" if _is_agentx(load) else load.api,
                 "streaming": True,
                 "use-server-token-count": True,
-                "concurrency": load.concurrency[0],
+                "concurrency": load.concurrency,
                 "benchmark-duration": load.duration,
                 "request-rate": load.rate,
                 "arrival-pattern": load.arrival if load.rate else None,
@@ -67,8 +69,8 @@ class AIPerfStack(ClientStack):
             },
             env=dict(_PATIENCE),
         )
-        if load.concurrency[0] > _POOL:  # Or requests would wait for a connection, and that would count as TTFT.
-            launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency[0], _LARGEST_POOL))
+        if load.concurrency > _POOL:  # Or requests would wait for a connection, and that would count as TTFT.
+            launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency, _LARGEST_POOL))
         body = dict(load.extra_body)
         if _is_agentx(load):
             launch.args |= {
@@ -88,28 +90,33 @@ class AIPerfStack(ClientStack):
                 "request-count": load.request_limit,
                 "warmup-request-count": load.warmup_requests or None,
                 # With fewer prompts than requests it would repeat them, and hit the prefix cache.
-                "num-dataset-entries": (load.request_limit or 100 * load.concurrency[0]) + load.warmup_requests,
+                "num-dataset-entries": (load.request_limit or 100 * load.concurrency) + load.warmup_requests,
             }
         launch.args["extra-inputs"] = json.dumps(body) if body else None
         return launch
 
     def unset(self, launch: Launch) -> tuple[str, ...]:
         # Offline, it looks for the tokenizer in Hugging Face's cache only, and fails on a folder.
-        in_folder = str(launch.args["tokenizer"]).startswith(("/", "<<path:"))
+        in_folder = is_path(str(launch.args["tokenizer"]))
         return ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") if in_folder else ()
 
-    def stand_in(self, load: Load) -> Load | None:
+    def stand_in(self, load: PointLoad) -> PointLoad | None:
         if not _is_agentx(load):
             return None
         return load.with_(
-            client="builtin", isl=load.isl or 512, osl=load.osl or 32, turns=4, rate=None, duration=None,
-            requests=load.requests or 4 * load.concurrency[0],
-        )  # fmt: skip
+            client="builtin",
+            isl=load.isl or 512,
+            osl=load.osl or 32,
+            turns=4,
+            rate=None,
+            duration=None,
+            requests=load.requests or 4 * load.concurrency,
+        )
 
-    def sets_lengths(self, load: Load) -> bool:
+    def sets_lengths(self, load: PointLoad) -> bool:
         return not _is_agentx(load)
 
-    def refuse(self, load: Load) -> None:
+    def refuse(self, load: PointLoad) -> None:
         assert isinstance(load.client, AIPerf)
         short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
         if short and not load.client.args.get("unsafe-override"):
@@ -119,7 +126,7 @@ class AIPerfStack(ClientStack):
                 "Raise it, or for a trial give the client `unsafe-override: true`.",
             )
 
-    def check(self, load: Load) -> None:
+    def check(self, load: PointLoad) -> None:
         super().check(load)
         if _is_agentx(load) and not load.duration:
             raise FieldError("load.duration", "is missing. AgentX replays its traces for a time, such as 30m.")

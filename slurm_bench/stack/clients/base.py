@@ -7,14 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.load import Load
-from slurm_bench.stack.base import AnyDeployment, Launch, Tool
-
-OUT = "<<path:out>>"
-"""The folder for the client's own files."""
-SEED = "<<node:seed>>"
-"""The load's seed, plus the number of the repeat."""
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import AnyDeployment, Launch
 
 
 @dataclass(frozen=True)
@@ -43,9 +39,9 @@ class ClientStack(ABC):
     """The engine whose image holds it."""
 
     @abstractmethod
-    def program(self, load: Load, target: Target) -> list[str]: ...
+    def program(self, load: PointLoad, target: Target) -> list[str]: ...
 
-    def launch(self, load: Load, target: Target) -> Launch:
+    def launch(self, load: PointLoad, target: Target) -> Launch:
         return Launch()
 
     def unset(self, launch: Launch) -> tuple[str, ...]:
@@ -55,25 +51,25 @@ class ClientStack(ABC):
     def tool(self, client: Any) -> Tool | None:
         return None
 
-    def stand_in(self, load: Load) -> Load | None:
+    def stand_in(self, load: PointLoad) -> PointLoad | None:
         """What the built-in client sends in a rehearsal, where this one needs weights or a data set."""
         return None
 
-    def sets_lengths(self, load: Load) -> bool:
+    def sets_lengths(self, load: PointLoad) -> bool:
         """False where the lengths come from a data set, so that there is nothing to hold them against."""
         return load.prompts is None
 
-    def synthetic(self, load: Load) -> bool:
+    def synthetic(self, load: PointLoad) -> bool:
         """Whether the prompts are random tokens or words."""
         return self.sets_lengths(load)
 
-    def refuse(self, load: Load) -> None:
+    def refuse(self, load: PointLoad) -> None:
         """Raise `FieldError` for what the client itself is certain to refuse."""
         return None
 
-    def check(self, load: Load) -> None:
+    def check(self, load: PointLoad) -> None:
         for name in self.lacks:
-            if getattr(load, name) != Load.model_fields[name].default:
+            if getattr(load, name) != PointLoad.model_fields[name].default:
                 raise FieldError(
                     ("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin."
                 )
@@ -82,6 +78,6 @@ class ClientStack(ABC):
                 raise FieldError(("load", name), "is missing. Add the length in tokens.")
 
 
-def goodput_limits(load: Load, names: Mapping[str, str]) -> list[str]:
+def goodput_limits(load: PointLoad, names: Mapping[str, str]) -> list[str]:
     limits = load.goodput.to_dict() if load.goodput else {}
     return [f"{names[limit]}:{value:g}" for limit, value in limits.items()]

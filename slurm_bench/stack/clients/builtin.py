@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.load import Load
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import PYTHON
 from slurm_bench.stack.clients.base import ClientStack, Target
 
 
 class BuiltinStack(ClientStack):
-    def program(self, load: Load, target: Target) -> list[str]:
+    def program(self, load: PointLoad, target: Target) -> list[str]:
         return [*PYTHON, "load"]
 
-    def check(self, load: Load) -> None:
+    def check(self, load: PointLoad) -> None:
         super().check(load)
         for name in ("isl", "shared_prefix") if load.prompts else ():
             if getattr(load, name):

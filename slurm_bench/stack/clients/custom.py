@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-from slurm_bench.spec.load import CustomClient, Load
-from slurm_bench.stack.base import Tool, fill
-from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
+from slurm_bench.contract.placeholders import OUT, SEED
+from slurm_bench.contract.processes import Tool
+from slurm_bench.spec.load import CustomClient, PointLoad
+from slurm_bench.stack.base import fill
+from slurm_bench.stack.clients.base import ClientStack, Target
 
 
 class CustomStack(ClientStack):
     lacks = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body")
 
-    def program(self, load: Load, target: Target) -> list[str]:
+    def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, CustomClient)
         address, _, number = target.url.removeprefix("http://").partition(">>:")
         values = {
-            "url": target.url, "host": address + ">>", "port": number, "model": target.deployment.model, "out": OUT,
-            "concurrency": load.concurrency[0], "isl": load.isl, "osl": load.osl, "requests": load.request_limit,
-            "warmup": load.warmup_requests, "rate": load.rate, "duration": load.duration, "seed": SEED,
-        }  # fmt: skip
+            "url": target.url,
+            "host": address + ">>",
+            "port": number,
+            "model": target.deployment.model,
+            "out": OUT,
+            "concurrency": load.concurrency,
+            "isl": load.isl,
+            "osl": load.osl,
+            "requests": load.request_limit,
+            "warmup": load.warmup_requests,
+            "rate": load.rate,
+            "duration": load.duration,
+            "seed": SEED,
+        }
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
 
     def tool(self, client: CustomClient) -> Tool | None:
         program = client.command[0]
         return None if "{" in program else Tool(program, program)
 
-    def synthetic(self, load: Load) -> bool:
+    def synthetic(self, load: PointLoad) -> bool:
         return False
 
-    def sets_lengths(self, load: Load) -> bool:
+    def sets_lengths(self, load: PointLoad) -> bool:
         return load.isl is not None and load.osl is not None

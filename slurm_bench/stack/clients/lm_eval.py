@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 
+from slurm_bench.contract.placeholders import OUT
+from slurm_bench.contract.processes import Tool
 from slurm_bench.spec.load import Accuracy
-from slurm_bench.stack.base import Tool, overlay, render
-from slurm_bench.stack.clients.base import OUT, Target
+from slurm_bench.stack.base import overlay, render
+from slurm_bench.stack.clients.base import Target
 
 TOOL = Tool("lm-eval", "lm-eval[api]==0.4.13", "0.4.8")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from slurm_bench.contract.placeholders import OUT, SEED
+from slurm_bench.contract.processes import Tool
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.load import Load, SGLangBench
-from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
-from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target
+from slurm_bench.spec.load import PointLoad, SGLangBench
+from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.clients.base import ClientStack, Target
 from slurm_bench.stack.engines.sglang import release
 
 
@@ -27,7 +29,7 @@ class SGLangBenchStack(ClientStack):
         **chosen_on_node("base-url", "host", "port", "output-file"),
     }
 
-    def program(self, load: Load, target: Target) -> list[str]:
+    def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, SGLangBench)
         own = load.client.image
         found = release(own or target.engine_image, target.aliases, None if own else target.deployment.engine)
@@ -36,7 +38,7 @@ class SGLangBenchStack(ClientStack):
     def tool(self, client: SGLangBench) -> Tool:
         return Tool("sglang", "sglang")
 
-    def launch(self, load: Load, target: Target) -> Launch:
+    def launch(self, load: PointLoad, target: Target) -> Launch:
         native = target.deployment.engine.kind == self.engine and load.api == "completions"
         return Launch(
             args={
@@ -51,7 +53,7 @@ class SGLangBenchStack(ClientStack):
                 "random-range-ratio": load.range_ratio,
                 "num-prompts": load.request_limit,
                 "warmup-requests": load.warmup_requests,
-                "max-concurrency": load.concurrency[0],
+                "max-concurrency": load.concurrency,
                 "request-rate": load.rate,
                 "disable-ignore-eos": not load.ignore_eos,
                 "extra-request-body": dict(load.extra_body) or None,
@@ -63,5 +65,5 @@ class SGLangBenchStack(ClientStack):
             }
         )
 
-    def stand_in(self, load: Load) -> Load:
+    def stand_in(self, load: PointLoad) -> PointLoad:
         return load.with_(client="builtin")

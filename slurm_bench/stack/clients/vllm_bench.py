@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from slurm_bench.spec.load import Load, VLLMBench
-from slurm_bench.stack.base import Launch, Tool, chosen_on_node, use
-from slurm_bench.stack.clients.base import OUT, SEED, ClientStack, Target, goodput_limits
+from slurm_bench.contract.placeholders import OUT, SEED
+from slurm_bench.contract.processes import Tool
+from slurm_bench.spec.load import PointLoad, VLLMBench
+from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.clients.base import ClientStack, Target, goodput_limits
 
 
 class VLLMBenchStack(ClientStack):
@@ -19,13 +21,13 @@ class VLLMBenchStack(ClientStack):
         **chosen_on_node("base-url", "host", "port", "result-dir", "result-filename"),
     }
 
-    def program(self, load: Load, target: Target) -> list[str]:
+    def program(self, load: PointLoad, target: Target) -> list[str]:
         return ["vllm", "bench", "serve"]
 
     def tool(self, client: VLLMBench) -> Tool:
         return Tool("vllm", "vllm")
 
-    def launch(self, load: Load, target: Target) -> Launch:
+    def launch(self, load: PointLoad, target: Target) -> Launch:
         chat = load.api == "chat"
         return Launch(
             args={
@@ -41,7 +43,7 @@ class VLLMBenchStack(ClientStack):
                 "random-range-ratio": 0,
                 "num-prompts": load.request_limit,
                 "num-warmups": load.warmup_requests,
-                "max-concurrency": load.concurrency[0],
+                "max-concurrency": load.concurrency,
                 "request-rate": load.rate,
                 "burstiness": "inf" if load.rate and load.arrival == "constant" else None,
                 "ignore-eos": load.ignore_eos,
@@ -56,5 +58,5 @@ class VLLMBenchStack(ClientStack):
             }
         )
 
-    def stand_in(self, load: Load) -> Load:
+    def stand_in(self, load: PointLoad) -> PointLoad:
         return load.with_(client="builtin")

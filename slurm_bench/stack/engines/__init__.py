@@ -1,8 +1,28 @@
 """The engines, by kind."""
 
+from slurm_bench.contract.signs import Signs
+from slurm_bench.spec.base import by_kind
+from slurm_bench.spec.engines import ENGINE_MODELS
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.custom import CustomStack
 from slurm_bench.stack.engines.sglang import SGLangStack
 from slurm_bench.stack.engines.vllm import VLLMStack
 
-ENGINES: dict[str, EngineStack] = {"vllm": VLLMStack(), "sglang": SGLangStack(), "custom": CustomStack()}
+ENGINES: dict[str, EngineStack] = {}
+
+
+def add(engine: EngineStack) -> None:
+    """From now on a recipe can name it."""
+    for kind, model in by_kind(engine.model).items():
+        ENGINES[kind] = engine
+        ENGINE_MODELS[kind] = model
+
+
+def every_sign() -> Signs:
+    """For a program that may be any of them."""
+    return sum((engine.signs for engine in ENGINES.values() if engine.signs), Signs())
+
+
+add(VLLMStack())
+add(SGLangStack())
+add(CustomStack())

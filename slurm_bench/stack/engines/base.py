@@ -6,18 +6,33 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.spec.load import Load
-from slurm_bench.stack.base import API_KEY, Launch, Member, Role
+from slurm_bench.contract.placeholders import API_KEY
+from slurm_bench.contract.processes import Readiness
+from slurm_bench.contract.signs import Signs
+from slurm_bench.spec.backends import MoE, Transfer
+from slurm_bench.spec.engines import Program
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import Launch, Member, Role
 
 KEEP_ALIVE_S = 900
 """The engines close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request then fails."""
 
 
 class EngineStack(ABC):
+    model: type[Program]
+    """What a recipe says of it."""
+    signs: Signs | None = None
+    """Its log signatures and metric names. With none, it gets every engine's."""
+    simulated_as: str | None = None
+    """The engine that the simulator plays in its place. With none, it cannot be rehearsed."""
+    spells_flags = True
+    """Its flags are known to be in lower case, with dashes."""
+    moe_flags: tuple[str, ...] = ()
+    """The flags that choose a MoE backend. With none, it takes no `moe`."""
     owned: Mapping[str, str] = {}
     """Flags that the planner sets, and what to do instead of giving them."""
     default_router = "vllm-router"
-    disaggregates = True
+    disaggregates = False
     context_flag: str | None = None
     must_agree: tuple[str, ...] = ()
     """Flags that prefill and decode must have the same value for."""
@@ -41,6 +56,22 @@ class EngineStack(ABC):
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         return Launch(ports={"http": 1})
 
+    def readiness(self, member: Member) -> Readiness | None:
+        """How a worker shows that it is ready, if not by its health route."""
+        return None
+
+    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+        """For an engine that disaggregates."""
+        raise NotImplementedError
+
+    def moe(self, moe: MoE, role: Role) -> Launch:
+        """For an engine that has `moe_flags`."""
+        raise NotImplementedError
+
+    def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
+        """The dispatch buffer that the sweep's highest concurrency needs, unless the engine sizes its own."""
+        return None
+
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """The user's flags that change the command. Ours stay where they say null, so equal points run alike."""
         return {flag: value for flag, value in args.items() if value is not None and value is not False}
@@ -61,7 +92,7 @@ class EngineStack(ABC):
         """Raise `FieldError` for the user's settings that the engine itself is certain to refuse."""
         return None
 
-    def check_load(self, role: Role, load: Load) -> list[str]:
+    def check_load(self, role: Role, load: PointLoad) -> list[str]:
         """Warnings about this load on this engine. They go into the plan, and into the result."""
         return []
 
@@ -69,7 +100,7 @@ class EngineStack(ABC):
         """The flag that fixes the KV cache in tokens, and its value."""
         return None
 
-    def routes_for(self, role: Role) -> Mapping[str, Any]:
+    def routes_for(self, role: Role) -> Mapping[str, str | None]:
         return self.routes
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:

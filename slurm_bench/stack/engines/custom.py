@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from typing import Any
 
+from slurm_bench.contract.placeholders import host, port
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.engines import CustomEngine
-from slurm_bench.stack.base import Member, Role, fill, host, port
+from slurm_bench.stack.base import Member, Role, fill
 from slurm_bench.stack.engines.base import EngineStack
 
 
@@ -17,15 +18,23 @@ def _engine(role: Role) -> CustomEngine:
 
 
 class CustomStack(EngineStack):
-    disaggregates = False
+    model = CustomEngine
+    simulated_as = "custom"
+    spells_flags = False
 
     def program(self, member: Member, model_path: str) -> list[str]:
         values = {"model": model_path, "host": host(member.node), "port": port(member.name, "http")}
         return fill(_engine(member.role).command, values)
 
-    def routes_for(self, role: Role) -> Mapping[str, Any]:
-        health = _engine(role).health
-        return {"health": health or "/health", "fallback": None if health else "/v1/models", "metrics": "/metrics"}
+    def routes_for(self, role: Role) -> Mapping[str, str | None]:
+        if health := _engine(role).health:
+            return {"health": "/" + health.strip().lstrip("/"), "fallback": None, "metrics": "/metrics"}
+        return {"health": "/health", "fallback": "/v1/models", "metrics": "/metrics"}
+
+    def refuse(self, role: Role) -> None:
+        health = (_engine(role).health or "/").strip()
+        if "://" in health or not re.fullmatch(r"[!-~]+", health):
+            raise FieldError("deployment.engine.health", f'must be a path such as /health, not "{health}".')
 
     def check(self, role: Role) -> list[str]:
         if not any("{port}" in word for word in _engine(role).command):

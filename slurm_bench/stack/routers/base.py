@@ -6,12 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.processes import Tool
+from slurm_bench.contract.signs import Signs
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, Tool, chosen_on_node, host, port, use
-
-NAME = "router-0"
+from slurm_bench.stack.base import ROUTER, AnyDeployment, Launch, Member, Role, chosen_on_node, use
 
 
 class RouterStack(ABC):
@@ -21,6 +22,7 @@ class RouterStack(ABC):
     version: str
     """What is installed where the recipe pins nothing."""
     policies: tuple[str, ...]
+    signs = Signs()
     in_engine_image = False
     owned = {
         **use("policy", "policy"),
@@ -38,9 +40,9 @@ class RouterStack(ABC):
         return Launch(
             args={
                 "host": host(0),
-                "port": port(NAME, "http"),
+                "port": port(ROUTER, "http"),
                 "prometheus-host": "127.0.0.1",
-                "prometheus-port": port(NAME, "metrics"),
+                "prometheus-port": port(ROUTER, "metrics"),
                 "policy": router.policy or "round_robin",
                 # By default they look at a starting worker every 30 s and end a request after 1800 s.
                 "worker-startup-check-interval": 1,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from slurm_bench.contract.placeholders import port
+from slurm_bench.contract.signs import Signature, Signs
 from slurm_bench.spec.deployment import Aggregated
-from slurm_bench.stack.base import AnyDeployment, Member, port, with_key_from_env
+from slurm_bench.stack.base import AnyDeployment, Member, with_key_from_env
 from slurm_bench.stack.routers.base import RouterStack
 
 
@@ -14,6 +16,7 @@ class SGLangRouterStack(RouterStack):
     engine = "sglang"
     version = "0.3.2"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
+    signs = Signs([Signature("image", r"No module named '?sglang_router")])
     in_engine_image = True
 
     def protected_program(self) -> Sequence[str]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from slurm_bench.contract.placeholders import host, port
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, host, port, version_key
-from slurm_bench.stack.routers.base import NAME, RouterStack
-from slurm_bench.stack.transfers import TRANSFERS
+from slurm_bench.stack.base import ROUTER, AnyDeployment, Launch, Member, Role, version_key
+from slurm_bench.stack.routers.base import RouterStack
 
 _DISCOVERY_SINCE = "0.1.15"
+_CONNECTORS = {"mori": "moriio", "nixl": "nixl", "mooncake": "mooncake"}
 
 
 def _transfer(deployment: AnyDeployment) -> str | None:
@@ -25,8 +26,8 @@ class VLLMRouterStack(RouterStack):
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "consistent_hash")
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
-        kind = _transfer(deployment)
-        return kind is not None and TRANSFERS[kind].registers
+        """Over MoRI, the workers announce themselves to it."""
+        return _transfer(deployment) == "mori"
 
     def refuse(self, role: Role) -> None:
         router = role.deployment.router
@@ -49,9 +50,9 @@ class VLLMRouterStack(RouterStack):
         if deployment.engine.kind == self.engine and len(widths) == 1 and widths != {1}:
             launch.args["intra-node-data-parallel-size"] = widths.pop()
         if kind := _transfer(deployment):
-            launch.args["kv-connector"] = TRANSFERS[kind].router_connector
+            launch.args["kv-connector"] = _CONNECTORS[kind]
         if self.starts_first(deployment):
-            launch.args["vllm-discovery-address"] = f"{host(0)}:{port(NAME, 'discovery')}"
+            launch.args["vllm-discovery-address"] = f"{host(0)}:{port(ROUTER, 'discovery')}"
             launch.ports["discovery"] = 1
         return launch
 

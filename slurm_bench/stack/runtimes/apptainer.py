@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from slurm_bench.contract.placeholders import PARTIAL
+from slurm_bench.contract.processes import Image
 from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, cached, is_file, reference
 
 
@@ -14,13 +14,10 @@ def _file(image: str) -> str:
 class ApptainerStack(RuntimeStack):
     program = "apptainer"
 
-    def prepare(self, image: str) -> dict[str, Any]:
+    def prepare(self, image: str) -> Image:
         if is_file(image):
-            return {"file": image}
-        return {
-            "file": _file(image),
-            "fetch": ["apptainer", "pull", "<<path:partial>>", f"docker://{reference(image)}"],
-        }
+            return Image(image, file=image)
+        return Image(image, file=_file(image), fetch=["apptainer", "pull", PARTIAL, f"docker://{reference(image)}"])
 
     def wrap(self, container: Container) -> Wrapping:
         # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
-CACHE = "<<path:cache>>"
+from slurm_bench.contract.placeholders import CACHE, gpu_ids, is_path
+from slurm_bench.contract.processes import Image
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,8 @@ class RuntimeStack:
     isolates_gpus = False
     """The launcher chooses the GPUs, so inside they count from 0."""
 
-    def prepare(self, image: str) -> dict[str, Any]:
-        """How a node gets the image: `present`, `fetch` and `digest` commands, and the shared `file` if any."""
-        return {}
+    def prepare(self, image: str) -> Image:
+        return Image(image)
 
     def wrap(self, container: Container) -> Wrapping:
         return Wrapping()
@@ -53,18 +52,17 @@ class RuntimeStack:
         ids = gpu_ids(gpus, view) if gpus else ""
         if vendor == "amd":
             # HIP_ and CUDA_VISIBLE_DEVICES index into what ROCR_ left, so narrowing them too would hide GPUs.
-            return {"ROCR_VISIBLE_DEVICES": ids, "HIP_VISIBLE_DEVICES": None, "CUDA_VISIBLE_DEVICES": None,
-                    "GPU_DEVICE_ORDINAL": None}  # fmt: skip
+            return {
+                "ROCR_VISIBLE_DEVICES": ids,
+                "HIP_VISIBLE_DEVICES": None,
+                "CUDA_VISIBLE_DEVICES": None,
+                "GPU_DEVICE_ORDINAL": None,
+            }
         return {"CUDA_VISIBLE_DEVICES": None if view == "physical" else ids}
 
 
-def gpu_ids(gpus: tuple[int, ...], view: str) -> str:
-    """The job's own GPUs by position. `physical` numbers them as a daemon outside the job's cgroup does."""
-    return f"<<gpus:{view}:{','.join(map(str, gpus))}>>"
-
-
 def is_file(image: str) -> bool:
-    return image.startswith(("/", "<<path:")) or image.endswith((".sqsh", ".sif"))
+    return is_path(image) or image.endswith((".sqsh", ".sif"))
 
 
 def cached(image: str, suffix: str) -> str:

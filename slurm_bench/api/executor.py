@@ -1,0 +1,33 @@
+"""A submitit executor that asks for what the cluster file says."""
+
+from __future__ import annotations
+
+import shutil
+
+from submitit import Executor
+
+from slurm_bench import submitit_adapter
+from slurm_bench.errors import ClusterError, InputError
+from slurm_bench.plan import sbatch
+from slurm_bench.plan.planner import check_cluster
+from slurm_bench.runs.submit import workdir_here
+from slurm_bench.spec.cluster import ClusterSpec
+
+
+def for_cluster(cluster: ClusterSpec, gpus: int) -> Executor:
+    check_cluster(cluster)
+    if type(gpus) is not int or gpus < 0:
+        raise InputError(f"gpus must be a whole number, 0 or more, not {gpus!r}.")
+    if cluster.ssh:
+        raise InputError(
+            f"{cluster.name} is reached over SSH, and submitit works only where the nodes share your files.\n"
+            "  Run this on the login node, with cluster.with_(ssh=None).executor()."
+        )
+    folder = workdir_here(cluster) / "submitit" / "%j"
+    setup = sbatch.setup_lines(cluster)
+    if cluster.scheduler == "local":
+        return submitit_adapter.local_executor(folder, sbatch.minutes(cluster.time), gpus, setup)
+    if not shutil.which("srun"):
+        raise ClusterError("srun is not on PATH. Run this on a login node.")
+    options = sbatch.site_options(cluster, {"nodes": 1, **sbatch.resources(cluster, gpus)})
+    return submitit_adapter.slurm_executor(folder, options, setup)

@@ -1,0 +1,10 @@
+"""The login node's refusals, as the errors that the rest of the package knows."""
+
+from slurm_bench.contract.login import Cause
+from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync
+
+_BY_CAUSE: dict[Cause, type[ClusterError]] = {"passing": ConnectionLost, "no_rsync": NoRsync}
+
+
+def error_for(cause: Cause, message: str) -> ClusterError:
+    return _BY_CAUSE.get(cause, ClusterError)(message)

@@ -1,0 +1,212 @@
+"""What the supervisor asks of an agent and of the built-in client, and what they tell it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+from slurm_bench.contract.plan import FabricPlan, LoadPlan
+from slurm_bench.contract.processes import FoundImage, FoundTool, Image, ToolSearch
+from slurm_bench.contract.results import Dialect
+from slurm_bench.contract.wire import Message, Request
+
+
+@dataclass(frozen=True)
+class NodeFabric:
+    interface: Optional[str] = None
+    devices: str = ""
+    traffic_class: Optional[int] = None
+    service_level: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class NodeGpus:
+    """The job's GPUs as its own processes number them, and as the machine does. Empty if nothing narrows them."""
+
+    visible: list[str] = field(default_factory=list)
+    physical: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: Optional[str] = None
+    fabric: NodeFabric = NodeFabric()
+    gpus: NodeGpus = NodeGpus()
+    driver: Optional[str] = None
+    uid: int = 0
+    gid: int = 0
+    user: str = ""
+    kfd_group: Optional[int] = None
+    infiniband: Optional[str] = None
+    """The folder of its RDMA devices, if it has one."""
+
+
+@dataclass(frozen=True)
+class LogLine:
+    age_s: float
+    """An age, since the nodes' clocks need not agree."""
+    text: str
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    gpu: str
+    power_w: Optional[float]
+    memory_mib: Optional[float]
+    use_percent: Optional[float]
+    uuid: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Hello(Request[Node]):
+    vendor: str
+    interface: Optional[str]
+    fabric: Optional[FabricPlan]
+    secrets: list[str]
+    job_env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReservePorts(Request[dict[str, int]]):
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class GetImage(Request[FoundImage]):
+    image: Image
+
+
+@dataclass(frozen=True)
+class FindTool(Request[FoundTool]):
+    search: ToolSearch
+    cache: str
+
+
+@dataclass(frozen=True)
+class Start(Request[None]):
+    child: int
+    name: str
+    argv: list[str]
+    env: dict[str, str]
+    unset: list[str]
+    env_prefix: str
+    cleanup: list[str]
+    log: str
+    cwd: Optional[str]
+    graceful: bool
+    speaks: bool
+    fatal: list[str]
+    ready_line: Optional[str]
+
+
+@dataclass(frozen=True)
+class LoadOrder:
+    """One load for the built-in client. With no `records` path, it is the warm-up."""
+
+    url: str
+    load: LoadPlan
+    dialect: Dialect
+    repeat: int
+    prompts: Optional[str]
+    records: Optional[str] = None
+    tally: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Tell(Request[None]):
+    child: int
+    order: LoadOrder
+
+
+@dataclass(frozen=True)
+class HeldByStranger(Request[bool]):
+    port: int
+    contained: bool
+
+
+@dataclass(frozen=True)
+class LatestLines(Request[dict[str, list[LogLine]]]):
+    """By process."""
+
+
+@dataclass(frozen=True)
+class Snapshot(Request[str]):
+    vendor: str
+    stacks: bool
+
+
+@dataclass(frozen=True)
+class SampleGpus(Request[None]):
+    vendor: str
+
+
+@dataclass(frozen=True)
+class Exists(Request[bool]):
+    path: str
+
+
+@dataclass(frozen=True)
+class Stop(Request[None]):
+    """One child, or all of them."""
+
+    child: Optional[int] = None
+    grace_s: float = 0
+
+
+@dataclass(frozen=True)
+class ClientProgress:
+    activity: int = 0
+    """Grows with every chunk that is read."""
+    done: int = 0
+    in_flight: int = 1
+    finished: bool = False
+
+
+CLIENT_MARK = "slurm-bench-progress "
+"""From a process that speaks, a line that starts so holds a `ClientProgress`, and is not for the log."""
+
+
+class Notice(Message):
+    """What an agent says."""
+
+
+@dataclass(frozen=True)
+class Reply(Notice):
+    id: int
+    value: Any = None
+    fault: Optional[dict[str, Any]] = None
+    """The fields of a `Fault`."""
+
+
+@dataclass(frozen=True)
+class Beat(Notice):
+    pass
+
+
+@dataclass(frozen=True)
+class ChildEnded(Notice):
+    child: int
+    code: Optional[int]
+    """None if it still runs, but has said that it is lost."""
+
+
+@dataclass(frozen=True)
+class ChildReady(Notice):
+    """Its log has the line that was waited for."""
+
+    child: int
+
+
+@dataclass(frozen=True)
+class ChildSpoke(Notice):
+    child: int
+    progress: ClientProgress
+
+
+@dataclass(frozen=True)
+class GpusRead(Notice):
+    readings: list[GpuReading]
+
+
+@dataclass(frozen=True)
+class DiskFull(Notice):
+    pass

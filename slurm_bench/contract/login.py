@@ -1,0 +1,188 @@
+"""What is asked of the login node, and its answers. Each request is one round trip, and safe to repeat."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Optional
+
+from slurm_bench.contract.processes import FoundTool, ToolSearch
+from slurm_bench.contract.results import Progress
+from slurm_bench.contract.wire import Request
+
+ANSWER_MARK = b"\nslurm-bench-answer "
+"""Over SSH, whatever comes before it is a banner."""
+Cause = Literal["refused", "passing", "no_rsync", "dependency"]
+
+
+class Refusal(Exception):
+    """Slurm or the login node said no. The cause `passing` is for a controller that is only busy."""
+
+    def __init__(self, message: str, cause: Cause = "refused") -> None:
+        super().__init__(message)
+        self.cause: Cause = cause
+
+
+@dataclass
+class Reply:
+    """What comes back over SSH: a request's answer, or a refusal."""
+
+    value: Any = None
+    problem: Optional[str] = None
+    cause: Cause = "refused"
+    env: Optional[dict[str, str]] = None
+
+
+@dataclass(frozen=True)
+class Store(Request[None]):
+    """Write the files, given in base64, that the run's folder does not have yet."""
+
+    folder: str
+    contents: dict[str, str]
+    record: Optional[str] = None
+    """The file that claims this submission's number."""
+
+
+@dataclass(frozen=True)
+class Provided:
+    found: Optional[FoundTool]
+    problem: str = ""
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Provide(Request[list[Provided]]):
+    """Find or install routers and clients here, where there is a network and no GPU is waiting."""
+
+    workdir: str
+    searches: list[ToolSearch]
+
+
+@dataclass(frozen=True)
+class QueueEntry:
+    name: str
+    submission: int
+    command: list[str]
+    shape: str
+    """Equal for jobs that ask Slurm for the same."""
+    exclude_instead: Optional[str]
+    """The nodes to avoid, should too few be left without the suspect ones."""
+
+
+@dataclass(frozen=True)
+class Queued:
+    ids: dict[str, str]
+    problem: Optional[str] = None
+    """What stopped the submission."""
+    any_queued: bool = True
+
+
+@dataclass(frozen=True)
+class Submit(Request[Queued]):
+    store: Store
+    workdir: str
+    jobs: list[QueueEntry]
+    secrets: dict[str, str]
+    max_parallel: Optional[int]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    accepted: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class TryScripts(Request[list[Verdict]]):
+    """`sbatch --test-only`."""
+
+    scripts: list[str]
+
+
+@dataclass
+class JobState:
+    """As Slurm names it, or GONE or UNSUBMITTED."""
+
+    state: str
+    id: Optional[str] = None
+    reason: Optional[str] = None
+    code: int = 0
+    signal: int = 0
+    nodes: str = ""
+    left_queue: bool = False
+    """It is known from accounting alone."""
+    progress: Optional[Progress] = None
+    written: int = 0
+    """The size of its events, which tells when there is something to fetch."""
+
+
+@dataclass(frozen=True)
+class Query(Request[dict[str, JobState]]):
+    jobs: dict[str, str]
+    """Their names, and the run folder that each is in."""
+
+
+@dataclass(frozen=True)
+class Cancel(Request[None]):
+    jobs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    name: str
+    size: int
+    modified_ns: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    path: str
+    files: list[ListedFile]
+
+
+@dataclass(frozen=True)
+class ListFiles(Request[Listing]):
+    folder: str
+
+
+@dataclass(frozen=True)
+class BecomeRsync(Request[None]):
+    """After its answer, the channel belongs to rsync."""
+
+    folder: str
+    argv: list[str]
+
+
+@dataclass(frozen=True)
+class Said:
+    """What a command printed, or its complaint if it failed."""
+
+    ok: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Workdir:
+    path: str
+    problem: Optional[str] = None
+    free_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class LoginNode:
+    host: str
+    workdir: Workdir
+    python: Said
+    slurm: Said
+    sinfo: Said
+    accounts: Said
+    pyxis: bool
+    programs: dict[str, Optional[str]]
+    paths: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Survey(Request[LoginNode]):
+    """What `init` and `doctor` want to know."""
+
+    workdir: str
+    python: str
+    programs: list[str]
+    paths: list[str]

@@ -1,0 +1,76 @@
+"""Where everything is in a run directory. With `Path()` as the root, the paths are relative to the run."""
+
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+RESULT = "result.json"
+REQUESTS = "requests.jsonl"
+
+
+class JobPaths:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.script = folder / "job.sbatch"
+        self.plan = folder / "plan.json"
+        self.slurm_log = folder / "slurm.log"
+        self.events = folder / "events.jsonl"
+        self.progress = folder / "progress.json"
+        self.telemetry = folder / "telemetry.jsonl"
+        self.submitted = folder / "submitted.json"
+        self.end = folder / "end.json"
+        self.checks = folder / "checks.json"
+        """What `doctor --deep` found."""
+        self.cancel = folder / "cancel"
+        self.alive = folder / ".alive"
+        """On the local cluster, the supervisor holds a lock on it."""
+        self.done = folder / ".done"
+        """The local cluster's queue is done with the job."""
+        self.inbox = folder / "inbox"
+        """Where `serve` finds the points that it is to measure."""
+        self.logs = folder / "logs"
+        self.diagnostics = folder / "diagnostics"
+        self.tokenizer = folder / "tokenizer"
+
+    def log(self, process: str) -> Path:
+        return self.logs / f"{process}.log"
+
+    def files_of(self, process: str) -> Path:
+        return self.folder / "files" / process
+
+    def accuracy(self, stage: int) -> Path:
+        return self.folder / "accuracy" / str(stage)
+
+
+class RunPaths:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.jobs = root / "jobs"
+        self._jobs: dict[str, JobPaths] = {}
+
+    def job(self, name: str) -> JobPaths:
+        if name not in self._jobs:
+            self._jobs[name] = JobPaths(self.jobs / name)
+        return self._jobs[name]
+
+    def attempt(self, point: str, number: int) -> Path:
+        return self.root / f"points/{point}/attempt-{number}"
+
+    def result(self, point: str, number: int) -> Path:
+        return self.root / f"points/{point}/attempt-{number}/{RESULT}"
+
+    def prompts(self, digest: str) -> Path:
+        return self.root / "inputs" / f"{digest}.jsonl"
+
+    def stop(self, submission: int) -> Path:
+        """Under fail-fast, it names the point that ended the sweep."""
+        return self.root / f"stop-{submission}"
+
+
+def in_run(job: str) -> JobPaths:
+    """A job's paths as messages and requests give them."""
+    return JobPaths(Path("jobs", job))
+
+
+def submission_file(number: int) -> str:
+    return MANIFEST if number == 1 else f"reruns/{number:04}.json"

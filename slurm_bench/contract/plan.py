@@ -1,0 +1,144 @@
+"""plan.json: all that a job's supervisor is told."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Optional
+
+from slurm_bench.contract.processes import Image, Process
+from slurm_bench.contract.signs import Signs
+
+PLAN_FORMAT = 2
+Mode = Literal["benchmark", "serve", "preflight"]
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    input_tokens: float
+    output_tokens: float
+    failed_requests: float
+    decode_prefill: float
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """A point's load with every value resolved. `spec/load.py` says what each means."""
+
+    client: str
+    concurrency: int
+    requests: Optional[int]
+    warmup: int
+    isl: Optional[int]
+    osl: Optional[int]
+    duration: Optional[float]
+    rate: Optional[float]
+    arrival: str
+    range_ratio: float
+    shared_prefix: int
+    turns: int
+    session_header: str
+    prompts_sha256: Optional[str]
+    api: str
+    ignore_eos: bool
+    extra_body: dict[str, Any]
+    seed: int
+    repeats: int
+    goodput: Optional[dict[str, float]]
+    tolerance: Tolerances
+    processes: Optional[int]
+    sets_lengths: bool
+    """False where the lengths come from a data set, so that there is nothing to hold them against."""
+    salt: str
+    """Equal loads get equal prompts on every deployment, and different loads on one deployment share none."""
+
+
+@dataclass(frozen=True)
+class PointPlan:
+    id: str
+    gpus: int
+    load: LoadPlan
+    process: Process
+    """Its client."""
+    needs_accuracy: bool
+    notes: list[str]
+    stand_in: Optional[Process] = None
+    """The built-in client, for a rehearsal on nodes that lack the point's own."""
+    attempt: int = 1
+
+
+@dataclass(frozen=True)
+class AccuracyPlan:
+    task: str
+    min: Optional[float]
+    metric: Optional[str]
+    override: Optional[dict[str, Any]]
+    process: Optional[Process]
+    """None in a rehearsal that has no task to run."""
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """One start of a deployment's servers. A stage without points evaluates accuracy for the one after it."""
+
+    model: str
+    dialect: str
+    vendor: str
+    url: str
+    startup_s: float
+    stall_s: float
+    needs_fabric: bool
+    fakes: list[str]
+    signs: Signs
+    servers: list[Process]
+    accuracy: Optional[AccuracyPlan]
+    points: list[PointPlan]
+
+
+@dataclass(frozen=True)
+class FabricPlan:
+    """The cluster file's. What it leaves out is read from each node."""
+
+    devices: list[str]
+    traffic_class: Optional[int]
+    service_level: Optional[int]
+    check: bool
+
+
+@dataclass(frozen=True)
+class PreflightPlan:
+    """What `doctor --deep` checks from inside a job."""
+
+    gpus: int
+    nodes: int
+    needs_fabric: bool
+    ports: list[str]
+    parsers: list[Process]
+    """Each prints PARSED once it has read an engine's flags, and REFUSED with the reason if it cannot build them."""
+    signs: Signs
+
+
+PARSED = "slurm-bench: parsed"
+REFUSED = "slurm-bench: refused: "
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    version: str
+    name: str
+    mode: Mode
+    scheduler: str
+    simulated: bool
+    nodes: int
+    time_s: Optional[float]
+    secrets: list[str]
+    interface: Optional[str]
+    fabric: FabricPlan
+    discovers_fabric: bool
+    makes_tokenizer: bool
+    price_per_gpu_hour: Optional[float]
+    images: list[Image]
+    stages: list[StagePlan]
+    idle_s: Optional[float] = None
+    """For `serve`: how long the servers stay up without a request."""
+    preflight: Optional[PreflightPlan] = None
+    submission: int = 1
+    fail_fast: bool = False
+    format: int = PLAN_FORMAT

@@ -1,0 +1,129 @@
+"""A deployment is a graph of processes. Any text here may hold placeholders."""
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from slurm_bench.contract import placeholders
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A Python package that the node finds, or installs once into the cluster's cache."""
+
+    name: str
+    requirement: str
+    """What pip installs. With no version in it, the program is only looked for."""
+    minimum: str = "0"
+    pinned: bool = False
+    path: Optional[str] = None
+    """Where the cluster file says that it is."""
+
+    @property
+    def version(self) -> str:
+        """The one that can be installed, if any."""
+        return self.requirement.partition("==")[2]
+
+
+@dataclass(frozen=True)
+class ToolSearch:
+    """Where to look for a tool, and how far to go."""
+
+    tool: Tool
+    program: str
+    env: dict[str, str]
+    install: bool
+    any_version: bool
+    """Take another version as a last resort."""
+
+
+@dataclass(frozen=True)
+class FoundTool:
+    path: str
+    version: Optional[str]
+
+
+@dataclass(frozen=True)
+class Image:
+    """How a node gets an image: into the runtime's own store, or as a `file` that all nodes share."""
+
+    name: str
+    nodes: list[int] = field(default_factory=list)
+    file: Optional[str] = None
+    fetch: list[str] = field(default_factory=list)
+    present: list[str] = field(default_factory=list)
+    """Prints its id, if the store has it."""
+    digest: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FoundImage:
+    """What identifies the image that ran."""
+
+    digest: Optional[str] = None
+    id: Optional[str] = None
+    file: Optional[str] = None
+    bytes: Optional[int] = None
+    modified: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Roster:
+    """A router's page that lists its workers. It may serve with one, and the load must not begin on half of them."""
+
+    url: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """A process is ready once all that is given here holds. With nothing given, it is ready as it starts."""
+
+    log_line: Optional[str] = None
+    """A pattern that a line of its log matches."""
+    tcp: Optional[str] = None
+    """The host:port at which it listens."""
+    http: list[str] = field(default_factory=list)
+    """URLs, of which one answers 200. Each is asked only where the one before it does not exist."""
+    roster: Optional[Roster] = None
+
+
+@dataclass
+class Process:
+    name: str
+    role: str
+    node: int
+    gpus: list[int]
+    argv: list[str]
+    env: dict[str, str]
+    unset: list[str] = field(default_factory=list)
+    ports: dict[str, int] = field(default_factory=dict)
+    """How many consecutive ports it needs, by purpose."""
+    needs: list[str] = field(default_factory=list)
+    """The processes that must be ready before it starts."""
+    ready: Readiness = Readiness()
+    files: dict[str, str] = field(default_factory=dict)
+    """Texts that are written into its own folder, which is `placeholders.OUT`, before it starts."""
+    image: Optional[str] = None
+    tool: Optional[Tool] = None
+    launcher: list[str] = field(default_factory=list)
+    """The wrappers that run `argv`: a container runtime, a Slurm step of one task or many, or the simulator."""
+    env_prefix: str = ""
+    """The launcher takes variables under this prefix."""
+    graceful: bool = False
+    """After healthy work it is asked to end, and not killed."""
+    cleanup: list[str] = field(default_factory=list)
+    """Removes what would outlive it."""
+    speaks: bool = False
+    """It takes orders on its standard input, as the built-in client does."""
+    url: Optional[str] = None
+    routes: dict[str, Optional[str]] = field(default_factory=dict)
+    """Its health, metrics, loads, version and flush paths."""
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role in ("worker", "prefill", "decode")
+
+    @property
+    def placeholders(self) -> set[str]:
+        texts = (*self.launcher, *self.argv, *self.env.values(), *self.files.values())
+        return {found[0] for text in texts for found in placeholders.PATTERN.finditer(text)}

@@ -1,0 +1,148 @@
+"""result.json, and the small files in which a job's folder says how the job stands."""
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+from slurm_bench.contract.processes import FoundImage
+
+RESULT_FORMAT = 1
+Figures = dict[str, Any]
+"""By the names in docs/metrics.md. One that was not measured is None."""
+
+
+@dataclass(frozen=True)
+class Error:
+    """Why a point has no result."""
+
+    kind: str
+    message: str
+    """A headline, the evidence, and as its last line the advice."""
+    role: Optional[str] = None
+    process: Optional[str] = None
+    node: Optional[str] = None
+    line: Optional[str] = None
+    log: Optional[str] = None
+    hint: str = ""
+    blames_node: bool = False
+    """A rerun avoids the node, and a retry is allowed."""
+    tail: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A process as it was started."""
+
+    name: str
+    role: str
+    node: str
+    gpus: list[int]
+    image: Optional[str]
+    launcher: list[str]
+    argv: list[str]
+    env: dict[str, str]
+
+
+@dataclass
+class Dialect:
+    """How a server wants to be asked, and how it counts tokens."""
+
+    model: str
+    path: str
+    ids: bool
+    ignore_eos: bool
+    usage_option: bool
+    tokens_per_word: float = 1.0
+    overhead: float = 0.0
+    turn_overhead: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    slurm_bench: str
+    job: str
+    job_id: str
+    slurm: Optional[str]
+    nodes: list[str]
+    drivers: list[str]
+    images: dict[str, FoundImage]
+    tools: dict[str, Optional[str]]
+    commands: list[Command]
+    engine: Optional[str] = None
+    seed: Optional[int] = None
+    dialect: Optional[Dialect] = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """An evaluation of accuracy. Without a `score`, it was `skipped` or there is a `problem`."""
+
+    task: str
+    min: Optional[float]
+    override: Optional[dict[str, Any]]
+    score: Optional[float] = None
+    metric: Optional[str] = None
+    stderr: Optional[float] = None
+    samples: Optional[int] = None
+    argv: list[str] = field(default_factory=list)
+    problem: Optional[str] = None
+    skipped: bool = False
+
+
+@dataclass
+class PointResult:
+    id: str
+    attempt: int
+    state: str
+    simulated: bool
+    error: Optional[Error] = None
+    client: Optional[str] = None
+    metrics: Figures = field(default_factory=dict)
+    ci95: dict[str, float] = field(default_factory=dict)
+    repeats: list[Figures] = field(default_factory=list)
+    requests_by_rank: dict[str, dict[str, float]] = field(default_factory=dict)
+    accuracy: Optional[Score] = None
+    fakes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    started_at: Optional[float] = None
+    ended_at: Optional[float] = None
+    provenance: Optional[Provenance] = None
+    format: int = RESULT_FORMAT
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    point: Optional[str] = None
+    done: Optional[int] = None
+    total: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Submitted:
+    id: str
+    submission: int
+    time: float
+    queue: Optional[str] = None
+    """On the local cluster, the file on which the queue's process holds a lock."""
+
+
+@dataclass(frozen=True)
+class JobEnd:
+    """It is written once the job's files are here, and then the cluster is not needed."""
+
+    state: str
+    id: Optional[str] = None
+    slurm_state: Optional[str] = None
+    error: Optional[Error] = None
+    unfinished: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check of `doctor --deep`. `ok` is None where it could not be made."""
+
+    name: str
+    ok: Optional[bool]
+    detail: str
+    fix: str

@@ -1,0 +1,90 @@
+"""How to read a program: its logs and its metrics. Each engine says this of itself, and it travels in the plan."""
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A line of a log, and the kind of fault that it shows."""
+
+    kind: str
+    pattern: str
+    hint: Optional[str] = None
+    blames_node: bool = False
+    echo: bool = False
+    """The line follows from another process's death as readily as from a fault of its own."""
+    port_in_use: bool = False
+
+
+@dataclass(frozen=True)
+class Series:
+    """A Prometheus series, and the figure that it adds to."""
+
+    figure: str
+    name: str
+    scale: float = 1
+    labels: dict[str, str] = field(default_factory=dict)
+    """Only the samples that have these labels count."""
+    old_name: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """A series whose labels give the size of the KV cache, and the names of those labels."""
+
+    name: str
+    tokens: str
+    """One rank's tokens."""
+    blocks: str
+    """The blocks of all ranks, in releases without `tokens`."""
+    block_size: str
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """A JSON page with the load of the moment. Each field holds the key, in one rank, of that figure."""
+
+    ranks: str
+    """The key of the list of ranks."""
+    running: str
+    queued: list[str]
+    """Dotted keys, which are summed."""
+    kv_use: str
+
+
+@dataclass(frozen=True)
+class MetricNames:
+    gauges: list[Series] = field(default_factory=list)
+    counters: list[Series] = field(default_factory=list)
+    rank_label: str = ""
+    """The label that tells the DP ranks apart."""
+    unlisted_zeros: list[str] = field(default_factory=list)
+    """The figures whose counters appear only once they have counted."""
+    cache_info: Optional[CacheInfo] = None
+    load_report: Optional[LoadReport] = None
+
+
+@dataclass(frozen=True)
+class Signs:
+    signatures: list[Signature] = field(default_factory=list)
+    fatal: list[str] = field(default_factory=list)
+    """The program is lost once it prints one of these, though its main process may linger for minutes."""
+    does_not_fit: list[str] = field(default_factory=list)
+    """Its answers to a request that is within the context length, and larger than the KV cache."""
+    metrics: list[MetricNames] = field(default_factory=list)
+    """The first that a page has is used."""
+
+    def __add__(self, other: "Signs") -> "Signs":
+        return Signs(
+            self.signatures + other.signatures,
+            self.fatal + other.fatal,
+            self.does_not_fit + other.does_not_fit,
+            self.metrics + other.metrics,
+        )
+
+
+LARGER_CACHE = (
+    "Enlarge the KV cache (mem-fraction-static, gpu-memory-utilization, or a flag that fixes its size), "
+    "lower the context length, or use more GPUs."
+)

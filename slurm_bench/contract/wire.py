@@ -1,0 +1,76 @@
+"""Dataclasses to JSON's values, and back by their annotations."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+_SCALARS = (str, int, float, bool, type(None))
+
+
+class Message:
+    """A dataclass that is sent to another program, which knows it by the name of its class."""
+
+    def to_wire(self) -> dict[str, Any]:
+        return {"kind": type(self).__name__, "fields": encode(self)}
+
+
+class Request(Message, Generic[T]):
+    """A message whose answer is a `T`."""
+
+    def read_answer(self, data: Any) -> T:
+        (base,) = type(self).__orig_bases__  # type: ignore[attr-defined]
+        answer: T = _decoder(get_args(base)[0])(data)
+        return answer
+
+
+def read_message(data: dict[str, Any], kinds: Iterable[type]) -> Any:
+    """The inverse of `to_wire`, for a message of one of these classes."""
+    by_name = {kind.__name__: kind for kind in kinds}
+    return decode(by_name[data["kind"]], data["fields"])
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [encode(item) for item in value]
+    return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Keys that the class lacks are passed over. Data of another shape raises `ValueError`."""
+    try:
+        value: T = _decoder(kind)(data)  # type: ignore[arg-type]
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"not a {kind.__name__}: {error}") from None
+    return value
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
+
+
+@cache
+def _decoder(kind: Any) -> Decoder:
+    if dataclasses.is_dataclass(kind):
+        return _dataclass_decoder(kind)
+    origin = get_origin(kind)
+    parts = [_decoder(part) for part in get_args(kind)] if origin in (Union, list, dict) else []
+    if all(part is _as_it_is for part in parts):
+        return _as_it_is
+    if origin is list:
+        return lambda data: [parts[0](item) for item in data]
+    if origin is dict:
+        return lambda data: {key: parts[1](item) for key, item in data.items()}
+    return lambda data: None if data is None else parts[0](data)  # The only union here is Optional.
+
+
+def _dataclass_decoder(kind: Any) -> Decoder:
+    hints = get_type_hints(kind)
+    fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
+    return lambda data: kind(**{name: fields[name](value) for name, value in data.items() if name in fields})

@@ -1,0 +1,1 @@
+"""One on each node: its processes, GPUs, network, ports and images."""

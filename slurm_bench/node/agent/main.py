@@ -1,0 +1,218 @@
+"""One agent runs on each node, under srun. It takes orders on standard input and answers on standard output.
+
+So it needs no port and no password, and it ends when the supervisor does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from slurm_bench.contract import agents, placeholders, wire
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.processes import FoundImage, FoundTool
+from slurm_bench.node.agent import gpus, images, network, ports
+from slurm_bench.node.agent.children import Child, Family
+from slurm_bench.node.common import files, shell, tools
+from slurm_bench.node.common.faults import Fault
+
+_SHORTEST_SECRET = 6
+"""A shorter value would be found all over a log."""
+
+
+class Agent:
+    def __init__(self) -> None:
+        self.family = Family()
+        self.ports = ports.Ports()
+        self.sampler: gpus.Sampler | None = None
+        self.secrets: dict[str, str] = {}
+        self.job_env: dict[str, str] = {}
+        self._writing = threading.Lock()
+        self._handlers: dict[type, Callable[[Any], Any]] = {
+            agents.Hello: self.hello,
+            agents.ReservePorts: self.reserve_ports,
+            agents.GetImage: self.get_image,
+            agents.FindTool: self.find_tool,
+            agents.Start: self.start,
+            agents.Tell: self.tell,
+            agents.HeldByStranger: self.held_by_stranger,
+            agents.LatestLines: self.latest_lines,
+            agents.Snapshot: self.snapshot,
+            agents.SampleGpus: self.sample_gpus,
+            agents.Exists: self.exists,
+            agents.Stop: self.stop,
+        }
+
+    def say(self, notice: agents.Notice) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            sys.stdout.write(json.dumps(notice.to_wire()) + "\n")
+            sys.stdout.flush()
+
+    def answer(self, number: int, message: dict[str, Any]) -> None:
+        try:
+            request = wire.read_message(message, self._handlers)
+            self.say(agents.Reply(number, self._handlers[type(request)](request)))
+        except Exception as error:
+            self.say(agents.Reply(number, fault=self._redact(wire.encode(_as_fault(error)))))
+
+    @property
+    def _hidden(self) -> list[str]:
+        return [secret for secret in self.secrets.values() if len(secret) >= _SHORTEST_SECRET]
+
+    def _redact(self, data: Any) -> Any:
+        text = json.dumps(data)
+        for secret in self._hidden:
+            text = text.replace(json.dumps(secret)[1:-1], "[secret]")
+        return json.loads(text)
+
+    def hello(self, request: agents.Hello) -> agents.Node:
+        self.secrets = {name: os.environ[name] for name in request.secrets if name in os.environ}
+        self.job_env = request.job_env
+        name = socket.gethostname()
+        interface, address = network.LOOPBACK
+        if request.job_env:
+            name = os.environ.get("SLURMD_NODENAME", name)
+            interface, address = network.locate(request.interface)
+        return agents.Node(
+            name=name,
+            address=address,
+            fabric=network.discover(interface, request.fabric),
+            gpus=gpus.allocated(request.vendor),
+            driver=gpus.driver(request.vendor),
+            uid=os.getuid(),
+            gid=os.getgid(),
+            user=_user(),
+            kfd_group=os.stat("/dev/kfd").st_gid if os.path.exists("/dev/kfd") else None,
+            infiniband="/dev/infiniband" if os.path.exists("/dev/infiniband") else None,
+        )
+
+    def reserve_ports(self, request: agents.ReservePorts) -> dict[str, int]:
+        self.ports.release()
+        return {name: self.ports.reserve(count) for name, count in request.counts.items()}
+
+    def get_image(self, request: agents.GetImage) -> FoundImage:
+        return images.prepare(request.image)
+
+    def find_tool(self, request: agents.FindTool) -> FoundTool:
+        return tools.find(request.search, request.cache, os.environ)
+
+    def _with_key(self, text: str) -> str:
+        return text.replace(placeholders.API_KEY, self.secrets.get(KEY_VARIABLE, ""))
+
+    def _environment(self, order: agents.Start) -> dict[str, str]:
+        env = dict(os.environ)
+        if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
+            env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
+        for name in order.unset:
+            env.pop(name, None)
+        passed = {name: self._with_key(value) for name, value in order.env.items()} | self.secrets
+        return env | {"PYTHONUNBUFFERED": "1", **{order.env_prefix + name: value for name, value in passed.items()}}
+
+    def start(self, order: agents.Start) -> None:
+        order = replace(order, argv=[self._with_key(word) for word in order.argv])
+        env = self._environment(order)
+        hidden = [secret.encode() for secret in self._hidden]
+        try:
+            self.family.add(order.child, lambda: Child(order, env, hidden, self.say))
+        except (FileNotFoundError, PermissionError) as error:
+            if error.filename != order.argv[0]:
+                raise
+            headline = f"{order.name} could not start: {error.filename}: {error.strerror}."
+            hint = "Put it on the nodes' PATH with the cluster's env or setup, or use a container runtime."
+            raise Fault("image", headline, hint=hint) from None
+
+    def tell(self, request: agents.Tell) -> None:
+        self.family.members[request.child].tell(request.order)
+
+    def held_by_stranger(self, request: agents.HeldByStranger) -> bool:
+        return ports.held_by_stranger(request.port, None if request.contained else self.family.pids())
+
+    def latest_lines(self, request: agents.LatestLines) -> dict[str, list[agents.LogLine]]:
+        return {child.name: child.latest_lines() for child in list(self.family.members.values())}
+
+    def snapshot(self, request: agents.Snapshot) -> str:
+        parts = ["GPU state", gpus.state(request.vendor, 5 if request.stacks else 0.7)]
+        parts.append("Processes (id, state, waiting in, name)")
+        pids = self.family.pids()
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                head, _, rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+                waiting_in = Path(f"/proc/{pid}/wchan").read_text()
+                parts.append(f"{pid} {rest.split()[0]} {waiting_in} {head.partition('(')[2]}")
+        if request.stacks and shutil.which("py-spy"):
+            parts += _stacks(pids)
+        return str(self._redact("\n".join(parts)))
+
+    def sample_gpus(self, request: agents.SampleGpus) -> None:
+        if self.sampler:
+            self.sampler.soon()
+        else:
+            self.sampler = gpus.Sampler(request.vendor, lambda readings: self.say(agents.GpusRead(readings)))
+
+    def exists(self, request: agents.Exists) -> bool:
+        return os.path.exists(request.path)
+
+    def stop(self, request: agents.Stop) -> None:
+        self.family.stop(request.child, request.grace_s)
+
+    def beat(self) -> None:
+        while True:
+            self.say(agents.Beat())
+            time.sleep(1)
+
+    def leave(self, *_: object) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self.sampler:
+            self.sampler.stop()
+        self.family.stop(grace_s=0)
+        os._exit(0)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def _stacks(pids: list[int]) -> Iterator[str]:
+    deadline = time.monotonic() + 5
+    for pid in pids:
+        if time.monotonic() < deadline:
+            yield shell.run(["py-spy", "dump", "--nonblocking", "--pid", str(pid)], 2).out
+
+
+def _as_fault(error: Exception) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, tools.ToolError):
+        return Fault("image", str(error), hint="`slurm-bench doctor RECIPE` checks this.")
+    if isinstance(error, OSError) and error.errno in files.NO_SPACE:
+        return Fault("disk_full", f"The disk is full: {error}.")
+    return Fault("unknown", f"{type(error).__name__}: {error}")
+
+
+def main(argv: list[str]) -> int:
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # Slurm passes on the login node's soft limits.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    agent = Agent()
+    signal.signal(signal.SIGTERM, agent.leave)
+    signal.signal(signal.SIGINT, agent.leave)
+    threading.Thread(target=agent.beat, daemon=True).start()
+    for line in sys.stdin:
+        threading.Thread(target=agent.answer, args=json.loads(line), daemon=True).start()
+    agent.leave()

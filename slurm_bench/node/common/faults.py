@@ -1,0 +1,71 @@
+"""The kinds of fault, and what to do about each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from slurm_bench.contract.results import Error
+
+HINTS = {
+    "out_of_memory": "Lower mem-fraction-static or gpu-memory-utilization, or the batch size, or use more GPUs.",
+    "bad_argument": "Correct or remove the setting. `slurm-bench doctor --deep RECIPE` checks flags against the image.",
+    "image": "Check the image's name, tag and architecture, and that it holds the program.",
+    "model": "Check the model's name or path, the cluster's mounts and models, and HF_TOKEN for a gated one.",
+    "fabric": "Check the RDMA devices with ibv_devinfo, or set fabric and interface in the cluster file.",
+    "startup_timeout": "Read the log. If it was still loading, raise timeouts.startup.",
+    "server_crash": "Read the log, and the job's diagnostics folder.",
+    "stall": "Read the job's diagnostics folder. If a prefill really takes this long, raise timeouts.stall.",
+    "client": "Read the client's log.",
+    "token_mismatch": "Check that the server honours ignore_eos and the lengths, or widen load.tolerance.",
+    "request_errors": "Read requests.jsonl and the servers' logs.",
+    "kv_transfer": "Read the decode workers' and the router's logs, and check kv-transfer-config and the fabric.",
+    "accuracy": "Read the samples in the job's accuracy folder.",
+    "time_limit": "Rerun the unfinished points, or raise timeouts.job.",
+    "preempted": "Rerun the unfinished points, or set retries.",
+    "node_failure": "A rerun avoids the node.",
+    "disk_full": "Free some space, then rerun.",
+    "cancelled": "Rerun it when you want it.",
+    "unknown": "Read the job's slurm.log.",
+}
+ENDS_JOB = ("node_failure", "disk_full", "time_limit", "preempted", "cancelled")
+
+
+@dataclass(eq=False)
+class Fault(Exception):
+    """An `Error` on its way to a result."""
+
+    kind: str
+    headline: str
+    role: str | None = None
+    process: str | None = None
+    node: str | None = None
+    line: str | None = None
+    log: str | None = None
+    hint: str | None = None
+    blames_node: bool | None = None
+    """By default, if the node failed or its disk is full."""
+    tail: list[str] = field(default_factory=list)
+    port_in_use: bool = False
+
+    def __str__(self) -> str:
+        return self.headline
+
+    def to_error(self) -> Error:
+        hint = self.hint or HINTS[self.kind]
+        advice = f"Log: {self.log}. {hint}" if self.log else hint
+        evidence = self.tail or filter(None, [self.line])
+        blames_node = self.blames_node
+        if blames_node is None:
+            blames_node = self.kind in ("node_failure", "disk_full") and bool(self.node)
+        return Error(
+            kind=self.kind,
+            message="\n  ".join([self.headline, *evidence, advice]),
+            role=self.role,
+            process=self.process,
+            node=self.node,
+            line=self.line,
+            log=self.log,
+            hint=hint,
+            blames_node=blames_node,
+            tail=self.tail,
+        )

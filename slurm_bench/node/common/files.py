@@ -1,0 +1,107 @@
+"""Files that other machines read while they are written, and locks that hold across machines."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from slurm_bench.contract import events, wire
+
+T = TypeVar("T")
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
+    """The file appears whole, by rename, or not at all."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def json_bytes(data: Any) -> bytes:
+    """Indented for people, unless it is so large that only programs will read it: indenting is ten times slower."""
+    compact = json.dumps(data)
+    return (compact if len(compact) > 300_000 else json.dumps(data, indent=1)).encode() + b"\n"
+
+
+def write_json(path: Path, data: Any, durable: bool = False) -> None:
+    write_bytes(path, json_bytes(data), durable)
+
+
+def read_json(path: Path) -> Any:
+    """The file's content, or None if it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write(path: Path, record: Any, durable: bool = False) -> None:
+    """One of the contract's dataclasses, or a list of them."""
+    write_json(path, wire.encode(record), durable)
+
+
+def read(kind: type[T], path: Path) -> T | None:
+    """None if the file is missing or damaged."""
+    try:
+        return wire.decode(kind, json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
+def read_events(path: Path) -> list[events.Event]:
+    return events.read(read_lines(path))
+
+
+def append_line(path: Path, record: Any) -> None:
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole records of a JSONL file that may be missing, or end in the middle of a line."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict):
+                yield record
+
+
+def make_folder(path: Path) -> Path:
+    """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(0o755, exist_ok=True)
+    return path
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without flock.
+                raise
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""What runs on the login node: submit, query, survey and install."""

@@ -1,0 +1,257 @@
+"""The login node's answer to each request of `contract/login.py`."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import platform
+import pwd
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.contract import events, login
+from slurm_bench.contract.environment import CACHE_VARIABLE
+from slurm_bench.contract.login import Refusal
+from slurm_bench.contract.paths import JobPaths, RunPaths
+from slurm_bench.contract.results import Progress, Submitted
+from slurm_bench.node.common import files, shell, tools
+from slurm_bench.node.login import scheduler
+from slurm_bench.node.login.scheduler import Env
+
+
+def resolve(text: str, env: Env) -> Path:
+    """`~` and `$USER` are the cluster's, and a relative path starts at home."""
+    expanded = re.sub(r"\$\{?(\w+)\}?", lambda match: env.get(match[1], match[0]), text)
+    return Path.home() / os.path.expanduser(expanded)
+
+
+def login_environment() -> Env:
+    """The variables of a login shell, whichever shell that is. Slurm is often on PATH only there."""
+    env = dict(os.environ)
+    packed = 'base64.b64encode(b"\\0".join(map(b"=".join, os.environb.items()))).decode()'
+    dump = f"{sys.executable} -I -c 'import os, base64; print(); print(\"ENV\", {packed})'\n"
+    for program in dict.fromkeys((env.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell, "/bin/bash")):
+        # A dash before its name is the one way to ask for a login shell that every shell understands.
+        out = shell.run(["-" + os.path.basename(program)], 20, executable=program, input=dump).out
+        if found := re.search(r"^ENV (\S+)$", out, re.MULTILINE):
+            env = dict(os.fsdecode(pair).partition("=")[::2] for pair in base64.b64decode(found[1]).split(b"\0"))
+            if shutil.which("sbatch", path=env.get("PATH")):
+                break
+    return env
+
+
+def store(request: login.Store, env: Env) -> None:
+    home = resolve(request.folder, env)
+    for name in sorted(request.contents, key=lambda name: name != request.record):
+        path = home / name
+        data = base64.b64decode(request.contents[name])
+        if not path.exists() or (name.startswith("code/") and path.read_bytes() != data):
+            files.make_folder(path.parent)
+            files.write_bytes(path, data)
+        elif name == request.record and path.read_bytes() != data:
+            raise Refusal("Another copy of this run was rerun at the same moment. Run the command again.")
+
+
+def _cache(env: Env, workdir: str) -> str:
+    return str(resolve(workdir, env) / "cache")
+
+
+def job_env(request: login.Submit, env: Env) -> Env:
+    return {**env, **request.secrets, CACHE_VARIABLE: _cache(env, request.workdir)}
+
+
+def provide(request: login.Provide, env: Env) -> list[login.Provided]:
+    answers = []
+    for search in request.searches:
+        try:
+            answers.append(login.Provided(tools.find(search, _cache(env, request.workdir), env)))
+        except tools.ToolError as error:
+            answers.append(login.Provided(None, error.problem, error.fix))
+    return answers
+
+
+def submit(request: login.Submit, env: Env) -> login.Queued:
+    run = RunPaths(resolve(request.store.folder, env))
+    env = job_env(request, env)
+    fresh = not run.root.exists()
+    slots = request.max_parallel or len(request.jobs)
+    ids: dict[str, str] = {}
+    try:
+        with files.locked(files.make_folder(run.root) / ".submit.lock"):
+            store(request.store, env)
+            files.write_bytes(run.root / ".home", os.fsencode(run.root.resolve()))
+            for job in _doubtful_first(run, request.jobs, env):
+                earlier = list(ids.values())
+                after = earlier[-slots] if len(earlier) >= slots else None
+                ids[job.name] = _submit_after(after, run.job(job.name), job, env)
+    except Refusal as refusal:
+        problem, unsure = str(refusal), refusal.cause == "passing"
+    except OSError as error:
+        problem, unsure = _cannot_write(run.root, error), False
+    else:
+        return login.Queued(ids)
+    any_queued = unsure or any(run.job(job.name).submitted.exists() for job in request.jobs)
+    if not any_queued:
+        with contextlib.suppress(OSError):
+            _take_back(request, run, fresh)
+    return login.Queued(ids, problem, any_queued)
+
+
+def _submit_after(after: str | None, paths: JobPaths, job: login.QueueEntry, env: Env) -> str:
+    if after:
+        try:
+            return scheduler.submit_once(paths, job, [f"--dependency=afterany:{after}"], env)
+        except Refusal as refusal:
+            if refusal.cause != "dependency":  # Else that job has ended, and been forgotten, since an earlier try.
+                raise
+    return scheduler.submit_once(paths, job, [], env)
+
+
+def _take_back(request: login.Submit, run: RunPaths, fresh: bool) -> None:
+    record = request.store.record
+    if fresh:
+        shutil.rmtree(run.root)
+    elif record and (run.root / record).read_bytes() == base64.b64decode(request.store.contents[record]):
+        (run.root / record).unlink()
+        for job in request.jobs:
+            shutil.rmtree(run.job(job.name).folder, ignore_errors=True)
+
+
+def _cannot_write(folder: Path, error: OSError) -> str:
+    return f"Cannot write to the workdir ({folder}): {error.strerror}. Free some space, or set another workdir."
+
+
+def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Env) -> list[login.QueueEntry]:
+    """If Slurm is going to refuse one size of job, let it do so before any other is in the queue."""
+    shapes = {job.shape: job for job in reversed(jobs)}
+    if len(shapes) == 1:
+        return jobs
+    for job in shapes.values():
+        if not _try_script(run.job(job.name).script.read_text(encoding="utf-8"), env).accepted:
+            return [job, *(other for other in jobs if other is not job)]
+    return jobs
+
+
+def _try_script(script: str, env: Env) -> login.Verdict:
+    done = scheduler.sbatch(["sbatch", "--test-only"], script, env, input=script)
+    return login.Verdict(done.code == 0, scheduler.complaint(done))
+
+
+def try_scripts(request: login.TryScripts, env: Env) -> list[login.Verdict]:
+    return [_try_script(script, env) for script in request.scripts]
+
+
+def job_paths(jobs: dict[str, str], env: Env) -> list[JobPaths]:
+    return [RunPaths(resolve(home, env)).job(name) for name, home in jobs.items()]
+
+
+def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
+    """One query of Slurm, however many jobs."""
+    jobs = job_paths(request.jobs, env)
+    ids = {job.name: known.id for job in jobs if (known := files.read(Submitted, job.submitted))}
+    found = scheduler.queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
+    if gone := {number: name for name, number in ids.items() if name not in found}:
+        found |= scheduler.history(gone, env)
+    for job in jobs:
+        unknown = login.JobState("GONE" if job.name in ids else "UNSUBMITTED", ids.get(job.name))
+        seen = found.setdefault(job.name, unknown)
+        add_progress(seen, job)
+        if seen.state == "GONE" and _lost_its_node(job, env):
+            seen.state = "NODE_FAIL"
+    return found
+
+
+def _lost_its_node(job: JobPaths, env: Env) -> bool:
+    """Without accounting, only the node can tell why a job that Slurm has forgotten fell silent."""
+    happened = events.since_last_start(files.read_events(job.events))
+    met = events.last(events.Nodes, happened)
+    if not met or any(isinstance(event, (events.Ended, events.Terminated)) for event in happened):
+        return False
+    return scheduler.went_down(met.nodes[0].name, met.time, env)
+
+
+def add_progress(seen: login.JobState, job: JobPaths) -> None:
+    with contextlib.suppress(OSError):
+        seen.written = job.events.stat().st_size
+        seen.progress = files.read(Progress, job.progress)
+
+
+def cancel(request: login.Cancel, env: Env) -> None:
+    jobs = job_paths(request.jobs, env)
+    for job in jobs:
+        with contextlib.suppress(OSError):
+            job.cancel.touch(0o644)
+    queued = scheduler.queue({job.name: job.folder for job in jobs}, [], env)
+    # The last first, or each cancelled job would let the one behind it start.
+    if ids := sorted((job.id for job in queued.values() if job.id), key=int, reverse=True):
+        scheduler.cancel(ids, env)
+
+
+def _walk(directory: str, prefix: str) -> Iterator[login.ListedFile]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
+        for entry in entries:
+            name = prefix + entry.name
+            if entry.name.startswith(".") or name == "cache":  # Images and weights, in a run of format 1.
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _walk(entry.path, f"{name}/")
+            elif entry.is_file(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):
+                    yield login.ListedFile(name, entry.stat().st_size, entry.stat().st_mtime_ns)
+
+
+def list_files(request: login.ListFiles, env: Env) -> login.Listing:
+    home = str(resolve(request.folder, env))
+    return login.Listing(home, list(_walk(home, "")))
+
+
+def _try_workdir(folder: Path) -> login.Workdir:
+    try:
+        with tempfile.TemporaryFile(dir=files.make_folder(folder)) as file:
+            file.write(os.urandom(65536))
+            file.flush()
+            os.fsync(file.fileno())
+        return login.Workdir(str(folder), free_bytes=shutil.disk_usage(folder).free)
+    except OSError as error:
+        return login.Workdir(str(folder), _cannot_write(folder, error))
+
+
+def survey(request: login.Survey, env: Env) -> login.LoginNode:
+    workdir = _try_workdir(resolve(request.workdir, env))
+    env = scheduler.clean(env)
+
+    def ask(*argv: str) -> login.Said:
+        done = shell.run(argv, 10, env=env)
+        return login.Said(False, done.complaint) if done.code else login.Said(True, done.out.strip())
+
+    srun = shell.run(["srun", "--help"], 10, env=env)
+    return login.LoginNode(
+        host=platform.node(),
+        workdir=workdir,
+        python=ask(os.path.expanduser(request.python), "-c", "import platform; print(platform.python_version())"),
+        slurm=ask("sbatch", "--version"),
+        sinfo=ask("sinfo", "--noheader", "--exact", "--format=%P|%D|%c|%m|%G|%l|%f"),
+        accounts=ask("sacctmgr", "-nP", "show", "associations", f"user={env.get('USER', '')}", "format=account"),
+        pyxis="--container-image" in srun.out + srun.err,
+        programs={program: shutil.which(program, path=env.get("PATH")) for program in request.programs},
+        paths={path: resolve(path, env).exists() for path in request.paths},
+    )
+
+
+Operations = dict[type, Callable[[Any, Env], Any]]
+OPERATIONS: Operations = {
+    login.Store: store,
+    login.Provide: provide,
+    login.Submit: submit,
+    login.TryScripts: try_scripts,
+    login.Query: query,
+    login.Cancel: cancel,
+    login.ListFiles: list_files,
+    login.Survey: survey,
+}

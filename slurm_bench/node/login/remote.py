@@ -1,0 +1,63 @@
+"""The far end of one request over SSH. Its code arrives with the request, so nothing is installed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+from typing import Any, NoReturn
+
+from slurm_bench.contract import wire
+from slurm_bench.contract.login import ANSWER_MARK, BecomeRsync, Refusal, Reply
+from slurm_bench.node.login import operations
+
+
+def _write(data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(1, data) :]
+
+
+def _beat(writing: threading.Lock) -> None:
+    while True:
+        time.sleep(3)
+        with writing:
+            _write(b".")
+
+
+def answer(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
+    """The first reply also holds the login shell's variables, which come back with each later request."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A submission is finished even if the connection drops.
+    request = wire.read_message(message, [*operations.OPERATIONS, BecomeRsync])
+    writing = threading.Lock()
+    if not isinstance(request, BecomeRsync):
+        threading.Thread(target=_beat, args=(writing,), daemon=True).start()
+    env = known_env or operations.login_environment()
+    reply = Reply(env=None if known_env else env)
+    try:
+        if isinstance(request, BecomeRsync):
+            _become_rsync(request, env)
+        reply.value = operations.OPERATIONS[type(request)](request, env)
+    except Refusal as refusal:
+        reply.problem, reply.cause = str(refusal), refusal.cause
+    except OSError as error:
+        reply.problem = str(error)
+    writing.acquire()
+    _send(reply)
+
+
+def _send(reply: Reply) -> None:
+    _write(ANSWER_MARK + json.dumps(wire.encode(reply)).encode() + b"\n")
+
+
+def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
+    """It starts in the run's folder, so no shell and no rsync ever has to quote the folder's name."""
+    os.chdir(operations.resolve(request.folder, env))
+    if not (program := shutil.which("rsync", path=env.get("PATH"))):
+        raise Refusal("rsync is not installed on the cluster", "no_rsync")
+    _send(Reply())
+    os.execve(program, request.argv, env)

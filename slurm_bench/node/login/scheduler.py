@@ -1,0 +1,129 @@
+"""Slurm's commands, as the login node runs them."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.contract import events
+from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE
+from slurm_bench.contract.login import JobState, QueueEntry, Refusal
+from slurm_bench.contract.paths import JobPaths
+from slurm_bench.contract.results import Submitted
+from slurm_bench.node.common import files, shell
+
+Env = dict[str, str]
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE_VARIABLE, KEY_VARIABLE)
+_OF_SLURM = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
+_DROPPED = (*_OF_SLURM, "PMI_", "PMIX_", *GPU_VARIABLES)
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
+_FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "WorkDir")
+
+
+def clean(env: Env) -> Env:
+    """Without what an enclosing job, or the user's defaults, would slip into our commands and our job."""
+    return {name: value for name, value in env.items() if name in _KEPT or not name.startswith(_DROPPED)}
+
+
+def _run(argv: list[str], env: Env, **options: Any) -> shell.Output:
+    done = shell.run(argv, 60, env=env, **options)
+    if done.code == 127 and "command not found" in done.err:
+        raise Refusal(f"{argv[0]} is not on PATH. If the cluster is elsewhere, add `ssh:` to the cluster file.")
+    return done
+
+
+def sbatch(command: list[str], script: str, env: Env, **options: Any) -> shell.Output:
+    """SBATCH_* variables beat #SBATCH lines, so a site's are kept only where the script is silent."""
+    names = (f"SBATCH_{option.upper()}" for option in _SITE_DEFAULTS if f"#SBATCH --{option}=" not in script)
+    return _run(command, {**clean(env), **{name: env[name] for name in names if name in env}}, **options)
+
+
+def complaint(done: shell.Output) -> str:
+    lines = [
+        re.sub(r"^\w+: (error: )?(Batch job submission failed: )?", "", line) for line in done.err.strip().splitlines()
+    ]
+    return "; ".join(dict.fromkeys(lines[-3:])) or done.complaint
+
+
+def queue(folders: dict[str, Path], ids: list[str], env: Env) -> dict[str, JobState]:
+    """The jobs that Slurm still remembers, in one query. A job is ours by its folder: ids come round again."""
+    chosen = f"--jobs={','.join(ids)}" if len(ids) == len(folders) <= 1000 else f"--user={os.getuid()}"
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    done = _run(["squeue", "--noheader", "--all", "--states=all", chosen, f"--Format={columns}"], clean(env))
+    if done.code and "Invalid job id" not in done.err:
+        raise Refusal(f"squeue failed: {complaint(done)}", "passing")
+    names = {os.path.realpath(folder): name for name, folder in folders.items()}
+    found = {}
+    for row in (line.strip()[:-1].split("|", len(_FIELDS) - 1) for line in done.out.splitlines()):
+        if len(row) == len(_FIELDS) and row[-1] in names:
+            number, state, reason, exit_code, nodes, folder = row
+            status = int(exit_code) if exit_code.isdigit() else 0
+            found[names[folder]] = JobState(state, number, reason, code=status >> 8, signal=status & 127, nodes=nodes)
+    return found
+
+
+def history(ids: dict[str, str], env: Env) -> dict[str, JobState]:
+    """What accounting knows of jobs that have left the queue. Nothing, on the many sites that have none."""
+    command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,NodeList"]
+    done = shell.run([*command, f"--jobs={','.join(ids)}"], 30, env=clean(env))
+    found = {}
+    for row in (line.split("|") for line in done.out.splitlines()):
+        if len(row) == 4 and row[0] in ids and (code := re.fullmatch(r"(\d+):(\d+)", row[2])):
+            number, state, _, nodes = row
+            found[ids[number]] = JobState(
+                state.partition(" ")[0], number, code=int(code[1]), signal=int(code[2]), nodes=nodes, left_queue=True
+            )
+    return found
+
+
+def went_down(node: str, since: float, env: Env) -> bool:
+    """Whether the node is down now, or has booted since."""
+    about = shell.run(["scontrol", "--oneliner", "show", "node", node], env=clean(env)).out
+    booted = re.search(r"BootTime=(\d+-\d+-\d+T\d+:\d+:\d+)", about)
+    again = booted and time.mktime(time.strptime(booted[1], "%Y-%m-%dT%H:%M:%S")) > since
+    return bool(again or re.search(r"State=\S*(?<!POWERED_)(DOWN|NOT_RESPONDING)", about))
+
+
+def submit_once(paths: JobPaths, job: QueueEntry, extra: list[str], env: Env) -> str:
+    """The job's id. A mark goes down first, so that an answer which was lost is looked up and not asked for again."""
+    if known := files.read(Submitted, paths.submitted):
+        return known.id
+    mark = paths.folder / ".submitting"
+    number = _look_up(paths, env) if mark.exists() else None
+    if not number:
+        mark.touch(0o644)
+        number = _submit(paths, job, extra, env)
+    files.write(paths.submitted, Submitted(number, job.submission, time.time()))
+    return number
+
+
+def _look_up(paths: JobPaths, env: Env) -> str | None:
+    if started := events.last(events.Started, files.read_events(paths.events)):
+        return started.job_id
+    queued = queue({paths.name: paths.folder}, [], env).get(paths.name)
+    return queued.id if queued else None
+
+
+def _submit(paths: JobPaths, job: QueueEntry, extra: list[str], env: Env) -> str:
+    script = paths.script.read_text(encoding="utf-8")
+    program, *rest = job.command
+    done = sbatch([program, "--parsable", *extra, *rest], script, env, cwd=paths.folder)
+    if done.code and job.exclude_instead is not None:
+        fewer = f"--exclude={job.exclude_instead}"
+        done = sbatch([program, "--parsable", fewer, *extra, *rest], script, env, cwd=paths.folder)
+    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", done.out, re.MULTILINE)
+    if ids and not done.code:
+        return str(ids[-1])
+    message = f"sbatch refused the job {paths.name}: {complaint(done)}"
+    if done.code in (0, 124) or "timed out" in done.err:  # It may be in the queue all the same.
+        raise Refusal(message, "passing")
+    raise Refusal(message, "dependency" if "dependency" in done.err else "refused")
+
+
+def cancel(ids: list[str], env: Env) -> None:
+    done = _run(["scancel", "--quiet", *ids], clean(env))
+    if done.code:
+        raise Refusal(f"scancel failed: {complaint(done)}")

@@ -1,0 +1,60 @@
+"""As much of an HTTP/1.1 server as the simulator needs."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any, cast
+
+from slurm_bench.node.simulator.batching import Sequence
+
+
+class Caller(asyncio.Protocol):
+    END = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+
+    def __init__(self, handle: Callable[[Caller, str, dict[str, str], bytes], None]) -> None:
+        self._handle, self._buffer = handle, b""
+        self.sequence: Sequence | None = None
+        self.arrived = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.sequence:
+            self.sequence.gone = True
+
+    def data_received(self, data: bytes) -> None:
+        if not self._buffer:
+            self.arrived = asyncio.get_running_loop().time()
+        self._buffer += data
+        head, found, rest = self._buffer.partition(b"\r\n\r\n")
+        if not found:
+            return
+        first, *lines = head.decode("latin-1").split("\r\n")
+        if " HTTP/1." not in first:  # sglang-router tries gRPC first.
+            return self._transport.close()
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        length = int(headers.get("content-length", 0))
+        if len(rest) >= length:
+            self._buffer, self._closes = rest[length:], headers.get("connection", "").lower() == "close"
+            self._handle(self, first.split()[1].partition("?")[0], headers, rest[:length])
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def reply(self, status: int, content: Any) -> None:
+        kind, body = ("text/plain", content) if isinstance(content, str) else ("application/json", json.dumps(content))
+        self.send(f"HTTP/1.1 {status} -\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        if self._closes:
+            self._transport.close()
+
+    def begin_events(self) -> None:
+        self.send(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
+
+    @staticmethod
+    def frame(event: Any) -> bytes:
+        data = b"data: %s\n\n" % json.dumps(event).encode()
+        return b"%x\r\n%s\r\n" % (len(data), data)

@@ -1,0 +1,219 @@
+"""What every part of the supervisor shares: the plan, the job's folder, its nodes and their agents."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slurm_bench.contract import agents, events, placeholders
+from slurm_bench.contract.environment import CACHE_VARIABLE
+from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
+from slurm_bench.contract.plan import JobPlan, PointPlan
+from slurm_bench.contract.processes import FoundImage, FoundTool, Image, Process, Tool, ToolSearch
+from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
+from slurm_bench.node.client.words import write_tokenizer
+from slurm_bench.node.common import files, shell
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
+from slurm_bench.node.supervisor.placeholders import Placeholders
+
+_STEP_PATIENCE_S = 300
+
+
+@dataclass(frozen=True)
+class Launched:
+    child: int
+    """The number by which its agent knows it."""
+    command: Command
+    started: Future[None]
+
+
+class Allocation:
+    def __init__(self, paths: JobPaths, plan: JobPlan) -> None:
+        self.paths = paths
+        self.plan = plan
+        self.run = RunPaths(paths.folder.parent.parent)
+        self.on_slurm = plan.scheduler == "slurm"
+        self.id = self._job_id()
+        self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
+        self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
+        self.placeholders = Placeholders(
+            values={
+                placeholders.PYTHON: sys.executable,
+                placeholders.CODE: os.path.abspath(sys.argv[0]),
+                placeholders.CACHE: self.cache,
+                placeholders.HOME: os.path.expanduser("~"),
+                placeholders.TOKENIZER: paths.tokenizer,
+                placeholders.JOB_ID: self.id,
+            }
+        )
+        self._images: dict[str, FoundImage] = {}
+        self._tools: dict[Tool, FoundTool] = {}
+        self._shown = 0.0
+        self._slurm = self.agents.background(shell.run, ["srun", "--version"]) if self.on_slurm else None
+
+    def _job_id(self) -> str:
+        if self.on_slurm:
+            return os.environ["SLURM_JOB_ID"]
+        submitted = files.read(Submitted, self.paths.submitted)
+        return submitted.id if submitted else "local"
+
+    def event(self, event: events.Event) -> None:
+        files.append_line(self.paths.events, event.to_line())
+
+    def show(self, progress: Progress, every_s: float = 0) -> None:
+        if time.monotonic() - self._shown >= every_s:
+            self._shown = time.monotonic()
+            files.write(self.paths.progress, progress)
+
+    def log(self, process: str) -> str:
+        """As a message names it."""
+        return str(in_run(self.paths.name).log(process))
+
+    def attempt(self, point: PointPlan) -> Path:
+        return self.run.attempt(point.id, point.attempt)
+
+    def slurm_view(self) -> str:
+        return shell.run(["scontrol", "--oneliner", "show", "job", self.id], 2).out if self.on_slurm else ""
+
+    def check_still_running(self) -> None:
+        """Slurm signals every process at once, so a server's end may only be the first sign of the job's."""
+        view = self.slurm_view()
+        if self.agents.terminated or re.search(r"JobState=(?!RUNNING)|PreemptTime=\d", view):
+            raise Terminated
+
+    def meet_nodes(self) -> None:
+        plan = self.plan
+        job_env = {name: value for name, value in os.environ.items() if self.on_slurm and name.startswith("SLURM_")}
+        fabric = plan.fabric if plan.discovers_fabric else None
+        hellos = self.agents.ask_all(agents.Hello(plan.stages[0].vendor, plan.interface, fabric, plan.secrets, job_env))
+        self._make_folders()
+        if not self.agents.until(lambda: all_done(hellos.values()), _STEP_PATIENCE_S):
+            name = next(self.agents.names[node] for node, hello in hellos.items() if not hello.done())
+            raise Fault("node_failure", f"No step would start on {name} within {_STEP_PATIENCE_S} s.", node=name)
+        nodes = self.placeholders.nodes = [hello.result() for hello in hellos.values()]
+        self.agents.names = [node.name for node in nodes]
+        self.event(events.Nodes(nodes))
+        for node in nodes:
+            if not node.address:
+                headline = f"{node.name} has no IPv4 address on the interface {plan.interface}."
+                raise Fault("fabric", headline, node=node.name)
+
+    def _make_folders(self) -> None:
+        files.make_folder(self.paths.logs)
+        if self.plan.images:
+            files.make_folder(self.cache)
+        if self.plan.makes_tokenizer:
+            write_tokenizer(files.make_folder(self.paths.tokenizer))
+
+    def _filled(self, image: Image) -> Image:
+        fill = self.placeholders
+        return replace(
+            image,
+            file=image.file and fill.text(image.file),
+            fetch=fill.words(image.fetch),
+            present=fill.words(image.present),
+            digest=fill.words(image.digest),
+        )
+
+    def fetch_images(self) -> None:
+        """All at once. A shared file is imported by one node, while the others wait on its lock."""
+        asked = []
+        for image in self.plan.images:
+            self.show(Progress(f"fetching {image.name}"))
+            asked += [(image.name, self.agents.ask(node, agents.GetImage(self._filled(image)))) for node in image.nodes]
+        self.agents.results(future for _, future in asked)
+        for name, future in asked:
+            if self._images.setdefault(name, future.result()).digest != future.result().digest:
+                hint = "The tag has moved. Pull it again on every node, or name the image by its digest."
+                raise Fault("image", f"The nodes hold different images under the name {name}.", hint=hint)
+        if self._images:
+            self.event(events.Images(self._images))
+
+    def find_tool(self, process: Process) -> FoundTool | None:
+        """Raises a fault of the kind `image` if the process needs a tool that cannot be had."""
+        if not process.tool:
+            return None
+        if process.tool not in self._tools:
+            rehearsal = self.plan.simulated
+            install = not rehearsal or process.role != "client"
+            search = ToolSearch(process.tool, process.argv[0], process.env, install, any_version=rehearsal)
+            self._tools[process.tool] = self.agents.call(process.node, agents.FindTool(search, str(self.cache)))
+        return self._tools[process.tool]
+
+    def _container_home(self, image: str) -> Path:
+        """Engines compile kernels into their home. All runs share the cache, so each image has a home of its own."""
+        identity = self._images.get(image, FoundImage()).id or image
+        return files.make_folder(self.cache / "homes" / hashlib.sha256(identity.encode()).hexdigest()[:16])
+
+    def _prepared(self, planned: Process, out: Path, seed: int) -> Process:
+        """With its placeholders filled in, its files written and its program found."""
+        own: dict[str, object] = {placeholders.OUT: out, placeholders.SEED: seed}
+        if planned.image:
+            own[placeholders.CONTAINER_HOME] = self._container_home(planned.image)
+        process = self.placeholders.with_values(own).process(planned)
+        for name, text in process.files.items():
+            files.write_bytes(files.make_folder(out) / name, text.encode())
+        if tool := self.find_tool(planned):
+            process.argv[0] = tool.path
+        return process
+
+    def start(self, planned: Process, fatal: Sequence[str] = (), out: Path | None = None, seed: int = 0) -> Launched:
+        """`out` is a client's folder, in which it runs. `fatal` holds the log lines after which it is lost."""
+        process = self._prepared(planned, out or self.paths.files_of(planned.name), seed)
+        order = agents.Start(
+            child=self.agents.new_id(),
+            name=process.name,
+            argv=process.launcher + process.argv,
+            env=process.env,
+            unset=process.unset,
+            env_prefix=process.env_prefix,
+            cleanup=process.cleanup,
+            log=str(self.paths.log(process.name)),
+            cwd=str(out) if out else None,
+            graceful=process.graceful,
+            speaks=process.speaks,
+            fatal=list(fatal),
+            ready_line=process.ready.log_line,
+        )
+        command = Command(
+            name=process.name,
+            role=process.role,
+            node=self.agents.names[process.node],
+            gpus=process.gpus,
+            image=process.image,
+            launcher=process.launcher,
+            argv=process.argv,
+            env=process.env,
+        )
+        return Launched(order.child, command, self.agents.ask(process.node, order))
+
+    def last_words(self, launched: Launched) -> list[str]:
+        """End a process on the first node, and return the last lines of its log."""
+        lines = self.agents.call(0, agents.LatestLines()).get(launched.command.name, [])
+        self.agents.call(0, agents.Stop(launched.child))
+        return [line.text for line in lines if line.text.strip()]
+
+    def provenance(self, commands: list[Command]) -> Provenance:
+        slurm = None
+        with contextlib.suppress(IndexError):
+            slurm = self._slurm.result().out.split()[-1] if self._slurm else None
+        return Provenance(
+            slurm_bench=self.plan.version,
+            job=self.paths.name,
+            job_id=self.id,
+            slurm=slurm,
+            nodes=self.agents.names,
+            drivers=sorted({node.driver for node in self.placeholders.nodes if node.driver}),
+            images=self._images,
+            tools={tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()},
+            commands=commands,
+        )

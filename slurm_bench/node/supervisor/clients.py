@@ -1,0 +1,116 @@
+"""Run the clients of one start of the servers, and watch them for a stall."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from slurm_bench.contract import agents
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.processes import Process
+from slurm_bench.contract.results import Command, Progress
+from slurm_bench.node.common import causes, files
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.allocation import Launched
+from slurm_bench.node.supervisor.diagnose import describe_exit
+from slurm_bench.node.supervisor.servers import Servers
+from slurm_bench.node.supervisor.telemetry import Telemetry
+
+
+class _StallWatch:
+    def __init__(self, limit_s: float) -> None:
+        self._limit_s = limit_s
+        self._count = 0.0
+        self._changed = time.monotonic()
+
+    def has_stalled(self, count: float, busy: bool) -> bool:
+        """`count` grows with every token."""
+        if count != self._count or not busy:
+            self._count = count
+            self._changed = time.monotonic()
+        return time.monotonic() - self._changed > self._limit_s
+
+
+class Clients:
+    def __init__(self, servers: Servers) -> None:
+        self.servers = servers
+        self._allocation = servers.allocation
+        self._agents = servers.agents
+        self._speaking: tuple[Process, Launched] | None = None
+
+    @cached_property
+    def telemetry(self) -> Telemetry:
+        return Telemetry(self.servers)
+
+    def start_early(self, points: Iterable[PointPlan]) -> None:
+        """The built-in client starts while the servers load."""
+        if process := next((point.process for point in points if point.process.speaks), None):
+            self._running(process)
+
+    def _running(self, process: Process) -> Launched:
+        """One process serves every point that plans the same command."""
+        if self._speaking:
+            planned, launched = self._speaking
+            if planned == process and launched.child not in self._agents.exits:
+                return launched
+            self._agents.call(process.node, agents.Stop(launched.child))
+        self._speaking = process, self._allocation.start(process)
+        return self._speaking[1]
+
+    def send(self, process: Process, order: agents.LoadOrder, progress: Progress) -> Command:
+        """Have the built-in client send one load, to its end."""
+        client = self._running(process)
+        self._agents.result(client.started)  # An order that overtook the start would be lost.
+        self._agents.progress[client.child] = agents.ClientProgress()
+        self._agents.call(process.node, agents.Tell(client.child, order))
+        self._allocation.show(progress)
+        watch = _StallWatch(self.servers.stage.stall_s)
+
+        def is_over() -> bool:
+            return client.child in self._agents.exits or self._agents.progress[client.child].finished
+
+        while not self._agents.until(is_over, 0.25):
+            said = self._agents.progress[client.child]
+            if watch.has_stalled(said.activity, busy=said.in_flight > 0):
+                raise self._stall()
+            self._allocation.show(Progress(progress.phase, progress.point, said.done, progress.total), every_s=0.5)
+        if client.child in self._agents.exits:
+            raise self._failure(client)
+        return client.command
+
+    def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> Command:
+        """Run a program of someone else's to its end, watching the engines' counters for a stall."""
+        shutil.rmtree(out, ignore_errors=True)  # From before a requeue.
+        client = self._allocation.start(process, out=files.make_folder(out), seed=seed)
+        try:
+            self._agents.result(client.started)
+        except Fault as fault:
+            fault.kind = "client" if fault.kind == "image" else fault.kind
+            raise
+        self._allocation.show(progress)
+        watch = _StallWatch(self.servers.stage.stall_s)
+        while not self._agents.until(lambda: client.child in self._agents.exits, 0.25):
+            if watch.has_stalled(*self.telemetry.activity()):
+                raise self._stall()
+        if self._agents.exits[client.child] != 0:
+            raise self._failure(client)
+        self._agents.call(process.node, agents.Stop(client.child))
+        return client.command
+
+    def _stall(self) -> Fault:
+        workers = self.telemetry.busy_workers() or self.servers.workers
+        return Fault("stall", f"produced no token for {self.servers.stage.stall_s:g} s", process=workers[-1])
+
+    def _failure(self, client: Launched) -> Fault:
+        lines = self._allocation.last_words(client)
+        self.servers.check_alive()
+        name, node = client.command.name, client.command.node
+        headline = f"{name} on {node} {describe_exit(self._agents.exits[client.child])}."
+        fault = Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
+        fault = causes.from_output(fault, lines, self.servers.stage.signs.signatures)
+        if fault.kind not in ("disk_full", "node_failure"):
+            fault.kind = "client"
+        return fault

@@ -1,0 +1,99 @@
+"""After a fault: save what helps, and name the first cause."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+import time
+from dataclasses import replace
+
+from slurm_bench.contract import agents
+from slurm_bench.node.common import causes, files
+from slurm_bench.node.common.causes import Cause
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.agents import Exited
+from slurm_bench.node.supervisor.servers import Servers
+
+Logs = dict[str, list[agents.LogLine]]
+_WHAT = {
+    "out_of_memory": "ran out of memory",
+    "bad_argument": "refused its settings",
+    "model": "could not load the model",
+    "fabric": "hit a fabric error",
+    "disk_full": "ran out of disk space",
+}
+_POLL = re.compile(r'"GET /\S* HTTP/1\.1" 200')
+"""An access log's line of our own polling, which would push the last words out of a quote."""
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "reported a fatal error"
+    with contextlib.suppress(ValueError):
+        return f"was ended by {signal.Signals(-code).name}"
+    return f"exited with code {code}"
+
+
+def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
+    """The fault as the user should read it. Faults that name no process already say all there is."""
+    if isinstance(trouble, Exited):
+        trouble = Fault("server_crash", describe_exit(trouble.code), process=trouble.name)
+    if trouble.process not in servers.processes:
+        return trouble
+    age_s = time.monotonic() - servers.began
+    stuck = trouble.kind in ("stall", "startup_timeout")
+    snapshots = servers.agents.ask_all(agents.Snapshot(servers.stage.vendor, stacks=stuck))
+    by_node = servers.agents.gather(servers.agents.ask_all(agents.LatestLines()), 2)
+    logs = {name: lines for found in by_node.values() for name, lines in found.items()}
+    cause = _first_cause(servers, trouble, logs)
+    _save(servers, logs, servers.agents.gather(snapshots, 1 if trouble.kind == "server_crash" else 12))
+    return _with_evidence(_named(servers, trouble, cause, age_s), cause, logs)
+
+
+def _first_cause(servers: Servers, trouble: Fault, logs: Logs) -> Cause | None:
+    since_s = time.monotonic() - servers.quiet_since
+    lines = [(-line.age_s, name, line.text) for name in servers.processes for line in logs.get(name, ())]
+    recent = [line for line in lines if -line[0] <= since_s]
+    cause = causes.first_cause(recent, servers.stage.signs.signatures, trouble.process)
+    if cause and trouble.kind != "server_crash" and not cause.signature.pattern:
+        return None  # A server that still runs may well have survived an exception.
+    return cause
+
+
+def _named(servers: Servers, trouble: Fault, cause: Cause | None, age_s: float) -> Fault:
+    """Which process began it, and with what kind of fault."""
+    name, kind = trouble.process or "", trouble.kind
+    if cause and not cause.signature.echo:
+        name = cause.process
+    if cause and cause.signature.kind != "server_crash":
+        kind = cause.signature.kind
+    what = _WHAT.get(kind, trouble.headline if name == trouble.process else "failed")
+    if trouble.kind == "server_crash":
+        comma = "," if what[-1].isdigit() else ""  # Or an exit code would run into the seconds.
+        what += f"{comma} {age_s:.0f} s after it started"
+    process = servers.processes[name]
+    node = servers.agents.names[process.node]
+    return Fault(kind, f"{name} on {node} {what}.", process.role, name, node, log=servers.allocation.log(name))
+
+
+def _with_evidence(fault: Fault, cause: Cause | None, logs: Logs) -> Fault:
+    if cause and cause.signature.pattern:
+        return cause.explain(fault)
+    said = [line.text[:300] for line in logs.get(fault.process or "", ())]
+    tail = [line for line in said if line.strip() and not _POLL.search(line)][-5:]
+    if not cause:
+        return replace(fault, tail=tail, line=tail[-1] if tail else None)
+    if cause.line[:300] not in map(str.strip, tail):
+        tail.insert(0, cause.line)
+    return replace(cause.explain(fault), tail=tail)
+
+
+def _save(servers: Servers, logs: Logs, snapshots: dict[int, str]) -> None:
+    parts = [f"== {servers.agents.names[node]} ==\n{text}" for node, text in snapshots.items()]
+    for name, lines in logs.items():
+        parts.append(f"== end of {name}.log ==\n" + "\n".join(line.text for line in lines[-50:]))
+    with contextlib.suppress(OSError):
+        folder = files.make_folder(servers.allocation.paths.diagnostics)
+        number = len(list(folder.glob("fault-*"))) + 1
+        files.write_bytes(folder / f"fault-{number}.txt", "\n\n".join(parts).encode() + b"\n")

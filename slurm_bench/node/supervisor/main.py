@@ -1,0 +1,124 @@
+"""The job's main process: it runs each stage, gives every point a result, and leaves nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import signal
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from slurm_bench.contract import events, wire
+from slurm_bench.contract.environment import EXIT_DISK_FULL, EXIT_TERMINATED
+from slurm_bench.contract.paths import JobPaths
+from slurm_bench.contract.plan import JobPlan
+from slurm_bench.contract.results import Progress
+from slurm_bench.node.common import files
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor import preflight
+from slurm_bench.node.supervisor.agents import Terminated
+from slurm_bench.node.supervisor.allocation import Allocation
+from slurm_bench.node.supervisor.records import Records
+from slurm_bench.node.supervisor.sources import FixedList, Inbox
+from slurm_bench.node.supervisor.stage import StageRun
+
+
+def _benchmark(allocation: Allocation, records: Records) -> None:
+    allocation.fetch_images()
+    stages = allocation.plan.stages
+    score = None
+    for number, stage in enumerate(stages):
+        timed = stage if stage.points else stages[number + 1]
+        if records.unfinished(timed.points):
+            source = FixedList(records.unfinished(stage.points))
+            run = StageRun(records, stage, source, allocation.paths.accuracy(number), score)
+            run.run()
+            score = run.score
+
+
+def _serve(allocation: Allocation, records: Records) -> None:
+    allocation.fetch_images()
+    inbox = Inbox(allocation.plan.idle_s or 0)
+    StageRun(records, allocation.plan.stages[0], inbox, allocation.paths.accuracy(0), score=None).run()
+
+
+def _preflight(allocation: Allocation, records: Records) -> None:
+    assert allocation.plan.preflight
+    preflight.run(allocation, allocation.plan.preflight)
+
+
+_MODES = {"benchmark": _benchmark, "serve": _serve, "preflight": _preflight}
+
+
+def _supervise(allocation: Allocation, records: Records) -> Fault | None:
+    """The fault that ended the job, if any. Raises `Terminated` if it was told to end."""
+    try:
+        records.keep_room()
+        allocation.event(events.Started(allocation.id, restart=int(os.environ.get("SLURM_RESTART_COUNT", 0))))
+        records.check_not_stopped()
+        allocation.show(Progress("starting"))
+        allocation.meet_nodes()
+        _MODES[allocation.plan.mode](allocation, records)
+    except Fault as fault:
+        allocation.check_still_running()
+        return fault
+    except Terminated:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in files.NO_SPACE:
+            node = allocation.agents.names[0]
+            return Fault("disk_full", f"The disk is full: {node} cannot write to {allocation.run.root}.", node=node)
+        traceback.print_exc()
+        return Fault("unknown", f"The supervisor failed: {type(error).__name__}: {error}")
+    return None
+
+
+def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> int:
+    """Free the nodes first, and write afterwards."""
+    allocation.agents.close()
+    with contextlib.suppress(OSError):
+        records.free_room()
+        allocation.event(events.Ended(fault.to_error() if fault else records.last_error))
+        if fault:
+            records.fail([point for stage in allocation.plan.stages for point in stage.points], fault)
+    if fault and fault.kind == "disk_full":
+        return EXIT_DISK_FULL
+    return 0 if records.all_succeeded and not fault else 1
+
+
+def _finish_terminated(allocation: Allocation, records: Records) -> int:
+    """No result is written: Slurm may requeue the job, and then its points run again."""
+    view = allocation.agents.background(allocation.slurm_view)
+    allocation.agents.close()
+    with contextlib.suppress(OSError):
+        records.free_room()
+        allocation.event(events.Terminated(preempted=bool(re.search(r"PreemptTime=\d", view.result()))))
+    return EXIT_TERMINATED
+
+
+def _stand_in_for_slurm(allocation: Allocation) -> None:
+    """On the local cluster a lock shows that the job lives, and a file cancels it. Neither can hit a stranger."""
+    while not allocation.paths.cancel.exists():
+        time.sleep(0.1)
+    allocation.agents.terminate()
+
+
+def main(argv: list[str]) -> int:
+    paths = JobPaths(Path.cwd())
+    allocation = Allocation(paths, wire.decode(JobPlan, json.loads(paths.plan.read_bytes())))
+    if not allocation.on_slurm:
+        fcntl.flock(os.open(paths.alive, os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
+        threading.Thread(target=_stand_in_for_slurm, args=(allocation,), daemon=True).start()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
+        signal.signal(number, allocation.agents.terminate)
+    records = Records(allocation)
+    try:
+        fault = _supervise(allocation, records)
+    except Terminated:
+        return _finish_terminated(allocation, records)
+    return _finish(allocation, records, fault)

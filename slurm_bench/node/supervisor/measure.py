@@ -1,0 +1,166 @@
+"""Measure one point on warm servers, with whichever client it names."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import replace
+
+from slurm_bench.contract import events
+from slurm_bench.contract.agents import LoadOrder
+from slurm_bench.contract.paths import REQUESTS
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.results import Command, Figures, PointResult, Progress
+from slurm_bench.contract.signs import LARGER_CACHE
+from slurm_bench.node.client import figures, readers
+from slurm_bench.node.client.figures import Tally
+from slurm_bench.node.client.probe import Wish
+from slurm_bench.node.common import files
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor import validity
+from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.readings import Readings
+
+
+class CacheTooSmall(Fault):
+    """The servers are well, and a point with shorter requests can follow."""
+
+
+class Measurement:
+    def __init__(self, clients: Clients, point: PointPlan) -> None:
+        self._clients = clients
+        self._servers = clients.servers
+        self._allocation = clients.servers.allocation
+        self._point = self._as_it_can_run(point)
+        self._load = self._point.load
+        self._dialect = self._servers.dialect(Wish.of(self._load))
+        self._folder = self._allocation.attempt(point)
+        self._partial = self._folder / f".{REQUESTS}.partial"
+        self._tally_file = self._folder / ".tally.json"
+        self._notes = list(self._point.notes)
+        self._repeats: list[Figures] = []
+        self._commands: list[Command] = []
+        self._requests_by_rank: dict[str, dict[str, float]] = {}
+
+    def _as_it_can_run(self, point: PointPlan) -> PointPlan:
+        if not point.stand_in:
+            return point
+        try:
+            self._allocation.find_tool(point.process)
+        except Fault as fault:
+            if fault.kind != "image":
+                raise
+            note = f"{point.load.client} is not installed, so in this rehearsal the built-in client stands in."
+            load = replace(point.load, client="builtin")
+            return replace(point, load=load, process=point.stand_in, notes=[*point.notes, note])
+        return point
+
+    def run(self) -> PointResult:
+        """A fault that leaves nothing to judge is raised."""
+        self._servers.quiet_since = time.monotonic()
+        for stale in (self._partial, self._folder / REQUESTS):  # From before a requeue.
+            stale.unlink(missing_ok=True)
+        files.make_folder(self._folder)
+        self._allocation.event(events.PointStarted(self._point.id))
+        began = time.time()
+        try:
+            # The first repeat that is invalid is the last.
+            fault = next(filter(None, map(self._repeat, range(self._load.repeats))), None)
+        finally:
+            self._clients.telemetry.close()
+            self._tally_file.unlink(missing_ok=True)
+            if self._partial.exists():
+                os.replace(self._partial, self._folder / REQUESTS)
+        return self._result(began, fault)
+
+    def _repeat(self, repeat: int) -> Fault | None:
+        """Send the load once. Returns what makes it invalid, if anything does."""
+        load = self._load
+        self._notes += [f"{name} did not flush its cache." for name in self._servers.flush()]
+        tally = self._run_builtin(repeat) if self._point.process.speaks else self._run_external(repeat)
+        readings = self._clients.telemetry.finish(tally.start, tally.end)
+        self._notes += tally.notes
+        if tally.failed:
+            self._servers.check_alive()
+        counter = readings.server_input_tokens if tally.own_input_count else None
+        if tally.own_input_count and counter is None:
+            self._notes.append(f"The input token counts are {load.client}'s own: the server gave none to check them.")
+        if fault := validity.judge(tally, load, counter):
+            self._blame_small_cache(tally, readings)
+        seen = readings.figures()
+        price = self._allocation.plan.price_per_gpu_hour
+        self._repeats.append(figures.derive({**tally.figures(), **seen}, self._point.gpus, price))
+        self._requests_by_rank = readings.requests_by_rank
+        return fault or validity.judge_transfer(seen, load)
+
+    def _result(self, began: float, fault: Fault | None) -> PointResult:
+        metrics, intervals = figures.combine(self._repeats)
+        if not fault:
+            self._notes += validity.warnings(metrics, self._load, self._dialect.overhead) + self._dialect.notes
+        provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
+        return PointResult(
+            id=self._point.id,
+            attempt=self._point.attempt,
+            state="invalid" if fault else "succeeded",
+            simulated=self._allocation.plan.simulated,
+            error=fault.to_error() if fault else None,
+            client=self._load.client,
+            metrics=metrics,
+            ci95=intervals,
+            repeats=self._repeats if len(self._repeats) > 1 else [],
+            requests_by_rank=self._requests_by_rank,
+            fakes=self._servers.stage.fakes,
+            warnings=list(dict.fromkeys(self._notes)),
+            started_at=began,
+            provenance=replace(provenance, engine=self._servers.version, seed=self._load.seed, dialect=self._dialect),
+        )
+
+    def _blame_small_cache(self, tally: Tally, readings: Readings) -> None:
+        """An engine may start with any KV cache, and then refuse or shorten the requests that do not fit it."""
+        load, patterns = self._load, self._servers.stage.signs.does_not_fit
+        size, worker = readings.smallest_cache or (0, "")
+        needed = ((load.isl or 0) + (load.osl or 0)) * load.turns if load.sets_lengths else 0
+        refusals = [error for error in tally.errors if any(re.search(pattern, error) for pattern in patterns)]
+        if not worker or not (refusals or size < needed):
+            return
+        process = self._servers.processes[worker]
+        node = self._allocation.agents.names[process.node]
+        raise CacheTooSmall(
+            "out_of_memory",
+            f"A request does not fit the KV cache, which on {worker} on {node} holds {size:,.0f} tokens.",
+            role=process.role,
+            process=worker,
+            node=node,
+            line=refusals[0] if refusals else f"ISL + OSL is {needed:,}.",
+            log=self._allocation.log(worker),
+            hint=LARGER_CACHE,
+        )
+
+    def _run_builtin(self, repeat: int) -> Tally:
+        point, load = self._point, self._load
+        prompts = str(self._allocation.run.prompts(load.prompts_sha256)) if load.prompts_sha256 else None
+        order = LoadOrder(self._servers.url, load, self._dialect, repeat, prompts)
+        if load.warmup:
+            self._clients.send(point.process, order, Progress("warming up", point.id, 0, load.warmup))
+            if prompts:  # The same prompts come again.
+                self._servers.flush()
+        self._clients.telemetry.begin(point.id)
+        order = replace(order, records=str(self._partial), tally=str(self._tally_file))
+        progress = Progress("measuring", point.id, 0, load.requests)
+        self._commands.append(self._clients.send(point.process, order, progress))
+        return Tally.from_dict(files.read_json(self._tally_file))
+
+    def _run_external(self, repeat: int) -> Tally:
+        point, load = self._point, self._load
+        out = self._folder / (f"{load.client}-{repeat + 1}" if load.repeats > 1 else load.client)
+        self._clients.telemetry.begin(point.id)
+        progress = Progress(f"running {load.client}", point.id)
+        self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
+        agents = self._allocation.agents
+        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._partial)
+        try:
+            return agents.result(reading)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, IndexError) as error:
+            headline = f"{load.client} left no result that can be read: {type(error).__name__}: {error}"
+            raise Fault("client", headline, role="client", log=self._allocation.log(point.process.name)) from None

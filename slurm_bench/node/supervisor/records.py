@@ -1,0 +1,76 @@
+"""Give each point its result, once, and under fail-fast end the sweep at the first that did not succeed."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+
+from slurm_bench.contract import events
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.results import Command, Error, PointResult, Submitted
+from slurm_bench.node.common import files, shell
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.allocation import Allocation
+
+
+class Records:
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self.results: list[PointResult] = []
+        self.last_error: Error | None = None
+        """Of a fault that left nothing to judge."""
+        self._stop_file = allocation.run.stop(allocation.plan.submission)
+        self._ballast = allocation.paths.folder / ".ballast"
+
+    @property
+    def all_succeeded(self) -> bool:
+        return not self.last_error and all(result.state == "succeeded" for result in self.results)
+
+    def keep_room(self) -> None:
+        """For the last words of a job that fills its disk."""
+        self._ballast.write_bytes(os.urandom(65536))
+
+    def free_room(self) -> None:
+        self._ballast.unlink(missing_ok=True)
+
+    def unfinished(self, points: Iterable[PointPlan]) -> list[PointPlan]:
+        """A requeued job finds the results of its earlier run, and does not measure them again."""
+        return [point for point in points if not self.allocation.run.result(point.id, point.attempt).exists()]
+
+    def fail(self, points: Iterable[PointPlan], fault: Fault, commands: Iterable[Command] = ()) -> None:
+        if fault.kind == "disk_full":
+            self.free_room()
+        self.last_error = fault.to_error()
+        state = "cancelled" if fault.kind == "cancelled" else "failed"
+        provenance = self.allocation.provenance(list(commands))
+        simulated = self.allocation.plan.simulated
+        for point in self.unfinished(points):
+            self.add(PointResult(point.id, point.attempt, state, simulated, self.last_error, provenance=provenance))
+
+    def add(self, result: PointResult) -> None:
+        result.ended_at = time.time()
+        path = self.allocation.run.result(result.id, result.attempt)
+        files.make_folder(path.parent)
+        files.write(path, result, durable=True)
+        self.results.append(result)
+        self.allocation.event(events.PointEnded(result.id, result.state))
+        if result.error:
+            print(f"{result.id}: {result.error.message}", flush=True)
+            if self.allocation.plan.fail_fast and not self._stop_file.exists():
+                self._stop_sweep(result.id)
+
+    def _stop_sweep(self, point: str) -> None:
+        allocation = self.allocation
+        files.write_bytes(self._stop_file, point.encode())
+        others = []
+        for folder in allocation.run.jobs.iterdir():
+            job = files.read(Submitted, allocation.run.job(folder.name).submitted)
+            if job and job.submission == allocation.plan.submission and folder != allocation.paths.folder:
+                others.append(job.id)
+        if others and allocation.on_slurm:
+            shell.run(["scancel", "--quiet", *others])
+
+    def check_not_stopped(self) -> None:
+        if self._stop_file.exists():
+            raise Fault("cancelled", f"Cancelled by fail-fast, as {self._stop_file.read_text()} did not succeed.")

@@ -1,0 +1,223 @@
+"""Start a stage's graph of processes, wait until a real request passes through them, and stop them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import Future
+from urllib.parse import urlsplit
+
+from slurm_bench.contract import agents, events
+from slurm_bench.contract.placeholders import port_name
+from slurm_bench.contract.plan import StagePlan
+from slurm_bench.contract.processes import Process
+from slurm_bench.contract.results import Command, Dialect, Progress
+from slurm_bench.node.client import probe
+from slurm_bench.node.common import web
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.allocation import Allocation, Launched
+from slurm_bench.node.supervisor.readiness import Poll
+
+ROUTING_GRACE_S = 20
+"""How long a router may refuse requests once all its workers are up."""
+
+
+def flush_cache(url: str, patience_s: float = 2) -> bool:
+    """While the last request still holds its blocks, SGLang answers 400, and vLLM 200 with `success: false`."""
+    deadline = time.monotonic() + patience_s
+    while True:
+        answer = web.request("POST", url, timeout=30)
+        busy = answer.status == 400 or answer.json().get("success") is False
+        if not busy or time.monotonic() > deadline:
+            return answer.status == 200 and not busy
+        time.sleep(0.05)
+
+
+class Servers:
+    def __init__(self, allocation: Allocation, stage: StagePlan) -> None:
+        self.allocation = allocation
+        self.agents = allocation.agents
+        self.stage = stage
+        self.processes = {process.name: process for process in stage.servers}
+        self.urls: dict[str, str] = {}
+        self.url = ""
+        self.version: str | None = None
+        self.began = time.monotonic()
+        self.quiet_since = self.began
+        """Log lines from before this moment are not the cause of a later fault."""
+        self.ready = False
+        self._launched: dict[str, Launched] = {}
+        self._polls: dict[str, Future[None]] = {}
+        self._dialects: list[tuple[probe.Wish, Dialect]] = []
+        self._stopped = threading.Event()
+
+    @property
+    def commands(self) -> list[Command]:
+        return [launched.command for launched in self._launched.values()]
+
+    @property
+    def workers(self) -> list[str]:
+        """Those that take requests."""
+        return [name for name in self.urls if self.processes[name].is_worker]
+
+    def pages(self, route: str) -> dict[str, str]:
+        """The URL of that route, for each worker whose engine has it."""
+        paths = {name: self.processes[name].routes.get(route) for name in self.workers}
+        return {name: self.urls[name] + path for name, path in paths.items() if path}
+
+    @property
+    def _left_s(self) -> float:
+        return self.began + self.stage.startup_s - time.monotonic()
+
+    def start(self) -> None:
+        self._check_fabric()
+        self._reserve_ports()
+        self._launch_unblocked()
+        self._find_tools()
+        self._await([name for name, process in self.processes.items() if process.is_worker], "starting workers")
+        self.allocation.event(events.WorkersReady())
+        self._await(list(self.processes), "starting the router")
+        self._check_ports()
+
+    def _check_fabric(self) -> None:
+        nodes = self.allocation.placeholders.nodes
+        bare = [node.name for node in nodes if not node.fabric.devices]
+        if self.stage.needs_fabric and self.allocation.plan.fabric.check and bare:
+            headline = f"MoRI needs RDMA between nodes, and no device is active on {', '.join(bare)}."
+            hint = (
+                "Check ibv_devinfo there. The cluster file can name fabric.devices, or skip this with `fabric: none`."
+            )
+            raise Fault("fabric", headline, node=bare[0], hint=hint, blames_node=len(bare) < len(nodes))
+
+    def _reserve_ports(self) -> None:
+        wanted: dict[int, dict[str, int]] = {}
+        for name, process in self.processes.items():
+            counts = {port_name(name, purpose): count for purpose, count in process.ports.items()}
+            wanted.setdefault(process.node, {}).update(counts)
+        asked = [self.agents.ask(node, agents.ReservePorts(counts)) for node, counts in wanted.items()]
+        fill = self.allocation.placeholders
+        fill.ports = {name: port for reserved in self.agents.results(asked) for name, port in reserved.items()}
+        self.urls = {name: fill.text(process.url) for name, process in self.processes.items() if process.url}
+        self.url = fill.text(self.stage.url)
+        self.allocation.event(events.ServersStarting(fill.ports))
+
+    def _find_tools(self) -> None:
+        """While the weights load, so that a missing program ends the job then, and not after they have."""
+        for process in self.stage.servers:
+            self.allocation.find_tool(process)
+        missing = []
+        for point in self.stage.points:
+            try:
+                self.allocation.find_tool(point.stand_in or point.process)
+            except Fault as fault:
+                missing.append(fault)
+        if missing and len(missing) == len(self.stage.points):  # Else the other points can still be measured.
+            raise missing[0]
+
+    def _is_up(self, name: str) -> bool:
+        poll = self._polls.get(name)
+        if poll is None or not poll.done():
+            return False
+        if error := poll.exception():
+            raise Fault("unknown", f"could not be asked whether it is ready ({error!r})", process=name)
+        return not self.processes[name].ready.log_line or self._launched[name].child in self.agents.logged_ready
+
+    def _unblocked(self) -> list[Process]:
+        waiting = [process for process in self.stage.servers if process.name not in self._launched]
+        return [process for process in waiting if all(map(self._is_up, process.needs))]
+
+    def _launch_unblocked(self) -> None:
+        processes = self._unblocked()
+        for process in processes:
+            launched = self._launched[process.name] = self.allocation.start(process, self.stage.signs.fatal)
+            self.agents.servers[launched.child] = process.name
+        self.agents.results(self._launched[process.name].started for process in processes)
+        for process in processes:
+            pause_s = 0.2 if process.is_worker else 0.02
+            poll = Poll(self.allocation.placeholders, self.stage.startup_s, pause_s, self._stopped)
+            self._polls[process.name] = self.agents.background(poll.wait, process.ready)
+
+    def _await(self, names: list[str], phase: str) -> None:
+        """Until these are up, start each process as soon as those that it needs are."""
+        served = [name for name in names if not self._is_up(name) and name in self.urls]
+        while waiting := [name for name in names if not self._is_up(name)]:
+            self._launch_unblocked()
+            done = len([name for name in served if name not in waiting])
+            self.allocation.show(Progress(phase, done=done, total=len(served)))
+            if not self.agents.until(lambda: any(map(self._is_up, waiting)) or self._unblocked(), self._left_s):
+                late = next(name for name in (*waiting, *self._launched) if self._is_starting(name))
+                raise Fault("startup_timeout", f"was not ready after {self.stage.startup_s:g} s", process=late)
+
+    def _is_starting(self, name: str) -> bool:
+        return name in self._launched and not self._is_up(name)
+
+    def _check_ports(self) -> None:
+        asked = {}
+        for name, url in self.urls.items():
+            process = self.processes[name]
+            request = agents.HeldByStranger(urlsplit(url).port or 0, contained=bool(process.image))
+            asked[name] = self.agents.ask(process.node, request)
+        for name, taken in zip(asked, self.agents.results(asked.values())):
+            if taken:
+                headline = (
+                    f"Address already in use: a process that is not ours listens at {self.urls[name]}, "
+                    f"the address of {name}."
+                )
+                raise Fault("server_crash", headline, hint="Rerun.", port_in_use=True)
+
+    def dialect(self, wish: probe.Wish) -> Dialect:
+        """How to ask these servers for such a load. The first call is the request that proves them ready."""
+        for known, dialect in self._dialects:
+            if known == wish:
+                return dialect
+        dialect = self._negotiate(wish) if self.ready else self._first_request(wish)
+        self._dialects.append((wish, dialect))
+        return dialect
+
+    def _first_request(self, wish: probe.Wish) -> Dialect:
+        self.allocation.show(Progress("sending a first request"))
+        dialect = self._negotiate(wish, grace_s=min(ROUTING_GRACE_S, self._left_s))
+        self.ready = True
+        self.version = self._engine_version()
+        self.allocation.event(events.Ready(self.url, self.commands))
+        return dialect
+
+    def _negotiate(self, wish: probe.Wish, grace_s: float = 0) -> Dialect:
+        entry = next(name for name, url in self.urls.items() if url == self.url)
+        deadline = time.monotonic() + grace_s
+        while True:
+            attempt = self.agents.background(probe.negotiate, self.url, self.stage.model, self.stage.dialect, wish)
+            if not self.agents.until(attempt.done, self.stage.stall_s if self.ready else max(self._left_s, 1)):
+                kind = "stall" if self.ready else "startup_timeout"
+                raise Fault(kind, "was healthy, but never answered a first request", process=entry)
+            try:
+                return attempt.result()
+            except probe.Refused as refusal:
+                if not refusal.may_pass or time.monotonic() > deadline:
+                    self.check_alive()
+                    raise Fault(
+                        "request_errors", f"was up, but a real request failed: {refusal}", process=entry
+                    ) from None
+            self.agents.pause(0.05)
+
+    def check_alive(self) -> None:
+        """After requests have failed: if a node or a server has died, that is the cause, and it is raised."""
+        self.agents.pause(0.5)  # A server that is dying takes a moment to exit.
+        self.agents.results(self.agents.ask_all(agents.Exists("/")).values())
+        for name, url in self.urls.items():
+            if self.agents.result(self.agents.background(web.is_refused, url)):
+                raise Fault("server_crash", "stopped listening", process=name)
+
+    def _engine_version(self) -> str | None:
+        url = next(iter(self.pages("version").values()), None)
+        return web.request("GET", url, timeout=2).json().get("version") if url else None
+
+    def flush(self) -> list[str]:
+        """Empty the prefix caches. Returns the workers that would not."""
+        asked = {name: self.agents.background(flush_cache, url) for name, url in self.pages("flush").items()}
+        return [name for name, flushed in zip(asked, self.agents.results(asked.values())) if not flushed]
+
+    def stop(self, grace_s: float = 0.5) -> None:
+        self._stopped.set()
+        self.agents.servers.clear()
+        self.agents.gather(self.agents.ask_all(agents.Stop(grace_s=grace_s)), timeout=90)

@@ -1,0 +1,84 @@
+"""Where a stage's points come from: a fixed list, or `serve`'s inbox."""
+
+from __future__ import annotations
+
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from slurm_bench.contract import events
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.results import PointResult, Progress
+from slurm_bench.node.client.probe import Wish
+from slurm_bench.node.common import files
+from slurm_bench.node.common.relay import Relay
+from slurm_bench.node.supervisor.servers import Servers
+
+
+class PointSource(ABC):
+    survives_faults = True
+    """Whether the servers are started again after a fault, for the points that are left."""
+
+    def __init__(self, points: Sequence[PointPlan] = ()) -> None:
+        self.waiting = list(points)
+        """The points that are known, and not yet handed out."""
+
+    def open(self, servers: Servers) -> None:
+        """The servers have started."""
+        return None
+
+    @abstractmethod
+    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
+        """The point to measure, given the job's results so far. None when there are no more."""
+
+    def close(self) -> None:
+        return None
+
+
+class FixedList(PointSource):
+    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
+        return self.waiting.pop(0) if self.waiting else None
+
+
+class Inbox(PointSource):
+    """Keeps the servers up while they are used, and hands out the points that are dropped in the job's inbox."""
+
+    survives_faults = False
+    _servers: Servers
+    _relay: Relay | None = None
+
+    def __init__(self, idle_s: float) -> None:
+        super().__init__()
+        self._idle_s = idle_s
+        self._seen: set[Path] = set()
+
+    def open(self, servers: Servers) -> None:
+        self._servers = servers
+        servers.dialect(Wish())
+        entry = urlsplit(servers.url)
+        address = (entry.hostname or "", entry.port or 0)
+        # Users connect through a relay, so that idleness is known for any engine.
+        self._relay = Relay(address[0], 0, lambda: socket.create_connection(address))
+        servers.allocation.event(events.Serving(address[0], self._relay.port))
+
+    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
+        assert self._relay
+        allocation = self._servers.allocation
+        self._relay.last_used = time.monotonic()
+        allocation.show(Progress("serving"))
+        while not self.waiting:
+            if time.monotonic() - self._relay.last_used >= self._idle_s:
+                allocation.event(events.Idle())
+                return None
+            allocation.agents.pause(0.1)
+            for order in sorted(set(allocation.paths.inbox.glob("[0-9]*.json")) - self._seen):
+                self._seen.add(order)
+                self.waiting += files.read(list[PointPlan], order) or []
+        return self.waiting.pop(0)
+
+    def close(self) -> None:
+        if self._relay:
+            self._relay.close()

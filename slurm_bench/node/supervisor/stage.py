@@ -1,0 +1,126 @@
+"""Run one stage: start its servers, evaluate and measure on them, and start them again after a fault."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from slurm_bench.contract import events
+from slurm_bench.contract.plan import PointPlan, StagePlan
+from slurm_bench.contract.results import Score
+from slurm_bench.node.client.probe import Wish
+from slurm_bench.node.common.faults import ENDS_JOB, Fault
+from slurm_bench.node.supervisor import accuracy
+from slurm_bench.node.supervisor.agents import Exited
+from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.diagnose import diagnose
+from slurm_bench.node.supervisor.measure import CacheTooSmall, Measurement
+from slurm_bench.node.supervisor.records import Records
+from slurm_bench.node.supervisor.servers import Servers
+from slurm_bench.node.supervisor.sources import PointSource
+
+_PORT_RETRIES = 2
+
+
+class StageRun:
+    def __init__(
+        self, records: Records, stage: StagePlan, source: PointSource, accuracy_folder: Path, score: Score | None
+    ) -> None:
+        self.score = score
+        """An earlier stage may have made it."""
+        self._records = records
+        self._allocation = records.allocation
+        self._stage = stage
+        self._source = source
+        self._to_evaluate = stage.accuracy
+        self._accuracy_folder = accuracy_folder
+        self._current: PointPlan | None = None
+        self._port_retries = 0
+
+    def run(self) -> None:
+        while True:
+            servers = Servers(self._allocation, self._stage)
+            try:
+                return self._work_on(servers)
+            except (Fault, Exited) as trouble:
+                fault = self._explain(servers, trouble)
+            if self._retries_ports(servers, fault):
+                continue
+            self._charge(servers, fault)
+            if not self._source.waiting:
+                return None
+            self._records.check_not_stopped()
+
+    def _work_on(self, servers: Servers) -> None:
+        clients = Clients(servers)
+        clients.start_early(self._source.waiting)
+        servers.start()
+        self._evaluate(clients)
+        with contextlib.closing(self._source):
+            self._source.open(servers)
+            while point := self._source.next(self._records.results):
+                self._current = point
+                self._records.check_not_stopped()
+                self._measure(clients, point)
+                self._current = None
+        servers.stop()
+
+    def _evaluate(self, clients: Clients) -> None:
+        if not self._to_evaluate:
+            return
+        waiting = self._source.waiting
+        clients.servers.dialect(Wish.of(waiting[0].load) if waiting else Wish())
+        self.score = accuracy.evaluate(clients, self._to_evaluate, self._accuracy_folder)
+        self._to_evaluate = None
+
+    def _measure(self, clients: Clients, point: PointPlan) -> None:
+        """A fault that leaves the servers well fails this point alone. Any other is raised."""
+        servers = clients.servers
+        try:
+            result = Measurement(clients, point).run()
+        except CacheTooSmall as fault:
+            return self._records.fail([point], fault, servers.commands)
+        except Fault as fault:
+            if fault.kind not in ("client", "request_errors") or not servers.ready:
+                raise
+            self._allocation.check_still_running()
+            return self._records.fail([point], diagnose(servers, fault), servers.commands)
+        if point.needs_accuracy and self.score:
+            accuracy.apply(result, self.score)
+        self._records.add(result)
+
+    def _explain(self, servers: Servers, trouble: Fault | Exited) -> Fault:
+        still_running = self._allocation.agents.background(self._allocation.check_still_running)
+        fault = diagnose(servers, trouble)
+        servers.stop(grace_s=0)
+        still_running.result()
+        with contextlib.suppress(OSError):
+            self._allocation.event(events.Fault(fault.kind, fault.headline))
+        return fault
+
+    def _retries_ports(self, servers: Servers, fault: Fault) -> bool:
+        if servers.ready or not fault.port_in_use or self._port_retries == _PORT_RETRIES:
+            return False
+        self._port_retries += 1
+        self._allocation.event(events.PortTaken(fault.headline))
+        if self._current:
+            self._source.waiting.insert(0, self._current)
+            self._current = None
+        return True
+
+    def _charge(self, servers: Servers, fault: Fault) -> None:
+        """Fail what the fault has cost, or raise it if it ends the job."""
+        lost = [self._current] if self._current else []
+        self._current = None
+        if fault.kind in ENDS_JOB or not self._source.survives_faults:
+            self._records.fail(lost, fault)
+            raise fault
+        if self._to_evaluate and (servers.ready or not self._source.waiting):
+            # The evaluation fell, but the timing may still stand.
+            self.score = accuracy.unscored(self._to_evaluate, fault)
+            self._to_evaluate = None
+            return
+        if not servers.ready:  # Another start would end alike.
+            lost += self._source.waiting
+            self._source.waiting.clear()
+        self._records.fail(lost, fault, servers.commands)

@@ -1,0 +1,192 @@
+"""From cases to points: every derived setting resolved and checked, and an id made from the content."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id
+from slurm_bench.errors import FieldError
+from slurm_bench.plan import checks, refusals
+from slurm_bench.plan.points import Point
+from slurm_bench.plan.processes import Site
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.expand import Case, explain
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import AnyDeployment, Role
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.hardware import find_hardware
+from slurm_bench.stack.transfers import DEFAULT_TRANSFER
+
+
+def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
+    hardware = find_hardware(deployment.hardware or "", cluster)
+    return [Role(deployment, key, hardware, cluster.images) for key in deployment.roles]
+
+
+def _canonical(roles: Sequence[Role]) -> dict[str, Any]:
+    """A deployment in the one spelling that is hashed. Defaults are left out, so that new fields change no id."""
+    data = roles[0].deployment.to_dict()
+    data.pop("precision", None)
+    data["engine"] = {key: value for key, value in data["engine"].items() if key not in ("args", "env", "image")}
+    for role in roles:
+        args = {
+            flag: str(value) if type(value) in (int, float) else value
+            for flag, value in ENGINES[role.deployment.engine.kind].spelled(role.args).items()
+        }
+        data[role.key] = {**role.workers.to_dict(), "args": args, "env": role.env, "image": role.image}
+    return data
+
+
+def _digest(servers: str, load: PointLoad) -> str:
+    return point_digest(servers, load.to_dict(), load.request_limit, load.warmup_requests)
+
+
+def digest_today(point: Point, cluster: ClusterSpec) -> str:
+    """A stored point's digest, were it planned now. It differs where a migration has changed its spelling."""
+    return _digest(digest_of(_canonical(roles_of(point.deployment, cluster))), point.point_load)
+
+
+def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
+    cluster = site.cluster
+    name = deployment.hardware or cluster.hardware or ("cpu" if cluster.scheduler == "local" else None)
+    if name is None:
+        raise FieldError("deployment.hardware", "is missing. Name the GPU type here, or in the cluster file.")
+    hardware = find_hardware(name, cluster)
+    if cluster.hardware not in (None, name) and hardware.vendor != "none" and not site.rehearse:
+        raise FieldError(
+            "deployment.hardware",
+            f"is {name}, but the cluster {cluster.name} has {cluster.hardware}. "
+            f"Choose another cluster, or --set deployment.hardware={cluster.hardware}.",
+        )
+    settings: dict[str, Any] = {} if deployment.hardware else {"hardware": name}
+    if isinstance(deployment, Disaggregated) and not deployment.transfer:
+        settings["transfer"] = DEFAULT_TRANSFER[hardware.vendor]
+    if not deployment.router and sum(workers.count for workers in deployment.roles.values()) > 1:
+        settings["router"] = ENGINES[deployment.engine.kind].default_router
+    return deployment.with_(settings) if settings else deployment
+
+
+@dataclass(frozen=True)
+class _Resolved:
+    """A deployment, as far as it has been resolved."""
+
+    roles: list[Role]
+    digest: str
+    derived: dict[str, int]
+
+    @classmethod
+    def of(cls, deployment: AnyDeployment, cluster: ClusterSpec, derived: dict[str, int]) -> _Resolved:
+        roles = roles_of(deployment, cluster)
+        return cls(roles, digest_of(_canonical(roles)), derived)
+
+    @property
+    def deployment(self) -> AnyDeployment:
+        return self.roles[0].deployment
+
+    @cached_property
+    def gpus(self) -> dict[str, int]:
+        if self.roles[0].hardware.vendor == "none":
+            return {role.name: 0 for role in self.roles}
+        return {role.name: role.workers.count * role.workers.gpus for role in self.roles}
+
+    def sized_for(self, concurrency: int, cluster: ClusterSpec) -> _Resolved:
+        engine = ENGINES[self.deployment.engine.kind]
+        settings = {}
+        for role in self.roles:
+            moe = role.workers.moe
+            if moe and not moe.max_tokens_per_rank and (tokens := engine.moe_tokens_per_rank(moe, role, concurrency)):
+                settings[f"{role.key}.moe.max_tokens_per_rank"] = tokens
+        if not settings:
+            return self
+        derived = {f"deployment.{path}": concurrency for path in settings}
+        return self.of(self.deployment.with_(settings), cluster, derived)
+
+
+class _Resolver:
+    """Cases that are alike share one deployment object, and each such object is resolved once."""
+
+    def __init__(self, name: str, site: Site) -> None:
+        self.warnings: dict[str, None] = {}
+        self._name = name
+        self._site = site
+        self._completed: dict[int, _Resolved] = {}
+        self._sized: dict[int, _Resolved] = {}
+        self._highest: dict[str, int] = {}
+        """The highest concurrency of each deployment."""
+
+    def note(self, case: Case) -> None:
+        if id(case.deployment) not in self._completed:
+            deployment = _with_defaults(case.deployment, self._site)
+            self._completed[id(case.deployment)] = _Resolved.of(deployment, self._site.cluster, {})
+        digest = self._completed[id(case.deployment)].digest
+        self._highest[digest] = max(self._highest.get(digest, 0), case.load.concurrency)
+
+    def point(self, case: Case) -> Point:
+        """Once every case has been noted."""
+        servers = self._servers(case)
+        self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
+        self._foresee(refusals.of_load, case.load, case.accuracy, servers.roles)
+        digest = _digest(servers.digest, case.load)
+        return Point(
+            id=point_id(case.variant or self._name, case.load.concurrency, digest),
+            digest=digest,
+            variant=case.variant,
+            deployment=servers.deployment,
+            servers=servers.digest,
+            point_load=case.load,
+            accuracy=case.accuracy,
+            timeouts=case.timeouts,
+            gpus=servers.gpus,
+            swept=case.swept,
+            derived=servers.derived,
+        )
+
+    def _servers(self, case: Case) -> _Resolved:
+        if id(case.deployment) not in self._sized:
+            cluster = self._site.cluster
+            completed = self._completed[id(case.deployment)]
+            sized = self._sized[id(case.deployment)] = completed.sized_for(self._highest[completed.digest], cluster)
+            self._warn(checks.check_deployment(sized.roles, cluster))
+            self._foresee(refusals.of_deployment, sized.roles, cluster)
+        return self._sized[id(case.deployment)]
+
+    def _warn(self, warnings: list[str]) -> None:
+        self.warnings |= dict.fromkeys(warnings)
+
+    def _foresee(self, refuse: Callable[..., None], *arguments: object) -> None:
+        """Raise a refusal. For a stored point it is only a warning."""
+        try:
+            refuse(*arguments)
+        except FieldError as error:
+            if not self._site.repeating:
+                raise
+            self._warn([str(error)])
+
+
+def resolve(
+    cases: Sequence[Case], bench: Benchmark, site: Site, settings: Mapping[str, Any]
+) -> tuple[list[Point], list[str]]:
+    """A point for every case, and warnings. Equal points are all still there; `select` keeps the first."""
+    resolver = _Resolver(bench.name, site)
+    points = []
+    try:
+        for case in cases:
+            resolver.note(case)
+        for case in cases:
+            points.append(resolver.point(case))
+    except FieldError as error:
+        raise explain(error, bench, case.variant, settings) from None
+    return _without_clashes(points), list(resolver.warnings)
+
+
+def _without_clashes(points: list[Point]) -> list[Point]:
+    """Where the short hashes of different points are alike, those points carry the whole hash."""
+    digests: dict[str, set[str]] = {}
+    for point in points:
+        digests.setdefault(point.id.lower(), set()).add(point.digest)
+    return [p if len(digests[p.id.lower()]) == 1 else replace(p, id=p.id + p.digest[HASH_LENGTH:]) for p in points]

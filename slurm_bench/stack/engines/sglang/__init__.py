@@ -1,0 +1,184 @@
+"""SGLang."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import API_KEY, host, port
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.backends import MoE, Transfer
+from slurm_bench.spec.engines import Program, SGLang
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, use, version_key, whole, with_key_from_env
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
+from slurm_bench.stack.engines.sglang import backends
+from slurm_bench.stack.engines.sglang.signs import SIGNS
+
+_SETTINGS_CHECK = """import argparse
+from sglang.srt.server_args import ServerArgs
+def parse(argv):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    parser.parse_args(argv)
+    return argv
+def configure(argv):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import prepare_server_args
+    settings = prepare_server_args(argv)
+    getattr(settings, "resolve_once", lambda: None)()
+    settings.check_server_args()
+    ModelConfig.from_server_args(settings)
+"""
+INCREMENTAL = "incremental-streaming-output"
+_INCREMENTAL_SINCE = (0, 5, 12)
+_LATEST = (1, 1)
+_LONG_OUTPUT = 1024
+
+
+def release(image: str | None, aliases: Mapping[str, str], engine: Program | None = None) -> tuple[int, ...]:
+    """From the recipe's word for it, else from the name of the image that runs, or of its alias. Empty if unknown."""
+    if isinstance(engine, SGLang) and engine.version:
+        return version_key(engine.version)
+    for name in (aliases.get(image or "", ""), image or ""):
+        if name.endswith("lmsysorg/sglang:latest"):
+            return _LATEST
+        if found := re.search(r"sglang[a-z-]*[:_+-]v?(\d+\.\d+\.\d+)", name):
+            return version_key(found[1])
+    return ()
+
+
+def _release_of(role: Role) -> tuple[int, ...]:
+    return release(role.image, role.aliases, role.deployment.engine)
+
+
+def _dp_attention(role: Role) -> dict[str, Any]:
+    if role.workers.dp == 1:
+        return {}
+    if _release_of(role) >= (1,):
+        return {"attn-dp-size": role.workers.dp}
+    return {"dp-size": role.workers.dp, "enable-dp-attention": True}
+
+
+class SGLangStack(EngineStack):
+    model = SGLang
+    signs = SIGNS
+    simulated_as = "sglang"
+    disaggregates = True
+    moe_flags = ("moe-a2a-backend",)
+    owned = {
+        **use("model", "model", "model-path", "served-model-name"),
+        **use("tp", "tp", "tp-size", "tensor-parallel-size"),
+        **use("dp", "dp", "dp-size", "data-parallel-size", "enable-dp-attention"),
+        **use("dp", "attn-dp-size", "attention-data-parallel-size"),
+        **use("pp", "pp", "pp-size", "pipeline-parallel-size"),
+        **use("ep", "ep", "ep-size", "expert-parallel-size"),
+        **use("prefill", "disaggregation-mode"),
+        **use("transfer", "disaggregation-transfer-backend"),
+        **chosen_on_node("host", "port", "nccl-port", "dist-init-addr", "nccl-init-addr", "nnodes", "node-rank"),
+        **chosen_on_node("disaggregation-bootstrap-port", "base-gpu-id"),
+    }
+    default_router = "sglang-router"
+    context_flag = "context-length"
+    must_agree = ("page-size", "kv-cache-dtype")
+    routes = {
+        "health": "/health",
+        "metrics": "/metrics",
+        "loads": "/v1/loads?include=core,disagg",
+        "version": "/get_server_info",
+        "flush": "/flush_cache",
+    }
+    dialect = "generate"
+    added_in_format_2 = (INCREMENTAL,)
+    settings_check = _SETTINGS_CHECK
+    parser_skips = 3
+
+    def program(self, member: Member, model_path: str) -> list[str]:
+        if flags := member.role.key_flags:
+            return with_key_from_env("sglang.launch_server", flags)
+        return ["python3", "-m", "sglang.launch_server"]
+
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        turned_off = INCREMENTAL in args and not args[INCREMENTAL]
+        return super().spelled(args) | ({INCREMENTAL: False} if turned_off else {})
+
+    def protection(self, role: Role) -> Launch:
+        return Launch(args=dict.fromkeys(role.key_flags), env={KEY_VARIABLE: API_KEY})
+
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
+        workers, spans = member.role.workers, len(member.nodes) > 1
+        launch = Launch(
+            args={
+                "model-path": model_path,
+                "served-model-name": member.role.deployment.model,
+                "host": host(member.node),
+                "port": port(member.name, "http"),
+                "tp-size": workers.tp * workers.dp,
+                **_dp_attention(member.role),
+                "ep-size": workers.ep if workers.ep > 1 else None,
+                "pp-size": workers.pp if workers.pp > 1 else None,
+                "nccl-port": port(member.name, "nccl"),
+                "enable-metrics": True,
+            },
+            env={"SGLANG_HOST_IP": host(member.node), "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
+            ports={"http": 1, "nccl": 1},
+        )
+        if _release_of(member.role) >= _INCREMENTAL_SINCE:
+            launch.args[INCREMENTAL] = True  # Or each chunk of /generate repeats the whole answer so far.
+        if spans or workers.dp > 1:
+            # DP attention takes the ports that follow this one. Left alone it would derive them from --port.
+            launch.args["dist-init-addr"] = f"{host(member.nodes[0])}:{port(member.worker, 'dist')}"
+            launch.ports["dist"] = 16
+        if spans:
+            launch.args |= {"nnodes": len(member.nodes), "node-rank": member.rank}
+        if member.role.name != "worker":
+            launch.args["disaggregation-mode"] = member.role.name
+        if member.role.name == "prefill":
+            launch.args["disaggregation-bootstrap-port"] = port(member.worker, "bootstrap")
+            launch.ports["bootstrap"] = 1
+        return launch
+
+    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+        return backends.transfer(transfer)
+
+    def moe(self, moe: MoE, role: Role) -> Launch:
+        return backends.moe(moe, role)
+
+    def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
+        return backends.tokens_per_rank(moe, role, concurrency)
+
+    def check(self, role: Role) -> list[str]:
+        if role.workers.dp == 1 or _release_of(role):
+            return []
+        return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
+
+    def refuse(self, role: Role) -> None:
+        chunk, page = whole(role.args.get("chunked-prefill-size")), whole(role.args.get("page-size"))
+        if chunk and page and chunk % page and role.name != "decode":
+            problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
+            raise FieldError(role.arg_path("chunked-prefill-size"), problem)
+
+    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+        native = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
+        incremental = role.args.get(INCREMENTAL, _release_of(role) >= _INCREMENTAL_SINCE)
+        if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT:
+            return [
+                "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
+                f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has."
+            ]
+        return []
+
+    def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
+        tokens = whole(args.get("max-total-tokens"))
+        return ("max-total-tokens", tokens) if tokens else None
+
+    def draft_tokens(self, args: Mapping[str, Any]) -> int:
+        return backends.draft_tokens(args)
+
+    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
+        flags = (("ep-dispatch-algorithm", "fake"), ("load-format", "dummy"))
+        found = [f"--{flag} {value}" for flag, value in flags if args.get(flag) == value]
+        names = ("SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS")
+        return found + [f"{name}={env[name]}" for name in names if env.get(name) not in (None, "", "0", "-1", "false")]

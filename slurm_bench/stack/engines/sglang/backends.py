@@ -1,0 +1,89 @@
+"""How SGLang is told its KV transfer and its MoE backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from slurm_bench.contract.placeholders import DEVICES
+from slurm_bench.spec.backends import NIXL, DeepEP, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
+from slurm_bench.stack.base import Launch, Role, whole
+from slurm_bench.stack.moe import mode
+
+_PREFILL_TOKENS = 8192
+
+
+def transfer(chosen: Transfer) -> Launch:
+    seconds = str(round(chosen.timeout))
+    launch = Launch(
+        args={"disaggregation-transfer-backend": chosen.kind},
+        env={"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": seconds, "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": seconds},
+    )
+    launch.args["disaggregation-ib-device"] = None if isinstance(chosen, NIXL) else DEVICES  # UCX chooses NIXL's.
+    if isinstance(chosen, MoRI):
+        launch.env["SGLANG_MORI_QP_PER_TRANSFER"] = str(chosen.queue_pairs)
+        launch.env["SGLANG_MORI_NUM_WORKERS"] = str(chosen.threads)
+    return launch
+
+
+def draft_tokens(args: Mapping[str, Any]) -> int:
+    if not args.get("speculative-algorithm") and not args.get("speculative-algo"):
+        return 0
+    return whole(args.get("speculative-num-steps")) or 3
+
+
+def tokens_per_rank(chosen: MoE, role: Role, concurrency: int) -> int | None:
+    if role.name == "decode":
+        tokens = math.ceil(concurrency / role.workers.dp) * (draft_tokens(role.args) + 1)
+    elif isinstance(chosen, DeepEP):
+        return None
+    else:
+        chunk = whole(role.args.get("chunked-prefill-size")) or 0
+        tokens = max(_PREFILL_TOKENS, math.ceil(chunk / role.workers.dp))
+    if isinstance(chosen, DeepEP):  # SGLang's default is 128, and it refuses more than 1024.
+        return min(1024, math.ceil(tokens / 128) * 128)
+    if isinstance(chosen, MegaMoE):
+        return max(128, 1 << (tokens - 1).bit_length())
+    return tokens
+
+
+def moe(chosen: MoE, role: Role) -> Launch:
+    if isinstance(chosen, MoRIMoE):
+        return _mori(chosen.max_tokens_per_rank or _PREFILL_TOKENS, role)
+    if isinstance(chosen, MegaMoE):
+        return _megamoe(chosen.max_tokens_per_rank or _PREFILL_TOKENS, role)
+    return _deepep(chosen, role)
+
+
+def _mori(tokens: int, role: Role) -> Launch:
+    launch = Launch(
+        args={"moe-a2a-backend": "mori", "deepep-mode": "normal"},
+        env={"SGLANG_USE_AITER": "1", "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK": str(tokens)},
+    )
+    # The threshold is above every decode batch and below a prefill chunk, so each role keeps its own kernel.
+    threshold = 2 * tokens if role.name == "decode" else min(1024, tokens // 2)
+    launch.env["SGLANG_MORI_DISPATCH_INTER_KERNEL_SWITCH_THRESHOLD"] = str(threshold)
+    if role.name == "decode":
+        # It captures graphs up to its largest batch, and each must fit the buffer.
+        steps = draft_tokens(role.args) + 1
+        launch.args["max-running-requests"] = max(1, tokens // steps) * role.workers.dp
+    else:
+        # SGLang refuses a chunk that is larger than the buffer, and its default may be.
+        launch.args["chunked-prefill-size"] = tokens * role.workers.dp
+    return launch
+
+
+def _megamoe(tokens: int, role: Role) -> Launch:
+    env = {"SGLANG_OPT_DEEPGEMM_MEGA_MOE_NUM_MAX_TOKENS_PER_RANK": str(tokens)}
+    if role.hardware.vendor == "amd":
+        env |= {"SGLANG_AMD_FLYDSL_MEGA_MOE_MTPR": str(tokens), "SGLANG_USE_AITER": "1", "MORI_SHMEM_MODE": "VMM_HEAP"}
+    return Launch(args={"moe-a2a-backend": "megamoe"}, env=env)
+
+
+def _deepep(chosen: DeepEP, role: Role) -> Launch:
+    kernels = "auto" if role.name == "worker" and not chosen.mode else mode(chosen.mode, role)
+    launch = Launch(args={"moe-a2a-backend": "deepep", "deepep-mode": kernels.replace("high_throughput", "normal")})
+    if chosen.max_tokens_per_rank:
+        launch.env["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(chosen.max_tokens_per_rank)
+    return launch

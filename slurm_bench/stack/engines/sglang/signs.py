@@ -1,0 +1,62 @@
+"""SGLang's log lines and metrics."""
+
+from slurm_bench.contract.signs import LARGER_CACHE, LoadReport, MetricNames, Series, Signature, Signs
+
+_METRICS = MetricNames(
+    gauges=[
+        Series("running", "sglang:num_running_reqs"),
+        Series("queued", "sglang:num_queue_reqs"),
+        Series("queued", "sglang:num_prefill_bootstrap_queue_reqs"),
+        Series("queued", "sglang:num_prefill_inflight_queue_reqs"),
+        Series("queued", "sglang:num_decode_prealloc_queue_reqs"),
+        Series("queued", "sglang:num_decode_transfer_queue_reqs"),
+        Series("kv_use", "sglang:token_usage"),
+        Series("kv_capacity", "sglang:max_total_num_tokens"),
+        Series("draft_rate", "sglang:spec_accept_rate"),
+        Series("logged_throughput", "sglang:gen_throughput"),
+    ],
+    counters=[
+        Series("preemptions", "sglang:num_retracted_requests_total"),
+        Series("prefix_hits", "sglang:cached_tokens_total"),
+        Series("input_tokens", "sglang:prompt_tokens_total"),
+        Series("output_tokens", "sglang:generation_tokens_total"),
+        Series("live_tokens", "sglang:realtime_tokens_total"),
+        Series("computed_tokens", "sglang:realtime_tokens_total", labels={"mode": "prefill_compute"}),
+        Series("requests", "sglang:num_requests_total"),
+        Series("transfers", "sglang:kv_transfer_total_mb_count"),
+        Series("transfer_bytes", "sglang:kv_transfer_total_mb_sum", scale=2**20),
+        Series("transfer_time_s", "sglang:kv_transfer_latency_ms_sum", scale=1e-3),
+        Series("transfer_failures", "sglang:num_transfer_failed_reqs_total"),
+        Series("transfer_failures", "sglang:num_bootstrap_failed_reqs_total"),
+    ],
+    rank_label="dp_rank",
+    unlisted_zeros=["preemptions", "prefix_hits", "transfer_failures", "input_tokens"],
+    load_report=LoadReport(
+        ranks="loads",
+        running="num_running_reqs",
+        queued=["num_waiting_reqs", "disaggregation.prefill_inflight_queue_reqs"],
+        kv_use="token_usage",
+    ),
+)
+SIGNS = Signs(
+    signatures=[
+        Signature("out_of_memory", r"Not enough memory\. Please", LARGER_CACHE),
+        Signature("out_of_memory", r"(Prefill|Decode) out of memory"),
+        Signature("bad_argument", r"is greater than the derived context_length"),
+        Signature(
+            "bad_argument",
+            r"was removed in SGLang",
+            "Replace the setting. If the planner made it, say which release runs with deployment.engine.version.",
+        ),
+        Signature(
+            "bad_argument", r"(?i:(page.size|kv.cache.dtype) mismatch)", "Give prefill and decode the same value."
+        ),
+        Signature("image", r"No module named '?sglang"),
+        Signature("fabric", r"KVTransferError|(Prefill|Decode) transfer failed", echo=True),
+        Signature("stall", r"Watchdog timeout", echo=True),
+        Signature("server_crash", r"Received sigquit from a child", echo=True),
+    ],
+    fatal=["Scheduler hit an exception"],
+    does_not_fit=[r"exceeds the maximum (allowed length|number of tokens)"],
+    metrics=[_METRICS],
+)

@@ -1,0 +1,201 @@
+"""vLLM."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from slurm_bench.contract.placeholders import API_KEY, host, port
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.backends import MoE, Transfer
+from slurm_bench.spec.engines import VLLM
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, use, whole
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
+from slurm_bench.stack.engines.vllm import backends, flags
+from slurm_bench.stack.engines.vllm.signs import SIGNS
+
+_SETTINGS_CHECK = """import importlib, sys
+def find(name, *modules):
+    for module in modules:
+        try:
+            return getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError):
+            pass
+    sys.exit("cannot import " + name + " from vllm")
+from vllm import platforms
+if platforms.current_platform.is_unspecified():
+    platforms.current_platform = find("CpuPlatform", "vllm.platforms.cpu")()
+def parse(argv):
+    parser = find("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")()
+    add_flags = find("make_arg_parser", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")
+    return add_flags(parser).parse_args(argv)
+def configure(parsed):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+    parsed.model = parsed.model_tag
+    find("validate_parsed_serve_args", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")(parsed)
+    AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+"""
+_AT_MOST = (
+    ("max-num-seqs", "max-num-batched-tokens"),
+    ("max-num-active-seqs", "max-num-seqs"),
+    ("long-prefill-token-threshold", "max-model-len"),
+)
+"""Pairs in which the first may not be above the second."""
+_NEEDS = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-outputs", "enable-log-requests"))
+
+
+class VLLMStack(EngineStack):
+    model = VLLM
+    signs = SIGNS
+    simulated_as = "vllm"
+    disaggregates = True
+    moe_flags = ("moe-backend", "all2all-backend")
+    owned = {
+        **use("model", "model", "served-model-name"),
+        **use("tp", "tensor-parallel-size", "-tp", "tp"),
+        **use("dp", "data-parallel-size", "-dp", "dp"),
+        **use("pp", "pipeline-parallel-size", "-pp", "pp"),
+        **use("ep", "enable-expert-parallel", "-ep"),
+        **chosen_on_node("host", "port", "nnodes", "node-rank", "master-addr", "master-port", "headless"),
+        **chosen_on_node(*(f"data-parallel-{end}" for end in ("size-local", "start-rank", "address", "rpc-port"))),
+    }
+    context_flag = "max-model-len"
+    must_agree = ("block-size", "kv-cache-dtype")
+    routes = {
+        "health": "/health",
+        "metrics": "/metrics",
+        "version": "/version",
+        "flush": "/reset_prefix_cache?reset_external=true",  # An offloaded cache is emptied only so.
+    }
+    key_variable = "VLLM_API_KEY"
+    settings_check = _SETTINGS_CHECK
+    parser_skips = 2
+
+    def program(self, member: Member, model_path: str) -> list[str]:
+        return ["vllm", "serve", model_path]
+
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return flags.spelled(args)
+
+    def merged(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return flags.merged(args)
+
+    def protection(self, role: Role) -> Launch:
+        return Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY})
+
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
+        workers, model = member.role.workers, member.role.deployment.model
+        launch = Launch(
+            args={
+                "served-model-name": model if model != model_path else None,
+                "host": host(member.node),
+                "port": port(member.name, "http"),
+                "tensor-parallel-size": workers.tp,
+                "data-parallel-size": workers.dp if workers.dp > 1 else None,
+                "pipeline-parallel-size": workers.pp if workers.pp > 1 else None,
+                "enable-expert-parallel": workers.ep > 1,
+                "headless": member.rank > 0,
+            },
+            env={
+                "VLLM_HOST_IP": host(member.node),
+                "VLLM_SERVER_DEV_MODE": "1",  # /reset_prefix_cache exists only in development mode.
+                "VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(startup_s)),
+                "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
+            },
+            ports={"http": 1},
+        )
+        leader = host(member.nodes[0])
+        if workers.dp > 1:
+            launch.args["data-parallel-rpc-port"] = port(member.worker, "rpc")
+            launch.ports["rpc"] = 1
+        if len(member.nodes) == 1:
+            return launch
+        if len(member.gpus) % (workers.tp * workers.pp) == 0:
+            local = len(member.gpus) // (workers.tp * workers.pp)
+            launch.args |= {
+                "data-parallel-size-local": local,
+                # On the leader, a start rank would switch vLLM to its hybrid load balancing.
+                "data-parallel-start-rank": member.rank * local or None,
+                "data-parallel-address": leader,
+            }
+        else:
+            launch.args |= {
+                "nnodes": len(member.nodes),
+                "node-rank": member.rank,
+                "master-addr": leader,
+                "master-port": port(member.worker, "master"),
+            }
+            launch.ports["master"] = 1
+        return launch
+
+    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+        return backends.transfer(transfer, member)
+
+    def moe(self, moe: MoE, role: Role) -> Launch:
+        return backends.moe(moe, role)
+
+    def check(self, role: Role) -> list[str]:
+        workers = role.workers
+        if workers.ep not in (1, width := workers.tp * workers.dp):
+            raise FieldError(
+                role.path("ep"), f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all."
+            )
+        rank, node = workers.tp * workers.pp, role.hardware.gpus_per_node
+        if node and workers.gpus > node and node % rank and rank % node:
+            raise FieldError(role.path("tp"), f"makes DP ranks of {rank} GPUs, which do not fit nodes of {node}.")
+        return backends.warnings(role) + [
+            f"{flag} is false, but is not known to have a --no- form, so it is left out. "
+            f"Write `no-{flag}: true` if this vLLM has one, or else null."
+            for flag, value in role.args.items()
+            if value is False and flags.is_unknown_switch(flag) and flag != "api-key"
+        ]
+
+    def refuse(self, role: Role) -> None:
+        for flag, value in role.args.items():
+            if flags.is_switch(flag) and value is not None and not isinstance(value, bool):
+                raise FieldError(
+                    role.arg_path(flag), f"is {value!r}, and takes no value. Write true or false, unquoted."
+                )
+        args = flags.spelled(role.args)
+        for smaller, larger in _AT_MOST:
+            low, high = whole(args.get(smaller)), whole(args.get(larger))
+            if low and high and low > high:
+                problem = f"is {low}, above {larger} ({high}), which vLLM refuses. Lower it, or raise {larger}."
+                raise FieldError(role.arg_path(smaller), problem)
+        batch, context = whole(args.get("max-num-batched-tokens")), whole(args.get("max-model-len"))
+        if flags.switch(args, "enable-chunked-prefill") is False and batch and context and batch < context:
+            raise FieldError(
+                role.arg_path("max-num-batched-tokens"),
+                f"is {batch}, below max-model-len ({context}), which vLLM refuses when chunked prefill is off. "
+                "Raise it, lower max-model-len, or leave chunked prefill on.",
+            )
+        for flag, needed in _NEEDS if "config" not in args else ():  # A --config file may hold the other.
+            if flags.switch(args, flag) and not args.get(needed):
+                raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
+
+    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+        harmony = re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE)
+        if harmony and load.api == "chat" and load.ignore_eos:
+            return [
+                "With gpt-oss on chat, vLLM fails or withholds the tokens that ignore_eos forces past the end of "
+                "the turn. Set ignore_eos: false and widen tolerance.output_tokens, or use api: completions."
+            ]
+        return []
+
+    def draft_tokens(self, args: Mapping[str, Any]) -> int:
+        config = flags.config(args, "speculative-config")
+        count = whole(config.get("num_speculative_tokens") or args.get("spec-tokens"))
+        # Without a count, vLLM takes the draft model's own.
+        return count or int(bool(config or args.get("spec-method") or args.get("spec-model")))
+
+    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
+        found = ["--load-format dummy"] if args.get("load-format") == "dummy" else []
+        if flags.config(args, "speculative-config").get("rejection_sample_method") == "synthetic":
+            found.append("rejection_sample_method synthetic")
+        if strategy := env.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
+            found.append(f"VLLM_MOE_ROUTING_SIMULATION_STRATEGY={strategy}")
+        return found

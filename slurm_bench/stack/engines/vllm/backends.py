@@ -1,0 +1,83 @@
+"""How vLLM is told its KV transfer and its MoE backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slurm_bench.contract.placeholders import host, port
+from slurm_bench.spec.backends import NIXL, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.stack.base import ROUTER, Launch, Member, Role
+from slurm_bench.stack.moe import mode
+
+
+def _connector(name: str, member: Member, **extra: object) -> dict[str, Any]:
+    config = {"kv_connector": name, "kv_role": "kv_producer" if member.role.name == "prefill" else "kv_consumer"}
+    return {"kv-transfer-config": {**config, "kv_connector_extra_config": extra} if extra else config}
+
+
+def transfer(chosen: Transfer, member: Member) -> Launch:
+    if isinstance(chosen, MoRI):
+        return _mori(chosen, member)
+    if isinstance(chosen, NIXL):
+        return Launch(
+            args=_connector("NixlConnector", member),
+            env={
+                "VLLM_NIXL_SIDE_CHANNEL_HOST": host(member.node),
+                "VLLM_NIXL_SIDE_CHANNEL_PORT": port(member.name, "nixl"),
+            },
+            ports={"nixl": member.role.workers.gpus},  # Each rank adds its index to the port.
+        )
+    return Launch(
+        args=_connector("MooncakeConnector", member),
+        env={"VLLM_MOONCAKE_BOOTSTRAP_PORT": port(member.worker, "bootstrap")},
+        ports={"bootstrap": 1},
+    )
+
+
+def _mori(chosen: MoRI, member: Member) -> Launch:
+    # Each rank adds its index to the handshake and notify ports. Peers are told only the leader's.
+    ranks = member.role.workers.gpus
+    return Launch(
+        args=_connector(
+            "MoRIIOConnector",
+            member,
+            proxy_ip=host(0),
+            proxy_ping_port=port(ROUTER, "discovery"),
+            http_port=port(member.worker, "http"),
+            handshake_port=port(member.worker, "handshake"),
+            notify_port=port(member.worker, "notify"),
+            read_mode=chosen.read_mode,
+            qp_per_transfer=chosen.queue_pairs,
+            num_workers=chosen.threads,
+        ),
+        # The router puts each side's address in the request id, which must arrive unchanged.
+        env={"VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"},
+        ports={"handshake": ranks, "notify": ranks} if member.rank == 0 else {},
+    )
+
+
+def moe(chosen: MoE, role: Role) -> Launch:
+    if isinstance(chosen, MoRIMoE):
+        return Launch(args={"all2all-backend": f"mori_{mode(chosen.mode, role)}"}, env={"VLLM_ROCM_USE_AITER": "1"})
+    if not isinstance(chosen, MegaMoE):
+        return Launch(args={"all2all-backend": f"deepep_{mode(chosen.mode, role)}"})
+    if role.args.get("moe-backend"):
+        return Launch()
+    amd = role.hardware.vendor == "amd"
+    backend = chosen.backend or ("aiter_mega_moe" if amd else "deep_gemm_mega_moe")
+    return Launch(args={"kernel-config": {"moe_backend": backend}}, env={"VLLM_ROCM_USE_AITER": "1"} if amd else {})
+
+
+def warnings(role: Role) -> list[str]:
+    found = []
+    workers, deployment = role.workers, role.deployment
+    if isinstance(workers.moe, MegaMoE) and role.hardware.vendor == "amd" and workers.tp > 1:
+        found.append("vLLM's MegaMoE on AMD is known to work only with tp: 1.")
+    over_mori = isinstance(deployment, Disaggregated) and isinstance(deployment.transfer, MoRI)
+    if over_mori and workers.gpus > role.hardware.gpus_per_node:
+        found.append(
+            f"A {role.name} worker spans nodes, and vllm-router tells MoRI's peers only its first node. "
+            "The KV transfer may fail: try one point first."
+        )
+    return found
