@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from slurm_bench import markup
+
 FieldPath = tuple[str | int, ...]
 
 
@@ -68,4 +70,4 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     close = get_close_matches(str(word).lower(), names, n=1, cutoff=0.6)
     if close:
         return f'Did you mean "{close[0]}"?'
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}." if names else ""
+    return f"Choose from: {markup.some(names, 30)}." if names else ""

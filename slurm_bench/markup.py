@@ -17,6 +17,10 @@ def printable(text: object) -> str:
     return _CONTROL.sub("", str(text))
 
 
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

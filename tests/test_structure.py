@@ -9,10 +9,11 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.cluster import code
+from slurm_bench.contract import environment
 from slurm_bench.node.common.faults import HINTS
 from slurm_bench.node.simulator.settings import OPTIONS
 from slurm_bench.results.metrics import METRICS
-from tests.support import ROOT, rehearse, tool
+from tests.support import ROOT, bench, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"
 STAGES = ["contract", "spec", "stack", "plan", "node", "cluster", "runs", "results", "interop", "api", "cli"]
@@ -73,6 +74,36 @@ def test_only_the_adapter_imports_submitits_insides():
 
     users = {path.name for path in PACKAGE.rglob("*.py") if reaches_in(path)}
     assert users == {"submitit_adapter.py"}
+
+
+def test_no_code_is_packed():
+    for path in PACKAGE.rglob("*.py"):
+        assert "fmt: skip" not in path.read_text(), path
+        for outer in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.IfExp)):
+            assert sum(isinstance(node, ast.IfExp) for node in ast.walk(outer)) == 1, f"{path}:{outer.lineno}"
+
+
+def test_the_node_names_no_engine_and_no_router():
+    """Comments may. The clients that come with an engine are known by their own names."""
+    for folder in ("contract", "node/common", "node/login", "node/agent", "node/supervisor"):
+        for path in (PACKAGE / folder).rglob("*.py"):
+            tree = ast.parse(path.read_text())
+            comments = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+            texts = [
+                node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in comments
+            ]
+            assert not re.search("vllm|sglang", str(texts), re.IGNORECASE), path
+
+
+def test_a_module_of_the_package_runs_can_be_imported_though_runs_can_be_called():
+    import slurm_bench.runs.submit as submit
+
+    assert submit.__name__ == "slurm_bench.runs.submit" and sb.runs() == []
+
+
+def test_the_job_script_says_what_the_contract_expects_of_a_failed_setup():
+    script = sb.Cluster().plan(bench()).jobs[0].script
+    assert environment.SETUP_MARK in script and f"exit {environment.EXIT_SETUP}" in script
 
 
 def test_importing_the_package_loads_nothing_heavy_and_writes_nothing(tmp_path):

@@ -52,7 +52,7 @@ def _benchmarks(engine: str, version: str) -> Iterator[dict[str, Any]]:
 
 
 def _filled(text: str) -> str:
-    return re.sub(r"<<(\w+):[^<>]*>>", lambda blank: _PLACEHOLDERS[blank[1]], text)
+    return re.sub(r"<<(\w+):[^<>]*>>", lambda found: _PLACEHOLDERS[found[1]], text)
 
 
 def _of(plan: sb.Plan) -> Iterator[Command]:

@@ -7,6 +7,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import slurm_bench as sb
+from slurm_bench import markup
 from slurm_bench.cli import output, views
 from slurm_bench.results.metrics import METRICS
 
@@ -58,7 +59,7 @@ def compare(options: Namespace) -> None:
         )
         output.say("\n".join([*contest.findings, f"Noise is from {contest.noise_from}."]))
     if found.unmatched:
-        output.say(f"\nLeft out: {', '.join(found.unmatched[:20])}{', ...' if len(found.unmatched) > 20 else ''}")
+        output.say(f"\nLeft out: {markup.some(found.unmatched, 20)}")
 
 
 def diff(options: Namespace) -> None:

@@ -29,13 +29,12 @@ def _queued(run: sb.Run, options: Namespace) -> sb.Status:
     if not options.wait and options.json:
         output.as_json(status.to_dict())
     active = [job for job in status.jobs if job.state in ("pending", "running")]
-    ids = ", ".join(str(job.id) for job in active[:8]) + (", ..." if len(active) > 8 else "")
+    ids = markup.some([str(job.id) for job in active], 8)
+    kind = " of a rehearsal" if status.simulated else ""
     reused = sum(point.reused for point in status.points)
     handle = run.name if options.command == "submit" and not options.out else str(run.path)
     lines = [
-        f"Queued {markup.count(len(active), 'job')}{' of a rehearsal' if status.simulated else ''}: {ids}"
-        if active
-        else "",
+        f"Queued {markup.count(len(active), 'job')}{kind}: {ids}" if active else "",
         f"Reused {markup.count(reused, 'point')}." if reused else "",
         f"Run directory: {run.path}",
         f"Follow it with: slurm-bench wait {shlex.quote(handle)}" if active and not options.wait else "",
@@ -56,11 +55,7 @@ def submit(options: Namespace) -> int:
 
 def rerun(options: Namespace) -> int:
     run = sb.Run.open(options.run).rerun(options.points, set=parse_settings(options.set), cluster=options.cluster)
-    said = (
-        f"Rerunning {', '.join(run.resubmitted[:8])}{', ...' if len(run.resubmitted) > 8 else ''}"
-        if run.resubmitted
-        else "Nothing to rerun."
-    )
+    said = f"Rerunning {markup.some(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
     output.say(said, stderr=True)
     _queued(run, options)
     if not options.wait:

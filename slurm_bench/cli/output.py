@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from slurm_bench import markup
@@ -25,6 +26,8 @@ _STYLES = {
     "running": "cyan",
     "cancelled": "yellow",
 }
+_MOST_DRAWN = 30
+"""rich takes half a millisecond a row, so the rest of a longer table is only padded."""
 
 
 def console(stderr: bool = False) -> Console:
@@ -72,29 +75,46 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
 
     Where the screen is too narrow, the first column gets a line of its own: an id or a figure is never cut.
     """
-    screen, cells = console(), [[markup.printable(cell).replace("\n", " ") for cell in row] for row in rows]
-    depth = max(title.count("\n") for title in header) + 1
-    heads = list(zip(*([""] * (depth - 1 - title.count("\n")) + title.split("\n") for title in header), strict=True))
-    widths = [max(map(cell_len, column)) for column in zip(*heads, *cells, strict=True)]
-    gap = "  " if sum(widths) + 2 * len(widths) - 2 <= screen.width else " "
+    screen = console()
+    cells = [[markup.printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, [*title.split("\n"), *below])) for title, *below in zip(header, *cells, strict=True)]
+    columns = [
+        Column(title, justify="left" if at < left else "right", width=width, no_wrap=True)
+        for at, (title, width) in enumerate(zip(header, widths, strict=True))
+    ]
+    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= screen.width else 1
     stacked = sum(widths) + len(widths) - 1 > screen.width
-    plain = not screen.is_terminal
-    out = Text()
-    for at, row in enumerate((*heads, *cells)):
-        if stacked:
-            out.append(f"{row[0]}\n  " if at >= depth else "  ")
-        padded = [(cell, " " * (width - cell_len(cell))) for cell, width in zip(row, widths, strict=True)]
-        parts = [cell + pad if n < left else pad + cell for n, (cell, pad) in enumerate(padded)][stacked:]
-        line = gap.join(parts).rstrip()
-        start = len(out)
-        out.append(line + "\n", "bold" if at < depth and not plain else None)
-        for cell in () if plain or at < depth else row:
-            if cell in _STYLES:
-                out.stylize(_STYLES[cell], start + line.rindex(cell), start + line.rindex(cell) + len(cell))
-    if plain:
-        verbatim(out.plain)
+    first = int(stacked)
+    lines = _lines(screen, columns[first:], [row[first:] for row in cells], gap)
+    if stacked:
+        names = [""] * (len(lines) - len(cells)) + [f"{row[0]}\n" for row in cells]
+        lines = [Text.assemble(name, "  ", line) for name, line in zip(names, lines, strict=True)]
+    if screen.is_terminal:
+        screen.print(*lines, sep="\n")
     else:
-        screen.print(out, end="")
+        verbatim("".join(f"{line}\n" for line in lines))
+
+
+def _lines(screen: Console, columns: list[Column], cells: list[list[str]], gap: int) -> list[Text]:
+    """The lines of the headings, and then one for each row."""
+    drawn = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False)
+    for row in cells[:_MOST_DRAWN]:
+        drawn.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    room = screen.options.update_width(sum((column.width or 0) + gap for column in columns))
+    rendered = screen.render_lines(drawn, room, pad=False)
+    lines = [Text.assemble(*((piece.text, piece.style or "") for piece in line)) for line in rendered]
+    for row in cells[_MOST_DRAWN:]:
+        lines.append(Text((" " * gap).join(map(_padded, row, columns))))
+        for state in _STYLES.keys() & row:
+            lines[-1].highlight_regex(rf"(?<!\S){state}(?!\S)", _STYLES[state])
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
+def _padded(cell: str, column: Column) -> str:
+    room = " " * ((column.width or 0) - cell_len(cell))
+    return cell + room if column.justify == "left" else room + cell
 
 
 class _Warnings(logging.Handler):

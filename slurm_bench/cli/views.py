@@ -14,6 +14,7 @@ from slurm_bench.results.table import notes
 
 if TYPE_CHECKING:
     from slurm_bench import Plan, Result, Results, Status
+    from slurm_bench.runs.status import PointStatus
 
 
 def _command(process: dict[str, Any], rehearse: bool) -> str:
@@ -65,6 +66,12 @@ def _grouped(said: Iterable[tuple[str, str]]) -> None:
         output.say(f"... and {len(about) - 50} more; --json has them all.")
 
 
+def _remark(point: PointStatus) -> str:
+    if point.error:
+        return str(point.error["kind"])
+    return "reused" if point.reused else ""
+
+
 def status(status: Status) -> None:
     output.banner(status.simulated)
     output.say(repr(status), "bold")
@@ -75,10 +82,7 @@ def status(status: Status) -> None:
             left=4,
         )
     if status.points:
-        rows = [
-            (p.id, p.state, p.error["kind"] if p.error else "reused" if p.reused else "", p.concurrency, p.attempts)
-            for p in status.points
-        ]
+        rows = [(p.id, p.state, _remark(p), p.concurrency, p.attempts) for p in status.points]
         output.table(("point", "state", "", "conc", "attempts"), rows, left=3)
     advice(status)
 

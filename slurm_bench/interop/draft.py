@@ -103,10 +103,10 @@ def own_args(args: Mapping[str, Any], engine: str, workers: dict[str, Any], draf
             draft.note(f"--{name} ({json.dumps(value)}) is dropped: it serves a Dynamo front end.")
         elif value is False or value is None:
             draft.note(f"--{name} is {json.dumps(value)} in the source, and so is not passed.")
+        elif engine == "vllm" and "${{" not in str(value):
+            kept[name] = as_mapping(value) or value
         else:
-            kept[name] = (
-                value if "${{" in str(value) else as_mapping(value) if engine == "vllm" and as_mapping(value) else value
-            )
+            kept[name] = value
     if kept.get("moe-a2a-backend") == "mori" and workers.get("ep", 1) > 1:
         del kept["moe-a2a-backend"]
         workers["moe"] = "mori"

@@ -24,8 +24,8 @@ def recipe(run: RunDirectory, pattern: str) -> Benchmark:
         raise InputError(f'"{pattern}" matches {len(found)} points. Name one, such as {found[0]}.')
     point = run.point(found[0])
     bench = as_recipe(point, run.manifest["benchmark"])
-    stored = run.path / "inputs" / f"{point.load.prompts_sha256}.jsonl"
-    return bench.with_({"load.prompts": str(stored)}) if point.load.prompts else bench
+    digest = point.point_load.prompts_sha256
+    return bench.with_({"load.prompts": str(run.paths.prompts(digest))}) if digest else bench
 
 
 def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:

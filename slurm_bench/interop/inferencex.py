@@ -241,6 +241,10 @@ def _from_recipes(
     return found
 
 
+def _short(tokens: int) -> str:
+    return f"{tokens // 1024}k" if tokens % 1024 == 0 else f"{tokens}t"
+
+
 def variants(
     entry: dict[str, Any], kind: str, scenario: dict[str, Any], row: dict[str, Any], sources: Sources, draft: Draft
 ) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -276,11 +280,7 @@ def variants(
             "precision": entry.get("precision"),
         }
         deployment = {**about, **deployment, **about, "engine": {**deployment["engine"], "image": entry["image"]}}
-        lengths = (
-            "agentic"
-            if agentic
-            else "".join(f"{n // 1024}k" if n % 1024 == 0 else f"{n}t" for n in (scenario["isl"], scenario["osl"]))
-        )
+        lengths = "agentic" if agentic else _short(scenario["isl"]) + _short(scenario["osl"])
         extras = [row.get(key, "none") for key in ("spec-decoding", "kv-offloading")]
         name = "-".join([lengths, _label(deployment), *(str(word) for word in extras if word != "none")])
         yield name, {**variant, "deployment": deployment, "load": {**load, "concurrency": own}}

@@ -69,7 +69,8 @@ def settings(
     if mtp and flags.get("mtp_flags"):
         args |= {"speculative-num-steps": mtp, "speculative-num-draft-tokens": mtp + 1}
     section = flags.get(role) or {}
-    mode = "dp" if dp else "ep_only" if ep and "ep_only" in section else "no_dp"
+    without_dp = "ep_only" if ep and "ep_only" in section else "no_dp"
+    mode = "dp" if dp else without_dp
     own = {**{key: value for key, value in section.items() if key not in _MODES}, **(section.get(mode) or {})}
     args |= dict(_setting(key, value, gpus) for key, value in own.items())
     env = dict(

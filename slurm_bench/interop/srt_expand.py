@@ -31,7 +31,9 @@ def _merge(base: Any, override: Any) -> Any:
 def _pick(data: Any, at: int) -> Any:
     if isinstance(data, dict):
         return {key: _pick(value, at) for key, value in data.items()}
-    return data[at if len(data) > 1 else 0] if isinstance(data, list) and data else data
+    if isinstance(data, list) and data:
+        return data[at if len(data) > 1 else 0]
+    return data
 
 
 def _overrides(document: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -49,7 +49,9 @@ class Claim(Spec):
 
     @property
     def slack(self) -> float:
-        return self.tolerance if self.tolerance is not None else 0.05 if self.value else 0
+        if self.tolerance is not None:
+            return self.tolerance
+        return 0.05 if self.value else 0
 
     def holds_for(self, measured: float | None) -> bool:
         low, high = self.value or self.min or 0, self.value or self.max or float("inf")

@@ -143,7 +143,8 @@ def _pair(a: Result, b: Result, name: str) -> Pair:
             changes[key] = Change(a[key], b[key], b[key] / a[key] - 1, noise)
     main = changes[name]
     gain = -main.change if metrics.METRICS[name].higher_is_better is False else main.change
-    winner = None if abs(gain) <= (main.noise or 0) else "b" if gain > 0 else "a"
+    ahead = "b" if gain > 0 else "a"
+    winner = None if abs(gain) <= (main.noise or 0) else ahead
     readings = {key: [a[key], b[key]] for key in metrics.TELEMETRY if not _alike(a[key], b[key])}
     return Pair(a["id"], b["id"], a["concurrency"], winner, changes, readings)
 

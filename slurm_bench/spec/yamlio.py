@@ -272,7 +272,9 @@ def _represent_typed(dumper: _Dumper, text: Typed) -> yaml.Node:
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    style = '"' if re.search("[\r\n\x85\u2028\u2029]", text) else "'" if _NUMBER.match(text) else None
+    style = "'" if _NUMBER.match(text) else None
+    if re.search("[\r\n\x85\u2028\u2029]", text):
+        style = '"'
     return dumper.represent_scalar(_TAG + "str", text, style=style)
 
 

@@ -128,14 +128,14 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
     argv = plan({"deployment.workers.tp": 2}).jobs[0].processes[0]["argv"]
     about = json.dumps({"engine": "vllm", "role": "worker", "gpus": 2, "user_flags": []})
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        blanks = {"<<host:0>>": "127.0.0.1", "<<port:worker-0.http>>": str(taken.getsockname()[1])}
+        filled = {"<<host:0>>": "127.0.0.1", "<<port:worker-0.http>>": str(taken.getsockname()[1])}
         command = [
             sys.executable,
             "-m",
             "slurm_bench.node.main",
             "simulate",
             about,
-            *(blanks.get(word, word) for word in argv),
+            *(filled.get(word, word) for word in argv),
             *extra,
         ]
         done = subprocess.run(

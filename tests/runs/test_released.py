@@ -1,11 +1,13 @@
 """What a release wrote opens in every later one. The files in released/ are never changed."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 import slurm_bench as sb
+from tests.runs import interface
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -56,3 +58,49 @@ def test_a_run_of_format_2_reads_whole_and_can_be_rerun():
 def test_its_recipe_still_gives_its_points(number):
     planned = sb.Cluster().plan(RELEASED / f"recipe-{number}.yaml").points
     assert {point.id for point in planned} == {path.name for path in (RELEASED / f"format-{number}/points").iterdir()}
+
+
+def test_every_name_argument_flag_json_key_and_default_of_the_release_is_still_there():
+    """A default that changes needs a migration too: a run of format 1 does not hold its defaults."""
+    assert set((RELEASED / "interface-1.txt").read_text().splitlines()) - interface.lines() == set()
+
+
+def test_the_recipes_that_the_release_shipped_keep_their_point_ids():
+    for name, ids in json.loads((RELEASED / "shipped-1/ids.json").read_text()).items():
+        planned = sb.Cluster().plan(RELEASED / "shipped-1" / name, rehearse=True)
+        assert [point.id for point in planned.points] == ids, name
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("points.0.load.seed", 7),
+        ("points.0.timeouts.stall", 99),
+        ("deployments.*.decode.count", 2),
+        ("cluster.time", 600),
+    ],
+)
+def test_a_rerun_takes_the_defaults_that_its_run_recorded_and_not_todays(field, value):
+    folder = Path(shutil.copytree(RELEASED / "format-2", "moved"))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    *before, name = field.split(".")
+    defaults = manifest["defaults"]
+    for key in before:
+        if key in ("0", "*"):
+            (defaults,) = defaults if key == "0" else defaults.values()
+        else:
+            defaults = defaults[key]
+    assert defaults[name] != value
+    defaults[name] = value
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert sb.Run.open(folder).rerun("*").wait(120, progress=False).state == "succeeded"
+    plan = json.loads((folder / "jobs/second-2/plan.json").read_text())
+    (stage,) = plan["stages"]
+    decodes = [process for process in stage["servers"] if process["role"] == "decode"]
+    ran = {
+        "seed": stage["points"][0]["load"]["seed"],
+        "stall": stage["stall_s"],
+        "count": len(decodes),
+        "time": plan["time_s"],
+    }
+    assert ran[name] == value

@@ -207,3 +207,17 @@ def test_a_failed_setup_line_and_a_missing_python_are_named(login):
         login.cluster(**settings)
         done = login.cli("wait", login.submit(), "--json")
         assert done.code == 1 and said in done.json["points"][0]["error"]["message"]
+
+
+def test_an_executor_runs_a_function_on_a_node_with_the_clusters_settings(login):
+    login.cluster(time="7m", env={"SITE": "here"}, cpus_per_gpu=1)
+    node, gpus, site, about = login.python("""
+import os, subprocess
+def look():
+    about = subprocess.check_output(["scontrol", "show", "job", os.environ["SLURM_JOB_ID"]], text=True)
+    return os.environ["SLURMD_NODENAME"], os.environ["SLURM_GPUS_ON_NODE"], os.environ["SITE"], about
+executor = sb.Cluster.load("site").executor(gpus=2)
+executor.update_parameters(name="mine")
+print(__import__("json").dumps(executor.submit(look).result()))""")
+    assert node.startswith("n") and (gpus, site) == ("2", "here")
+    assert "TimeLimit=00:07:00" in about and "JobName=mine" in about

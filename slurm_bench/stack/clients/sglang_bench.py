@@ -42,7 +42,7 @@ class SGLangBenchStack(ClientStack):
         native = target.deployment.engine.kind == self.engine and load.api == "completions"
         return Launch(
             args={
-                "backend": "sglang" if native else "vllm-chat" if load.api == "chat" else "vllm",
+                "backend": "sglang" if native else {"chat": "vllm-chat", "completions": "vllm"}[load.api],
                 "base-url": target.url,
                 "model": target.tokenizer,
                 "served-model-name": target.deployment.model,

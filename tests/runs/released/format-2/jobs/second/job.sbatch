@@ -1,4 +1,6 @@
 #!/bin/bash
+
+# Parameters
 #SBATCH --cpus-per-task=2
 #SBATCH --export=ALL
 #SBATCH --job-name=second
@@ -6,6 +8,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --open-mode=append
 #SBATCH --output=slurm.log
+#SBATCH --signal=B:USR2@0
 #SBATCH --time=240
 
 # The job starts in its own folder of the run directory.
@@ -24,4 +27,4 @@ trap 'echo "slurm-bench: a setup line of the cluster file failed: $BASH_COMMAND"
 trap - ERR
 
 cd "$job_folder" || exit
-exec python3 -I -S ../../code/node-0.1.0.pyz supervise
+exec python3 -I -S ../../code/node-0.2.0.pyz supervise

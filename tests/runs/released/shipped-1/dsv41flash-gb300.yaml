@@ -1,0 +1,63 @@
+# The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe.
+name: dsv41flash-gb300
+description: DeepSeek-V4.1-Flash on GB300 with vLLM under the AgentX traces; TP4, TP2, and DEP2 with MegaMoE
+deployment:
+  model: deepseek-ai/DeepSeek-V4.1-Flash
+  hardware: gb300
+  precision: fp4
+  engine:
+    kind: vllm
+    image: vllm/vllm-openai:nightly-36768d1bfd39094681cdbc8cb37d4b31c0729c89
+    args:
+      language-model-only: true
+      tokenizer-mode: deepseek_v41
+      tool-call-parser: deepseek_v41
+      reasoning-parser: deepseek_v41
+      enable-auto-tool-choice: true
+      kv-cache-dtype: fp8
+      max-model-len: 1048576
+      max-num-seqs: ${{ max(8, 2 * concurrency) }}
+      max-num-batched-tokens: ${{ 2048 if concurrency <= 4 else 8192 }}
+      kernel-config: {enable_flashinfer_autotune: false}
+      engram-config: {cpu_offload: true}
+      attention-config: {backend: FLASHINFER_MLA_SPARSE_DSV41, indexer_kv_dtype: mxfp4, indexer_sparse_logits: true}
+      speculative-config:
+        method: dspark
+        num_speculative_tokens: 5
+        draft_sample_method: probabilistic
+        rejection_sample_method: block
+        enable_adaptive_verification: false
+      # Multiples of 6: a token and its 5 drafts. Only DEP2 reaches concurrency 128, where memory is short.
+      compilation-config:
+        cudagraph_mode: FULL_AND_PIECEWISE
+        cudagraph_capture_sizes: >-
+          ${{ [6, 12, 18, 24, 30, 36, 48, 60, 72, 96, 120, 144, 192, 240, 288, 384, 480, 576, 768, 1020, 1536, 2046]
+          + ([3072, 4092, 6144, 8190] if 4 < concurrency < 128 else []) }}
+      max-cudagraph-capture-size: ${{ 8190 if 4 < concurrency < 128 else 2046 }}
+    env: {VLLM_USE_V2_MODEL_RUNNER: 1, VLLM_USE_RUST_FRONTEND: 1, VLLM_ENGINE_READY_TIMEOUT_S: 7200}
+load:
+  client: {kind: aiperf, scenario: agentx}
+  api: chat
+  duration: 1h
+timeouts: {startup: 2h, job: 5h}
+variants:
+  tp4:
+    deployment:
+      workers: {tp: 4, args: {engram-config: {use_thp: true}}}
+    load: {concurrency: [1, 4, 8, 16]}
+  tp2:
+    deployment:
+      workers: {tp: 2, args: {engram-config: {use_thp: true}}}
+    load: {concurrency: [2, 4, 8, 16, 32]}
+  dep2:
+    deployment:
+      workers:
+        dp: 2
+        ep: 2
+        moe: megamoe
+        args:
+          max-num-seqs: ${{ concurrency }}
+          attention-config: {backend: FLASHMLA_MEGA_ATTN_DSV41}
+          engram-config: {embedding_across_dp: true}
+      router: {kind: vllm-router, version: 0.1.14, policy: consistent_hash, request_timeout: 4h}
+    load: {concurrency: [16, 32, 48, 64, 128]}
