@@ -109,14 +109,14 @@ ENGINE = """#!/usr/bin/python3
 import json, os, sys
 json.dump(dict(os.environ, INSIDE=os.path.exists("/inside-the-image")), open(f"{sys.argv[1]}/seen-{sys.argv[3]}", "w"))
 sys.path.insert(0, sys.argv[4])
-from node.simulator.server import main
+from slurm_bench.node.simulator.server import main
 main([json.dumps(dict(engine="custom", role="worker", gpus=1, host=sys.argv[2], port=sys.argv[3], user_flags=[]))])
 """
 
 
 def recording_engine(login):
     engine = login.program("engine", ENGINE)
-    code = login.env["PYTHONPATH"] / "slurm_bench"
+    code = login.env["PYTHONPATH"]
     return {"kind": "custom", "command": [str(engine), str(login.home), "{host}", "{port}", str(code)]}
 
 
