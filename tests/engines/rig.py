@@ -25,6 +25,7 @@ VLLM = {
     "env": {
         "PATH": f"{ENVS}/vllm/bin:/usr/bin:/bin",
         "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CACHE_ROOT": str(STATE / "home/sbench/vllm-cache"),  # Or each test's first start inspects the model anew.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "TORCH_COMPILE_DISABLE": 1,  # Or the first request waits most of a minute for its sampler.
     },

@@ -1,5 +1,6 @@
 """What goes wrong on a real engine is named rightly, and a rerun mends it. Most of this is driven from Python."""
 
+import functools
 import os
 import signal
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.engines import recordings, rig
-from tests.sandbox.rig import assert_nothing_is_left, finish, on_nodes
+from tests.sandbox.rig import assert_nothing_is_left, cancel_all_jobs, finish, on_nodes
 from tests.support import events, eventually
 
 KEY = "open-sesame-4711"
-LONG = {"isl": 64, "osl": 300, "requests": 1}
+LONG = {"isl": 64, "osl": 64, "requests": 1}
 SUBMIT = """
 run = sb.Cluster.load("site").submit(sb.Benchmark.from_yaml("recipe.yaml"), out="run")
 run.wait()
@@ -27,33 +28,53 @@ def kill_worker(name, run):
     os.kill(min(pid for pid, command in on_nodes() if port in command), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("name", ["vllm-nixl", "sglang-mooncake"])
-def test_a_killed_decode_worker_fails_its_own_point_alone_and_a_rerun_mends_it(user, name):
-    variants = {"first": {}, "second": {"load": LONG}}
+def measure_then_kill_decode(name):
+    """Returns the user, and the rows by variant. A start takes minutes, so one serves two faults."""
+    user = rig.engineer("killed")
+    variants = {"first": {}}
+    if name == "vllm-nixl":
+        variants["bypass"] = {"load": rig.recorder(user, "bypass")}
+    variants["long"] = {"load": LONG}
     rig.recipe(user, name, {"deployment.engine.args.api-key": KEY}, variants=variants)
-    run = user.home / "run"
-    waiting = user.start_python(SUBMIT + PRINT_ROWS)
-    eventually(lambda: len(events(run, "point_started")) == 2 or waiting.poll() is not None, 600)
-    kill_worker("decode-0", run)
-    first, second = finish(waiting).ok().json
+    try:
+        waiting = user.start_python(SUBMIT + PRINT_ROWS)
+        # The cluster's copy of the run, as the user's is up to a poll behind.
+        live = eventually(lambda: next(user.home.glob("slurm-bench/runs/run-*"), None))
+        eventually(lambda: len(events(live, "point_started")) == len(variants) or waiting.poll() is not None, 600)
+        kill_worker("decode-0", live)
+        rows = finish(waiting).ok().json
+        assert_nothing_is_left()
+    finally:
+        user.stop()
+        cancel_all_jobs()
+    return user, {row["variant"]: row for row in rows}
+
+
+@pytest.fixture(scope="module")
+def killed():
+    yield functools.cache(measure_then_kill_decode)
+    cancel_all_jobs()
+
+
+@pytest.mark.parametrize("name", ["vllm-nixl", "sglang-mooncake"])
+def test_a_killed_decode_worker_fails_its_own_point_alone_and_a_rerun_mends_it(killed, name):
+    user, rows = killed(name)
+    first, lost = rows["first"], rows["long"]
     assert (first["state"], first["kv_transfers"]) == ("succeeded", 2)
-    assert (second["state"], second["error"]["kind"]) == ("failed", "server_crash")
-    assert (second["error"]["process"], second["error"]["role"]) == ("decode-0", "decode")
-    assert "SIGKILL" in second["error"]["message"] and "/metrics" not in second["error"]["message"]
-    assert_nothing_is_left()
+    assert (lost["state"], lost["error"]["kind"]) == ("failed", "server_crash")
+    assert (lost["error"]["process"], lost["error"]["role"]) == ("decode-0", "decode")
+    assert "SIGKILL" in lost["error"]["message"] and "/metrics" not in lost["error"]["message"]
 
-    rows = user.python(f"run = sb.Run.open('run').rerun()\nrun.wait()\n{PRINT_ROWS}")
-    assert [(row["state"], row["attempt"], row["output_tokens"]) for row in rows] == [
-        ("succeeded", 1, 8),
-        ("succeeded", 2, LONG["osl"]),
-    ]
-    assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    after = user.python(f"run = sb.Run.open('run').rerun({lost['id']!r})\nrun.wait()\n{PRINT_ROWS}")
+    outcomes = {row["variant"]: (row["state"], row["attempt"], row["output_tokens"]) for row in after}
+    assert (outcomes["first"], outcomes["long"]) == (("succeeded", 1, 8), ("succeeded", 2, LONG["osl"]))
+    assert not [path for path in (user.home / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
-def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(user):
+def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(killed):
     """The client goes past the router, so nothing is sent from prefill."""
-    rig.recipe(user, "vllm-nixl", {"load": rig.recorder(user, "bypass")})
-    (row,) = user.python(SUBMIT + PRINT_ROWS)
+    _, rows = killed("vllm-nixl")
+    row = rows["bypass"]
     assert (row["state"], row["error"]["kind"], row["kv_transfers"]) == ("invalid", "kv_transfer", 0)
     assert row["decode_prefill_share"] > 0.95
 
