@@ -84,6 +84,32 @@ def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
     assert causes.first_cause(lines, every_sign().signatures, culprit="prefill-0")[1:] == lines[2][1:]
 
 
+@pytest.mark.parametrize(
+    ("echo", "kind"),
+    [
+        ("Prefill transfer failed for request rank=0 with exception KVTransferError(bootstrap_room=5)", "fabric"),
+        ("ncclRemoteError: A call failed possibly due to a network error or a remote process exiting", "fabric"),
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)", "stall"),
+    ],
+)
+def test_a_survivors_echo_is_not_why_a_worker_died(echo, kind):
+    def cause(process, **known):
+        return causes.first_cause([(0, process, echo)], every_sign().signatures, culprit="decode-0", **known)
+
+    assert cause("prefill-0", culprit_died=True) is None
+    assert cause("prefill-0").signature.kind == kind
+    assert cause("decode-0", culprit_died=True).signature.kind == kind
+
+
+def test_a_request_that_was_given_up_is_no_fault_of_the_fabric():
+    """As SGLang 1.0.1 logs it."""
+    line = (
+        "[2026-12-26 09:01:53 PID3340] Prefill bootstrap failed for request rank=0 req.bootstrap_room=5615 "
+        "with exception KVTransferError(bootstrap_room=5615): Aborted by AbortReq."
+    )
+    assert causes.first_cause([(0, "prefill-0", line)], every_sign().signatures, culprit="prefill-0") is None
+
+
 def test_gpu_tools_are_read_and_a_missing_value_stays_empty():
     assert gpus.parse_nvidia("3, GPU-ab, [N/A], 1024, 97") == [
         GpuReading("3", power_w=None, memory_mib=1024, use_percent=97, uuid="GPU-ab")

@@ -46,11 +46,15 @@ def _with_reasons(lines: list[tuple[float, str, str]]) -> Iterator[tuple[float, 
 
 
 def first_cause(
-    lines: Iterable[tuple[float, str, str]], own: Sequence[Signature] = (), culprit: str | None = None
+    lines: Iterable[tuple[float, str, str]],
+    own: Sequence[Signature] = (),
+    culprit: str | None = None,
+    culprit_died: bool = False,
 ) -> Cause | None:
     """The line that began it, among (time, process, line). `own` holds the signatures of the programs that ran.
 
-    The earliest known cause wins. Failing that, the culprit's first exception; and only then an echo.
+    The earliest known cause wins. Failing that, the culprit's first exception; and only then an echo. If the culprit
+    died, the other processes' echoes follow from that, and tell nothing of why.
     """
     signatures = sorted([*own, *GENERAL], key=lambda signature: signature.echo)
     found: list[tuple[int, float, Cause]] = []
@@ -60,8 +64,10 @@ def first_cause(
         signature = next((known for known in signatures if re.search(known.pattern, line)), None)
         if signature and not signature.echo:
             rank = 0
-        elif signature:
-            rank = 2 if process == culprit else 3
+        elif signature and process == culprit:
+            rank = 2
+        elif signature and not culprit_died:
+            rank = 3
         elif process == culprit and _EXCEPTION.search(line):
             signature, rank = Signature("server_crash", ""), 1
         else:

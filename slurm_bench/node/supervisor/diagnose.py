@@ -55,8 +55,9 @@ def _first_cause(servers: Servers, trouble: Fault, logs: Logs) -> Cause | None:
     since_s = time.monotonic() - servers.quiet_since
     lines = [(-line.age_s, name, line.text) for name in servers.processes for line in logs.get(name, ())]
     recent = [line for line in lines if -line[0] <= since_s]
-    cause = causes.first_cause(recent, servers.stage.signs.signatures, trouble.process)
-    if cause and trouble.kind != "server_crash" and not cause.signature.pattern:
+    died = trouble.kind == "server_crash"
+    cause = causes.first_cause(recent, servers.stage.signs.signatures, trouble.process, culprit_died=died)
+    if cause and not died and not cause.signature.pattern:
         return None  # A server that still runs may well have survived an exception.
     return cause
 

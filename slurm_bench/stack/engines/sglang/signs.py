@@ -52,7 +52,8 @@ SIGNS = Signs(
             "bad_argument", r"(?i:(page.size|kv.cache.dtype) mismatch)", "Give prefill and decode the same value."
         ),
         Signature("image", r"No module named '?sglang"),
-        Signature("fabric", r"KVTransferError|(Prefill|Decode) transfer failed", echo=True),
+        # A request that its client gave up ends in a KVTransferError too.
+        Signature("fabric", r"(KVTransferError|(Prefill|Decode) transfer failed)(?!.*Aborted by AbortReq)", echo=True),
         Signature("stall", r"Watchdog timeout", echo=True),
         Signature("server_crash", r"Received sigquit from a child", echo=True),
     ],
