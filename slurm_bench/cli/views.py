@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from slurm_bench import markup
 from slurm_bench.cli import output
+from slurm_bench.contract.processes import Process
 from slurm_bench.plan import nodemap
+from slurm_bench.plan.processes import described
 from slurm_bench.results.metrics import show
 from slurm_bench.results.table import notes
 
@@ -27,6 +30,12 @@ def _command(process: dict[str, Any], rehearse: bool) -> str:
             else:
                 lines[-1] += f" {shlex.quote(word)}"
     return "    " + " \\\n    ".join(lines)
+
+
+def _distinct(processes: Iterable[Process]) -> Iterable[dict[str, Any]]:
+    """Each process once. A sweep has thousands of equal clients in a row, which are described only once."""
+    shown = [described(process) for process, _ in itertools.groupby(processes)]
+    return {str(process): process for process in shown}.values()
 
 
 def plan(plan: Plan, brief: bool) -> None:
@@ -49,7 +58,7 @@ def plan(plan: Plan, brief: bool) -> None:
     output.say("\n".join(lines))
     for job in () if brief else plan.jobs:
         parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
-        for process in {str(process): process for process in job.processes}.values():
+        for process in _distinct(job.every_process):
             parts += [f"  {process['name']} on node {process['node']}:", _command(process, plan.site.rehearse)]
         output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
 

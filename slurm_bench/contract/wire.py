@@ -39,7 +39,12 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [encode(item) for item in value]
-    return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return {name: encode(getattr(value, name)) for name in _field_names(value.__class__)}
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def decode(kind: type[T], data: Any) -> T:

@@ -33,9 +33,12 @@ _CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
 def described(process: Process) -> dict[str, Any]:
     """A process as `Plan` shows it, without the fields that are empty."""
     always = ("name", "role", "node", "gpus", "argv", "env")
-    data = {**wire.encode(process), "after_workers": process.role == "router" and bool(process.needs)}
-    data["ready"] = {name: value for name, value in data["ready"].items() if value}
-    return {name: value for name, value in data.items() if value or name in always}
+    data = {
+        **vars(process),
+        "ready": {name: value for name, value in vars(process.ready).items() if value},
+        "after_workers": process.role == "router" and bool(process.needs),
+    }
+    return {name: wire.encode(value) for name, value in data.items() if value or name in always}
 
 
 @dataclass(frozen=True)
