@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import signal
 from argparse import Namespace
+from typing import NoReturn
 
 import slurm_bench as sb
 from slurm_bench import markup
@@ -65,9 +66,16 @@ def rerun(options: Namespace) -> int:
     return int(any(newest[point] != "succeeded" for point in run.resubmitted)) if run.resubmitted else code
 
 
+def _interrupt(*_: object) -> NoReturn:
+    """A closing terminal signals more than once, and the second must not cut the clean-up short."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def serve(options: Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # However we are ended, the GPUs are freed.
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, _interrupt)
     bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
     with cluster.serve(
         bench,

@@ -9,7 +9,8 @@ import logging
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import paramiko
@@ -98,6 +99,20 @@ def _read_reply(channel: paramiko.Channel) -> tuple[bytes, bytes, bytes]:
     return bytes(heard[:at]), bytes(heard[at + len(ANSWER_MARK) : end]), bytes(heard[end + 1 :])
 
 
+def _undisturbed(work: Callable[[], T]) -> T:
+    """Do it where no Ctrl-C strikes. One that falls within a packet spoils the connection for all that follows."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result()
+
+
 class Remote:
     """A login node."""
 
@@ -151,10 +166,14 @@ class Remote:
         return reply
 
     def call(self, request: Request[T]) -> T:
+        _transport(self.hop)  # Any prompt comes in the caller's thread.
+        return request.read_answer(_undisturbed(lambda: self._exchange(request)).value)
+
+    def _exchange(self, request: Request[Any]) -> Reply:
         channel, reply, _ = self.begin(request)
         with contextlib.suppress(OSError, EOFError):
             channel.close()
-        return request.read_answer(reply.value)
+        return reply
 
     def tunnel(self, host: str, port: int) -> paramiko.Channel:
         return _transport(self.hop).open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=SILENCE_S)

@@ -11,7 +11,7 @@ from slurm_bench.cluster.transfer import Progress, is_large
 from slurm_bench.contract import events
 from slurm_bench.contract.login import Cancel, JobState, ListFiles, Query
 from slurm_bench.contract.results import Error, JobEnd
-from slurm_bench.errors import ClusterError
+from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.node.common import files
 from slurm_bench.runs import outcome, submit
 from slurm_bench.runs.directory import JobEntry, RunDirectory
@@ -110,7 +110,10 @@ class Tracker:
 
     def cancel(self, patience_s: float = 30) -> None:
         for connection, homes in _by_connection(self.run.open_jobs()).items():
-            connection.call(Cancel(homes))
+            try:
+                connection.call(Cancel(homes))
+            except ConnectionLost:  # GPUs are at stake, and the connection may only have been stale.
+                connection.call(Cancel(homes))
         deadline = time.monotonic() + patience_s
         while True:
             self.refresh()

@@ -253,3 +253,31 @@ for jobs in (1, 30):
     counts.append(len(calls))
 print(counts)""")
     assert trips == [2, 4]
+
+
+def test_ctrl_c_within_a_packet_does_not_spoil_the_connection_for_the_cancel(laptop):
+    laptop.cluster(options={"hold": True})
+    state, connections = laptop.python(f"""
+import os, signal, time, paramiko
+run = sb.Run.open({str(laptop.submit())!r})
+run.status()
+write, connect, connections = paramiko.Packetizer.write_all, paramiko.Transport.start_client, []
+def interrupted(self, packet):
+    paramiko.Packetizer.write_all = write
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.2)
+    write(self, packet)
+paramiko.Packetizer.write_all = interrupted
+paramiko.Transport.start_client = lambda *given, **named: connections.append(1) or connect(*given, **named)
+try:
+    run.status()
+except KeyboardInterrupt:
+    print(json.dumps([run.cancel().state, len(connections)]))""")
+    assert (state, connections) == ("cancelled", 0)
+
+
+def test_cancel_connects_anew_if_the_connection_drops_under_it(laptop, login, on_login_path):
+    laptop.cluster(options={"hold": True})
+    run = laptop.submit()
+    on_login_path("scancel", f'mkdir {login.home}/once || exec /usr/bin/scancel "$@"; kill -9 $PPID')
+    assert laptop.cli("cancel", run, "--json").ok().json["state"] == "cancelled"
