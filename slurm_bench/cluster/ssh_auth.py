@@ -6,13 +6,14 @@ import contextlib
 import contextvars
 import getpass
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import paramiko
 
 from slurm_bench import markup
-from slurm_bench.cluster.ssh_config import Hop
+from slurm_bench.cluster.ssh_config import USUAL_KEYS, Hop
 from slurm_bench.errors import ClusterError
 from slurm_bench.node.common import shell
 
@@ -93,24 +94,34 @@ def _public_part(path: str) -> str | None:
     return None
 
 
-def _agent_keys() -> list[paramiko.AgentKey]:
+class _Agent(paramiko.agent.AgentSSH):
+    """paramiko's own finds only the agent of SSH_AUTH_SOCK."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(path)
+        self._connect(connection)  # type: ignore[attr-defined]
+
+
+def _agent_keys(hop: Hop) -> list[paramiko.AgentKey]:
     try:
-        return list(paramiko.Agent().get_keys())
+        return list(_Agent(os.path.expandvars(hop.agent)).get_keys()) if hop.agent else []
     except (paramiko.SSHException, OSError):
         return []
 
 
 def _usual_files() -> list[str]:
-    usual = (Path.home() / ".ssh" / f"id_{kind}" for kind in ("ed25519", "ecdsa", "rsa"))
-    return [str(path) for path in usual if path.exists()]
+    return list(filter(os.path.exists, map(os.path.expanduser, USUAL_KEYS)))
 
 
 def _keys(hop: Hop, notes: list[str]) -> Iterator[paramiko.PKey]:
     """Named keys go first: a server allows only a few tries, and an agent may hold many keys."""
-    agent = _agent_keys()
+    agent = _agent_keys(hop)
     last = [] if hop.identities else _usual_files()
     for path in dict.fromkeys(hop.identities):
-        public = _public_part(path)
+        # An agent such as a password manager's is told which key to use by its public file alone.
+        public = _public_part(path.removesuffix(".pub"))
         held = next((key for key in agent if key.get_base64() == public), None)
         # With no public part to know it by, the agent may hold it, and then no passphrase is needed.
         may_be_held = agent and not public and not hop.identities_only

@@ -62,11 +62,12 @@ def copy_files(
 
 def sftp(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
     found = remote.call(ListFiles(folder))
-    with remote.connected() as transport:
-        client: Any = transport.open_sftp_client()
-        with client:
-            client.get_channel().settimeout(30)
-            copy_files(found.files, lambda name: client.open(f"{found.path}/{name}", "rb"), local, large, progress)
+    with remote.sftp() as client:
+
+        def read(name: str) -> Any:
+            return client.open(f"{found.path}/{name}", "rb")
+
+        copy_files(found.files, read, local, large, progress)
 
 
 def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exception]) -> None:
@@ -81,7 +82,7 @@ def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exc
                 with contextlib.suppress(OSError, EOFError):
                     while data := near.recv(65536):
                         channel.sendall(data)
-                    channel.shutdown_write()
+                    channel.shutdown(socket.SHUT_WR)
 
             near.sendall(b"+" + early)
             threading.Thread(target=upward, daemon=True).start()

@@ -281,3 +281,99 @@ def test_cancel_connects_anew_if_the_connection_drops_under_it(laptop, login, on
     run = laptop.submit()
     on_login_path("scancel", f'mkdir {login.home}/once || exec /usr/bin/scancel "$@"; kill -9 $PPID')
     assert laptop.cli("cancel", run, "--json").ok().json["state"] == "cancelled"
+
+
+RED_HAT = "Match final all\n  Include /etc/crypto-policies/back-ends/openssh.config\n  GSSAPIAuthentication yes\n"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "Host site\n HostName login\n User sbench\n" + RED_HAT,
+        "Host site # the MI355X site\n HostName login # by its short name\n Port 22 # as usual\n User sbench\n",
+        "Host=site\n HostName=login\nMatch host=login\n User = sbench\n",
+        "Host other\n Include wrong\nHost site\n HostName login\n User sbench\n IdentityFile %d/.ssh/%n-%r\n",
+    ],
+    ids=["match-final-all", "trailing-comments", "key=value", "include-and-tokens"],
+)
+def test_the_settings_are_those_that_ssh_itself_reads(laptop, config):
+    laptop.write(".ssh/wrong", "Host *\n User nobody\n")
+    if "IdentityFile" in config:
+        (laptop.home / ".ssh/id_ed25519").rename(laptop.home / ".ssh/site-sbench")
+    ssh_config(laptop, config)
+    assert "connected to login" in laptop.cli("doctor", "--cluster=site").ok().out
+
+
+def test_settings_that_ssh_refuses_are_named_with_their_line(laptop):
+    ssh_config(laptop, "Host site\n HostNam login\n")
+    done = laptop.cli("doctor", "--cluster=site")
+    assert done.code == 3 and "line 2" in done.err
+
+
+def test_without_openssh_the_common_settings_are_still_read(laptop):
+    ssh_config(laptop, "Host site\n HostName login\n User sbench\n")
+    done = laptop.run(STATE / "laptop-bin/slurm-bench", "doctor", "--cluster=site", PATH="/nowhere")
+    assert "connected to login" in done.ok().out
+
+
+def test_a_running_control_master_carries_every_command_so_a_second_factor_is_asked_once(laptop, other_sshd):
+    logins = other_sshd("UsePAM=yes", "AuthenticationMethods=keyboard-interactive", "Subsystem=sftp internal-sftp")
+    socket = laptop.home.parent / f"master-{os.urandom(2).hex()}-%h"
+    ssh_config(
+        laptop, f"Host site\n HostName login\n Port 2222\n HostKeyAlias login\n User sbench\n ControlPath {socket}\n"
+    )
+    master = laptop.start("ssh", "-F", ".ssh/config", "-MN", "site", **askpass(laptop))
+    eventually(Path(str(socket).replace("%h", "login")).exists)
+    laptop.cluster(ssh={"host": "site"}, python="~/only-on-the-nodes")
+    assert "connected to login" in laptop.cli("doctor", "--cluster=site").out
+    laptop.cluster(ssh={"host": "site"})
+    laptop.results(run := laptop.submit())
+    shutil.rmtree(run / "points")
+    laptop.program("rsync", "exit 127")
+    assert "over SFTP" in laptop.cli("fetch", run, PATH=f"{laptop.home}/bin:{STATE}/laptop-bin").ok().err
+    assert list(run.glob("points/*/*/result.json"))
+    answer = laptop.python("""
+with sb.Cluster.load("site").serve("recipe.yaml", rehearse=True) as endpoint:
+    print(json.dumps(endpoint.chat("Hello", max_tokens=3)))""")
+    assert len(answer.split()) == 3 and logins() == 1 and master.poll() is None
+    laptop.stop()  # Its socket stays behind.
+    assert "refused our authentication" in laptop.cli("doctor", "--cluster=site").err
+
+
+def test_identity_agent_names_the_agent(laptop):
+    (key := laptop.home / ".ssh/id_ed25519").chmod(0o600)
+    socket = laptop.home.parent / f"agent-{os.urandom(2).hex()}"
+    laptop.start("ssh-agent", "-D", "-a", socket)
+    eventually(socket.exists)
+    laptop.run("ssh-add", key, SSH_AUTH_SOCK=socket).ok()
+    key.unlink()
+    site = "Host site\n HostName login\n User sbench\n IdentitiesOnly yes\n IdentityFile ~/.ssh/id_ed25519.pub\n"
+    ssh_config(laptop, f"{site} IdentityAgent {socket}\n")
+    assert "connected to login" in laptop.cli("doctor", "--cluster=site").ok().out
+    ssh_config(laptop, f"{site} IdentityAgent none\n")
+    assert laptop.cli("doctor", "--cluster=site", SSH_AUTH_SOCK=socket).code == 3
+
+
+@pytest.mark.parametrize(
+    ("signed", "trusted", "said"),
+    [
+        (["-h", "-n", "login"], "@cert-authority log* {ca}", "connected to login"),
+        (["-h", "-n", "other"], "@cert-authority * {ca}", "is for other"),
+        (["-h", "-V", "-2d:-1d"], "@cert-authority * {ca}", "has expired"),
+        (["-h"], "@cert-authority * {stranger}", "does not trust"),
+        (["-h"], "@cert-authority * {ca}@revoked * {ca}", "does not trust"),
+        (["-h"], "@cert-authority *.elsewhere {ca}", "is unknown"),
+    ],
+)
+def test_a_host_certificate_holds_only_from_a_trusted_authority_for_that_host(
+    laptop, other_sshd, signed, trusted, said
+):
+    laptop.run("/usr/bin/ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", "ca").ok()
+    laptop.write("host.pub", (STATE / "host_key.pub").read_text())
+    laptop.run("/usr/bin/ssh-keygen", "-s", "ca", "-I", "test", *signed, "host.pub").ok()
+    other_sshd(f"HostCertificate={laptop.home}/host-cert.pub")
+    keys = {"ca": (laptop.home / "ca.pub").read_text(), "stranger": (laptop.home / ".ssh/id_ed25519.pub").read_text()}
+    laptop.write(".ssh/known_hosts", trusted.format(**keys))
+    laptop.cluster(ssh={"host": "sbench@login:2222"})
+    done = laptop.cli("doctor", "--cluster=site")
+    assert said in done.out + done.err and done.code == (0 if "connected" in said else 3)

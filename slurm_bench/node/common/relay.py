@@ -26,7 +26,7 @@ class Relay:
     def _carry(self, near: socket.socket) -> None:
         with near, contextlib.suppress(Exception), contextlib.closing(self._connect()) as far:
             for end in (near, far):
-                if isinstance(end, socket.socket):
+                if isinstance(end, socket.socket) and end.family != socket.AF_UNIX:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._copy, args=(near, far), daemon=True).start()
             self._copy(far, near)
