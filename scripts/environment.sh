@@ -127,6 +127,17 @@ need_apptainer() {
             --always-copy apptainer=1.4.5 >/dev/null)
 }
 
+# Debian's image registry. It is only unpacked, as installing it would open a port on this machine.
+need_registry() (
+    umask 022
+    [ ! -x "$envs/registry/usr/bin/docker-registry" ] || return 0
+    mkdir -p "$envs/registry"
+    cd "$envs/registry" || return
+    apt-get update -qq
+    apt-get download -qq -o APT::Sandbox::User=root docker-registry
+    dpkg-deb --extract docker-registry_*.deb .
+)
+
 # A Python 3.9 with nothing installed, as the oldest nodes have.
 need_bare_python() {
     [ ! -x "$envs/python3.9/bin/python3.9" ] || return 0

@@ -7,5 +7,8 @@
 # env: {HF_HOME: /models/hf}
 # secrets: [HF_TOKEN]
 # setup: [module load rocm]
+# sudo: true
+# container_root: true
+# prefetch_options: {partition: cpu}
 # options: {qos: high}
 # price_per_gpu_hour: 2.50

@@ -111,8 +111,8 @@ def write_gsm8k(folder, problems):
         (data / f"{split}.jsonl").write_text("".join(json.dumps(problem) + "\n" for problem in problems))
 
 
-def events(run, name):
-    found = (event for path in sorted(run.glob("jobs/*/events.jsonl")) for event in files.read_lines(path))
+def events(run, name, job="*"):
+    found = (event for path in sorted(run.glob(f"jobs/{job}/events.jsonl")) for event in files.read_lines(path))
     return [event for event in found if event["event"] == name]
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from submitit import Executor
 
 from slurm_bench.api import doctor, endpoint, executor
+from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
-from slurm_bench.runs import planning, rerun, submit
+from slurm_bench.runs import planning, prefetch, rerun, submit
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import AnyDeployment
@@ -62,7 +63,7 @@ class Cluster(ClusterSpec):
         Example:
             run = cluster.submit(bench, rehearse=True, out="runs/first-try")
         """
-        plan, inputs = planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)
+        plan, inputs = planning.plan_to_run(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)
         reused: dict[str, Path] = {}
         if reuse is not None:
             plan, reused = rerun.reuse(plan, Run.open(reuse).refreshed())
@@ -99,13 +100,33 @@ class Cluster(ClusterSpec):
         only: str | Sequence[str] = (),
         set: Mapping[str, Any] | None = None,
         deep: bool = False,
-    ) -> list[doctor.Check]:
+    ) -> list[Check]:
         """Check the cluster, and a benchmark against it. `deep` also runs one short job.
 
         Example:
             [check for check in cluster.doctor(bench) if check.ok is False]
         """
-        return doctor.examine(self, None if bench is None else self.plan(bench, only=only, set=set), deep)
+        if bench is None:
+            return doctor.examine(self, None, deep, None)
+        to_run = self._to_run(bench, only, set) if deep else None
+        return doctor.examine(self, self.plan(bench, only=only, set=set), deep, to_run)
+
+    def prefetch(
+        self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None
+    ) -> list[Check]:
+        """Fetch the images, weights and tools that the benchmark needs, without a GPU, and wait for them.
+
+        Example:
+            all(check.ok for check in cluster.prefetch(bench))
+        """
+        plan = self._to_run(bench, only, set)
+        where = "login" if self.scheduler == "local" or self.prefetch_on == "login" else "job"
+        arranged = prefetch.arrange(plan.jobs, plan.site, where)
+        in_jobs = doctor.findings_of(plan, arranged.jobs) if arranged.jobs else ()
+        return [*map(doctor.as_check, arranged.findings), *in_jobs]
+
+    def _to_run(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:
+        return planning.plan_to_run(_benchmark(bench), planning.site_for(self, False), as_list(only), settings)[0]
 
     def executor(self, *, gpus: int = 0) -> Executor:
         """A submitit executor for your own functions, with this cluster's partition, account, time and set-up.

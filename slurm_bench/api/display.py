@@ -13,14 +13,20 @@ from slurm_bench.runs.status import Status
 Show = Callable[[Status, str], None]
 """Takes a status, and a note on the connection or the fetch."""
 _MOST_JOBS = 12
+_MOST_PROCESSES = 8
 
 
-def _lines(status: Status) -> list[str]:
-    active = sorted(
-        (job for job in status.jobs if job.state in ("running", "pending")), key=lambda job: job.state != "running"
-    )
+def _lines(status: Status) -> dict[str, str]:
+    """Each under a key that stays the same while only counts, times and log lines change."""
+    active = [job for job in (*status.prefetch, *status.jobs) if job.state in ("running", "pending")]
     head = repr(status) + (" [simulated]" if status.simulated else "")
-    return [head, *(f"  {job.name} ({job.id or 'no id'}): {job.detail}" for job in active[:_MOST_JOBS])]
+    lines = {head: head}
+    for job in sorted(active, key=lambda job: job.state != "running")[:_MOST_JOBS]:
+        line = f"  {job.name} ({job.id or 'no id'}): {job.detail}"
+        lines[line.partition(", for ")[0].rstrip("0123456789/")] = line
+        for process, said in list(job.last_lines.items())[:_MOST_PROCESSES]:
+            lines[f"{job.name}/{process}"] = f"    {process}: {said}"
+    return lines
 
 
 def _in_notebook() -> Show:
@@ -39,9 +45,9 @@ def _into_pipe() -> Show:
     said: dict[str, tuple[str, float]] = {}
 
     def show(status: Status, note: str) -> None:
-        for line in filter(None, [*_lines(status), "" if note.startswith("fetching") else note]):
-            # A new phase is told at once, and a count that only grows every ten seconds.
-            phase = line.rstrip("0123456789/")
+        noted = {note: note} if note and not note.startswith("fetching") else {}
+        for phase, line in (_lines(status) | noted).items():
+            # A new phase is told at once, and what only goes on every ten seconds.
             before, when = said.get(phase, ("", 0.0))
             if line != before and time.monotonic() - when > 10:
                 said[phase] = line, time.monotonic()
@@ -60,11 +66,15 @@ def live(enabled: bool) -> Iterator[Show]:
     elif not sys.stderr.isatty():
         yield _into_pipe()
     else:
-        from rich.console import Console
+        from rich.console import Console, Group
         from rich.live import Live
         from rich.text import Text
 
         with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as area:
-            yield lambda status, note: area.update(
-                Text(markup.printable("\n".join([*_lines(status), note]).strip())), refresh=True
-            )
+
+            def show(status: Status, note: str) -> None:
+                lines = markup.printable("\n".join(_lines(status).values()))
+                text = Text(lines, no_wrap=True, overflow="ellipsis")
+                area.update(Group(text, Text(markup.printable(note))) if note else text, refresh=True)
+
+            yield show

@@ -12,16 +12,18 @@ from dataclasses import dataclass, replace
 from slurm_bench.api.run import Run
 from slurm_bench.cluster import survey
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract.login import LoginNode, Provide, Provided, TryScripts
+from slurm_bench.contract.login import LoginNode, Provided, TryScripts
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Tool
 from slurm_bench.contract.results import Finding
 from slurm_bench.errors import suggest
 from slurm_bench.node.common import files
 from slurm_bench.plan import preflight
+from slurm_bench.plan.containers import on_host
+from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan, check_cluster
 from slurm_bench.plan.sbatch import job_script, shape_of
-from slurm_bench.runs import planning, submit
+from slurm_bench.runs import planning, prefetch, submit
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import version_key
 from slurm_bench.stack.runtimes import RUNTIMES
@@ -56,7 +58,8 @@ def _images(plan: Plan | None) -> dict[str, str]:
     return images
 
 
-def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool) -> list[Check]:
+def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool, to_run: Plan | None) -> list[Check]:
+    """`to_run` is the plan with its images pinned, for the job of `deep`."""
     check_cluster(cluster)
     site = planning.site_for(cluster, rehearse=False)
     models = list(dict.fromkeys(site.model_path(point.deployment.model) for point in plan.points)) if plan else []
@@ -67,32 +70,29 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool) -> list[Check]:
     if cluster.scheduler == "slurm" and seen.slurm.ok:
         checks += _scheduler(cluster, plan, seen)
     if plan:
-        searches = submit.tools_for(plan.jobs, site, install=False)
-        answers = connect(site.cluster).call(Provide(cluster.workdir, searches))
-        checks += [_tool(search.tool, answer, cluster) for search, answer in zip(searches, answers, strict=True)]
+        provided = prefetch.provide_tools(plan.jobs, site.cluster, install=False)
+        checks += [_tool(tool, answer, cluster) for tool, answer in provided.items()]
     # A model or an image that is not seen from here may still be on the nodes.
     can_run_a_job = all(check.ok is not False for check in checks)
     if plan:
         checks += _sources(models, images, {name: seen.paths[path] for name, path in paths.items()})
     if deep and can_run_a_job:
-        checks += _in_a_job(cluster, plan)
+        checks += _in_a_job(cluster, to_run)
+    else:
+        checks += _privileges(cluster, seen)
     return checks
 
 
 def _tool(tool: Tool, answer: Provided, cluster: ClusterSpec) -> Check:
     if answer.found:
         return Check(tool.name, True, f"{answer.found.path} ({answer.found.version or 'version unknown'})")
-    if tool.version and not tool.path:
+    if answer.elsewhere or (tool.version and not tool.path):
         return Check(tool.name, None, "not on the login node", "submit installs it into the workdir.")
     return Check(tool.name, None if cluster.setup else False, answer.problem, answer.fix)
 
 
 def _on_host(path: str, cluster: ClusterSpec) -> str:
-    for mount in cluster.mounts if cluster.runtime != "none" else ():
-        outside, inside = mount.split(":")[:2]
-        if f"{path}/".startswith(inside.rstrip("/") + "/"):
-            return outside + path[len(inside) :]
-    return path.replace(HOME, "~")
+    return on_host(path, cluster.mounts if cluster.runtime != "none" else ()) or path.replace(HOME, "~")
 
 
 def _login_node(cluster: ClusterSpec, seen: LoginNode) -> Iterator[Check]:
@@ -133,6 +133,16 @@ def _login_node(cluster: ClusterSpec, seen: LoginNode) -> Iterator[Check]:
         )
 
 
+def _privileges(cluster: ClusterSpec, seen: LoginNode) -> Iterator[Check]:
+    look = "`doctor --deep RECIPE` tries it on a node."
+    if seen.sudo:
+        # Without the runtime here, the login node's answer says nothing of the nodes'.
+        allowed = seen.sudo.ok if seen.programs[cluster.runtime] else None
+        yield _check("sudo", allowed, seen.sudo.text, f"If the site forbids it, remove `sudo`. {look}")
+    if cluster.container_root:
+        yield Check("root", None, "only a node can tell", f"If the site forbids it, remove `container_root`. {look}")
+
+
 def _scheduler(cluster: ClusterSpec, plan: Plan | None, seen: LoginNode) -> Iterator[Check]:
     if not seen.sinfo.ok:
         yield Check("partition", False, seen.sinfo.text, "Slurm's controller does not answer. Try again later.")
@@ -160,6 +170,13 @@ def _scheduler(cluster: ClusterSpec, plan: Plan | None, seen: LoginNode) -> Iter
     verdicts = connect(cluster).call(TryScripts(list(scripts.values()))) if chosen else []
     for name, verdict in zip(scripts, verdicts, strict=False):
         yield _check(name, verdict.accepted, f"sbatch --test-only: {verdict.text}", fix)
+    if cluster.prefetch_on == "job" and verdicts and all(verdict.accepted for verdict in verdicts):
+        yield from _prefetch_job(cluster)
+
+
+def _prefetch_job(cluster: ClusterSpec) -> Iterator[Check]:
+    if refusal := prefetch.refusal_of_a_job(planning.site_for(cluster, rehearse=False)):
+        yield Check("prefetch", True, f"{refusal}, so the login node will fetch. {prefetch.INSTEAD_OF_A_JOB}")
 
 
 def _sources(models: list[str], images: dict[str, str], exists: dict[str, bool]) -> Iterator[Check]:
@@ -194,14 +211,23 @@ def _in_a_job(cluster: ClusterSpec, plan: Plan | None) -> Iterator[Check]:
     site = planning.site_for(cluster, rehearse=False)
     plan = plan or planning.plan_for(preflight.smallest(cluster), site)[0]
     job = preflight.job_for(plan, planning.script_body(cluster))
-    directory = submit.create(replace(plan, points=[], jobs=[job]), None, {})
+    return findings_of(plan, [job])
+
+
+def findings_of(plan: Plan, jobs: list[Job]) -> Iterator[Check]:
+    """Run jobs that measure nothing, and tell what they found. Interrupting it cancels them."""
+    directory = submit.create(replace(plan, points=[], jobs=jobs), None, {})
     run = Run(directory)
     with contextlib.ExitStack() as undo:
         undo.callback(run.cancel)
         run.wait(until=lambda status: False)
-    for found in files.read(list[Finding], directory.paths.job(job.name).checks) or ():
-        yield Check(found.name, found.ok, found.detail, found.fix)
-    end = directory.end(job.name)
-    if end and (error := end.error):
-        without_advice = error.message.rpartition("\n")[0]
-        yield Check(f"job ({error.kind})", False, without_advice, f"{error.hint} Its files are in {run.path}.")
+    for job in jobs:
+        yield from map(as_check, files.read(list[Finding], directory.paths.job(job.name).checks) or ())
+        end = directory.end(job.name)
+        if end and (error := end.error):
+            without_advice = error.message.rpartition("\n")[0]
+            yield Check(f"job ({error.kind})", False, without_advice, f"{error.hint} Its files are in {run.path}.")
+
+
+def as_check(found: Finding) -> Check:
+    return Check(found.name, found.ok, found.detail, found.fix)

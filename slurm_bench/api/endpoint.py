@@ -144,7 +144,8 @@ def serve(
         if isinstance(what, Benchmark)
         else Benchmark(name="serve", deployment=what, load=Load(isl=1, osl=1, concurrency=(256,)))
     )
-    plan, _ = planning.plan_for(bench, site, only, settings)
+    plan, _ = planning.plan_to_run(bench, site, only, settings)
+    site = plan.site
     if len({point.servers for point in plan.points}) > 1:
         raise InputError(
             f"The recipe has several deployments. Choose one with --only, such as --only {plan.points[0].id}."

@@ -78,6 +78,11 @@ class Run:
         """The name that `Run.open` and the command line take."""
         return self._directory.name
 
+    @property
+    def conflicts(self) -> list[str]:
+        """The results and records that a fetch has kept as they are here, though the cluster has another version."""
+        return list(self._tracker.conflicts)
+
     def refreshed(self) -> RunDirectory:
         """The directory, brought up to date if the cluster answers. What is already here reads without it."""
         try:

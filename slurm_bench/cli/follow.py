@@ -50,7 +50,8 @@ def fetch(options: Namespace) -> None:
 
         left = run.fetch(options.large, progress=progress)
     if options.json:
-        output.as_json({**run.status(refresh=False).to_dict(), "fetched": sorted(fetched), "left": left})
+        about = {"fetched": sorted(fetched), "left": left, "conflicts": run.conflicts}
+        output.as_json({**run.status(refresh=False).to_dict(), **about})
     output.say(f"Fetched {markup.count(len(fetched), 'file')} into {run.path}", stderr=options.json)
     if left:
         output.say(

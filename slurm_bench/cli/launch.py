@@ -29,13 +29,15 @@ def _queued(run: sb.Run, options: Namespace) -> sb.Status:
     status = run.status(refresh=False)
     if not options.wait and options.json:
         output.as_json(status.to_dict())
-    active = [job for job in status.jobs if job.state in ("pending", "running")]
+    active = [job for job in status.jobs if job.id and job.state in ("pending", "running")]
+    fetching = [str(job.id) for job in status.prefetch if job.id and job.state in ("pending", "running")]
     ids = markup.some([str(job.id) for job in active], 8)
     kind = " of a rehearsal" if status.simulated else ""
     reused = sum(point.reused for point in status.points)
     handle = run.name if options.command == "submit" and not options.out else str(run.path)
     lines = [
         f"Queued {markup.count(len(active), 'job')}{kind}: {ids}" if active else "",
+        f"First, without GPUs, job {markup.some(fetching, 8)} fetches what the cache lacks." if fetching else "",
         f"Reused {markup.count(reused, 'point')}." if reused else "",
         f"Run directory: {run.path}",
         f"Follow it with: slurm-bench wait {shlex.quote(handle)}" if active and not options.wait else "",
@@ -44,23 +46,28 @@ def _queued(run: sb.Run, options: Namespace) -> sb.Status:
     return status
 
 
+def _code_of_queued(status: sb.Status) -> int:
+    """What a submit limit has held back never runs without a `wait`, so a script must hear of it."""
+    return sb.ClusterError.exit_code if any(job.state == "pending" and not job.id for job in status.jobs) else 0
+
+
 def submit(options: Namespace) -> int:
     bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
     settings = parse_settings(options.set) | ({"fail_fast": True} if options.fail_fast else {})
     run = cluster.submit(
         bench, only=options.only, set=settings, out=options.out, rehearse=options.rehearse, reuse=options.reuse
     )
-    _queued(run, options)
-    return follow.finish(run, run.wait(), options.json) if options.wait else 0
+    status = _queued(run, options)
+    return follow.finish(run, run.wait(), options.json) if options.wait else _code_of_queued(status)
 
 
 def rerun(options: Namespace) -> int:
     run = sb.Run.open(options.run).rerun(options.points, set=parse_settings(options.set), cluster=options.cluster)
     said = f"Rerunning {markup.some(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
     output.say(said, stderr=True)
-    _queued(run, options)
+    status = _queued(run, options)
     if not options.wait:
-        return 0
+        return _code_of_queued(status)
     code = follow.finish(run, run.wait(), options.json)
     newest = {row["id"]: row["state"] for row in run.results(attempts=True)}
     return int(any(newest[point] != "succeeded" for point in run.resubmitted)) if run.resubmitted else code

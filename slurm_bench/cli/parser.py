@@ -125,6 +125,9 @@ def _setup(commands: Any) -> None:
     doctor.add("--cluster", required=True)
     doctor.flag("--deep", "also run one short job")
 
+    summary = "fetch a recipe's images, weights and tools, without a GPU"
+    _Command(commands, "setup:prefetch", summary, "recipe --only --set --json").add("--cluster", required=True)
+
     schema = _Command(commands, "setup:schema", "print the JSON Schema of recipes and cluster files", "--json")
     schema.add("what", "by default either", nargs="?", choices=["recipe", "cluster"])
 

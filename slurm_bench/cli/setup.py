@@ -42,11 +42,23 @@ def doctor(options: Namespace) -> int:
     checks = sb.Cluster.load(options.cluster).doctor(
         options.recipe, only=options.only, set=parse_settings(options.set), deep=options.deep
     )
-    passed = all(check.ok is not False for check in checks)
-    if options.json:
+    return _report(checks, all(check.ok is not False for check in checks), "not checked", options.json)
+
+
+def prefetch(options: Namespace) -> int:
+    checks = sb.Cluster.load(options.cluster).prefetch(
+        options.recipe, only=options.only, set=parse_settings(options.set)
+    )
+    if not checks:
+        output.say("The recipe needs nothing that could be fetched.", stderr=options.json)
+    return _report(checks, all(check.ok for check in checks), "left", options.json)
+
+
+def _report(checks: list[sb.Check], passed: bool, undecided: str, as_json: bool) -> int:
+    if as_json:
         output.as_json({"ok": passed, "checks": [asdict(check) for check in checks]})
-    for check in () if options.json else checks:
-        word, style = {True: ("ok", None), False: ("FAIL", "red"), None: ("not checked", "yellow")}[check.ok]
+    for check in () if as_json else checks:
+        word, style = {True: ("ok", None), False: ("FAIL", "red"), None: (undecided, "yellow")}[check.ok]
         output.say(f"{word:4} {check.name}: {check.detail}" + (f"\n     {check.fix}" if check.fix else ""), style)
     return int(not passed)
 

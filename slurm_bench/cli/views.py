@@ -40,6 +40,8 @@ def _distinct(processes: Iterable[Process]) -> Iterable[dict[str, Any]]:
 
 def plan(plan: Plan, brief: bool) -> None:
     output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
+    if plan.cost_line:
+        output.say(plan.cost_line)
     rows = [
         (p.id, job.name, p.concurrency, show(p.point_load.isl), show(p.point_load.osl))
         for job in plan.jobs
@@ -85,11 +87,15 @@ def status(status: Status) -> None:
     output.banner(status.simulated)
     output.say(repr(status), "bold")
     if not status.done or not status.points:
+        jobs = [*status.prefetch, *status.jobs]
         output.table(
             ("job", "id", "state", ""),
-            [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in status.jobs],
+            [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in jobs],
             left=4,
         )
+        for job in jobs:
+            for process, line in job.last_lines.items():
+                output.say(f"{job.name}/{process}: {line}")
     if status.points:
         rows = [(p.id, p.state, _remark(p), p.concurrency, p.attempts) for p in status.points]
         output.table(("point", "state", "", "conc", "attempts"), rows, left=3)

@@ -14,7 +14,7 @@ from slurm_bench.cluster.refusals import error_for
 from slurm_bench.contract.login import ListFiles, Refusal
 from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, NoRsync
-from slurm_bench.node.login import operations
+from slurm_bench.node.login import operations, places
 from slurm_bench.spec.cluster import ClusterSpec
 
 if TYPE_CHECKING:
@@ -48,21 +48,21 @@ class Connection:
             raise ClusterError(str(error)) from None
         return answer
 
-    def fetch(
-        self, folder: str, into: Path, large: bool = False, progress: transfer.Progress = lambda name: None
-    ) -> None:
+    def is_here(self, folder: str, path: Path) -> bool:
+        """Whether the cluster's folder is that very one of this machine."""
+        return self._remote is None and places.resolve(folder, dict(os.environ)).resolve() == path.resolve()
+
+    def fetch(self, folder: str, wanted: transfer.Fetch) -> None:
         if self._remote is None:
-            if (source := operations.resolve(folder, dict(os.environ))).resolve() != into.resolve():
-                names = self.call(ListFiles(folder)).files
-                transfer.copy_files(names, lambda name: (source / name).open("rb"), into, large, progress)
-            return
+            found = self.call(ListFiles(folder))
+            return transfer.copy_files(found.files, lambda name: Path(found.path, name).open("rb"), wanted)
         if self._rsync:
             try:
-                return transfer.rsync(self._remote, folder, into, large, progress)
+                return transfer.rsync(self._remote, folder, wanted)
             except NoRsync as reason:
                 log.warning("Fetching over SFTP, as %s.", reason)
                 self._rsync = False
-        transfer.sftp(self._remote, folder, into, large, progress)
+        transfer.sftp(self._remote, folder, wanted)
 
     def open(self, host: str, port: int) -> Any:
         """A socket, or its like, to a port on a node."""

@@ -13,7 +13,7 @@ from slurm_bench.contract import login
 from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.contract.results import Submitted
 from slurm_bench.node.common import files
-from slurm_bench.node.login import operations
+from slurm_bench.node.login import operations, submitting
 from slurm_bench.node.login.scheduler import Env
 from slurm_bench.shipped import PACKAGE
 
@@ -29,7 +29,7 @@ def is_held(path: Path) -> bool:
 
 def submit(request: login.Submit, env: Env) -> login.Queued:
     run = RunPaths(Path(request.store.folder))
-    operations.store(request.store, env)
+    submitting.store(request.store, env)
     known = {job.name: files.read(Submitted, run.job(job.name).submitted) for job in request.jobs}
     ids = {name: submitted.id for name, submitted in known.items() if submitted}
     new = [job for job in request.jobs if job.name not in ids]
@@ -48,7 +48,7 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
             [sys.executable, "-c", start, queue, str(request.max_parallel or 1)],
             cwd=run.root,
             pass_fds=[lock.fileno()],
-            env=operations.job_env(request, env),
+            env=submitting.job_env(request, env),
             start_new_session=True,
             check=True,
             stdin=subprocess.DEVNULL,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from slurm_bench import shipped
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract.login import LoginNode, Survey
 from slurm_bench.errors import ClusterError, InputError, suggest
+from slurm_bench.plan.cost import slurm_seconds
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.hardware import HARDWARE
@@ -33,7 +33,8 @@ class Partition:
 def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> LoginNode:
     programs = ["rsync", *(runtime.program for runtime in RUNTIMES.values() if runtime.program)]
     python = cluster.python or "python3"
-    return connect(cluster).call(Survey(cluster.workdir, python, programs, list(paths)))
+    with_sudo = cluster.runtime if cluster.sudo else None
+    return connect(cluster).call(Survey(cluster.workdir, python, programs, list(paths), with_sudo))
 
 
 def partitions(sinfo: str) -> list[Partition]:
@@ -41,12 +42,7 @@ def partitions(sinfo: str) -> list[Partition]:
     for row in (line.split("|") for line in sinfo.splitlines() if line.count("|") == 6):
         name, nodes, cpus, memory, gres, limit, features = row
         gpus = sum(int(n) for n in re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[,(]|$)", gres))
-        clock = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
-        seconds = (
-            sum(int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
-            if clock
-            else math.inf
-        )
+        seconds = slurm_seconds(limit)
         count, cores, memory_mb = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
         about = f"{gres} {features}".lower()
         found.append(Partition(name.rstrip("*"), name.endswith("*"), count, cores, memory_mb, gpus, about, seconds))

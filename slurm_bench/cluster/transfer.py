@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -33,24 +34,32 @@ def is_large(name: str, size: int) -> bool:
     return size > LARGE_BYTES or any(fnmatch(part, pattern) for part in inside for pattern in LARGE_NAMES)
 
 
-def copy_files(
-    listing: Iterable[ListedFile],
-    read: Callable[[str], IO[bytes]],
-    local: Path,
-    large: bool,
-    progress: Progress,
-) -> None:
+@dataclass(frozen=True)
+class Fetch:
+    into: Path
+    large: bool
+    progress: Progress
+    keep: frozenset[str]
+    """The files and folders that stay as they are here."""
+
+    def takes(self, file: ListedFile) -> bool:
+        name = file.name
+        if name.startswith(("code/", "/")) or ".." in name.split("/"):
+            return False
+        kept = self.keep and self.keep & {name, *map(str, Path(name).parents)}
+        return not kept and (self.large or not is_large(name, file.size))
+
+
+def copy_files(listing: Iterable[ListedFile], read: Callable[[str], IO[bytes]], wanted: Fetch) -> None:
     """Copy what is new or changed. A copy that was cut short goes on from where it stopped."""
-    for file in listing:
+    for file in filter(wanted.takes, listing):
         name, size, modified_ns = file.name, file.size, file.modified_ns
-        target = local / name
-        if name.startswith(("code/", "/")) or ".." in name.split("/") or (not large and is_large(name, size)):
-            continue
+        target = wanted.into / name
         with contextlib.suppress(FileNotFoundError):
             have = target.stat()
             if have.st_size == size and abs(have.st_mtime_ns - modified_ns) < 1000:
                 continue
-        progress(name)
+        wanted.progress(name)
         partial = files.make_folder(target.parent) / f".{target.name}.{modified_ns}.partial"
         with contextlib.suppress(FileNotFoundError), read(name) as source:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), "ab") as sink:
@@ -60,14 +69,14 @@ def copy_files(
             os.replace(partial, target)
 
 
-def sftp(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
+def sftp(remote: Remote, folder: str, wanted: Fetch) -> None:
     found = remote.call(ListFiles(folder))
     with remote.sftp() as client:
 
         def read(name: str) -> Any:
             return client.open(f"{found.path}/{name}", "rb")
 
-        copy_files(found.files, read, local, large, progress)
+        copy_files(found.files, read, wanted)
 
 
 def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exception]) -> None:
@@ -94,24 +103,26 @@ def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exc
         problems.append(error)
 
 
-def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progress) -> None:
+def rsync(remote: Remote, folder: str, wanted: Fetch) -> None:
     if not shutil.which("rsync"):
         raise NoRsync("rsync is not installed on this machine")
     # Only options that macOS's rsync 2.6.9 has too.
     options = ["-rtv", "--partial-dir=.partial", "--exclude=.*", "--exclude=/code", "--exclude=/cache"]
-    if not large:
+    if not wanted.large:
         options.append(f"--max-size={LARGE_BYTES}")
         options += [f"--exclude=/*/*/{between}{name}" for name in LARGE_NAMES for between in ("", "**/")]
     problems: list[Exception] = []
     # /tmp, because a socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as private, socket.socket(socket.AF_UNIX) as door:
+        Path(private, "keep").write_text("".join(f"/{name}\n" for name in wanted.keep))
+        options.append(f"--exclude-from={private}/keep")
         door.bind(f"{private}/s")
         door.listen()
         threading.Thread(target=_bridge, args=(door, remote, folder, problems), daemon=True).start()
         shell = f'"{sys.executable}" -I -S "{Path(__file__).with_name("rsh.py")}" {private}/s'
         with subprocess.Popen(
             ["rsync", *options, "-e", shell, "cluster:./", "./"],
-            cwd=local,
+            cwd=wanted.into,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -124,7 +135,7 @@ def rsync(remote: Remote, folder: str, local: Path, large: bool, progress: Progr
                 if not line.startswith(("jobs/", "points/")):
                     said.append(line)
                 elif not line.endswith("/"):
-                    progress(line)
+                    wanted.progress(line)
     complaint = next(
         (line for line in said if line.startswith("rsync")), f"rsync exited with code {process.returncode}"
     )

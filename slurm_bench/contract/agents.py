@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Optional
 
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
-from slurm_bench.contract.processes import FoundImage, FoundTool, Image, ToolSearch
+from slurm_bench.contract.processes import Ending, FoundImage, FoundTool, Image, ToolSearch
 from slurm_bench.contract.results import Dialect
 from slurm_bench.contract.wire import Message, Request
 
@@ -23,6 +23,10 @@ class NodeGpus:
 
     visible: list[str] = field(default_factory=list)
     physical: list[str] = field(default_factory=list)
+    contained: list[str] = field(default_factory=list)
+    """As a container counts them that was given the node's `render_nodes`."""
+    pci: list[str] = field(default_factory=list)
+    """Their addresses, on which Slurm, ROCr and the AMD tools agree though their numbers need not."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class Node:
     kfd_group: Optional[int] = None
     infiniband: Optional[str] = None
     """The folder of its RDMA devices, if it has one."""
+    imex: Optional[str] = None
+    """The folder of its channels for NVLink between nodes."""
+    groups: list[int] = field(default_factory=list)
+    render_nodes: list[str] = field(default_factory=list)
+    cpus: Optional[str] = None
+    """The job's, as a list with commas."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class GpuReading:
     memory_mib: Optional[float]
     use_percent: Optional[float]
     uuid: Optional[str] = None
+    pci: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -71,8 +82,16 @@ class ReservePorts(Request[dict[str, int]]):
 
 
 @dataclass(frozen=True)
-class GetImage(Request[FoundImage]):
+class ReadyImage:
+    found: FoundImage
+    run_as: Optional[str] = None
+    """What to call it, where its name does not lead to it on this node."""
+
+
+@dataclass(frozen=True)
+class GetImage(Request[ReadyImage]):
     image: Image
+    cache: str
 
 
 @dataclass(frozen=True)
@@ -89,7 +108,8 @@ class Start(Request[None]):
     env: dict[str, str]
     unset: list[str]
     env_prefix: str
-    cleanup: list[str]
+    inherits: Optional[list[str]]
+    ending: Optional[Ending]
     log: str
     cwd: Optional[str]
     graceful: bool
@@ -126,6 +146,8 @@ class HeldByStranger(Request[bool]):
 @dataclass(frozen=True)
 class LatestLines(Request[dict[str, list[LogLine]]]):
     """By process."""
+
+    most: Optional[int] = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ CACHE_VARIABLE = "SLURM_BENCH_CACHE"
 """Tells a job where the workdir's cache is, which only the login node can work out."""
 KEY_VARIABLE = "SLURM_BENCH_API_KEY"
 """The run's API key, where its servers ask for one."""
+SECRETS_VARIABLE = "SLURM_BENCH_SECRETS"
+"""The names of the variables that hold secrets, for each of our programs in a job."""
 GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 EXIT_DISK_FULL = 28
@@ -11,3 +13,6 @@ EXIT_SETUP = 78
 EXIT_TERMINATED = 143
 SETUP_MARK = "slurm-bench: a setup line of the cluster file failed"
 """What the job script prints before it exits with EXIT_SETUP. The log outlasts Slurm's memory of the code."""
+
+TOKEN_VARIABLES = ("*_TOKEN", "*_API_KEY")
+"""Credentials that reach a job from the login shell without being named."""

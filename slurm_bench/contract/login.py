@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Optional
 
+from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import FoundTool, ToolSearch
-from slurm_bench.contract.results import Progress
+from slurm_bench.contract.results import Finding, Progress
 from slurm_bench.contract.wire import Request
 
 ANSWER_MARK = b"\nslurm-bench-answer "
 """Over SSH, whatever comes before it is a banner."""
-Cause = Literal["refused", "passing", "no_rsync", "dependency"]
+Cause = Literal["refused", "passing", "no_rsync", "dependency", "limit"]
 
 
 class Refusal(Exception):
@@ -45,6 +46,8 @@ class Provided:
     found: Optional[FoundTool]
     problem: str = ""
     fix: str = ""
+    elsewhere: bool = False
+    """Only a node can find or install it, as the login node has another architecture."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,33 @@ class Provide(Request[list[Provided]]):
 
 
 @dataclass(frozen=True)
+class Lack:
+    missing: Needs
+    findings: list[Finding]
+    """About the rest."""
+
+
+@dataclass(frozen=True)
+class FindLacks(Request[list[Lack]]):
+    workdir: str
+    needs: list[Needs]
+    secrets: dict[str, str]
+    has_setup: bool
+    """A job may then have a proxy or a token that the login shell has not."""
+
+
+@dataclass(frozen=True)
+class FetchHere(Request[list[Finding]]):
+    """Prefetch on the login node itself."""
+
+    workdir: str
+    needs: list[Needs]
+    secrets: dict[str, str]
+    has_store: bool
+    """The login node is where the containers run."""
+
+
+@dataclass(frozen=True)
 class QueueEntry:
     name: str
     submission: int
@@ -64,6 +94,9 @@ class QueueEntry:
     """Equal for jobs that ask Slurm for the same."""
     exclude_instead: Optional[str]
     """The nodes to avoid, should too few be left without the suspect ones."""
+    is_prefetch: bool = False
+    waits_for: Optional[str] = None
+    """The prefetch job that must succeed first."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +105,8 @@ class Queued:
     problem: Optional[str] = None
     """What stopped the submission."""
     any_queued: bool = True
+    at_limit: bool = False
+    """Slurm takes the rest once some of the user's jobs have ended."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +146,8 @@ class JobState:
     progress: Optional[Progress] = None
     written: int = 0
     """The size of its events, which tells when there is something to fetch."""
+    home_is_gone: bool = False
+    """The run's folder is not where the job was submitted."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +177,14 @@ class Listing:
 @dataclass(frozen=True)
 class ListFiles(Request[Listing]):
     folder: str
+
+
+@dataclass(frozen=True)
+class Checksums(Request[dict[str, str]]):
+    """The SHA-256 of each of these files that exists."""
+
+    folder: str
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -176,6 +221,7 @@ class LoginNode:
     pyxis: bool
     programs: dict[str, Optional[str]]
     paths: dict[str, bool]
+    sudo: Optional[Said] = None
 
 
 @dataclass(frozen=True)
@@ -186,3 +232,5 @@ class Survey(Request[LoginNode]):
     python: str
     programs: list[str]
     paths: list[str]
+    with_sudo: Optional[str] = None
+    """A program that jobs are to run with sudo."""

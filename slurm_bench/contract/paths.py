@@ -20,7 +20,7 @@ class JobPaths:
         self.submitted = folder / "submitted.json"
         self.end = folder / "end.json"
         self.checks = folder / "checks.json"
-        """What `doctor --deep` found."""
+        """What `doctor --deep` or a prefetch found."""
         self.cancel = folder / "cancel"
         self.alive = folder / ".alive"
         """On the local cluster, the supervisor holds a lock on it."""

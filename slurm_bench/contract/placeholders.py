@@ -11,6 +11,9 @@ CODE = "<<path:code>>"
 CACHE = "<<path:cache>>"
 HOME = "<<path:home>>"
 CONTAINER_HOME = "<<path:container_home>>"
+"""A folder of the cache that is kept for the image, and that no other process has at the same time."""
+CONTAINER_SCRATCH = "<<path:container_scratch>>"
+"""A folder in it, to mount where the image is not writable."""
 TOKENIZER = "<<path:tokenizer>>"
 """The one that a rehearsal makes."""
 OUT = "<<path:out>>"
@@ -27,8 +30,14 @@ UID = "<<node:uid>>"
 GID = "<<node:gid>>"
 KFD_GROUP = "<<node:kfd_group>>"
 INFINIBAND = "<<node:infiniband>>"
+IMEX = "<<node:imex>>"
+GROUPS = "<<node:groups>>"
+"""A list: the flag before it is repeated for each item."""
+RENDER_NODES = "<<node:render_nodes>>"
+"""A list: the devices of the job's AMD GPUs."""
+CPUS = "<<node:cpus>>"
 GPU_ENV = "<<node:gpu_env>>"
-"""The last word of a launcher. It becomes the arguments of `env` that set the process's GPU variables."""
+"""In a launcher, it becomes the arguments of `env` that set the process's GPU variables."""
 
 INTERFACE = "<<fabric:interface>>"
 DEVICES = "<<fabric:devices>>"
@@ -38,6 +47,8 @@ OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
 """The agent fills it in as it starts the process, so no record holds the key."""
+ENV_FILE = "<<secret:env-file>>"
+"""The process's variables and secrets, as a file in the agent's memory."""
 
 
 def host(node: int) -> str:
@@ -54,7 +65,7 @@ def port(process: str, purpose: str) -> str:
 
 
 def gpu_ids(positions: Iterable[int], view: str) -> str:
-    """The job's own GPUs by position. `physical` numbers them as a daemon outside the job's cgroup does."""
+    """The job's own GPUs by position. `view` is the field of `NodeGpus` that numbers them."""
     return f"<<gpus:{view}:{','.join(map(str, positions))}>>"
 
 

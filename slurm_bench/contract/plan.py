@@ -1,13 +1,14 @@
 """plan.json: all that a job's supervisor is told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
+from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.contract.signs import Signs
 
 PLAN_FORMAT = 2
-Mode = Literal["benchmark", "serve", "preflight"]
+Mode = Literal["benchmark", "serve", "preflight", "prefetch"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class FabricPlan:
     traffic_class: Optional[int]
     service_level: Optional[int]
     check: bool
+    needs_class: bool = False
+    """Whether a process is told the lossless traffic class."""
 
 
 @dataclass(frozen=True)
@@ -136,9 +139,14 @@ class JobPlan:
     price_per_gpu_hour: Optional[float]
     images: list[Image]
     stages: list[StagePlan]
+    hardware: str = ""
+    telling_variables: list[str] = field(default_factory=list)
+    """Patterns of the variables that may change a figure. A result records those that its servers inherited."""
     idle_s: Optional[float] = None
     """For `serve`: how long the servers stay up without a request."""
     preflight: Optional[PreflightPlan] = None
+    needs: Optional[Needs] = None
+    """What a prefetch job fetches."""
     submission: int = 1
     fail_fast: bool = False
     format: int = PLAN_FORMAT

@@ -17,6 +17,8 @@ class Tool:
     pinned: bool = False
     path: Optional[str] = None
     """Where the cluster file says that it is."""
+    pythons: Optional[str] = None
+    """The versions that it can be installed with, best first, as in "3.12 3.11". By default any."""
 
     @property
     def version(self) -> str:
@@ -34,6 +36,8 @@ class ToolSearch:
     install: bool
     any_version: bool
     """Take another version as a last resort."""
+    machine: Optional[str] = None
+    """The nodes', as `uname -m` names it, where it is known."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,17 @@ class Image:
     nodes: list[int] = field(default_factory=list)
     file: Optional[str] = None
     fetch: list[str] = field(default_factory=list)
-    present: list[str] = field(default_factory=list)
-    """Prints its id, if the store has it."""
-    digest: list[str] = field(default_factory=list)
+    store: list[str] = field(default_factory=list)
+    """The program, with Docker's commands, that keeps the store."""
+    reference: str = ""
+    """What the store, and a launcher, call it."""
+    expected_id: Optional[str] = None
+    """The id that it had when earlier points were measured."""
+
+    @property
+    def digest(self) -> Optional[str]:
+        """Its name, if that holds a digest."""
+        return self.name if "@sha256:" in self.name else None
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,16 @@ class FoundImage:
     file: Optional[str] = None
     bytes: Optional[int] = None
     modified: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How to end what would outlive a process: its container, or its Slurm step."""
+
+    cleanup: list[str]
+    lingers: list[str]
+    """Prints something for as long as it is there."""
+    afterwards: list[str]
 
 
 @dataclass(frozen=True)
@@ -113,6 +135,12 @@ class Process:
     """After healthy work it is asked to end, and not killed."""
     cleanup: list[str] = field(default_factory=list)
     """Removes what would outlive it."""
+    lingers: list[str] = field(default_factory=list)
+    """Prints something until that is gone."""
+    afterwards: list[str] = field(default_factory=list)
+    """Runs once it is."""
+    inherits: Optional[list[str]] = None
+    """Patterns of the job's variables that reach the launcher. None is all of them."""
     speaks: bool = False
     """It takes orders on its standard input, as the built-in client does."""
     url: Optional[str] = None
@@ -122,6 +150,10 @@ class Process:
     @property
     def is_worker(self) -> bool:
         return self.role in ("worker", "prefill", "decode")
+
+    @property
+    def ending(self) -> Optional[Ending]:
+        return Ending(self.cleanup, self.lingers, self.afterwards) if self.cleanup else None
 
     @property
     def placeholders(self) -> set[str]:

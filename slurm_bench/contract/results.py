@@ -71,6 +71,8 @@ class Provenance:
     engine: Optional[str] = None
     seed: Optional[int] = None
     dialect: Optional[Dialect] = None
+    inherited_env: dict[str, str] = field(default_factory=dict)
+    """What the login shell and `setup` gave to servers outside a container, as far as it may change a figure."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,9 @@ class Progress:
     point: Optional[str] = None
     done: Optional[int] = None
     total: Optional[int] = None
+    elapsed_s: Optional[float] = None
+    last_lines: dict[str, str] = field(default_factory=dict)
+    """Of the log of each process that is starting."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ class JobEnd:
 
 @dataclass(frozen=True)
 class Finding:
-    """One check of `doctor --deep`. `ok` is None where it could not be made."""
+    """One check of `doctor --deep`, or one thing to prefetch. `ok` is None where it could not be made."""
 
     name: str
     ok: Optional[bool]

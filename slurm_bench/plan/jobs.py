@@ -9,7 +9,8 @@ from typing import Any
 from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import slug
-from slurm_bench.contract.placeholders import OF_FABRIC, TOKENIZER
+from slurm_bench.contract.needs import Needs
+from slurm_bench.contract.placeholders import OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
 from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
@@ -19,7 +20,7 @@ from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.spec.engines import Program
 from slurm_bench.stack.base import KEY_FLAGS
-from slurm_bench.stack.runtimes import RUNTIMES
+from slurm_bench.stack.kernels import TELLING_VARIABLES
 from slurm_bench.version import VERSION
 
 
@@ -48,6 +49,9 @@ class Job:
     mode: Mode = "benchmark"
     idle_s: float | None = None
     preflight: PreflightPlan | None = None
+    needs: Needs | None = None
+    prepares: tuple[str, ...] = ()
+    """The jobs that wait for this one to fetch its `needs`."""
 
     @property
     def points(self) -> list[Point]:
@@ -93,24 +97,35 @@ class Job:
             secrets=[*cluster.secrets, KEY_VARIABLE] if self.protected else list(cluster.secrets),
             interface=cluster.interface,
             fabric=FabricPlan(
-                list(given.devices), given.traffic_class, given.service_level, given.check and not rehearse
+                devices=list(given.devices),
+                traffic_class=given.traffic_class,
+                service_level=given.service_level,
+                check=given.check and not rehearse,
+                needs_class=TRAFFIC_CLASS in wanted,
             ),
             discovers_fabric=self.nodes > 1 or self.mode == "preflight" or bool(wanted & OF_FABRIC),
             makes_tokenizer=rehearse and (self.mode == "serve" or any(tokenized)),
             price_per_gpu_hour=cluster.price_per_gpu_hour,
-            images=self._images(),
+            images=self.images,
             stages=[stage.for_node() for stage in self.stages],
+            hardware=self.stages[0].target.deployment.hardware or "",
+            telling_variables=list(TELLING_VARIABLES),
             idle_s=self.idle_s,
             preflight=self.preflight,
+            needs=self.needs,
         )
 
-    def _images(self) -> list[Image]:
+    @property
+    def images(self) -> list[Image]:
+        """Its images, and how the nodes get each."""
         nodes: dict[str, set[int]] = {}
         for process in self.every_process:
             if process.image:
                 nodes.setdefault(process.image, set()).add(process.node)
-        runtime = RUNTIMES[self.site.runtime]
-        return [replace(runtime.prepare(image), nodes=sorted(users)) for image, users in nodes.items()]
+        return [
+            replace(self.site.stack.prepare(image), nodes=sorted(users), expected_id=self.site.identities.get(image))
+            for image, users in nodes.items()
+        ]
 
 
 def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str, avoid: Sequence[str] = ()) -> Job:
@@ -120,9 +135,8 @@ def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str,
     time_s = sum(limit or site.cluster.time for limit in limits) if any(limits) else None
     nodes, hardware = stages[0].nodes, stages[0].roles[0].hardware
     per_node = hardware.gpus_per_node if site.cluster.exclusive else stages[0].gpus_per_node
-    script = job_script(
-        f"{slug(title)}.{name}" if slug(title) != name else name, nodes, per_node, time_s, site, body, avoid
-    )
+    full_name = f"{slug(title)}.{name}" if slug(title) != name else name
+    script = job_script(full_name, nodes, per_node, time_s, site, body, avoid)
     gpus = max(sum(len(process.gpus) for process in stage.servers) for stage in stages)
     return Job(name, nodes, gpus, script, stages, time_s, site)
 
@@ -149,13 +163,21 @@ def build_jobs(
             raise known from None
         size = (stages[0].nodes, stages[0].gpus_per_node, group[0].deployment.hardware)
         groups.setdefault(size if pack else key, (slug(group[0].variant or title), []))[1].extend(stages)
-    names, numbers = {name.lower() for name in taken}, dict[str, int]()
-    jobs = []
-    for label, stages in groups.values():
+    names = JobNames(taken)
+    return [build_job(names.new(label), title, stages, site, body, avoid) for label, stages in groups.values()]
+
+
+class JobNames:
+    """They differ in more than case, which macOS's file system does not see."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = {name.lower() for name in taken}
+        self._numbers: dict[str, int] = {}
+
+    def new(self, label: str) -> str:
         name = label
-        while name.lower() in names:  # Compared without case, as macOS's file system does.
-            numbers[label] = numbers.get(label, 1) + 1
-            name = f"{label}-{numbers[label]}"
-        names.add(name.lower())
-        jobs.append(build_job(name, title, stages, site, body, avoid))
-    return jobs
+        while name.lower() in self._taken:
+            self._numbers[label] = self._numbers.get(label, 1) + 1
+            name = f"{label}-{self._numbers[label]}"
+        self._taken.add(name.lower())
+        return name

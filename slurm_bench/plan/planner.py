@@ -8,7 +8,7 @@ from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.plan import nodemap
+from slurm_bench.plan import cost, nodemap
 from slurm_bench.plan.jobs import Job, PointError, build_jobs
 from slurm_bench.plan.points import Point, select
 from slurm_bench.plan.processes import Site
@@ -38,6 +38,20 @@ class Plan:
     api_key: str | None = field(default=None, compare=False)
     """The recipe's `api-key`, which no point or job holds."""
 
+    @property
+    def gpu_hours_max(self) -> float | None:
+        """The most that it can cost: every job to its time limit, with its retries. None if a job has no limit."""
+        return cost.gpu_hours_max(self.jobs, self.benchmark.retries)
+
+    @property
+    def cost_line(self) -> str:
+        """That in words, or nothing if it holds no GPU."""
+        hours, price = self.gpu_hours_max, self.site.cluster.price_per_gpu_hour
+        if hours is None:
+            return "Its jobs have no time limit, so nothing bounds its cost."
+        dollars = f", or ${hours * price:,.0f}" if price else ""
+        return f"At most {hours:,.6g} GPU-hours{dollars}, if every job runs to its time limit." if hours else ""
+
     def to_dict(self) -> dict[str, Any]:
         """What `slurm-bench plan --json` prints."""
         job_of = {point.id: job.name for job in self.jobs for point in job.points}
@@ -45,6 +59,7 @@ class Plan:
             "name": self.benchmark.name,
             "simulated": self.site.rehearse,
             "warnings": self.warnings,
+            "gpu_hours_max": self.gpu_hours_max,
             "points": [
                 {
                     "id": p.id,
@@ -70,14 +85,15 @@ class Plan:
         )
 
     def _repr_html_(self) -> str:
-        notes = [markup.html_text(f"Warning: {warning}") for warning in self.warnings]
+        notes = [markup.html_text(line) for line in (self.cost_line, *(f"Warning: {w}" for w in self.warnings))]
         return markup.html_card(repr(self), *notes, *map(nodemap.as_html, self.jobs[:50]), simulated=self.site.rehearse)
 
 
 def check_cluster(cluster: ClusterSpec) -> None:
     known = [*HARDWARE, *cluster.hardware_types]
     try:
-        check_options(dict(cluster.options))
+        check_options(cluster.options, "options")
+        check_options(cluster.prefetch_options, "prefetch_options")
         if cluster.hardware not in (None, *known):
             hint = f"{suggest(cluster.hardware, known)} Or describe it under hardware_types."
             raise FieldError("hardware", f'cannot be "{cluster.hardware}". {hint}')
@@ -95,4 +111,4 @@ def make_plan(
         jobs = build_jobs(points, bench.name, site, body, bench.pack)
     except PointError as error:
         raise explain(error, bench, error.variant, settings) from None
-    return Plan(bench, site, points, jobs, warnings + repeats)
+    return Plan(bench, site, points, jobs, warnings + repeats + cost.warnings(jobs, site.cluster))

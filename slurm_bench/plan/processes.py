@@ -9,9 +9,10 @@ from typing import Any
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import API_KEY, CACHE, HOME, OUT, host, is_path, port
+from slurm_bench.contract.placeholders import API_KEY, HOME, OUT, host, port
 from slurm_bench.contract.processes import Process, Readiness, Roster, Tool
 from slurm_bench.errors import FieldError
+from slurm_bench.plan.containers import in_container
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
@@ -24,7 +25,7 @@ from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS
 from slurm_bench.stack.runtimes import RUNTIMES
-from slurm_bench.stack.runtimes.base import Container
+from slurm_bench.stack.runtimes.base import RuntimeStack
 from slurm_bench.stack.transfers import TRANSFERS
 
 _CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
@@ -48,7 +49,9 @@ class Site:
     cluster: ClusterSpec
     rehearse: bool
     pins: Mapping[str, str] = field(default_factory=dict)
-    """Images, and the digests that an earlier attempt ran."""
+    """Images, and the digests that they stand for in this run."""
+    identities: Mapping[str, str] = field(default_factory=dict)
+    """Images, and the ids that they had on this cluster when earlier points were measured."""
     repeating: bool = False
     """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
 
@@ -56,42 +59,28 @@ class Site:
     def runtime(self) -> str:
         return "none" if self.rehearse else self.cluster.runtime
 
+    @property
+    def stack(self) -> RuntimeStack:
+        return RUNTIMES[self.runtime](self.cluster.sudo)
+
     def model_path(self, model: str) -> str:
         return _at_home(self.cluster.models.get(model, model))
 
     def image(self, name: str | None) -> str | None:
         if name is None or self.runtime == "none":
             return None
-        name = self.cluster.images.get(name, name)
-        return _at_home(self.pins.get(name, name))
+        name = _at_home(self.cluster.images.get(name, name))
+        return self.pins.get(name, name)
 
     def finish(
         self, process: Process, user_env: Mapping[str, str | None], vendor: str = "none", paths: Sequence[str] = ()
     ) -> Process:
         """Lay the cluster's and the user's variables over ours, and put the process in its container."""
-        runtime = RUNTIMES[self.runtime]
-        visible = runtime.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if process.gpus else {}
+        visible = self.stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if process.gpus else {}
         env = {**process.env, **self.cluster.env, **user_env, **visible}
         process.env = {name: value for name, value in env.items() if value is not None}
         process.unset = [name for name, value in env.items() if value is None]
-        if not process.image:
-            return process
-        wanted = [*paths, *filter(None, (process.env.get("HF_HOME"), process.env.get("HF_HUB_CACHE")))]
-        mounts = [*self.cluster.mounts, f"{CACHE}:{CACHE}"]
-        for path in dict.fromkeys(wanted):
-            covered = any(f"{path}/".startswith(mount.split(":")[1].rstrip("/") + "/") for mount in mounts)
-            if is_path(path) and not covered:
-                mounts.append(f"{path}:{path}")
-        process.env.setdefault("HF_HOME", f"{CACHE}/huggingface")
-        names = (*process.env, *self.cluster.secrets)
-        gpus = tuple(process.gpus)
-        wrapping = runtime.wrap(
-            Container(process.name, process.image, vendor, gpus, names, tuple(mounts), self.cluster.runtime_args)
-        )
-        process.launcher = wrapping.launcher
-        process.cleanup = wrapping.cleanup
-        process.env_prefix = wrapping.env_prefix
-        return process
+        return in_container(process, self.stack, self.cluster, vendor, paths) if process.image else process
 
     def tool(self, tool: Tool | None, image: str | None) -> Tool | None:
         if tool is None or image:

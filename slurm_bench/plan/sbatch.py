@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from slurm_bench import shipped
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.processes import Site
@@ -23,14 +24,14 @@ _OWNED = {
 }
 
 
-def check_options(options: dict[str, Any]) -> None:
+def check_options(options: Mapping[str, Any], field: str) -> None:
     for name, value in options.items():
         if name in _OWNED:
-            raise FieldError(("options", name), f"is set by the planner. {_OWNED[name]}")
+            raise FieldError((field, name), f"is set by the planner. {_OWNED[name]}")
         if name.startswith("-") or len(name) == 1:
-            raise FieldError(("options", name), "is a short option. Write its long name.")
+            raise FieldError((field, name), "is a short option. Write its long name.")
         if isinstance(value, dict) or re.search(r"[\x00-\x1f]", "".join(map(str, _values(value)))):
-            raise FieldError(("options", name), "must be one line of text, since it goes on an #SBATCH line.")
+            raise FieldError((field, name), "must be one line of text, since it goes on an #SBATCH line.")
 
 
 def shape_of(script: str) -> str:
@@ -90,25 +91,37 @@ def minutes(seconds: float) -> int:
     return math.ceil(seconds / 60)
 
 
-def _for_rehearsal(cluster: ClusterSpec) -> ClusterSpec:
-    """Two cores of each node, and no GPU."""
-    for_gpus = ("gres", "gpus", "mem-per-gpu", "cpus-per-gpu")
+def without_gpus(cluster: ClusterSpec) -> ClusterSpec:
+    """For a job that takes a part of each node, and no GPU."""
+    for_gpus = ("gres", "gpus", "mem-per-gpu", "cpus-per-gpu", "segment")
     options = {name: value for name, value in cluster.options.items() if not name.startswith(for_gpus)}
-    return cluster.model_copy(update={"exclusive": False, "cpus_per_gpu": 2, "gpu_request": "none", "options": options})
+    return cluster.model_copy(update={"exclusive": False, "segment": False, "gpu_request": "none", "options": options})
+
+
+def _masked_setup(cluster: ClusterSpec) -> list[str]:
+    """Where the user's lines could print a secret, as under `set -x`, their output goes through a filter."""
+    lines = setup_lines(cluster)
+    if not cluster.setup or not (cluster.secrets or re.search("_TOKEN|_API_KEY", "".join(cluster.setup))):
+        return lines
+    body = shipped.template("masked-setup.sh").rstrip().replace("{{ secrets }}", " ".join(cluster.secrets))
+    before, _, after = body.partition("\n{{ setup }}\n")
+    return [before, *lines, after]
 
 
 def job_script(
     name: str, nodes: int, gpus_per_node: int, time_s: float | None, site: Site, body: str, avoid: Sequence[str] = ()
 ) -> str:
-    cluster = _for_rehearsal(site.cluster) if site.rehearse else site.cluster
+    cluster = without_gpus(site.cluster).model_copy(update={"cpus_per_gpu": 2}) if site.rehearse else site.cluster
     ours = {"job-name": name, "nodes": nodes, "ntasks-per-node": 1, "output": "slurm.log", "export": "ALL"}
+    if cluster.segment:
+        ours["segment"] = nodes
     options = site_options(cluster, ours | resources(cluster, 0 if site.rehearse else gpus_per_node))
     if time_s:
         options["time"] = minutes(time_s)
     if avoid:
         options["exclude"] = ",".join(filter(None, (options.get("exclude"), *avoid)))
     parts = {
-        "setup": "\n".join(setup_lines(cluster)),
+        "setup": "\n".join(_masked_setup(cluster)),
         "supervisor": f"{shell_path(cluster.python or 'python3')} -I -S ../../code/{CODE} supervise",
     }
     return sbatch_script(options, re.sub(r"\{\{ *(setup|supervisor) *\}\}", lambda match: parts[match[1]], body))

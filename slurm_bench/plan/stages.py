@@ -44,7 +44,7 @@ class Stage:
 
     @property
     def nodes(self) -> int:
-        return 1 + max(process.node for process in self.servers)
+        return 1 + max((process.node for process in self.servers), default=0)
 
     @property
     def gpus_per_node(self) -> int:

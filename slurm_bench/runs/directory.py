@@ -56,6 +56,9 @@ class JobEntry:
     """Its points, and the attempt that it makes at each."""
     nodes: int
     gpus: int
+    is_prefetch: bool = False
+    waits_for: str | None = None
+    """The prefetch job that fills the cache for it."""
 
 
 def _read_record(path: Path) -> dict[str, Any]:
@@ -99,9 +102,11 @@ class RunDirectory:
             self.points[point["id"]] = point
             self._stored_by[point["id"]] = submission
             self.attempts.setdefault(point["id"], [(1, None)] if point["id"] in data.get("reused", ()) else [])
+        waits = {name: job["name"] for job in data["jobs"] for name in job.get("prepares", ())}
         for job in data["jobs"]:
-            entry = self.jobs[job["name"]] = JobEntry(
-                job["name"], submission, job["attempts"], job["nodes"], job["gpus"]
+            name = job["name"]
+            entry = self.jobs[name] = JobEntry(
+                name, submission, job["attempts"], job["nodes"], job["gpus"], "prepares" in job, waits.get(name)
             )
             for point, attempt in job["attempts"].items():
                 self.attempts.setdefault(point, []).append((attempt, entry))

@@ -72,11 +72,17 @@ def explain(remains: Remains) -> Error:
     ended = events.last(events.Ended, remains.happened)
     if ended and ended.error:
         return ended.error
+    if remains.seen.home_is_gone:
+        return Fault("moved", "The run's folder on the cluster was moved or deleted before the job ended.").to_error()
     state = _final_state(remains)
     if state == "CANCELLED" and remains.stopped_by:
         return Fault("cancelled", f"Cancelled by fail-fast, as {remains.stopped_by} did not succeed.").to_error()
     fault = _ended_by_slurm(state, remains) if state in _ENDINGS else _ended_by_itself(remains)
     return replace(fault, log=str(in_run(remains.job).slurm_log) if remains.log else None).to_error()
+
+
+def deleted(job: str) -> Error:
+    return Fault("moved", f"{in_run(job).folder} was deleted, so nothing tells how the job ended.").to_error()
 
 
 def _final_state(remains: Remains) -> str:

@@ -15,7 +15,7 @@ from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
 from slurm_bench.plan.processes import Site
-from slurm_bench.runs import api_key
+from slurm_bench.runs import api_key, pins
 from slurm_bench.spec import expand, yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
@@ -24,10 +24,10 @@ from slurm_bench.spec.load import PointLoad
 _MAX_PROMPT_BYTES = 200_000_000
 
 
-def site_for(cluster: ClusterSpec, rehearse: bool, pins: Mapping[str, str] | None = None) -> Site:
+def site_for(cluster: ClusterSpec, rehearse: bool) -> Site:
     if cluster.scheduler == "local" and not cluster.python:
         cluster = cluster.model_copy(update={"python": sys.executable})
-    return Site(cluster, rehearse, pins or {})
+    return Site(cluster, rehearse)
 
 
 def script_body(cluster: ClusterSpec) -> str:
@@ -108,3 +108,12 @@ def plan_for(
     cases, inputs = cases_for(bench, settings, stored)
     plan = make_plan(bench, cases, site, script_body(site.cluster), only, settings)
     return replace(plan, api_key=key), inputs
+
+
+def plan_to_run(
+    bench: Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any] | None
+) -> tuple[Plan, dict[str, bytes]]:
+    """With each image's tag held at the digest that it has now."""
+    planned = plan_for(bench, site, only, settings)
+    pinned = pins.from_registries(site, planned[0].jobs)
+    return planned if pinned == site else plan_for(bench, pinned, only, settings)

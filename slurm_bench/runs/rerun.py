@@ -8,15 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.contract import events
 from slurm_bench.contract.ids import slug
 from slurm_bench.errors import InputError
-from slurm_bench.plan.jobs import build_jobs
+from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import digest_today
-from slurm_bench.runs import api_key, planning, submit
+from slurm_bench.runs import api_key, pins, planning, prefetch, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.track import Tracker
@@ -24,15 +23,6 @@ from slurm_bench.spec.base import plain
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
-
-
-def image_pins(run: RunDirectory, made: Sequence[Attempt]) -> dict[str, str]:
-    """The digest that each image had when these attempts ran it."""
-    pins: dict[str, str] = {}
-    for job in dict.fromkeys(attempt.job.name for attempt in made if attempt.job):
-        for event in events.every(events.Images, run.events(job)):
-            pins |= {name: found.digest for name, found in event.images.items() if found.digest}
-    return pins
 
 
 def _by_digest(run: RunDirectory, point: Point, cluster: ClusterSpec) -> dict[str, str]:
@@ -118,7 +108,8 @@ def _submit(
     retry: bool,
 ) -> list[str]:
     earlier = [attempt for point in wanted for attempt in made[point]]
-    site = planning.site_for(cluster, run.simulated, image_pins(run, earlier))
+    ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
+    site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
     keys: set[str] = set()
     settings = api_key.without_keys(plain(settings), keys)
     key = api_key.resolve(keys.pop()) if keys else None
@@ -133,8 +124,13 @@ def _submit(
     manifest = run.manifest
     taken = {*run.jobs, *(path.name for path in run.paths.jobs.glob("*"))}
     body = planning.script_body(cluster)
-    jobs = build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
-    submit.check_ready(jobs, site)
+
+    def jobs_on(site: Site) -> list[Job]:
+        return build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
+
+    site = pins.from_registries(site, jobs_on(site))
+    jobs = jobs_on(site)
+    jobs += prefetch.before_the_queue(jobs, site, taken)
     about = {
         "max_parallel": manifest["max_parallel"],
         "retry": retry,

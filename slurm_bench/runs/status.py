@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from slurm_bench import markup
@@ -24,6 +24,8 @@ class JobStatus:
     slurm_state: str | None
     detail: str
     """Why it waits, what it is doing, or its last fault."""
+    last_lines: dict[str, str] = field(default_factory=dict)
+    """Of the log of each process that is still starting."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Status:
     simulated: bool
     jobs: list[JobStatus]
     points: list[PointStatus]
+    prefetch: list[JobStatus] = field(default_factory=list)
+    """The jobs without GPUs that fetch images, weights and tools for `jobs`."""
 
     @property
     def done(self) -> bool:
@@ -64,6 +68,7 @@ class Status:
         return {
             **vars(self),
             "jobs": [asdict(job) for job in self.jobs],
+            "prefetch": [asdict(job) for job in self.prefetch],
             "points": [dict(vars(p)) for p in self.points],
         }
 
@@ -72,7 +77,10 @@ class Status:
         return f"{self.name}: {self.state}" + (f" ({counts})" if counts else "")
 
     def _repr_html_(self) -> str:
-        jobs = [(job.name, job.id or "", job.state, job.detail) for job in self.jobs[:50]]
+        jobs = []
+        for job in [*self.prefetch, *self.jobs][:50]:
+            jobs.append((job.name, job.id or "", job.state, job.detail))
+            jobs += [("", "", process, line) for process, line in job.last_lines.items()]
         shown = (
             sorted(self.points, key=lambda point: point.state == "succeeded")[:200]
             if len(self.points) > 200
@@ -93,7 +101,8 @@ def _doing(progress: Progress | None) -> str:
     words = [progress.phase, progress.point]
     if progress.done is not None:
         words.append(f"{progress.done}/{progress.total}" if progress.total else str(progress.done))
-    return " ".join(filter(None, words))
+    doing = " ".join(filter(None, words))
+    return doing if progress.elapsed_s is None else f"{doing}, for {markup.duration(progress.elapsed_s)}"
 
 
 def _job(run: RunDirectory, name: str, seen: JobState | None) -> JobStatus:
@@ -107,8 +116,11 @@ def _job(run: RunDirectory, name: str, seen: JobState | None) -> JobStatus:
     if seen.state in outcome.QUEUED:
         detail = "queued" if seen.reason in (None, "", "None") else f"queued: {seen.reason}"
         return JobStatus(name, seen.id, "pending", seen.state, detail)
-    detail = _doing(seen.progress) if seen.state == "RUNNING" else seen.state.lower()
-    return JobStatus(name, seen.id, "running", seen.state, detail)
+    if seen.state != "RUNNING":
+        return JobStatus(name, seen.id, "running", seen.state, seen.state.lower())
+    lines = seen.progress.last_lines if seen.progress else {}
+    shown = {process: markup.printable(line) or "(nothing in its log yet)" for process, line in lines.items()}
+    return JobStatus(name, seen.id, "running", seen.state, _doing(seen.progress), shown)
 
 
 def _point(about: Mapping[str, Any], made: list[Attempt]) -> PointStatus:
@@ -137,6 +149,7 @@ def _state(jobs: list[JobStatus], points: list[PointStatus]) -> str:
 
 
 def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, JobState]) -> Status:
-    jobs = [_job(run, name, seen.get(name)) for name in run.jobs]
+    jobs = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if not job.is_prefetch]
+    prefetch = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if job.is_prefetch]
     points = [_point(run.points[point], made) for point, made in attempts.items()]
-    return Status(str(run.path), run.name, _state(jobs, points), run.simulated, jobs, points)
+    return Status(str(run.path), run.name, _state(jobs or prefetch, points), run.simulated, jobs, points, prefetch)

@@ -16,24 +16,23 @@ from typing import Any
 
 from slurm_bench.cluster import code
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract import login, placeholders
+from slurm_bench.contract import login
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import digest_of, slug
 from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths, submission_file
 from slurm_bench.contract.plan import PointPlan
-from slurm_bench.contract.processes import ToolSearch
 from slurm_bench.contract.results import Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost, InputError
 from slurm_bench.node.common import files
-from slurm_bench.node.login import operations
+from slurm_bench.node.login import places
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import CODE, shape_of
-from slurm_bench.runs import api_key, index
+from slurm_bench.runs import api_key, index, prefetch
 from slurm_bench.runs.defaults import record_points
-from slurm_bench.runs.directory import FORMAT, RunDirectory, Submission
+from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
@@ -41,49 +40,8 @@ from slurm_bench.version import VERSION
 log = logging.getLogger("slurm_bench")
 
 
-def secrets_for(cluster: ClusterSpec, simulated: bool) -> dict[str, str]:
-    missing = [name for name in cluster.secrets if not os.environ.get(name)]
-    if missing and not simulated:
-        where = cluster.source.locate(("secrets",))
-        raise InputError(
-            f"{where}secrets names {missing[0]}, which is not set here. Export it, or remove it from the list."
-        )
-    return {name: os.environ[name] for name in cluster.secrets if name not in missing}
-
-
-def tools_for(jobs: Sequence[Job], site: Site, install: bool = True) -> list[ToolSearch]:
-    wanted = {}
-    for process in (process for job in jobs for process in job.every_process):
-        if not process.tool:
-            continue
-        # A rehearsal does without a client that would have to be installed.
-        if site.rehearse and process.role == "client" and process.tool.version:
-            continue
-        env = {name: value for name, value in process.env.items() if not placeholders.PATTERN.search(value)}
-        wanted[process.tool] = ToolSearch(process.tool, process.argv[0], env, install, any_version=site.rehearse)
-    return list(wanted.values())
-
-
-def check_ready(jobs: Sequence[Job], site: Site) -> None:
-    """Refuse what would only fail later. It also makes the connection, before anything is written."""
-    cluster = site.cluster
-    secrets_for(cluster, site.rehearse)
-    for job in jobs:
-        if cluster.scheduler == "local" and job.nodes > 1 and not site.rehearse:
-            raise InputError(
-                f"The job {job.name} needs {job.nodes} nodes, and local is one. Choose a cluster, or --rehearse."
-            )
-    for answer in connect(cluster).call(login.Provide(cluster.workdir, tools_for(jobs, site))):
-        if answer.found:
-            continue
-        problem = f"{answer.problem}\n  {answer.fix}"
-        if not cluster.setup:
-            raise ClusterError(f"{problem}\n  If only the nodes have it, put it on PATH in a `setup` line.")
-        log.warning("%s\n  The job will look again, after the cluster's setup lines.", problem)
-
-
 def workdir_here(cluster: ClusterSpec) -> Path:
-    return operations.resolve(cluster.workdir, dict(os.environ)).resolve()
+    return places.resolve(cluster.workdir, dict(os.environ)).resolve()
 
 
 def home_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
@@ -128,6 +86,7 @@ def write_submission(
         "cluster": site.cluster.to_dict(),
         "home": home,
         "simulated": site.rehearse,
+        "pins": dict(site.pins),
         "protected": any(job.protected for job in jobs),
         **about,
         **record_points(points, site.cluster),
@@ -137,6 +96,7 @@ def write_submission(
                 "nodes": job.nodes,
                 "gpus": job.gpus,
                 "attempts": {p.id: attempts[p.id] for p in job.points},
+                **({"prepares": job.prepares} if job.mode == "prefetch" else {}),
             }
             for job in jobs
         ],
@@ -163,7 +123,7 @@ def encoded(run: RunDirectory, paths: Sequence[Path]) -> dict[str, str]:
 
 def unsent(run: RunDirectory, submission: Submission) -> bool:
     jobs = (run.paths.job(job["name"]) for job in submission.data["jobs"])
-    return any(not job.submitted.exists() and not job.end.exists() for job in jobs)
+    return any(job.script.exists() and not job.submitted.exists() and not job.end.exists() for job in jobs)
 
 
 def _to_store(run: RunDirectory, submission: Submission, jobs: Sequence[str]) -> login.Store:
@@ -172,11 +132,13 @@ def _to_store(run: RunDirectory, submission: Submission, jobs: Sequence[str]) ->
     for folder in ("code", "inputs"):
         paths += (run.path / folder).glob("[!.]*")
     for job in map(run.paths.job, jobs):
-        paths += [job.script, job.plan]
+        if not job.submitted.exists():
+            paths += [job.script, job.plan]
     return login.Store(submission.home, encoded(run, paths), record=submission.file)
 
 
-def _queue_entry(job: JobPaths, submission: Submission) -> login.QueueEntry:
+def _queue_entry(job: JobPaths, entry: JobEntry) -> login.QueueEntry:
+    submission = entry.submission
     excluded = str(submission.cluster.options.get("exclude", ""))
     return login.QueueEntry(
         name=job.name,
@@ -184,15 +146,21 @@ def _queue_entry(job: JobPaths, submission: Submission) -> login.QueueEntry:
         command=sbatch_command(job.script.name),
         shape=shape_of(job.script.read_text(encoding="utf-8")),
         exclude_instead=excluded if submission.data.get("avoids") else None,
+        is_prefetch=entry.is_prefetch,
+        waits_for=entry.waits_for,
     )
 
 
-def send(run: RunDirectory, submission: Submission, key: str | None = None) -> None:
-    """Store and submit in one round trip. A submission that the cluster refuses outright is taken back."""
+def send(run: RunDirectory, submission: Submission, key: str | None = None, again: bool = False) -> None:
+    """Store and submit in one round trip. A submission that the cluster refuses outright is taken back.
+
+    What a limit on the number of jobs holds back stays unsent, for `wait` to try `again`.
+    """
     cluster, data = submission.cluster, submission.data
     names = [job["name"] for job in data["jobs"] if not run.end(job["name"])]
-    jobs = [_queue_entry(run.paths.job(name), submission) for name in names]
-    secrets = secrets_for(cluster, data["simulated"])
+    names = [name for name in names if run.paths.job(name).script.exists()]
+    jobs = [_queue_entry(run.paths.job(name), run.jobs[name]) for name in names]
+    secrets = prefetch.secrets_for(cluster, data["simulated"])
     if data.get("protected"):
         secrets[KEY_VARIABLE] = key or api_key.resolve(None)
     request = login.Submit(_to_store(run, submission, names), cluster.workdir, jobs, secrets, data.get("max_parallel"))
@@ -203,8 +171,12 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None) -> N
     for name, number in answer.ids.items():
         if not run.submitted(name):
             files.write(run.paths.job(name).submitted, Submitted(number, data["number"], time.time()))
-    if answer.problem and answer.any_queued:
-        rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
+    rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
+    if answer.at_limit:
+        if not again:
+            log.warning("%s\n  %s", answer.problem, rest)
+        return
+    if answer.problem and (answer.any_queued or any(run.submitted(job["name"]) for job in data["jobs"])):
         raise ClusterError(f"{answer.problem}\n  {rest}")
     if answer.problem:
         _take_back(run, submission)
@@ -284,8 +256,9 @@ def create(
     if run := _interrupted(fingerprint, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:
-        if plan.jobs and not (out and (out / MANIFEST).exists()):
-            check_ready(plan.jobs, site)
+        jobs = list(plan.jobs)
+        if jobs and jobs[0].mode != "prefetch" and not (out and (out / MANIFEST).exists()):
+            jobs += prefetch.before_the_queue(jobs, site)
         path, uid = _new_folder(site.cluster, bench.name, out).resolve(), os.urandom(4).hex()
         about = {
             "name": path.name,
@@ -303,7 +276,7 @@ def create(
             for point, folder in reused.items():
                 shutil.copytree(folder, files.make_folder(RunPaths(path).attempt(point, 1)), dirs_exist_ok=True)
             write_inputs(path, inputs)
-            write_submission(path, 1, site, home, plan.points, plan.jobs, {p.id: 1 for p in plan.points}, about)
+            write_submission(path, 1, site, home, plan.points, jobs, {p.id: 1 for p in plan.points}, about)
         except OSError as error:
             for own in ("jobs", "points", "code", "inputs"):
                 shutil.rmtree(path / own, ignore_errors=True)

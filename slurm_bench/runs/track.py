@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from slurm_bench.cluster.connection import Connection, connect
-from slurm_bench.cluster.transfer import Progress, is_large
+from slurm_bench.cluster.transfer import Fetch, Progress, is_large
 from slurm_bench.contract import events
+from slurm_bench.contract.environment import EXIT_TERMINATED
 from slurm_bench.contract.login import Cancel, JobState, ListFiles, Query
-from slurm_bench.contract.results import Error, JobEnd
+from slurm_bench.contract.results import Error, JobEnd, PointResult
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.node.common import files
-from slurm_bench.runs import outcome, submit
+from slurm_bench.runs import conflicts, outcome, submit
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 
+log = logging.getLogger("slurm_bench")
 _FETCH_EVERY_S = 20
+_LAG_S = 60
+"""How long NFS may show a file as it was."""
 
 
 def _by_connection(jobs: Iterable[JobEntry]) -> dict[Connection, dict[str, str]]:
@@ -36,7 +42,10 @@ class Tracker:
         self.run = run
         self.seen: dict[str, JobState] = {}
         """What the cluster last said of each job that had not ended."""
+        self.conflicts: list[str] = []
+        """The files that were kept, though the cluster has another version."""
         self._fetched = -float("inf")
+        self._ended_since: dict[str, float] = {}
 
     def refresh(self, progress: Progress = lambda name: None, always_fetch: bool = False) -> None:
         self.run.reload()
@@ -45,34 +54,86 @@ class Tracker:
             seen = connection.call(Query(homes))
             due = always_fetch or time.monotonic() - self._fetched > _FETCH_EVERY_S
             for home in {homes[name] for name, now in seen.items() if self._has_news(name, now, due)}:
-                connection.fetch(home, self.run.path, progress=progress)
+                self._bring(connection, home, progress=progress)
                 self._fetched = time.monotonic()
             self.run.reload()
-            for name, now in seen.items():
-                if now.state == "UNSUBMITTED" and (known := self.run.submitted(name)):
-                    now.id, now.state = known.id, "GONE"  # Its folder on the cluster was deleted.
+            for name in sorted(seen, key=lambda name: not self.run.jobs[name].is_prefetch):
+                now = seen[name]
+                if now.state == "UNSUBMITTED":
+                    self._doubt_unsubmitted(name, now)
                 if now.state in outcome.ENDED or now.left_queue:
                     self.settle(name, now)
             self.seen |= seen
 
+    def _bring(
+        self, connection: Connection, home: str, large: bool = False, progress: Progress = lambda name: None
+    ) -> None:
+        if connection.is_here(home, self.run.path):
+            return
+        guarded = conflicts.guard(self.run, connection, home)
+        for name in guarded.conflicts:
+            if name not in self.conflicts:
+                self.conflicts.append(name)
+                log.warning("%s differs from the cluster's, in %s. The one here is whole, and is kept.", name, home)
+        connection.fetch(home, Fetch(self.run.path, large, progress, frozenset(guarded.keep)))
+
+    def _doubt_unsubmitted(self, name: str, now: JobState) -> None:
+        """The cluster has no trace of it. That may also be because its folder was deleted, there or here."""
+        if known := self.run.submitted(name):
+            now.id, now.state = known.id, "GONE"
+        elif self._lost_its_folder(name):
+            now.state = "GONE"
+        elif self._prefetch_error(name):
+            now.state = "CANCELLED"
+
+    def _lost_its_folder(self, name: str) -> bool:
+        return not self.run.paths.job(name).script.exists()
+
+    def _prefetch_error(self, name: str) -> Error | None:
+        """Why the job that it waited for failed."""
+        prefetch = self.run.jobs[name].waits_for
+        if not prefetch:
+            return None
+        end = self.run.end(prefetch) or events.last(events.Ended, self.run.events(prefetch))
+        return end.error if end else None
+
+    def _disk_lags(self, name: str, seen: JobState, happened: list[events.Event]) -> bool:
+        """Slurm says that the supervisor ended by itself, and its last words are not yet to be seen."""
+        if seen.left_queue or seen.home_is_gone or self._lost_its_folder(name):
+            return False
+        if events.last(events.Ended, happened) or events.last(events.Terminated, happened):
+            return False
+        if seen.state == "COMPLETED":
+            return True
+        since = self._ended_since.setdefault(name, time.monotonic())
+        return bool(happened) and seen.code in (1, EXIT_TERMINATED) and time.monotonic() - since < _LAG_S
+
     def _has_news(self, name: str, now: JobState, due: bool) -> bool:
         written = self.seen[name].written if name in self.seen else 0
-        return now.state != "UNSUBMITTED" and (due or now.state in outcome.ENDED or now.written != written)
+        if now.state == "UNSUBMITTED" or now.home_is_gone:
+            return False
+        return due or now.state in outcome.ENDED or now.written != written
 
     def settle(self, name: str, seen: JobState) -> None:
         run, job = self.run, self.run.jobs[name]
         happened = run.events(name)
         latest = events.since_last_start(happened)
         ended = events.last(events.Ended, latest)
-        if seen.state == "COMPLETED" and not (seen.left_queue or ended or events.last(events.Terminated, latest)):
-            seen.state = "COMPLETING"  # The shared disk is behind Slurm.
+        if self._disk_lags(name, seen, latest):
+            seen.state = "COMPLETING"
             return
         # A result that the job announced and that is not here is a missing file, not an unfinished point.
         announced = {event.point: event.state for event in events.every(events.PointEnded, happened)}
         silent = {point: number for point, number in job.attempts.items() if point not in announced}
         unfinished = [point for point, number in silent.items() if not run.paths.result(point, number).exists()]
         error = ended.error if ended else None
-        if unfinished or not ended:
+        if not happened and (failed_first := self._prefetch_error(name)):
+            error = replace(failed_first, message=f"The prefetch failed, so no GPU was held. {failed_first.message}")
+        elif not happened and self._lost_its_folder(name):
+            error = outcome.deleted(name) if unfinished else None
+            results = [files.read(PointResult, run.paths.result(*attempt)) for attempt in job.attempts.items()]
+            announced = {result.id: result.state for result in results if result}
+        elif unfinished or not ended:
             stop = run.paths.stop(job.submission.data["number"])
             stopped_by = stop.read_text() if stop.exists() else None
             error = outcome.explain(outcome.Remains(name, seen, latest, _tail(run, name), stopped_by))
@@ -81,12 +142,12 @@ class Tracker:
         files.write(run.paths.job(name).end, end)
 
     def send_unsent(self) -> None:
-        """Finish the submissions that a dropped connection cut short."""
+        """Finish the submissions that a dropped connection cut short, or a submit limit held back."""
         for submission in list(self.run.submissions):
             if submit.unsent(self.run, submission):
                 with self.run.locked():
                     if submit.unsent(self.run, submission) and (self.run.path / submission.file).exists():
-                        submit.send(self.run, submission)
+                        submit.send(self.run, submission, again=True)
 
     def fetch(self, large: bool, progress: Progress) -> list[str]:
         """Fetch from every cluster that the run was on, ended or not. Returns the large files that were left."""
@@ -95,7 +156,7 @@ class Tracker:
         for connection, homes in _by_connection(self.run.jobs.values()).items():
             for home in set(homes.values()):
                 if listed := connection.call(ListFiles(home)).files:
-                    connection.fetch(home, self.run.path, large, progress)
+                    self._bring(connection, home, large, progress)
                 large_files = [file.name for file in listed if is_large(file.name, file.size)]
                 left += [name for name in large_files if not (self.run.path / name).exists()]
         self.run.reload()
@@ -105,7 +166,7 @@ class Tracker:
         """Learn of reruns that another copy of the run has made, if the cluster answers."""
         last = self.run.submissions[-1]
         with contextlib.suppress(ClusterError):
-            connect(last.cluster).fetch(last.home, self.run.path)
+            self._bring(connect(last.cluster), last.home)
         self.refresh()
 
     def cancel(self, patience_s: float = 30) -> None:

@@ -121,11 +121,21 @@ class ClusterSpec(Spec):
     cpus_per_gpu: Count = 8
     memory_gb_per_gpu: Count | None = None
     exclusive: bool = False
+    segment: bool = False
+    """Keep each job's nodes in one NVLink domain, with --segment."""
     options: Args = EMPTY
     """More sbatch options."""
+    prefetch_on: Annotated[Literal["job", "login", "none"], _Lower] = "job"
+    """Where `submit` fetches missing images, weights and tools. With none, the GPU jobs do."""
+    prefetch_options: Args = EMPTY
+    """sbatch options for the job without GPUs that does so, laid over `options`."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
     runtime_args: Lines = ()
     """More arguments for the container runtime."""
+    container_root: bool = False
+    """Run the workers as root in their containers."""
+    sudo: bool = False
+    """Run Docker or podman with `sudo -n`."""
     mounts: Annotated[tuple[Annotated[Line, AfterValidator(_mount)], ...], _List] = ()
     models: _Aliases = EMPTY
     """Model names, and their paths on the nodes."""
@@ -157,6 +167,10 @@ class ClusterSpec(Spec):
                 raise FieldError(("env", name), "is also a secret. Remove it here; it comes from your environment.")
         if self.ssh and self.scheduler == "local":
             raise FieldError("ssh", "cannot be used with scheduler: local.")
+        if self.sudo and self.runtime not in ("docker", "podman"):
+            raise FieldError("sudo", f"is for docker and podman, and the runtime is {self.runtime}. Remove it.")
+        if self.container_root and self.runtime == "none":
+            raise FieldError("container_root", "needs a container `runtime`. Name one, or remove it.")
         for path, value in flatten(self.to_dict()).items():
             if is_expression(value):
                 raise FieldError(path, "cannot be an expression: those belong in recipes.")

@@ -35,3 +35,8 @@ def find_hardware(name: str, cluster: ClusterSpec) -> Hardware:
     if cluster.gpus_per_node and cluster.hardware in (None, name) and hardware.vendor != "none":
         return hardware.model_copy(update={"gpus_per_node": cluster.gpus_per_node})
     return hardware
+
+
+def machine_of(hardware: Hardware) -> str | None:
+    """As `uname -m` names it. A node without GPUs may be of any kind."""
+    return None if hardware.vendor == "none" else {"amd64": "x86_64", "arm64": "aarch64"}[hardware.cpu]

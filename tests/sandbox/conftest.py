@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.sandbox.containers import Registry
 from tests.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
 
 
@@ -26,6 +27,15 @@ def account(sandbox, request):
     for each in made:
         each.stop()
     cancel_all_jobs()
+    (STATE / "sudoers.d/test").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def registry(sandbox):
+    running = Registry()
+    running.push()
+    yield running
+    running.stop()
 
 
 @pytest.fixture

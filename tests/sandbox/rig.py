@@ -4,6 +4,7 @@ import compileall
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -56,13 +57,15 @@ def slurm(*argv):
 
 
 def on_nodes():
-    """The command lines of all that runs on the nodes, but for Slurm's own daemons."""
+    """The command lines of all that runs on the nodes, but for Slurm's own daemons and the registry."""
     found = []
     for node in NODES:
         for pid in subprocess.check_output(["ip", "netns", "pids", f"sbench-{node}"], text=True).split():
             with contextlib.suppress(OSError):
                 found.append((int(pid), Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")))
-    return [(pid, command) for pid, command in found if command and not command.startswith("slurmd ")]
+    return [
+        (pid, command) for pid, command in found if command and not re.match(r"slurmd |\S*/docker-registry ", command)
+    ]
 
 
 def assert_nothing_is_left():

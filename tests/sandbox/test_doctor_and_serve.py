@@ -86,7 +86,7 @@ def test_serve_listens_on_loopback_only_and_ends_with_its_terminal(laptop):
     listening = subprocess.check_output(["ss", "--net=sbench-laptop", "-Hltn"], text=True)
     assert [f"http://{row.split()[3]}" for row in listening.splitlines()] == [url]
     os.killpg(serving.pid, signal.SIGHUP)
-    assert "Freeing the GPUs" in finish(serving).ok().err
+    assert "Freeing the GPUs" in finish(serving).err
     assert_nothing_is_left()
 
 

@@ -107,7 +107,10 @@ def test_aiperf_runs_under_slurm_and_an_accuracy_override_gets_its_own_start(log
 
 ENGINE = """#!/usr/bin/python3
 import json, os, sys
-json.dump(dict(os.environ, INSIDE=os.path.exists("/inside-the-image")), open(f"{sys.argv[1]}/seen-{sys.argv[3]}", "w"))
+record = open(f"{sys.argv[1]}/seen-{sys.argv[3]}", "w")
+gpus = [n for n in range(8) if os.access(f"/var/tmp/slurm-bench-sandbox/dev/gpu{n}", os.R_OK)]
+json.dump(dict(os.environ, INSIDE=os.path.exists("/inside-the-image"), OPEN=gpus), record)
+record.close()
 sys.path.insert(0, sys.argv[4])
 from slurm_bench.node.simulator.server import main
 main([json.dumps(dict(engine="custom", role="worker", gpus=1, host=sys.argv[2], port=sys.argv[3], user_flags=[]))])
@@ -130,7 +133,9 @@ def test_workers_of_two_jobs_share_a_node_and_each_sees_only_its_own_gpus(login)
     sweep = {"deployment.engine.env.ARM": ["a", "b"]}
     run = login.submit(changes, {"load.duration": 3, "load.requests": None}, sweep=sweep, options=())
     assert not any(row["simulated"] for row in login.results(run))
-    assert sorted(env["ROCR_VISIBLE_DEVICES"] for env in seen(login)) == ["0,1", "2,3", "4,5", "6,7"]
+    # As ROCr counts: among the devices that the job's cgroup leaves open.
+    devices = [[env["OPEN"][int(n)] for n in env["ROCR_VISIBLE_DEVICES"].split(",")] for env in seen(login)]
+    assert sorted(devices) == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
 def test_a_job_runs_inside_apptainer(login):

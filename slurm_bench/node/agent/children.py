@@ -1,9 +1,8 @@
-"""The processes that an agent starts: their logs, and their end however the agent itself ends."""
+"""A process that an agent has started, and its log."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -12,78 +11,26 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 
 from slurm_bench.contract import agents, wire
-from slurm_bench.node.common import files, shell
+from slurm_bench.node.agent.endings import send
+from slurm_bench.node.common import files
+from slurm_bench.node.common.secrets import Mask
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-def descendants(roots: Iterable[int]) -> list[int]:
-    """The living processes below `roots`, or in their sessions."""
-    wanted = set(roots)
-    children: dict[int, list[int]] = {}
-    for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        with contextlib.suppress(OSError, ValueError):
-            pid = int(entry)
-            state, parent, _, session = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                for owner in {int(parent), int(session)} - {pid}:
-                    children.setdefault(owner, []).append(pid)
-    found: dict[int, None] = {}
-    queue = list(wanted)
-    while queue:
-        for pid in children.pop(queue.pop(), ()):
-            found[pid] = None
-            queue.append(pid)
-    return list(found)
-
-
-def send(pids: Iterable[int], number: int) -> None:
-    """A negative id is a process group."""
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
-
-
-def _clean_up(commands: Iterable[list[str]]) -> None:
-    threads = [threading.Thread(target=shell.run, args=(command, 20)) for command in commands if command]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-
-
-def _guard(pipe: int) -> None:
-    """Runs in a process of its own. When the agent is gone, even by SIGKILL, it ends what the agent left."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    os.setsid()
-    os.closerange(0, 3)
-    for _ in range(3):
-        os.open(os.devnull, os.O_RDWR)
-    left: dict[str, list[str]] = {}
-    with open(pipe) as updates:
-        for line in updates:
-            left = json.loads(line)
-    pids = [int(pid) for pid in left]
-    send([*descendants(pids), *(-pid for pid in pids)], signal.SIGKILL)
-    _clean_up(left.values())
 
 
 class Child:
     def __init__(
-        self, order: agents.Start, env: dict[str, str], secrets: list[bytes], say: Callable[[agents.Notice], None]
+        self, order: agents.Start, env: dict[str, str], mask: Mask, say: Callable[[agents.Notice], None]
     ) -> None:
         self.name = order.name
-        self.cleanup = order.cleanup
+        self.ending = order.ending
         self.graceful = order.graceful
         self.stopping = False
         self._order = order
-        self._secrets = secrets
+        self._mask = mask
         self._say = say
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
         self._awaited = re.compile(order.ready_line.encode()) if order.ready_line else None
@@ -109,9 +56,10 @@ class Child:
         self.pump.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def latest_lines(self) -> list[agents.LogLine]:
+    def latest_lines(self, most: int | None) -> list[agents.LogLine]:
         now = time.time()
-        return [agents.LogLine(now - when, line.decode(errors="replace").rstrip()) for when, line in self._lines.copy()]
+        lines = list(self._lines.copy())[-(most or 0) :]
+        return [agents.LogLine(now - when, line.decode(errors="replace").rstrip()) for when, line in lines]
 
     def tell(self, order: agents.LoadOrder) -> None:
         assert self.popen.stdin
@@ -130,7 +78,7 @@ class Child:
         assert self.popen.stdout
         rest = b""
         while data := self.popen.stdout.read(65536):
-            data = self._redact(rest + data)
+            data = self._mask.data(rest + data)
             # Only whole lines are written, so that a secret is never cut in two.
             end = max(data.rfind(b"\n"), data.rfind(b"\r"), len(data) - 1_000_000) + 1
             self._record(data[:end])
@@ -139,11 +87,6 @@ class Child:
         with self._writing:
             self._muted = True
             os.close(self._log)
-
-    def _redact(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"[secret]")
-        return data
 
     def _record(self, data: bytes) -> None:
         now = time.time()
@@ -174,68 +117,3 @@ class Child:
         self.pump.join(0.2)  # Its own children may hold the pipe open.
         if not self.stopping:
             self._say(agents.ChildEnded(self._order.child, code))
-
-
-class Family:
-    """Every process that this agent started."""
-
-    def __init__(self) -> None:
-        self.members: dict[int, Child] = {}
-        self._lock = threading.Lock()
-        reading, self._to_guard = os.pipe()
-        self._guard = os.fork()
-        if self._guard == 0:
-            try:
-                os.close(self._to_guard)
-                _guard(reading)
-            finally:
-                os._exit(0)
-        os.close(reading)
-        with contextlib.suppress(AttributeError, OSError):  # Linux only: a child that daemonizes stays ours.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-    def add(self, key: int, make: Callable[[], Child]) -> Child:
-        with self._lock:
-            child = self.members[key] = make()
-            self._tell_guard()
-        return child
-
-    def _tell_guard(self) -> None:
-        left = {child.popen.pid: child.cleanup for child in self.members.values()}
-        with contextlib.suppress(OSError):
-            os.write(self._to_guard, json.dumps(left).encode() + b"\n")
-
-    def pids(self, key: int | None = None) -> list[int]:
-        root = os.getpid() if key is None else self.members[key].popen.pid
-        return [pid for pid in descendants([root]) if pid != self._guard] + ([] if key is None else [root])
-
-    def stop(self, key: int | None = None, grace_s: float = 0.5) -> None:
-        """End one child, or all of them and whatever they left behind. Returns once they are gone."""
-        with self._lock:
-            chosen = {k: child for k, child in self.members.items() if key in (None, k)}
-            if key is not None and not chosen:
-                return
-            for child in chosen.values():
-                child.stopping = True
-                if child.graceful and grace_s:
-                    child.ask_to_end()
-                else:
-                    send([-child.popen.pid], signal.SIGKILL)
-            deadline = time.monotonic() + grace_s
-            while time.monotonic() < deadline and any(child.popen.returncode is None for child in chosen.values()):
-                time.sleep(0.005)
-            send([-child.popen.pid for child in chosen.values()], signal.SIGKILL)
-            _clean_up(child.cleanup for child in chosen.values())
-            # A process gives its GPU memory back only when it is gone, and the next start needs that memory.
-            deadline = time.monotonic() + 60
-            while (
-                alive := descendants([chosen[key].popen.pid]) if key else self.pids()
-            ) and time.monotonic() < deadline:
-                send(alive, signal.SIGKILL)
-                time.sleep(0.01)
-            for k, child in chosen.items():
-                child.pump.join(0.2)
-                if child.popen.stdin:
-                    child.popen.stdin.close()
-                del self.members[k]
-            self._tell_guard()

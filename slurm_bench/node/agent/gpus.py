@@ -11,10 +11,13 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.agents import GpuReading, NodeGpus
+from slurm_bench.node.agent import amd
 from slurm_bench.node.common import shell
 
 _NVIDIA = [
@@ -23,18 +26,21 @@ _NVIDIA = [
     "--format=csv,noheader,nounits",
 ]
 _AMD_SMI = ["amd-smi", "metric", "--power", "--usage", "--mem-usage", "--json"]
-_ROCM_SMI = ["rocm-smi", "--showpower", "--showuse", "--showmeminfo", "vram", "--json"]
+_ROCM_SMI = ["rocm-smi", "--showpower", "--showuse", "--showbus", "--showmeminfo", "vram", "--json"]
 _CPU_SHARE = 0.007
 
 
-def allocated(vendor: str) -> NodeGpus:
+def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
+    """The job's GPUs, and for AMD's their render nodes."""
+
     def first_set(*names: str) -> list[str]:
         value = next(filter(None, map(os.environ.get, names)), "")
         return [] if value in ("", "NoDevFiles") else value.split(",")
 
     names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if vendor == "amd" else ()
     visible = first_set(*names, "CUDA_VISIBLE_DEVICES")
-    return NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
+    held = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
+    return amd.locate(held, amd.within_reach()) if vendor == "amd" else (held, [])
 
 
 def _number(value: Any) -> float | None:
@@ -76,10 +82,23 @@ def parse_rocm_smi(text: str) -> list[GpuReading]:
         if name.startswith("card"):
             used = find(card, "Total Used Memory")
             memory_mib = None if used is None else used / 2**20
-            readings.append(
-                GpuReading(name[4:], find(card, "Graphics Package Power"), memory_mib, find(card, "GPU use"))
-            )
+            power_w, pci = find(card, "Graphics Package Power"), card.get("PCI Bus", "").lower() or None
+            readings.append(GpuReading(name[4:], power_w, memory_mib, find(card, "GPU use"), pci=pci))
     return readings
+
+
+@cache
+def _amd_smi_addresses() -> dict[str, str]:
+    """By amd-smi's number. Its metrics do not say them."""
+    listed = shell.run(["amd-smi", "list", "--json"], 20).out
+    try:
+        return {str(gpu["gpu"]): gpu["bdf"].lower() for gpu in json.loads(listed)}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
+def _read_amd_smi(text: str) -> list[GpuReading]:
+    return [replace(reading, pci=_amd_smi_addresses().get(reading.gpu)) for reading in parse_amd_smi(text)]
 
 
 class Sampler:
@@ -103,7 +122,7 @@ class Sampler:
             self._stopped.wait(1)
 
     def _poll_amd(self) -> None:
-        tools = [tool for tool in ((_AMD_SMI, parse_amd_smi), (_ROCM_SMI, parse_rocm_smi)) if shutil.which(tool[0][0])]
+        tools = [tool for tool in ((_AMD_SMI, _read_amd_smi), (_ROCM_SMI, parse_rocm_smi)) if shutil.which(tool[0][0])]
         while tools and not self._stopped.is_set():
             command, parse = tools[0]
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])

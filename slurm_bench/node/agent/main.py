@@ -19,18 +19,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from slurm_bench.contract import agents, placeholders, wire
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.processes import FoundImage, FoundTool
-from slurm_bench.node.agent import gpus, images, network, ports
-from slurm_bench.node.agent.children import Child, Family
-from slurm_bench.node.common import files, shell, tools
+from slurm_bench.contract.processes import FoundTool
+from slurm_bench.node.agent import gpus, network, ports
+from slurm_bench.node.agent.children import Child
+from slurm_bench.node.agent.endings import PATIENCE_S
+from slurm_bench.node.agent.family import Family
+from slurm_bench.node.common import files, images, secrets, shell, tools
 from slurm_bench.node.common.faults import Fault
-
-_SHORTEST_SECRET = 6
-"""A shorter value would be found all over a log."""
 
 
 class Agent:
@@ -40,6 +39,8 @@ class Agent:
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
         self.job_env: dict[str, str] = {}
+        self.mask = secrets.of_this_job()
+        self._env_files: dict[str, IO[bytes]] = {}
         self._writing = threading.Lock()
         self._handlers: dict[type, Callable[[Any], Any]] = {
             agents.Hello: self.hello,
@@ -66,17 +67,7 @@ class Agent:
             request = wire.read_message(message, self._handlers)
             self.say(agents.Reply(number, self._handlers[type(request)](request)))
         except Exception as error:
-            self.say(agents.Reply(number, fault=self._redact(wire.encode(_as_fault(error)))))
-
-    @property
-    def _hidden(self) -> list[str]:
-        return [secret for secret in self.secrets.values() if len(secret) >= _SHORTEST_SECRET]
-
-    def _redact(self, data: Any) -> Any:
-        text = json.dumps(data)
-        for secret in self._hidden:
-            text = text.replace(json.dumps(secret)[1:-1], "[secret]")
-        return json.loads(text)
+            self.say(agents.Reply(number, fault=self.mask.values(wire.encode(_as_fault(error)))))
 
     def hello(self, request: agents.Hello) -> agents.Node:
         self.secrets = {name: os.environ[name] for name in request.secrets if name in os.environ}
@@ -86,25 +77,30 @@ class Agent:
         if request.job_env:
             name = os.environ.get("SLURMD_NODENAME", name)
             interface, address = network.locate(request.interface)
+        held, render_nodes = gpus.allocated(request.vendor)
         return agents.Node(
             name=name,
             address=address,
             fabric=network.discover(interface, request.fabric),
-            gpus=gpus.allocated(request.vendor),
+            gpus=held,
             driver=gpus.driver(request.vendor),
             uid=os.getuid(),
             gid=os.getgid(),
             user=_user(),
             kfd_group=os.stat("/dev/kfd").st_gid if os.path.exists("/dev/kfd") else None,
-            infiniband="/dev/infiniband" if os.path.exists("/dev/infiniband") else None,
+            infiniband=_if_there("/dev/infiniband"),
+            imex=_if_there("/dev/nvidia-caps-imex-channels"),
+            groups=sorted(set(os.getgroups()) - {os.getgid()}),
+            render_nodes=render_nodes,
+            cpus=",".join(map(str, sorted(os.sched_getaffinity(0)))) if request.job_env else None,
         )
 
     def reserve_ports(self, request: agents.ReservePorts) -> dict[str, int]:
         self.ports.release()
         return {name: self.ports.reserve(count) for name, count in request.counts.items()}
 
-    def get_image(self, request: agents.GetImage) -> FoundImage:
-        return images.prepare(request.image)
+    def get_image(self, request: agents.GetImage) -> agents.ReadyImage:
+        return images.prepare(request.image, Path(request.cache))
 
     def find_tool(self, request: agents.FindTool) -> FoundTool:
         return tools.find(request.search, request.cache, os.environ)
@@ -112,21 +108,28 @@ class Agent:
     def _with_key(self, text: str) -> str:
         return text.replace(placeholders.API_KEY, self.secrets.get(KEY_VARIABLE, ""))
 
-    def _environment(self, order: agents.Start) -> dict[str, str]:
+    def _inherited(self, order: agents.Start) -> dict[str, str]:
         env = dict(os.environ)
         if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
-        for name in order.unset:
-            env.pop(name, None)
-        passed = {name: self._with_key(value) for name, value in order.env.items()} | self.secrets
-        return env | {"PYTHONUNBUFFERED": "1", **{order.env_prefix + name: value for name, value in passed.items()}}
+        if order.inherits is not None:
+            env = secrets.matching(env, order.inherits)
+        return {name: value for name, value in env.items() if name not in order.unset} | {"PYTHONUNBUFFERED": "1"}
+
+    def _env_file(self, name: str, variables: dict[str, str]) -> str:
+        """It lasts until a process of that name starts again."""
+        file = self._env_files[name] = open(os.memfd_create("variables"), "wb", buffering=0)  # noqa: SIM115
+        file.write(os.fsencode("".join(f"{variable}={value}\n" for variable, value in variables.items())))
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     def start(self, order: agents.Start) -> None:
-        order = replace(order, argv=[self._with_key(word) for word in order.argv])
-        env = self._environment(order)
-        hidden = [secret.encode() for secret in self._hidden]
+        argv = [self._with_key(word) for word in order.argv]
+        given = {name: self._with_key(value) for name, value in order.env.items()} | self.secrets
+        if placeholders.ENV_FILE in argv:
+            argv[argv.index(placeholders.ENV_FILE)] = self._env_file(order.name, given)
+        env = self._inherited(order) | {order.env_prefix + name: value for name, value in given.items()}
         try:
-            self.family.add(order.child, lambda: Child(order, env, hidden, self.say))
+            self.family.add(order.child, lambda: Child(replace(order, argv=argv), env, self.mask, self.say))
         except (FileNotFoundError, PermissionError) as error:
             if error.filename != order.argv[0]:
                 raise
@@ -141,7 +144,7 @@ class Agent:
         return ports.held_by_stranger(request.port, None if request.contained else self.family.pids())
 
     def latest_lines(self, request: agents.LatestLines) -> dict[str, list[agents.LogLine]]:
-        return {child.name: child.latest_lines() for child in list(self.family.members.values())}
+        return {child.name: child.latest_lines(request.most) for child in list(self.family.members.values())}
 
     def snapshot(self, request: agents.Snapshot) -> str:
         parts = ["GPU state", gpus.state(request.vendor, 5 if request.stacks else 0.7)]
@@ -154,7 +157,7 @@ class Agent:
                 parts.append(f"{pid} {rest.split()[0]} {waiting_in} {head.partition('(')[2]}")
         if request.stacks and shutil.which("py-spy"):
             parts += _stacks(pids)
-        return str(self._redact("\n".join(parts)))
+        return self.mask.text("\n".join(parts))
 
     def sample_gpus(self, request: agents.SampleGpus) -> None:
         if self.sampler:
@@ -166,12 +169,16 @@ class Agent:
         return os.path.exists(request.path)
 
     def stop(self, request: agents.Stop) -> None:
-        self.family.stop(request.child, request.grace_s)
+        if not self.family.stop(request.child, request.grace_s):
+            raise Fault(
+                "node_failure", f"A process or its container is still there {PATIENCE_S} s after it was killed."
+            )
 
     def beat(self) -> None:
-        while True:
+        while self.family.is_guarded:
             self.say(agents.Beat())
             time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def leave(self, *_: object) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -179,6 +186,10 @@ class Agent:
             self.sampler.stop()
         self.family.stop(grace_s=0)
         os._exit(0)
+
+
+def _if_there(path: str) -> str | None:
+    return path if os.path.exists(path) else None
 
 
 def _user() -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import re
+import shutil
 import socket
 import struct
 from pathlib import Path
@@ -64,6 +66,15 @@ def _devices() -> list[str]:
     return [state.parents[2].name for state in states if state.read_text().startswith("4:")]
 
 
+def _ask_for_qos() -> tuple[int | None, int | None]:
+    """On many sites only root may ask the NICs."""
+    command = ["nicctl", "show", "qos"]
+    found = lossless_qos(shell.run(command).out)
+    if None in found and shutil.which("nicctl", path=f"{os.environ.get('PATH', '')}:/usr/local/sbin:/usr/sbin:/sbin"):
+        found = lossless_qos(shell.run(["sudo", "-n", *command]).out)
+    return found
+
+
 def discover(interface: str | None, given: FabricPlan | None) -> NodeFabric:
     """The cluster file's fabric, with what it leaves out read from this node."""
     if given is None:
@@ -71,8 +82,8 @@ def discover(interface: str | None, given: FabricPlan | None) -> NodeFabric:
     devices, traffic_class, service_level = given.devices, given.traffic_class, given.service_level
     if given.check and not devices:
         devices = _devices()
-    if given.check and devices and None in (traffic_class, service_level):
-        found_class, found_level = lossless_qos(shell.run(["nicctl", "show", "qos"]).out)
+    if given.check and given.needs_class and devices and None in (traffic_class, service_level):
+        found_class, found_level = _ask_for_qos()
         traffic_class = found_class if traffic_class is None else traffic_class
         service_level = found_level if service_level is None else service_level
     return NodeFabric(interface, ",".join(dict.fromkeys(devices)), traffic_class, service_level)

@@ -13,6 +13,7 @@ from slurm_bench.node.client import prompts
 from slurm_bench.node.client.stream import read_event
 from slurm_bench.node.client.words import WORDS
 from slurm_bench.node.common import web
+from slurm_bench.node.common.secrets import quoted
 
 _CHAT = "/v1/chat/completions"
 _TIMEOUT_S = 24 * 3600  # The caller keeps the time.
@@ -37,7 +38,7 @@ class Wish:
 class Refused(Exception):
     def __init__(self, answer: web.Answer) -> None:
         super().__init__(
-            f"HTTP {answer.status}: {' '.join(answer.text.split())[:300]}" if answer.status else answer.text
+            f"HTTP {answer.status}: {quoted(' '.join(answer.text.split()), 300)}" if answer.status else answer.text
         )
         self.may_pass = answer.status in (0, 408, 429) or answer.status >= 500
         self.unavailable = answer.status in (502, 503, 504)

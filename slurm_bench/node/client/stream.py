@@ -10,6 +10,8 @@ from array import array
 from collections import deque
 from typing import NamedTuple
 
+from slurm_bench.node.common.secrets import quoted
+
 _TAIL = 5
 _UNTIL_CLOSE, _CHUNKED = -1, -2
 
@@ -27,11 +29,13 @@ def read_event(line: bytes) -> Event:
     try:
         data = json.loads(line[5:])
     except ValueError:
-        return Event() if line[5:].strip() in (b"[DONE]", b"") else Event(error=f"not JSON: {line[:80]!r}")
+        if line[5:].strip() in (b"[DONE]", b""):
+            return Event()
+        return Event(error=f"not JSON: {quoted(line.decode(errors='replace'), 80)!r}")
     if not isinstance(data, dict):
         return Event()
     if error := data.get("error") or (data.get("object") == "error" and data):
-        return Event(error=str(error.get("message", error) if isinstance(error, dict) else error)[:200])
+        return Event(error=quoted(str(error.get("message", error) if isinstance(error, dict) else error), 200))
     if meta := data.get("meta_info"):
         reason = meta.get("finish_reason")
         aborted = (
@@ -136,7 +140,7 @@ class Stream:
 
     def _payload(self, data: bytes, now: float) -> None:
         if self.status != 200:
-            self._line = (self._line + data)[:400]
+            self._line = (self._line + data)[:8000]
             return
         lines = (self._line + data if self._line else data).split(b"\n")
         self._line = lines.pop()
@@ -160,7 +164,7 @@ class Stream:
     def finish(self, now: float) -> None:
         """Read the token counts, and drop the times of the closing events, which carry no token."""
         if self.status not in (0, 200):
-            self.error = f"HTTP {self.status}: {' '.join(self._line.decode(errors='replace').split())[:200]}"
+            self.error = f"HTTP {self.status}: {quoted(' '.join(self._line.decode(errors='replace').split()), 200)}"
             return
         if self._line[:5] == b"data:" and not self.error:
             self._payload(b"\n", now)

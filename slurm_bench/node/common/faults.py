@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_bench.contract.results import Error
+from slurm_bench.contract.results import Error, Finding
 
 HINTS = {
     "out_of_memory": "Lower mem-fraction-static or gpu-memory-utilization, or the batch size, or use more GPUs.",
@@ -24,10 +24,11 @@ HINTS = {
     "preempted": "Rerun the unfinished points, or set retries.",
     "node_failure": "A rerun avoids the node.",
     "disk_full": "Free some space, then rerun.",
+    "moved": "Rerun the unfinished points. Move a run only once its jobs have ended.",
     "cancelled": "Rerun it when you want it.",
     "unknown": "Read the job's slurm.log.",
 }
-ENDS_JOB = ("node_failure", "disk_full", "time_limit", "preempted", "cancelled")
+ENDS_JOB = ("node_failure", "disk_full", "time_limit", "preempted", "moved", "cancelled")
 
 
 @dataclass(eq=False)
@@ -49,6 +50,10 @@ class Fault(Exception):
 
     def __str__(self) -> str:
         return self.headline
+
+    def to_finding(self, name: str) -> Finding:
+        evidence = self.tail[-1:] or filter(None, [self.line])
+        return Finding(name, False, " ".join([self.headline, *evidence]), self.hint or HINTS[self.kind])
 
     def to_error(self) -> Error:
         hint = self.hint or HINTS[self.kind]

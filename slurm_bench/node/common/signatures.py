@@ -24,6 +24,23 @@ GENERAL = (
         "Offline, the cache must hold every file of the model. Download them all, or name a folder in the cluster's "
         "models.",
     ),
+    # What a site forbids
+    Signature(
+        "bad_argument",
+        r"sudo: (a password is required|a terminal is required|sorry, you must have a tty)|is not in the sudoers"
+        r"|is not allowed to (execute|run sudo)",
+        "This site does not let you run the container runtime with sudo. Remove `sudo` from the cluster file.",
+    ),
+    Signature(
+        "bad_argument",
+        r"permission denied while trying to connect to the [Dd]ocker",
+        "Docker needs sudo here. Set `sudo: true` in the cluster file.",
+    ),
+    Signature(
+        "bad_argument",
+        r"PermissionError: .*'(/usr/|/opt/|/app/|/root/|/sgl-workspace/)",
+        "The engine writes where only root may. Set `container_root: true` in the cluster file.",
+    ),
     # Docker, podman, pyxis, enroot and Apptainer
     Signature(
         "node_failure",

@@ -20,6 +20,10 @@ class ToolError(Exception):
         self.fix = fix
 
 
+class ForeignTool(ToolError):
+    """It is for another architecture than this machine's."""
+
+
 def _key(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
@@ -36,7 +40,18 @@ def _version(program: Path, package: str, env: Mapping[str, str]) -> str | None:
     return None
 
 
-def _install(requirement: str, target: Path, env: Mapping[str, str]) -> None:
+def _python_for(tool: Tool, env: Mapping[str, str]) -> str:
+    versions = (tool.pythons or "").split()
+    if not versions or "{}.{}".format(*sys.version_info) in versions:
+        return sys.executable
+    for version in versions:
+        if found := shutil.which(f"python{version}", path=env.get("PATH")):
+            return found
+    raise ToolError(f"it needs Python {versions[-1]} to {versions[0]}, and PATH has none")
+
+
+def _install(tool: Tool, target: Path, env: Mapping[str, str]) -> None:
+    base = _python_for(tool, env)
     files.make_folder(target.parent)
     with files.locked(target.with_name(target.name + ".lock")):
         if (target / "installed").exists():
@@ -44,11 +59,11 @@ def _install(requirement: str, target: Path, env: Mapping[str, str]) -> None:
         shutil.rmtree(target, ignore_errors=True)
         python = str(target / "bin" / "python3")
         pip = [python, "-m", "pip"]
-        if shell.run([sys.executable, "-m", "venv", str(target)], 120).code:  # Debian's Python lacks ensurepip.
-            shell.run([sys.executable, "-m", "venv", "--clear", "--without-pip", str(target)], 120)
-            pip = [sys.executable, "-m", "pip", "--python", python]
+        if shell.run([base, "-m", "venv", str(target)], 120).code:  # Debian's Python lacks ensurepip.
+            shell.run([base, "-m", "venv", "--clear", "--without-pip", str(target)], 120)
+            pip = [base, "-m", "pip", "--python", python]
         options = ["--quiet", "--disable-pip-version-check", "--retries", "1", "--timeout", "10"]
-        done = shell.run([*pip, "install", *options, requirement], 900, env=dict(env))
+        done = shell.run([*pip, "install", *options, tool.requirement], 900, env=dict(env))
         if done.code:
             shutil.rmtree(target, ignore_errors=True)
             raise ToolError(done.complaint[-300:])
@@ -79,13 +94,19 @@ def _is_recent(found: FoundTool, tool: Tool) -> bool:
     return _key(found.version or "") >= _key(tool.minimum)
 
 
+def _is_foreign(search: ToolSearch) -> bool:
+    return search.machine not in (None, platform.machine())
+
+
 def _in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> FoundTool:
     tool = search.tool
-    target = Path(cache, "tools", f"{tool.name}-{tool.version}-{platform.machine()}")
+    target = Path(cache, "tools", f"{tool.name}-{tool.version}-{search.machine or platform.machine()}")
     if not (target / "installed").exists():
+        if _is_foreign(search):
+            raise ForeignTool(f"{tool.name} is not yet installed for the nodes, which are {search.machine}.")
         if not search.install:
             raise ToolError("it is not installed here")
-        _install(tool.requirement, target, env)
+        _install(tool, target, env)
     return FoundTool(str(target / "bin" / search.program), tool.version)
 
 
@@ -94,6 +115,8 @@ def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTo
     env = {**base_env, **search.env}
     if tool.path:
         return _named(tool, tool.path, env)
+    if _is_foreign(search):
+        return _in_cache(search, cache, env)
     others = []
     for found in _on_path(search, env):
         if found.version in (None, tool.version) or (not tool.pinned and _is_recent(found, tool)):

@@ -16,19 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract import events, login
-from slurm_bench.contract.environment import CACHE_VARIABLE
-from slurm_bench.contract.login import Refusal
 from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.contract.results import Progress, Submitted
-from slurm_bench.node.common import files, shell, tools
-from slurm_bench.node.login import scheduler
+from slurm_bench.node.common import files, shell
+from slurm_bench.node.login import providing, scheduler, submitting
+from slurm_bench.node.login.places import cannot_write, resolve, unusable
 from slurm_bench.node.login.scheduler import Env
-
-
-def resolve(text: str, env: Env) -> Path:
-    """`~` and `$USER` are the cluster's, and a relative path starts at home."""
-    expanded = re.sub(r"\$\{?(\w+)\}?", lambda match: env.get(match[1], match[0]), text)
-    return Path.home() / os.path.expanduser(expanded)
 
 
 def login_environment() -> Env:
@@ -46,107 +39,6 @@ def login_environment() -> Env:
     return env
 
 
-def store(request: login.Store, env: Env) -> None:
-    home = resolve(request.folder, env)
-    for name in sorted(request.contents, key=lambda name: name != request.record):
-        path = home / name
-        data = base64.b64decode(request.contents[name])
-        if not path.exists() or (name.startswith("code/") and path.read_bytes() != data):
-            files.make_folder(path.parent)
-            files.write_bytes(path, data)
-        elif name == request.record and path.read_bytes() != data:
-            raise Refusal("Another copy of this run was rerun at the same moment. Run the command again.")
-
-
-def _cache(env: Env, workdir: str) -> str:
-    return str(resolve(workdir, env) / "cache")
-
-
-def job_env(request: login.Submit, env: Env) -> Env:
-    return {**env, **request.secrets, CACHE_VARIABLE: _cache(env, request.workdir)}
-
-
-def provide(request: login.Provide, env: Env) -> list[login.Provided]:
-    answers = []
-    for search in request.searches:
-        try:
-            answers.append(login.Provided(tools.find(search, _cache(env, request.workdir), env)))
-        except tools.ToolError as error:
-            answers.append(login.Provided(None, error.problem, error.fix))
-    return answers
-
-
-def submit(request: login.Submit, env: Env) -> login.Queued:
-    run = RunPaths(resolve(request.store.folder, env))
-    env = job_env(request, env)
-    fresh = not run.root.exists()
-    slots = request.max_parallel or len(request.jobs)
-    ids: dict[str, str] = {}
-    try:
-        with files.locked(files.make_folder(run.root) / ".submit.lock"):
-            store(request.store, env)
-            files.write_bytes(run.root / ".home", os.fsencode(run.root.resolve()))
-            for job in _doubtful_first(run, request.jobs, env):
-                earlier = list(ids.values())
-                after = earlier[-slots] if len(earlier) >= slots else None
-                ids[job.name] = _submit_after(after, run.job(job.name), job, env)
-    except Refusal as refusal:
-        problem, unsure = str(refusal), refusal.cause == "passing"
-    except OSError as error:
-        problem, unsure = _cannot_write(run.root, error), False
-    else:
-        return login.Queued(ids)
-    any_queued = unsure or any(run.job(job.name).submitted.exists() for job in request.jobs)
-    if not any_queued:
-        with contextlib.suppress(OSError):
-            _take_back(request, run, fresh)
-    return login.Queued(ids, problem, any_queued)
-
-
-def _submit_after(after: str | None, paths: JobPaths, job: login.QueueEntry, env: Env) -> str:
-    if after:
-        try:
-            return scheduler.submit_once(paths, job, [f"--dependency=afterany:{after}"], env)
-        except Refusal as refusal:
-            if refusal.cause != "dependency":  # Else that job has ended, and been forgotten, since an earlier try.
-                raise
-    return scheduler.submit_once(paths, job, [], env)
-
-
-def _take_back(request: login.Submit, run: RunPaths, fresh: bool) -> None:
-    record = request.store.record
-    if fresh:
-        shutil.rmtree(run.root)
-    elif record and (run.root / record).read_bytes() == base64.b64decode(request.store.contents[record]):
-        (run.root / record).unlink()
-        for job in request.jobs:
-            shutil.rmtree(run.job(job.name).folder, ignore_errors=True)
-
-
-def _cannot_write(folder: Path, error: OSError) -> str:
-    return f"Cannot write to the workdir ({folder}): {error.strerror}. Free some space, or set another workdir."
-
-
-def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Env) -> list[login.QueueEntry]:
-    """If Slurm is going to refuse one size of job, let it do so before any other is in the queue."""
-    shapes = {job.shape: job for job in reversed(jobs)}
-    if len(shapes) == 1:
-        return jobs
-    for job in shapes.values():
-        if not _try_script(run.job(job.name).script.read_text(encoding="utf-8"), env).accepted:
-            return [job, *(other for other in jobs if other is not job)]
-    return jobs
-
-
-def _try_script(script: str, env: Env) -> login.Verdict:
-    done = scheduler.sbatch(["sbatch", "--test-only"], script, env, input=script)
-    return login.Verdict(done.code == 0, scheduler.complaint(done))
-
-
-def try_scripts(request: login.TryScripts, env: Env) -> list[login.Verdict]:
-    return [_try_script(script, env) for script in request.scripts]
-
-
 def job_paths(jobs: dict[str, str], env: Env) -> list[JobPaths]:
     return [RunPaths(resolve(home, env)).job(name) for name, home in jobs.items()]
 
@@ -161,6 +53,7 @@ def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
     for job in jobs:
         unknown = login.JobState("GONE" if job.name in ids else "UNSUBMITTED", ids.get(job.name))
         seen = found.setdefault(job.name, unknown)
+        seen.home_is_gone = not job.folder.parent.parent.exists()
         add_progress(seen, job)
         if seen.state == "GONE" and _lost_its_node(job, env):
             seen.state = "NODE_FAIL"
@@ -211,7 +104,14 @@ def list_files(request: login.ListFiles, env: Env) -> login.Listing:
     return login.Listing(home, list(_walk(home, "")))
 
 
+def checksums(request: login.Checksums, env: Env) -> dict[str, str]:
+    home = resolve(request.folder, env)
+    return {name: files.sha256(home / name) for name in request.names if (home / name).is_file()}
+
+
 def _try_workdir(folder: Path) -> login.Workdir:
+    if problem := unusable(folder):
+        return login.Workdir(str(folder), problem)
     try:
         with tempfile.TemporaryFile(dir=files.make_folder(folder)) as file:
             file.write(os.urandom(65536))
@@ -219,7 +119,7 @@ def _try_workdir(folder: Path) -> login.Workdir:
             os.fsync(file.fileno())
         return login.Workdir(str(folder), free_bytes=shutil.disk_usage(folder).free)
     except OSError as error:
-        return login.Workdir(str(folder), _cannot_write(folder, error))
+        return login.Workdir(str(folder), cannot_write(folder, error))
 
 
 def survey(request: login.Survey, env: Env) -> login.LoginNode:
@@ -241,17 +141,21 @@ def survey(request: login.Survey, env: Env) -> login.LoginNode:
         pyxis="--container-image" in srun.out + srun.err,
         programs={program: shutil.which(program, path=env.get("PATH")) for program in request.programs},
         paths={path: resolve(path, env).exists() for path in request.paths},
+        sudo=ask("sudo", "-n", request.with_sudo, "--version") if request.with_sudo else None,
     )
 
 
 Operations = dict[type, Callable[[Any, Env], Any]]
 OPERATIONS: Operations = {
-    login.Store: store,
-    login.Provide: provide,
-    login.Submit: submit,
-    login.TryScripts: try_scripts,
+    login.Store: submitting.store,
+    login.Provide: providing.provide,
+    login.FindLacks: providing.find_lacks,
+    login.FetchHere: providing.fetch_here,
+    login.Submit: submitting.submit,
+    login.TryScripts: submitting.try_scripts,
     login.Query: query,
     login.Cancel: cancel,
     login.ListFiles: list_files,
+    login.Checksums: checksums,
     login.Survey: survey,
 }

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import ANSWER_MARK, BecomeRsync, Refusal, Reply
-from slurm_bench.node.login import operations
+from slurm_bench.node.login import operations, places
 
 
 def _write(data: bytes) -> None:
@@ -56,7 +56,7 @@ def _send(reply: Reply) -> None:
 
 def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
     """It starts in the run's folder, so no shell and no rsync ever has to quote the folder's name."""
-    os.chdir(operations.resolve(request.folder, env))
+    os.chdir(places.resolve(request.folder, env))
     if not (program := shutil.which("rsync", path=env.get("PATH"))):
         raise Refusal("rsync is not installed on the cluster", "no_rsync")
     _send(Reply())

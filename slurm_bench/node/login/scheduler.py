@@ -20,6 +20,7 @@ _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE
 _OF_SLURM = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _DROPPED = (*_OF_SLURM, "PMI_", "PMIX_", *GPU_VARIABLES)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
+_MARK = ".submitting"
 _FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "WorkDir")
 
 
@@ -46,6 +47,11 @@ def complaint(done: shell.Output) -> str:
         re.sub(r"^\w+: (error: )?(Batch job submission failed: )?", "", line) for line in done.err.strip().splitlines()
     ]
     return "; ".join(dict.fromkeys(lines[-3:])) or done.complaint
+
+
+def is_at_limit(done: shell.Output) -> bool:
+    """Slurm's sentence about "job submit limit" comes with every policy. Only the reason's name tells which."""
+    return bool(re.search(r"(Max|Grp)Submit", done.err))
 
 
 def queue(folders: dict[str, Path], ids: list[str], env: Env) -> dict[str, JobState]:
@@ -91,7 +97,7 @@ def submit_once(paths: JobPaths, job: QueueEntry, extra: list[str], env: Env) ->
     """The job's id. A mark goes down first, so that an answer which was lost is looked up and not asked for again."""
     if known := files.read(Submitted, paths.submitted):
         return known.id
-    mark = paths.folder / ".submitting"
+    mark = paths.folder / _MARK
     number = _look_up(paths, env) if mark.exists() else None
     if not number:
         mark.touch(0o644)
@@ -110,6 +116,8 @@ def _look_up(paths: JobPaths, env: Env) -> str | None:
 def _submit(paths: JobPaths, job: QueueEntry, extra: list[str], env: Env) -> str:
     script = paths.script.read_text(encoding="utf-8")
     program, *rest = job.command
+    if "%" in (log := str(paths.slurm_log.resolve())):  # Slurm would fill in the folder's own %j too.
+        extra = [f"--output={log.replace('%', '%%')}", *extra]
     done = sbatch([program, "--parsable", *extra, *rest], script, env, cwd=paths.folder)
     if done.code and job.exclude_instead is not None:
         fewer = f"--exclude={job.exclude_instead}"
@@ -120,6 +128,9 @@ def _submit(paths: JobPaths, job: QueueEntry, extra: list[str], env: Env) -> str
     message = f"sbatch refused the job {paths.name}: {complaint(done)}"
     if done.code in (0, 124) or "timed out" in done.err:  # It may be in the queue all the same.
         raise Refusal(message, "passing")
+    paths.folder.joinpath(_MARK).unlink(missing_ok=True)
+    if is_at_limit(done):
+        raise Refusal(message, "limit")
     raise Refusal(message, "dependency" if "dependency" in done.err else "refused")
 
 

@@ -16,13 +16,16 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from slurm_bench.contract import agents
+from slurm_bench.contract import agents, wire
+from slurm_bench.contract.processes import Ending
 from slurm_bench.contract.wire import Request, read_message
 from slurm_bench.node.common import shell
 from slurm_bench.node.common.faults import Fault
 
 T = TypeVar("T")
 SILENCE_S = 15
+_CLEARING_S = 10
+_STOPPING_S = 150
 
 
 class Terminated(Exception):
@@ -47,6 +50,8 @@ class Agents:
         self.progress: dict[int, agents.ClientProgress] = {}
         """The latest from each child that speaks."""
         self.lost: set[int] = set()
+        self.endings: dict[int, dict[str, Ending]] = {}
+        """By node and process, for when an agent can no longer see to them."""
         self._time_s = time_s
         self._began = time.monotonic()
         self._ids = itertools.count(1)
@@ -58,6 +63,7 @@ class Agents:
         self._sending = threading.Lock()
         self._closing = False
         self.names = _node_names(nodes) if scheduler == "slurm" else [""] * nodes
+        self._steps_on = list(self.names)
         self._agents = [_launch(name) for name in self.names]
         for node in range(nodes):
             threading.Thread(target=self._listen, args=(node,), daemon=True).start()
@@ -198,6 +204,16 @@ class Agents:
                 self._wake.get(timeout=0.05)
         return {node: future.result() for node, future in futures.items() if future.done() and not future.exception()}
 
+    def stop_all(self, grace_s: float) -> None:
+        """A node on which something is left is a fault at the next wait, so that no server starts beside it."""
+        self.servers.clear()
+        asked = self.ask_all(agents.Stop(grace_s=grace_s))
+        for node in asked.keys() - self.gather(asked, _STOPPING_S).keys() - self.lost:
+            name = self.names[node]
+            self._troubles.append(
+                Fault("node_failure", f"A process on {name} would not end, though killed.", node=name)
+            )
+
     def close(self) -> None:
         """Each agent ends its processes when its input closes. An srun whose node died would hang, so it is killed."""
         self._closing = True
@@ -209,6 +225,9 @@ class Agents:
             while agent.poll() is None and node not in self.lost and time.monotonic() < deadline:
                 time.sleep(0.005)
             agent.kill()
+        for node in self.lost & set(self.endings):
+            left = json.dumps(wire.encode(list(self.endings[node].values())))
+            shell.run(_on_node(self._steps_on[node], "clear"), _CLEARING_S, input=left)
 
 
 def all_done(futures: Iterable[Future[Any]]) -> bool:
@@ -222,11 +241,14 @@ def all_done(futures: Iterable[Future[Any]]) -> bool:
     return not pending
 
 
+def _on_node(node: str, program: str) -> list[str]:
+    command = [sys.executable, "-I", "-S", os.path.abspath(sys.argv[0]), program]
+    step = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
+    return [*step, "--export=ALL", f"--job-name={program}", *command] if node else command
+
+
 def _launch(node: str) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-I", "-S", os.path.abspath(sys.argv[0]), "agent"]
-    if node:
-        step = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
-        command = [*step, "--export=ALL", "--job-name=agent", *command]
+    command = _on_node(node, "agent")
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=not node)
 
 

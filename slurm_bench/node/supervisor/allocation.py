@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import sys
@@ -14,15 +13,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_bench.contract import agents, events, placeholders
-from slurm_bench.contract.environment import CACHE_VARIABLE
+from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
 from slurm_bench.contract.plan import JobPlan, PointPlan
-from slurm_bench.contract.processes import FoundImage, FoundTool, Image, Process, Tool, ToolSearch
+from slurm_bench.contract.processes import FoundImage, FoundTool, Process, Tool, ToolSearch
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files, shell
+from slurm_bench.node.common import files, secrets, shell
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
+from slurm_bench.node.supervisor.homes import Homes
 from slurm_bench.node.supervisor.placeholders import Placeholders
 
 _STEP_PATIENCE_S = 300
@@ -44,6 +44,8 @@ class Allocation:
         self.on_slurm = plan.scheduler == "slurm"
         self.id = self._job_id()
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
+        os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
+        self.mask = secrets.of_this_job()
         self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
         self.placeholders = Placeholders(
             values={
@@ -56,6 +58,8 @@ class Allocation:
             }
         )
         self._images: dict[str, FoundImage] = {}
+        self._ready: dict[tuple[str, int], agents.ReadyImage] = {}
+        self._homes = Homes(self.cache, plan.hardware)
         self._tools: dict[Tool, FoundTool] = {}
         self._shown = 0.0
         self._slurm = self.agents.background(shell.run, ["srun", "--version"]) if self.on_slurm else None
@@ -67,10 +71,11 @@ class Allocation:
         return submitted.id if submitted else "local"
 
     def event(self, event: events.Event) -> None:
-        files.append_line(self.paths.events, event.to_line())
+        files.append_line(self.paths.events, self.mask.values(event.to_line()))
 
     def show(self, progress: Progress, every_s: float = 0) -> None:
         if time.monotonic() - self._shown >= every_s:
+            self.check_in_place()
             self._shown = time.monotonic()
             files.write(self.paths.progress, progress)
 
@@ -80,6 +85,11 @@ class Allocation:
 
     def attempt(self, point: PointPlan) -> Path:
         return self.run.attempt(point.id, point.attempt)
+
+    def check_in_place(self) -> None:
+        """Every process has the run's path, and none could write its results once that is wrong."""
+        if not self.paths.folder.exists():
+            raise Fault("moved", f"The run directory {self.run.root} was moved or deleted while its job ran.")
 
     def slurm_view(self) -> str:
         return shell.run(["scontrol", "--oneliner", "show", "job", self.id], 2).out if self.on_slurm else ""
@@ -114,25 +124,17 @@ class Allocation:
         if self.plan.makes_tokenizer:
             write_tokenizer(files.make_folder(self.paths.tokenizer))
 
-    def _filled(self, image: Image) -> Image:
-        fill = self.placeholders
-        return replace(
-            image,
-            file=image.file and fill.text(image.file),
-            fetch=fill.words(image.fetch),
-            present=fill.words(image.present),
-            digest=fill.words(image.digest),
-        )
-
     def fetch_images(self) -> None:
         """All at once. A shared file is imported by one node, while the others wait on its lock."""
-        asked = []
+        asked: dict[tuple[str, int], Future[agents.ReadyImage]] = {}
         for image in self.plan.images:
             self.show(Progress(f"fetching {image.name}"))
-            asked += [(image.name, self.agents.ask(node, agents.GetImage(self._filled(image)))) for node in image.nodes]
-        self.agents.results(future for _, future in asked)
-        for name, future in asked:
-            if self._images.setdefault(name, future.result()).digest != future.result().digest:
+            file = image.file and self.placeholders.text(image.file)
+            request = agents.GetImage(replace(image, file=file), str(self.cache))
+            asked |= {(image.name, node): self.agents.ask(node, request) for node in image.nodes}
+        self._ready = dict(zip(asked, self.agents.results(asked.values())))
+        for (name, _), ready in self._ready.items():
+            if self._images.setdefault(name, ready.found).id != ready.found.id:
                 hint = "The tag has moved. Pull it again on every node, or name the image by its digest."
                 raise Fault("image", f"The nodes hold different images under the name {name}.", hint=hint)
         if self._images:
@@ -149,17 +151,22 @@ class Allocation:
             self._tools[process.tool] = self.agents.call(process.node, agents.FindTool(search, str(self.cache)))
         return self._tools[process.tool]
 
-    def _container_home(self, image: str) -> Path:
-        """Engines compile kernels into their home. All runs share the cache, so each image has a home of its own."""
-        identity = self._images.get(image, FoundImage()).id or image
-        return files.make_folder(self.cache / "homes" / hashlib.sha256(identity.encode()).hexdigest()[:16])
+    def _in_container(self, planned: Process, name: str, fill: Placeholders) -> Process:
+        ready = self._ready.get((name, planned.node), agents.ReadyImage(FoundImage()))
+        home = self._homes.of(planned, ready.found.id or name)
+        scratch = files.make_folder(home / "scratch")
+        own = {placeholders.CONTAINER_HOME: home, placeholders.CONTAINER_SCRATCH: scratch}
+        process = fill.with_values(own).process(planned)
+        if ready.run_as:
+            reference = next(image.reference for image in self.plan.images if image.name == name)
+            for words in (process.launcher, process.afterwards):
+                words[:] = [ready.run_as if word == reference else word for word in words]
+        return process
 
     def _prepared(self, planned: Process, out: Path, seed: int) -> Process:
         """With its placeholders filled in, its files written and its program found."""
-        own: dict[str, object] = {placeholders.OUT: out, placeholders.SEED: seed}
-        if planned.image:
-            own[placeholders.CONTAINER_HOME] = self._container_home(planned.image)
-        process = self.placeholders.with_values(own).process(planned)
+        fill = self.placeholders.with_values({placeholders.OUT: out, placeholders.SEED: seed})
+        process = self._in_container(planned, planned.image, fill) if planned.image else fill.process(planned)
         for name, text in process.files.items():
             files.write_bytes(files.make_folder(out) / name, text.encode())
         if tool := self.find_tool(planned):
@@ -176,7 +183,8 @@ class Allocation:
             env=process.env,
             unset=process.unset,
             env_prefix=process.env_prefix,
-            cleanup=process.cleanup,
+            inherits=process.inherits,
+            ending=process.ending,
             log=str(self.paths.log(process.name)),
             cwd=str(out) if out else None,
             graceful=process.graceful,
@@ -194,7 +202,16 @@ class Allocation:
             argv=process.argv,
             env=process.env,
         )
+        if process.ending:
+            self.agents.endings.setdefault(process.node, {})[process.name] = process.ending
         return Launched(order.child, command, self.agents.ask(process.node, order))
+
+    def run_to_end(self, process: Process, patience_s: float) -> tuple[Launched, int | None]:
+        """With its exit code, or None if it still runs."""
+        launched = self.start(process)
+        self.agents.result(launched.started)
+        self.agents.until(lambda: launched.child in self.agents.exits, patience_s)
+        return launched, self.agents.exits.get(launched.child)
 
     def last_words(self, launched: Launched) -> list[str]:
         """End a process on the first node, and return the last lines of its log."""
@@ -216,4 +233,11 @@ class Allocation:
             images=self._images,
             tools={tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()},
             commands=commands,
+            inherited_env=self._inherited_by(commands),
         )
+
+    def _inherited_by(self, commands: list[Command]) -> dict[str, str]:
+        bare = [command for command in commands if not command.image and command.role != "client"]
+        telling = secrets.matching(os.environ, self.plan.telling_variables)
+        inherited = [name for name in telling if name not in GPU_VARIABLES and any(name not in c.env for c in bare)]
+        return {name: telling[name] for name in sorted(inherited)}

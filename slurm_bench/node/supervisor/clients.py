@@ -92,9 +92,12 @@ class Clients:
             raise
         self._allocation.show(progress)
         watch = _StallWatch(self.servers.stage.stall_s)
-        while not self._agents.until(lambda: client.child in self._agents.exits, 0.25):
-            if watch.has_stalled(*self.telemetry.activity()):
-                raise self._stall()
+        try:
+            while not self._agents.until(lambda: client.child in self._agents.exits, 0.25):
+                if watch.has_stalled(*self.telemetry.activity()):
+                    raise self._stall()
+        finally:
+            self._agents.gather({0: self._agents.background(self._allocation.mask.folder, out)}, 600)
         if self._agents.exits[client.child] != 0:
             raise self._failure(client)
         self._agents.call(process.node, agents.Stop(client.child))

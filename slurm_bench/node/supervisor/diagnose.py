@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import signal
 import time
 from dataclasses import replace
@@ -13,7 +12,7 @@ from slurm_bench.node.common import causes, files
 from slurm_bench.node.common.causes import Cause
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.agents import Exited
-from slurm_bench.node.supervisor.servers import Servers
+from slurm_bench.node.supervisor.servers import Servers, tells
 
 Logs = dict[str, list[agents.LogLine]]
 _WHAT = {
@@ -23,8 +22,6 @@ _WHAT = {
     "fabric": "hit a fabric error",
     "disk_full": "ran out of disk space",
 }
-_POLL = re.compile(r'"GET /\S* HTTP/1\.1" 200')
-"""An access log's line of our own polling, which would push the last words out of a quote."""
 
 
 def describe_exit(code: int | None) -> str:
@@ -82,7 +79,7 @@ def _with_evidence(fault: Fault, cause: Cause | None, logs: Logs) -> Fault:
     if cause and cause.signature.pattern:
         return cause.explain(fault)
     said = [line.text[:300] for line in logs.get(fault.process or "", ())]
-    tail = [line for line in said if line.strip() and not _POLL.search(line)][-5:]
+    tail = list(filter(tells, said))[-5:]
     if not cause:
         return replace(fault, tail=tail, line=tail[-1] if tail else None)
     if cause.line[:300] not in map(str.strip, tail):

@@ -52,7 +52,14 @@ def _preflight(allocation: Allocation, records: Records) -> None:
     preflight.run(allocation, allocation.plan.preflight)
 
 
-_MODES = {"benchmark": _benchmark, "serve": _serve, "preflight": _preflight}
+def _prefetch(allocation: Allocation, records: Records) -> None:
+    from slurm_bench.node.supervisor import prefetch  # No GPU job should wait for urllib.
+
+    assert allocation.plan.needs
+    prefetch.run(allocation, allocation.plan.needs)
+
+
+_MODES = {"benchmark": _benchmark, "serve": _serve, "preflight": _preflight, "prefetch": _prefetch}
 
 
 def _supervise(allocation: Allocation, records: Records) -> Fault | None:
@@ -81,6 +88,10 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
 def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> int:
     """Free the nodes first, and write afterwards."""
     allocation.agents.close()
+    try:
+        allocation.check_in_place()
+    except Fault as moved:
+        return _finish_moved(moved)
     with contextlib.suppress(OSError):
         records.free_room()
         allocation.event(events.Ended(fault.to_error() if fault else records.last_error))
@@ -89,6 +100,13 @@ def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> in
     if fault and fault.kind == "disk_full":
         return EXIT_DISK_FULL
     return 0 if records.all_succeeded and not fault else 1
+
+
+def _finish_moved(moved: Fault) -> int:
+    """The working directory has moved with the run, and is the only way to it."""
+    with contextlib.suppress(OSError):
+        files.append_line(JobPaths(Path()).events, events.Ended(moved.to_error()).to_line())
+    return 1
 
 
 def _finish_terminated(allocation: Allocation, records: Records) -> int:

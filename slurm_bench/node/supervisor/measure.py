@@ -38,7 +38,7 @@ class Measurement:
         self._folder = self._allocation.attempt(point)
         self._partial = self._folder / f".{REQUESTS}.partial"
         self._tally_file = self._folder / ".tally.json"
-        self._notes = list(self._point.notes)
+        self._notes = [*self._point.notes, *self._servers.caveats]
         self._repeats: list[Figures] = []
         self._commands: list[Command] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}

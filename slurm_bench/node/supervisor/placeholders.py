@@ -59,14 +59,16 @@ class Placeholders:
         return PATTERN.sub(spelled, template)
 
     def words(self, templates: list[str], node: int = 0) -> list[str]:
-        """A placeholder for which the node has nothing is left out, with the flag before it."""
+        """The flag before a placeholder stands once for each of its values, and not at all if the node has none."""
         words: list[str] = []
         for template in templates:
-            word = self.text(template, node)
-            if word or not PATTERN.fullmatch(template):
-                words.append(word)
+            whole = PATTERN.fullmatch(template)
+            value = self._value(whole, node) if whole else None
+            if whole and (isinstance(value, list) or value in (None, "")):
+                flag = words.pop()
+                words += [word for item in (value if isinstance(value, list) else ()) for word in (flag, str(item))]
             else:
-                words.pop()
+                words.append(self.text(template, node))
         return words
 
     def process(self, planned: Process) -> Process:
@@ -77,12 +79,15 @@ class Placeholders:
         if GPU_ENV in launcher:
             unset = [f"--unset={name}" for name in GPU_VARIABLES if name in planned.unset]
             given = [f"{name}={env[name]}" for name in GPU_VARIABLES if name in env]
-            launcher = [*launcher[:-1], *unset, *given]
+            at = launcher.index(GPU_ENV)
+            launcher = [*launcher[:at], *unset, *given, *launcher[at + 1 :]]
         return replace(
             planned,
             launcher=self.words(launcher, node),
             argv=self.words(planned.argv, node),
             env=env,
             cleanup=self.words(planned.cleanup, node),
+            lingers=self.words(planned.lingers, node),
+            afterwards=self.words(planned.afterwards, node),
             files={name: self.text(text, node) for name, text in planned.files.items()},
         )

@@ -12,6 +12,7 @@ from slurm_bench.contract.results import Finding
 from slurm_bench.node.common import causes, files
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.allocation import Allocation
+from slurm_bench.node.supervisor.servers import NAME_THE_CLASS, NO_CLASS
 
 _PATIENCE_S = 300
 
@@ -31,6 +32,8 @@ def _findings(allocation: Allocation, wanted: PreflightPlan) -> Iterator[Finding
             yield _gpus(node, wanted.gpus)
         if allocation.plan.fabric.check:
             yield _fabric(node, wanted.needs_fabric)
+        if allocation.plan.fabric.check and allocation.plan.fabric.needs_class:
+            yield _traffic_class(node)
     fill.ports = dict.fromkeys(wanted.ports, 20000)
     fill.nodes = fill.nodes * wanted.nodes  # Every address in the flags is this node's.
     allocation.fetch_images()
@@ -59,19 +62,25 @@ def _fabric(node: agents.Node, needed: bool) -> Finding:
     return Finding("fabric", bool(devices) if devices or needed else None, detail, fix)
 
 
+def _traffic_class(node: agents.Node) -> Finding:
+    found = node.fabric
+    if found.traffic_class is None:
+        return Finding("traffic class", None, f"{NO_CLASS} on {node.name}", NAME_THE_CLASS)
+    return Finding(
+        "traffic class", True, f"{node.name}: {found.traffic_class}, service level {found.service_level}", ""
+    )
+
+
 def _settings(allocation: Allocation, process: Process, wanted: PreflightPlan) -> Iterator[Finding]:
-    exits = allocation.agents.exits
-    launched = allocation.start(process)
-    allocation.agents.result(launched.started)
-    finished = allocation.agents.until(lambda: launched.child in exits, _PATIENCE_S)
+    launched, code = allocation.run_to_end(process, _PATIENCE_S)
     lines = allocation.last_words(launched)
     name = f"flags of {process.name}"
     if PARSED in lines:
         yield Finding(name, True, "the engine's own parser takes them", "")
         name = f"configuration of {process.name}"
-    if not finished:
+    if code is None:
         yield Finding(name, None, f"the engine did not finish in {_PATIENCE_S} s", "")
-    elif exits[launched.child] == 0:
+    elif code == 0:
         yield Finding(name, True, "the engine builds it", "")
     else:
         yield _failure(name, lines, wanted)

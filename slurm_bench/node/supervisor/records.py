@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from slurm_bench.contract import events
+from slurm_bench.contract import events, wire
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import Command, Error, PointResult, Submitted
 from slurm_bench.node.common import files, shell
@@ -49,14 +49,15 @@ class Records:
             self.add(PointResult(point.id, point.attempt, state, simulated, self.last_error, provenance=provenance))
 
     def add(self, result: PointResult) -> None:
+        self.allocation.check_in_place()
         result.ended_at = time.time()
         path = self.allocation.run.result(result.id, result.attempt)
         files.make_folder(path.parent)
-        files.write(path, result, durable=True)
+        files.write_json(path, self.allocation.mask.values(wire.encode(result)), durable=True)
         self.results.append(result)
         self.allocation.event(events.PointEnded(result.id, result.state))
         if result.error:
-            print(f"{result.id}: {result.error.message}", flush=True)
+            print(self.allocation.mask.text(f"{result.id}: {result.error.message}"), flush=True)
             if self.allocation.plan.fail_fast and not self._stop_file.exists():
                 self._stop_sweep(result.id)
 

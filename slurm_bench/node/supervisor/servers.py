@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from concurrent.futures import Future
@@ -20,6 +21,15 @@ from slurm_bench.node.supervisor.readiness import Poll
 
 ROUTING_GRACE_S = 20
 """How long a router may refuse requests once all its workers are up."""
+NO_CLASS = "No lossless traffic class was found"
+NAME_THE_CLASS = "Set fabric.traffic_class and fabric.service_level in the cluster file, or allow `sudo -n nicctl`."
+_SHOW_EVERY_S = 2
+_POLL = re.compile(r'"GET /\S* HTTP/1\.1" (200|503)')
+
+
+def tells(line: str) -> bool:
+    """An access log's lines of our own polling would push the words that matter out of a quote."""
+    return bool(line.strip()) and not _POLL.search(line)
 
 
 def flush_cache(url: str, patience_s: float = 2) -> bool:
@@ -89,6 +99,15 @@ class Servers:
             )
             raise Fault("fabric", headline, node=bare[0], hint=hint, blames_node=len(bare) < len(nodes))
 
+    @property
+    def caveats(self) -> list[str]:
+        """What every result of these servers must say."""
+        fabric = self.allocation.plan.fabric
+        lossy = [node.name for node in self.allocation.placeholders.nodes if node.fabric.traffic_class is None]
+        if not (self.stage.needs_fabric and fabric.check and fabric.needs_class and lossy):
+            return []
+        return [f"{NO_CLASS} on {', '.join(lossy)}, so MoRI's packets may be dropped under load. {NAME_THE_CLASS}"]
+
     def _reserve_ports(self) -> None:
         wanted: dict[int, dict[str, int]] = {}
         for name, process in self.processes.items():
@@ -143,10 +162,20 @@ class Servers:
         while waiting := [name for name in names if not self._is_up(name)]:
             self._launch_unblocked()
             done = len([name for name in served if name not in waiting])
-            self.allocation.show(Progress(phase, done=done, total=len(served)))
-            if not self.agents.until(lambda: any(map(self._is_up, waiting)) or self._unblocked(), self._left_s):
+            elapsed_s = time.monotonic() - self.began
+            self.allocation.show(Progress(phase, None, done, len(served), elapsed_s, self._last_lines()))
+            patience_s = min(self._left_s, _SHOW_EVERY_S)
+            moved = self.agents.until(lambda: any(map(self._is_up, waiting)) or self._unblocked(), patience_s)
+            if not moved and self._left_s <= 0:
                 late = next(name for name in (*waiting, *self._launched) if self._is_starting(name))
                 raise Fault("startup_timeout", f"was not ready after {self.stage.startup_s:g} s", process=late)
+
+    def _last_lines(self) -> dict[str, str]:
+        by_node = self.agents.gather(self.agents.ask_all(agents.LatestLines(most=10)), 0.5)
+        said = {
+            name: line.text for logs in by_node.values() for name in logs for line in logs[name] if tells(line.text)
+        }
+        return {name: said.get(name, "").strip()[:300] for name in self._launched if self._is_starting(name)}
 
     def _is_starting(self, name: str) -> bool:
         return name in self._launched and not self._is_up(name)
@@ -219,5 +248,4 @@ class Servers:
 
     def stop(self, grace_s: float = 0.5) -> None:
         self._stopped.set()
-        self.agents.servers.clear()
-        self.agents.gather(self.agents.ask_all(agents.Stop(grace_s=grace_s)), timeout=90)
+        self.agents.stop_all(grace_s)

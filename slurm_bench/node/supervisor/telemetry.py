@@ -34,17 +34,26 @@ class Telemetry:
         self._point: str | None = None
         self._first: dict[str, Sample] = {}
         self._closed = threading.Event()
-        self._ours = {
-            (process.node, gpu)
-            for process in servers.processes.values()
-            if process.gpus
-            for gpu in self.allocation.placeholders.gpu_ids(process.node, "visible", process.gpus)
-        }
+        self._ours = self._in_use("visible")
+        self._addresses = self._in_use("pci")
         self.allocation.agents.on_gpus = self._on_gpus
+
+    def _in_use(self, view: str) -> set[tuple[int, str]]:
+        return {
+            (process.node, gpu)
+            for process in self.servers.processes.values()
+            if process.gpus
+            for gpu in self.allocation.placeholders.gpu_ids(process.node, view, process.gpus)
+        }
+
+    def _is_ours(self, node: int, reading: GpuReading) -> bool:
+        if reading.pci and self.allocation.placeholders.nodes[node].gpus.pci:
+            return (node, reading.pci) in self._addresses
+        return bool({(node, reading.gpu), (node, reading.uuid)} & self._ours)
 
     def _on_gpus(self, node: int, readings: list[GpuReading]) -> None:
         for reading in readings:
-            if self._point and {(node, reading.gpu), (node, reading.uuid)} & self._ours:
+            if self._point and self._is_ours(node, reading):
                 self._samples.append(
                     {
                         "time": time.time(),

@@ -42,7 +42,8 @@ class AIPerfStack(ClientStack):
         return ["aiperf", "profile"]
 
     def tool(self, client: AIPerf) -> Tool:
-        return Tool("aiperf", f"aiperf=={client.version or '0.13.0'}", "0.13.0", pinned=bool(client.version))
+        requirement = f"aiperf=={client.version or '0.13.0'}"
+        return Tool("aiperf", requirement, "0.13.0", pinned=bool(client.version), pythons="3.13 3.12 3.11")
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
         assert isinstance(load.client, AIPerf)

@@ -103,6 +103,14 @@ class EngineStack(ABC):
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
         return self.routes
 
+    def repositories(self, role: Role) -> dict[str, str | None]:
+        """What else it loads from Hugging Face, such as a draft model, with the revision of each."""
+        return {}
+
+    def reads_model(self, role: Role) -> bool | None:
+        """Whether it loads the weights of the deployment's model. None where that cannot be known."""
+        return role.args.get("load-format") != "dummy"
+
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         """Speculated tokens per step; 0 without speculative decoding."""
         return 0

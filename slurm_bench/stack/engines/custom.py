@@ -31,6 +31,9 @@ class CustomStack(EngineStack):
             return {"health": "/" + health.strip().lstrip("/"), "fallback": None, "metrics": "/metrics"}
         return {"health": "/health", "fallback": "/v1/models", "metrics": "/metrics"}
 
+    def reads_model(self, role: Role) -> bool | None:
+        return None if any("{model}" in word for word in _engine(role).command) else False
+
     def refuse(self, role: Role) -> None:
         health = (_engine(role).health or "/").strip()
         if "://" in health or not re.fullmatch(r"[!-~]+", health):

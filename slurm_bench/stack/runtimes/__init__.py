@@ -5,10 +5,10 @@ from slurm_bench.stack.runtimes.base import RuntimeStack
 from slurm_bench.stack.runtimes.docker import DockerStack, PodmanStack
 from slurm_bench.stack.runtimes.pyxis import PyxisStack
 
-RUNTIMES: dict[str, RuntimeStack] = {
-    "none": RuntimeStack(),
-    "pyxis": PyxisStack(),
-    "docker": DockerStack(),
-    "podman": PodmanStack(),
-    "apptainer": ApptainerStack(),
+RUNTIMES: dict[str, type[RuntimeStack]] = {
+    "none": RuntimeStack,
+    "pyxis": PyxisStack,
+    "docker": DockerStack,
+    "podman": PodmanStack,
+    "apptainer": ApptainerStack,
 }

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from slurm_bench.contract.placeholders import PARTIAL
 from slurm_bench.contract.processes import Image
+from slurm_bench.stack import kernels
 from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, cached, is_file, reference
+
+_WITH_MOUNT_POINT = ("sh", "-c", 'mkdir -m 1777 "$0" 2>/dev/null; exec "$@"', kernels.AITER_TABLES)
+"""The container's /tmp is the node's, in which Apptainer makes no mount point. Other users can still write there."""
 
 
 def _file(image: str) -> str:
@@ -22,9 +26,13 @@ class ApptainerStack(RuntimeStack):
     def wrap(self, container: Container) -> Wrapping:
         # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and
         # --rocm would lay the host's ROCm libraries over the image's, so AMD needs no flag.
-        argv = ["apptainer", "exec", "--no-eval", "--cleanenv"]
+        argv = ["apptainer", "exec", "--no-eval", "--cleanenv", "--writable-tmpfs"]
+        if container.root:
+            argv.append("--fakeroot")
         if container.gpus and container.vendor == "nvidia":
             argv.append("--nv")
         for mount in container.mounts:
             argv += ["--bind", mount]
+        if kernels.AMD_MOUNT in container.mounts:
+            argv = [*_WITH_MOUNT_POINT, *argv]
         return Wrapping([*argv, *container.extra, _file(container.image)], env_prefix="APPTAINERENV_")

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from slurm_bench.contract.placeholders import CACHE, gpu_ids, is_path
 from slurm_bench.contract.processes import Image
 
+HF_HOME = f"{CACHE}/huggingface"
+"""Where a container finds weights, unless it is told another place."""
+
 
 @dataclass(frozen=True)
 class Container:
@@ -20,6 +23,8 @@ class Container:
     """The names to pass in. Values, secrets among them, travel in the environment and on no command line."""
     mounts: tuple[str, ...]
     extra: tuple[str, ...]
+    root: bool = False
+    """It runs as root."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,17 @@ class Wrapping:
     """Removes what would outlive the process."""
     env_prefix: str = ""
     """The runtime takes variables under this prefix."""
+    lingers: list[str] = field(default_factory=list)
+    afterwards: list[str] = field(default_factory=list)
+    inherits: list[str] | None = None
 
 
 class RuntimeStack:
     program: str | None = None
     """What must be on the nodes' PATH."""
-    isolates_gpus = False
-    """The launcher chooses the GPUs, so inside they count from 0."""
+
+    def __init__(self, sudo: bool = False) -> None:
+        self.sudo = sudo
 
     def prepare(self, image: str) -> Image:
         return Image(image)
@@ -44,12 +53,16 @@ class RuntimeStack:
     def wrap(self, container: Container) -> Wrapping:
         return Wrapping()
 
+    def gpu_view(self, vendor: str) -> str | None:
+        """How its containers number the GPUs. None if the launcher shows them only their own."""
+        return "visible"
+
     def gpu_env(self, vendor: str, gpus: tuple[int, ...], contained: bool) -> dict[str, str | None]:
         """Show a process its own GPUs. None removes a variable."""
         if vendor == "none":
             return {}
-        view = "physical" if contained and self.isolates_gpus else "visible"
-        ids = gpu_ids(gpus, view) if gpus else ""
+        view = self.gpu_view(vendor) if contained else "visible"
+        ids = gpu_ids(gpus, view) if view else None
         if vendor == "amd":
             # HIP_ and CUDA_VISIBLE_DEVICES index into what ROCR_ left, so narrowing them too would hide GPUs.
             return {
@@ -58,7 +71,7 @@ class RuntimeStack:
                 "CUDA_VISIBLE_DEVICES": None,
                 "GPU_DEVICE_ORDINAL": None,
             }
-        return {"CUDA_VISIBLE_DEVICES": None if view == "physical" else ids}
+        return {"CUDA_VISIBLE_DEVICES": ids}
 
 
 def is_file(image: str) -> bool:
@@ -81,3 +94,14 @@ def split_registry(image: str) -> tuple[str | None, str]:
 def reference(image: str, default_registry: str | None = None) -> str:
     registry, name = split_registry(image)
     return "/".join(part for part in (registry or default_registry, name) if part)
+
+
+def split_version(image: str) -> tuple[str, str]:
+    """The repository without its registry, and the digest or else the tag."""
+    name, _, digest = split_registry(image)[1].partition("@")
+    repository, _, tag = name.partition(":")
+    return repository, digest or tag or "latest"
+
+
+def at_digest(image: str, digest: str) -> str:
+    return "/".join(filter(None, (split_registry(image)[0], split_version(image)[0]))) + f"@{digest}"

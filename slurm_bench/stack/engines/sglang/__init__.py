@@ -174,6 +174,10 @@ class SGLangStack(EngineStack):
         tokens = whole(args.get("max-total-tokens"))
         return ("max-total-tokens", tokens) if tokens else None
 
+    def repositories(self, role: Role) -> dict[str, str | None]:
+        draft = role.args.get("speculative-draft-model-path") or role.args.get("speculative-draft-model")
+        return {draft: role.args.get("speculative-draft-model-revision")} if draft else {}
+
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         return backends.draft_tokens(args)
 

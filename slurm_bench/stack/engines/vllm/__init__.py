@@ -186,6 +186,11 @@ class VLLMStack(EngineStack):
             ]
         return []
 
+    def repositories(self, role: Role) -> dict[str, str | None]:
+        config = flags.config(role.args, "speculative-config")
+        draft = config.get("model") or role.args.get("spec-model")
+        return {draft: config.get("revision")} if draft else {}
+
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         config = flags.config(args, "speculative-config")
         count = whole(config.get("num_speculative_tokens") or args.get("spec-tokens"))

@@ -1,0 +1,32 @@
+"""What must be in the cluster's cache before a GPU is held."""
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from slurm_bench.contract.processes import Image, Process, ToolSearch
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A repository on Hugging Face."""
+
+    repository: str
+    revision: str
+    env: dict[str, str]
+    """The engine's own HF_* variables, with paths as they are outside its container."""
+    certain: bool
+    """False where the engine may mean something else by the name, or have another source."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    images: list[Image] = field(default_factory=list)
+    weights: list[Weights] = field(default_factory=list)
+    tools: list[ToolSearch] = field(default_factory=list)
+    trial: Optional[Process] = None
+    """A container that shows whether the site allows sudo and root, as the cluster file asks."""
+    machine: Optional[str] = None
+    """As `uname -m` names it. Another machine would fetch the wrong images and tools."""
+
+    def __bool__(self) -> bool:
+        return bool(self.images or self.weights or self.tools or self.trial)

@@ -1,0 +1,32 @@
+"""The homes in which containers keep their compiled kernels from run to run."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+
+from slurm_bench.contract.ids import digest_of
+from slurm_bench.contract.processes import Process
+from slurm_bench.node.common import files
+
+
+class Homes:
+    """Each image has its own on each type of GPU. The compilers' own locks do not hold across nodes, so a process
+    has a home to itself until its job ends, and takes the first of its role that is free.
+    """
+
+    def __init__(self, cache: Path, hardware: str) -> None:
+        self._folder = cache / "homes"
+        self._hardware = hardware
+        self._taken: dict[tuple[str, str], Path] = {}
+
+    def of(self, process: Process, image_id: str) -> Path:
+        if (image_id, process.name) not in self._taken:
+            self._taken[image_id, process.name] = self._take(process.role, image_id)
+        return self._taken[image_id, process.name]
+
+    def _take(self, role: str, image_id: str) -> Path:
+        folder = files.make_folder(self._folder / f"{self._hardware}-{digest_of(image_id)[:16]}")
+        homes = (folder / f"{role}-{number}" for number in itertools.count())
+        ours = set(self._taken.values())
+        return next(home for home in homes if home not in ours and files.claim(home.with_suffix(".lock")))

@@ -1,0 +1,54 @@
+"""The job without GPUs that fills the cache for those that wait on it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from slurm_bench.contract.needs import Needs
+from slurm_bench.contract.processes import Process
+from slurm_bench.contract.results import Finding, Progress
+from slurm_bench.node.common import causes, files
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.common.prefetch import Cache
+from slurm_bench.node.supervisor.allocation import Allocation
+
+_TRIAL_S = 900
+
+
+def run(allocation: Allocation, needs: Needs) -> None:
+    cache = Cache(allocation.cache, os.environ)
+    found: list[Finding] = []
+
+    def add(finding: Finding) -> None:
+        found.append(replace(finding, detail=allocation.mask.text(finding.detail)))
+        files.write(allocation.paths.checks, found)
+
+    def fetch(some: Needs) -> None:
+        for finding in cache.fetch(some, lambda name: allocation.show(Progress(f"fetching {name}")), has_store=True):
+            add(finding)
+
+    def wait_for(some: Needs) -> None:
+        allocation.agents.result(allocation.agents.background(fetch, some))
+
+    wait_for(replace(needs, weights=[]))
+    if needs.trial:  # Before the weights, which may take an hour.
+        add(_try(allocation, needs.trial))
+        mark = cache.trial_mark(needs.trial)
+        files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
+    wait_for(Needs(weights=needs.weights))
+
+
+def _try(allocation: Allocation, trial: Process) -> Finding:
+    allocation.fetch_images()
+    launched, code = allocation.run_to_end(trial, _TRIAL_S)
+    lines = allocation.last_words(launched)
+    if code == 0:
+        return Finding("container", True, "it starts as the cluster file asks, and can write to the cache", "")
+    fault = Fault(
+        "bad_argument",
+        "A container could not start as the cluster file asks, or could not write to the workdir.",
+        hint="If the site forbids root, or its disk does, remove `container_root` from the cluster file.",
+    )
+    explained = causes.from_output(fault, lines)
+    raise explained if explained.kind in ("bad_argument", "image", "disk_full") else replace(fault, tail=lines[-3:])

@@ -1,0 +1,63 @@
+"""Put a process in its container: its mounts, its variables, and for a worker a place for its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slurm_bench.contract.placeholders import CACHE, OUT, is_path
+from slurm_bench.contract.processes import Process
+from slurm_bench.errors import InputError
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.stack import kernels
+from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack
+
+
+def on_host(path: str, mounts: Sequence[str]) -> str | None:
+    """Where a path of the container is outside it, if one of the mounts holds it."""
+    for mount in mounts:
+        outside, inside = (side.rstrip("/") for side in mount.split(":")[:2])
+        if f"{path}/".startswith(f"{inside}/"):
+            return outside + path[len(inside) :]
+    return None
+
+
+def _mounts(process: Process, cluster: ClusterSpec, vendor: str, paths: Sequence[str]) -> list[str]:
+    wanted = [*paths, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
+    if process.is_worker:
+        wanted.append(OUT)
+    mounts = [*cluster.mounts, f"{CACHE}:{CACHE}"]
+    for path in filter(is_path, wanted):
+        if on_host(path, mounts) is None:
+            mounts.append(f"{path}:{path}")
+    if process.is_worker and vendor == "amd":
+        mounts.append(kernels.AMD_MOUNT)
+    return mounts
+
+
+def in_container(
+    process: Process, runtime: RuntimeStack, cluster: ClusterSpec, vendor: str, paths: Sequence[str]
+) -> Process:
+    assert process.image
+    env = {**process.env}
+    env.setdefault("HF_HOME", HF_HOME)
+    if process.is_worker and "HOME" in env:
+        env[kernels.OWN_HOME] = "1"
+    for name, value in env.items():
+        if cluster.sudo and "\n" in value:
+            raise InputError(f"The variable {name} holds a line break, which cannot pass through sudo. Remove it.")
+    container = Container(
+        name=process.name,
+        image=process.image,
+        vendor=vendor,
+        gpus=tuple(process.gpus),
+        variables=(*env, *cluster.secrets),
+        mounts=tuple(_mounts(process, cluster, vendor, paths)),
+        extra=cluster.runtime_args,
+        root=cluster.container_root and process.is_worker,  # Clients write the results, which stay the user's.
+    )
+    contained = replace(process, env=env, **vars(runtime.wrap(container)))
+    if process.is_worker:
+        contained.launcher += kernels.LAUNCHER
+        contained.files = {**process.files, kernels.SCRIPT: kernels.script()}
+    return contained

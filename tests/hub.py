@@ -1,0 +1,68 @@
+"""A stand-in for Hugging Face with one model. As a script it serves on the address given, and prints its URL."""
+
+import hashlib
+import http.server
+import json
+import os
+import sys
+import time
+
+COMMIT = "c0ffee" + "0" * 34
+WANTED = {"config.json": b"{}", "model.safetensors": bytes(range(256)) * 4000}
+FILES = {**WANTED, "pytorch_model.bin": b"the same weights", "original/consolidated.pth": b"and again"}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Large files lie under another host name, as there. The server's `trouble` spoils that many of them."""
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.server.asked.append((self.command, self.path, dict(self.headers)))
+        name = self.path.removeprefix(f"/org/model/resolve/{COMMIT}/")
+        if self.path == "/api/models/org/model/revision/main":
+            self.answer(200, json.dumps({"sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}).encode())
+        elif self.path == "/large":
+            self.large(FILES["model.safetensors"])
+        elif name == "model.safetensors":
+            linked = {
+                "X-Linked-Etag": f'"{hashlib.sha256(FILES[name]).hexdigest()}"',
+                "X-Linked-Size": len(FILES[name]),
+            }
+            self.answer(302, b"", {"Location": f"{self.server.other_host}/large", **linked})
+        elif name in FILES:
+            self.answer(200, FILES[name], {"ETag": f'W/"{hashlib.sha1(FILES[name]).hexdigest()}"'})
+        else:
+            self.answer(404, b"")
+
+    do_HEAD = do_GET
+
+    def large(self, content):
+        while os.path.exists("hold"):
+            time.sleep(0.1)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        trouble = self.server.trouble.pop(0) if self.server.trouble else None
+        body = content[start:][::-1] if trouble == "garble" else content[start:]
+        self.answer(206 if start else 200, body, sent=len(body) // 2 if trouble == "cut" else None)
+
+    def answer(self, status, body, headers=(), sent=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+
+def make(address, other_name):
+    server = http.server.ThreadingHTTPServer((address, 0), Hub)
+    server.url, server.other_host = (f"http://{host}:{server.server_port}" for host in (address, other_name))
+    server.asked, server.trouble = [], []
+    return server
+
+
+if __name__ == "__main__":
+    serving = make(sys.argv[1], "login")
+    print(serving.url, flush=True)
+    serving.serve_forever()
