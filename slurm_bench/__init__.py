@@ -45,6 +45,7 @@ if TYPE_CHECKING:
         SGLangBench,
         Tolerance,
         VLLMBench,
+        VLLMRustBench,
     )
 
 # Each is imported at its first use, which keeps `import slurm_bench` and `slurm-bench --help` quick.
@@ -66,7 +67,9 @@ _MODULES = {
     "spec.cluster": "SSH Fabric Hardware",
     "spec.deployment": "Aggregated Disaggregated Workers",
     "spec.engines": "VLLM CustomEngine SGLang SGLangRouter VLLMRouter",
-    "spec.load": "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench",
+    "spec.load": (
+        "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench VLLMRustBench"
+    ),
 }
 __all__ = [
     "NIXL",
@@ -108,6 +111,7 @@ __all__ = [
     "Tolerance",
     "VLLMBench",
     "VLLMRouter",
+    "VLLMRustBench",
     "Workers",
     "__version__",
     "compare",

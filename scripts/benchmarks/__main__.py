@@ -14,6 +14,7 @@ BENCHMARKS = {
         allocation.crash,
         allocation.submit,
         client.chunks,
+        client.streams,
         client.accuracy,
         client.memory,
         client.telemetry,

@@ -97,7 +97,7 @@ def idle() -> Iterator[str]:
     )
     job = login.run("sbatch", "--parsable", login.write("plain.sh", _plain_script(login, run))).ok().out.strip()
     end = _freed(job, f"until [ -e {login.home}/done ]; do sleep 0.05; done")
-    loads = [[record for record, _ in READERS["aiperf"](login.home / f"aiperf-{level}")] for level in LEVELS]
+    loads = [[record for record, _ in READERS["aiperf"](login.home / f"aiperf-{level}", (0, end))] for level in LEVELS]
     assert not any(record["error"] for records in loads for record in records)
     theirs = end - _allocated(job) - STARTUP_S - sum(stop - start for start, stop in map(_span, loads))
     yield f"plain script with aiperf: {theirs:.1f} s"

@@ -1,9 +1,11 @@
-"""The built-in client against aiperf. Both run as a job on the local cluster, with all checks and records on."""
+"""The built-in client against its peers. All run as a job on the local cluster, with all checks and records on."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -36,13 +38,14 @@ class Watched:
 
 
 def _part(command: str) -> str:
-    if " simulate " in command or "firehose" in command:
+    if any(name in command for name in (" simulate ", "firehose", "replayer")):
         return "server"
     return "harness" if command.endswith((" agent", " supervise")) else "client"
 
 
 def watch(client: str, *changes: dict[str, Any], real: bool = False, **site: Any) -> Watched:
-    cluster = sb.Cluster.load("local").with_(programs={"aiperf": str(support.tool("aiperf/bin/aiperf"))}, **site)
+    site.setdefault("programs", {"aiperf": str(support.tool("aiperf/bin/aiperf"))})
+    cluster = sb.Cluster.load("local").with_(**site)
     run = cluster.submit(support.bench({"load.client": client, "load.warmup": 0}, *changes), rehearse=not real)
     found = support.eventually(lambda: [p for p, c in support.processes_in(run.path) if c.endswith("supervise ")])
     supervisor, peak, samples = psutil.Process(found[0]), 0, []
@@ -84,6 +87,29 @@ def chunks() -> Iterator[str]:
             f"cores and the server {seen.cores('server'):.2f}"
         )
     yield f"{rates[0] / rates[1]:.1f}x"
+
+
+def streams() -> Iterator[str]:
+    """Chunks per client CPU-second against vllm-rs, on real engines' events: 10,240 chunks/s; the median of 3."""
+    write_tokenizer(tokenizer := files.make_folder(Path("tokenizer").resolve()))
+    binary = next(support.tool("vllm-rs").glob("lib/*/site-packages/vllm/vllm-rs"))
+    script = f'ulimit -Sn "$(ulimit -Hn)"; exec {binary} "$@"'
+    programs = {"vllm": str(support.program(Path("bin").resolve(), "vllm", script))}
+    for recording, count in itertools.product(("vllm-dp2", "sglang-mooncake"), (256, 1024, 4096)):
+        command = [sys.executable, "-m", "scripts.benchmarks.replayer", "{port}", recording, str(count / 10.24)]
+        load = {"isl": 128, "osl": max(64, 65_536 // count), "concurrency": count, "requests": 2 * count}
+        changes = {"deployment.engine": {"kind": "custom", "command": command}, "load": load}
+        rates: dict[str, list[float]] = {"builtin": [], "vllm-rs": []}
+        memory = {}
+        for client in [*rates] * 3:
+            seen = watch(client, changes, real=True, models={"org/model": str(tokenizer)}, programs=programs)
+            rates[client].append(seen.result["output_tokens_per_s"] / seen.cores("client"))
+            memory[client] = seen.peak_mb
+        ours, theirs = map(statistics.median, rates.values())
+        yield (
+            f"{recording.partition('-')[0]}'s events, {count} streams: builtin {ours:,.0f} in {memory['builtin']:.0f} MB, "
+            f"vllm-rs {theirs:,.0f} in {memory['vllm-rs']:.0f} MB; {ours / theirs:.2f}x"
+        )
 
 
 def accuracy() -> Iterator[str]:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.flags import clients, configurations
+from scripts.flags import clients, configurations, signatures
 from scripts.flags.commands import ENV, PROGRAMS, Command, collect
 from slurm_bench.node.simulator.settings import PLANNER_FLAGS
 from slurm_bench.stack.engines import ENGINES
@@ -84,6 +84,9 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
         argvs = [command.argv for command in commands if command.program == program]
         found += filter(None, _verdicts(home, program, argvs, folder))
     found += _engine_problems(home, package, commands, folder) if package in ENGINES else ()
+    found += (
+        signatures.problems(release, next(home.glob(f"lib/*/site-packages/{package}"))) if package in ENGINES else ()
+    )
     known = KNOWN.get(release, ())
     found += [f"it no longer lacks /{gap}/" for gap in known if not any(gap in problem for problem in found)]
     new = [problem for problem in found if problem.startswith("it no") or not any(gap in problem for gap in known)]

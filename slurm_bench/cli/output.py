@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from slurm_bench import markup
+from slurm_bench.node.common import files
 
 _STYLES = {
     "succeeded": "green",
@@ -62,7 +63,7 @@ def complain(problem: object) -> None:
 
 
 def as_json(document: Any) -> None:
-    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(files.finite(document), indent=2 if sys.stdout.isatty() else None))
 
 
 def banner(simulated: bool, stderr: bool = False) -> None:

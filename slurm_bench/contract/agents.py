@@ -177,10 +177,14 @@ class Stop(Request[None]):
 @dataclass(frozen=True)
 class ClientProgress:
     activity: int = 0
-    """Grows with every chunk that is read."""
+    """Grows with every event that carries a token."""
     done: int = 0
     in_flight: int = 1
     finished: bool = False
+    blanks: int = 0
+    """Changes with every event without text, which may or may not be a token."""
+    beats: int = 0
+    """Grows for as long as all of the client's processes run."""
 
 
 CLIENT_MARK = "slurm-bench-progress "

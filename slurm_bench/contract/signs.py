@@ -15,6 +15,14 @@ class Signature:
     echo: bool = False
     """The line follows from another process's death as readily as from a fault of its own."""
     port_in_use: bool = False
+    vague: bool = False
+    """It is a fault of the program's own, and another line may say why."""
+    ends: bool = False
+    """The program does not outlive it, whatever its other processes go on to print."""
+    transfer: bool = False
+    """A KV transfer failed, which fails a request and not the program."""
+    exit_code: Optional[int] = None
+    """It is a cause only of a program that exits so."""
 
 
 @dataclass(frozen=True)
@@ -88,3 +96,5 @@ LARGER_CACHE = (
     "Enlarge the KV cache (mem-fraction-static, gpu-memory-utilization, or a flag that fixes its size), "
     "lower the context length, or use more GPUs."
 )
+KILLED = "SIGKILL most often means that the host ran out of memory. Raise the cluster's memory_gb_per_gpu."
+GPU_IS_TAKEN = "Something else holds memory on the GPUs. See the job's diagnostics, or set `exclusive: true`."

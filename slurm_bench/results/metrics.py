@@ -45,6 +45,7 @@ METRICS: dict[str, Metric] = {
     "duration_s": Metric("Duration", "s"),
     **{f"{kind}_tokens_per_s": Metric(f"{kind.title()} throughput", "tokens/s", True) for kind in KINDS},
     **{f"{kind}_tokens_per_s_per_gpu": Metric(f"{kind.title()} throughput", "tokens/s/GPU", True) for kind in KINDS},
+    **{f"steady_{kind}_tokens_per_s": Metric(f"Steady {kind} throughput", "tokens/s", True) for kind in KINDS[1:]},
     "requests_per_s": Metric("Request throughput", "requests/s", True),
     "goodput_requests_per_s": Metric("Goodput", "requests/s", True),
     **{

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,10 @@ from slurm_bench.results.metrics import METRICS
 from slurm_bench.runs.attempts import Attempt
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.merge import flatten
+
+
+def _is_figure(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
 
 
 class Result(Mapping[str, Any]):
@@ -41,8 +46,8 @@ class Result(Mapping[str, Any]):
             "simulated": directory.simulated,
             "gpus": sum(point["gpus"].values()),
             **dict.fromkeys(METRICS),
-            **result.metrics,
-            "ci95": result.ci95,
+            **{name: value for name, value in result.metrics.items() if _is_figure(value)},
+            "ci95": {name: value for name, value in result.ci95.items() if _is_figure(value)},
             "accuracy": wire.encode(result.accuracy),
             "fakes": result.fakes,
             "warnings": result.warnings,

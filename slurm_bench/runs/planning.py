@@ -67,6 +67,8 @@ def read_prompts(path: Path, load: PointLoad) -> bytes:
             lines += [json.dumps(_prompt_line(line, load), sort_keys=True)] if line.strip() else []
         except ValueError as error:
             raise InputError(f"{path}:{number}: {getattr(error, 'msg', error)}.") from None
+        except RecursionError:
+            raise InputError(f"{path}:{number}: the line is nested too deeply to be a prompt.") from None
     if not lines:
         raise InputError(f"{path}: the file holds no prompts.")
     return "\n".join(lines).encode()

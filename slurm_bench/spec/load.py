@@ -60,6 +60,16 @@ class VLLMBench(Program):
     kind: Literal["vllm-bench"] = "vllm-bench"
 
 
+class VLLMRustBench(Program):
+    """vLLM's Rust benchmark, `vllm-rs bench serve`, by default from the engine's image.
+
+    Example:
+        sb.Load(isl=1024, osl=128, client=sb.VLLMRustBench())
+    """
+
+    kind: Literal["vllm-rs"] = "vllm-rs"
+
+
 class SGLangBench(Program):
     """SGLang's serving benchmark, by default from the engine's image.
 
@@ -84,8 +94,8 @@ class CustomClient(Program):
 
 
 Client = Annotated[
-    BuiltinClient | AIPerf | VLLMBench | SGLangBench | CustomClient,
-    one_of(BuiltinClient, AIPerf, VLLMBench, SGLangBench, CustomClient),
+    BuiltinClient | AIPerf | VLLMBench | VLLMRustBench | SGLangBench | CustomClient,
+    one_of(BuiltinClient, AIPerf, VLLMBench, VLLMRustBench, SGLangBench, CustomClient),
 ]
 
 

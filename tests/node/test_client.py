@@ -1,4 +1,5 @@
 import json
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -7,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_bench.node.client import figures, readers
+from slurm_bench.node.client.records import record
 from slurm_bench.node.client.stream import Stream
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files
-from slurm_bench.node.supervisor import validity
+from slurm_bench.node.supervisor import caveats, validity
 from tests.support import plan, rehearse, simulate
 
 EVENTS = [
@@ -43,7 +46,7 @@ def test_a_stream_reads_alike_however_it_is_cut(chunk, read, end):
     wire = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks + b"0\r\n\r\n"
     stream = Stream()
     whole = [stream.feed(wire[at : at + read], at) for at in range(0, len(wire), read)]
-    stream.finish(0)
+    stream.conclude(0)
     assert whole[-1] and not any(whole[:-1])
     assert (len(stream.times), stream.input_tokens, stream.output_tokens, stream.error) == (9, 7, 27, None)
 
@@ -56,10 +59,10 @@ def test_an_answer_that_breaks_off_is_an_error():
 
 
 def test_4000_input_and_780_output_tokens_a_second_are_4780_in_total():
-    tally = figures.Tally()
+    tally = Tally()
     for start in (0, 15):
-        tally.add(figures.record(start, 1, 15, 60_000, 11_700))
-    found = figures.derive({**tally.figures(), "gpu_power_w": 2000}, gpus=8, price_per_gpu_hour=4.5)
+        tally.add(record(start, 1, 15, 60_000, 11_700))
+    found = figures.derive({**figures.of(tally, 1), "gpu_power_w": 2000}, gpus=8, price_per_gpu_hour=4.5)
     assert [found[f"{kind}_tokens_per_s"] for kind in ("input", "output", "total")] == [4000, 780, 4780]
     assert found["total_tokens_per_s_per_gpu"] == 597.5
     assert (found["output_tokens_per_joule"], found["output_tokens_per_dollar"]) == (0.39, 78_000)
@@ -69,10 +72,10 @@ def test_4000_input_and_780_output_tokens_a_second_are_4780_in_total():
 def test_percentiles_are_numpys(values):
     import numpy
 
-    tally = figures.Tally()
+    tally = Tally()
     for value in values:
-        tally.add(figures.record(0, value / 1000, 10, 1, 2))
-    assert [tally.figures()[f"ttft_p{p}_ms"] for p in (50, 90, 99)] == pytest.approx(
+        tally.add(record(0, value / 1000, 10, 1, 2))
+    assert [figures.of(tally, 1)[f"ttft_p{p}_ms"] for p in (50, 90, 99)] == pytest.approx(
         numpy.percentile(values, [50, 90, 99])
     )
 
@@ -163,13 +166,13 @@ def test_a_server_that_miscounts_makes_the_point_invalid(options, message):
 
 
 def test_failed_requests_a_missed_concurrency_and_a_busy_client_are_told():
-    tally, asked = figures.Tally(), load(concurrency=8, requests=4)
+    tally, asked = Tally(), load(concurrency=8, requests=4)
     for start in range(4):
-        tally.add(figures.record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
+        tally.add(record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
     tally.cpu_share = 0.99
     assert "1 of 4 requests failed" in validity.judge(tally, asked).headline
     assert validity.judge(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25))) is None
-    said = " ".join(validity.warnings(tally.figures(), asked, 0))
+    said = " ".join(caveats.of_figures(figures.of(tally, 1), asked, 0))
     assert "8 was not reached" in said and "client was the bottleneck" in said and "Too few requests" in said
 
 
@@ -189,8 +192,8 @@ def test_the_engines_own_benchmarks_map_to_our_definitions(client, file, tmp_pat
         json.dumps({**result, **({"start_times": [50.0, 51.0]} if client == "vllm-bench" else {})})
     )
     asked = load(client=client, concurrency=1, requests=2, warmup=0)
-    tally = readers.read(tmp_path, asked, 0, 0, tmp_path / "requests.jsonl")
-    found = tally.figures()
+    tally = readers.read(tmp_path, asked, 0, 0, tmp_path / "requests.jsonl", (0, time.time()))
+    found = figures.of(tally, 1)
     assert [
         found[name] for name in ("total_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms", "itl_p99_ms")
     ] == pytest.approx([72, 300, 100, 100])

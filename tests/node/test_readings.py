@@ -70,7 +70,7 @@ def aiperf_verdict(folder, summary):
     (folder / "profile_export.jsonl").write_text(json.dumps(line) + "\n")
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     asked = load(client="aiperf", concurrency=1, requests=1)
-    tally = readers.read(folder, asked, 0, 0, folder / "requests.jsonl")
+    tally = readers.read(folder, asked, 0, 0, folder / "requests.jsonl", (0, 2))
     return validity.judge(tally, asked), tally.notes
 
 

@@ -39,7 +39,7 @@ def replay(stream):
     reader.feed(b"HTTP/1.1 200 OK\r\n\r\n", 0)
     for number, event in enumerate(stream["text"].split("\n\n")):
         reader.feed(event.encode() + b"\n\n", number)
-    reader.finish(1000)
+    reader.conclude(1000)
     return reader
 
 

@@ -172,7 +172,8 @@ def test_a_custom_client_is_held_to_the_same_checks(tmp_path):
         "client",
         textwrap.dedent("""
         [ "$2" != 3 ] || { echo "RuntimeError: it broke"; exit 1; }
-        for n in 1 2 3 4; do
+        now=$(date +%s)
+        for n in $(seq $((now - 1)) $((now + 2))); do
             echo '{"start": '$n', "ttft_ms": 100, "e2e_ms": 1000, "input_tokens": 64, "output_tokens": '$((4 * $2))'}'
         done >"$1/records.jsonl"
     """),

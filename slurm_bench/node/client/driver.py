@@ -16,13 +16,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from slurm_bench.contract.agents import LoadOrder
-from slurm_bench.node.client import figures
 from slurm_bench.node.client.prompts import FromFile, Request, Synthetic
+from slurm_bench.node.client.records import record
 from slurm_bench.node.client.stream import Stream
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import web
 
 # Warm-up sessions are numbered from far away, so that they are not the measured ones.
 _WARMUP_FROM = 10**9 + 14_489
+_REPORT_EVERY_S = 0.2
+COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS = range(5)
 
 
 class _Socket:
@@ -42,7 +45,7 @@ def share(total: int, shard: int, shards: int) -> int:
 
 
 class Driver:
-    """`counters` are read by the parent: chunks read, requests done and requests in flight."""
+    """`counters` are the COUNTERS, in memory that the parent reads."""
 
     def __init__(
         self,
@@ -83,9 +86,9 @@ class Driver:
         self._ended: deque[tuple[_Socket, float]] = deque()
         self._unrecorded: deque[tuple[Request, Stream, float, float, float]] = deque()
         self._turns: deque[tuple[int, int]] = deque()
-        self._in_flight = 0
+        self._in_flight = self._token_events_ended = 0
         self._epoch = time.time() - time.perf_counter()
-        self.tally = figures.Tally(load.goodput)
+        self.tally = Tally(load.goodput)
 
     def _schedule(self) -> Iterator[float]:
         """One schedule for all shards, each of which takes every n-th arrival."""
@@ -95,10 +98,10 @@ class Driver:
             if self._rate:
                 at += chance.expovariate(self._rate) if self._load.arrival == "poisson" else 1 / self._rate
 
-    def run(self, began: float) -> figures.Tally:
+    def run(self, began: float) -> Tally:
         clock, cpu = time.perf_counter, time.process_time()
         deadline = began + (self._duration or math.inf)
-        due = began + next(self._arrivals)
+        due, report_due = began + next(self._arrivals), 0.0
         while True:
             # One send at a time: between two, whatever has arrived gets its time stamp.
             now, wait = clock(), 0.25
@@ -119,15 +122,25 @@ class Driver:
             sending = self._left and self._in_flight < self._streams and due <= clock()
             if self._unrecorded and (not sending or len(self._unrecorded) > self._streams):
                 self._record(*self._unrecorded.popleft())
-            self._counters[2] = self._in_flight
+            if now > report_due:
+                self._report()
+                report_due = now + _REPORT_EVERY_S
         while self._unrecorded:
             self._record(*self._unrecorded.popleft())
+        self._report()
         for connection in self._connections.values():
             connection.socket.close()
         self.tally.cpu_s = time.process_time() - cpu
         # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
         self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._rate else 0.0
         return self.tally
+
+    def _report(self) -> None:
+        streams = [connection.stream for connection in self._connections.values() if connection.stream]
+        self._counters[TOKENS] = self._token_events_ended + sum(len(stream.times) for stream in streams)
+        self._counters[BLANKS] = sum(len(stream.blanks) for stream in streams)
+        self._counters[IN_FLIGHT] = self._in_flight
+        self._counters[BEATS] += 1
 
     def _read(self, events: list[tuple[int, int]]) -> None:
         clock, connections = time.perf_counter, self._connections
@@ -155,7 +168,6 @@ class Driver:
                 stream.error, stream.keep_alive = f"{type(error).__name__}: {error}", False
             self._ended.append((connection, clock()))
         if events:
-            self._counters[0] += len(events)
             self.tally.lag[int((now - woke) * 1000)] += len(events)
 
     def _send_next(self, due: float | None) -> None:
@@ -213,16 +225,17 @@ class Driver:
             return self._send(request, connection.due, None)
         connection.request = request = request._replace(body=b"")
         self._in_flight -= 1
+        self._token_events_ended += len(stream.times)
         if request.turn + 1 < self._load.turns:
             self._turns.append((request.session, request.turn + 1))
         self._unrecorded.append((request, stream, connection.due, connection.sent_at, now))
 
     def _record(self, request: Request, stream: Stream, due: float, sent_at: float, ended: float) -> None:
-        stream.finish(ended)
+        stream.conclude(ended)
         times = stream.times
         if stream.last_token_at is not None and not stream.error:
             ended = stream.last_token_at
-        line = figures.record(
+        line = record(
             self._epoch + due,
             times[0] - due if times else None,
             ended - due,
@@ -238,5 +251,6 @@ class Driver:
             repeat=self._repeat,
         )
         self.tally.add(line, map(operator.sub, times[1:], times))
+        self.tally.doubtful += stream.first_is_doubtful
         self._write(json.dumps(line) + "\n")
-        self._counters[1] += 1
+        self._counters[DONE] += 1

@@ -10,7 +10,7 @@ from typing import Any
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Dialect
 from slurm_bench.node.client import prompts
-from slurm_bench.node.client.stream import read_event
+from slurm_bench.node.client.events import read_event
 from slurm_bench.node.client.words import WORDS
 from slurm_bench.node.common import web
 from slurm_bench.node.common.secrets import quoted

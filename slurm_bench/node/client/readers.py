@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.node.client.figures import Tally, record
+from slurm_bench.node.client.events import count_of
+from slurm_bench.node.client.records import impossibility, record
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files
 
 Requests = Iterator[tuple[dict[str, Any], list[float]]]
 """Each record, with the gaps between its chunks in seconds."""
+Span = tuple[float, float]
+"""When the client ran."""
 
 
 def _lines(path: Path) -> Iterator[Any]:
@@ -20,7 +25,7 @@ def _lines(path: Path) -> Iterator[Any]:
         yield from (json.loads(line) for line in file if line.strip())
 
 
-def _aiperf(folder: Path) -> Requests:
+def _aiperf(folder: Path, ran: Span) -> Requests:
     for line in _lines(folder / "profile_export.jsonl"):
         about = line["metadata"]
         if about.get("benchmark_phase") == "warmup" or about.get("was_cancelled"):
@@ -35,8 +40,8 @@ def _aiperf(folder: Path) -> Requests:
                 value["request_latency"] / 1000
                 if "request_latency" in value
                 else about["request_end_ns"] / 1e9 - start,
-                value.get("usage_prompt_tokens"),
-                value.get("usage_completion_tokens"),
+                count_of(value, "usage_prompt_tokens"),
+                count_of(value, "usage_completion_tokens"),
                 error=error and str(error.get("message"))[:200],
                 chunks=len(gaps) + 1,
             ),
@@ -61,48 +66,79 @@ def _aiperf_verdict(folder: Path, tally: Tally) -> None:
         tally.objection = verdict
 
 
-def _detailed(path: Path) -> Requests:
+def _detailed(path: Path, ran: Span) -> Requests:
     """vLLM's and SGLang's benchmarks write the same lists. Only vLLM's says when each request started."""
     result = json.loads(path.read_text(encoding="utf-8").strip().splitlines()[-1])
-    began = path.stat().st_mtime - result["duration"]
+    if not 0 < result["duration"] < math.inf:
+        raise ValueError(f"its duration is {result['duration']}")
+    written = min(max(path.stat().st_mtime, ran[0] + result["duration"]), ran[1])  # The file server has its own clock.
+    began = written - result["duration"]
     starts = result.get("start_times")
     first = min(filter(None, starts or ()), default=0)
     for n, gaps in enumerate(result["itls"]):
         ttft, error = result["ttfts"][n], (result["errors"][n] or "").strip()
+        counts = {name: result[name][n] for name in ("input_lens", "output_lens")}
         line = record(
-            began + (max(0, starts[n] - first) if starts else 0),
+            began + (starts[n] - first if starts and starts[n] else 0),
             ttft or None,
             ttft + sum(gaps),
-            result["input_lens"][n],
-            result["output_lens"][n],
+            count_of(counts, "input_lens"),
+            count_of(counts, "output_lens"),
             error=error.splitlines()[-1][:200] if error else None,
             chunks=len(gaps) + 1,
         )
         yield {**line, "window": None if starts else (began, began + result["duration"])}, gaps
 
 
-def _custom(folder: Path) -> Requests:
+def _time_of(line: dict[str, Any], name: str) -> float:
+    if name not in line:
+        raise ValueError(f"it has no {name}")
+    if type(line[name]) not in (int, float):
+        raise ValueError(f"{name} is {json.dumps(line[name])[:40]}, which is not a number")
+    return float(line[name])
+
+
+def _custom(folder: Path, ran: Span) -> Requests:
     for line in _lines(folder / "records.jsonl"):
-        ttft = line.get("ttft_ms")
+        if not isinstance(line, dict):
+            raise ValueError("it is not a JSON object")
         yield (
             record(
-                float(line["start"]),
-                None if ttft is None else ttft / 1000,
-                line["e2e_ms"] / 1000,
-                line.get("input_tokens"),
-                line.get("output_tokens"),
-                error=line.get("error") and str(line["error"])[:200],
+                float(line["start"]) if isinstance(line.get("start"), str) else _time_of(line, "start"),
+                None if line.get("ttft_ms") is None else _time_of(line, "ttft_ms") / 1000,
+                _time_of(line, "e2e_ms") / 1000,
+                count_of(line, "input_tokens"),
+                count_of(line, "output_tokens"),
+                error=str(line["error"])[:200] if line.get("error") else None,
             ),
             [],
         )
 
 
-READERS: dict[str, Callable[[Path], Requests]] = {
+READERS: dict[str, Callable[[Path, Span], Requests]] = {
     "aiperf": _aiperf,
-    "vllm-bench": lambda folder: _detailed(folder / "vllm-bench.json"),
-    "sglang-bench": lambda folder: _detailed(folder / "sglang-bench.jsonl"),
+    "vllm-bench": lambda folder, ran: _detailed(folder / "vllm-bench.json", ran),
+    "vllm-rs": lambda folder, ran: _detailed(folder / "vllm-bench.json", ran),
+    "sglang-bench": lambda folder, ran: _detailed(folder / "sglang-bench.jsonl", ran),
     "custom": _custom,
 }
+
+
+class Unreadable(Exception):
+    pass
+
+
+def _numbered(requests: Requests) -> Iterator[tuple[int, dict[str, Any], list[float]]]:
+    number = 0
+    try:
+        for number, (line, gaps) in enumerate(requests, 1):
+            yield number, line, gaps
+    except FileNotFoundError as error:
+        raise Unreadable(f"it wrote no {Path(error.filename).name}") from None
+    except ValueError as error:
+        raise Unreadable(f"record {number + 1}: {error}") from None
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise Unreadable(f"record {number + 1}: {type(error).__name__}: {error}") from None
 
 
 def _within_range(counted: int | None, length: int, range_ratio: float) -> int:
@@ -110,11 +146,14 @@ def _within_range(counted: int | None, length: int, range_ratio: float) -> int:
     return min(max(counted or 0, int(length * range_ratio), 1), length)
 
 
-def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path) -> Tally:
+def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path, ran: Span) -> Tally:
     """Tally the client's requests, and append them to `records`."""
     tally = Tally(load.goodput, slack=template_tokens + 2)
     with open(records, "a", encoding="utf-8") as file:
-        for line, gaps in READERS[load.client](folder):
+        for number, line, gaps in _numbered(READERS[load.client](folder, ran)):
+            if wrong := impossibility(line, gaps, *ran):
+                tally.objection = tally.objection or f"Record {number} of the client cannot be true: {wrong}."
+                continue
             window = line.pop("window", None)
             if load.sets_lengths and load.isl and load.osl:
                 line["asked_input"] = _within_range(line["input_tokens"], load.isl, load.range_ratio)
@@ -122,7 +161,7 @@ def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, reco
             tally.add(line, gaps)
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
-                (tally.start, tally.end), tally.own_input_count = window, True
+                (tally.start, tally.end), tally.own_input_count, tally.has_starts = window, True, False
     if load.client == "aiperf":
         _aiperf_verdict(folder, tally)
     return tally

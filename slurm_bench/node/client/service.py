@@ -21,12 +21,11 @@ from typing import NoReturn
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.node.client.driver import Driver
-from slurm_bench.node.client.figures import Tally
+from slurm_bench.node.client.driver import BEATS, BLANKS, COUNTERS, DONE, IN_FLIGHT, TOKENS, Driver
 from slurm_bench.node.client.prompts import FromFile, Synthetic
+from slurm_bench.node.client.tally import Tally
 
 STREAMS_PER_PROCESS = 256
-_COUNTERS = 3
 
 
 def shards_for(load: LoadPlan) -> int:
@@ -72,26 +71,30 @@ def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> Tally:
     source = (
         FromFile(load, order.dialect, order.prompts) if order.prompts else Synthetic(load, order.dialect, order.repeat)
     )
-    counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * shards)).cast("q")
+    counters = [memoryview(mmap.mmap(-1, 8 * len(COUNTERS))).cast("q") for _ in range(shards)]
     began = time.perf_counter() + 0.003 * shards
     drivers = {}
     for shard in range(shards):
         reading, writing = os.pipe()
         if not (pid := os.fork()):
-            own = counters[_COUNTERS * shard : _COUNTERS * (shard + 1)]
+            own = counters[shard]
             _drive(order, lambda write: Driver(order, source, shard, shards, own, write), began, writing)  # noqa: B023
         os.close(writing)
-        drivers[reading] = pid
+        drivers[reading] = pid, counters[shard]
     tally = Tally(load.goodput)
+    beats, beats_seen = 1, dict.fromkeys(drivers, 0)
     while drivers:
         for reading in select.select(list(drivers), [], [], 0.25)[0]:
             with open(reading, "rb") as pipe:
                 data = pipe.read()
-            if os.waitpid(drivers.pop(reading), 0)[1]:
+            if os.waitpid(drivers.pop(reading)[0], 0)[1]:
                 sys.exit("A process of the client failed.")
             tally.merge(pickle.loads(data))
-        activity, done, in_flight = (sum(counters[n::_COUNTERS]) for n in range(_COUNTERS))
-        report(ClientProgress(activity, done, in_flight))
+        beats_now = {reading: own[BEATS] for reading, (_, own) in drivers.items()}
+        if all(beats_now[reading] > beats_seen[reading] for reading in drivers):
+            beats, beats_seen = beats + 1, beats_now
+        total = [sum(own[counter] for own in counters) for counter in COUNTERS]
+        report(ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], blanks=total[BLANKS], beats=beats))
     return tally
 
 

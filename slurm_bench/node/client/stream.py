@@ -1,99 +1,34 @@
-"""One streamed answer, read with as little work as possible between a chunk's arrival and its time stamp.
-
-Events are parsed only until the first token, and the last few once the answer is whole. All between are counted.
-"""
+"""One HTTP response, read with as little work as possible between a chunk's arrival and its time stamp."""
 
 from __future__ import annotations
 
-import json
-from array import array
-from collections import deque
-from typing import NamedTuple
-
+from slurm_bench.node.client.answer import Answer
 from slurm_bench.node.common.secrets import quoted
 
-_TAIL = 5
 _UNTIL_CLOSE, _CHUNKED = -1, -2
 
 
-class Event(NamedTuple):
-    has_token: bool = False
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    error: str | None = None
-    finishes: bool = False
-
-
-def read_event(line: bytes) -> Event:
-    """One `data:` line of OpenAI's completions or chat, or of SGLang's /generate."""
-    try:
-        data = json.loads(line[5:])
-    except ValueError:
-        if line[5:].strip() in (b"[DONE]", b""):
-            return Event()
-        return Event(error=f"not JSON: {quoted(line.decode(errors='replace'), 80)!r}")
-    if not isinstance(data, dict):
-        return Event()
-    if error := data.get("error") or (data.get("object") == "error" and data):
-        return Event(error=quoted(str(error.get("message", error) if isinstance(error, dict) else error), 200))
-    if meta := data.get("meta_info"):
-        reason = meta.get("finish_reason")
-        aborted = (
-            str(reason.get("message") or "aborted")
-            if isinstance(reason, dict) and reason.get("type") == "abort"
-            else None
-        )
-        return Event(
-            bool(meta.get("completion_tokens")), meta.get("prompt_tokens"), meta.get("completion_tokens"), aborted
-        )
-    usage, choice = data.get("usage") or {}, (data.get("choices") or [{}])[0]
-    delta = choice.get("delta") or {}
-    # A token may decode to no text. Its chunk stands for one all the same, unless it only begins or ends the answer.
-    text = choice.get("text", delta.get("content"))
-    token = bool(text) or (text == "" and not (delta.get("role") or choice.get("finish_reason") or usage))
-    token = token or any(delta.get(part) for part in ("reasoning", "reasoning_content", "tool_calls"))
-    ended_badly = choice.get("finish_reason") in ("abort", "error")
-    return Event(
-        token,
-        usage.get("prompt_tokens"),
-        usage.get("completion_tokens"),
-        "aborted by the server" if ended_badly else None,
-        bool(choice.get("finish_reason")),
-    )
-
-
-class Stream:
-    __slots__ = (
-        "_buffer",
-        "_left",
-        "_line",
-        "_tail",
-        "error",
-        "input_tokens",
-        "keep_alive",
-        "last_token_at",
-        "length",
-        "output_tokens",
-        "status",
-        "times",
-    )
-
+class Stream(Answer):
     def __init__(self) -> None:
+        super().__init__()
         self.status = 0
         self.length = _UNTIL_CLOSE
         self.keep_alive = True
-        self.error: str | None = None
-        self.input_tokens: int | None = None
-        self.output_tokens: int | None = None
-        self.times = array("d")
-        """When each chunk of tokens arrived."""
-        self.last_token_at: float | None = None
         self._buffer = self._line = b""
         self._left = 0
-        self._tail: deque[bytes] = deque(maxlen=_TAIL)
+        self._between_events = False
 
     def feed(self, data: bytes, now: float) -> bool:
         """Take what the socket gave. True once the answer is whole."""
+        # Nearly every read is one chunk that holds one event: its size, one line, and the ends of both.
+        is_one_event = self._between_events and data[data.find(b"\n", 6) - 1 :] == b"}\n\n\r\n"
+        if is_one_event and self.take_if_plain(data, now):
+            return False
+        is_whole = self._unframe(data, now)
+        self._between_events = self.length == _CHUNKED and not (self._buffer or self._line or self._left)
+        return is_whole
+
+    def _unframe(self, data: bytes, now: float) -> bool:
         if self._buffer:
             data, self._buffer = self._buffer + data, b""
         if not self.status:
@@ -144,37 +79,20 @@ class Stream:
             return
         lines = (self._line + data if self._line else data).split(b"\n")
         self._line = lines.pop()
-        for line in lines:
-            if line[:5] == b"data:" and (self.times or self._absorb(read_event(line))):
-                self.times.append(now)
-                self._tail.append(line)
-
-    def _absorb(self, event: Event) -> bool:
-        self.error = self.error or event.error
-        if event.output_tokens is not None:
-            self.input_tokens, self.output_tokens = event.input_tokens, event.output_tokens
-        return event.has_token
+        for line in filter(None, lines):
+            self.take_line(line, now)
 
     def closed(self) -> None:
         """The server closed the connection before `feed` said that the answer was whole."""
         self.keep_alive = False
         if not self.status or self.length != _UNTIL_CLOSE:
-            self.error = "the connection closed before the answer was complete"
+            self.error = self.error or "the connection closed before the answer was complete"
 
-    def finish(self, now: float) -> None:
-        """Read the token counts, and drop the times of the closing events, which carry no token."""
+    def conclude(self, now: float) -> None:
+        """Nothing more will come."""
         if self.status not in (0, 200):
             self.error = f"HTTP {self.status}: {quoted(' '.join(self._line.decode(errors='replace').split()), 200)}"
             return
-        if self._line[:5] == b"data:" and not self.error:
-            self._payload(b"\n", now)
-        events = [read_event(line) for line in self._tail]
-        for event in events:
-            self._absorb(event)
-        # SGLang's chat sends nothing for a token without text, as ignore_eos makes them. Only the finish dates those.
-        while events and not events[-1].has_token:
-            arrived = self.times.pop()
-            if events.pop().finishes:
-                self.last_token_at = arrived
-        if self.last_token_at is None and self.times:
-            self.last_token_at = self.times[-1]
+        if self._line:
+            self.take_line(self._line, now)
+        self.finish()

@@ -1,25 +1,33 @@
-"""Read the cause of a fault out of logs."""
+"""Read the cause of a fault out of logs. docs/troubleshooting.md gives the rules."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import signal
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from slurm_bench.contract.signs import Signature
+from slurm_bench.node.common import log_errors
 from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.common.signatures import GENERAL, INVALID_CONFIG
+from slurm_bench.node.common.log_errors import Entry
+from slurm_bench.node.common.signatures import GENERAL
 
-_HARMLESS = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|Failed to import|Ignore import error")
-_EXCEPTION = re.compile(r"\b[A-Z]\w*(Error|Exception)(: |$)")
-_PROCESS_TAG = re.compile(r"^\S*\(\w+ pid=\d+\)\S*( ERROR [^\]]*\])?")
+Line = tuple[float, str, str]
+"""Its time, its process and its text."""
+UNKNOWN = Signature("server_crash", "")
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 class Cause(NamedTuple):
     signature: Signature
     process: str
     line: str
+
+    @property
+    def is_known(self) -> bool:
+        return self.signature is not UNKNOWN
 
     def explain(self, fault: Fault) -> Fault:
         """The fault with this line as its evidence."""
@@ -29,57 +37,110 @@ class Cause(NamedTuple):
         )
 
 
-def _is_harmless(line: str) -> bool:
-    """A log line of a low level, or of an optional import. An exception's own text may well begin with "Warning"."""
-    level = _HARMLESS.search(line[:120])
-    return bool(level and "ERROR" not in line[:120] and not _EXCEPTION.search(line[: level.start()]))
+def _is_reason(entry: Entry) -> bool:
+    return bool(entry.signature and not (entry.signature.vague or entry.signature.echo))
 
 
-def _with_reasons(lines: list[tuple[float, str, str]]) -> Iterator[tuple[float, str, str]]:
-    """pydantic says that there is an error on one line, and which on the next two."""
-    for at, (when, process, line) in enumerate(lines):
-        if re.search(INVALID_CONFIG, line):
-            following = [text for _, source, text in lines[at + 1 : at + 3] if source == process]
-            reasons = [_PROCESS_TAG.sub("", text).partition(" [type=")[0].strip() for text in following]
-            line = ": ".join([line, *(text for text in reasons if text and not text.startswith("For further"))])
-        yield when, process, line
+def _since_progress(entries: Sequence[Entry]) -> Sequence[Entry]:
+    outlived = max((at + 1 for at, entry in enumerate(entries) if entry.is_progress), default=0)
+    return entries[outlived:]
+
+
+def _ending(entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry], bool]:
+    """The errors that led up to the program's end, those of the end itself, and whether it announced that end."""
+    for at, entry in enumerate(entries):
+        if entry.signature and entry.signature.ends:
+            return _since_progress(entries[:at]), [later for later in entries[at:] if not later.is_progress], True
+    last = _since_progress(entries)
+    raised = next((at for at, entry in enumerate(last) if entry.is_raised), 0)
+    return last[:raised], last[raised:], False
+
+
+def _last_word(entries: Sequence[Entry], was_killed: bool) -> Entry | None:
+    """The error that ended one program, or that it is stuck on."""
+    before, final, announced = _ending(entries)
+    if was_killed and not announced:
+        return None
+    if reasons := [entry for entry in final if _is_reason(entry)]:
+        return reasons[0 if announced else -1]  # Once one rank has announced its end, the others follow from it.
+    vague = [entry for entry in final if entry.signature and entry.signature.vague]
+    unknown = [entry for entry in final if not entry.signature and entry.is_raised]
+    if unknown and not (vague and vague[0].at < unknown[-1].at):
+        return unknown[-1]
+    choices = (
+        [entry for entry in before if _is_reason(entry)][-1:],
+        [entry for entry in before if not entry.signature and entry.is_raised][-1:],
+        vague,
+        [entry for entry in (*before, *final) if entry.signature and entry.signature.transfer],
+        [entry for entry in before if entry.signature and entry.signature.vague][-1:],
+        [entry for entry in (*before, *final) if not entry.signature][-1:],
+        final,
+    )
+    return next((choice[0] for choice in choices if choice), None)
+
+
+def _in_order(own: Sequence[Signature], code: int | None) -> list[Signature]:
+    """One line may hold both a reason and a heading or an echo."""
+    possible = [known for known in (*own, *GENERAL) if code is None or known.exit_code in (None, code)]
+    return sorted(possible, key=lambda known: (known.echo and not known.transfer, known.vague))
+
+
+def _weight(entry: Entry, is_culprit: bool, culprit_died: bool, culprit_spoke: bool) -> int | None:
+    """Lowest first, and None for what cannot be the cause."""
+    known = entry.signature
+    if is_culprit:
+        return 0 if _is_reason(entry) else 2 if known and known.echo else 1
+    if not known or (culprit_died and not _is_reason(entry)):
+        return None
+    if culprit_died and known.kind == "fabric" and not culprit_spoke:  # The survivors of a kill lose their peer.
+        return None
+    return 0 if _is_reason(entry) else 3
 
 
 def first_cause(
-    lines: Iterable[tuple[float, str, str]],
+    lines: Iterable[Line],
     own: Sequence[Signature] = (),
     culprit: str | None = None,
     culprit_died: bool = False,
+    code: int | None = None,
 ) -> Cause | None:
-    """The line that began it, among (time, process, line). `own` holds the signatures of the programs that ran.
+    """What began it, among the errors that each process ended on. `code` is the culprit's exit code.
 
-    The earliest known cause wins. Failing that, the culprit's first exception; and only then an echo. If the culprit
-    died, the other processes' echoes follow from that, and tell nothing of why.
+    `own` holds the signatures of the programs that ran.
     """
-    signatures = sorted([*own, *GENERAL], key=lambda signature: signature.echo)
-    found: list[tuple[int, float, Cause]] = []
-    for when, process, line in _with_reasons(list(lines)):
-        if _is_harmless(line):
-            continue
-        signature = next((known for known in signatures if re.search(known.pattern, line)), None)
-        if signature and not signature.echo:
-            rank = 0
-        elif signature and process == culprit:
-            rank = 2
-        elif signature and not culprit_died:
-            rank = 3
-        elif process == culprit and _EXCEPTION.search(line):
-            signature, rank = Signature("server_crash", ""), 1
-        else:
-            continue
-        found.append((rank, when, Cause(signature, process, line.strip()[:500])))
-    return min(found, key=lambda ranked: ranked[:2])[2] if found else None
+    logs: dict[str, list[Line]] = {}
+    for line in lines:
+        logs.setdefault(line[1], []).append(line)
+    words = {}
+    for process, log in logs.items():
+        exited = code if process == culprit else None
+        # A program that still runs, or whose code is not the one of a signature, did not end on that line.
+        signatures = _in_order(own, (exited or 0) if culprit is not None else None)
+        entries = list(log_errors.entries([text for _, _, text in log], signatures))
+        if word := _last_word(entries, was_killed=exited in _KILLED):
+            words[process] = word
+    found = []
+    for process, word in words.items():
+        weight = _weight(word, process == culprit, culprit_died, culprit in words)
+        if weight is not None:
+            cause = Cause(word.signature or UNKNOWN, process, word.text[:500])
+            found.append((weight, logs[process][word.at][0], cause))
+    return min(found, key=lambda weighed: weighed[:2])[2] if found else None
+
+
+def failed_transfer(lines: Iterable[Line], own: Sequence[Signature]) -> Cause | None:
+    """An engine outlives a failed KV transfer, and its request does not."""
+    transfers = [known for known in (*own, *GENERAL) if known.transfer]
+    for _, process, text in sorted(lines):
+        if known := next((known for known in transfers if re.search(known.pattern, text)), None):
+            return Cause(known, process, text.strip()[:500])
+    return None
 
 
 def _telling(output: Sequence[str]) -> list[str]:
     """The last lines. A report of several lines may have pushed the exception out of them, and then it comes first."""
     last = [line for line in output if re.search(r"\w", line)][-5:]
-    raised = [line for line in output if _EXCEPTION.search(line) and not _is_harmless(line)][-1:]
+    raised = [output[entry.at] for entry in log_errors.entries(output, ()) if entry.is_raised][-1:]
     return [*(line for line in raised if line not in last), *last]
 
 

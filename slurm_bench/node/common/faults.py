@@ -44,7 +44,7 @@ class Fault(Exception):
     log: str | None = None
     hint: str | None = None
     blames_node: bool | None = None
-    """By default, if the node failed or its disk is full."""
+    """By default, if the node failed."""
     tail: list[str] = field(default_factory=list)
     port_in_use: bool = False
 
@@ -61,7 +61,7 @@ class Fault(Exception):
         evidence = self.tail or filter(None, [self.line])
         blames_node = self.blames_node
         if blames_node is None:
-            blames_node = self.kind in ("node_failure", "disk_full") and bool(self.node)
+            blames_node = self.kind == "node_failure" and bool(self.node)
         return Error(
             kind=self.kind,
             message="\n  ".join([self.headline, *evidence, advice]),

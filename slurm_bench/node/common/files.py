@@ -40,6 +40,11 @@ def json_bytes(data: Any) -> bytes:
     return (compact if len(compact) > 300_000 else json.dumps(data, indent=1)).encode() + b"\n"
 
 
+def finite(data: Any) -> Any:
+    """With None for NaN and the infinities, which JSON cannot hold."""
+    return json.loads(json.dumps(data), parse_constant=lambda _: None)
+
+
 def write_json(path: Path, data: Any, durable: bool = False) -> None:
     write_bytes(path, json_bytes(data), durable)
 

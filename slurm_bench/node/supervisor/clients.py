@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import time
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -17,21 +16,8 @@ from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.allocation import Launched
 from slurm_bench.node.supervisor.diagnose import describe_exit
 from slurm_bench.node.supervisor.servers import Servers
+from slurm_bench.node.supervisor.stalls import StallWatch
 from slurm_bench.node.supervisor.telemetry import Telemetry
-
-
-class _StallWatch:
-    def __init__(self, limit_s: float) -> None:
-        self._limit_s = limit_s
-        self._count = 0.0
-        self._changed = time.monotonic()
-
-    def has_stalled(self, count: float, busy: bool) -> bool:
-        """`count` grows with every token."""
-        if count != self._count or not busy:
-            self._count = count
-            self._changed = time.monotonic()
-        return time.monotonic() - self._changed > self._limit_s
 
 
 class Clients:
@@ -67,15 +53,16 @@ class Clients:
         self._agents.progress[client.child] = agents.ClientProgress()
         self._agents.call(process.node, agents.Tell(client.child, order))
         self._allocation.show(progress)
-        watch = _StallWatch(self.servers.stage.stall_s)
+        watch = StallWatch(self.servers, self.telemetry)
 
         def is_over() -> bool:
             return client.child in self._agents.exits or self._agents.progress[client.child].finished
 
         while not self._agents.until(is_over, 0.25):
             said = self._agents.progress[client.child]
-            if watch.has_stalled(said.activity, busy=said.in_flight > 0):
-                raise self._stall()
+            if watch.client_is_frozen(said):
+                raise self._frozen(process, client)
+            watch.check_tokens(said)
             self._allocation.show(Progress(progress.phase, progress.point, said.done, progress.total), every_s=0.5)
         if client.child in self._agents.exits:
             raise self._failure(client)
@@ -91,11 +78,10 @@ class Clients:
             fault.kind = "client" if fault.kind == "image" else fault.kind
             raise
         self._allocation.show(progress)
-        watch = _StallWatch(self.servers.stage.stall_s)
+        watch = StallWatch(self.servers, self.telemetry)
         try:
             while not self._agents.until(lambda: client.child in self._agents.exits, 0.25):
-                if watch.has_stalled(*self.telemetry.activity()):
-                    raise self._stall()
+                watch.check_engines()
         finally:
             self._agents.gather({0: self._agents.background(self._allocation.mask.folder, out)}, 600)
         if self._agents.exits[client.child] != 0:
@@ -103,9 +89,15 @@ class Clients:
         self._agents.call(process.node, agents.Stop(client.child))
         return client.command
 
-    def _stall(self) -> Fault:
-        workers = self.telemetry.busy_workers() or self.servers.workers
-        return Fault("stall", f"produced no token for {self.servers.stage.stall_s:g} s", process=workers[-1])
+    def _frozen(self, process: Process, client: Launched) -> Fault:
+        """The next point gets a new client."""
+        self._speaking = None
+        self._agents.call(process.node, agents.Stop(client.child))
+        name, node = client.command.name, client.command.node
+        headline = (
+            f"{name} on {node} stopped running for {self.servers.stage.stall_s:g} s. The servers are not at fault."
+        )
+        return Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
 
     def _failure(self, client: Launched) -> Fault:
         lines = self._allocation.last_words(client)

@@ -1,13 +1,15 @@
-"""After a fault: save what helps, and name the first cause."""
+"""After a fault: save what helps, and name the cause."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from slurm_bench.contract import agents
+from slurm_bench.contract.signs import KILLED
 from slurm_bench.node.common import causes, files
 from slurm_bench.node.common.causes import Cause
 from slurm_bench.node.common.faults import Fault
@@ -34,35 +36,70 @@ def describe_exit(code: int | None) -> str:
 
 def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
     """The fault as the user should read it. Faults that name no process already say all there is."""
+    code = None
     if isinstance(trouble, Exited):
+        code = trouble.code
         trouble = Fault("server_crash", describe_exit(trouble.code), process=trouble.name)
     if trouble.process not in servers.processes:
         return trouble
     age_s = time.monotonic() - servers.began
     stuck = trouble.kind in ("stall", "startup_timeout")
     snapshots = servers.agents.ask_all(agents.Snapshot(servers.stage.vendor, stacks=stuck))
-    by_node = servers.agents.gather(servers.agents.ask_all(agents.LatestLines()), 2)
-    logs = {name: lines for found in by_node.values() for name, lines in found.items()}
-    cause = _first_cause(servers, trouble, logs)
+    logs = _latest(servers)
+    cause = _cause(servers, trouble, code, _recent(servers, logs))
     _save(servers, logs, servers.agents.gather(snapshots, 1 if trouble.kind == "server_crash" else 12))
-    return _with_evidence(_named(servers, trouble, cause, age_s), cause, logs)
+    fault = _with_evidence(_named(servers, trouble, cause, age_s), cause, logs)
+    if trouble.kind == "server_crash" and not (cause and cause.is_known and not _only_follows(cause)):
+        fault.headline += " The cause is not known."
+        fault.hint = KILLED if code == -signal.SIGKILL and not cause else fault.hint
+    return fault
 
 
-def _first_cause(servers: Servers, trouble: Fault, logs: Logs) -> Cause | None:
+def with_failed_transfer(servers: Servers, fault: Fault, answers: Iterable[str], failures: float | None) -> Fault:
+    """Of requests that failed on servers that live: as a fault of the fabric, if their KV transfers failed."""
+    signatures = servers.stage.signs.signatures
+    logged = causes.failed_transfer(_recent(servers, _latest(servers)), signatures)
+    answered = causes.failed_transfer([(0, "", answer) for answer in answers], signatures)
+    if not (logged or answered or failures):
+        return fault
+    fault = Fault("fabric", f"KV transfers failed. {fault.headline}")
+    if not logged:
+        return fault
+    process = servers.processes[logged.process]
+    node, log = servers.agents.names[process.node], servers.allocation.log(process.name)
+    return logged.explain(replace(fault, role=process.role, process=process.name, node=node, log=log))
+
+
+def _only_follows(cause: Cause) -> bool:
+    return cause.signature.echo and cause.signature.kind == "server_crash"
+
+
+def _latest(servers: Servers) -> Logs:
+    by_node = servers.agents.gather(servers.agents.ask_all(agents.LatestLines()), 2)
+    return {name: lines for found in by_node.values() for name, lines in found.items()}
+
+
+def _recent(servers: Servers, logs: Logs) -> list[causes.Line]:
     since_s = time.monotonic() - servers.quiet_since
     lines = [(-line.age_s, name, line.text) for name in servers.processes for line in logs.get(name, ())]
-    recent = [line for line in lines if -line[0] <= since_s]
-    died = trouble.kind == "server_crash"
-    cause = causes.first_cause(recent, servers.stage.signs.signatures, trouble.process, culprit_died=died)
-    if cause and not died and not cause.signature.pattern:
-        return None  # A server that still runs may well have survived an exception.
-    return cause
+    return [line for line in lines if -line[0] <= since_s]
+
+
+def _cause(servers: Servers, trouble: Fault, code: int | None, lines: list[causes.Line]) -> Cause | None:
+    signatures, died = servers.stage.signs.signatures, trouble.kind == "server_crash"
+    if trouble.kind == "stall" and servers.processes[trouble.process or ""].role == "router":
+        lines = [line for line in lines if line[1] == trouble.process]  # The workers only wait for it.
+    cause = causes.first_cause(lines, signatures, trouble.process, died, code)
+    if died or (cause and cause.is_known and not cause.signature.echo):
+        return cause
+    # A server that still runs may well have survived an exception.
+    return causes.failed_transfer(lines, signatures) or (cause if cause and cause.is_known else None)
 
 
 def _named(servers: Servers, trouble: Fault, cause: Cause | None, age_s: float) -> Fault:
     """Which process began it, and with what kind of fault."""
     name, kind = trouble.process or "", trouble.kind
-    if cause and not cause.signature.echo:
+    if cause and (cause.signature.transfer or not cause.signature.echo):
         name = cause.process
     if cause and cause.signature.kind != "server_crash":
         kind = cause.signature.kind
@@ -76,7 +113,7 @@ def _named(servers: Servers, trouble: Fault, cause: Cause | None, age_s: float) 
 
 
 def _with_evidence(fault: Fault, cause: Cause | None, logs: Logs) -> Fault:
-    if cause and cause.signature.pattern:
+    if cause and cause.is_known and not _only_follows(cause):
         return cause.explain(fault)
     said = [line.text[:300] for line in logs.get(fault.process or "", ())]
     tail = list(filter(tells, said))[-5:]

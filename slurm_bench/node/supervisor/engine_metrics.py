@@ -45,7 +45,7 @@ def _samples(page: str, *names: str | None) -> Iterator[tuple[dict[str, str], fl
 def _of_series(page: str, series: Series, rank_label: str) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     for labels, value in _samples(page, series.name, series.old_name):
-        if not math.isnan(value) and series.labels.items() <= labels.items():
+        if math.isfinite(value) and series.labels.items() <= labels.items():
             values.setdefault(labels.get(rank_label) or "0", []).append(value * series.scale)
     return values
 

@@ -13,13 +13,14 @@ from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import Command, Figures, PointResult, Progress
 from slurm_bench.contract.signs import LARGER_CACHE
-from slurm_bench.node.client import figures, readers
-from slurm_bench.node.client.figures import Tally
+from slurm_bench.node.client import figures, intervals, readers
 from slurm_bench.node.client.probe import Wish
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.supervisor import validity
+from slurm_bench.node.supervisor import caveats, validity
 from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.diagnose import with_failed_transfer
 from slurm_bench.node.supervisor.readings import Readings
 
 
@@ -40,6 +41,7 @@ class Measurement:
         self._tally_file = self._folder / ".tally.json"
         self._notes = [*self._point.notes, *self._servers.caveats]
         self._repeats: list[Figures] = []
+        self._intervals: dict[str, float] = {}
         self._commands: list[Command] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}
 
@@ -80,7 +82,7 @@ class Measurement:
         self._notes += [f"{name} did not flush its cache." for name in self._servers.flush()]
         tally = self._run_builtin(repeat) if self._point.process.speaks else self._run_external(repeat)
         readings = self._clients.telemetry.finish(tally.start, tally.end)
-        self._notes += tally.notes
+        self._notes += tally.notes + caveats.of_timing(tally)
         if tally.failed:
             self._servers.check_alive()
         counter = readings.server_input_tokens if tally.own_input_count else None
@@ -90,14 +92,22 @@ class Measurement:
             self._blame_small_cache(tally, readings)
         seen = readings.figures()
         price = self._allocation.plan.price_per_gpu_hour
-        self._repeats.append(figures.derive({**tally.figures(), **seen}, self._point.gpus, price))
+        measured = figures.derive({**figures.of(tally, load.concurrency, load.rate), **seen}, self._point.gpus, price)
+        self._repeats.append(measured)
+        if load.repeats == 1:
+            self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.rate)
         self._requests_by_rank = readings.requests_by_rank
-        return fault or validity.judge_transfer(seen, load)
+        fault = fault or validity.judge_transfer(seen, load)
+        if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
+            return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
+        return fault
 
     def _result(self, began: float, fault: Fault | None) -> PointResult:
-        metrics, intervals = figures.combine(self._repeats)
+        metrics, ci95 = self._repeats[0], self._intervals
+        if len(self._repeats) > 1:
+            metrics, ci95 = figures.combine(self._repeats)
         if not fault:
-            self._notes += validity.warnings(metrics, self._load, self._dialect.overhead) + self._dialect.notes
+            self._notes += caveats.of_figures(metrics, self._load, self._dialect.overhead) + self._dialect.notes
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
         return PointResult(
             id=self._point.id,
@@ -107,7 +117,7 @@ class Measurement:
             error=fault.to_error() if fault else None,
             client=self._load.client,
             metrics=metrics,
-            ci95=intervals,
+            ci95=ci95,
             repeats=self._repeats if len(self._repeats) > 1 else [],
             requests_by_rank=self._requests_by_rank,
             fakes=self._servers.stage.fakes,
@@ -156,11 +166,12 @@ class Measurement:
         out = self._folder / (f"{load.client}-{repeat + 1}" if load.repeats > 1 else load.client)
         self._clients.telemetry.begin(point.id)
         progress = Progress(f"running {load.client}", point.id)
+        began = time.time()
         self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
-        agents = self._allocation.agents
-        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._partial)
+        agents, ran = self._allocation.agents, (began, time.time())
+        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._partial, ran)
         try:
             return agents.result(reading)
-        except (FileNotFoundError, ValueError, KeyError, TypeError, IndexError) as error:
-            headline = f"{load.client} left no result that can be read: {type(error).__name__}: {error}"
+        except readers.Unreadable as error:
+            headline = f"{load.client} left no result that can be read: {error}."
             raise Fault("client", headline, role="client", log=self._allocation.log(point.process.name)) from None

@@ -105,6 +105,13 @@ class Telemetry:
         )
         return tokens, bool(self.busy_workers())
 
+    def is_making_tokens(self, over_s: float) -> bool:
+        self._scrape_all()
+        before, _ = self.activity()
+        self.allocation.agents.pause(over_s)
+        self._scrape_all()
+        return self.activity()[0] > before
+
     def busy_workers(self) -> list[str]:
         latest = list(self.latest.items())
         silent = [name for name, sample in latest if not sample and self._first.get(name)]

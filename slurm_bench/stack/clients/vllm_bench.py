@@ -1,4 +1,4 @@
-"""`vllm bench serve`."""
+"""`vllm bench serve`, in Python and in Rust."""
 
 from __future__ import annotations
 
@@ -60,3 +60,10 @@ class VLLMBenchStack(ClientStack):
 
     def stand_in(self, load: PointLoad) -> PointLoad:
         return load.with_(client="builtin")
+
+
+class VLLMRustBenchStack(VLLMBenchStack):
+    """The binary is inside the package and not on PATH. With this variable, `vllm` replaces itself by it."""
+
+    def launch(self, load: PointLoad, target: Target) -> Launch:
+        return Launch(args=super().launch(load, target).args, env={"VLLM_USE_RUST_BENCH": "1"})

@@ -1,6 +1,15 @@
 """SGLang's log lines and metrics."""
 
-from slurm_bench.contract.signs import LARGER_CACHE, LoadReport, MetricNames, Series, Signature, Signs
+from slurm_bench.contract.signs import (
+    GPU_IS_TAKEN,
+    KILLED,
+    LARGER_CACHE,
+    LoadReport,
+    MetricNames,
+    Series,
+    Signature,
+    Signs,
+)
 
 _METRICS = MetricNames(
     gauges=[
@@ -38,10 +47,21 @@ _METRICS = MetricNames(
         kv_use="token_usage",
     ),
 )
+_TRANSFER_FAILURES = (
+    "KVTransferError",
+    "Prefill transfer failed",
+    "Decode transfer failed",
+    "Prefill bootstrap failed",
+    "Decode handshake failed",
+)
 SIGNS = Signs(
     signatures=[
-        Signature("out_of_memory", r"Not enough memory\. Please", LARGER_CACHE),
-        Signature("out_of_memory", r"(Prefill|Decode) out of memory"),
+        Signature("out_of_memory", r"Not enough memory\. Please|leave no GPU memory for the KV cache", LARGER_CACHE),
+        Signature("out_of_memory", r"Not enough GPU memory for hybrid|alloc_req_slots runs out of memory"),
+        Signature("out_of_memory", r"Prefill out of memory|Decode out of memory"),
+        Signature("out_of_memory", r"The memory capacity is unbalanced", GPU_IS_TAKEN),
+        Signature("out_of_memory", r"Not enough host memory available", "Make the offloaded cache smaller."),
+        Signature("out_of_memory", r"Exit code: (-9)|crashed with exit code (-9)", KILLED, vague=True, ends=True),
         Signature("bad_argument", r"is greater than the derived context_length"),
         Signature(
             "bad_argument",
@@ -49,15 +69,21 @@ SIGNS = Signs(
             "Replace the setting. If the planner made it, say which release runs with deployment.engine.version.",
         ),
         Signature(
-            "bad_argument", r"(?i:(page.size|kv.cache.dtype) mismatch)", "Give prefill and decode the same value."
+            "bad_argument", r"Page size mismatch|KV cache dtype mismatch", "Give prefill and decode the same value."
         ),
-        Signature("image", r"No module named '?sglang"),
+        Signature("model", r"Cannot find model module"),
+        Signature("stall", r"watchdog timeout \(.*(soft=False)", ends=True),
         # A request that its client gave up ends in a KVTransferError too.
-        Signature("fabric", r"(KVTransferError|(Prefill|Decode) transfer failed)(?!.*Aborted by AbortReq)", echo=True),
-        Signature("stall", r"Watchdog timeout", echo=True),
-        Signature("server_crash", r"Received sigquit from a child", echo=True),
+        *(
+            Signature("fabric", rf"{words}(?!.*Aborted by AbortReq)", echo=True, transfer=True)
+            for words in _TRANSFER_FAILURES
+        ),
+        Signature("server_crash", r"Capture cuda graph failed", vague=True),
+        Signature("server_crash", r"hit an exception|scheduler is dead|crashed with exit code", echo=True, ends=True),
+        Signature("server_crash", r"Received sigquit from a child|SIGQUIT received", echo=True, ends=True),
+        Signature("server_crash", r"Initialization failed\. Please see", echo=True),
     ],
     fatal=["Scheduler hit an exception"],
-    does_not_fit=[r"exceeds the maximum (allowed length|number of tokens)"],
+    does_not_fit=["exceeds the maximum allowed length", "exceeds the maximum number of tokens"],
     metrics=[_METRICS],
 )

@@ -1,6 +1,6 @@
 """vLLM's log lines and metrics."""
 
-from slurm_bench.contract.signs import LARGER_CACHE, CacheInfo, MetricNames, Series, Signature, Signs
+from slurm_bench.contract.signs import KILLED, LARGER_CACHE, CacheInfo, MetricNames, Series, Signature, Signs
 
 _METRICS = MetricNames(
     gauges=[
@@ -32,15 +32,35 @@ _METRICS = MetricNames(
 SIGNS = Signs(
     signatures=[
         Signature("out_of_memory", r"Free memory on device .* is less than desired GPU memory utilization"),
+        Signature("out_of_memory", r"Error in memory profiling"),
         Signature(
             "out_of_memory",
             r"No available memory for the cache blocks|larger than the available KV cache",
             LARGER_CACHE,
         ),
-        Signature("bad_argument", r"is greater than the derived max_model_len"),
-        Signature("image", r"No module named '?vllm"),
-        Signature("server_crash", r"EngineDeadError|Engine core initialization failed", echo=True),
+        Signature("out_of_memory", r"died unexpectedly \(exit code: (-9)", KILLED, vague=True, ends=True),
+        Signature("bad_argument", r"is greater than the derived max_model_len|is smaller than max_model_len"),
+        Signature("bad_argument", r"is larger than the number of available GPUs|No valid attention backend found"),
+        Signature("bad_argument", r"compatibility hash mismatch", "Give prefill and decode the same settings."),
+        Signature("model", r"weights were not initialized from checkpoint|Cannot find the config file for"),
+        Signature("model", r"Could not detect config format|There is no module or parameter named"),
+        Signature("image", r"failed to be inspected", vague=True),
+        Signature("image", r"Failed to infer device type", "The image does not see the GPUs, or is for other ones."),
+        Signature("image", r"NIXL is not available|Mooncake is not available|MoRIIO is not available"),
+        Signature(
+            "startup_timeout",
+            r"Timed out waiting for engine core processes",
+            "vLLM's own limit ran out. Raise VLLM_ENGINE_READY_TIMEOUT_S in the engine's env.",
+        ),
+        Signature("startup_timeout", r"Did not receive response from front-end process", vague=True),
+        Signature("stall", r"RPC call to \w+ timed out", vague=True),
+        Signature("fabric", r"NIXL transfer failure|pulling kv_caches for .* failed", echo=True, transfer=True),
+        Signature("fabric", r"due to KV load failure", echo=True, transfer=True),
+        Signature("server_crash", r"EngineCore failed to start|EngineCore encountered a fatal", echo=True, ends=True),
+        Signature("server_crash", r"WorkerProc failed to start|WorkerProc hit an exception", echo=True, ends=True),
+        Signature("server_crash", r"EngineCore encountered an issue|Engine core initialization failed", echo=True),
+        Signature("server_crash", r"WorkerProc initialization failed|Executor failed", echo=True),
     ],
-    fatal=["EngineCore (failed to start|encountered a fatal error)", "WorkerProc failed to start"],
+    fatal=["EngineCore failed to start", "EngineCore encountered a fatal error", "WorkerProc failed to start"],
     metrics=[_METRICS],
 )

@@ -1,0 +1,86 @@
+"""What one event of a streamed answer says: OpenAI's completions or chat, or SGLang's /generate."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from slurm_bench.node.common.secrets import quoted
+
+
+class Event(NamedTuple):
+    has_text: bool = False
+    is_blank: bool = False
+    """It has a place for text, which is empty. A token may decode to nothing, so this may or may not be one."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    """Of the answer so far."""
+    finishes: bool = False
+    """It gives the reason why the answer ends."""
+    is_done: bool = False
+    error: str | None = None
+
+
+class NotACount(ValueError):
+    pass
+
+
+def count_of(counts: dict[str, Any], name: str) -> int | None:
+    value = counts.get(name)
+    if value is None:
+        return None
+    if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
+        return int(value)
+    what = "text, not a number" if isinstance(value, str) else "not a count"
+    raise NotACount(f"{name} is {quoted(json.dumps(value), 40)}, which is {what}")
+
+
+def read_event(line: bytes) -> Event:
+    """One `data:` line."""
+    content = line[5:].strip()
+    if content in (b"[DONE]", b""):
+        return Event(is_done=bool(content))
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError):
+        return Event(error=f"not JSON: {quoted(line.decode(errors='replace'), 80)!r}")
+    if not isinstance(data, dict):
+        return Event()
+    if error := data.get("error") or (data.get("object") == "error" and data):
+        return Event(error=quoted(str(error.get("message", error) if isinstance(error, dict) else error), 200))
+    try:
+        return _native(data) if data.get("meta_info") else _openai(data)
+    except NotACount as problem:
+        return Event(error=f"the server's {problem}")
+    except (AttributeError, TypeError, KeyError):
+        return Event(error=f"not an event of this API: {quoted(line.decode(errors='replace'), 80)!r}")
+
+
+def _native(data: dict[str, Any]) -> Event:
+    meta = data["meta_info"]
+    reason = meta.get("finish_reason")
+    if isinstance(reason, dict) and reason.get("type") == "abort":
+        return Event(error=quoted(str(reason.get("message") or "aborted"), 200))
+    return Event(
+        has_text=bool(data.get("text")),
+        is_blank=not data.get("text"),
+        input_tokens=count_of(meta, "prompt_tokens"),
+        output_tokens=count_of(meta, "completion_tokens"),
+        finishes=bool(reason),
+    )
+
+
+def _openai(data: dict[str, Any]) -> Event:
+    usage, choice = data.get("usage") or {}, (data.get("choices") or [{}])[0]
+    if choice.get("finish_reason") in ("abort", "error"):
+        return Event(error="aborted by the server")
+    delta = choice.get("delta") or {}
+    text = choice.get("text", delta.get("content"))
+    has_text = bool(text) or any(delta.get(part) for part in ("reasoning", "reasoning_content", "tool_calls"))
+    return Event(
+        has_text=has_text,
+        is_blank=text == "" and not has_text and not delta.get("role"),
+        input_tokens=count_of(usage, "prompt_tokens"),
+        output_tokens=count_of(usage, "completion_tokens"),
+        finishes=bool(choice.get("finish_reason")),
+    )
