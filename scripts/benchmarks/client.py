@@ -107,7 +107,8 @@ def streams() -> Iterator[str]:
             memory[client] = seen.peak_mb
         ours, theirs = map(statistics.median, rates.values())
         yield (
-            f"{recording.partition('-')[0]}'s events, {count} streams: builtin {ours:,.0f} in {memory['builtin']:.0f} MB, "
+            f"{recording.partition('-')[0]}'s events, {count} streams: "
+            f"builtin {ours:,.0f} in {memory['builtin']:.0f} MB, "
             f"vllm-rs {theirs:,.0f} in {memory['vllm-rs']:.0f} MB; {ours / theirs:.2f}x"
         )
 

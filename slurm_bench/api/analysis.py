@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_bench import shipped
 from slurm_bench.api.run import Run
@@ -15,7 +15,8 @@ from slurm_bench.results import compare as comparing
 from slurm_bench.results import frames
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.runs import index
+from slurm_bench.runs import index, surroundings
+from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.expand import expand
@@ -67,26 +68,40 @@ def report(run: AnyRun, *more: AnyRun, out: str | Path | None = None, format: st
 def diff(a: Benchmark | Result | AnyRun, b: Benchmark | Result | AnyRun) -> dict[str, list[Any]]:
     """The settings that differ between two recipes, runs or points, as {path: [in a, in b]}.
 
-    A point is RUN:POINT or its folder, and one variant of a recipe is RECIPE:VARIANT.
+    A point is RUN:POINT or its folder, and one variant of a recipe is RECIPE:VARIANT. Between runs or points, the
+    cluster's settings and the images' digests count too.
 
     Example:
         sb.diff("runs/monday:tp8-c64", "runs/monday:dep8-c64")
     """
     sides = [_variants(a), _variants(b)]
+    everything = [[point for points in side.values() for point in points] for side in sides]
     if all(len(side) == 1 for side in sides):
-        return frames.differing([_summary(next(iter(side.values()))) for side in sides])
+        return _differing(everything)
     found: dict[str, list[Any]] = {}
     shared = [name for name in sides[0] if name in sides[1]]
-    each = {name: frames.differing([_summary(side[name]) for side in sides]) for name in shared}
+    each = {name: _differing([side[name] for side in sides]) for name in shared}
     for name, changes in each.items():
         for path, values in changes.items():
             everywhere = all(other.get(path) == values for other in each.values())
             found[path if everywhere else f"variants.{name}.{path}"] = values
     if not shared:
-        found = frames.differing([_summary([point for points in side.values() for point in points]) for side in sides])
+        found = _differing(everything)
     if set(sides[0]) != set(sides[1]):
         found["variants"] = [list(side) for side in sides]
     return found
+
+
+class _Point(NamedTuple):
+    settings: dict[str, Any]
+    surroundings: dict[str, Any] | None = None
+    """A recipe has none."""
+
+
+def _differing(sides: list[list[_Point]]) -> dict[str, list[Any]]:
+    found = frames.differing([_summary([point.settings for point in side]) for side in sides])
+    around = [[point.surroundings for point in side if point.surroundings is not None] for side in sides]
+    return found | frames.differing(surroundings.comparable(list(map(_summary, around)))) if all(around) else found
 
 
 def _summary(points: list[dict[str, Any]]) -> dict[str, Any]:
@@ -108,7 +123,7 @@ def _settings(deployment: dict[str, Any], load: dict[str, Any], **more: Any) -> 
     )
 
 
-def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[dict[str, Any]]]:
+def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point]]:
     """The settings of each point, by variant."""
     part = None
     if isinstance(what, Result):
@@ -116,20 +131,22 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[dict[s
         what = what.directory.path
     elif isinstance(what, str | Path):
         what, part = _split(str(what))
-    grouped: dict[str | None, list[dict[str, Any]]] = {}
+    grouped: dict[str | None, list[_Point]] = {}
     if isinstance(what, Benchmark):
         for case in (case for case in expand(what, {}) if part in (None, case.variant)):
             specs = {"accuracy": case.accuracy and case.accuracy.to_dict(), "timeouts": case.timeouts.to_dict()}
             grouped.setdefault(case.variant, []).append(
-                _settings(case.deployment.to_dict(), case.load.to_dict(), **specs)
+                _Point(_settings(case.deployment.to_dict(), case.load.to_dict(), **specs))
             )
     else:
         run = RunDirectory(Run.open(what).path)
         named = [name for name, point in run.points.items() if part in (None, point["variant"])]
+        attempts = AttemptReader(run).read({})
         for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
             specs = {"accuracy": point["accuracy"], "timeouts": point["timeouts"]}
+            around = surroundings.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
             grouped.setdefault(point["variant"], []).append(
-                _settings(run.deployments[point["servers"]], point["load"], **specs)
+                _Point(_settings(run.deployments[point["servers"]], point["load"], **specs), around)
             )
     if not grouped:
         raise InputError(f'There is no variant "{part}".' if part else "The run has no points.")

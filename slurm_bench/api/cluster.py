@@ -13,7 +13,8 @@ from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
-from slurm_bench.runs import planning, prefetch, rerun, submit
+from slurm_bench.runs import planning, prefetch, submit
+from slurm_bench.runs import reuse as reusing
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import AnyDeployment
@@ -66,7 +67,7 @@ class Cluster(ClusterSpec):
         plan, inputs = planning.plan_to_run(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)
         reused: dict[str, Path] = {}
         if reuse is not None:
-            plan, reused = rerun.reuse(plan, Run.open(reuse).refreshed())
+            plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
         for warning in plan.warnings:
             submit.log.warning("%s", warning)
         return Run(submit.create(plan, Path(out) if out else None, inputs, reused))

@@ -7,7 +7,6 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import slurm_bench as sb
-from slurm_bench import markup
 from slurm_bench.cli import output, views
 from slurm_bench.results.metrics import METRICS
 
@@ -57,9 +56,9 @@ def compare(options: Namespace) -> None:
             rows,
             left=0,
         )
-        output.say("\n".join([*contest.findings, f"Noise is from {contest.noise_from}."]))
-    if found.unmatched:
-        output.say(f"\nLeft out: {markup.some(found.unmatched, 20)}")
+        output.say("\n".join(contest.verdict))
+    for sentence in found.left_out:
+        output.say(f"\n{sentence}")
 
 
 def diff(options: Namespace) -> None:

@@ -3,45 +3,25 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.results import frames, metrics
+from slurm_bench.results import findings, frames, metrics, pairs
+from slurm_bench.results.findings import Match
+from slurm_bench.results.pairs import Change, Pair
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
+from slurm_bench.runs import surroundings
 
 _WORK = ("isl", "osl", "rate", "arrival", "range_ratio", "shared_prefix", "turns", "prompts_sha256")
-_ALSO = ("output_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms")
+_LOST = ("failed", "invalid")
 
 
-@dataclass(frozen=True)
-class Change:
-    a: float
-    b: float
-    change: float
-    """(b - a) / a."""
-    noise: float | None
-    """The half-width of the change's 95% interval."""
-
-    def __str__(self) -> str:
-        return f"{self.change:+.1%} ± {self.noise:.1%}" if self.noise is not None else f"{self.change:+.1%} ± ?"
-
-
-@dataclass(frozen=True)
-class Pair:
-    a: str
-    b: str
-    concurrency: int
-    winner: str | None
-    """`a`, `b`, or None within the noise."""
-    changes: dict[str, Change]
-    telemetry: dict[str, list[float | None]]
-    """The readings that differ, as [a, b]."""
+def _percent(change: Change | None) -> str:
+    return "-" if change is None or change.change is None else f"{change.change:+.0%}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +38,12 @@ class Contest:
     crossovers: list[dict[str, Any]]
     settings: dict[str, list[Any]]
     findings: list[str]
+    caveats: list[str]
+
+    @property
+    def verdict(self) -> list[str]:
+        """The findings, and all that must go with them."""
+        return [*self.findings, *self.caveats, f"Noise is from {self.noise_from}."]
 
     @property
     def title(self) -> str:
@@ -77,11 +63,10 @@ class Contest:
         return header, [
             [
                 str(pair.concurrency),
-                metrics.show(main.a),
-                metrics.show(main.b),
+                *("failed" if value is None else metrics.show(value) for value in (main.a, main.b)),
                 str(main),
-                (pair.winner or "tie").upper(),
-                *(f"{pair.changes[name].change:+.0%}" if name in pair.changes else "-" for name in others),
+                (pair.winner or ("?" if main.noise is None and main.a else "tie")).upper(),
+                *(_percent(pair.changes.get(name)) for name in others),
             ]
             for pair in self.pairs
             for main in [pair.changes[self.metric]]
@@ -99,126 +84,65 @@ class Comparison:
     simulated: bool
     contests: list[Contest]
     unmatched: list[str]
-    """Points that are left out: they have no partner, or did not succeed."""
+    """Points that are left out: they have no partner or no such figure, have not ended, or failed on both sides."""
+
+    @property
+    def left_out(self) -> list[str]:
+        """The sentence that names them, if there are any."""
+        return [f"Left out: {markup.some(self.unmatched, 20)}"] if self.unmatched and self.contests else []
 
     def to_dict(self) -> dict[str, Any]:
         """What `slurm-bench compare --json` prints."""
         return asdict(self)
 
     def __repr__(self) -> str:
-        lines = [line for contest in self.contests for line in (contest.title, *contest.findings)]
-        return "\n".join([markup.SIMULATED] * self.simulated + lines) or "Nothing to compare."
+        lines = [line for contest in self.contests for line in (contest.title, *contest.verdict)]
+        return "\n".join([markup.SIMULATED] * self.simulated + lines + self.left_out) or "Nothing to compare."
 
     def _repr_html_(self) -> str:
         parts = [
             markup.html_text(f"{c.title} {metrics.METRICS[c.metric].title}.")
             + markup.html_table(*c.table())
-            + "".join(map(markup.html_text, c.findings))
+            + "".join(map(markup.html_text, c.verdict))
             for c in self.contests
         ]
-        return markup.html_card("Comparison", *parts, simulated=self.simulated)
+        return markup.html_card("Comparison", *parts, *map(markup.html_text, self.left_out), simulated=self.simulated)
 
 
-def _noise(row: Result, name: str) -> float | None:
-    """Relative. From repeats where there are any; else from the spread of the requests within the one run."""
-    if name in row["ci95"]:
-        return float(row["ci95"][name] / row[name])
-    # At a fixed concurrency, throughput is concurrency over mean latency, and shares its relative error.
-    family = name.partition("_")[0].replace("interactivity", "tpot")
-    family = family if family in ("ttft", "tpot", "itl") else "e2e"
-    spread, mean = row[f"{family}_std_ms"], row[f"{family}_mean_ms"]
-    return (
-        float(1.96 * spread / mean / math.sqrt(row["requests"]))
-        if spread is not None and mean and row["requests"] > 1
-        else None
+def _match(a: Result, b: Result, metric: str, usable: Sequence[str]) -> Match | None:
+    rows = {"a": a, "b": b}
+    standing = [arm for arm, row in rows.items() if row["state"] in usable and row[metric] is not None]
+    lost = [row for row in rows.values() if row["state"] in _LOST and row["state"] not in usable]
+    if len(standing) == 2:
+        return Match(pairs.measured(a, b, metric), rows)
+    return Match(pairs.forfeited(a, b, metric, standing[0]), rows) if standing and lost else None
+
+
+def _differing_settings(a: Result, b: Result) -> dict[str, list[Any]]:
+    around = surroundings.comparable([surroundings.of_attempt(r.directory, r["id"], r["attempt"]) for r in (a, b)])
+    return frames.differing([a.settings | around[0], b.settings | around[1]])
+
+
+def _contest(names: tuple[str, str], matches: list[Match], metric: str) -> Contest:
+    matches.sort(key=lambda match: match.pair.concurrency)
+    labels = dict(zip("ab", names, strict=True))
+    a, b = matches[-1].rows.values()
+    crossovers, settings = findings.crossovers(matches, labels), _differing_settings(a, b)
+    repeated = all(row.point["load"].get("repeats", 1) > 1 for match in matches for row in match.rows.values())
+    one_run = "the requests of one run, which misses drift between runs; set load.repeats"
+    return Contest(
+        *names,
+        shape=a.shape,
+        gpus=[a["gpus"], b["gpus"]],
+        metric=metric,
+        noise_from="the repeats" if repeated else one_run,
+        pairs=[match.pair for match in matches],
+        crossovers=crossovers,
+        settings=settings,
+        findings=findings.verdict(matches, labels, crossovers, metric)
+        + findings.differences(matches, labels, settings),
+        caveats=findings.caveats(matches, labels, metric),
     )
-
-
-def _pair(a: Result, b: Result, name: str) -> Pair:
-    changes = {}
-    for key in dict.fromkeys((name, *_ALSO)):
-        if a[key] and b[key]:
-            first, second = _noise(a, key), _noise(b, key)
-            noise = None if first is None or second is None else math.hypot(first, second) * b[key] / a[key]
-            changes[key] = Change(a[key], b[key], b[key] / a[key] - 1, noise)
-    main = changes[name]
-    gain = -main.change if metrics.METRICS[name].higher_is_better is False else main.change
-    ahead = "b" if gain > 0 else "a"
-    winner = None if abs(gain) <= (main.noise or 0) else ahead
-    readings = {key: [a[key], b[key]] for key in metrics.TELEMETRY if not _alike(a[key], b[key])}
-    return Pair(a["id"], b["id"], a["concurrency"], winner, changes, readings)
-
-
-def _alike(first: float | None, second: float | None) -> bool:
-    return first == second or (
-        first is not None and second is not None and math.isclose(first, second, rel_tol=0.05, abs_tol=0.02)
-    )
-
-
-def _explain(loser: Result, winner: Result, name: str) -> str | None:
-    small, large = loser["kv_capacity_tokens"], winner["kv_capacity_tokens"]
-    pressed = (loser["preemptions"] or 0) > (winner["preemptions"] or 0) or (loser["kv_use_max"] or 0) >= 0.9
-    queued = (loser["queue_max"] or 0) > (winner["queue_max"] or 0)
-    if not (small and large and small < 0.95 * large):
-        return None
-    sizes = f"{name} has the smaller KV cache, {small:,.0f} tokens against {large:,.0f}"
-    counts = f"{metrics.show(loser['preemptions'])} preemptions against {metrics.show(winner['preemptions'])}"
-    if pressed or queued:
-        return f"{sizes}, and is short of it there: {counts}, and a queue of up to {metrics.show(loser['queue_max'])}."
-    return f"{sizes}, though nothing shows that it ran out: {counts}."
-
-
-def _contest(names: tuple[str, str], matched: list[tuple[Result, Result]], metric: str) -> Contest:
-    matched.sort(key=lambda pair: pair[0]["concurrency"])
-    pairs = [_pair(a, b, metric) for a, b in matched]
-    label = dict(zip("ab", names, strict=True))
-    decided = [(pair, rows) for pair, rows in zip(pairs, matched, strict=True) if pair.winner]
-    crossovers, findings = [], []
-    for (before, _), (after, rows) in pairwise(decided):
-        if before.winner and after.winner and before.winner != after.winner:
-            loser, winner = rows if after.winner == "b" else rows[::-1]
-            cause = _explain(loser, winner, label[before.winner])
-            crossovers.append(
-                {
-                    "below": before.concurrency,
-                    "concurrency": after.concurrency,
-                    "winner": label[after.winner],
-                    "cause": cause,
-                }
-            )
-            findings.append(
-                f"Crossover: {label[before.winner]} wins at concurrency {before.concurrency}, and "
-                f"{label[after.winner]} from {after.concurrency}. {cause or ''}".strip()
-            )
-    if not crossovers:
-        wins = (
-            f"{label[decided[0][0].winner or 'a']} wins at {len(decided)} of {len(pairs)} concurrencies, "
-            "and loses at none."
-            if decided
-            else ""
-        )
-        findings.append(wins or "No change is larger than its noise.")
-    a, b = matched[-1]
-    settings = frames.differing([a.settings, b.settings])
-    findings += [
-        f"{path}: {json.dumps(first)} in A, {json.dumps(second)} in B." for path, (first, second) in settings.items()
-    ]
-    findings += [
-        f"{metrics.METRICS[key].label} at concurrency {a['concurrency']}: {metrics.show(first)} in A, "
-        f"{metrics.show(second)} in B."
-        for key, (first, second) in pairs[-1].telemetry.items()
-    ]
-    findings += [
-        f"In {name}, {fake} fakes the output." for name, row in zip(names, (a, b), strict=True) for fake in row["fakes"]
-    ]
-    findings += [f"{row['id']} is invalid." for rows in matched for row in rows if row["state"] == "invalid"]
-    repeated = all(row["ci95"] for rows in matched for row in rows)
-    source = (
-        "the repeats"
-        if repeated
-        else "the spread of requests within one run, which misses drift between runs; set load.repeats"
-    )
-    return Contest(*names, a.shape, [a["gpus"], b["gpus"]], metric, source, pairs, crossovers, settings, findings)
 
 
 def _series(rows: Sequence[Result]) -> dict[str, list[Result]]:
@@ -266,16 +190,18 @@ def compare(
     def work(row: Result) -> str:
         return json.dumps([row.point["load"].get(key) for key in _WORK])
 
+    def by_load(rows: Sequence[Result]) -> dict[tuple[str, int], Result]:
+        """A point that `rerun --set` has mended stands for the one that failed."""
+        return {(work(row), row["concurrency"]): row for row in sorted(rows, key=lambda row: row["state"] in usable)}
+
     for names, left, right in _arms(a, b, variants):
-        sides = (
-            {(work(r), r["concurrency"]): r for r in rows if r["state"] in usable and r[name]} for rows in (left, right)
-        )
-        ours, theirs = sides
-        shapes: dict[str, list[tuple[Result, Result]]] = {}
+        ours, theirs = by_load(left), by_load(right)
+        shapes: dict[str, list[Match]] = {}
         for key in (key for key in ours if key in theirs):
-            shapes.setdefault(key[0], []).append((ours[key], theirs[key]))
-            used |= {id(ours[key]), id(theirs[key])}
-        contests += [_contest(names, matched, name) for matched in shapes.values()]
+            if match := _match(ours[key], theirs[key], name, usable):
+                shapes.setdefault(key[0], []).append(match)
+                used |= {id(ours[key]), id(theirs[key])}
+        contests += [_contest(names, matches, name) for matches in shapes.values()]
     wanted = [row for row in everything if not variants or row["variant"] in variants]
     return Comparison(
         everything.simulated, contests, [f"{row['id']} ({row['state']})" for row in wanted if id(row) not in used]

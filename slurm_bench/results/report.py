@@ -15,7 +15,7 @@ import jinja2
 from slurm_bench import markup, shipped
 from slurm_bench.errors import InputError
 from slurm_bench.results import frames, gputime, metrics, plots
-from slurm_bench.results.compare import Contest, compare
+from slurm_bench.results.compare import Comparison, compare
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results, notes
 from slurm_bench.runs.directory import RunDirectory
@@ -66,12 +66,12 @@ def _commands(row: Result) -> str:
     return "\n".join(lines)
 
 
-def _contests(each: Sequence[Results]) -> list[Contest]:
+def _comparisons(each: Sequence[Results]) -> list[Comparison]:
     found = []
     others: Sequence[Results | None] = each[1:]
     for other in others or [None]:
         with contextlib.suppress(InputError):  # A rehearsal is not compared with a real run.
-            found += compare(each[0], other).contests
+            found.append(compare(each[0], other))
     return found
 
 
@@ -93,7 +93,8 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
     failures: dict[tuple[str, str, str], list[str]] = {}
     for row in results.filter(lambda row: row["error"]):
         failures.setdefault((row["state"], row["error"]["kind"], row["error"]["message"]), []).append(row["id"])
-    contests = _contests([rows for _, rows in runs])
+    comparisons = _comparisons([rows for _, rows in runs])
+    contests = [contest for comparison in comparisons for contest in comparison.contests]
     context: dict[str, Any] = {
         "title": ", ".join(run.name for run, _ in runs),
         "version": VERSION,
@@ -111,6 +112,7 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
         ),
         "failures": failures,
         "contests": contests[:_MOST_CONTESTS],
+        "left_out": [sentence for comparison in comparisons for sentence in comparison.left_out],
         "more_contests": max(0, len(contests) - _MOST_CONTESTS),
         "times": [{"run": run.name, **gputime.breakdown(run, job)} for run, _ in runs for job in run.jobs],
         "metrics": metrics.METRICS,

@@ -5,13 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.ids import slug
 from slurm_bench.errors import InputError
 from slurm_bench.plan.jobs import Job, build_jobs
-from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import digest_today
@@ -155,24 +153,3 @@ def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
     used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))
     not_the_recipes = last.error.kind in ("node_failure", "preempted") or last.error.blames_node
     return bool(not_the_recipes and used < run.manifest["retries"])
-
-
-def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
-    """The plan without jobs for the points that `earlier` has measured, and the folders of those results."""
-    if earlier.simulated != plan.site.rehearse:
-        kinds = ("is a rehearsal", "a real run") if earlier.simulated else ("is a real run", "a rehearsal")
-        log.warning("Nothing is reused: %s %s, and this is %s.", earlier.name, *kinds)
-        return plan, {}
-    made = AttemptReader(earlier).read({})
-    by_digest = {about["digest"]: point for point, about in earlier.points.items()}
-    folders: dict[str, Path] = {}
-    for point in plan.points:
-        if (old := by_digest.get(point.digest)) and (attempt := best(made[old])).state == "succeeded":
-            checked = point.accuracy is None or earlier.point(old).accuracy == point.accuracy
-            if checked:
-                folders[point.id] = earlier.paths.attempt(old, attempt.number)
-    rest = [point for point in plan.points if point.id not in folders]
-    jobs = build_jobs(
-        rest, plan.benchmark.name, plan.site, planning.script_body(plan.site.cluster), plan.benchmark.pack
-    )
-    return replace(plan, jobs=jobs), folders

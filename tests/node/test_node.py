@@ -63,7 +63,7 @@ def test_a_strangers_listener_is_told_from_ours():
         ("exec /bin/sh: exec format error", "image"),
         ("OSError: org/x is not a local folder and is not a valid model identifier listed on", "model"),
         ("node:1:2 [0] misc/ibvwrap.cc:1 NCCL WARN Call to ibv_modify_qp failed with error No such device", "fabric"),
-        ("slurmstepd: error: pyxis: couldn't start container", "node_failure"),
+        ("docker: Cannot connect to the Docker daemon at unix:///var/run/docker.sock.", "node_failure"),
         ("OSError: [Errno 28] No space left on device", "disk_full"),
         ("Memory access fault by GPU node-2 (Agent handle: 0x5) on address 0x7f. Reason: Unknown.", "server_crash"),
         ("sglang serve: error: --enable-dp-attention was removed in SGLang 1.0; use --attn-dp-size", "bad_argument"),

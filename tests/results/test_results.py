@@ -7,13 +7,14 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.results.metrics import METRICS
-from tests.support import bench, cli, rehearse
+from tests.results.conftest import MARKUP
+from tests.support import bench, cli, rehearse, simulate
 
 pytestmark = pytest.mark.xdist_group("ab")
 
 
 def test_compare_finds_the_crossover_and_points_to_the_cache(ab):
-    (contest,) = sb.compare(ab).contests
+    contest, _ = sb.compare(ab).contests
     assert [pair.winner for pair in contest.pairs] == ["b", "b", "a"]
     (crossover,) = contest.crossovers
     assert (crossover["concurrency"], crossover["winner"]) == (32, "base")
@@ -21,6 +22,32 @@ def test_compare_finds_the_crossover_and_points_to_the_cache(ab):
     assert "deployment.engine.args.speculative-config.num_speculative_tokens" in contest.settings
     assert "Crossover" in cli("compare", ab.path).ok().out
     assert {pair.winner for contest in sb.compare(ab, ab).contests for pair in contest.pairs} == {None}
+
+
+def test_a_failed_point_is_a_loss_and_caveats_go_wherever_the_verdict_goes(ab):
+    found = sb.compare(ab, variants=("base", MARKUP))
+    assert [(pair.winner, pair.forfeit) for pair in found.contests[0].pairs] == [("a", "failed (out_of_memory)")] * 3
+    page = sb.report(ab, out="report.md", format="md").read_text()
+    for text in (repr(found), found._repr_html_(), cli("compare", ab.path).ok().out, page):
+        assert "which counts as a loss" in " ".join(text.split()) and "misses drift" in " ".join(text.split())
+
+
+def test_goodput_that_falls_to_zero_is_a_loss_and_a_points_warning_is_a_caveat():
+    load = {"load": {"goodput": {"ttft_ms": 400}, "requests": 3, "warmup": 0}}
+    run = rehearse(load, max_parallel=2, variants={"quick": simulate("ttft_ms=20"), "slow": simulate("ttft_ms=500")})
+    (contest,) = sb.compare(run, metric="goodput_requests_per_s").contests
+    assert "slow fell to zero at concurrency 2, which counts as a loss." in contest.findings
+    assert any(caveat.startswith("slow at concurrency 2: Ramp and drain") for caveat in contest.caveats)
+    (contest,) = sb.compare(run, metric="ttft_p50_ms").contests
+    assert contest.pairs[0].winner is None and "the noise is not known" in contest.findings[0]
+
+
+def test_a_run_that_stored_no_intervals_gets_them_from_its_requests():
+    run = rehearse({"load.requests": 20})
+    stored = sb.compare(run, run).contests[0].pairs[0].changes["ttft_p50_ms"].noise
+    path = run.results()[0].folder / "result.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ci95": {}}))
+    assert sb.compare(run.path, run.path).contests[0].pairs[0].changes["ttft_p50_ms"].noise == pytest.approx(stored)
 
 
 def test_a_rehearsals_curves_have_the_usual_shape(ab):

@@ -69,6 +69,24 @@ def test_reuse_takes_succeeded_points_but_never_a_rehearsals_for_a_real_run():
     assert not real.wait(progress=False).points[0].reused
 
 
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        ({"env": {"NCCL_ALGO": "Ring"}}, "cluster.env.NCCL_ALGO"),
+        ({"mounts": ["/usr:/src"]}, "cluster.mounts"),
+        ({"models": {"org/model": "/usr"}}, "cluster.models.org/model"),
+        ({"images": {"org/engine:1": "org/engine:2"}}, "cluster.images.org/engine:1"),
+        ({"partition": "other", "models": {"org/unused": "/usr"}}, None),
+    ],
+)
+def test_reuse_diff_and_compare_see_what_the_cluster_changes(change, path, caplog):
+    earlier = rehearse()
+    later = sb.Cluster.load("local").with_(**change).submit(bench(), rehearse=True, reuse=earlier)
+    assert later.wait(progress=False).points[0].reused == (path is None)
+    assert list(sb.diff(earlier, later)) == list(sb.compare(earlier, later).contests[0].settings) == [path] * bool(path)
+    assert (f"as {path} changed" in caplog.text) == bool(path)
+
+
 def test_fail_fast_cancels_the_rest():
     run = rehearse(fail_fast=True, variants={"bad": simulate("fault=bad_argument"), "next": {}})
     first, second = run.status().points

@@ -27,7 +27,7 @@ class Answer:
         self.last_token_at: float | None = None
         self.first_is_doubtful = False
         self._text_mark = self._goes_on_mark = b""
-        self._unparsed = b""
+        self._unparsed = self._blank = b""
         self._events_counted = 0
         self._finished_at: float | None = None
         self._finished_without_text = False
@@ -50,6 +50,8 @@ class Answer:
                 self.error, self._error_follows = self.error or "an error event", True
         elif self._error_follows:
             self.error, self._error_follows = quoted(line[5:].strip().decode(errors="replace"), 200), False
+        elif line == self._blank and self._finished_at is None:
+            self.blanks.append(now)
         elif not (line.endswith((b"}", b"}\r")) and self.take_if_plain(line, now)):
             self._take(line, read_event(line), now)
 
@@ -65,6 +67,7 @@ class Answer:
             self.times.append(now)
         elif event.is_blank and event.output_tokens is None:
             self.blanks.append(now)
+            self._blank = line
         if event.finishes and self._finished_at is None:
             self._finished_at, self._finished_without_text = now, not event.has_text
         if event.input_tokens is not None:

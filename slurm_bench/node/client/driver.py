@@ -25,6 +25,7 @@ from slurm_bench.node.common import web
 # Warm-up sessions are numbered from far away, so that they are not the measured ones.
 _WARMUP_FROM = 10**9 + 14_489
 _REPORT_EVERY_S = 0.2
+_GATHER_FROM_STREAMS, _GATHER_S, _GATHERED = 64, 0.0002, 64
 COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS = range(5)
 
 
@@ -122,6 +123,8 @@ class Driver:
             sending = self._left and self._in_flight < self._streams and due <= clock()
             if self._unrecorded and (not sending or len(self._unrecorded) > self._streams):
                 self._record(*self._unrecorded.popleft())
+            if events and not (sending or self._unrecorded) and self._in_flight >= _GATHER_FROM_STREAMS:
+                self._gather(len(events), wait)
             if now > report_due:
                 self._report()
                 report_due = now + _REPORT_EVERY_S
@@ -134,6 +137,11 @@ class Driver:
         # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
         self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._rate else 0.0
         return self.tally
+
+    def _gather(self, just_read: int, wait: float) -> None:
+        """Waking costs more than reading, so among many streams a few chunks are left to gather."""
+        if just_read < _GATHERED and wait > _GATHER_S:
+            time.sleep(_GATHER_S)
 
     def _report(self) -> None:
         streams = [connection.stream for connection in self._connections.values() if connection.stream]
@@ -156,7 +164,7 @@ class Driver:
                 if flags == select.POLLOUT:
                     self._flush(connection)
                     continue
-                data = connection.socket.recv(262144 if not stream.status else 65536)
+                data = connection.socket.recv(65536)
                 now = clock()
                 if not data:
                     stream.closed()

@@ -22,10 +22,13 @@ class Stream(Answer):
         """Take what the socket gave. True once the answer is whole."""
         # Nearly every read is one chunk that holds one event: its size, one line, and the ends of both.
         is_one_event = self._between_events and data[data.find(b"\n", 6) - 1 :] == b"}\n\n\r\n"
-        if is_one_event and self.take_if_plain(data, now):
+        if is_one_event:
+            if not self.take_if_plain(data, now):
+                self.take_line(data[data.rfind(b"\n", 0, -4) + 1 : -4], now)
             return False
         is_whole = self._unframe(data, now)
-        self._between_events = self.length == _CHUNKED and not (self._buffer or self._line or self._left)
+        is_framed = self.length == _CHUNKED and self.status == 200
+        self._between_events = is_framed and not (self._buffer or self._line or self._left)
         return is_whole
 
     def _unframe(self, data: bytes, now: float) -> bool:

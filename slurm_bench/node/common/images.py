@@ -88,6 +88,11 @@ def _prepare_file(image: Image, path: Path) -> FoundImage:
     return identify(image, path)
 
 
+def _inspect(image: Image, field: str, name: str) -> str | None:
+    done = shell.run([*image.store, "image", "inspect", "--format", f"{{{{{field}}}}}", name], 60)
+    return None if done.code else done.out.strip()
+
+
 class Store:
     """A node's own store of images, and the copies in the cache from which other nodes fill theirs."""
 
@@ -95,10 +100,6 @@ class Store:
         self._image = image
         self._folder = cache / "images"
         self._record = self._folder / f"{slug(image.name, 80)}-{digest_of([image.store[-1], image.name])[:8]}.json"
-
-    def _inspect(self, field: str, name: str) -> str | None:
-        done = shell.run([*self._image.store, "image", "inspect", "--format", f"{{{{{field}}}}}", name], 60)
-        return None if done.code else done.out.strip()
 
     def _archive(self, image_id: str) -> Path:
         return self._folder / f"{slug(image_id, 80)}.tar"
@@ -111,22 +112,22 @@ class Store:
         return found if found and found.id and self._archive(found.id).exists() else None
 
     def _has(self, image_id: str) -> bool:
-        if not self._inspect(".Id", image_id) and self._archive(image_id).exists():
+        if not _inspect(self._image, ".Id", image_id) and self._archive(image_id).exists():
             _fetch([*self._image.store, "load", "--input", str(self._archive(image_id))], self._image.name)
-        return bool(self._inspect(".Id", image_id))
+        return bool(_inspect(self._image, ".Id", image_id))
 
     def prepare(self) -> ReadyImage:
         image = self._image
-        named = self._inspect(".Id", image.reference)
+        named = _inspect(image, ".Id", image.reference)
         if not named or image.expected_id not in (None, named):
             other = self.kept() or FoundImage(image.digest, image.expected_id)
             if other.id and self._has(other.id):
                 return ReadyImage(other, run_as=other.id)
             _fetch(image.fetch, image.name)
-            named = self._inspect(".Id", image.reference)
+            named = _inspect(image, ".Id", image.reference)
         if not image.digest and image.expected_id not in (None, named):
             raise _changed(image)
-        digest = image.digest or self._inspect("index .RepoDigests 0", image.reference) or ""
+        digest = image.digest or _inspect(image, "index .RepoDigests 0", image.reference) or ""
         return ReadyImage(FoundImage(digest if "@sha256:" in digest else None, named))
 
     def keep(self, found: FoundImage) -> None:
@@ -136,6 +137,13 @@ class Store:
             if partial:
                 _fetch(["sh", "-c", '"$@" >"$0"', str(partial), *self._image.store, "save", found.id], self._image.name)
         files.write(self._record, found)
+
+
+def present_id(image: Image) -> str | None:
+    """The id of the image as this machine has it now. Nothing is fetched."""
+    if image.file:
+        return _file_id(Path(image.file)) if os.access(image.file, os.R_OK) else None
+    return _inspect(image, ".Id", image.reference) if image.store else None
 
 
 def prepare(image: Image, cache: Path) -> ReadyImage:

@@ -13,7 +13,7 @@ _TAG = re.compile(r"^(\S*\(\w[\w ]* pid=\d+\)\S* ?)*(\[rank\d+\]: ?)?(ERROR [\d:
 _EXCEPTION = re.compile(r"\b([A-Z]\w*(Error|Exception|Exceeded|Resources)|Exception)(: |:?$)|what\(\): ")
 _LOGGED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL|[Ee]rror:|[Ff]atal:)|\[error\]")
 _LOW_LEVEL = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|\[(warn|warning|info)\]")
-_MENDED = re.compile(r"(?i)failed to import|ignor(e|ing) (import error|this choice)|retrying|fall(ing)? ?back to")
+_MENDED = re.compile(r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to")
 _OUTLINE = re.compile(r"Traceback \(most recent|During handling of|The above exception|For further information")
 _PROGRESS = re.compile(r"\bINFO\b|\[info\]|^\[\d{4}-\d\d-\d\d [^\]]*\] \w|\d+% Completed|\d+%\|")
 _WINDING_DOWN = re.compile(
@@ -33,6 +33,8 @@ class Entry(NamedTuple):
 
 def _is_harmless(line: str) -> bool:
     """A line of a low level, or of something mended. An exception's own text may well begin with "Warning"."""
+    if "Ignoring this choice" in line:  # PyTorch's autotuner quotes the exception first.
+        return True
     word = _LOW_LEVEL.search(line[:120]) if "ERROR" not in line[:120] else None
     word = word or _MENDED.search(line)
     return bool(word and not _EXCEPTION.search(line[: word.start()]))

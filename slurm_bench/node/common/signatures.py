@@ -4,7 +4,7 @@ from slurm_bench.contract.signs import GPU_IS_TAKEN, Signature
 
 INVALID_CONFIG = r"validation errors? for \w+(Config|Args)"
 _FULL = r"[Nn]o space left on device"
-_LOCAL = r"(?<![\w/.])/(var/lib/(docker|containers|containerd)|run|tmp/(enroot|build-temp|torchinductor))\b"
+_ON_SHARED_DISK = r"(?<![\w/.])/(?!(var|run|tmp|local|raid)\b)\w"
 _BROKEN_RUNTIME = "The node's container runtime is broken. A rerun avoids the node."
 _WRONG_BUILD = "The image was built for another GPU, driver or PyTorch. Take one for this hardware."
 _MORE_HOST_MEMORY = "Raise the cluster's memory_gb_per_gpu."
@@ -16,13 +16,8 @@ GENERAL = (
         "/dev/shm is too small. Enlarge it with the cluster's runtime_args, or raise memory_gb_per_gpu.",
     ),
     Signature("disk_full", r"[Dd]isk quota exceeded", "Your quota is used up. Free some space, then rerun."),
-    Signature(
-        "disk_full",
-        rf"{_LOCAL}.*{_FULL}|{_FULL}.*{_LOCAL}",
-        "A disk of the node's own is full. A rerun avoids the node.",
-        blames_node=True,
-    ),
-    Signature("disk_full", _FULL),
+    Signature("disk_full", rf"{_ON_SHARED_DISK}.*{_FULL}|{_FULL}.*{_ON_SHARED_DISK}"),
+    Signature("disk_full", _FULL, "Free some space on the node. A rerun avoids it.", blames_node=True),
     # PyTorch, MoRI and Slurm
     Signature("out_of_memory", r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|hipErrorOutOfMemory"),
     Signature("out_of_memory", r"Out of static heap memory|CUBLAS_STATUS_ALLOC_FAILED|failure (2 )?'out of memory'"),

@@ -1,0 +1,124 @@
+"""Put a comparison into words: who wins where, what differs, and what to bear in mind."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from slurm_bench import markup
+from slurm_bench.results import metrics
+from slurm_bench.results.pairs import Pair, alike
+from slurm_bench.results.result import Result
+
+Labels = Mapping[str, str]
+"""The names of the arms `a` and `b`."""
+_OTHER = {"a": "b", "b": "a"}
+_FULL = 0.9
+
+
+class Match(NamedTuple):
+    pair: Pair
+    rows: Mapping[str, Result]
+
+
+def _at(concurrencies: Sequence[int]) -> str:
+    return f"at concurrency {markup.some([str(level) for level in concurrencies], 8)}"
+
+
+def _short_of_cache(loser: Result, winner: Result) -> Iterator[str]:
+    for name, words in (("preemptions", "{} preemptions against {}"), ("queue_max", "a queue of up to {} against {}")):
+        if None not in (loser[name], winner[name]) and loser[name] > winner[name]:
+            yield words.format(metrics.show(loser[name]), metrics.show(winner[name]))
+    use, other_use = loser["kv_use_max"] or 0, winner["kv_use_max"]
+    if use >= _FULL and other_use is not None and use > other_use and not alike(use, other_use):
+        yield f"{use:.0%} of it in use against {other_use:.0%}"
+
+
+def _cause(match: Match, lost: str, labels: Labels) -> str | None:
+    if match.pair.forfeit:
+        return f"{labels[lost]} {match.pair.forfeit} there."
+    loser, winner = match.rows[lost], match.rows[_OTHER[lost]]
+    small, large = loser["kv_capacity_tokens"], winner["kv_capacity_tokens"]
+    if not (small and large and small < 0.95 * large):
+        return None
+    sizes = f"{labels[lost]} has the smaller KV cache, {small:,.0f} tokens against {large:,.0f}"
+    if evidence := ", ".join(_short_of_cache(loser, winner)):
+        return f"{sizes}, and is short of it there: {evidence}."
+    return f"{sizes}, though nothing shows that this is why."
+
+
+def crossovers(matches: Sequence[Match], labels: Labels) -> list[dict[str, Any]]:
+    decided = [(match.pair.winner, match) for match in matches if match.pair.winner]
+    return [
+        {
+            "below": before.pair.concurrency,
+            "concurrency": after.pair.concurrency,
+            "winner": labels[wins],
+            "cause": _cause(after, won, labels),
+        }
+        for (won, before), (wins, after) in pairwise(decided)
+        if won != wins
+    ]
+
+
+def verdict(matches: Sequence[Match], labels: Labels, crossings: Sequence[dict[str, Any]], metric: str) -> list[str]:
+    pairs = [match.pair for match in matches]
+    winners = {pair.concurrency: pair.winner for pair in pairs if pair.winner}
+    found = [
+        f"Crossover: {labels[winners[crossing['below']]]} wins at concurrency {crossing['below']}, and "
+        f"{crossing['winner']} from {crossing['concurrency']}. {crossing['cause'] or ''}".strip()
+        for crossing in crossings
+    ]
+    changes = {pair.concurrency: pair.changes[metric] for pair in pairs if not pair.winner}
+    unknown = [level for level, change in changes.items() if change.noise is None and change.a]
+    if winners and not crossings:
+        label = labels[next(iter(winners.values()))]
+        found.append(f"{label} wins at {len(winners)} of {len(pairs)} concurrencies, and loses at none.")
+    if not winners and len(unknown) < len(pairs):
+        found.append("No change is larger than its noise.")
+    forfeits: dict[str, list[int]] = {}
+    for pair in pairs:
+        if pair.winner and pair.forfeit:
+            forfeits.setdefault(f"{labels[_OTHER[pair.winner]]} {pair.forfeit}", []).append(pair.concurrency)
+    found += [f"{what} {_at(levels)}, which counts as a loss." for what, levels in forfeits.items()]
+    if unknown:
+        found.append(
+            f"No winner is named {_at(unknown)}: the noise is not known. "
+            "It takes two waves of requests, or load.repeats for a reading of the servers'."
+        )
+    return found
+
+
+def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str, list[Any]]) -> list[str]:
+    found = [f"{path}: {json.dumps(a)} in A, {json.dumps(b)} in B." for path, (a, b) in settings.items()]
+    for pair in [match.pair for match in matches if match.pair.telemetry][-1:]:
+        found += [
+            f"{metrics.METRICS[name].label} at concurrency {pair.concurrency}: {metrics.show(a)} in A, "
+            f"{metrics.show(b)} in B."
+            for name, (a, b) in pair.telemetry.items()
+            if a is not None and b is not None
+        ]
+    for arm, label in labels.items():
+        fakes = dict.fromkeys(fake for match in matches for fake in match.rows[arm]["fakes"])
+        found += [f"In {label}, {fake} fakes the output." for fake in fakes]
+    counted = [row for match in matches if not match.pair.forfeit for row in match.rows.values()]
+    return found + [f"{row['id']} is invalid." for row in counted if row["state"] == "invalid"]
+
+
+def caveats(matches: Sequence[Match], labels: Labels, metric: str) -> list[str]:
+    """The points' own warnings. Those that differ only in their numbers are given once, as at the highest load."""
+    found = []
+    for arm, label in labels.items():
+        kinds: dict[str, dict[int, str]] = {}
+        for match in matches:
+            for warning in match.rows[arm]["warnings"]:
+                if not warning.startswith("Too few requests") or re.search("p9[09]", metric):
+                    kinds.setdefault(re.sub(r"[-+]?\d[\d,.]*", "", warning), {})[match.pair.concurrency] = warning
+        for warnings in kinds.values():
+            *others, highest = warnings
+            likewise = f" Likewise {_at(others)}." if others else ""
+            found.append(f"{label} at concurrency {highest}: {warnings[highest]}{likewise}")
+    return found

@@ -1,0 +1,91 @@
+"""What a point's figures depend on beyond its recipe: the cluster's settings, and the images behind their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from slurm_bench.contract.paths import RESULT
+from slurm_bench.node.common import files
+from slurm_bench.plan.processes import Site
+from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.merge import flatten
+
+_TELLING = (
+    "env",
+    "mounts",
+    "setup",
+    "programs",
+    "runtime",
+    "runtime_args",
+    "container_root",
+    "interface",
+    "fabric",
+    "price_per_gpu_hour",
+)
+_IDENTITIES = ("digest", "id")
+
+
+def _recipe_of(run: RunDirectory, point: str) -> dict[str, Any]:
+    about = run.points[point]
+    return flatten({"deployment": run.deployments[about["servers"]], "load": about["load"]})
+
+
+def _of_cluster(cluster: ClusterSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the aliases that the recipe names count."""
+    given, named = cluster.to_dict(), " ".join(map(str, recipe.values()))
+    settings = {name: given[name] for name in _TELLING if given.get(name)}
+    for kind, aliases in (("models", cluster.models), ("images", cluster.images)):
+        settings[kind] = {name: target for name, target in aliases.items() if name in named}
+    return flatten({"cluster": settings})
+
+
+def _image_names(recipe: Mapping[str, Any]) -> Iterator[str]:
+    return (name for path, name in recipe.items() if path.endswith(".image") and ".args." not in path)
+
+
+def _digest(pinned: str) -> str | None:
+    return pinned.partition("@")[2] or None
+
+
+def of_site(site: Site, ids: Mapping[str, str | None], run: RunDirectory, point: str) -> dict[str, Any]:
+    """What the run's point would get on this site. `ids` are those of the site's images, where they are known."""
+    recipe = _recipe_of(run, point)
+    found = _of_cluster(site.cluster, recipe)
+    for name in _image_names(recipe):
+        if image := site.image(name):
+            found |= {f"images.{name}.digest": _digest(image), f"images.{name}.id": ids.get(image)}
+    return found
+
+
+def of_attempt(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
+    """What it got. A point is reused only where these agree, so the run that took it over speaks for it."""
+    job = dict(run.attempts[point]).get(number)
+    submission = job.submission if job else run.submissions[0]
+    site = Site(submission.cluster, run.simulated, submission.data.get("pins", {}))
+    stored = files.read_json(run.paths.attempt(point, number) / RESULT)
+    ran = (stored.get("provenance") or {}).get("images", {}) if isinstance(stored, dict) else {}
+    recipe = _recipe_of(run, point)
+    found = _of_cluster(site.cluster, recipe)
+    for name in _image_names(recipe):
+        if image := site.image(name):
+            seen = ran.get(image, {})
+            found[f"images.{name}.digest"] = _digest(image) or _digest(seen.get("digest") or "")
+            found[f"images.{name}.id"] = seen.get("id")
+    return found
+
+
+def images_in(found: Mapping[str, Any]) -> set[str]:
+    return {path.removeprefix("images.").rpartition(".")[0] for path in found if path.startswith("images.")}
+
+
+def comparable(sides: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With one identity for each image: the best that all sides know. An id differs from runtime to runtime."""
+    kept = [{path: value for path, value in side.items() if not path.startswith("images.")} for side in sides]
+    for image in sorted(images_in(sides[0])):
+        paths = [f"images.{image}.{kind}" for kind in _IDENTITIES]
+        known = [path for path in paths if all(side.get(path) for side in sides)]
+        for own, side in zip(kept, sides, strict=True):
+            own.update({path: side[path] for path in known[:1]})
+    return kept
