@@ -95,14 +95,14 @@ def test_a_signature_that_is_only_left_in_a_comment_is_missed(tmp_path):
     assert list(signatures.problems("sglang==1.0.1", tmp_path)) == ["no message has the words 'watchdog timeout ('"]
 
 
-@pytest.mark.parametrize(
-    ("command", "kind", "role"), [("vllm-router", "stall", "router"), (" client", "client", "client")]
-)
+@pytest.mark.parametrize(("command", "kind", "role"), [("router", "stall", "router"), (" load ", "client", "client")])
 def test_a_frozen_router_or_client_is_not_a_workers_stall(command, kind, role):
     load = {"load": {"osl": 40, "concurrency": [1], "requests": 100, "warmup": 0}, "deployment.workers.count": 2}
-    run = sb.Cluster.load("local").submit(bench(load, simulate("tpot_ms=10"), timeouts={"stall": 2}), rehearse=True)
+    run = sb.Cluster.load("local").submit(
+        bench(load, simulate("ttft_ms=10,tpot_ms=10"), timeouts={"stall": 2}), rehearse=True
+    )
     eventually(lambda: any(path.stat().st_size for path in run.path.glob("points/*/*/.requests.jsonl.partial")))
-    frozen = max(pid for pid, line in processes_in(run.path) if command in line and " simulate " not in line)
+    frozen = max(pid for pid, line in processes_in(run.path) if command in line.replace(str(run.path), ""))
     os.kill(frozen, signal.SIGSTOP)
     run.wait(60, progress=False)
     (result,) = run.results()

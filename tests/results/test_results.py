@@ -33,11 +33,12 @@ def test_a_failed_point_is_a_loss_and_caveats_go_wherever_the_verdict_goes(ab):
 
 
 def test_goodput_that_falls_to_zero_is_a_loss_and_a_points_warning_is_a_caveat():
-    load = {"load": {"goodput": {"ttft_ms": 400}, "requests": 3, "warmup": 0}}
-    run = rehearse(load, max_parallel=2, variants={"quick": simulate("ttft_ms=20"), "slow": simulate("ttft_ms=500")})
+    load = {"load": {"goodput": {"ttft_ms": 400}, "concurrency": 4, "requests": 5, "warmup": 0}}
+    variants = {"quick": simulate("ttft_ms=20,tpot_ms=1"), "slow": simulate("ttft_ms=500,tpot_ms=1")}
+    run = rehearse(load, max_parallel=2, variants=variants)
     (contest,) = sb.compare(run, metric="goodput_requests_per_s").contests
-    assert "slow fell to zero at concurrency 2, which counts as a loss." in contest.findings
-    assert any(caveat.startswith("slow at concurrency 2: Ramp and drain") for caveat in contest.caveats)
+    assert "slow fell to zero at concurrency 4, which counts as a loss." in contest.findings
+    assert any(caveat.startswith("slow at concurrency 4: Ramp and drain") for caveat in contest.caveats)
     (contest,) = sb.compare(run, metric="ttft_p50_ms").contests
     assert contest.pairs[0].winner is None and "the noise is not known" in contest.findings[0]
 

@@ -1,6 +1,7 @@
 """Intervals from one run, held to servers whose truth is known. Every draw is seeded."""
 
 import heapq
+import itertools
 import math
 import random
 
@@ -69,6 +70,22 @@ def test_a_change_of_a_tenth_is_found_at_1000_requests(concurrency):
     ]
     for name in ("ttft_p50_ms", "tpot_p50_ms", "itl_p50_ms", "output_tokens_per_s"):
         assert sum(differ(*pair, name) for pair in pairs) >= 9, name
+
+
+def test_a_queue_that_grows_in_the_first_wave_does_not_hide_a_change_of_a_tenth():
+    def run(seed, step_s):
+        """64 streams on a server that takes one request at a time."""
+        chance, tally, ends = random.Random(seed), Tally(), [0.0] * 64
+        for n in range(1000):
+            ends.append(ends[-1] + step_s * chance.lognormvariate(0, 0.2))
+            tally.add(record(ends[n], ends[-2] - ends[n], ends[-1] - ends[n], 64, 8))
+        found = figures.of(tally, 64)
+        return found, intervals.of_one_run(tally, found, 64, None)
+
+    equal, slower = [run(seed, 0.01) for seed in range(20)], run(20, 0.011)
+    for name in ("output_tokens_per_s", "ttft_p50_ms"):
+        assert all(differ(each, slower, name) for each in equal)
+        assert sum(differ(*pair, name) for pair in itertools.combinations(equal, 2)) <= 0.07 * 190
 
 
 def test_two_good_requests_against_three_is_a_tie():

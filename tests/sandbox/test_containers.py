@@ -213,6 +213,24 @@ def test_a_rerun_refuses_an_image_file_that_was_replaced_and_takes_a_copy(user):
     user.cli("rerun", run, "*", "--wait").ok()
 
 
+@on("pyxis")
+def test_a_point_is_not_reused_once_its_image_file_is_another(user):
+    file = user.write("engine.sqsh", "first")
+    changes = {"deployment.engine.image": str(file)}
+    user.results(run := submit(user, changes))
+
+    def again():
+        done = user.cli("submit", user.recipe(changes), "--cluster=site", "--reuse", run, "--wait", "--json").ok()
+        return done.json["run"], done.json["points"][0]["reused"]
+
+    assert again()[1]
+    file.write_text("other")
+    later, reused = again()
+    assert not reused and [line["path"] for line in user.cli("diff", run, later, "--json").json] == [
+        f"images.{file}.id"
+    ]
+
+
 @on("podman")
 def test_the_gpu_nodes_download_no_image_and_a_second_submit_needs_no_prefetch(user, registry):
     use(user, "podman", options={"nodelist": "n2"}, prefetch_options={"nodelist": "n4"})

@@ -19,6 +19,7 @@ from slurm_bench.node.client.tally import ITL_STEP_MS, Tally, pooled
 T = TypeVar("T")
 _MOST_STRETCHES = 10
 _LAST_TO_END = 8
+_WIDENED = 1.5
 _LEAST_SHARE = 0.01
 _LEAST_MS = {"ttft": 1.0, "e2e": 1.0, "itl": ITL_STEP_MS}
 # Student's t for a two-sided 95% interval, by degrees of freedom.
@@ -109,24 +110,40 @@ def _error_of_last_end(tally: Tally, wave: int) -> float:
     return math.pi / math.sqrt(6) * statistics.fmean(gaps) if gaps else 0.0
 
 
+def _pace_error(amounts: Sequence[float], members: list[Sequence[int]], seconds: list[float]) -> float:
+    """The standard error of the amount a second, as a share of it."""
+    done = [sum(amounts[at] for at in stretch) for stretch in members]
+    return _ratio_error(done, seconds) * sum(seconds) / sum(done) if sum(seconds) else 1.0
+
+
+def _by_completions(tally: Tally, amounts: Sequence[float], stretches: Stretches, since: float) -> float:
+    """A stretch is whole waves of requests in the order of their ends, and lasts from one last end to the next."""
+    by_end, wave = sorted(range(len(amounts)), key=tally.ends.__getitem__), stretches.wave
+    firsts = [waves[0] * wave for waves in _split(range(len(by_end) // wave), len(stretches.members))]
+    members: list[Sequence[int]] = [by_end[first:after] for first, after in zip(firsts, [*firsts[1:], len(by_end)])]
+    ends = [since, *(tally.ends[stretch[-1]] for stretch in members)]
+    return stretches.t * _pace_error(amounts, members, [later - earlier for earlier, later in zip(ends, ends[1:])])
+
+
+def _by_latencies(tally: Tally, amounts: Sequence[float], stretches: Stretches) -> float:
+    """While all streams are taken, the duration follows the sum of the latencies."""
+    seconds = [sum(tally.ends[at] - tally.sends[at] for at in stretch) for stretch in stretches.members]
+    of_end = _Z95 * _error_of_last_end(tally, stretches.wave) / (tally.end - tally.start)
+    return math.hypot(stretches.t * _pace_error(amounts, stretches.members, seconds), of_end)
+
+
 def _of_rate(tally: Tally, amounts: Sequence[float], stretches: Stretches, is_open: bool) -> float:
     """As a share of the rate."""
     if not sum(amounts):
         return 0.0
-    if is_open and not tally.has_starts:
-        return _Z95 / math.sqrt(len(amounts))
-    members = stretches.members
-    if is_open:  # A stretch lasts as long as its requests took to end, one after another.
-        members = _split(sorted(range(len(amounts)), key=tally.ends.__getitem__), len(members))
-        ends = [min(tally.ends), *(tally.ends[stretch[-1]] for stretch in members)]
-        seconds = [later - earlier for earlier, later in zip(ends, ends[1:])]
-    else:  # The streams are always taken, so the duration follows the sum of the latencies.
-        seconds = [sum(tally.ends[at] - tally.sends[at] for at in stretch) for stretch in members]
-    if not sum(seconds):
-        return 1.0
-    done = [sum(amounts[at] for at in stretch) for stretch in members]
-    of_pace = stretches.t * _ratio_error(done, seconds) / (sum(done) / sum(seconds))
-    return math.hypot(of_pace, _Z95 * _error_of_last_end(tally, stretches.wave) / (tally.end - tally.start))
+    if not tally.has_starts:
+        return _Z95 / math.sqrt(len(amounts)) if is_open else _by_latencies(tally, amounts, stretches)
+    if is_open:
+        return _by_completions(tally, amounts, stretches, since=min(tally.ends))
+    by_completions = _by_completions(tally, amounts, stretches, since=tally.start)
+    # Each takes one thing for noise that every run repeats: the drain, or the growth of a queue in the first wave.
+    # The lesser of two estimates runs low, so the second must be clearly less.
+    return min(_by_latencies(tally, amounts, stretches), _WIDENED * by_completions)
 
 
 def _wilson(tally: Tally, stretches: Stretches) -> float:
