@@ -159,3 +159,4 @@
       File "kv_cache_utils.py", line 7, in check
         raise ValueError("No available memory for the cache blocks. " + hint)
     NameError: name 'hint' is not defined
+- {before: "ModuleNotFoundError: No module named 'flash_attn'\nusing another backend", kind: unknown, says: KeyError, log: "KeyError: 'rope'"}

@@ -17,7 +17,8 @@ from slurm_bench.node.common.signatures import GENERAL
 Line = tuple[float, str, str]
 """Its time, its process and its text."""
 UNKNOWN = Signature("server_crash", "")
-_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+_STRUCK = [code for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV) for code in (-number, 128 + number)]
+"""Exit codes that no printed error leads to. A container's runtime gives the second of each."""
 
 
 class Cause(NamedTuple):
@@ -27,7 +28,9 @@ class Cause(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.signature is not UNKNOWN
+        """An echo of a crash says no more than that there was one."""
+        known = self.signature
+        return known is not UNKNOWN and not (known.echo and known.kind == "server_crash")
 
     def explain(self, fault: Fault) -> Fault:
         """The fault with this line as its evidence."""
@@ -41,6 +44,10 @@ def _is_reason(entry: Entry) -> bool:
     return bool(entry.signature and not (entry.signature.vague or entry.signature.echo))
 
 
+def _is_echo(entry: Entry) -> bool:
+    return bool(entry.signature and entry.signature.echo)
+
+
 def _since_progress(entries: Sequence[Entry]) -> Sequence[Entry]:
     outlived = max((at + 1 for at, entry in enumerate(entries) if entry.is_progress), default=0)
     return entries[outlived:]
@@ -52,14 +59,15 @@ def _ending(entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry],
         if entry.signature and entry.signature.ends:
             return _since_progress(entries[:at]), [later for later in entries[at:] if not later.is_progress], True
     last = _since_progress(entries)
-    raised = next((at for at, entry in enumerate(last) if entry.is_raised), 0)
-    return last[:raised], last[raised:], False
+    chains = [at for at, entry in enumerate(last) if entry.is_raised and not (entry.is_chained or _is_echo(entry))]
+    begins = max(chains, default=0)
+    return last[:begins], last[begins:], False
 
 
-def _last_word(entries: Sequence[Entry], was_killed: bool) -> Entry | None:
+def _last_word(entries: Sequence[Entry], was_struck: bool) -> Entry | None:
     """The error that ended one program, or that it is stuck on."""
     before, final, announced = _ending(entries)
-    if was_killed and not announced:
+    if was_struck and not announced:
         return None
     if reasons := [entry for entry in final if _is_reason(entry)]:
         return reasons[0 if announced else -1]  # Once one rank has announced its end, the others follow from it.
@@ -88,8 +96,10 @@ def _in_order(own: Sequence[Signature], code: int | None) -> list[Signature]:
 def _weight(entry: Entry, is_culprit: bool, culprit_died: bool, culprit_spoke: bool) -> int | None:
     """Lowest first, and None for what cannot be the cause."""
     known = entry.signature
+    if is_culprit and _is_reason(entry):
+        return 0
     if is_culprit:
-        return 0 if _is_reason(entry) else 2 if known and known.echo else 1
+        return 2 if _is_echo(entry) else 1
     if not known or (culprit_died and not _is_reason(entry)):
         return None
     if culprit_died and known.kind == "fabric" and not culprit_spoke:  # The survivors of a kill lose their peer.
@@ -117,7 +127,7 @@ def first_cause(
         # A program that still runs, or whose code is not the one of a signature, did not end on that line.
         signatures = _in_order(own, (exited or 0) if culprit is not None else None)
         entries = list(log_errors.entries([text for _, _, text in log], signatures))
-        if word := _last_word(entries, was_killed=exited in _KILLED):
+        if word := _last_word(entries, was_struck=exited in _STRUCK):
             words[process] = word
     found = []
     for process, word in words.items():

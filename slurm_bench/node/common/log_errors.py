@@ -14,7 +14,8 @@ _EXCEPTION = re.compile(r"\b([A-Z]\w*(Error|Exception|Exceeded|Resources)|Except
 _LOGGED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL|[Ee]rror:|[Ff]atal:)|\[error\]")
 _LOW_LEVEL = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|\[(warn|warning|info)\]")
 _MENDED = re.compile(r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to")
-_OUTLINE = re.compile(r"Traceback \(most recent|During handling of|The above exception|For further information")
+_LINK = re.compile(r"During handling of the above|The above exception was")
+_OUTLINE = re.compile(rf"Traceback \(most recent|{_LINK.pattern}|For further information")
 _PROGRESS = re.compile(r"\bINFO\b|\[info\]|^\[\d{4}-\d\d-\d\d [^\]]*\] \w|\d+% Completed|\d+%\|")
 _WINDING_DOWN = re.compile(
     r"(?i)shut|terminat|exit|kill|clean|abort|stop|clos(e|ing)|finished server|waiting for|dump|sig(quit|term)"
@@ -28,6 +29,8 @@ class Entry(NamedTuple):
     signature: Signature | None = None
     is_raised: bool = False
     """An exception, as opposed to a message that was only logged."""
+    is_chained: bool = False
+    """It was raised because of the exception before it."""
     is_progress: bool = False
 
 
@@ -54,19 +57,21 @@ def _with_reason(line: str, following: Sequence[str]) -> str:
 
 def entries(lines: Sequence[str], signatures: Sequence[Signature]) -> Iterator[Entry]:
     """The first of `signatures` that matches a line is its own."""
-    in_frame = False
+    in_frame = is_linked = False
     for at, line in enumerate(lines):
         bare = _TAG.sub("", line)
         # A traceback quotes source code, whose messages were not necessarily printed.
         in_frame = bare.lstrip().startswith('File "') or (in_frame and bare.startswith("   "))
         if in_frame or not bare.strip():
             continue
+        is_linked = is_linked or bool(_LINK.search(bare))
         text = _with_reason(line.strip(), lines[at + 1 : at + 3])
         if not _is_harmless(line):
             signature = next((known for known in signatures if re.search(known.pattern, text)), None)
             is_raised = bool(_EXCEPTION.search(bare))
             if signature or is_raised or (_LOGGED_ERROR.search(line) and not _OUTLINE.search(bare)):
-                yield Entry(at, text, signature, is_raised)
+                yield Entry(at, text, signature, is_raised, is_linked)
+                is_linked = is_linked and not is_raised
                 continue
         if _PROGRESS.search(line) and not _WINDING_DOWN.search(bare):
             yield Entry(at, text, is_progress=True)

@@ -49,7 +49,7 @@ def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
     cause = _cause(servers, trouble, code, _recent(servers, logs))
     _save(servers, logs, servers.agents.gather(snapshots, 1 if trouble.kind == "server_crash" else 12))
     fault = _with_evidence(_named(servers, trouble, cause, age_s), cause, logs)
-    if trouble.kind == "server_crash" and not (cause and cause.is_known and not _only_follows(cause)):
+    if trouble.kind == "server_crash" and not (cause and cause.is_known):
         fault.headline += " The cause is not known."
         fault.hint = KILLED if code == -signal.SIGKILL and not cause else fault.hint
     return fault
@@ -68,10 +68,6 @@ def with_failed_transfer(servers: Servers, fault: Fault, answers: Iterable[str],
     process = servers.processes[logged.process]
     node, log = servers.agents.names[process.node], servers.allocation.log(process.name)
     return logged.explain(replace(fault, role=process.role, process=process.name, node=node, log=log))
-
-
-def _only_follows(cause: Cause) -> bool:
-    return cause.signature.echo and cause.signature.kind == "server_crash"
 
 
 def _latest(servers: Servers) -> Logs:
@@ -113,7 +109,7 @@ def _named(servers: Servers, trouble: Fault, cause: Cause | None, age_s: float) 
 
 
 def _with_evidence(fault: Fault, cause: Cause | None, logs: Logs) -> Fault:
-    if cause and cause.is_known and not _only_follows(cause):
+    if cause and cause.is_known:
         return cause.explain(fault)
     said = [line.text[:300] for line in logs.get(fault.process or "", ())]
     tail = list(filter(tells, said))[-5:]
