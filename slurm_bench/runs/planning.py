@@ -51,7 +51,9 @@ def _prompt_line(line: str, load: PointLoad) -> dict[str, Any]:
         raise ValueError('"messages" needs load.api: chat')
     length = data.get("osl", data.get("max_tokens"))
     if not (type(length) is int and length > 0) and (length is not None or not load.osl):
-        raise ValueError('"osl" must be a whole number above 0, here or in the load')
+        given = "not given" if length is None else f"{json.dumps(length):.40}"
+        kind = ", which is text" if isinstance(length, str) else ""
+        raise ValueError(f'"osl" is {given}{kind}; it must be a whole number above 0, here or in the load')
     return {
         key: value
         for key, value in {"prompt": data.get("prompt"), "messages": data.get("messages"), "osl": length}.items()
@@ -65,8 +67,10 @@ def read_prompts(path: Path, load: PointLoad) -> bytes:
     for number, line in enumerate(yamlio.read_text(path, _MAX_PROMPT_BYTES).split("\n"), 1):
         try:
             lines += [json.dumps(_prompt_line(line, load), sort_keys=True)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}:{number}: the line is not JSON: {error.msg}.") from None
         except ValueError as error:
-            raise InputError(f"{path}:{number}: {getattr(error, 'msg', error)}.") from None
+            raise InputError(f"{path}:{number}: {error}.") from None
         except RecursionError:
             raise InputError(f"{path}:{number}: the line is nested too deeply to be a prompt.") from None
     if not lines:

@@ -29,7 +29,7 @@ def test_a_disaggregated_point_reports_its_kv_transfer_without_the_warm_up(deplo
 def test_a_point_whose_decode_workers_computed_the_prompts_is_invalid_unless_that_is_allowed(deployment):
     variants = {"strict": {}, "lenient": {"load.tolerance.decode_prefill": 1}}
     strict, lenient = rehearse(deployment, simulate("recompute"), variants=variants).results()
-    assert (strict.state, strict.error["kind"]) == ("invalid", "kv_transfer")
+    assert (strict.state, strict.error["kind"]) == ("invalid", "fabric")
     assert "computed 97% of the prompts' tokens" in strict.error["message"]
     assert lenient.state == "succeeded" and "4 KV transfers failed." in lenient.warnings
 

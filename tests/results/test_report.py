@@ -41,7 +41,7 @@ def sorted_by(page, heading):
     column = table.locator("th").all_inner_texts().index(heading) + 1
     table.locator("th").nth(column - 1).click()
     return [
-        float(cell.replace(",", ""))
+        float(cell.partition(" ±")[0].replace(",", ""))
         for cell in table.locator(f"td:nth-child({column})").all_inner_texts()
         if cell != "-"
     ]
