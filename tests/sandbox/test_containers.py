@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.sandbox import containers
-from tests.sandbox.containers import IMAGE, allow_sudo, containers_left, seen, submit, use
+from tests.sandbox.containers import IMAGE, allow_sudo, containers_left, engine, seen, submit, use
 from tests.sandbox.rig import SOURCE, STATE, assert_nothing_is_left, on_nodes, slurm
 from tests.support import events, eventually, need
 
@@ -220,7 +220,8 @@ def test_a_point_is_not_reused_once_its_image_file_is_another(user):
     user.results(run := submit(user, changes))
 
     def again():
-        done = user.cli("submit", user.recipe(changes), "--cluster=site", "--reuse", run, "--wait", "--json").ok()
+        recipe = user.recipe(engine(user), {"deployment.hardware": None}, changes)
+        done = user.cli("submit", recipe, "--cluster=site", "--reuse", run, "--wait", "--json").ok()
         return done.json["run"], done.json["points"][0]["reused"]
 
     assert again()[1]

@@ -159,4 +159,6 @@ def from_output(fault: Fault, output: Sequence[str], own: Sequence[Signature] = 
     cause = first_cause(((0, "", line) for line in output), own)
     if cause is None:
         return replace(fault, tail=[line[:300] for line in _telling(output)])
+    if cause.signature.vague and fault.hint:  # The caller knows what was tried, and the line gives no reason.
+        return replace(fault, line=cause.line)
     return cause.explain(replace(fault, kind=cause.signature.kind))
