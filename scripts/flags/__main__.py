@@ -83,10 +83,9 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
     for program in dict.fromkeys(command.program for command in commands):
         argvs = [command.argv for command in commands if command.program == program]
         found += filter(None, _verdicts(home, program, argvs, folder))
-    found += _engine_problems(home, package, commands, folder) if package in ENGINES else ()
-    found += (
-        signatures.problems(release, next(home.glob(f"lib/*/site-packages/{package}"))) if package in ENGINES else ()
-    )
+    if package in ENGINES:
+        found += _engine_problems(home, package, commands, folder)
+        found += signatures.problems(release, next(home.glob(f"lib/*/site-packages/{package}")))
     known = KNOWN.get(release, ())
     found += [f"it no longer lacks /{gap}/" for gap in known if not any(gap in problem for problem in found)]
     new = [problem for problem in found if problem.startswith("it no") or not any(gap in problem for gap in known)]

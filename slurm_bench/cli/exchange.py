@@ -35,7 +35,7 @@ def export(options: Namespace) -> None:
         bench = run.recipe(options.point)
         text = json.dumps(bench.to_dict()) + "\n" if options.json else bench.to_yaml()
     else:
-        text = json.dumps(files.finite(run.to_inferencex()), indent=2) + "\n"
+        text = files.valid_json(run.to_inferencex(), indent=2) + "\n"
         output.banner(run.status(refresh=False).simulated, stderr=True)
     if options.out in (None, "-"):
         return output.verbatim(text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import sys
 import textwrap
@@ -63,7 +62,7 @@ def complain(problem: object) -> None:
 
 
 def as_json(document: Any) -> None:
-    print(json.dumps(files.finite(document), indent=2 if sys.stdout.isatty() else None))
+    print(files.valid_json(document, indent=2 if sys.stdout.isatty() else None))
 
 
 def banner(simulated: bool, stderr: bool = False) -> None:

@@ -17,12 +17,12 @@ from slurm_bench.runs.directory import RunDirectory
 log = logging.getLogger("slurm_bench")
 
 
-def _ids_in_reach(plan: Plan) -> dict[str, str | None]:
-    """Of the images that this machine can look at: files that it shares with the nodes, or its own store's."""
+def _images_in_reach(plan: Plan) -> surroundings.SeenImages:
+    """Those that this machine can look at: files that it shares with the nodes, or its own store's."""
     cluster = plan.site.cluster
     planned = {image.name: image for job in plan.jobs for image in job.images}
     return {
-        name: images.present_id(image)
+        name: {"id": images.present_id(image)}
         for name, image in planned.items()
         if cluster.scheduler == "local" or (image.file and not cluster.ssh)
     }
@@ -34,7 +34,7 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
         kinds = ("is a rehearsal", "a real run") if earlier.simulated else ("is a real run", "a rehearsal")
         log.warning("Nothing is reused: %s %s, and this is %s.", earlier.name, *kinds)
         return plan, {}
-    made, ids = AttemptReader(earlier).read({}), _ids_in_reach(plan)
+    made, in_reach = AttemptReader(earlier).read({}), _images_in_reach(plan)
     by_digest = {about["digest"]: point for point, about in earlier.points.items()}
     folders: dict[str, Path] = {}
     refused: dict[str, list[str]] = {}
@@ -45,7 +45,7 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
             continue
         if point.accuracy is not None and earlier.point(old).accuracy != point.accuracy:
             continue
-        wanted = surroundings.of_site(plan.site, ids, earlier, old)
+        wanted = surroundings.of_site(plan.site, in_reach, earlier, old)
         then, now = surroundings.comparable([surroundings.of_attempt(earlier, old, attempt.number), wanted])
         if changed := sorted(path for path in then | now if then.get(path) != now.get(path)):
             refused.setdefault(", ".join(changed), []).append(point.id)

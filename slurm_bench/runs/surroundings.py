@@ -12,6 +12,8 @@ from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten
 
+SeenImages = Mapping[str, Mapping[str, str | None]]
+"""The `id` and `digest` of each of a site's images, where they are known."""
 _TELLING = (
     "env",
     "mounts",
@@ -49,13 +51,15 @@ def _digest(pinned: str) -> str | None:
     return pinned.partition("@")[2] or None
 
 
-def of_site(site: Site, ids: Mapping[str, str | None], run: RunDirectory, point: str) -> dict[str, Any]:
-    """What the run's point would get on this site. `ids` are those of the site's images, where they are known."""
+def of_site(site: Site, images: SeenImages, run: RunDirectory, point: str) -> dict[str, Any]:
+    """What the run's point gets on this site."""
     recipe = _recipe_of(run, point)
     found = _of_cluster(site.cluster, recipe)
     for name in _image_names(recipe):
         if image := site.image(name):
-            found |= {f"images.{name}.digest": _digest(image), f"images.{name}.id": ids.get(image)}
+            seen = images.get(image, {})
+            found[f"images.{name}.digest"] = _digest(image) or _digest(seen.get("digest") or "")
+            found[f"images.{name}.id"] = seen.get("id")
     return found
 
 
@@ -66,14 +70,7 @@ def of_attempt(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
     site = Site(submission.cluster, run.simulated, submission.data.get("pins", {}))
     stored = files.read_json(run.paths.attempt(point, number) / RESULT)
     ran = (stored.get("provenance") or {}).get("images", {}) if isinstance(stored, dict) else {}
-    recipe = _recipe_of(run, point)
-    found = _of_cluster(site.cluster, recipe)
-    for name in _image_names(recipe):
-        if image := site.image(name):
-            seen = ran.get(image, {})
-            found[f"images.{name}.digest"] = _digest(image) or _digest(seen.get("digest") or "")
-            found[f"images.{name}.id"] = seen.get("id")
-    return found
+    return of_site(site, ran, run, point)
 
 
 def images_in(found: Mapping[str, Any]) -> set[str]:

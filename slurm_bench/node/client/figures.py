@@ -43,8 +43,9 @@ def _latencies(tally: Tally) -> dict[str, Any]:
 def of(tally: Tally, concurrency: int, request_rate: float | None = None) -> dict[str, Any]:
     """`concurrency` and `request_rate` are those that were asked for."""
     duration = max(0.0, tally.end - tally.start)
-    held = steady.throughput(tally, concurrency, request_rate)
-    peak = max((level for _, level in steady.in_flight(tally)), default=0)
+    levels = steady.in_flight(tally)
+    held = steady.throughput(tally, levels, concurrency, request_rate)
+    peak = max((level for _, level in levels), default=0)
 
     def rate(amount: float) -> float | None:
         return amount / duration if duration and tally.completed else None

@@ -161,7 +161,7 @@ def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, reco
             tally.add(line, gaps)
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
-                (tally.start, tally.end), tally.own_input_count, tally.has_starts = window, True, False
+                (tally.start, tally.end), tally.has_starts = window, False
     if load.client == "aiperf":
         _aiperf_verdict(folder, tally)
     return tally

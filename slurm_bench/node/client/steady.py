@@ -7,11 +7,12 @@ import statistics
 
 from slurm_bench.node.client.tally import Tally
 
+Levels = list[tuple[float, int]]
 _HELD = 0.95
 _ROUNDING_S = 1e-5
 
 
-def in_flight(tally: Tally) -> list[tuple[float, int]]:
+def in_flight(tally: Tally) -> Levels:
     """Each moment at which a request was sent or ended, and how many were in flight after it."""
     # A client's next send may be stamped a rounding error before the end that freed its stream.
     edges = sorted([(send + _ROUNDING_S, 1) for send in tally.sends] + [(end, -1) for end in tally.ends])
@@ -22,10 +23,9 @@ def in_flight(tally: Tally) -> list[tuple[float, int]]:
     return edges
 
 
-def _at_a_concurrency(tally: Tally, concurrency: int) -> tuple[float, float] | None:
+def _at_a_concurrency(tally: Tally, levels: Levels, concurrency: int) -> tuple[float, float] | None:
     if max(tally.sends) + _ROUNDING_S < min(tally.ends):  # No request took the place of another.
         return None
-    levels = in_flight(tally)
     full = [at for at, (_, level) in enumerate(levels[:-1]) if level >= _HELD * concurrency]
     return (levels[full[0]][0], levels[full[-1] + 1][0]) if full else None
 
@@ -42,11 +42,11 @@ def _share_within(first: float, last: float, begin: float, end: float) -> float:
     return max(0.0, min(last, end) - max(first, begin)) / (last - first)
 
 
-def throughput(tally: Tally, concurrency: int, rate: float | None) -> tuple[float, float] | None:
+def throughput(tally: Tally, levels: Levels, concurrency: int, rate: float | None) -> tuple[float, float] | None:
     """Input and output tokens a second, or None if there was no steady state."""
     if not tally.completed or not tally.has_starts:
         return None
-    window = _at_a_rate(tally) if rate else _at_a_concurrency(tally, concurrency)
+    window = _at_a_rate(tally) if rate else _at_a_concurrency(tally, levels, concurrency)
     if not window or window[1] <= window[0]:
         return None
     inputs = outputs = 0.0

@@ -26,7 +26,6 @@ class Tally:
         self.goodput = goodput
         self.slack = slack
         """Input tokens that a server may add to a request, such as BOS or a chat template."""
-        self.own_input_count = False
         self.has_starts = True
         self.objection: str | None = None
         """Why the client's run is void."""
@@ -48,6 +47,11 @@ class Tally:
         self.itl_parts: list[Counter[int]] = []
         """Gaps between tokens are too many to keep. These are their histograms, for equal parts of the load."""
         self.requests_per_part = 1
+
+    @property
+    def own_input_count(self) -> bool:
+        """The one client that gives no start times also reports its own input counts, not the server's."""
+        return not self.has_starts
 
     @property
     def input_tokens(self) -> int:

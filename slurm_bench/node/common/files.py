@@ -40,9 +40,12 @@ def json_bytes(data: Any) -> bytes:
     return (compact if len(compact) > 300_000 else json.dumps(data, indent=1)).encode() + b"\n"
 
 
-def finite(data: Any) -> Any:
-    """With None for NaN and the infinities, which JSON cannot hold."""
-    return json.loads(json.dumps(data), parse_constant=lambda _: None)
+def valid_json(data: Any, indent: int | None) -> str:
+    """With null for NaN and the infinities, which JSON cannot hold."""
+    try:
+        return json.dumps(data, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=indent)
 
 
 def write_json(path: Path, data: Any, durable: bool = False) -> None:

@@ -125,7 +125,7 @@ GENERAL = (
     Signature("server_crash", r"illegal memory access|device-side assert triggered|panicked at"),
     Signature("server_crash", r"Memory access fault by GPU|HSA_STATUS_ERROR", ends=True),
     Signature("server_crash", r"Fatal Python error|Segmentation fault|terminate called", vague=True, ends=True),
-    # An error that points to an earlier one is an echo in any program, such as a custom command that runs vLLM.
+    # An error that points to an earlier one is an echo in any program.
     Signature("server_crash", r"See stack trace \(above\)|See root cause above", echo=True),
     Signature("stall", r"Watchdog caught collective operation timeout", vague=True, ends=True),
     Signature("server_crash", r"Connection (reset|closed) by|died unexpectedly|Broken ?[Pp]ipe|EOFError", echo=True),

@@ -89,22 +89,22 @@ class Clients:
         self._agents.call(process.node, agents.Stop(client.child))
         return client.command
 
+    def _fault_of(self, client: Launched, what: str) -> Fault:
+        name, node = client.command.name, client.command.node
+        headline = f"{name} on {node} {what}."
+        return Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
+
     def _frozen(self, process: Process, client: Launched) -> Fault:
         """The next point gets a new client."""
         self._speaking = None
         self._agents.call(process.node, agents.Stop(client.child))
-        name, node = client.command.name, client.command.node
-        headline = (
-            f"{name} on {node} stopped running for {self.servers.stage.stall_s:g} s. The servers are not at fault."
-        )
-        return Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
+        stall_s = self.servers.stage.stall_s
+        return self._fault_of(client, f"stopped running for {stall_s:g} s. The servers are not at fault")
 
     def _failure(self, client: Launched) -> Fault:
         lines = self._allocation.last_words(client)
         self.servers.check_alive()
-        name, node = client.command.name, client.command.node
-        headline = f"{name} on {node} {describe_exit(self._agents.exits[client.child])}."
-        fault = Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
+        fault = self._fault_of(client, describe_exit(self._agents.exits[client.child]))
         fault = causes.from_output(fault, lines, self.servers.stage.signs.signatures)
         if fault.kind not in ("disk_full", "node_failure"):
             fault.kind = "client"
