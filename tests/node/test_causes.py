@@ -29,6 +29,7 @@ WARNING 01-01 10:00:03 [autotuner.py:2] CUDA out of memory, trying a smaller til
 INFO 01-01 10:01:03 [shm_broadcast.py:4] No available shared memory broadcast block found in 60 seconds.
 [2026-01-01 10:01:04 TP0] Scheduler watchdog timeout (self.watchdog_timeout=30, self.soft=True)
 [2026-01-01 10:01:05 TP0] KV cache pool is full. Retract requests. #retracted_reqs: 1
+\x1b[2m2026-01-01 10:01:05\x1b[0m \x1b[33m WARN\x1b[0m Failed to load tokenizer: request error: error sending request
 [2026-01-01 10:01:06] INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK""".splitlines()
 
 

@@ -12,7 +12,8 @@ from slurm_bench.node.common.signatures import INVALID_CONFIG
 _TAG = re.compile(r"^(\S*\(\w[\w ]* pid=\d+\)\S* ?)*(\[rank\d+\]: ?)?(ERROR [\d: -]+\[[^\]]*\] ?)?( *\| ?)?")
 _EXCEPTION = re.compile(r"\b([A-Z]\w*(Error|Exception|Exceeded|Resources)|Exception)(: |:?$)|what\(\): ")
 _LOGGED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL|[Ee]rror:|[Ff]atal:)|\[error\]")
-_LOW_LEVEL = re.compile(r"\b(WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|\[(warn|warning|info)\]")
+# NCCL logs its errors as WARN.
+_LOW_LEVEL = re.compile(r"\b((?<!NCCL )WARN|WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|\[(warn|warning|info)\]")
 _MENDED = re.compile(r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to")
 _LINK = re.compile(r"During handling of the above|The above exception was")
 _OUTLINE = re.compile(rf"Traceback \(most recent|{_LINK.pattern}|For further information")
