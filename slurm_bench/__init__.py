@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         VLLMBench,
         VLLMRustBench,
     )
+    from slurm_bench.spec.search import Search
 
 # Each is imported at its first use, which keeps `import slurm_bench` and `slurm-bench --help` quick.
 _MODULES = {
@@ -70,6 +71,7 @@ _MODULES = {
     "spec.load": (
         "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench VLLMRustBench"
     ),
+    "spec.search": "Search",
 }
 __all__ = [
     "NIXL",
@@ -105,6 +107,7 @@ __all__ = [
     "SGLang",
     "SGLangBench",
     "SGLangRouter",
+    "Search",
     "SlurmBenchError",
     "Status",
     "Timeouts",

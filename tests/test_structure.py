@@ -12,7 +12,7 @@ from slurm_bench.cluster import code
 from slurm_bench.contract import environment
 from slurm_bench.node.common.faults import HINTS
 from slurm_bench.node.simulator.settings import OPTIONS
-from slurm_bench.results.metrics import METRICS
+from slurm_bench.spec.metrics import METRICS
 from tests.support import ROOT, bench, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"

@@ -134,16 +134,21 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
     grouped: dict[str | None, list[_Point]] = {}
     if isinstance(what, Benchmark):
         for case in (case for case in expand(what, {}) if part in (None, case.variant)):
-            specs = {"accuracy": case.accuracy and case.accuracy.to_dict(), "timeouts": case.timeouts.to_dict()}
+            specs: dict[str, Any] = {
+                "accuracy": case.accuracy and case.accuracy.to_dict(),
+                "timeouts": case.timeouts.to_dict(),
+            }
+            specs["search"] = case.search and case.search.to_dict()
             grouped.setdefault(case.variant, []).append(
                 _Point(_settings(case.deployment.to_dict(), case.load.to_dict(), **specs))
             )
     else:
         run = RunDirectory(Run.open(what).path)
         named = [name for name, point in run.points.items() if part in (None, point["variant"])]
+        named = [name for name in named if name not in run.found_by]
         attempts = AttemptReader(run).read({})
         for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
-            specs = {"accuracy": point["accuracy"], "timeouts": point["timeouts"]}
+            specs = {"accuracy": point["accuracy"], "timeouts": point["timeouts"], "search": point.get("search")}
             around = surroundings.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
             grouped.setdefault(point["variant"], []).append(
                 _Point(_settings(run.deployments[point["servers"]], point["load"], **specs), around)

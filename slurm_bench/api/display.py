@@ -23,9 +23,12 @@ def _lines(status: Status) -> dict[str, str]:
     lines = {head: head}
     for job in sorted(active, key=lambda job: job.state != "running")[:_MOST_JOBS]:
         line = f"  {job.name} ({job.id or 'no id'}): {job.detail}"
-        lines[line.partition(", for ")[0].rstrip("0123456789/")] = line
+        lines[line.partition(", for ")[0].rstrip("0123456789/ ")] = line
         for process, said in list(job.last_lines.items())[:_MOST_PROCESSES]:
             lines[f"{job.name}/{process}"] = f"    {process}: {said}"
+    for search in [search for search in status.searches if not search.ending][:_MOST_JOBS]:
+        line = f"  {search.series}, {search.where}: {search.bracket}"
+        lines[line] = line
     return lines
 
 

@@ -187,17 +187,20 @@ class Run:
         self.resubmitted = rerun.rerun(self._tracker, [*as_list(points), *more], set or {}, target)
         return self
 
-    def results(self, attempts: bool = False) -> Results:
+    def results(self, attempts: bool = False, probes: bool = False) -> Results:
         """For each point its newest attempt that succeeded, else its newest; or with `attempts`, all of them.
+
+        A search is there as its answers, and with `probes` as all that it sent. Until it succeeds it has a row too.
 
         Example:
             run.results().plot()
         """
         directory = self.refreshed()
-        made = self._reader.read(self._tracker.seen).values()
-        return Results(
-            Result(directory, attempt) for tried in made for attempt in (tried if attempts else [best(tried)])
-        )
+        made = self._reader.read(self._tracker.seen)
+        hidden = {name for name in directory.searches if best(made[name]).state == "succeeded"}
+        hidden |= set() if probes else directory.probes
+        shown = (tried if attempts else [best(tried)] for name, tried in made.items() if name not in hidden)
+        return Results(Result(directory, attempt) for tried in shown for attempt in tried)
 
     def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
         """The logs of a job, point, role or process, by path. `lines` keeps only the end of each.

@@ -7,12 +7,14 @@ from argparse import Namespace
 from dataclasses import asdict
 
 import slurm_bench as sb
-from slurm_bench.cli import output, views
-from slurm_bench.results.metrics import METRICS
+from slurm_bench.cli import output, search_views, views
+from slurm_bench.results import choosing
+from slurm_bench.spec.metrics import METRICS
 
 
 def results(options: Namespace) -> None:
-    rows = sb.Run.open(options.run).results(attempts=options.attempts)
+    rows = sb.Run.open(options.run).results(options.attempts, options.probes)
+    rows = rows if options.where is None else rows.where(options.where)
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if options.json:
         output.as_json(rows.to_list())
@@ -20,6 +22,29 @@ def results(options: Namespace) -> None:
         output.verbatim(rows.to_csv())
     else:
         views.results(rows, options.attempts)
+
+
+def best(options: Namespace) -> int:
+    run = sb.Run.open(options.run)
+    rows = run.results()
+    limits = choosing.searched_for(rows) if options.where is None else [choosing.read(options.where).text]
+    maximize = choosing.objective(rows, options.maximize)
+    found = {where: rows.best_by_series(where, maximize) for where in limits} or {
+        "": rows.best_by_series(None, maximize)
+    }
+    searches = run.status(refresh=False).searches
+    if options.json:
+        each = [
+            {"where": where or None, "best": ranked[0].to_dict() if ranked else None, "by_series": ranked.to_list()}
+            for where, ranked in found.items()
+        ]
+        output.as_json({**each[0], "maximize": maximize, "limits": each, "searches": list(map(asdict, searches))})
+    else:
+        output.banner(rows.simulated)
+        for where, ranked in found.items():
+            search_views.best(rows, ranked, where, maximize)
+            search_views.standings([search for search in searches if search.where == where])
+    return int(not all(found.values()))
 
 
 def report(options: Namespace) -> None:

@@ -6,7 +6,8 @@ from argparse import Namespace
 
 import slurm_bench as sb
 from slurm_bench import markup, shipped
-from slurm_bench.cli import output, views
+from slurm_bench.cli import output, search_views, views
+from slurm_bench.results import answers
 from slurm_bench.spec.cluster import clusters_folder
 
 
@@ -21,7 +22,9 @@ def _show(now: sb.Status, as_json: bool) -> int:
 def finish(run: sb.Run, now: sb.Status, as_json: bool) -> int:
     if as_json or not now.points:
         return _show(now, as_json)
-    views.results(run.results(), errors=False)
+    rows = run.results()
+    views.results(rows, errors=False)
+    search_views.questions(answers.questions(run.refreshed(), rows) if now.searches else [])
     output.say(repr(now), "bold")
     views.advice(now)
     return int(now.state != "succeeded")

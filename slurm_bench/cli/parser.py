@@ -17,6 +17,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--wait": {"action": "store_true", "help": "follow the run to its end"},
     "--rehearse": {"action": "store_true", "help": "simulate the engines: no GPUs, no images"},
     "--include-invalid": {"action": "store_true", "help": "also use invalid points"},
+    "--where": {"metavar": "CONDITION"},
     "--json": {"action": "store_true", "help": "print one JSON document"},
 }
 _PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster", "out", "models", "root", "reuse")
@@ -90,6 +91,12 @@ def _analyse(commands: Any) -> None:
     results.flag("--csv", "print CSV")
     results.flag("--attempts", "every attempt")
     results.flag("--frontier", "only the Pareto frontier")
+    results.add("--where", "only the points that meet it")
+    results.flag("--probes", "also a search's probes")
+
+    best = _Command(commands, "analyse:best", "name the point that serves the most within a limit", "run --json")
+    best.add("--where", "the limit, such as 'ttft_p90_ms <= 2000'; by default the search's")
+    best.add("--maximize", "by default total throughput per GPU", metavar="METRIC")
 
     report = _Command(commands, "analyse:report", "write a report that opens offline", "--json")
     report.add("runs", "run directories or names", nargs="+", metavar="RUN")

@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from slurm_bench import markup
-from slurm_bench.cli import output
+from slurm_bench.cli import output, search_views
 from slurm_bench.contract.processes import Process
+from slurm_bench.contract.results import show
 from slurm_bench.plan import nodemap
 from slurm_bench.plan.processes import described
-from slurm_bench.results.metrics import show
 from slurm_bench.results.table import notes
 
 if TYPE_CHECKING:
     from slurm_bench import Plan, Result, Results, Status
+    from slurm_bench.plan.points import Point
     from slurm_bench.runs.status import PointStatus
 
 
@@ -38,17 +39,24 @@ def _distinct(processes: Iterable[Process]) -> Iterable[dict[str, Any]]:
     return {str(process): process for process in shown}.values()
 
 
+def _load_of(point: Point) -> str:
+    if not point.search:
+        return str(point.concurrency)
+    return f"{point.search.bounds.min:g} to {point.search.bounds.max:g}{'/s' if point.search.rate else ''}"
+
+
 def plan(plan: Plan, brief: bool) -> None:
     output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
     if plan.cost_line:
         output.say(plan.cost_line)
     rows = [
-        (p.id, job.name, p.concurrency, show(p.point_load.isl), show(p.point_load.osl))
+        (p.id, job.name, _load_of(p), show(p.point_load.isl), show(p.point_load.osl))
         for job in plan.jobs
         for p in job.points
     ]
     output.table(("point", "job", "conc", "ISL", "OSL"), rows, left=2)
-    lines = []
+    asked = ((search.maximize, where) for p in plan.points if (search := p.search) for where in search.where)
+    lines = [f"It searches for the most {maximize} where {where}." for maximize, where in dict.fromkeys(asked)]
     for job in plan.jobs:
         lines.append(f"\n{nodemap.title(job)}")
         for name, owners, others in (row for stage in job.stages for row in nodemap.rows(stage)):
@@ -99,19 +107,23 @@ def status(status: Status) -> None:
     if status.points:
         rows = [(p.id, p.state, _remark(p), p.concurrency, p.attempts) for p in status.points]
         output.table(("point", "state", "", "conc", "attempts"), rows, left=3)
+    search_views.standings(status.searches)
     advice(status)
 
 
 def advice(status: Status) -> None:
     failed = [point for point in status.points if point.error]
     _grouped((point.id, point.error["message"]) for point in failed if point.error)
-    if failed:
+    if any(point.error and point.error["kind"] != "limit" for point in failed):
         output.say("To run them again:")
         output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
 
 
 def _name(row: Result, attempts: bool) -> str:
-    return f"{row['id']} #{row['attempt']}" if attempts else str(row["id"])
+    name = f"{row['id']} #{row['attempt']}" if attempts else str(row["id"])
+    if row["search"] not in (None, row["id"]) and row["rate"]:
+        name += f" at {row['rate']:g}/s"
+    return f"{name} (probe)" if row["probe"] else name
 
 
 def _transfers(rows: list[Result], attempts: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Optional
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
 from slurm_bench.contract.processes import Ending, FoundImage, FoundTool, Image, ToolSearch
 from slurm_bench.contract.results import Dialect
+from slurm_bench.contract.search import Reading, WatchOrder
 from slurm_bench.contract.wire import Message, Request
 
 
@@ -129,6 +130,12 @@ class LoadOrder:
     prompts: Optional[str]
     records: Optional[str] = None
     tally: Optional[str] = None
+    watch: Optional[WatchOrder] = None
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the client may end it early."""
+        return bool(self.records and (self.watch or self.load.precision))
 
 
 @dataclass(frozen=True)
@@ -185,6 +192,8 @@ class ClientProgress:
     """Changes with every event without text, which may or may not be a token."""
     beats: int = 0
     """Grows for as long as all of the client's processes run."""
+    reading: Optional[Reading] = None
+    """Once a search's load has finished."""
 
 
 CLIENT_MARK = "slurm-bench-progress "

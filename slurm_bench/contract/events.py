@@ -83,6 +83,7 @@ class PointStarted(Event):
 class PointEnded(Event):
     point: str
     state: str
+    probe: bool = False
 
 
 @dataclass

@@ -7,6 +7,8 @@ import unicodedata
 from typing import Any, Optional
 
 HASH_LENGTH = 10
+WAVES = 10
+"""The requests of a load that names no length, for each stream."""
 
 
 def digest_of(data: Any) -> str:
@@ -19,11 +21,31 @@ def slug(name: str, limit: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 
+def sizes_of(load: dict[str, Any]) -> tuple[Optional[int], int]:
+    """The measured requests, which only a duration leaves open, and those of the warm-up."""
+    concurrency = load.get("concurrency", [1])[0]
+    requests = load.get("requests", None if "duration" in load else WAVES * concurrency)
+    return requests, load.get("warmup", concurrency)
+
+
 def point_digest(servers: str, load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
     """`servers` is the deployment's digest, and `load` is as a recipe holds it, without its defaults."""
     counted = {**load, "requests": requests, "warmup": warmup}
     counted.pop("prompts", None)  # The content counts, by its hash, and not where the file lies.
     return digest_of([servers, counted])
+
+
+def salt_of(load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
+    """What the prompts are drawn from. A search's point learns its length as it runs, so it has a salt of its own."""
+    concurrency = load.get("concurrency", [1])[0]
+    if "salt" in load:
+        return digest_of([load["salt"], concurrency])[:12]
+    sizes = {"concurrency": concurrency, "requests": requests, "warmup": warmup}
+    return digest_of([load | {"prompts": None}, sizes])[:12]
+
+
+def search_id(series: str, digest: str) -> str:
+    return f"{slug(series)}-search-{digest[:HASH_LENGTH]}"
 
 
 def point_id(series: str, concurrency: int, digest: str) -> str:

@@ -19,6 +19,8 @@ class JobPaths:
         self.telemetry = folder / "telemetry.jsonl"
         self.submitted = folder / "submitted.json"
         self.end = folder / "end.json"
+        self.standings = folder / "standings.json"
+        """What its searches have found, for the other jobs to read."""
         self.checks = folder / "checks.json"
         """What `doctor --deep` or a prefetch found."""
         self.cancel = folder / "cancel"
@@ -58,6 +60,9 @@ class RunPaths:
 
     def result(self, point: str, number: int) -> Path:
         return self.root / f"points/{point}/attempt-{number}/{RESULT}"
+
+    def search(self, point: str, number: int) -> Path:
+        return self.attempt(point, number) / "search.json"
 
     def prompts(self, digest: str) -> Path:
         return self.root / "inputs" / f"{digest}.jsonl"

@@ -5,6 +5,7 @@ from typing import Any, Literal, Optional
 
 from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import Image, Process
+from slurm_bench.contract.search import SearchPlan
 from slurm_bench.contract.signs import Signs
 
 PLAN_FORMAT = 2
@@ -49,6 +50,7 @@ class LoadPlan:
     """False where the lengths come from a data set, so that there is nothing to hold them against."""
     salt: str
     """Equal loads get equal prompts on every deployment, and different loads on one deployment share none."""
+    precision: Optional[float] = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,10 @@ class PointPlan:
     stand_in: Optional[Process] = None
     """The built-in client, for a rehearsal on nodes that lack the point's own."""
     attempt: int = 1
+    search: Optional[SearchPlan] = None
+    """With one, this is the search's upper bound, and the job makes the points that it measures."""
+    probe: bool = False
+    """It is one of those, and fails no job."""
 
 
 @dataclass(frozen=True)

@@ -151,3 +151,12 @@ class Finding:
     ok: Optional[bool]
     detail: str
     fix: str
+
+
+def show(value: Any) -> str:
+    """Three significant digits, or all that stand before the point. A missing value is a dash, never 0."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        return str(value)
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:.3g}"

@@ -45,6 +45,8 @@ def gpu_hours_max(jobs: Sequence[Job], retries: int) -> float | None:
 
 def _least_s(load: PointLoad) -> float:
     """How long it takes on servers that answer at once."""
+    if load.precision:
+        return 0
     by_count = math.inf
     if load.request_limit:
         by_count = load.request_limit / load.rate if load.rate else 0
@@ -54,7 +56,8 @@ def _least_s(load: PointLoad) -> float:
 def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
     found = []
     for job in jobs:
-        least_s, limit_s = sum(_least_s(point.point_load) for point in job.points), time_limit_s(job)
+        least_s = sum(_least_s(point.point_load) for point in job.points if not point.search)
+        limit_s = time_limit_s(job)
         if least_s >= limit_s:
             found.append(
                 f"The loads of the job {job.name} take at least {markup.duration(least_s)}, and its time limit is "

@@ -70,6 +70,7 @@ class Plan:
                     "gpus": sum(p.gpus.values()),
                     "swept": p.swept,
                     "job": job_of[p.id],
+                    "search": p.search and p.search.to_dict(),
                 }
                 for p in self.points
             ],
@@ -80,9 +81,11 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        return (
-            f"{self.benchmark.name}: {markup.count(len(self.points), 'point')} in {markup.count(len(self.jobs), 'job')}"
-        )
+        searches = sum(bool(point.search) for point in self.points)
+        points = len(self.points) - searches
+        parts = [markup.count(points, "point")] if points or not searches else []
+        parts += [markup.count(searches, "search", "searches")] if searches else []
+        return f"{self.benchmark.name}: {' and '.join(parts)} in {markup.count(len(self.jobs), 'job')}"
 
     def _repr_html_(self) -> str:
         notes = [markup.html_text(line) for line in (self.cost_line, *(f"Warning: {w}" for w in self.warnings))]

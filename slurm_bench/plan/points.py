@@ -7,13 +7,25 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.spec import merge
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.deployment import parse_deployment
 from slurm_bench.spec.load import Accuracy, Load, PointLoad
+from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
 from slurm_bench.stack.base import AnyDeployment
+
+
+@dataclass(frozen=True)
+class SearchStart:
+    """What a search knows as it begins. `contract/search.py` says what each means."""
+
+    hints: Sequence[Trial] = ()
+    earlier: Sequence[Trial] = ()
+    yields: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,12 @@ class Point:
     derived: dict[str, int] = field(default_factory=dict)
     """Settings that were sized for the whole sweep, and the concurrency that each was sized for."""
     parent: str | None = None
+    search: Search | None = None
+    """With one, it stands for the points that the job will make, and its load is the upper bound."""
+    sizes: dict[str, str] = field(default_factory=dict)
+    series: str = field(default="", compare=False)
+    """For a search: its variant, or else the benchmark's name."""
+    start: SearchStart = field(default=SearchStart(), compare=False)
 
     @property
     def concurrency(self) -> int:
@@ -64,6 +82,7 @@ class Point:
             "swept": self.swept,
             "derived": self.derived,
             "parent": self.parent,
+            **({"search": self.search.to_dict(), "sizes": self.sizes, "series": self.series} if self.search else {}),
         }
 
     @classmethod
@@ -82,7 +101,22 @@ class Point:
             swept=data["swept"],
             derived=data["derived"],
             parent=data["parent"],
+            search=Search.parse(data["search"]) if data.get("search") else None,
+            sizes=data.get("sizes", {}),
+            series=data.get("series", ""),
         )
+
+
+def series_of(name: str, swept: Mapping[str, Any]) -> str:
+    """The line that a point lies on in a plot: its variant, and what the sweep set."""
+    own = ["load.isl", "load.osl", "load.concurrency", "load.rate"]
+    words = [name]
+    if "deployment.prefill.count" in swept and "deployment.decode.count" in swept:
+        words.append(f"{swept['deployment.prefill.count']}P{swept['deployment.decode.count']}D")
+        own += ["deployment.prefill.count", "deployment.decode.count"]
+    return " ".join(
+        [*words, *(f"{path.rpartition('.')[2]}={value}" for path, value in swept.items() if path not in own)]
+    )
 
 
 def select(points: Sequence[Point], only: Sequence[str]) -> tuple[list[Point], list[str]]:
@@ -110,7 +144,7 @@ def select(points: Sequence[Point], only: Sequence[str]) -> tuple[list[Point], l
 
 def _must_be_sized_anew(path: str, sized_for: int, settings: Mapping[str, Any]) -> bool:
     """A buffer that was sized for the sweep stays as it was, unless a change outgrows or reshapes it."""
-    wanted = listed(settings.get("load.concurrency", 0))
+    wanted = listed(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
     if isinstance(wanted, list) and any(isinstance(level, int) and level > sized_for for level in wanted):
         return True
     role = path.removesuffix("moe.max_tokens_per_rank")
@@ -126,5 +160,8 @@ def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None
         "accuracy": point.accuracy,
         "timeouts": point.timeouts,
     }
+    if point.search:
+        sizes = {f"load.{name}": f"${{{{ {text} }}}}" for name, text in point.sizes.items()}
+        data = merge.apply({**data, "search": point.search}, {**sizes, f"load.{point.search.axis}": None})
     resized = [path for path, level in point.derived.items() if _must_be_sized_anew(path, level, settings or {})]
     return Benchmark.parse(merge.apply(data, dict.fromkeys(resized)))

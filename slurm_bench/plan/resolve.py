@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id
+from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id, search_id
 from slurm_bench.errors import FieldError
-from slurm_bench.plan import checks, refusals
+from slurm_bench.plan import checks, refusals, searches
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.processes import Site
 from slurm_bench.spec.benchmark import Benchmark
@@ -42,13 +42,14 @@ def _canonical(roles: Sequence[Role]) -> dict[str, Any]:
     return data
 
 
-def _digest(servers: str, load: PointLoad) -> str:
-    return point_digest(servers, load.to_dict(), load.request_limit, load.warmup_requests)
+def _digest(servers: str, load: PointLoad, of: Case | Point) -> str:
+    digest = point_digest(servers, load.to_dict(), load.request_limit, load.warmup_requests)
+    return digest_of([digest, of.search.to_dict(), of.sizes]) if of.search else digest
 
 
 def digest_today(point: Point, cluster: ClusterSpec) -> str:
     """A stored point's digest, were it planned now. It differs where a migration has changed its spelling."""
-    return _digest(digest_of(_canonical(roles_of(point.deployment, cluster))), point.point_load)
+    return _digest(digest_of(_canonical(roles_of(point.deployment, cluster))), point.point_load, point)
 
 
 def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
@@ -131,9 +132,12 @@ class _Resolver:
         servers = self._servers(case)
         self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
         self._foresee(refusals.of_load, case.load, case.accuracy, servers.roles)
-        digest = _digest(servers.digest, case.load)
+        self._warn(case.warnings)
+        digest, series = _digest(servers.digest, case.load, case), case.variant or self._name
+        if case.search:
+            searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
         return Point(
-            id=point_id(case.variant or self._name, case.load.concurrency, digest),
+            id=search_id(series, digest) if case.search else point_id(series, case.load.concurrency, digest),
             digest=digest,
             variant=case.variant,
             deployment=servers.deployment,
@@ -144,6 +148,9 @@ class _Resolver:
             gpus=servers.gpus,
             swept=case.swept,
             derived=servers.derived,
+            search=case.search,
+            sizes=case.sizes,
+            series=series,
         )
 
     def _servers(self, case: Case) -> _Resolved:
@@ -155,7 +162,7 @@ class _Resolver:
             self._foresee(refusals.of_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
-    def _warn(self, warnings: list[str]) -> None:
+    def _warn(self, warnings: Sequence[str]) -> None:
         self.warnings |= dict.fromkeys(warnings)
 
     def _foresee(self, refuse: Callable[..., None], *arguments: object) -> None:

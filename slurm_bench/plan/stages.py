@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from slurm_bench.contract.ids import digest_of
+from slurm_bench.contract.ids import salt_of
 from slurm_bench.contract.placeholders import TOKENIZER
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePlan, Tolerances
 from slurm_bench.contract.processes import Process
+from slurm_bench.plan import searches
 from slurm_bench.plan.checks import caveats
 from slurm_bench.plan.placement import place
 from slurm_bench.plan.points import Point
@@ -106,7 +107,11 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
         name: max(getattr(point.timeouts, name) or 0 for point in points) or None for name in Timeouts.model_fields
     }
     stage = start_servers(first.deployment, Timeouts.parse(longest), site)
-    stage.points = [(point, measurement(point, stage, site)) for point in points]
+    stage.points = [(point, measurement(point, stage, site)) for point in points if not point.search]
+    for point in points:  # A search comes last, and starts from what the others have shown.
+        if point.search:
+            search = searches.for_node(point, point.search, points)
+            stage.points.append((point, replace(measurement(point, stage, site), search=search)))
     accuracy = first.accuracy
     if not accuracy:
         return [stage]
@@ -136,7 +141,8 @@ def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> AccuracyPlan:
 
 def measurement(point: Point, stage: Stage, site: Site) -> PointPlan:
     load = point.point_load
-    notes = caveats(load, stage.roles)
+    # What is only true of a search's upper bound is not said of every probe.
+    notes = caveats(load.with_(concurrency=1) if point.search else load, stage.roles)
     if site.rehearse and (instead := CLIENTS[load.client.kind].stand_in(load)):
         notes.append(f"In this rehearsal the built-in client stands in for {load.client.kind}.")
         load = instead
@@ -149,7 +155,6 @@ def measurement(point: Point, stage: Stage, site: Site) -> PointPlan:
 
 
 def _for_node(load: PointLoad) -> LoadPlan:
-    sizes = {"concurrency": load.concurrency, "requests": load.request_limit, "warmup": load.warmup_requests}
     return LoadPlan(
         client=load.client.kind,
         concurrency=load.concurrency,
@@ -174,5 +179,6 @@ def _for_node(load: PointLoad) -> LoadPlan:
         tolerance=Tolerances(**vars(load.tolerance)),
         processes=load.client.processes if isinstance(load.client, BuiltinClient) else None,
         sets_lengths=CLIENTS[load.client.kind].sets_lengths(load),
-        salt=digest_of([load.to_dict() | {"prompts": None}, sizes])[:12],
+        salt=salt_of(load.to_dict(), load.request_limit, load.warmup_requests),
+        precision=load.precision,
     )

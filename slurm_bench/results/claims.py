@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from slurm_bench.contract.results import show
 from slurm_bench.errors import FieldError, InputError
-from slurm_bench.results import metrics
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.spec import yamlio
+from slurm_bench.spec import conditions, metrics, yamlio
 from slurm_bench.spec.base import Spec, located
-from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole
-
-
-def _percent(value: Any) -> Any:
-    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole, percent
 
 
 class Claim(Spec):
@@ -27,12 +23,16 @@ class Claim(Spec):
     value: Positive | None = None
     min: Positive | None = None
     max: Positive | None = None
-    tolerance: Annotated[Fraction, BeforeValidator(_percent)] | None = None
+    tolerance: Annotated[Fraction, BeforeValidator(percent)] | None = None
     isl: Count | None = None
     osl: Count | None = None
     concurrency: Count | None = None
     variant: Line | None = None
     gpus: Whole | None = None
+    where: Annotated[Line, AfterValidator(lambda text: conditions.read(text).text)] | None = None
+    """The point that bears the claim out must meet this too."""
+    every: bool = False
+    """All the points that it covers must, and not just one."""
 
     @model_validator(mode="after")
     def _check(self) -> Claim:
@@ -43,7 +43,7 @@ class Claim(Spec):
         if (self.value is None) == (self.min is None and self.max is None):
             raise FieldError("value", "must be given, or else min or max, but not both.")
         for name, given in vars(self).items():
-            if isinstance(given, str) and name not in ("name", "metric", "variant"):
+            if isinstance(given, str) and name not in ("name", "metric", "variant", "where"):
                 raise FieldError(name, "must be a number.")
         return self
 
@@ -59,11 +59,11 @@ class Claim(Spec):
 
     def __str__(self) -> str:
         bounds = [
-            f"{word}{metrics.show(n)}"
-            for word, n in (("", self.value), ("at least ", self.min), ("at most ", self.max))
-            if n
+            f"{word}{show(n)}" for word, n in (("", self.value), ("at least ", self.min), ("at most ", self.max)) if n
         ]
-        return f"{self.metric} is {' and '.join(bounds)}" + (f" ± {self.slack * 100:g}%" if self.slack else "")
+        slack = f" ± {self.slack * 100:g}%" if self.slack else ""
+        where = f", where {self.where}" if self.where else ""
+        return f"{self.metric} is {' and '.join(bounds)}{slack}{where}{', at every point' if self.every else ''}"
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _other_kinds(claim: Claim, rows: Results) -> str:
     others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
     for row, name in ((row, name) for name in others for row in rows):
         if name != claim.metric and claim.holds_for(row[name]):
-            found = f"{name}, which is {metrics.show(row[name])}"
+            found = f"{name}, which is {show(row[name])}"
             return f" It would hold for {found}: the claim may mean that kind of throughput."
     return ""
 
@@ -118,7 +118,9 @@ def judge(claim: Claim, where: str, results: Results) -> Verdict:
     if len({row.shape for row in named}) > 1:
         raise InputError(f"{where}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
     rows = named.succeeded().filter(lambda row: row[claim.metric] is not None)
-    if not rows:
+    unmeasured = named.filter(lambda row: row["state"] != "succeeded" or row[claim.metric] is None)
+    if not rows or (claim.every and unmeasured):
+        named = unmeasured
         which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
         why = (
             f"{named[0]['id']} is {named[0]['state']}, and has no trusted {claim.metric}"
@@ -127,11 +129,18 @@ def judge(claim: Claim, where: str, results: Results) -> Verdict:
         )
         return Verdict(title, False, None, None, results.simulated, f"Not measured: {why}.")
     target = claim.value or claim.min or claim.max or 0
-    row: Result = min(rows, key=lambda row: (not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)))
-    ok, measured = claim.holds_for(row[claim.metric]), row[claim.metric]
+    meeting = {row["id"] for row in (rows.where(claim.where) if claim.where else rows)}
+
+    def distance(row: Result) -> tuple[bool, bool, float]:
+        return row["id"] not in meeting, not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)
+
+    row = (max if claim.every else min)(rows, key=distance)
+    measured = row[claim.metric]
+    ok = claim.holds_for(measured) and row["id"] in meeting
+    why = _other_kinds(claim, rows.filter(id=meeting)) if row["id"] in meeting else f" It does not meet {claim.where}."
     message = (
-        f"{row['id']} ({row.shape}, {row.size}) has {claim.metric} {metrics.show(measured)}, "
-        f"{measured / target - 1:+.1%} from the claim.{'' if ok else _other_kinds(claim, rows)}"
+        f"{row['id']} ({row.shape}, {row.size}) has {claim.metric} {show(measured)}, "
+        f"{measured / target - 1:+.1%} from the claim.{'' if ok else why}"
     )
     return Verdict(
         title,

@@ -8,13 +8,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from slurm_bench import markup
+from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.results import findings, frames, metrics, pairs
+from slurm_bench.results import findings, frames, pairs
 from slurm_bench.results.findings import Match
 from slurm_bench.results.pairs import Change, Pair
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.runs import surroundings
+from slurm_bench.spec import metrics
 
 _WORK = ("isl", "osl", "rate", "arrival", "range_ratio", "shared_prefix", "turns", "prompts_sha256")
 _LOST = ("failed", "invalid")
@@ -63,7 +65,7 @@ class Contest:
         return header, [
             [
                 str(pair.concurrency),
-                *("failed" if value is None else metrics.show(value) for value in (main.a, main.b)),
+                *("failed" if value is None else show(value) for value in (main.a, main.b)),
                 str(main),
                 (pair.winner or ("?" if main.noise is None and main.a else "tie")).upper(),
                 *(_percent(pair.changes.get(name)) for name in others),

@@ -9,9 +9,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from slurm_bench import markup
-from slurm_bench.results import metrics
+from slurm_bench.contract.results import show
 from slurm_bench.results.pairs import Pair, alike
 from slurm_bench.results.result import Result
+from slurm_bench.spec import metrics
 
 Labels = Mapping[str, str]
 """The names of the arms `a` and `b`."""
@@ -31,7 +32,7 @@ def _at(concurrencies: Sequence[int]) -> str:
 def _short_of_cache(loser: Result, winner: Result) -> Iterator[str]:
     for name, words in (("preemptions", "{} preemptions against {}"), ("queue_max", "a queue of up to {} against {}")):
         if None not in (loser[name], winner[name]) and loser[name] > winner[name]:
-            yield words.format(metrics.show(loser[name]), metrics.show(winner[name]))
+            yield words.format(show(loser[name]), show(winner[name]))
     use, other_use = loser["kv_use_max"] or 0, winner["kv_use_max"]
     if use >= _FULL and other_use is not None and use > other_use and not alike(use, other_use):
         yield f"{use:.0%} of it in use against {other_use:.0%}"
@@ -96,8 +97,7 @@ def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str,
     found = [f"{path}: {json.dumps(a)} in A, {json.dumps(b)} in B." for path, (a, b) in settings.items()]
     for pair in [match.pair for match in matches if match.pair.telemetry][-1:]:
         found += [
-            f"{metrics.METRICS[name].label} at concurrency {pair.concurrency}: {metrics.show(a)} in A, "
-            f"{metrics.show(b)} in B."
+            f"{metrics.METRICS[name].label} at concurrency {pair.concurrency}: {show(a)} in A, {show(b)} in B."
             for name, (a, b) in pair.telemetry.items()
             if a is not None and b is not None
         ]

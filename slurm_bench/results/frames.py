@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.errors import SlurmBenchError
 from slurm_bench.node.common import files
-from slurm_bench.results.metrics import METRICS
 from slurm_bench.results.result import Result
 from slurm_bench.spec.base import plain
 from slurm_bench.spec.deployment import Workers
 from slurm_bench.spec.load import Load
+from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     import pandas

@@ -9,8 +9,8 @@ from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.node.client import figures, intervals
 from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files
-from slurm_bench.results import metrics
 from slurm_bench.results.result import Result
+from slurm_bench.spec import metrics
 
 _ALSO = ("output_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms")
 

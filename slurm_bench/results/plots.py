@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from slurm_bench.results import frames, metrics
+from slurm_bench.contract.results import show
+from slurm_bench.results import frames
 from slurm_bench.results.result import Result
+from slurm_bench.spec import metrics
 
 
 def throughput_for(rows: Sequence[Result]) -> str:
@@ -28,7 +30,7 @@ def pareto(rows: Sequence[Result], x: str, y: str) -> list[Result]:
     return kept
 
 
-def _text(value: object) -> str:
+def text(value: object) -> str:
     """plotly reads a few HTML tags in its labels."""
     return escape(str(value), quote=False)
 
@@ -36,8 +38,11 @@ def _text(value: object) -> str:
 def _figure(rows: Sequence[Result], title: str, figure: Any = None) -> Any:
     figure = figure or frames.optional("plotly.graph_objects").Figure()
     shapes = list(dict.fromkeys(row.shape for row in rows))
-    simulated = any(row["simulated"] for row in rows)
     subtitle = "; ".join(shapes[:4]) or "No point has succeeded yet"
+    return titled(figure, title, subtitle, any(row["simulated"] for row in rows))
+
+
+def titled(figure: Any, title: str, subtitle: str, simulated: bool) -> Any:
     figure.update_layout(
         template="plotly_white",
         title=f"{'SIMULATED: ' if simulated else ''}{title}<br><sup>{subtitle}</sup>",
@@ -77,20 +82,16 @@ def _add_lines(figure: Any, rows: Sequence[Result], x: str, y: str) -> None:
     for name, line in lines.items():
         line.sort(key=lambda row: (row["concurrency"], row.point["load"].get("rate", 0)))
         hover = [
-            f"{_text(row['id'])} ({row['state']})<br>concurrency {row['concurrency']}, {row.shape}, {row.size}"
-            + "".join(
-                f"<br>{metrics.METRICS[key].label}: {metrics.show(row[key])}"
-                for key in (y, x)
-                if key in metrics.METRICS
-            )
-            + "".join(f"<br>{_text(fake)} fakes the output" for fake in row["fakes"])
+            f"{text(row['id'])} ({row['state']})<br>concurrency {row['concurrency']}, {row.shape}, {row.size}"
+            + "".join(f"<br>{metrics.METRICS[key].label}: {show(row[key])}" for key in (y, x) if key in metrics.METRICS)
+            + "".join(f"<br>{text(fake)} fakes the output" for fake in row["fakes"])
             for row in line
         ]
         traces.append(
             {
                 "type": "scatter",
                 "mode": "lines+markers",
-                "name": _text(name),
+                "name": text(name),
                 "x": [row[x] for row in line],
                 "y": [row[y] for row in line],
                 "hovertext": hover,
@@ -167,7 +168,7 @@ def over_time(row: Result) -> Any:
             figure.add_scatter(
                 x=[t for t, _ in pairs],
                 y=[value for _, value in pairs],
-                name=_text(source),
+                name=text(source),
                 row=at,
                 col=1,
                 mode="markers" if source == "requests" else "lines+markers",
@@ -177,6 +178,6 @@ def over_time(row: Result) -> Any:
             )
         figure.update_yaxes(title=panels[name], rangemode="tozero", row=at, col=1)
     figure.update_xaxes(title="Time (s)", row=len(series), col=1)
-    return _figure([row], f"{_text(row['id'])} over time, {row.size}", figure).update_layout(
+    return _figure([row], f"{text(row['id'])} over time, {row.size}", figure).update_layout(
         height=120 + 170 * len(series)
     )

@@ -7,18 +7,20 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jinja2
 
 from slurm_bench import markup, shipped
+from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
-from slurm_bench.results import frames, gputime, metrics, plots
+from slurm_bench.results import answers, frames, gputime, plots, probe_plot
 from slurm_bench.results.compare import Comparison, compare
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results, notes
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec import metrics
 from slurm_bench.version import VERSION
 
 _COLUMNS = (
@@ -37,16 +39,19 @@ _COSTS = ("output_tokens_per_joule", "output_tokens_per_dollar", "dollars_per_mi
 _MOST_CONTESTS = 12
 
 
-def _charts(results: Results) -> tuple[list[Any], str]:
-    """The figures as plotly's JSON, and plotly.js itself."""
+def _as_json(figures: Iterable[Any]) -> list[Any]:
+    return [json.loads(figure.to_json()) for figure in figures]
+
+
+def _charts(results: Results) -> list[Any]:
     rows, y = results.succeeded(), plots.throughput_for(results)
     if not rows:
-        return [], ""
+        return []
     figures = [
         plots.mark_frontier(results.plot(), rows, metrics.INTERACTIVITY, y),
         *map(results.plot_latency, ("ttft_p50_ms", "tpot_p50_ms")),
     ]
-    return [json.loads(figure.to_json()) for figure in figures], frames.optional("plotly.offline").get_plotlyjs()
+    return _as_json(figures)
 
 
 def _commands(row: Result) -> str:
@@ -95,6 +100,7 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
         failures.setdefault((row["state"], row["error"]["kind"], row["error"]["message"]), []).append(row["id"])
     comparisons = _comparisons([rows for _, rows in runs])
     contests = [contest for comparison in comparisons for contest in comparison.contests]
+    questions = [(run, question) for run, rows in runs for question in answers.questions(run, rows)]
     context: dict[str, Any] = {
         "title": ", ".join(run.name for run, _ in runs),
         "version": VERSION,
@@ -118,11 +124,18 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
         "metrics": metrics.METRICS,
         "notes": notes,
         "commands": _commands,
+        "questions": questions,
+        "load_of": answers.load_of,
+        "probe_charts": [],
         "charts": [],
         "chart_problem": None,
     }
     try:
-        context["charts"], context["plotly"] = _charts(results) if form == "html" else ([], "")
+        if form == "html":
+            context["probe_charts"] = _as_json(probe_plot.draw(question, run.simulated) for run, question in questions)
+            context["charts"] = _charts(results)
+        if context["charts"] or context["probe_charts"]:
+            context["plotly"] = frames.optional("plotly.offline").get_plotlyjs()
     except frames.MissingExtra as error:
         context["chart_problem"] = f"The charts are left out. {error}"
     page = jinja2.Environment(
@@ -132,5 +145,5 @@ def render(runs: Sequence[tuple[RunDirectory, Results]], form: str = "html") -> 
         keep_trailing_newline=True,
         finalize=_markdown_text if form == "md" else None,
     )
-    page.filters |= {"show": metrics.show, "printable": markup.printable}
+    page.filters |= {"show": show, "printable": markup.printable}
     return page.from_string(shipped.template(f"report.{form}")).render(context)

@@ -13,10 +13,11 @@ from slurm_bench.contract import wire
 from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.results import PointResult
 from slurm_bench.node.common import files
-from slurm_bench.results.metrics import METRICS
+from slurm_bench.plan.points import series_of
 from slurm_bench.runs.attempts import Attempt
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.metrics import METRICS
 
 
 def _is_figure(value: float | None) -> bool:
@@ -63,6 +64,9 @@ class Result(Mapping[str, Any]):
             "attempt": attempt.number,
             "parent": point["parent"],
             "reused": attempt.job is None,
+            "rate": load.get("rate"),
+            "search": attempt.point if point.get("search") else directory.found_by.get(attempt.point),
+            "probe": attempt.point in directory.probes,
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -99,6 +103,7 @@ class Result(Mapping[str, Any]):
     def settings(self) -> dict[str, Any]:
         """What the recipe set, by dotted path."""
         load = {**self.point["load"], "concurrency": self["concurrency"]}
+        load.pop("salt", None)
         return flatten({"deployment": self.directory.deployments[self.point["servers"]], "load": load})
 
     @property
@@ -110,9 +115,7 @@ class Result(Mapping[str, Any]):
     @property
     def series(self) -> str:
         """The line that it lies on in a plot: its variant, and what the sweep set."""
-        own = ("load.isl", "load.osl", "load.concurrency", "load.rate")
-        swept = [f"{path.rpartition('.')[2]}={value}" for path, value in self["swept"].items() if path not in own]
-        return " ".join([self["variant"] or self.directory.manifest["benchmark"], *swept])
+        return series_of(self["variant"] or self.directory.manifest["benchmark"], self["swept"])
 
     @property
     def size(self) -> str:

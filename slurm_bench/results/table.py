@@ -10,9 +10,11 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, overload
 
 from slurm_bench import markup
+from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.results import frames, metrics, plots
+from slurm_bench.results import choosing, frames, plots
 from slurm_bench.results.result import Result
+from slurm_bench.spec import metrics
 
 if TYPE_CHECKING:
     import pandas
@@ -71,6 +73,33 @@ class Results(Sequence[Result]):
         return Results(
             row for row in self if all(matches(row, *pair) for pair in wanted.items()) and (not keep or keep(row))
         )
+
+    def where(self, condition: str) -> Results:
+        """The rows that meet a condition on their figures and settings. A figure that is empty meets none.
+
+        Example:
+            results.where("ttft_p90_ms <= 2000 and deployment.decode.count >= 2")
+        """
+        return Results(choosing.meeting(self, condition))
+
+    def best(self, where: str | None = None, maximize: str | None = None) -> Result | None:
+        """The succeeded row with the most throughput per GPU, or of `maximize`, among those that meet `where`.
+
+        For a search's rows, both are by default the search's own. Probes are never the best.
+
+        Example:
+            results.best("ttft_p90_ms <= 2000", maximize="output_tokens_per_s_per_gpu")
+        """
+        return next(iter(self.best_by_series(where, maximize)), None)
+
+    def best_by_series(self, where: str | None = None, maximize: str | None = None) -> Results:
+        """The same for each layout, the best first.
+
+        Example:
+            results.best_by_series("tpot_p90_ms <= 25").to_pandas()
+        """
+        where = next(iter(choosing.searched_for(self)), None) if where is None else choosing.read(where).text
+        return Results(choosing.best_by_series(self, where, choosing.objective(self, maximize)))
 
     def succeeded(self, include_invalid: bool = False) -> Results:
         """The rows whose figures can be trusted.
@@ -165,7 +194,7 @@ class Results(Sequence[Result]):
             "notes",
         ]
         keys = ("id", "state", "concurrency", "isl", "osl", "gpus", *_SHOWN)
-        return header, [[*(metrics.show(row[key]) for key in keys), " ".join(notes(row))] for row in self[:200]]
+        return header, [[*(show(row[key]) for key in keys), " ".join(notes(row))] for row in self[:200]]
 
     def __repr__(self) -> str:
         return f"Results({markup.count(len(self), 'row')}{', simulated' if self.simulated else ''})"

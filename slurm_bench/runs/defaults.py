@@ -20,7 +20,12 @@ def record_points(points: Sequence[Point], cluster: ClusterSpec) -> dict[str, An
     distinct: list[dict[str, Any]] = []
     stored = []
     for point in points:
-        specs = {"load": point.point_load, "accuracy": point.accuracy, "timeouts": point.timeouts}
+        specs = {
+            "load": point.point_load,
+            "accuracy": point.accuracy,
+            "timeouts": point.timeouts,
+            "search": point.search,
+        }
         defaults = {name: left_out(spec) for name, spec in specs.items() if spec}
         if defaults not in distinct:
             distinct.append(defaults)

@@ -14,6 +14,7 @@ from typing import Any
 from slurm_bench.contract.events import Event
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.contract.results import JobEnd, Submitted
+from slurm_bench.contract.search import SearchRecord
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.node.common import files
 from slurm_bench.plan.points import Point
@@ -21,7 +22,7 @@ from slurm_bench.runs.defaults import over_defaults, stored_point
 from slurm_bench.runs.migration import migrate
 from slurm_bench.spec.cluster import ClusterSpec
 
-FORMAT = 2
+FORMAT = 3
 _REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
 
 
@@ -88,6 +89,12 @@ class RunDirectory:
         self.jobs: dict[str, JobEntry] = {}
         self.attempts: dict[str, list[tuple[int, JobEntry | None]]] = {}
         """By point. An attempt that was reused from another run has no job."""
+        self.searches: dict[str, SearchRecord] = {}
+        """The newest record of each search that has begun."""
+        self.found_by: dict[str, str] = {}
+        """The points that the jobs made, and the search of each."""
+        self.probes: set[str] = set()
+        """Those of them that are no answer."""
         self.problems: dict[str, str] = {}
         self._add(MANIFEST)
         self.manifest = self.submissions[0].data
@@ -125,6 +132,27 @@ class RunDirectory:
                     self.problems.pop(file, None)
                 except InputError as error:
                     self.problems[file] = str(error)
+        self._read_searches()
+
+    def _read_searches(self) -> None:
+        answers: set[str | None] = set()
+        for search in [name for name, about in self.points.items() if about.get("search")]:
+            for number, job in self.attempts[search]:
+                if record := files.read(SearchRecord, self.paths.search(search, number)):
+                    self.searches[search] = record
+                    self._add_trials(search, record, job)
+                    answers |= {standing.answer for standing in record.standings}
+        # One that was rerun has been measured in full.
+        self.probes = {name for name in self.found_by if name not in answers and len(self.attempts[name]) == 1}
+
+    def _add_trials(self, search: str, record: SearchRecord, job: JobEntry | None) -> None:
+        for trial in record.trials:
+            if trial.id not in self.found_by:
+                self.found_by[trial.id] = search
+                own = {"id": trial.id, "digest": trial.digest, "load": trial.load, "parent": None, "search": None}
+                self.points.setdefault(trial.id, {**self.points[search], **own})
+                self._stored_by.setdefault(trial.id, self._stored_by[search])
+                self.attempts.setdefault(trial.id, []).insert(0, (1, job))
 
     @property
     def name(self) -> str:
@@ -154,15 +182,18 @@ class RunDirectory:
         return [job for job in self.jobs.values() if not self.end(job.name)]
 
     def find_points(self, pattern: str) -> list[str]:
-        """POINT is an id, a unique prefix or a glob."""
+        """POINT is an id, a unique prefix or a glob. A probe is found by its whole id alone."""
         if pattern in self.points:
             return [pattern]
+        return self._find(pattern, [point for point in self.points if point not in self.probes])
+
+    def _find(self, pattern: str, points: list[str]) -> list[str]:
         if any(char in pattern for char in "*?["):
-            found = [point for point in self.points if fnmatchcase(point, pattern)]
+            found = [point for point in points if fnmatchcase(point, pattern)]
         else:
             # tp8-c1 means that point, although tp8-c16 starts the same way.
-            whole = [point for point in self.points if point.rpartition("-")[0] == pattern]
-            found = whole or [point for point in self.points if pattern and point.startswith(pattern)]
+            whole = [point for point in points if point.rpartition("-")[0] == pattern]
+            found = whole or [point for point in points if pattern and point.startswith(pattern)]
             if len(found) > 1:
                 raise InputError(
                     f'"{pattern}" could mean {", ".join(found[:6])}. Give more of the id, or "{pattern}*" for all.'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_bench.contract.ids import slug
 from slurm_bench.errors import InputError
@@ -13,11 +13,12 @@ from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import digest_today
-from slurm_bench.runs import api_key, pins, planning, prefetch, submit
+from slurm_bench.runs import api_key, pins, planning, prefetch, searches, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.track import Tracker
 from slurm_bench.spec.base import plain
+from slurm_bench.spec.benchmark import POINT_FIELDS
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
@@ -50,8 +51,9 @@ def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str,
             same = run.point(known[new.digest]) if settings else point
             points.append(replace(same, timeouts=new.timeouts, accuracy=new.accuracy))
         else:
+            derived = point.derived | new.derived
             points.append(
-                replace(new, variant=point.variant, swept=swept, derived=point.derived | new.derived, parent=point.id)
+                replace(new, variant=point.variant, swept=swept | new.swept, derived=derived, parent=point.id)
             )
     return points
 
@@ -67,15 +69,17 @@ def rerun(
     run = tracker.run
     named = [point for pattern in patterns for point in run.find_points(pattern)]
     for path in settings:
-        if path.split(".")[0] not in ("deployment", "load", "accuracy", "timeouts"):
-            raise InputError(f"--set {path}: a rerun can change deployment, load, accuracy and timeouts.")
+        if path.split(".")[0] not in POINT_FIELDS:
+            raise InputError(f"--set {path}: a rerun can change deployment, load, accuracy, timeouts and search.")
     tracker.send_unsent()
     with run.locked():  # A second rerun waits here, and then finds these points pending.
         tracker.catch_up()
         if run.problems:
             raise InputError(next(iter(run.problems.values())))
         made = AttemptReader(run).read(tracker.seen)
-        wanted = named or [point for point in run.points if best(made[point]).state != "succeeded"]
+        wanted = named or [point for point in run.points if _is_owed(run, made[point])]
+        if not named and not settings:
+            wanted = [point for point in wanted if not searches.is_unmet(made[point])]
         if retry:
             wanted = [point for point in wanted if deserves_retry(run, made[point])]
         groups: dict[int, tuple[ClusterSpec, list[str]]] = {}
@@ -84,9 +88,18 @@ def rerun(
             last = job.submission.cluster if job else run.submissions[0].cluster
             target = cluster or next((known for known, _ in groups.values() if known == last), last)
             groups.setdefault(id(target), (target, []))[1].append(point)
-        return [
-            new for target, points in groups.values() for new in _submit(run, made, points, settings, target, retry)
-        ]
+        how = _How(settings, retry, by_name=bool(named))
+        return [new for target, points in groups.values() for new in _submit(run, made, points, target, how)]
+
+
+def _is_owed(run: RunDirectory, made: list[Attempt]) -> bool:
+    return best(made).state != "succeeded" and made[0].point not in run.probes
+
+
+class _How(NamedTuple):
+    settings: Mapping[str, Any]
+    retry: bool
+    by_name: bool
 
 
 def _suspects(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
@@ -101,15 +114,14 @@ def _submit(
     run: RunDirectory,
     made: Mapping[str, list[Attempt]],
     wanted: list[str],
-    settings: Mapping[str, Any],
     cluster: ClusterSpec,
-    retry: bool,
+    how: _How,
 ) -> list[str]:
     earlier = [attempt for point in wanted for attempt in made[point]]
     ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
     site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
     keys: set[str] = set()
-    settings = api_key.without_keys(plain(settings), keys)
+    settings = api_key.without_keys(plain(how.settings), keys)
     key = api_key.resolve(keys.pop()) if keys else None
     warned: set[str] = set()
     points = {new.id: new for point in wanted for new in _changed(run, run.point(point), site, settings, warned)}
@@ -118,6 +130,7 @@ def _submit(
         del points[point]
     if not points:
         return []
+    points = {name: searches.started_from(new, run, made, yields=not how.by_name) for name, new in points.items()}
     suspects = _suspects(earlier, cluster)
     manifest = run.manifest
     taken = {*run.jobs, *(path.name for path in run.paths.jobs.glob("*"))}
@@ -131,7 +144,7 @@ def _submit(
     jobs += prefetch.before_the_queue(jobs, site, taken)
     about = {
         "max_parallel": manifest["max_parallel"],
-        "retry": retry,
+        "retry": how.retry,
         "avoids": suspects,
         "settings": dict(settings),
     }
@@ -148,7 +161,13 @@ def _submit(
 
 def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
     last = made[-1]
-    if last.state != "failed" or not last.error or not last.job or not run.end(last.job.name):
+    if (
+        last.point in run.probes
+        or last.state != "failed"
+        or not last.error
+        or not last.job
+        or not run.end(last.job.name)
+    ):
         return False
     used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))
     not_the_recipes = last.error.kind in ("node_failure", "preempted") or last.error.blames_node

@@ -10,7 +10,7 @@ from slurm_bench import markup
 from slurm_bench.node.common import images
 from slurm_bench.plan.jobs import build_jobs
 from slurm_bench.plan.planner import Plan
-from slurm_bench.runs import planning, surroundings
+from slurm_bench.runs import planning, searches, surroundings
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 
@@ -43,6 +43,9 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
         old = by_digest.get(point.digest)
         if not old or (attempt := best(made[old])).state != "succeeded":
             continue
+        record = earlier.searches.get(old)
+        if record and not all(standing.answer for standing in record.standings):  # Its rivals may be others now.
+            continue
         if point.accuracy is not None and earlier.point(old).accuracy != point.accuracy:
             continue
         wanted = surroundings.of_site(plan.site, in_reach, earlier, old)
@@ -51,11 +54,12 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
             refused.setdefault(", ".join(changed), []).append(point.id)
             continue
         folders[point.id] = earlier.paths.attempt(old, attempt.number)
+        folders |= {trial.id: earlier.paths.attempt(trial.id, 1) for trial in (record.trials if record else ())}
         unchecked |= surroundings.images_in(wanted) - surroundings.images_in(now)
     for paths, points in refused.items():
         log.warning("Not reused, as %s changed since %s: %s.", paths, earlier.name, markup.some(points, 5))
     for name in sorted(unchecked):
         log.warning("Points are reused, though it cannot be told from here whether %s is still the same image.", name)
-    rest = [point for point in plan.points if point.id not in folders]
+    rest = [searches.with_hints(point, earlier, made) for point in plan.points if point.id not in folders]
     body = planning.script_body(plan.site.cluster)
     return replace(plan, jobs=build_jobs(rest, plan.benchmark.name, plan.site, body, plan.benchmark.pack)), folders

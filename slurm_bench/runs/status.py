@@ -11,9 +11,10 @@ from slurm_bench import markup
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.results import Progress
-from slurm_bench.runs import outcome
+from slurm_bench.runs import outcome, searches
 from slurm_bench.runs.attempts import Attempt, current
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.runs.searches import SearchStatus
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Status:
     points: list[PointStatus]
     prefetch: list[JobStatus] = field(default_factory=list)
     """The jobs without GPUs that fetch images, weights and tools for `jobs`."""
+    searches: list[SearchStatus] = field(default_factory=list)
+    """For each layout and limit, once its search has begun."""
 
     @property
     def done(self) -> bool:
@@ -69,6 +72,7 @@ class Status:
             **vars(self),
             "jobs": [asdict(job) for job in self.jobs],
             "prefetch": [asdict(job) for job in self.prefetch],
+            "searches": [asdict(search) for search in self.searches],
             "points": [dict(vars(p)) for p in self.points],
         }
 
@@ -87,10 +91,12 @@ class Status:
             else self.points
         )
         points = [(p.id, p.concurrency, p.state, p.attempts, p.error["message"] if p.error else "") for p in shown]
+        searching = [(one.series, one.where, one.bracket, one.message) for one in self.searches[:50]]
         return markup.html_card(
             repr(self),
             markup.html_table(("job", "id", "state", ""), jobs),
             markup.html_table(("point", "concurrency", "state", "attempts", "error"), points),
+            markup.html_table(("search", "limit", "stands", ""), searching) if searching else "",
             simulated=self.simulated,
         )
 
@@ -151,5 +157,7 @@ def _state(jobs: list[JobStatus], points: list[PointStatus]) -> str:
 def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, JobState]) -> Status:
     jobs = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if not job.is_prefetch]
     prefetch = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if job.is_prefetch]
-    points = [_point(run.points[point], made) for point, made in attempts.items()]
-    return Status(str(run.path), run.name, _state(jobs or prefetch, points), run.simulated, jobs, points, prefetch)
+    points = [_point(run.points[point], made) for point, made in attempts.items() if point not in run.probes]
+    lost = {name for name in run.searches if searches.is_unmet(attempts[name]) and searches.is_outdone(run, name)}
+    state = _state(jobs or prefetch, [point for point in points if point.id not in lost])
+    return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searches.statuses(run))

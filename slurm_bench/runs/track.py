@@ -123,7 +123,7 @@ class Tracker:
             seen.state = "COMPLETING"
             return
         # A result that the job announced and that is not here is a missing file, not an unfinished point.
-        announced = {event.point: event.state for event in events.every(events.PointEnded, happened)}
+        announced = {event.point: event.state for event in events.every(events.PointEnded, happened) if not event.probe}
         silent = {point: number for point, number in job.attempts.items() if point not in announced}
         unfinished = [point for point, number in silent.items() if not run.paths.result(point, number).exists()]
         error = ended.error if ended else None

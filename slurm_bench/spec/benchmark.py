@@ -15,9 +15,10 @@ from slurm_bench.spec.base import Spec, located, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import Accuracy, Load
 from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
 
-POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts")
+POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search")
 
 
 class Timeouts(Spec):
@@ -53,6 +54,7 @@ class Benchmark(Spec):
     load: Load
     accuracy: Accuracy | None = None
     timeouts: Timeouts = Timeouts()
+    search: Search | None = None
     variants: Annotated[
         Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: plain(given or {}))]], Frozen
     ] = EMPTY

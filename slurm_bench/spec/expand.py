@@ -9,13 +9,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from slurm_bench.contract.expressions import MAX_POINTS
 from slurm_bench.errors import FieldError, InputError, dotted
-from slurm_bench.spec import merge
+from slurm_bench.spec import layouts, merge
 from slurm_bench.spec.base import Spec, located, plain
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
-from slurm_bench.spec.expressions import MAX_POINTS, evaluate
+from slurm_bench.spec.expressions import evaluate
 from slurm_bench.spec.load import Accuracy, PointLoad
+from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
 
 
@@ -29,6 +31,11 @@ class Case:
     accuracy: Accuracy | None
     timeouts: Timeouts
     swept: dict[str, Any] = field(default_factory=dict)
+    search: Search | None = None
+    """With one, `load` is at its upper bound."""
+    sizes: dict[str, str] = field(default_factory=dict)
+    """For a search: the expressions of `requests` and `warmup`."""
+    warnings: tuple[str, ...] = ()
 
 
 def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
@@ -80,6 +87,8 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         parsed: dict[str, Any] = {}
         for variant, swept, data, concurrencies in outlines:
             cases.extend(_cases(variant, swept, data, concurrencies, parsed))
+        variant = None
+        cases = _with_layouts(cases)
     except FieldError as error:
         raise explain(error, bench, variant, own) from None
     return cases
@@ -103,8 +112,41 @@ def _values(given: list[Any], path: tuple[str, ...], names: Mapping[str, Any] | 
     return values
 
 
+def _search_of(data: dict[str, Any]) -> Search | None:
+    return None if data.get("search") is None else Search.parse(data["search"], ("search",))
+
+
+def _load_of(data: dict[str, Any]) -> Any:
+    search = _search_of(data)
+    return layouts.at_upper_bound(search, data.get("load")) if search else data.get("load")
+
+
+def _with_layouts(cases: list[Case]) -> list[Case]:
+    """A deployment that cannot fill `search.gpus` is left out, if another can."""
+    found: list[Case] = []
+    unfilled: list[tuple[Case, FieldError]] = []
+    for case in cases:
+        if not case.search or not case.search.gpus:
+            found.append(case)
+            continue
+        fillings = layouts.filling(case.deployment, case.search.gpus)
+        if not fillings:
+            unfilled.append((case, layouts.unfilled(case.deployment, case.search.gpus)))
+        search = case.search.with_(gpus=None)
+        for counts in fillings:
+            changes = {path.removeprefix("deployment."): count for path, count in counts.items()}
+            found.append(
+                replace(case, deployment=case.deployment.with_(changes), swept=case.swept | counts, search=search)
+            )
+        _check_size(len(found))
+    if unfilled and len(unfilled) == sum(bool(case.search and case.search.gpus) for case in cases):
+        raise unfilled[0][1]
+    warnings = tuple(f"{case.variant or 'A layout'} is left out: {error}" for case, error in unfilled)
+    return [replace(found[0], warnings=warnings), *found[1:]] if warnings else found
+
+
 def _concurrencies(data: dict[str, Any]) -> list[Any]:
-    load = data.get("load")
+    load = _load_of(data)
     if not isinstance(load, dict):
         raise FieldError("load", "must be a mapping with isl, osl and concurrency.")
     given = listed(load.get("concurrency", 1))
@@ -119,6 +161,7 @@ def _cases(
 ) -> Iterator[Case]:
     varies = {name: "${{" in repr(data.get(name)) for name in POINT_FIELDS}
     fixed: dict[str, Any] = {}
+    search, load = _search_of(data), _load_of(data)
 
     def part(name: str, model: type[Spec] | None, names: Mapping[str, Any]) -> Any:
         """Equal parts are one object, which keeps a large sweep quick and small."""
@@ -131,7 +174,7 @@ def _cases(
         return fixed[name]
 
     for concurrency in concurrencies:
-        given = {**data["load"], "concurrency": [concurrency]}
+        given = {**load, "concurrency": [concurrency]}
         names: dict[str, Any] = {}
         if any(varies.values()):
             names["concurrency"] = PointLoad.parse({"concurrency": concurrency}, ("load",)).concurrency
@@ -146,4 +189,6 @@ def _cases(
             None if data.get("accuracy") is None else part("accuracy", Accuracy, names),
             part("timeouts", Timeouts, names),
             swept,
+            search,
+            layouts.sizes(search, load, names) if search else {},
         )

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from slurm_bench.contract.ids import WAVES
 from slurm_bench.spec.base import Spec, one_of
 from slurm_bench.spec.engines import Command, Program, Version
 from slurm_bench.spec.values import (
@@ -18,6 +19,7 @@ from slurm_bench.spec.values import (
     Line,
     Positive,
     Seconds,
+    Share,
     Whole,
     known,
     listed,
@@ -139,6 +141,8 @@ class LoadFields(Spec):
     """Requests sent first and left out of the figures. By default one per stream."""
     duration: Seconds | None = None
     """Send nothing new after this long."""
+    precision: Share | None = None
+    """End once throughput and TPOT are known this well. `requests` or `duration` is then the most."""
     rate: Positive | None = None
     """Requests per second. Latency then counts from the scheduled send."""
     arrival: Literal["poisson", "constant"] = "poisson"
@@ -158,6 +162,8 @@ class LoadFields(Spec):
     extra_body: Json = EMPTY
     """Added to every request."""
     seed: Whole = 0
+    salt: Line | None = None
+    """Filled in by a search, so that its answer is sent the same prompts again."""
     repeats: Count = 1
     goodput: Goodput | None = None
     tolerance: Tolerance = Tolerance()
@@ -172,7 +178,7 @@ class LoadFields(Spec):
         """The number of measured requests of a point, or None where only the duration ends it."""
         if self.requests or self.duration:
             return known("requests", self.requests)
-        return 10 * self._streams
+        return WAVES * self._streams
 
     @property
     def warmup_requests(self) -> int:

@@ -83,6 +83,20 @@ def _seconds(value: Any) -> Any:
     return sum(float(amount) * units[unit] for amount, unit in re.findall(part, spelled))
 
 
+def percent(value: Any) -> Any:
+    if not isinstance(value, str) or not value.strip().endswith("%"):
+        return value
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", number := value.strip()[:-1].strip()):
+        raise ValueError(f'must be a share such as 5% or 0.05, not "{value}".')
+    return float(number) / 100
+
+
+def _share(value: float) -> float:
+    if not 0 < value < 1:
+        raise ValueError(f"must be above 0% and below 100%, written as 5% or 0.05, not {value:g}.")
+    return value
+
+
 def json_value(value: Any) -> Any:
     """A value on its way into JSON, where `0.60` is a number."""
     if isinstance(value, Typed):
@@ -159,6 +173,9 @@ Count = Annotated[int, Field(ge=1, le=10**9), _Number, _schema("integer", minimu
 Whole = Annotated[int, Field(ge=0, le=2**53), _Number, _schema("integer", minimum=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number, _schema("number", exclusiveMinimum=0)]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number, _schema("number", minimum=0, maximum=1)]
+Share = Annotated[
+    float, BeforeValidator(percent), AfterValidator(_share), WithJsonSchema({"type": ["number", "string"]})
+]
 Seconds = Annotated[Positive, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
 Text = Annotated[str, BeforeValidator(text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Line = Annotated[Text, AfterValidator(_line)]

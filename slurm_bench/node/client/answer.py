@@ -33,6 +33,11 @@ class Answer:
         self._finished_without_text = False
         self._is_done = self._error_follows = False
 
+    @property
+    def began_at(self) -> float | None:
+        """While it streams: when it had a token, at the latest. One empty event may be only its heading."""
+        return min([*self.times[:1], *self.blanks[1:2]], default=None)
+
     def take_if_plain(self, event: bytes, now: float) -> bool:
         """`event` is one whole event, with any framing around it. JSON escapes quotes, so no text holds a mark."""
         at = event.find(self._text_mark)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+import pickle
 import random
 import select
 import socket
@@ -12,21 +13,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count, islice
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.node.client.prompts import FromFile, Request, Synthetic
 from slurm_bench.node.client.records import record
+from slurm_bench.node.client.sightings import Sighting
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.tally import Tally
+from slurm_bench.node.client.watch import CUT, FINISH
 from slurm_bench.node.common import web
 
 # Warm-up sessions are numbered from far away, so that they are not the measured ones.
 _WARMUP_FROM = 10**9 + 14_489
 _REPORT_EVERY_S = 0.2
 _GATHER_FROM_STREAMS, _GATHER_S, _GATHERED = 64, 0.0002, 64
-COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS = range(5)
+_WATCHED_WAIT_S = 0.01
+COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, ASKED, SIGNAL = range(7)
+"""The parent writes the last two: it asks for the sightings, and gives its watch's signal."""
 
 
 class _Socket:
@@ -46,7 +51,7 @@ def share(total: int, shard: int, shards: int) -> int:
 
 
 class Driver:
-    """`counters` are the COUNTERS, in memory that the parent reads."""
+    """`counters` are the COUNTERS, in memory that it shares with the parent. `parent` takes the sightings."""
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Driver:
         shards: int,
         counters: Any,
         write: Callable[[str], object],
+        parent: IO[bytes],
     ) -> None:
         load = self._load = order.load
         self._source, self._counters, self._write, self._repeat = source, counters, write, order.repeat
@@ -89,6 +95,11 @@ class Driver:
         self._turns: deque[tuple[int, int]] = deque()
         self._in_flight = self._token_events_ended = 0
         self._epoch = time.time() - time.perf_counter()
+        self._parent = parent
+        self._is_watched = order.is_watched
+        self._tokens_per_chunk = order.watch.tokens_per_chunk if order.watch else None
+        self._unseen: list[Sighting] = []
+        self._sent = 0
         self.tally = Tally(load.goodput)
 
     def _schedule(self) -> Iterator[float]:
@@ -105,7 +116,9 @@ class Driver:
         due, report_due = began + next(self._arrivals), 0.0
         while True:
             # One send at a time: between two, whatever has arrived gets its time stamp.
-            now, wait = clock(), 0.25
+            now, wait = clock(), _WATCHED_WAIT_S if self._is_watched else 0.25
+            if self._is_watched:
+                self._heed_parent()
             if (due if self._rate else now) >= deadline:
                 self._left = 0
             if self._left and self._in_flight < self._streams:
@@ -137,6 +150,43 @@ class Driver:
         # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
         self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._rate else 0.0
         return self.tally
+
+    def _heed_parent(self) -> None:
+        if self._counters[ASKED]:
+            self._counters[ASKED] = 0
+            self._show_sightings()
+        if self._counters[SIGNAL] == FINISH:  # A wave that was only begun would run on an emptying server.
+            self._left = min(self._left, 0 if self._rate else -self._sent % self._streams)
+        elif self._counters[SIGNAL] == CUT:
+            self._left = 0
+            self._cut()
+
+    def _cut(self) -> None:
+        """Only once a stream has a token: an engine may hold on to a KV cache whose transfer was broken off."""
+        for connection in list(self._connections.values()):
+            if connection.stream and connection.stream.began_at:
+                self._token_events_ended += len(connection.stream.times)
+                self._in_flight -= 1
+                self._close(connection)
+
+    def _show_sightings(self) -> None:
+        while self._unrecorded:
+            self._record(*self._unrecorded.popleft())
+        now, in_flight = self._epoch + time.perf_counter(), []
+        for connection in self._connections.values():
+            if stream := connection.stream:
+                first = stream.began_at and self._epoch + stream.began_at
+                asked = connection.request.asked_input, connection.request.asked_output
+                seen = Sighting(self._epoch + connection.due, first, now, *asked)
+                in_flight.append(seen.with_pace(stream.times, self._epoch, self._tokens_per_chunk))
+        self.tell_parent(in_flight)
+
+    def tell_parent(self, in_flight: list[Sighting], tally: Tally | None = None) -> None:
+        """The last message holds the tally."""
+        data = pickle.dumps((self._unseen, in_flight, tally))
+        self._parent.write(len(data).to_bytes(8, "big") + data)
+        self._parent.flush()
+        self._unseen = []
 
     def _gather(self, just_read: int, wait: float) -> None:
         """Waking costs more than reading, so among many streams a few chunks are left to gather."""
@@ -180,6 +230,7 @@ class Driver:
 
     def _send_next(self, due: float | None) -> None:
         self._left -= 1
+        self._sent += 1
         self._in_flight += 1
         request = self._source.request(*(self._turns.popleft() if self._turns else (next(self._sessions), 0)))
         self._send(request, due, self._idle.pop() if self._idle else None)
@@ -262,3 +313,5 @@ class Driver:
         self.tally.doubtful += stream.first_is_doubtful
         self._write(json.dumps(line) + "\n")
         self._counters[DONE] += 1
+        if self._is_watched:
+            self._unseen.append(Sighting.of_record(line))

@@ -216,3 +216,13 @@ def of_one_run(tally: Tally, figures: Figures, concurrency: int, rate: float | N
             least = max(_LEAST_SHARE * figures[source], _LEAST_MS.get(source.partition("_")[0], 0))
             found[name] = max(widths[source], least) * (1 if source == name else value / (figures[source] or 1))
     return found
+
+
+def least_precise(figures: Figures, widths: dict[str, float]) -> float:
+    """The share within which throughput and TPOT are known. What ramp and drain take from throughput counts too."""
+    names = [name for name in ("output_tokens_per_s", "tpot_mean_ms", "tpot_p50_ms") if figures[name]]
+    steady = figures["steady_output_tokens_per_s"]
+    if not steady or not names or any(name not in widths for name in names):
+        return math.inf
+    of_edges = abs(figures["output_tokens_per_s"] / steady - 1)
+    return float(max(of_edges, *(round(widths[name] / figures[name], 9) for name in names)))

@@ -15,17 +15,25 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.node.client.driver import BEATS, BLANKS, COUNTERS, DONE, IN_FLIGHT, TOKENS, Driver
+from slurm_bench.contract.search import Reading
+from slurm_bench.node.client.driver import ASKED, BEATS, BLANKS, COUNTERS, DONE, IN_FLIGHT, SIGNAL, TOKENS, Driver
 from slurm_bench.node.client.prompts import FromFile, Synthetic
+from slurm_bench.node.client.sightings import Sighting
 from slurm_bench.node.client.tally import Tally
+from slurm_bench.node.client.watch import GO_ON, Watch
 
 STREAMS_PER_PROCESS = 256
+_REPORT_EVERY_S = 0.25
+_LOOK_EVERY_S = 0.02
+_WATCH_CPU_SHARE = 0.15
 
 
 def shards_for(load: LoadPlan) -> int:
@@ -39,7 +47,7 @@ def shards_for(load: LoadPlan) -> int:
     return int(min(load.concurrency, max(wanted, math.ceil(load.concurrency / sockets))))
 
 
-def _drive(order: LoadOrder, make: Callable[[Callable[[str], object]], Driver], began: float, answer: int) -> NoReturn:
+def _drive(order: LoadOrder, make: Callable[..., Driver], began: float, answer: int) -> NoReturn:
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
         records = os.open(order.records or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
@@ -55,47 +63,127 @@ def _drive(order: LoadOrder, make: Callable[[Callable[[str], object]], Driver], 
                     data = data[os.write(records, data) :]
                 pending.clear()
 
-        tally = make(write).run(began)
-        write("")
         with open(answer, "wb") as pipe:
-            pickle.dump(tally, pipe)
+            driver = make(write, pipe)
+            tally = driver.run(began)
+            write("")
+            driver.tell_parent([], tally)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
 
 
-def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> Tally:
-    """Send one load, and return its tally."""
-    load, shards = order.load, shards_for(order.load)
-    source = (
-        FromFile(load, order.dialect, order.prompts) if order.prompts else Synthetic(load, order.dialect, order.repeat)
-    )
-    counters = [memoryview(mmap.mmap(-1, 8 * len(COUNTERS))).cast("q") for _ in range(shards)]
-    began = time.perf_counter() + 0.003 * shards
-    drivers = {}
-    for shard in range(shards):
-        reading, writing = os.pipe()
-        if not (pid := os.fork()):
-            own = counters[shard]
-            _drive(order, lambda write: Driver(order, source, shard, shards, own, write), began, writing)  # noqa: B023
+class _Shard:
+    """A driver, as its parent sees it."""
+
+    def __init__(self, order: LoadOrder, make: Callable[..., Driver], began: float) -> None:
+        self.counters = memoryview(mmap.mmap(-1, 8 * len(COUNTERS))).cast("q")
+        self.beats_seen = 0
+        self.tally: Tally | None = None
+        self._reading, writing = os.pipe()
+        self._pid = os.fork()
+        if not self._pid:
+            _drive(order, partial(make, self.counters), began, writing)
         os.close(writing)
-        drivers[reading] = pid, counters[shard]
-    tally = Tally(load.goodput)
-    beats, beats_seen = 1, dict.fromkeys(drivers, 0)
-    while drivers:
-        for reading in select.select(list(drivers), [], [], 0.25)[0]:
-            with open(reading, "rb") as pipe:
-                data = pipe.read()
-            if os.waitpid(drivers.pop(reading)[0], 0)[1]:
+
+    def fileno(self) -> int:
+        return self._reading
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := os.read(self._reading, min(size - len(data), 1 << 20))):
                 sys.exit("A process of the client failed.")
-            tally.merge(pickle.loads(data))
-        beats_now = {reading: own[BEATS] for reading, (_, own) in drivers.items()}
-        if all(beats_now[reading] > beats_seen[reading] for reading in drivers):
-            beats, beats_seen = beats + 1, beats_now
-        total = [sum(own[counter] for own in counters) for counter in COUNTERS]
-        report(ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], blanks=total[BLANKS], beats=beats))
-    return tally
+            data += more
+        return data
+
+    def receive(self) -> tuple[list[Sighting], list[Sighting]]:
+        """The requests that have ended since the last call, and those in flight."""
+        ended, in_flight, self.tally = pickle.loads(self._read(int.from_bytes(self._read(8), "big")))
+        if self.tally:
+            os.close(self._reading)
+            os.waitpid(self._pid, 0)
+        return ended, in_flight
+
+
+class _Sending:
+    """One load, from the forks to the last tally."""
+
+    def __init__(self, order: LoadOrder, report: Callable[[ClientProgress], None]) -> None:
+        load, count = order.load, shards_for(order.load)
+        source: FromFile | Synthetic
+        if order.prompts:
+            source = FromFile(load, order.dialect, order.prompts)
+        else:
+            source = Synthetic(load, order.dialect, order.repeat)
+        began = time.perf_counter() + 0.003 * count
+        self.shards = [_Shard(order, partial(Driver, order, source, shard, count), began) for shard in range(count)]
+        self._report = report
+        self._reported = time.monotonic()
+        self._beats = 1
+        self.ended: list[Sighting] = []
+        """Those that the watch has yet to see."""
+
+    @property
+    def running(self) -> list[_Shard]:
+        return [shard for shard in self.shards if not shard.tally]
+
+    def listen(self, to: list[_Shard], patience_s: float) -> dict[_Shard, list[Sighting]]:
+        """The requests in flight of each that spoke."""
+        in_flight = {}
+        for shard in select.select(to, [], [], patience_s)[0]:
+            ended, in_flight[shard] = shard.receive()
+            self.ended += ended
+        if time.monotonic() - self._reported >= _REPORT_EVERY_S:
+            self._tell_progress()
+        return in_flight
+
+    def _tell_progress(self) -> None:
+        if all(shard.counters[BEATS] > shard.beats_seen for shard in self.running):
+            self._beats += 1
+            for shard in self.running:
+                shard.beats_seen = shard.counters[BEATS]
+        total = [sum(shard.counters[counter] for shard in self.shards) for counter in COUNTERS]
+        self._report(ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], False, total[BLANKS], self._beats))
+        self._reported = time.monotonic()
+
+    def look(self, watch: Watch) -> None:
+        """The drivers speak only when asked, so that none of them waits while the watch thinks."""
+        silent = self.running
+        in_flight: list[Sighting] = []
+        for shard in silent:
+            shard.counters[ASKED] = 1
+        while silent:
+            heard = self.listen(silent, _REPORT_EVERY_S)
+            in_flight += chain(*heard.values())
+            silent = [shard for shard in silent if shard not in heard]
+        watch.see(self.ended, in_flight)
+        self.ended = []
+        for shard in self.running:
+            shard.counters[SIGNAL] = watch.signal
+
+
+def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> tuple[Tally, Reading | None]:
+    """Send one load. It has a reading if it is a search's."""
+    sending, watch = _Sending(order, report), Watch(order.load, order.watch)
+    pause_s = _LOOK_EVERY_S
+    while sending.running:
+        is_watching = order.is_watched and watch.signal == GO_ON
+        until = time.monotonic() + (pause_s if is_watching else _REPORT_EVERY_S)
+        while sending.running and (left_s := until - time.monotonic()) > 0:
+            sending.listen(sending.running, min(left_s, _REPORT_EVERY_S))
+        if is_watching and sending.running:
+            cpu_s = time.process_time()
+            sending.look(watch)
+            pause_s = max(_LOOK_EVERY_S, (time.process_time() - cpu_s) / _WATCH_CPU_SHARE)
+    tally = Tally(order.load.goodput)
+    for shard in sending.shards:
+        assert shard.tally
+        tally.merge(shard.tally)
+    if not order.watch:
+        return tally, None
+    return tally, watch.conclude(sending.ended)
 
 
 def _say(progress: ClientProgress) -> None:
@@ -105,8 +193,8 @@ def _say(progress: ClientProgress) -> None:
 def main(argv: list[str]) -> int:
     for line in sys.stdin:
         order = wire.decode(LoadOrder, json.loads(line))
-        tally = run(order, _say)
+        tally, reading = run(order, _say)
         if order.tally:  # It grows with the requests, far past what a line of output may hold.
             Path(order.tally).write_text(json.dumps(tally.to_dict()))
-        _say(ClientProgress(finished=True))
+        _say(ClientProgress(finished=True, reading=reading))
     return 0

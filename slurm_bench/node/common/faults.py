@@ -20,6 +20,7 @@ HINTS = {
     "request_errors": "Read requests.jsonl and the servers' logs.",
     "kv_transfer": "Read the decode workers' and the router's logs, and check kv-transfer-config and the fabric.",
     "accuracy": "Read the samples in the job's accuracy folder.",
+    "limit": "Loosen the limit or lower the search's min, or try a deployment with more GPUs.",
     "time_limit": "Rerun the unfinished points, or raise timeouts.job.",
     "preempted": "Rerun the unfinished points, or set retries.",
     "node_failure": "A rerun avoids the node.",

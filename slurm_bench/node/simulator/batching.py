@@ -11,7 +11,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from slurm_bench.node.simulator.settings import Settings
+from slurm_bench.node.simulator.replay import Replay
+from slurm_bench.node.simulator.settings import Settings, refuse
 
 BLOCK = 16
 
@@ -23,6 +24,15 @@ class Sequence:
         self.prompt, self.cached, self.wanted, self.emit = prompt, cached, wanted, emit
         self.made = self.sent = 0
         self.gone = False
+
+
+def _replay_of(settings: Settings) -> Replay | None:
+    if "curve" not in settings.options:
+        return None
+    try:
+        return Replay(settings.options["curve"], *map(settings.option, ("noise", "drift", "seed")))
+    except ValueError:
+        refuse("argument SLURM_BENCH_SIMULATE: curve is not CONCURRENCY:TTFT_MS:TPOT_MS/..., in rising order")
 
 
 class Rank:
@@ -46,6 +56,8 @@ class Rank:
             if "tpot_ms" in settings.options
             else None
         )
+        self._replay = _replay_of(settings)
+        self._speed = settings.option("speed", 1)
         self._batch = (
             settings.number("max-num-seqs") or settings.number("max-running-requests") // settings.ranks or 4096
         )
@@ -72,7 +84,7 @@ class Rank:
         return sum(sequence.prompt + sequence.made for sequence in self.running)
 
     def cached_tokens(self, tokens: list[Any]) -> int:
-        if not self._caches or self._fixed:
+        if not self._caches or self._fixed or self._replay:
             return 0
         if len(self.prefixes) > 200_000:
             self.prefixes.clear()
@@ -90,6 +102,11 @@ class Rank:
             self.timed += 1
             first = arrived + self._fixed[0]
             self._loop.call_at(first, self._tick, sequence, first)
+            return
+        if self._replay:
+            self.timed += 1
+            first = arrived + self._replay.ttft(self.timed, arrived * self._speed) / self._speed
+            self._loop.call_at(first, self._follow_curve, sequence, first, 1, self._replay.slowness())
             return
         self.waiting.append(sequence)
         if not self._stepping:
@@ -116,6 +133,18 @@ class Rank:
             self.timed -= 1
         else:
             self._loop.call_at(due + self._fixed[1], self._tick, sequence, due + self._fixed[1])
+
+    def _follow_curve(self, sequence: Sequence, due: float, tokens: int, slowness: float) -> None:
+        """Each chunk takes as long as the curve says for the requests that are in flight as it begins."""
+        assert self._replay
+        if self.frozen:
+            return
+        if self._advance(sequence, tokens):
+            self.timed -= 1
+            return
+        tokens = min(self._per_chunk, sequence.wanted - sequence.made)
+        due += tokens * slowness * self._replay.tpot(self.timed, due * self._speed) / self._speed
+        self._loop.call_at(due, self._follow_curve, sequence, due, tokens, slowness)
 
     def _begin_step(self, now: float) -> None:
         used, cost = self.used, 0.0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Figures
+from slurm_bench.node.client import intervals
 from slurm_bench.node.client.tally import ITL_STEP_MS, Tally
 
 _TOGETHER_MS = 0.1
@@ -88,6 +90,14 @@ def _of_servers(figures: Figures, load: LoadPlan, template_tokens: float) -> Ite
             yield f"The prefix cache hit {hits:.0%} of input tokens, where {min(expected, 1):.0%} was expected."
     if failures := figures.get("kv_transfer_failures"):
         yield f"{failures:.0f} KV transfers failed."
+
+
+def of_precision(figures: Figures, widths: dict[str, float], load: LoadPlan) -> list[str]:
+    reached = intervals.least_precise(figures, widths) if load.precision else 0
+    if not load.precision or reached <= load.precision:
+        return []
+    known = f"to {reached:.1%}" if reached < math.inf else "to no stated precision"
+    return [f"Throughput and TPOT are known {known}, and load.precision is {load.precision * 100:g}%."]
 
 
 def of_figures(figures: Figures, load: LoadPlan, template_tokens: float) -> list[str]:

@@ -11,6 +11,7 @@ from slurm_bench.contract import agents
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Command, Progress
+from slurm_bench.contract.search import Reading
 from slurm_bench.node.common import causes, files
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.allocation import Launched
@@ -26,6 +27,8 @@ class Clients:
         self._allocation = servers.allocation
         self._agents = servers.agents
         self._speaking: tuple[Process, Launched] | None = None
+        self.reading: Reading | None = None
+        """Of the last load, if it was a search's."""
 
     @cached_property
     def telemetry(self) -> Telemetry:
@@ -66,6 +69,7 @@ class Clients:
             self._allocation.show(Progress(progress.phase, progress.point, said.done, progress.total), every_s=0.5)
         if client.child in self._agents.exits:
             raise self._failure(client)
+        self.reading = self._agents.progress[client.child].reading
         return client.command
 
     def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> Command:

@@ -24,7 +24,8 @@ from slurm_bench.node.supervisor import preflight
 from slurm_bench.node.supervisor.agents import Terminated
 from slurm_bench.node.supervisor.allocation import Allocation
 from slurm_bench.node.supervisor.records import Records
-from slurm_bench.node.supervisor.sources import FixedList, Inbox
+from slurm_bench.node.supervisor.search.source import Planned
+from slurm_bench.node.supervisor.sources import Inbox
 from slurm_bench.node.supervisor.stage import StageRun
 
 
@@ -35,7 +36,7 @@ def _benchmark(allocation: Allocation, records: Records) -> None:
     for number, stage in enumerate(stages):
         timed = stage if stage.points else stages[number + 1]
         if records.unfinished(timed.points):
-            source = FixedList(records.unfinished(stage.points))
+            source = Planned(records, records.unfinished(stage.points))
             run = StageRun(records, stage, source, allocation.paths.accuracy(number), score)
             run.run()
             score = run.score

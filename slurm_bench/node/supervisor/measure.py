@@ -6,6 +6,7 @@ import os
 import re
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from slurm_bench.contract import events
 from slurm_bench.contract.agents import LoadOrder
@@ -29,21 +30,25 @@ class CacheTooSmall(Fault):
 
 
 class Measurement:
-    def __init__(self, clients: Clients, point: PointPlan) -> None:
+    def __init__(self, clients: Clients, point: PointPlan, scratch: Path | None = None) -> None:
+        """`scratch` takes the records until the load has ended. By default it is the attempt's folder."""
         self._clients = clients
         self._servers = clients.servers
         self._allocation = clients.servers.allocation
         self._point = self._as_it_can_run(point)
         self._load = self._point.load
         self._dialect = self._servers.dialect(Wish.of(self._load))
-        self._folder = self._allocation.attempt(point)
-        self._partial = self._folder / f".{REQUESTS}.partial"
-        self._tally_file = self._folder / ".tally.json"
+        self._partial = (scratch or self._folder) / f".{REQUESTS}.partial"
+        self._tally_file = self._partial.with_name(".tally.json")
         self._notes = [*self._point.notes, *self._servers.caveats]
         self._repeats: list[Figures] = []
         self._intervals: dict[str, float] = {}
         self._commands: list[Command] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}
+
+    @property
+    def _folder(self) -> Path:
+        return self._allocation.attempt(self._point)
 
     def _as_it_can_run(self, point: PointPlan) -> PointPlan:
         if not point.stand_in:
@@ -63,51 +68,63 @@ class Measurement:
         self._servers.quiet_since = time.monotonic()
         for stale in (self._partial, self._folder / REQUESTS):  # From before a requeue.
             stale.unlink(missing_ok=True)
-        files.make_folder(self._folder)
+        files.make_folder(self._partial.parent)
         self._allocation.event(events.PointStarted(self._point.id))
         began = time.time()
         try:
-            # The first repeat that is invalid is the last.
-            fault = next(filter(None, map(self._repeat, range(self._load.repeats))), None)
+            for repeat in range(self._load.repeats):
+                if (fault := self._repeat(repeat)) or self._is_over():
+                    break
         finally:
             self._clients.telemetry.close()
             self._tally_file.unlink(missing_ok=True)
             if self._partial.exists():
-                os.replace(self._partial, self._folder / REQUESTS)
+                os.replace(self._partial, files.make_folder(self._folder) / REQUESTS)
         return self._result(began, fault)
+
+    def _is_over(self) -> bool:
+        """Whether the repeats that are left would add nothing."""
+        return False
 
     def _repeat(self, repeat: int) -> Fault | None:
         """Send the load once. Returns what makes it invalid, if anything does."""
-        load = self._load
         self._notes += [f"{name} did not flush its cache." for name in self._servers.flush()]
         tally = self._run_builtin(repeat) if self._point.process.speaks else self._run_external(repeat)
         readings = self._clients.telemetry.finish(tally.start, tally.end)
         self._notes += tally.notes + caveats.of_timing(tally)
         if tally.failed:
             self._servers.check_alive()
+        fault = self._judge(tally, readings)
+        load, seen = self._load, readings.figures()
+        price = self._allocation.plan.price_per_gpu_hour
+        measured = figures.derive({**figures.of(tally, load.concurrency, load.rate), **seen}, self._point.gpus, price)
+        self._repeats.append(measured)
+        if load.repeats == 1 or load.precision:
+            self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.rate)
+        self._requests_by_rank = readings.requests_by_rank
+        if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
+            return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
+        return fault
+
+    def _judge(self, tally: Tally, readings: Readings) -> Fault | None:
+        load = self._load
         counter = readings.server_input_tokens if tally.own_input_count else None
         if tally.own_input_count and counter is None:
             self._notes.append(f"The input token counts are {load.client}'s own: the server gave none to check them.")
         if fault := validity.judge(tally, load, counter):
             self._blame_small_cache(tally, readings)
-        seen = readings.figures()
-        price = self._allocation.plan.price_per_gpu_hour
-        measured = figures.derive({**figures.of(tally, load.concurrency, load.rate), **seen}, self._point.gpus, price)
-        self._repeats.append(measured)
-        if load.repeats == 1:
-            self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.rate)
-        self._requests_by_rank = readings.requests_by_rank
-        fault = fault or validity.judge_transfer(seen, load)
-        if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
-            return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
-        return fault
+        return fault or validity.judge_transfer(readings.figures(), load)
+
+    def _caveats(self, metrics: Figures) -> list[str]:
+        of_precision = caveats.of_precision(self._repeats[-1], self._intervals, self._load)
+        return caveats.of_figures(metrics, self._load, self._dialect.overhead) + of_precision
 
     def _result(self, began: float, fault: Fault | None) -> PointResult:
         metrics, ci95 = self._repeats[0], self._intervals
         if len(self._repeats) > 1:
             metrics, ci95 = figures.combine(self._repeats)
         if not fault:
-            self._notes += caveats.of_figures(metrics, self._load, self._dialect.overhead) + self._dialect.notes
+            self._notes += self._caveats(metrics) + self._dialect.notes
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
         return PointResult(
             id=self._point.id,
@@ -151,14 +168,22 @@ class Measurement:
         point, load = self._point, self._load
         prompts = str(self._allocation.run.prompts(load.prompts_sha256)) if load.prompts_sha256 else None
         order = LoadOrder(self._servers.url, load, self._dialect, repeat, prompts)
-        if load.warmup:
-            self._clients.send(point.process, order, Progress("warming up", point.id, 0, load.warmup))
-            if prompts:  # The same prompts come again.
-                self._servers.flush()
+        self._warm_up(order)
         self._clients.telemetry.begin(point.id)
-        order = replace(order, records=str(self._partial), tally=str(self._tally_file))
-        progress = Progress("measuring", point.id, 0, load.requests)
-        self._commands.append(self._clients.send(point.process, order, progress))
+        return self._send(replace(order, records=str(self._partial), tally=str(self._tally_file)))
+
+    def _progress(self, phase: str, total: int | None) -> Progress:
+        return Progress(phase, self._point.id, 0, total)
+
+    def _warm_up(self, order: LoadOrder) -> None:
+        if order.load.warmup:
+            self._clients.send(self._point.process, order, self._progress("warming up", order.load.warmup))
+            if order.prompts:  # The same prompts come again.
+                self._servers.flush()
+
+    def _send(self, order: LoadOrder) -> Tally:
+        progress = self._progress("measuring", order.load.requests)
+        self._commands.append(self._clients.send(self._point.process, order, progress))
         return Tally.from_dict(files.read_json(self._tally_file))
 
     def _run_external(self, repeat: int) -> Tally:

@@ -20,12 +20,13 @@ class Records:
         self.results: list[PointResult] = []
         self.last_error: Error | None = None
         """Of a fault that left nothing to judge."""
+        self._any_missed = False
         self._stop_file = allocation.run.stop(allocation.plan.submission)
         self._ballast = allocation.paths.folder / ".ballast"
 
     @property
     def all_succeeded(self) -> bool:
-        return not self.last_error and all(result.state == "succeeded" for result in self.results)
+        return not self.last_error and not self._any_missed
 
     def keep_room(self) -> None:
         """For the last words of a job that fills its disk."""
@@ -41,24 +42,29 @@ class Records:
     def fail(self, points: Iterable[PointPlan], fault: Fault, commands: Iterable[Command] = ()) -> None:
         if fault.kind == "disk_full":
             self.free_room()
-        self.last_error = fault.to_error()
+        error = fault.to_error()
+        points = list(points)
+        if not points or not all(point.probe for point in points):
+            self.last_error = error
         state = "cancelled" if fault.kind == "cancelled" else "failed"
         provenance = self.allocation.provenance(list(commands))
         simulated = self.allocation.plan.simulated
         for point in self.unfinished(points):
-            self.add(PointResult(point.id, point.attempt, state, simulated, self.last_error, provenance=provenance))
+            self.add(PointResult(point.id, point.attempt, state, simulated, error, provenance=provenance), point.probe)
 
-    def add(self, result: PointResult) -> None:
+    def add(self, result: PointResult, probe: bool = False) -> None:
         self.allocation.check_in_place()
         result.ended_at = time.time()
         path = self.allocation.run.result(result.id, result.attempt)
         files.make_folder(path.parent)
         files.write_json(path, self.allocation.mask.values(wire.encode(result)), durable=True)
         self.results.append(result)
-        self.allocation.event(events.PointEnded(result.id, result.state))
+        self.allocation.event(events.PointEnded(result.id, result.state, probe))
+        self._any_missed |= result.state != "succeeded" and not probe
         if result.error:
             print(self.allocation.mask.text(f"{result.id}: {result.error.message}"), flush=True)
-            if self.allocation.plan.fail_fast and not self._stop_file.exists():
+            is_news = not probe and result.error.kind != "limit"  # Another layout may meet the limit.
+            if is_news and self.allocation.plan.fail_fast and not self._stop_file.exists():
                 self._stop_sweep(result.id)
 
     def _stop_sweep(self, point: str) -> None:

@@ -1,4 +1,4 @@
-"""Where a stage's points come from: a fixed list, or `serve`'s inbox."""
+"""Where a stage's points come from: the plan and its searches, or `serve`'s inbox."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from slurm_bench.contract.results import PointResult, Progress
 from slurm_bench.node.client.probe import Wish
 from slurm_bench.node.common import files
 from slurm_bench.node.common.relay import Relay
+from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.measure import Measurement
 from slurm_bench.node.supervisor.servers import Servers
 
 
@@ -34,13 +36,15 @@ class PointSource(ABC):
     def next(self, results: Sequence[PointResult]) -> PointPlan | None:
         """The point to measure, given the job's results so far. None when there are no more."""
 
-    def close(self) -> None:
+    def measurement(self, clients: Clients, point: PointPlan) -> Measurement:
+        return Measurement(clients, point)
+
+    def review(self, results: Sequence[PointResult]) -> None:
+        """The point that was handed out has its result. After a fault, this comes before the servers start again."""
         return None
 
-
-class FixedList(PointSource):
-    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
-        return self.waiting.pop(0) if self.waiting else None
+    def close(self) -> None:
+        return None
 
 
 class Inbox(PointSource):

@@ -14,7 +14,7 @@ from slurm_bench.node.supervisor import accuracy
 from slurm_bench.node.supervisor.agents import Exited
 from slurm_bench.node.supervisor.clients import Clients
 from slurm_bench.node.supervisor.diagnose import diagnose
-from slurm_bench.node.supervisor.measure import CacheTooSmall, Measurement
+from slurm_bench.node.supervisor.measure import CacheTooSmall
 from slurm_bench.node.supervisor.records import Records
 from slurm_bench.node.supervisor.servers import Servers
 from slurm_bench.node.supervisor.sources import PointSource
@@ -63,6 +63,7 @@ class StageRun:
                 self._records.check_not_stopped()
                 self._measure(clients, point)
                 self._current = None
+                self._source.review(self._records.results)
         servers.stop()
 
     def _evaluate(self, clients: Clients) -> None:
@@ -77,7 +78,7 @@ class StageRun:
         """A fault that leaves the servers well fails this point alone. Any other is raised."""
         servers = clients.servers
         try:
-            result = Measurement(clients, point).run()
+            result = self._source.measurement(clients, point).run()
         except CacheTooSmall as fault:
             return self._records.fail([point], fault, servers.commands)
         except Fault as fault:
@@ -87,7 +88,7 @@ class StageRun:
             return self._records.fail([point], diagnose(servers, fault), servers.commands)
         if point.needs_accuracy and self.score:
             accuracy.apply(result, self.score)
-        self._records.add(result)
+        self._records.add(result, point.probe)
 
     def _explain(self, servers: Servers, trouble: Fault | Exited) -> Fault:
         still_running = self._allocation.agents.background(self._allocation.check_still_running)
@@ -103,9 +104,9 @@ class StageRun:
             return False
         self._port_retries += 1
         self._allocation.event(events.PortTaken(fault.headline))
-        if self._current:
+        if self._current and not self._current.probe:
             self._source.waiting.insert(0, self._current)
-            self._current = None
+        self._current = None
         return True
 
     def _charge(self, servers: Servers, fault: Fault) -> None:
@@ -124,3 +125,5 @@ class StageRun:
             lost += self._source.waiting
             self._source.waiting.clear()
         self._records.fail(lost, fault, servers.commands)
+        if servers.ready and lost:
+            self._source.review(self._records.results)

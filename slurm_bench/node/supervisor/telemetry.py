@@ -13,6 +13,8 @@ from slurm_bench.node.supervisor.engine_metrics import Sample
 from slurm_bench.node.supervisor.readings import Readings
 from slurm_bench.node.supervisor.servers import Servers
 
+_STALE_AFTER_S = 10
+
 
 def _read(pages: dict[str, str], worker: str) -> web.Answer:
     """A page that the worker does not have is not asked for again."""
@@ -87,6 +89,27 @@ class Telemetry:
         self.allocation.agents.ask_all(SampleGpus(self.servers.stage.vendor))
         self._first = self._scrape_all()
         threading.Thread(target=self._keep_scraping, args=(self._closed,), daemon=True).start()
+
+    def rename(self, point: str) -> None:
+        self._point = point
+
+    @property
+    def sees_requests(self) -> bool:
+        """Whether every worker says how many requests it holds."""
+        return all("running" in self.latest.get(name, {}) for name in self.servers.workers)
+
+    def wait_until_idle(self) -> None:
+        """Streams have been closed, and the workers may still be at them. A gauge that has gone stale is waited out."""
+        deadline = time.monotonic() + self.servers.stage.stall_s
+        tokens, moved = -1.0, time.monotonic()
+        while time.monotonic() < min(deadline, moved + _STALE_AFTER_S):
+            self._scrape_all()
+            before, (tokens, busy) = tokens, self.activity()
+            if tokens != before:
+                moved = time.monotonic()
+            elif not busy:
+                return
+            self.allocation.agents.pause(0.02)
 
     def close(self) -> None:
         """Stop sampling, and write the samples to the job's telemetry.jsonl."""

@@ -22,7 +22,7 @@ def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None
         common = f" Most often: {tally.errors.most_common(1)[0][0]}" if tally.errors else ""
         allowed = f"{tolerance.failed_requests:.0%} may"
         return Fault("request_errors", f"{tally.failed} of {sent} requests failed, and {allowed}.{common}")
-    if load.requests and not load.duration and load.sets_lengths and sent < load.requests:
+    if load.requests and not (load.duration or load.precision) and load.sets_lengths and sent < load.requests:
         return Fault("request_errors", f"{load.requests} requests were asked for, and the client reported {sent}.")
     if tally.uncounted:
         hint = "The server must report `usage` in its stream."

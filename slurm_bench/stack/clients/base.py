@@ -34,6 +34,7 @@ class Target:
 class ClientStack(ABC):
     lacks: tuple[str, ...] = ()
     """The fields of a load that it cannot honour."""
+    lacks_unless_ours: tuple[str, ...] = ("precision",)
     owned: Mapping[str, str] = {}
     engine: str | None = None
     """The engine whose image holds it."""
@@ -68,7 +69,7 @@ class ClientStack(ABC):
         return None
 
     def check(self, load: PointLoad) -> None:
-        for name in self.lacks:
+        for name in (*self.lacks, *self.lacks_unless_ours):
             if getattr(load, name) != PointLoad.model_fields[name].default:
                 raise FieldError(
                     ("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin."

@@ -9,6 +9,8 @@ from slurm_bench.stack.clients.base import ClientStack, Target
 
 
 class BuiltinStack(ClientStack):
+    lacks_unless_ours = ()
+
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return [*PYTHON, "load"]
 

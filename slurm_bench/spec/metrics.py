@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from slurm_bench.errors import InputError, suggest
 
@@ -76,6 +75,7 @@ METRICS: dict[str, Metric] = {
         for kind in KINDS[1:]
     },
 }
+RISE_WITH_LOAD = [name for name, about in METRICS.items() if about.higher_is_better and "interactivity" not in name]
 INTERACTIVITY = "interactivity_p50_tokens_per_s"
 THROUGHPUT = "total_tokens_per_s_per_gpu"
 
@@ -91,12 +91,3 @@ def metric(name: str) -> Metric:
             f'"{name}" is ambiguous: it does not say which tokens count. Choose {kinds}, or one of them _per_gpu.'
         )
     raise InputError(f'"{name}" is not a metric. {suggest(name, METRICS)}')
-
-
-def show(value: Any) -> str:
-    """Three significant digits, or all that stand before the point. A missing value is a dash, never 0."""
-    if value is None:
-        return "-"
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:.3g}"

@@ -1,0 +1,165 @@
+"""Watch a load as it runs, and end it once it has shown what it was sent for."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from slurm_bench.contract import search
+from slurm_bench.contract.conditions import Condition
+from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.contract.search import Estimate, Reading, WatchOrder
+from slurm_bench.node.client import figures, intervals, projection
+from slurm_bench.node.client.estimates import Estimator, Wave
+from slurm_bench.node.client.records import record
+from slurm_bench.node.client.sightings import Sighting
+from slurm_bench.node.client.tally import Tally
+
+GO_ON, FINISH, CUT = range(3)
+"""To finish is to send the rest of the wave, and wait for every answer. To cut is to close the streams."""
+_LEAST_WAVE_AT_A_RATE = 8
+_PROBE_WAVES = 4
+_LEAST_REQUESTS = 8
+_RECHECK_AFTER = 1.05
+_GROWTH, _GROWTH_A_SECOND = 1.1, 0.04
+
+
+class Watch:
+    def __init__(self, load: LoadPlan, order: WatchOrder | None) -> None:
+        self.signal = GO_ON
+        self._load = load
+        self._order = order
+        self._ended: list[Sighting] = []
+        self._requests: list[Sighting] = []
+        self._size = load.concurrency
+        self._waves: list[Wave] = []
+        self._is_whole = True
+        self._precise = False
+        self._precision_checked_at = 0
+        self._cut_with: Reading | None = None
+
+    def see(self, ended: Iterable[Sighting], in_flight: Iterable[Sighting]) -> None:
+        """`ended` are those that are new since the last call."""
+        self._take_in(ended, in_flight)
+        if self._requests:
+            self.signal = self._decide(self._order) if self._order else self._finish_if(self._is_precise())
+
+    def conclude(self, ended: Iterable[Sighting]) -> Reading:
+        """Once every stream has ended. After a cut the server was emptying, so the moment of the cut counts."""
+        self._take_in(ended, ())
+        return self._cut_with or self._reading()
+
+    def _take_in(self, ended: Iterable[Sighting], in_flight: Iterable[Sighting]) -> None:
+        self._ended += ended
+        self._requests = sorted(chain(self._ended, in_flight), key=lambda request: request.due)
+        if self._load.rate:
+            self._size = max(_LEAST_WAVE_AT_A_RATE, round(self._load.rate * self._seconds_each()))
+        self._waves = [self._requests[at : at + self._size] for at in range(0, len(self._requests), self._size)]
+
+    def _seconds_each(self) -> float:
+        taken = [request.until - request.due for request in self._ended or self._requests]
+        return statistics.median(taken) if taken else 0
+
+    def _full_waves(self, order: WatchOrder) -> float:
+        load = self._load
+        by_count = load.requests / self._size if load.requests else math.inf
+        by_time = load.duration / (self._seconds_each() or 1) if load.duration else math.inf
+        return max(1, min(by_count, by_time, order.waves or math.inf))
+
+    def _estimator(self, full_waves: float) -> Estimator:
+        drift = self._order.drift if self._order else {}
+        return Estimator(self._waves, self._size, full_waves, bool(self._load.rate), drift)
+
+    def _figures(self, order: WatchOrder, estimator: Estimator, names: Sequence[str] = ()) -> dict[str, Estimate]:
+        return projection.of(estimator, self._requests, self._load, order, names)
+
+    def _reading(self) -> Reading:
+        assert self._order
+        estimator = self._estimator(self._full_waves(self._order))
+        found = self._figures(self._order, estimator)
+        return Reading(found, estimator.drift, self._is_whole, self._falls_behind())
+
+    @staticmethod
+    def _finish_if(done: bool) -> int:
+        return FINISH if done else GO_ON
+
+    def _decide(self, order: WatchOrder) -> int:
+        names = Condition(order.where).names
+        estimator = self._estimator(self._full_waves(order))
+        found = self._figures(order, estimator, names)
+        if self._is_lost() or self._has_shown_enough(order, found, estimator):
+            self._is_whole = False
+            if not order.can_cut:
+                return FINISH
+            self._cut_with = self._reading()
+            return CUT
+        if order.waves and len(self._requests) >= order.waves * self._size:
+            return FINISH
+        return self._finish_if(order.purpose == "answer" and self._answer_is_ready(order, found))
+
+    def _is_lost(self) -> bool:
+        """No later request could make the load a valid one."""
+        failed = sum(request.failed for request in self._ended)
+        most = max(self._load.requests or 0, len(self._requests))
+        return failed > self._load.tolerance.failed_requests * most or self._falls_behind()
+
+    def _has_shown_enough(self, order: WatchOrder, found: dict[str, Estimate], estimator: Estimator) -> bool:
+        named = [name for name in Condition(order.where).names if name not in order.settings]
+        if order.purpose != "scout":
+            found = {name: estimate for name, estimate in found.items() if not estimate.rough}
+        errors = search.ANSWER_ERRORS if order.purpose == "answer" else search.PROBE_ERRORS
+        excess = search.excess(order.where, found, order.settings, errors)
+        if excess.least > 0:
+            return True
+        if order.purpose == "answer":
+            return False
+        if order.purpose == "scout" and all(name in found and found[name].is_two_sided for name in named):
+            return True
+        done = len(estimator.known_waves("e2e"))
+        return excess.most < 0 or (done >= _PROBE_WAVES and done * self._size >= _PROBE_WAVES * _LEAST_REQUESTS)
+
+    def _answer_is_ready(self, order: WatchOrder, found: dict[str, Estimate]) -> bool:
+        """It must be within the limit both at full length and as it stands, where its first wave counts for more."""
+
+        def is_within(figures: dict[str, Estimate]) -> bool:
+            return search.excess(order.where, figures, order.settings, search.ANSWER_ERRORS).most < 0
+
+        if not is_within(found) or not self._is_precise():
+            return False
+        return is_within(self._figures(order, self._estimator(len(self._waves)), Condition(order.where).names))
+
+    def _is_precise(self) -> bool:
+        """By the intervals that the point will report, and by how far ramp and drain move its throughput."""
+        load = self._load
+        if not load.precision:
+            return False
+        known = list(chain(*self._estimator(math.inf).known_waves("e2e")))
+        if len(known) >= max(_LEAST_REQUESTS, _RECHECK_AFTER * self._precision_checked_at):
+            self._precision_checked_at = len(known)
+            tally = _tally_of(known)
+            measured = figures.of(tally, load.concurrency, load.rate)
+            widths = intervals.of_one_run(tally, measured, load.concurrency, load.rate)
+            self._precise = intervals.least_precise(measured, widths) <= load.precision
+        return self._precise
+
+    def _falls_behind(self) -> bool:
+        """At a rate: whether each later quarter of the requests has taken clearly longer than the one before."""
+        ended = sorted(self._ended, key=lambda request: request.due) if self._load.rate else []
+        quarter = len(ended) // 4
+        if quarter < self._size:
+            return False
+        parts = [ended[at * quarter : (at + 1) * quarter] for at in (1, 2, 3)]
+        taken = [statistics.median(request.until - request.due for request in part) for part in parts]
+        least_s = _GROWTH_A_SECOND * (parts[1][0].due - parts[0][0].due)
+        return all(later > max(earlier * _GROWTH, earlier + least_s) for earlier, later in zip(taken, taken[1:]))
+
+
+def _tally_of(requests: Iterable[Sighting]) -> Tally:
+    tally = Tally()
+    for request in requests:
+        ttft_s = request.first and request.first - request.due
+        line = record(request.due, ttft_s, request.until - request.due, request.input_tokens, request.output_tokens)
+        tally.add({**line, "error": "failed" if request.failed else None})
+    return tally

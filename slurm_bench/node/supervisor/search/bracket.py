@@ -1,0 +1,130 @@
+"""Between which levels one limit lies, and where the curves put it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from slurm_bench.contract import search
+from slurm_bench.contract.conditions import Condition, Excess
+from slurm_bench.contract.search import Limit, SearchPlan, Trial
+from slurm_bench.node.supervisor.search.curves import Curve
+
+_MOST_GROWTH = {"concurrency": 8, "rate": 4}
+_SURPRISE = math.log(1.4)
+_HALVINGS = 20
+
+
+class Bracket:
+    def __init__(self, plan: SearchPlan, limit: Limit, trials: Sequence[Trial], hints: Sequence[Trial] = ()) -> None:
+        self.plan = plan
+        self.limit = limit
+        self.trials = trials
+        self.hints = hints
+        self.names = [name for name in Condition(limit.steering).names if name not in (*plan.settings, plan.axis)]
+        self.trusts_scouts = not self._has_misled(trials)
+        if not self.trusts_scouts:
+            self.trials = trials = [trial for trial in trials if not (self.is_rough(trial) and self.is_within(trial))]
+        # A later verdict at a level replaces an earlier one.
+        judged = {trial.level: trial for trial in trials if self.is_within(trial) is not None}.values()
+        self.answers = [trial for trial in judged if limit.steering in trial.meets and self.is_within(trial)]
+        proven = max((trial.level for trial in self.answers), default=0)
+        broken = [trial for trial in judged if not self.is_within(trial) and trial.level > proven]
+        self.broken = sorted(broken, key=lambda trial: trial.level)
+        self.over = self.broken[0] if broken else None
+        self.passed = [trial for trial in judged if self.is_within(trial) and trial.level < self.ceiling]
+        self.within = max(self.passed, key=lambda trial: trial.level, default=None)
+
+    def _has_misled(self, trials: Sequence[Trial]) -> bool:
+        """Whether a load that began well has broken the limit later, as when the KV cache fills."""
+        rough = [trial.level for trial in trials if self.is_rough(trial) and self.is_within(trial)]
+        return any(self.is_within(trial) is False and trial.level <= max(rough, default=0) for trial in trials)
+
+    @property
+    def ceiling(self) -> float:
+        return self.over.level if self.over else math.inf
+
+    def settings_at(self, level: float) -> dict[str, object]:
+        return {**self.plan.settings, self.plan.axis: level}
+
+    def excess(self, trial: Trial, errors: float = 0) -> Excess:
+        return search.excess(self.limit.steering, trial.reading.figures, self.settings_at(trial.level), errors)
+
+    def is_rough(self, trial: Trial) -> bool:
+        figures = {name: estimate for name, estimate in trial.reading.figures.items() if not estimate.rough}
+        firm = search.excess(self.limit.steering, figures, self.settings_at(trial.level), 0)
+        return not (trial.problem or trial.reading.falls_behind or firm.least > 0 or firm.most < 0)
+
+    def is_within(self, trial: Trial) -> bool | None:
+        """A trial that was given its time for this limit is judged by its figure, and another only if that is clear."""
+        if trial.problem or trial.reading.falls_behind:
+            return False
+        is_own = trial.where == self.limit.steering and trial.purpose != "scout"
+        if is_own and trial.reading.is_whole and self.limit.steering in trial.meets:
+            return True
+        if is_own:
+            return self.excess(trial).least < 0 and not (trial.reading.is_whole and trial.purpose == "answer")
+        excess = self.excess(trial, search.PROBE_ERRORS)
+        if excess.least > 0:
+            return False
+        return True if excess.most < 0 else None
+
+    def has_figures(self, trial: Trial) -> bool:
+        figures = trial.reading.figures
+        return not trial.problem and all(name in figures and figures[name].is_two_sided for name in self.names)
+
+    def _curves(self, trials: Sequence[Trial]) -> dict[str, Curve]:
+        """A hint counts only until the search has its own figure near it."""
+        served = [trial for trial in trials if not trial.problem]
+        hints = [hint for hint in self.hints if all(abs(math.log(hint.level / own.level)) > 0.3 for own in self.trials)]
+        curves = {name: Curve(name, self.plan.axis, [*served, *hints]) for name in self.names}
+        return {name: curve for name, curve in curves.items() if curve.knots}
+
+    def _predicted(self, curves: dict[str, Curve], level: float) -> float:
+        values = {**self.settings_at(level), **{name: curve.at(level) for name, curve in curves.items()}}
+        return Condition(self.limit.steering).excess(values, values).least
+
+    def _root(self, trials: Sequence[Trial], low: float, high: float) -> float:
+        curves = self._curves(trials)
+        if self._predicted(curves, high) < 0:
+            return high
+        for _ in range(_HALVINGS):
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if self._predicted(curves, middle) < 0 else (low, middle)
+        return low
+
+    @property
+    def _below(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.level < self.ceiling]
+
+    @cached_property
+    def is_cliff(self) -> bool:
+        """Whether the lowest load that breaks the limit is far worse than the curves below it foretell."""
+        over = self.over
+        if not over:
+            return False
+        if over.problem or over.reading.falls_behind:
+            return True
+        return self.excess(over).least - self._predicted(self._curves(self._below), over.level) > _SURPRISE
+
+    @cached_property
+    def root(self) -> float:
+        """The level at which the limit is most likely met."""
+        plan, over, within = self.plan, self.over, self.within
+        growth = _MOST_GROWTH[plan.axis]
+        levels = [trial.level for trial in self.trials]
+        high = over.level if over else min(plan.max, max(levels, default=plan.max) * growth)
+        low = within.level if within else max(plan.min, min(levels, default=plan.min) / growth)
+        root = self._root(self.trials, min(low, high), high)
+        if not over or not self.is_cliff:
+            return root
+        if not within:
+            return root if self.has_figures(over) else max(plan.min, min(root, high / 4))
+        from_above = self._root(self.broken, low, high)
+        if sum(map(self.has_figures, self.broken)) > 1 and low * 1.01 < from_above < high:
+            return from_above
+        # A crash costs a start of the servers, so the next guess leans away from it.
+        halfway = low * math.pow(high / low, 0.4 if over.problem else 0.5)
+        from_below = min(self._root(self._below, low, high), halfway)
+        return max(root, from_below) if self.has_figures(over) else from_below

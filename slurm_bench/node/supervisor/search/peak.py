@@ -1,0 +1,74 @@
+"""Throughput may fall past a peak, and then the best load lies below the limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from slurm_bench.contract.search import Trial
+from slurm_bench.node.supervisor.search.bracket import Bracket
+from slurm_bench.node.supervisor.search.curves import Knot, knots_of, slope
+
+_FIRM_ERROR = 0.05
+_STEEPEST_RISE, _STEEPEST_FALL = 1.0, -1.0
+
+
+class Peak:
+    def __init__(self, bracket: Bracket) -> None:
+        self._plan = plan = bracket.plan
+        self._margin = math.log(1 + plan.precision)
+        self._trials = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
+        if bracket.is_cliff:
+            self._trials = [trial for trial in self._trials if trial.level < bracket.ceiling]
+        self._trials = [trial for trial in self._trials if self._has_figure(trial)]
+        self._knots = knots_of(plan.maximize, self._trials)
+        self._top = max(self._knots, key=lambda knot: knot.value, default=None)
+
+    def _has_figure(self, trial: Trial) -> bool:
+        estimate = trial.reading.figures.get(self._plan.maximize)
+        return bool(estimate and estimate.is_two_sided)
+
+    @property
+    def is_passed(self) -> bool:
+        return bool(self._top and self._knots[-1].value < self._top.value - self._margin)
+
+    @property
+    def level(self) -> float:
+        assert self._top
+        return math.exp(self._top.level)
+
+    @property
+    def beyond(self) -> Trial:
+        """The nearest trial that is clearly past it."""
+        assert self._top
+        top = self._top
+        past = next(knot for knot in self._knots if knot.level > top.level and knot.value < top.value - self._margin)
+        return min(self._trials, key=lambda trial: abs(math.log(trial.level) - past.level))
+
+    def _promises(self) -> Iterator[tuple[float, float]]:
+        """For each gap, the most that a curve which only bends down could reach in it, and where to look."""
+        knots = self._knots
+        for at, (first, second) in enumerate(zip(knots, knots[1:])):
+            width, across = second.level - first.level, slope(first, second)
+            rise = min(slope(knots[at - 1], first), _STEEPEST_RISE) if at else _STEEPEST_RISE
+            fall = slope(second, knots[at + 2]) if at + 2 < len(knots) else min(_STEEPEST_FALL, 2 * across)
+            if width > 4 * self._margin and rise > across > fall:
+                share = (across - fall) / (rise - fall)
+                yield first.value + rise * share * width, first.level + min(max(share, 0.3), 0.75) * width
+
+    def next_level(self) -> float | None:
+        """Where a clearly higher throughput may hide."""
+        top: Knot | None = self._top
+        if not top:
+            return None
+        if self.is_passed and top.error > _FIRM_ERROR and not self._was_probed(top):
+            return self.level
+        if self.is_passed and top == self._knots[0] and self.level > self._plan.min * (1 + self._plan.precision):
+            return max(self.level / 2, self._plan.min)
+        promise, level = max(self._promises(), default=(-math.inf, 0))
+        worth = self._margin * (1 if self.is_passed else 2.5)
+        return math.exp(level) if promise > top.value + worth else None
+
+    def _was_probed(self, knot: Knot) -> bool:
+        near = (trial for trial in self._trials if abs(math.log(trial.level) - knot.level) < 2 * self._margin)
+        return any(trial.purpose != "scout" for trial in near)

@@ -1,0 +1,146 @@
+"""Measure one of a search's loads. It is an ordinary point that the client may end early."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.contract import ids
+from slurm_bench.contract.agents import LoadOrder
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.results import Figures, PointResult, Progress
+from slurm_bench.contract.search import ANSWER_ERRORS, Reading
+from slurm_bench.node.client.sightings import PACE_OVER_CHUNKS
+from slurm_bench.node.client.tally import Tally
+from slurm_bench.node.common import files
+from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor import validity
+from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.measure import Measurement
+from slurm_bench.node.supervisor.readings import Readings
+from slurm_bench.node.supervisor.search.finder import Finder, Order
+
+_SHORT_ANSWER_TOKENS = 64
+_COUNTS = ("requests", "requests_failed", "duration_s", "input_tokens", "output_tokens")
+
+
+@dataclass
+class Warmth:
+    """What one start of the servers has been through."""
+
+    served: list[tuple[float, int]] = field(default_factory=list)
+    tokens_per_chunk: float | None = None
+
+    def learn(self, tally: Tally) -> None:
+        if tally.chunks > PACE_OVER_CHUNKS * tally.completed:
+            self.tokens_per_chunk = (tally.output_tokens - tally.completed) / (tally.chunks - tally.completed)
+
+
+@dataclass
+class Probe:
+    """A trial on its way. Its recipe, and so its id, changes if it ends early as an answer."""
+
+    finder: Finder
+    order: Order
+    warmth: Warmth
+    recipe: dict[str, Any]
+    progress: Progress
+    scratch: Path
+    reading: Reading = field(default_factory=Reading)
+    began: float = field(default_factory=time.monotonic)
+    own_figures: Figures = field(default_factory=dict)
+    """As far as the requests that ended give them."""
+
+    @property
+    def digest(self) -> str:
+        return ids.point_digest(self.finder.plan.servers, self.recipe, *ids.sizes_of(self.recipe))
+
+    @property
+    def id(self) -> str:
+        return ids.point_id(self.finder.plan.series, self.order.load.concurrency, self.digest)
+
+
+class TrialMeasurement(Measurement):
+    def __init__(self, clients: Clients, point: PointPlan, probe: Probe) -> None:
+        super().__init__(clients, point, probe.scratch)
+        self._probe = probe
+        self._seen: Figures = {}
+
+    @property
+    def _was_cut(self) -> bool:
+        return not self._probe.reading.is_whole
+
+    def _progress(self, phase: str, total: int | None) -> Progress:
+        return self._probe.progress
+
+    def _warm_up(self, order: LoadOrder) -> None:
+        """An answer has its warm-up, unless the probes have been that. Cold servers get short answers first."""
+        probe = self._probe
+        if probe.order.purpose == "answer" and not probe.finder.is_warm_for(probe.order, probe.warmth.served):
+            super()._warm_up(order)
+        elif not probe.warmth.served and order.load.warmup:
+            osl = order.load.osl and min(order.load.osl, _SHORT_ANSWER_TOKENS)
+            short = replace(order.load, osl=osl, warmup=min(order.load.warmup, order.load.concurrency))
+            super()._warm_up(replace(order, load=short, tally=str(self._tally_file)))
+            probe.warmth.learn(Tally.from_dict(files.read_json(self._tally_file)))
+
+    def _send(self, order: LoadOrder) -> Tally:
+        if order.repeat:
+            return super()._send(order)
+        probe, telemetry, began = self._probe, self._clients.telemetry, time.time()
+        price = self._allocation.plan.price_per_gpu_hour
+        watch = probe.finder.watch(probe.order, price, telemetry.sees_requests, probe.warmth.tokens_per_chunk)
+        tally = super()._send(replace(order, watch=watch))
+        assert self._clients.reading
+        probe.reading = self._clients.reading
+        probe.warmth.served.append((probe.order.level, tally.completed))
+        probe.warmth.learn(tally)
+        if self._was_cut:
+            tally.start, tally.end = began, time.time()
+            telemetry.wait_until_idle()
+        elif self._load.precision or not (self._load.requests or self._load.duration):
+            self._fix_length(tally.completed + tally.failed)
+        return tally
+
+    def _fix_length(self, requests: int) -> None:
+        """So a rerun sends what was sent here."""
+        probe = self._probe
+        kept = {name: value for name, value in probe.recipe.items() if name not in ("precision", "duration")}
+        probe.recipe = {**kept, "requests": requests}
+        self._load = replace(self._load, requests=requests, duration=None, precision=None)
+        self._point = replace(self._point, id=probe.id, load=self._load)
+        self._clients.telemetry.rename(probe.id)
+
+    def _judge(self, tally: Tally, readings: Readings) -> Fault | None:
+        self._seen = readings.figures()
+        if not self._was_cut:
+            return super()._judge(tally, readings)
+        fault = validity.judge(tally, replace(self._load, requests=None)) if tally.ends else None
+        if fault:
+            self._blame_small_cache(tally, readings)
+        return fault
+
+    def _is_over(self) -> bool:
+        return self._was_cut
+
+    def _caveats(self, metrics: Figures) -> list[str]:
+        if not self._was_cut:
+            return super()._caveats(metrics)
+        return ["A probe that was ended early. Its figures are estimates for a load of full length."]
+
+    def _result(self, began: float, fault: Fault | None) -> PointResult:
+        result = super()._result(began, fault)
+        is_telling = not self._was_cut or result.metrics["requests"] >= self._load.concurrency or self._load.rate
+        self._probe.own_figures = result.metrics if is_telling else self._seen
+        if not self._was_cut:
+            return result
+        known = {name: found for name, found in self._probe.reading.figures.items() if found.is_two_sided}
+        result.metrics = {
+            **{name: found.value for name, found in known.items()},
+            **{name: result.metrics[name] for name in _COUNTS},
+            **self._seen,
+        }
+        result.ci95 = {name: found.high(ANSWER_ERRORS) - found.value for name, found in known.items() if found.up}
+        return result

@@ -1,0 +1,82 @@
+"""A search's probes against its limit."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from slurm_bench.contract.conditions import Condition
+from slurm_bench.contract.results import show
+from slurm_bench.contract.search import Trial
+from slurm_bench.results import frames, plots
+from slurm_bench.results.answers import Entry, Question
+from slurm_bench.spec import conditions
+from slurm_bench.spec.metrics import METRICS
+
+_AXES = {"concurrency": "Concurrency (requests in flight)", "rate": "Rate (requests/s)"}
+_KEY = "○ probe   △ at least   ▽ at most   ★ answer   dotted: the servers failed"
+_ONLY_IN_THE_LEGEND = [math.nan]
+_TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (1, 1.5, 2, 3, 5, 7)]
+
+
+def _symbol(trial: Trial, name: str) -> str:
+    estimate = trial.reading.figures[name]
+    if estimate.is_two_sided:
+        return "circle-open"
+    return "triangle-up-open" if estimate.up > estimate.down else "triangle-down-open"
+
+
+def _add_entry(figure: Any, entry: Entry, name: str, column: int, colour: str) -> None:
+    label, trials = plots.text(entry.search.series), entry.record.trials
+    numbered = [(at, trial) for at, trial in enumerate(trials, 1) if trial.id != entry.search.answer]
+    drawn = [(at, trial) for at, trial in numbered if name in trial.reading.figures]
+    values = [trial.reading.figures[name].value for _, trial in drawn]
+    common = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "text", "row": 1, "col": column}
+    figure.add_scatter(
+        x=[trial.level for _, trial in drawn] or _ONLY_IN_THE_LEGEND,
+        y=values or _ONLY_IN_THE_LEGEND,
+        hovertext=[f"{label}, probe {at}: {show(value)}" for (at, _), value in zip(drawn, values, strict=True)],
+        marker={"color": colour, "size": 9, "symbol": [_symbol(trial, name) for _, trial in drawn] or "circle-open"},
+        showlegend=column == 1,
+        **common,
+    )
+    if row := entry.row:
+        figure.add_scatter(
+            x=[row["rate"] or row["concurrency"]],
+            y=[row[name]],
+            hovertext=[f"{label}, the answer: {show(row[name])}"],
+            marker={"color": colour, "size": 16, "symbol": "star"},
+            showlegend=False,
+            **common,
+        )
+    for level in {trial.level for trial in trials if trial.problem}:
+        figure.add_vline(level, line={"color": colour, "dash": "dot", "width": 1}, row=1, col=column)
+
+
+def draw(question: Question, simulated: bool) -> Any:
+    """A panel for each figure that the limit names, and one for what is maximized."""
+    names = [*question.figures[1:], question.maximize]
+    limits = conditions.thresholds(Condition(question.where))
+    figure = frames.optional("plotly.subplots").make_subplots(cols=len(names), horizontal_spacing=0.09)
+    palette = frames.optional("plotly.colors").qualitative.Plotly
+    for column, name in enumerate(names, 1):
+        for at, entry in enumerate(question.entries):
+            _add_entry(figure, entry, name, column, palette[at % len(palette)])
+        if limits.get(name, 0) > 0:
+            levels = [trial.level for entry in question.entries for trial in entry.record.trials] or [1]
+            figure.add_scatter(
+                x=[min(levels) / 1.2, max(levels) * 1.2],
+                y=[limits[name]] * 2,
+                mode="lines+text",
+                text=[f"limit {show(limits[name])}", ""],
+                textposition="top right",
+                line={"color": "#b91c1c", "dash": "dash"},
+                name="limit",
+                showlegend=False,
+                hoverinfo="skip",
+                row=1,
+                col=column,
+            )
+        figure.update_yaxes(title=METRICS[name].label, type="log", tickvals=_TICKS, row=1, col=column)
+    figure.update_xaxes(title=_AXES[question.entries[0].search.axis], type="log", tickvals=_TICKS)
+    return plots.titled(figure, plots.text(question.where), _KEY, simulated)

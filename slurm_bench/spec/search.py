@@ -1,0 +1,98 @@
+"""A search: the most load that a deployment serves within a limit."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from slurm_bench.contract.search import Axis
+from slurm_bench.errors import FieldError, InputError
+from slurm_bench.spec import conditions, metrics
+from slurm_bench.spec.base import Spec
+from slurm_bench.spec.values import Line, Share, listed
+
+MOST_STREAMS = 100_000
+DEFAULT_STREAMS = 1024
+_Streams = Annotated[int, Field(ge=1, le=MOST_STREAMS)]
+_Rate = Annotated[float, Field(ge=0.001, le=10**6)]
+
+
+class _Bounds(Spec):
+    min: Any
+    max: Any
+
+    @model_validator(mode="after")
+    def _in_order(self) -> _Bounds:
+        if self.min > self.max:
+            raise FieldError("min", f"is {self.min:g}, which is above max, {self.max:g}.")
+        return self
+
+
+class ConcurrencyBounds(_Bounds):
+    min: _Streams = 1
+    max: _Streams
+
+
+class RateBounds(_Bounds):
+    min: _Rate = 0.1
+    max: _Rate
+
+
+def _limit(text: str) -> str:
+    condition = conditions.read(text)
+    if others := [name for name in condition.names if name in conditions.LABELS]:
+        raise ValueError(f"names {others[0]}, which no load changes. Choose the variants with --only.")
+    if not conditions.steering(condition):
+        raise ValueError(f"is {text}, which more load cannot break. Give a limit, such as ttft_p90_ms <= 2000.")
+    return condition.text
+
+
+def _throughput(name: str) -> str:
+    try:
+        metrics.metric(name)
+    except InputError as error:
+        raise ValueError(f"cannot be used: {error}") from None
+    if name not in metrics.RISE_WITH_LOAD or name.endswith("_per_joule"):
+        raise ValueError(f"is {name}. A search maximizes a throughput, goodput or tokens per dollar.")
+    return name
+
+
+class Search(Spec):
+    """Find the most load within a limit, inside the job. Without bounds, over a concurrency of 1 to 1,024.
+
+    Example:
+        sb.Search(where="ttft_p90_ms <= 2000", concurrency={"min": 1, "max": 2048})
+    """
+
+    where: Annotated[
+        tuple[Annotated[Line, AfterValidator(_limit)], ...],
+        Field(min_length=1, max_length=32),
+        BeforeValidator(listed),
+        WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
+    ]
+    """A condition, or a list with an answer for each."""
+    maximize: Annotated[Line, AfterValidator(_throughput)] = metrics.THROUGHPUT
+    concurrency: ConcurrencyBounds | None = None
+    rate: RateBounds | None = None
+    """Requests per second."""
+    precision: Share = 0.05
+    """How far above the answer's load the evidence may lie."""
+    gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Try every count of workers that fills this many GPUs."""
+
+    @model_validator(mode="after")
+    def _one_axis(self) -> Search:
+        if self.concurrency and self.rate:
+            raise FieldError("rate", "cannot stand beside search.concurrency. Search over one of them.")
+        return self
+
+    @property
+    def axis(self) -> Axis:
+        """What it varies."""
+        return "rate" if self.rate else "concurrency"
+
+    @property
+    def bounds(self) -> ConcurrencyBounds | RateBounds:
+        """Those of the concurrency or the rate."""
+        return self.rate or self.concurrency or ConcurrencyBounds(max=DEFAULT_STREAMS)
