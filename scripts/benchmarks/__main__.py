@@ -5,11 +5,12 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands
+from scripts.benchmarks import allocation, client, commands, search
 
 BENCHMARKS = {
     work.__name__.rstrip("_"): work
     for work in (
+        search.search,
         allocation.idle,
         allocation.crash,
         allocation.submit,

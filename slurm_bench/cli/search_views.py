@@ -10,6 +10,7 @@ from slurm_bench.cli import output
 from slurm_bench.contract.results import show
 from slurm_bench.results import answers, choosing
 from slurm_bench.results.table import notes
+from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     from slurm_bench import Result, Results
@@ -47,4 +48,5 @@ def best(rows: Results, by_series: Sequence[Result], where: str | None, maximize
         (row.series, row["id"], show(row["rate"] or row["concurrency"]), row["gpus"], *(show(row[n]) for n in names))
         for row in by_series
     ]
-    output.table(("series", "point", "load", "GPUs", *(name.replace("_", " ") for name in names)), lines, left=2)
+    titles = (METRICS[name].label.replace(" (", "\n").removesuffix(")") for name in names)
+    output.table(("series", "point", "load", "GPUs", *titles), lines, left=2)

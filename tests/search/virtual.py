@@ -176,7 +176,7 @@ class Job:
     def __init__(self, point, server, can_cut=True, seed=0):
         self.finder = Finder(point.search, point.load, point.gpus)
         self.server, self.can_cut, self.seed = server, can_cut, seed
-        self.now, self.served, self.measured = EPOCH, [], {}
+        self.now, self.served, self.measured, self.history = EPOCH, [], {}, []
 
     @property
     def seconds(self):
@@ -198,6 +198,7 @@ class Job:
         sent = self._send(order.load, watch)
         reading = watch.conclude(sent.unseen)
         self.served.append((order.level, sent.tally.completed))
+        self.finder.capacity = getattr(self.server, "capacity", None)
         own = self.measured[str(len(self.finder.trials))] = sent.figures if reading.is_whole else {}
         widths = intervals.of_one_run(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}
         return self.finder.judge(order, reading, own, widths)
@@ -205,6 +206,7 @@ class Job:
     def step(self, others=()):
         """One trial. False once the search has ended."""
         order, began = self.finder.next(others, "salt"), self.now
+        self.history.append((self.now, replace(self.finder.record, trials=[], standings=list(self.finder.standings))))
         if not order:
             return False
         try:
@@ -220,19 +222,23 @@ class Job:
             pass
         return self
 
+    def published(self, until=math.inf):
+        unstarted = replace(self.finder.record, standings=[])
+        return next((record for time, record in reversed(self.history) if time <= until), unstarted)
+
     def answer(self, limit=0):
         found = self.finder.standings[limit].answer
         return found and self.finder.trials[int(found)]
 
 
-def ladder(is_within, most):
+def ladder(is_within, most, precision=0.05):
     """The baseline: double from 1, then bisect to 5%. Returns the highest level that is within the limit."""
     within, over = 0, 1
     while is_within(over):
         if over == most:
             return most
         within, over = over, min(2 * over, most)
-    while over > max(within + 1, within * 1.05):
+    while over > max(within + 1, within * (1 + precision)):
         middle = (within + over) // 2
         within, over = (middle, over) if is_within(middle) else (within, middle)
     return within
@@ -256,3 +262,13 @@ def expected(point, make_server, level, names):
     seeds = range(min(60, max(3, 1500 // level)))
     runs = [ordinary(point, make_server(drift=0, seed=seed), level, seed=seed).figures for seed in seeds]
     return {name: statistics.fmean(run[name] for run in runs) for name in names}
+
+
+def race(jobs):
+    """Jobs that run at the same time, each of which sees what the others have found."""
+    running = list(jobs)
+    while running:
+        job = min(running, key=lambda job: job.now)
+        if not job.step([other.published(job.now) for other in jobs if other is not job]):
+            running.remove(job)
+    return jobs

@@ -21,6 +21,9 @@ _DRIFT = {"ttft": 0.02, "tpot": 0.01, "e2e": 0.01}
 _PRIOR_FREEDOM = 2
 _ROUGH_ERROR = {"ttft": 0.3, "tpot": 0.12, "e2e": 0.15}
 _LEAST_ROUGHNESS = 0.2
+_FLOOR_ERROR = 0.12
+"""Near the limit the figure itself is not far off, and says more than a floor."""
+_OVERDUE = 1.3
 _UNLIKE = 0.1
 _LEAST_MS = 1e-3
 
@@ -92,15 +95,23 @@ class _Sample:
 
 
 class Estimator:
-    """`waves` hold the requests in the order of their sends, `size` in each but the last."""
+    """For one load. `drift` is what earlier ones have shown."""
 
-    def __init__(self, waves: list[Wave], size: int, full_waves: float, is_open: bool, drift: Mapping[str, Drift]):
-        self._waves = waves
-        self._size = size
-        self._full_waves = full_waves
+    def __init__(self, is_open: bool, drift: Mapping[str, Drift]) -> None:
+        self.drift: dict[str, Drift] = {}
+        self.may_guess = True
+        self.full_waves = math.inf
+        """The length of the load that the estimates are for."""
         self._is_open = is_open
         self._earlier = drift
-        self.drift: dict[str, Drift] = {}
+        self._waves: list[Wave] = []
+        self._size = 1
+        self._kept: dict[tuple[str, int, int, float], dict[str, Estimate]] = {}
+
+    def see(self, requests: Sequence[Sighting], size: int) -> None:
+        """All the requests so far, in the order of their sends. `size` of them make a wave."""
+        self._waves = [requests[at : at + size] for at in range(0, len(requests), size)]
+        self._size = size
 
     def known_waves(self, latency: str) -> list[Wave]:
         """Slow requests end last, so a wave counts only once all of it is known."""
@@ -112,21 +123,29 @@ class Estimator:
 
     def _needed_waves(self, latency: str) -> int:
         """In a closed loop, a request of the first wave decodes through as many prefills as any other."""
-        return 1 if self._full_waves < 2 or (latency == "tpot" and not self._is_open) else 2
+        return 1 if self.full_waves < 2 or (latency == "tpot" and not self._is_open) else 2
+
+    def telling_waves(self, latency: str) -> int:
+        return len(self.known_waves(latency)) - self._needed_waves(latency) + 1
 
     def _sample(self, latency: str, waves: Iterable[Wave]) -> _Sample | None:
         values = [[ms for request in wave if (ms := request.at_least_ms(latency)) is not None] for wave in waves]
         if not values or not all(values):
             return None
-        return _Sample(latency, values, self._full_waves, self._earlier.get(latency, Drift()))
+        return _Sample(latency, values, self.full_waves, self._earlier.get(latency, Drift()))
 
     def _measured(self, latency: str) -> dict[str, Estimate]:
         known = self.known_waves(latency)
-        sample = self._sample(latency, known) if len(known) >= self._needed_waves(latency) else None
-        if not sample:
-            return {}
-        self.drift[latency] = sample.drift
-        return {name: sample.estimate(share) for name, share in _SHARES.items()}
+        key = latency, len(known), self._size, self.full_waves
+        is_new = key not in self._kept and len(known) >= self._needed_waves(latency)
+        if is_new and (sample := self._sample(latency, known)):
+            self.drift[latency] = sample.drift
+            self._kept[key] = {name: sample.estimate(share) for name, share in _SHARES.items()}
+        return dict(self._kept.get(key, {}))
+
+    def _is_overdue(self, latency: str, usual_ms: float) -> bool:
+        waiting = (request for wave in self._waves for request in wave if not request.knows(latency))
+        return any((request.at_least_ms(latency) or 0) > _OVERDUE * usual_ms for request in waiting)
 
     def _floors(self, latency: str) -> dict[str, Estimate]:
         """A request that still waits has taken at least as long as it has waited."""
@@ -136,7 +155,9 @@ class Estimator:
             waves = waves[:-1]
         sample = self._sample(latency, waves) if len(waves) >= needed else None
         estimates = {name: sample.estimate(share) for name, share in _SHARES.items()} if sample else {}
-        return {name: Estimate(found.value, found.down, UNBOUNDED) for name, found in estimates.items()}
+        return {
+            name: Estimate(found.value, max(found.down, _FLOOR_ERROR), UNBOUNDED) for name, found in estimates.items()
+        }
 
     def _rough(self, latency: str) -> dict[str, Estimate]:
         first = self._waves[0] if self._waves and not self._is_open else ()
@@ -156,8 +177,12 @@ class Estimator:
 
     def latency(self, latency: str) -> dict[str, Estimate]:
         """By statistic: what was measured, unless the requests that still wait already show more."""
-        best, floors = self._measured(latency) or self._rough(latency), self._floors(latency)
-        for name, floor in floors.items():
+        best = self._measured(latency)
+        if best and not self._is_overdue(latency, best["p90"].value):
+            return best
+        if not best and self.may_guess:
+            best = self._rough(latency)
+        for name, floor in self._floors(latency).items():
             if name not in best or floor.low(2) > best[name].high(1) or (best[name].rough and latency != "tpot"):
                 best[name] = floor
         return best
@@ -167,7 +192,7 @@ class Estimator:
         if len(known) < self._needed_waves("e2e"):
             return None
         first, *later = (statistics.fmean(request.is_good(limits) for request in wave) for wave in known)
-        share = (first + (self._full_waves - 1) * statistics.fmean(later)) / self._full_waves if later else first
+        share = (first + (self.full_waves - 1) * statistics.fmean(later)) / self.full_waves if later else first
         requests = self._size * max(1, len(later))
         error = math.sqrt((1 - share + 1 / requests) / (share * requests + 1))
         return Estimate(share, error, error)

@@ -13,7 +13,11 @@ from slurm_bench.node.client import figures
 from slurm_bench.node.client.estimates import LATENCIES, Estimator
 from slurm_bench.node.client.sightings import Sighting
 
-_OF_A_LATENCY = (*LATENCIES, "interactivity")
+
+def latencies_of(names: Sequence[str]) -> list[str]:
+    """Those that these figures come from. Empty if any of them needs more."""
+    kinds = {name.partition("_")[0].replace("interactivity", "tpot") for name in names if name != "requests_failed"}
+    return sorted(kinds) if kinds.issubset(LATENCIES) else []
 
 
 def _inverse(estimate: Estimate, numerator: float) -> Estimate:
@@ -73,10 +77,8 @@ def of(
 ) -> dict[str, Estimate]:
     """All that can be told so far. With `names`, it may leave out the rest."""
     failed = {"requests_failed": Estimate(sum(request.failed for request in requests))}
-    kinds = {name.partition("_")[0] for name in names if name not in order.settings and name not in failed}
-    if names and kinds.issubset(_OF_A_LATENCY):
-        wanted = {"tpot" if kind == "interactivity" else kind for kind in kinds}
-        return failed | _latencies(estimator, sorted(wanted))
+    if wanted := latencies_of(names):
+        return failed | _latencies(estimator, wanted)
     found = _latencies(estimator, LATENCIES)
     found |= _throughputs(found, requests, load, order)
     pace = found.get("requests_per_s")

@@ -12,7 +12,7 @@ from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import Estimate, Reading, WatchOrder
 from slurm_bench.node.client import figures, intervals, projection
-from slurm_bench.node.client.estimates import Estimator, Wave
+from slurm_bench.node.client.estimates import Estimator
 from slurm_bench.node.client.records import record
 from slurm_bench.node.client.sightings import Sighting
 from slurm_bench.node.client.tally import Tally
@@ -20,7 +20,7 @@ from slurm_bench.node.client.tally import Tally
 GO_ON, FINISH, CUT = range(3)
 """To finish is to send the rest of the wave, and wait for every answer. To cut is to close the streams."""
 _LEAST_WAVE_AT_A_RATE = 8
-_PROBE_WAVES = 4
+_PROBE_WAVES, _PROBE_REQUESTS, _MOST_PROBE_WAVES = 2, 60, 4
 _LEAST_REQUESTS = 8
 _RECHECK_AFTER = 1.05
 _GROWTH, _GROWTH_A_SECOND = 1.1, 0.04
@@ -31,10 +31,10 @@ class Watch:
         self.signal = GO_ON
         self._load = load
         self._order = order
+        self._estimator = Estimator(bool(load.rate), order.drift if order else {})
         self._ended: list[Sighting] = []
         self._requests: list[Sighting] = []
         self._size = load.concurrency
-        self._waves: list[Wave] = []
         self._is_whole = True
         self._precise = False
         self._precision_checked_at = 0
@@ -43,8 +43,10 @@ class Watch:
     def see(self, ended: Iterable[Sighting], in_flight: Iterable[Sighting]) -> None:
         """`ended` are those that are new since the last call."""
         self._take_in(ended, in_flight)
-        if self._requests:
-            self.signal = self._decide(self._order) if self._order else self._finish_if(self._is_precise())
+        if self._order and self._requests:
+            self.signal = self._decide(self._order)
+        elif self._is_precise():
+            self.signal = FINISH
 
     def conclude(self, ended: Iterable[Sighting]) -> Reading:
         """Once every stream has ended. After a cut the server was emptying, so the moment of the cut counts."""
@@ -56,7 +58,7 @@ class Watch:
         self._requests = sorted(chain(self._ended, in_flight), key=lambda request: request.due)
         if self._load.rate:
             self._size = max(_LEAST_WAVE_AT_A_RATE, round(self._load.rate * self._seconds_each()))
-        self._waves = [self._requests[at : at + self._size] for at in range(0, len(self._requests), self._size)]
+        self._estimator.see(self._requests, self._size)
 
     def _seconds_each(self) -> float:
         taken = [request.until - request.due for request in self._ended or self._requests]
@@ -65,39 +67,35 @@ class Watch:
     def _full_waves(self, order: WatchOrder) -> float:
         load = self._load
         by_count = load.requests / self._size if load.requests else math.inf
-        by_time = load.duration / (self._seconds_each() or 1) if load.duration else math.inf
+        by_time = math.ceil(load.duration / (self._seconds_each() or 1)) if load.duration else math.inf
         return max(1, min(by_count, by_time, order.waves or math.inf))
 
-    def _estimator(self, full_waves: float) -> Estimator:
-        drift = self._order.drift if self._order else {}
-        return Estimator(self._waves, self._size, full_waves, bool(self._load.rate), drift)
-
-    def _figures(self, order: WatchOrder, estimator: Estimator, names: Sequence[str] = ()) -> dict[str, Estimate]:
-        return projection.of(estimator, self._requests, self._load, order, names)
+    def _figures(self, order: WatchOrder, waves: float, names: Sequence[str] = ()) -> dict[str, Estimate]:
+        """With `names`, only those and only what may decide this load. Else all that can be told."""
+        self._estimator.full_waves = waves
+        self._estimator.may_guess = order.purpose == "scout"
+        found = projection.of(self._estimator, self._requests, self._load, order, names)
+        if names or order.purpose == "scout":
+            return found
+        self._estimator.may_guess = True
+        named = {name: found[name] for name in Condition(order.where).names if name in found}
+        return projection.of(self._estimator, self._requests, self._load, order) | named
 
     def _reading(self) -> Reading:
         assert self._order
-        estimator = self._estimator(self._full_waves(self._order))
-        found = self._figures(self._order, estimator)
-        return Reading(found, estimator.drift, self._is_whole, self._falls_behind())
-
-    @staticmethod
-    def _finish_if(done: bool) -> int:
-        return FINISH if done else GO_ON
+        found = self._figures(self._order, self._full_waves(self._order))
+        return Reading(found, self._estimator.drift, self._is_whole, self._falls_behind())
 
     def _decide(self, order: WatchOrder) -> int:
-        names = Condition(order.where).names
-        estimator = self._estimator(self._full_waves(order))
-        found = self._figures(order, estimator, names)
-        if self._is_lost() or self._has_shown_enough(order, found, estimator):
+        names = [name for name in Condition(order.where).names if name not in order.settings]
+        found = self._figures(order, self._full_waves(order), names)
+        if self._is_lost() or self._has_shown_enough(order, found, names):
             self._is_whole = False
-            if not order.can_cut:
-                return FINISH
-            self._cut_with = self._reading()
-            return CUT
-        if order.waves and len(self._requests) >= order.waves * self._size:
-            return FINISH
-        return self._finish_if(order.purpose == "answer" and self._answer_is_ready(order, found))
+            self._cut_with = self._reading() if order.can_cut else None
+            return CUT if order.can_cut else FINISH
+        is_full = order.waves and len(self._requests) >= order.waves * self._size
+        is_ready = order.purpose == "answer" and self._answer_is_ready(order, found, names)
+        return FINISH if is_full or is_ready else GO_ON
 
     def _is_lost(self) -> bool:
         """No later request could make the load a valid one."""
@@ -105,37 +103,34 @@ class Watch:
         most = max(self._load.requests or 0, len(self._requests))
         return failed > self._load.tolerance.failed_requests * most or self._falls_behind()
 
-    def _has_shown_enough(self, order: WatchOrder, found: dict[str, Estimate], estimator: Estimator) -> bool:
-        named = [name for name in Condition(order.where).names if name not in order.settings]
-        if order.purpose != "scout":
-            found = {name: estimate for name, estimate in found.items() if not estimate.rough}
-        errors = search.ANSWER_ERRORS if order.purpose == "answer" else search.PROBE_ERRORS
-        excess = search.excess(order.where, found, order.settings, errors)
-        if excess.least > 0:
-            return True
+    def _has_shown_enough(self, order: WatchOrder, found: dict[str, Estimate], names: Sequence[str]) -> bool:
         if order.purpose == "answer":
-            return False
-        if order.purpose == "scout" and all(name in found and found[name].is_two_sided for name in named):
+            return search.excess(order.where, found, order.settings, search.ANSWER_ERRORS).least > 0
+        excess = search.excess(order.where, found, order.settings, search.PROBE_ERRORS)
+        if excess.least > 0 or excess.most < 0:
             return True
-        done = len(estimator.known_waves("e2e"))
-        return excess.most < 0 or (done >= _PROBE_WAVES and done * self._size >= _PROBE_WAVES * _LEAST_REQUESTS)
+        is_estimated = all(name in found and found[name].is_two_sided for name in names)
+        if order.purpose == "scout" and is_estimated:
+            return True
+        latencies = projection.latencies_of(names) if is_estimated else ["e2e"]
+        waves = min(map(self._estimator.telling_waves, latencies or ["e2e"]))
+        return waves >= _MOST_PROBE_WAVES or (waves >= _PROBE_WAVES and waves * self._size >= _PROBE_REQUESTS)
 
-    def _answer_is_ready(self, order: WatchOrder, found: dict[str, Estimate]) -> bool:
+    def _answer_is_ready(self, order: WatchOrder, found: dict[str, Estimate], names: Sequence[str]) -> bool:
         """It must be within the limit both at full length and as it stands, where its first wave counts for more."""
 
         def is_within(figures: dict[str, Estimate]) -> bool:
-            return search.excess(order.where, figures, order.settings, search.ANSWER_ERRORS).most < 0
+            return search.excess(order.where, figures, order.settings, search.PROBE_ERRORS).most < 0
 
-        if not is_within(found) or not self._is_precise():
-            return False
-        return is_within(self._figures(order, self._estimator(len(self._waves)), Condition(order.where).names))
+        waves = math.ceil(len(self._requests) / self._size)
+        return is_within(found) and self._is_precise() and is_within(self._figures(order, waves, names))
 
     def _is_precise(self) -> bool:
         """By the intervals that the point will report, and by how far ramp and drain move its throughput."""
         load = self._load
         if not load.precision:
             return False
-        known = list(chain(*self._estimator(math.inf).known_waves("e2e")))
+        known = list(chain(*self._estimator.known_waves("e2e")))
         if len(known) >= max(_LEAST_REQUESTS, _RECHECK_AFTER * self._precision_checked_at):
             self._precision_checked_at = len(known)
             tally = _tally_of(known)

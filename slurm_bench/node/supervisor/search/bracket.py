@@ -11,8 +11,10 @@ from slurm_bench.contract.conditions import Condition, Excess
 from slurm_bench.contract.search import Limit, SearchPlan, Trial
 from slurm_bench.node.supervisor.search.curves import Curve
 
-_MOST_GROWTH = {"concurrency": 8, "rate": 4}
+_MOST_GROWTH = 4
 _SURPRISE = math.log(1.4)
+_MISLEADS = 1.3
+_NEAR = math.log(1.3)
 _HALVINGS = 20
 
 
@@ -23,9 +25,10 @@ class Bracket:
         self.trials = trials
         self.hints = hints
         self.names = [name for name in Condition(limit.steering).names if name not in (*plan.settings, plan.axis)]
-        self.trusts_scouts = not self._has_misled(trials)
-        if not self.trusts_scouts:
-            self.trials = trials = [trial for trial in trials if not (self.is_rough(trial) and self.is_within(trial))]
+        misled_at = self._misled_at(trials)
+        self.trusts_scouts = misled_at is None
+        if misled_at:
+            self.trials = trials = [t for t in trials if t.level < misled_at / _MISLEADS or not self._began_well(t)]
         # A later verdict at a level replaces an earlier one.
         judged = {trial.level: trial for trial in trials if self.is_within(trial) is not None}.values()
         self.answers = [trial for trial in judged if limit.steering in trial.meets and self.is_within(trial)]
@@ -36,10 +39,13 @@ class Bracket:
         self.passed = [trial for trial in judged if self.is_within(trial) and trial.level < self.ceiling]
         self.within = max(self.passed, key=lambda trial: trial.level, default=None)
 
-    def _has_misled(self, trials: Sequence[Trial]) -> bool:
-        """Whether a load that began well has broken the limit later, as when the KV cache fills."""
-        rough = [trial.level for trial in trials if self.is_rough(trial) and self.is_within(trial)]
-        return any(self.is_within(trial) is False and trial.level <= max(rough, default=0) for trial in trials)
+    def _began_well(self, trial: Trial) -> bool:
+        return self.is_rough(trial) and bool(self.is_within(trial))
+
+    def _misled_at(self, trials: Sequence[Trial]) -> float | None:
+        """Where a load that began well has broken the limit later, as when the KV cache fills."""
+        highest = max((trial.level for trial in trials if self._began_well(trial)), default=0)
+        return min((t.level for t in trials if t.level <= highest and self.is_within(t) is False), default=None)
 
     @property
     def ceiling(self) -> float:
@@ -52,23 +58,44 @@ class Bracket:
         return search.excess(self.limit.steering, trial.reading.figures, self.settings_at(trial.level), errors)
 
     def is_rough(self, trial: Trial) -> bool:
+        figures = trial.reading.figures
+        return any(name in figures and figures[name].rough for name in self.names) and not self._is_firm(trial)
+
+    def _is_firm(self, trial: Trial) -> bool:
         figures = {name: estimate for name, estimate in trial.reading.figures.items() if not estimate.rough}
-        firm = search.excess(self.limit.steering, figures, self.settings_at(trial.level), 0)
-        return not (trial.problem or trial.reading.falls_behind or firm.least > 0 or firm.most < 0)
+        return search.excess(self.limit.steering, figures, self.settings_at(trial.level), 0).least > 0
 
     def is_within(self, trial: Trial) -> bool | None:
-        """A trial that was given its time for this limit is judged by its figure, and another only if that is clear."""
+        """None where that is not clear. An answer's own point is judged by its figures."""
         if trial.problem or trial.reading.falls_behind:
             return False
         is_own = trial.where == self.limit.steering and trial.purpose != "scout"
-        if is_own and trial.reading.is_whole and self.limit.steering in trial.meets:
-            return True
-        if is_own:
-            return self.excess(trial).least < 0 and not (trial.reading.is_whole and trial.purpose == "answer")
+        if is_own and trial.purpose == "answer":
+            return self.limit.steering in trial.meets
         excess = self.excess(trial, search.PROBE_ERRORS)
         if excess.least > 0:
             return False
-        return True if excess.most < 0 else None
+        # A figure that could not be estimated is left to the answer's point.
+        is_left = is_own and self.excess(trial).most == math.inf and self.excess(trial).least < 0
+        return True if excess.most < 0 or is_left else None
+
+    @cached_property
+    def evidence(self) -> Trial | None:
+        """The lowest load that broke the limit. If that is not clear by itself, the curves must agree."""
+        floor = max([self.root, *(trial.level * 1.0001 for trial in self.answers)])
+        unclear = [trial for trial in self._below if trial.level >= floor and self._is_firm(trial)]
+        return min(unclear, key=lambda trial: trial.level, default=self.over)
+
+    @property
+    def error(self) -> float:
+        """The standard error of the root's logarithm, as far as the figures near it tell."""
+        near = [t for t in self.trials if abs(math.log(t.level / self.root)) < _NEAR and self.has_figures(t)]
+        errors = [(self.excess(t, 1).most - self.excess(t, 1).least) / 2 for t in near if not self.is_rough(t)]
+        curves = self._curves(self.trials)
+        rise = self._predicted(curves, self.root * 1.1) - self._predicted(curves, self.root / 1.1)
+        if not errors or not min(errors) or self.is_cliff or not rise > 0:
+            return 0
+        return math.log(1.1**2) / rise / math.sqrt(sum(error**-2 for error in errors))
 
     def has_figures(self, trial: Trial) -> bool:
         figures = trial.reading.figures
@@ -112,12 +139,12 @@ class Bracket:
     def root(self) -> float:
         """The level at which the limit is most likely met."""
         plan, over, within = self.plan, self.over, self.within
-        growth = _MOST_GROWTH[plan.axis]
+        growth = _MOST_GROWTH
         levels = [trial.level for trial in self.trials]
         high = over.level if over else min(plan.max, max(levels, default=plan.max) * growth)
         low = within.level if within else max(plan.min, min(levels, default=plan.min) / growth)
         root = self._root(self.trials, min(low, high), high)
-        if not over or not self.is_cliff:
+        if not over or (self.has_figures(over) and not self.is_cliff):
             return root
         if not within:
             return root if self.has_figures(over) else max(plan.min, min(root, high / 4))

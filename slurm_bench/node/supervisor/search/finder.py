@@ -23,8 +23,9 @@ from slurm_bench.contract.search import (
     Trial,
     WatchOrder,
 )
+from slurm_bench.node.supervisor.search import rivals
 from slurm_bench.node.supervisor.search.bracket import Bracket
-from slurm_bench.node.supervisor.search.strategy import Rival, Step, Strategy
+from slurm_bench.node.supervisor.search.strategy import Step, Strategy
 
 WAVES_AT_A_RATE = 20
 """At a rate, ramp and drain take about one wave's share of the throughput."""
@@ -71,15 +72,6 @@ class Finder:
         plan = self.plan
         return SearchRecord(plan.label, plan.contest, plan.axis, plan.maximize, self._gpus, self.trials, self.standings)
 
-    def _rivals(self, limit: Limit, others: Iterable[SearchRecord]) -> list[Rival]:
-        return [
-            Rival(other.label, standing.reaches, level * (self._gpus or 1) / (other.gpus or 1))
-            for other in others
-            for standing in other.standings
-            if other.contest == self.plan.contest and standing.where == limit.where
-            if standing.reaches and (level := standing.within or standing.over)
-        ]
-
     def next(self, others: Sequence[SearchRecord], salt: str) -> Order | None:
         """Bring the standings up to date. None once every limit is settled."""
         orders = []
@@ -87,7 +79,7 @@ class Finder:
             if self.standings[at].ending:
                 continue
             bracket = Bracket(self.plan, limit, [trial for trial in self.trials if not trial.is_void], self.hints)
-            strategy = Strategy(bracket, self._rivals(limit, others), self.capacity)
+            strategy = Strategy(bracket, rivals.among(others, self.plan, limit, self._gpus), self.capacity)
             advice = strategy.advise()
             self.standings[at] = strategy.standing() if isinstance(advice, Step) else advice
             if isinstance(advice, Step):
