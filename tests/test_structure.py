@@ -134,4 +134,5 @@ def test_the_docs_name_every_metric_error_kind_field_and_simulator_option():
     assert {name for model in (sb.Benchmark, sb.Load, sb.Workers, sb.Accuracy) for name in model.model_fields} <= named(
         "recipes.md"
     )
+    assert set(sb.Search.model_fields) <= named("search.md")
     assert set(OPTIONS) <= named("rehearsal.md")

@@ -196,11 +196,14 @@ class Run:
             run.results().plot()
         """
         directory = self.refreshed()
-        made = self._reader.read(self._tracker.seen)
-        hidden = {name for name in directory.searches if best(made[name]).state == "succeeded"}
-        hidden |= set() if probes else directory.probes
-        shown = (tried if attempts else [best(tried)] for name, tried in made.items() if name not in hidden)
-        return Results(Result(directory, attempt) for tried in shown for attempt in tried)
+        rows = []
+        for name, tried in self._reader.read(self._tracker.seen).items():
+            shown = tried if attempts else [best(tried)]
+            if name in directory.searches:
+                shown = [] if shown[-1].state == "succeeded" else [one for one in shown if one.state != "succeeded"]
+            if probes or name not in directory.probes:
+                rows += [Result(directory, attempt) for attempt in shown]
+        return Results(rows)
 
     def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
         """The logs of a job, point, role or process, by path. `lines` keeps only the end of each.

@@ -70,7 +70,8 @@ def rerun(options: Namespace) -> int:
         return _code_of_queued(status)
     code = follow.finish(run, run.wait(), options.json)
     newest = {row["id"]: row["state"] for row in run.results(attempts=True)}
-    return int(any(newest[point] != "succeeded" for point in run.resubmitted)) if run.resubmitted else code
+    missed = [point for point in run.resubmitted if point in newest and newest[point] != "succeeded"]
+    return int(bool(missed)) if run.resubmitted else code
 
 
 def _interrupt(*_: object) -> NoReturn:

@@ -54,7 +54,8 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
             refused.setdefault(", ".join(changed), []).append(point.id)
             continue
         folders[point.id] = earlier.paths.attempt(old, attempt.number)
-        folders |= {trial.id: earlier.paths.attempt(trial.id, 1) for trial in (record.trials if record else ())}
+        trials = {trial.id: earlier.paths.attempt(trial.id, 1) for trial in (record.trials if record else ())}
+        folders |= {name: folder for name, folder in trials.items() if folder.exists()}
         unchecked |= surroundings.images_in(wanted) - surroundings.images_in(now)
     for paths, points in refused.items():
         log.warning("Not reused, as %s changed since %s: %s.", paths, earlier.name, markup.some(points, 5))

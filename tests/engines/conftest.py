@@ -16,6 +16,10 @@ LOADS = {
     "sessions": {"concurrency": 4, "requests": 16, "osl": 2},
     "aiperf": {"client": "aiperf", "isl": 64, "osl": 6, "concurrency": 2, "requests": 4},
 }
+SEARCH = {
+    "load": {"isl": 128, "osl": 8, "concurrency": None, "requests": "${{ 2 * concurrency }}", "warmup": 1},
+    "search": {"where": "ttft_p90_ms <= 60000", "concurrency": {"max": 3}},
+}
 ACCURACY = {"task": "gsm8k_reasoning", "limit": 2, "fewshot": 1, "max_tokens": 8, "concurrency": 2}
 
 
@@ -40,6 +44,7 @@ def finished():
         user = rig.engineer(name)
         loads = {**LOADS, "record": rig.recorder(user, "record")}
         variants = {variant: {"load": load} for variant, load in loads.items()}
+        variants |= {"search": SEARCH} if name != "vllm-dp2" else {}
         recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
         done = user.cli("submit", recipe, "--cluster=site", "--wait", "--json")
         path = Path(done.json["run"])

@@ -1,5 +1,6 @@
 """The three deployments under every load, held to what the engines say of themselves."""
 
+import json
 import math
 import os
 import re
@@ -23,10 +24,23 @@ def run(request, finished):
 
 def test_every_load_succeeds_on_one_server_start(run):
     assert {load: row["error"] for load, row in run.rows.items() if row["state"] != "succeeded"} == {}
-    assert run.code == 0 and len(run.rows) == 8 and len(events(run.path, "servers_starting")) == 1
+    assert (
+        run.code == 0 and len(run.rows) == 8 + ("search" in run.rows) and len(events(run.path, "servers_starting")) == 1
+    )
     assert not any(row["simulated"] for row in run.rows.values())
     assert (run.rows["ids"]["accuracy"]["samples"], run.rows["ids"]["accuracy"]["problem"]) == (2, None)
     assert {path.owner() for path in run.path.rglob("*")} == {"sbench"}
+
+
+@pytest.mark.parametrize("name", recordings.NAMES[:2])
+def test_a_search_cuts_its_probes_short_and_the_servers_then_measure_its_answer(finished, name):
+    run = finished(name)
+    (path,) = run.path.glob("points/search-search-*/attempt-1/search.json")
+    *probes, last = json.loads(path.read_text())["trials"]
+    assert probes and not any(probe["reading"]["is_whole"] or probe["problem"] for probe in probes)
+    answer = run.rows["search"]
+    assert (answer["id"], answer["concurrency"], answer["output_tokens"]) == (last["id"], 3, 48)
+    assert answer["kv_transfers"] == 6 and not answer["kv_transfer_failures"]
 
 
 def test_no_log_has_a_traceback(run):

@@ -75,6 +75,40 @@ def test_check_tests_claims_and_explains_a_mix_up_of_kinds(ab, tmp_path):
     assert check(metric="ttft_p50_ms", max=1e6, isl=999)[0] == 1
 
 
+def test_a_claim_with_a_condition_needs_one_point_that_meets_both(ab, tmp_path):
+    rows = ab.results().filter(variant="base")
+    quick, busy = rows[0], rows[-1]
+    claim = {"metric": "total_tokens_per_s", "variant": "base", "min": busy.total_tokens_per_s}
+    claims = [
+        claim,
+        {**claim, "where": f"tpot_p50_ms <= {quick.tpot_p50_ms}"},
+        {**claim, "where": f"tpot_p50_ms <= {busy.tpot_p50_ms}"},
+        {**claim, "every": True},
+        {**claim, "every": True, "min": quick.total_tokens_per_s},
+        {"metric": "total_tokens_per_s", "every": True, "min": 1},
+    ]
+    (tmp_path / "claims.yaml").write_text(json.dumps(claims))
+    assert [verdict.ok for verdict in ab.check("claims.yaml")] == [True, False, True, False, True, False]
+
+
+def test_where_and_best_take_figures_and_settings_on_any_run(ab):
+    rows = ab.results()
+    kept = rows.where("deployment.workers.tp == 1 and load.osl == 48 and variant == 'base' and ttft_p50_ms > 0")
+    assert [row.concurrency for row in kept] == [1, 2, 32]
+    assert (
+        rows.best("concurrency <= 2").id
+        == max(rows.succeeded().filter(concurrency=2), key=lambda row: row.total_tokens_per_s).id
+    )
+    assert sorted(row.variant for row in rows.best_by_series()) == ["base", "draft"] and not rows.best(
+        "concurrency > 99"
+    )
+    assert len(cli("results", ab.path, "--json", "--where", "concurrency == 32 and tpot_p50_ms > 0").json) == 2
+    with pytest.raises(sb.InputError, match="which no point has"):
+        rows.where("deployment.decode.tp == 8")
+    with pytest.raises(sb.InputError, match="takes text for a number"):
+        rows.where("variant > 3")
+
+
 def test_frames_are_tidy_with_the_settings_that_vary(ab):
     results = ab.results()
     frame = (results + results.filter(variant="base")).to_pandas()

@@ -28,6 +28,7 @@ SHORT = [
     "--set=load.concurrency=32",
     "--set=load.requests=128",
     "--set=load.warmup=0",
+    "--set=search=null",
 ]
 """Makes any recipe's load brief."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox.rig import HANGS_AT_4, STATE, assert_nothing_is_left, finish, on_nodes, submitted
-from tests.support import cli, events, eventually, program
+from tests.support import cli, events, eventually, program, simulate
 
 SUBMIT = ("submit", "recipe.yaml", "--cluster=site", "--rehearse", "--json")
 
@@ -75,6 +75,18 @@ def other_sshd(account):
 def ssh_config(laptop, text):
     laptop.write(".ssh/config", text)
     laptop.cluster(ssh={"host": "site"})
+
+
+def test_a_search_over_two_layouts_ends_with_the_laptop_gone(laptop, login):
+    variants = {"wide": simulate("curve=1:20:4/6:20:5/7:20:60"), "narrow": simulate("curve=1:20:4/2:20:5/3:20:60")}
+    load = {"osl": 16, "concurrency": None, "requests": "${{ 3 * concurrency }}"}
+    search = {"where": "tpot_p50_ms <= 30", "concurrency": {"max": 12}}
+    run = laptop.submit({"load": load}, search=search, variants=variants, max_parallel=1)
+    assert_nothing_is_left()
+    assert len(events(far_side(login), "ended")) == 2 and not (run / "points").exists()
+    found = laptop.cli("best", run, "--json").ok().json
+    assert (found["best"]["variant"], found["best"]["concurrency"]) == ("wide", 6)
+    assert [search["ending"] for search in found["searches"]] == ["limit", "outdone"]
 
 
 def test_a_failed_point_is_rerun_tomorrow_and_the_fetched_run_reads_anywhere(laptop, login, tmp_path):

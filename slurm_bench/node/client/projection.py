@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import UNBOUNDED, Estimate, WatchOrder
@@ -80,7 +81,8 @@ def of(
     if wanted := latencies_of(names):
         return failed | _latencies(estimator, wanted)
     found = _latencies(estimator, LATENCIES)
-    found |= _throughputs(found, requests, load, order)
+    ended = list(chain(*estimator.known_waves("e2e")))
+    found |= _throughputs(found, requests if load.ignore_eos else ended, load, order)  # Else lengths are not known.
     pace = found.get("requests_per_s")
     if pace and load.goodput and (good := estimator.good_share(load.goodput)):
         errors = math.hypot(pace.down, good.down), math.hypot(pace.up, good.up)

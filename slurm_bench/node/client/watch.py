@@ -23,6 +23,7 @@ _LEAST_WAVE_AT_A_RATE = 8
 _PROBE_WAVES, _PROBE_REQUESTS, _MOST_PROBE_WAVES = 2, 60, 4
 _LEAST_REQUESTS = 8
 _RECHECK_AFTER = 1.05
+_MOST_SLOWDOWN = 4
 _GROWTH, _GROWTH_A_SECOND = 1.1, 0.04
 
 
@@ -57,12 +58,16 @@ class Watch:
         self._ended += ended
         self._requests = sorted(chain(self._ended, in_flight), key=lambda request: request.due)
         if self._load.rate:
-            self._size = max(_LEAST_WAVE_AT_A_RATE, round(self._load.rate * self._seconds_each()))
+            wave_s = min(self._seconds_each(), self._longest_wave_s())
+            self._size = max(_LEAST_WAVE_AT_A_RATE, round(self._load.rate * wave_s))
         self._estimator.see(self._requests, self._size)
 
     def _seconds_each(self) -> float:
-        taken = [request.until - request.due for request in self._ended or self._requests]
-        return statistics.median(taken) if taken else 0
+        return _median_s(self._ended or self._requests)
+
+    def _longest_wave_s(self) -> float:
+        """Under too high a rate latency grows without end, and a load that is measured in waves must still end."""
+        return _MOST_SLOWDOWN * _median_s(self._requests[:_LEAST_WAVE_AT_A_RATE])
 
     def _full_waves(self, order: WatchOrder) -> float:
         load = self._load
@@ -143,12 +148,18 @@ class Watch:
         """At a rate: whether each later quarter of the requests has taken clearly longer than the one before."""
         ended = sorted(self._ended, key=lambda request: request.due) if self._load.rate else []
         quarter = len(ended) // 4
-        if quarter < self._size:
+        if quarter < _LEAST_WAVE_AT_A_RATE:
             return False
         parts = [ended[at * quarter : (at + 1) * quarter] for at in (1, 2, 3)]
-        taken = [statistics.median(request.until - request.due for request in part) for part in parts]
+        taken = list(map(_median_s, parts))
+        if quarter < self._size and taken[-1] < self._longest_wave_s():  # It may only be filling up.
+            return False
         least_s = _GROWTH_A_SECOND * (parts[1][0].due - parts[0][0].due)
         return all(later > max(earlier * _GROWTH, earlier + least_s) for earlier, later in zip(taken, taken[1:]))
+
+
+def _median_s(requests: Sequence[Sighting]) -> float:
+    return statistics.median(request.until - request.due for request in requests) if requests else 0
 
 
 def _tally_of(requests: Iterable[Sighting]) -> Tally:

@@ -23,7 +23,7 @@ from slurm_bench.contract.search import (
     Trial,
     WatchOrder,
 )
-from slurm_bench.node.supervisor.search import rivals
+from slurm_bench.node.supervisor.search import endings, rivals
 from slurm_bench.node.supervisor.search.bracket import Bracket
 from slurm_bench.node.supervisor.search.strategy import Step, Strategy
 
@@ -79,9 +79,8 @@ class Finder:
             if self.standings[at].ending:
                 continue
             bracket = Bracket(self.plan, limit, [trial for trial in self.trials if not trial.is_void], self.hints)
-            strategy = Strategy(bracket, rivals.among(others, self.plan, limit, self._gpus), self.capacity)
-            advice = strategy.advise()
-            self.standings[at] = strategy.standing() if isinstance(advice, Step) else advice
+            advice = Strategy(bracket, rivals.among(others, self.plan, limit, self._gpus), self.capacity).advise()
+            self.standings[at] = endings.so_far(bracket) if isinstance(advice, Step) else advice
             if isinstance(advice, Step):
                 orders.append((advice, limit))
         return self._order(*orders[0], salt) if orders else None

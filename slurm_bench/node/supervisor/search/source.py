@@ -101,8 +101,8 @@ class _Search:
     def _conclude(self, error: Error | None) -> None:
         point, state = self.point, "failed" if error else "succeeded"
         spent = {"duration_s": sum(trial.seconds for trial in self.finder.trials)}
-        simulated = self._allocation.plan.simulated
-        self._records.add(PointResult(point.id, point.attempt, state, simulated, error, metrics=spent))
+        result = PointResult(point.id, point.attempt, state, self._allocation.plan.simulated, error, metrics=spent)
+        self._records.add(replace(result, provenance=self._allocation.provenance([])))
 
 
 class Planned(PointSource):

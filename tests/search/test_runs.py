@@ -1,0 +1,133 @@
+"""Whole searches on the local cluster, with the simulator replaying a curve."""
+
+import re
+
+import pytest
+
+import slurm_bench as sb
+from tests.results.test_report import opened
+from tests.support import bench, cli, events, eventually, rehearse, simulate
+
+pytestmark = pytest.mark.xdist_group("search")
+CLIFF = "curve=1:20:4/12:20:5/13:20:40/64:20:60"
+LIMIT = "tpot_p50_ms <= 20"
+SEARCH = {
+    "load": {"isl": 32, "osl": 24, "concurrency": None, "requests": "${{ 3 * concurrency }}"},
+    "search": {"where": LIMIT, "concurrency": {"max": 32}},
+}
+
+
+@pytest.fixture(scope="module")
+def layouts(tmp_path_factory):
+    variants = {
+        "<b>wide": simulate(CLIFF),
+        "narrow": simulate("curve=1:20:4/3:20:5/4:20:40/64:20:60"),
+        "slow": simulate("curve=1:20:30/64:20:60"),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home := tmp_path_factory.mktemp("layouts")))
+        patch.chdir(home)
+        return rehearse(SEARCH, {"variants": variants})
+
+
+def test_the_answer_is_the_last_load_within_the_limit_and_the_other_layouts_say_why_they_stopped(layouts):
+    status = layouts.status()
+    wide, narrow, slow = status.searches
+    best = layouts.results().best()
+    assert status.state == "succeeded" and (best.id, best.concurrency, best.requests) == (wide.answer, 12, 36)
+    assert (wide.ending, wide.over) == ("limit", 13) and "At concurrency 13, tpot_p50_ms is" in wide.message
+    assert narrow.ending == "outdone" and "<b>wide reaches" in narrow.message and not slow.answer
+    assert len(events(layouts.path, "servers_starting")) == 3
+
+
+def test_probes_are_kept_marked_and_left_out_unless_asked_for(layouts):
+    plain, everything = (cli("results", layouts.path, "--json", *more).json for more in ([], ["--probes"]))
+    assert [row["concurrency"] for row in plain if row["state"] == "succeeded"] == [12]
+    probes = [row for row in everything if row["probe"]]
+    assert len(probes) == len(everything) - len(plain) == sum(search.probes for search in layouts.status().searches)
+    assert layouts.status().searches[0].evidence in {row["id"] for row in probes}
+    assert layouts.results(probes=True).best("concurrency > 0").concurrency == 12
+    assert "(probe)" in cli("results", layouts.path, "--probes").out
+
+
+def test_best_answers_for_any_condition_and_exits_1_if_nothing_meets_it(layouts):
+    found = cli("best", layouts.path, "--json").ok().json
+    assert found["best"]["concurrency"] == 12 and found["by_series"] == [found["best"]]
+    missed = cli("best", layouts.path, "--where", "tpot_p50_ms <= 1")
+    assert missed.code == 1 and "The nearest is <b>wide at concurrency 12" in missed.out
+    assert cli("best", layouts.path, "--where", "tpot_p50_ms <= 1", "--json").json["best"] is None
+    assert cli("best", layouts.path, "--where", "tpot_p5_ms <= 1").code == 2
+    assert cli("best", layouts.path, "--maximize", "ttft_p50_ms").code == 2
+
+
+def test_the_report_shows_the_answer_first_with_the_probes_and_the_limit(layouts):
+    with opened(sb.report(layouts)) as page:
+        assert page.locator("h2").first.inner_text() == f"The best within {LIMIT}"
+        assert page.locator(".answer").inner_text().startswith("<b>wide at concurrency 12")
+        assert page.locator("#probes-0 .point").count() >= 8 and "limit 20" in page.locator("#probes-0").text_content()
+    assert "It cannot win" in sb.report(layouts, format="md").read_text()
+
+
+def test_a_finished_search_is_reused_whole(layouts):
+    recipe = layouts.recipe(layouts.status().searches[0].id)
+    again = sb.Cluster.load("local").submit(recipe, rehearse=True, reuse=layouts)
+    assert not again.status().jobs and again.results().best().id == layouts.results().best().id
+
+
+def test_an_answer_that_ended_early_is_an_ordinary_point_that_is_sent_the_same_again():
+    run = rehearse(SEARCH, simulate(CLIFF), {"load.requests": None, "search.concurrency.max": 12})
+    (answer,) = run.results()
+    assert (
+        answer.concurrency == 12
+        and answer.requests in range(24, 121, 12)
+        and "upper bound" in str(run.status().searches)
+    )
+    (point,) = sb.Cluster.load("local").plan(run.recipe(answer.id), rehearse=True).points
+    assert (point.id, point.load.requests) == (answer.id, answer.requests)
+    run.rerun(answer.id).wait(120, progress=False)
+    (again,) = run.results()
+    assert (again.attempt, again.requests, again.input_tokens) == (2, answer.requests, answer.input_tokens)
+
+
+def test_a_probe_that_crashes_the_server_is_an_upper_bound():
+    fault = simulate("curve=1:20:4/64:20:5,fault=oom,at=7")
+    run = rehearse(SEARCH, fault, {"search.concurrency": {"min": 4, "max": 12}, "fail_fast": True})
+    status = run.status()
+    assert (status.state, run.results().best().concurrency) == ("succeeded", 6)
+    assert re.match("At concurrency 7: .* ran out of memory", status.searches[0].message)
+    assert not run.rerun().resubmitted
+
+
+def test_a_limit_that_the_lowest_load_breaks_says_so_with_the_figure(tmp_path):
+    recipe = sb.Benchmark.from_yaml("dsr1-fp4-mi355x-search").with_(
+        {"search": {"where": "tpot_p50_ms <= 1", "gpus": 16}, "load": {"isl": 32, "osl": 8}}
+    )
+    recipe.to_yaml(tmp_path / "recipe.yaml")
+    done = cli("submit", "recipe.yaml", "--cluster=local", "--rehearse", "--wait", "--out=run")
+    assert done.code == 1
+    assert re.search(
+        r"lowest load breaks it\. At concurrency 4, tpot_p50_ms is (at least )?\d", " ".join(done.out.split())
+    )
+    assert cli("best", "run").code == 1 and not sb.Run.open("run").rerun().resubmitted
+
+
+def test_a_cancelled_search_keeps_its_probes_and_a_rerun_goes_on_from_them():
+    run = sb.Cluster.load("local").submit(bench(SEARCH, simulate(f"{CLIFF},speed=0.5")), rehearse=True)
+    eventually(lambda: sum(search.probes for search in run.status().searches) >= 2)
+    assert run.cancel().state == "cancelled"
+    before = [row.id for row in run.results(probes=True).filter(probe=True)]
+    assert re.search(r"concurrency within at \d+, over at \d+", cli("rerun", run.path, "--wait").ok().err)
+    run = sb.Run.open(run.path)
+    probes = run.results(probes=True).filter(probe=True)
+    assert [row.id for row in probes[: len(before)]] == before and run.results().best().concurrency == 12
+    assert len(probes.filter(concurrency=probes[0].concurrency)) == 1
+
+
+def test_precision_ends_a_point_early_and_says_when_the_cap_came_first():
+    steady = {"load": {"precision": "10%", "requests": 100_000}}
+    capped = {"load": {"precision": "0.1%", "requests": 32}}
+    load = {"load": {"isl": 32, "osl": 24, "concurrency": 8}}
+    early, late = rehearse(load, simulate(CLIFF), variants={"steady": steady, "capped": capped}).results()
+    assert early.state == "succeeded" and early.requests < 5000 and early.requests % 8 == 0
+    assert early.ci95["output_tokens_per_s"] < 0.2 * early.output_tokens_per_s
+    assert late.requests == 32 and any("load.precision is 0.1%" in warning for warning in late.warnings)

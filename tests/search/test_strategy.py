@@ -1,0 +1,121 @@
+"""The strategy and the watch, on seeded servers in virtual time."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from slurm_bench.contract.conditions import Condition
+from slurm_bench.contract.search import Reading, Trial
+from tests.search import curves
+from tests.search.virtual import Batching, Job, Replayed, baseline_s, planned, race
+
+CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
+TPOT = "tpot_p50_ms <= 17.8"
+"""The curve meets it at a concurrency of 64."""
+
+
+def searched(where, server, can_cut=True, load=None, **search):
+    bounds = {} if "rate" in search else {"concurrency": {"max": 2048}}
+    point = planned({"where": where, **bounds, **search}, **(load or {}))
+    return Job(point, server, can_cut).run()
+
+
+def levels(job):
+    return [trial.level for trial in job.finder.trials]
+
+
+@pytest.mark.parametrize("can_cut", [True, False])
+def test_it_finds_the_limit_in_a_fifth_of_the_ladders_time(can_cut):
+    jobs = [searched(TPOT, Replayed(CURVE, seed=seed), can_cut) for seed in range(10)]
+    assert all(59 <= job.answer().level <= 64 for job in jobs), list(map(levels, jobs))
+    ladder_s = baseline_s(planned({"where": TPOT}), Replayed(CURVE), Condition(TPOT))
+    assert statistics.fmean(job.seconds for job in jobs) < ladder_s / 5
+    for job in jobs:
+        (standing,) = job.finder.standings
+        evidence = job.finder.trials[int(standing.evidence)]
+        assert job.answer().level < evidence.level <= job.answer().level * 1.11
+        assert evidence.reading.figures["tpot_p50_ms"].value > 17.8 >= job.measured[standing.answer]["tpot_p50_ms"]
+
+
+@pytest.mark.parametrize(
+    ("where", "server"),
+    [
+        ("ttft_p90_ms <= 2000", Replayed(curves.ttft_cliff(150))),
+        ("interactivity_p90_tokens_per_s >= 25", Replayed(curves.tpot_cliff(150))),
+        ("e2e_p99_ms <= 40000", Replayed(curves.tpot_cliff(150))),
+        ("ttft_p90_ms <= 2000", Replayed(CURVE, crashes_above=150)),
+    ],
+)
+def test_it_finds_a_cliff(where, server):
+    assert 142 <= searched(where, server).answer().level <= 150
+
+
+def test_it_stays_at_the_peak_when_throughput_falls_before_the_limit():
+    job = searched("ttft_p90_ms <= 1300", Replayed(curves.peak(150)))
+    assert 135 <= job.answer().level <= 160 and job.finder.standings[0].ending == "peak"
+
+
+def test_the_first_waves_wait_for_itself_does_not_hide_what_a_full_point_would_show():
+    """At a concurrency of 120, the first wave's p90 is over 6 s."""
+    job = searched("ttft_p90_ms <= 2000", Batching(capacity=120))
+    assert 114 <= job.answer().level <= 123
+    assert job.measured[job.finder.standings[0].answer]["ttft_p90_ms"] <= 2000
+
+
+def test_a_hiccup_is_not_taken_for_a_cliff():
+    point = planned({"where": TPOT, "concurrency": {"max": 2048}})
+    job = Job(point, Replayed(curves.tpot_cliff(30)))
+    job.finder.trials.append(job._try(replace(job.finder.next((), ""), purpose="probe")))
+    job.server = Replayed(CURVE)
+    assert levels(job) == [45] and 59 <= job.run().answer().level <= 64
+
+
+def test_a_list_of_limits_shares_its_probes():
+    limits = ["tpot_p50_ms <= 17.8", "interactivity_p50_tokens_per_s >= 56", "tpot_p50_ms <= 26.66"]
+    together = searched(limits, Replayed(CURVE))
+    alone = [searched(limit, Replayed(CURVE)) for limit in limits]
+    assert len(levels(together)) < sum(len(levels(job)) for job in alone) - 2
+    assert together.answer(0) == together.answer(1) and 119 <= together.answer(2).level <= 128
+
+
+@pytest.mark.parametrize(
+    ("where", "ending", "level", "said"),
+    [
+        ("tpot_p50_ms <= 500", "bound", 48, "raise search.concurrency.max"),
+        ("tpot_p50_ms <= 5", "unmet", None, "Even the lowest load breaks it. At concurrency 2, tpot_p50_ms is "),
+        ("tpot_p50_ms <= 12 and output_tokens_per_s >= 1e6", "unmet", None, "does not meet the rest"),
+    ],
+)
+def test_it_says_when_a_bound_ends_it(where, ending, level, said):
+    job = searched(where, Replayed(CURVE), concurrency={"min": 2, "max": 48})
+    (standing,) = job.finder.standings
+    assert (standing.ending, job.answer() and job.answer().level) == (ending, level) and said in standing.message
+
+
+def test_a_rate_that_the_servers_do_not_keep_up_with_is_no_answer():
+    """With 40 requests in the batch, each takes about 4 s. TPOT is well within its limit at any rate."""
+    job = searched("tpot_p50_ms <= 100", Batching(0.01, 40), load={"osl": 256}, rate={"min": 1, "max": 100})
+    figures = job.measured[job.finder.standings[0].answer]
+    assert 8 < job.answer().level < 12.5 and figures["requests_per_s"] > 0.85 * job.answer().level
+
+
+def test_earlier_points_choose_the_first_probe():
+    first = searched(TPOT, Replayed(CURVE))
+    point = planned({"where": TPOT, "concurrency": {"max": 100_000}})
+    hints = [Trial(trial.level, Reading(trial.reading.figures)) for trial in first.finder.trials]
+    hinted = Job(replace(point, search=replace(point.search, hints=hints)), Replayed(CURVE, seed=1)).run()
+    assert 60 <= levels(hinted)[0] <= 68
+
+
+def test_layouts_that_cannot_win_stop_early_and_one_that_could_does_not():
+    point = planned({"where": "ttft_p90_ms <= 2000", "concurrency": {"max": 2048}})
+    shares = (0.12, 0.3, 0.15, 0.298)
+
+    def jobs():
+        return [Job(point, Replayed(curves.scaled(CURVE, share), seed=at)) for at, share in enumerate(shares)]
+
+    raced = race(jobs())
+    assert [job.finder.standings[0].ending for job in raced] == ["outdone", "limit", "outdone", "limit"]
+    assert "It cannot win: total_tokens_per_s_per_gpu is at most" in raced[0].finder.standings[0].message
+    assert raced[0].seconds < 0.7 * jobs()[0].run().seconds
