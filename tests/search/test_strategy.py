@@ -97,7 +97,33 @@ def test_a_rate_that_the_servers_do_not_keep_up_with_is_no_answer():
     """With 40 requests in the batch, each takes about 4 s. TPOT is well within its limit at any rate."""
     job = searched("tpot_p50_ms <= 100", Batching(0.01, 40), load={"osl": 256}, rate={"min": 1, "max": 100})
     figures = job.measured[job.finder.standings[0].answer]
-    assert 8 < job.answer().level < 12.5 and figures["requests_per_s"] > 0.85 * job.answer().level
+    assert 10 < job.answer().level < 12 and figures["requests_per_s"] > 0.85 * job.answer().level
+    overloaded = max(job.finder.trials, key=lambda trial: trial.level).reading.figures
+    assert overloaded["requests_per_s"].value < 13 and "total_tokens_per_s" not in overloaded
+    assert len(levels(job)) <= 8
+
+
+def test_a_rate_does_not_pass_while_the_server_is_still_filling():
+    """The limit holds with 64 requests in flight, of 4.8 s each."""
+    job = searched(TPOT, Replayed(CURVE), load={"osl": 256}, rate={"min": 1, "max": 100})
+    assert 12 <= job.answer().level <= 13.3
+    assert max(trial.level for trial in job.finder.trials if trial.purpose == "answer") < 14
+
+
+def test_a_goodput_of_nothing_is_a_cliff():
+    where = "goodput_requests_per_s >= 0.9 * requests_per_s"
+    job = searched(where, Replayed(CURVE), load={"goodput": {"tpot_ms": 17.8}})
+    assert 56 <= job.answer().level <= 60 and len(levels(job)) <= 12
+
+
+def test_a_figure_that_only_ended_requests_give_steers_too():
+    job = searched("tpot_std_ms <= 0.55", Replayed(CURVE))
+    assert 50 <= job.answer().level <= 68
+
+
+def test_a_figure_that_no_point_has_ends_the_search_at_once():
+    (standing,) = (job := searched("itl_p99_ms <= 20", Replayed(CURVE))).finder.standings
+    assert (standing.ending, len(levels(job))) == ("unmet", 2) and "has no itl_p99_ms" in standing.message
 
 
 def test_earlier_points_choose_the_first_probe():

@@ -199,7 +199,8 @@ class Job:
         reading = watch.conclude(sent.unseen)
         self.served.append((order.level, sent.tally.completed))
         self.finder.capacity = getattr(self.server, "capacity", None)
-        own = self.measured[str(len(self.finder.trials))] = sent.figures if reading.is_whole else {}
+        is_telling = reading.is_whole or sent.tally.completed >= order.load.concurrency
+        own = self.measured[str(len(self.finder.trials))] = sent.figures if is_telling else {}
         widths = intervals.of_one_run(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}
         return self.finder.judge(order, reading, own, widths)
 

@@ -14,6 +14,8 @@ from slurm_bench.node.client import figures
 from slurm_bench.node.client.estimates import LATENCIES, Estimator
 from slurm_bench.node.client.sightings import Sighting
 
+_PACE_ERROR = 0.05
+
 
 def latencies_of(names: Sequence[str]) -> list[str]:
     """Those that these figures come from. Empty if any of them needs more."""
@@ -71,6 +73,12 @@ def _throughputs(
     scaled = {name: replace(pace, value=value) for name, value in derived.items() if value}
     costs = {name: _inverse(pace, pace.value * derived[name]) for name in scaled if name.startswith("dollars")}
     return {**scaled, **costs, "requests_per_s": pace}
+
+
+def at_pace(found: dict[str, Estimate], requests_per_s: float) -> dict[str, Estimate]:
+    """For a rate that is not kept up with: the latencies, and the pace that was. No other throughput is known."""
+    latencies = {name: estimate for name, estimate in found.items() if latencies_of([name])}
+    return {**latencies, "requests_per_s": Estimate(requests_per_s, _PACE_ERROR, _PACE_ERROR)}
 
 
 def of(

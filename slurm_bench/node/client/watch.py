@@ -24,7 +24,8 @@ _PROBE_WAVES, _PROBE_REQUESTS, _MOST_PROBE_WAVES = 2, 60, 4
 _LEAST_REQUESTS = 8
 _RECHECK_AFTER = 1.05
 _MOST_SLOWDOWN = 4
-_GROWTH, _GROWTH_A_SECOND = 1.1, 0.04
+_GROWTH, _GROWTH_A_SECOND = 1.15, 0.04
+_FILLING_WAVES, _STILL_FILLING = 3, 1.05
 
 
 class Watch:
@@ -89,7 +90,10 @@ class Watch:
     def _reading(self) -> Reading:
         assert self._order
         found = self._figures(self._order, self._full_waves(self._order))
-        return Reading(found, self._estimator.drift, self._is_whole, self._falls_behind())
+        falls_behind = self._falls_behind()
+        if falls_behind:
+            found = projection.at_pace(found, self._served_per_s())
+        return Reading(found, self._estimator.drift, self._is_whole, falls_behind)
 
     def _decide(self, order: WatchOrder) -> int:
         names = [name for name in Condition(order.where).names if name not in order.settings]
@@ -112,7 +116,11 @@ class Watch:
         if order.purpose == "answer":
             return search.excess(order.where, found, order.settings, search.ANSWER_ERRORS).least > 0
         excess = search.excess(order.where, found, order.settings, search.PROBE_ERRORS)
-        if excess.least > 0 or excess.most < 0:
+        if excess.least > 0:
+            return True
+        if self._is_filling():
+            return False
+        if excess.most < 0:
             return True
         is_estimated = all(name in found and found[name].is_two_sided for name in names)
         if order.purpose == "scout" and is_estimated:
@@ -128,7 +136,8 @@ class Watch:
             return search.excess(order.where, figures, order.settings, search.PROBE_ERRORS).most < 0
 
         waves = math.ceil(len(self._requests) / self._size)
-        return is_within(found) and self._is_precise() and is_within(self._figures(order, waves, names))
+        is_measured = is_within(found) and not self._is_filling() and self._is_precise()
+        return is_measured and is_within(self._figures(order, waves, names))
 
     def _is_precise(self) -> bool:
         """By the intervals that the point will report, and by how far ramp and drain move its throughput."""
@@ -144,6 +153,18 @@ class Watch:
             self._precise = intervals.least_precise(measured, widths) <= load.precision
         return self._precise
 
+    def _is_filling(self) -> bool:
+        """At a rate, the server fills up over several waves, and until then every latency looks too good."""
+        if not self._load.rate:
+            return False
+        waves = self._estimator.known_waves("e2e")
+        return len(waves) < _FILLING_WAVES or _median_s(waves[-1]) > _STILL_FILLING * _median_s(waves[-2])
+
+    def _served_per_s(self) -> float:
+        """Over the later half of the answers so far."""
+        ends = sorted(request.until for request in self._ended)[len(self._ended) // 2 :]
+        return (len(ends) - 1) / max(ends[-1] - ends[0], 1e-3)
+
     def _falls_behind(self) -> bool:
         """At a rate: whether each later quarter of the requests has taken clearly longer than the one before."""
         ended = sorted(self._ended, key=lambda request: request.due) if self._load.rate else []
@@ -153,6 +174,8 @@ class Watch:
         parts = [ended[at * quarter : (at + 1) * quarter] for at in (1, 2, 3)]
         taken = list(map(_median_s, parts))
         if quarter < self._size and taken[-1] < self._longest_wave_s():  # It may only be filling up.
+            return False
+        if self._served_per_s() > (self._load.rate or 0):  # Requests happened to come faster than the rate.
             return False
         least_s = _GROWTH_A_SECOND * (parts[1][0].due - parts[0][0].due)
         return all(later > max(earlier * _GROWTH, earlier + least_s) for earlier, later in zip(taken, taken[1:]))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from slurm_bench.contract import search
 from slurm_bench.contract.conditions import Condition, Excess
@@ -16,6 +18,14 @@ _SURPRISE = math.log(1.4)
 _MISLEADS = 1.3
 _NEAR = math.log(1.3)
 _HALVINGS = 20
+_PATIENCE = 2
+
+
+def _served_rate(trials: Sequence[Trial]) -> float:
+    """The requests a second that the servers managed, where they fell behind."""
+    behind = [trial.reading.figures for trial in trials if trial.reading.falls_behind]
+    served = [figures["requests_per_s"].value for figures in behind if "requests_per_s" in figures]
+    return statistics.median(served) if served else math.inf
 
 
 class Bracket:
@@ -29,6 +39,8 @@ class Bracket:
         self.trusts_scouts = misled_at is None
         if misled_at:
             self.trials = trials = [t for t in trials if t.level < misled_at / _MISLEADS or not self._began_well(t)]
+        self.served_rate = _served_rate(trials)
+        self.trials = trials = [trial for trial in trials if not self._was_too_short(trial)]
         # A later verdict at a level replaces an earlier one.
         judged = {trial.level: trial for trial in trials if self.is_within(trial) is not None}.values()
         self.answers = [trial for trial in judged if limit.steering in trial.meets and self.is_within(trial)]
@@ -41,6 +53,10 @@ class Bracket:
 
     def _began_well(self, trial: Trial) -> bool:
         return self.is_rough(trial) and bool(self.is_within(trial))
+
+    def _was_too_short(self, trial: Trial) -> bool:
+        """Just above the rate that the servers manage, a queue takes a whole point to show."""
+        return trial.level > self.served_rate and trial.purpose != "answer" and bool(self.is_within(trial))
 
     def _misled_at(self, trials: Sequence[Trial]) -> float | None:
         """Where a load that began well has broken the limit later, as when the KV cache fills."""
@@ -75,9 +91,14 @@ class Bracket:
         excess = self.excess(trial, search.PROBE_ERRORS)
         if excess.least > 0:
             return False
-        # A figure that could not be estimated is left to the answer's point.
-        is_left = is_own and self.excess(trial).most == math.inf and self.excess(trial).least < 0
-        return True if excess.most < 0 or is_left else None
+        return True if excess.most < 0 else None
+
+    def lacks(self, trial: Trial) -> list[str]:
+        """The figures that a trial for this limit did not give, where the others leave its verdict open."""
+        if trial.where != self.limit.steering or trial.problem or trial.reading.falls_behind:
+            return []
+        excess = self.excess(trial)
+        return [name for name in self.names if name not in trial.reading.figures and excess.least < 0 <= excess.most]
 
     @cached_property
     def evidence(self) -> Trial | None:
@@ -98,8 +119,9 @@ class Bracket:
         return math.log(1.1**2) / rise / math.sqrt(sum(error**-2 for error in errors))
 
     def has_figures(self, trial: Trial) -> bool:
-        figures = trial.reading.figures
-        return not trial.problem and all(name in figures and figures[name].is_two_sided for name in self.names)
+        """Such as a curve can be drawn through. A goodput of 0 does not say how far off the limit is."""
+        found = [trial.reading.figures.get(name) for name in self.names if name != "requests_failed"]
+        return not trial.problem and all(estimate and estimate.is_two_sided and estimate.value for estimate in found)
 
     def _curves(self, trials: Sequence[Trial]) -> dict[str, Curve]:
         """A hint counts only until the search has its own figure near it."""
@@ -138,6 +160,20 @@ class Bracket:
     @cached_property
     def root(self) -> float:
         """The level at which the limit is most likely met."""
+        return min(self._foretold_root(), self._retreat())
+
+    def _retreat(self) -> float:
+        """Where load after load breaks the limit though the curves say otherwise, the steps down grow."""
+        failures = sum(1 for _ in takewhile(self._is_near_failure, reversed(self.trials))) - _PATIENCE
+        if failures < 1:
+            return math.inf
+        halfway = math.sqrt(self.within.level * self.ceiling) if self.within else self.plan.min
+        return max(self.ceiling / math.pow(1 + self.plan.precision, 2 ** min(failures, _HALVINGS // 2)), halfway)
+
+    def _is_near_failure(self, trial: Trial) -> bool:
+        return trial.purpose != "scout" and self.is_within(trial) is False and trial.level >= self.ceiling
+
+    def _foretold_root(self) -> float:
         plan, over, within = self.plan, self.over, self.within
         growth = _MOST_GROWTH
         levels = [trial.level for trial in self.trials]
@@ -146,12 +182,16 @@ class Bracket:
         root = self._root(self.trials, min(low, high), high)
         if not over or (self.has_figures(over) and not self.is_cliff):
             return root
+        is_outdated = within and within.level >= self.served_rate  # Overload may have slowed the servers.
+        if self.served_rate < high and not is_outdated:
+            return min(root, max(self.served_rate, plan.min))
+        tells_how_far = self.has_figures(over) and not over.reading.falls_behind
         if not within:
-            return root if self.has_figures(over) else max(plan.min, min(root, high / 4))
+            return root if tells_how_far else max(plan.min, min(root, high / 4))
         from_above = self._root(self.broken, low, high)
         if sum(map(self.has_figures, self.broken)) > 1 and low * 1.01 < from_above < high:
             return from_above
         # A crash costs a start of the servers, so the next guess leans away from it.
         halfway = low * math.pow(high / low, 0.4 if over.problem else 0.5)
         from_below = min(self._root(self._below, low, high), halfway)
-        return max(root, from_below) if self.has_figures(over) else from_below
+        return max(root, from_below) if tells_how_far else from_below

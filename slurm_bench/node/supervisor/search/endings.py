@@ -40,6 +40,10 @@ class Endings:
     def unmet(self, lowest: Trial) -> Standing:
         return self._end("unmet", lowest, f"Even the lowest load breaks it. {self._breach(lowest)}")
 
+    def unmeasured(self, point: Trial) -> Standing:
+        names = " and ".join(self._bracket.lacks(point))
+        return self._end("unmet", point, f"It cannot be judged: a whole point at {self._at(point)} has no {names}.")
+
     def outdone(self, most: float, rival: rivals.Rival) -> Standing:
         why = f"{self._plan.maximize} is at most {show(most)}, and {rival.label} reaches {show(rival.reaches)}."
         evidence = self._bracket.evidence

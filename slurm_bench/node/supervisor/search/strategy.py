@@ -49,6 +49,8 @@ class Strategy:
         bracket, plan = self._bracket, self._plan
         if not bracket.trials:
             return Step(self._grid.nearest(self._start()), "scout")
+        if bracket.lacks(last := bracket.trials[-1]):  # It may be a figure that only a whole point has.
+            return self._endings.unmeasured(last) if last.purpose == "answer" else Step(last.level, "answer")
         if len(bracket.trials) >= _MOST_TRIALS_A_LIMIT * len(plan.limits):
             return self._endings.unsettled()
         if bracket.over and bracket.over.level <= plan.min:
@@ -134,6 +136,8 @@ class Strategy:
         level = grid.ceil(level) if is_near else grid.nearest(level)
         level = min(level, grid.before(evidence.level)) if evidence else level
         level = max(level, grid.after(within.level)) if within else level
+        if level > bracket.served_rate:
+            return Step(level, "answer")
         was_tried = any(trial.level == level for trial in bracket.trials)
         return Step(level, "probe" if is_near or was_tried or not bracket.trusts_scouts else "scout")
 
