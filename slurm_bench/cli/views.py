@@ -12,6 +12,7 @@ from slurm_bench.cli import output, search_views
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import show
 from slurm_bench.plan import nodemap
+from slurm_bench.plan.points import series_of
 from slurm_bench.plan.processes import described
 from slurm_bench.results.table import notes
 
@@ -45,12 +46,17 @@ def _load_of(point: Point) -> str:
     return f"{point.search.bounds.min:g} to {point.search.bounds.max:g}{'/s' if point.search.rate else ''}"
 
 
+def _planned_name(point: Point) -> str:
+    layout = series_of("", point.swept).strip() if point.search else ""
+    return f"{point.id} ({layout})" if layout else point.id
+
+
 def plan(plan: Plan, brief: bool) -> None:
     output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
     if plan.cost_line:
         output.say(plan.cost_line)
     rows = [
-        (p.id, job.name, _load_of(p), show(p.point_load.isl), show(p.point_load.osl))
+        (_planned_name(p), job.name, _load_of(p), show(p.point_load.isl), show(p.point_load.osl))
         for job in plan.jobs
         for p in job.points
     ]
@@ -105,7 +111,10 @@ def status(status: Status) -> None:
             for process, line in job.last_lines.items():
                 output.say(f"{job.name}/{process}: {line}")
     if status.points:
-        rows = [(p.id, p.state, _remark(p), p.concurrency, p.attempts) for p in status.points]
+        searches = {search.id for search in status.searches}
+        rows = [
+            (p.id, p.state, _remark(p), "-" if p.id in searches else p.concurrency, p.attempts) for p in status.points
+        ]
         output.table(("point", "state", "", "conc", "attempts"), rows, left=3)
     search_views.standings(status.searches)
     advice(status)

@@ -16,6 +16,7 @@ from slurm_bench.spec.metrics import METRICS
 _AXES = {"concurrency": "Concurrency (requests in flight)", "rate": "Rate (requests/s)"}
 _KEY = "○ probe   △ at least   ▽ at most   ★ answer   dotted: the servers failed"
 _ONLY_IN_THE_LEGEND = [math.nan]
+_WIDE = 5
 _TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (1, 1.5, 2, 3, 5, 7)]
 
 
@@ -24,6 +25,12 @@ def _symbol(trial: Trial, name: str) -> str:
     if estimate.is_two_sided:
         return "circle-open"
     return "triangle-up-open" if estimate.up > estimate.down else "triangle-down-open"
+
+
+def _scale(values: list[float]) -> dict[str, Any]:
+    """A logarithmic axis has no room for 0, and no ticks in a narrow range."""
+    is_wide = values and 0 < _WIDE * min(values) < max(values)
+    return {"type": "log", "tickvals": _TICKS} if is_wide else {"type": "linear"}
 
 
 def _add_entry(figure: Any, entry: Entry, name: str, column: int, colour: str) -> None:
@@ -59,11 +66,12 @@ def draw(question: Question, simulated: bool) -> Any:
     limits = conditions.thresholds(Condition(question.where))
     figure = frames.optional("plotly.subplots").make_subplots(cols=len(names), horizontal_spacing=0.09)
     palette = frames.optional("plotly.colors").qualitative.Plotly
+    trials = [trial for entry in question.entries for trial in entry.record.trials]
+    levels = [trial.level for trial in trials] or [1]
     for column, name in enumerate(names, 1):
         for at, entry in enumerate(question.entries):
             _add_entry(figure, entry, name, column, palette[at % len(palette)])
         if limits.get(name, 0) > 0:
-            levels = [trial.level for entry in question.entries for trial in entry.record.trials] or [1]
             figure.add_scatter(
                 x=[min(levels) / 1.2, max(levels) * 1.2],
                 y=[limits[name]] * 2,
@@ -77,6 +85,7 @@ def draw(question: Question, simulated: bool) -> Any:
                 row=1,
                 col=column,
             )
-        figure.update_yaxes(title=METRICS[name].label, type="log", tickvals=_TICKS, row=1, col=column)
-    figure.update_xaxes(title=_AXES[question.entries[0].search.axis], type="log", tickvals=_TICKS)
+        values = [trial.reading.figures[name].value for trial in trials if name in trial.reading.figures]
+        figure.update_yaxes(title=METRICS[name].label, **_scale(values), row=1, col=column)
+    figure.update_xaxes(title=_AXES[question.entries[0].search.axis], **_scale(levels))
     return plots.titled(figure, plots.text(question.where), _KEY, simulated)

@@ -136,7 +136,7 @@ def test_earlier_points_choose_the_first_probe():
 
 def test_layouts_that_cannot_win_stop_early_and_one_that_could_does_not():
     point = planned({"where": "ttft_p90_ms <= 2000", "concurrency": {"max": 2048}})
-    shares = (0.12, 0.3, 0.15, 0.298)
+    shares = (0.12, 0.3, 0.22, 0.298)
 
     def jobs():
         return [Job(point, Replayed(curves.scaled(CURVE, share), seed=at)) for at, share in enumerate(shares)]

@@ -18,6 +18,8 @@ _NORMAL = statistics.NormalDist()
 # Until the requests show better: how far one lies from the next, and one wave from the next.
 _SPREAD = {"ttft": 0.15, "tpot": 0.03, "e2e": 0.05}
 _DRIFT = {"ttft": 0.02, "tpot": 0.01, "e2e": 0.01}
+_ARRIVALS_DRIFT = 1.0
+"""At a rate the number in flight wanders by its square root, and latency follows it."""
 _PRIOR_FREEDOM = 2
 _ROUGH_ERROR = {"ttft": 0.3, "tpot": 0.12, "e2e": 0.15}
 _LEAST_ROUGHNESS = 0.2
@@ -41,7 +43,8 @@ def _statistic(values: Distribution, share: float | None) -> float:
 class _Sample:
     """One latency's values, by wave. The first meets an empty server all at once, and may be unlike the rest."""
 
-    def __init__(self, latency: str, waves: list[list[float]], full_waves: float, earlier: Drift) -> None:
+    def __init__(self, latency: str, waves: list[list[float]], full_waves: float, earlier: Drift, usual: float) -> None:
+        """`usual` is the drift that is expected until the waves show their own."""
         self._latency = latency
         first, later = waves[0], list(chain(*waves[1:]))
         is_apart = later and abs(_log(statistics.fmean(first)) - _log(statistics.fmean(later))) > _UNLIKE
@@ -52,7 +55,7 @@ class _Sample:
         logs = [[_log(value) for value in wave] for wave in self._waves]
         self._spread = self._spread_of(list(chain(*logs)))
         self.drift = self._drift_of(logs)
-        squares = _PRIOR_FREEDOM * _DRIFT[latency] ** 2 + earlier.squares + self.drift.squares
+        squares = _PRIOR_FREEDOM * usual**2 + earlier.squares + self.drift.squares
         self._of_waves = math.sqrt(squares / (_PRIOR_FREEDOM + earlier.freedom + self.drift.freedom) / len(logs))
 
     def _weighted(self, first: list[float], later: list[float]) -> Distribution:
@@ -132,7 +135,9 @@ class Estimator:
         values = [[ms for request in wave if (ms := request.at_least_ms(latency)) is not None] for wave in waves]
         if not values or not all(values):
             return None
-        return _Sample(latency, values, self.full_waves, self._earlier.get(latency, Drift()))
+        of_arrivals = _ARRIVALS_DRIFT / math.sqrt(self._size) if self._is_open else 0
+        usual = math.hypot(_DRIFT[latency], of_arrivals)
+        return _Sample(latency, values, self.full_waves, self._earlier.get(latency, Drift()), usual)
 
     def _measured(self, latency: str) -> dict[str, Estimate]:
         known = self.known_waves(latency)

@@ -14,8 +14,6 @@ from slurm_bench.node.client import figures
 from slurm_bench.node.client.estimates import LATENCIES, Estimator
 from slurm_bench.node.client.sightings import Sighting
 
-_PACE_ERROR = 0.05
-
 
 def latencies_of(names: Sequence[str]) -> list[str]:
     """Those that these figures come from. Empty if any of them needs more."""
@@ -75,10 +73,9 @@ def _throughputs(
     return {**scaled, **costs, "requests_per_s": pace}
 
 
-def at_pace(found: dict[str, Estimate], requests_per_s: float) -> dict[str, Estimate]:
-    """For a rate that is not kept up with: the latencies, and the pace that was. No other throughput is known."""
-    latencies = {name: estimate for name, estimate in found.items() if latencies_of([name])}
-    return {**latencies, "requests_per_s": Estimate(requests_per_s, _PACE_ERROR, _PACE_ERROR)}
+def without_throughputs(found: dict[str, Estimate], but: Sequence[str] = ()) -> dict[str, Estimate]:
+    """Those of a rate are what was offered, and hold only if the servers keep up with it."""
+    return {name: estimate for name, estimate in found.items() if latencies_of([name]) or name in but}
 
 
 def of(

@@ -25,6 +25,7 @@ _LEAST_REQUESTS = 8
 _RECHECK_AFTER = 1.05
 _MOST_SLOWDOWN = 4
 _GROWTH, _GROWTH_A_SECOND = 1.15, 0.04
+_SERVED_ERROR = 0.05
 _FILLING_WAVES, _STILL_FILLING = 3, 1.05
 
 
@@ -92,7 +93,10 @@ class Watch:
         found = self._figures(self._order, self._full_waves(self._order))
         falls_behind = self._falls_behind()
         if falls_behind:
-            found = projection.at_pace(found, self._served_per_s())
+            served = Estimate(self._served_per_s(), _SERVED_ERROR, _SERVED_ERROR)
+            found = {**projection.without_throughputs(found), "requests_per_s": served}
+        elif self._is_filling() and not self._is_whole:
+            found = projection.without_throughputs(found, but=Condition(self._order.where).names)
         return Reading(found, self._estimator.drift, self._is_whole, falls_behind)
 
     def _decide(self, order: WatchOrder) -> int:

@@ -79,6 +79,8 @@ class Endings:
         if not answer:
             return replace(standing, message=message)
         if limit.where in answer.meets:
-            return replace(standing, message=message, answer=answer.id)
+            measured = answer.reading.figures.get(self._plan.maximize)
+            reaches = min(standing.reaches or 0, measured.value) if measured else None
+            return replace(standing, message=message, answer=answer.id, reaches=reaches)
         rest = f"The most load within {limit.steering} is {self._at(answer)}, which does not meet the rest."
         return replace(standing, ending="unmet", reaches=None, evidence=answer.id, message=rest)
