@@ -78,7 +78,8 @@ def ssh_config(laptop, text):
 
 
 def test_a_search_over_two_layouts_ends_with_the_laptop_gone(laptop, login):
-    variants = {"wide": simulate("curve=1:20:4/6:20:5/7:20:60"), "narrow": simulate("curve=1:20:4/2:20:5/3:20:60")}
+    cliffs = {"wide": 6, "narrow": 2}
+    variants = {name: simulate(f"curve=1:20:4/{at}:20:5/{at + 1}:20:60/12:20:70") for name, at in cliffs.items()}
     load = {"osl": 16, "concurrency": None, "requests": "${{ 3 * concurrency }}"}
     search = {"where": "tpot_p50_ms <= 30", "concurrency": {"max": 12}}
     run = laptop.submit({"load": load}, search=search, variants=variants, max_parallel=1)

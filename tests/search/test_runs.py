@@ -98,6 +98,14 @@ def test_a_probe_that_crashes_the_server_is_an_upper_bound():
     assert not run.rerun().resubmitted
 
 
+def test_workers_that_hold_on_to_closed_requests_are_started_again_before_they_spoil_a_figure():
+    """The simulator lets a request go at its next token, which with six in flight is 100 s away."""
+    clogs = simulate("curve=1:20:4/5:20:5/6:20:100000")
+    run = rehearse(SEARCH, clogs, {"search.concurrency": {"min": 5, "max": 6}, "timeouts.stall": 3})
+    assert run.results().best().concurrency == 5
+    assert any("held on to the requests" in warning for row in run.results(probes=True) for warning in row.warnings)
+
+
 def test_a_limit_that_the_lowest_load_breaks_says_so_with_the_figure(tmp_path):
     recipe = sb.Benchmark.from_yaml("dsr1-fp4-mi355x-search").with_(
         {"search": {"where": "tpot_p50_ms <= 1", "gpus": 16}, "load": {"isl": 32, "osl": 8}}

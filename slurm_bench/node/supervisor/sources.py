@@ -32,6 +32,11 @@ class PointSource(ABC):
         """The servers have started."""
         return None
 
+    @property
+    def needs_fresh_servers(self) -> bool:
+        """Whether the last point has left the servers unfit for the next."""
+        return False
+
     @abstractmethod
     def next(self, results: Sequence[PointResult]) -> PointPlan | None:
         """The point to measure, given the job's results so far. None when there are no more."""

@@ -41,7 +41,10 @@ class StageRun:
         while True:
             servers = Servers(self._allocation, self._stage)
             try:
-                return self._work_on(servers)
+                self._work_on(servers)
+                if self._source.needs_fresh_servers:
+                    continue
+                return None
             except (Fault, Exited) as trouble:
                 fault = self._explain(servers, trouble)
             if self._retries_ports(servers, fault):
@@ -58,7 +61,7 @@ class StageRun:
         self._evaluate(clients)
         with contextlib.closing(self._source):
             self._source.open(servers)
-            while point := self._source.next(self._records.results):
+            while not self._source.needs_fresh_servers and (point := self._source.next(self._records.results)):
                 self._current = point
                 self._records.check_not_stopped()
                 self._measure(clients, point)

@@ -13,7 +13,8 @@ from slurm_bench.node.supervisor.engine_metrics import Sample
 from slurm_bench.node.supervisor.readings import Readings
 from slurm_bench.node.supervisor.servers import Servers
 
-_STALE_AFTER_S = 10
+_STALE_FOR_S = 35
+"""An idle SGLang may renew its gauges only every 30 s."""
 
 
 def _read(pages: dict[str, str], worker: str) -> web.Answer:
@@ -98,18 +99,22 @@ class Telemetry:
         """Whether every worker says how many requests it holds."""
         return all("running" in self.latest.get(name, {}) for name in self.servers.workers)
 
-    def wait_until_idle(self) -> None:
-        """Streams have been closed, and the workers may still be at them. A gauge that has gone stale is waited out."""
+    def wait_until_idle(self) -> float | None:
+        """Streams have been closed, and the workers may still be at them.
+
+        Returns how long after their last token they said that they were idle, or None if they never did.
+        """
         deadline = time.monotonic() + self.servers.stage.stall_s
         tokens, moved = -1.0, time.monotonic()
-        while time.monotonic() < min(deadline, moved + _STALE_AFTER_S):
+        while time.monotonic() < min(deadline, moved + _STALE_FOR_S):
             self._scrape_all()
             before, (tokens, busy) = tokens, self.activity()
             if tokens != before:
                 moved = time.monotonic()
             elif not busy:
-                return
-            self.allocation.agents.pause(0.02)
+                return time.monotonic() - moved
+            self.allocation.agents.pause(0.02 if time.monotonic() < moved + 1 else 0.5)
+        return None
 
     def close(self) -> None:
         """Stop sampling, and write the samples to the job's telemetry.jsonl."""

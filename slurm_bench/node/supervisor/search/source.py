@@ -116,7 +116,11 @@ class Planned(PointSource):
         self._warmth = Warmth()
 
     def open(self, servers: Servers) -> None:
-        self._warmth = Warmth()
+        self._warmth = Warmth(lets_go=self._warmth.lets_go)
+
+    @property
+    def needs_fresh_servers(self) -> bool:
+        return self._warmth.is_clogged and bool(self.waiting)
 
     def next(self, results: Sequence[PointResult]) -> PointPlan | None:
         while self.waiting and (plan := self.waiting[0].search):

@@ -23,6 +23,7 @@ from slurm_bench.node.supervisor.readings import Readings
 from slurm_bench.node.supervisor.search.finder import Finder, Order
 
 _SHORT_ANSWER_TOKENS = 64
+_SOON_S = 5
 _COUNTS = ("requests", "requests_failed", "duration_s", "input_tokens", "output_tokens")
 
 
@@ -32,6 +33,10 @@ class Warmth:
 
     served: list[tuple[float, int]] = field(default_factory=list)
     tokens_per_chunk: float | None = None
+    lets_go: bool = True
+    """Whether the workers are soon idle once streams have been closed."""
+    is_clogged: bool = False
+    """They still hold such requests, which would slow every later load."""
 
     def learn(self, tally: Tally) -> None:
         if tally.chunks > PACE_OVER_CHUNKS * tally.completed:
@@ -91,7 +96,8 @@ class TrialMeasurement(Measurement):
             return super()._send(order)
         probe, telemetry, began = self._probe, self._clients.telemetry, time.time()
         price = self._allocation.plan.price_per_gpu_hour
-        watch = probe.finder.watch(probe.order, price, telemetry.sees_requests, probe.warmth.tokens_per_chunk)
+        can_cut = telemetry.sees_requests and probe.warmth.lets_go
+        watch = probe.finder.watch(probe.order, price, can_cut, probe.warmth.tokens_per_chunk)
         tally = super()._send(replace(order, watch=watch))
         assert self._clients.reading
         probe.reading = self._clients.reading
@@ -99,10 +105,18 @@ class TrialMeasurement(Measurement):
         probe.warmth.learn(tally)
         if self._was_cut:
             tally.start, tally.end = began, time.time()
-            telemetry.wait_until_idle()
+            if can_cut:
+                self._wait_until_idle()
         elif self._load.precision or not (self._load.requests or self._load.duration):
             self._fix_length(tally.completed + tally.failed)
         return tally
+
+    def _wait_until_idle(self) -> None:
+        warmth, late_s = self._probe.warmth, self._clients.telemetry.wait_until_idle()
+        warmth.lets_go = late_s is not None and late_s < _SOON_S
+        warmth.is_clogged = late_s is None
+        if warmth.is_clogged:
+            self._notes.append("The workers held on to the requests that were closed, so they were started again.")
 
     def _fix_length(self, requests: int) -> None:
         """So a rerun sends what was sent here."""
