@@ -14,7 +14,7 @@ from slurm_bench.spec import conditions
 from slurm_bench.spec.metrics import METRICS
 
 _AXES = {"concurrency": "Concurrency (requests in flight)", "rate": "Rate (requests/s)"}
-_KEY = "○ probe   △ at least   ▽ at most   ★ answer   dotted: the servers failed"
+_KEY = "○ probe   ◇ rough guess   △ at least   ▽ at most   ★ answer   dotted: the servers failed"
 _ONLY_IN_THE_LEGEND = [math.nan]
 _WIDE = 5
 _TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (1, 1.5, 2, 3, 5, 7)]
@@ -23,7 +23,7 @@ _TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (
 def _symbol(trial: Trial, name: str) -> str:
     estimate = trial.reading.figures[name]
     if estimate.is_two_sided:
-        return "circle-open"
+        return "diamond-open" if estimate.rough else "circle-open"
     return "triangle-up-open" if estimate.up > estimate.down else "triangle-down-open"
 
 

@@ -145,3 +145,10 @@ def test_layouts_that_cannot_win_stop_early_and_one_that_could_does_not():
     assert [job.finder.standings[0].ending for job in raced] == ["outdone", "limit", "outdone", "limit"]
     assert "It cannot win: total_tokens_per_s_per_gpu is at most" in raced[0].finder.standings[0].message
     assert raced[0].seconds < 0.7 * jobs()[0].run().seconds
+
+
+@pytest.mark.parametrize("curve", ["1:20:10/64:20:640", "1:20:10/2:20:19/4:20:60/64:20:2000"])
+def test_it_seeks_no_peak_between_two_neighbouring_concurrencies(curve):
+    """As on a CPU, where more requests bring no more throughput."""
+    job = searched("tpot_p50_ms <= 15", Replayed(curve), concurrency={"max": 16})
+    assert job.answer().level == 1 and len(levels(job)) <= 7, levels(job)

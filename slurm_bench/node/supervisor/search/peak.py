@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from slurm_bench.contract.search import Trial
 from slurm_bench.node.supervisor.search.bracket import Bracket
 from slurm_bench.node.supervisor.search.curves import Knot, knots_of
+from slurm_bench.node.supervisor.search.grid import Grid
 
 _FIRM_ERROR = 0.05
 _SAME_LEVEL = math.log(1.08)
@@ -32,6 +33,7 @@ class Peak:
     def __init__(self, bracket: Bracket) -> None:
         self._plan = plan = bracket.plan
         self._margin = math.log(1 + plan.precision)
+        self._grid = Grid(plan)
         self._sent = bracket.trials
         self._trials = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
         if bracket.is_cliff:
@@ -70,8 +72,8 @@ class Peak:
             fall = _slope(second, knots[at + 2]) if at + 2 < len(knots) else min(_STEEPEST_FALL, 2 * across)
             if width > 4 * self._margin and rise > across > fall and (self.is_passed or across < _LEVELLING):
                 share = (across - fall) / (rise - fall)
-                level = first.level + min(max(share, 0.3), 0.75) * width
-                if not self._was_probed(level):
+                level = math.log(self._grid.nearest(math.exp(first.level + min(max(share, 0.3), 0.75) * width)))
+                if first.level < level < second.level and not self._was_probed(level):
                     yield first.value + rise * share * width, level
 
     def next_level(self) -> float | None:
@@ -82,7 +84,7 @@ class Peak:
         if self.is_passed and top.error > _FIRM_ERROR and not self._was_probed(top.level):
             return self.level
         if self.is_passed and top == self._knots[0] and self.level > self._plan.min * (1 + self._plan.precision):
-            lower = max(self.level / 2, self._plan.min)
+            lower = self._grid.nearest(self.level / 2)
             return None if self._was_probed(math.log(lower)) else lower
         promise, level = max(self._promises(), default=(-math.inf, 0))
         worth = self._margin * (1 if self.is_passed else 2.5)

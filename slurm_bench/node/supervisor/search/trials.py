@@ -150,7 +150,7 @@ class TrialMeasurement(Measurement):
         self._probe.own_figures = result.metrics if is_telling else self._seen
         if not self._was_cut:
             return result
-        known = {name: found for name, found in self._probe.reading.figures.items() if found.is_two_sided}
+        known = {name: found for name, found in self._probe.reading.figures.items() if found.is_solid}
         result.metrics = {
             **{name: found.value for name, found in known.items()},
             **{name: result.metrics[name] for name in _COUNTS},
