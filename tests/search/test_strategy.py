@@ -1,5 +1,6 @@
 """The strategy and the watch, on seeded servers in virtual time."""
 
+import random
 import statistics
 from dataclasses import replace
 
@@ -152,3 +153,30 @@ def test_it_seeks_no_peak_between_two_neighbouring_concurrencies(curve):
     """As on a CPU, where more requests bring no more throughput."""
     job = searched("tpot_p50_ms <= 15", Replayed(curve), concurrency={"max": 16})
     assert job.answer().level == 1 and len(levels(job)) <= 7, levels(job)
+
+
+def ragged_curve(chance):
+    """Each latency is flat in places, steep in others, and now and then jumps."""
+    level, ttft, tpot, knots = 1, chance.uniform(20, 300), chance.uniform(4, 20), []
+    while level < 200:
+        knots.append(f"{level}:{ttft:.4g}:{tpot:.4g}")
+        level = max(level + 1, round(level * chance.choice([1, 1.5, 2, 4])))
+        ttft, tpot = (value * 2 ** chance.choice([0, 0.1, 0.5, 1.2]) for value in (ttft, tpot))
+    return "/".join([*knots, f"{level}:{ttft:.4g}:{tpot:.4g}"])
+
+
+def test_every_search_settles_even_where_a_figure_hugs_its_limit():
+    for seed in range(100):
+        chance = random.Random(seed)
+        curve, latency = ragged_curve(chance), chance.choice(["ttft", "tpot"])
+        at_ms = 1000 * getattr(Replayed(curve, 0, 0).replay, latency)(chance.choice([1, 2, 3, 9, 20]), 0)
+        where = f"{latency}_{chance.choice(['mean', 'p90', 'p99'])}_ms <= {at_ms * chance.uniform(1, 1.1):.4g}"
+        load = {"osl": 16, "requests": chance.choice([None, "${{ concurrency }}"])}
+        server = Replayed(curve, noise=chance.choice([0, 0.01, 0.1]), seed=seed)
+        job = searched(where, server, load=load, concurrency={"max": 32})
+        assert job.finder.standings[0].ending != "unsettled", (seed, levels(job))
+
+
+def test_a_whole_point_decides_where_probes_stay_unclear():
+    job = searched("ttft_p99_ms <= 314", Replayed("1:299:10/2:587:11/4:1200:12", 0, 0), load={"osl": 64})
+    assert job.answer().level == 1 and len(levels(job)) <= 8, levels(job)

@@ -122,7 +122,7 @@ class Watch:
         excess = search.excess(order.where, found, order.settings, search.PROBE_ERRORS)
         if excess.least > 0:
             return True
-        if self._is_filling():
+        if self._is_filling() or self._awaits_pace(order):
             return False
         if excess.most < 0:
             return True
@@ -132,6 +132,13 @@ class Watch:
         latencies = projection.latencies_of(names) if is_estimated else ["e2e"]
         waves = min(map(self._estimator.telling_waves, latencies or ["e2e"]))
         return waves >= _MOST_PROBE_WAVES or (waves >= _PROBE_WAVES and waves * self._size >= _PROBE_REQUESTS)
+
+    def _awaits_pace(self, order: WatchOrder) -> bool:
+        """A few more chunks give a scout a rough throughput, without which a peak would go unseen."""
+        if order.purpose != "scout" or not order.tokens_per_chunk or self._estimator.known_waves("e2e"):
+            return False
+        pace = self._estimator.latency("tpot").get("mean")
+        return not pace or not pace.is_two_sided
 
     def _answer_is_ready(self, order: WatchOrder, found: dict[str, Estimate], names: Sequence[str]) -> bool:
         """It must be within the limit both at full length and as it stands, where its first wave counts for more."""

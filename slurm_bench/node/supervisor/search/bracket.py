@@ -32,15 +32,16 @@ class Bracket:
     def __init__(self, plan: SearchPlan, limit: Limit, trials: Sequence[Trial], hints: Sequence[Trial] = ()) -> None:
         self.plan = plan
         self.limit = limit
-        self.trials = trials
+        self.sent = trials
         self.hints = hints
         self.names = [name for name in Condition(limit.steering).names if name not in (*plan.settings, plan.axis)]
         misled_at = self._misled_at(trials)
         self.trusts_scouts = misled_at is None
         if misled_at:
-            self.trials = trials = [t for t in trials if t.level < misled_at / _MISLEADS or not self._began_well(t)]
+            trials = [t for t in trials if t.level < misled_at / _MISLEADS or not self._began_well(t)]
         self.served_rate = _served_rate(trials)
-        self.trials = trials = [trial for trial in trials if not self._was_too_short(trial)]
+        self.trials = trials = [t for t in trials if not self._was_too_short(t) and not self._was_redone(t)]
+        """Those that still count."""
         # A later verdict at a level replaces an earlier one.
         judged = {trial.level: trial for trial in trials if self.is_within(trial) is not None}.values()
         self.answers = [trial for trial in judged if limit.steering in trial.meets and self.is_within(trial)]
@@ -53,6 +54,13 @@ class Bracket:
 
     def _began_well(self, trial: Trial) -> bool:
         return self.is_rough(trial) and bool(self.is_within(trial))
+
+    def was_probed_again(self, trial: Trial) -> bool:
+        later = takewhile(lambda other: other is not trial, reversed(self.sent))
+        return any(other.level == trial.level and other.purpose != "scout" for other in later)
+
+    def _was_redone(self, trial: Trial) -> bool:
+        return self.is_rough(trial) and self.was_probed_again(trial)
 
     def _was_too_short(self, trial: Trial) -> bool:
         """Just above the rate that the servers manage, a queue takes a whole point to show."""

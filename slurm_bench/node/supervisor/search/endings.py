@@ -51,7 +51,7 @@ class Endings:
         return self._end("outdone", evidence, f"It cannot win: {why}{breach}")
 
     def unsettled(self) -> Standing:
-        probes = len(self._bracket.trials)
+        probes = len(self._bracket.sent)
         return self._end("unsettled", self._bracket.evidence, f"It did not settle in {probes} probes.")
 
     def _at(self, trial: Trial) -> str:

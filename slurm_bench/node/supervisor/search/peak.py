@@ -34,17 +34,22 @@ class Peak:
         self._plan = plan = bracket.plan
         self._margin = math.log(1 + plan.precision)
         self._grid = Grid(plan)
-        self._sent = bracket.trials
+        self._sent = bracket.sent
         self._trials = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
         if bracket.is_cliff:
             self._trials = [trial for trial in self._trials if trial.level < bracket.ceiling]
         self._trials = [trial for trial in self._trials if self._has_figure(trial)]
+        solid = {trial.level for trial in self._trials if self._is_solid(trial)}
+        self._trials = [trial for trial in self._trials if self._is_solid(trial) or trial.level not in solid]
         self._knots = _thinned(knots_of(plan.maximize, self._trials))
         self._top = max(self._knots, key=lambda knot: knot.value, default=None)
 
     def _has_figure(self, trial: Trial) -> bool:
         estimate = trial.reading.figures.get(self._plan.maximize)
         return bool(estimate and estimate.is_two_sided)
+
+    def _is_solid(self, trial: Trial) -> bool:
+        return trial.reading.figures[self._plan.maximize].is_solid
 
     @property
     def is_passed(self) -> bool:

@@ -14,7 +14,7 @@ from slurm_bench.node.supervisor.search.endings import Endings
 from slurm_bench.node.supervisor.search.grid import Grid
 from slurm_bench.node.supervisor.search.peak import Peak
 
-_MOST_TRIALS_A_LIMIT = 40
+_MOST_TRIALS_A_LIMIT, _MOST_UNCLEAR = 40, 10
 # As shares of the precision: how far above the limit the evidence is sought, how far above it will do, and how far
 # below it noise may put the answer.
 _AIM, _NEAR_ENOUGH, _MOST_GUARD = 0.4, 0.7, 0.9
@@ -47,11 +47,11 @@ class Strategy:
 
     def advise(self) -> Step | Standing:
         bracket, plan = self._bracket, self._plan
-        if not bracket.trials:
+        if not bracket.sent:
             return Step(self._grid.nearest(self._start()), "scout")
-        if bracket.lacks(last := bracket.trials[-1]):  # It may be a figure that only a whole point has.
+        if bracket.lacks(last := bracket.sent[-1]):  # It may be a figure that only a whole point has.
             return self._endings.unmeasured(last) if last.purpose == "answer" else Step(last.level, "answer")
-        if len(bracket.trials) >= _MOST_TRIALS_A_LIMIT * len(plan.limits):
+        if len(bracket.sent) >= _MOST_TRIALS_A_LIMIT * len(plan.limits):
             return self._endings.unsettled()
         if bracket.over and bracket.over.level <= plan.min:
             return Step(plan.min, "probe") if self._doubts(bracket.over) else self._endings.unmet(bracket.over)
@@ -74,7 +74,7 @@ class Strategy:
         near = [trial for trial in bracket.trials if over.level <= trial.level <= over.level * _CONFIRMS_WITHIN]
         is_alone = sum(bracket.is_within(trial) is False for trial in near) == 1
         is_sudden = bool(bracket.within) and bracket.is_cliff and bracket.excess(over).least > _DOUBTED_EXCESS
-        return is_alone and is_sudden and not over.problem
+        return is_alone and is_sudden and not over.problem and not bracket.was_probed_again(over)
 
     def _settle(self) -> Step | Standing | None:
         """Once the limit or the bound is found: the answer's own point, and then the end."""
@@ -136,10 +136,19 @@ class Strategy:
         level = grid.ceil(level) if is_near else grid.nearest(level)
         level = min(level, grid.before(evidence.level)) if evidence else level
         level = max(level, grid.after(within.level)) if within else level
-        if level > bracket.served_rate:
+        if level > bracket.served_rate or self._probes_cannot_tell(level):
             return Step(level, "answer")
         was_tried = any(trial.level == level for trial in bracket.trials)
         return Step(level, "probe" if is_near or was_tried or not bracket.trusts_scouts else "scout")
+
+    def _probes_cannot_tell(self, level: float) -> bool:
+        """Where a figure hugs the limit, probes stay unclear for ever. A whole point always has a verdict."""
+        bracket = self._bracket
+        unclear = [t.level for t in bracket.trials if t.purpose == "probe" and bracket.is_within(t) is None]
+        is_last_left = bool(bracket.evidence and bracket.evidence.level <= self._grid.after(level))
+        return unclear.count(level) >= (1 if is_last_left else 2) or len(unclear) >= _MOST_UNCLEAR * len(
+            self._plan.limits
+        )
 
     def _capacity_stop(self, within: float, wanted: float) -> float | None:
         """Where the KV cache is full, a cliff is likely. So the search steps up to it, and a little past."""
@@ -156,10 +165,10 @@ class Strategy:
         return max(0, passes - 1)
 
     def _at_peak(self) -> Step | Standing:
-        peak, grid, answer, over = self._peak, self._grid, self._answer, self._bracket.over
+        peak, grid, over = self._peak, self._grid, self._bracket.over
         if level := peak.next_level():
             return Step(grid.nearest(level), "probe")
-        if answer and abs(math.log(answer.level / peak.level)) <= 2 * _NEAR:
+        if any(abs(math.log(answer.level / peak.level)) <= 2 * _NEAR for answer in self._bracket.answers):
             return self._endings.at_peak(peak.beyond)
         level = grid.nearest(peak.level)
         return Step(min(level, grid.below(over.level)) if over else level, "answer")
