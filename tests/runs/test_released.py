@@ -54,6 +54,19 @@ def test_a_run_of_format_2_reads_whole_and_can_be_rerun():
     assert second.attempt == 2 and "--no-enable-prefix-caching" in workers_flags(second)
 
 
+def test_a_run_of_format_3_reads_with_its_probes_and_both_its_answer_and_its_search_can_be_rerun():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-3", "moved"))
+    (search,) = run.status().searches
+    assert (search.ending, search.over, search.probes, len(run.results(probes=True))) == ("limit", 3, 4, 5)
+    assert run.results().best().id == search.answer == "third-c2-b5086e61f5"
+    assert [point.id for point in sb.Cluster().plan(RELEASED / "recipe-3.yaml").points] == [search.id]
+    assert "The best within" in sb.report(run).read_text()
+    run.rerun(search.answer).wait(120, progress=False)
+    assert (run.results().best().attempt, run.results().best().requests) == (2, 4)
+    assert run.rerun(search.id).wait(120, progress=False).state == "succeeded"
+    assert run.results().best().concurrency == 2
+
+
 @pytest.mark.parametrize("number", [1, 2])
 def test_its_recipe_still_gives_its_points(number):
     planned = sb.Cluster().plan(RELEASED / f"recipe-{number}.yaml").points
