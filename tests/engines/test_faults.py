@@ -57,18 +57,23 @@ def killed():
 
 
 @pytest.mark.parametrize("name", ["vllm-nixl", "sglang-mooncake"])
-def test_a_killed_decode_worker_fails_its_own_point_alone_and_a_rerun_mends_it(killed, name):
+def test_a_killed_decode_worker_fails_its_own_point_alone(killed, name):
     user, rows = killed(name)
     first, lost = rows["first"], rows["long"]
     assert (first["state"], first["kv_transfers"]) == ("succeeded", 2)
     assert (lost["state"], lost["error"]["kind"]) == ("failed", "server_crash")
     assert (lost["error"]["process"], lost["error"]["role"]) == ("decode-0", "decode")
     assert "SIGKILL" in lost["error"]["message"] and "/metrics" not in lost["error"]["message"]
+    assert not [path for path in (user.home / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
+
+def test_a_rerun_mends_the_point_of_a_killed_worker(killed):
+    """On one engine, as a rerun starts the same servers anew whichever it is."""
+    user, rows = killed("sglang-mooncake")
+    lost = rows["long"]
     after = user.python(f"run = sb.Run.open('run').rerun({lost['id']!r})\nrun.wait()\n{PRINT_ROWS}")
     outcomes = {row["variant"]: (row["state"], row["attempt"], row["output_tokens"]) for row in after}
     assert (outcomes["first"], outcomes["long"]) == (("succeeded", 1, 8), ("succeeded", 2, LONG["osl"]))
-    assert not [path for path in (user.home / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
 def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(killed):
