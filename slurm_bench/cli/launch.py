@@ -70,8 +70,8 @@ def rerun(options: Namespace) -> int:
         return _code_of_queued(status)
     code = follow.finish(run, run.wait(), options.json)
     newest = {row["id"]: row["state"] for row in run.results(attempts=True)}
-    missed = [point for point in run.resubmitted if point in newest and newest[point] != "succeeded"]
-    return int(bool(missed)) if run.resubmitted else code
+    states = [newest[point] for point in run.resubmitted if point in newest]  # A search that succeeded has no row.
+    return int(any(state != "succeeded" for state in states)) if run.resubmitted else code
 
 
 def _interrupt(*_: object) -> NoReturn:

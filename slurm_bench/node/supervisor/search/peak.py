@@ -29,27 +29,26 @@ def _thinned(knots: list[Knot]) -> list[Knot]:
     return sorted(kept)
 
 
+def _telling(bracket: Bracket) -> list[Trial]:
+    """The trials up to the limit that give a throughput. At one level, a measured one replaces a rough one."""
+    served = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
+    if bracket.is_cliff:
+        served = [trial for trial in served if trial.level < bracket.ceiling]
+    estimates = [(trial, trial.reading.figures.get(bracket.plan.maximize)) for trial in served]
+    known = [(trial, found) for trial, found in estimates if found and found.is_two_sided]
+    measured_levels = {trial.level for trial, found in known if found.is_solid}
+    return [trial for trial, found in known if found.is_solid or trial.level not in measured_levels]
+
+
 class Peak:
     def __init__(self, bracket: Bracket) -> None:
         self._plan = plan = bracket.plan
         self._margin = math.log(1 + plan.precision)
         self._grid = Grid(plan)
         self._sent = bracket.sent
-        self._trials = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
-        if bracket.is_cliff:
-            self._trials = [trial for trial in self._trials if trial.level < bracket.ceiling]
-        self._trials = [trial for trial in self._trials if self._has_figure(trial)]
-        solid = {trial.level for trial in self._trials if self._is_solid(trial)}
-        self._trials = [trial for trial in self._trials if self._is_solid(trial) or trial.level not in solid]
+        self._trials = _telling(bracket)
         self._knots = _thinned(knots_of(plan.maximize, self._trials))
         self._top = max(self._knots, key=lambda knot: knot.value, default=None)
-
-    def _has_figure(self, trial: Trial) -> bool:
-        estimate = trial.reading.figures.get(self._plan.maximize)
-        return bool(estimate and estimate.is_two_sided)
-
-    def _is_solid(self, trial: Trial) -> bool:
-        return trial.reading.figures[self._plan.maximize].is_solid
 
     @property
     def is_passed(self) -> bool:
@@ -87,13 +86,13 @@ class Peak:
         if not top:
             return None
         if self.is_passed and top.error > _FIRM_ERROR and not self._was_probed(top.level):
-            return self.level
+            return self._grid.nearest(self.level)
         if self.is_passed and top == self._knots[0] and self.level > self._plan.min * (1 + self._plan.precision):
             lower = self._grid.nearest(self.level / 2)
             return None if self._was_probed(math.log(lower)) else lower
         promise, level = max(self._promises(), default=(-math.inf, 0))
         worth = self._margin * (1 if self.is_passed else 2.5)
-        return math.exp(level) if promise > top.value + worth else None
+        return self._grid.nearest(math.exp(level)) if promise > top.value + worth else None
 
     def _was_probed(self, level: float) -> bool:
         near = (trial for trial in self._sent if abs(math.log(trial.level) - level) < self._margin)

@@ -85,7 +85,7 @@ class Strategy:
         if evidence and self._doubts(evidence):
             return Step(evidence.level, "probe")
         if level := self._peak.next_level():
-            return Step(self._grid.nearest(level), "probe")
+            return Step(level, "probe")
         level = self._answer_level(evidence) if evidence else self._plan.max
         if not is_answered and (not answer or answer.level < level):
             return Step(level, "answer")
@@ -146,9 +146,8 @@ class Strategy:
         bracket = self._bracket
         unclear = [t.level for t in bracket.trials if t.purpose == "probe" and bracket.is_within(t) is None]
         is_last_left = bool(bracket.evidence and bracket.evidence.level <= self._grid.after(level))
-        return unclear.count(level) >= (1 if is_last_left else 2) or len(unclear) >= _MOST_UNCLEAR * len(
-            self._plan.limits
-        )
+        is_unclear_here = unclear.count(level) >= (1 if is_last_left else 2)
+        return is_unclear_here or len(unclear) >= _MOST_UNCLEAR * len(self._plan.limits)
 
     def _capacity_stop(self, within: float, wanted: float) -> float | None:
         """Where the KV cache is full, a cliff is likely. So the search steps up to it, and a little past."""
@@ -167,7 +166,7 @@ class Strategy:
     def _at_peak(self) -> Step | Standing:
         peak, grid, over = self._peak, self._grid, self._bracket.over
         if level := peak.next_level():
-            return Step(grid.nearest(level), "probe")
+            return Step(level, "probe")
         if any(abs(math.log(answer.level / peak.level)) <= 2 * _NEAR for answer in self._bracket.answers):
             return self._endings.at_peak(peak.beyond)
         level = grid.nearest(peak.level)
@@ -181,7 +180,9 @@ class Strategy:
         return self._endings.outdone(most, rival) if most < rival.reaches else None
 
     def _is_losing(self) -> bool:
+        if not self._rival or not self._plan.yields or self._bracket.evidence:
+            return False
         curve = Curve(self._plan.maximize, self._plan.axis, self._bracket.trials)
-        if not self._rival or not self._plan.yields or not curve.knots or self._bracket.evidence:
+        if not curve.knots:
             return False
         return curve.at(self._bracket.root) * (1 + 3 * self._plan.precision) < self._rival.reaches
