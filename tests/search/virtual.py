@@ -86,14 +86,15 @@ class Load:
         self.left = load.requests or math.inf
         self.deadline = now + (load.duration or math.inf)
         self.tally, self.unseen = Tally(load.goodput), []
-        self.flying, self.running, self.order = set(), [], itertools.count()
+        self.flying = {}  # In the order of their sends, which a set would not keep from run to run.
+        self.running, self.order = [], itertools.count()
         self.made, self.sent, self.pace_s, self.step_ends = 0, 0, 0, []
         self.next_due = now
 
     def _send(self, due):
         tokens = self.chance.randint(max(1, round(self.load.osl * self.load.range_ratio)), self.load.osl)
         request = Request(due, tokens, self.server.replay.slowness())
-        self.flying.add(request)
+        self.flying[request] = None
         self.left, self.sent = self.left - 1, self.sent + 1
         self.server.admit(request, len(self.flying), due)
 
@@ -103,7 +104,7 @@ class Load:
             self.next_due += self.chance.expovariate(self.load.rate) if self.load.rate else 0
 
     def _end(self, request, at):
-        self.flying.discard(request)
+        del self.flying[request]
         line = record(request.due, request.first - request.due, at - request.due, self.load.isl, request.tokens)
         self.tally.add(line)
         self.unseen.append(Sighting.of_record(line))
@@ -150,7 +151,8 @@ class Load:
                 looked = self.made
                 self._heed()
             if self.watch and self.watch.signal == CUT:
-                self.flying -= {request for _, _, request in self.running}
+                for _, _, request in self.running:
+                    del self.flying[request]
                 self.running = []
         self.now += BETWEEN_LOADS_S
         return self
