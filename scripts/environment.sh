@@ -145,16 +145,23 @@ need_apptainer() {
             --always-copy apptainer=1.4.5 >/dev/null)
 }
 
-# Debian's image registry. It is only unpacked, as installing it would open a port on this machine.
-need_registry() (
+# need_unpacked NAME PACKAGE: a server of Debian's. Installing it would start it, and open a port on this machine.
+need_unpacked() (
     umask 022
-    [ ! -x "$envs/registry/usr/bin/docker-registry" ] || return 0
-    mkdir -p "$envs/registry"
-    cd "$envs/registry" || return
-    apt-get update -qq
-    apt-get download -qq -o APT::Sandbox::User=root docker-registry
-    dpkg-deb --extract docker-registry_*.deb .
+    [ ! -d "$envs/$1/usr/bin" ] || return 0
+    mkdir -p "$envs/$1"
+    cd "$envs/$1" || return
+    apt-get download -qq -o APT::Sandbox::User=root "$2" 2>/dev/null ||
+        { apt-get update -qq && apt-get download -qq -o APT::Sandbox::User=root "$2"; }
+    dpkg-deb --extract "$2"_*.deb .
 )
+
+# The front end, and what a worker imports beside its engine.
+need_dynamo() {
+    need_python dynamo --no-deps ai-dynamo==1.6.1
+    need_requirements_of dynamo ai_dynamo '^(aisimulate|kubernetes|transformers)'
+    need_python dynamo --no-warn-conflicts packaging pyyaml
+}
 
 # A Python 3.9 with nothing installed, as the oldest nodes have.
 need_bare_python() {

@@ -31,11 +31,11 @@ if TYPE_CHECKING:
     from slurm_bench.results.result import Result
     from slurm_bench.results.table import Results
     from slurm_bench.runs.status import Status
-    from slurm_bench.spec.backends import NIXL, DeepEP, MegaMoE, Mooncake, MoRI, MoRIMoE
+    from slurm_bench.spec.backends import NIXL, UCX, DeepEP, MegaMoE, Mooncake, MoRI, MoRIMoE
     from slurm_bench.spec.benchmark import Benchmark, Timeouts
     from slurm_bench.spec.cluster import SSH, Fabric, Hardware
     from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
-    from slurm_bench.spec.engines import VLLM, CustomEngine, SGLang, SGLangRouter, VLLMRouter
+    from slurm_bench.spec.engines import ATOM, TRTLLM, VLLM, CustomEngine, SGLang
     from slurm_bench.spec.load import (
         Accuracy,
         AIPerf,
@@ -49,7 +49,9 @@ if TYPE_CHECKING:
         VLLMRustBench,
     )
     from slurm_bench.spec.profile import Profile
+    from slurm_bench.spec.routers import Atomesh, Dynamo, SGLangRouter, TRTLLMRouter, VLLMRouter
     from slurm_bench.spec.search import Search
+    from slurm_bench.spec.services import Service
 
 # Each is imported at its first use, which keeps `import slurm_bench` and `slurm-bench --help` quick.
 _MODULES = {
@@ -66,24 +68,30 @@ _MODULES = {
     "results.result": "Result",
     "results.table": "Results",
     "runs.status": "Status",
-    "spec.backends": "NIXL DeepEP MegaMoE Mooncake MoRI MoRIMoE",
+    "spec.backends": "NIXL UCX DeepEP MegaMoE Mooncake MoRI MoRIMoE",
     "spec.benchmark": "Benchmark Timeouts",
     "spec.cluster": "SSH Fabric Hardware",
     "spec.deployment": "Aggregated Disaggregated Workers",
-    "spec.engines": "VLLM CustomEngine SGLang SGLangRouter VLLMRouter",
+    "spec.engines": "ATOM TRTLLM VLLM CustomEngine SGLang",
     "spec.load": (
         "Accuracy AIPerf BuiltinClient CustomClient Goodput Load SGLangBench Tolerance VLLMBench VLLMRustBench"
     ),
     "spec.profile": "Profile",
+    "spec.routers": "Atomesh Dynamo SGLangRouter TRTLLMRouter VLLMRouter",
     "spec.search": "Search",
+    "spec.services": "Service",
 }
 __all__ = [
+    "ATOM",
     "NIXL",
     "SSH",
+    "TRTLLM",
+    "UCX",
     "VLLM",
     "AIPerf",
     "Accuracy",
     "Aggregated",
+    "Atomesh",
     "Benchmark",
     "BuiltinClient",
     "Check",
@@ -94,6 +102,7 @@ __all__ = [
     "CustomEngine",
     "DeepEP",
     "Disaggregated",
+    "Dynamo",
     "Endpoint",
     "Fabric",
     "Goodput",
@@ -114,8 +123,10 @@ __all__ = [
     "SGLangBench",
     "SGLangRouter",
     "Search",
+    "Service",
     "SlurmBenchError",
     "Status",
+    "TRTLLMRouter",
     "Timeouts",
     "Tolerance",
     "VLLMBench",

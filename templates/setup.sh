@@ -1,6 +1,18 @@
 # Runs a recipe's setup lines where the engine will run, and then the engine: setup.sh COMMAND...
 if [ -z "${BASH_VERSION-}" ] && command -v bash >/dev/null; then exec bash "$0" "$@"; fi
 
+slurm_bench_saved=${0%/*}/.variables-setup
+# The tasks of a step share a container on each node. The first runs the lines, and the others take what it exported.
+if [ -n "${SLURM_BENCH_TASKS-}" ]; then
+    slurm_bench_done=${0%/*}/.setup-$SLURM_JOB_ID.$SLURM_STEP_ID-$SLURM_NODEID
+    if [ "$SLURM_LOCALID" != 0 ]; then
+        until [ -e "$slurm_bench_done" ]; do sleep 0.2; done
+        . "$slurm_bench_done"
+        exec "$@"
+    fi
+    if [ "$SLURM_NODEID" != 0 ]; then slurm_bench_saved=$slurm_bench_done.own; fi
+fi
+
 exported() { (if [ -n "${BASH_VERSION-}" ]; then set -o posix; fi; export -p); }
 run() {
     slurm_bench_line=$1
@@ -21,6 +33,7 @@ exported | while IFS= read -r variable; do
 "*) continue ;; esac
     case $variable in *_TOKEN=* | *_API_KEY=*) continue ;; esac
     printf '%s\n' "$variable"
-done | (umask 077; cat >"${0%/*}/.variables-setup")
+done | (umask 077; cat >"$slurm_bench_saved")
+if [ -n "${SLURM_BENCH_TASKS-}" ]; then cp "$slurm_bench_saved" "$slurm_bench_done.copy" && mv "$slurm_bench_done.copy" "$slurm_bench_done"; fi
 
 exec "$@"

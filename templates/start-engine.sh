@@ -2,6 +2,8 @@
 # HOME is kept from run to run for this image, and no other process has it now. Kernel caches go there.
 kept=$1
 shift
+# A compiler's locks do not hold across nodes.
+if [ -n "${SLURM_BENCH_TASKS-}" ]; then kept=$kept/node-$SLURM_NODEID && mkdir -p "$kept"; fi
 if [ -z "${SLURM_BENCH_OWN_HOME-}" ]; then export HOME="$kept"; fi
 export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-$kept/.cache/torchinductor}"
 
@@ -39,7 +41,9 @@ rm -f "$kept"/.aiter/jit/build/lock_* "$kept"/.aiter/jit/build/*/build/lock "$ke
     "$kept"/.cache/torch_extensions/*/*/lock "$kept"/scratch/*.lock
 
 # For `slurm-bench shell`.
-echo $$ >"${0%/*}/.pid"
-export -p | grep -E '^export (HOME|TORCHINDUCTOR_CACHE_DIR|AITER_JIT_DIR|PYTHONPATH)=' >"${0%/*}/.variables-image"
+if [ -z "${SLURM_BENCH_TASKS-}" ] || [ "$SLURM_PROCID" = 0 ]; then
+    echo $$ >"${0%/*}/.pid"
+    export -p | grep -E '^export (HOME|TORCHINDUCTOR_CACHE_DIR|AITER_JIT_DIR|PYTHONPATH)=' >"${0%/*}/.variables-image"
+fi
 
 exec "$@"

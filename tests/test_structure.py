@@ -55,7 +55,7 @@ def test_what_runs_on_the_cluster_imports_only_the_standard_library_and_what_tra
     ours = tuple(f"slurm_bench.{name.replace('/', '.')}." for name in (folder, "contract", "node/common", *others))
     for path in (PACKAGE / folder).rglob("*.py"):
         foreign = {name.partition(".")[0] for name in imports(path) if not name.startswith(ours)}
-        assert foreign <= sys.stdlib_module_names, path
+        assert foreign <= sys.stdlib_module_names | ({"dynamo"} if path.name == "dynamo.py" else set()), path
 
 
 def test_node_runs_a_job_on_a_bare_python_39(tmp_path):
@@ -93,7 +93,7 @@ def test_the_node_names_no_engine_and_no_router():
             texts = [
                 node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in comments
             ]
-            assert not re.search("vllm|sglang", str(texts), re.IGNORECASE), path
+            assert not re.search("vllm|sglang|trtllm|dynamo", str(texts), re.IGNORECASE), path
 
 
 def test_a_module_of_the_package_runs_can_be_imported_though_runs_can_be_called():

@@ -18,7 +18,7 @@ from slurm_bench.errors import InputError, SlurmBenchError
 from slurm_bench.node.common import files
 from slurm_bench.node.common.relay import Relay
 from slurm_bench.plan.jobs import Job, build_job
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import start_servers
 from slurm_bench.results.table import Results
 from slurm_bench.runs import api_key, planning, submit

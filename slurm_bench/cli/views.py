@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 import shlex
+import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from slurm_bench import markup
 from slurm_bench.cli import output, search_views
+from slurm_bench.contract.placeholders import OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import show
 from slurm_bench.plan import labels, nodemap
-from slurm_bench.plan.processes import described
 from slurm_bench.results import columns, kernels
 from slurm_bench.results.result import grouped
 from slurm_bench.spec.metrics import METRICS
@@ -23,10 +24,10 @@ if TYPE_CHECKING:
     from slurm_bench.runs.status import PointStatus
 
 
-def _command(process: dict[str, Any], rehearse: bool) -> str:
+def _command(process: Process, rehearse: bool) -> str:
     """One flag a line, ready to paste into a shell."""
-    lines = [f"{name}={shlex.quote(value)}" for name, value in process["env"].items()]
-    for words in ([] if rehearse else process.get("launcher", []), process["argv"]):
+    lines = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
+    for words in ([] if rehearse else process.launcher, process.argv):
         for at, word in enumerate(words):
             if at == 0 or word.startswith("--") or len(lines[-1]) + len(word) > 70:
                 lines.append(shlex.quote(word))
@@ -35,10 +36,18 @@ def _command(process: dict[str, Any], rehearse: bool) -> str:
     return "    " + " \\\n    ".join(lines)
 
 
-def _distinct(processes: Iterable[Process]) -> Iterable[dict[str, Any]]:
-    """Each process once. A sweep has thousands of equal clients in a row, which are described only once."""
-    shown = [described(process) for process, _ in itertools.groupby(processes)]
-    return {str(process): process for process in shown}.values()
+def _distinct(processes: Iterable[Process]) -> Iterable[Process]:
+    """Each process once. A sweep has thousands of equal clients in a row."""
+    return {repr(process): process for process, _ in itertools.groupby(processes)}.values()
+
+
+def _described(process: Process, rehearse: bool) -> list[str]:
+    nodes = f"nodes {process.node} to {process.spans[-1]}" if process.spans else f"node {process.node}"
+    lines = [f"  {process.name} on {nodes}:", _command(process, rehearse)]
+    for name, text in process.files.items():
+        if f"{OUT}/{name}" in process.argv:  # A file of options is part of the command.
+            lines += [f"  {name} of {process.name}:", textwrap.indent(text.rstrip(), "    ")]
+    return lines
 
 
 def _load_of(point: Point) -> str:
@@ -75,7 +84,7 @@ def plan(plan: Plan, brief: bool) -> None:
     for job in () if brief else plan.jobs:
         parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
         for process in _distinct(job.every_process):
-            parts += [f"  {process['name']} on node {process['node']}:", _command(process, plan.site.rehearse)]
+            parts += _described(process, plan.site.rehearse)
         output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
 
 

@@ -17,3 +17,5 @@ WORKER_SETUP_MARK = "slurm-bench: a setup line of the recipe failed with exit co
 
 TOKEN_VARIABLES = ("*_TOKEN", "*_API_KEY")
 """Credentials that reach a job from the login shell without being named."""
+PACKAGE_MARK = "slurm-bench: could not install"
+"""Begins the line of a server whose Python lacks a package, and could not be given it."""

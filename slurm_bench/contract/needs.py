@@ -27,6 +27,12 @@ class Needs:
     """A container that shows whether the site allows sudo and root, as the cluster file asks."""
     machine: Optional[str] = None
     """As `uname -m` names it. Another machine would fetch the wrong images and tools."""
+    installs: list[Process] = field(default_factory=list)
+    """Each lays a package beside its image's Python, if that lacks it, and ends."""
+
+    @property
+    def processes(self) -> list[Process]:
+        return [self.trial, *self.installs] if self.trial else self.installs
 
     def __bool__(self) -> bool:
-        return bool(self.images or self.weights or self.tools or self.trial)
+        return bool(self.images or self.weights or self.tools or self.processes)

@@ -17,7 +17,13 @@ CONTAINER_SCRATCH = "<<path:container_scratch>>"
 TOKENIZER = "<<path:tokenizer>>"
 """The one that a rehearsal makes."""
 OUT = "<<path:out>>"
-"""The folder for a client's own files."""
+"""The folder for the process's own files."""
+FILES = f"{OUT}/files"
+"""The folder of the recipe's own files."""
+SCRATCH = "<<path:scratch>>"
+"""A folder on the first node's own disk, which is removed as the job ends."""
+TOOL = "<<path:tool>>"
+"""The process's tool, once it is found."""
 PARTIAL = "<<path:partial>>"
 """Where an image is fetched to, before it is renamed."""
 
@@ -53,6 +59,10 @@ ENV_FILE = "<<secret:env-file>>"
 
 def host(node: int) -> str:
     return f"<<host:{node}>>"
+
+
+def node_name(node: int) -> str:
+    return f"<<node:name:{node}>>"
 
 
 def port_name(process: str, purpose: str) -> str:

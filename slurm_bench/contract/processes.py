@@ -6,8 +6,14 @@ from typing import Optional
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.profiles import Capture
 
+ROUTER = "router-0"
+"""The name of a deployment's router."""
 SETUP_SCRIPT = "setup.sh"
-"""Among a worker's files, it holds the recipe's setup lines."""
+"""Among a process's files, it holds the recipe's setup lines."""
+RECIPE_FILES = "files/"
+"""The start of the names of those that the recipe gave."""
+PACKAGE_RECORD = "package.json"
+"""In a process's folder: the version of the package that was laid beside its Python."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Tool:
     """Where the cluster file says that it is."""
     pythons: Optional[str] = None
     """The versions that it can be installed with, best first, as in "3.12 3.11". By default any."""
+    without: str = ""
+    """The packages that it asks for and we do without, as in "kubernetes redis"."""
+    program: Optional[str] = None
+    """By default the first word of the process's command."""
 
     @property
     def version(self) -> str:
@@ -128,6 +138,18 @@ class Roster:
 
     url: str
     workers: int
+    entries: str = "workers"
+    """The key of the list."""
+    identity: str = "url"
+    """The key that tells one worker from another."""
+    where: dict[str, str] = field(default_factory=dict)
+    """Only such entries count."""
+    mark: Optional[str] = "stats"
+    """A page without this key is of a release that keeps no roster."""
+    models: Optional[str] = None
+    """A page that lists the model once the router has loaded its tokenizer."""
+    routed: Optional[str] = None
+    """A page, in some releases, whose counts of `workers` leave out those that registered and were turned away."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +201,26 @@ class Process:
     """It takes orders on its standard input, as the built-in client does."""
     url: Optional[str] = None
     routes: dict[str, Optional[str]] = field(default_factory=dict)
-    """Its health, metrics, loads, version and flush paths."""
+    """Its health, metrics, loads, version, flush and flush_offloaded paths. A service's are whole URLs."""
     mounted: list[str] = field(default_factory=list)
     """The recipe's mounts, by their paths on the node."""
     entrance: Optional[Entrance] = None
     capture: Optional[Capture] = None
+    spans: list[int] = field(default_factory=list)
+    """The further nodes of a Slurm step with one task for each GPU. It has the same `gpus` on each."""
+
+    @property
+    def nodes(self) -> list[int]:
+        return [self.node, *self.spans]
+
+    @property
+    def held(self) -> list[tuple[int, int]]:
+        """The GPUs that it works on, each with its node. A service may see those of the workers, and holds none."""
+        return [(node, gpu) for node in self.nodes for gpu in self.gpus if self.role != "service"]
+
+    @property
+    def program(self) -> str:
+        return (self.tool and self.tool.program) or self.argv[0]
 
     @property
     def is_worker(self) -> bool:

@@ -1,6 +1,6 @@
 """Profiles: how a worker is told to record, and what its traces are reduced to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Optional
 
 TRACES = "traces"
@@ -14,14 +14,16 @@ KEPT_KERNELS = 200
 class Routes:
     """An engine's side of it."""
 
-    start: str
-    stop: str
-    body: dict[str, Any]
+    start: str = ""
+    stop: str = ""
+    body: dict[str, Any] = field(default_factory=dict)
     """Sent to `start`."""
-    stops_twice: bool
+    stops_twice: bool = False
     """It takes `stop` well, though it has stopped by itself."""
     counts_requests: bool = False
     """It does not stop by itself, and is told to once it has served as many requests as there are steps."""
+    first_step: Optional[int] = None
+    """It has no routes, and was told at its launch to begin at this step."""
 
 
 @dataclass(frozen=True)

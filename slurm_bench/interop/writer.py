@@ -9,8 +9,8 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, InputError
 from slurm_bench.interop.draft import Draft, Unsupported
-from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import resolve
+from slurm_bench.plan.site import Site
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec

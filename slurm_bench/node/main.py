@@ -14,7 +14,8 @@ _COMMANDS = {
     "turns": "supervisor.turns",
     "reduce": "traces.main",
     "load": "client.service",
-    "simulate": "simulator.server",
+    "simulate": "simulator.main",
+    "with-package": "common.packages",
 }
 
 

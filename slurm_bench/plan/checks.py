@@ -15,7 +15,7 @@ from slurm_bench.stack.base import Role, refuse_owned, whole
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers import ROUTERS, engine_of
 from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -25,30 +25,54 @@ _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNOREC
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     """Raise `FieldError` for what cannot work, and return the warnings."""
     deployment = roles[0].deployment
-    engine = ENGINES[deployment.engine.kind]
+    engine, kind = engine_of(deployment), deployment.engine.kind
+    if roles[0].hardware.vendor != "none":
+        able = " or ".join(name for name, other in ENGINES.items() if other.vendor in (None, roles[0].hardware.vendor))
+        _check_vendor(kind, engine.vendor, roles[0], ("deployment", "engine"), able)
     refuse_owned(deployment.engine.args, engine.owned, ("deployment", "engine"))
     nodes = 1 + max(member.node for member in place(roles))
     warnings = []
     for role in roles:
         refuse_owned(role.workers.args, engine.owned, role.path())
         warnings += _check_role(role, cluster) + engine.check(role)
-        warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role.args, role.env)]
+        warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role)]
     if isinstance(deployment, Disaggregated) and deployment.transfer:
-        if not engine.disaggregates:
-            able = " or ".join(kind for kind, other in ENGINES.items() if other.disaggregates)
-            raise FieldError("deployment.engine", f"is {deployment.engine.kind}; prefill and decode need {able}.")
         transfer = TRANSFERS[deployment.transfer.kind]
+        _check_transfer(deployment.transfer.kind, deployment)
         _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
         warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
         refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
         warnings += router.check(deployment.router, deployment)
+    _check_keys(roles)
     if cluster.nodes and nodes > cluster.nodes:
         raise FieldError(
             roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
         )
     return warnings
+
+
+def _check_transfer(transfer: str, deployment: Disaggregated) -> None:
+    kind, has = deployment.engine.kind, engine_of(deployment).transfers
+    if not has:
+        able = " or ".join(name for name, other in ENGINES.items() if other.transfers)
+        raise FieldError("deployment.engine", f"is {kind}; prefill and decode need {able}.")
+    if transfer not in has:
+        behind = (
+            f" behind {deployment.router.kind}" if deployment.router and transfer in ENGINES[kind].transfers else ""
+        )
+        raise FieldError("deployment.transfer", f"is {transfer}, which {kind} lacks{behind}. Use {' or '.join(has)}.")
+
+
+def _check_keys(roles: Sequence[Role]) -> None:
+    deployment = roles[0].deployment
+    router = deployment.router
+    keyless = router.kind if router and not ROUTERS[router.kind].takes_key else deployment.engine.kind
+    places = [role.arg_path(flag) for role in roles for flag in role.key_flags]
+    places += [("deployment", "router", "args", "api-key")] if router and router.args.get("api-key") else []
+    if places and not (engine_of(deployment).takes_key and keyless == deployment.engine.kind):
+        raise FieldError(places[0], f"cannot work, as {keyless} takes no API key. Remove it.")
 
 
 def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
@@ -68,7 +92,7 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
         return []
     backend = MOE_BACKENDS[workers.moe.kind]
     _check_vendor(backend.title, backend.vendor, role, role.path("moe"), "deepep or megamoe")
-    engine = ENGINES[role.deployment.engine.kind]
+    engine = engine_of(role.deployment)
     if not engine.moe_flags:
         able = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
         raise FieldError(role.path("moe"), f"needs the engine {able}. Put another engine's flags in args.")
@@ -101,12 +125,12 @@ def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[
 
 
 def context_of(role: Role) -> int | None:
-    flag = ENGINES[role.deployment.engine.kind].context_flag
+    flag = engine_of(role.deployment).context_flag
     return whole(role.args.get(flag)) if flag else None
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
-    client, engine = CLIENTS[load.client.kind], ENGINES[roles[0].deployment.engine.kind]
+    client, engine = CLIENTS[load.client.kind], engine_of(roles[0].deployment)
     client.check(load)
     if isinstance(load.client, Program):
         refuse_owned(load.client.args, client.owned, ("load", "client"))
@@ -115,10 +139,12 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
     if load.isl and load.shared_prefix >= max(1, load.isl * load.range_ratio):
         raise FieldError("load.shared_prefix", f"must be less than the shortest input; isl is {load.isl}.")
     if engine.context_flag and load.isl and load.osl:
-        needed = (load.isl + load.osl) * load.turns
+        longest = load.isl + (load.isl + load.osl) * (load.turns - 1)
         for role in roles:
+            needed = engine.context_needed(role, longest, load.osl)
             if (context := context_of(role)) and context < needed:
-                problem = f"is {context}, a context length below ISL + OSL = {needed}. Raise it, or shorten the load."
+                what = "ISL + OSL" if needed == longest + load.osl else "ISL + 1"
+                problem = f"is {context}, a context length below {what} = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
     warnings = caveats(load, roles)
     if load.requests and load.requests < load.concurrency and not (load.rate or load.trace):
@@ -137,7 +163,7 @@ def _thinks_aloud(role: Role) -> bool:
 
 def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """What a reader of the figures must know too, so it stands in the plan and in the result."""
-    engine = ENGINES[roles[0].deployment.engine.kind]
+    engine = engine_of(roles[0].deployment)
     found = [warning for role in roles for warning in engine.check_load(role, load)]
     synthetic = CLIENTS[load.client.kind].synthetic(load)
     if synthetic and any(engine.draft_tokens(role.args) for role in roles):
@@ -148,4 +174,7 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
             "Speculative decoding is measured on random prompts, where the acceptance of drafts says little "
             f"about real traffic. Give it {', '.join(fixes)}."
         )
+    for cache in (engine.unflushed(role) for role in roles if role.name != "decode" and not synthetic):
+        if cache:
+            found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
     return list(dict.fromkeys(found))

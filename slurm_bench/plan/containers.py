@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slurm_bench.contract.placeholders import CACHE, OUT, is_path
-from slurm_bench.contract.processes import Process
+from slurm_bench.contract.processes import SETUP_SCRIPT, Process
 from slurm_bench.errors import InputError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack import kernels
@@ -61,7 +61,9 @@ def in_container(
         variables=(*env, *cluster.secrets),
         mounts=tuple(_mounts(process, cluster, vendor, paths, mounts)),
         extra=cluster.runtime_args,
-        root=cluster.container_root and process.is_worker,  # Clients write the results, which stay the user's.
+        # Clients write the results, which stay the user's.
+        root=cluster.container_root and (process.is_worker or SETUP_SCRIPT in process.files),
+        nodes=tuple(process.nodes) if process.spans else (),
     )
     contained = replace(process, env=env, **vars(runtime.wrap(container)))
     if process.is_worker:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +15,8 @@ from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.points import Point
-from slurm_bench.plan.processes import Site, described
 from slurm_bench.plan.sbatch import job_script
+from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.spec.engines import Program
 from slurm_bench.stack.base import KEY_FLAGS
@@ -28,6 +28,17 @@ class PointError(FieldError):
     """A `FieldError` that knows its variant."""
 
     variant: str | None = None
+
+
+def _described(process: Process, workers: Container[str]) -> dict[str, Any]:
+    """A process as `Plan` shows it, without the fields that are empty."""
+    always = ("name", "role", "node", "gpus", "argv", "env")
+    data = {
+        **vars(process),
+        "ready": {name: value for name, value in vars(process.ready).items() if value},
+        "after_workers": process.role == "router" and any(name in workers for name in process.needs),
+    }
+    return {name: wire.encode(value) for name, value in data.items() if value or name in always}
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,8 @@ class Job:
     @property
     def processes(self) -> list[dict[str, Any]]:
         """Every process, with its role, node, gpus, argv and env."""
-        return [described(process) for process in self.every_process]
+        workers = {process.name for process in self.every_process if process.is_worker}
+        return [_described(process, workers) for process in self.every_process]
 
     @property
     def every_process(self) -> list[Process]:
@@ -121,7 +133,7 @@ class Job:
         nodes: dict[str, set[int]] = {}
         for process in self.every_process:
             if process.image:
-                nodes.setdefault(process.image, set()).add(process.node)
+                nodes.setdefault(process.image, set()).update(process.nodes)
         return [
             replace(self.site.stack.prepare(image), nodes=sorted(users), expected_id=self.site.identities.get(image))
             for image, users in nodes.items()
@@ -137,7 +149,7 @@ def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str,
     per_node = hardware.gpus_per_node if site.cluster.exclusive else stages[0].gpus_per_node
     full_name = f"{slug(title)}.{name}" if slug(title) != name else name
     script = job_script(full_name, nodes, per_node, time_s, site, body, avoid)
-    gpus = max(sum(len(process.gpus) for process in stage.servers) for stage in stages)
+    gpus = max(sum(len(process.held) for process in stage.servers) for stage in stages)
     return Job(name, nodes, gpus, script, stages, time_s, site)
 
 

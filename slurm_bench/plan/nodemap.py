@@ -15,9 +15,9 @@ def rows(stage: Stage) -> list[tuple[str, list[str], list[str]]]:
     """For each node: its name, the process on each GPU (empty if none), and the processes that need no GPU."""
     result = []
     for node in range(stage.nodes):
-        here = [process for process in stage.servers if process.node == node]
-        owners = {gpu: process.name for process in here for gpu in process.gpus}
-        others = [process.name for process in here if not process.gpus] + (["client"] if node == 0 else [])
+        here = [process for process in stage.servers if node in process.nodes]
+        owners = {gpu: process.name for process in here if process.held for gpu in process.gpus}
+        others = [process.name for process in here if not process.held] + (["client"] if node == 0 else [])
         result.append(
             (f"node {node}", [owners.get(gpu, "") for gpu in range(stage.roles[0].hardware.gpus_per_node)], others)
         )

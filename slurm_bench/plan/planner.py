@@ -11,9 +11,9 @@ from slurm_bench.errors import FieldError, suggest
 from slurm_bench.plan import cost, nodemap
 from slurm_bench.plan.jobs import Job, PointError, build_jobs
 from slurm_bench.plan.points import Point, select
-from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import resolve
 from slurm_bench.plan.sbatch import check_options
+from slurm_bench.plan.site import Site
 from slurm_bench.spec.base import located
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec

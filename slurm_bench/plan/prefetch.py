@@ -11,14 +11,16 @@ from slurm_bench.contract.needs import Needs, Weights
 from slurm_bench.contract.processes import Process, ToolSearch
 from slurm_bench.plan.containers import on_host
 from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import job_script, without_gpus
+from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import Stage
-from slurm_bench.stack.engines import ENGINES
+from slurm_bench.plan.wrappers import WITH_PACKAGE
 from slurm_bench.stack.hardware import find_hardware, machine_of
+from slurm_bench.stack.routers import engine_of
 from slurm_bench.stack.runtimes.base import is_file
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
+_OF_A_STAGE = re.compile(r"<<(host|port):[^<>]*>>")
 _TRIAL = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
 
 
@@ -38,12 +40,12 @@ def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
         if rehearse and process.role == "client" and process.tool.version:
             continue
         env = {name: value for name, value in process.env.items() if not placeholders.PATTERN.search(value)}
-        wanted[process.tool] = ToolSearch(process.tool, process.argv[0], env, install, rehearse, machine)
+        wanted[process.tool] = ToolSearch(process.tool, process.program, env, install, rehearse, machine)
     return list(wanted.values())
 
 
 def _weights(stage: Stage, site: Site) -> Iterator[Weights]:
-    engine = ENGINES[stage.target.deployment.engine.kind]
+    engine = engine_of(stage.target.deployment)
     for role in stage.roles:
         if (reads := engine.reads_model(role)) is False:
             continue
@@ -69,6 +71,17 @@ def _trial(job: Job) -> Process | None:
     return job.site.finish(Process("trial", "worker", 0, [], list(_TRIAL), {}, image=image), {})
 
 
+def _installs(job: Job) -> list[Process]:
+    """A router that runs in the engine's Python has no GPUs, so it can lay the package there for all."""
+    installs = {}
+    for router in job.every_process:
+        if router.role == "router" and WITH_PACKAGE in router.launcher:
+            env = {name: value for name, value in router.env.items() if not _OF_A_STAGE.search(value)}
+            files = {name: _OF_A_STAGE.sub("0", text) for name, text in router.files.items()}
+            installs[repr(router.launcher)] = replace(router, argv=["true"], env=env, files=files, needs=[], ports={})
+    return list(installs.values())
+
+
 def needs_of(job: Job, tools: list[ToolSearch]) -> Needs:
     """`tools` are those of its own that the login node could not provide."""
     loads_weights = not job.site.rehearse and job.mode != "preflight"
@@ -79,6 +92,7 @@ def needs_of(job: Job, tools: list[ToolSearch]) -> Needs:
         tools=tools,
         trial=_trial(job),
         machine=nodes_machine(job),
+        installs=_installs(job),
     )
 
 
@@ -92,8 +106,8 @@ def job_for(name: str, needs: Needs, waiting: Sequence[Job], body: str) -> Job:
     site = waiting[0].site
     if not site.cluster.prefetch_options:  # Then it runs on a node like theirs.
         needs = replace(needs, machine=None)
-    # The stage is never started. It names the trial's image.
-    stage = replace(waiting[0].stages[0], servers=[needs.trial] if needs.trial else [], points=[], accuracy=None)
+    # The stage is never started. It names the images that are run.
+    stage = replace(waiting[0].stages[0], servers=needs.processes, points=[], accuracy=None)
     script = script_for(f"slurm-bench.{name}", site, body)
     prepares = tuple(job.name for job in waiting)
     return Job(name, 1, 0, script, [stage], None, site, "prefetch", needs=needs, prepares=prepares)

@@ -13,8 +13,10 @@ from slurm_bench.plan.jobs import Job, build_job
 from slurm_bench.plan.planner import Plan
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.stack.engines import ENGINES, every_sign
+from slurm_bench.stack import steps
+from slurm_bench.stack.engines import every_sign
 from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.stack.routers import engine_of
 
 _RUN_CHECK = f"""
 import os, sys
@@ -46,7 +48,10 @@ def smallest(cluster: ClusterSpec) -> Benchmark:
 
 def _in_place_of(worker: Process, name: str, argv: list[str]) -> Process:
     """In its container, after its setup lines."""
-    return replace(worker, name=name, node=0, argv=argv, launcher=wrappers.without_profiler(worker), capture=None)
+    launcher = wrappers.without_profiler(worker)
+    if worker.spans:
+        launcher = [*steps.srun(worker.name), *launcher[len(steps.srun(worker.name, worker.nodes)) :]]
+    return replace(worker, name=name, node=0, spans=[], argv=argv, launcher=launcher, capture=None)
 
 
 def _distinct(processes: Iterable[Process]) -> list[Process]:
@@ -57,7 +62,7 @@ def _parsers(plan: Plan) -> list[Process]:
     parsers = []
     for job in plan.jobs:
         for stage in job.stages:
-            engine = ENGINES[stage.target.deployment.engine.kind]
+            engine = engine_of(stage.target.deployment)
             for role in stage.roles if engine.settings_check else ():
                 process = next(process for process in stage.servers if process.role == role.name)
                 argv = [*settings_check(engine), *process.argv[engine.parser_skips :]]
@@ -89,7 +94,7 @@ def job_for(plan: Plan, body: str) -> Job:
         profilers=_profilers(plan),
     )
     # The stage is never started. It sizes the job, and names the images to fetch.
-    holder = replace(widest.servers[0], node=0, gpus=list(range(widest.gpus_per_node)), image=None)
+    holder = replace(widest.servers[0], node=0, spans=[], gpus=list(range(widest.gpus_per_node)), image=None)
     sizing = [holder, *(replace(parser, gpus=[]) for parser in (*wanted.parsers, *wanted.profilers))]
     stage = replace(widest, servers=sizing, points=[], accuracy=None, timeouts=Timeouts(job=1800))
     return replace(build_job("doctor", "doctor", [stage], plan.site, body), mode="preflight", preflight=wanted)

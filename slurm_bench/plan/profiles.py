@@ -9,13 +9,13 @@ from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import AnyDeployment, Member, Role
-from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.profilers import PROFILERS
+from slurm_bench.stack.routers import engine_of
 
 
 def check(profile: Profile, load: PointLoad, roles: Sequence[Role]) -> None:
     deployment, vendor = roles[0].deployment, PROFILERS[profile.kind].vendor
-    engine = ENGINES[deployment.engine.kind]
+    engine = engine_of(deployment)
     for name in (name for name in profile.roles if name not in deployment.roles):
         raise FieldError("profile.roles", f"names {name}, and the deployment has {' and '.join(deployment.roles)}.")
     if not engine.profilers:
@@ -38,7 +38,7 @@ def records(profile: Profile, role: Role) -> bool:
 
 def prepared(deployment: AnyDeployment, profile: Profile, roles: Sequence[Role]) -> AnyDeployment:
     """With the flags that the user could have given too, and that the rest of the deployment must know of."""
-    engine = ENGINES[deployment.engine.kind]
+    engine = engine_of(deployment)
     return deployment.with_(
         {f"{role.key}.args": engine.profile_access(role) for role in roles if records(profile, role)}
     )
@@ -47,7 +47,7 @@ def prepared(deployment: AnyDeployment, profile: Profile, roles: Sequence[Role])
 def capture_of(member: Member, profile: Profile | None) -> Capture | None:
     if not profile or not records(profile, member.role) or member.worker != f"{member.role.name}-0":
         return None
-    profiler, engine = PROFILERS[profile.kind], ENGINES[member.role.deployment.engine.kind]
+    profiler, engine = PROFILERS[profile.kind], engine_of(member.role.deployment)
     program = next(iter(profiler.command), None)
     return Capture(
         profile.kind,

@@ -6,25 +6,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slurm_bench.errors import FieldError
+from slurm_bench.plan import slots
 from slurm_bench.plan.checks import context_of
+from slurm_bench.plan.servers import ServerPlanner
+from slurm_bench.plan.site import Site
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, refuse_camel_case
 from slurm_bench.stack.clients import CLIENTS
-from slurm_bench.stack.engines import ENGINES
-from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers import ROUTERS, engine_of
 
 
 def of_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
     deployment = roles[0].deployment
     for role in roles:
         _of_role(role)
-        variable = ENGINES[deployment.engine.kind].key_variable
+        variable = engine_of(deployment).key_variable
         if variable and (role.env.get(variable) or cluster.env.get(variable) or variable in cluster.secrets):
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
             problem = f"{source} {variable}, a key that the client would not know. Remove it, and give `api-key`."
             raise FieldError(role.env_path(variable)[:-1], problem)
+    if any(map(slots.are_named, roles)):
+        slots.check(roles, ServerPlanner(roles, Site(cluster, rehearse=False), 0).slots)
     if deployment.router:
         refuse_camel_case(deployment.router.args, ("deployment", "router"))
         for role in roles:
@@ -32,10 +36,10 @@ def of_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
 
 
 def _of_role(role: Role) -> None:
-    if ENGINES[role.deployment.engine.kind].spells_flags:
+    if engine_of(role.deployment).spells_flags:
         for flag, value in role.args.items():
             refuse_camel_case({flag: value}, role.arg_path(flag)[:-2])
-    ENGINES[role.deployment.engine.kind].refuse(role)
+    engine_of(role.deployment).refuse(role)
 
 
 def of_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
@@ -43,7 +47,7 @@ def of_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -
     if isinstance(load.client, Program) and load.client.kind != "custom":
         refuse_camel_case(load.client.args, ("load", "client"))
     for role in roles:
-        fixed = ENGINES[role.deployment.engine.kind].capacity(role.args)
+        fixed = engine_of(role.deployment).capacity(role.args)
         if fixed and load.isl and fixed[1] <= load.isl:
             flag, tokens = fixed
             problem = f"is {tokens}, a KV cache that cannot hold one prompt of {load.isl} tokens. Raise it."
@@ -60,7 +64,7 @@ def _of_accuracy(accuracy: Accuracy, role: Role) -> None:
             _of_role(role)
         except FieldError as error:
             raise FieldError(("accuracy", "override", *error.path[-2:]), error.problem) from None
-    flag = ENGINES[role.deployment.engine.kind].context_flag
+    flag = engine_of(role.deployment).context_flag
     context = context_of(role)
     if context and accuracy.max_tokens >= context:
         raise FieldError(

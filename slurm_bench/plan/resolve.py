@@ -11,16 +11,15 @@ from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point
 from slurm_bench.errors import FieldError
 from slurm_bench.plan import checks, labels, profiles, refusals, searches
 from slurm_bench.plan.points import Point
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.expand import Case, explain
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import AnyDeployment, Role
-from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.hardware import find_hardware
-from slurm_bench.stack.transfers import DEFAULT_TRANSFER
+from slurm_bench.stack.routers import engine_of
 
 _PATCHES = ("mounts", "setup", "wrapper")
 _GIVEN_TO_ROLES = ("args", "env", "image", *_PATCHES)
@@ -34,12 +33,13 @@ def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
 def _canonical(roles: Sequence[Role]) -> dict[str, Any]:
     """A deployment in the one spelling that is hashed. Defaults are left out, so that new fields change no id."""
     data = roles[0].deployment.to_dict()
-    data.pop("precision", None)
+    for label in ("precision", "model_prefix"):
+        data.pop(label, None)
     data["engine"] = {key: value for key, value in data["engine"].items() if key not in _GIVEN_TO_ROLES}
     for role in roles:
         args = {
             flag: str(value) if type(value) in (int, float) else value
-            for flag, value in ENGINES[role.deployment.engine.kind].spelled(role.args).items()
+            for flag, value in engine_of(role.deployment).spelled(role.args).items()
         }
         patches = {name: getattr(role, name) for name in _PATCHES if getattr(role, name)}
         data[role.key] = {**role.workers.to_dict(), "args": args, "env": role.env, "image": role.image, **patches}
@@ -70,11 +70,12 @@ def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
             f"is {name}, but the cluster {cluster.name} has {cluster.hardware}. "
             f"Choose another cluster, or --set deployment.hardware={cluster.hardware}.",
         )
+    engine = engine_of(deployment)
     settings: dict[str, Any] = {} if deployment.hardware else {"hardware": name}
     if isinstance(deployment, Disaggregated) and not deployment.transfer:
-        settings["transfer"] = DEFAULT_TRANSFER[hardware.vendor]
+        settings["transfer"] = engine.default_transfer(Role(deployment, "prefill", hardware))
     if not deployment.router and sum(workers.count for workers in deployment.roles.values()) > 1:
-        settings["router"] = ENGINES[deployment.engine.kind].default_router
+        settings["router"] = engine.router_for(isinstance(deployment, Disaggregated))
     return deployment.with_(settings) if settings else deployment
 
 
@@ -102,7 +103,7 @@ class _Resolved:
         return {role.name: role.workers.count * role.workers.gpus for role in self.roles}
 
     def sized_for(self, concurrency: int, cluster: ClusterSpec) -> _Resolved:
-        engine = ENGINES[self.deployment.engine.kind]
+        engine = engine_of(self.deployment)
         settings = {}
         for role in self.roles:
             moe = role.workers.moe

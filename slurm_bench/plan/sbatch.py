@@ -11,7 +11,7 @@ from typing import Any
 from slurm_bench import shipped
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.errors import FieldError
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_script
 from slurm_bench.version import VERSION

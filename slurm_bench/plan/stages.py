@@ -11,17 +11,11 @@ from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePl
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiles, searches
 from slurm_bench.plan.checks import caveats
-from slurm_bench.plan.placement import place
+from slurm_bench.plan.clients import accuracy_process, client_process
 from slurm_bench.plan.points import Point
-from slurm_bench.plan.processes import (
-    Site,
-    accuracy_process,
-    asks_for_key,
-    client_process,
-    router_process,
-    worker_process,
-)
 from slurm_bench.plan.resolve import roles_of
+from slurm_bench.plan.servers import ServerPlanner, asks_for_key
+from slurm_bench.plan.site import Site
 from slurm_bench.spec.benchmark import Timeouts
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Accuracy, BuiltinClient, CustomClient, PointLoad
@@ -29,9 +23,9 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.clients.base import Target
-from slurm_bench.stack.engines import ENGINES, every_sign
+from slurm_bench.stack.engines import every_sign
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers import ROUTERS, engine_of
 from slurm_bench.stack.transfers import TRANSFERS
 
 
@@ -46,7 +40,7 @@ class Stage:
 
     @property
     def nodes(self) -> int:
-        return 1 + max((process.node for process in self.servers), default=0)
+        return 1 + max((max(process.nodes) for process in self.servers), default=0)
 
     @property
     def gpus_per_node(self) -> int:
@@ -67,7 +61,7 @@ class Stage:
 
     def for_node(self) -> StagePlan:
         deployment = self.target.deployment
-        engine = ENGINES[deployment.engine.kind]
+        engine = engine_of(deployment)
         signs = engine.signs or every_sign()
         if deployment.router:
             signs += ROUTERS[deployment.router.kind].signs
@@ -79,7 +73,7 @@ class Stage:
             startup_s=self.timeouts.startup,
             stall_s=self.timeouts.stall,
             needs_fabric=self.needs_fabric,
-            fakes=sorted({fake for role in self.roles for fake in engine.fakes(role.args, role.env)}),
+            fakes=sorted({fake for role in self.roles for fake in engine.fakes(role)}),
             signs=signs,
             servers=self.servers,
             accuracy=self.accuracy,
@@ -95,13 +89,8 @@ def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site, pro
             stall=max(timeouts.stall, profile.timeout)
         )  # No token comes while a trace is written.
     roles = roles_of(deployment, site.cluster)
-    members = place(roles)
-    networked = any(member.node for member in members)
-    servers = [worker_process(member, site, networked, timeouts.startup, profile) for member in members]
-    leaders = [member for member in members if member.rank == 0]
-    if deployment.router:
-        servers.append(router_process(deployment, leaders, site, timeouts.startup))
-    url = servers[-1].url if deployment.router else leaders[0].url
+    servers = ServerPlanner(roles, site, timeouts.startup, profile).processes()
+    url = servers[-1 if deployment.router else 0].url
     tokenizer = TOKENIZER if site.rehearse else site.model_path(deployment.model)
     target = Target(deployment, url or "", tokenizer, site.rehearse, site.cluster.images, asks_for_key(roles))
     return Stage(roles, timeouts, servers, target)

@@ -1,4 +1,4 @@
-"""What stands between a worker's container and its engine: the recipe's setup lines and wrapper, and a profiler."""
+"""What stands between a server's container and its program: setup lines, a package, and a profiler."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from functools import cache
 
 from slurm_bench import shipped
 from slurm_bench.contract.environment import WORKER_SETUP_MARK
-from slurm_bench.contract.placeholders import OUT
-from slurm_bench.contract.processes import SETUP_SCRIPT, Process
+from slurm_bench.contract.placeholders import CACHE, CODE, OUT
+from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Tool
 from slurm_bench.contract.profiles import END_MARK
-from slurm_bench.stack.base import Role
 from slurm_bench.stack.profilers import PROFILERS
 from slurm_bench.stack.profilers.base import FOLDER
 
+WITH_PACKAGE = "with-package"
 _ENDER = "end-for-profiler.py"
 _template = cache(shipped.template)
 
@@ -25,11 +25,23 @@ def _setup_script(lines: Sequence[str]) -> str:
     return _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ lines }}", "\n".join(calls))
 
 
-def add(process: Process, role: Role) -> None:
-    if role.setup:
-        process.files = {**process.files, SETUP_SCRIPT: _setup_script(role.setup)}
+def write_setup(process: Process, lines: Sequence[str]) -> None:
+    """Before it is put in its container, which then knows that it has some."""
+    if lines:
+        process.files = {**process.files, SETUP_SCRIPT: _setup_script(lines)}
+
+
+def add_setup(process: Process) -> None:
+    if SETUP_SCRIPT in process.files:
         process.launcher += ["/bin/sh", f"{OUT}/{SETUP_SCRIPT}"]
-    process.launcher += role.wrapper
+
+
+def add_package(process: Process, package: Tool) -> None:
+    when = "exactly" if package.pinned else "if-missing"
+    process.launcher += ["python3", CODE, WITH_PACKAGE, when, package.requirement, package.without, CACHE, OUT]
+
+
+def add_profiler(process: Process) -> None:
     if process.capture and process.capture.program:
         process.files = {**process.files, _ENDER: _template(_ENDER)}
         profiler = PROFILERS[process.capture.kind]

@@ -13,7 +13,7 @@ from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login
 from slurm_bench.errors import ClusterError, FieldError, InputError
 from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.runs import prefetch
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.values import Seconds

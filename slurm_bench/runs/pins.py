@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from slurm_bench.contract import events
 from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 from slurm_bench.stack.runtimes.base import at_digest
 

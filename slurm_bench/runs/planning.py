@@ -12,7 +12,7 @@ from slurm_bench import shipped
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.runs import api_key, pins
 from slurm_bench.runs.datasets import checks, stored
 from slurm_bench.spec import expand, yamlio

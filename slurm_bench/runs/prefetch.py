@@ -15,7 +15,7 @@ from slurm_bench.contract.results import Finding
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import prefetch
 from slurm_bench.plan.jobs import Job, JobNames
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.runs import planning
 from slurm_bench.spec.cluster import ClusterSpec
 

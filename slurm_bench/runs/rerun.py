@@ -11,8 +11,8 @@ from slurm_bench.contract.ids import slug
 from slurm_bench.errors import InputError
 from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.points import Point, as_recipe
-from slurm_bench.plan.processes import Site
 from slurm_bench.plan.resolve import digest_today
+from slurm_bench.plan.site import Site
 from slurm_bench.runs import api_key, lineage, pins, planning, searches, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory

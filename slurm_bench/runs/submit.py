@@ -28,8 +28,8 @@ from slurm_bench.node.login import places
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
-from slurm_bench.plan.processes import Site
 from slurm_bench.plan.sbatch import CODE, shape_of
+from slurm_bench.plan.site import Site
 from slurm_bench.runs import api_key, index, prefetch
 from slurm_bench.runs.datasets import sending
 from slurm_bench.runs.defaults import record_points

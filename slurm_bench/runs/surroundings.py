@@ -10,7 +10,7 @@ from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.node.common import files
 from slurm_bench.plan.labels import is_image
-from slurm_bench.plan.processes import Site
+from slurm_bench.plan.site import Site
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten

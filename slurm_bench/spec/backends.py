@@ -48,6 +48,16 @@ class Mooncake(TransferBase):
     kind: Literal["mooncake"] = "mooncake"
 
 
+class UCX(TransferBase):
+    """KV transfer with UCX, in TensorRT-LLM.
+
+    Example:
+        sb.Disaggregated(model="Qwen/Qwen3-8B", engine=sb.TRTLLM(), transfer=sb.UCX())
+    """
+
+    kind: Literal["ucx"] = "ucx"
+
+
 class MoEBase(Spec):
     kind: str
     max_tokens_per_rank: Count | None = None
@@ -90,5 +100,5 @@ class DeepEP(MoEBase):
     """By default high_throughput for prefill and low_latency for decode."""
 
 
-Transfer = Annotated[MoRI | NIXL | Mooncake, one_of(MoRI, NIXL, Mooncake)]
+Transfer = Annotated[MoRI | NIXL | Mooncake | UCX, one_of(MoRI, NIXL, Mooncake, UCX)]
 MoE = Annotated[MoRIMoE | MegaMoE | DeepEP, one_of(MoRIMoE, MegaMoE, DeepEP)]

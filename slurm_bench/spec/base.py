@@ -100,6 +100,8 @@ def left_out(spec: Spec) -> dict[str, Any]:
         value = getattr(spec, name)
         if isinstance(value, Spec):
             found[name] = left_out(value)
+        elif isinstance(value, Mapping) and any(isinstance(item, Spec) for item in value.values()):
+            found[name] = {key: left_out(item) for key, item in value.items()}
         elif value is not None and (name == "kind" or value == default):
             found[name] = plain(value)
     return found

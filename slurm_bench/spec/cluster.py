@@ -142,7 +142,7 @@ class ClusterSpec(Spec):
     images: _Aliases = EMPTY
     """Image names, and the image or file to use for each."""
     programs: _Aliases = EMPTY
-    """Where a router, aiperf or lm-eval is on the nodes, if not on PATH."""
+    """Where a router, a service's program, aiperf or lm-eval is on the nodes, if not on PATH."""
     env: Env = EMPTY
     secrets: Annotated[tuple[Variable, ...], _List] = ()
     """Variables that are read from the submitter's environment and written nowhere."""

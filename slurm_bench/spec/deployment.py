@@ -10,7 +10,9 @@ from pydantic import AfterValidator, BeforeValidator
 from slurm_bench.errors import FieldError, FieldPath, suggest
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.engines import Command, Engine, Mounts, Router, Setup
+from slurm_bench.spec.engines import Command, Engine, Mounts, Setup
+from slurm_bench.spec.routers import Router
+from slurm_bench.spec.services import Services
 from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, known
 
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
@@ -56,9 +58,13 @@ class DeploymentBase(Spec):
     """The GPU type, such as mi355x, or cpu. By default the cluster's."""
     precision: Line | None = None
     """A label for exports, such as fp8. It changes nothing that runs."""
+    model_prefix: Line | None = None
+    """Another such label: InferenceX's short name for the model, such as dsr1."""
     engine: Engine
     router: Router | None = None
     """By default the engine's own router, wherever there is more than one worker."""
+    services: Services = EMPTY
+    """Side processes, by name."""
 
 
 class Aggregated(DeploymentBase):
@@ -87,7 +93,7 @@ class Disaggregated(DeploymentBase):
     prefill: Workers = Workers()
     decode: Workers = Workers()
     transfer: Transfer | None = None
-    """By default MoRI on AMD and NIXL on NVIDIA."""
+    """By default MoRI on AMD and NIXL on NVIDIA; for ATOM, Mooncake."""
 
     @property
     def roles(self) -> dict[str, Workers]:

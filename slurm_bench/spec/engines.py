@@ -1,15 +1,17 @@
-"""The programs that serve a model, and the routers in front of them."""
+"""The programs that serve a model."""
 
 from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from slurm_bench.spec.base import Spec, by_kind, one_in, one_of
-from slurm_bench.spec.values import EMPTY, Args, Env, Line, Seconds, Text, listed
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.base import Spec, by_kind, one_in
+from slurm_bench.spec.values import EMPTY, Args, Env, Json, Line, Text, listed
 
 
 def _words(command: Any) -> Any:
@@ -32,6 +34,18 @@ def _mount(mount: str) -> str:
     return mount if ":" in mount else f"{mount}:{mount}"
 
 
+def _file_names(files: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name in files:
+        if not re.fullmatch(r"(\w[\w.+-]{0,99}/)*\w[\w.+-]{0,99}", name):
+            raise FieldError(
+                (name,), "is not a name such as store.json: use letters, digits, and . _ - / between them."
+            )
+        if any(other.startswith(f"{name}/") for other in files):
+            raise FieldError((name,), "is both a file and a folder. Rename one.")
+    return files
+
+
+Files = Annotated[Json, AfterValidator(_file_names)]
 Command = Annotated[
     tuple[Text, ...], Field(min_length=1), BeforeValidator(_words), WithJsonSchema({"type": ["array", "string"]})
 ]
@@ -57,6 +71,8 @@ class EngineBase(Program):
     """Shell lines that run in the container, before the engine."""
     wrapper: Command | None = None
     """A command to start the engine with, such as numactl."""
+    files: Files = EMPTY
+    """Texts by name, written into the folder `{files}` of each worker. A mapping is written as JSON."""
 
 
 class VLLM(EngineBase):
@@ -81,6 +97,26 @@ class SGLang(EngineBase):
     """The release that runs, where the image's tag does not say. SGLang 1.0 changed the flags of DP attention."""
 
 
+class TRTLLM(EngineBase):
+    """TensorRT-LLM, started as `trtllm-serve`. `args` holds its YAML options and its flags alike.
+
+    Example:
+        sb.TRTLLM(image="tensorrt-llm.sqsh", args={"max_seq_len": 9216, "kv_cache_config": {"dtype": "fp8"}})
+    """
+
+    kind: Literal["trtllm"] = "trtllm"
+
+
+class ATOM(EngineBase):
+    """AMD's ATOM, started as `python3 -m atom.entrypoints.openai_server`.
+
+    Example:
+        sb.ATOM(image="rocm/atom:latest", args={"kv_cache_dtype": "fp8"})
+    """
+
+    kind: Literal["atom"] = "atom"
+
+
 class CustomEngine(EngineBase):
     """Any OpenAI-compatible server. No shell runs the command; `{model}`, `{host}` and `{port}` are filled in.
 
@@ -94,34 +130,6 @@ class CustomEngine(EngineBase):
     """A path that answers 200 once the server is up. By default /health, or /v1/models where that is missing."""
 
 
-class RouterBase(Program):
-    version: Version | None = None
-    """The release to run. Without it, any recent enough one that is installed will do."""
-    policy: Line | None = None
-    request_timeout: Seconds = 14400
-
-
-class SGLangRouter(RouterBase):
-    """sglang-router, for several workers or for SGLang's prefill and decode.
-
-    Example:
-        sb.SGLangRouter(policy="random", version="0.3.2")
-    """
-
-    kind: Literal["sglang-router"] = "sglang-router"
-
-
-class VLLMRouter(RouterBase):
-    """vllm-router, for several workers, for DP ranks, or for vLLM's prefill and decode.
-
-    Example:
-        sb.VLLMRouter(policy="consistent_hash", version="0.1.14")
-    """
-
-    kind: Literal["vllm-router"] = "vllm-router"
-
-
-ENGINE_MODELS = by_kind(VLLM, SGLang, CustomEngine)
+ENGINE_MODELS = by_kind(VLLM, SGLang, TRTLLM, ATOM, CustomEngine)
 """`stack.engines.add` adds to it."""
-Engine = Annotated[VLLM | SGLang | CustomEngine, one_in(ENGINE_MODELS)]
-Router = Annotated[SGLangRouter | VLLMRouter, one_of(SGLangRouter, VLLMRouter)]
+Engine = Annotated[VLLM | SGLang | TRTLLM | ATOM | CustomEngine, one_in(ENGINE_MODELS)]

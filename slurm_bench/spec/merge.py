@@ -11,7 +11,7 @@ from slurm_bench.spec.pasted import args_if_readable, flag_name
 
 _REPLACED_BY_KIND = ("transfer", "router", "moe", "client")
 _SHORT_FORMS = ("engine", "profile", *_REPLACED_BY_KIND)
-_FREE_FORMS = ("args", "env", "extra_body", "options")
+_FREE_FORMS = ("args", "env", "extra_body", "options", "files")
 
 
 def merge(base: Any, override: Any, key: str = "", free: bool = False, keeps_null: bool = False) -> Any:

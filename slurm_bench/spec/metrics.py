@@ -33,6 +33,7 @@ TELEMETRY = {
     "preemptions": Metric("Preemptions", ""),
     "queue_max": Metric("Queue, longest", "requests"),
     "prefix_hit_rate": Metric("Prefix cache hits", "fraction"),
+    "offload_hit_rate": Metric("Offloaded cache hits", "fraction"),
     "draft_acceptance": Metric("Draft acceptance", "fraction"),
     "kv_transfers": Metric("KV transfers", ""),
     "kv_transfer_failures": Metric("KV transfers failed", ""),

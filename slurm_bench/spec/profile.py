@@ -30,6 +30,8 @@ class Profile(Spec):
     """By default all. The first worker of each is recorded."""
     steps: Count = 20
     """Of the engine: each is one batch."""
+    first_step: Count | None = None
+    """For TensorRT-LLM, whose window is set at its launch. By default 100, and for prefill 10."""
     timeout: Seconds = 1800
     """How long the workers get to write their traces."""
 

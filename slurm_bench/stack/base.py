@@ -19,8 +19,6 @@ from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
 AnyDeployment = Aggregated | Disaggregated
 PYTHON = (placeholders.PYTHON, "-I", "-S", placeholders.CODE)
 """Runs `node/` on the node."""
-ROUTER = "router-0"
-"""The name of a deployment's router."""
 KEY_FLAGS = ("api-key", "admin-api-key")
 
 
@@ -92,6 +90,10 @@ class Role:
         """The flags with which it asks for an API key."""
         return [flag for flag in KEY_FLAGS if self.args.get(flag)]
 
+    @property
+    def spans_nodes(self) -> bool:
+        return 0 < self.hardware.gpus_per_node < self.workers.gpus
+
     def path(self, *inner: str) -> FieldPath:
         return ("deployment", self.key, *inner)
 
@@ -121,8 +123,12 @@ class Member:
         return self.nodes[self.rank]
 
     @property
+    def spans_nodes(self) -> bool:
+        return len(self.nodes) > 1
+
+    @property
     def url(self) -> str:
-        return f"http://{host(self.nodes[0])}:{port(self.worker, 'http')}"
+        return f"http://{host(self.node)}:{port(self.name, 'http')}"
 
 
 def overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,6 +165,16 @@ def render(args: Mapping[str, Any]) -> list[str]:
     return argv
 
 
+def ports_as_numbers(text: str) -> str:
+    """JSON in which a port, once it is filled in, is a number."""
+    return re.sub(r'"(<<port:[^<>]*>>)"', r"\1", text)
+
+
+def as_file(options: Any) -> str:
+    """JSON, which is YAML too, and which the simulator can read."""
+    return ports_as_numbers(json.dumps(options, indent=2, ensure_ascii=False)) + "\n"
+
+
 def with_key_from_env(module: str, flags: Sequence[str]) -> list[str]:
     """`python3 -m module` for a program that takes its key only as a flag, which anyone on the node could read."""
     added = ", ".join(f'"--{flag}", key' for flag in flags)
@@ -193,7 +209,7 @@ def chosen_on_node(*flags: str) -> dict[str, str]:
 
 def fill(command: Sequence[str], values: Mapping[str, object]) -> list[str]:
     """A user's command with its `{name}`s filled in. Other braces are left alone."""
-    slot = re.compile(r"\{(" + "|".join(values) + r")\}")
+    slot = re.compile(r"\{(" + "|".join(map(re.escape, values)) + r")\}")
     return [slot.sub(lambda match: str(values[match[1]]), word) for word in command]
 
 

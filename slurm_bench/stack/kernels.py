@@ -18,6 +18,7 @@ TELLING_VARIABLES = (
     *("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "OMP_*", "MKL_*", "PYTORCH_*", "TORCH*", "TRITON_*"),
     *("NCCL_*", "RCCL_*", "GLOO_*", "UCX_*", "FI_*", "NVSHMEM_*", "MORI_*", "MC_*", "NIXL_*"),
     *("CUDA_*", "ROCM_*", "HIP_*", "HSA_*", "AITER_*", "FLASHINFER_*", "VLLM_*", "SGL*"),
+    *("TLLM_*", "TRTLLM_*", "ATOM_*", "DYN_*", "OMPI_*", "LMCACHE_*"),
 )
 """The variables that choose an engine's code, kernels and network."""
 

@@ -20,5 +20,6 @@ TRANSFERS = {
     "mori": TransferStack("MoRI", vendor="amd", needs_fabric=True, env=fabric.MORI | _MORI_IO),
     "nixl": TransferStack("NIXL"),
     "mooncake": TransferStack("Mooncake"),
+    "ucx": TransferStack("UCX"),
 }
 DEFAULT_TRANSFER = {"amd": "mori", "nvidia": "nixl", "none": "nixl"}

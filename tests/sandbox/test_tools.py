@@ -31,7 +31,8 @@ def routers_of(run):
     return [command["argv"][0] for command in commands if command["role"] == "router"]
 
 
-@pytest.mark.parametrize("name", shipped.recipes())
+# The one behind Dynamo needs more nodes than the sandbox has, and is rehearsed in test_dynamo.py.
+@pytest.mark.parametrize("name", [name for name in shipped.recipes() if "dynamo" not in name])
 def test_a_shipped_recipe_reaches_every_worker_and_dp_rank_through_its_real_router(login, workdir, name):
     bare_cluster(login, tool("wheels/.complete").parent, workdir=str(workdir))
     options = (name, "--cluster=site", "--rehearse", "--json", *SHORT)

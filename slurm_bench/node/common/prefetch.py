@@ -48,6 +48,7 @@ class Cache:
             images=[image for image, found in zip(needs.images, of_images) if not found],
             weights=[weights for weights, found in zip(needs.weights, of_weights) if not found],
             trial=needs.trial if needs.trial and not self.trial_mark(needs.trial).exists() else None,
+            installs=[process for process in needs.installs if not self.trial_mark(process).exists()],
         )
         return Lack(missing, list(filter(None, (*of_images, *of_weights))))
 

@@ -1,6 +1,6 @@
 """The log lines that any program may print. An engine's own lines come with the plan."""
 
-from slurm_bench.contract.environment import WORKER_SETUP_MARK
+from slurm_bench.contract.environment import PACKAGE_MARK, WORKER_SETUP_MARK
 from slurm_bench.contract.signs import GPU_IS_TAKEN, Signature
 
 INVALID_CONFIG = r"validation errors? for \w+(Config|Args)"
@@ -11,6 +11,12 @@ _WRONG_BUILD = "The image was built for another GPU, driver or PyTorch. Take one
 _MORE_HOST_MEMORY = "Raise the cluster's memory_gb_per_gpu."
 GENERAL = (
     Signature("bad_argument", WORKER_SETUP_MARK, "Correct `setup` in the recipe. Its output is in the log.", ends=True),
+    Signature(
+        "image",
+        PACKAGE_MARK,
+        "Take an image that has it, pin a release that pip can find, or name an index with PIP_INDEX_URL in env.",
+        ends=True,
+    ),
     # Space. A quota and the workdir are the same on every node.
     Signature(
         "out_of_memory",

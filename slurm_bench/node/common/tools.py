@@ -50,6 +50,20 @@ def _python_for(tool: Tool, env: Mapping[str, str]) -> str:
     raise ToolError(f"it needs Python {versions[-1]} to {versions[0]}, and PATH has none")
 
 
+def _fill(tool: Tool, target: Path, pip: list[str], env: Mapping[str, str]) -> None:
+    from slurm_bench.node.common import packages  # Every poll would pay for importing importlib.metadata.
+
+    def install(*arguments: str) -> None:
+        done = shell.run([*pip, *packages.PIP_INSTALL, *arguments], 900, env=dict(env))
+        if done.code:
+            raise ToolError(done.complaint[-300:])
+
+    if not tool.without:
+        return install(tool.requirement)
+    install("--no-deps", tool.requirement)
+    install("--no-warn-conflicts", *packages.required_by(tool, next(target.glob("lib/python*/site-packages"))))
+
+
 def _install(tool: Tool, target: Path, env: Mapping[str, str]) -> None:
     base = _python_for(tool, env)
     files.make_folder(target.parent)
@@ -62,11 +76,11 @@ def _install(tool: Tool, target: Path, env: Mapping[str, str]) -> None:
         if shell.run([base, "-m", "venv", str(target)], 120).code:  # Debian's Python lacks ensurepip.
             shell.run([base, "-m", "venv", "--clear", "--without-pip", str(target)], 120)
             pip = [base, "-m", "pip", "--python", python]
-        options = ["--quiet", "--disable-pip-version-check", "--retries", "1", "--timeout", "10"]
-        done = shell.run([*pip, "install", *options, tool.requirement], 900, env=dict(env))
-        if done.code:
+        try:
+            _fill(tool, target, pip, env)
+        except ToolError:
             shutil.rmtree(target, ignore_errors=True)
-            raise ToolError(done.complaint[-300:])
+            raise
         (target / "installed").touch(0o644)
 
 
@@ -125,7 +139,7 @@ def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTo
     if not tool.version:
         raise ToolError(
             f"{tool.name} was not found, and it cannot be installed for you.",
-            "Put it on PATH, give the client an image, or name its path under `programs` in the cluster file.",
+            "Put it on PATH, give it an image, or name its path under `programs` in the cluster file.",
         )
     try:
         return _in_cache(search, cache, env)

@@ -17,6 +17,11 @@ class Answer(NamedTuple):
     """0 if there was no answer."""
     text: str
 
+    @property
+    def is_success(self) -> bool:
+        """Some servers tell of a failure only in the body."""
+        return 200 <= self.status < 300 and self.json().get("status") != "error"
+
     def json(self) -> dict[str, Any]:
         try:
             data = json.loads(self.text)

@@ -25,6 +25,9 @@ class Sequence:
         self.made = self.sent = 0
         self.gone = False
 
+    def give_up(self) -> None:
+        self.gone = True
+
 
 def _replay_of(settings: Settings) -> Replay | None:
     if "curve" not in settings.options:
@@ -41,8 +44,7 @@ class Rank:
     def __init__(self, settings: Settings) -> None:
         flags, gpus = settings.flags, settings.gpus / settings.ranks
         speculative = settings.mapping("speculative-config") if settings.engine == "vllm" else {}
-        steps = (settings.number("speculative-num-steps") or 3) if "speculative-algorithm" in flags else 0
-        self.draft = 0 if settings.role == "prefill" else int(speculative.get("num_speculative_tokens") or steps)
+        self.draft = 0 if settings.role == "prefill" else settings.draft_tokens()
         self._per_step = 1 + (self.draft + 1) // 2
         self._per_chunk = int(settings.option("tokens_per_chunk") or settings.number("stream-interval") or 1)
         pace = 1e-3 / settings.option("speed", 1)
@@ -59,7 +61,9 @@ class Rank:
         self._replay = _replay_of(settings)
         self._speed = settings.option("speed", 1)
         self._batch = (
-            settings.number("max-num-seqs") or settings.number("max-running-requests") // settings.ranks or 4096
+            settings.number("max-num-seqs", "max-batch-size")
+            or settings.number("max-running-requests") // settings.ranks
+            or 4096
         )
         memory = float(flags.get("gpu-memory-utilization") or flags.get("mem-fraction-static") or 0.9)
         own_draft_model = speculative.get("model") or flags.get("speculative-draft-model-path")

@@ -7,23 +7,20 @@ import json
 from collections.abc import Callable
 from typing import Any, cast
 
-from slurm_bench.node.simulator.batching import Sequence
-
 
 class Caller(asyncio.Protocol):
     END = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
 
     def __init__(self, handle: Callable[[Caller, str, dict[str, str], bytes], None]) -> None:
         self._handle, self._buffer = handle, b""
-        self.sequence: Sequence | None = None
+        self.on_lost: Callable[[], object] = lambda: None
         self.arrived = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self.sequence:
-            self.sequence.gone = True
+        self.on_lost()
 
     def data_received(self, data: bytes) -> None:
         if not self._buffer:

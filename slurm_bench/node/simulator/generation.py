@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from slurm_bench.node.simulator import injected_faults
@@ -54,16 +55,20 @@ class Generator:
         self._in_prefill -= 1
         rank.add(sequence, asyncio.get_running_loop().time())
 
+    def _too_long(self, size: int) -> str | None:
+        context = self.settings.number("max-model-len", "context-length", "max-seq-len")
+        if not context or size <= context or (self.settings.engine, self.settings.role) == ("trtllm", "prefill"):
+            return None
+        return f"This model's maximum context length is {context} tokens. However, you requested {size} tokens."
+
     def _refusal(self, body: dict[str, Any], prompt: int, wanted: int) -> tuple[int, str] | None:
-        settings, size = self.settings, prompt + wanted
-        context = settings.number("max-model-len", "context-length")
+        settings = self.settings
         if status := int(settings.option("status")):
             return status, "The simulator was told to answer so."
-        if context and size > context:
-            return (
-                400,
-                f"This model's maximum context length is {context} tokens. However, you requested {size} tokens.",
-            )
+        if too_long := self._too_long(prompt + wanted):
+            return 400, too_long
+        if settings.engine == "atom" and not isinstance(body.get("prompt", ""), str):
+            return 422, "Input should be a valid string"
         if settings.engine == "vllm" and body.get("model") not in (None, settings.model):
             return 404, f"The model `{body['model']}` does not exist."
         if settings.engine == "sglang" and settings.role != "worker" and not body.get("bootstrap_port"):
@@ -72,10 +77,9 @@ class Generator:
             return 400, f"Input length ({prompt} tokens) exceeds the maximum allowed length ({capacity - 1} tokens)."
         return None
 
-    def _count_prompt(self, rank: Rank, sequence: Sequence, body: dict[str, Any]) -> None:
+    def _count_prompt(self, rank: Rank, sequence: Sequence, offered: bool) -> None:
         """Whether the worker computes what it has not cached, and whether it is the side that counts a transfer."""
         settings, counts, uncached = self.settings, rank.counts, sequence.prompt - sequence.cached
-        offered = settings.engine == "sglang" or (body.get("kv_transfer_params") or {}).get("do_remote_prefill")
         receives = settings.role == "decode" and offered
         if receives and "recompute" in settings.options:
             counts["failed_transfers"] += 1
@@ -85,6 +89,28 @@ class Generator:
         if sends or (receives and settings.engine == "vllm"):
             counts["transfers"] += 1
             counts["transferred"] += sequence.prompt if sends else uncached
+
+    def _suffer_faults(self) -> None:
+        held = sum(len(rank.running) + len(rank.waiting) + rank.timed for rank in self.ranks)
+        if injected_faults.strikes(self.settings, 1 + self._in_prefill + held):
+            for rank in self.ranks:
+                rank.frozen = True
+
+    def _to_make(self, wanted: int) -> int:
+        return 1 if self.settings.role == "prefill" else int(min(wanted, self.settings.option("stop_after", wanted)))
+
+    def generate_tokens(
+        self, tokens: list[int], wanted: int, prefilled: bool, emit: Callable[[int, bool], None]
+    ) -> Sequence:
+        """For a front end that has tokenized the request, and formats the answer."""
+        if refusal := self._too_long(len(tokens) + wanted):
+            raise ValueError(refusal)
+        self._suffer_faults()
+        rank = next(self._next_rank)
+        sequence = Sequence(len(tokens), rank.cached_tokens(tokens), self._to_make(wanted), emit)
+        self._count_prompt(rank, sequence, prefilled)
+        rank.add(sequence, asyncio.get_running_loop().time())
+        return sequence
 
     def generate(self, caller: Caller, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
         settings, tokens = self.settings, _tokens(body)
@@ -96,13 +122,9 @@ class Generator:
         )
         if refusal := self._refusal(body, len(tokens), wanted):
             return caller.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
-        held = sum(len(rank.running) + len(rank.waiting) + rank.timed for rank in self.ranks)
-        if injected_faults.strikes(settings, 1 + self._in_prefill + held):
-            for rank in self.ranks:
-                rank.frozen = True
+        self._suffer_faults()
         chosen = headers.get("x-data-parallel-rank", body.get("data_parallel_rank"))
         rank = next(self._next_rank) if chosen is None else self.ranks[int(chosen)]
-        wanted = 1 if settings.role == "prefill" else int(min(wanted, settings.option("stop_after", wanted)))
         answer = Answer(caller, path, body, round(len(tokens) * settings.option("input_factor", 1)), settings)
         emit = answer.emit
         if settings.engine == "sglang" and settings.role == "prefill":
@@ -112,8 +134,10 @@ class Generator:
                 room.set()
                 answer.emit(new, done)
 
-        sequence = caller.sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), wanted, emit)
-        self._count_prompt(rank, sequence, body)
+        sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), self._to_make(wanted), emit)
+        caller.on_lost = sequence.give_up
+        remote = (body.get("kv_transfer_params") or {}).get("do_remote_prefill")
+        self._count_prompt(rank, sequence, offered=settings.engine == "sglang" or bool(remote))
         if settings.engine == "sglang" and settings.role == "decode":
             self._in_prefill += 1
             self.spawn(self._after_prefill(body, rank, sequence))

@@ -77,16 +77,48 @@ def _sglang_series(settings: Settings, rank: Rank) -> list[Series]:
     ]
 
 
+def _trtllm_series(settings: Settings, rank: Rank) -> list[Series]:
+    values = {
+        "num_requests_running": len(rank.running) + rank.timed,
+        "num_requests_waiting": len(rank.waiting),
+        "kv_cache_utilization": rank.used / rank.capacity,
+        "prompt_cached_tokens_total": rank.counts["hits"],
+        "prompt_tokens_total": rank.counts["prompt"],
+        "generation_tokens_total": rank.counts["generated"],
+        "request_success_total": rank.counts["requests"],
+    }
+    return [(name, {}, value) for name, value in values.items()]
+
+
+def _atom_series(settings: Settings, rank: Rank) -> list[Series]:
+    values = {
+        "requests_running": len(rank.running) + rank.timed,
+        "requests_waiting": len(rank.waiting),
+        "kv_cache_usage_ratio": rank.used / rank.capacity,
+        "prefix_cache_cached_tokens_total": rank.counts["hits"],
+        "prefix_cache_full_tokens_total": rank.counts["prompt"],
+        "generation_tokens_total": rank.counts["generated"],
+        "requests_finished_total": rank.counts["requests"],
+    }
+    return [(name, {}, value) for name, value in values.items()]
+
+
+_PAGES = {
+    "vllm": ("vllm:", "engine", _vllm_series),
+    "sglang": ("sglang:", "dp_rank", _sglang_series),
+    "trtllm": ("trtllm_", "dp_rank", _trtllm_series),
+    "atom": ("atom:", "rank", _atom_series),
+}
+"""The start of each series' name, the label of its rank, and the series."""
+
+
 def metrics(settings: Settings, ranks: list[Rank]) -> str:
-    if settings.engine == "sglang":
-        prefix, rank_label, series_of = "sglang", "dp_rank", _sglang_series
-    else:
-        prefix, rank_label, series_of = "vllm", "engine", _vllm_series
+    prefix, rank_label, series_of = _PAGES.get(settings.engine, _PAGES["vllm"])
     lines = []
     for number, rank in enumerate(ranks):
         for name, labels, value in series_of(settings, rank):
             said = ",".join(f'{label}="{text}"' for label, text in {rank_label: number, **labels}.items())
-            lines.append(f"{prefix}:{name}{{{said}}} {value}\n")
+            lines.append(f"{prefix}{name}{{{said}}} {value}\n")
     return "".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""The simulator's main process: `simulate ABOUT ENGINE-ARGV...`."""
+"""A simulated worker."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ import json
 import socket
 import time
 
-from slurm_bench.node.simulator import discovery, injected_faults, pages, tracing
+from slurm_bench.node.simulator import discovery, dynamo, injected_faults, pages, tracing
 from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.generation import Generator
 from slurm_bench.node.simulator.settings import Settings
 
+_FLUSH = {"sglang": "/flush_cache", "trtllm": None, "atom": None}
+
 
 class Server:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.generator = settings, Generator(settings)
+        self.settings = settings
+        self.generator = Generator(settings)
 
     def _admits(self, path: str, headers: dict[str, str]) -> bool:
         settings = self.settings
@@ -28,6 +31,7 @@ class Server:
 
     def handle(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
         generator, sglang = self.generator, self.settings.engine == "sglang"
+        path = path.removeprefix("/engine/control")
         if not self._admits(path, headers):
             caller.reply(401, {"error": "Unauthorized"})
         elif path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
@@ -37,9 +41,11 @@ class Server:
                 caller.reply(400, {"error": {"message": str(error)}})
         elif path in ("/health", "/health_generate"):
             caller.reply(200, "")
-        elif path == "/metrics":
+        elif path == self.settings.metrics_path:
             caller.reply(200, pages.metrics(self.settings, generator.ranks))
-        elif path == ("/flush_cache" if sglang else "/reset_prefix_cache"):
+        elif path in ("/hicache/storage-backend/clear", "/engine/clear_hicache_storage"):
+            caller.reply(200, "")
+        elif path in (_FLUSH.get(self.settings.engine, "/reset_prefix_cache"), "/engine/flush_cache"):
             for rank in generator.ranks:
                 rank.prefixes.clear()
             caller.reply(200, "Cache flushed.\n" if sglang else {"success": True})
@@ -63,6 +69,9 @@ class Server:
             f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}",
             flush=True,
         )
+        tracing.write_at_launch(settings)
+        if settings.dynamo:
+            await dynamo.join(self.generator, **settings.dynamo)
 
 
 def _meet(settings: Settings) -> list[socket.socket]:
@@ -87,7 +96,6 @@ async def _serve(settings: Settings, hangs: bool) -> None:
 
 def main(argv: list[str]) -> int:
     settings = Settings(json.loads(argv[0]), argv[1:])
-    print(f"Simulating: {' '.join(argv[1:])}", flush=True)
     with contextlib.ExitStack() as held:
         for port in settings.side_ports():
             held.enter_context(socket.create_server((settings.host, port)))

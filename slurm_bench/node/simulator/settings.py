@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 from slurm_bench.contract.environment import KEY_VARIABLE
@@ -20,8 +21,13 @@ PLANNER_FLAGS = {
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
         max-running-requests attn-dp-size incremental-streaming-output watchdog-timeout""",
+    "atom": """model served-model-name host server-port port tp pp enable-dp-attention enable-expert-parallel
+        kv-transfer-config torch-profiler-dir""",
+    "trtllm": "oversubscribe allow-run-as-root host port tp-size ep-size pp-size extra-llm-api-options",
 }
 """The planner's flags that the engines are known to have. `scripts/check-flags` holds them to the makers' source."""
+DYNAMO_FLAGS = """model model-path served-model-name disaggregation-mode request-plane kv-events-config
+    data-parallel-hybrid-lb extra-engine-args publish-events-and-metrics"""
 OPTIONS = (
     "fault",
     "at",
@@ -50,17 +56,33 @@ def refuse(problem: str) -> NoReturn:
     sys.exit(2)
 
 
+def _flags_in(argv: list[str]) -> dict[str, str]:
+    flags = {}
+    for word, following in zip(argv, [*argv[1:], "--"]):
+        if word.startswith("--") or word in ("-tp", "-pp"):
+            name, equals, value = word.lstrip("-").partition("=")
+            takes_next = not equals and not following.startswith(("--", "-tp", "-pp"))
+            head, dot, keys = name.partition(".")
+            flags[head.replace("_", "-") + dot + keys] = following if takes_next else value
+    return flags
+
+
+def _options_in(path: str) -> dict[str, str]:
+    """TensorRT-LLM's file, as if it were flags."""
+    options = json.loads(Path(path).read_bytes())
+    flags = {name.replace("_", "-"): json.dumps(value) for name, value in options.items() if value is not False}
+    reuses = options.get("kv_cache_config", {}).get("enable_block_reuse", True)
+    return flags if reuses else {**flags, "no-enable-prefix-caching": ""}
+
+
 class Settings:
     def __init__(self, about: dict[str, Any], argv: list[str]) -> None:
         self.engine: str = about["engine"]
         self.role: str = about["role"]
         self.gpus: int = about["gpus"]
-        self.flags: dict[str, str] = {}
-        for word, following in zip(argv, [*argv[1:], "--"]):
-            if word.startswith("--"):
-                name, equals, value = word[2:].partition("=")
-                takes_next = not equals and not following.startswith("--")
-                self.flags[name] = following if takes_next else value
+        self.dynamo: dict[str, str] = about.get("dynamo", {})
+        """For a worker behind Dynamo: the model's name, and the tokenizer's folder."""
+        self.flags = _flags_in(argv)
         self.options = dict(
             pair.partition("=")[::2] for pair in os.environ.get("SLURM_BENCH_SIMULATE", "").split(",") if pair
         )
@@ -71,10 +93,13 @@ class Settings:
         custom = self.engine == "custom"
         if not custom:
             self._check_flags(about["user_flags"])
-        self.host: str = about["host"] if custom else self.flags["host"]
-        self.port = int(about["port"] if custom else self.flags["port"])
+        told = not (custom or self.dynamo)
+        self.host: str = self.flags["host"] if told else about["host"]
+        self.port = int(self.flags.get("server-port") or self.flags["port"] if told else about["port"])
+        if self.engine == "trtllm":
+            self.flags |= _options_in(self.flags.get("extra-llm-api-options") or self.flags["extra-engine-args"])
         self.model = self.flags.get("served-model-name") or (argv[2] if self.engine == "vllm" else "")
-        self.ranks = self.number("dp-size", "attn-dp-size", "data-parallel-size") or 1
+        self.ranks = self._ranks()
         self.transfer = self.mapping("kv-transfer-config")
         self.serves = "headless" not in self.flags and not self.number("node-rank")
         self.started = time.monotonic()
@@ -85,9 +110,33 @@ class Settings:
     def _check_flags(self, user_flags: list[str]) -> None:
         if self.engine not in PLANNER_FLAGS:
             refuse(f"argument engine: the simulator knows {', '.join(PLANNER_FLAGS)} and custom, and not {self.engine}")
-        known = [*PLANNER_FLAGS[self.engine].split(), *user_flags]
+        ours = PLANNER_FLAGS[self.engine].split() + (DYNAMO_FLAGS.split() if self.dynamo else [])
+        known = [*ours, *(flag.lstrip("-") for flag in user_flags)]
         if unknown := [flag for flag in self.flags if flag not in known]:
             refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
+
+    def _ranks(self) -> int:
+        if self.engine in ("atom", "trtllm"):
+            splits = self.flags.keys() & {"enable-dp-attention", "enable-attention-dp"}
+            return self.number("tp", "tensor-parallel-size") if splits else 1
+        return self.number("dp-size", "attn-dp-size", "data-parallel-size") or 1
+
+    @property
+    def metrics_path(self) -> str | None:
+        if self.engine != "trtllm":
+            return "/metrics"
+        if self.dynamo:
+            return "/metrics" if self.flags.keys() & {"publish-metrics", "publish-events-and-metrics"} else None
+        return "/prometheus/metrics" if "return-perf-metrics" in self.flags else None
+
+    def draft_tokens(self) -> int:
+        if "speculative-algorithm" in self.flags:
+            return self.number("speculative-num-steps") or 3
+        if self.engine == "atom" and "method" in self.flags:
+            return self.number("num-speculative-tokens") or 1
+        config = self.mapping("speculative-config") if self.engine in ("vllm", "trtllm") else {}
+        keys = ("num_speculative_tokens", "max_draft_len", "num_nextn_predict_layers")
+        return next((int(config[key]) for key in keys if config.get(key)), 0)
 
     def _key(self, argv: list[str]) -> str | None:
         """The API key that the engine would ask for. SGLang is started by a line of Python that passes it on."""
@@ -109,7 +158,9 @@ class Settings:
 
     def _check_ranks(self) -> None:
         nodes, pipeline = self.number("nnodes") or 1, self.number("pp-size", "pipeline-parallel-size") or 1
-        if self.engine == "sglang":
+        if self.engine in ("atom", "trtllm"):
+            here, rest = self.number("tp", "tensor-parallel-size") * (self.number("pp") or pipeline), 0
+        elif self.engine == "sglang":
             width = self.number("tp-size") or 1
             if width % self.ranks or width % (self.number("ep-size") or 1):
                 refuse("argument --tp-size: must be divisible by --dp-size and --ep-size")
@@ -122,7 +173,7 @@ class Settings:
         if rest or self.number("node-rank") >= nodes:
             refuse(f"argument --nnodes: the ranks do not add up over {nodes} nodes")
         visible = os.environ.get("ROCR_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible and len(visible.split(",")) != here:
+        if visible and "SLURM_BENCH_TASKS" not in os.environ and len(visible.split(",")) != here:
             refuse(f"argument --tp-size: the ranks do not add up: {here} on this node, for the GPUs {visible}")
 
     def rendezvous(self) -> tuple[str, int, int] | None:
@@ -133,7 +184,7 @@ class Settings:
             return host, int(port), nodes
         if nodes > 1:
             return flags["master-addr"], self.number("master-port"), nodes
-        if local := self.number("data-parallel-size-local"):
+        if (local := self.number("data-parallel-size-local")) and "data-parallel-hybrid-lb" not in self.flags:
             return flags["data-parallel-address"], self.number("data-parallel-rpc-port"), self.ranks // local
         return None
 

@@ -17,10 +17,21 @@ _KERNELS_US = {"simulated_attention": 600, "simulated_gemm": 300, "simulated_all
 def write_trace(settings: Settings, body: bytes) -> bool:
     """False if the engine was not started for it."""
     config = settings.mapping("profiler-config")
-    folder = config.get("torch_profiler_dir") or os.environ.get("SGLANG_TORCH_PROFILER_DIR")
-    if not folder:
-        return False
-    steps = config.get("max_iterations") or json.loads(body).get("num_steps", 1)
+    named = config.get("torch_profiler_dir") or settings.flags.get("torch-profiler-dir")
+    folder = named or os.environ.get("SGLANG_TORCH_PROFILER_DIR")
+    if folder:
+        _write(settings, Path(folder), config.get("max_iterations") or json.loads(body).get("num_steps", 1))
+    return bool(folder)
+
+
+def write_at_launch(settings: Settings) -> None:
+    """TensorRT-LLM is told its window by variables."""
+    if path := os.environ.get("TLLM_TORCH_PROFILE_TRACE"):
+        first, last = map(int, os.environ["TLLM_PROFILE_START_STOP"].split("-"))
+        _write(settings, Path(path).parent, last - first)
+
+
+def _write(settings: Settings, folder: Path, steps: int) -> None:
     slowed = {"simulated_attention": 1 / settings.option("speed", 1)}
     events, at = [], 0.0
     for name, microseconds in [*_KERNELS_US.items()] * steps:
@@ -28,5 +39,4 @@ def write_trace(settings: Settings, body: bytes) -> bool:
         events.append({"ph": "X", "cat": "kernel", "name": name, "pid": 0, "tid": 0, "ts": at, "dur": duration})
         at += duration
     trace = gzip.compress(json.dumps({"traceEvents": events}).encode())
-    Path(folder, f"simulated.{time.time_ns()}.trace.json.gz").write_bytes(trace)
-    return True
+    (folder / f"simulated.{time.time_ns()}.trace.json.gz").write_bytes(trace)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import re
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -17,7 +19,16 @@ from slurm_bench.contract import agents, events, placeholders
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
 from slurm_bench.contract.plan import JobPlan, PointPlan
-from slurm_bench.contract.processes import Checkout, FoundImage, FoundTool, Process, Tool, ToolSearch
+from slurm_bench.contract.processes import (
+    PACKAGE_RECORD,
+    ROUTER,
+    Checkout,
+    FoundImage,
+    FoundTool,
+    Process,
+    Tool,
+    ToolSearch,
+)
 from slurm_bench.contract.profiles import TRACES
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
 from slurm_bench.node.client.words import write_tokenizer
@@ -126,6 +137,9 @@ class Allocation:
         files.make_folder(self.paths.logs)
         if self.plan.images:
             files.make_folder(self.cache)
+        if any(placeholders.SCRATCH in server.placeholders for stage in self.plan.stages for server in stage.servers):
+            scratch = self.placeholders.values[placeholders.SCRATCH] = tempfile.mkdtemp(prefix="slurm-bench-")
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         if self.plan.makes_tokenizer:
             write_tokenizer(files.make_folder(self.paths.tokenizer))
 
@@ -152,7 +166,7 @@ class Allocation:
         if process.tool not in self._tools:
             rehearsal = self.plan.simulated
             install = not rehearsal or process.role != "client"
-            search = ToolSearch(process.tool, process.argv[0], process.env, install, any_version=rehearsal)
+            search = ToolSearch(process.tool, process.program, process.env, install, any_version=rehearsal)
             self._tools[process.tool] = self.agents.call(process.node, agents.FindTool(search, str(self.cache)))
         return self._tools[process.tool]
 
@@ -170,14 +184,19 @@ class Allocation:
 
     def _prepared(self, planned: Process, out: Path, seed: int) -> Process:
         """With its placeholders filled in, its files written and its program found."""
-        fill = self.placeholders.with_values({placeholders.OUT: out, placeholders.SEED: seed})
+        tool = self.find_tool(planned)
+        own = {placeholders.OUT: out, placeholders.SEED: seed, placeholders.TOOL: tool and tool.path}
+        fill = self.placeholders.with_values(own)
         process = self._in_container(planned, planned.image, fill) if planned.image else fill.process(planned)
         for name, text in process.files.items():
-            files.write_bytes(files.make_folder(out) / name, text.encode())
+            files.make_folder((out / name).parent)
+            files.write_bytes(out / name, text.encode())
+        if placeholders.OUT in planned.placeholders:
+            files.make_folder(out)
         if process.capture:
             shutil.rmtree(out / TRACES, ignore_errors=True)
             files.make_folder(out / TRACES)
-        if tool := self.find_tool(planned):
+        if tool and placeholders.TOOL not in planned.launcher:
             process.argv[0] = tool.path
         return process
 
@@ -230,10 +249,16 @@ class Allocation:
         self.agents.call(0, agents.Stop(launched.child))
         return [line.text for line in lines if line.text.strip()]
 
+    @property
+    def packages(self) -> dict[str, str]:
+        """The versions of those that the router's Python has, or was given."""
+        return dict(files.read_json(self.paths.files_of(ROUTER) / PACKAGE_RECORD) or {})
+
     def provenance(self, commands: list[Command]) -> Provenance:
         slurm = None
         with contextlib.suppress(IndexError):
             slurm = self._slurm.result().out.split()[-1] if self._slurm else None
+        tools = {tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()}
         return Provenance(
             slurm_bench=self.plan.version,
             job=self.paths.name,
@@ -242,7 +267,7 @@ class Allocation:
             nodes=self.agents.names,
             drivers=sorted({node.driver for node in self.placeholders.nodes if node.driver}),
             images=self._images,
-            tools={tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()},
+            tools={**tools, **self.packages},
             commands=commands,
             inherited_env=self._inherited_by(commands),
             checkouts=self.checkouts,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from slurm_bench.contract.ids import digest_of
-from slurm_bench.contract.processes import SETUP_SCRIPT, Checkout, Process
+from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Checkout, Process
 from slurm_bench.node.common import files
 
 
@@ -24,7 +24,8 @@ class Homes:
     def of(self, process: Process, image_id: str, checkouts: Mapping[str, Checkout]) -> Path:
         """What a patch installs or compiles there must never reach the stock engine, or another state of the patch."""
         if process.mounted or SETUP_SCRIPT in process.files:
-            image_id += str([process.files.get(SETUP_SCRIPT), *map(checkouts.get, process.mounted)])
+            given = [text for name, text in process.files.items() if name.startswith(RECIPE_FILES)]
+            image_id += str([process.files.get(SETUP_SCRIPT), *given, *map(checkouts.get, process.mounted)])
         if (image_id, process.name) not in self._taken:
             self._taken[image_id, process.name] = self._take(process.role, image_id)
         return self._taken[image_id, process.name]

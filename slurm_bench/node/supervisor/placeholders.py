@@ -48,7 +48,8 @@ class Placeholders:
         if kind == "fabric":
             return getattr(self.nodes[node].fabric, name)
         if kind == "node":
-            return getattr(self.nodes[node], name)
+            name, _, other = name.partition(":")
+            return getattr(self.nodes[int(other or node)], name)
         return found[0]  # The agent fills it in.
 
     def text(self, template: str, node: int = 0) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import platform
 from dataclasses import replace
 
+from slurm_bench.contract.environment import PACKAGE_MARK
 from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Finding, Progress
@@ -32,11 +34,30 @@ def run(allocation: Allocation, needs: Needs) -> None:
         allocation.agents.result(allocation.agents.background(fetch, some))
 
     wait_for(replace(needs, weights=[]))
-    if needs.trial:  # Before the weights, which may take an hour.
-        add(_try(allocation, needs.trial))
-        mark = cache.trial_mark(needs.trial)
+    fits = needs.machine in (None, platform.machine())
+    for process in needs.processes:  # Before the weights, which may take an hour.
+        if process is needs.trial:
+            add(_try(allocation, process))
+        elif fits:
+            add(_install(allocation, process))
+        mark = cache.trial_mark(process)
         files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
     wait_for(Needs(weights=needs.weights))
+
+
+def _install(allocation: Allocation, process: Process) -> Finding:
+    allocation.fetch_images()
+    launched, code = allocation.run_to_end(process, _TRIAL_S)
+    lines = allocation.last_words(launched)
+    if code == 0:
+        return Finding(
+            "packages", True, ", ".join(f"{name} {version}" for name, version in allocation.packages.items()), ""
+        )
+    fault = causes.from_output(Fault("image", "The router's package could not be installed."), lines)
+    if any(PACKAGE_MARK in line for line in lines):
+        raise fault
+    # A setup line may need a GPU.
+    return Finding("packages", None, f"not installed: {''.join(lines[-1:])}", "The GPU job will install them itself.")
 
 
 def _try(allocation: Allocation, trial: Process) -> Finding:

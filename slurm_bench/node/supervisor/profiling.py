@@ -72,6 +72,10 @@ class ProfiledMeasurement(Measurement):
             watching = self._window.close() if self._window else None
         assert self._window and watching
         self._agents.result(watching)
+        for leader in self._leaders:
+            if first := capture_of(leader).routes.first_step:
+                steps = f"{first} to {first + self._capture.steps}"
+                result.warnings.append(f"{leader.name} recorded its steps {steps}, which may be in the warm-up.")
         if self._window.is_short:
             result.warnings.append("The load has under two waves of requests, so the profile is not of a steady state.")
         try:
@@ -109,15 +113,16 @@ class ProfiledMeasurement(Measurement):
     def _stop_recording(self, window: Window) -> None:
         """A worker writes within its step, so it has finished once it answers anything that waits for a step."""
         routes, asked = self._capture.routes, {}
-        for leader in self._leaders:
+        told = [leader for leader in self._leaders if routes.start]
+        for leader in told:
             if leader.name not in window.asked:
                 raise self._fault(leader, "recorded nothing: the load ended before it was steady", _LONGER)
-            if (answer := self._agents.result(window.asked[leader.name])).status != 200:
+            if not (answer := self._agents.result(window.asked[leader.name])).is_success:
                 raise self._fault(leader, f"would not record: {answer.status or ''} {quoted(answer.text, 200)}")
             path = routes.stop if routes.stops_twice or not self._find(leader) else leader.routes["flush"]
             url = f"{self._servers.urls[leader.name]}{path}"
             asked[leader.name] = self._agents.background(web.request, "POST", url, None, self._capture.timeout_s)
-        for leader, answer in zip(self._leaders, self._agents.results(asked.values())):
+        for leader, answer in zip(told, self._agents.results(asked.values())):
             if not answer.status:
                 raise self._late(leader)
 
@@ -142,7 +147,8 @@ class ProfiledMeasurement(Measurement):
         ]
         found = list(zip(self._recording, self._agents.results(asked)))
         roles = []
-        for leader in self._leaders:
+        for role in dict.fromkeys(leader.role for leader in self._leaders):
+            leader = next(leader for leader in self._leaders if leader.role == role)
             ranks = [rank for process, own in found if process.role == leader.role for rank in own]
             if not ranks:
                 raise self._fault(leader, "wrote no trace with a kernel in it", f"Read the log. {_LONGER}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import threading
 
@@ -28,8 +29,8 @@ class Poll:
                 return
         if ready.http:
             self._wait_for_page([self._fill.text(url) for url in ready.http])
-        while ready.roster and not self._lists_all_workers(ready.roster):
-            if self._stopped.wait(0.02):
+        while ready.roster and not (self._lists_all_workers(ready.roster) and self._routes_to_them(ready.roster)):
+            if self._stopped.wait(0.05):
                 return
 
     def _wait_for_page(self, urls: list[str]) -> None:
@@ -48,10 +49,20 @@ class Poll:
 
     def _lists_all_workers(self, roster: Roster) -> bool:
         listed = web.request("GET", self._fill.text(roster.url)).json()
-        if "stats" not in listed:  # This release keeps no roster.
+        if roster.mark and roster.mark not in listed:
             return True
-        healthy = {worker["url"].partition("@")[0] for worker in listed["workers"] if worker.get("is_healthy", True)}
+        entries = [entry for entry in listed.get(roster.entries, ()) if roster.where.items() <= entry.items()]
+        healthy = {str(entry[roster.identity]).partition("@")[0] for entry in entries if entry.get("is_healthy", True)}
         return len(healthy) >= roster.workers
+
+    def _routes_to_them(self, roster: Roster) -> bool:
+        if roster.models and not web.request("GET", self._fill.text(roster.models)).json().get("data"):
+            return False
+        if not roster.routed:
+            return True
+        answer = web.request("GET", self._fill.text(roster.routed))
+        counts = re.findall(r'"workers": ?(\d+)', answer.text)
+        return answer.status in _NO_SUCH_PAGE or (answer.status == 200 and sum(map(int, counts)) >= roster.workers)
 
 
 def _listens(address: str) -> bool:

@@ -60,14 +60,17 @@ class Readings:
         readers, writers = self._workers("worker", "prefill"), self._workers("worker", "decode")
         capacities = [self.last[name]["kv_capacity"] for name in writers if "kv_capacity" in self.last.get(name, {})]
         hits = self._grown("prefix_hits", readers)
-        if hits is not None:  # Those of an offloaded cache. In a decode worker they are the KV transfer.
-            hits += self._grown("external_hits", readers) or 0
+        external = self._grown("external_hits", readers)  # In a decode worker they would be the KV transfer.
+        if hits is not None:
+            hits += external or 0
+        asked = self._grown("prefix_queries", readers) or self.server_input_tokens
         return {
             "kv_capacity_tokens": sum(capacities) if capacities else None,
             "kv_use_max": max(self._seen("kv_use", writers), default=None),
             "queue_max": max(self._seen("queued"), default=None),
             "preemptions": self._grown("preemptions", self.roles),
-            "prefix_hit_rate": _ratio(hits, self._grown("prefix_queries", readers) or self.server_input_tokens),
+            "prefix_hit_rate": _ratio(hits, asked),
+            "offload_hit_rate": _ratio(self._grown("offload_hits", readers) if external is None else external, asked),
             "draft_acceptance": self._draft_acceptance(writers),
         }
 

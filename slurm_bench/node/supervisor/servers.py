@@ -40,7 +40,7 @@ def flush_cache(url: str, patience_s: float = 2) -> bool:
         answer = web.request("POST", url, timeout=30)
         busy = answer.status == 400 or answer.json().get("success") is False
         if not busy or time.monotonic() > deadline:
-            return answer.status == 200 and not busy
+            return answer.is_success and not busy
         time.sleep(0.05)
 
 
@@ -197,7 +197,7 @@ class Servers:
         asked = {}
         for name, url in self.urls.items():
             process = self.processes[name]
-            request = agents.HeldByStranger(urlsplit(url).port or 0, contained=bool(process.image))
+            request = agents.HeldByStranger(urlsplit(url).port or 0, contained=bool(process.image or process.spans))
             asked[name] = self.agents.ask(process.node, request)
         for name, taken in zip(asked, self.agents.results(asked.values())):
             if taken:
@@ -255,9 +255,15 @@ class Servers:
         return web.request("GET", url, timeout=2).json().get("version") if url else None
 
     def flush(self) -> list[str]:
-        """Empty the prefix caches. Returns the workers that would not."""
-        asked = {name: self.agents.background(flush_cache, url) for name, url in self.pages("flush").items()}
-        return [name for name, flushed in zip(asked, self.agents.results(asked.values())) if not flushed]
+        """Empty the prefix caches, and then those that they offload to. Returns the processes that would not."""
+        fill = self.allocation.placeholders.text
+        services = [process for process in self.stage.servers if process.role == "service"]
+        stores = {process.name: fill(url) for process in services if (url := process.routes.get("flush"))}
+        refused = []
+        for pages in (self.pages("flush"), self.pages("flush_offloaded") | stores):
+            asked = {name: self.agents.background(flush_cache, url) for name, url in pages.items()}
+            refused += [name for name, flushed in zip(asked, self.agents.results(asked.values())) if not flushed]
+        return refused
 
     def release(self) -> None:
         """From now on their end is no fault."""

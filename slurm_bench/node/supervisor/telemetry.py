@@ -43,10 +43,9 @@ class Telemetry:
 
     def _in_use(self, view: str) -> set[tuple[int, str]]:
         return {
-            (process.node, gpu)
+            (node, self.allocation.placeholders.gpu_ids(node, view, [position])[0])
             for process in self.servers.processes.values()
-            if process.gpus
-            for gpu in self.allocation.placeholders.gpu_ids(process.node, view, process.gpus)
+            for node, position in process.held
         }
 
     def _is_ours(self, node: int, reading: GpuReading) -> bool:

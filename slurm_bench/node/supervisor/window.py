@@ -32,7 +32,7 @@ class Window:
         """The workers that have been told to record."""
         self._telemetry = telemetry
         self._servers = telemetry.servers
-        self._leaders = leaders
+        self._leaders = [leader for leader in leaders if capture_of(leader).routes.start]
         self._load = load
         self._before = self._counts()[0] + warmup
         self._peak = 0.0

@@ -9,6 +9,7 @@ from slurm_bench.spec.load import PointLoad, SGLangBench
 from slurm_bench.stack.base import Launch, chosen_on_node, use
 from slurm_bench.stack.clients.base import ClientStack, Target
 from slurm_bench.stack.engines.sglang import release
+from slurm_bench.stack.routers import engine_of
 
 
 def _module(version: tuple[int, ...]) -> str:
@@ -39,7 +40,7 @@ class SGLangBenchStack(ClientStack):
         return Tool("sglang", "sglang")
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
-        native = target.deployment.engine.kind == self.engine and load.api == "completions"
+        native = engine_of(target.deployment).dialect == "generate" and load.api == "completions"
         return Launch(
             args={
                 "backend": "sglang" if native else {"chat": "vllm-chat", "completions": "vllm"}[load.api],

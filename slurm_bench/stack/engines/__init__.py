@@ -3,9 +3,11 @@
 from slurm_bench.contract.signs import Signs
 from slurm_bench.spec.base import by_kind
 from slurm_bench.spec.engines import ENGINE_MODELS
+from slurm_bench.stack.engines.atom import ATOMStack
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.custom import CustomStack
 from slurm_bench.stack.engines.sglang import SGLangStack
+from slurm_bench.stack.engines.trtllm import TRTLLMStack
 from slurm_bench.stack.engines.vllm import VLLMStack
 
 ENGINES: dict[str, EngineStack] = {}
@@ -25,4 +27,6 @@ def every_sign() -> Signs:
 
 add(VLLMStack())
 add(SGLangStack())
+add(TRTLLMStack())
+add(ATOMStack())
 add(CustomStack())

@@ -14,7 +14,8 @@ from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role
+from slurm_bench.stack.base import Launch, Member, Role, render
+from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
 KEEP_ALIVE_S = 900
 """The engines close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request then fails."""
@@ -34,16 +35,23 @@ class EngineStack(ABC):
     owned: Mapping[str, str] = {}
     """Flags that the planner sets, and what to do instead of giving them."""
     default_router = "vllm-router"
-    disaggregates = False
+    transfers: tuple[str, ...] = ()
+    """The kinds of KV transfer that it has. With none, it has no prefill and decode."""
+    vendor: str | None = None
+    """Whose GPUs it needs."""
+    spans_by_mpi = False
+    """A worker across nodes is one Slurm step with a task for each GPU, and not a process on each node."""
     context_flag: str | None = None
     must_agree: tuple[str, ...] = ()
     """Flags that prefill and decode must have the same value for."""
     routes: Mapping[str, str] = {}
-    """Its health, metrics, version and flush paths."""
+    """Its health, metrics, version, flush and flush_offloaded paths."""
     dialect = "openai"
     """The API that takes token ids: `openai` for /v1/completions, `generate` for /generate."""
     added_in_format_2: tuple[str, ...] = ()
     """Flags that the planner adds, and a run of format 1 did not have. null keeps each out."""
+    takes_key = True
+    """It can ask for an API key."""
     key_variable: str | None = None
     """The variable from which it reads an API key."""
     settings_check: str | None = None
@@ -57,15 +65,34 @@ class EngineStack(ABC):
     def program(self, member: Member, model_path: str) -> list[str]:
         """The command, before its flags."""
 
+    def router_for(self, split: bool) -> str:
+        """For prefill and decode, or for several workers of one role."""
+        return self.default_router
+
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         return Launch(ports={"http": 1})
+
+    def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
+        """The user's args, laid over ours."""
+        return launch | Launch(args=dict(given))
+
+    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """The words after `program`, and the files that they name. `launch` holds our args and the user's."""
+        return render(launch.args), {}
+
+    def serves(self, member: Member) -> bool:
+        """Whether it takes requests."""
+        return member.rank == 0
 
     def readiness(self, member: Member) -> Readiness | None:
         """How a worker shows that it is ready, if not by its health route."""
         return None
 
+    def default_transfer(self, prefill: Role) -> str:
+        return DEFAULT_TRANSFER[prefill.hardware.vendor]
+
     def transfer(self, transfer: Transfer, member: Member) -> Launch:
-        """For an engine that disaggregates."""
+        """For an engine that has `transfers`."""
         raise NotImplementedError
 
     def moe(self, moe: MoE, role: Role) -> Launch:
@@ -95,10 +122,6 @@ class EngineStack(ABC):
         """The user's flags that change the command. Ours stay where they say null, so equal points run alike."""
         return {flag: value for flag, value in args.items() if value is not None and value is not False}
 
-    def merged(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Our flags and the user's, once they stand together."""
-        return dict(args)
-
     def protection(self, role: Role) -> Launch:
         """What gives the API key to a role that asks for one."""
         return Launch(args=dict.fromkeys(role.key_flags, API_KEY))
@@ -115,12 +138,20 @@ class EngineStack(ABC):
         """Warnings about this load on this engine. They go into the plan, and into the result."""
         return []
 
+    def context_needed(self, role: Role, isl: int, osl: int) -> int:
+        """The least that its context flag may be for such a request."""
+        return isl + osl
+
     def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
         """The flag that fixes the KV cache in tokens, and its value."""
         return None
 
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
         return self.routes
+
+    def unflushed(self, role: Role) -> str | None:
+        """The cache that none of its routes empties, if it has one."""
+        return None
 
     def repositories(self, role: Role) -> dict[str, str | None]:
         """What else it loads from Hugging Face, such as a draft model, with the revision of each."""
@@ -134,6 +165,6 @@ class EngineStack(ABC):
         """Speculated tokens per step; 0 without speculative decoding."""
         return 0
 
-    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
+    def fakes(self, role: Role) -> list[str]:
         """The settings that make the output wrong on purpose."""
         return []

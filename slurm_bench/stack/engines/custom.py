@@ -42,7 +42,7 @@ class CustomStack(EngineStack):
     def check(self, role: Role) -> list[str]:
         if not any("{port}" in word for word in _engine(role).command):
             raise FieldError("deployment.engine.command", "must hold {port}: the job chooses a free one.")
-        if role.hardware.gpus_per_node and role.workers.gpus > role.hardware.gpus_per_node:
+        if role.spans_nodes:
             limit = role.hardware.gpus_per_node
             raise FieldError(
                 role.path("tp"), f"needs more than a node's {limit} GPUs; a custom engine cannot span nodes."

@@ -10,7 +10,7 @@ FOLDER = f"{OUT}/{TRACES}"
 
 class ProfilerStack:
     vendor: str | None = None
-    files = "*.trace.json*"
+    files = "**/*.trace*.json*"
     """Those that `node/traces/` reduces."""
     command: tuple[str, ...] = ()
     """It stands before the engine's."""

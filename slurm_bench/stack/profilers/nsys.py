@@ -11,5 +11,5 @@ class NsysStack(ProfilerStack):
         "--cuda-graph-trace=node",  # Or a decode step would be one graph, with no kernels.
         "--trace-fork-before-exec=true",
         *("--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
-        *("--export=sqlite", "--force-overwrite=true", f"--output={FOLDER}/trace"),
+        *("--export=sqlite", "--force-overwrite=true", f"--output={FOLDER}/trace-%h-%p"),
     )

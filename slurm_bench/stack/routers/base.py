@@ -1,92 +1,108 @@
-"""What the planner asks of a router, and what the two routers have in common."""
+"""What the planner asks of a router."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from slurm_bench.contract.placeholders import host, port
-from slurm_bench.contract.processes import Tool
+from slurm_bench.contract.processes import ROUTER, Roster, Tool
 from slurm_bench.contract.signs import Signs
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import ROUTER, AnyDeployment, Launch, Member, Role, chosen_on_node, use
+from slurm_bench.spec.routers import RouterBase
+from slurm_bench.spec.services import Service
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.engines.base import EngineStack
+
+URL = f"http://{host(0)}:{port(ROUTER, 'http')}"
+
+
+@dataclass(frozen=True)
+class Front:
+    """A router, and what it stands in front of."""
+
+    router: RouterBase
+    deployment: AnyDeployment
+    serving: Sequence[Member]
+    """The workers' processes that take requests."""
+    image: str | None
+    """The first role's, as it runs."""
+    startup_s: float
+    one_host: bool
+    protected: bool
+    """The workers ask for an API key."""
+    rehearsed: bool
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    launch: Launch = field(default_factory=Launch)
+    """Its variables, ports and files."""
 
 
 class RouterStack(ABC):
-    program: tuple[str, ...]
-    engine: str
+    engine: str | None = None
     """The engine whose prefill and decode it can front."""
-    version: str
+    workers_of: Mapping[str, EngineStack] = {}
+    """The engines that it starts in a way of its own. With any, it fronts no other."""
+    version = ""
     """What is installed where the recipe pins nothing."""
     policies: tuple[str, ...]
     signs = Signs()
+    owned: Mapping[str, str] = {}
     in_engine_image = False
-    owned = {
-        **use("policy", "policy"),
-        **use("prefill", "pd-disaggregation", "vllm-pd-disaggregation"),
-        **use("transfer", "kv-connector"),
-        **chosen_on_node("host", "port", "worker-urls", "prefill", "decode", "prometheus-port", "prometheus-host"),
-        **chosen_on_node("vllm-discovery-address"),
-    }
+    simulated_as: str | None = None
+    """Where a rehearsal cannot have the real one: what the simulator plays in its place."""
+    takes_key = True
 
     @abstractmethod
-    def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
-        """The arguments that name the workers."""
+    def command(self, front: Front) -> Command: ...
 
-    def launch(self, router: RouterBase, deployment: AnyDeployment, startup_s: float) -> Launch:
-        return Launch(
-            args={
-                "host": host(0),
-                "port": port(ROUTER, "http"),
-                "prometheus-host": "127.0.0.1",
-                "prometheus-port": port(ROUTER, "metrics"),
-                "policy": router.policy or "round_robin",
-                # By default they look at a starting worker every 30 s and end a request after 1800 s.
-                "worker-startup-check-interval": 1,
-                "worker-startup-timeout-secs": math.ceil(startup_s),
-                "request-timeout-secs": math.ceil(router.request_timeout),
-                # A silent retry, or a worker silently set aside, would change the figures and hide the fault.
-                "disable-retries": True,
-                "disable-circuit-breaker": True,
-                "health-failure-threshold": 1_000_000,
-                "log-level": "warn",
-            },
-            ports={"http": 1, "metrics": 1},
-        )
+    def for_worker(self, front: Front, member: Member) -> Launch:
+        """What a worker must be told of it."""
+        return Launch()
 
-    def protected_program(self) -> Sequence[str]:
-        """The command in front of workers that ask for an API key."""
-        return self.program
+    def services(self, front: Front) -> dict[str, Service]:
+        """What it and the workers need. The recipe's own of the same name replaces each."""
+        return {}
 
-    def refuse(self, role: Role) -> None:
-        """Raise `FieldError` for a setting of the workers that the router cannot serve."""
+    def roster(self, front: Front) -> Roster | None:
+        return None
+
+    def tool(self, front: Front) -> Tool | None:
+        """What it runs outside a container."""
+        return None
+
+    def package(self, front: Front) -> Tool | None:
+        """What the engine's Python must have, for the workers and for the router, which then runs as they do."""
         return None
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return False
 
-    def minimum(self, deployment: AnyDeployment) -> str:
-        return "0"
+    def refuse(self, role: Role) -> None:
+        """Raise `FieldError` for a setting of the workers that the router cannot serve."""
+        return None
 
-    def tool(self, router: RouterBase, deployment: AnyDeployment) -> Tool:
-        requirement = f"{router.kind}=={router.version or self.version}"
-        return Tool(router.kind, requirement, self.minimum(deployment), pinned=bool(router.version))
+    def fronts(self, deployment: AnyDeployment) -> bool:
+        if self.workers_of:
+            return deployment.engine.kind in self.workers_of
+        return not isinstance(deployment, Disaggregated) or deployment.engine.kind == self.engine
 
     def check(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
-        if isinstance(deployment, Disaggregated) and deployment.engine.kind != self.engine:
-            raise FieldError(
-                "deployment.router",
-                f"is {router.kind}, which cannot front the prefill and decode of {deployment.engine.kind}. "
-                f"Use {deployment.engine.kind}-router.",
-            )
+        if not self.fronts(deployment):
+            kind = deployment.engine.kind
+            what = f"the prefill and decode of {kind}" if isinstance(deployment, Disaggregated) else f"{kind} workers"
+            instead = ENGINES[kind].router_for(isinstance(deployment, Disaggregated))
+            raise FieldError("deployment.router", f"is {router.kind}, which cannot front {what}. Use {instead}.")
         if not router.policy or router.policy in self.policies:
             return []
-        problem = (
-            f'"{router.policy}" is no policy of {router.kind} {self.version}. {suggest(router.policy, self.policies)}'
-        )
+        title = f"{router.kind} {self.version}".strip()
+        problem = f'"{router.policy}" is no policy of {title}. {suggest(router.policy, self.policies)}'
         if router.image or router.version not in (None, self.version):
             return [problem]
         raise FieldError("deployment.router.policy", problem)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.signs import Signature, Signs
-from slurm_bench.spec.deployment import Aggregated
-from slurm_bench.stack.base import AnyDeployment, Member, with_key_from_env
-from slurm_bench.stack.routers.base import RouterStack
+from slurm_bench.stack.base import Member, with_key_from_env
+from slurm_bench.stack.routers.gateway import GatewayStack
 
 
-class SGLangRouterStack(RouterStack):
+class SGLangRouterStack(GatewayStack):
     program = ("python3", "-m", "sglang_router.launch_router")
     engine = "sglang"
     version = "0.3.2"
@@ -22,12 +20,5 @@ class SGLangRouterStack(RouterStack):
     def protected_program(self) -> Sequence[str]:
         return with_key_from_env(self.program[-1], ["api-key"])
 
-    def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
-        if isinstance(deployment, Aggregated):
-            return ["--worker-urls", *(leader.url for leader in leaders)]
-        argv = ["--pd-disaggregation"]
-        for leader in leaders:
-            argv += [f"--{leader.role.name}", leader.url]
-            if leader.role.name == "prefill":
-                argv.append(port(leader.worker, "bootstrap"))
-        return argv
+    def bootstraps(self, prefill: Member) -> bool:
+        return True

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.processes import ROUTER
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.deployment import Aggregated, Disaggregated
-from slurm_bench.spec.engines import RouterBase
-from slurm_bench.stack.base import ROUTER, AnyDeployment, Launch, Member, Role, version_key
-from slurm_bench.stack.routers.base import RouterStack
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.routers import RouterBase
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, version_key
+from slurm_bench.stack.routers.base import Front
+from slurm_bench.stack.routers.gateway import GatewayStack
 
 _DISCOVERY_SINCE = "0.1.15"
 _CONNECTORS = {"mori": "moriio", "nixl": "nixl", "mooncake": "mooncake"}
@@ -19,8 +19,9 @@ def _transfer(deployment: AnyDeployment) -> str | None:
     return deployment.transfer.kind if isinstance(deployment, Disaggregated) and deployment.transfer else None
 
 
-class VLLMRouterStack(RouterStack):
+class VLLMRouterStack(GatewayStack):
     program = ("vllm-router",)
+    split_flag = "--vllm-pd-disaggregation"
     engine = "vllm"
     version = "0.1.15"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "consistent_hash")
@@ -41,10 +42,11 @@ class VLLMRouterStack(RouterStack):
     def minimum(self, deployment: AnyDeployment) -> str:
         return _DISCOVERY_SINCE if self.starts_first(deployment) else "0.1.14"
 
-    def launch(self, router: RouterBase, deployment: AnyDeployment, startup_s: float) -> Launch:
+    def launch(self, front: Front) -> Launch:
+        deployment = front.deployment
         # It takes the flag, and heeds only the variable. A log line for each request would slow it.
         quiet = Launch(args={"log-level": "warning"}, env={"RUST_LOG": "warn"})
-        launch = super().launch(router, deployment, startup_s) | quiet
+        launch = super().launch(front) | quiet
         widths = {workers.dp for workers in deployment.roles.values()}
         # It has one width for all workers. Where the roles differ, each engine balances its own ranks.
         if deployment.engine.kind == self.engine and len(widths) == 1 and widths != {1}:
@@ -56,15 +58,8 @@ class VLLMRouterStack(RouterStack):
             launch.ports["discovery"] = 1
         return launch
 
-    def workers(self, deployment: AnyDeployment, leaders: Sequence[Member]) -> list[str]:
-        if isinstance(deployment, Aggregated):
-            return ["--worker-urls", *(leader.url for leader in leaders)]
-        argv = ["--vllm-pd-disaggregation"]
-        for leader in () if self.starts_first(deployment) else leaders:
-            argv += [f"--{leader.role.name}", leader.url]
-            if leader.role.name == "prefill" and _transfer(deployment) == "mooncake":
-                argv.append(port(leader.worker, "bootstrap"))
-        return argv
+    def bootstraps(self, prefill: Member) -> bool:
+        return _transfer(prefill.role.deployment) == "mooncake"
 
     def check(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
         warnings = super().check(router, deployment)

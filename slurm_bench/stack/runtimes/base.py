@@ -25,6 +25,8 @@ class Container:
     extra: tuple[str, ...]
     root: bool = False
     """It runs as root."""
+    nodes: tuple[int, ...] = ()
+    """With these, it is a PMIx task for each GPU on each of them."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Wrapping:
 class RuntimeStack:
     program: str | None = None
     """What must be on the nodes' PATH."""
+    starts_tasks = False
+    """Its containers can be the tasks of a PMIx step."""
 
     def __init__(self, sudo: bool = False) -> None:
         self.sudo = sudo

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from slurm_bench.contract.environment import TOKEN_VARIABLES
-from slurm_bench.contract.placeholders import GPU_ENV, JOB_ID, NODE_NAME, OUT, PARTIAL
+from slurm_bench.contract.placeholders import GPU_ENV, OUT, PARTIAL
 from slurm_bench.contract.processes import Entrance, Image
+from slurm_bench.stack import steps
 from slurm_bench.stack.runtimes.base import (
     Container,
     RuntimeStack,
@@ -15,9 +16,6 @@ from slurm_bench.stack.runtimes.base import (
     split_version,
 )
 
-_STEPS = """steps=$(squeue --noheader --steps --jobs="$1" --format="%i %j") || [ $? = 127 ] || steps="unknown $2"
-echo "$steps" | awk -v name="$2" '$2 == name {print $1}'"""
-"""The job's steps of one name. A step outlives an srun that is killed."""
 _INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SLURM_*", "SLURMD_*", "ENROOT_*"),
     *("*_proxy", "*_PROXY", *TOKEN_VARIABLES, "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_*", "HF_HUB_*_TIMEOUT"),
@@ -31,6 +29,7 @@ def _file(image: str) -> str:
 
 class PyxisStack(RuntimeStack):
     program = "enroot"
+    starts_tasks = True
 
     def prepare(self, image: str) -> Image:
         if is_file(image):
@@ -41,17 +40,7 @@ class PyxisStack(RuntimeStack):
         return Image(image, file=_file(image), fetch=["enroot", "import", "--output", PARTIAL, uri])
 
     def wrap(self, container: Container) -> Wrapping:
-        step = f"slurm-bench-{container.name}"
-        argv = [
-            "srun",
-            f"--job-name={step}",
-            "--overlap",
-            "--nodes=1",
-            "--ntasks=1",
-            f"--nodelist={NODE_NAME}",
-            "--cpu-bind=none",
-            "--mpi=none",
-            "--export=ALL",
+        options = [
             f"--container-image={_file(container.image)}",
             f"--container-mounts={','.join(container.mounts)}",
             "--no-container-entrypoint",
@@ -59,18 +48,20 @@ class PyxisStack(RuntimeStack):
             "--container-writable",
         ]
         if container.variables:  # Or the image's own ENV would win.
-            argv.append(f"--container-env={','.join(container.variables)}")
+            options.append(f"--container-env={','.join(container.variables)}")
         if container.root:
-            argv.append("--container-remap-root")
+            options.append("--container-remap-root")
+        options += container.extra
+        ending = steps.ending(container.name)
         return Wrapping(
             # srun sets the GPU variables anew for its step, so ours are put back inside it.
-            launcher=[*argv, *container.extra, "env", GPU_ENV],
-            cleanup=["sh", "-c", f"{_STEPS} | xargs -r scancel --quiet --signal=KILL", "sh", JOB_ID, step],
-            lingers=["sh", "-c", _STEPS, "sh", JOB_ID, step],
+            launcher=[*steps.srun(container.name, container.nodes, len(container.gpus)), *options, "env", GPU_ENV],
+            cleanup=ending.cleanup,
+            lingers=ending.lingers,
             inherits=list(_INHERITED),
             entrance=Entrance(
                 join=["sh", "-c", 'exec enroot exec "$(cat "$0/.pid")" "$@"', OUT, "env", GPU_ENV],
-                anew=[*argv, *container.extra, "--pty", "env", GPU_ENV],
+                anew=[*steps.srun(container.name), *options, "--pty", "env", GPU_ENV],
                 terminal_flag="--pty",
             ),
         )

@@ -52,14 +52,14 @@ def release(image: str | None, aliases: Mapping[str, str], engine: Program | Non
     return ()
 
 
-def _release_of(role: Role) -> tuple[int, ...]:
+def release_of(role: Role) -> tuple[int, ...]:
     return release(role.image, role.aliases, role.deployment.engine)
 
 
 def _dp_attention(role: Role) -> dict[str, Any]:
     if role.workers.dp == 1:
         return {}
-    if _release_of(role) >= (1,):
+    if release_of(role) >= (1,):
         return {"attn-dp-size": role.workers.dp}
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
 
@@ -68,7 +68,7 @@ class SGLangStack(EngineStack):
     model = SGLang
     signs = SIGNS
     simulated_as = "sglang"
-    disaggregates = True
+    transfers = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-a2a-backend",)
     owned = {
         **use("model", "model", "model-path", "served-model-name"),
@@ -111,7 +111,7 @@ class SGLangStack(EngineStack):
         return Launch(args=dict.fromkeys(role.key_flags), env={KEY_VARIABLE: API_KEY})
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
-        workers, spans = member.role.workers, len(member.nodes) > 1
+        workers, spans = member.role.workers, member.spans_nodes
         launch = Launch(
             args={
                 "model-path": model_path,
@@ -128,7 +128,7 @@ class SGLangStack(EngineStack):
             env={"SGLANG_HOST_IP": host(member.node), "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
             ports={"http": 1, "nccl": 1},
         )
-        if _release_of(member.role) >= _INCREMENTAL_SINCE:
+        if release_of(member.role) >= _INCREMENTAL_SINCE:
             launch.args[INCREMENTAL] = True  # Or each chunk of /generate repeats the whole answer so far.
         if spans or workers.dp > 1:
             # DP attention takes the ports that follow this one. Left alone it would derive them from --port.
@@ -159,14 +159,14 @@ class SGLangStack(EngineStack):
         return profiling.routes(profile)
 
     def profile_access(self, role: Role) -> dict[str, Any]:
-        return {"admin-api-key": True} if (_release_of(role) or _LATEST) >= (1,) else {}
+        return {"admin-api-key": True} if (release_of(role) or _LATEST) >= (1,) else {}
 
     def check_profile(self, profile: Profile, role: Role) -> None:
-        if profile.kind == "rocprof" and (role.workers.pp > 1 or (_release_of(role) or _LATEST) < (1,)):
+        if profile.kind == "rocprof" and (role.workers.pp > 1 or (release_of(role) or _LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
 
     def check(self, role: Role) -> list[str]:
-        if role.workers.dp == 1 or _release_of(role):
+        if role.workers.dp == 1 or release_of(role):
             return []
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
@@ -178,7 +178,7 @@ class SGLangStack(EngineStack):
 
     def check_load(self, role: Role, load: PointLoad) -> list[str]:
         native = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
-        incremental = role.args.get(INCREMENTAL, _release_of(role) >= _INCREMENTAL_SINCE)
+        incremental = role.args.get(INCREMENTAL, release_of(role) >= _INCREMENTAL_SINCE)
         if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT:
             return [
                 "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
@@ -190,6 +190,10 @@ class SGLangStack(EngineStack):
         tokens = whole(args.get("max-total-tokens"))
         return ("max-total-tokens", tokens) if tokens else None
 
+    def routes_for(self, role: Role) -> Mapping[str, str | None]:
+        stores = role.args.get("hicache-storage-backend")
+        return {**self.routes, "flush_offloaded": "/hicache/storage-backend/clear"} if stores else self.routes
+
     def repositories(self, role: Role) -> dict[str, str | None]:
         draft = role.args.get("speculative-draft-model-path") or role.args.get("speculative-draft-model")
         return {draft: role.args.get("speculative-draft-model-revision")} if draft else {}
@@ -197,8 +201,10 @@ class SGLangStack(EngineStack):
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         return backends.draft_tokens(args)
 
-    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
+    def fakes(self, role: Role) -> list[str]:
         flags = (("ep-dispatch-algorithm", "fake"), ("load-format", "dummy"))
-        found = [f"--{flag} {value}" for flag, value in flags if args.get(flag) == value]
+        found = [f"--{flag} {value}" for flag, value in flags if role.args.get(flag) == value]
         names = ("SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS")
-        return found + [f"{name}={env[name]}" for name in names if env.get(name) not in (None, "", "0", "-1", "false")]
+        return found + [
+            f"{name}={role.env[name]}" for name in names if role.env.get(name) not in (None, "", "0", "-1", "false")
+        ]

@@ -27,6 +27,8 @@ _METRICS = MetricNames(
     counters=[
         Series("preemptions", "sglang:num_retracted_requests_total"),
         Series("prefix_hits", "sglang:cached_tokens_total"),
+        Series("offload_hits", "sglang:cached_tokens_total", labels={"cache_source": "host"}),
+        Series("offload_hits", "sglang:cached_tokens_total", labels={"cache_source": "storage"}),
         Series("input_tokens", "sglang:prompt_tokens_total"),
         Series("output_tokens", "sglang:generation_tokens_total"),
         Series("live_tokens", "sglang:realtime_tokens_total"),
@@ -39,7 +41,7 @@ _METRICS = MetricNames(
         Series("transfer_failures", "sglang:num_bootstrap_failed_reqs_total"),
     ],
     rank_label="dp_rank",
-    unlisted_zeros=["preemptions", "prefix_hits", "transfer_failures", "input_tokens"],
+    unlisted_zeros=["preemptions", "prefix_hits", "offload_hits", "transfer_failures", "input_tokens"],
     load_report=LoadReport(
         ranks="loads",
         running="num_running_reqs",

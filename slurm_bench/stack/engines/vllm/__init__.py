@@ -14,9 +14,9 @@ from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import VLLM
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, use, whole
+from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
-from slurm_bench.stack.engines.vllm import backends, flags, profiling
+from slurm_bench.stack.engines.vllm import backends, flags, offloading, profiling
 from slurm_bench.stack.engines.vllm.signs import SIGNS
 
 _SETTINGS_CHECK = """import importlib, sys
@@ -54,7 +54,7 @@ class VLLMStack(EngineStack):
     model = VLLM
     signs = SIGNS
     simulated_as = "vllm"
-    disaggregates = True
+    transfers: tuple[str, ...] = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-backend", "all2all-backend")
     owned = {
         **use("model", "model", "served-model-name"),
@@ -84,8 +84,11 @@ class VLLMStack(EngineStack):
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
         return flags.spelled(args)
 
-    def merged(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        return flags.merged(args)
+    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        return render(flags.merged(launch.args)), {}
+
+    def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
+        return offloading.beside_transfer(launch, given, member.role)
 
     def protection(self, role: Role) -> Launch:
         return Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY})
@@ -115,7 +118,7 @@ class VLLMStack(EngineStack):
         if workers.dp > 1:
             launch.args["data-parallel-rpc-port"] = port(member.worker, "rpc")
             launch.ports["rpc"] = 1
-        if len(member.nodes) == 1:
+        if not member.spans_nodes:
             return launch
         if len(member.gpus) % (workers.tp * workers.pp) == 0:
             local = len(member.gpus) // (workers.tp * workers.pp)
@@ -149,6 +152,8 @@ class VLLMStack(EngineStack):
 
     def check(self, role: Role) -> list[str]:
         workers = role.workers
+        if not re.fullmatch(r"\d+\.?\d*", str(role.args.get("kv-offloading-size") or 0)):
+            raise FieldError(role.arg_path("kv-offloading-size"), "must be a number of GiB, without a unit.")
         if workers.ep not in (1, width := workers.tp * workers.dp):
             raise FieldError(
                 role.path("ep"), f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all."
@@ -195,6 +200,11 @@ class VLLMStack(EngineStack):
             ]
         return []
 
+    def unflushed(self, role: Role) -> str | None:
+        services = role.deployment.services.values()
+        kept = any("LMCache" in name for name in offloading.connectors(role))
+        return "LMCache's cache" if kept and not any(service.flush for service in services) else None
+
     def repositories(self, role: Role) -> dict[str, str | None]:
         config = flags.config(role.args, "speculative-config")
         draft = config.get("model") or role.args.get("spec-model")
@@ -206,10 +216,10 @@ class VLLMStack(EngineStack):
         # Without a count, vLLM takes the draft model's own.
         return count or int(bool(config or args.get("spec-method") or args.get("spec-model")))
 
-    def fakes(self, args: Mapping[str, Any], env: Mapping[str, str | None]) -> list[str]:
-        found = ["--load-format dummy"] if args.get("load-format") == "dummy" else []
-        if flags.config(args, "speculative-config").get("rejection_sample_method") == "synthetic":
+    def fakes(self, role: Role) -> list[str]:
+        found = ["--load-format dummy"] if role.args.get("load-format") == "dummy" else []
+        if flags.config(role.args, "speculative-config").get("rejection_sample_method") == "synthetic":
             found.append("rejection_sample_method synthetic")
-        if strategy := env.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
+        if strategy := role.env.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
             found.append(f"VLLM_MOE_ROUTING_SIMULATION_STRATEGY={strategy}")
         return found

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec.backends import NIXL, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.stack.base import ROUTER, Launch, Member, Role
+from slurm_bench.stack.base import Launch, Member, Role
 from slurm_bench.stack.moe import mode
 
 

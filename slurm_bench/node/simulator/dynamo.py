@@ -1,0 +1,83 @@
+"""Register with Dynamo's real front end as a worker. This alone runs under Dynamo's own Python, and imports it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.node.common import files
+from slurm_bench.node.simulator.batching import BLOCK
+from slurm_bench.node.simulator.generation import Generator
+
+_WORD_ID = 1
+_TEMPLATE = "{% for message in messages %}x x {{ message['content'] }} x {% endfor %}"
+"""Three tokens a message, as the simulator counts them."""
+_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "eos_token_id": 0,
+    "vocab_size": 2**20,
+    "max_position_embeddings": 2**24,
+}
+
+
+def _model_folder(tokenizer: Path) -> Path:
+    """The rehearsal's tokenizer, with what Dynamo wants beside it. All workers must name the same folder."""
+    folder = files.make_folder(tokenizer / "dynamo")
+    files.write_bytes(folder / "tokenizer.json", (tokenizer / "tokenizer.json").read_bytes())
+    files.write_json(folder / "tokenizer_config.json", {"chat_template": _TEMPLATE})
+    files.write_json(folder / "config.json", _CONFIG)
+    return folder
+
+
+class Worker:
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+        self._settings = generator.settings
+
+    async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
+        made: asyncio.Queue[tuple[int, bool]] = asyncio.Queue()
+        sequence = self._generator.generate_tokens(
+            request["token_ids"],
+            request["stop_conditions"].get("max_tokens") or 16,
+            prefilled=bool(request.get("prefill_result")),
+            emit=lambda new, done: made.put_nowait((new, done)),
+        )
+        try:
+            while not context.is_stopped():
+                new, done = await made.get()
+                yield self._chunk(new, done)
+                if done:
+                    return
+        finally:
+            sequence.give_up()
+
+    def _chunk(self, new: int, done: bool) -> dict[str, Any]:
+        chunk: dict[str, Any] = {"token_ids": [_WORD_ID] * new}
+        if self._settings.role == "prefill":
+            return {**chunk, "disaggregated_params": {"remote_host": self._settings.host}}
+        return {**chunk, "finish_reason": "length"} if done else chunk
+
+
+async def join(generator: Generator, model: str, tokenizer: str) -> None:
+    from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
+    from dynamo.runtime import DistributedRuntime
+
+    del os.environ["DYN_SYSTEM_PORT"]  # The simulator answers there itself.
+    discovery = os.environ.get("DYN_DISCOVERY_BACKEND", "etcd")
+    runtime = DistributedRuntime(asyncio.get_running_loop(), discovery, "tcp", event_plane="zmq")
+    answers = ModelType.Chat | ModelType.Completions
+    component, surface, kind, needs = {
+        "worker": ("backend", answers, WorkerType.Aggregated, []),
+        "prefill": ("prefill", ModelType.Prefill, WorkerType.Prefill, [[WorkerType.Decode]]),
+        "decode": ("backend", answers, WorkerType.Decode, [[WorkerType.Prefill]]),
+    }[generator.settings.role]
+    endpoint = runtime.endpoint(f"dynamo.{component}.generate")
+    folder = str(_model_folder(Path(tokenizer)))
+    await register_model(
+        ModelInput.Tokens, surface, endpoint, folder, model, worker_type=kind, needs=needs, kv_cache_block_size=BLOCK
+    )
+    await endpoint.serve_endpoint(Worker(generator).generate)

@@ -1,0 +1,84 @@
+"""The routers that stand in front of several workers."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import field_validator
+
+from slurm_bench.spec.base import one_of
+from slurm_bench.spec.engines import Program, Version
+from slurm_bench.spec.values import Line, Seconds
+
+
+class RouterBase(Program):
+    version: Version | None = None
+    """The release to run. Without it, any recent enough one that is installed will do."""
+    policy: Line | None = None
+    request_timeout: Seconds = 14400
+
+
+class SGLangRouter(RouterBase):
+    """sglang-router, for several workers or for SGLang's prefill and decode.
+
+    Example:
+        sb.SGLangRouter(policy="random", version="0.3.2")
+    """
+
+    kind: Literal["sglang-router"] = "sglang-router"
+
+
+class VLLMRouter(RouterBase):
+    """vllm-router, for several workers, for DP ranks, or for vLLM's prefill and decode.
+
+    Example:
+        sb.VLLMRouter(policy="consistent_hash", version="0.1.14")
+    """
+
+    kind: Literal["vllm-router"] = "vllm-router"
+
+
+class Dynamo(RouterBase):
+    """NVIDIA Dynamo's front end. The workers are started as Dynamo's, and `policy` is its routing mode.
+
+    Example:
+        sb.Dynamo(policy="kv", version="1.6.1")
+    """
+
+    kind: Literal["dynamo"] = "dynamo"
+    request_plane: Literal["tcp", "nats", "http"] = "tcp"
+    event_plane: Literal["zmq", "nats"] | None = None
+    """By default the release's own."""
+    kv_events: bool | None = None
+    """Whether the workers report what they have cached. By default they do for the policy kv."""
+
+    @field_validator("policy")
+    @classmethod
+    def _with_dashes(cls, policy: str) -> str:
+        return policy.replace("_", "-")
+
+
+class TRTLLMRouter(RouterBase):
+    """TensorRT-LLM's own proxy for prefill and decode, `trtllm-serve disaggregated`.
+
+    Example:
+        sb.TRTLLMRouter(policy="load_balancing", args={"max_retries": 0})
+    """
+
+    kind: Literal["trtllm-router"] = "trtllm-router"
+
+
+class Atomesh(RouterBase):
+    """ATOM's own router.
+
+    Example:
+        sb.Atomesh(policy="random")
+    """
+
+    kind: Literal["atomesh"] = "atomesh"
+
+
+Router = Annotated[
+    SGLangRouter | VLLMRouter | Dynamo | TRTLLMRouter | Atomesh,
+    one_of(SGLangRouter, VLLMRouter, Dynamo, TRTLLMRouter, Atomesh),
+]

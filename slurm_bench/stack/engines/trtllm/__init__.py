@@ -1,0 +1,166 @@
+"""TensorRT-LLM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from slurm_bench.contract.placeholders import JOB_ID, OUT, host, port
+from slurm_bench.contract.profiles import Routes
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.backends import Transfer
+from slurm_bench.spec.engines import TRTLLM
+from slurm_bench.spec.profile import Profile
+from slurm_bench.stack.base import Launch, Member, Role, as_file, chosen_on_node, render, use, whole
+from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.stack.engines.trtllm import options
+from slurm_bench.stack.engines.trtllm.signs import SIGNS
+from slurm_bench.stack.profilers.base import FOLDER
+
+MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
+"""Its Python starts MPI as it is imported, and under Slurm that fails without a launcher."""
+ON_THIS_NODE = {
+    **dict.fromkeys(("OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm"), "^slurm"),
+    **dict.fromkeys(("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"),
+}
+"""Or mpirun would start it on the job's first node, and bind it to one core."""
+_TRANSCEIVER = "cache_transceiver_config"
+_LAYERS = "TLLM_OVERRIDE_LAYER_NUM"
+_HAS_61_LAYERS = re.compile(r"dsr1|deepseek.?(r1|v3)|kimi.?k2", re.IGNORECASE)
+_FIRST_STEP = {"prefill": 10, "decode": 100, "worker": 100}
+
+
+def _backend(role: Role) -> str:
+    return str(options.section(role.args, _TRANSCEIVER).get("backend", "")).lower()
+
+
+def _unknown(key: str) -> str:
+    close = "".join(f' Did you mean "{name}"?' for name in get_close_matches(key, options.OPTIONS, n=1, cutoff=0.8))
+    return f"{key} is not an option that TensorRT-LLM is known to have, and one that it lacks stops it.{close}"
+
+
+class TRTLLMStack(EngineStack):
+    model = TRTLLM
+    signs = SIGNS
+    simulated_as = "trtllm"
+    vendor = "nvidia"
+    takes_key = False
+    spans_by_mpi = True
+    transfers = ("nixl", "ucx", "mooncake")
+    owned = {
+        **use("model", "model", "model-path", "served-model-name"),
+        **use("tp", "tensor-parallel-size", "tp-size"),
+        **use("dp", "enable-attention-dp"),
+        **use("pp", "pipeline-parallel-size", "pp-size"),
+        **use("ep", "moe-expert-parallel-size", "ep-size", "expert-parallel-size"),
+        **use("prefill", "disaggregation-mode"),
+        **chosen_on_node("host", "port"),
+        **dict.fromkeys(("config", "extra-llm-api-options", "extra-engine-args"), "Put that file's keys in args."),
+    }
+    context_flag = "max-seq-len"
+    routes = {"health": "/health", "metrics": "/prometheus/metrics", "version": "/version"}
+    profilers = ("torch", "nsys")
+
+    def router_for(self, split: bool) -> str:
+        return "trtllm-router" if split else self.default_router
+
+    def launcher(self, member: Member) -> list[str]:
+        return ["trtllm-llmapi-launch"] if member.spans_nodes else list(MPIRUN)
+
+    def program(self, member: Member, model_path: str) -> list[str]:
+        workers = member.role.workers
+        flags = {
+            "host": host(member.node),
+            "port": port(member.name, "http"),
+            "tp_size": workers.tp * workers.dp,
+            "ep_size": workers.ep,
+            "pp_size": workers.pp,
+            "extra_llm_api_options": f"{OUT}/{options.FILE}",
+        }
+        return [*self.launcher(member), "trtllm-serve", model_path, *render(flags)]
+
+    def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
+        workers = member.role.workers
+        return Launch(
+            args={
+                "tensor-parallel-size": workers.tp * workers.dp,
+                "moe-expert-parallel-size": workers.ep,
+                "pipeline-parallel-size": workers.pp,
+                "enable-attention-dp": workers.dp > 1,
+            },
+            env={
+                "TRTLLM_EPLB_SHM_NAME": f"moe_shared_{JOB_ID}_{port(member.name, 'http')}",
+                **({} if member.spans_nodes else ON_THIS_NODE),
+            },
+            ports={"http": 1},
+        )
+
+    def flag_for(self, name: str) -> str | None:
+        """How the command line spells it, if it is no option."""
+        return options.FLAGS.get(name)
+
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """Its own files turn CUDA graphs off with null, so that is kept, as false."""
+        graphs = {options.GRAPHS: False} if args.get(options.GRAPHS, True) is None else {}
+        return {flag: value for flag, value in args.items() if value is not None} | graphs
+
+    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        flags = {flag: value for name, value in launch.args.items() if (flag := self.flag_for(name))}
+        rest = {name: value for name, value in launch.args.items() if not self.flag_for(name)}
+        return render(flags), {options.FILE: as_file(options.nested(rest))}
+
+    def default_transfer(self, prefill: Role) -> str:
+        return _backend(prefill) if _backend(prefill) in self.transfers else "nixl"
+
+    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+        return Launch(args={"cache-transceiver-config": {"backend": transfer.kind.upper()}})
+
+    def profile_launch(self, profile: Profile, role: Role) -> Launch:
+        first = self.profile_routes(profile, role).first_step or 0
+        env = {"TLLM_PROFILE_START_STOP": f"{first}-{first + profile.steps}"}
+        if profile.kind == "torch":
+            env["TLLM_TORCH_PROFILE_TRACE"] = f"{FOLDER}/steps.trace.json"
+        return Launch(env=env)
+
+    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+        """Only recent releases have routes for it, and none has under Dynamo."""
+        return Routes(first_step=profile.first_step or _FIRST_STEP[role.name])
+
+    def check(self, role: Role) -> list[str]:
+        workers, transfer = role.workers, getattr(role.deployment, "transfer", None)
+        if workers.dp > 1 and workers.tp > 1:
+            problem = "cannot stand beside tp: with attention DP, each of TensorRT-LLM's GPUs is a rank."
+            raise FieldError(role.path("dp"), f"{problem} Write dp: {workers.tp * workers.dp} alone.")
+        for flag in ("context-parallel-size", "cp-size"):
+            if (whole(role.args.get(flag)) or 1) > 1:
+                raise FieldError(role.arg_path(flag), "adds GPUs that tp, dp and pp do not count. Remove it.")
+        if transfer and _backend(role) in set(self.transfers) - {transfer.kind}:
+            problem = f"is {transfer.kind}, and {role.name}'s {_TRANSCEIVER} has the backend {_backend(role).upper()}."
+            raise FieldError("deployment.transfer", f"{problem} Remove one of them.")
+        keys = (options.key_of(flag).partition(".")[0] for flag in self.spelled(role.args) if not self.flag_for(flag))
+        return [_unknown(key) for key in keys if key not in options.OPTIONS]
+
+    def context_needed(self, role: Role, isl: int, osl: int) -> int:
+        return isl + (1 if role.name == "prefill" else osl)
+
+    def unflushed(self, role: Role) -> str | None:
+        reuses = options.section(role.args, "kv_cache_config").get("enable_block_reuse", True)
+        return "TensorRT-LLM's prefix cache" if reuses else None
+
+    def repositories(self, role: Role) -> dict[str, str | None]:
+        config = options.section(role.args, "speculative_config")
+        draft = config.get("speculative_model") or config.get("speculative_model_dir")
+        return {draft: None} if draft else {}
+
+    def draft_tokens(self, args: Mapping[str, Any]) -> int:
+        config = options.section(args, "speculative_config")
+        return whole(config.get("max_draft_len") or config.get("num_nextn_predict_layers")) or int(bool(config))
+
+    def fakes(self, role: Role) -> list[str]:
+        found = ["load_format dummy"] if str(role.args.get("load-format")).lower() == "dummy" else []
+        names = ["TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"]
+        if not (role.env.get(_LAYERS) == "61" and _HAS_61_LAYERS.search(role.deployment.model)):
+            names.append(_LAYERS)
+        return found + [f"{name}={role.env[name]}" for name in names if role.env.get(name) not in (None, "", "0")]

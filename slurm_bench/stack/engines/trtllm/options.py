@@ -1,0 +1,75 @@
+"""TensorRT-LLM's settings. A recipe has them all in `args`: a few are flags, and the rest go into its YAML file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from slurm_bench.spec import merge
+from slurm_bench.stack.base import as_mapping
+
+FILE = "options.yaml"
+GRAPHS = "cuda-graph-config"
+_FLAGS = """
+    agent_percentage agent_types allow_request_chat_template chat_template custom_module_dirs disagg_cluster_uri grpc
+    input-processor-workers log_level media-load-workers media_io_kwargs metadata_server_config_file middleware
+    no-telemetry server_role telemetry tool_parser video_pruning_rate
+"""
+FLAGS = {flag.replace("_", "-"): flag for flag in _FLAGS.split()}
+"""The flags of `trtllm-serve` that are no option, by their names in `args`."""
+SHORTHANDS = {
+    "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_dtype": "kv_cache_config.dtype",
+    "hf_revision": "revision",
+}
+"""Flags that stand for an option of another name."""
+_OPTIONS = """
+    allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
+    batch_wait_timeout_ms cache_transceiver_config checkpoint_format cp_config cuda_graph_config custom_tokenizer
+    disable_overlap_scheduler dtype enable_attention_dp enable_autotuner enable_chunked_prefill enable_iter_perf_stats
+    enable_iter_req_stats enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency
+    enable_tqdm fail_fast_on_attention_window_too_large force_dynamic_quantization garbage_collection_gen0_threshold
+    gather_generation_logits gpus_per_node guided_decoding_backend iter_stats_max_iterations kv_cache_config
+    kv_connector_config load_format lora_config max_batch_size max_beam_width max_input_len max_num_tokens max_seq_len
+    moe_config moe_expert_parallel_size moe_tensor_parallel_size num_postprocess_workers num_serve_frontends
+    nvfp4_gemm_config orchestrator_type otlp_traces_endpoint peft_cache_config perf_metrics_max_requests
+    pipeline_parallel_size post_processor_hook postprocess_tokenizer_dir print_iter_log reasoning_parser
+    request_stats_max_iterations return_perf_metrics revision sampler_type scheduler_config skip_tokenizer_init
+    sparse_attention_config speculative_config stream_interval tensor_parallel_size tokenizer tokenizer_mode
+    tokenizer_revision torch_compile_config trust_remote_code
+"""
+OPTIONS = frozenset(_OPTIONS.split())
+"""Each release adds some, so another is only warned of."""
+
+
+def key_of(flag: str) -> str:
+    """The option's dotted path."""
+    name, dot, rest = flag.partition(".")
+    name = name.replace("-", "_")
+    return SHORTHANDS.get(name, name) + dot + rest
+
+
+def _typed(value: Any) -> Any:
+    """`args` keeps a number as it was typed, and a pasted string has only text."""
+    if isinstance(value, str) and not as_mapping(value):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return as_mapping(value) or value
+
+
+def nested(args: Mapping[str, Any]) -> dict[str, Any]:
+    """As the file has them."""
+    options: dict[str, Any] = {}
+    for flag, value in args.items():
+        if flag == GRAPHS and value is False:
+            options[key_of(flag)] = None
+        elif value is not None:
+            options = merge.merge(options, merge.nest(key_of(flag), _typed(value)), free=True)
+    return options
+
+
+def section(args: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return as_mapping(nested(args).get(name))

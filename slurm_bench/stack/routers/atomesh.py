@@ -1,0 +1,26 @@
+"""atomesh, which comes in ATOM's images."""
+
+from __future__ import annotations
+
+from slurm_bench.contract.processes import Tool
+from slurm_bench.stack.base import AnyDeployment, Launch
+from slurm_bench.stack.routers.base import Front
+from slurm_bench.stack.routers.gateway import GatewayStack
+
+
+class AtomeshStack(GatewayStack):
+    program = ("atomesh", "launch")
+    engine = "atom"
+    policies = ("random", "round_robin", "cache_aware", "power_of_two", "prefix_hash", "dp_sticky")
+    in_engine_image = True
+    simulated_as = "atomesh"
+    takes_key = False
+
+    def launch(self, front: Front) -> Launch:
+        return super().launch(front) | Launch(args={"backend": "atom", "disable-health-check": True})
+
+    def fronts(self, deployment: AnyDeployment) -> bool:
+        return deployment.engine.kind == self.engine
+
+    def tool(self, front: Front) -> Tool:
+        return Tool("atomesh", "atomesh")

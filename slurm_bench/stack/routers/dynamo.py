@@ -1,0 +1,145 @@
+"""NVIDIA Dynamo's front end, and how it and its workers find each other."""
+
+from __future__ import annotations
+
+import re
+from urllib.parse import quote
+
+from slurm_bench.contract.placeholders import INTERFACE, SCRATCH, host, port
+from slurm_bench.contract.processes import ROUTER, Roster, Tool
+from slurm_bench.contract.signs import Signature, Signs
+from slurm_bench.spec.routers import Dynamo
+from slurm_bench.spec.services import ON_THE_NODE, Service
+from slurm_bench.stack.base import AnyDeployment, Launch, Member, chosen_on_node, render, use, version_key
+from slurm_bench.stack.engines.sglang.dynamo import DynamoSGLangStack
+from slurm_bench.stack.engines.trtllm.dynamo import DynamoTRTLLMStack
+from slurm_bench.stack.engines.vllm.dynamo import DynamoVLLMStack
+from slurm_bench.stack.routers.base import URL, Command, Front, RouterStack
+
+PACKAGE = "ai-dynamo"
+_OWN_IMAGE = re.compile(r"ai-dynamo.\w+-runtime(?:[:_+-]v?(\d+\.\d+))?")
+"""NVIDIA's runtime images, which hold etcd and NATS too."""
+_OF_ITS_PLANNER = "aisimulate kubernetes"
+"""Neither the front end nor a worker imports these."""
+_ZMQ_BY_DEFAULT_SINCE = (1, 3)
+_ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --logger zap
+    --listen-client-urls http://{host}:{port} --advertise-client-urls http://{host}:{port}
+    --listen-peer-urls http://127.0.0.1:{peer_port} --initial-advertise-peer-urls http://127.0.0.1:{peer_port}
+    --initial-cluster etcd=http://127.0.0.1:{peer_port}"""
+_NATS = "nats-server --addr {host} --port {port} --jetstream --store_dir {scratch}/nats-{port}"
+_TURNED_AWAY = "Rejected incompatible workers"
+_QUIET = {"DYN_LOG": "warn"}
+"""Or the front end logs eight lines for each request."""
+_LOG = "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn,tower_http::trace::on_failure=off"
+"""Without a line for each request, or an error for each time that a starting worker is asked for its health."""
+
+
+def _router(front: Front) -> Dynamo:
+    assert isinstance(front.router, Dynamo)
+    return front.router
+
+
+def _uses_nats(front: Front) -> bool:
+    router, image = _router(front), _OWN_IMAGE.search(front.image or "")
+    release = version_key(router.version or (image and image[1]) or "") or _ZMQ_BY_DEFAULT_SINCE
+    events = router.event_plane or ("nats" if release < _ZMQ_BY_DEFAULT_SINCE else "zmq")
+    return not front.rehearsed and "nats" in (router.request_plane, events)
+
+
+def _request_plane(front: Front) -> str:
+    return "tcp" if front.rehearsed else _router(front).request_plane
+
+
+def _env(front: Front, node: int) -> dict[str, str]:
+    env = {
+        "DYN_LOG": _LOG,
+        "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+        "DYN_REQUEST_PLANE": _request_plane(front),
+        "DYN_TCP_RPC_HOST": host(node),
+        "DYN_TCP_RESPONSE_STREAM_HOST": INTERFACE,
+        "DYN_EVENT_PLANE_HOST": host(node),
+    }
+    if plane := "zmq" if front.rehearsed else _router(front).event_plane:
+        env["DYN_EVENT_PLANE"] = plane
+    if _uses_nats(front):
+        env["NATS_SERVER"] = "nats://{nats.host}:{nats.port}"
+    if not front.one_host:  # Its files are watched by inotify, which does not see another host's writes.
+        return {**env, "ETCD_ENDPOINTS": "http://{etcd.host}:{etcd.port}"}
+    # A folder for each start, or the workers of the one before would still be listed.
+    folder = f"{SCRATCH}/discovery-{port(ROUTER, 'http')}"
+    return {**env, "DYN_DISCOVERY_BACKEND": "file", "DYN_STORE_KV": "file", "DYN_FILE_KV": folder}
+
+
+class DynamoStack(RouterStack):
+    workers_of = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
+    version = "1.6.1"
+    policies = ("round-robin", "random", "power-of-two", "least-loaded", "kv", "device-aware-weighted")
+    signs = Signs(
+        [
+            Signature("image", r"No module named '?dynamo", "The engine's Python lacks Dynamo. Read the log's start."),
+            Signature("fabric", r"Unable to create lease|Failed to connect to NATS", vague=True),
+            Signature(
+                "bad_argument",
+                _TURNED_AWAY,
+                "Dynamo takes only workers whose model files and settings agree. Compare what each node has.",
+            ),
+        ],
+        fatal=[_TURNED_AWAY],
+    )
+    owned = {
+        **use("policy", "router-mode"),
+        **use("request_plane", "request-plane"),
+        **use("event_plane", "event-plane"),
+        **chosen_on_node("http-host", "http-port", "discovery-backend", "store-kv"),
+    }
+    takes_key = False
+
+    def command(self, front: Front) -> Command:
+        router = front.router
+        ours = {"http-host": host(0), "http-port": port(ROUTER, "http"), "router-mode": router.policy}
+        is_another = front.rehearsed and router.version not in (None, self.version)  # Its flags may be gone.
+        argv = ["python3", "-m", "dynamo.frontend", *render(ours if is_another else {**ours, **router.args})]
+        return Command(argv, Launch(env=_env(front, 0) | _QUIET, ports={"http": 1}))
+
+    def for_worker(self, front: Front, member: Member) -> Launch:
+        own = {"DYN_SYSTEM_HOST": host(member.node), "DYN_SYSTEM_PORT": port(member.name, "http")}
+        return Launch(args={"request-plane": _request_plane(front)}, env=_env(front, member.node) | own)
+
+    def services(self, front: Front) -> dict[str, Service]:
+        image = None if _OWN_IMAGE.search(front.image or "") else ON_THE_NODE
+        found = {}
+        if not front.one_host:
+            found["etcd"] = Service.parse({"command": _ETCD, "image": image, "health": "/health"})
+        if _uses_nats(front):
+            found["nats"] = Service.parse({"command": _NATS, "image": image})
+        return found
+
+    def starts_first(self, deployment: AnyDeployment) -> bool:
+        return True
+
+    def roster(self, front: Front) -> Roster:
+        """Its health page answers 200 with no worker at all."""
+        return Roster(
+            f"{URL}/health",
+            len(front.serving),
+            entries="instances",
+            identity="instance_id",
+            where={"endpoint": "generate"},
+            mark=None,
+            models=f"{URL}/v1/models",
+            routed=f"{URL}/v1/models/{quote(front.deployment.model)}/ready",
+        )
+
+    def package(self, front: Front) -> Tool:
+        if front.rehearsed:  # The simulator's workers are written for this release.
+            return Tool(
+                PACKAGE,
+                f"{PACKAGE}=={self.version}",
+                minimum=self.version,
+                pinned=True,
+                pythons="3.13 3.12 3.11 3.10",
+                without=_OF_ITS_PLANNER,
+                program="python3",
+            )
+        version = front.router.version
+        return Tool(PACKAGE, f"{PACKAGE}=={version or self.version}", pinned=bool(version), without=_OF_ITS_PLANNER)

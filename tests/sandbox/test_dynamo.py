@@ -1,0 +1,84 @@
+"""Dynamo's real front end and a real etcd, with simulated workers. Some of its ports listen on every interface."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
+from tests.support import SPLIT, events, eventually, simulate, tool
+
+DYNAMO = {"deployment.router": "dynamo", "deployment.transfer": "nixl"}
+
+
+@pytest.fixture
+def user(login):
+    programs = {"ai-dynamo": str(tool("dynamo/bin/python3")), "etcd": str(tool("etcd/usr/bin/etcd"))}
+    login.env["TMPDIR"] = login.write("tmp/.keep", "").parent
+    login.cluster(programs=programs)
+    login.write("here.yaml", json.dumps({"scheduler": "local", "programs": programs}))
+    return login
+
+
+def commands_of(run):
+    return {command["name"]: command for command in events(run, "ready")[0]["commands"]}
+
+
+def scratch_of(user):
+    return list(user.home.glob("tmp/slurm-bench-*"))
+
+
+def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_left(user):
+    search = {"load.concurrency": None, "search": {"where": "ttft_p90_ms <= 60000", "concurrency": {"max": 2}}}
+    late = {"deployment.decode.env.SLURM_BENCH_SIMULATE": "startup_s=2"}
+    variants = {"load": {"load.concurrency": 4}, "search": search}
+    run = user.submit(SPLIT, DYNAMO, late, {"deployment.engine.kind": "vllm"}, variants=variants)
+    row = next(row for row in user.results(run) if row["variant"] == "load")
+    served = {worker: sum(ranks.values()) for worker, ranks in row["requests_by_rank"].items()}
+    assert served == {"prefill-0": 8, "decode-0": 4, "decode-1": 4}
+    assert (row["decode_prefill_share"], row["output_tokens"], row["input_tokens"]) == (0, 64, 512)
+    assert row["provenance"]["tools"]["ai-dynamo"] == "1.6.1" and not [w for w in row["warnings"] if "flush" in w]
+    commands = commands_of(run)
+    assert len({command["node"] for command in commands.values()}) == 3
+    assert commands["decode-1"]["env"]["ETCD_ENDPOINTS"] in commands["etcd-0"]["argv"]
+    assert_nothing_is_left()
+    assert not scratch_of(user)
+
+
+def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_the_first(user):
+    changes = {"deployment.router": {"kind": "dynamo", "policy": "kv"}, "deployment.workers.count": 2}
+    loads = {"load": {"concurrency": [8, 1], "osl": 64, "warmup": 0}}
+    run = user.submit(changes, loads, simulate("fault=crash,at=3,once"))
+    assert user.cli("wait", run).code == 1
+    points = user.cli("status", run, "--json").json["points"]
+    assert sorted(point["state"] for point in points) == ["failed", "succeeded"]
+    assert [point["error"]["process"][:6] for point in points if point["error"]] == ["worker"]
+    folders = {ready["commands"][0]["env"]["DYN_FILE_KV"] for ready in events(run, "ready")}
+    assert len(folders) == 2 and "etcd-0" not in commands_of(run)
+    assert_nothing_is_left()
+    assert not scratch_of(user)
+
+
+def test_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
+    run = user.submit(SPLIT, DYNAMO, {"load.osl": 100_000})
+    eventually(lambda: events(run, "point_started"))
+    assert list(scratch_of(user)[0].glob("etcd-*/member"))
+    assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.startswith("10.78.0.1")
+    user.cli("cancel", run).ok()
+    assert_nothing_is_left()
+    assert not scratch_of(user)
+
+
+def test_the_shipped_recipe_rehearses_and_is_profiled(user):
+    options = ("--cluster=here.yaml", "--rehearse", "--json", "--only=tep8", "--set=profile=torch", *SHORT)
+    run = Path(user.cli("submit", "dsr1-fp4-gb300-trtllm-dynamo", *options).ok().json["run"])
+    (row,) = user.results(run)
+    assert row["gpus"] == 26 and any("decode-0 recorded its steps 100 to 120" in text for text in row["warnings"])
+    result = json.loads(next(run.glob("points/*/attempt-1/result.json")).read_text())
+    assert [role["role"] for role in result["profile"]["roles"]] == ["prefill", "decode"]
+
+
+def test_without_etcd_a_job_across_nodes_is_refused_before_the_queue(login):
+    login.cluster(programs={"ai-dynamo": str(tool("dynamo/bin/python3"))})
+    done = login.cli("submit", login.recipe(SPLIT, DYNAMO), "--cluster=site", "--rehearse")
+    assert done.code == 3 and "etcd was not found" in done.err and not slurm("squeue", "--noheader")
