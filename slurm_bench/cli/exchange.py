@@ -12,7 +12,14 @@ from slurm_bench.node.common import files
 
 
 def import_(options: Namespace) -> int:
-    done = sb.import_file(options.file, key=options.key, out=options.out, models=options.models, root=options.root)
+    done = sb.import_file(
+        options.file,
+        key=options.key,
+        out=options.out,
+        models=options.models,
+        root=options.root,
+        replace_dynamo=options.replace_dynamo,
+    )
     if options.json:
         output.as_json(done.to_dict())
     else:
@@ -35,7 +42,10 @@ def export(options: Namespace) -> None:
         bench = run.recipe(options.point)
         text = json.dumps(bench.to_dict()) + "\n" if options.json else bench.to_yaml()
     else:
-        text = files.valid_json(run.to_inferencex(), indent=2) + "\n"
+        records = run.to_inferencex()
+        text = files.valid_json(records, indent=2) + "\n"
+        if not all(record["infmax_model_prefix"] for record in records):
+            output.say("infmax_model_prefix is null where the recipe has no deployment.model_prefix.", stderr=True)
         output.banner(run.status(refresh=False).simulated, stderr=True)
     if options.out in (None, "-"):
         return output.verbatim(text)

@@ -183,7 +183,8 @@ def _exchange(commands: Any) -> None:
     bring.add("--key", "only the entries that match", metavar="GLOB")
     bring.add("--out", "where to write; by default here", default=".")
     bring.add("--models", "InferenceX's per-model flags", metavar="FILE")
-    bring.add("--root", "the checkout that holds the recipes it names", metavar="DIR")
+    bring.add("--root", "a checkout that holds the recipes or scripts that it names", metavar="DIR", action="append")
+    bring.flag("--replace-dynamo", "use the engine's own router in the place of Dynamo")
 
     export = _Command(commands, "exchange:export", "write a point's recipe, or results for InferenceX", "run --json")
     export.add("point", "with --recipe", nargs="?", metavar="POINT")

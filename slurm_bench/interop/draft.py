@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from slurm_bench.stack.base import as_mapping
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.hardware import HARDWARE
-from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers import ROUTERS, engine_behind
 
-_TITLES = {"trt": "TensorRT-LLM", "atom": "ATOM"}
+_ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "atom": "atom"}
+"""By a part of the name that another tool gives it."""
+_FOR_DYNAMO = ("skip-tokenizer-init", "publish-events-and-metrics")
 
 
 class Unsupported(Exception):
@@ -24,6 +27,8 @@ class Draft:
     """Each variant is whole, with its own deployment and load. The writer finds what they share."""
 
     name: str
+    replace_dynamo: bool = False
+    """The engine's own router stands in its place."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     skipped: list[tuple[str, str]] = field(default_factory=list)
@@ -57,11 +62,10 @@ class Draft:
 
 
 def engine_of(framework: object) -> str:
-    for kind in ("sglang", "vllm"):
-        if kind in str(framework).lower():
+    for part, kind in _ENGINES.items():
+        if part in str(framework).lower():
             return kind
-    title = next((f" ({title})" for part, title in _TITLES.items() if part in str(framework).lower()), "")
-    raise Unsupported(f"its engine is {framework}{title}, and only SGLang and vLLM can be run")
+    raise Unsupported(f"its engine is {framework}, and only SGLang, vLLM, TensorRT-LLM and ATOM can be run")
 
 
 def hardware_of(label: object) -> str:
@@ -71,17 +75,21 @@ def hardware_of(label: object) -> str:
     raise Unsupported(f"its hardware, {label}, is not a known GPU type")
 
 
-def own_args(args: Mapping[str, Any], engine: str, workers: dict[str, Any], draft: Draft) -> dict[str, Any]:
+def own_args(
+    args: Mapping[str, Any], engine: str, router: str | None, workers: dict[str, Any], draft: Draft
+) -> dict[str, Any]:
     """The flags that stay flags. Those that the planner sets are named in a note, and MoRI becomes a field."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in args.items():
-        if name in ENGINES[engine].owned or name == "disaggregation-mode":
+        if name in engine_behind(router, engine).owned or name in ("disaggregation-mode", "data-parallel-hybrid-lb"):
             draft.note(f"--{name} (here {json.dumps(value)}) is set by the planner, from the recipe's fields.")
-        elif name in ("skip-tokenizer-init", "connector", "data-parallel-hybrid-lb") or name.startswith("dyn-"):
+        elif router != "dynamo" and (name in _FOR_DYNAMO or name.startswith("dyn-")):
             draft.note(f"--{name} ({json.dumps(value)}) is dropped: it serves a Dynamo front end.")
+        elif engine == "trtllm":
+            kept |= ENGINES[engine].spelled({name: value})
         elif value is False or value is None:
             draft.note(f"--{name} is {json.dumps(value)} in the source, and so is not passed.")
-        elif engine == "vllm" and "${{" not in str(value):
+        elif engine != "sglang" and "${{" not in str(value):
             kept[name] = as_mapping(value) or value
         else:
             kept[name] = value
@@ -92,14 +100,36 @@ def own_args(args: Mapping[str, Any], engine: str, workers: dict[str, Any], draf
     return kept
 
 
-def router_for(engine: str, name: str | None, needed: bool, draft: Draft) -> dict[str, Any] | None:
-    if name in ROUTERS:
-        return {"kind": name}
-    own = ENGINES[engine].default_router
+def router_kind(name: str | None, draft: Draft) -> str | None:
+    """Ours for another tool's front end, if that is kept."""
+    if "dynamo" in (name or ""):
+        return None if draft.replace_dynamo else "dynamo"
+    return name if name in ROUTERS else None
+
+
+def router_for(engine: str, name: str | None, roles: Mapping[str, Any], draft: Draft) -> dict[str, Any] | None:
+    if kind := router_kind(name, draft):
+        return {"kind": kind}
+    own = ENGINES[engine].router_for("decode" in roles)
+    needed = "decode" in roles or roles["workers"].get("count", 1) > 1
     if name:
         title = "The Dynamo front end" if "dynamo" in name else f"The front end {name}"
         draft.note(f"{title} is replaced by {own if needed else 'the server itself'}, so the figures may differ.")
     return {"kind": own} if needed else None
+
+
+def dynamo_release(given: object, draft: Draft) -> str | None:
+    """The source's, if pip can install it."""
+    version = str(given).removeprefix("v")
+    if not re.fullmatch(r"\d+(\.\d+)+(\.?(dev|post|rc)\d+)?", version):
+        draft.note(
+            f"The source builds Dynamo at {given}. Here it is the image's, or else {ROUTERS['dynamo'].version}, so "
+            "the figures and the front end's flags may differ. A `setup` line can install that build."
+        )
+        return None
+    if "dev" in version:
+        draft.note(f"Dynamo {version} is a nightly. Name NVIDIA's index with PIP_EXTRA_INDEX_URL in the cluster's env.")
+    return version
 
 
 def layout_of(args: Mapping[str, Any], engine: str, count: int, draft: Draft) -> dict[str, Any]:
@@ -113,6 +143,14 @@ def layout_of(args: Mapping[str, Any], engine: str, count: int, draft: Draft) ->
     tp, dp, pp = size("tp", "tensor"), size("dp", "data"), size("pp", "pipeline")
     if engine == "vllm":
         return layout(count, tp, dp, pp, tp * dp if args.get("enable-expert-parallel") else 1)
+    if engine == "trtllm":
+        ranks = tp if args.get("enable-attention-dp") else 1
+        if args.get("enable-attention-dp") and tp == 1:
+            draft.note("Attention DP is off for a worker of one GPU, which is one rank either way.")
+        return layout(count, tp // ranks, ranks, pp, size("ep", "moe-expert"))
+    if engine == "atom":
+        ranks = tp * dp if args.get("enable-dp-attention") else dp
+        return layout(count, tp * dp // ranks, ranks, pp, tp * dp if args.get("enable-expert-parallel") else 1)
     replicas, dp = dp, size("attn-dp", "attention-data")
     if dp == 1 and args.get("enable-dp-attention"):  # Before 1.0, this turned the replicas into DP ranks.
         dp, replicas = replicas, 1
@@ -121,12 +159,14 @@ def layout_of(args: Mapping[str, Any], engine: str, count: int, draft: Draft) ->
     return layout(count * replicas, tp // dp, dp, pp, size("ep", "expert"))  # SGLang's tp counts the DP ranks too.
 
 
-def transfer_of(args: Mapping[str, Any], engine: str, connector: str | None = None) -> str:
-    """From a prefill worker's flags."""
+def transfer_of(args: Mapping[str, Any], engine: str) -> str | None:
+    """From a prefill worker's flags. None leaves it to them."""
+    if engine in ("trtllm", "atom"):
+        return None
     if engine == "sglang":  # Mooncake is SGLang's own default.
         named = str(args.get("disaggregation-transfer-backend", "mooncake"))
     else:
-        named = str(args.get("kv-transfer-config") or args.get("connector") or connector or "nixl")
+        named = str(args.get("kv-transfer-config") or "nixl").replace("MooncakeStore", "Store")
     for kind in ("nixl", "mori", "mooncake"):
         if kind in named.lower():
             return kind

@@ -10,9 +10,11 @@ from slurm_bench.results.result import Result
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.deployment import Disaggregated, Workers
-from slurm_bench.stack.base import Role
+from slurm_bench.spec.routers import Dynamo
+from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.hardware import HARDWARE
+from slurm_bench.stack.routers.dynamo import PACKAGE
 
 _STATISTICS = {"mean": "mean", "p50": "median", "std": "std", "p90": "p90", "p99": "p99"}
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
@@ -42,6 +44,13 @@ def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:
     }
 
 
+def _framework(deployment: AnyDeployment) -> str:
+    engine = deployment.engine.kind.replace("trtllm", "trt")
+    if isinstance(deployment.router, Dynamo):
+        return f"dynamo-{engine}"
+    return f"{engine}-disagg" if isinstance(deployment, Disaggregated) else engine
+
+
 def inferencex(row: Result) -> dict[str, Any]:
     point = row.directory.point(row["id"])
     deployment, gpus = point.deployment, row["gpus"]
@@ -54,8 +63,8 @@ def inferencex(row: Result) -> dict[str, Any]:
         "conc": row["concurrency"],
         "image": last.image,
         "model": deployment.model,
-        "infmax_model_prefix": row.directory.manifest["benchmark"].partition("-")[0],
-        "framework": deployment.engine.kind + ("-disagg" if split else ""),
+        "infmax_model_prefix": deployment.model_prefix,
+        "framework": _framework(deployment),
         "precision": deployment.precision,
         "spec_decoding": "mtp" if ENGINES[deployment.engine.kind].draft_tokens(last.args) else "none",
         "disagg": split,
@@ -66,10 +75,8 @@ def inferencex(row: Result) -> dict[str, Any]:
         **({"fakes": row["fakes"]} if row["fakes"] else {}),
     }
     if router := deployment.router:
-        record["router"] = {
-            "name": router.kind,
-            "version": row.provenance.get("tools", {}).get(router.kind) or router.version,
-        }
+        name, package = ("dynamo-router", PACKAGE) if isinstance(router, Dynamo) else (router.kind, router.kind)
+        record["router"] = {"name": name, "version": row.provenance.get("tools", {}).get(package) or router.version}
     if isinstance(deployment, Disaggregated):
         prefill, decode = point.gpus["prefill"], point.gpus["decode"]
         record |= {"kv_p2p_transfer": deployment.transfer and deployment.transfer.kind, "is_multinode": True}

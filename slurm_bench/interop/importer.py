@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,10 +11,13 @@ from typing import Any
 
 from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, InputError, suggest
-from slurm_bench.interop import inferencex, launch_command, srt, srt_expand, writer
+from slurm_bench.interop import inferencex, launch_command, srt, writer
 from slurm_bench.interop.draft import Draft, Unsupported, engine_of
+from slurm_bench.interop.srt import cluster as srt_cluster
+from slurm_bench.interop.srt import expand as srt_expand
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.values import listed
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ def _add(draft: Draft, name: str, variant: dict[str, Any], seen: dict[str, str])
     draft.add(name, variant)
 
 
-def _from_master(name: str, entry: Any, sources: inferencex.Sources) -> Draft:
-    draft, seen = Draft(name), dict[str, str]()
+def _from_master(name: str, entry: Any, sources: inferencex.Sources, replace_dynamo: bool) -> Draft:
+    draft, seen = Draft(name, replace_dynamo), dict[str, str]()
     with _or_skip(draft, name):
         engine_of(entry["framework"])
         for number, (kind, scenario, row) in enumerate(inferencex.rows(entry), 1):
@@ -72,8 +75,9 @@ def _from_master(name: str, entry: Any, sources: inferencex.Sources) -> Draft:
     return draft
 
 
-def _from_srt(document: dict[str, Any], stem: str, key: str | None) -> Draft:
-    draft, seen = Draft(str(document.get("base", document).get("name") or stem)), dict[str, str]()
+def _from_srt(document: dict[str, Any], checkouts: list[Path], key: str | None, draft: Draft) -> Draft:
+    draft.name = str(document.get("base", document).get("name") or draft.name)
+    seen: dict[str, str] = {}
     if "base" in document:
         draft.leftovers("", document, [name for name in document if name == "base" or "override_" in name])
     with _or_skip(draft, draft.name):
@@ -83,7 +87,7 @@ def _from_srt(document: dict[str, Any], stem: str, key: str | None) -> Draft:
                 for name in (selector, selector.partition("[")[0], label, str(config.get("name")))
             ):
                 with _or_skip(draft, draft.name if label == "base" else f"{draft.name}, {label}"):
-                    _add(draft, label, srt.variant(config, draft), seen)
+                    _add(draft, label, srt.variant(config, checkouts, draft), seen)
     return draft
 
 
@@ -112,41 +116,45 @@ def _write(folder: Path, name: str, text: str) -> Path:
     return path
 
 
+def _folders(root: str | Path | Sequence[str | Path] | None) -> list[Path]:
+    folders = [Path(one).expanduser() for one in listed(root or [])]
+    for folder in (folder for folder in folders if not folder.is_dir()):
+        raise InputError(f"--root {folder} is not a folder.")
+    return folders
+
+
 def import_file(
     file: str | Path,
     *,
     key: str | None = None,
     out: str | Path = ".",
     models: str | Path | None = None,
-    root: str | Path | None = None,
+    root: str | Path | Sequence[str | Path] | None = None,
+    replace_dynamo: bool = False,
 ) -> Imported:
     """Write recipes from a launch script, an engine's `--config` file, or InferenceX's or srt-slurm's files.
 
-    srtslurm.yaml gives a cluster file.
+    srtslurm.yaml gives a cluster file. With `replace_dynamo`, the engine's own router stands in Dynamo's place.
 
     Example:
         done = sb.import_file("configs/amd-master.yaml", key="dsr1-*", models="models.yaml", out="recipes")
         bench = sb.Benchmark.from_yaml(done.recipes[0])
     """
     done, folder, origin = Imported(), Path(out).expanduser(), Path(file).name
-    path, text, own = Path(file).expanduser(), yamlio.read_text(file), Draft(Path(file).stem)
+    path, text, own = Path(file).expanduser(), yamlio.read_text(file), Draft(Path(file).stem, replace_dynamo)
     if _is_script(path, text):
         return _written([_from_servers(own, lambda: launch_command.from_script(text, path, own))], folder, origin, done)
     if path.suffix.lower() in (".sh", ".bash", ".sbatch", ".slurm"):
-        raise InputError(f"{file}: the script has no `vllm serve` or `sglang.launch_server` command.")
-    data = yamlio.read(file, repeated_keys=done.notes)[0]
-    if root and not Path(root).expanduser().is_dir():
-        raise InputError(f"--root {root} is not a folder.")
+        raise InputError(f"{file}: the script has no command that starts vLLM, SGLang, TensorRT-LLM or ATOM.")
+    data, roots = srt_expand.read(path, done.notes), _folders(root)
     if inferencex.is_master(data):
-        flags = yamlio.read(models, repeated_keys=done.notes)[0] if models else {}
-        if not isinstance(flags, dict):
-            raise InputError(f"{models}: expected a mapping from each model's name to its flags.")
-        sources = inferencex.Sources(flags, Path(root).expanduser() if root else None)
-        drafts = [_from_master(name, entry, sources) for name, entry in data.items() if fnmatchcase(name, key or "*")]
+        sources = inferencex.Sources.read(path, Path(models).expanduser() if models else None, roots, done.notes)
+        wanted = (name for name in data if fnmatchcase(name, key or "*"))
+        drafts = [_from_master(name, data[name], sources, replace_dynamo) for name in wanted]
     elif srt.is_recipe(data):
-        drafts = [_from_srt(data, Path(file).stem, key)]
+        drafts = [_from_srt(data, srt.checkouts_of(path, roots), key, own)]
         drafts[0].notes |= dict.fromkeys(done.notes)
-    elif srt.is_cluster(data):
+    elif srt_cluster.is_cluster(data):
         return _import_cluster(data, folder, origin, done)
     elif launch_command.is_config(data):
         drafts = [_from_servers(own, lambda: launch_command.from_config(data))]
@@ -173,7 +181,7 @@ def _written(drafts: list[Draft], folder: Path, origin: str, done: Imported) -> 
 def _import_cluster(data: dict[str, Any], folder: Path, origin: str, done: Imported) -> Imported:
     draft = Draft("cluster")
     try:
-        cluster = writer.tidy(srt.cluster(data, draft))
+        cluster = writer.tidy(srt_cluster.cluster(data, draft))
         ClusterSpec.parse(cluster)
     except (FieldError, AttributeError, TypeError) as error:
         raise InputError(f"{origin} cannot be imported: {error}") from None

@@ -13,10 +13,20 @@ from slurm_bench.spec.pasted import flag_name
 _MODES = ("dp", "no_dp", "ep_only")
 # What its script exports before it evaluates a formula.
 _CONSTANTS = {"MORI_MAX_DISPATCH_TOKENS_PREFILL": 8192, "MORI_MAX_DISPATCH_TOKENS_DECODE": 512}
+_OF_ATOM = {
+    "block_size": ("block-size", 16),
+    "mem_frac_static": ("gpu-memory-utilization", 0.85),
+    "max_num_seqs": ("max-num-seqs", 256),
+    "max_model_len": ("max-model-len", None),
+    "max_num_batched_tokens": ("max-num-batched-tokens", None),
+    "scheduler_delay_factor": ("scheduler-delay-factor", None),
+    "online_quant_config": ("online-quant-config", None),
+}
+"""The keys of ATOM's models file, each with its flag and with what the script takes where it is missing."""
 
 
 def find(models: dict[str, Any], model: str, agentic: bool) -> dict[str, Any] | None:
-    name = model.rpartition("/")[2]
+    name = str(model).rpartition("/")[2]
     for key in (f"{name}-AgentX" if agentic else f"{name}-DI", name):
         if isinstance(models.get(key), dict):
             return dict(models[key])
@@ -41,8 +51,38 @@ def _setting(key: str, value: Any, gpus: int) -> tuple[str, Any]:
     return flag_name(key.replace("disagg_", "disaggregation_")), value
 
 
+def engine_of(flags: dict[str, Any]) -> str:
+    if "kv_cache_flags" in flags:
+        return "atom"
+    return "sglang" if "base_flags" in flags else "vllm"
+
+
+def _flags_in(text: object) -> dict[str, Any]:
+    return dict(pasted.flags_in(pasted.words_of(str(text or ""))))
+
+
+def _variables_in(*texts: object) -> dict[str, str]:
+    return dict(pair.partition("=")[::2] for text in texts for pair in str(text or "").split())
+
+
+def _of_atom(
+    flags: dict[str, Any], role: str, workers: dict[str, Any], mtp: int
+) -> tuple[dict[str, Any], dict[str, str]]:
+    dp = workers.get("dp", 1) > 1
+    mode = "ep_dp" if workers.get("ep", 1) > 1 else "tp_dp"
+    args = {"trust-remote-code": True, "no-enable-prefix-caching": True, **_flags_in(flags["kv_cache_flags"])}
+    args |= {flag: flags.get(key, default) for key, (flag, default) in _OF_ATOM.items()}
+    if dp:
+        args |= _flags_in(flags.get(f"{role}_{mode}_flags", flags.get(f"{mode}_flags")))
+        args["online-quant-config"] = flags.get("online_quant_dpa_config", args["online-quant-config"])
+    if mtp and flags.get("mtp_flags"):
+        args |= _flags_in(f"{flags['mtp_flags']} {mtp}")
+    env = _variables_in(dp and flags.get(f"{mode}_env"), flags.get("env"))
+    return {name: value for name, value in args.items() if value is not None}, env
+
+
 def settings(
-    flags: dict[str, Any],
+    flags: dict[str, Any] | None,
     role: str,
     workers: dict[str, Any],
     mtp: int,
@@ -51,6 +91,10 @@ def settings(
     draft: Draft,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The role's args and env."""
+    if not flags:
+        return {}, {}
+    if engine_of(flags) == "atom":
+        return _of_atom(flags, role, workers, mtp)
     texts = (
         "base_flags",
         "mtp_flags",
@@ -67,7 +111,7 @@ def settings(
     args: dict[str, Any] = {}
     for name, applies in {"base": True, role: True, "ep": ep, "dp": dp, "mtp": mtp > 0}.items():
         if applies:
-            args.update(pasted.flags_in(pasted.words_of(str(flags.get(f"{name}_flags") or ""))))
+            args |= _flags_in(flags.get(f"{name}_flags"))
     if mtp and flags.get("mtp_flags"):
         args |= {"speculative-num-steps": mtp, "speculative-num-draft-tokens": mtp + 1}
     section = flags.get(role) or {}
@@ -75,9 +119,7 @@ def settings(
     mode = "dp" if dp else without_dp
     own = {**{key: value for key, value in section.items() if key not in _MODES}, **(section.get(mode) or {})}
     args |= dict(_setting(key, value, gpus) for key, value in own.items())
-    env = dict(
-        pair.partition("=")[::2] for pair in f"{flags.get('env') or ''} {flags.get(f'{role}_env') or ''}".split()
-    )
+    env = _variables_in(flags.get("env"), flags.get(f"{role}_env"))
 
     def as_its_script(name: str, value: Any, why: str) -> None:
         if args.get(name) != value:

@@ -22,10 +22,18 @@ _STARTS = {
     ("-m", "vllm.entrypoints.openai.api_server"): "vllm",
     ("sglang", "serve"): "sglang",
     ("-m", "sglang.launch_server"): "sglang",
+    ("-m", "atom.entrypoints.openai_server"): "atom",
+    **{("-m", f"dynamo.{engine}"): engine for engine in ("vllm", "sglang", "trtllm")},
 }
-MENTIONED = re.compile(r"^[^#\n]*(vllm\s+serve|vllm\.entrypoints|sglang\s+serve|sglang\.launch_server)", re.MULTILINE)
+_TRTLLM = "trtllm-serve"
+MENTIONED = re.compile(
+    rf"^[^#\n]*((vllm|sglang)\s+serve|(vllm|atom)\.entrypoints|sglang\.launch_server|{_TRTLLM}|-m\s+dynamo\.)",
+    re.MULTILINE,
+)
+_CONFIG_FLAGS = ("config", "extra-llm-api-options", "extra-engine-args")
 _LONG_NAMES = {"-tp": "tp", "-dp": "dp", "-pp": "pp", "-ep": "enable-expert-parallel"}
 _ONLY_SGLANGS = {"model-path", "tp-size", "dp-size", "mem-fraction-static", "context-length"}
+_ONLY_TRTLLMS = {"kv-cache-config", "cuda-graph-config", "moe-config", "enable-attention-dp", "max-seq-len"}
 _HARMLESS = ("env", "exec", "nohup", "time", "setsid", "uv", "run")
 _WRAPPERS = ("numactl", "taskset")
 _SECRET = re.compile(r"TOKEN$|API_KEY$|SECRET|PASSWORD")
@@ -40,13 +48,14 @@ class Server:
     args: dict[str, Any]
     env: dict[str, str] = field(default_factory=dict)
     wrapper: list[str] = field(default_factory=list)
+    behind_dynamo: bool = False
 
 
 def is_config(data: Any) -> bool:
-    known = {flag for engine in ENGINES.values() for flag in (*engine.owned, engine.context_flag)}
+    known = {flag for engine in ENGINES.values() for flag in (*engine.owned, engine.context_flag)} | _ONLY_TRTLLMS
     if not isinstance(data, dict) or "deployment" in data or isinstance(data.get("model"), dict):
         return False
-    return any(pasted.flag_name(key) in known - {"host", "port"} for key in data)
+    return any(pasted.flag_name(key) in known - {"host", "port", "config"} for key in data)
 
 
 def _flags_of_config(data: dict[str, Any]) -> dict[str, Any]:
@@ -58,31 +67,44 @@ def _flags_of_config(data: dict[str, Any]) -> dict[str, Any]:
 
 def from_config(data: dict[str, Any]) -> list[Server]:
     args = _flags_of_config(data)
+    if args.keys() & _ONLY_TRTLLMS:
+        return [Server("trtllm", args)]
     return [Server("sglang" if args.keys() & _ONLY_SGLANGS else "vllm", args)]
 
 
 def _with_config(args: dict[str, Any], folder: Path, draft: Draft) -> dict[str, Any]:
-    """The command line wins over the file, as in both engines."""
-    if "config" not in args:
+    """The command line wins over the file."""
+    flag = next((flag for flag in _CONFIG_FLAGS if flag in args), None)
+    if not flag:
         return args
-    name = str(args.pop("config")).replace(UNKNOWN, "")
+    name = str(args.pop(flag)).replace(UNKNOWN, "")
     if not (folder / name).is_file():
-        raise Unsupported(f"its --config file, {name}, is not beside the script")
+        raise Unsupported(f"its --{flag} file, {name}, is not beside the script")
     if not isinstance(data := yamlio.read(folder / name)[0], dict):
         raise InputError(f"{name}: expected a mapping of flags.")
     draft.note(f"The flags in {name} are in the recipe.")
     return _flags_of_config(data) | args
 
 
+def _start_in(words: list[str]) -> tuple[str, int, int] | None:
+    """The engine, and where the words that name it begin and end."""
+    for at, (first, second) in enumerate(pairwise(words)):
+        program = first.rpartition("/")[2]
+        if (program, second) in _STARTS:
+            python = max((n for n, word in enumerate(words[:at]) if "python" in word), default=0)
+            return _STARTS[program, second], python if program == "-m" else at, at + 2
+        if program == _TRTLLM and not second.startswith("disaggregated"):
+            return "trtllm", at, at + (2 if second == "serve" else 1)
+    return None
+
+
 def _server(command: Command, folder: Path, draft: Draft) -> Server | None:
-    pairs = [(first.rpartition("/")[2], second) for first, second in pairwise(command.words)]
-    at = next((at for at, pair in enumerate(pairs) if pair in _STARTS), None)
-    if at is None or command.words[0] in ("echo", "printf", "pkill", "pgrep"):
+    start = _start_in(command.words)
+    if not start or command.words[0] in ("echo", "printf", "pkill", "pgrep"):
         return None
-    before, after = command.words[:at], command.words[at + 2 :]
-    if pairs[at][0] == "-m":
-        before = before[: max((n for n, word in enumerate(before) if "python" in word), default=0)]
-    server = Server(_STARTS[pairs[at]], {}, dict(command.env))
+    engine, begin, end = start
+    before, after = command.words[:begin], command.words[end:]
+    server = Server(engine, {}, dict(command.env), behind_dynamo=command.words[end - 1].startswith("dynamo."))
     if after and not pasted.is_flag(after[0]):
         server.args["model"] = after[0]
     for name, value in pasted.flags_in(after):
@@ -108,7 +130,10 @@ def from_script(text: str, path: Path, draft: Draft) -> list[Server]:
     found = [(command, _server(command, path.parent, draft)) for command in commands]
     if others := dict.fromkeys(command.words[0].replace(UNKNOWN, "") for command, server in found if not server):
         draft.note(f"The script's other commands are not carried over: {', '.join(list(others)[:12])}.")
-    return [server for _, server in found if server]
+    servers = [server for _, server in found if server]
+    if any(server.behind_dynamo for server in servers):
+        draft.note("The front end's flags are not carried over. Set deployment.router.policy and its args.")
+    return servers
 
 
 def _known(settings: dict[str, Any], spelled: str, draft: Draft) -> dict[str, Any]:
@@ -141,16 +166,21 @@ def _role(server: Server) -> str:
     return str(mode) if mode in _ROLES.values() else _ROLES.get(role, "workers")
 
 
+def _front_of(server: Server) -> str | None:
+    return "dynamo" if server.behind_dynamo else None
+
+
 def _workers(server: Server, draft: Draft) -> dict[str, Any]:
     args = _known(server.args, "--", draft)
     for flag in args.keys() & set(KEY_FLAGS):
         args[flag] = True
         draft.note(f"The value of --{flag} is left out. A random key is used.")
     if _role(server) != "workers":
-        args.pop("kv-transfer-config", None)
+        if not re.search("Multi|multi|Offload|Store|LMCache", str(args.get("kv-transfer-config"))):
+            args.pop("kv-transfer-config", None)
         args.pop("disaggregation-ib-device", None)
     workers = shared.layout_of(args, server.engine, 1, draft)
-    kept = shared.own_args(args, server.engine, workers, draft)
+    kept = shared.own_args(args, server.engine, shared.router_kind(_front_of(server), draft), workers, draft)
     return {**workers, "args": kept, "env": _env(server, draft), "wrapper": server.wrapper}
 
 
@@ -181,15 +211,19 @@ def _variant(servers: list[Server], draft: Draft) -> dict[str, Any]:
     deployment |= {role: _role_of(own, draft) for role, own in roles.items()}
     if "prefill" in roles:
         deployment["transfer"] = shared.transfer_of(roles["prefill"][0].args, first.engine)
+    if first.behind_dynamo:
+        deployment["router"] = shared.router_for(first.engine, _front_of(first), deployment, draft)
     draft.note("Add deployment.hardware unless the cluster file has it, and engine.image for a container.")
     return {"deployment": deployment, "load": _load(servers, draft)}
 
 
 def variants(servers: list[Server], draft: Draft) -> dict[str, dict[str, Any]]:
-    """Prefill and decode are one deployment. Any other server is a variant of its own."""
+    """Prefill and decode are one deployment, and so are Dynamo's workers. Any other server is a variant of its own."""
     leaders = [server for server in servers if not (server.args.get("node-rank") or server.args.get("headless"))]
     if not leaders:
         raise Unsupported("no command in it starts an engine that takes requests")
     if any(_role(server) != "workers" for server in leaders):
         return {"disaggregated": _variant(leaders, draft)}
+    if all(server.behind_dynamo for server in leaders):
+        return {"dynamo": _variant(leaders, draft)}
     return {f"server-{number}": _variant([server], draft) for number, server in enumerate(leaders, 1)}

@@ -17,12 +17,14 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.expand import expand
 
 _ROLES = ("workers", "prefill", "decode")
-_IDENTIFIED_BY = {"router": "kind", "client": "kind", "accuracy": "task"}
+_FREE = ("args", "env", "files")
+"""The user's own mappings."""
+_IDENTIFIED_BY = {"router": "kind", "client": "kind", "accuracy": "task", "store": "command", "lmcache": "command"}
 
 
 def tidy(data: Any, key: str = "") -> Any:
     """Without the fields that hold nothing. The user's own mappings are left as they are."""
-    if not isinstance(data, dict) or key in ("args", "env"):
+    if not isinstance(data, dict) or key in _FREE:
         return data
     pairs = ((name, tidy(value, name)) for name, value in data.items())
     return {name: value for name, value in pairs if value not in (None, {}, []) or name in _ROLES}
@@ -34,16 +36,20 @@ def _hoist(deployment: dict[str, Any]) -> None:
     for part in ("args", "env"):
         own = [role.get(part, {}) for role in roles]
         everywhere = {name: value for name, value in own[0].items() if all(other.get(name) == value for other in own)}
-        deployment["engine"] = {**deployment["engine"], part: everywhere}
+        deployment["engine"] = {**deployment["engine"], part: {**deployment["engine"].get(part, {}), **everywhere}}
         for role, settings in zip(roles, own, strict=True):
             role[part] = {name: value for name, value in settings.items() if name not in everywhere}
+    if len({str(role.get("wrapper")) for role in roles}) == 1 and len(roles) > 1:
+        for role in roles:
+            deployment["engine"]["wrapper"] = role.pop("wrapper", None)
 
 
 def _cluster_for(bench: Benchmark) -> ClusterSpec:
     """A recipe without hardware is checked on some that can run it."""
     if bench.deployment.hardware:
         return ClusterSpec()
-    return ClusterSpec(hardware="mi355x" if "mori" in str(bench.deployment.to_dict()) else "h100")
+    on_amd = bench.deployment.engine.kind == "atom" or "mori" in str(bench.deployment.to_dict())
+    return ClusterSpec(hardware="mi355x" if on_amd else "h100")
 
 
 def checked(variant: dict[str, Any], draft: Draft) -> tuple[dict[str, Any], set[str]]:
@@ -73,7 +79,7 @@ def _shared(parts: Sequence[dict[str, Any]], free: bool = False) -> dict[str, An
         if all(key in part and value == first for part, value in zip(parts, values, strict=True)):
             common[key] = first
         elif not free and all(isinstance(value, dict) for value in values):
-            inner = _shared([part[key] for part in parts], key in ("args", "env"))
+            inner = _shared([part[key] for part in parts], key in _FREE)
             if key not in _IDENTIFIED_BY or _IDENTIFIED_BY[key] in inner:
                 common[key] = inner
     return common

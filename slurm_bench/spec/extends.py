@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from slurm_bench.spec.load import FILE_SETTINGS
 from slurm_bench.spec.values import listed
 
 MAX_FILES = 50
+Reader = Callable[[Path], tuple[Any, yamlio.Source]]
 
 
 def find_recipe(name: str | Path, beside: Path = Path()) -> Path:
@@ -30,7 +31,7 @@ def find_recipe(name: str | Path, beside: Path = Path()) -> Path:
 
 def read(path: Path) -> tuple[Any, yamlio.Source]:
     """The source knows the file that gave each field."""
-    *bases, (data, own) = _layers(path, (), set())
+    *bases, (data, own) = layers(path)
     if not bases:
         return data, own
     merged: dict[str, Any] = {}
@@ -41,16 +42,20 @@ def read(path: Path) -> tuple[Any, yamlio.Source]:
     return _laid_over(merged, data), replace(own, inherited=inherited)
 
 
-def _layers(path: Path, children: Sequence[Path], seen: set[Path]) -> list[tuple[Any, yamlio.Source]]:
+def layers(path: Path, read_one: Reader = yamlio.read) -> list[tuple[Any, yamlio.Source]]:
     """The deepest base first. One that two others extend stands once, under both."""
-    data, source = yamlio.read(path)
+    return _layers(path, read_one, (), set())
+
+
+def _layers(path: Path, read_one: Reader, children: Sequence[Path], seen: set[Path]) -> list[tuple[Any, yamlio.Source]]:
+    data, source = read_one(path)
     if not isinstance(data, dict) and children:
         raise InputError(f"{path}:1: a recipe that is extended must be a mapping, with fields such as deployment.")
     names = listed(data.pop("extends", None) or []) if isinstance(data, dict) else []
     at, chain = source.locate(("extends",)), [*children, path]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{at}extends must be a file, a shipped recipe's name, or a list of them.")
-    layers = []
+    found = []
     for name in names:
         try:
             base = find_recipe(name, path.parent)
@@ -62,8 +67,8 @@ def _layers(path: Path, children: Sequence[Path], seen: set[Path]) -> list[tuple
             raise InputError(f"{at}extends reaches more than {MAX_FILES} files.")
         if base.resolve() not in seen:
             seen.add(base.resolve())
-            layers += _layers(base, chain, seen)
-    return [*layers, (data, source)]
+            found += _layers(base, read_one, chain, seen)
+    return [*found, (data, source)]
 
 
 def _anchored(data: Any, folder: Path, path: str = "") -> Any:

@@ -201,9 +201,7 @@ class VLLMStack(EngineStack):
         return []
 
     def unflushed(self, role: Role) -> str | None:
-        services = role.deployment.services.values()
-        kept = any("LMCache" in name for name in offloading.connectors(role))
-        return "LMCache's cache" if kept and not any(service.flush for service in services) else None
+        return "LMCacheConnectorV1's cache" if "LMCacheConnectorV1" in offloading.connectors(role) else None
 
     def repositories(self, role: Role) -> dict[str, str | None]:
         config = flags.config(role.args, "speculative-config")

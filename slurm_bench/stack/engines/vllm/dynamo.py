@@ -82,4 +82,6 @@ class DynamoVLLMStack(VLLMStack):
         super().refuse(role)
 
     def unflushed(self, role: Role) -> str | None:
-        return "The offloaded cache of Dynamo's vLLM" if offloading.connectors(role) else None
+        """Dynamo's route leaves the connectors out."""
+        flushed = any(service.flush for service in role.deployment.services.values())
+        return "The offloaded cache of Dynamo's vLLM" if offloading.connectors(role) and not flushed else None

@@ -1,4 +1,4 @@
-"""srt-slurm's ways of holding many recipes in one file: overrides, zipped overrides and sweeps."""
+"""srt-slurm's ways of holding many recipes in a file (overrides, zipped overrides and sweeps), and its `extends`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 from slurm_bench.interop.draft import Unsupported
+from slurm_bench.spec import extends, yamlio
 from slurm_bench.spec.merge import flatten
 from slurm_bench.stack.base import fill
 
@@ -26,6 +29,12 @@ def _merge(base: Any, override: Any) -> Any:
         else:
             result[key] = _merge(result.get(key), value)
     return result
+
+
+def read(path: Path, repeated_keys: list[str]) -> Any:
+    """The file, laid over those that it extends."""
+    documents = [data for data, _ in extends.layers(path, partial(yamlio.read, repeated_keys=repeated_keys))]
+    return reduce(_merge, documents)
 
 
 def _pick(data: Any, at: int) -> Any:
