@@ -56,9 +56,9 @@ def _servers(package: str, commands: list[Command]) -> list[Command]:
 
 
 def _unchecked(everything: list[Command]) -> Iterator[str]:
-    for package, flags in PLANNER_FLAGS.items():
+    for package in ("vllm", "sglang"):
         used = {word for command in _servers(package, everything) for word in command.argv}
-        for flag in flags.split():
+        for flag in PLANNER_FLAGS[package].split():
             if f"--{flag}" not in used:
                 yield f"The simulator of {package} takes --{flag}, which no command here has."
 

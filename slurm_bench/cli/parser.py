@@ -33,12 +33,25 @@ _PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster
 _COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
 
 
+class _Group:
+    """The commands under one heading of --help."""
+
+    def __init__(self, title: str, commands: Any) -> None:
+        self.title = title
+        self.commands = commands
+        self.summaries: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.title}:", *(f"  {name:<12}{summary}" for name, summary in self.summaries.items())])
+
+
 class _Command:
     """`handler` is module:function, and the function's name is the command's."""
 
-    def __init__(self, commands: Any, handler: str, summary: str, shared: str) -> None:
+    def __init__(self, group: _Group, handler: str, summary: str, shared: str) -> None:
         name, description = handler.partition(":")[2].rstrip("_"), f"{summary[0].upper()}{summary[1:]}."
-        self._parser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        group.summaries[name] = summary
+        self._parser = group.commands.add_parser(name, description=description, allow_abbrev=False)
         self._parser.set_defaults(handler=handler)
         for argument in shared.split():
             self.add(argument)
@@ -55,7 +68,7 @@ class _Command:
         self.add(names, text, action="store_true")
 
 
-def _launch(commands: Any) -> None:
+def _launch(commands: _Group) -> None:
     choice = "recipe --only --set --rehearse --json"
     plan = _Command(commands, "launch:plan", "show the points, nodes and exact commands", f"{choice} --cluster")
     plan.flag("--brief", "leave out the commands and the sbatch text")
@@ -81,7 +94,7 @@ def _launch(commands: Any) -> None:
     serve.add("--idle", "free the GPUs after this long without a request (15m)", default="15m", metavar="TIME")
 
 
-def _follow(commands: Any) -> None:
+def _follow(commands: _Group) -> None:
     _Command(commands, "follow:status", "show each job and point, and why any failed", "run --json")
 
     wait = _Command(commands, "follow:wait", "follow a run to its end, fetching as it goes", "run --json")
@@ -110,7 +123,7 @@ def _follow(commands: Any) -> None:
     listing.add("what", "by default runs", nargs="?", choices=["runs", "recipes", "clusters"], default="runs")
 
 
-def _analyse(commands: Any) -> None:
+def _analyse(commands: _Group) -> None:
     results = _Command(commands, "analyse:results", "print the figures", "run --json --include-invalid --columns")
     results.flag("--csv", "print CSV")
     results.flag("--attempts", "every attempt")
@@ -150,7 +163,7 @@ def _analyse(commands: Any) -> None:
     check.add("claims", "a claims file", metavar="CLAIMS")
 
 
-def _setup(commands: Any) -> None:
+def _setup(commands: _Group) -> None:
     init = _Command(commands, "setup:init", "write a cluster file from what the login node shows", "--json")
     init.add("name", "the cluster's name", nargs="?", metavar="NAME")
     init.add("--ssh", "the login node, as ssh takes it", metavar="HOST")
@@ -175,7 +188,7 @@ def _setup(commands: Any) -> None:
     completion.add("shell", "which shell", choices=["bash", "zsh", "tcsh"])
 
 
-def _exchange(commands: Any) -> None:
+def _exchange(commands: _Group) -> None:
     bring = _Command(
         commands, "exchange:import_", "turn a launch script, or another tool's files, into recipes", "--json"
     )
@@ -193,15 +206,30 @@ def _exchange(commands: Any) -> None:
     export.add("-o --out", "by default stdout", metavar="FILE")
 
 
+_GROUPS = {
+    "launch": _launch,
+    "follow and tidy up": _follow,
+    "analyse": _analyse,
+    "set up": _setup,
+    "exchange with other tools": _exchange,
+}
+_EXIT_CODES = """exit codes:
+  0 fine; 1 a point or a check did not succeed; 2 bad input;
+  3 the cluster could not be reached or refused"""
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="slurm-bench",
-        description="Benchmark LLM serving on Slurm.",
-        epilog="Exit codes: 0 fine; 1 a point or a check did not succeed; 2 bad input; "
-        "3 the cluster could not be reached or refused.",
+        usage="%(prog)s [--version] COMMAND [--help] ...",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"slurm-bench {VERSION}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for group in (_launch, _follow, _analyse, _setup, _exchange):
-        group(commands)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog=parser.prog)
+    parts = ["Benchmark LLM serving on Slurm."]
+    for title, add_commands in _GROUPS.items():
+        add_commands(group := _Group(title, commands))
+        parts.append(str(group))
+    parser.description = "\n\n".join(parts)
     return parser

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from typing import Any
@@ -66,7 +67,7 @@ def _variables_in(*texts: object) -> dict[str, str]:
 
 
 def _of_atom(
-    flags: dict[str, Any], role: str, workers: dict[str, Any], mtp: int
+    flags: dict[str, Any], role: str, workers: dict[str, Any], mtp: int, top_concurrency: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
     dp = workers.get("dp", 1) > 1
     mode = "ep_dp" if workers.get("ep", 1) > 1 else "tp_dp"
@@ -77,6 +78,9 @@ def _of_atom(
         args["online-quant-config"] = flags.get("online_quant_dpa_config", args["online-quant-config"])
     if mtp and flags.get("mtp_flags"):
         args |= _flags_in(f"{flags['mtp_flags']} {mtp}")
+    if role == "decode":
+        sizes = json.dumps([1, 2, 4, *range(8, 257, 8)], separators=(",", ":"))
+        args |= {"max-num-seqs": top_concurrency, "cudagraph-capture-sizes": sizes}
     env = _variables_in(dp and flags.get(f"{mode}_env"), flags.get("env"))
     return {name: value for name, value in args.items() if value is not None}, env
 
@@ -94,7 +98,7 @@ def settings(
     if not flags:
         return {}, {}
     if engine_of(flags) == "atom":
-        return _of_atom(flags, role, workers, mtp)
+        return _of_atom(flags, role, workers, mtp, top_concurrency)
     texts = (
         "base_flags",
         "mtp_flags",

@@ -16,7 +16,7 @@ def imported(name, **options):
 
 def test_a_master_file_becomes_recipes_and_what_cannot_run_is_skipped():
     done, (single, split, older) = imported("master.yaml", models=INPUTS / "models.yaml")
-    assert [(entry.name, "TensorRT-LLM" in entry.reason) for entry in done.skipped] == [
+    assert [(entry.name, "is tilert" in entry.reason) for entry in done.skipped] == [
         ("other-engine", True),
         ("broken", False),
     ]
@@ -33,7 +33,7 @@ def test_a_master_file_becomes_recipes_and_what_cannot_run_is_skipped():
         and flag(decode, "--note") == "$(touch pwned)"
     )
     comment = done.recipes[0].read_text().partition("\nname:")[0]
-    assert "live in a shell script" in comment and "kv-offloading" in comment
+    assert "live in a shell script" in comment and "The native cache is on" in comment
 
 
 def test_root_follows_a_reference_but_never_out_of_the_root(tmp_path):
@@ -55,7 +55,9 @@ def test_overrides_become_variants_with_shared_settings_written_once():
     ]
     assert (made.points[-1].deployment.decode.tp, made.points[-1].deployment.decode.dp) == (1, 8)
     assert done.recipes[0].read_text().count("page-size") == 1
-    assert any("Dynamo front end is replaced by sglang-router" in note for note in done.notes)
+    assert made.points[0].deployment.router.kind == "dynamo"
+    replaced = cli("import", INPUTS / "overrides.yaml", "--replace-dynamo").ok()
+    assert "Dynamo front end is replaced by sglang-router" in " ".join(replaced.out.split())
 
 
 def test_schema_2_and_sweeps_import():

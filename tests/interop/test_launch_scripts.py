@@ -87,7 +87,7 @@ def test_an_engines_config_file_is_read_alone_or_from_a_script(text, kind):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("echo hello\n", "has no `vllm serve`"),
+        ("echo hello\n", "has no command that starts vLLM"),
         ("\nvllm serve 'org/m\n", "run.sh:2: a quote that opens here is never closed"),
         ("vllm serve m --config gone.yaml\n", "gone.yaml, is not beside the script"),
         (SGLANG.partition("&")[0], "it starts prefill alone"),

@@ -126,9 +126,6 @@ class ATOMStack(EngineStack):
         words = render({_as_it_spells(flag): value for flag, value in launch.args.items()})
         return list(map(ports_as_numbers, words)), {}
 
-    def default_transfer(self, prefill: Role) -> str:
-        return "mooncake"
-
     def transfer(self, transfer: Transfer, member: Member) -> Launch:
         config = {
             "kv_role": "kv_producer" if member.role.name == "prefill" else "kv_consumer",

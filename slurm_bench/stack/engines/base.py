@@ -89,7 +89,8 @@ class EngineStack(ABC):
         return None
 
     def default_transfer(self, prefill: Role) -> str:
-        return DEFAULT_TRANSFER[prefill.hardware.vendor]
+        usual = DEFAULT_TRANSFER[prefill.hardware.vendor]
+        return usual if usual in self.transfers or not self.transfers else self.transfers[0]
 
     def transfer(self, transfer: Transfer, member: Member) -> Launch:
         """For an engine that has `transfers`."""

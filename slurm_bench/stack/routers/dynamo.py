@@ -28,9 +28,12 @@ _ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --
     --initial-cluster etcd=http://127.0.0.1:{peer_port}"""
 _NATS = "nats-server --addr {host} --port {port} --jetstream --store_dir {scratch}/nats-{port}"
 _TURNED_AWAY = "Rejected incompatible workers"
-_QUIET = {"DYN_LOG": "warn"}
+_QUIET = {"DYN_LOG": "warn,request_span=warn"}
 """Or the front end logs eight lines for each request."""
-_LOG = "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn,tower_http::trace::on_failure=off"
+_LOG = (
+    "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn,request_span=warn,"
+    "tower_http::trace::on_failure=off"
+)
 """Without a line for each request, or an error for each time that a starting worker is asked for its health."""
 
 

@@ -8,7 +8,7 @@ single:
     fixed-seq-len:
       - {isl: 8192, osl: 1024, search-space: [{tp: 4, conc-start: 4, conc-end: 12}]}
     agentic-coding:
-      - search-space: [{tp: 8, ep: 8, dp-attn: true, kv-offloading: dram, conc-list: [64]}]
+      - search-space: [{tp: 8, ep: 8, dp-attn: true, kv-offloading: dram, kv-offload-backend: {name: native}, conc-list: [64]}]
 split:
   image: org/sglang:1
   model: org/Big-Model
@@ -36,7 +36,7 @@ older:
   seq-len-configs:
     - {isl: 1024, osl: 1024, search-space: [{tp: 8, conc-start: 4, conc-end: 4}]}
 other-engine:
-  framework: dynamo-trt
+  framework: tilert
   scenarios: {}
 broken:
   framework: vllm

@@ -28,21 +28,24 @@ SHORTHANDS = {
 """Flags that stand for an option of another name."""
 _OPTIONS = """
     allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
-    batch_wait_timeout_ms cache_transceiver_config checkpoint_format cp_config cuda_graph_config custom_tokenizer
-    disable_overlap_scheduler dtype enable_attention_dp enable_autotuner enable_chunked_prefill enable_iter_perf_stats
-    enable_iter_req_stats enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency
-    enable_tqdm fail_fast_on_attention_window_too_large force_dynamic_quantization garbage_collection_gen0_threshold
+    batch_wait_timeout_ms cache_transceiver_config checkpoint_format context_parallel_size cp_config cuda_graph_config
+    custom_tokenizer disable_flashinfer_sampling disable_overlap_scheduler dtype enable_attention_dp enable_autotuner
+    enable_chunked_prefill enable_energy_metrics enable_iter_perf_stats enable_iter_req_stats
+    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_tqdm env_overrides
+    fail_fast_on_attention_window_too_large force_dynamic_quantization garbage_collection_gen0_threshold
     gather_generation_logits gpus_per_node guided_decoding_backend iter_stats_max_iterations kv_cache_config
-    kv_connector_config load_format lora_config max_batch_size max_beam_width max_input_len max_num_tokens max_seq_len
-    moe_config moe_expert_parallel_size moe_tensor_parallel_size num_postprocess_workers num_serve_frontends
-    nvfp4_gemm_config orchestrator_type otlp_traces_endpoint peft_cache_config perf_metrics_max_requests
-    pipeline_parallel_size post_processor_hook postprocess_tokenizer_dir print_iter_log reasoning_parser
-    request_stats_max_iterations return_perf_metrics revision sampler_type scheduler_config skip_tokenizer_init
-    sparse_attention_config speculative_config stream_interval tensor_parallel_size tokenizer tokenizer_mode
-    tokenizer_revision torch_compile_config trust_remote_code
+    kv_connector_config layer_wise_benchmarks_config load_format lora_config max_batch_size max_beam_width
+    max_input_len max_num_tokens max_seq_len max_stats_len mm_encoder_only model_kwargs moe_config
+    moe_expert_parallel_size moe_tensor_parallel_size num_postprocess_workers num_serve_frontends nvfp4_gemm_config
+    orchestrator_type otlp_traces_endpoint peft_cache_config perf_metrics_max_requests pipeline_parallel_size
+    post_processor_hook postprocess_tokenizer_dir pp_partition print_iter_log ray_placement_config reasoning_parser
+    request_stats_max_iterations return_perf_metrics revision sampler_force_async_worker sampler_type scheduler_config
+    skip_tokenizer_init sleep_config sparse_attention_config speculative_config stream_interval tensor_parallel_size
+    tokenizer tokenizer_mode tokenizer_revision torch_compile_config trust_remote_code use_cute_dsl_blockscaling_bmm
+    use_cute_dsl_blockscaling_mm
 """
 OPTIONS = frozenset(_OPTIONS.split())
-"""Each release adds some, so another is only warned of."""
+"""From its makers' reference files and recipes. Each release adds some, so another is only warned of."""
 
 
 def key_of(flag: str) -> str:

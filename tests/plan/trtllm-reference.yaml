@@ -1,0 +1,31 @@
+# Names in TensorRT-LLM's tests/unittest/api_stability, which its makers hold to their code.
+serve: >-  # references/trtllm_serve_cli.yaml, at 9e7f85f6
+  agent_percentage agent_types allow_request_chat_template backend chat_template context_parallel_size cp_size
+  custom_module_dirs custom_tokenizer disagg_cluster_uri enable_attention_dp enable_chunked_prefill enable_visual_gen
+  config extra_llm_api_options fail_fast_on_attention_window_too_large free_gpu_memory_fraction
+  kv_cache_free_gpu_memory_fraction gpus_per_node grpc host kv_cache_dtype log_level max_batch_size max_beam_width
+  max_num_tokens max_seq_len media_io_kwargs metadata_server_config_file middleware cluster_size
+  moe_cluster_parallel_size ep_size moe_expert_parallel_size num_postprocess_workers input-processor-workers
+  media-load-workers otlp_traces_endpoint pipeline_parallel_size pp_size port post_processor_hook reasoning_parser
+  hf_revision revision served_model_name server_role no-telemetry telemetry tensor_parallel_size tp_size tokenizer
+  tool_parser trust_remote_code video_pruning_rate visual_gen_args
+disaggregated: >-  # the same file
+  config config_file log_level metadata_server_config_file metrics-log-interval request_timeout schedule_style
+  server_start_timeout
+options: >-  # references/llm.yaml at 0018c57f, and references_committed/llm.yaml at b35ac1b6
+  gpus_per_node moe_cluster_parallel_size enable_attention_dp cp_config pp_partition iter_stats_max_iterations
+  request_stats_max_iterations return_perf_metrics peft_cache_config scheduler_config cache_transceiver_config
+  gather_generation_logits num_postprocess_workers postprocess_tokenizer_dir custom_tokenizer reasoning_parser
+  garbage_collection_gen0_threshold backend cuda_graph_config attention_dp_config checkpoint_loader checkpoint_format
+  mm_encoder_only disable_overlap_scheduler disable_flashinfer_sampling moe_config nvfp4_gemm_config attn_backend
+  sampler_type sampler_force_async_worker enable_iter_perf_stats enable_iter_req_stats batch_wait_timeout_ms
+  batch_wait_timeout_iters batch_wait_max_tokens_ratio print_iter_log perf_metrics_max_requests enable_energy_metrics
+  torch_compile_config enable_autotuner enable_layerwise_nvtx_marker enable_min_latency force_dynamic_quantization
+  allreduce_strategy decoding_config kv_connector_config enable_lm_head_tp_in_adp orchestrator_type
+  sparse_attention_config otlp_traces_endpoint ray_worker_extension_cls ray_placement_config ray_worker_nsight_options
+  sleep_config env_overrides max_stats_len layer_wise_benchmarks_config model_kwargs use_cute_dsl_blockscaling_mm
+  use_cute_dsl_blockscaling_bmm model tokenizer tokenizer_mode skip_tokenizer_init trust_remote_code
+  tensor_parallel_size dtype revision tokenizer_revision pipeline_parallel_size context_parallel_size
+  moe_tensor_parallel_size moe_expert_parallel_size enable_lora lora_config batched_logits_processor
+  guided_decoding_backend speculative_config max_batch_size max_input_len max_seq_len max_beam_width max_num_tokens
+  load_format enable_tqdm enable_chunked_prefill kv_cache_config stream_interval
