@@ -8,6 +8,7 @@ name: dsr1-fp4-mi355x-disagg
 description: DeepSeek-R1 FP4 on MI355X, SGLang prefill and decode over MoRI; TP8 and DEP8, with and without MTP
 deployment:
   model: amd/DeepSeek-R1-0528-MXFP4-v2
+  model_prefix: dsr1
   hardware: mi355x
   precision: fp4
   engine:

@@ -4,6 +4,7 @@ name: dsr1-fp4-mi355x-search
 description: DeepSeek-R1 FP4 on 32 MI355X; the prefill:decode split and the concurrency that serve the most within a limit
 deployment:
   model: amd/DeepSeek-R1-0528-MXFP4-v2
+  model_prefix: dsr1
   hardware: mi355x
   precision: fp4
   engine:

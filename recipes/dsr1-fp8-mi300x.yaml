@@ -8,6 +8,7 @@ name: dsr1-fp8-mi300x
 description: DeepSeek-R1 FP8 on 8 x MI300X with SGLang, with long prompts and with long answers
 deployment:
   model: deepseek-ai/DeepSeek-R1-0528
+  model_prefix: dsr1
   hardware: mi300x
   precision: fp8
   engine:

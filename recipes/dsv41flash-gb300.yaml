@@ -6,6 +6,7 @@ name: dsv41flash-gb300
 description: DeepSeek-V4.1-Flash on GB300 with vLLM under the AgentX traces; TP4, TP2, and DEP2 with MegaMoE
 deployment:
   model: deepseek-ai/DeepSeek-V4.1-Flash
+  model_prefix: dsv41flash
   hardware: gb300
   precision: fp4
   engine:

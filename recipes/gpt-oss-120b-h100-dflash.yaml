@@ -5,6 +5,7 @@ name: gpt-oss-120b-h100-dflash
 description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
 deployment:
   model: openai/gpt-oss-120b
+  model_prefix: gptoss
   hardware: h100
   precision: fp4
   engine:

@@ -8,6 +8,7 @@ name: kimi-k2.5-fp4-mi355x-disagg
 description: Kimi-K2.5 FP4 on MI355X, vLLM prefill and decode over MoRI, behind vllm-router
 deployment:
   model: amd/Kimi-K2.5-MXFP4
+  model_prefix: kimik2.5
   hardware: mi355x
   precision: fp4
   engine:

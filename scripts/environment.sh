@@ -72,11 +72,14 @@ snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct")')
     touch "$envs/hf/.has-model"
 }
 
-# need_requirements_of NAME PACKAGE PATTERN: what PACKAGE requires, but for its extras and what matches PATTERN.
+# requirements_of NAME PACKAGE PATTERN: what PACKAGE requires, but for its extras and what matches PATTERN.
+requirements_of() {
+    sed -n 's/^Requires-Dist: //p' "$(site_packages "$1")/$2"-[0-9]*.dist-info/METADATA | grep -viE "extra ==|$3"
+}
+
 need_requirements_of() {
     local wanted
-    mapfile -t wanted < <(sed -n 's/^Requires-Dist: //p' "$(site_packages "$1")/$2"-[0-9]*.dist-info/METADATA |
-        grep -viE "extra ==|$3")
+    mapfile -t wanted < <(requirements_of "$@")
     need_python "$1" --no-warn-conflicts "${wanted[@]}"
 }
 
@@ -93,7 +96,7 @@ declare_package() {
 need_vllm() (
     umask 022
     share_torch_with vllm
-    need_python vllm --no-deps vllm==0.31.0 nixl==1.5.1 nixl-cu12==1.5.1
+    need_python vllm --no-deps vllm==0.31.0 nixl==1.5.1 nixl-cu12==1.5.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
     need_requirements_of vllm vllm \
         '^(torch|nvidia|flashinfer|pynv|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor|nvtx|apache-tvm)'
     install -m 644 "$checkout/tests/engines/shims/vllm_cpu_kernels.py" "$(site_packages vllm)"
@@ -106,7 +109,7 @@ need_sglang() (
     umask 022
     need_vllm
     share_torch_with sglang
-    need_python sglang --no-deps sglang==1.0.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
+    need_python sglang --no-deps sglang==1.0.1
     site_packages vllm >"$(site_packages sglang)/vllm.pth"
     need_python sglang --no-warn-conflicts transformers==5.19.0 'meteorjson<4' openai-harmony==0.0.4 apache-tvm-ffi==0.1.11 \
         IPython gguf xxhash zstandard easydict distro scipy python-multipart soundfile nvidia-ml-py orjson triton
@@ -156,12 +159,27 @@ need_unpacked() (
     dpkg-deb --extract "$2"_*.deb .
 )
 
-# The front end, and what a worker imports beside its engine.
+dynamo=ai-dynamo==1.6.1
+not_for_dynamo='^(aisimulate|kubernetes|transformers)'
+
+# Its front end, for rehearsals.
 need_dynamo() {
-    need_python dynamo --no-deps ai-dynamo==1.6.1
-    need_requirements_of dynamo ai_dynamo '^(aisimulate|kubernetes|transformers)'
+    need_python dynamo --no-deps "$dynamo"
+    need_requirements_of dynamo ai_dynamo "$not_for_dynamo"
     need_python dynamo --no-warn-conflicts packaging pyyaml
 }
+
+# Its wheels, from which a job installs it beside a real engine.
+need_dynamo_wheels() (
+    umask 022
+    [ ! -e "$envs/dynamo-wheels/.complete" ] || return 0
+    need_dynamo
+    local download=("$envs/dynamo/bin/pip" download --quiet --disable-pip-version-check --dest "$envs/dynamo-wheels") wanted
+    mapfile -t wanted < <(requirements_of dynamo ai_dynamo "$not_for_dynamo")
+    "${download[@]}" --no-deps "$dynamo"
+    "${download[@]}" "${wanted[@]}"
+    touch "$envs/dynamo-wheels/.complete"
+)
 
 # A Python 3.9 with nothing installed, as the oldest nodes have.
 need_bare_python() {

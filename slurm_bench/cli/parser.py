@@ -226,7 +226,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"slurm-bench {VERSION}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog=parser.prog)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog=parser.prog, help="one of those above")
     parts = ["Benchmark LLM serving on Slurm."]
     for title, add_commands in _GROUPS.items():
         add_commands(group := _Group(title, commands))

@@ -77,6 +77,8 @@ class PointPlan:
     """With one, this is the search's upper bound, and the job makes the points that it measures."""
     probe: bool = False
     """It is one of those, and fails no job."""
+    needs_new_prompts: bool = False
+    """Its servers have a cache that cannot be emptied, and another seed gives it other prompts."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, InputError, suggest
 from slurm_bench.interop import inferencex, launch_command, srt, writer
 from slurm_bench.interop.draft import Draft, Unsupported, engine_of
+from slurm_bench.interop.inferencex import master
 from slurm_bench.interop.srt import cluster as srt_cluster
 from slurm_bench.interop.srt import expand as srt_expand
 from slurm_bench.spec import yamlio
@@ -62,11 +63,11 @@ def _add(draft: Draft, name: str, variant: dict[str, Any], seen: dict[str, str])
     draft.add(name, variant)
 
 
-def _from_master(name: str, entry: Any, sources: inferencex.Sources, replace_dynamo: bool) -> Draft:
+def _from_master(name: str, entry: Any, sources: master.Sources, replace_dynamo: bool) -> Draft:
     draft, seen = Draft(name, replace_dynamo), dict[str, str]()
     with _or_skip(draft, name):
         engine_of(entry["framework"])
-        for number, (kind, scenario, row) in enumerate(inferencex.rows(entry), 1):
+        for number, (kind, scenario, row) in enumerate(master.rows(entry), 1):
             with _or_skip(draft, f"{name}, row {number}"):
                 for label, variant in inferencex.variants(entry, kind, scenario, row, sources, draft):
                     _add(draft, label, variant, seen)
@@ -147,8 +148,8 @@ def import_file(
     if path.suffix.lower() in (".sh", ".bash", ".sbatch", ".slurm"):
         raise InputError(f"{file}: the script has no command that starts vLLM, SGLang, TensorRT-LLM or ATOM.")
     data, roots = srt_expand.read(path, done.notes), _folders(root)
-    if inferencex.is_master(data):
-        sources = inferencex.Sources.read(path, Path(models).expanduser() if models else None, roots, done.notes)
+    if master.is_master(data):
+        sources = master.Sources.read(path, Path(models).expanduser() if models else None, roots, done.notes)
         wanted = (name for name in data if fnmatchcase(name, key or "*"))
         drafts = [_from_master(name, data[name], sources, replace_dynamo) for name in wanted]
     elif srt.is_recipe(data):

@@ -174,7 +174,11 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
             "Speculative decoding is measured on random prompts, where the acceptance of drafts says little "
             f"about real traffic. Give it {', '.join(fixes)}."
         )
-    for cache in (engine.unflushed(role) for role in roles if role.name != "decode" and not synthetic):
-        if cache:
-            found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
+    for cache in () if synthetic else unflushed_caches(roles):
+        found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
     return list(dict.fromkeys(found))
+
+
+def unflushed_caches(roles: Sequence[Role]) -> list[str]:
+    engine = engine_of(roles[0].deployment)
+    return [cache for role in roles if role.name != "decode" and (cache := engine.unflushed(role))]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from slurm_bench.contract.placeholders import CODE, OUT, SCRATCH, TOKENIZER, TOOL, host, port
 from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, Entrance, Process, Readiness
@@ -17,7 +15,7 @@ from slurm_bench.plan.site import Site
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import fabric, steps
-from slurm_bench.stack.base import PYTHON, Launch, Member, Role, as_file
+from slurm_bench.stack.base import Launch, Member, Role, as_file
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_of
 from slurm_bench.stack.routers.base import URL, Front
@@ -35,10 +33,6 @@ def asks_for_key(roles: Sequence[Role]) -> bool:
 def _when_healthy(process: Process) -> Readiness:
     paths = filter(None, (process.routes["health"], process.routes.get("fallback")))
     return Readiness(http=[f"{process.url}{path}" for path in paths])
-
-
-def simulator(about: Mapping[str, Any]) -> list[str]:
-    return [*PYTHON, "simulate", json.dumps(about)]
 
 
 class ServerPlanner:
@@ -184,10 +178,10 @@ class ServerPlanner:
             "port": port(member.name, "http"),
             "user_flags": list(self._engine.spelled(role.args)),
         }
-        process.launcher = simulator(about)
+        process.launcher = wrappers.simulator(about)
         if self._package:  # The simulator registers with the real front end, through that package.
             joins = {"model": self._deployment.model, "tokenizer": TOKENIZER}
-            process.launcher = [TOOL, "-I", CODE, "simulate", json.dumps({**about, "dynamo": joins})]
+            process.launcher = wrappers.simulator({**about, "dynamo": joins}, python=(TOOL, "-I", CODE))
             process.tool = self._site.tool(self._package, None)
         return process
 
@@ -211,7 +205,7 @@ class ServerPlanner:
         shared = {name: value for name, value in first.env.items() if like and name.startswith(_OF_THE_PYTHON)}
         process = self._finished(process, {**shared, **router.env}, like)
         if site.rehearse and stack.simulated_as:
-            process.launcher = simulator({"proxy": stack.simulated_as})
+            process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
         else:
             process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
         return [process]

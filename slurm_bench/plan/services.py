@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 
 from slurm_bench.contract.placeholders import OUT, SCRATCH, host, port
@@ -11,7 +10,7 @@ from slurm_bench.plan import wrappers
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.slots import Slots, needs_of, ports_of
 from slurm_bench.spec.services import ON_THE_NODE, Service
-from slurm_bench.stack.base import PYTHON, Role
+from slurm_bench.stack.base import Role
 
 
 def service_processes(
@@ -52,7 +51,7 @@ def _process(name: str, node: int, gpus: list[int], slots: Slots) -> Process:
 
 def _stand_in(process: Process) -> Process:
     ports = [port(process.name, purpose) for purpose in process.ports]
-    process.launcher = [*PYTHON, "simulate", json.dumps({"service": ports, "host": host(process.node)})]
+    process.launcher = wrappers.simulator({"service": ports, "host": host(process.node)})
     process.ready = Readiness(tcp=process.ready.tcp, http=process.ready.http)
     return process
 

@@ -10,7 +10,7 @@ from slurm_bench.contract.placeholders import TOKENIZER
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePlan, Tolerances
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiles, searches
-from slurm_bench.plan.checks import caveats
+from slurm_bench.plan.checks import caveats, unflushed_caches
 from slurm_bench.plan.clients import accuracy_process, client_process
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.resolve import roles_of
@@ -147,7 +147,9 @@ def measurement(point: Point, stage: Stage, site: Site) -> PointPlan:
     if site.rehearse and process.tool and not isinstance(load.client, CustomClient):
         stand_in = client_process(load.with_(client="builtin"), stage.target, site)
     gpus = sum(point.gpus.values())
-    return PointPlan(point.id, gpus, _for_node(load), process, point.accuracy is not None, notes, stand_in)
+    planned = PointPlan(point.id, gpus, _for_node(load), process, point.accuracy is not None, notes, stand_in)
+    is_seeded = CLIENTS[load.client.kind].synthetic(load) or isinstance(load.client, CustomClient)
+    return replace(planned, needs_new_prompts=is_seeded and bool(unflushed_caches(stage.roles)))
 
 
 def _for_node(load: PointLoad) -> LoadPlan:

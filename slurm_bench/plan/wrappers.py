@@ -1,9 +1,10 @@
-"""What stands between a server's container and its program: setup lines, a package, and a profiler."""
+"""What stands between a server's container and its program: setup lines, a package, a profiler, or the simulator."""
 
 from __future__ import annotations
 
+import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from slurm_bench import shipped
@@ -11,6 +12,7 @@ from slurm_bench.contract.environment import WORKER_SETUP_MARK
 from slurm_bench.contract.placeholders import CACHE, CODE, OUT
 from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Tool
 from slurm_bench.contract.profiles import END_MARK
+from slurm_bench.stack.base import PYTHON
 from slurm_bench.stack.profilers import PROFILERS
 from slurm_bench.stack.profilers.base import FOLDER
 
@@ -39,6 +41,11 @@ def add_setup(process: Process) -> None:
 def add_package(process: Process, package: Tool) -> None:
     when = "exactly" if package.pinned else "if-missing"
     process.launcher += ["python3", CODE, WITH_PACKAGE, when, package.requirement, package.without, CACHE, OUT]
+
+
+def simulator(about: Mapping[str, object], python: Sequence[str] = PYTHON) -> list[str]:
+    """The launcher that plays a program, in its place."""
+    return [*python, "simulate", json.dumps(about)]
 
 
 def add_profiler(process: Process) -> None:

@@ -63,6 +63,26 @@ DEPLOYMENTS = {
     "vllm": {"hardware": "cpu", "engine": VLLM},
     "sglang": {"hardware": "cpu", "engine": SGLANG},
 }
+MASTER = [str(ENVS / "vllm/bin/mooncake_master"), "--port={port}", "--metrics_port={metrics_port}"]
+STORE = {
+    "deployment.services.store.command": MASTER,
+    "deployment.engine.env.MOONCAKE_CONFIG_PATH": "{files}/store.json",
+    "deployment.engine.files": {
+        "store.json": {
+            "master_server_address": "{store.host}:{store.port}",
+            "metadata_server": "P2PHANDSHAKE",
+            "protocol": "tcp",
+            "device_name": "",
+            "global_segment_size": "256MB",
+            "local_buffer_size": "64MB",
+        }
+    },
+    "deployment.prefill.args": {
+        "enable-prefix-caching": False,
+        "kv-transfer-config": {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"},
+    },
+}
+"""For vllm-nixl. Its prefill finds a prefix only in the store."""
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": 1, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 """In a virtual machine, much of an engine's start goes on page faults."""
 ENV = {"HF_HUB_CACHE": str(ENVS / "hf/hub"), "HF_HUB_OFFLINE": 1, "VLLM_NO_USAGE_STATS": 1, "OMP_NUM_THREADS": 1}
@@ -83,9 +103,10 @@ def engineer(name):
     user.defaults = {"partition": "gpu", "gpu_request": "none", "fabric": "none"}
     write_gsm8k(user.home, PROBLEMS)
     lm_eval = user.program("lm_eval", f'cd "{user.home}" && exec {tool("model/bin/lm_eval")} "$@"')
+    etcd = str(tool("etcd/usr/bin/etcd"))
     user.cluster(
         hardware_types={"node": {"vendor": "none", "gpus_per_node": 1}},
-        programs={"aiperf": str(tool("aiperf/bin/aiperf")), "lm-eval": str(lm_eval)},
+        programs={"aiperf": str(tool("aiperf/bin/aiperf")), "lm-eval": str(lm_eval), "etcd": etcd},
         env=ENV | HUGE_PAGES,
     )
     user.write("recorder.py", Path(__file__).with_name("recorder.py").read_text())
@@ -107,6 +128,14 @@ def recipe(user, deployment, *changes, **fields):
         data = merge.apply(data, change)
     made = bench(name=deployment, timeouts={"startup": "10m", "stall": "2m", "job": "20m"}, **data, **fields)
     return user.write("recipe.yaml", made.to_yaml())
+
+
+def behind_dynamo(user):
+    """The change that has the job install Dynamo beside the engine."""
+    shim = user.write("shim/sitecustomize.py", Path(__file__).with_name("shims").joinpath("dynamo.py").read_text())
+    wheels = tool("dynamo-wheels/.complete").parent
+    env = {"PYTHONPATH": str(shim.parent), "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": str(wheels)}
+    return {"deployment.engine.env": env, "deployment.router": {"kind": "dynamo", "policy": "kv"}}
 
 
 def recorder(user, mode):

@@ -1,6 +1,7 @@
 """What goes wrong on a real engine is named rightly, and a rerun mends it. Most of this is driven from Python."""
 
 import functools
+import json
 import os
 import signal
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.support import events, eventually
 
 KEY = "open-sesame-4711"
 LONG = {"isl": 64, "osl": 64, "requests": 1}
+PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 3}
 SUBMIT = """
 run = sb.Cluster.load("site").submit(sb.Benchmark.from_yaml("recipe.yaml"), out="run")
 run.wait()
@@ -29,13 +31,17 @@ def kill_worker(name, run):
 
 
 def measure_then_kill_decode(name):
-    """Returns the user, and the rows by variant. A start takes minutes, so one serves two faults."""
+    """Returns the user, and the rows by variant. A start takes minutes, so vLLM's serves other tests too."""
     user = rig.engineer("killed")
-    variants = {"first": {}}
+    variants, changes = {"first": {}}, {"deployment.engine.args.api-key": KEY}
     if name == "vllm-nixl":
+        changes |= rig.STORE
+        prompts = user.write("prompts.jsonl", json.dumps({"prompt": "the old man and the sea " * 30}))
+        variants["prefix"] = {"load": PREFIX}
+        variants["again"] = {"load": {"isl": None, "prompts": str(prompts), "requests": 1, "warmup": 1}}
         variants["bypass"] = {"load": rig.recorder(user, "bypass")}
     variants["long"] = {"load": LONG}
-    rig.recipe(user, name, {"deployment.engine.args.api-key": KEY}, variants=variants)
+    rig.recipe(user, name, changes, variants=variants)
     try:
         waiting = user.start_python(SUBMIT + PRINT_ROWS)
         # The cluster's copy of the run, as the user's is up to a poll behind.
@@ -82,6 +88,14 @@ def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(killed):
     row = rows["bypass"]
     assert (row["state"], row["error"]["kind"], row["kv_transfers"]) == ("invalid", "kv_transfer", 0)
     assert row["decode_prefill_share"] > 0.95
+
+
+def test_a_store_beside_the_transfer_serves_a_shared_prefix_and_is_emptied_after_the_warm_up(killed):
+    _, rows = killed("vllm-nixl")
+    prefix, again = rows["prefix"], rows["again"]
+    assert prefix["offload_hit_rate"] == prefix["prefix_hit_rate"] == pytest.approx(2 * 256 / 900)
+    assert (prefix["kv_transfers"], prefix["decode_prefill_share"]) == (3, 0)
+    assert again["input_tokens"] > 128 and again["offload_hit_rate"] == 0
 
 
 SERVE = """

@@ -68,7 +68,8 @@ def test_the_window_opens_though_the_engines_gauge_of_running_requests_never_mov
             self.asked[leader.name] = None
 
     load = SimpleNamespace(requests=10, concurrency=2, duration=None, is_open=False)
-    Watched(telemetry, [SimpleNamespace(name="w", role="decode")], load, warmup=0)
+    capture = SimpleNamespace(routes=SimpleNamespace(start="/start"))
+    Watched(telemetry, [SimpleNamespace(name="w", role="decode", capture=capture)], load, warmup=0)
     assert opened_at == [6]
 
 

@@ -76,7 +76,16 @@ def test_a_run_of_format_4_reads_with_its_profile_and_reruns_its_trace():
     assert (second.attempt, second.input_tokens, second.profile) == (2, 128, first.profile)
 
 
-@pytest.mark.parametrize("number", [1, 2, 4])
+def test_a_run_of_format_5_reruns_with_its_service_and_its_files():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-5", "moved"))
+    assert [(row.state, row.gpus, row.input_tokens) for row in run.results()] == [("succeeded", 12, 32)]
+    run.rerun("*").wait(120, progress=False)
+    (second,) = run.results()
+    assert second.attempt == 2 and "store-0" in {command["name"] for command in second.provenance["commands"]}
+    assert list(run.path.glob("jobs/fifth-2/files/decode-0/**/store.json"))
+
+
+@pytest.mark.parametrize("number", [1, 2, 4, 5])
 def test_its_recipe_still_gives_its_points(number):
     planned = sb.Cluster().plan(RELEASED / f"recipe-{number}.yaml").points
     assert {point.id for point in planned} == {path.name for path in (RELEASED / f"format-{number}/points").iterdir()}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import slurm_bench as sb
-from tests.support import ROOT, bench, events, processes_in, rehearse
+from tests.support import ROOT, bench, events, eventually, processes_in, rehearse
 
 SPLIT = {"prefill": {"dp": 4, "ep": 4}, "decode": {"count": 2, "tp": 8}}
 STACKS = {
@@ -25,6 +25,31 @@ def test_prefill_and_decode_are_measured_searched_and_profiled_behind_the_engine
     assert served == {"prefill-0": 4, "decode-0": 2, "decode-1": 2}
     result = json.loads((rows["profile"].folder / "result.json").read_text())
     assert [role["role"] for role in result["profile"]["roles"]] == ["prefill", "decode"]
+
+
+SEEDED = """
+import json, sys, time
+record = {"start": time.time(), "ttft_ms": 1, "e2e_ms": 2, "input_tokens": 64, "output_tokens": 8, "error": None}
+print(json.dumps(record), file=open("records.jsonl", "w"))
+print(sys.argv[1], file=open("seed", "w"))
+"""
+
+
+@pytest.mark.parametrize(("reuses", "seeds"), [(True, [0, 1, 2, 3]), (False, [0, 0, 1, 1])])
+def test_a_client_gets_no_seed_twice_where_the_cache_cannot_be_emptied(reuses, seeds):
+    engine = {"kind": "atom", "args": {"enable-prefix-caching": reuses}}
+    client = {"kind": "custom", "command": [sys.executable, "-c", SEEDED, "{seed}"]}
+    load = {"concurrency": [1, 2], "requests": 1, "repeats": 2, "client": client}
+    run = rehearse({"deployment.engine": engine, "load": load})
+    assert sorted(int(path.read_text()) for path in run.path.glob("points/*/*/custom-*/seed")) == seeds
+
+
+def test_a_load_that_is_measured_twice_finds_nothing_in_a_cache_that_cannot_be_emptied():
+    deployment = bench({"deployment.engine.kind": "atom"}).deployment
+    load = sb.Load(isl=256, osl=2, requests=2, warmup=0)
+    with sb.Cluster.load("local").serve(deployment, rehearse=True) as endpoint:
+        rows = [endpoint.measure(load)[0] for _ in range(2)]
+    assert [(row.provenance["seed"], row.prefix_hit_rate) for row in rows] == [(0, 0), (1, 0)]
 
 
 STORE = """
@@ -67,7 +92,8 @@ def test_services_are_ready_before_the_workers_flushed_before_each_point_and_end
     run = sb.Cluster.load("local").submit(with_services())
     assert [point.state for point in run.wait(60, progress=False).points] == ["succeeded"] * 2
     order = [command["name"] for command in events(run.path, "ready")[0]["commands"]]
-    assert order == ["store-0", "watcher-0", "worker-0"] and not processes_in(run.path)
+    assert order == ["store-0", "watcher-0", "worker-0"]
+    eventually(lambda: not processes_in(run.path))
     assert next(run.path.glob("jobs/*/logs/store-0.log")).read_text().count("emptied") == 2
     assert run.recipe(run.results()[0].id).deployment.services == with_services().deployment.services
 

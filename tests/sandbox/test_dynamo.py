@@ -37,7 +37,9 @@ def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_
     served = {worker: sum(ranks.values()) for worker, ranks in row["requests_by_rank"].items()}
     assert served == {"prefill-0": 8, "decode-0": 4, "decode-1": 4}
     assert (row["decode_prefill_share"], row["output_tokens"], row["input_tokens"]) == (0, 64, 512)
-    assert row["provenance"]["tools"]["ai-dynamo"] == "1.6.1" and not [w for w in row["warnings"] if "flush" in w]
+    assert not [warning for warning in row["warnings"] if "flush" in warning]
+    result = json.loads((run / "points" / row["id"] / "attempt-1/result.json").read_text())
+    assert result["provenance"]["tools"]["ai-dynamo"] == "1.6.1"
     commands = commands_of(run)
     assert len({command["node"] for command in commands.values()}) == 3
     assert commands["decode-1"]["env"]["ETCD_ENDPOINTS"] in commands["etcd-0"]["argv"]

@@ -40,11 +40,13 @@ def test_an_example_rehearses_with_one_server_start_for_each_deployment(login, e
     assert_nothing_is_left()
 
 
-@pytest.mark.parametrize(("file", "more"), [("master.yaml", ["--models=models.yaml"]), ("overrides.yaml", [])])
+@pytest.mark.parametrize(
+    ("file", "more"), [("master.yaml", "--models=models.yaml"), ("overrides.yaml", "--replace-dynamo")]
+)
 def test_an_imported_disaggregated_recipe_rehearses(login, file, more):
     for path in (ROOT / "tests/interop/inputs").iterdir():
         login.write(path.name, path.read_text())
-    written = login.cli("import", file, *more, "--out=imported", "--json").ok().json["recipes"]
+    written = login.cli("import", file, more, "--out=imported", "--json").ok().json["recipes"]
     recipe = next(path for path in written if "prefill:" in (login.home / path).read_text())
     run = login.cli("submit", recipe, "--cluster=site", "--rehearse", "--json", *SHORT).ok().json["run"]
     assert all({"prefill-0", "decode-0"} <= set(row["requests_by_rank"]) for row in login.results(run))

@@ -11,7 +11,7 @@ from pathlib import Path
 from slurm_bench.contract import events
 from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.contract.paths import REQUESTS
-from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.plan import LoadPlan, PointPlan
 from slurm_bench.contract.results import Command, Figures, PointResult, Progress
 from slurm_bench.contract.signs import LARGER_CACHE
 from slurm_bench.node.client import figures, intervals, readers
@@ -36,7 +36,7 @@ class Measurement:
         self._servers = clients.servers
         self._allocation = clients.servers.allocation
         self._point = self._as_it_can_run(point)
-        self._load = self._point.load
+        self._load = self._with_unused_seed(self._point.load) if point.needs_new_prompts else self._point.load
         self._dialect = self._servers.dialect(Wish.of(self._load))
         self._partial = (scratch or self._folder) / f".{REQUESTS}.partial"
         self._tally_file = self._partial.with_name(".tally.json")
@@ -62,6 +62,15 @@ class Measurement:
             load = replace(point.load, client="builtin")
             return replace(point, load=load, process=point.stand_in, notes=[*point.notes, note])
         return point
+
+    def _with_unused_seed(self, load: LoadPlan) -> LoadPlan:
+        """Other clients than the built-in one draw from the seed alone, and take the next for each repeat."""
+        sent = self._servers.seeds_sent.setdefault(load.salt if load.client == "builtin" else load.client, set())
+        seed = load.seed
+        while not sent.isdisjoint(range(seed, seed + load.repeats)):
+            seed += 1
+        sent.update(range(seed, seed + load.repeats))
+        return replace(load, seed=seed)
 
     def run(self) -> PointResult:
         """A fault that leaves nothing to judge is raised."""

@@ -59,6 +59,8 @@ class Servers:
         self.ready = False
         self.is_spent = False
         """No further point may be measured on them."""
+        self.seeds_sent: dict[str, set[int]] = {}
+        """By what else their prompts were drawn from."""
         self._launched: dict[str, Launched] = {}
         self._polls: dict[str, Future[None]] = {}
         self._dialects: list[tuple[probe.Wish, Dialect]] = []
