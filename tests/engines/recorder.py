@@ -56,7 +56,8 @@ def workers(out):
     """Each worker's URL, and their engine, from the newest `ready` event of the run."""
     events = [json.loads(line) for path in out.parents[3].glob("jobs/*/events.jsonl") for line in path.open()]
     ready = max((event for event in events if event["event"] == "ready"), key=lambda event: event["time"])
-    argvs = {command["name"]: command["argv"] for command in ready["commands"] if command["role"] != "router"}
+    roles = ("worker", "prefill", "decode")
+    argvs = {command["name"]: command["argv"] for command in ready["commands"] if command["role"] in roles}
     urls = {name: url_of(argv) for name, argv in argvs.items()}
     return urls, "vllm" if next(iter(argvs.values()))[0] == "vllm" else "sglang"
 
