@@ -15,8 +15,8 @@ LOADS = {
     "prefix": {"isl": 300, "shared_prefix": 256, "requests": 4},
     "rate": {"rate": 1, "arrival": "constant", "concurrency": 4, "requests": 4},
     "sessions": {"concurrency": 4, "requests": 16, "osl": 2},
-    "aiperf": {"client": "aiperf", "isl": 64, "osl": 6, "concurrency": 2, "requests": 4},
 }
+AIPERF = {"client": "aiperf", "isl": 64, "osl": 6, "concurrency": 2, "requests": 4}
 TRACE = [
     {"timestamp": at_ms, "input_length": 300, "output_length": 2, "hash_ids": hashes}
     for at_ms, hashes in ((0, [1, 2, 3]), (4000, [1, 2, 4]), (4500, [1, 5, 6]))
@@ -52,8 +52,11 @@ def finished():
         trace = user.write("trace.jsonl", "".join(json.dumps(line) + "\n" for line in TRACE))
         loads["trace"] = {"trace": str(trace), "block_size": 128, "warmup": 0, **dict.fromkeys(SET_BY_A_TRACE)}
         variants = {variant: {"load": load} for variant, load in loads.items()}
-        variants |= {"search": SEARCH} if name != "vllm-dp2" else {}
-        recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
+        if name == "vllm-dp2":  # What is slow runs once on each engine.
+            recipe = rig.recipe(user, name, variants=variants)
+        else:
+            variants |= {"aiperf": {"load": AIPERF}, "search": SEARCH}
+            recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
         done = user.cli("submit", recipe, "--cluster=site", "--wait", "--json")
         path = Path(done.json["run"])
         return Finished(name, path, done.code, {row["variant"]: row for row in rig.rows_of(user, path)})

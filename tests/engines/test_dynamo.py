@@ -3,20 +3,21 @@
 import json
 
 from tests.engines import rig
+from tests.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
 from tests.sandbox.rig import assert_nothing_is_left
 from tests.support import events
 
-PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 4}
+PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 6}
 
 
 def test_prefill_and_decode_are_served_across_nodes_and_profiled_and_nothing_is_left(user):
-    recipe = rig.recipe(user, "vllm-nixl", rig.behind_dynamo(user), {"load": PREFIX}, profile={"steps": 1})
+    recipe = rig.recipe(user, "vllm-nixl", rig.behind_dynamo(user), {"load": PREFIX}, profile={"steps": STEPS})
     user.cli("submit", recipe, "--cluster=site", "--wait", "--out=run").ok()
     run = user.home / "run"
     (row,) = rig.rows_of(user, run)
-    assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1200, 16, 3 * 256 / 1200)
-    assert (row["kv_transfers"], row["decode_prefill_share"]) == (4, 0)
-    assert [role["kernels"][0]["name"] for role in row["profile"]["roles"]] == ["aten::mm"] * 2
+    assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1800, 24, 5 * 256 / 1800)
+    assert (row["kv_transfers"], row["decode_prefill_share"]) == (6, 0)
+    assert_the_profile_is_that_of_its_traces(user, run, row["profile"])
     commands = {command["name"]: command for command in events(run, "ready")[0]["commands"]}
     assert commands["prefill-0"]["node"] != commands["decode-0"]["node"] and "etcd-0" in commands
     (result,) = run.glob("points/*/attempt-1/result.json")

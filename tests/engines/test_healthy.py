@@ -24,11 +24,9 @@ def run(request, finished):
 
 def test_every_load_succeeds_on_one_server_start(run):
     assert {load: row["error"] for load, row in run.rows.items() if row["state"] != "succeeded"} == {}
-    assert (
-        run.code == 0 and len(run.rows) == 9 + ("search" in run.rows) and len(events(run.path, "servers_starting")) == 1
-    )
+    assert run.code == 0 and len(run.rows) == (8 if run.name == "vllm-dp2" else 10)
+    assert len(events(run.path, "servers_starting")) == 1
     assert not any(row["simulated"] for row in run.rows.values())
-    assert (run.rows["ids"]["accuracy"]["samples"], run.rows["ids"]["accuracy"]["problem"]) == (2, None)
     assert {path.owner() for path in run.path.rglob("*")} == {"sbench"}
 
 
@@ -64,7 +62,13 @@ def test_the_token_counts_are_those_asked_for(run):
     counts = {load: (row["input_tokens"], row["output_tokens"]) for load, row in run.rows.items()}
     assert (counts["ids"], counts["prefix"], counts["rate"]) == ((800, 32), (1200, 16), (128, 16))
     assert counts["chat"] == (pytest.approx(192, abs=2), 12)
-    assert counts["aiperf"] == (pytest.approx(256, abs=4), 24)
+
+
+@pytest.mark.parametrize("name", recordings.NAMES[:2])
+def test_aiperf_measures_and_lm_eval_scores_the_same_servers(finished, name):
+    rows = finished(name).rows
+    assert (rows["aiperf"]["input_tokens"], rows["aiperf"]["output_tokens"]) == (pytest.approx(256, abs=4), 24)
+    assert (rows["ids"]["accuracy"]["samples"], rows["ids"]["accuracy"]["problem"]) == (2, None)
 
 
 def test_the_token_counts_are_those_of_the_engines_own_counters(run):
