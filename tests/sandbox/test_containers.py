@@ -57,6 +57,18 @@ def test_the_next_server_starts_only_once_the_last_has_gone_with_its_daemon(user
     assert_all_is_gone(user, run)
 
 
+@on("podman", "apptainer")
+def test_a_service_runs_in_the_engines_image_and_ends_with_the_job(user):
+    store = {"command": "python3 -m http.server {port} --bind {host} --directory /", "health": "/build"}
+    run = submit(user, {"deployment.services.store": store}, env={"STORE": "{store.host}:{store.port}"})
+    user.cli("wait", run).ok()
+    (log,), (start,) = run.glob("jobs/*/logs/store-0.log"), seen(user)
+    assert '"GET /build HTTP/1.1" 200' in log.read_text()  # Only the image has that file.
+    argv = next(command["argv"] for command in events(run, "ready")[0]["commands"] if command["name"] == "store-0")
+    assert start["env"]["STORE"] == f"{argv[5]}:{argv[3]}"
+    assert_all_is_gone(user, run)
+
+
 def agents():
     """The guard first."""
     return sorted(
