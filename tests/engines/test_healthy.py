@@ -42,7 +42,9 @@ def test_a_search_cuts_its_probes_short_and_the_servers_then_measure_its_answer(
 
 
 def test_no_log_has_a_traceback(run):
-    assert len(rig.logs(run.path)) >= 5 and rig.tracebacks(run.path) == []
+    workers = {"worker-0"} if run.name == "vllm-dp2" else {"prefill-0", "decode-0"}
+    assert {path.stem for path in rig.logs(run.path)} >= workers | {"router-0", "client-0"}
+    assert rig.tracebacks(run.path) == []
 
 
 def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
