@@ -133,6 +133,11 @@ def events(run, name, job="*"):
     return [event for event in found if event["event"] == name]
 
 
+def commands_of(run):
+    """Those of the first server start, by name."""
+    return {command["name"]: command for command in events(run, "ready")[0]["commands"]}
+
+
 def copy_source(to):
     for folder in ("slurm_bench", "recipes", "templates"):
         shutil.copytree(ROOT / folder, to / folder, ignore=shutil.ignore_patterns("__pycache__"))

@@ -10,7 +10,8 @@ from tests.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
 from tests.support import ENVS, bench, tool, write_gsm8k
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KV_BYTES_PER_TOKEN = 30 * 3 * 64 * 2 * 4
+LAYERS = 30
+KV_BYTES_PER_TOKEN = LAYERS * 3 * 64 * 2 * 4
 """The model's layers, KV heads and head size, for keys and values, in float32."""
 VLLM = {
     "kind": "vllm",

@@ -5,7 +5,7 @@ import json
 from tests.engines import rig
 from tests.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
 from tests.sandbox.rig import assert_nothing_is_left
-from tests.support import events
+from tests.support import commands_of
 
 PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 6}
 
@@ -18,7 +18,7 @@ def test_prefill_and_decode_are_served_across_nodes_and_profiled_and_nothing_is_
     assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1800, 24, 5 * 256 / 1800)
     assert (row["kv_transfers"], row["decode_prefill_share"]) == (6, 0)
     assert_the_profile_is_that_of_its_traces(user, run, row["profile"])
-    commands = {command["name"]: command for command in events(run, "ready")[0]["commands"]}
+    commands = commands_of(run)
     assert commands["prefill-0"]["node"] != commands["decode-0"]["node"] and "etcd-0" in commands
     (result,) = run.glob("points/*/attempt-1/result.json")
     assert json.loads(result.read_text())["provenance"]["tools"]["ai-dynamo"] == "1.6.1"

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+from tests.engines.rig import LAYERS
+
 STEPS = 3
-LAYERS = 30
 
 
 def assert_the_profile_is_that_of_its_traces(user, run, profile):

@@ -9,7 +9,7 @@ import pytest
 from tests.sandbox import containers
 from tests.sandbox.containers import IMAGE, allow_sudo, containers_left, engine, seen, submit, use
 from tests.sandbox.rig import SOURCE, STATE, assert_nothing_is_left, on_nodes, slurm
-from tests.support import events, eventually, need
+from tests.support import commands_of, events, eventually, need
 
 THREE_POINTS = {"load": {"osl": 24, "concurrency": [2, 4, 3]}}
 
@@ -64,7 +64,7 @@ def test_a_service_runs_in_the_engines_image_and_ends_with_the_job(user):
     user.cli("wait", run).ok()
     (log,), (start,) = run.glob("jobs/*/logs/store-0.log"), seen(user)
     assert '"GET /build HTTP/1.1" 200' in log.read_text()  # Only the image has that file.
-    argv = next(command["argv"] for command in events(run, "ready")[0]["commands"] if command["name"] == "store-0")
+    argv = commands_of(run)["store-0"]["argv"]
     assert start["env"]["STORE"] == f"{argv[5]}:{argv[3]}"
     assert_all_is_gone(user, run)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
-from tests.support import SPLIT, events, eventually, simulate, tool
+from tests.support import SPLIT, commands_of, events, eventually, simulate, tool
 
 DYNAMO = {"deployment.router": "dynamo", "deployment.transfer": "nixl"}
 
@@ -18,10 +18,6 @@ def user(login):
     login.cluster(programs=programs)
     login.write("here.yaml", json.dumps({"scheduler": "local", "programs": programs}))
     return login
-
-
-def commands_of(run):
-    return {command["name"]: command for command in events(run, "ready")[0]["commands"]}
 
 
 def scratch_of(user):
