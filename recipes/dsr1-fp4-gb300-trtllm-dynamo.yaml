@@ -49,6 +49,7 @@ deployment:
       stream_interval: 100
       num_postprocess_workers: 4
 load:
+  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

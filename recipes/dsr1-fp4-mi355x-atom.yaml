@@ -12,6 +12,7 @@ deployment:
     args: {kv_cache_dtype: fp8, max-model-len: 10240, block-size: 16}
     env: {OMP_NUM_THREADS: 1}
 load:
+  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

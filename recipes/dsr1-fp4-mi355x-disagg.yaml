@@ -3,7 +3,8 @@
 # - It has two of their layouts, 1P2D TP8 and 1P1D DEP8, at some of their concurrencies.
 # - Prefill's MoRI kernel threshold is ours, and PYTHONPATH does not name the image's copy of aiter.
 # - Answers stream incrementally, and the router does not retry.
-# - Without MTP the prompts are token ids, where theirs are text. GSM8K is asked in our own words.
+# - Their prompts are random text. Here they are token ids, and with MTP they end in a real task, so acceptance differs.
+# - GSM8K is asked in our own words.
 name: dsr1-fp4-mi355x-disagg
 description: DeepSeek-R1 FP4 on MI355X, SGLang prefill and decode over MoRI; TP8 and DEP8, with and without MTP
 deployment:
@@ -56,6 +57,7 @@ deployment:
   transfer: mori
   router: {kind: sglang-router, policy: random}
 load:
+  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
   isl: 8192
   osl: 1024
   range_ratio: 0.8
@@ -76,7 +78,7 @@ variants:
             speculative-eagle-topk: 1
           speculative-num-steps: ${{ 3 if concurrency < 64 else 2 }}
           speculative-num-draft-tokens: ${{ 4 if concurrency < 64 else 3 }}
-    load: {api: chat}  # Drafts are accepted less often without the chat template.
+    load: {api: chat, content: tasks}  # Drafts are judged on real answers, in the chat template.
   dep8:
     deployment: &dep8
       engine:
@@ -114,5 +116,5 @@ variants:
       <<: *dep8
       engine:
         args: {<<: [*dp, *mtp], speculative-num-steps: 1, speculative-num-draft-tokens: 2}
-    load: {concurrency: [128, 256, 512], api: chat}
+    load: {concurrency: [128, 256, 512], api: chat, content: tasks}
     accuracy: *within-context

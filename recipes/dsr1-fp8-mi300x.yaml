@@ -27,6 +27,7 @@ deployment:
     env: {SGLANG_USE_AITER: 1, SGLANG_AITER_MLA_PERSIST: 1}
   workers: {tp: 8}
 load:
+  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

@@ -1,6 +1,7 @@
 # From a user's report that speculative decoding wins at low concurrency and loses at high here, as the draft model
-# shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. It differs from the report in one flag:
+# shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. It differs from the report in these:
 # - Chunked prefill is on. The report says off, which vLLM refuses beside its max-num-batched-tokens and max-model-len.
+# - The report sends aiperf's synthetic text. Here each prompt ends in a real task, so that drafts are of real answers.
 name: gpt-oss-120b-h100-dflash
 description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
 deployment:
@@ -24,7 +25,8 @@ deployment:
       override-generation-config: {temperature: 0.6, top_p: 0.9, repetition_penalty: 1.025}
   workers: {tp: 2}
 load:
-  client: aiperf
+  window: whole  # As in the report.
+  content: tasks
   api: chat
   isl: 5000
   osl: 1000

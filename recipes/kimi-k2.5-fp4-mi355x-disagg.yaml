@@ -37,6 +37,7 @@ deployment:
   transfer: mori
   router: {kind: vllm-router, version: 0.1.15, policy: consistent_hash}
 load:
+  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

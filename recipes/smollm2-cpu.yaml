@@ -12,8 +12,7 @@ load:
   isl: 96
   osl: 16
   concurrency: [1, 2]
-  requests: 4
-  warmup: 1
+  requests: 10
   # This server has no ignore_eos. Its own way to the same end:
   ignore_eos: false
   extra_body:

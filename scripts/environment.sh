@@ -46,6 +46,18 @@ need_slurm_bench() {
     rm -rf "$copy"
 }
 
+# need_extras EXTRA: the package's requirements and those of that extra. The tests import the checkout itself.
+need_extras() {
+    local wanted
+    mapfile -t wanted < <(python3 -c '
+import configparser, sys
+setup = configparser.ConfigParser()
+setup.read(sys.argv[1])
+print(*setup["options"]["install_requires"].split(), *setup["options.extras_require"][sys.argv[2]].split(), sep="\n")
+' "$checkout/setup.cfg" "$1")
+    need_python dev "${wanted[@]}"
+}
+
 site_packages() { echo "$envs/$1"/lib/python*/site-packages; }
 
 need_torch() { need_python cpu-torch torch==2.13.0; }

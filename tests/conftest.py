@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,45 @@ from tests.support import ROOT
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+TOOLS = (
+    "sandbox",
+    "engines",
+    "containers",
+    "mpi",
+    "wheels",
+    "model",
+    "aiperf",
+    "dynamo",
+    "chromium",
+    "git",
+    "python39",
+)
+"""What a `needs` marker may name. scripts/test sets up each that a chosen test names."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--write-needs", help="write the number of chosen files, and what their tests need, to this file")
+
+
+def needs_of(item):
+    named = {tool for marker in item.iter_markers("needs") for tool in marker.args}
+    assert named <= set(TOOLS), f"{item.nodeid} needs {named - set(TOOLS)}, which scripts/test does not know"
+    return named | ({item.path.parent.name} & {"sandbox", "engines"})
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not (needs_of(item) or item.get_closest_marker("slow")):
+            item.add_marker("quick")
+
+
+def pytest_collection_finish(session):
+    if path := session.config.getoption("--write-needs"):
+        needs = {tool for item in session.items for tool in needs_of(item)}
+        extras = [] if all(item.get_closest_marker("quick") for item in session.items) else ["extras"]
+        Path(path).write_text(" ".join([str(len({item.path for item in session.items})), *needs, *extras]) + "\n")
 
 
 @pytest.fixture(autouse=True)

@@ -58,6 +58,8 @@ def test_what_runs_on_the_cluster_imports_only_the_standard_library_and_what_tra
         assert foreign <= sys.stdlib_module_names | ({"dynamo"} if path.name == "dynamo.py" else set()), path
 
 
+@pytest.mark.slow
+@pytest.mark.needs("python39")
 def test_node_runs_a_job_on_a_bare_python_39(tmp_path):
     python = tool("python3.9/bin/python3.9")
     (archive := tmp_path / "node.pyz").write_bytes(code.archive())

@@ -15,6 +15,7 @@ ONLY_IN = {
     "leave no GPU memory for the KV cache": "sglang==1.0.1",
     "Not enough GPU memory for hybrid": "sglang==1.0.1",
     "was removed in SGLang": "sglang==1.0.1",
+    "to compile after serving started": "sglang==1.0.1",
     "Exit code:": "sglang==0.5.12",
     "scheduler is dead": "sglang==0.5.12",
 }
@@ -24,7 +25,12 @@ _SHORTEST = 8
 
 def phrases(signs: Signs) -> list[str]:
     """The fixed words of each alternative of each pattern. What a message fills in goes in a group or a wildcard."""
-    patterns = [*(signature.pattern for signature in signs.signatures), *signs.fatal, *signs.does_not_fit]
+    patterns = [
+        *(signature.pattern for signature in signs.signatures),
+        *signs.fatal,
+        *signs.does_not_fit,
+        *signs.compiling,
+    ]
     found = []
     for pattern in patterns:
         for piece in re.split(r"(?<!\\)\([^)]*\)|\||\.\*|\\[wd]\+", pattern):

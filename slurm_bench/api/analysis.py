@@ -21,6 +21,7 @@ from slurm_bench.results.table import Results
 from slurm_bench.runs import index, surroundings
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.expand import expand
 from slurm_bench.spec.merge import flatten
@@ -184,13 +185,13 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
     if isinstance(what, Benchmark):
         for case in (case for case in expand(what, {}) if part in (None, case.variant)):
             specs: dict[str, Any] = {
-                "accuracy": case.accuracy and case.accuracy.to_dict(),
-                "timeouts": case.timeouts.to_dict(),
+                "accuracy": case.accuracy and canonical(case.accuracy),
+                "timeouts": canonical(case.timeouts),
             }
-            specs["search"] = case.search and case.search.to_dict()
-            specs["profile"] = case.profile and case.profile.to_dict()
+            specs["search"] = case.search and canonical(case.search)
+            specs["profile"] = case.profile and canonical(case.profile)
             grouped.setdefault(case.variant, []).append(
-                _Point(_settings(case.deployment.to_dict(), case.load.to_dict(), **specs))
+                _Point(_settings(canonical(case.deployment), canonical(case.load), **specs))
             )
     else:
         run = RunDirectory(Run.open(what).path)

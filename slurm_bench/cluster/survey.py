@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ from slurm_bench import shipped
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract.login import LoginNode, Survey
 from slurm_bench.errors import ClusterError, InputError, suggest
-from slurm_bench.plan.cost import slurm_seconds
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.values import slurm_seconds
 from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.runtimes import RUNTIMES
 
@@ -42,7 +43,7 @@ def partitions(sinfo: str) -> list[Partition]:
     for row in (line.split("|") for line in sinfo.splitlines() if line.count("|") == 6):
         name, nodes, cpus, memory, gres, limit, features = row
         gpus = sum(int(n) for n in re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[,(]|$)", gres))
-        seconds = slurm_seconds(limit)
+        seconds = slurm_seconds(limit) or math.inf
         count, cores, memory_mb = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
         about = f"{gres} {features}".lower()
         found.append(Partition(name.rstrip("*"), name.endswith("*"), count, cores, memory_mb, gpus, about, seconds))

@@ -123,6 +123,8 @@ class Start(Request[Optional[str]]):
     entrance: Optional[Entrance] = None
     folder: str = ""
     """Of its own files."""
+    compiling: list[str] = field(default_factory=list)
+    """The log lines with which it says that it compiles a kernel."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class ReduceTraces(Request[list[RankProfile]]):
 
 @dataclass(frozen=True)
 class LoadOrder:
-    """One load for the built-in client. With no `records` path, it is the warm-up."""
+    """One load for the built-in client. With no `records` path, it is the warm-up of a whole load."""
 
     url: str
     load: LoadPlan
@@ -164,6 +166,9 @@ class LoadOrder:
     records: Optional[str] = None
     tally: Optional[str] = None
     watch: Optional[WatchOrder] = None
+    groups_tokens: bool = False
+    earlier_loads: int = 0
+    """How many loads the servers have been sent since their caches were last emptied."""
 
     @property
     def is_watched(self) -> bool:
@@ -227,8 +232,11 @@ class ClientProgress:
     """Grows for as long as all of the client's processes run."""
     reading: Optional[Reading] = None
     """Once a search's load has finished."""
+    is_warming: bool = False
 
 
+PAUSE_S = 0.5
+"""A process of ours that has not run for this long has been paused, and not merely had to wait for a core."""
 CLIENT_MARK = "slurm-bench-progress "
 """From a process that speaks, a line that starts so holds a `ClientProgress`, and is not for the log."""
 
@@ -273,6 +281,21 @@ class ChildSpoke(Notice):
 @dataclass(frozen=True)
 class GpusRead(Notice):
     readings: list[GpuReading]
+
+
+@dataclass(frozen=True)
+class NodePaused(Notice):
+    """The agent has just run again, after this long in which it did not."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class KernelBuilt(Notice):
+    """A process has logged that it compiles a kernel."""
+
+    process: str
+    line: str
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,14 @@ class PointStarted(Event):
 
 
 @dataclass
+class PointDisturbed(Event):
+    """The point is measured again."""
+
+    point: str
+    what: str
+
+
+@dataclass
 class PointEnded(Event):
     point: str
     state: str

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import unicodedata
 from typing import Any, Optional
@@ -9,6 +10,9 @@ from typing import Any, Optional
 HASH_LENGTH = 10
 WAVES = 10
 """The requests of a load that names no length, for each stream."""
+LEAST_AT_A_RATE = 100
+"""The fewest requests of a load that gives a rate and no length."""
+_TRACE_WARMUP, _RATE_WARMUP = 16, 4
 
 
 def digest_of(data: Any) -> str:
@@ -21,11 +25,37 @@ def slug(name: str, limit: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 
+def _is_steady_rate(load: dict[str, Any]) -> bool:
+    return "rate" in load and load.get("window") == "steady"
+
+
+def default_requests(load: dict[str, Any]) -> Optional[int]:
+    """The measured requests of a stored load that gives no number. None where time or latency decides."""
+    if "duration" in load or "trace" in load or _is_steady_rate(load):
+        return None
+    turns = load.get("turns", 1)
+    requests: int = math.ceil(WAVES / turns) * turns * load.get("concurrency", [1])[0]
+    return requests
+
+
+def default_warmup(load: dict[str, Any]) -> int:
+    """The least warm-up of a stored load that gives no number. At a rate, a steady load decides the rest itself."""
+    concurrency: int = load.get("concurrency", [1])[0]
+    if "trace" in load:
+        return _TRACE_WARMUP
+    if _is_steady_rate(load):
+        return min(concurrency, _RATE_WARMUP)
+    return concurrency
+
+
+def whole_sizes_at(rate: float) -> dict[str, int]:
+    """The length of a whole load that gives only its rate: a minute of arrivals, and at least 100 requests."""
+    return {"requests": max(LEAST_AT_A_RATE, math.ceil(60 * rate)), "warmup": _RATE_WARMUP}
+
+
 def sizes_of(load: dict[str, Any]) -> tuple[Optional[int], int]:
-    """The measured requests, which only a duration leaves open, and those of the warm-up."""
-    concurrency = load.get("concurrency", [1])[0]
-    requests = load.get("requests", None if "duration" in load else WAVES * concurrency)
-    return requests, load.get("warmup", concurrency)
+    """The measured requests and the warm-up requests of a stored load."""
+    return load.get("requests", default_requests(load)), load.get("warmup", default_warmup(load))
 
 
 def point_digest(servers: str, load: dict[str, Any], requests: Optional[int], warmup: int) -> str:

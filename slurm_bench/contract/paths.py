@@ -5,6 +5,7 @@ from pathlib import Path
 MANIFEST = "manifest.json"
 RESULT = "result.json"
 REQUESTS = "requests.jsonl"
+DISTURBED_REQUESTS = "requests-disturbed.jsonl"
 
 
 class JobPaths:

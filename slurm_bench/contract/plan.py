@@ -54,6 +54,14 @@ class LoadPlan:
     trace_sha256: Optional[str] = None
     speed: float = 1.0
     block_size: int = 512
+    window: str = "whole"
+    burstiness: float = 1.0
+    content: str = "random"
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether other requests keep the load on before, between and after the measured ones."""
+        return self.window == "steady"
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +86,9 @@ class PointPlan:
     probe: bool = False
     """It is one of those, and fails no job."""
     needs_new_prompts: bool = False
-    """Its servers have a cache that cannot be emptied, and another seed gives it other prompts."""
+    """Its servers have a cache that cannot be emptied, so it must not repeat the prompts of an earlier point."""
+    gpus_held: int = 0
+    """The GPUs of its job, used or not. Its cost counts these."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,8 @@ class StagePlan:
     servers: list[Process]
     accuracy: Optional[AccuracyPlan]
     points: list[PointPlan]
+    groups_tokens: bool = False
+    """Whether a chunk of an answer may hold several tokens, as with speculative decoding or `stream-interval`."""
 
 
 @dataclass(frozen=True)

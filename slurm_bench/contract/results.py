@@ -56,6 +56,10 @@ class Dialect:
     overhead: float = 0.0
     turn_overhead: float = 0.0
     notes: list[str] = field(default_factory=list)
+    running_counts: bool = False
+    """Whether it is asked for the count of tokens so far with every chunk."""
+    returns_ids: bool = False
+    """Whether it is asked for the token ids of its answers, which the next turn of a session resends."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,11 @@ class PointResult:
     ended_at: Optional[float] = None
     provenance: Optional[Provenance] = None
     profile: Optional[ProfileSummary] = None
+    overloaded: bool = False
+    """The servers did not keep up with its rate, so its latencies meet no limit."""
+    disturbances: list[str] = field(default_factory=list)
+    """What disturbed a measurement, so that it was made again."""
+    gpus_held: Optional[int] = None
     format: int = RESULT_FORMAT
 
 

@@ -70,12 +70,9 @@ class WatchOrder:
     settings: dict[str, Any]
     """The values of the condition's other names."""
     gpus: int
-    price_per_gpu_hour: Optional[float]
-    waves: Optional[int]
-    """The full length, where the load has neither `requests` nor `duration`."""
+    dollars_per_hour: Optional[float]
     can_cut: bool
     """Whether streams may be closed. Else they run to their end."""
-    tokens_per_chunk: Optional[float]
     drift: dict[str, Drift]
     """By latency, as earlier probes have shown it."""
 

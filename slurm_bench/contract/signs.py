@@ -71,6 +71,8 @@ class MetricNames:
     """The figures whose counters appear only once they have counted."""
     cache_info: Optional[CacheInfo] = None
     load_report: Optional[LoadReport] = None
+    counters_lag: bool = False
+    """Its counters are renewed only every few seconds, so they cannot be held against a client's own counts."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Signs:
     """Its answers to a request that is within the context length, and larger than the KV cache."""
     metrics: list[MetricNames] = field(default_factory=list)
     """The first that a page has is used."""
+    compiling: list[str] = field(default_factory=list)
+    """It prints one of these when it compiles a kernel, which holds up the requests that are running."""
 
     def __add__(self, other: "Signs") -> "Signs":
         return Signs(
@@ -89,6 +93,7 @@ class Signs:
             self.fatal + other.fatal,
             self.does_not_fit + other.does_not_fit,
             self.metrics + other.metrics,
+            self.compiling + other.compiling,
         )
 
 

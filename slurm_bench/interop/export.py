@@ -26,7 +26,8 @@ def recipe(run: RunDirectory, pattern: str) -> Benchmark:
     load = point.point_load
     if not (digest := load.data_set_sha256):
         return bench
-    return bench.with_({"load.trace" if load.trace else "load.prompts": str(run.paths.data_set(digest))})
+    copy = str(run.paths.data_set(digest))
+    return bench.with_({"load.trace": copy, "load.time_unit": "ms"} if load.trace else {"load.prompts": copy})
 
 
 def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:

@@ -147,8 +147,6 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
                 problem = f"is {context}, a context length below {what} = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
     warnings = caveats(load, roles)
-    if load.requests and load.requests < load.concurrency and not (load.rate or load.trace):
-        warnings.append(f"With {load.requests} requests, concurrency {load.concurrency} is never reached.")
     if accuracy and accuracy.task == "gsm8k" and accuracy.min and _thinks_aloud(roles[0]):
         warnings.append(
             "lm-eval's gsm8k cuts off a model that thinks aloud, and scores the first number that it marks. "
@@ -165,16 +163,13 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """What a reader of the figures must know too, so it stands in the plan and in the result."""
     engine = engine_of(roles[0].deployment)
     found = [warning for role in roles for warning in engine.check_load(role, load)]
-    synthetic = CLIENTS[load.client.kind].synthetic(load)
-    if synthetic and any(engine.draft_tokens(role.args) for role in roles):
-        fixes = ["real prompts (load.prompts)"]
-        fixes += ["a chat template (api: chat)"] if load.api != "chat" else []
-        fixes += ["a temperature (extra_body)"] if "temperature" not in load.extra_body else []
+    client = CLIENTS[load.client.kind]
+    if client.synthetic(load) and load.content == "random" and any(engine.draft_tokens(role.args) for role in roles):
         found.append(
-            "Speculative decoding is measured on random prompts, where the acceptance of drafts says little "
-            f"about real traffic. Give it {', '.join(fixes)}."
+            "Speculative decoding is measured on random prompts, where the acceptance of drafts says little about "
+            "real traffic. With the built-in client, give it your own load.prompts, or `content: tasks`."
         )
-    for cache in () if synthetic else unflushed_caches(roles):
+    for cache in () if client.varies_prompts(load) else unflushed_caches(roles):
         found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
     return list(dict.fromkeys(found))
 

@@ -7,34 +7,31 @@ import re
 from collections.abc import Sequence
 
 from slurm_bench import markup
+from slurm_bench.contract.ids import LEAST_AT_A_RATE, WAVES
 from slurm_bench.plan.jobs import Job
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.load import PointLoad
+from slurm_bench.spec.values import slurm_seconds
 
 _NVLINK_RACKS = ("gb200", "gb300")
 
 
-def slurm_seconds(text: str) -> float:
-    """A time limit in any of Slurm's spellings. Infinite if it is none."""
-    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
-    if not found:
-        return math.inf
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False)) or math.inf
-
-
 def time_limit_s(job: Job) -> float:
     asked = re.search(r"^#SBATCH --time=(\S+)", job.script, re.MULTILINE)
-    return slurm_seconds(asked[1]) if asked else math.inf
+    return (slurm_seconds(asked[1]) if asked else None) or math.inf
 
 
 def _gpus_held(job: Job) -> int:
-    """A job asks on each node for what its fullest node needs."""
-    stage = job.stages[0]
-    if job.site.rehearse or stage.roles[0].hardware.vendor == "none":
-        return 0
-    return job.nodes * (stage.roles[0].hardware.gpus_per_node if job.site.cluster.exclusive else stage.gpus_per_node)
+    return 0 if job.site.rehearse else job.gpus_held
+
+
+def idle_gpus(jobs: Sequence[Job]) -> list[str]:
+    """Say which job holds the most GPUs that no worker uses, if any job holds such."""
+    job = max(jobs, key=lambda job: job.gpus_held - job.gpus)
+    if job.gpus_held <= job.gpus:
+        return []
+    return [f"Costs count every GPU that a job holds: {job.name} holds {job.gpus_held} and uses {job.gpus}."]
 
 
 def gpu_hours_max(jobs: Sequence[Job], retries: int) -> float | None:
@@ -47,9 +44,10 @@ def _least_s(load: PointLoad) -> float:
     """How long it takes on servers that answer at once."""
     if load.precision or load.trace:
         return 0
-    by_count = math.inf
-    if load.request_limit:
-        by_count = load.request_limit / load.rate if load.rate else 0
+    requests = load.request_limit or (math.inf if load.duration else min(LEAST_AT_A_RATE, WAVES * load.concurrency))
+    by_count = requests / load.rate if load.rate else 0
+    if not load.rate and not load.request_limit:
+        by_count = math.inf
     return min(by_count, load.duration or math.inf) * load.repeats
 
 
@@ -63,7 +61,15 @@ def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
                 f"The loads of the job {job.name} take at least {markup.duration(least_s)}, and its time limit is "
                 f"{markup.duration(limit_s)}. Raise timeouts.job, or shorten them."
             )
-    if cluster.scheduler != "slurm" or not cluster.to_dict():  # With no cluster file there is nothing to correct.
+        startup_s = max(stage.timeouts.startup for stage in job.stages)
+        if limit_s < startup_s and not job.site.rehearse:
+            found.append(
+                f"A job's time limit is {markup.duration(limit_s)}, and its servers may take "
+                f"{markup.duration(startup_s)} to start. Raise timeouts.job or the cluster's time, or lower "
+                "timeouts.startup."
+            )
+    found = list(dict.fromkeys(found))
+    if cluster.scheduler != "slurm" or not canonical(cluster):  # With no cluster file there is nothing to correct.
         return found
     on_gpus = [job for job in jobs if _gpus_held(job)]
     if any(not re.search(r"^#SBATCH --mem(-per-[cg]pu)?=", job.script, re.MULTILINE) for job in on_gpus):

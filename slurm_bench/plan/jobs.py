@@ -70,6 +70,11 @@ class Job:
         return [point for stage in self.stages for point, _ in stage.points]
 
     @property
+    def gpus_held(self) -> int:
+        """The GPUs that the allocation holds, whether or not a worker uses them. Every cost counts these."""
+        return self.stages[0].gpus_held(self.site.cluster)
+
+    @property
     def processes(self) -> list[dict[str, Any]]:
         """Every process, with its role, node, gpus, argv and env."""
         workers = {process.name for process in self.every_process if process.is_worker}

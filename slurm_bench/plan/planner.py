@@ -14,7 +14,7 @@ from slurm_bench.plan.points import Point, select
 from slurm_bench.plan.resolve import resolve
 from slurm_bench.plan.sbatch import check_options
 from slurm_bench.plan.site import Site
-from slurm_bench.spec.base import located
+from slurm_bench.spec.base import canonical, located
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.expand import Case, explain
@@ -50,11 +50,12 @@ class Plan:
         if hours is None:
             return "Its jobs have no time limit, so nothing bounds its cost."
         dollars = f", or ${hours * price:,.0f}" if price else ""
-        return f"At most {hours:,.6g} GPU-hours{dollars}, if every job runs to its time limit." if hours else ""
+        bound = f"At most {hours:,.6g} GPU-hours{dollars}, if every job runs to its time limit."
+        return " ".join([bound, *cost.idle_gpus(self.jobs)]) if hours else ""
 
     def to_dict(self) -> dict[str, Any]:
         """What `slurm-bench plan --json` prints."""
-        job_of = {point.id: job.name for job in self.jobs for point in job.points}
+        job_of = {point.id: job for job in self.jobs for point in job.points}
         return {
             "name": self.benchmark.name,
             "simulated": self.site.rehearse,
@@ -68,16 +69,26 @@ class Plan:
                     "concurrency": p.concurrency,
                     "isl": p.point_load.isl,
                     "osl": p.point_load.osl,
+                    "rate": p.point_load.rate,
+                    "window": p.point_load.window,
                     "gpus": sum(p.gpus.values()),
+                    "gpus_held": job_of[p.id].gpus_held,
                     "swept": p.swept,
-                    "job": job_of[p.id],
-                    "search": p.search and p.search.to_dict(),
-                    "profile": p.profile and p.profile.to_dict(),
+                    "job": job_of[p.id].name,
+                    "search": p.search and canonical(p.search),
+                    "profile": p.profile and canonical(p.profile),
                 }
                 for p in self.points
             ],
             "jobs": [
-                {"name": j.name, "nodes": j.nodes, "gpus": j.gpus, "script": j.script, "processes": j.processes}
+                {
+                    "name": j.name,
+                    "nodes": j.nodes,
+                    "gpus": j.gpus,
+                    "gpus_held": j.gpus_held,
+                    "script": j.script,
+                    "processes": j.processes,
+                }
                 for j in self.jobs
             ],
         }

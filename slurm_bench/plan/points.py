@@ -11,6 +11,7 @@ from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan.labels import ALONG_A_SERIES
 from slurm_bench.spec import merge
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.deployment import parse_deployment
 from slurm_bench.spec.load import Accuracy, Load, PointLoad
@@ -71,7 +72,7 @@ class Point:
     @property
     def load(self) -> Load:
         """Its load as a recipe holds one."""
-        return Load.parse(self.point_load.to_dict())
+        return Load.parse(self.point_load.as_recipe())
 
     def to_dict(self) -> dict[str, Any]:
         """The point as the manifest holds it, where its deployment stands once, under `servers`."""
@@ -81,15 +82,15 @@ class Point:
             "variant": self.variant,
             "label": self.label,
             "servers": self.servers,
-            "load": self.point_load.to_dict(),
-            "accuracy": self.accuracy.to_dict() if self.accuracy else None,
-            "timeouts": self.timeouts.to_dict(),
+            "load": canonical(self.point_load),
+            "accuracy": canonical(self.accuracy) if self.accuracy else None,
+            "timeouts": canonical(self.timeouts),
             "gpus": self.gpus,
             "swept": self.swept,
             "derived": self.derived,
             "parent": self.parent,
-            **({"search": self.search.to_dict(), "sizes": self.sizes, "series": self.series} if self.search else {}),
-            **({"profile": self.profile.to_dict()} if self.profile else {}),
+            **({"search": canonical(self.search), "sizes": self.sizes, "series": self.series} if self.search else {}),
+            **({"profile": canonical(self.profile)} if self.profile else {}),
         }
 
     @classmethod
@@ -172,14 +173,14 @@ def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None
     """The one-point benchmark that gives this point again, or its changed copy."""
     data = {
         "name": point.variant or name,
-        "deployment": point.deployment.to_dict(),
-        "load": point.point_load.to_dict(),
-        "accuracy": point.accuracy,
-        "timeouts": point.timeouts,
-        "profile": point.profile,
+        "deployment": canonical(point.deployment),
+        "load": point.point_load.as_recipe(),
+        "accuracy": point.accuracy and canonical(point.accuracy),
+        "timeouts": canonical(point.timeouts) or None,
+        "profile": point.profile and canonical(point.profile),
     }
     if point.search:
         sizes = {f"load.{name}": f"${{{{ {text} }}}}" for name, text in point.sizes.items()}
-        data = merge.apply({**data, "search": point.search}, {**sizes, f"load.{point.search.axis}": None})
+        data = merge.apply({**data, "search": canonical(point.search)}, {**sizes, f"load.{point.search.axis}": None})
     resized = [path for path, level in point.derived.items() if _must_be_sized_anew(path, level, settings or {})]
     return Benchmark.parse(merge.apply(data, dict.fromkeys(resized)))

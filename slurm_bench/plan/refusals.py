@@ -47,6 +47,7 @@ def of_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -
     if isinstance(load.client, Program) and load.client.kind != "custom":
         refuse_camel_case(load.client.args, ("load", "client"))
     for role in roles:
+        engine_of(role.deployment).refuse_load(role, load)
         fixed = engine_of(role.deployment).capacity(role.args)
         if fixed and load.isl and fixed[1] <= load.isl:
             flag, tokens = fixed

@@ -9,9 +9,10 @@ from typing import Any
 
 from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id, search_id
 from slurm_bench.errors import FieldError
-from slurm_bench.plan import checks, labels, profiles, refusals, searches
+from slurm_bench.plan import checks, labels, no_effect, profiles, refusals, searches
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.site import Site
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
@@ -30,32 +31,37 @@ def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     return [Role(deployment, key, hardware, cluster.images) for key in deployment.roles]
 
 
-def _canonical(roles: Sequence[Role]) -> dict[str, Any]:
+def _as_words(value: Any, is_command_line: bool) -> Any:
+    """On a command line, a number is the same as its text, and a list of one is the same as its member."""
+    if is_command_line and isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    return str(value) if type(value) in (int, float) else value
+
+
+def _hashed(roles: Sequence[Role]) -> dict[str, Any]:
     """A deployment in the one spelling that is hashed. Defaults are left out, so that new fields change no id."""
-    data = roles[0].deployment.to_dict()
+    data = canonical(roles[0].deployment)
     for label in ("precision", "model_prefix"):
         data.pop(label, None)
     data["engine"] = {key: value for key, value in data["engine"].items() if key not in _GIVEN_TO_ROLES}
     for role in roles:
-        args = {
-            flag: str(value) if type(value) in (int, float) else value
-            for flag, value in engine_of(role.deployment).spelled(role.args).items()
-        }
+        engine = engine_of(role.deployment)
+        args = {flag: _as_words(value, engine.takes_only_flags) for flag, value in engine.spelled(role.args).items()}
         patches = {name: getattr(role, name) for name in _PATCHES if getattr(role, name)}
-        data[role.key] = {**role.workers.to_dict(), "args": args, "env": role.env, "image": role.image, **patches}
+        data[role.key] = {**canonical(role.workers), "args": args, "env": role.env, "image": role.image, **patches}
     return data
 
 
 def _digest(servers: str, load: PointLoad, of: Case | Point) -> str:
-    digest = point_digest(servers, load.to_dict(), load.request_limit, load.warmup_requests)
+    digest = point_digest(servers, canonical(load), load.request_limit, load.warmup_requests)
     if of.profile:
-        return digest_of([digest, of.profile.with_(timeout=None).to_dict()])
-    return digest_of([digest, of.search.to_dict(), of.sizes]) if of.search else digest
+        return digest_of([digest, canonical(of.profile.with_(timeout=None))])
+    return digest_of([digest, canonical(of.search), of.sizes]) if of.search else digest
 
 
 def digest_today(point: Point, cluster: ClusterSpec) -> str:
     """A stored point's digest, were it planned now. It differs where a migration has changed its spelling."""
-    return _digest(digest_of(_canonical(roles_of(point.deployment, cluster))), point.point_load, point)
+    return _digest(digest_of(_hashed(roles_of(point.deployment, cluster))), point.point_load, point)
 
 
 def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
@@ -90,7 +96,7 @@ class _Resolved:
     @classmethod
     def of(cls, deployment: AnyDeployment, cluster: ClusterSpec, derived: dict[str, int]) -> _Resolved:
         roles = roles_of(deployment, cluster)
-        return cls(roles, digest_of(_canonical(roles)), derived)
+        return cls(roles, digest_of(_hashed(roles)), derived)
 
     @property
     def deployment(self) -> AnyDeployment:
@@ -139,12 +145,14 @@ class _Resolver:
         servers = self._servers(case)
         self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
         self._foresee(refusals.of_load, case.load, case.accuracy, servers.roles)
+        self._foresee(no_effect.of_load, case.load)
         self._warn(case.warnings)
         digest, series = _digest(servers.digest, case.load, case), case.variant or self._name
         if case.search:
             searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
         if case.profile:
             profiles.check(case.profile, case.load, servers.roles)
+            self._foresee(no_effect.of_profile, case.profile, servers.roles)
         return Point(
             id=search_id(series, digest) if case.search else point_id(series, case.load.concurrency, digest),
             digest=digest,
@@ -169,6 +177,7 @@ class _Resolver:
             completed = self._completed[id(case.deployment)]
             sized = self._sized[id(case.deployment)] = completed.sized_for(self._highest[completed.digest], cluster)
             self._warn(checks.check_deployment(sized.roles, cluster))
+            self._foresee(no_effect.of_deployment, completed.roles)
             self._foresee(refusals.of_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
@@ -203,7 +212,7 @@ def resolve(
 
 def _labelled(points: list[Point]) -> list[Point]:
     deployments = {point.servers: point.deployment for point in points}
-    written = {servers: deployment.to_dict() for servers, deployment in deployments.items()}
+    written = {servers: canonical(deployment) for servers, deployment in deployments.items()}
     found = labels.labels_of([labels.Outline(point.variant, point.swept, written[point.servers]) for point in points])
     return [replace(point, label=label) for point, label in zip(points, found, strict=True)]
 

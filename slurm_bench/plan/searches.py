@@ -11,6 +11,7 @@ from slurm_bench.contract.search import Limit, SearchPlan
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.points import Point
 from slurm_bench.spec import conditions
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.expand import Case
 from slurm_bench.spec.load import BuiltinClient
 from slurm_bench.spec.search import Search
@@ -67,10 +68,10 @@ def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
 def for_node(point: Point, search: Search, beside: Sequence[Point]) -> SearchPlan:
     """`beside` are the points of the same start of the servers."""
     load, gpus = point.point_load, sum(point.gpus.values())
-    recipe = load.to_dict()
+    recipe = canonical(load)
     paths = {name: conditions.setting(name, point.deployment, load) for name in _names(search) if "." in name}
     maximize = search.maximize if gpus else search.maximize.removesuffix("_per_gpu")
-    others = {other.id: other.point_load.to_dict() for other in beside if not other.search}
+    others = {other.id: canonical(other.point_load) for other in beside if not other.search}
     return SearchPlan(
         axis=search.axis,
         min=search.bounds.min,

@@ -16,7 +16,9 @@ from slurm_bench.plan.points import Point
 from slurm_bench.plan.resolve import roles_of
 from slurm_bench.plan.servers import ServerPlanner, asks_for_key
 from slurm_bench.plan.site import Site
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Timeouts
+from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Accuracy, BuiltinClient, CustomClient, PointLoad
 from slurm_bench.spec.profile import Profile
@@ -45,6 +47,13 @@ class Stage:
     @property
     def gpus_per_node(self) -> int:
         return max((process.gpus[-1] + 1 for process in self.servers if process.gpus), default=0)
+
+    def gpus_held(self, cluster: ClusterSpec) -> int:
+        """A job asks on each node for what its fullest node needs, or with `exclusive` for the whole node."""
+        hardware = self.roles[0].hardware
+        if hardware.vendor == "none":
+            return 0
+        return self.nodes * (hardware.gpus_per_node if cluster.exclusive else self.gpus_per_node)
 
     @property
     def processes(self) -> list[Process]:
@@ -78,6 +87,7 @@ class Stage:
             servers=self.servers,
             accuracy=self.accuracy,
             points=[planned for _, planned in self.points],
+            groups_tokens=any(engine.groups_tokens(role) for role in self.roles),
         )
 
 
@@ -117,7 +127,7 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     changes = {
         f"{role}.{name}": value
         for role in first.deployment.roles
-        for name, value in accuracy.override.to_dict().items()
+        for name, value in canonical(accuracy.override).items()
     }
     own = start_servers(first.deployment.with_(changes), stage.timeouts, site)
     own.accuracy = _evaluation(accuracy, own.target, site)
@@ -131,7 +141,7 @@ def _evaluates(accuracy: Accuracy, site: Site) -> bool:
 
 def _evaluation(accuracy: Accuracy, target: Target, site: Site) -> AccuracyPlan:
     process = accuracy_process(accuracy, target, site) if _evaluates(accuracy, site) else None
-    override = accuracy.override.to_dict() if accuracy.override else None
+    override = canonical(accuracy.override) if accuracy.override else None
     return AccuracyPlan(accuracy.task, accuracy.min, accuracy.metric, override, process)
 
 
@@ -148,8 +158,9 @@ def measurement(point: Point, stage: Stage, site: Site) -> PointPlan:
         stand_in = client_process(load.with_(client="builtin"), stage.target, site)
     gpus = sum(point.gpus.values())
     planned = PointPlan(point.id, gpus, _for_node(load), process, point.accuracy is not None, notes, stand_in)
-    is_seeded = CLIENTS[load.client.kind].synthetic(load) or isinstance(load.client, CustomClient)
-    return replace(planned, needs_new_prompts=is_seeded and bool(unflushed_caches(stage.roles)))
+    return replace(
+        planned, gpus_held=stage.gpus_held(site.cluster), needs_new_prompts=bool(unflushed_caches(stage.roles))
+    )
 
 
 def _for_node(load: PointLoad) -> LoadPlan:
@@ -173,13 +184,16 @@ def _for_node(load: PointLoad) -> LoadPlan:
         extra_body=dict(load.extra_body),
         seed=load.seed,
         repeats=load.repeats,
-        goodput=load.goodput.to_dict() if load.goodput else None,
+        goodput=canonical(load.goodput) if load.goodput else None,
         tolerance=Tolerances(**vars(load.tolerance)),
         processes=load.client.processes if isinstance(load.client, BuiltinClient) else None,
         sets_lengths=CLIENTS[load.client.kind].sets_lengths(load),
-        salt=salt_of(load.to_dict(), load.request_limit, load.warmup_requests),
+        salt=salt_of(canonical(load), load.request_limit, load.warmup_requests),
         precision=load.precision,
         trace_sha256=load.trace_sha256,
         speed=load.speed,
         block_size=load.block_size,
+        window=load.window,
+        burstiness=load.burstiness,
+        content=load.content,
     )

@@ -49,9 +49,13 @@ def why_none_has(rows: Sequence[Result], key: str, want: Any) -> str:
     return f"No row has {key} {want!r}. They have {markup.some(values, 10)}."
 
 
+def _judged(row: Result, name: str) -> Any:
+    return row.judged(name) if name in metrics.METRICS else value_of(row, name)
+
+
 def meeting(rows: Sequence[Result], text: str) -> list[Result]:
     condition = read(text)
-    values = [{name: value_of(row, name) for name in condition.names} for row in rows]
+    values = [{name: _judged(row, name) for name in condition.names} for row in rows]
     for path in filter(conditions.is_path, condition.names if rows else ()):
         if all(own[path] is None for own in values):
             known = dict.fromkeys(name for row in rows for name in row.settings)
@@ -84,7 +88,7 @@ def objective(rows: Sequence[Result], maximize: str | None) -> str:
 
 def best_by_series(rows: Sequence[Result], where: str | None, maximize: str) -> list[Result]:
     """The best first. Rows of other runs or lengths are series of their own."""
-    trusted = [row for row in rows if row.is_trusted and not row["probe"] and row[maximize] is not None]
+    trusted = [row for row in rows if row.is_trusted and not row["probe"] and row.judged(maximize) is not None]
     if len({row["simulated"] for row in trusted}) > 1:
         raise InputError("Some of the results are simulated and some are real, so none of them can be the best.")
     best: dict[tuple[str, str, str], Result] = {}
@@ -96,6 +100,8 @@ def best_by_series(rows: Sequence[Result], where: str | None, maximize: str) -> 
 def why_none(rows: Sequence[Result], where: str) -> str:
     """Why no row meets the condition."""
     names = read(where).names
+    if metrics.LATENCY_METRICS.intersection(names) and {row["overloaded"] for row in rows if row.is_trusted} == {True}:
+        return f"No point meets {where}: each was overloaded, and so meets no limit on latency. Lower the rate."
     for name in names:
         if all(value_of(row, name) is None for row in rows):
             return f"No point meets {where}: {plots.why_missing(rows, name)}"
@@ -111,7 +117,7 @@ def nearest(rows: Sequence[Result], where: str) -> Result | None:
     condition = read(where)
 
     def miss(row: Result) -> float:
-        values = {name: value_of(row, name) for name in condition.names}
+        values = {name: _judged(row, name) for name in condition.names}
         return condition.excess(values, values).most
 
-    return min((row for row in rows if row.is_trusted), key=miss, default=None)
+    return min((row for row in rows if row.is_trusted and not row["overloaded"]), key=miss, default=None)

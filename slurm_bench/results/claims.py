@@ -97,6 +97,10 @@ def read_claims(path: str | Path) -> list[tuple[Claim, str]]:
         raise located(error, source) from None
 
 
+def _state_of(row: Result) -> str:
+    return "overloaded" if row["overloaded"] and row.is_trusted else str(row["state"])
+
+
 def _other_kinds(claim: Claim, rows: Results) -> str:
     if not claim.metric.startswith(metrics.KINDS) or "_per_s" not in claim.metric:
         return ""
@@ -117,13 +121,13 @@ def judge(claim: Claim, where: str, results: Results) -> Verdict:
     title, named = claim.name or str(claim), results.filter(profiled=False, **wanted)
     if len({row.shape for row in named}) > 1:
         raise InputError(f"{where}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
-    rows = named.succeeded().filter(lambda row: row[claim.metric] is not None)
-    unmeasured = named.filter(lambda row: row["state"] != "succeeded" or row[claim.metric] is None)
+    rows = named.succeeded().filter(lambda row: row.judged(claim.metric) is not None)
+    unmeasured = named.filter(lambda row: row["state"] != "succeeded" or row.judged(claim.metric) is None)
     if not rows or (claim.every and unmeasured):
         named = unmeasured
         which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
         why = (
-            f"{named[0]['id']} is {named[0]['state']}, and has no trusted {claim.metric}"
+            f"{named[0]['id']} is {_state_of(named[0])}, and has no trusted {claim.metric}"
             if named
             else f"no point has {which}"
         )

@@ -286,7 +286,9 @@ def compare(
     name = metric or "output_tokens_per_s" + ("_per_gpu" if all(row["gpus"] for row in everything) else "")
     metrics.metric(name)
     usable = ("succeeded", "invalid") if include_invalid else ("succeeded",)
-    rules = _Rules(name, usable, [by.removeprefix("load.")] if by else [])
+    free = [by.removeprefix("load.")] if by else []
+    # Within one run, only the user's own variants differ in their window. Between runs, it would pass for a change.
+    rules = _Rules(name, usable, free if b else [*free, "window"])
     targets, allowed = levels.targets(at, name), None if fail_on is None else regressions.allowance(fail_on, name)
     duels = _duels(a, b, variants, by)
     contests = [contest for duel in duels for contest in _contests(duel, rules)]

@@ -19,7 +19,18 @@ from slurm_bench.spec.metrics import METRICS
 if TYPE_CHECKING:
     import pandas
 
-_NESTED = ("ci95", "accuracy", "fakes", "warnings", "error", "requests_by_rank", "swept", "profile", "changed")
+_NESTED = (
+    "ci95",
+    "accuracy",
+    "fakes",
+    "warnings",
+    "error",
+    "requests_by_rank",
+    "swept",
+    "profile",
+    "changed",
+    "disturbances",
+)
 _OWN_COLUMNS = ("load.concurrency", "load.isl", "load.osl", "load.requests")
 
 
@@ -39,6 +50,8 @@ def optional(module: str) -> Any:
 def default_of(path: str, settings: dict[str, Any]) -> Any:
     """The value of a setting that the recipe left out, where it has one."""
     parts = path.split(".")
+    if path == "load.window":
+        return "whole"  # A stored load names its window only if it is steady.
     if parts[0] == "load" and len(parts) == 2 and parts[1] in Load.model_fields:
         default = plain(Load.model_fields[parts[1]].default)
     elif len(parts) == 3 and parts[1] in ("workers", "prefill", "decode") and parts[2] in Workers.model_fields:

@@ -233,8 +233,13 @@ def _tracks(runs: Sequence[Sequence[Result]], nights: Sequence[Night], metric: s
         return order[row["label"]], key[1], key[2], 0 if row["search"] else row["rate"] or row["concurrency"]
 
     several_kinds = len({hardware for _, hardware, _, _ in found}) > 1
-    tracks = [(key[1], _track(found[key], key[3], nights, metric)) for key in sorted(found, key=rank)]
-    return [replace(one, label=f"{one.label} {hardware}") if several_kinds else one for hardware, one in tracks]
+    several_windows = len({row["window"] for rows in runs for row in rows if not row.point["load"].get("trace")}) > 1
+    tracks = []
+    for key in sorted(found, key=rank):
+        track, row = _track(found[key], key[3], nights, metric), found[key][max(found[key])]
+        words = [track.label, key[1] if several_kinds else "", f"({row['window']})" if several_windows else ""]
+        tracks.append(replace(track, label=" ".join(filter(None, words))))
+    return tracks
 
 
 def history(name: str, runs: Sequence[tuple[RunDirectory, Sequence[Result]]], metric: str | None) -> History:

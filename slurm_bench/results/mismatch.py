@@ -13,7 +13,7 @@ from slurm_bench.runs.lineage import WORK
 
 
 def _values(rows: Sequence[Result], name: str) -> list[str]:
-    found = (row[name] if name == "concurrency" else row.point["load"].get(name) for row in rows)
+    found = (row[name] if name in ("concurrency", "window") else row.point["load"].get(name) for row in rows)
     return list(dict.fromkeys("not set" if value is None else show(value)[:12] for value in found))
 
 
@@ -31,6 +31,8 @@ def explain(duels: Sequence[Duel], rows: Sequence[Result], metric: str, by: str 
         lines.append(f"  load.{name}: {markup.some(first, 8)} in A; {markup.some(second, 8)} in B.")
     if apart and set(apart) <= {"concurrency", "rate"}:
         lines.append("  --at compares them at equal interactivity or latency.")
+    if "window" in apart:
+        lines.append("  A whole load counts its opening burst and its drain. Measure both with the same load.window.")
     if not apart:
         reasons = [(arm.name, plots.why_nothing([row for row in arm.rows if row.is_trusted], metric)) for arm in (a, b)]
         lines += [f"  {name}: {why}" for name, why in reasons if why] or ["  They succeeded at different loads."]

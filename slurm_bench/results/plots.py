@@ -49,7 +49,7 @@ def pareto(rows: Sequence[Result], x: str, y: str) -> list[Result]:
     sign_x, sign_y = sign_of(x), sign_of(y)
     best: dict[Any, float] = {}
     kept = []
-    measured = (row for row in rows if row[x] is not None and row[y] is not None)
+    measured = (row for row in rows if row.judged(x) is not None and row.judged(y) is not None)
     for row in sorted(measured, key=lambda row: (-sign_x * row[x], -sign_y * row[y])):
         alike = (row["model"], row["isl"], row["osl"], row["simulated"])
         if sign_y * row[y] > best.get(alike, -float("inf")):

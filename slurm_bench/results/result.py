@@ -20,7 +20,7 @@ from slurm_bench.plan.points import series_of
 from slurm_bench.runs.attempts import Attempt
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.lineage import Place, place_of
-from slurm_bench.spec.metrics import METRICS
+from slurm_bench.spec.metrics import LATENCY_METRICS, METRICS
 
 Key = TypeVar("Key")
 
@@ -92,6 +92,10 @@ class Result(Mapping[str, Any]):
             "image": _image_of(deployment),
             "changed": dict(place.changed),
             "mended_by": place.mended_by,
+            "window": load.get("window", "whole"),
+            "overloaded": result.overloaded,
+            "disturbances": result.disturbances,
+            "gpus_held": result.gpus_held,
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -137,6 +141,10 @@ class Result(Mapping[str, Any]):
     def is_trusted(self) -> bool:
         """Whether its figures stand: it succeeded, and no profiler slowed it."""
         return self["state"] == "succeeded" and not self["profiled"]
+
+    def judged(self, name: str) -> Any:
+        """A key's value for a limit or a ranking. An overloaded point's latencies only say how long it ran."""
+        return None if self["overloaded"] and name in LATENCY_METRICS else self[name]
 
     @property
     def folder(self) -> Path:
@@ -193,6 +201,10 @@ class Result(Mapping[str, Any]):
             said.append(f"Run with {self.change}.")
         if self["profiled"]:
             said.append("Profiled, which slows the servers. `fetch --large` brings its traces.")
+        if self["total_tokens_per_dollar"] and (self["gpus_held"] or 0) > self["gpus"]:
+            said.append(
+                f"Its cost counts the {self['gpus_held']} GPUs that the job held, of which it used {self['gpus']}."
+            )
         said += [f"{fake} fakes the output." for fake in self["fakes"]]
         if (accuracy := self["accuracy"]) and accuracy["score"] is not None:
             override = f", with the override {json.dumps(accuracy['override'])}" if accuracy["override"] else ""

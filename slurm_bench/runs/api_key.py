@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.errors import InputError
-from slurm_bench.spec.base import plain
+from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.pasted import args_if_readable, flag_name
 from slurm_bench.stack.base import KEY_FLAGS
@@ -43,7 +43,7 @@ def withdraw(bench: Benchmark, settings: Mapping[str, Any]) -> tuple[Benchmark, 
     in_recipe: set[str] = set()
     in_settings: set[str] = set()
     data = without_keys(bench.to_dict(), in_recipe)
-    settings = without_keys(plain(settings), in_settings)
+    settings = without_keys(as_override(settings), in_settings)
     if in_recipe:
         source, bench = bench.source, Benchmark.parse(data)
         bench._source = source

@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.plan.points import Point
 from slurm_bench.spec import merge
-from slurm_bench.spec.base import left_out
+from slurm_bench.spec.base import canonical, left_out
 from slurm_bench.spec.cluster import ClusterSpec
 
 
@@ -32,7 +32,7 @@ def record_points(points: Sequence[Point], cluster: ClusterSpec) -> dict[str, An
             distinct.append(defaults)
         stored.append({**point.to_dict(), "defaults": distinct.index(defaults)})
     return {
-        "deployments": {servers: deployment.to_dict() for servers, deployment in deployments.items()},
+        "deployments": {servers: canonical(deployment) for servers, deployment in deployments.items()},
         "points": stored,
         "defaults": {
             "cluster": left_out(cluster),

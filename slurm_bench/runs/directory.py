@@ -24,7 +24,7 @@ from slurm_bench.runs.migration import migrate
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten
 
-FORMAT = 5
+FORMAT = 6
 _REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
 
 

@@ -14,8 +14,8 @@ from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.merge import flatten
 
 WORK = (
-    *("isl", "osl", "rate", "arrival", "range_ratio", "shared_prefix", "turns"),
-    *("prompts_sha256", "trace_sha256", "speed", "block_size"),
+    *("isl", "osl", "rate", "arrival", "burstiness", "range_ratio", "shared_prefix", "turns"),
+    *("prompts_sha256", "trace_sha256", "speed", "block_size", "window"),
 )
 """The fields of a load that must agree for two points to be compared."""
 _AMOUNTS = tuple(f"load.{name}" for name in ("requests", "warmup", "duration", "precision", "repeats", "seed"))
@@ -81,8 +81,10 @@ def _measures_the_same(child: Mapping[str, Any], parent: Mapping[str, Any]) -> b
     if bool(child.get("profile")) != bool(parent.get("profile")):
         return False
     if child.get("search") and parent.get("search"):
-        return work_of(child["load"], but=["rate"]) == work_of(parent["load"], but=["rate"])
-    loads = [(work_of(about["load"]), about["load"].get("concurrency", [1])) for about in (child, parent)]
+        return work_of(child["load"], but=["rate", "window"]) == work_of(parent["load"], but=["rate", "window"])
+    loads = [
+        (work_of(about["load"], but=["window"]), about["load"].get("concurrency", [1])) for about in (child, parent)
+    ]
     return loads[0] == loads[1]
 
 

@@ -49,12 +49,20 @@ def _with_data_set(
     name, is_set = getattr(load, field), f"load.{field}" in settings
     pinned = None if is_set else getattr(load, f"{field}_sha256")
     beside = Path(name).expanduser() if is_set else bench.source.find(name)
-    data = stored.read(stored.Origin.of(run.data_set(pinned) if run and pinned else beside, load))
+    path = run.data_set(pinned) if run and pinned else beside
+    if load.trace and "block_size" not in load.model_fields_set:
+        load = load.with_(block_size=stored.block_size_of(path))
+    if load.trace and run and pinned:
+        if load.time_unit:
+            raise InputError("load.time_unit cannot change the run's copy of a trace. Also set load.trace to the file.")
+        load = load.with_(time_unit="ms")
+    data = stored.read(stored.Origin.of(path, load))
     if pinned not in (None, data.digest):
         raise InputError(
             f"{name} has changed since load.{field}_sha256 was recorded. Restore it, or remove that field."
         )
-    return load.model_copy(update={**_NO_HASHES, f"{field}_sha256": data.digest}), data
+    # The stored copy is in milliseconds, so its hash says all that the unit did.
+    return load.model_copy(update={**_NO_HASHES, f"{field}_sha256": data.digest, "time_unit": None}), data
 
 
 def cases_for(

@@ -14,7 +14,7 @@ from slurm_bench.contract.environment import TOKEN_VARIABLES
 from slurm_bench.node.common.secrets import MASK
 from slurm_bench.runs import api_key
 from slurm_bench.runs.directory import RunDirectory
-from slurm_bench.spec.base import plain
+from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec, clusters_folder
 
@@ -28,7 +28,7 @@ def _masked(value: Any, name: str) -> Any:
 
 def _as_flags(settings: Mapping[str, Any]) -> list[str]:
     """JSON is YAML too. The command goes into pull requests, so it holds no secret."""
-    shown = _masked(api_key.without_keys(plain(settings), set()), "")
+    shown = _masked(api_key.without_keys(as_override(settings), set()), "")
     texts = {path: json.dumps(value, ensure_ascii=False, separators=(", ", ": ")) for path, value in shown.items()}
     return [word for path, text in texts.items() for word in ("--set", f"{path}={text}")]
 

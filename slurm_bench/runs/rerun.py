@@ -18,7 +18,8 @@ from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.track import Tracker
-from slurm_bench.spec.base import plain
+from slurm_bench.spec import merge
+from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import POINT_FIELDS
 from slurm_bench.spec.cluster import ClusterSpec
 
@@ -45,7 +46,8 @@ def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str,
             log.warning("%s", warning)
     submit.write_inputs(run.path, inputs)
     known = _by_digest(run, point, site.cluster) if settings else {}
-    swept = {**point.swept, **{path: value for path, value in settings.items() if path.startswith("deployment")}}
+    changed = {path: value for path, value in merge.without_marks(settings).items() if path.startswith("deployment")}
+    swept = {**point.swept, **changed}
     points = []
     for new in plan.points:
         if new.digest in known or not settings:  # The same point, perhaps with other timeouts.
@@ -127,7 +129,7 @@ def _submit(
     ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
     site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
     keys: set[str] = set()
-    settings = api_key.without_keys(plain(how.settings), keys)
+    settings = api_key.without_keys(as_override(how.settings), keys)
     key = api_key.resolve(keys.pop()) if keys else None
     warned: set[str] = set()
     points = {new.id: new for point in wanted for new in _changed(run, run.point(point), site, settings, warned)}

@@ -55,6 +55,9 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
         record = earlier.searches.get(old)
         if record and not all(standing.answer for standing in record.standings):  # Its rivals may be others now.
             continue
+        load = point.point_load
+        if earlier.manifest.get("format", 1) < 6 and (load.prompts or load.turns > 1):  # Its prompts were other ones.
+            continue
         if point.accuracy is not None and earlier.point(old).accuracy != point.accuracy:
             continue
         wanted = surroundings.of_site(plan.site, in_reach, earlier, old)

@@ -13,6 +13,7 @@ from slurm_bench.plan.searches import level_of, shape_of
 from slurm_bench.runs import lineage
 from slurm_bench.runs.attempts import Attempt, best
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.base import canonical
 
 Attempts = Mapping[str, list[Attempt]]
 
@@ -80,7 +81,7 @@ def with_hints(point: Point, run: RunDirectory, made: Attempts, yields: bool = T
     """A search starts from what the run has measured on the same servers, with loads of the same shape."""
     if not point.search:
         return point
-    shape = shape_of(point.point_load.to_dict())
+    shape = shape_of(canonical(point.point_load))
     hints = []
     for name, about in run.points.items():
         result = best(made[name]).result

@@ -36,6 +36,7 @@ from slurm_bench.runs.defaults import record_points
 from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.planning import Inputs
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
@@ -87,7 +88,7 @@ def write_submission(
         "number": number,
         "created": time.time(),
         "provenance": {"slurm_bench": VERSION, "python": platform.python_version(), "host": platform.node()},
-        "cluster": site.cluster.to_dict(),
+        "cluster": canonical(site.cluster),
         "home": home,
         "simulated": site.rehearse,
         "pins": dict(site.pins),
@@ -264,11 +265,11 @@ def create(
             job.mode,
             job.idle_s,
             [point.digest for point in job.points],
-            job.stages[0].target.deployment.to_dict(),
+            canonical(job.stages[0].target.deployment),
         ]
         for job in plan.jobs
     ]
-    fingerprint = digest_of([shape, site.cluster.to_dict(), site.rehearse, *launching.to_record().items()])
+    fingerprint = digest_of([shape, canonical(site.cluster), site.rehearse, *launching.to_record().items()])
     if run := _interrupted(fingerprint, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:

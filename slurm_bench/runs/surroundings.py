@@ -12,6 +12,7 @@ from slurm_bench.node.common import files
 from slurm_bench.plan.labels import is_image
 from slurm_bench.plan.site import Site
 from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.spec.base import canonical
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten
 
@@ -34,7 +35,7 @@ _IDENTITIES = ("digest", "id")
 
 def _of_cluster(cluster: ClusterSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Only the aliases that the recipe names count."""
-    given, named = cluster.to_dict(), " ".join(map(str, recipe.values()))
+    given, named = canonical(cluster), " ".join(map(str, recipe.values()))
     settings = {name: given[name] for name in _TELLING if given.get(name)}
     for kind, aliases in (("models", cluster.models), ("images", cluster.images)):
         settings[kind] = {name: target for name, target in aliases.items() if name in named}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, mode
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
 from slurm_bench.spec import merge, yamlio
+from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")
 
@@ -51,24 +52,28 @@ class Spec(BaseModel):
             raise FieldError((*at, *error.path), error.problem) from None
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as a recipe holds it, without the fields that have their default."""
-        return {
-            name: plain(value)
-            for name, default in _defaults(type(self)).items()
-            if (value := getattr(self, name)) != default or name == "kind"
-        }
+        """The fields that were given, as plain data in the form that a recipe holds."""
+        return self._written([name for name in _defaults(type(self)) if name in self.model_fields_set], plain)
+
+    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """These fields as plain data, with any others that are needed to read the data back."""
+        return {name: convert(getattr(self, name)) for name in _defaults(type(self)) if name in names or name == "kind"}
 
     def with_(self: S, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> S:
-        """A changed copy. Keywords replace fields; a mapping sets dotted paths.
+        """A changed copy. Keywords replace fields, and `settings` sets dotted paths.
+
+        In `settings` a mapping merges with what is there, and an object takes its place.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
         """
-        return self.parse(merge.apply({**self.to_dict(), **plain(fields)}, plain(settings or {})))
+        return self.parse(merge.apply({**self.to_dict(), **plain(fields)}, as_override(settings or {})))
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
-        defaults = _defaults(type(self))
-        return ((name, getattr(self, name)) for name in defaults if getattr(self, name) != defaults[name])
+        for name, default in _defaults(type(self)).items():
+            is_named_by_class = name == "kind" and getattr(self, name) == default
+            if name in self.model_fields_set and not is_named_by_class:
+                yield name, getattr(self, name)
 
     def _repr_html_(self) -> str:
         return markup.html_card(type(self).__name__, markup.html_text(yamlio.dump(self.to_dict()), "pre"))
@@ -79,22 +84,43 @@ def _defaults(model: type[Spec]) -> dict[str, Any]:
     return {name: field.default for name, field in model.model_fields.items()}
 
 
-def plain(value: Any) -> Any:
+def _as_data(value: Any, of_spec: Callable[[Spec], dict[str, Any]]) -> Any:
+    if isinstance(value, TimeLimit):
+        return value.text
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return float(value)
     if isinstance(value, Spec):
-        return value.to_dict()
+        return of_spec(value)
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: _as_data(item, of_spec) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
+        return [_as_data(item, of_spec) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def plain(value: Any) -> Any:
+    """Plain data, in which each spec is the fields that were given."""
+    return _as_data(value, lambda spec: spec.to_dict())
+
+
+def as_override(value: Any) -> Any:
+    """Plain data to lay over a recipe. Each spec in it is marked to replace what is below it."""
+    return _as_data(value, lambda spec: {merge.REPLACE: True, **spec.to_dict()})
+
+
+def canonical(spec: Spec) -> dict[str, Any]:
+    """The fields that differ from their defaults, whether or not they were given.
+
+    Equal specs have equal canonical forms however they were written, so point ids and manifests are made from this.
+    """
+    names = [name for name, default in _defaults(type(spec)).items() if getattr(spec, name) != default]
+    return spec._written(names, lambda value: _as_data(value, canonical))
+
+
 def left_out(spec: Spec) -> dict[str, Any]:
-    """The defaults that `to_dict` leaves out. Laid under it, they keep its meaning should a default ever change."""
+    """The defaults that `canonical` leaves out. Laid under it, they keep its meaning should a default ever change."""
     found: dict[str, Any] = {}
     for name, default in _defaults(type(spec)).items():
         value = getattr(spec, name)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec import expressions, extends, yamlio
-from slurm_bench.spec.base import Spec, located, plain
+from slurm_bench.spec import expressions, extends, merge, overrides, yamlio
+from slurm_bench.spec.base import Spec, as_override, located, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
 from slurm_bench.spec.merge import flatten
@@ -19,6 +19,10 @@ from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
 
 POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
+
+
+def _axis(given: Any) -> Any:
+    return as_override(listed(given))
 
 
 class Timeouts(Spec):
@@ -34,6 +38,22 @@ class Timeouts(Spec):
     """With requests in flight and no token."""
     job: Seconds | None = None
     """The time limit of each deployment's job. By default the cluster's `time`."""
+
+
+def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
+    """A benchmark's data with one dotted path set, in its variants and its sweep too."""
+    field, _, rest = path.partition(".")
+    if field == "sweep" and rest:
+        axes = {**data.get("sweep", {}), rest: value}
+        return {**data, "sweep": {axis: values for axis, values in axes.items() if values is not None}}
+    if field == "variants":
+        return {**data, "variants": overrides.merge_variants(data.get("variants", {}), merge.nest(path, value)[field])}
+    changed = merge.apply(data, {path: value})
+    if field in POINT_FIELDS and data.get("variants"):
+        changed["variants"] = overrides.variants_under(data["variants"], changed, {path: value})
+    if field in POINT_FIELDS and data.get("sweep"):
+        changed["sweep"] = overrides.sweep_under(data["sweep"], changed, {path: value})
+    return changed
 
 
 class Benchmark(Spec):
@@ -57,13 +77,10 @@ class Benchmark(Spec):
     search: Search | None = None
     profile: ProfileField | None = None
     variants: Annotated[
-        Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: plain(given or {}))]], Frozen
+        Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]], Frozen
     ] = EMPTY
-    """Named overrides, deep-merged over the rest."""
-    sweep: Annotated[
-        Mapping[Line, Annotated[list[Any], Field(min_length=1), BeforeValidator(lambda given: plain(listed(given)))]],
-        Frozen,
-    ] = EMPTY
+    """Named overrides. A mapping merges with the rest of the benchmark, and an object replaces its counterpart."""
+    sweep: Annotated[Mapping[Line, Annotated[list[Any], Field(min_length=1), BeforeValidator(_axis)]], Frozen] = EMPTY
     """Dotted paths and their values. Every combination is measured."""
     max_parallel: Count | None = None
     """The most jobs that run at once."""
@@ -98,14 +115,25 @@ class Benchmark(Spec):
         return self._source
 
     def with_(self, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> Benchmark:
-        """A changed copy. Keywords replace fields; a mapping sets dotted paths.
+        """A changed copy. Keywords replace fields, and `settings` sets dotted paths.
 
-        The files that the recipe named are still looked for beside it.
+        Both win over the benchmark's variants and sweep, as `--set` does. Variants or a sweep that are given in the
+        same call are laid over the keywords. The files that the recipe named are still looked for beside it.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
         """
-        changed = super().with_(settings, **fields)
+        data = self.to_dict()
+        for name in (name for name in POINT_FIELDS if name in fields):
+            value = plain(fields[name])
+            data = _with_setting(data, name, {merge.REPLACE: True, **value} if isinstance(value, dict) else value)
+        data |= {name: value for name, value in fields.items() if name not in POINT_FIELDS}
+        changed = self.parse(data)
+        if settings:
+            data = changed.to_dict()
+            for path, value in as_override(settings).items():
+                data = _with_setting(data, path, value)
+            changed = self.parse(data)
         added = changed._data_sets() - self._data_sets()
         changed._source = yamlio.Source(folder=self._source.folder, named_later=self._source.named_later | added)
         return changed

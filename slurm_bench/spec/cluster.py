@@ -25,8 +25,9 @@ from slurm_bench.spec.values import (
     Line,
     Lines,
     Positive,
-    Seconds,
+    SlurmTime,
     Text,
+    TimeLimit,
     Variable,
     Whole,
     listed,
@@ -108,8 +109,8 @@ class ClusterSpec(Spec):
     """On a file system that the login node and the nodes share."""
     partition: Line | None = None
     account: Line | None = None
-    time: Seconds = 14400
-    """The time limit of a job whose recipe sets none."""
+    time: SlurmTime = TimeLimit(4 * 3600)
+    """The time limit of a job whose recipe sets none. A bare number is minutes, as in Slurm; it is held in seconds."""
     hardware: HardwareName | None = None
     hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = EMPTY
     gpus_per_node: Whole | None = None

@@ -18,7 +18,7 @@ from slurm_bench.spec.values import json_value
 NUMBERS = ("concurrency", "rate", "isl", "osl", "gpus")
 LABELS = (
     *("id", "label", "variant", "state", "model", "hardware", "engine", "image", "client"),
-    *("run", "cluster", "started", "simulated", "probe", "accuracy"),
+    *("run", "cluster", "started", "simulated", "probe", "accuracy", "window", "overloaded"),
 )
 _EXAMPLE = "such as ttft_p90_ms <= 2000"
 
@@ -45,7 +45,7 @@ def _asks(node: ast.expr) -> bool:
         return all(map(_asks, node.values))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return _asks(node.operand)
-    return isinstance(node, ast.Compare) or getattr(node, "id", None) in ("simulated", "probe")
+    return isinstance(node, ast.Compare) or getattr(node, "id", None) in ("simulated", "probe", "overloaded")
 
 
 def _syntax_hint(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -100,9 +100,9 @@ class Disaggregated(DeploymentBase):
         """The workers, by the name of their field."""
         return {"prefill": self.prefill, "decode": self.decode}
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data. The roles are always written, since they are what makes it disaggregated."""
-        return {**super().to_dict(), "prefill": self.prefill.to_dict(), "decode": self.decode.to_dict()}
+    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """The roles are always written, since they are what makes the deployment disaggregated."""
+        return super()._written([*names, "prefill", "decode"], convert)
 
 
 def parse_deployment(data: Any, at: FieldPath = ()) -> Aggregated | Disaggregated:

@@ -10,16 +10,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.contract.expressions import MAX_POINTS
+from slurm_bench.contract.ids import whole_sizes_at
 from slurm_bench.errors import FieldError, InputError, dotted
-from slurm_bench.spec import layouts, merge
-from slurm_bench.spec.base import Spec, located, plain
+from slurm_bench.spec import layouts, merge, overrides
+from slurm_bench.spec.base import Spec, as_override, located, plain
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
 from slurm_bench.spec.expressions import evaluate
-from slurm_bench.spec.load import Accuracy, PointLoad
+from slurm_bench.spec.load import Accuracy, PointLoad, streams_for_rate, with_window
 from slurm_bench.spec.names import Names
 from slurm_bench.spec.profile import Profile
-from slurm_bench.spec.search import DEFAULT_STREAMS, Search
+from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
 
 
@@ -46,9 +47,8 @@ def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
     general = {path: value for path, value in settings.items() if path.split(".")[0] not in POINT_FIELDS}
     if not general:
         return bench
-    swept = {path.removeprefix("sweep."): general.pop(path) for path in list(general) if path.startswith("sweep.")}
     try:
-        changed = bench.with_(general, sweep={**bench.sweep, **swept})
+        changed = bench.with_(general)
     except FieldError as error:
         raise InputError(f"--set: {error}") from None
     changed._source = replace(bench.source, named_later=changed.source.named_later)
@@ -66,13 +66,14 @@ def explain(error: FieldError, bench: Benchmark, variant: str | None, settings: 
 
 
 def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
-    own = {path: plain(value) for path, value in settings.items() if path.split(".")[0] in POINT_FIELDS}
+    own = {path: as_override(value) for path, value in settings.items() if path.split(".")[0] in POINT_FIELDS}
     base = {name: plain(getattr(bench, name)) for name in POINT_FIELDS}
     outlines: list[tuple[str | None, dict[str, Any], dict[str, Any], list[Any]]] = []
     variants: list[tuple[str | None, Mapping[str, Any]]] = [*bench.variants.items()] or [(None, {})]
     variant, total = None, 0
     try:
-        sweep = {path: _values(values, ("sweep", path)) for path, values in bench.sweep.items() if path not in own}
+        axes = overrides.sweep_under(bench.sweep, merge.apply(base, own), own)
+        sweep = {path: _values(values, ("sweep", path)) for path, values in axes.items()}
         combinations = math.prod(map(len, sweep.values()))
         _check_size(combinations * len(variants))
         for variant, changes in variants:
@@ -85,7 +86,8 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
                 concurrencies = _concurrencies(data)
                 total += len(concurrencies)
                 _check_size(total)
-                outlines.append((variant, swept, data, concurrencies))
+                shown = {path: merge.without_marks(value, path.rpartition(".")[2]) for path, value in swept.items()}
+                outlines.append((variant, shown, data, concurrencies))
         cases: list[Case] = []
         parsed: dict[str, Any] = {}
         for variant, swept, data, concurrencies in outlines:
@@ -122,9 +124,7 @@ def _search_of(data: dict[str, Any]) -> Search | None:
 
 def _load_of(data: dict[str, Any]) -> Any:
     search, load = _search_of(data), data.get("load")
-    if search:
-        return layouts.at_upper_bound(search, load)
-    return {"concurrency": DEFAULT_STREAMS, **load} if isinstance(load, dict) and load.get("trace") else load
+    return with_window(layouts.at_upper_bound(search, load) if search else load)
 
 
 def _with_layouts(cases: list[Case]) -> list[Case]:
@@ -151,14 +151,33 @@ def _with_layouts(cases: list[Case]) -> list[Case]:
     return [replace(found[0], warnings=warnings), *found[1:]] if warnings else found
 
 
+def _default_concurrency(load: dict[str, Any], data: dict[str, Any]) -> int:
+    """A load that is sent by the clock gets a cap that it should never reach."""
+    if "concurrency" in load or not (load.get("rate") or load.get("trace")):
+        return 1
+    rate = evaluate(load.get("rate"), Names(data), ("load", "rate"))
+    return streams_for_rate(PointLoad.parse({"rate": rate}, ("load",)).rate)
+
+
 def _concurrencies(data: dict[str, Any]) -> list[Any]:
     load = _load_of(data)
     if not isinstance(load, dict):
         raise FieldError("load", "must be a mapping with isl, osl and concurrency.")
-    given = listed(load.get("concurrency", 1))
+    given = listed(load.get("concurrency", _default_concurrency(load, data)))
     if not isinstance(given, list):
         raise FieldError("load.concurrency", "must be a number or a list of numbers.")
     return _values(given, ("load", "concurrency"), Names(data))
+
+
+def _point_load(data: dict[str, Any], has_cap: bool) -> PointLoad:
+    """The default length follows the concurrency, which says nothing of a whole load that gives only a rate."""
+    load = PointLoad.parse(data, ("load",))
+    if has_cap or not load.rate or load.window != "whole":
+        return load
+    sizes = whole_sizes_at(load.rate)
+    if load.duration:
+        del sizes["requests"]
+    return PointLoad.parse({**sizes, **load.to_dict()}, ("load",))
 
 
 def _cases(
@@ -185,7 +204,7 @@ def _cases(
         yield Case(
             variant,
             part("deployment", None, names),
-            PointLoad.parse(given, ("load",)),
+            _point_load(given, has_cap="concurrency" in load),
             None if data.get("accuracy") is None else part("accuracy", Accuracy, names),
             part("timeouts", Timeouts, names),
             swept,

@@ -9,7 +9,7 @@ from typing import Any
 
 from slurm_bench import shipped
 from slurm_bench.errors import FieldPath, InputError, suggest
-from slurm_bench.spec import merge, yamlio
+from slurm_bench.spec import merge, overrides, yamlio
 from slurm_bench.spec.load import FILE_SETTINGS
 from slurm_bench.spec.values import listed
 
@@ -83,13 +83,5 @@ def _anchored(data: Any, folder: Path, path: str = "") -> Any:
 def _laid_over(base: dict[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = merge.merge(base, {key: value for key, value in over.items() if key != "variants"})
     if "variants" in over:
-        merged["variants"] = _variants(base.get("variants"), over["variants"])
+        merged["variants"] = overrides.merge_variants(base.get("variants"), over["variants"])
     return merged
-
-
-def _variants(base: Any, over: Any) -> Any:
-    """null removes a base's variant. Inside one it is kept, for the field that the variant resets."""
-    if not (isinstance(base, dict) and isinstance(over, dict)):
-        return over
-    merged = merge.merge(base, over, keeps_null=True)
-    return {name: variant for name, variant in merged.items() if not (name in base and over.get(name, {}) is None)}

@@ -8,7 +8,8 @@ from typing import Any
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.expressions import evaluate, inside, is_expression, with_layout
-from slurm_bench.spec.search import DEFAULT_STREAMS, Search
+from slurm_bench.spec.load import streams_for_rate
+from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
 
 _FOLLOW_THE_CONCURRENCY = ("requests", "warmup")
@@ -24,7 +25,7 @@ def at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
         if "concurrency" in load:
             raise FieldError("load.concurrency", "cannot stand beside a search, which chooses it. Remove it.")
         return {**load, "concurrency": [search.bounds.max]}
-    streams = listed(load.get("concurrency", DEFAULT_STREAMS))
+    streams = listed(load.get("concurrency", streams_for_rate(search.rate.max)))
     if not isinstance(streams, list) or len(streams) != 1 or "range(" in str(streams):
         raise FieldError("load.concurrency", "is the most in flight in a search over the rate. Give one number.")
     return {**load, "concurrency": streams, "rate": search.rate.max}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from slurm_bench.contract.ids import WAVES
-from slurm_bench.spec.base import Spec, one_of
+from slurm_bench.contract.ids import default_requests, default_warmup
+from slurm_bench.spec.base import Spec, canonical, one_of
 from slurm_bench.spec.engines import Command, Program, Version
 from slurm_bench.spec.values import (
     EMPTY,
@@ -27,7 +29,24 @@ from slurm_bench.spec.values import (
 
 FILE_SETTINGS = ("load.prompts", "load.trace")
 """They name a file on this machine."""
-_TRACE_WARMUP = 16
+_LEAST_STREAMS, _MOST_STREAMS, _SECONDS_IN_FLIGHT = 1024, 65_536, 32
+
+
+def streams_for_rate(rate: float | None) -> int:
+    """The default cap on requests in flight, for a load that is sent by the clock. A trace has no `rate`."""
+    wanted: int = 2 ** math.ceil(math.log2(max(_LEAST_STREAMS, _SECONDS_IN_FLIGHT * (rate or 0))))
+    return min(wanted, _MOST_STREAMS)
+
+
+def default_window(load: Mapping[str, Any]) -> str:
+    """The window of a load, as a recipe holds it, that names none."""
+    client = load.get("client") or "builtin"
+    kind = client.get("kind") if isinstance(client, Mapping) else client
+    return "steady" if str(kind).lower() == "builtin" and not load.get("trace") else "whole"
+
+
+def with_window(load: Any) -> Any:
+    return {"window": default_window(load), **load} if isinstance(load, dict) else load
 
 
 class BuiltinClient(Spec):
@@ -139,10 +158,15 @@ class LoadFields(Spec):
     osl: Count | None = None
     """Output tokens per request."""
     concurrency: Any
+    window: Literal["steady", "whole"] | None = None
+    """`steady` measures only while the load is fully on. `whole` starts all streams at once, and counts the drain.
+
+    The default is `steady` with the built-in client, and `whole` with any other client and for a trace.
+    """
     requests: Count | None = None
-    """By default 10 × concurrency, or no limit if there is a duration."""
+    """The measured requests. By default 10 × concurrency; at a rate, enough for a steady state."""
     warmup: Whole | None = None
-    """Requests sent first and left out of the figures. By default one per stream."""
+    """Requests that are sent first and are not measured. By default one per stream."""
     duration: Seconds | None = None
     """Send nothing new after this long."""
     precision: Share | None = None
@@ -150,6 +174,10 @@ class LoadFields(Spec):
     rate: Positive | None = None
     """Requests per second. Latency then counts from the scheduled send."""
     arrival: Literal["poisson", "constant"] = "poisson"
+    burstiness: Positive = 1.0
+    """The shape of the gamma distribution of the gaps between requests. 1 is Poisson, and less is burstier."""
+    content: Literal["random", "tasks"] = "random"
+    """What synthetic prompts hold. `tasks` end in a real request, so that speculative decoding drafts real text."""
     range_ratio: Fraction = 1.0
     """Lengths are drawn evenly between this fraction of isl and osl, and the whole."""
     shared_prefix: Whole = 0
@@ -164,6 +192,8 @@ class LoadFields(Spec):
     trace: Line | None = None
     """A Mooncake or BurstGPT trace on this machine, which is replayed by its own times and lengths."""
     trace_sha256: Line | None = None
+    time_unit: Literal["s", "ms"] | None = None
+    """The unit of the trace's timestamps. By default that of its format."""
     speed: Positive = 1.0
     """At 2, the trace's gaps are half as long."""
     block_size: Count = 512
@@ -191,17 +221,21 @@ class LoadFields(Spec):
 
     @property
     def request_limit(self) -> int | None:
-        """The number of measured requests of a point, or None where only the duration or the trace ends it."""
-        if self.requests or self.duration or self.trace:
-            return known("requests", self.requests)
-        return WAVES * self._streams
+        """The number of measured requests of a point, or None where that is known only once it runs."""
+        known("turns", self.turns)
+        return known("requests", self.requests) or default_requests(self._outline)
 
     @property
     def warmup_requests(self) -> int:
-        """The number of warm-up requests of a point."""
-        if self.warmup is not None:
-            return known("warmup", self.warmup)
-        return _TRACE_WARMUP if self.trace else self._streams
+        """The least number of warm-up requests of a point."""
+        return default_warmup(self._outline) if self.warmup is None else known("warmup", self.warmup)
+
+    @property
+    def _outline(self) -> dict[str, Any]:
+        """The fields that decide the default length, as a manifest holds them."""
+        window = self.window or default_window({"client": self.client.kind, "trace": self.trace})
+        given = {name: getattr(self, name) for name in ("duration", "rate", "trace", "turns")}
+        return {"concurrency": [self._streams], "window": window, **{k: v for k, v in given.items() if v}}
 
 
 class Load(LoadFields):
@@ -217,7 +251,7 @@ class Load(LoadFields):
         BeforeValidator(listed),
         WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
     ] = (1,)
-    """Requests in flight. With a rate or a trace, the most that may be."""
+    """Requests in flight. With a rate or a trace it is the most that may be, and by default 1,024 or more."""
 
     @property
     def _streams(self) -> int:
@@ -232,17 +266,27 @@ class PointLoad(LoadFields):
     """The load of one point: one concurrency, and no expression."""
 
     concurrency: Annotated[Count, BeforeValidator(_only)] = 1
+    window: Literal["steady", "whole"] = "whole"
+    """A recipe's default has been filled in. A stored load that names no window was measured whole."""
 
     @property
     def _streams(self) -> int:
         return self.concurrency
 
-    def to_dict(self) -> dict[str, Any]:
-        """As a recipe holds it, where the concurrency is a list."""
-        data = super().to_dict()
+    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """A recipe holds the concurrency as a list."""
+        data = super()._written(names, convert)
         if "concurrency" in data:
             data["concurrency"] = [self.concurrency]
         return data
+
+    def as_recipe(self) -> dict[str, Any]:
+        """The shortest load of a recipe that gives this point again."""
+        data = canonical(self)
+        data.pop("window", None)
+        if self.rate or self.trace:
+            data["concurrency"] = [self.concurrency]
+        return data if self.window == default_window(data) else {**data, "window": self.window}
 
 
 class ServerOverride(Spec):

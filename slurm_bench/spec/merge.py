@@ -7,8 +7,10 @@ from typing import Any
 
 from slurm_bench.errors import InputError
 from slurm_bench.spec import yamlio
-from slurm_bench.spec.pasted import args_if_readable, flag_name
+from slurm_bench.spec.pasted import args_if_readable, flag_name, parsed_json
 
+REPLACE = "replace"
+"""A mapping with `replace: true` takes the place of the one below it, and does not merge. Objects are written so."""
 _REPLACED_BY_KIND = ("transfer", "router", "moe", "client")
 _SHORT_FORMS = ("engine", "profile", *_REPLACED_BY_KIND)
 _FREE_FORMS = ("args", "env", "extra_body", "options", "files")
@@ -29,21 +31,38 @@ def merge(base: Any, override: Any, key: str = "", free: bool = False, keeps_nul
     if not isinstance(override, Mapping):
         return override
     result = dict(base) if isinstance(base, Mapping) else {}
-    if not free and key in _REPLACED_BY_KIND and override.get("kind", result.get("kind")) != result.get("kind"):
-        result = {}
-    if not free and key == "deployment":
-        if override.get("workers") is not None:
-            result = {name: value for name, value in result.items() if name not in ("prefill", "decode", "transfer")}
-        elif override.get("prefill") is not None and override.get("decode") is not None:
-            result.pop("workers", None)
+    if not free and key == "args":
+        result = {flag_name(name): parsed_json(value) for name, value in result.items()}
+    if not free and key not in _FREE_FORMS:
+        result, override = _what_stays(result, override, key, keeps_null)
     inside = free or key in _FREE_FORMS
     for name, value in override.items():
-        name = flag_name(name) if key == "args" and not free else name
+        if key == "args" and not free:
+            name, value = flag_name(name), parsed_json(value)
         if value is None and not (inside or keeps_null):
             result.pop(name, None)
-        else:
-            result[name] = merge(result.get(name), value, name, inside, keeps_null)
+            continue
+        was_reset = keeps_null and not inside and name not in _FREE_FORMS and result.get(name, {}) is None
+        below = {REPLACE: True} if was_reset and isinstance(value, Mapping) else result.get(name)
+        result[name] = merge(below, value, name, inside, keeps_null)
     return result
+
+
+def _what_stays(
+    base: dict[str, Any], override: Mapping[str, Any], key: str, keeps_mark: bool
+) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """The fields of `base` that `override` is laid over, and `override` without its `replace` mark."""
+    is_other_kind = key in _REPLACED_BY_KIND and override.get("kind", base.get("kind")) != base.get("kind")
+    if override.get(REPLACE) is True:
+        fields = {name: value for name, value in override.items() if name != REPLACE}
+        return {REPLACE: True} if keeps_mark else {}, fields
+    if is_other_kind:
+        return {REPLACE: True} if keeps_mark and base else {}, override
+    if key == "deployment" and override.get("workers") is not None:
+        return {name: value for name, value in base.items() if name not in ("prefill", "decode", "transfer")}, override
+    if key == "deployment" and override.get("prefill") is not None and override.get("decode") is not None:
+        return {name: value for name, value in base.items() if name != "workers"}, override
+    return base, override
 
 
 def nest(path: str, value: Any) -> dict[str, Any]:
@@ -61,6 +80,33 @@ def apply(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any
     for path, value in settings.items():
         result = merge(result, nest(path, value))
     return result
+
+
+def compose(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """One nested override with the effect of these overrides, in their order. Their keys may be dotted paths."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for path, value in layer.items():
+            result = merge(result, nest(path, value), keeps_null=True)
+    return result
+
+
+def at(data: Any, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    for name in path.split("."):
+        data = data.get(name, data.get(flag_name(name))) if isinstance(data, Mapping) else None
+    return data
+
+
+def without_marks(value: Any, key: str = "") -> Any:
+    """An override as it is shown to the user: without the `replace` marks."""
+    if not isinstance(value, Mapping) or key in _FREE_FORMS:
+        return value
+    return {
+        name: without_marks(item, name.rpartition(".")[2])
+        for name, item in value.items()
+        if (name, item) != (REPLACE, True)
+    }
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

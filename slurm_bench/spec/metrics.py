@@ -82,6 +82,8 @@ METRICS: dict[str, Metric] = {
     },
 }
 RISE_WITH_LOAD = [name for name, about in METRICS.items() if about.higher_is_better and "interactivity" not in name]
+LATENCY_METRICS = frozenset(name for name in METRICS if name.split("_")[0] in (*_LATENCIES, "interactivity", "goodput"))
+"""The latencies, and the metrics that are made from them."""
 INTERACTIVITY = "interactivity_p50_tokens_per_s"
 THROUGHPUT = "total_tokens_per_s_per_gpu"
 

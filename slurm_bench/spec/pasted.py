@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from slurm_bench.spec import yamlio
 
 _EXPRESSION = re.compile(r"(\$\{\{.*?\}\})", re.DOTALL)
 _HIDDEN = "\U000f0000"
@@ -35,8 +38,24 @@ def is_flag(word: str) -> bool:
     return bool(_FLAG.fullmatch(word))
 
 
+def parsed_json(value: Any) -> Any:
+    """Text that holds a JSON object, as that mapping, so that both spellings merge and hash alike."""
+    if not isinstance(value, str) or not value.lstrip().startswith("{"):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _word_value(word: str) -> Any:
+    """A number is read as YAML reads it. `true` stays text, since the flag was given it as a value."""
+    number = yamlio.scalar(word)
+    return number if type(number) in (int, float) else parsed_json(word)
+
+
 def _value(words: list[str]) -> Any:
-    values = [int(word) if re.fullmatch(r"0|[1-9][0-9]{0,17}", word) else word for word in words]
+    values = [_word_value(word) for word in words]
     return values[0] if len(values) == 1 else values or True
 
 

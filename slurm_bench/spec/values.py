@@ -8,12 +8,20 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from slurm_bench.contract import placeholders
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.expressions import is_expression
-from slurm_bench.spec.pasted import as_args, flag_name
+from slurm_bench.spec.pasted import as_args, flag_name, parsed_json
 from slurm_bench.spec.yamlio import Typed
 
 N = TypeVar("N")
@@ -84,6 +92,40 @@ def _seconds(value: Any) -> Any:
     return sum(float(amount) * units[unit] for amount, unit in re.findall(part, spelled))
 
 
+class TimeLimit(int):
+    """A job's time limit in seconds. It is written with its unit, since Slurm reads a bare number as minutes."""
+
+    @property
+    def text(self) -> str:
+        size, unit = next((size, unit) for size, unit in ((3600, "h"), (60, "m"), (1, "s")) if self % size == 0)
+        return f"{self // size}{unit}"
+
+
+def slurm_seconds(text: str) -> int | None:
+    """Read a time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None if it has none of them."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if not found:
+        return None
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _time_limit(value: Any) -> TimeLimit:
+    if isinstance(value, TimeLimit):
+        return value
+    spelled = str(value).strip()
+    if re.fullmatch(r"\d+\.\d*", spelled):
+        spelled += "m"
+    try:
+        seconds = slurm_seconds(spelled) or _seconds(spelled)
+    except ValueError:
+        seconds = None
+    if not isinstance(seconds, int | float) or seconds <= 0:
+        raise ValueError(f'must be minutes, or a time such as 90m, 4h, 4:00:00 or 1-12, not "{value}".')
+    return TimeLimit(math.ceil(seconds))
+
+
 def percent(value: Any) -> Any:
     if not isinstance(value, str) or not value.strip().endswith("%"):
         return value
@@ -118,7 +160,7 @@ def json_value(value: Any) -> Any:
 def _argument(value: Any) -> Any:
     if isinstance(value, Typed) and not isinstance(value.value, bool):
         return str(value)
-    return [_argument(item) for item in value] if isinstance(value, list | tuple) else json_value(value)
+    return [_argument(item) for item in value] if isinstance(value, list | tuple) else json_value(parsed_json(value))
 
 
 def _args(given: Any) -> Any:
@@ -174,6 +216,7 @@ Share = Annotated[
     float, BeforeValidator(percent), AfterValidator(_share), WithJsonSchema({"type": ["number", "string"]})
 ]
 Seconds = Annotated[Positive, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
+SlurmTime = Annotated[float, PlainValidator(_time_limit), WithJsonSchema({"type": ["number", "string"]})]
 Text = Annotated[str, BeforeValidator(text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Line = Annotated[Text, AfterValidator(_line)]
 Lines = Annotated[tuple[Line, ...], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"]})]

@@ -82,7 +82,8 @@ def _line_key(key: str | int) -> str:
     return str(key).lstrip("-").replace("_", "-")
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
+    """The value of an unquoted word."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text in ("true", "false"):
@@ -163,7 +164,7 @@ class _Reader:
         if node.tag and not re.fullmatch(_TAG + "(str|int|float|bool|null|map|seq)", node.tag):
             raise _refusal(self.name, node, f"the tag {node.tag} is not supported. If it is text, quote it.")
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style or node.tag == _TAG + "str" else _scalar(node.value)
+            return node.value if node.style or node.tag == _TAG + "str" else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*path, at)) for at, item in enumerate(node.value)]
         return self.mapping(node, path)

@@ -9,6 +9,8 @@ from nbclient import NotebookClient
 import slurm_bench as sb
 from tests.support import ROOT, SMALL
 
+pytestmark = pytest.mark.slow
+
 
 def outputs(notebook):
     NotebookClient(notebook, timeout=180).execute()

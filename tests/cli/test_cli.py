@@ -12,6 +12,7 @@ import pytest
 from tests.support import ROOT, bench, cli, copy_source, rehearse
 
 
+@pytest.mark.slow
 def test_bad_input_is_exit_2_and_submits_nothing():
     Path("recipe.yaml").write_text(bench().to_yaml().replace("isl:", "isll:"))
     for arguments in (["submit", "recipe.yaml", "--cluster=local"], ["plan", "missing.yaml"], ["status", "no-run"]):
@@ -31,6 +32,7 @@ def test_bash_completes_commands_and_their_flags():
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
+@pytest.mark.slow
 def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
     ours, theirs = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
@@ -41,6 +43,7 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tmp_path, monkeypatch):
     copy = tmp_path / "copy"
     copy_source(copy)

@@ -126,6 +126,7 @@ def test_an_agentic_load_starts_its_traces_and_tolerates_failures_as_its_source_
     assert (load.client.args["trajectory-start-min-ratio"], load.tolerance.failed_requests) == (0.25, 0.1)
 
 
+@pytest.mark.slow
 def test_the_export_uses_inferencexs_per_role_denominators():
     run = rehearse(SPLIT)
     (row,), (record,) = run.results(), json.loads(cli("export", "--format", "inferencex", run.path).ok().out)

@@ -164,6 +164,7 @@ def test_launch_scripts_of_trtllm_and_of_dynamo_import():
     )
 
 
+@pytest.mark.slow
 def test_the_export_has_the_recipes_prefix_and_guesses_none():
     changes = {"deployment": {"hardware": "b200", "engine": {"kind": "trtllm"}}}
     run = rehearse(changes, variants={"a": {"deployment.model_prefix": "m1"}, "b": {"deployment.workers.tp": 2}})

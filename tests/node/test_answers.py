@@ -96,6 +96,7 @@ def test_an_answer_with_an_error_anywhere_or_no_end_has_failed(read, events, sai
     assert said in read(events).error
 
 
+@pytest.mark.slow
 def test_a_servers_habits_reach_the_result():
     engine = {"kind": "custom", "command": [sys.executable, str(Path(__file__).with_name("habits.py")), "{port}"]}
     habits = ("plain", "whole", "bunched", "text", "transfer", "comments", "blanks")
@@ -145,6 +146,7 @@ def test_a_clients_number_that_is_text_is_named(tmp_path, name):
         read_custom(tmp_path, **{name: "8"})
 
 
+@pytest.mark.slow
 def test_a_stored_nan_is_printed_as_null():
     run = rehearse()
     path = run.results()[0].folder / "result.json"

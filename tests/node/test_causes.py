@@ -107,6 +107,7 @@ def test_a_signature_that_is_only_left_in_a_comment_is_missed(tmp_path):
 
 
 @pytest.mark.parametrize(("command", "kind", "role"), [("router", "stall", "router"), (" load ", "client", "client")])
+@pytest.mark.slow
 def test_a_frozen_router_or_client_is_not_a_workers_stall(command, kind, role):
     load = {"load": {"osl": 40, "concurrency": [1], "requests": 100, "warmup": 0}, "deployment.workers.count": 2}
     run = sb.Cluster.load("local").submit(

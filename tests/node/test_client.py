@@ -81,6 +81,7 @@ def test_percentiles_are_numpys(values):
 
 
 @pytest.mark.parametrize("api", ["completions", "chat"])
+@pytest.mark.slow
 def test_lengths_are_exact_and_no_prefix_is_shared(api):
     (result,) = rehearse(
         {"load": {"api": api, "isl": 333, "osl": 5, "concurrency": 8, "requests": 50, "warmup": 3}}
@@ -90,6 +91,7 @@ def test_lengths_are_exact_and_no_prefix_is_shared(api):
     assert result.gpu_power_w is None and result.output_tokens_per_dollar is None
 
 
+@pytest.mark.slow
 def test_tokens_are_counted_and_not_chunks():
     (result,) = rehearse(simulate("ttft_ms=50,tpot_ms=20,tokens_per_chunk=4"), {"load.osl": 21}).results()
     assert (result.output_tokens, result.chunks) == (4 * 21, 4 * 6)
@@ -97,6 +99,7 @@ def test_tokens_are_counted_and_not_chunks():
     assert all(r["ttft_ms"] >= 50 and r["e2e_ms"] >= 450 for r in records(result))
 
 
+@pytest.mark.slow
 def test_at_a_rate_latency_counts_from_the_scheduled_send():
     changes = {
         "load": {
@@ -116,6 +119,7 @@ def test_at_a_rate_latency_counts_from_the_scheduled_send():
     assert any("waited in the client" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_ranges_prefixes_sessions_durations_repeats_and_processes():
     variants = {
         "range": {"load": {"range_ratio": 0.5, "requests": 30}},
@@ -138,6 +142,7 @@ def test_ranges_prefixes_sessions_durations_repeats_and_processes():
     assert len({r["session"] for r in records(found["processes"])}) == 23
 
 
+@pytest.mark.slow
 def test_prompts_come_from_a_file_and_a_cache_hit_on_them_is_a_warning(tmp_path):
     (tmp_path / "p.jsonl").write_bytes(
         b"\xef\xbb\xbf" + json.dumps({"prompt": "a b c d " * 25, "osl": 3}).encode() + b"\r\n\r\n"
@@ -158,6 +163,7 @@ def test_prompts_come_from_a_file_and_a_cache_hit_on_them_is_a_warning(tmp_path)
         ("stop_after=0", "4 of 4 answers had 0 tokens"),
     ],
 )
+@pytest.mark.slow
 def test_a_server_that_miscounts_makes_the_point_invalid(options, message):
     results = rehearse(simulate(options)).results()
     assert (results[0].state, results[0].error["kind"]) == ("invalid", "token_mismatch")

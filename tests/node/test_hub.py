@@ -27,6 +27,7 @@ def download(server, tmp_path):
     return {path.name: path.read_bytes() for path in (repository.folder / "snapshots" / hub.COMMIT).iterdir()}
 
 
+@pytest.mark.needs("model")
 def test_one_format_is_downloaded_where_hugging_faces_own_library_finds_it(server, tmp_path):
     assert download(server, tmp_path) == hub.WANTED
     find = "from huggingface_hub import hf_hub_download as find; print(find('org/model', 'model.safetensors'))"

@@ -42,6 +42,7 @@ def with_package(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_only_what_the_python_lacks_is_installed_and_only_once(tmp_path, with_package):
     wheel(tmp_path, "front", "1.0", ["pytest", "helper", "planner==9", "gpu; extra == 'gpu'"])
     wheel(tmp_path, "helper", "2.0")

@@ -16,6 +16,7 @@ NIXL = {**SPLIT, "deployment.engine.kind": "vllm", "deployment.transfer": "nixl"
 
 
 @pytest.mark.parametrize("deployment", [SPLIT, NIXL])
+@pytest.mark.slow
 def test_a_disaggregated_point_reports_its_kv_transfer_without_the_warm_up(deployment):
     run = rehearse(deployment)
     (row,) = run.results()
@@ -26,6 +27,7 @@ def test_a_disaggregated_point_reports_its_kv_transfer_without_the_warm_up(deplo
 
 
 @pytest.mark.parametrize("deployment", [SPLIT, NIXL])
+@pytest.mark.slow
 def test_a_point_whose_decode_workers_computed_the_prompts_is_invalid_unless_that_is_allowed(deployment):
     variants = {"strict": {}, "lenient": {"load.tolerance.decode_prefill": 1}}
     strict, lenient = rehearse(deployment, simulate("recompute"), variants=variants).results()
@@ -34,6 +36,7 @@ def test_a_point_whose_decode_workers_computed_the_prompts_is_invalid_unless_tha
     assert lenient.state == "succeeded" and "4 KV transfers failed." in lenient.warnings
 
 
+@pytest.mark.slow
 def test_a_prompt_larger_than_sglangs_kv_cache_is_named_so_and_the_next_point_runs():
     variants = {"long": {"load.isl": 300}, "short": {}}
     long, short = rehearse({"deployment.engine.kind": "sglang"}, simulate("kv_tokens=256"), variants=variants).results()

@@ -125,6 +125,7 @@ def shape_of(reply):
 
 
 @pytest.mark.parametrize("name", recordings.NAMES)
+@pytest.mark.slow
 def test_the_simulator_answers_the_same_questions_in_the_same_form(name):
     command = [sys.executable, recorder.__file__, "record", "{url}", "{model}", "{out}"]
     deployment = {"model": "org/model", "hardware": "b200", **SIMULATED[name]}

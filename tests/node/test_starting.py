@@ -14,6 +14,8 @@ from slurm_bench.contract.processes import Process, Readiness
 from slurm_bench.plan.jobs import Job
 from tests.support import SPLIT, bench, events, eventually, processes_in, program, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 SLOW_TO_ANSWER = f"""#!{sys.executable}
 import json, sys, time
 from slurm_bench.node.simulator import server

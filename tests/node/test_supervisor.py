@@ -11,6 +11,8 @@ import pytest
 import slurm_bench as sb
 from tests.support import ROOT, SPLIT, bench, events, eventually, processes_in, program, rehearse, simulate, tool
 
+pytestmark = pytest.mark.slow
+
 NASTY = 'it\'s "$(touch pwned)" `id` \\n {port}\n; second line é'
 SERVER = f"""#!{sys.executable}
 import json, os, sys
@@ -192,6 +194,7 @@ def test_a_custom_client_is_held_to_the_same_checks(tmp_path):
     assert "it broke" in broken.error["message"] and len(events(run.path, "servers_starting")) == 1
 
 
+@pytest.mark.needs("aiperf")
 def test_the_builtin_client_and_aiperf_agree_on_a_server_with_known_timing():
     aiperf = {"programs": {"aiperf": str(tool("aiperf/bin/aiperf"))}}
     load = {

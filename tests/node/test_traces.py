@@ -45,6 +45,7 @@ def test_without_kernels_each_operator_counts_less_those_that_it_calls(piece, mo
     assert not rank.on_gpu and figures(rank) == {"linear": (1, 1), "mm": (2, 4), "view": (2, 1.5)}
 
 
+@pytest.mark.slow
 def test_a_trace_is_never_held_whole():
     path = trace(*[("kernel", "k" * 1000, 0, 1, 1)] * 40_000)
     tracemalloc.start()

@@ -6,6 +6,8 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.support import plan, tool, write_gsm8k
 
 ANSWERS = {
@@ -30,6 +32,7 @@ class Model(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"choices": [{"index": 0, "message": {"content": text}}]}).encode())
 
 
+@pytest.mark.needs("model")
 def test_the_last_marked_number_counts_whatever_the_model_recited_before_it(tmp_path):
     problems = [{"question": topic, "answer": f"Count.\n#### {right}"} for topic, (_, right, _) in ANSWERS.items()]
     write_gsm8k(tmp_path, problems)

@@ -52,6 +52,7 @@ def test_a_variant_keeps_its_name_and_gets_what_the_name_does_not_say():
     assert labels(variants={"small": {}, "large": {"deployment.workers.tp": 8}}) == ["small TP1", "large TP8"]
 
 
+@pytest.mark.slow
 def test_only_takes_a_label_which_stays_as_in_the_whole_sweep():
     bench(SPLIT, sweep={"deployment.prefill.count": [1, 2]}).to_yaml("splits.yaml")
     assert [point["label"] for point in cli("plan", "splits.yaml", "--only", "2P*", "--json").json["points"]] == [

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,6 +29,7 @@ def shuffled(data, chance):
 
 
 @given(st.lists(SETTINGS, min_size=2, max_size=12))
+@pytest.mark.slow
 def test_different_points_never_share_an_id(many):
     distinct = {repr(sorted(settings.items())): settings for settings in many}.values()
     assert len({plan(settings).points[0].id for settings in distinct}) == len(distinct)

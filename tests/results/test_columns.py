@@ -8,6 +8,8 @@ import slurm_bench as sb
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up
 from tests.support import ROOT, cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run():

@@ -6,6 +6,8 @@ import slurm_bench as sb
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up
 from tests.support import bench, cli
 
+pytestmark = pytest.mark.slow
+
 IMAGE = "deployment.engine.image"
 SPEEDS = {"TP4": 1.2, "TP8": 0.9, "DEP8": 1}
 

@@ -8,6 +8,8 @@ from slurm_bench.results import steps
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights
 from tests.support import bench, cli, rehearse
 
+pytestmark = pytest.mark.slow
+
 
 def found_in(values):
     return [(step.at, step.is_lasting) for step in steps.find(values, steps.threshold(values, []))]

@@ -11,6 +11,8 @@ import slurm_bench as sb
 from slurm_bench.node.supervisor.window import Window
 from tests.support import SPLIT, bench, by_name, cli, events, flag, plan, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 LOAD = {"load.osl": 48, "load.requests": 8}
 
 

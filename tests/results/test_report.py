@@ -11,6 +11,8 @@ import slurm_bench as sb
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights
 from tests.support import bench, copies_of, need, rehearse, simulate
 
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
+
 
 @contextlib.contextmanager
 def opened(path, width=1280):

@@ -10,6 +10,8 @@ from slurm_bench.spec.metrics import METRICS
 from tests.results.conftest import MARKUP
 from tests.support import bench, cli, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def test_compare_finds_the_crossover_and_points_to_the_cache(ab):
     contest, _ = sb.compare(ab).contests

@@ -55,6 +55,7 @@ def differ(first, second, name):
         (64, 200, 0.2, 0.1, 10),
     ],
 )
+@pytest.mark.slow
 def test_equal_servers_get_a_winner_at_most_7_times_in_100(concurrency, requests, own, shared, rate):
     runs = [measure(seed, concurrency, requests, own, shared, rate) for seed in range(15_000 // requests)]
     pairs = [(first, second) for at, first in enumerate(runs) for second in runs[max(0, at - 20) : at]]

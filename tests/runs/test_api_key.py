@@ -6,6 +6,8 @@ import requests
 import slurm_bench as sb
 from tests.support import SPLIT, bench, cli, plan, rehearse
 
+pytestmark = pytest.mark.slow
+
 KEY = "open-sesame-4711"
 WITH_KEY = {"deployment.engine.args.api-key": KEY}
 VLLM_SPLIT = {**SPLIT, "deployment.engine.kind": "vllm"}

@@ -55,6 +55,7 @@ def planned(text, *changes):
     return plan(*changes)
 
 
+@pytest.mark.slow
 def test_each_kind_of_prompt_reaches_the_server_with_its_own_length_and_tools():
     turns = [{"from": "gpt", "value": "Hello"}, {"from": "human", "value": "c"}, {"from": "gpt", "value": "x" * 25}]
     records = [
@@ -75,6 +76,7 @@ def test_each_kind_of_prompt_reaches_the_server_with_its_own_length_and_tools():
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_a_trace_reaches_the_server_with_its_gaps_and_prefixes(processes):
     trace = [
         request(7000, 80, 9, 1, 2, 3),
@@ -97,6 +99,7 @@ def test_a_trace_reaches_the_server_with_its_gaps_and_prefixes(processes):
     assert not any(shared(first, one) for one in warmup)
 
 
+@pytest.mark.slow
 def test_burstgpt_is_replayed_without_its_failed_requests_and_reruns_without_its_file():
     run, heard = received(BURSTGPT, TRACE, {"load.speed": 4})
     assert [(len(one["prompt"]), one["max_tokens"]) for one in heard] == [(40, 3), (20, 4)]
@@ -162,6 +165,7 @@ _ITEMS = st.recursive(st.text(), lambda inner: st.dictionaries(st.text(), inner 
 
 
 @given(st.lists(_ITEMS, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]))
+@pytest.mark.slow
 def test_an_array_gives_the_same_items_wherever_its_chunks_end(items, chunk, indent):
     class Trickle(io.StringIO):
         def read(self, size):

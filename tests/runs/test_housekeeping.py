@@ -9,6 +9,8 @@ import pytest
 import slurm_bench as sb
 from tests.support import bench, cli, events, eventually, in_terminal, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def hanging(*changes, **fields):
     """The second of four points hangs."""

@@ -1,7 +1,11 @@
 import shlex
 
+import pytest
+
 import slurm_bench as sb
 from tests.support import bench, cli, rehearse, simulate
+
+pytestmark = pytest.mark.slow
 
 FAULT = "deployment.engine.env.SLURM_BENCH_SIMULATE"
 OUT_OF_MEMORY_AT_4 = simulate('${{ "fault=oom" if concurrency == 4 else "speed=1" }}')

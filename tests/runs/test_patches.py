@@ -10,6 +10,8 @@ import pytest
 import slurm_bench as sb
 from tests.support import ROOT, SPLIT, bench, by_name, plan, rehearse
 
+pytestmark = [pytest.mark.slow, pytest.mark.needs("git")]
+
 
 def git(*words):
     command = ["git", "-C", "home/src", "-c", "user.name=test", "-c", "user.email=test@localhost", *words]

@@ -12,6 +12,7 @@ from tests.runs import interface
 RELEASED = Path(__file__).with_name("released")
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_reads_whole_and_can_be_rerun():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-1", "moved"))
     attempts = run.results(attempts=True)
@@ -29,6 +30,7 @@ def workers_flags(row):
     return [word for before, word in zip(["", *argv], argv, strict=False) if not before.endswith("port")]
 
 
+@pytest.mark.slow
 def test_points_of_format_1_rerun_with_the_commands_that_they_had():
     """Since then false has a meaning on vLLM, and SGLang streams incrementally."""
     run = sb.Run.open(shutil.copytree(RELEASED / "format-1-flags", "moved"))
@@ -39,12 +41,14 @@ def test_points_of_format_1_rerun_with_the_commands_that_they_had():
     assert run.results()[0].kv_transfers is None
 
 
+@pytest.mark.slow
 def test_a_setting_that_changes_nothing_makes_no_new_point_of_a_migrated_one():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-1-flags", "moved"))
     run.rerun("*", set={"load.osl": 4}).wait(120, progress=False)
     assert [row.attempt for row in run.results()] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_run_of_format_2_reads_whole_and_can_be_rerun():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-2", "moved"))
     (first,) = run.results()
@@ -54,6 +58,7 @@ def test_a_run_of_format_2_reads_whole_and_can_be_rerun():
     assert second.attempt == 2 and "--no-enable-prefix-caching" in workers_flags(second)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_3_reads_with_its_probes_and_both_its_answer_and_its_search_can_be_rerun():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-3", "moved"))
     (search,) = run.status().searches
@@ -67,6 +72,7 @@ def test_a_run_of_format_3_reads_with_its_probes_and_both_its_answer_and_its_sea
     assert run.results().best().concurrency == 2
 
 
+@pytest.mark.slow
 def test_a_run_of_format_4_reads_with_its_profile_and_reruns_its_trace():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-4", "moved"))
     (first,) = run.results()
@@ -76,6 +82,7 @@ def test_a_run_of_format_4_reads_with_its_profile_and_reruns_its_trace():
     assert (second.attempt, second.input_tokens, second.profile) == (2, 128, first.profile)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_5_reruns_with_its_service_and_its_files():
     run = sb.Run.open(shutil.copytree(RELEASED / "format-5", "moved"))
     assert [(row.state, row.gpus, row.input_tokens) for row in run.results()] == [("succeeded", 12, 32)]
@@ -91,6 +98,7 @@ def test_its_recipe_still_gives_its_points(number):
     assert {point.id for point in planned} == {path.name for path in (RELEASED / f"format-{number}/points").iterdir()}
 
 
+@pytest.mark.slow
 def test_every_name_argument_flag_json_key_and_default_of_the_release_is_still_there():
     """A default that changes needs a migration too: a run of format 1 does not hold its defaults."""
     assert set((RELEASED / "interface-1.txt").read_text().splitlines()) - interface.lines() == set()
@@ -111,6 +119,7 @@ def test_the_recipes_that_the_release_shipped_keep_their_point_ids():
         ("cluster.time", 600),
     ],
 )
+@pytest.mark.slow
 def test_a_rerun_takes_the_defaults_that_its_run_recorded_and_not_todays(field, value):
     folder = Path(shutil.copytree(RELEASED / "format-2", "moved"))
     manifest = json.loads((folder / "manifest.json").read_text())

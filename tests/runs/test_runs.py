@@ -10,6 +10,8 @@ from slurm_bench.contract.login import JobState
 from slurm_bench.runs import outcome
 from tests.support import bench, cli, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 THREE = {"load.concurrency": [1, 4, 2]}
 
 

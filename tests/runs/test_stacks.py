@@ -8,6 +8,8 @@ import pytest
 import slurm_bench as sb
 from tests.support import ROOT, bench, events, eventually, processes_in, rehearse
 
+pytestmark = pytest.mark.slow
+
 SPLIT = {"prefill": {"dp": 4, "ep": 4}, "decode": {"count": 2, "tp": 8}}
 STACKS = {
     "trtllm": {**SPLIT, "hardware": "gb200", "engine": {"kind": "trtllm", "args": {"return_perf_metrics": True}}},

@@ -11,6 +11,8 @@ from tests.sandbox.containers import IMAGE, allow_sudo, containers_left, engine,
 from tests.sandbox.rig import SOURCE, STATE, assert_nothing_is_left, on_nodes, slurm
 from tests.support import commands_of, events, eventually, need
 
+pytestmark = pytest.mark.needs("containers")
+
 THREE_POINTS = {"load": {"osl": 24, "concurrency": [2, 4, 3]}}
 
 

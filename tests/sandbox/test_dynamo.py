@@ -8,6 +8,8 @@ import pytest
 from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
 from tests.support import SPLIT, commands_of, events, eventually, simulate, tool
 
+pytestmark = pytest.mark.needs("dynamo")
+
 DYNAMO = {"deployment.router": "dynamo", "deployment.transfer": "nixl"}
 
 

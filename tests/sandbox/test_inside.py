@@ -10,6 +10,8 @@ from tests.sandbox.containers import allow_sudo, containers_left, engine, seen, 
 from tests.sandbox.rig import HANGS_AT_4, SOURCE, assert_nothing_is_left, finish
 from tests.support import SPLIT, events, eventually, in_terminal
 
+pytestmark = pytest.mark.needs("containers")
+
 
 @pytest.fixture
 def user(request, account, registry):

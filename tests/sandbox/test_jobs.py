@@ -52,6 +52,7 @@ def test_an_imported_disaggregated_recipe_rehearses(login, file, more):
     assert all({"prefill-0", "decode-0"} <= set(row["requests_by_rank"]) for row in login.results(run))
 
 
+@pytest.mark.needs("model")
 def test_a_real_model_is_measured_and_lm_eval_scores_the_same_servers(login):
     tool("hf/.has-model")
     path = f"{tool('model/bin/lm_eval').parent}:/usr/bin:/bin"
@@ -90,6 +91,7 @@ metric_list: [{metric: exact_match}]
 """
 
 
+@pytest.mark.needs("aiperf", "model")
 def test_aiperf_runs_under_slurm_and_an_accuracy_override_gets_its_own_start(login):
     login.cluster(
         programs={"aiperf": str(tool("aiperf/bin/aiperf")), "lm-eval": str(tool("model/bin/lm_eval"))},
@@ -140,6 +142,7 @@ def test_workers_of_two_jobs_share_a_node_and_each_sees_only_its_own_gpus(login)
     assert sorted(devices) == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
+@pytest.mark.needs("containers")
 def test_a_job_runs_inside_apptainer(login):
     apptainer, image = tool("apptainer/bin/apptainer"), login.home / "image"
     for folder in ("usr", "etc", "tmp", "proc", "sys", "dev", "var/tmp", "inside-the-image"):

@@ -8,6 +8,8 @@ from tests.sandbox.containers import use
 from tests.sandbox.rig import SOURCE, assert_nothing_is_left
 from tests.support import events, eventually, need
 
+pytestmark = pytest.mark.needs("containers", "mpi")
+
 RANK = """#!/usr/bin/python3
 import json, os, socket, sys, time
 from mpi4py import MPI

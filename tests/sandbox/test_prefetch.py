@@ -11,6 +11,8 @@ from tests.sandbox.containers import engine, seen, submit, use
 from tests.sandbox.rig import slurm
 from tests.support import events, eventually, tool
 
+pytestmark = pytest.mark.needs("containers", "wheels")
+
 NO_JOB_WITHOUT_GPUS = """
 case $* in --version) exec /usr/bin/sbatch "$@";; *--test-only*) script=$(cat);; *) script=$(cat job.sbatch);; esac
 case $script in *--gres=*) ;; *) printf 'sbatch: error: QOSMinGRES\\n' >&2; exit 1; esac

@@ -9,6 +9,8 @@ from tests.sandbox.containers import allow_sudo, engine
 from tests.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, finish, slurm, submitted
 from tests.support import ENVS, SPLIT, events, eventually, simulate
 
+pytestmark = pytest.mark.needs("containers")
+
 AT_MOST_TWO_JOBS = """
 if [ "$(squeue --noheader | wc -l)" -ge 2 ]; then
     echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2

@@ -10,6 +10,8 @@ from slurm_bench import shipped
 from tests.sandbox.rig import SHORT, STATE, slurm
 from tests.support import SPLIT, events, tool
 
+pytestmark = pytest.mark.needs("wheels")
+
 TWO_WORKERS = {"deployment.workers.count": 2}
 
 

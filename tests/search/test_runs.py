@@ -8,6 +8,8 @@ import slurm_bench as sb
 from tests.results.test_report import opened
 from tests.support import bench, cli, events, eventually, rehearse, simulate
 
+pytestmark = pytest.mark.slow
+
 CLIFF = "curve=1:20:4/12:20:5/13:20:40/64:20:60"
 LIMIT = "tpot_p50_ms <= 20"
 SEARCH = {

@@ -27,6 +27,7 @@ def levels(job):
 
 
 @pytest.mark.parametrize("can_cut", [True, False])
+@pytest.mark.slow
 def test_it_finds_the_limit_in_a_fifth_of_the_ladders_time(can_cut):
     jobs = [searched(TPOT, Replayed(CURVE, seed=seed), can_cut) for seed in range(10)]
     assert all(59 <= job.answer().level <= 64 for job in jobs), list(map(levels, jobs))
@@ -165,6 +166,7 @@ def ragged_curve(chance):
     return "/".join([*knots, f"{level}:{ttft:.4g}:{tpot:.4g}"])
 
 
+@pytest.mark.slow
 def test_every_search_settles_even_where_a_figure_hugs_its_limit():
     for seed in range(100):
         chance = random.Random(seed)

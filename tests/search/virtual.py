@@ -1,19 +1,20 @@
-"""Searches in virtual time: the real strategy and the real watch, with a model in place of the sockets."""
+"""Loads and searches in virtual time: the real traffic, strategy and watch, with a model in place of the sockets."""
 
 import heapq
 import itertools
 import math
-import random
 import statistics
 from collections import deque
 from dataclasses import replace
 
 from slurm_bench.contract.search import Reading, Trial
-from slurm_bench.node.client import figures, intervals
+from slurm_bench.node.client import arrivals, figures, intervals, mix
 from slurm_bench.node.client.records import record
 from slurm_bench.node.client.sightings import PACE_OVER_CHUNKS, Sighting
+from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.client.watch import CUT, FINISH, GO_ON, Watch
+from slurm_bench.node.client.traffic import Outcome, Warmup, WholeArrivals, WholeStreams
+from slurm_bench.node.client.watch import CUT, FINISH, GO_ON, STOP, Watch
 from slurm_bench.node.simulator.replay import Replay
 from slurm_bench.node.supervisor.search.finder import Finder
 from tests import support
@@ -31,6 +32,10 @@ class Request:
     def __init__(self, due, tokens, slowness):
         self.due, self.tokens, self.slowness = due, tokens, slowness
         self.first = self.since_step = None
+
+    @property
+    def began_at(self):
+        return self.first
 
 
 class Replayed:
@@ -77,37 +82,55 @@ class Batching(Replayed):
         return end, tokens, begun
 
 
+def traffic_of(load, began, seed=0):
+    board = Board([0.0] * Board.size(1), 1)
+    if load.is_steady:
+        return (
+            SteadyArrivals(load, 0, 1, board, began, str(seed))
+            if load.rate
+            else SteadyStreams(load, 0, 1, board, began)
+        )
+    if load.rate:
+        return WholeArrivals(load, 0, 1, began, arrivals.endless(load, str(seed)), load.requests)
+    return WholeStreams(load, 0, 1, began)
+
+
 class Load:
     """One load on one server, as the built-in client sends it."""
 
-    def __init__(self, server, load, now, watch=None, seed=0):
+    def __init__(self, server, load, now, watch=None, seed=0, traffic=None):
         self.server, self.load, self.watch, self.now = server, load, watch, now
-        self.chance = random.Random(seed)
-        self.left = load.requests or math.inf
-        self.deadline = now + (load.duration or math.inf)
+        self.traffic = traffic or traffic_of(load, now, seed)
         self.tally, self.unseen = Tally(load.goodput), []
+        self.tally.is_steady = load.is_steady
         self.flying = {}  # In the order of their sends, which a set would not keep from run to run.
         self.running, self.order = [], itertools.count()
-        self.made, self.sent, self.pace_s, self.step_ends = 0, 0, 0, []
-        self.next_due = now
+        self.made, self.pace_s, self.step_ends = 0, 0, []
 
-    def _send(self, due):
-        tokens = self.chance.randint(max(1, round(self.load.osl * self.load.range_ratio)), self.load.osl)
-        request = Request(due, tokens, self.server.replay.slowness())
-        self.flying[request] = None
-        self.left, self.sent = self.left - 1, self.sent + 1
-        self.server.admit(request, len(self.flying), due)
+    def _send(self, ticket, now):
+        least = max(1, round(self.load.osl * self.load.range_ratio))
+        full_length = least + round(mix.quantiles(ticket.session)[1] * (self.load.osl - least))
+        request = Request(ticket.due or now, ticket.output_tokens(full_length), self.server.replay.slowness())
+        self.flying[request] = ticket, full_length
+        self.traffic.sent(ticket, request, full_length, now)
+        self.server.admit(request, len(self.flying), max(request.due, now))
 
-    def _fill(self):
-        while self.left > 0 and len(self.flying) < self.load.concurrency and self.next_due <= self.now < self.deadline:
-            self._send(self.next_due if self.load.rate else self.now)
-            self.next_due += self.chance.expovariate(self.load.rate) if self.load.rate else 0
+    def _fill(self, now):
+        while len(self.flying) < self.load.concurrency and (due := self.traffic.due(now)) <= now:
+            self._send(
+                self.traffic.take(now), max(due, self.step_ends[-2]) if self.load.rate and self.step_ends[1:] else now
+            )
 
     def _end(self, request, at):
-        del self.flying[request]
-        line = record(request.due, request.first - request.due, at - request.due, self.load.isl, request.tokens)
-        self.tally.add(line)
-        self.unseen.append(Sighting.of_record(line))
+        ticket, full_length = self.flying.pop(request)
+        ttft_s, tpot_s = request.first - request.due, (at - request.first) / max(request.tokens - 1, 1)
+        self.traffic.ended(ticket, Outcome(ttft_s, tpot_s or None, request.tokens, full_length), at)
+        if ticket.is_measured:
+            line = record(request.due, ttft_s, at - request.due, self.load.isl, request.tokens)
+            self.tally.add(line)
+            self.unseen.append(Sighting.of_record(line))
+        if not self.load.rate:
+            self._fill(at)
 
     def _step(self):
         began = self.now
@@ -125,27 +148,29 @@ class Load:
             self._end(request, max(request.first, self.now - (self.made - ends_at) * self.pace_s))
 
     def _sighting(self, request):
-        seen = Sighting(request.due, request.first, self.now, self.load.isl, request.tokens)
         steps = PACE_OVER_CHUNKS // STEP_TOKENS
-        if request.first is None or len(self.step_ends) - request.since_step <= steps:
-            return seen
-        paced_s = self.now - request.first + (request.ends_at - self.made) * self.pace_s
-        return seen._replace(pace_since=self.step_ends[-1 - steps], paced_s=paced_s)
+        has_pace = request.first and len(self.step_ends) - request.since_step > steps
+        has_pace = has_pace and self.step_ends[-1 - steps] >= self.traffic.opened_at
+        tpot_ms = 1000 * self.pace_s * request.slowness if has_pace else None
+        ticket, _ = self.flying[request]
+        return Sighting(
+            request.due, request.first, self.now, self.load.isl, request.tokens, tpot_ms, ticket.is_measured
+        )
 
     def _heed(self):
         self.watch.see(self.unseen, map(self._sighting, self.flying))
         self.unseen = []
         if self.watch.signal == FINISH:
-            self.left = min(self.left, 0 if self.load.rate else -self.sent % self.load.concurrency)
-        if self.watch.signal == CUT:
-            self.left = 0
+            self.traffic.finish()
+        if self.watch.signal in (STOP, CUT):
+            self.traffic.stop()
 
     def run(self):
         looked = 0
-        self._fill()
-        while self.flying or (self.left > 0 and self.now < self.deadline):
+        self._fill(self.now)
+        while self.flying or not self.traffic.is_over(self.now):
             self._step()
-            self._fill()
+            self._fill(self.now)
             is_due = self.made - looked >= max(16, self.load.osl / 24, self.made / 50)
             if self.watch and self.watch.signal == GO_ON and is_due:
                 looked = self.made
@@ -168,8 +193,15 @@ def planned(search, **load):
     return support.sb.Cluster().plan(recipe).jobs[0].for_node().stages[0].points[0]
 
 
-def ordinary(point, server, level, waves=10, now=EPOCH, seed=0):
-    return Load(server, replace(point.load, concurrency=level, requests=waves * level), now, seed=seed).run()
+def measured(server, load, now=EPOCH, watch=None, seed=0):
+    """A load with its warm-up."""
+    if not load.is_steady:
+        now = Load(server, replace(load, rate=None), now, traffic=Warmup(load, 0, 1)).run().now
+    return Load(server, load, now, watch, seed).run()
+
+
+def ordinary(point, server, level, now=EPOCH, seed=0):
+    return measured(server, replace(point.load, concurrency=level, requests=10 * level, warmup=level), now, seed=seed)
 
 
 class Job:
@@ -178,28 +210,18 @@ class Job:
     def __init__(self, point, server, can_cut=True, seed=0):
         self.finder = Finder(point.search, point.load, point.gpus)
         self.server, self.can_cut, self.seed = server, can_cut, seed
-        self.now, self.served, self.measured, self.history = EPOCH, [], {}, []
+        self.now, self.measured, self.history = EPOCH, {}, []
 
     @property
     def seconds(self):
         return self.now - EPOCH
 
-    def _send(self, load, watch=None):
-        self.seed += 1000
-        sent = Load(self.server, load, self.now, watch, self.seed).run()
-        self.now = sent.now
-        return sent
-
     def _try(self, order):
-        warmup = replace(order.load, requests=order.load.warmup, duration=None, rate=None)
-        if order.purpose == "answer" and not self.finder.is_warm_for(order, self.served):
-            self._send(warmup)
-        elif not self.served:
-            self._send(replace(warmup, osl=min(64, warmup.osl)))
-        watch = Watch(order.load, self.finder.watch(order, None, self.can_cut, 1))
-        sent = self._send(order.load, watch)
+        self.seed += 1000
+        watch = Watch(order.load, self.finder.watch(order, None, self.can_cut))
+        sent = measured(self.server, order.load, self.now, watch, self.seed)
+        self.now = sent.now
         reading = watch.conclude(sent.unseen)
-        self.served.append((order.level, sent.tally.completed))
         self.finder.capacity = getattr(self.server, "capacity", None)
         is_telling = reading.is_whole or sent.tally.completed >= order.load.concurrency
         own = self.measured[str(len(self.finder.trials))] = sent.figures if is_telling else {}
@@ -252,9 +274,9 @@ def baseline_s(point, server, condition):
 
     def is_within(level):
         nonlocal now
-        measured = ordinary(point, server, level, now=ordinary(point, server, level, 2, now).now)
-        now = measured.now
-        return condition.holds(measured.figures)
+        sent = ordinary(point, server, level, now=now)
+        now = sent.now
+        return condition.holds(sent.figures)
 
     ladder(is_within, point.search.max)
     return now - EPOCH

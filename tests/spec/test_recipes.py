@@ -59,6 +59,7 @@ def test_a_shipped_recipe_survives_a_round_trip_and_fits_the_schema(name, tmp_pa
         jsonschema.validate(yaml.safe_load(shipped.recipes()[name].read_text()), schema)
 
 
+@pytest.mark.slow
 def test_the_schema_takes_a_recipe_and_refuses_an_unknown_key():
     schema = cli("schema").ok().json
     with pytest.raises(jsonschema.ValidationError):

@@ -23,12 +23,14 @@ def toy():
     del engines.ENGINES["toy"], ENGINE_MODELS["toy"]
 
 
+@pytest.mark.slow
 def test_a_toy_engine_rehearses_behind_a_router_and_reruns(toy):
     run = rehearse(TOY, {"deployment.workers.count": 2}, simulate("startup_s=1"))
     (row,) = run.rerun("*").wait(60, progress=False).points
     assert (row.state, row.attempts, run.results()[0].engine) == ("succeeded", 2, "toy")
 
 
+@pytest.mark.slow
 def test_a_toy_engine_gets_its_file_and_is_read_by_its_own_signs(toy):
     recipe = bench(TOY, variants={"fits": {}, "tight": {"deployment.engine.springs": 10}})
     run = sb.Cluster.load("local").submit(recipe)

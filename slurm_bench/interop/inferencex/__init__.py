@@ -65,8 +65,9 @@ def variants(
     agentic, levels = "isl" not in scenario, concurrencies(row)
     if agentic and "agentic" not in kind:
         raise Unsupported(f"the scenario {kind} is not known")
-    # Its workflows draw lengths from 0.8 of the whole up, and warm up with two requests a stream.
+    # Its workflows draw lengths from 0.8 of the whole up, warm up with two requests a stream, and count the drain.
     fixed = {
+        "window": "whole",
         "isl": scenario.get("isl"),
         "osl": scenario.get("osl"),
         "range_ratio": 0.8,

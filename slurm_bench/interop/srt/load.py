@@ -35,6 +35,7 @@ def load(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     elif isl and osl:
         rate = str(benchmark.get("req_rate") or "inf")
         made = {
+            "window": "whole",
             "isl": int(isl),
             "osl": int(osl),
             "range_ratio": benchmark.get("random_range_ratio", 0.8),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import signal
 import subprocess
@@ -16,7 +15,8 @@ from collections.abc import Callable
 from slurm_bench.contract import agents, wire
 from slurm_bench.node.agent.endings import send
 from slurm_bench.node.common import files
-from slurm_bench.node.common.secrets import Mask
+from slurm_bench.node.common.background_file import BackgroundFile
+from slurm_bench.node.common.secrets import Mask, quoted
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
 
@@ -33,11 +33,12 @@ class Child:
         self._mask = mask
         self._say = say
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
+        self._compiling = re.compile("|".join(order.compiling).encode()) if order.compiling else None
         self._awaited = re.compile(order.ready_line.encode()) if order.ready_line else None
         self._lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self._muted = False
         self._writing = threading.Lock()
-        self._log = os.open(order.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        self._log = BackgroundFile(order.log, self._log_failed)  # A full pipe would stop the engine.
         try:
             self.popen = subprocess.Popen(
                 order.argv,
@@ -50,7 +51,7 @@ class Child:
                 stderr=subprocess.STDOUT,
             )
         except OSError:
-            os.close(self._log)
+            self._log.close()
             raise
         self.pump = threading.Thread(target=self._pump, daemon=True)
         self.pump.start()
@@ -86,7 +87,7 @@ class Child:
         self._record(rest)
         with self._writing:
             self._muted = True
-            os.close(self._log)
+        self._log.close()
 
     def _record(self, data: bytes) -> None:
         now = time.time()
@@ -104,13 +105,15 @@ class Child:
         if self._fatal and not self.stopping and self._fatal.search(data):
             # After its traceback.
             threading.Timer(0.3, self._say, [agents.ChildEnded(self._order.child, None)]).start()
-        try:
-            with self._writing:
-                if not self._muted:
-                    os.write(self._log, b"".join(kept))
-        except OSError as error:
-            if error.errno in files.NO_SPACE:
-                self._say(agents.DiskFull())
+        if self._compiling and (found := next(filter(self._compiling.search, kept), None)):
+            self._say(agents.KernelBuilt(self.name, quoted(found.decode(errors="replace").strip(), 200)))
+        with self._writing:
+            if not self._muted:
+                self._log.write(b"".join(kept))
+
+    def _log_failed(self, error: OSError) -> None:
+        if error.errno in files.NO_SPACE:
+            self._say(agents.DiskFull())
 
     def _watch(self) -> None:
         code = self.popen.wait()

@@ -31,6 +31,8 @@ from slurm_bench.node.agent.family import Family
 from slurm_bench.node.common import checkouts, files, images, secrets, shell, tools
 from slurm_bench.node.common.faults import Fault
 
+_LOOKS_A_BEAT = 4
+
 
 class Agent:
     def __init__(self) -> None:
@@ -189,7 +191,11 @@ class Agent:
     def beat(self) -> None:
         while self.family.is_guarded:
             self.say(agents.Beat())
-            time.sleep(1)
+            for _ in range(_LOOKS_A_BEAT):
+                before = time.monotonic()
+                time.sleep(1 / _LOOKS_A_BEAT)
+                if (late_s := time.monotonic() - before - 1 / _LOOKS_A_BEAT) > agents.PAUSE_S:
+                    self.say(agents.NodePaused(late_s))
         os.kill(os.getpid(), signal.SIGTERM)
 
     def leave(self, *_: object) -> NoReturn:

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import re
 import zlib
 from array import array
-from functools import lru_cache
-from itertools import accumulate
+from functools import cached_property, lru_cache
+from itertools import accumulate, islice
 from typing import Any
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Dialect
-from slurm_bench.node.client.prompts import WARMUP_FROM, Pool, Request, body, envelope
+from slurm_bench.node.client import mix
+from slurm_bench.node.client.prompts import Conversation, Pool, Request, block_of, body, envelope
+from slurm_bench.node.client.traffic import UNMEASURED_FROM, Ticket
+from slurm_bench.node.client.words import WORDS
+
+_OUTPUT_LENGTH = re.compile(rb'"(osl|answer_tokens)": (\d+)')
+_SMALL_FILE = 32
+_MOST_PROMPTS = 50_000
+_MARK_WORDS = 4
 
 
 class _Lines:
@@ -20,40 +30,92 @@ class _Lines:
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)  # It stays open: on NFS, every open asks the file server.
         with open(path, "rb") as file:
             self._starts = array("q", accumulate(map(len, file), initial=0))
+        self._orders: dict[tuple[int, int], list[int]] = {}
+
+    def __del__(self) -> None:
+        os.close(self._descriptor)
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        at = number % len(self)
-        with open(self._path, "rb", buffering=0) as file:
-            file.seek(self._starts[at])
-            line: dict[str, Any] = json.loads(file.read(self._starts[at + 1] - self._starts[at]))
+        start, end = self._starts[number % len(self)], self._starts[number % len(self) + 1]
+        line: dict[str, Any] = json.loads(os.pread(self._descriptor, end - start, start))
         return line
+
+    @cached_property
+    def _lengths(self) -> list[tuple[int, int, int]]:
+        """Each prompt's bytes, the output length that it asks for, and that of its recorded answer."""
+        with open(self._path, "rb") as file:
+            found = ((len(line), dict(_OUTPUT_LENGTH.findall(line))) for line in file)
+            return [(size, int(own.get(b"osl", 0)), int(own.get(b"answer_tokens", 0))) for size, own in found]
+
+    def balanced(self, osl: int | None, count: int) -> list[int]:
+        """That many of the lines, in an order of which every beginning has the whole file's mix of lengths."""
+        key = osl or 0, min(count, len(self))
+        if key not in self._orders:
+            lengths = [(size, own or osl or recorded) for size, own, recorded in self._lengths]
+            self._orders = {key: list(islice(mix.balanced(lengths), key[1]))}
+        return self._orders[key]
 
 
 _lines_of = lru_cache(maxsize=2)(_Lines)
 
 
+def _marked(line: dict[str, Any], mark: str) -> dict[str, Any]:
+    """The request with `mark` before its first text."""
+    if not line.get("messages"):
+        return {**line, "prompt": mark + line["prompt"]}
+    first, *rest = line["messages"]
+    content = first.get("content") or ""
+    content = [{"type": "text", "text": mark}, *content] if isinstance(content, list) else f"{mark}{content}"
+    return {**line, "messages": [{**first, "content": content}, *rest]}
+
+
 class FromFile:
-    """The prompts in order, and from the top again when they run out."""
+    """The file's prompts, in passes. A prompt that the servers may have cached gets a few words in front of it.
 
-    def __init__(self, load: LoadPlan, dialect: Dialect, path: str) -> None:
-        self._load, self._dialect = load, dialect
+    All prompts of one pass get the same words, so they share exactly the prefixes that the file itself holds.
+    `earlier_loads` is the number of loads whose prompts the servers may still hold.
+    """
+
+    def __init__(self, load: LoadPlan, dialect: Dialect, path: str, earlier_loads: int = 0) -> None:
+        self._load, self._dialect, self._earlier_loads = load, dialect, earlier_loads
         self._lines = _lines_of(path)
+        self._order = self._lines.balanced(load.osl, max(_MOST_PROMPTS, load.requests or 0))
 
-    def request(self, session: int, turn: int) -> Request:
-        line, dialect = self._lines[session], self._dialect
-        output = line.get("osl") or self._load.osl or line["answer_tokens"]
+    def _mark(self, number: int, is_measured: bool) -> str:
+        """Its digits in words, lowest first, so that any two marks differ early."""
+        code = (2 * number + (not is_measured)) * 9973 + self._earlier_loads
+        digits = (code // len(WORDS) ** place % len(WORDS) for place in range(_MARK_WORDS))
+        return "".join(f"{WORDS[digit]} " for digit in digits) if code else ""
+
+    def _line(self, ticket: Ticket) -> dict[str, Any]:
+        size = len(self._order)
+        number, place = divmod(ticket.session if ticket.is_measured else ticket.session - UNMEASURED_FROM, size)
+        sent_in_pass = min(size, self._load.requests - number * size) if self._load.requests else size
+        if not ticket.is_measured:
+            line = self._lines[self._order[place]]
+        elif size <= _SMALL_FILE and self._load.requests and sent_in_pass == size:
+            line = self._lines[place]  # All of it is sent, so its own order is kept.
+        else:
+            line = self._lines[self._order[mix.within_block(place, block_of(self._load), sent_in_pass)]]
+        return _marked(line, mark) if (mark := self._mark(number, ticket.is_measured)) else line
+
+    def request(self, ticket: Ticket, earlier: Conversation | None = None) -> Request:
+        line, dialect = self._line(ticket), self._dialect
+        full_length = line.get("osl") or self._load.osl or line["answer_tokens"]
+        output = ticket.output_tokens(full_length)
         data = envelope(dialect, output, self._load.extra_body)
         if dialect.path == "/v1/chat/completions":
             data["messages"] = line.get("messages") or [{"role": "user", "content": line["prompt"]}]
             data |= {name: line[name] for name in ("tools", "tool_choice") if name in line}
         else:
             data["prompt"] = line["prompt"]
-        return Request(json.dumps(data).encode(), session, turn, None, output)
+        return Request(json.dumps(data).encode(), None, output, full_length)
 
 
 class FromTrace:
@@ -78,10 +140,10 @@ class FromTrace:
         start = zlib.crc32(b"%d" % number) % (pool.size // 2)
         return pool.joined([*own, pool.slice(start, length - len(own))])
 
-    def request(self, session: int, turn: int) -> Request:
-        is_warmup = session >= WARMUP_FROM
-        line = self._lines[session - WARMUP_FROM if is_warmup else session]
-        hashes = [] if is_warmup else line["hash_ids"]
+    def request(self, ticket: Ticket, earlier: Conversation | None = None) -> Request:
+        session = ticket.session
+        line = self._lines[session if ticket.is_measured else session - UNMEASURED_FROM]
+        hashes = line["hash_ids"] if ticket.is_measured else []
         units = self._pool.units(line["input_length"] - self._dialect.overhead)
         size = self._pool.units(self._load.block_size)
         blocks = []
@@ -90,4 +152,4 @@ class FromTrace:
             number = 2 * hashes[at] if at < len(hashes) else 2 * (session + at * len(self)) + 1
             blocks.append(self._block(number, min(size, units - start)))
         data = body(self._dialect, [self._pool.joined(blocks)], line["output_length"], self._load.extra_body)
-        return Request(data, session, turn, line["input_length"], line["output_length"])
+        return Request(data, line["input_length"], line["output_length"], line["output_length"])

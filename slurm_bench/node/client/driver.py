@@ -4,82 +4,75 @@ from __future__ import annotations
 
 import json
 import math
-import operator
 import pickle
-import random
 import select
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import count, islice
-from typing import IO, Any, Union
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple, Union
 from urllib.parse import urlsplit
 
-from slurm_bench.contract.agents import LoadOrder
+from slurm_bench.contract.agents import PAUSE_S, LoadOrder
 from slurm_bench.node.client.datasets import FromFile, FromTrace
-from slurm_bench.node.client.prompts import WARMUP_FROM, Request, Synthetic
+from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continued
 from slurm_bench.node.client.records import record
-from slurm_bench.node.client.sightings import Sighting
+from slurm_bench.node.client.sightings import Sighting, recent_tpot_ms
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.client.watch import CUT, FINISH
+from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
+from slurm_bench.node.client.watch import CUT, FINISH, STOP
 from slurm_bench.node.common import web
 
 Source = Union[Synthetic, FromFile, FromTrace]
 _REPORT_EVERY_S = 0.2
 _GATHER_FROM_STREAMS, _GATHER_S, _GATHERED = 64, 0.0002, 64
-_WATCHED_WAIT_S = 0.01
-COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, ASKED, SIGNAL = range(7)
+_WAIT_S, _WATCHED_WAIT_S = 0.05, 0.01
+_TASK_SLACK_TOKENS = 12
+"""A task's words are not counted in advance, and differ by up to this from as many words of the background."""
+COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, WARMING, ASKED, SIGNAL = range(8)
 """The parent writes the last two: it asks for the sightings, and gives its watch's signal."""
 
 
+class _Sent(NamedTuple):
+    ticket: Ticket
+    request: Request
+    due: float
+    """Latency counts from this moment."""
+
+
 class _Socket:
-    __slots__ = ("due", "request", "reused", "sent_at", "socket", "stream", "unsent")
+    __slots__ = ("reused", "sent", "sent_at", "socket", "stream", "unsent")
+    sent: _Sent
 
     def __init__(self) -> None:
         self.socket = socket.socket()
         self.stream: Stream | None = None
-        self.request = Request(b"", 0, 0, None, 0)
         self.unsent = memoryview(b"")
-        self.due = self.sent_at = 0.0
+        self.sent_at = 0.0
         self.reused = False
 
 
-def share(total: int, shard: int, shards: int) -> int:
-    return total // shards + (shard < total % shards)
-
-
 class Driver:
-    """`counters` are the COUNTERS, in memory that it shares with the parent. `parent` takes the sightings."""
+    """`counters` are the COUNTERS, in memory that it shares with the parent. `parent` takes the sightings.
+
+    `write` takes the lines of requests.jsonl, and must never wait for a disk.
+    """
 
     def __init__(
         self,
         order: LoadOrder,
         source: Source,
-        shard: int,
-        shards: int,
+        traffic: Traffic,
         counters: Any,
         write: Callable[[str], object],
         parent: IO[bytes],
     ) -> None:
         load = self._load = order.load
-        self._source, self._counters, self._write, self._repeat = source, counters, write, order.repeat
-        warming = order.records is None
-        self._streams = share(load.concurrency, shard, shards)
-        self._rate: float | None = None if warming else load.rate
-        self._is_timed = load.is_open and not warming
-        self._duration: float | None = None if warming else load.duration
-        total = load.warmup if warming else load.requests
-        self._arrivals: Iterator[float] = islice(self._schedule(), shard, None, shards)
-        if isinstance(source, FromTrace) and not warming:
-            total = min(total or len(source), len(source))
-            self._arrivals = map(source.due_s, count(shard, shards))
-        self._left: float = math.inf if total is None else share(total, shard, shards)
-        if total is not None and not self._is_timed:  # In whole waves, so that no shard has more to do per stream.
-            waves, rest = divmod(total, load.concurrency)
-            self._left = waves * self._streams + share(rest, shard, shards)
-        self._sessions = count(shard + (WARMUP_FROM if warming else 0), shards)
+        self._order, self._source, self._traffic = order, source, traffic
+        self._counters, self._write, self._repeat = counters, write, order.repeat
+        self._streams = traffic.streams
+        self._is_timed = load.is_open and order.records is not None
         url = urlsplit(order.url)
         self._address = (socket.gethostbyname(url.hostname or ""), url.port)
         authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
@@ -95,49 +88,42 @@ class Driver:
         self._connections: dict[int, _Socket] = {}
         self._idle: list[_Socket] = []
         self._ended: deque[tuple[_Socket, float]] = deque()
-        self._unrecorded: deque[tuple[Request, Stream, float, float, float]] = deque()
-        self._turns: deque[tuple[int, int]] = deque()
+        self._unrecorded: deque[tuple[_Sent, Stream, float, float]] = deque()
+        self._conversations: dict[int, Conversation] = {}
+        self._freed_at: deque[float] = deque()
+        """When each stream that is free had its last token."""
         self._in_flight = self._token_events_ended = 0
         self._epoch = time.time() - time.perf_counter()
         self._parent = parent
         self._is_watched = order.is_watched
-        self._tokens_per_chunk = order.watch.tokens_per_chunk if order.watch else None
+        self._tokens_per_chunk: float | None = None
         self._unseen: list[Sighting] = []
-        self._sent = 0
-        self.tally = Tally(load.goodput)
+        self.tally = Tally(load.goodput, _TASK_SLACK_TOKENS if load.content == "tasks" else 2)
 
-    def _schedule(self) -> Iterator[float]:
-        """One schedule for all shards, each of which takes every n-th arrival."""
-        chance, at = random.Random(f"{self._load.seed}/{self._repeat}"), 0.0
+    def run(self) -> Tally:
+        clock, cpu, traffic = time.perf_counter, time.process_time(), self._traffic
+        began = expected = clock()
+        report_due = 0.0
         while True:
-            yield at
-            if self._rate:
-                at += chance.expovariate(self._rate) if self._load.arrival == "poisson" else 1 / self._rate
-
-    def run(self, began: float) -> Tally:
-        clock, cpu = time.perf_counter, time.process_time()
-        deadline = began + (self._duration or math.inf)
-        due, report_due = began + next(self._arrivals), 0.0
-        while True:
-            # One send at a time: between two, whatever has arrived gets its time stamp.
-            now, wait = clock(), _WATCHED_WAIT_S if self._is_watched else 0.25
+            now, wait = clock(), _WATCHED_WAIT_S if self._is_watched else _WAIT_S
+            if now > expected + PAUSE_S:
+                self.tally.pauses.append((self._epoch + expected, now - expected))
             if self._is_watched:
                 self._heed_parent()
-            if (due if self._is_timed else now) >= deadline:
-                self._left = 0
-            if self._left and self._in_flight < self._streams:
-                if due <= now:
-                    self._send_next(due if self._is_timed else None)
-                    due = began + next(self._arrivals)
-                # The poller rounds up to a millisecond, so the last one before a send is spent awake.
-                wait = min(max(0.0, due - now - 0.001), wait)
-            elif not self._in_flight and not self._left:
+            # One send at a time: between two, whatever has arrived gets its time stamp.
+            due = traffic.due(now) if self._in_flight < self._streams else math.inf
+            if due <= now:
+                self._send_next(traffic.take(now), now)
+            elif not self._in_flight and traffic.is_over(now):
                 break
-            events = self._poller.poll(0 if self._unrecorded or self._ended else wait * self._unit)
+            # The poller rounds up to a millisecond, so the last one before a send is spent awake.
+            wait = 0 if self._unrecorded or self._ended else min(max(0.0, due - now - 0.001), wait)
+            expected = now + wait
+            events = self._poller.poll(wait * self._unit)
             self._read(events)
             while self._ended:
                 self._release(*self._ended.popleft())
-            sending = self._left and self._in_flight < self._streams and due <= clock()
+            sending = self._in_flight < self._streams and traffic.due(now) <= clock()
             if self._unrecorded and (not sending or len(self._unrecorded) > self._streams):
                 self._record(*self._unrecorded.popleft())
             if events and not (sending or self._unrecorded) and self._in_flight >= _GATHER_FROM_STREAMS:
@@ -150,6 +136,8 @@ class Driver:
         self._report()
         for connection in self._connections.values():
             connection.socket.close()
+        self.tally.opened_at = self._epoch + traffic.opened_at
+        self.tally.processes = 1
         self.tally.cpu_s = time.process_time() - cpu
         # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
         self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._is_timed else 0.0
@@ -159,10 +147,11 @@ class Driver:
         if self._counters[ASKED]:
             self._counters[ASKED] = 0
             self._show_sightings()
-        if self._counters[SIGNAL] == FINISH:  # A wave that was only begun would run on an emptying server.
-            self._left = min(self._left, 0 if self._rate else -self._sent % self._streams)
-        elif self._counters[SIGNAL] == CUT:
-            self._left = 0
+        if self._counters[SIGNAL] == FINISH:
+            self._traffic.finish()
+        elif self._counters[SIGNAL] in (STOP, CUT):
+            self._traffic.stop()
+        if self._counters[SIGNAL] == CUT:
             self._cut()
 
     def _cut(self) -> None:
@@ -171,6 +160,7 @@ class Driver:
             if connection.stream and connection.stream.began_at:
                 self._token_events_ended += len(connection.stream.times)
                 self._in_flight -= 1
+                self._count_traffic(connection.sent, None)
                 self._close(connection)
 
     def _show_sightings(self) -> None:
@@ -179,10 +169,11 @@ class Driver:
         now, in_flight = self._epoch + time.perf_counter(), []
         for connection in self._connections.values():
             if stream := connection.stream:
+                ticket, request, due = connection.sent
                 first = stream.began_at and self._epoch + stream.began_at
-                asked = connection.request.asked_input, connection.request.asked_output
-                seen = Sighting(self._epoch + connection.due, first, now, *asked)
-                in_flight.append(seen.with_pace(stream.times, self._epoch, self._tokens_per_chunk))
+                tpot_ms = recent_tpot_ms(stream.times, self._traffic.opened_at, self._tokens_per_chunk)
+                lengths = request.asked_input, request.asked_output
+                in_flight.append(Sighting(self._epoch + due, first, now, *lengths, tpot_ms, ticket.is_measured))
         self.tell_parent(in_flight)
 
     def tell_parent(self, in_flight: list[Sighting], tally: Tally | None = None) -> None:
@@ -202,6 +193,7 @@ class Driver:
         self._counters[TOKENS] = self._token_events_ended + sum(len(stream.times) for stream in streams)
         self._counters[BLANKS] = sum(len(stream.blanks) for stream in streams)
         self._counters[IN_FLIGHT] = self._in_flight
+        self._counters[WARMING] = self._traffic.opened_at == math.inf
         self._counters[BEATS] += 1
 
     def _read(self, events: list[tuple[int, int]]) -> None:
@@ -232,20 +224,23 @@ class Driver:
         if events:
             self.tally.lag[int((now - woke) * 1000)] += len(events)
 
-    def _send_next(self, due: float | None) -> None:
-        self._left -= 1
-        self._sent += 1
+    def _send_next(self, ticket: Ticket, now: float) -> None:
         self._in_flight += 1
-        request = self._source.request(*(self._turns.popleft() if self._turns else (next(self._sessions), 0)))
-        self._send(request, due, self._idle.pop() if self._idle else None)
+        self.tally.peak = max(self.tally.peak, self._in_flight)
+        request = self._source.request(ticket, self._conversations.pop(ticket.session, None))
+        sent = _Sent(ticket, request, time.perf_counter() if ticket.due is None else ticket.due)
+        if self._freed_at and (freed_at := self._freed_at.popleft()) and ticket.is_measured:
+            self.tally.idle_s += sent.due - freed_at
+        stream = Stream(ticket.turn + 1 < self._load.turns, self._order.groups_tokens)
+        self._traffic.sent(ticket, stream, request.full_length, now)
+        self._send(sent, stream, self._idle.pop() if self._idle else None)
 
-    def _send(self, request: Request, due: float | None, connection: _Socket | None) -> None:
-        fresh = connection is None
+    def _send(self, sent: _Sent, stream: Stream, connection: _Socket | None) -> None:
+        fresh, body = connection is None, sent.request.body
         connection = connection or _Socket()
-        connection.request, connection.stream, connection.reused = request, Stream(), not fresh
-        connection.unsent = memoryview(self._head % (request.session, len(request.body)) + request.body)
+        connection.sent, connection.stream, connection.reused = sent, stream, not fresh
+        connection.unsent = memoryview(self._head % (sent.ticket.session, len(body)) + body)
         connection.sent_at = time.perf_counter()
-        connection.due = connection.sent_at if due is None else due
         if fresh:
             connection.socket.setblocking(False)
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -255,7 +250,7 @@ class Driver:
         try:
             self._flush(connection)
         except OSError as error:
-            connection.stream.error, connection.stream.keep_alive = f"{type(error).__name__}: {error}", False
+            stream.error, stream.keep_alive = f"{type(error).__name__}: {error}", False
             self._release(connection, time.perf_counter())
 
     def _flush(self, connection: _Socket) -> None:
@@ -277,7 +272,7 @@ class Driver:
         connection.socket.close()
 
     def _release(self, connection: _Socket, now: float) -> None:
-        stream, request, connection.stream = connection.stream, connection.request, None
+        stream, sent, connection.stream = connection.stream, connection.sent, None
         assert stream
         if stream.keep_alive and not connection.unsent:
             self._idle.append(connection)
@@ -285,35 +280,63 @@ class Driver:
             self._close(connection)
         if connection.reused and not stream.status and now - connection.sent_at < 0.1:
             # The server closed the idle connection as we took it. It never saw the request, whose clock keeps running.
-            return self._send(request, connection.due, None)
-        connection.request = request = request._replace(body=b"")
+            return self._send(sent, Stream(sent.ticket.turn + 1 < self._load.turns, self._order.groups_tokens), None)
+        ticket, request = sent.ticket, sent.request
+        connection.sent = sent = sent._replace(request=request._replace(body=b"", parts=()))
         self._in_flight -= 1
         self._token_events_ended += len(stream.times)
-        if request.turn + 1 < self._load.turns:
-            self._turns.append((request.session, request.turn + 1))
-        self._unrecorded.append((request, stream, connection.due, connection.sent_at, now))
+        stream.conclude(now)
+        ended = now if stream.error or stream.last_token_at is None else stream.last_token_at
+        if self._traffic.has_next_turn(ticket):
+            conversation = continued(request, self._order.dialect, "".join(stream.text), stream.ids)
+            self._conversations[ticket.session] = conversation
+        if not self._is_timed:  # After a warm-up a stream may rest on purpose, which is not the client's delay.
+            self._freed_at.append(ended if ticket.is_measured else 0)
+        self._traffic.ended(ticket, self._outcome(sent, stream, ended), now)
+        self._count_traffic(sent, stream)
+        if ticket.is_measured:
+            self._unrecorded.append((sent, stream, connection.sent_at, ended))
+        elif not self._order.records:
+            self._counters[DONE] += 1
 
-    def _record(self, request: Request, stream: Stream, due: float, sent_at: float, ended: float) -> None:
-        stream.conclude(ended)
-        times = stream.times
-        if stream.last_token_at is not None and not stream.error:
-            ended = stream.last_token_at
+    def _outcome(self, sent: _Sent, stream: Stream, ended: float) -> Outcome:
+        tokens = stream.output_tokens or len(stream.times)
+        if stream.error or not stream.times:
+            return Outcome(None, None, tokens, sent.request.full_length)
+        paced, timing = tokens - stream.timing.first_tokens, stream.timing
+        if len(timing.gaps_s) > 1:
+            self._tokens_per_chunk = paced / (len(stream.times) - 1)
+        tpot_s = (ended - stream.times[0]) / paced if paced > 0 else None
+        full_length = sent.request.full_length if tokens >= sent.request.asked_output else tokens
+        return Outcome(stream.times[0] - sent.due, tpot_s, tokens, full_length)
+
+    def _count_traffic(self, sent: _Sent, stream: Stream | None) -> None:
+        """Where the server gave no count, it may have counted all that was asked for."""
+        inputs = (stream.input_tokens if stream else None) or sent.request.asked_input or 0
+        outputs = (stream.output_tokens if stream and not stream.error else None) or sent.request.asked_output
+        self.tally.traffic.update(requests=1, input=inputs, output=outputs, unknown_input=not inputs)
+        if not sent.ticket.is_measured and not sent.ticket.turn:
+            self.tally.traffic.update(openings=1, opening_tokens=inputs)
+
+    def _record(self, sent: _Sent, stream: Stream, sent_at: float, ended: float) -> None:
+        ticket, request, due = sent
         line = record(
             self._epoch + due,
-            times[0] - due if times else None,
+            stream.times[0] - due if stream.times else None,
             ended - due,
             stream.input_tokens,
             stream.output_tokens,
+            stream.timing.first_tokens,
             error=stream.error,
             asked_input=request.asked_input,
             asked_output=request.asked_output,
-            chunks=len(times),
-            send_lag_ms=round((sent_at - due) * 1000, 3),
-            session=request.session,
-            turn=request.turn,
+            chunks=len(stream.times),
+            send_lag_ms=0.0 if ticket.due is None else round((sent_at - due) * 1000, 3),
+            session=ticket.session,
+            turn=ticket.turn,
             repeat=self._repeat,
         )
-        self.tally.add(line, map(operator.sub, times[1:], times))
+        self.tally.add(line, stream.timing)
         self.tally.doubtful += stream.first_is_doubtful
         self._write(json.dumps(line) + "\n")
         self._counters[DONE] += 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, takewhile
+from collections.abc import Mapping, Sequence
+from itertools import cycle, takewhile
 
 from slurm_bench.contract.search import UNBOUNDED, Drift, Estimate
 from slurm_bench.node.client.distribution import PERCENTILES, Distribution
@@ -22,14 +22,11 @@ _ARRIVALS_DRIFT = 1.0
 """At a rate the number in flight wanders by its square root, and latency follows it."""
 _PRIOR_FREEDOM = 2
 _ROUGH_ERROR = {"ttft": 0.3, "tpot": 0.12, "e2e": 0.15}
-_LEAST_ROUGHNESS = 0.2
+_FEWEST_TO_GUESS, _FEWEST_TO_ESTIMATE, _STEPS_A_WAVE = 3, 8, 4
 _FLOOR_ERROR = 0.12
 """Near the limit the figure itself is not far off, and says more than a floor."""
 _OVERDUE = 1.3
-_UNLIKE = 0.1
 _LEAST_MS = 1e-3
-
-Wave = Sequence[Sighting]
 
 
 def _log(milliseconds: float) -> float:
@@ -41,29 +38,18 @@ def _statistic(values: Distribution, share: float | None) -> float:
 
 
 class _Sample:
-    """One latency's values, by wave. The first meets an empty server all at once, and may be unlike the rest."""
+    """One latency's values, in the order of the requests. `wave` of them run together."""
 
-    def __init__(self, latency: str, waves: list[list[float]], full_waves: float, earlier: Drift, usual: float) -> None:
+    def __init__(self, latency: str, values: list[float], wave: int, earlier: Drift, usual: float) -> None:
         """`usual` is the drift that is expected until the waves show their own."""
         self._latency = latency
-        first, later = waves[0], list(chain(*waves[1:]))
-        is_apart = later and abs(_log(statistics.fmean(first)) - _log(statistics.fmean(later))) > _UNLIKE
-        self._waves = waves[1:] if is_apart else waves
-        self._steady = Distribution(Counter(chain(*self._waves)))
-        self._weight = max(1 - 1 / full_waves, 1 / 2) if is_apart else 1
-        self._whole = self._weighted(first, later) if is_apart else self._steady
-        logs = [[_log(value) for value in wave] for wave in self._waves]
-        self._spread = self._spread_of(list(chain(*logs)))
-        self.drift = self._drift_of(logs)
+        self._values = Distribution(Counter(values))
+        logs = [_log(value) for value in values]
+        self._spread = self._spread_of(logs)
+        self.drift = self._drift_of([logs[at : at + wave] for at in range(0, len(logs) - wave + 1, wave)])
         squares = _PRIOR_FREEDOM * usual**2 + earlier.squares + self.drift.squares
-        self._of_waves = math.sqrt(squares / (_PRIOR_FREEDOM + earlier.freedom + self.drift.freedom) / len(logs))
-
-    def _weighted(self, first: list[float], later: list[float]) -> Distribution:
-        """The first wave counts for as much as it does in a load of full length."""
-        each_later = round(len(first) * self._weight / (1 - self._weight))
-        counts = Counter({value: n * len(later) for value, n in Counter(first).items()})
-        counts.update({value: n * each_later for value, n in Counter(later).items()})
-        return Distribution(counts)
+        freedom = _PRIOR_FREEDOM + earlier.freedom + self.drift.freedom
+        self._of_waves = math.sqrt(squares / freedom / max(1, len(logs) / wave))
 
     def _spread_of(self, logs: list[float]) -> float:
         mean = statistics.fmean(logs)
@@ -78,21 +64,21 @@ class _Sample:
 
     def _of_requests(self, share: float | None, value: float) -> tuple[float, float]:
         """The errors down and up that come of drawing so few requests."""
-        steady = self._steady
+        values = self._values
         if share is None:
-            error = max(self._spread, steady.std / max(steady.mean, _LEAST_MS)) / math.sqrt(steady.size)
+            error = max(self._spread, values.std / max(values.mean, _LEAST_MS)) / math.sqrt(values.size)
             return error, error
-        above = (steady.count_above(value) + 0.5) / (steady.size + 1)
-        of_share = math.sqrt(above * (1 - above) / steady.size)
+        above = (values.count_above(value) + 0.5) / (values.size + 1)
+        of_share = math.sqrt(above * (1 - above) / values.size)
         if_normal = self._spread * of_share / _NORMAL.pdf(_NORMAL.inv_cdf(above))
         # Woodruff's interval, read at two errors, sees a gap in the distribution that the normal curve does not.
-        reach = 2 * self._weight * of_share
-        down = (_log(value) - _log(self._whole.quantile(share - reach))) / 2
-        up = (_log(self._whole.quantile(share + reach)) - _log(value)) / 2
+        reach = 2 * of_share
+        down = (_log(value) - _log(values.quantile(share - reach))) / 2
+        up = (_log(values.quantile(share + reach)) - _log(value)) / 2
         return max(down, if_normal / 2), max(up, if_normal if above < 2 * of_share else if_normal / 2)
 
     def estimate(self, share: float | None) -> Estimate:
-        value = _statistic(self._whole, share)
+        value = _statistic(self._values, share)
         down, up = self._of_requests(share, value)
         return Estimate(value, math.hypot(down, self._of_waves), math.hypot(up, self._of_waves))
 
@@ -103,82 +89,78 @@ class Estimator:
     def __init__(self, is_open: bool, drift: Mapping[str, Drift]) -> None:
         self.drift: dict[str, Drift] = {}
         self.may_guess = True
-        self.full_waves = math.inf
-        """The length of the load that the estimates are for."""
+        self.wave = 1
+        """How many requests run together."""
         self._is_open = is_open
         self._earlier = drift
-        self._waves: list[Wave] = []
-        self._size = 1
-        self._kept: dict[tuple[str, int, int, float], dict[str, Estimate]] = {}
+        self._requests: Sequence[Sighting] = ()
+        self._in_flight: Sequence[Sighting] = ()
+        self._kept: dict[tuple[str, int, int], dict[str, Estimate]] = {}
 
-    def see(self, requests: Sequence[Sighting], size: int) -> None:
-        """All the requests so far, in the order of their sends. `size` of them make a wave."""
-        self._waves = [requests[at : at + size] for at in range(0, len(requests), size)]
-        self._size = size
+    def see(self, requests: Sequence[Sighting], in_flight: Sequence[Sighting], wave: int) -> None:
+        """All measured requests so far, in the order of their sends; and all that are in flight, measured or not."""
+        self._requests, self._in_flight, self.wave = requests, in_flight, wave
 
-    def known_waves(self, latency: str) -> list[Wave]:
-        """Slow requests end last, so a wave counts only once all of it is known."""
+    @property
+    def _step(self) -> int:
+        """Estimates are renewed after this many requests."""
+        return max(min(self.wave, _FEWEST_TO_ESTIMATE), math.ceil(self.wave / _STEPS_A_WAVE))
 
-        def is_known(wave: Wave) -> bool:
-            return len(wave) == self._size and all(request.knows(latency) for request in wave)
+    def known(self, latency: str) -> Sequence[Sighting]:
+        """Slow requests end last, so a request counts only once all before it are known too."""
+        count = sum(1 for _ in takewhile(lambda request: request.knows(latency), self._requests))
+        return self._requests[: count - count % self._step]
 
-        return list(takewhile(is_known, self._waves))
+    def waves(self, latency: str) -> float:
+        return len(self.known(latency)) / self.wave
 
-    def _needed_waves(self, latency: str) -> int:
-        """In a closed loop, a request of the first wave decodes through as many prefills as any other."""
-        return 1 if self.full_waves < 2 or (latency == "tpot" and not self._is_open) else 2
-
-    def telling_waves(self, latency: str) -> int:
-        return len(self.known_waves(latency)) - self._needed_waves(latency) + 1
-
-    def _sample(self, latency: str, waves: Iterable[Wave]) -> _Sample | None:
-        values = [[ms for request in wave if (ms := request.at_least_ms(latency)) is not None] for wave in waves]
-        if not values or not all(values):
-            return None
-        of_arrivals = _ARRIVALS_DRIFT / math.sqrt(self._size) if self._is_open else 0
+    def _estimates(self, latency: str, requests: Sequence[Sighting]) -> tuple[dict[str, Estimate], Drift]:
+        values = [ms for request in requests if (ms := request.at_least_ms(latency)) is not None]
+        if len(values) < 2:
+            return {}, Drift()
+        of_arrivals = _ARRIVALS_DRIFT / math.sqrt(self.wave) if self._is_open else 0
         usual = math.hypot(_DRIFT[latency], of_arrivals)
-        return _Sample(latency, values, self.full_waves, self._earlier.get(latency, Drift()), usual)
+        sample = _Sample(latency, values, self.wave, self._earlier.get(latency, Drift()), usual)
+        return {name: sample.estimate(share) for name, share in _SHARES.items()}, sample.drift
 
     def _measured(self, latency: str) -> dict[str, Estimate]:
-        known = self.known_waves(latency)
-        key = latency, len(known), self._size, self.full_waves
-        is_new = key not in self._kept and len(known) >= self._needed_waves(latency)
-        if is_new and (sample := self._sample(latency, known)):
-            self.drift[latency] = sample.drift
-            self._kept[key] = {name: sample.estimate(share) for name, share in _SHARES.items()}
-        return dict(self._kept.get(key, {}))
+        known = self.known(latency)
+        if (key := (latency, len(known), self.wave)) not in self._kept:
+            self._kept[key], self.drift[latency] = self._estimates(latency, known)
+        return dict(self._kept[key])
 
     def _is_overdue(self, latency: str, usual_ms: float) -> bool:
-        waiting = (request for wave in self._waves for request in wave if not request.knows(latency))
+        waiting = (request for request in self._requests if not request.knows(latency))
         return any((request.at_least_ms(latency) or 0) > _OVERDUE * usual_ms for request in waiting)
 
     def _floors(self, latency: str) -> dict[str, Estimate]:
         """A request that still waits has taken at least as long as it has waited."""
-        needed = self._needed_waves(latency)
-        waves = self._waves[: max(len(self.known_waves(latency)) + 1, needed)]
-        if waves and len(waves[-1]) < min(self._size, max(8, self._size / 4)):
-            waves = waves[:-1]
-        sample = self._sample(latency, waves) if len(waves) >= needed else None
-        estimates = {name: sample.estimate(share) for name, share in _SHARES.items()} if sample else {}
+        count = len(self.known(latency)) + self._step
+        estimates, _ = self._estimates(latency, self._requests[:count] if len(self._requests) >= count else ())
         return {
             name: Estimate(found.value, max(found.down, _FLOOR_ERROR), UNBOUNDED) for name, found in estimates.items()
         }
 
+    def _guesses_ms(self, latency: str) -> list[float]:
+        """TTFT from the first few requests, and TPOT from the pace of the streams that are running."""
+        if latency == "ttft":
+            begun = takewhile(lambda request: request.knows("ttft"), self._requests)
+            return [ms for request in begun if (ms := request.at_least_ms("ttft")) is not None]
+        paced = [request for request in self._in_flight if request.tpot_ms]
+        if len(paced) < sum(1 for request in self._in_flight if request.first) / 2:
+            return []
+        if latency == "tpot":
+            return [request.tpot_ms or 0 for request in paced]
+        ttft_ms = statistics.fmean(self._guesses_ms("ttft") or [0])
+        lengths = [request.output_tokens or 1 for request in self._requests]
+        return [ttft_ms + (one.tpot_ms or 0) * (tokens - 1) for one, tokens in zip(paced, cycle(lengths))]
+
     def _rough(self, latency: str) -> dict[str, Estimate]:
-        first = self._waves[0] if self._waves and not self._is_open else ()
-        if len(first) < self._size:
-            return {}
-        all_began = max(request.first or math.inf for request in first)
-        guesses = [request.guess_ms(latency, all_began) for request in first if not request.failed]
-        if not guesses or None in guesses:
+        guesses = self._guesses_ms(latency)
+        if len(guesses) < min(self.wave, _FEWEST_TO_GUESS):
             return {}
         values, error = Distribution(Counter(guesses)), _ROUGH_ERROR[latency]
-        if latency == "tpot":
-            done = statistics.fmean(request.at_least_ms(latency) or 0 for request in first) / (values.mean or 1)
-            error *= max(1 - done, _LEAST_ROUGHNESS)
-        # The wait of the first wave's requests for each other says nothing of how short a later one's may be.
-        down = error if latency == "tpot" else UNBOUNDED
-        return {name: Estimate(_statistic(values, share), down, error, rough=True) for name, share in _SHARES.items()}
+        return {name: Estimate(_statistic(values, share), error, error, rough=True) for name, share in _SHARES.items()}
 
     def latency(self, latency: str) -> dict[str, Estimate]:
         """By statistic: what was measured, unless the requests that still wait already show more."""
@@ -188,16 +170,14 @@ class Estimator:
         if not best and self.may_guess:
             best = self._rough(latency)
         for name, floor in self._floors(latency).items():
-            if name not in best or floor.low(2) > best[name].high(1) or (best[name].rough and latency != "tpot"):
+            if name not in best or floor.low(2) > best[name].high(1):
                 best[name] = floor
         return best
 
     def good_share(self, limits: Mapping[str, float]) -> Estimate | None:
-        known = self.known_waves("e2e")
-        if len(known) < self._needed_waves("e2e"):
+        known = self.known("e2e")
+        if len(known) < self.wave:
             return None
-        first, *later = (statistics.fmean(request.is_good(limits) for request in wave) for wave in known)
-        share = (first + (self.full_waves - 1) * statistics.fmean(later)) / self.full_waves if later else first
-        requests = self._size * max(1, len(later))
-        error = math.sqrt((1 - share + 1 / requests) / (share * requests + 1))
+        share = statistics.fmean(request.is_good(limits) for request in known)
+        error = math.sqrt((1 - share + 1 / len(known)) / (share * len(known) + 1))
         return Estimate(share, error, error)

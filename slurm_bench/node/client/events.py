@@ -19,6 +19,11 @@ class Event(NamedTuple):
     """It gives the reason why the answer ends."""
     is_done: bool = False
     error: str | None = None
+    text: str = ""
+    """Of the answer itself, without any reasoning."""
+    reasoning: str = ""
+    ids: list[int] | None = None
+    reasoning_tokens: int | None = None
 
 
 class NotACount(ValueError):
@@ -67,6 +72,8 @@ def _native(data: dict[str, Any]) -> Event:
         input_tokens=count_of(meta, "prompt_tokens"),
         output_tokens=count_of(meta, "completion_tokens"),
         finishes=bool(reason),
+        text=str(data.get("text") or ""),
+        ids=data.get("output_ids"),
     )
 
 
@@ -83,4 +90,8 @@ def _openai(data: dict[str, Any]) -> Event:
         input_tokens=count_of(usage, "prompt_tokens"),
         output_tokens=count_of(usage, "completion_tokens"),
         finishes=bool(choice.get("finish_reason")),
+        text=str(text or ""),
+        reasoning=str(delta.get("reasoning") or delta.get("reasoning_content") or ""),
+        ids=choice.get("token_ids"),
+        reasoning_tokens=count_of(usage.get("completion_tokens_details") or usage, "reasoning_tokens"),
     )

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from slurm_bench.node.client import steady
+from slurm_bench.node.client import overload, steady
 from slurm_bench.node.client.distribution import STATISTICS, histogram, summary
 from slurm_bench.node.client.intervals import student_t
 from slurm_bench.node.client.tally import ITL_STEP_MS, Tally
@@ -32,7 +32,7 @@ def _latencies(tally: Tally) -> dict[str, Any]:
     summaries = {name: summary(histogram(getattr(tally, name))) for name in ("ttft", "tpot", "e2e")}
     summaries["itl"] = summary(tally.itl, ITL_STEP_MS)
     if tally.arrived_whole:
-        summaries["tpot"] = summaries["itl"] = dict.fromkeys(STATISTICS)
+        summaries["ttft"] = summaries["tpot"] = summaries["itl"] = dict.fromkeys(STATISTICS)
     figures = {f"{name}_{statistic}_ms": summaries[name][statistic] for name in summaries for statistic in STATISTICS}
     for statistic, tpot in summaries["tpot"].items():
         if statistic != "std":
@@ -40,12 +40,37 @@ def _latencies(tally: Tally) -> dict[str, Any]:
     return figures
 
 
+def overload_of(tally: Tally) -> float:
+    """For a load at a rate: the seconds that latency grew in each second, or 0 if the servers kept up."""
+    requests = zip(tally.dues, tally.ttft, tally.e2e, tally.outputs) if tally.has_starts else ()
+    return overload.slope(
+        overload.Served(due, ttft / 1000, (e2e - ttft) / 1000, tokens)
+        for due, ttft, e2e, tokens in requests
+        if not math.isnan(ttft)
+    )
+
+
+def _steady_duration(tally: Tally, concurrency: int, is_open: bool) -> float:
+    """The time that the measured requests took of a load that was fully on. It has no edges to cut."""
+    if not is_open:  # Little's law: each request held one of the streams for its whole time.
+        return (math.fsum(end - send for send, end in zip(tally.sends, tally.ends)) + tally.idle_s) / concurrency
+    if len(tally.dues) < 2:
+        return max(0.0, tally.end - tally.start)
+    offered_s = (max(tally.dues) - min(tally.dues)) * len(tally.dues) / (len(tally.dues) - 1)
+    return offered_s * (1 + overload_of(tally))
+
+
 def of(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:
     """`concurrency` is the one that was asked for. An open load is sent by the clock."""
-    duration = max(0.0, tally.end - tally.start)
     levels = steady.in_flight(tally)
-    held = steady.throughput(tally, levels, concurrency, is_open)
     peak = max((level for _, level in levels), default=0)
+    if tally.is_steady:
+        duration = _steady_duration(tally, concurrency, is_open)
+        held = (tally.input_tokens / duration, tally.output_tokens / duration) if duration and tally.completed else None
+        peak = peak if is_open else max(peak, tally.peak)
+    else:
+        duration = max(0.0, tally.end - tally.start)
+        held = steady.throughput(tally, levels, concurrency, is_open)
 
     def rate(amount: float) -> float | None:
         return amount / duration if duration and tally.completed else None
@@ -74,10 +99,10 @@ def of(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:
     }
 
 
-def derive(figures: dict[str, Any], gpus: int, price_per_gpu_hour: float | None) -> dict[str, Any]:
-    """Add the figures per GPU, per joule and per dollar."""
+def derive(figures: dict[str, Any], gpus: int, dollars_per_hour: float | None) -> dict[str, Any]:
+    """Add the figures per GPU, per joule and per dollar. `dollars_per_hour` is the price of the whole job."""
     derived = dict(figures)
-    power, dollars_per_s = figures.get("gpu_power_w"), (price_per_gpu_hour or 0) * gpus / 3600
+    power, dollars_per_s = figures.get("gpu_power_w"), (dollars_per_hour or 0) / 3600
     for kind in ("input", "output", "total"):
         rate = figures[f"{kind}_tokens_per_s"]
         derived[f"{kind}_tokens_per_s_per_gpu"] = rate / gpus if rate is not None and gpus else None

@@ -128,6 +128,8 @@ def _by_completions(tally: Tally, amounts: Sequence[float], stretches: Stretches
 def _by_latencies(tally: Tally, amounts: Sequence[float], stretches: Stretches) -> float:
     """While all streams are taken, the duration follows the sum of the latencies."""
     seconds = [sum(tally.ends[at] - tally.sends[at] for at in stretch) for stretch in stretches.members]
+    if tally.is_steady:  # It has no drain.
+        return stretches.t * _pace_error(amounts, stretches.members, seconds)
     of_end = _Z95 * _error_of_last_end(tally, stretches.wave) / (tally.end - tally.start)
     return math.hypot(stretches.t * _pace_error(amounts, stretches.members, seconds), of_end)
 
@@ -140,6 +142,8 @@ def _of_rate(tally: Tally, amounts: Sequence[float], stretches: Stretches, is_op
         return _Z95 / math.sqrt(len(amounts)) if is_open else _by_latencies(tally, amounts, stretches)
     if is_open:
         return _by_completions(tally, amounts, stretches, since=min(tally.ends))
+    if tally.is_steady:
+        return _by_latencies(tally, amounts, stretches)
     by_completions = _by_completions(tally, amounts, stretches, since=tally.start)
     # Each takes one thing for noise that every run repeats: the drain, or the growth of a queue in the first wave.
     # The lesser of two estimates runs low, so the second must be clearly less.
@@ -219,7 +223,7 @@ def of_one_run(tally: Tally, figures: Figures, concurrency: int, is_open: bool) 
 
 
 def least_precise(figures: Figures, widths: dict[str, float]) -> float:
-    """The share within which throughput and TPOT are known. What ramp and drain take from throughput counts too."""
+    """The share within which throughput and TPOT are known. In a whole load, ramp and drain count too."""
     names = [name for name in ("output_tokens_per_s", "tpot_mean_ms", "tpot_p50_ms") if figures[name]]
     steady = figures["steady_output_tokens_per_s"]
     if not steady or not names or any(name not in widths for name in names):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Dialect
-from slurm_bench.node.client import prompts
-from slurm_bench.node.client.events import read_event
+from slurm_bench.node.client import prompts, tasks
+from slurm_bench.node.client.events import Event, read_event
 from slurm_bench.node.client.words import WORDS
 from slurm_bench.node.common import web
 from slurm_bench.node.common.secrets import quoted
@@ -28,11 +28,16 @@ class Wish:
     extra_body: dict[str, Any] = field(default_factory=dict)
     own_prompts: bool = False
     has_turns: bool = False
+    content: str = "random"
+    groups_tokens: bool = False
     isl: int | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, load: LoadPlan) -> Wish:
-        return cls(load.api, load.ignore_eos, load.extra_body, bool(load.prompts_sha256), load.turns > 1, load.isl)
+        turns = load.turns > 1
+        return cls(
+            load.api, load.ignore_eos, load.extra_body, bool(load.prompts_sha256), turns, load.content, isl=load.isl
+        )
 
 
 class Refused(Exception):
@@ -49,18 +54,21 @@ def _candidates(model: str, native: str, wish: Wish) -> Iterator[Dialect]:
     ways = [(_CHAT, False)]
     if wish.api == "completions":
         ways.insert(0, ("/v1/completions", False))
-        if not wish.own_prompts:
+        if not wish.own_prompts and wish.content == "random":
             ways.insert(0, ("/generate" if native == "generate" else "/v1/completions", True))
     for ignore_eos, usage_option in dict.fromkeys([(wish.ignore_eos, True), (False, True), (False, False)]):
         for path, ids in ways:
-            yield Dialect(model, path, ids, ignore_eos, usage_option)
+            dialect = Dialect(model, path, ids, ignore_eos, usage_option)
+            yield replace(dialect, returns_ids=ids and wish.has_turns and path != "/generate")
 
 
-def _count(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int | None:
-    """The server's count of a prompt whose messages have these lengths."""
+def _ask(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> list[Event]:
+    """The answer to a prompt whose messages have these lengths."""
     chance = random.Random(sum(lengths))
     tokens = [str(n) for n in range(1000, 2000)] if dialect.ids else WORDS
-    parts = [("," if dialect.ids else " ").join(chance.choices(tokens, k=length)).encode() for length in lengths]
+    is_prose = wish.content == "tasks"
+    words = [tasks.background(chance, length) if is_prose else chance.choices(tokens, k=length) for length in lengths]
+    parts = [("," if dialect.ids else " ").join(part).encode() for part in words]
     # Two tokens, so that the second comes from a decode worker.
     answer = web.request("POST", url + dialect.path, prompts.body(dialect, parts, 2, wish.extra_body), _TIMEOUT_S)
     if answer.status != 200:
@@ -69,7 +77,27 @@ def _count(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int | None:
     for event in events:
         if event.error:
             raise Refused(web.Answer(500, event.error))
+    return events
+
+
+def _count(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int | None:
+    """The server's count of that prompt. A session in token ids is refused if the answer's ids do not come back."""
+    events = _ask(url, dialect, wish, *lengths)
+    if dialect.ids and wish.has_turns and not any(event.ids for event in events):
+        raise Refused(web.Answer(400, "the answer has no token ids"))
     return next((event.input_tokens for event in reversed(events) if event.input_tokens is not None), None)
+
+
+def _with_running_counts(url: str, dialect: Dialect, wish: Wish) -> Dialect:
+    """Only a server that may group tokens is asked for them, as they make every chunk longer."""
+    if not (wish.groups_tokens and dialect.usage_option) or dialect.path == "/generate":
+        return dialect
+    counting = replace(dialect, running_counts=True)
+    try:
+        events = _ask(url, counting, wish, 8)
+    except Refused:
+        return dialect
+    return counting if any(event.has_text and event.output_tokens for event in events) else dialect
 
 
 def negotiate(url: str, model: str, native: str, wish: Wish) -> Dialect:
@@ -95,13 +123,13 @@ def negotiate(url: str, model: str, native: str, wish: Wish) -> Dialect:
             dialect.notes.append("The server refuses completions, so the load was sent as chat.")
         if not dialect.ids and short is not None:
             _calibrate(url, dialect, wish, short)
-        return dialect
+        return _with_running_counts(url, dialect, wish)
     assert first
     raise first
 
 
 def _calibrate(url: str, dialect: Dialect, wish: Wish, short: int) -> None:
-    words = min(max(wish.isl or 0, 32) // 2 + 8, 520)
+    words = min(max(wish.isl or 0, 32) // 2 + 8, 4096 if wish.content == "tasks" else 520)
     slope = ((_count(url, dialect, wish, words) or 0) - short) / (words - 8)
     if slope > 0:
         dialect.tokens_per_word = slope

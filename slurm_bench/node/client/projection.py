@@ -6,7 +6,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import UNBOUNDED, Estimate, WatchOrder
@@ -36,19 +35,21 @@ def _latencies(estimator: Estimator, wanted: Sequence[str]) -> dict[str, Estimat
 
 
 def _requests_per_s(found: dict[str, Estimate], output_tokens: float, load: LoadPlan) -> Estimate | None:
-    """By Little's law. A rough TTFT is mostly the first wave's wait for itself, and is left out."""
+    """By Little's law."""
     if load.rate:
         return Estimate(load.rate)
     ttft, tpot = found.get("ttft_mean_ms"), found.get("tpot_mean_ms")
     if not tpot:
         return _inverse(ttft, 1000 * load.concurrency) if ttft and output_tokens <= 1 else None
     decoding = replace(tpot, value=tpot.value * (output_tokens - 1))
-    if not ttft or ttft.rough:
+    if not ttft:
         return replace(_inverse(decoding, 1000 * load.concurrency), rough=True)
     whole_ms = ttft.value + decoding.value
     down = (ttft.value * ttft.down + decoding.value * decoding.down) / whole_ms
     up = (ttft.value * ttft.up + decoding.value * decoding.up) / whole_ms
-    whole = Estimate(whole_ms, down, up if ttft.is_two_sided and tpot.is_two_sided else UNBOUNDED, tpot.rough)
+    whole = Estimate(
+        whole_ms, down, up if ttft.is_two_sided and tpot.is_two_sided else UNBOUNDED, tpot.rough or ttft.rough
+    )
     return _inverse(whole, 1000 * load.concurrency)
 
 
@@ -67,7 +68,7 @@ def _throughputs(
         return {}
     rates = {f"{kind}_tokens_per_s": tokens * pace.value for kind, tokens in each.items()}
     rates |= {f"steady_{kind}_tokens_per_s": rates[f"{kind}_tokens_per_s"] for kind in ("output", "total")}
-    derived = figures.derive(rates, order.gpus, order.price_per_gpu_hour)
+    derived = figures.derive(rates, order.gpus, order.dollars_per_hour)
     scaled = {name: replace(pace, value=value) for name, value in derived.items() if value}
     costs = {name: _inverse(pace, pace.value * derived[name]) for name in scaled if name.startswith("dollars")}
     return {**scaled, **costs, "requests_per_s": pace}
@@ -86,7 +87,7 @@ def of(
     if wanted := latencies_of(names):
         return failed | _latencies(estimator, wanted)
     found = _latencies(estimator, LATENCIES)
-    ended = list(chain(*estimator.known_waves("e2e")))
+    ended = estimator.known("e2e")
     found |= _throughputs(found, requests if load.ignore_eos else ended, load, order)  # Else lengths are not known.
     pace = found.get("requests_per_s")
     if pace and load.goodput and (good := estimator.good_share(load.goodput)):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.node.client import grouping
 from slurm_bench.node.client.events import count_of
 from slurm_bench.node.client.records import impossibility, record
 from slurm_bench.node.client.tally import Tally
@@ -158,7 +159,7 @@ def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, reco
             if load.sets_lengths and load.isl and load.osl:
                 line["asked_input"] = _within_range(line["input_tokens"], load.isl, load.range_ratio)
                 line["asked_output"] = _within_range(line["output_tokens"], load.osl, load.range_ratio)
-            tally.add(line, gaps)
+            tally.add(line, grouping.of_gaps(line["output_tokens"] or 0, gaps))
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
                 (tally.start, tally.end), tally.has_starts = window, False

@@ -11,12 +11,18 @@ _ROUNDING_MS = 0.01
 
 
 def record(
-    start: float, ttft_s: float | None, e2e_s: float, input_tokens: int | None, output_tokens: int | None, **more: Any
+    start: float,
+    ttft_s: float | None,
+    e2e_s: float,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    first_tokens: int = 1,
+    **more: Any,
 ) -> Record:
-    """`start` is the scheduled send, in seconds since the epoch."""
+    """`start` is the scheduled send, in seconds since the epoch. `first_tokens` had been made by the first chunk."""
     tpot_ms = None
-    if ttft_s is not None and output_tokens is not None and output_tokens > 1 and e2e_s > ttft_s:
-        tpot_ms = round((e2e_s - ttft_s) * 1000 / (output_tokens - 1), 6)
+    if ttft_s is not None and output_tokens is not None and output_tokens > first_tokens and e2e_s > ttft_s:
+        tpot_ms = round((e2e_s - ttft_s) * 1000 / (output_tokens - first_tokens), 6)
     return {
         "start": round(start, 6),
         "ttft_ms": None if ttft_s is None else round(ttft_s * 1000, 4),

@@ -15,15 +15,17 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import Reading
+from slurm_bench.node.client import arrivals
 from slurm_bench.node.client.datasets import FromFile, FromTrace
 from slurm_bench.node.client.driver import (
     ASKED,
@@ -34,13 +36,17 @@ from slurm_bench.node.client.driver import (
     IN_FLIGHT,
     SIGNAL,
     TOKENS,
+    WARMING,
     Driver,
     Source,
 )
 from slurm_bench.node.client.prompts import Synthetic
 from slurm_bench.node.client.sightings import Sighting
+from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.tally import Tally
+from slurm_bench.node.client.traffic import Traffic, Warmup, WholeArrivals, WholeStreams
 from slurm_bench.node.client.watch import GO_ON, Watch
+from slurm_bench.node.common.background_file import BackgroundFile
 
 STREAMS_PER_PROCESS = 256
 _REPORT_EVERY_S = 0.25
@@ -59,26 +65,31 @@ def shards_for(load: LoadPlan) -> int:
     return int(min(load.concurrency, max(wanted, math.ceil(load.concurrency / sockets))))
 
 
-def _drive(order: LoadOrder, make: Callable[..., Driver], began: float, answer: int) -> NoReturn:
+def _drive(order: LoadOrder, make: Callable[..., Driver], answer: int) -> NoReturn:
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
-        records = os.open(order.records or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        errors: list[OSError] = []
+        records = BackgroundFile(order.records or os.devnull, errors.append)
         pending: list[str] = []
         flushed = time.monotonic()
 
         def write(line: str) -> None:
             nonlocal flushed
+            if errors:
+                raise errors[0]
             pending.append(line)
             if not line or len(pending) >= 200 or time.monotonic() - flushed > 1:
-                data, flushed = "".join(pending).encode(), time.monotonic()
-                while data:  # Whole lines in one write, as other drivers append to the same file.
-                    data = data[os.write(records, data) :]
+                records.write("".join(pending).encode())
+                flushed = time.monotonic()
                 pending.clear()
 
         with open(answer, "wb") as pipe:
             driver = make(write, pipe)
-            tally = driver.run(began)
+            tally = driver.run()
             write("")
+            records.close()
+            if errors:
+                raise errors[0]
             driver.tell_parent([], tally)
         os._exit(0)
     except BaseException:
@@ -89,14 +100,14 @@ def _drive(order: LoadOrder, make: Callable[..., Driver], began: float, answer: 
 class _Shard:
     """A driver, as its parent sees it."""
 
-    def __init__(self, order: LoadOrder, make: Callable[..., Driver], began: float) -> None:
+    def __init__(self, order: LoadOrder, make: Callable[..., Driver]) -> None:
         self.counters = memoryview(mmap.mmap(-1, 8 * len(COUNTERS))).cast("q")
         self.beats_seen = 0
         self.tally: Tally | None = None
         self._reading, writing = os.pipe()
         self._pid = os.fork()
         if not self._pid:
-            _drive(order, partial(make, self.counters), began, writing)
+            _drive(order, partial(make, self.counters), writing)
         os.close(writing)
 
     def fileno(self) -> int:
@@ -124,16 +135,34 @@ def _source_of(order: LoadOrder) -> Source:
         return Synthetic(order.load, order.dialect, order.repeat)
     if order.load.trace_sha256:
         return FromTrace(order.load, order.dialect, order.prompts, order.repeat)
-    return FromFile(order.load, order.dialect, order.prompts)
+    return FromFile(order.load, order.dialect, order.prompts, order.earlier_loads)
+
+
+def _traffic_of(order: LoadOrder, source: Source, shard: int, shards: int, board: Board, began: float) -> Traffic:
+    load, seed = order.load, f"{order.load.seed}/{order.repeat}"
+    if not order.records:
+        return Warmup(load, shard, shards)
+    if isinstance(source, FromTrace):
+        requests = min(load.requests or len(source), len(source))
+        return WholeArrivals(load, shard, shards, began, map(source.due_s, count()), requests)
+    if load.rate and load.is_steady:
+        return SteadyArrivals(load, shard, shards, board, began, seed)
+    if load.rate:
+        return WholeArrivals(load, shard, shards, began, arrivals.endless(load, seed), load.requests)
+    if load.is_steady:
+        return SteadyStreams(load, shard, shards, board, began)
+    return WholeStreams(load, shard, shards, began)
 
 
 class _Sending:
     """One load, from the forks to the last tally."""
 
     def __init__(self, order: LoadOrder, report: Callable[[ClientProgress], None]) -> None:
-        source, count = _source_of(order), shards_for(order.load)
-        began = time.perf_counter() + 0.003 * count
-        self.shards = [_Shard(order, partial(Driver, order, source, shard, count), began) for shard in range(count)]
+        source, shards = _source_of(order), shards_for(order.load)
+        cells: Any = memoryview(mmap.mmap(-1, 8 * Board.size(shards))).cast("d")
+        board, began = Board(cells, shards), time.perf_counter() + 0.003 * shards
+        shares = [_traffic_of(order, source, shard, shards, board, began) for shard in range(shards)]
+        self.shards = [_Shard(order, partial(Driver, order, source, traffic)) for traffic in shares]
         self._report = report
         self._reported = time.monotonic()
         self._beats = 1
@@ -160,7 +189,8 @@ class _Sending:
             for shard in self.running:
                 shard.beats_seen = shard.counters[BEATS]
         total = [sum(shard.counters[counter] for shard in self.shards) for counter in COUNTERS]
-        self._report(ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], False, total[BLANKS], self._beats))
+        progress = ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], blanks=total[BLANKS], beats=self._beats)
+        self._report(replace(progress, is_warming=total[WARMING] > 0))
         self._reported = time.monotonic()
 
     def look(self, watch: Watch) -> None:
@@ -193,6 +223,7 @@ def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> tuple[Tal
             sending.look(watch)
             pause_s = max(_LOOK_EVERY_S, (time.process_time() - cpu_s) / _WATCH_CPU_SHARE)
     tally = Tally(order.load.goodput)
+    tally.is_steady = order.load.is_steady
     for shard in sending.shards:
         assert shard.tally
         tally.merge(shard.tally)

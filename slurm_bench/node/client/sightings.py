@@ -20,27 +20,19 @@ class Sighting(NamedTuple):
     input_tokens: int | None
     output_tokens: int | None
     """Until it has ended, those that were asked for."""
+    tpot_ms: float | None = None
+    """Until it has ended, that of its latest chunks."""
+    is_measured: bool = True
     ended: bool = False
     failed: bool = False
-    pace_since: float | None = None
-    paced_s: float | None = None
-    """How long it would decode for in all, at the pace that it has kept since `pace_since`."""
 
     @classmethod
     def of_record(cls, line: Record) -> Sighting:
         due = line["start"]
         first = None if line["ttft_ms"] is None else due + line["ttft_ms"] / 1000
         counts = line["input_tokens"], line["output_tokens"]
-        return cls(due, first, due + line["e2e_ms"] / 1000, *counts, ended=True, failed=bool(line["error"]))
-
-    def with_pace(self, times: Sequence[float], epoch: float, tokens_per_chunk: float | None) -> Sighting:
-        """`times` are those of its chunks, on a clock that began at `epoch`."""
-        if not tokens_per_chunk or len(times) <= PACE_OVER_CHUNKS:
-            return self
-        since = times[-1 - PACE_OVER_CHUNKS]
-        chunks_left = max(0.0, ((self.output_tokens or 0) - 1) / tokens_per_chunk - (len(times) - 1))
-        paced_s = times[-1] - times[0] + chunks_left * (times[-1] - since) / PACE_OVER_CHUNKS
-        return self._replace(pace_since=epoch + since, paced_s=paced_s)
+        until = due + line["e2e_ms"] / 1000
+        return cls(due, first, until, *counts, line["tpot_ms"], ended=True, failed=bool(line["error"]))
 
     def knows(self, latency: str) -> bool:
         return self.ended or (latency == "ttft" and self.first is not None)
@@ -49,20 +41,21 @@ class Sighting(NamedTuple):
         """The latency itself, where it is known. None if the request has none."""
         if self.failed:
             return None
+        if latency == "tpot" and self.ended:
+            return self.tpot_ms
         if latency == "tpot":
             gaps = (self.output_tokens or 0) - 1
             return (self.until - (self.first or self.until)) * 1000 / gaps if gaps > 0 else None
         moment = self.first if latency == "ttft" else None
         return ((moment or self.until) - self.due) * 1000
 
-    def guess_ms(self, latency: str, all_began: float) -> float | None:
-        """A pace counts once no request of the wave is in prefill, which holds the others up."""
-        if self.knows(latency):
-            return self.at_least_ms(latency)
-        if self.first is None or self.paced_s is None or (self.pace_since or 0) < all_began:
-            return None
-        return self._replace(until=self.first + self.paced_s).at_least_ms(latency)
-
     def is_good(self, limits: Mapping[str, float]) -> bool:
         within = ((self.at_least_ms(name.removesuffix("_ms")) or 0) <= limit for name, limit in limits.items())
         return not self.failed and all(within)
+
+
+def recent_tpot_ms(times: Sequence[float], since: float, tokens_per_chunk: float | None) -> float | None:
+    """The pace of a stream's latest chunks, if enough of them have come after `since`."""
+    if not tokens_per_chunk or len(times) <= PACE_OVER_CHUNKS or times[-1 - PACE_OVER_CHUNKS] < since:
+        return None
+    return (times[-1] - times[-1 - PACE_OVER_CHUNKS]) * 1000 / (PACE_OVER_CHUNKS * tokens_per_chunk)

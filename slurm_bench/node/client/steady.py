@@ -1,4 +1,4 @@
-"""Throughput over the time in which the load was fully on."""
+"""For a load that was measured whole: the throughput over the time in which it was fully on."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ _UNTIL_CLOSE, _CHUNKED = -1, -2
 
 
 class Stream(Answer):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, keeps_text: bool = False, is_grouped: bool = False) -> None:
+        super().__init__(keeps_text, is_grouped)
         self.status = 0
         self.length = _UNTIL_CLOSE
         self.keep_alive = True
@@ -23,7 +23,7 @@ class Stream(Answer):
         # Nearly every read is one chunk that holds one event: its size, one line, and the ends of both.
         is_one_event = self._between_events and data[data.find(b"\n", 6) - 1 :] == b"}\n\n\r\n"
         if is_one_event:
-            if not self.take_if_plain(data, now):
+            if not self.take_if_plain(data, now, 4):
                 self.take_line(data[data.rfind(b"\n", 0, -4) + 1 : -4], now)
             return False
         is_whole = self._unframe(data, now)

@@ -8,15 +8,20 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from slurm_bench.node.client.grouping import Timing
 from slurm_bench.node.client.records import Record
 
 ITL_STEP_MS = 0.01
 _ITL_PARTS = 20
 _TIMED_FROM_TOKENS = 8
 _FASTEST_TPOT_MS = 0.05
-_SUMS = ("completed", "failed", "uncounted", "empty", "doubtful", "timed", "whole", "chunks", "cpu_s")
-_COLUMNS = ("sends", "ends", "ttft", "tpot", "e2e", "inputs", "outputs", "good")
-_COUNTERS = ("errors", "asked", "off", "lag")
+_SUMS = (
+    *("completed", "failed", "uncounted", "empty", "doubtful", "timed", "whole", "bunched", "chunks"),
+    *("cpu_s", "idle_s", "peak", "pauses", "processes"),
+)
+_COLUMNS = ("dues", "sends", "ends", "ttft", "tpot", "e2e", "inputs", "outputs", "good", "longest_gaps", "gap_ends")
+_UNTIMED = Timing(1, ())
+_COUNTERS = ("errors", "asked", "off", "lag", "traffic")
 
 
 class Tally:
@@ -27,6 +32,8 @@ class Tally:
         self.slack = slack
         """Input tokens that a server may add to a request, such as BOS or a chat template."""
         self.has_starts = True
+        self.is_steady = False
+        """Whether other requests kept the load on before and after these."""
         self.objection: str | None = None
         """Why the client's run is void."""
         self.notes: list[str] = []
@@ -35,9 +42,28 @@ class Tally:
         """Answers whose first token cannot be told from an empty event."""
         self.timed = self.whole = 0
         """Answers long enough to be streamed, and those of them that arrived all at once."""
+        self.bunched = 0
+        """Answers most of whose events arrived together, as through a buffer."""
+        self.idle_s = 0.0
+        """In a steady load at a concurrency: the time that streams spent between two requests."""
+        self.processes = 0
+        self.peak = 0
+        """The most requests that the built-in client had in flight."""
+        self.pauses: list[tuple[float, float]] = []
+        """When the built-in client did not run, and for how many seconds."""
+        self.traffic: Counter[str] = Counter()
+        """The most that the servers can have counted of the built-in client's traffic, whether measured or not.
+
+        It has `requests`, `input` and `output` tokens, and of the unmeasured first turns `openings` and their
+        `opening_tokens`. `unknown_input` counts the requests whose input length is not known.
+        """
         self.cpu_s = self.cpu_share = self.send_lag_ms = 0.0
         self.start, self.end = math.inf, -math.inf
-        self.sends, self.ends = array("d"), array("d")
+        self.opened_at = math.inf
+        """When the first measured request was sent, whether or not it ended."""
+        self.dues, self.sends, self.ends = array("d"), array("d"), array("d")
+        self.longest_gaps, self.gap_ends = array("d"), array("d")
+        """The longest time between two chunks of each request, and when that wait ended."""
         self.ttft, self.tpot, self.e2e = array("d"), array("d"), array("d")
         self.inputs, self.outputs, self.good = array("d"), array("d"), array("d")
         self.errors: Counter[str] = Counter()
@@ -69,12 +95,15 @@ class Tally:
     def arrived_whole(self) -> bool:
         return self.whole > self.timed / 2
 
-    def add(self, request: Record, gaps_s: Iterable[float] = ()) -> None:
-        """`gaps_s` are the times between the request's chunks."""
+    def add(self, request: Record, timing: Timing = _UNTIMED) -> None:
         end, waited = request["start"] + request["e2e_ms"] / 1000, request.get("send_lag_ms") or 0
         self.start, self.end = min(self.start, request["start"]), max(self.end, end)
         self.sends.append(request["start"] + waited / 1000)
+        self.dues.append(request["start"])
         self.ends.append(end)
+        longest_s = max(timing.gaps_s, default=0)
+        self.longest_gaps.append(longest_s)
+        self.gap_ends.append(end - sum(timing.gaps_s[timing.gaps_s.index(longest_s) + 1 :]) if longest_s else end)
         self.send_lag_ms = max(self.send_lag_ms, waited)
         counted = request["input_tokens"] is not None and request["output_tokens"] is not None
         if request["error"]:
@@ -92,7 +121,7 @@ class Tally:
         self.good.append(bool(served) and all((served[name] or 0) <= limit for name, limit in limits))
         if served:
             self._check_lengths(served)
-            self._add_gaps(served, gaps_s)
+            self._add_gaps(served, timing)
 
     def _check_lengths(self, request: Record) -> None:
         self.empty += not request["output_tokens"] or request["ttft_ms"] is None
@@ -102,16 +131,21 @@ class Tally:
                 self.asked[side] += asked
                 self.off[side] += off if off > slack else 0
 
-    def _add_gaps(self, request: Record, gaps_s: Iterable[float]) -> None:
+    def _add_gaps(self, request: Record, timing: Timing) -> None:
         chunks, tokens = request.get("chunks") or 0, request["output_tokens"]
         self.chunks += chunks
         if tokens >= _TIMED_FROM_TOKENS:
             self.timed += 1
             self.whole += (request["tpot_ms"] or 0) < _FASTEST_TPOT_MS
-        if chunks > 1 and tokens > 1:
-            # A chunk may hold many tokens, so its gap is shared among the request's mean number of them.
-            scale = min(1.0, (chunks - 1) / (tokens - 1)) * 1000 / ITL_STEP_MS
-            self._current_part().update(map(round, map(scale.__mul__, gaps_s)))
+            self.bunched += chunks > 2 * (len(timing.gaps_s) + 1)
+        if not timing.gaps_s:
+            return
+        scale, steps = 1000 / ITL_STEP_MS, self._current_part()
+        if timing.tokens is None:
+            steps.update(map(round, map(scale.__mul__, timing.gaps_s)))
+            return
+        for gap_s, count in zip(timing.gaps_s, timing.tokens):
+            steps[round(scale * gap_s / count)] += count
 
     def _current_part(self) -> Counter[int]:
         while (part := (len(self.ends) - 1) // self.requests_per_part) >= _ITL_PARTS:
@@ -129,7 +163,8 @@ class Tally:
             getattr(self, name).update(getattr(other, name))
         for name in ("cpu_share", "send_lag_ms", "end"):
             setattr(self, name, max(getattr(self, name), getattr(other, name)))
-        self.start = min(self.start, other.start)
+        self.start, self.opened_at = min(self.start, other.start), min(self.opened_at, other.opened_at)
+        self.slack = max(self.slack, other.slack)
         fewer, self.itl_parts = sorted([self.itl_parts, other.itl_parts], key=len)
         for at, part in enumerate(fewer):
             self.itl_parts[at * len(self.itl_parts) // len(fewer)].update(part)

@@ -19,6 +19,8 @@ HINTS = {
     "token_mismatch": "Check that the server honours ignore_eos and the lengths, or widen load.tolerance.",
     "request_errors": "Read requests.jsonl and the servers' logs.",
     "kv_transfer": "Read the decode workers' and the router's logs, and check kv-transfer-config and the fabric.",
+    "cache_hits": "Check that the client repeats no prompt, or turn the engine's prefix cache off.",
+    "disturbed": "Rerun it.",
     "accuracy": "Read the samples in the job's accuracy folder.",
     "profile": "Read the worker's log. `slurm-bench doctor --deep RECIPE` looks for the profiler in the image.",
     "limit": "Loosen the limit or lower the search's min, or try a deployment with more GPUs.",

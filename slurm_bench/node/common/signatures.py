@@ -141,3 +141,6 @@ GENERAL = (
     # pydantic's heading comes last, as its reason may be any of the above.
     Signature("bad_argument", INVALID_CONFIG),
 )
+
+COMPILING = [r"start build \[\w+\]", r"finish build \[\w+\]", r"Loading JIT ops"]
+"""How AITER and FlashInfer, which several engines use, say that they compile a kernel."""

@@ -7,7 +7,7 @@ from typing import Any
 from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.settings import Settings
 
-_WORD, _WORD_ID = " the", 260
+WORD, WORD_ID = " the", 260
 
 
 class Answer:
@@ -19,6 +19,8 @@ class Answer:
         self._chat = "chat" in path
         self._streams = body.get("stream")
         self._wants_usage = (body.get("stream_options") or {}).get("include_usage")
+        self._counts_along = self._wants_usage and body["stream_options"].get("continuous_usage_stats")
+        self._gives_ids = body.get("return_token_ids") and settings.engine == "vllm"
         self._incremental = "incremental-streaming-output" in settings.flags
         self._finishes_apart = self._chat and settings.engine == "sglang"
         self._one_token = b""
@@ -51,16 +53,18 @@ class Answer:
             "completion_tokens": self._made,
             "finish_reason": {"type": "length"} if done else None,
         }
-        return {"text": _WORD * carried, "output_ids": [_WORD_ID] * carried, "meta_info": meta}
+        return {"text": WORD * carried, "output_ids": [WORD_ID] * carried, "meta_info": meta}
 
     def _piece(self, tokens: int, done: bool) -> dict[str, Any]:
         if self._native:
             return self._native_piece(tokens, done)
-        text, reason = _WORD * tokens, "length" if done else None
+        text, reason = WORD * tokens, "length" if done else None
+        count = {"usage": self._usage()} if self._counts_along else {}
         if not self._chat:
-            return self._choice({"text": text}, reason)
+            ids = {"token_ids": [WORD_ID] * tokens} if self._gives_ids else {}
+            return {**self._choice({"text": text, **ids}, reason), **count}
         if self._streams:
-            return self._choice({"delta": {"content": text}}, reason)
+            return {**self._choice({"delta": {"content": text}}, reason), **count}
         return self._choice({"message": {"role": "assistant", "content": text}}, reason)
 
     def _usage(self) -> dict[str, int]:
@@ -86,7 +90,7 @@ class Answer:
                 caller.reply(200, {**self._piece(self._made, True), "usage": self._usage()})
         elif done:
             caller.send(b"".join(map(caller.frame, self._last_events(new))) + caller.END)
-        elif new == 1 and not self._native:
+        elif new == 1 and not (self._native or self._counts_along):
             self._one_token = self._one_token or caller.frame(self._piece(1, False))
             caller.send(self._one_token)
         else:

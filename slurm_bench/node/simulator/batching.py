@@ -87,15 +87,17 @@ class Rank:
     def used(self) -> int:
         return sum(sequence.prompt + sequence.made for sequence in self.running)
 
-    def cached_tokens(self, tokens: list[Any]) -> int:
+    def cached_tokens(self, tokens: list[Any], answer: list[Any]) -> int:
+        """How much of the prompt is cached. From now on all of it is, and so is its answer."""
         if not self._caches or self._fixed or self._replay:
             return 0
         if len(self.prefixes) > 200_000:
             self.prefixes.clear()
         chain = hits = 0
-        for start in range(0, len(tokens) - BLOCK, BLOCK):
-            chain = hash((chain, *tokens[start : start + BLOCK]))
-            hits += BLOCK * (chain in self.prefixes)
+        whole = [*tokens, *answer]
+        for start in range(0, len(whole) - BLOCK, BLOCK):
+            chain = hash((chain, *whole[start : start + BLOCK]))
+            hits += BLOCK * (chain in self.prefixes and start + BLOCK < len(tokens))
             self.prefixes.add(chain)
         return hits
 

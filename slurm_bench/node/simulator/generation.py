@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slurm_bench.node.simulator import injected_faults
-from slurm_bench.node.simulator.answer import Answer
+from slurm_bench.node.simulator.answer import WORD, WORD_ID, Answer
 from slurm_bench.node.simulator.batching import Rank, Sequence
 from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.settings import Settings
@@ -26,6 +26,13 @@ def _tokens(body: dict[str, Any]) -> list[Any]:
         text = content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
         tokens += ["<start>", message.get("role"), *text.split(), "<end>"]
     return tokens
+
+
+def _answer_to(prompt: list[Any], body: dict[str, Any], length: int) -> list[Any]:
+    """The tokens by which the next turn's prompt would continue this one."""
+    if prompt and isinstance(prompt[0], int):
+        return [WORD_ID] * length
+    return [*(["<start>", "assistant"] if "messages" in body else []), *[WORD.strip()] * length]
 
 
 class Generator:
@@ -107,7 +114,7 @@ class Generator:
             raise ValueError(refusal)
         self._suffer_faults()
         rank = next(self._next_rank)
-        sequence = Sequence(len(tokens), rank.cached_tokens(tokens), self._to_make(wanted), emit)
+        sequence = Sequence(len(tokens), rank.cached_tokens(tokens, []), self._to_make(wanted), emit)
         self._count_prompt(rank, sequence, prefilled)
         rank.add(sequence, asyncio.get_running_loop().time())
         return sequence
@@ -134,7 +141,8 @@ class Generator:
                 room.set()
                 answer.emit(new, done)
 
-        sequence = Sequence(answer.prompt_tokens, rank.cached_tokens(tokens), self._to_make(wanted), emit)
+        cached = rank.cached_tokens(tokens, _answer_to(tokens, body, self._to_make(wanted)))
+        sequence = Sequence(answer.prompt_tokens, cached, self._to_make(wanted), emit)
         caller.on_lost = sequence.give_up
         remote = (body.get("kv_transfer_params") or {}).get("do_remote_prefill")
         self._count_prompt(rank, sequence, offered=settings.engine == "sglang" or bool(remote))

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from slurm_bench.contract import agents, wire
 from slurm_bench.contract.processes import Ending
@@ -39,6 +39,15 @@ class Exited(Exception):
         self.name, self.code = name, code
 
 
+class Incident(NamedTuple):
+    """Something on a node that may disturb a measurement. `at` is its end, by this node's clock."""
+
+    cause: Literal["pause", "kernel"]
+    at: float
+    seconds: float
+    what: str
+
+
 class Agents:
     def __init__(self, scheduler: str, nodes: int, time_s: float | None) -> None:
         self.terminated = False
@@ -49,6 +58,7 @@ class Agents:
         self.logged_ready: set[int] = set()
         self.progress: dict[int, agents.ClientProgress] = {}
         """The latest from each child that speaks."""
+        self.incidents: list[Incident] = []
         self.lost: set[int] = set()
         self.endings: dict[int, dict[str, Ending]] = {}
         """By node and process, for when an agent can no longer see to them."""
@@ -90,6 +100,11 @@ class Agents:
             self.logged_ready.add(notice.child)
         elif isinstance(notice, agents.ChildSpoke):
             self.progress[notice.child] = notice.progress
+        elif isinstance(notice, agents.NodePaused):
+            self.incidents.append(Incident("pause", time.time(), notice.seconds, f"the job on {self.names[node]}"))
+        elif isinstance(notice, agents.KernelBuilt):
+            what = f"{notice.process} compiled a kernel under load ({notice.line})"
+            self.incidents.append(Incident("kernel", time.time(), 0, what))
         elif isinstance(notice, agents.DiskFull):
             name = self.names[node]
             self._troubles.append(Fault("disk_full", f"The disk is full: {name} cannot write its logs.", node=name))

@@ -10,7 +10,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,9 +30,11 @@ from slurm_bench.contract.processes import (
 )
 from slurm_bench.contract.profiles import TRACES
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
+from slurm_bench.contract.signs import Signs
 from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.common import files, secrets, shell
 from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.common.signatures import COMPILING
 from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.homes import Homes
 from slurm_bench.node.supervisor.placeholders import Placeholders
@@ -200,8 +201,8 @@ class Allocation:
             process.argv[0] = tool.path
         return process
 
-    def start(self, planned: Process, fatal: Sequence[str] = (), out: Path | None = None, seed: int = 0) -> Launched:
-        """`out` is a client's folder, in which it runs. `fatal` holds the log lines after which it is lost."""
+    def start(self, planned: Process, signs: Signs | None = None, out: Path | None = None, seed: int = 0) -> Launched:
+        """`out` is a client's folder, in which it runs. `signs` say how to read a server's log."""
         folder = out or self.paths.files_of(planned.name)
         process = self._prepared(planned, folder, seed)
         order = agents.Start(
@@ -217,7 +218,8 @@ class Allocation:
             cwd=str(out) if out else None,
             graceful=process.graceful,
             speaks=process.speaks,
-            fatal=list(fatal),
+            fatal=signs.fatal if signs else [],
+            compiling=[*signs.compiling, *COMPILING] if signs else [],
             ready_line=process.ready.log_line,
             entrance=process.entrance,
             folder=str(folder),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -73,7 +74,9 @@ class Clients:
             if watch.client_is_frozen(said):
                 raise self._frozen(process, client)
             watch.check_tokens(said)
-            self._allocation.show(Progress(progress.phase, progress.point, said.done, progress.total), every_s=0.5)
+            is_warming = said.is_warming and order.records and not order.watch
+            now = Progress("warming up", progress.point) if is_warming else replace(progress, done=said.done)
+            self._allocation.show(now, every_s=0.5)
         if client.child in self._agents.exits:
             raise self._failure(client)
         self.reading = self._agents.progress[client.child].reading

@@ -20,7 +20,11 @@ def parse(page: str, known: Sequence[MetricNames]) -> Sample:
     """One worker's figures, over all its DP ranks."""
     for names in known:
         if ranks := _by_rank(page, names):
-            return {**dict.fromkeys(names.unlisted_zeros, 0.0), **_over_ranks(ranks)}
+            return {
+                **dict.fromkeys(names.unlisted_zeros, 0.0),
+                **_over_ranks(ranks),
+                **({"lags": 1} if names.counters_lag else {}),
+            }
     return {}
 
 

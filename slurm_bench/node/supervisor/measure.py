@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from slurm_bench.contract import events
 from slurm_bench.contract.agents import LoadOrder
-from slurm_bench.contract.paths import REQUESTS
+from slurm_bench.contract.paths import DISTURBED_REQUESTS, REQUESTS
 from slurm_bench.contract.plan import LoadPlan, PointPlan
 from slurm_bench.contract.results import Command, Figures, PointResult, Progress
 from slurm_bench.contract.signs import LARGER_CACHE
@@ -19,7 +20,7 @@ from slurm_bench.node.client.probe import Wish
 from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.supervisor import caveats, validity
+from slurm_bench.node.supervisor import caveats, disturbances, validity
 from slurm_bench.node.supervisor.clients import Clients
 from slurm_bench.node.supervisor.diagnose import with_failed_transfer
 from slurm_bench.node.supervisor.readings import Readings
@@ -36,15 +37,21 @@ class Measurement:
         self._servers = clients.servers
         self._allocation = clients.servers.allocation
         self._point = self._as_it_can_run(point)
-        self._load = self._with_unused_seed(self._point.load) if point.needs_new_prompts else self._point.load
+        self._load = self._point.load
         self._dialect = self._servers.dialect(Wish.of(self._load))
         self._partial = (scratch or self._folder) / f".{REQUESTS}.partial"
+        self._latest = self._partial.with_name(".latest.jsonl")
+        """The records of the load that is running. They join the others once it is known to be undisturbed."""
+        self._disturbed = self._partial.with_name(f".{DISTURBED_REQUESTS}.partial")
         self._tally_file = self._partial.with_name(".tally.json")
         self._notes = [*self._point.notes, *self._servers.caveats]
         self._repeats: list[Figures] = []
         self._intervals: dict[str, float] = {}
         self._commands: list[Command] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}
+        self._disturbances: list[str] = []
+        self._is_overloaded = False
+        self._seeds: list[int] = []
 
     @property
     def _folder(self) -> Path:
@@ -63,19 +70,15 @@ class Measurement:
             return replace(point, load=load, process=point.stand_in, notes=[*point.notes, note])
         return point
 
-    def _with_unused_seed(self, load: LoadPlan) -> LoadPlan:
-        """Other clients than the built-in one draw from the seed alone, and take the next for each repeat."""
-        sent = self._servers.seeds_sent.setdefault(load.salt if load.client == "builtin" else load.client, set())
-        seed = load.seed
-        while not sent.isdisjoint(range(seed, seed + load.repeats)):
-            seed += 1
-        sent.update(range(seed, seed + load.repeats))
-        return replace(load, seed=seed)
+    @property
+    def _dollars_per_hour(self) -> float | None:
+        price = self._allocation.plan.price_per_gpu_hour
+        return price and price * self._point.gpus_held
 
     def run(self) -> PointResult:
         """A fault that leaves nothing to judge is raised."""
         self._servers.quiet_since = time.monotonic()
-        for stale in (self._partial, self._folder / REQUESTS):  # From before a requeue.
+        for stale in (self._partial, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
             stale.unlink(missing_ok=True)
         files.make_folder(self._partial.parent)
         self._allocation.event(events.PointStarted(self._point.id))
@@ -87,29 +90,85 @@ class Measurement:
         finally:
             self._clients.telemetry.close()
             self._tally_file.unlink(missing_ok=True)
-            if self._partial.exists():
-                os.replace(self._partial, files.make_folder(self._folder) / REQUESTS)
+            self._move_latest(self._partial)
+            for records, name in ((self._partial, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
+                if records.exists():
+                    os.replace(records, files.make_folder(self._folder) / name)
         return self._result(began, fault)
 
     def _is_over(self) -> bool:
         """Whether the repeats that are left would add nothing."""
         return False
 
+    def _move_latest(self, to: Path) -> None:
+        if not self._latest.exists():
+            return
+        if not to.exists():
+            return os.replace(self._latest, to)
+        with self._latest.open("rb") as latest, to.open("ab") as kept:
+            shutil.copyfileobj(latest, kept)
+        self._latest.unlink()
+
+    def _run_load(self, repeat: int) -> tuple[Tally, Readings]:
+        """Send the load once, with prompts that the servers have not cached."""
+        history = self._servers.history
+        if self._servers.flush() and not self._point.needs_new_prompts:
+            history.clear()
+        earlier_loads, seed = history.next_load(self._load, repeat)
+        self._seeds.append(seed)
+        load = replace(self._load, seed=seed)
+        if self._point.process.speaks:
+            tally = self._run_builtin(load, repeat, earlier_loads)
+        else:
+            tally = self._run_external(load, repeat)
+        return tally, self._clients.telemetry.finish(tally.start, tally.end)
+
+    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
+        allocation = self._allocation
+        return disturbances.find(tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated)
+
+    def _run_undisturbed(self, repeat: int) -> tuple[Tally, Readings, Fault | None]:
+        """Send the load, and once more if something disturbed it. The fault is that of a second disturbance."""
+        tally, readings = self._run_load(repeat)
+        first = self._disturbances_of(tally, readings)
+        if not first or self._servers.is_spent or (tally.failed and validity.judge(tally, self._load)):
+            return tally, readings, None
+        self._move_latest(self._disturbed)
+        self._disturbances.append(first[0].what)
+        self._allocation.event(events.PointDisturbed(self._point.id, first[0].what))
+        if any(one.cause == "client" for one in first) and not self._load.processes:
+            self._load = replace(self._load, processes=2 * tally.processes)
+        tally, readings = self._run_load(repeat)
+        second = self._disturbances_of(tally, readings)
+        if remaining := disturbances.that_remain(first, second):
+            self._disturbances.append(remaining[0].what)
+            headline = f"The point was disturbed twice: {first[0].what}; and then {remaining[0].what}."
+            return tally, readings, Fault("disturbed", headline, hint=disturbances.HINTS[remaining[0].cause])
+        if second:
+            self._notes.append(f"Measured twice, and both times {second[0].what}. That is the servers' own latency.")
+        else:
+            self._notes.append(f"Measured again, as the first measurement was disturbed: {first[0].what}.")
+        return tally, readings, None
+
+    def _accept(self, tally: Tally) -> None:
+        """Called with each load that counts, before it is judged."""
+
     def _repeat(self, repeat: int) -> Fault | None:
-        """Send the load once. Returns what makes it invalid, if anything does."""
-        self._notes += [f"{name} did not flush its cache." for name in self._servers.flush()]
-        tally = self._run_builtin(repeat) if self._point.process.speaks else self._run_external(repeat)
-        readings = self._clients.telemetry.finish(tally.start, tally.end)
-        self._notes += tally.notes + caveats.of_timing(tally)
+        """Measure the load once. Returns what makes it invalid, if anything does."""
+        tally, readings, disturbed = self._run_undisturbed(repeat)
+        self._move_latest(self._partial)
+        self._accept(tally)
+        self._clients.telemetry.close()
+        load, seen = self._load, readings.of_measured(tally, self._load)
+        self._notes += tally.notes + caveats.of_timing(tally) + caveats.of_missing_warmup(tally, load)
         if tally.failed:
             self._servers.check_alive()
-        fault = self._judge(tally, readings)
-        load, seen = self._load, readings.figures()
-        price = self._allocation.plan.price_per_gpu_hour
-        measured = figures.derive(
-            {**figures.of(tally, load.concurrency, load.is_open), **seen}, self._point.gpus, price
-        )
+        fault = self._judge(tally, readings, seen)
+        fault = disturbed or fault  # A stranger's requests also spoil the counts that the other checks go by.
+        own = figures.of(tally, load.concurrency, load.is_open)
+        measured = figures.derive({**own, **seen}, self._point.gpus, self._dollars_per_hour)
         self._repeats.append(measured)
+        self._is_overloaded |= bool(load.rate and figures.overload_of(tally))
         if load.repeats == 1 or load.precision:
             self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.is_open)
         self._requests_by_rank = readings.requests_by_rank
@@ -117,18 +176,19 @@ class Measurement:
             return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
         return fault
 
-    def _judge(self, tally: Tally, readings: Readings) -> Fault | None:
+    def _judge(self, tally: Tally, readings: Readings, seen: Figures) -> Fault | None:
         load = self._load
         counter = readings.server_input_tokens if tally.own_input_count else None
         if tally.own_input_count and counter is None:
             self._notes.append(f"The input token counts are {load.client}'s own: the server gave none to check them.")
         if fault := validity.judge(tally, load, counter):
             self._blame_small_cache(tally, readings)
-        return fault or validity.judge_transfer(readings.figures(), load)
+        fault = fault or validity.judge_transfer(seen, load)
+        return fault or validity.judge_load(tally, load, seen, self._dialect.overhead)
 
     def _caveats(self, metrics: Figures) -> list[str]:
         of_precision = caveats.of_precision(self._repeats[-1], self._intervals, self._load)
-        return caveats.of_figures(metrics, self._load, self._dialect.overhead) + of_precision
+        return caveats.of_figures(metrics, self._load, self._is_overloaded) + of_precision
 
     def _result(self, began: float, fault: Fault | None) -> PointResult:
         metrics, ci95 = self._repeats[0], self._intervals
@@ -151,7 +211,10 @@ class Measurement:
             fakes=self._servers.stage.fakes,
             warnings=list(dict.fromkeys(self._notes)),
             started_at=began,
-            provenance=replace(provenance, engine=self._servers.version, seed=self._load.seed, dialect=self._dialect),
+            overloaded=self._is_overloaded,
+            disturbances=self._disturbances,
+            gpus_held=self._point.gpus_held,
+            provenance=replace(provenance, engine=self._servers.version, seed=self._seeds[-1], dialect=self._dialect),
         )
 
     def _blame_small_cache(self, tally: Tally, readings: Readings) -> None:
@@ -175,14 +238,17 @@ class Measurement:
             hint=LARGER_CACHE,
         )
 
-    def _run_builtin(self, repeat: int) -> Tally:
-        load = self._load
+    def _run_builtin(self, load: LoadPlan, repeat: int, earlier_loads: int) -> Tally:
         digest = load.prompts_sha256 or load.trace_sha256
         data_set = str(self._allocation.run.data_set(digest)) if digest else None
-        order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set)
-        self._warm_up(order)
+        order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
+        if load.warmup and not load.is_steady:
+            self._clients.send(self._point.process, order, self._progress("warming up", load.warmup))
         self._begin_load()
-        return self._send(replace(order, records=str(self._partial), tally=str(self._tally_file)))
+        groups_tokens = self._servers.stage.groups_tokens
+        return self._send(
+            replace(order, records=str(self._latest), tally=str(self._tally_file), groups_tokens=groups_tokens)
+        )
 
     def _begin_load(self) -> None:
         self._clients.telemetry.begin(self._point.id)
@@ -190,26 +256,20 @@ class Measurement:
     def _progress(self, phase: str, total: int | None) -> Progress:
         return Progress(phase, self._point.id, 0, total)
 
-    def _warm_up(self, order: LoadOrder) -> None:
-        if order.load.warmup:
-            self._clients.send(self._point.process, order, self._progress("warming up", order.load.warmup))
-            if order.load.prompts_sha256:  # The same prompts come again.
-                self._servers.flush()
-
     def _send(self, order: LoadOrder) -> Tally:
         progress = self._progress("measuring", order.load.requests)
         self._commands.append(self._clients.send(self._point.process, order, progress))
         return Tally.from_dict(files.read_json(self._tally_file))
 
-    def _run_external(self, repeat: int) -> Tally:
-        point, load = self._point, self._load
+    def _run_external(self, load: LoadPlan, repeat: int) -> Tally:
+        point = self._point
         out = self._folder / (f"{load.client}-{repeat + 1}" if load.repeats > 1 else load.client)
         self._begin_load()
         progress = Progress(f"running {load.client}", point.id)
         began = time.time()
         self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
         agents, ran = self._allocation.agents, (began, time.time())
-        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._partial, ran)
+        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._latest, ran)
         try:
             return agents.result(reading)
         except readers.Unreadable as error:

@@ -20,11 +20,14 @@ from slurm_bench.contract.profiles import (
     RoleProfile,
 )
 from slurm_bench.contract.results import PointResult, Progress
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common import files, web
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.common.secrets import quoted
 from slurm_bench.node.supervisor.clients import Clients
+from slurm_bench.node.supervisor.disturbances import Disturbance
 from slurm_bench.node.supervisor.measure import Measurement
+from slurm_bench.node.supervisor.readings import Readings
 from slurm_bench.node.supervisor.window import Window, capture_of
 
 _LONGER = "Send more requests, or longer answers, so that the load outlasts the window."
@@ -56,8 +59,13 @@ class ProfiledMeasurement(Measurement):
 
     def _begin_load(self) -> None:
         super()._begin_load()
-        warmup = 0 if self._point.process.speaks else self._load.warmup
+        is_warm = self._point.process.speaks and not self._load.is_steady
+        warmup = 0 if is_warm else self._load.warmup
         self._window = Window(self._clients.telemetry, self._leaders, self._load, warmup)
+
+    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[Disturbance]:
+        """The profiler itself stalls the servers, and the figures of a profiled point are not used."""
+        return []
 
     def _is_over(self) -> bool:
         return True

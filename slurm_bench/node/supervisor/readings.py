@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Figures
+from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.supervisor.engine_metrics import Sample
 
 _FREE_TOKENS = 2
@@ -22,9 +24,35 @@ class Readings:
     during: list[Sample]
     """Of workers and of GPUs, each with its `source`."""
     gpus: int
+    before: dict[str, Sample] = field(default_factory=dict)
+    """By worker, the last sample of the warm-up."""
 
     def figures(self) -> Figures:
         return {**self._engines(), **self._transfer(), **self._gpus()}
+
+    def of_measured(self, tally: Tally, load: LoadPlan) -> Figures:
+        """The figures without a steady load's warm-up and filler, which the engines' counters hold too."""
+        figures, sent = self.figures(), tally.traffic
+        if not load.is_steady or not sent["requests"] or not sent["input"]:
+            return figures
+        figures["preemptions"] = replace(self, first=self.first | self.before)._grown("preemptions", self.roles)
+        shares = dict.fromkeys(("kv_transfer_bytes", "kv_transfer_time_s"), tally.input_tokens / sent["input"])
+        for name, share in {**shares, "kv_transfers": len(tally.ends) / sent["requests"]}.items():
+            if figures[name] is not None:
+                figures[name] = figures[name] * share if name.endswith("_s") else round(figures[name] * share)
+        if load.turns > 1 and figures["prefix_hit_rate"] and sent["input"] > sent["opening_tokens"]:
+            # The other requests are mostly first turns, which find only the shared prefix in the cache.
+            hits = figures["prefix_hit_rate"] * sent["input"] - load.shared_prefix * max(sent["openings"] - 1, 0)
+            figures["prefix_hit_rate"] = min(max(hits / (sent["input"] - sent["opening_tokens"]), 0), 1)
+        return figures
+
+    @property
+    def server_traffic(self) -> tuple[float | None, float | None, float | None]:
+        """The requests, the input tokens and the output tokens that the servers have counted, from any client."""
+        if any(sample.get("lags") for sample in self.last.values()):
+            return None, None, None
+        writers = self._workers("worker", "decode")
+        return self._grown("requests", writers), self.server_input_tokens, self._grown("output_tokens", writers)
 
     @property
     def server_input_tokens(self) -> float | None:

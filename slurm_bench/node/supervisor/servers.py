@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from slurm_bench.contract import agents, events
@@ -18,6 +19,7 @@ from slurm_bench.node.common import shell, web
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import mounts
 from slurm_bench.node.supervisor.allocation import Allocation, Launched
+from slurm_bench.node.supervisor.prompt_history import PromptHistory
 from slurm_bench.node.supervisor.readiness import Poll
 
 ROUTING_GRACE_S = 20
@@ -59,8 +61,7 @@ class Servers:
         self.ready = False
         self.is_spent = False
         """No further point may be measured on them."""
-        self.seeds_sent: dict[str, set[int]] = {}
-        """By what else their prompts were drawn from."""
+        self.history = PromptHistory()
         self._launched: dict[str, Launched] = {}
         self._polls: dict[str, Future[None]] = {}
         self._dialects: list[tuple[probe.Wish, Dialect]] = []
@@ -160,7 +161,7 @@ class Servers:
     def _launch_unblocked(self) -> None:
         processes = self._unblocked()
         for process in processes:
-            launched = self._launched[process.name] = self.allocation.start(process, self.stage.signs.fatal)
+            launched = self._launched[process.name] = self.allocation.start(process, self.stage.signs)
             self.agents.servers[launched.child] = process.name
         doors = self.agents.results(self._launched[process.name].started for process in processes)
         for process, door in zip(processes, doors):
@@ -211,6 +212,7 @@ class Servers:
 
     def dialect(self, wish: probe.Wish) -> Dialect:
         """How to ask these servers for such a load. The first call is the request that proves them ready."""
+        wish = replace(wish, groups_tokens=self.stage.groups_tokens)
         for known, dialect in self._dialects:
             if known == wish:
                 return dialect
@@ -256,16 +258,15 @@ class Servers:
         url = next(iter(self.pages("version").values()), None)
         return web.request("GET", url, timeout=2).json().get("version") if url else None
 
-    def flush(self) -> list[str]:
-        """Empty the prefix caches, and then those that they offload to. Returns the processes that would not."""
+    def flush(self) -> bool:
+        """Empty the prefix caches, and then those that they offload to. Returns whether all of them were emptied."""
         fill = self.allocation.placeholders.text
         services = [process for process in self.stage.servers if process.role == "service"]
         stores = {process.name: fill(url) for process in services if (url := process.routes.get("flush"))}
-        refused = []
+        emptied = len(self.pages("flush")) == len(self.workers)
         for pages in (self.pages("flush"), self.pages("flush_offloaded") | stores):
-            asked = {name: self.agents.background(flush_cache, url) for name, url in pages.items()}
-            refused += [name for name, flushed in zip(asked, self.agents.results(asked.values())) if not flushed]
-        return refused
+            emptied &= all(self.agents.results([self.agents.background(flush_cache, url) for url in pages.values()]))
+        return emptied
 
     def release(self) -> None:
         """From now on their end is no fault."""

@@ -90,6 +90,7 @@ class Telemetry:
                 self._scrape(name)
 
     def begin(self, point: str) -> None:
+        """The samples of a load that was not closed are dropped: it was disturbed, and is being measured again."""
         self._point, self._samples, self._closed = point, [], threading.Event()
         self.allocation.agents.ask_all(SampleGpus(self.servers.stage.vendor))
         self._first = self._scrape_all()
@@ -126,7 +127,7 @@ class Telemetry:
         point, self._point = self._point, None
         with contextlib.suppress(OSError):
             for sample in self._samples if point else ():
-                kept = {name: value for name, value in sample.items() if name != "requests_by_rank"}
+                kept = {name: value for name, value in sample.items() if name not in ("requests_by_rank", "lags")}
                 files.append_line(self.allocation.paths.telemetry, {"point": point, **kept})
 
     def activity(self) -> tuple[float, bool]:
@@ -152,7 +153,8 @@ class Telemetry:
     def finish(self, start: float, end: float) -> Readings:
         """The samples of the load that ran from `start` to `end`."""
         last = self._scrape_all()
-        self.close()
+        self._closed.set()
         roles = {name: self.servers.processes[name].role for name in self._pages}
+        before = {sample["source"]: sample for sample in self._samples if sample["time"] < start}
         during = [sample for sample in self._samples if start <= sample["time"] <= end]
-        return Readings(roles, self._first, last, during, len(self._ours))
+        return Readings(roles, self._first, last, during, len(self._ours), before)

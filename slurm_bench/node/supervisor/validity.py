@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Figures
+from slurm_bench.node.client import steady
 from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.common.faults import Fault
+
+_REACHED = 0.5
+_STRAY_HITS = 0.05
 
 
 def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None) -> Fault | None:
@@ -44,6 +48,28 @@ def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None
                 f"and {allowed:.1%} is allowed.",
             )
     return None
+
+
+def judge_load(tally: Tally, load: LoadPlan, figures: Figures, template_tokens: float) -> Fault | None:
+    """Whether the servers were put under the load that the point names. `figures` are those of their telemetry."""
+    if not load.sets_lengths:
+        return None
+    if not load.is_open and load.client != "builtin" and tally.has_starts:
+        peak = max(level for _, level in steady.in_flight(tally))
+        if peak < _REACHED * min(load.concurrency, len(tally.ends)):
+            headline = f"Concurrency {load.concurrency} was not reached: at most {peak} requests were in flight."
+            return Fault("client", headline, hint="Check that the client gets the concurrency, and has enough cores.")
+    hits, length = figures["prefix_hit_rate"], tally.input_tokens / max(1, tally.completed)
+    # A preempted request finds its own prompt again, and a custom client's prompts are not known.
+    if not hits or not length or load.turns > 1 or figures["preemptions"] or load.client == "custom":
+        return None
+    expected = (load.shared_prefix + template_tokens + 3) / length
+    if load.client != "builtin":  # Its warm-up may repeat one prompt, and the counters hold that too.
+        expected += (load.warmup + 2) / (tally.completed + load.warmup + 1)
+    if hits <= expected + _STRAY_HITS:
+        return None
+    headline = f"The prefix cache hit {hits:.0%} of the input tokens, where the prompts share {min(expected, 1):.0%}."
+    return Fault("cache_hits", headline)
 
 
 def judge_transfer(figures: Figures, load: LoadPlan) -> Fault | None:

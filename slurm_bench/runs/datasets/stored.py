@@ -14,7 +14,7 @@ from slurm_bench.errors import InputError
 from slurm_bench.node.common import files
 from slurm_bench.runs.datasets.prompts import PromptReader
 from slurm_bench.runs.datasets.reading import Survey, records
-from slurm_bench.runs.datasets.traces import TraceReader
+from slurm_bench.runs.datasets.traces import BAILIAN_BLOCK_SIZE, TraceReader, is_bailian
 from slurm_bench.spec.load import PointLoad
 
 _SPELLING = json.JSONEncoder(sort_keys=True)
@@ -28,13 +28,18 @@ class Origin(NamedTuple):
     """For a trace."""
     is_chat: bool
     has_osl: bool
+    time_unit: str | None
 
     @classmethod
     def of(cls, path: Path, load: PointLoad) -> Origin:
-        return cls(path, load.block_size if load.trace else None, load.api == "chat", bool(load.osl))
+        return cls(path, load.block_size if load.trace else None, load.api == "chat", bool(load.osl), load.time_unit)
 
     def reader(self) -> PromptReader | TraceReader:
-        return TraceReader(self.block_size) if self.block_size else PromptReader(self.is_chat, self.has_osl)
+        return (
+            TraceReader(self.block_size, self.time_unit)
+            if self.block_size
+            else PromptReader(self.is_chat, self.has_osl)
+        )
 
 
 def _pieces(path: Path, reader: PromptReader | TraceReader) -> Iterator[bytes]:
@@ -51,6 +56,17 @@ def _pieces(path: Path, reader: PromptReader | TraceReader) -> Iterator[bytes]:
         survey.requests += 1
     if not survey.requests:
         raise InputError(f"{path}: the file holds no {reader.what}.")
+    try:
+        if isinstance(reader, TraceReader):
+            reader.finish()
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
+
+
+def block_size_of(trace: Path) -> int | None:
+    """The block size that the trace's format has, if that is not the default."""
+    first = next(records(trace, tables=True), (0, None))[1]
+    return BAILIAN_BLOCK_SIZE if is_bailian(first) else None
 
 
 @dataclass(frozen=True)

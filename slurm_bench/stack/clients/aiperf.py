@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 
 from slurm_bench.contract.placeholders import API_KEY, OUT, SEED, is_path
 from slurm_bench.contract.processes import Tool
@@ -25,6 +26,12 @@ _GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", 
 
 def _is_agentx(load: PointLoad) -> bool:
     return isinstance(load.client, AIPerf) and load.client.scenario == "agentx"
+
+
+def _arrivals(load: PointLoad) -> dict[str, object]:
+    if load.burstiness != 1:
+        return {"arrival-pattern": "gamma", "arrival-smoothness": load.burstiness}
+    return {"arrival-pattern": load.arrival if load.rate else None}
 
 
 class AIPerfStack(ClientStack):
@@ -58,7 +65,7 @@ class AIPerfStack(ClientStack):
                 "concurrency": load.concurrency,
                 "benchmark-duration": load.duration,
                 "request-rate": load.rate,
-                "arrival-pattern": load.arrival if load.rate else None,
+                **_arrivals(load),
                 "goodput": " ".join(goodput_limits(load, _GOODPUT)) or None,
                 "random-seed": SEED,
                 "artifact-dir": OUT,
@@ -110,6 +117,8 @@ class AIPerfStack(ClientStack):
             osl=load.osl or 32,
             turns=4,
             rate=None,
+            arrival=None,
+            burstiness=None,
             duration=None,
             requests=load.requests or 4 * load.concurrency,
         )
@@ -117,7 +126,14 @@ class AIPerfStack(ClientStack):
     def sets_lengths(self, load: PointLoad) -> bool:
         return not _is_agentx(load)
 
+    def varies_prompts(self, load: PointLoad) -> bool:
+        return not _is_agentx(load)
+
+    def ignored(self, load: PointLoad) -> Sequence[str]:
+        return (*self.ignores, "shared_prefix", "warmup") if _is_agentx(load) else self.ignores
+
     def refuse(self, load: PointLoad) -> None:
+        super().refuse(load)
         assert isinstance(load.client, AIPerf)
         short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
         if short and not load.client.args.get("unsafe-override"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,9 @@ def is_given(load: PointLoad, name: str) -> bool:
 class ClientStack(ABC):
     lacks: tuple[str, ...] = ()
     """The fields of a load that it cannot honour."""
-    lacks_unless_ours: tuple[str, ...] = ("precision", "trace", "speed", "block_size")
+    lacks_unless_ours: tuple[str, ...] = ("precision", "trace", "speed", "block_size", "time_unit", "content")
+    ignores: tuple[str, ...] = ("session_header",)
+    """The fields of a load that would change nothing that it sends."""
     owned: Mapping[str, str] = {}
     engine: str | None = None
     """The engine whose image holds it."""
@@ -68,11 +70,25 @@ class ClientStack(ABC):
         """Whether the prompts are random tokens or words."""
         return self.sets_lengths(load) or bool(load.trace)
 
+    def varies_prompts(self, load: PointLoad) -> bool:
+        """Whether it can be made to send prompts that the servers have not seen."""
+        return True
+
+    def ignored(self, load: PointLoad) -> Sequence[str]:
+        return self.ignores
+
     def refuse(self, load: PointLoad) -> None:
-        """Raise `FieldError` for what the client itself is certain to refuse."""
-        return None
+        """Raise `FieldError` for what the client itself is certain to refuse, or would ignore."""
+        for name in self.ignored(load):
+            if is_given(load, name):
+                raise FieldError(("load", name), f"has no effect with this {load.client.kind} client. Remove it.")
 
     def check(self, load: PointLoad) -> None:
+        if load.window == "steady" and load.client.kind != "builtin":
+            problem = (
+                f"is steady, and {load.client.kind} can only measure a whole load. Remove it, or use client: builtin."
+            )
+            raise FieldError("load.window", problem)
         for name in (*self.lacks, *self.lacks_unless_ours):
             if is_given(load, name):
                 raise FieldError(

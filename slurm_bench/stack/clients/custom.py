@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from slurm_bench.contract.placeholders import OUT, SEED
 from slurm_bench.contract.processes import Tool
 from slurm_bench.spec.load import CustomClient, PointLoad
@@ -10,7 +12,7 @@ from slurm_bench.stack.clients.base import ClientStack, Target
 
 
 class CustomStack(ClientStack):
-    lacks = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body")
+    lacks = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body", "burstiness")
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, CustomClient)
@@ -31,6 +33,12 @@ class CustomStack(ClientStack):
             "seed": SEED,
         }
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
+
+    def ignored(self, load: PointLoad) -> Sequence[str]:
+        """A rate or a duration reaches the command only through its placeholder."""
+        assert isinstance(load.client, CustomClient)
+        command = " ".join(load.client.command)
+        return [*self.ignores, "arrival", *(name for name in ("rate", "duration") if f"{{{name}}}" not in command)]
 
     def tool(self, client: CustomClient) -> Tool | None:
         program = client.command[0]

@@ -19,7 +19,7 @@ def _module(version: tuple[int, ...]) -> str:
 
 
 class SGLangBenchStack(ClientStack):
-    lacks = ("prompts", "turns", "duration", "shared_prefix", "arrival")
+    lacks = ("prompts", "turns", "duration", "shared_prefix", "arrival", "burstiness")
     engine = "sglang"
     owned = {
         **use("concurrency", "max-concurrency"),

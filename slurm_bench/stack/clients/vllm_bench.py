@@ -9,6 +9,12 @@ from slurm_bench.stack.base import Launch, chosen_on_node, use
 from slurm_bench.stack.clients.base import ClientStack, Target, goodput_limits
 
 
+def _burstiness(load: PointLoad) -> float | str | None:
+    if load.rate and load.arrival == "constant":
+        return "inf"
+    return load.burstiness if load.burstiness != 1 else None
+
+
 class VLLMBenchStack(ClientStack):
     # Its range ratio spreads lengths to both sides, which is not what range_ratio means.
     lacks = ("prompts", "turns", "duration", "range_ratio")
@@ -45,7 +51,7 @@ class VLLMBenchStack(ClientStack):
                 "num-warmups": load.warmup_requests,
                 "max-concurrency": load.concurrency,
                 "request-rate": load.rate,
-                "burstiness": "inf" if load.rate and load.arrival == "constant" else None,
+                "burstiness": _burstiness(load),
                 "ignore-eos": load.ignore_eos,
                 "extra-body": dict(load.extra_body) or None,
                 "goodput": goodput_limits(load, {"ttft_ms": "ttft", "tpot_ms": "tpot", "e2e_ms": "e2el"}),

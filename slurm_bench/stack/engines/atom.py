@@ -48,6 +48,7 @@ _METRICS = MetricNames(
         Series("draft_accepted", "atom:mtp_accepted_tokens_total"),
         Series("draft_tokens", "atom:mtp_draft_tokens_total"),
     ],
+    counters_lag=True,
 )
 SIGNS = Signs(
     signatures=[

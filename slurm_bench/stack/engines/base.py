@@ -14,7 +14,7 @@ from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, render
+from slurm_bench.stack.base import Launch, Member, Role, render, whole
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
 KEEP_ALIVE_S = 900
@@ -30,6 +30,8 @@ class EngineStack(ABC):
     """The engine that the simulator plays in its place. With none, it cannot be rehearsed."""
     spells_flags = True
     """Its flags are known to be in lower case, with dashes."""
+    takes_only_flags = True
+    """All of its `args` go on the command line, and none into a file of options."""
     moe_flags: tuple[str, ...] = ()
     """The flags that choose a MoE backend. With none, it takes no `moe`."""
     owned: Mapping[str, str] = {}
@@ -100,6 +102,14 @@ class EngineStack(ABC):
         """For an engine that has `moe_flags`."""
         raise NotImplementedError
 
+    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
+        """The fields of a MoE or transfer backend that do not reach this engine, with what to do instead."""
+        return {"timeout": "Only SGLang has such a limit. Remove it."}
+
+    def groups_tokens(self, role: Role) -> bool:
+        """Whether a chunk of an answer may hold several tokens."""
+        return bool(self.draft_tokens(role.args)) or (whole(role.args.get("stream-interval")) or 1) > 1
+
     def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
         """The dispatch buffer that the sweep's highest concurrency needs, unless the engine sizes its own."""
         return None
@@ -138,6 +148,10 @@ class EngineStack(ABC):
     def check_load(self, role: Role, load: PointLoad) -> list[str]:
         """Warnings about this load on this engine. They go into the plan, and into the result."""
         return []
+
+    def refuse_load(self, role: Role, load: PointLoad) -> None:
+        """Raise `FieldError` for a load that cannot be measured on this engine."""
+        return None
 
     def context_needed(self, role: Role, isl: int, osl: int) -> int:
         """The least that its context flag may be for such a request."""

@@ -31,6 +31,9 @@ class CustomStack(EngineStack):
             return {"health": "/" + health.strip().lstrip("/"), "fallback": None, "metrics": "/metrics"}
         return {"health": "/health", "fallback": "/v1/models", "metrics": "/metrics"}
 
+    def groups_tokens(self, role: Role) -> bool:
+        return True  # Nothing is known of it.
+
     def reads_model(self, role: Role) -> bool | None:
         return None if any("{model}" in word for word in _engine(role).command) else False
 

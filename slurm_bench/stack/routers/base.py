@@ -54,6 +54,8 @@ class RouterStack(ABC):
     policies: tuple[str, ...]
     signs = Signs()
     owned: Mapping[str, str] = {}
+    ignores: Mapping[str, str] = {}
+    """The fields of its spec that do not reach it, with what to do instead."""
     in_engine_image = False
     simulated_as: str | None = None
     """Where a rehearsal cannot have the real one: what the simulator plays in its place."""

@@ -89,6 +89,7 @@ class DynamoStack(RouterStack):
         ],
         fatal=[_TURNED_AWAY],
     )
+    ignores = {"request_timeout": "Its front end sets no limit on a request. Remove it."}
     owned = {
         **use("policy", "router-mode"),
         **use("request_plane", "request-plane"),

@@ -32,10 +32,8 @@ def _knot(level: float, estimate: Estimate) -> Knot:
 
 
 def knots_of(name: str, trials: Sequence[Trial]) -> list[Knot]:
-    """In the order of their levels. A first wave's TTFT counts only while nothing better is known."""
+    """In the order of their levels."""
     known = [(trial.level, found) for trial in trials if (found := trial.reading.figures.get(name)) and found.value > 0]
-    if any(found.is_solid for _, found in known):
-        known = [(level, found) for level, found in known if found.is_two_sided or not found.rough]
     return sorted(_knot(level, found) for level, found in known)
 
 

@@ -27,9 +27,6 @@ from slurm_bench.node.supervisor.search import endings, rivals
 from slurm_bench.node.supervisor.search.bracket import Bracket
 from slurm_bench.node.supervisor.search.strategy import Step, Strategy
 
-WAVES_AT_A_RATE = 20
-"""At a rate, ramp and drain take about one wave's share of the throughput."""
-_LEAST_WARMUP_AT_A_RATE = 4
 _UNKNOWN_ERROR = 0.02
 
 
@@ -93,35 +90,42 @@ class Finder:
         plan = self.plan
         recipe = {**plan.load, "salt": salt}
         if plan.axis == "rate":
-            warmup = min(self._load.concurrency, max(_LEAST_WARMUP_AT_A_RATE, math.ceil(step.level)))
-            recipe = {"warmup": warmup, **recipe, "rate": step.level}
+            sizes = {} if self._load.is_steady else ids.whole_sizes_at(step.level)
+            if "duration" in recipe:
+                sizes.pop("requests", None)
+            recipe = {**sizes, **recipe, "rate": step.level}
         else:
             names = {**plan.settings, "concurrency": step.level}
             sizes = {name: expressions.value_of(expressions.parse(text), names) for name, text in plan.sizes.items()}
             recipe |= {name: math.ceil(size) for name, size in sizes.items()} | {"concurrency": [step.level]}
         if recipe.get("concurrency") == [1]:  # A recipe leaves its defaults out.
             del recipe["concurrency"]
+        if self._load.is_steady and recipe.get("warmup") == 0:  # A probe would take its opening burst for the load.
+            del recipe["warmup"]
         if step.purpose != "answer":
             recipe.pop("repeats", None)
         return recipe
 
     def _order(self, step: Step, limit: Limit, salt: str) -> Order:
+        if not self._load.is_steady:  # Only its own end tells what a whole load measures.
+            step = Step(step.level, "answer")
         recipe = self._recipe(step, salt)
         requests, warmup = ids.sizes_of(recipe)
-        is_open_ended = self.plan.axis == "rate" and not self._has_length
+        # Only a rate of full length shows a queue that grows slowly.
+        may_end_early = self._load.is_steady and not self._has_length and self.plan.axis == "concurrency"
         load = replace(
             self._load,
             concurrency=recipe.get("concurrency", [1])[0],
             rate=recipe.get("rate"),
-            requests=None if is_open_ended else requests,
+            requests=requests,
             warmup=warmup,
             repeats=recipe.get("repeats", 1),
             salt=ids.salt_of(recipe, requests, warmup),
-            precision=self._load.precision or (None if self._has_length else self.plan.precision),
+            precision=self._load.precision or (self.plan.precision if may_end_early else None),
         )
         return Order(step.level, step.purpose, limit, recipe, load)
 
-    def watch(self, order: Order, price: float | None, can_cut: bool, tokens_per_chunk: float | None) -> WatchOrder:
+    def watch(self, order: Order, dollars_per_hour: float | None, can_cut: bool) -> WatchOrder:
         drift: dict[str, Drift] = {}
         for trial in self.trials:
             for latency, own in trial.reading.drift.items():
@@ -132,10 +136,8 @@ class Finder:
             purpose=order.purpose,
             settings={**self.plan.settings, self.plan.axis: order.level},
             gpus=self._gpus,
-            price_per_gpu_hour=price,
-            waves=None if order.load.requests or order.load.duration else WAVES_AT_A_RATE,
+            dollars_per_hour=dollars_per_hour,
             can_cut=can_cut,
-            tokens_per_chunk=tokens_per_chunk,
             drift=drift,
         )
 
@@ -144,12 +146,9 @@ class Finder:
         values = {**metrics, **self.plan.settings, self.plan.axis: order.level}
         conditions = {text for limit in self.plan.limits for text in (limit.where, limit.steering)}
         is_point = reading.is_whole and order.purpose == "answer"
-        meets = sorted(text for text in conditions if is_point and Condition(text).holds(values))
+        can_answer = is_point and not reading.falls_behind
+        meets = sorted(text for text in conditions if can_answer and Condition(text).holds(values))
         own = from_figures(metrics, ci95, [*self.names, self.plan.maximize])
         is_final = is_point and order.limit.steering not in meets
         figures = {**reading.figures, **own} if is_final else {**own, **reading.figures}
         return Trial(order.level, replace(reading, figures=figures), order.purpose, order.limit.steering, meets=meets)
-
-    def is_warm_for(self, order: Order, served: Iterable[tuple[float, int]]) -> bool:
-        """`served` holds the level, and the requests answered, of each trial since the servers started."""
-        return sum(requests for level, requests in served if level >= order.level) >= order.load.warmup

@@ -16,7 +16,7 @@ from slurm_bench.node.supervisor.clients import Clients
 from slurm_bench.node.supervisor.measure import Measurement
 from slurm_bench.node.supervisor.records import Records
 from slurm_bench.node.supervisor.search.finder import Finder, Order, from_figures
-from slurm_bench.node.supervisor.search.trials import Probe, TrialMeasurement, Warmth
+from slurm_bench.node.supervisor.search.trials import Cutting, Probe, TrialMeasurement
 from slurm_bench.node.supervisor.servers import Servers
 from slurm_bench.node.supervisor.sources import PointSource
 
@@ -58,19 +58,20 @@ class _Search:
         own = files.read(_Published, standings) or {}
         files.write(standings, {**own, self.point.id: replace(self.finder.record, trials=[])})
 
-    def probe(self, warmth: Warmth) -> Probe:
+    def probe(self, cutting: Cutting) -> Probe:
         order = self.order
         assert order
         doing = "measuring the answer at" if order.purpose == "answer" else "probing"
         progress = Progress(f"{doing} {self._plan.axis} {order.level:g} for", self.point.id)
-        return Probe(self.finder, order, warmth, order.recipe, progress, self._file.parent)
+        return Probe(self.finder, order, cutting, order.recipe, progress, self._file.parent)
 
     def take(self, probe: Probe, result: PointResult) -> None:
         order, error = probe.order, result.error
         if error:
             trial = Trial(order.level, Reading(), order.purpose, order.limit.steering, error.message.partition("\n")[0])
         else:
-            trial = self.finder.judge(order, probe.reading, probe.own_figures, result.ci95)
+            reading = replace(probe.reading, falls_behind=result.overloaded)
+            trial = self.finder.judge(order, reading, probe.own_figures, result.ci95)
         seconds = round(time.monotonic() - probe.began, 3)
         self.finder.trials.append(replace(trial, id=probe.id, digest=probe.digest, load=probe.recipe, seconds=seconds))
         if capacity := result.metrics.get("kv_capacity_tokens"):
@@ -113,20 +114,20 @@ class Planned(PointSource):
         self._records = records
         self._search: _Search | None = None
         self._probe: Probe | None = None
-        self._warmth = Warmth()
+        self._cutting = Cutting()
 
     def open(self, servers: Servers) -> None:
-        self._warmth = Warmth(lets_go=self._warmth.lets_go)
+        self._cutting = Cutting(lets_go=self._cutting.lets_go)
 
     @property
     def needs_fresh_servers(self) -> bool:
-        return self._warmth.is_clogged and bool(self.waiting)
+        return self._cutting.is_clogged and bool(self.waiting)
 
     def next(self, results: Sequence[PointResult]) -> PointPlan | None:
         while self.waiting and (plan := self.waiting[0].search):
             search = self._search = self._search or _Search(self._records, self.waiting[0], plan)
             if search.order:
-                probe = self._probe = search.probe(self._warmth)
+                probe = self._probe = search.probe(self._cutting)
                 return replace(search.point, id=probe.id, attempt=1, load=probe.order.load, search=None, probe=True)
             search.conclude()
             self._end_search()

@@ -12,9 +12,7 @@ from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import Figures, PointResult, Progress
 from slurm_bench.contract.search import ANSWER_ERRORS, Reading
-from slurm_bench.node.client.sightings import PACE_OVER_CHUNKS
 from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import validity
 from slurm_bench.node.supervisor.clients import Clients
@@ -22,25 +20,18 @@ from slurm_bench.node.supervisor.measure import Measurement
 from slurm_bench.node.supervisor.readings import Readings
 from slurm_bench.node.supervisor.search.finder import Finder, Order
 
-_SHORT_ANSWER_TOKENS = 64
 _SOON_S = 5
 _COUNTS = ("requests", "requests_failed", "duration_s", "input_tokens", "output_tokens")
 
 
 @dataclass
-class Warmth:
-    """What one start of the servers has been through."""
+class Cutting:
+    """How the servers have taken it when their streams were closed."""
 
-    served: list[tuple[float, int]] = field(default_factory=list)
-    tokens_per_chunk: float | None = None
     lets_go: bool = True
-    """Whether the workers are soon idle once streams have been closed."""
+    """Whether the workers are soon idle afterwards."""
     is_clogged: bool = False
     """They still hold such requests, which would slow every later load."""
-
-    def learn(self, tally: Tally) -> None:
-        if tally.chunks > PACE_OVER_CHUNKS * tally.completed:
-            self.tokens_per_chunk = (tally.output_tokens - tally.completed) / (tally.chunks - tally.completed)
 
 
 @dataclass
@@ -49,7 +40,7 @@ class Probe:
 
     finder: Finder
     order: Order
-    warmth: Warmth
+    cutting: Cutting
     recipe: dict[str, Any]
     progress: Progress
     scratch: Path
@@ -80,57 +71,43 @@ class TrialMeasurement(Measurement):
     def _progress(self, phase: str, total: int | None) -> Progress:
         return self._probe.progress
 
-    def _warm_up(self, order: LoadOrder) -> None:
-        """An answer has its warm-up, unless the probes have been that. Cold servers get short answers first."""
-        probe = self._probe
-        if probe.order.purpose == "answer" and not probe.finder.is_warm_for(probe.order, probe.warmth.served):
-            super()._warm_up(order)
-        elif not probe.warmth.served and order.load.warmup:
-            osl = order.load.osl and min(order.load.osl, _SHORT_ANSWER_TOKENS)
-            short = replace(order.load, osl=osl, warmup=min(order.load.warmup, order.load.concurrency))
-            super()._warm_up(replace(order, load=short, tally=str(self._tally_file)))
-            probe.warmth.learn(Tally.from_dict(files.read_json(self._tally_file)))
-
     def _send(self, order: LoadOrder) -> Tally:
         if order.repeat:
             return super()._send(order)
-        probe, telemetry, began = self._probe, self._clients.telemetry, time.time()
-        price = self._allocation.plan.price_per_gpu_hour
-        can_cut = telemetry.sees_requests and probe.warmth.lets_go
-        watch = probe.finder.watch(probe.order, price, can_cut, probe.warmth.tokens_per_chunk)
-        tally = super()._send(replace(order, watch=watch))
+        probe = self._probe
+        can_cut = self._clients.telemetry.sees_requests and probe.cutting.lets_go
+        tally = super()._send(replace(order, watch=probe.finder.watch(probe.order, self._dollars_per_hour, can_cut)))
         assert self._clients.reading
         probe.reading = self._clients.reading
-        probe.warmth.served.append((probe.order.level, tally.completed))
-        probe.warmth.learn(tally)
         if self._was_cut:
-            tally.start, tally.end = began, time.time()
+            tally.start, tally.end = min(tally.start, tally.opened_at), time.time()
             if can_cut:
                 self._wait_until_idle()
-        elif self._load.precision or not (self._load.requests or self._load.duration):
-            self._fix_length(tally.completed + tally.failed)
         return tally
 
     def _wait_until_idle(self) -> None:
-        warmth, late_s = self._probe.warmth, self._clients.telemetry.wait_until_idle()
-        warmth.lets_go = late_s is not None and late_s < _SOON_S
-        warmth.is_clogged = late_s is None
-        if warmth.is_clogged:
+        cutting, late_s = self._probe.cutting, self._clients.telemetry.wait_until_idle()
+        cutting.lets_go = late_s is not None and late_s < _SOON_S
+        cutting.is_clogged = late_s is None
+        if cutting.is_clogged:
             self._notes.append("The workers held on to the requests that were closed, so they were started again.")
 
-    def _fix_length(self, requests: int) -> None:
-        """So a rerun sends what was sent here."""
-        probe = self._probe
+    def _accept(self, tally: Tally) -> None:
+        """An answer that ended once it was precise records its length, so that a rerun sends what was sent here."""
+        is_open_ended = self._load.precision or not (self._load.requests or self._load.duration)
+        if self._was_cut or self._repeats or not is_open_ended:
+            return
+        probe, requests = self._probe, tally.completed + tally.failed
         kept = {name: value for name, value in probe.recipe.items() if name not in ("precision", "duration")}
         probe.recipe = {**kept, "requests": requests}
         self._load = replace(self._load, requests=requests, duration=None, precision=None)
         self._point = replace(self._point, id=probe.id, load=self._load)
         self._clients.telemetry.rename(probe.id)
 
-    def _judge(self, tally: Tally, readings: Readings) -> Fault | None:
-        self._seen = readings.figures()
+    def _judge(self, tally: Tally, readings: Readings, seen: Figures) -> Fault | None:
+        self._seen = seen
         if not self._was_cut:
-            return super()._judge(tally, readings)
+            return super()._judge(tally, readings, seen)
         fault = validity.judge(tally, replace(self._load, requests=None)) if tally.ends else None
         if fault:
             self._blame_small_cache(tally, readings)
@@ -157,4 +134,5 @@ class TrialMeasurement(Measurement):
             **self._seen,
         }
         result.ci95 = {name: found.high(ANSWER_ERRORS) - found.value for name, found in known.items() if found.up}
+        result.overloaded = self._probe.reading.falls_behind
         return result

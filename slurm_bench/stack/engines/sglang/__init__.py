@@ -149,6 +149,9 @@ class SGLangStack(EngineStack):
     def moe(self, moe: MoE, role: Role) -> Launch:
         return backends.moe(moe, role)
 
+    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
+        return backends.ignored(backend)
+
     def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
         return backends.tokens_per_rank(moe, role, concurrency)
 

@@ -27,6 +27,12 @@ def transfer(chosen: Transfer) -> Launch:
     return launch
 
 
+def ignored(chosen: MoE | Transfer) -> dict[str, str]:
+    if isinstance(chosen, MoRIMoE) and chosen.mode == "low_latency":
+        return {"mode": "Remove it. To try SGLang's own low-latency path, put `deepep-mode: low_latency` in args."}
+    return {"backend": "It is vLLM's moe_backend. Remove it.", "read_mode": "Only vLLM has that choice. Remove it."}
+
+
 def draft_tokens(args: Mapping[str, Any]) -> int:
     if not args.get("speculative-algorithm") and not args.get("speculative-algo"):
         return 0

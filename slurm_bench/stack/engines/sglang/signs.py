@@ -88,4 +88,5 @@ SIGNS = Signs(
     fatal=["Scheduler hit an exception"],
     does_not_fit=["exceeds the maximum allowed length", "exceeds the maximum number of tokens"],
     metrics=[_METRICS],
+    compiling=["Try DeepGEMM JIT Compiling for", "to compile after serving started"],
 )

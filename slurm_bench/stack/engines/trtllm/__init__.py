@@ -48,6 +48,7 @@ class TRTLLMStack(EngineStack):
     vendor = "nvidia"
     takes_key = False
     spans_by_mpi = True
+    takes_only_flags = False
     transfers = ("nixl", "ucx", "mooncake")
     owned = {
         **use("model", "model", "model-path", "served-model-name"),

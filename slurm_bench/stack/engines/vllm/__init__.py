@@ -144,6 +144,10 @@ class VLLMStack(EngineStack):
     def moe(self, moe: MoE, role: Role) -> Launch:
         return backends.moe(moe, role)
 
+    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
+        buffer = "vLLM sizes that buffer from max-num-batched-tokens. Set that flag instead."
+        return {**super().ignores(backend), "max_tokens_per_rank": buffer}
+
     def profile_launch(self, profile: Profile, role: Role) -> Launch:
         return profiling.launch(profile, role)
 
@@ -191,14 +195,14 @@ class VLLMStack(EngineStack):
             if flags.switch(args, flag) and not args.get(needed):
                 raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
 
-    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+    def refuse_load(self, role: Role, load: PointLoad) -> None:
         harmony = re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE)
         if harmony and load.api == "chat" and load.ignore_eos:
-            return [
-                "With gpt-oss on chat, vLLM fails or withholds the tokens that ignore_eos forces past the end of "
-                "the turn. Set ignore_eos: false and widen tolerance.output_tokens, or use api: completions."
-            ]
-        return []
+            raise FieldError(
+                "load.ignore_eos",
+                "makes vLLM fail or withhold gpt-oss's tokens past the end of its turn, on chat. "
+                "Set ignore_eos: false and widen tolerance.output_tokens, or use api: completions.",
+            )
 
     def unflushed(self, role: Role) -> str | None:
         return "LMCacheConnectorV1's cache" if "LMCacheConnectorV1" in offloading.connectors(role) else None

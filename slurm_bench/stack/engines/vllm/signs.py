@@ -63,4 +63,5 @@ SIGNS = Signs(
     ],
     fatal=["EngineCore failed to start", "EngineCore encountered a fatal error", "WorkerProc failed to start"],
     metrics=[_METRICS],
+    compiling=[r" during inference: .*This causes a latency spike"],
 )
