@@ -16,6 +16,7 @@ import slurm_bench as sb
 from slurm_bench.node.common import files
 from slurm_bench.runs import submit
 from slurm_bench.spec import merge
+from slurm_bench.spec.base import as_override
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = Path(os.environ.get("SLURM_BENCH_ENVS") or Path(sys.prefix).parent)
@@ -42,7 +43,7 @@ def tool(path):
 def bench(*changes, **fields):
     data = {**SMALL, **fields}
     for change in changes:
-        data = merge.apply(data, change)
+        data = merge.apply(data, as_override(change))
     return sb.Benchmark.parse(data)
 
 

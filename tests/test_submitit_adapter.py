@@ -28,7 +28,7 @@ def test_the_header_is_submitits_and_has_no_default_that_would_harm_the_job(monk
 
 def test_plans_made_in_many_threads_keep_their_own_partition_and_time():
     def script(minutes):
-        return plan(partition=f"p{minutes}", time=60 * minutes).jobs[0].script
+        return plan(partition=f"p{minutes}", time=minutes).jobs[0].script
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)

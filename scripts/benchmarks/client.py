@@ -46,7 +46,9 @@ def _part(command: str) -> str:
 def watch(client: str, *changes: dict[str, Any], real: bool = False, **site: Any) -> Watched:
     site.setdefault("programs", {"aiperf": str(support.tool("aiperf/bin/aiperf"))})
     cluster = sb.Cluster.load("local").with_(**site)
-    run = cluster.submit(support.bench({"load.client": client, "load.warmup": 0}, *changes), rehearse=not real)
+    run = cluster.submit(
+        support.bench({"load": {"client": client, "warmup": 0, "window": "whole"}}, *changes), rehearse=not real
+    )
     found = support.eventually(lambda: [p for p, c in support.processes_in(run.path) if c.endswith("supervise ")])
     supervisor, peak, samples = psutil.Process(found[0]), 0, []
     spent: dict[int, tuple[str, float]] = {}

@@ -50,9 +50,16 @@ def _described(process: Process, rehearse: bool) -> list[str]:
     return lines
 
 
+_WINDOWS = {
+    "steady": "Steady window: requests are measured only while the load is fully on.",
+    "whole": "Whole window: the opening burst and the drain are measured too.",
+}
+
+
 def _load_of(point: Point) -> str:
     if not point.search:
-        return str(point.concurrency)
+        rate = point.point_load.rate
+        return f"{rate:g}/s, up to {point.concurrency}" if rate else str(point.concurrency)
     return f"{point.search.bounds.min:g} to {point.search.bounds.max:g}{'/s' if point.search.rate else ''}"
 
 
@@ -71,7 +78,9 @@ def plan(plan: Plan, brief: bool) -> None:
     ]
     output.table(("point", "series", "job", "conc", "ISL", "OSL"), rows, left=3)
     asked = ((search.maximize, where) for p in plan.points if (search := p.search) for where in search.where)
-    lines = [f"It searches for the most {maximize} where {where}." for maximize, where in dict.fromkeys(asked)]
+    windows = {point.point_load.window for point in plan.points}
+    lines = [_WINDOWS[window] for window in sorted(windows)]
+    lines += [f"It searches for the most {maximize} where {where}." for maximize, where in dict.fromkeys(asked)]
     for job in plan.jobs:
         lines.append(f"\n{nodemap.title(job)}")
         for name, owners, others in (row for stage in job.stages for row in nodemap.rows(stage)):
@@ -200,10 +209,10 @@ def results(
 ) -> None:
     names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
-    for (label, shape), rows in grouped(results, lambda row: (row["label"], row.shape)).items():
+    for (label, shape, window), rows in grouped(results, lambda row: (row["label"], row.shape, row["window"])).items():
         sizes = list(dict.fromkeys(row.size for row in rows))
         shown = list(dict.fromkeys(["gpus", *names])) if len(sizes) > 1 else names
-        output.say(f"\n{label}: {shape}, {' or '.join(sizes)}", "bold")
+        output.say(f"\n{label}: {shape}, {' or '.join(sizes)}, {window} window", "bold")
         lines = [(_name(row, attempts), row["concurrency"], *_figures(row, shown, include_invalid)) for row in rows]
         output.table(("point", "conc", *map(columns.heading, shown)), lines)
         if chosen is None:

@@ -10,12 +10,15 @@ from tests.sandbox.rig import cancel_all_jobs
 
 LOADS = {
     "ids": {"isl": 200, "osl": 8, "concurrency": 2, "requests": 4, "warmup": 1},
+    "defaults": {"isl": 32, "osl": 6, "concurrency": 2, "requests": None, "warmup": None},
     "chat": {"api": "chat", "isl": 96, "osl": 6},
     "turns": {"api": "chat", "isl": 160, "turns": 2, "concurrency": 2, "requests": 4},
     "prefix": {"isl": 300, "shared_prefix": 256, "requests": 4},
     "rate": {"rate": 1, "arrival": "constant", "concurrency": 4, "requests": 4},
-    "sessions": {"concurrency": 4, "requests": 16, "osl": 2},
+    "sessions": {"concurrency": 4, "requests": 16, "osl": 2, "window": "whole"},
 }
+OWN_ANSWER = {"isl": 240, "osl": 24, "turns": 2, "requests": 2}
+"""The first turn fills the second block of vLLM's cache only with its answer."""
 AIPERF = {"client": "aiperf", "isl": 64, "osl": 6, "concurrency": 2, "requests": 4}
 TRACE = [
     {"timestamp": at_ms, "input_length": 300, "output_length": 2, "hash_ids": hashes}
@@ -53,6 +56,10 @@ def finished():
         loads["trace"] = {"trace": str(trace), "block_size": 128, "warmup": 0, **dict.fromkeys(SET_BY_A_TRACE)}
         variants = {variant: {"load": load} for variant, load in loads.items()}
         if name == "vllm-dp2":  # What is slow runs once on each engine.
+            texts = [f"{first} old man and the sea " + "is a short novel " * 40 for first in ("One", "The")]
+            prompts = user.write("prompts.jsonl", "".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+            variants["wrapped"] = {"load": {"isl": None, "osl": 2, "prompts": str(prompts), "requests": 6, "warmup": 1}}
+            variants["own-answer"] = {"load": OWN_ANSWER}
             recipe = rig.recipe(user, name, variants=variants)
         else:
             variants |= {"aiperf": {"load": AIPERF}, "search": SEARCH}

@@ -90,7 +90,7 @@ def test_a_point_whose_decode_worker_computed_the_prompts_is_invalid(killed):
     assert row["decode_prefill_share"] > 0.95
 
 
-def test_a_store_beside_the_transfer_serves_a_shared_prefix_and_is_emptied_after_the_warm_up(killed):
+def test_a_store_beside_the_transfer_serves_a_shared_prefix_and_never_a_repeated_prompt(killed):
     _, rows = killed("vllm-nixl")
     prefix, again = rows["prefix"], rows["again"]
     assert prefix["offload_hit_rate"] == prefix["prefix_hit_rate"] == pytest.approx(2 * 256 / 900)
@@ -99,19 +99,28 @@ def test_a_store_beside_the_transfer_serves_a_shared_prefix_and_is_emptied_after
 
 
 SERVE = """
+import threading
 deployment = sb.Benchmark.from_yaml("recipe.yaml").deployment
 with sb.Cluster.load("site").serve(deployment, out="run") as endpoint:
     answer = endpoint.chat("What is the capital of France?", max_tokens=10, temperature=0)
     (row,) = endpoint.measure(sb.Load(isl=32, osl=2, concurrency=4, requests=16, warmup=0))
-print(json.dumps([answer, row.to_dict()]))
+    done = threading.Event()
+    stranger = threading.Thread(target=lambda: [endpoint.chat("Count to ten.", 8) for _ in iter(done.is_set, True)])
+    stranger.start()
+    (disturbed,) = endpoint.measure(sb.Load(isl=32, osl=4, requests=6, warmup=0))
+    done.set()
+    stranger.join()
+print(json.dumps([answer, row.to_dict(), disturbed.to_dict()]))
 """
 
 
-def test_dp_ranks_behind_a_consistent_hash_are_served_to_a_notebook(user):
+def test_dp_ranks_behind_a_consistent_hash_are_served_to_a_notebook_and_a_strangers_requests_are_seen(user):
     rig.recipe(user, "vllm-dp2")
-    answer, row = user.python(SERVE)
+    answer, row, disturbed = user.python(SERVE)
     assert "Paris" in answer and row["state"] == "succeeded"
     assert sum(map(bool, row["requests_by_rank"]["worker-0"].values())) == 2
+    assert (disturbed["state"], disturbed["error"]["kind"]) == ("invalid", "disturbed")
+    assert all("someone else sent requests" in what for what in disturbed["disturbances"])
     assert rig.tracebacks(user.home / "run") == []
     assert_nothing_is_left()
 

@@ -24,7 +24,7 @@ def run(request, finished):
 
 def test_every_load_succeeds_on_one_server_start(run):
     assert {load: row["error"] for load, row in run.rows.items() if row["state"] != "succeeded"} == {}
-    assert run.code == 0 and len(run.rows) == (8 if run.name == "vllm-dp2" else 10)
+    assert run.code == 0 and len(run.rows) == 11
     assert len(events(run.path, "servers_starting")) == 1
     assert not any(row["simulated"] for row in run.rows.values())
     assert {path.owner() for path in run.path.rglob("*")} == {"sbench"}
@@ -102,6 +102,23 @@ def test_cache_hits_are_the_engines_own_and_none_outlasts_a_point(run):
 def test_the_engines_cache_finds_the_prefixes_that_a_traces_hashes_say(finished, name):
     row = finished(name).rows["trace"]
     assert row["input_tokens"] == 900 and row["prefix_hit_rate"] * 900 == pytest.approx(256 + 128, abs=4)
+
+
+def test_a_default_point_is_steady_and_has_no_warning(run):
+    row = run.rows["defaults"]
+    assert (row["window"], row["requests"], row["output_tokens"]) == ("steady", 20, 120)
+    assert row["concurrency_mean"] > 1.9 and len(row["warnings"]) == len(row["disturbances"])
+
+
+def test_prompts_that_run_out_hit_no_cache(finished):
+    row = finished("vllm-dp2").rows["wrapped"]
+    assert row["input_tokens"] > 6 * VLLM_BLOCK and row["prefix_hit_rate"] == 0
+
+
+def test_a_second_turn_finds_the_servers_own_answer_in_the_cache(finished):
+    row = finished("vllm-dp2").rows["own-answer"]
+    assert row["input_tokens"] == 240 + (240 + 24 + 240)
+    assert row["prefix_hit_rate"] * row["input_tokens"] == pytest.approx(2 * VLLM_BLOCK)
 
 
 def test_a_consistent_hash_spreads_sessions_over_both_ranks(finished):

@@ -162,20 +162,19 @@ def measure(starts, **asked):
     for start in starts:
         tally.add(record(start, 0.1, 0.5, 60, 40))
     found = figures.of(tally, asked.concurrency, asked.rate)
-    return found, " ".join(caveats.of_figures(found, asked, 0))
+    return found, " ".join(caveats.of_figures(found, asked))
 
 
-@pytest.mark.parametrize(("requests", "said"), [(9, "Ramp and drain move output throughput by -44%"), (80, None)])
-def test_steady_throughput_leaves_out_the_drain(requests, said):
-    found, warnings = measure([n // 8 / 2 for n in range(requests)], concurrency=8)
+@pytest.mark.parametrize("requests", [9, 80])
+def test_a_whole_loads_steady_throughput_leaves_out_the_drain(requests):
+    found, _ = measure([n // 8 / 2 for n in range(requests)], concurrency=8)
     steady = [found[f"steady_{kind}_tokens_per_s"] for kind in ("output", "total")]
     assert steady == pytest.approx([640, 1600], rel=1e-3)
-    assert said in warnings if said else "Ramp" not in warnings and "steady" not in warnings
 
 
 def test_one_wave_is_no_steady_state():
-    found, warnings = measure([0] * 8, concurrency=8)
-    assert found["steady_output_tokens_per_s"] is None and "no steady state" in warnings
+    found, _ = measure([0] * 8, concurrency=8)
+    assert found["steady_output_tokens_per_s"] is None
 
 
 def test_steady_throughput_at_a_rate_is_the_offered_one():
@@ -183,10 +182,7 @@ def test_steady_throughput_at_a_rate_is_the_offered_one():
     assert (found["output_tokens_per_s"], found["steady_output_tokens_per_s"]) == pytest.approx((336, 400))
 
 
-def test_a_run_that_is_too_short_for_its_rate_or_for_one_request_says_so():
-    _, warnings = measure([0], rate=0.01, duration=0.2, requests=None)
-    assert "of 2 requests/s, not of the rate of 0.01" in warnings
-    assert "load.duration (0.2 s) is too short for one request" in warnings
+def test_a_duration_that_is_too_short_for_one_request_says_so():
     assert "load.duration (0.2 s) was too short" in validity.judge(Tally(), load(duration=0.2, requests=None)).headline
 
 

@@ -62,7 +62,7 @@ def test_4000_input_and_780_output_tokens_a_second_are_4780_in_total():
     tally = Tally()
     for start in (0, 15):
         tally.add(record(start, 1, 15, 60_000, 11_700))
-    found = figures.derive({**figures.of(tally, 1), "gpu_power_w": 2000}, gpus=8, price_per_gpu_hour=4.5)
+    found = figures.derive({**figures.of(tally, 1), "gpu_power_w": 2000}, gpus=8, dollars_per_hour=36)
     assert [found[f"{kind}_tokens_per_s"] for kind in ("input", "output", "total")] == [4000, 780, 4780]
     assert found["total_tokens_per_s_per_gpu"] == 597.5
     assert (found["output_tokens_per_joule"], found["output_tokens_per_dollar"]) == (0.39, 78_000)
@@ -103,6 +103,7 @@ def test_tokens_are_counted_and_not_chunks():
 def test_at_a_rate_latency_counts_from_the_scheduled_send():
     changes = {
         "load": {
+            "window": "whole",
             "rate": 50,
             "arrival": "constant",
             "concurrency": 1,
@@ -143,7 +144,7 @@ def test_ranges_prefixes_sessions_durations_repeats_and_processes():
 
 
 @pytest.mark.slow
-def test_prompts_come_from_a_file_and_a_cache_hit_on_them_is_a_warning(tmp_path):
+def test_prompts_come_from_a_file_and_rerun_without_it(tmp_path):
     (tmp_path / "p.jsonl").write_bytes(
         b"\xef\xbb\xbf" + json.dumps({"prompt": "a b c d " * 25, "osl": 3}).encode() + b"\r\n\r\n"
     )
@@ -151,8 +152,8 @@ def test_prompts_come_from_a_file_and_a_cache_hit_on_them_is_a_warning(tmp_path)
     (tmp_path / "p.jsonl").unlink()
     run.rerun("*").wait(progress=False)
     (result,) = run.results()
-    assert (result.attempt, result.input_tokens, result.output_tokens) == (2, 400, 12)
-    assert any("prefix cache hit" in warning for warning in result.warnings)
+    assert (result.attempt, result.input_tokens, result.output_tokens) == (2, 100 + 3 * 104, 12)
+    assert result.prefix_hit_rate == 0
 
 
 @pytest.mark.parametrize(
@@ -171,15 +172,26 @@ def test_a_server_that_miscounts_makes_the_point_invalid(options, message):
     assert not results.frontier() and not results.succeeded()
 
 
-def test_failed_requests_a_missed_concurrency_and_a_busy_client_are_told():
+def test_failed_requests_make_a_point_invalid_unless_they_are_allowed():
     tally, asked = Tally(), load(concurrency=8, requests=4)
     for start in range(4):
         tally.add(record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
-    tally.cpu_share = 0.99
     assert "1 of 4 requests failed" in validity.judge(tally, asked).headline
     assert validity.judge(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25))) is None
-    said = " ".join(caveats.of_figures(figures.of(tally, 1), asked, 0))
-    assert "8 was not reached" in said and "client was the bottleneck" in said and "Too few requests" in said
+    assert "1 requests failed, and are in no latency." in caveats.of_figures(figures.of(tally, 1), asked)
+
+
+@pytest.mark.parametrize(
+    ("client", "apart_s", "hits", "kind"),
+    [("aiperf", 0, 0, None), ("aiperf", 1, 0, "client"), ("builtin", 0, 0.4, "cache_hits"), ("builtin", 0, 0.05, None)],
+)
+def test_a_load_that_was_not_the_one_asked_for_is_invalid(client, apart_s, hits, kind):
+    tally = Tally()
+    for number in range(8):
+        tally.add(record(number * apart_s, 0.1, 0.5, 64, 8))
+    asked = load(client=client, concurrency=8, requests=8)
+    fault = validity.judge_load(tally, asked, {"prefix_hit_rate": hits, "preemptions": 0}, 0)
+    assert (fault and fault.kind) == kind
 
 
 @pytest.mark.parametrize(

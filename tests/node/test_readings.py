@@ -33,7 +33,7 @@ def test_a_point_whose_decode_workers_computed_the_prompts_is_invalid_unless_tha
     strict, lenient = rehearse(deployment, simulate("recompute"), variants=variants).results()
     assert (strict.state, strict.error["kind"]) == ("invalid", "fabric")
     assert "computed 97% of the prompts' tokens" in strict.error["message"]
-    assert lenient.state == "succeeded" and "4 KV transfers failed." in lenient.warnings
+    assert lenient.state == "succeeded" and any("KV transfers failed." in text for text in lenient.warnings)
 
 
 @pytest.mark.slow

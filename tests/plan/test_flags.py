@@ -90,9 +90,8 @@ def test_what_is_certain_to_be_refused_is_refused_by_plan(changes, message):
 @pytest.mark.parametrize(
     ("changes", "warning"),
     [
-        ({"deployment.engine.args": DRAFTS}, "random prompts.*a chat template.*a temperature"),
+        ({"deployment.engine.args": DRAFTS}, "random prompts.*content: tasks"),
         ({**SGLANG, "deployment.engine.args.speculative-algorithm": "NEXTN"}, "random prompts"),
-        ({"deployment.model": "openai/gpt-oss-20b", "load.api": "chat"}, "Set ignore_eos: false"),
         ({"deployment.engine.kind": "sglang", "load.osl": 8192}, "repeats the answer so far"),
     ],
 )

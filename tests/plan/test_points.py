@@ -51,7 +51,8 @@ def test_the_cluster_time_limits_and_labels_are_not_in_the_hash():
 
 
 def test_an_id_stays_the_same_between_releases():
-    assert plan().points[0].id == "small-c2-c220954cef"
+    assert plan({"load.window": "whole"}).points[0].id == "small-c2-c220954cef"
+    assert plan().points[0].id == "small-c2-8c83d80ee6"
 
 
 def test_equal_points_are_measured_once_wherever_a_flag_is_written():

@@ -115,7 +115,7 @@ def test_hicaches_storage_is_flushed_too():
 
 
 @pytest.mark.parametrize(("args", "warned"), [({}, True), ({"enable-prefix-caching": False}, False)])
-def test_prompts_that_come_again_are_warned_of_where_a_cache_cannot_be_emptied(tmp_path, args, warned):
-    (tmp_path / "prompts.jsonl").write_text('{"prompt": "one two"}\n')
-    changes = {"deployment.engine": {"kind": "atom", "args": args}, "load": {"prompts": "prompts.jsonl", "isl": None}}
+def test_prompts_that_another_client_sends_again_are_warned_of_where_a_cache_cannot_be_emptied(args, warned):
+    load = {"client": {"kind": "aiperf", "scenario": "agentx"}, "duration": "1h"}
+    changes = {"deployment.engine": {"kind": "atom", "args": args}, "load": load}
     assert any("cannot be emptied" in warning for warning in plan(changes).warnings) == warned

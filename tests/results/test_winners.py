@@ -8,6 +8,7 @@ import random
 import pytest
 
 from slurm_bench.node.client import figures, intervals
+from slurm_bench.node.client.grouping import Timing
 from slurm_bench.node.client.records import record
 from slurm_bench.node.client.tally import Tally
 
@@ -33,7 +34,7 @@ def measure(seed, concurrency, requests, own, shared, rate=None, slower=1.0):
         mood = moods.setdefault(round(start / slower), chance.lognormvariate(0, shared))
         ttft, tpot = (usual * slower * mood * chance.lognormvariate(0, own) for usual in (0.1, 0.1125))
         gaps = [tpot * chance.uniform(0.9, 1.1) for _ in range(TOKENS - 1)]
-        tally.add(record(start, ttft, ttft + sum(gaps), 64, TOKENS, chunks=TOKENS), gaps)
+        tally.add(record(start, ttft, ttft + sum(gaps), 64, TOKENS, chunks=TOKENS), Timing(1, gaps))
         heapq.heappush(free, start + ttft + sum(gaps))
     found = figures.of(tally, concurrency, rate)
     return found, intervals.of_one_run(tally, found, concurrency, rate)

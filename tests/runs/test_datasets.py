@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import slurm_bench as sb
 from slurm_bench.node.common import files, json_arrays
-from tests.support import ROOT, bench, plan
+from tests.support import ROOT, bench, plan, rehearse
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 NO_LENGTHS = {"load.isl": None, "load.osl": None, "load.requests": None}
@@ -174,3 +174,36 @@ def test_an_array_gives_the_same_items_wherever_its_chunks_end(items, chunk, ind
     reader = json_arrays.ArrayReader(Trickle(json.dumps({"a": 1, "traceEvents": items}, indent=indent)))
     reader.skip_past(r'"traceEvents"\s*:\s*\[')
     assert [item for _, item in reader.items()] == items
+
+
+def write_times(times, **more):
+    lines = ({"timestamp": at, "input_length": 64, "output_length": 2, **more} for at in times)
+    Path("t.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return {"load": sb.Load(trace="t.jsonl")}
+
+
+def test_a_trace_in_seconds_is_the_same_point_as_in_milliseconds():
+    hashes = {"hash_ids": [0, 1, 2, 3]}
+    expected = plan(write_times([0, 2500, 5000], **hashes), {"load.block_size": 16}).points[0].id
+    assert plan(write_times([0.0, 2.5, 5.0], chat_id=0, parent_chat_id=-1, **hashes)).points[0].id == expected
+    for times, unit in (([0, 2.5, 5], "s"), ([1.8e9, 1.8e9 + 2.5, 1.8e9 + 5], None)):
+        assert (
+            plan(write_times(times, **hashes), {"load": {"block_size": 16, "time_unit": unit}}).points[0].id == expected
+        )
+
+
+@pytest.mark.parametrize("times", [[0, 2.5, 5], [0, 2, 5], [n // 3 for n in range(3000)]], ids=len)
+def test_a_trace_whose_unit_is_in_doubt_is_refused(times):
+    with pytest.raises(sb.InputError, match=r"If they are seconds, set `load.time_unit: s`"):
+        plan(write_times(times))
+    assert plan(write_times(times), {"load.time_unit": "ms"}).points
+
+
+@pytest.mark.slow
+def test_a_trace_in_seconds_is_replayed_and_rerun_at_its_own_times():
+    run = rehearse(write_times([0, 0.5, 1]), {"load.time_unit": "s"})
+    run.rerun("*").wait(120, progress=False)
+    (row,) = run.results()
+    starts = sorted(run.results().requests().start)
+    assert (row.attempt, row.window) == (2, "whole")
+    assert [start - starts[0] for start in starts] == pytest.approx([0, 0.5, 1], abs=1e-4)

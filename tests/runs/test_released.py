@@ -10,6 +10,8 @@ import slurm_bench as sb
 from tests.runs import interface
 
 RELEASED = Path(__file__).with_name("released")
+WHOLE = {"load.window": "whole"}
+"""The upgrade step that gives a recipe the points that it had before format 6."""
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_a_run_of_format_3_reads_with_its_probes_and_both_its_answer_and_its_sea
     (search,) = run.status().searches
     assert (search.ending, search.over, search.probes, len(run.results(probes=True))) == ("limit", 3, 4, 5)
     assert run.results().best().id == search.answer == "third-c2-b5086e61f5"
-    assert [point.id for point in sb.Cluster().plan(RELEASED / "recipe-3.yaml").points] == [search.id]
+    assert [point.id for point in sb.Cluster().plan(RELEASED / "recipe-3.yaml", set=WHOLE).points] == [search.id]
     assert "The best within" in sb.report(run).read_text()
     run.rerun(search.answer).wait(120, progress=False)
     assert (run.results().best().attempt, run.results().best().requests) == (2, 4)
@@ -92,9 +94,29 @@ def test_a_run_of_format_5_reruns_with_its_service_and_its_files():
     assert list(run.path.glob("jobs/fifth-2/files/decode-0/**/store.json"))
 
 
-@pytest.mark.parametrize("number", [1, 2, 4, 5])
+@pytest.mark.slow
+def test_a_run_of_format_6_reruns_with_its_window_and_its_time_limit():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-6", "moved"))
+    before = [(row.window, row.concurrency, row.input_tokens) for row in run.results()]
+    assert sorted(before) == [("steady", 2, 104), ("steady", 2048, 160), ("whole", 2, 64)]
+    run.rerun("*").wait(120, progress=False)
+    assert [(row.window, row.concurrency, row.input_tokens) for row in run.results()] == before
+    assert {row.attempt for row in run.results()} == {2}
+    assert json.loads((run.path / "jobs/sessions-2/plan.json").read_text())["time_s"] == 90 * 60
+
+
+@pytest.mark.slow
+def test_a_point_of_an_earlier_format_reruns_whole_and_with_its_time_limit_in_seconds():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-2", "moved"))
+    run.rerun("*").wait(120, progress=False)
+    plan = json.loads((run.path / "jobs/second-2/plan.json").read_text())
+    assert (plan["stages"][0]["points"][0]["load"]["window"], plan["time_s"]) == ("whole", 4 * 3600)
+    assert [(row.window, row.attempt) for row in run.results()] == [("whole", 2)]
+
+
+@pytest.mark.parametrize("number", [1, 2, 4, 5, 6])
 def test_its_recipe_still_gives_its_points(number):
-    planned = sb.Cluster().plan(RELEASED / f"recipe-{number}.yaml").points
+    planned = sb.Cluster().plan(RELEASED / f"recipe-{number}.yaml", set=WHOLE if number < 6 else {}).points
     assert {point.id for point in planned} == {path.name for path in (RELEASED / f"format-{number}/points").iterdir()}
 
 
@@ -106,7 +128,7 @@ def test_every_name_argument_flag_json_key_and_default_of_the_release_is_still_t
 
 def test_the_recipes_that_the_release_shipped_keep_their_point_ids():
     for name, ids in json.loads((RELEASED / "shipped-1/ids.json").read_text()).items():
-        planned = sb.Cluster().plan(RELEASED / "shipped-1" / name, rehearse=True)
+        planned = sb.Cluster().plan(RELEASED / "shipped-1" / name, set=WHOLE, rehearse=True)
         assert [point.id for point in planned.points] == ids, name
 
 

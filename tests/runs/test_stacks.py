@@ -20,7 +20,11 @@ SEARCH = {"load.concurrency": None, "search": {"where": "ttft_p90_ms <= 60000", 
 
 @pytest.mark.parametrize("engine", STACKS)
 def test_prefill_and_decode_are_measured_searched_and_profiled_behind_the_engines_own_router(engine):
-    variants = {"load": {}, "search": SEARCH, "profile": {"profile.steps": 2, "load": {"osl": 64, "requests": 8}}}
+    variants = {
+        "load": {"load.window": "whole"},
+        "search": SEARCH,
+        "profile": {"profile.steps": 2, "load": {"osl": 64, "requests": 8}},
+    }
     rows = {row.variant: row for row in rehearse({"deployment": STACKS[engine]}, variants=variants).results()}
     assert {row.state for row in rows.values()} == {"succeeded"} and rows["search"].concurrency == 2
     served = {worker: sum(ranks.values()) for worker, ranks in rows["load"]["requests_by_rank"].items()}
@@ -32,7 +36,7 @@ def test_prefill_and_decode_are_measured_searched_and_profiled_behind_the_engine
 SEEDED = """
 import json, sys, time
 record = {"start": time.time(), "ttft_ms": 1, "e2e_ms": 2, "input_tokens": 64, "output_tokens": 8, "error": None}
-print(json.dumps(record), file=open("records.jsonl", "w"))
+print(json.dumps(record), json.dumps(record), sep="\\n", file=open("records.jsonl", "w"))
 print(sys.argv[1], file=open("seed", "w"))
 """
 
@@ -41,7 +45,7 @@ print(sys.argv[1], file=open("seed", "w"))
 def test_a_client_gets_no_seed_twice_where_the_cache_cannot_be_emptied(reuses, seeds):
     engine = {"kind": "atom", "args": {"enable-prefix-caching": reuses}}
     client = {"kind": "custom", "command": [sys.executable, "-c", SEEDED, "{seed}"]}
-    load = {"concurrency": [1, 2], "requests": 1, "repeats": 2, "client": client}
+    load = {"concurrency": [1, 2], "requests": "${{ concurrency }}", "repeats": 2, "client": client}
     run = rehearse({"deployment.engine": engine, "load": load})
     assert sorted(int(path.read_text()) for path in run.path.glob("points/*/*/custom-*/seed")) == seeds
 

@@ -92,11 +92,7 @@ def test_a_finished_search_is_reused_whole(layouts):
 def test_an_answer_that_ended_early_is_an_ordinary_point_that_is_sent_the_same_again():
     run = rehearse(SEARCH, simulate(CLIFF), {"load.requests": None, "search.concurrency.max": 12})
     (answer,) = run.results()
-    assert (
-        answer.concurrency == 12
-        and answer.requests in range(24, 121, 12)
-        and "upper bound" in str(run.status().searches)
-    )
+    assert answer.concurrency == 12 and 24 <= answer.requests < 120 and "upper bound" in str(run.status().searches)
     (point,) = sb.Cluster.load("local").plan(run.recipe(answer.id), rehearse=True).points
     assert (point.id, point.load.requests) == (answer.id, answer.requests)
     run.rerun(answer.id).wait(120, progress=False)
@@ -114,9 +110,9 @@ def test_a_probe_that_crashes_the_server_is_an_upper_bound():
 
 
 def test_workers_that_hold_on_to_closed_requests_are_started_again_before_they_spoil_a_figure():
-    """The simulator lets a request go at its next token, which with six in flight is 100 s away."""
-    clogs = simulate("curve=1:20:4/5:20:5/6:20:100000")
-    run = rehearse(SEARCH, clogs, {"search.concurrency": {"min": 5, "max": 6}, "timeouts.stall": 3})
+    """The simulator lets a request go at its next chunk, which with six in flight is up to 6 s away."""
+    clogs = simulate("curve=1:20:4/5:20:5/6:20:100,tokens_per_chunk=1000")
+    run = rehearse(SEARCH, clogs, {"load.osl": 64, "search.concurrency": {"min": 5, "max": 6}, "timeouts.stall": 3})
     assert run.results().best().concurrency == 5
     assert any("held on to the requests" in warning for row in run.results(probes=True) for warning in row.warnings)
 

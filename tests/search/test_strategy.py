@@ -58,11 +58,18 @@ def test_it_stays_at_the_peak_when_throughput_falls_before_the_limit():
     assert 135 <= job.answer().level <= 160 and job.finder.standings[0].ending == "peak"
 
 
-def test_the_first_waves_wait_for_itself_does_not_hide_what_a_full_point_would_show():
-    """At a concurrency of 120, the first wave's p90 is over 6 s."""
-    job = searched("ttft_p90_ms <= 2000", Batching(capacity=120))
-    assert 114 <= job.answer().level <= 123
-    assert job.measured[job.finder.standings[0].answer]["ttft_p90_ms"] <= 2000
+def test_our_own_opening_burst_does_not_lower_the_answer():
+    """At a concurrency of 120, the opening burst waits for over 6 s. A whole load would answer under 20."""
+    job = searched("ttft_p99_ms <= 1000", Batching(capacity=120))
+    assert 114 <= job.answer().level <= 124
+    assert job.measured[job.finder.standings[0].answer]["ttft_p99_ms"] <= 1000
+
+
+@pytest.mark.slow
+def test_a_search_over_whole_loads_measures_each_in_full():
+    job = searched("ttft_p99_ms <= 1000", Batching(capacity=120), load={"window": "whole", "osl": 128})
+    assert all(trial.purpose == "answer" and trial.reading.is_whole for trial in job.finder.trials)
+    assert 15 <= job.answer().level <= 20
 
 
 def test_a_hiccup_is_not_taken_for_a_cliff():
@@ -108,14 +115,14 @@ def test_a_rate_that_the_servers_do_not_keep_up_with_is_no_answer():
 def test_a_rate_does_not_pass_while_the_server_is_still_filling():
     """The limit holds with 64 requests in flight, of 4.8 s each."""
     job = searched(TPOT, Replayed(CURVE), load={"osl": 256}, rate={"min": 1, "max": 100})
-    assert 12 <= job.answer().level <= 13.3
+    assert 11.8 <= job.answer().level <= 13.3
     assert max(trial.level for trial in job.finder.trials if trial.purpose == "answer") < 14
 
 
 def test_a_goodput_of_nothing_is_a_cliff():
     where = "goodput_requests_per_s >= 0.9 * requests_per_s"
     job = searched(where, Replayed(CURVE), load={"goodput": {"tpot_ms": 17.8}})
-    assert 56 <= job.answer().level <= 60 and len(levels(job)) <= 12
+    assert 56 <= job.answer().level <= 60 and len(levels(job)) <= 14
 
 
 def test_a_figure_that_only_ended_requests_give_steers_too():

@@ -15,13 +15,13 @@ from typing import Any
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Dialect
 from slurm_bench.node.client import mix
-from slurm_bench.node.client.prompts import Conversation, Pool, Request, block_of, body, envelope
+from slurm_bench.node.client.prompts import Conversation, Pool, Request, body, envelope
 from slurm_bench.node.client.traffic import UNMEASURED_FROM, Ticket
 from slurm_bench.node.client.words import WORDS
 
 _OUTPUT_LENGTH = re.compile(rb'"(osl|answer_tokens)": (\d+)')
 _SMALL_FILE = 32
-_MOST_PROMPTS = 50_000
+_BLOCK = 50
 _MARK_WORDS = 4
 
 
@@ -33,7 +33,6 @@ class _Lines:
         self._descriptor = os.open(path, os.O_RDONLY)  # It stays open: on NFS, every open asks the file server.
         with open(path, "rb") as file:
             self._starts = array("q", accumulate(map(len, file), initial=0))
-        self._orders: dict[tuple[int, int], list[int]] = {}
 
     def __del__(self) -> None:
         os.close(self._descriptor)
@@ -53,13 +52,20 @@ class _Lines:
             found = ((len(line), dict(_OUTPUT_LENGTH.findall(line))) for line in file)
             return [(size, int(own.get(b"osl", 0)), int(own.get(b"answer_tokens", 0))) for size, own in found]
 
-    def balanced(self, osl: int | None, count: int) -> list[int]:
-        """That many of the lines, in an order of which every beginning has the whole file's mix of lengths."""
-        key = osl or 0, min(count, len(self))
-        if key not in self._orders:
-            lengths = [(size, own or osl or recorded) for size, own, recorded in self._lengths]
-            self._orders = {key: list(islice(mix.balanced(lengths), key[1]))}
-        return self._orders[key]
+    def lengths(self, osl: int | None) -> list[tuple[int, int]]:
+        return [(size, own or osl or recorded) for size, own, recorded in self._lengths]
+
+
+class _Order:
+    """A file's lines in a balanced order. Only the first block is worked out before the load begins."""
+
+    def __init__(self, lengths: mix.Lengths, block: int) -> None:
+        self._rest = mix.balanced(lengths, block)
+        self._known = [next(self._rest)]
+
+    def __getitem__(self, place: int) -> int:
+        self._known += islice(self._rest, max(0, place + 1 - len(self._known)))
+        return self._known[place]
 
 
 _lines_of = lru_cache(maxsize=2)(_Lines)
@@ -85,7 +91,11 @@ class FromFile:
     def __init__(self, load: LoadPlan, dialect: Dialect, path: str, earlier_loads: int = 0) -> None:
         self._load, self._dialect, self._earlier_loads = load, dialect, earlier_loads
         self._lines = _lines_of(path)
-        self._order = self._lines.balanced(load.osl, max(_MOST_PROMPTS, load.requests or 0))
+        lengths = self._lines.lengths(load.osl)
+        is_fixed = load.requests and not (load.duration or load.precision)
+        self._full_passes, rest = divmod(load.requests or 0, len(lengths)) if is_fixed else (0, 0)
+        self._order = _Order(lengths, _BLOCK)
+        self._last_order = _Order(lengths, rest) if rest else self._order
 
     def _mark(self, number: int, is_measured: bool) -> str:
         """Its digits in words, lowest first, so that any two marks differ early."""
@@ -94,15 +104,13 @@ class FromFile:
         return "".join(f"{WORDS[digit]} " for digit in digits) if code else ""
 
     def _line(self, ticket: Ticket) -> dict[str, Any]:
-        size = len(self._order)
-        number, place = divmod(ticket.session if ticket.is_measured else ticket.session - UNMEASURED_FROM, size)
-        sent_in_pass = min(size, self._load.requests - number * size) if self._load.requests else size
-        if not ticket.is_measured:
-            line = self._lines[self._order[place]]
-        elif size <= _SMALL_FILE and self._load.requests and sent_in_pass == size:
-            line = self._lines[place]  # All of it is sent, so its own order is kept.
-        else:
-            line = self._lines[self._order[mix.within_block(place, block_of(self._load), sent_in_pass)]]
+        session = ticket.session if ticket.is_measured else ticket.session - UNMEASURED_FROM
+        number, place = divmod(session, len(self._lines))
+        if ticket.is_measured and number == self._full_passes:
+            place = self._last_order[place]
+        elif not (ticket.is_measured and number < self._full_passes and len(self._lines) <= _SMALL_FILE):
+            place = self._order[place]  # A small file that is sent whole keeps its own order.
+        line = self._lines[place]
         return _marked(line, mark) if (mark := self._mark(number, ticket.is_measured)) else line
 
     def request(self, ticket: Ticket, earlier: Conversation | None = None) -> Request:

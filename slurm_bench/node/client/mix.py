@@ -9,6 +9,7 @@ from functools import lru_cache
 
 _STEPS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)
 """Multiples of such numbers fill the range from 0 to 1 evenly. One is for input lengths, and one for output lengths."""
+_CANDIDATES, _ROUNDS = 16, 3
 Lengths = Sequence[tuple[float, float]]
 
 
@@ -17,10 +18,10 @@ def _shuffled(size: int, block: int) -> list[int]:
     return random.Random(block).sample(range(size), size)
 
 
-def within_block(number: int, size: int, end: float = math.inf) -> int:
-    """Shuffle each block of `size` numbers below `end`. An even order alone would be smoother than real traffic."""
+def within_block(number: int, size: int) -> int:
+    """Shuffle each block of `size` numbers. An even order alone would be smoother than real traffic."""
     block, place = divmod(number, size)
-    return block * size + _shuffled(int(min(size, end - block * size)), block % 4)[place]
+    return block * size + _shuffled(size, block % 4)[place]
 
 
 def quantiles(number: int) -> list[float]:
@@ -30,40 +31,30 @@ def quantiles(number: int) -> list[float]:
     return [1 - share for share in shares] if is_second else shares
 
 
-def _halves(items: list[int], lengths: Lengths) -> tuple[list[int], list[int]]:
-    """Split the sorted items, by neighbouring pairs, into two halves with the same sums of both lengths."""
-
-    def difference(at: int) -> tuple[float, float]:
-        first, second = lengths[items[at]], lengths[items[at + 1]]
-        return first[0] - second[0], first[1] - second[1]
-
-    odd = len(items) % 2
-    differences = {at: difference(at) for at in range(odd, len(items), 2)}
-    swapped, lead = set(), (0.0, 0.0)
-    for at in sorted(differences, key=lambda at: -math.hypot(*differences[at])):
-        inputs, outputs = differences[at]
-        sign = -1 if lead[0] * inputs + lead[1] * outputs > 0 else 1
-        lead = lead[0] + sign * inputs, lead[1] + sign * outputs
-        if sign < 0:
-            swapped.add(at)
-    first = [items[at + (at in swapped)] for at in differences]
-    return first, items[:odd] + [items[at + (at not in swapped)] for at in differences]
+def _picks(strata: list[list[int]], excess: Lengths, off: list[float]) -> list[int]:
+    """The place of one item in each stratum, chosen so that `off`, the sums' distance from their means, shrinks."""
+    picks = [0] * len(strata)
+    for side in (0, 1):
+        off[side] += sum(excess[stratum[0]][side] for stratum in strata)
+    for at in [*reversed(range(len(strata)))] * _ROUNDS:  # The longest prompts first, as they differ the most.
+        inputs, outputs = (off[side] - excess[strata[at][picks[at]]][side] for side in (0, 1))
+        tried = [(inputs + excess[item][0], outputs + excess[item][1]) for item in strata[at][:_CANDIDATES]]
+        distances = [math.hypot(*sums) for sums in tried]
+        picks[at] = distances.index(min(distances))
+        off[:] = tried[picks[at]]
+    return picks
 
 
-def _distance_from_means(items: list[int], lengths: Lengths) -> float:
-    return math.hypot(*(sum(lengths[item][side] for item in items) / len(items) - 1 for side in (0, 1)))
+def balanced(lengths: Lengths, block: int) -> Iterator[int]:
+    """The positions of these input and output lengths, in blocks that are each a fair sample of them.
 
-
-def _ordered(items: list[int], lengths: Lengths) -> Iterator[int]:
-    if len(items) < 2:
-        yield from items
-        return
-    for half in sorted(_halves(items, lengths), key=lambda half: _distance_from_means(half, lengths)):
-        yield from _ordered(half, lengths)
-
-
-def balanced(lengths: Lengths) -> Iterator[int]:
-    """The positions of these input and output lengths, in an order of which every beginning is a fair sample."""
+    The sorted lengths are cut into `block` strata. A block has one item of each, and the means of the whole.
+    """
     means = [sum(pair[side] for pair in lengths) / len(lengths) or 1 for side in (0, 1)]
-    relative = [(inputs / means[0], outputs / means[1]) for inputs, outputs in lengths]
-    return _ordered(sorted(range(len(lengths)), key=relative.__getitem__), relative)
+    excess = [(inputs / means[0] - 1, outputs / means[1] - 1) for inputs, outputs in lengths]
+    items, chance, off = sorted(range(len(lengths)), key=excess.__getitem__), random.Random(0), [0.0, 0.0]
+    cuts = [len(items) * at // block for at in range(block + 1)]
+    strata = [chance.sample(items[start:end], end - start) for start, end in zip(cuts, cuts[1:])]
+    while strata := [stratum for stratum in strata if stratum]:
+        picked = [stratum.pop(at) for stratum, at in zip(strata, _picks(strata, excess, off))]
+        yield from chance.sample(picked, len(picked))

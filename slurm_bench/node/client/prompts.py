@@ -42,11 +42,6 @@ class Conversation(NamedTuple):
     """None for text, which the server may split into other tokens than it made."""
 
 
-def block_of(load: LoadPlan) -> int:
-    """How many consecutive requests are shuffled among themselves."""
-    return _BLOCK_AT_A_RATE if load.is_open else load.concurrency
-
-
 def envelope(dialect: Dialect, output_tokens: int, extra: dict[str, Any]) -> dict[str, Any]:
     """A request's body, but for its prompt. No length in `extra` may be above the request's own."""
     lengths = {name: min(extra[name], output_tokens) for name in _LENGTH_FIELDS if type(extra.get(name)) is int}
@@ -130,7 +125,8 @@ class Synthetic:
         ranges = [(max(1, round(most * self._load.range_ratio)), most) for most in self._longest]
         if not self._load.is_steady or self._load.range_ratio == 1:
             return [chance.randint(least, most) for least, most in ranges]
-        shares = mix.quantiles(mix.within_block(number, block_of(self._load) * self._load.turns))
+        block = _BLOCK_AT_A_RATE if self._load.is_open else self._load.concurrency * self._load.turns
+        shares = mix.quantiles(mix.within_block(number, block))
         pairs = zip(ranges, shares)
         return [min(most, least + math.floor(share * (most - least + 1))) for (least, most), share in pairs]
 

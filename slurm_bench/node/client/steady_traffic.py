@@ -18,7 +18,7 @@ from slurm_bench.node.client import arrivals
 from slurm_bench.node.client.opening import Opening
 from slurm_bench.node.client.traffic import UNMEASURED_FROM, Flight, Outcome, Ticket, Traffic, share
 
-_FILLER_MARGIN = 0.15
+_FILLER_MARGIN = 0.12
 """Filler outlasts the expected end of the last measured request by this share of an answer."""
 _OVERDUE_SHARE = 0.5
 _PREFILL_BOUND = 1.5

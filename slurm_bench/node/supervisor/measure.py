@@ -39,11 +39,11 @@ class Measurement:
         self._point = self._as_it_can_run(point)
         self._load = self._point.load
         self._dialect = self._servers.dialect(Wish.of(self._load))
-        self._partial = (scratch or self._folder) / f".{REQUESTS}.partial"
-        self._latest = self._partial.with_name(".latest.jsonl")
-        """The records of the load that is running. They join the others once it is known to be undisturbed."""
-        self._disturbed = self._partial.with_name(f".{DISTURBED_REQUESTS}.partial")
-        self._tally_file = self._partial.with_name(".tally.json")
+        self._latest = (scratch or self._folder) / f".{REQUESTS}.partial"
+        """The records of the load that is running. They are accepted once it is known to be undisturbed."""
+        self._accepted = self._latest.with_name(".accepted.jsonl")
+        self._disturbed = self._latest.with_name(f".{DISTURBED_REQUESTS}.partial")
+        self._tally_file = self._latest.with_name(".tally.json")
         self._notes = [*self._point.notes, *self._servers.caveats]
         self._repeats: list[Figures] = []
         self._intervals: dict[str, float] = {}
@@ -78,9 +78,9 @@ class Measurement:
     def run(self) -> PointResult:
         """A fault that leaves nothing to judge is raised."""
         self._servers.quiet_since = time.monotonic()
-        for stale in (self._partial, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
+        for stale in (self._accepted, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
             stale.unlink(missing_ok=True)
-        files.make_folder(self._partial.parent)
+        files.make_folder(self._accepted.parent)
         self._allocation.event(events.PointStarted(self._point.id))
         began = time.time()
         try:
@@ -90,8 +90,8 @@ class Measurement:
         finally:
             self._clients.telemetry.close()
             self._tally_file.unlink(missing_ok=True)
-            self._move_latest(self._partial)
-            for records, name in ((self._partial, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
+            self._move_latest(self._accepted)
+            for records, name in ((self._accepted, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
                 if records.exists():
                     os.replace(records, files.make_folder(self._folder) / name)
         return self._result(began, fault)
@@ -156,7 +156,7 @@ class Measurement:
     def _repeat(self, repeat: int) -> Fault | None:
         """Measure the load once. Returns what makes it invalid, if anything does."""
         tally, readings, disturbed = self._run_undisturbed(repeat)
-        self._move_latest(self._partial)
+        self._move_latest(self._accepted)
         self._accept(tally)
         self._clients.telemetry.close()
         load, seen = self._load, readings.of_measured(tally, self._load)

@@ -11,6 +11,7 @@ from slurm_bench.contract.results import Figures
 from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.supervisor.engine_metrics import Sample
 
+_SINCE_WARMUP = ("preemptions", "prefix_hit_rate", "offload_hit_rate", "draft_acceptance")
 _FREE_TOKENS = 2
 """A decode worker computes the end of each prompt again, for its first token."""
 
@@ -35,15 +36,18 @@ class Readings:
         figures, sent = self.figures(), tally.traffic
         if not load.is_steady or not sent["requests"] or not sent["input"]:
             return figures
-        figures["preemptions"] = replace(self, first=self.first | self.before)._grown("preemptions", self.roles)
+        whole_rate, since_warmup = figures["prefix_hit_rate"], replace(self, first=self.first | self.before)._engines()
+        figures |= {name: since_warmup[name] for name in _SINCE_WARMUP if since_warmup[name] is not None}
         shares = dict.fromkeys(("kv_transfer_bytes", "kv_transfer_time_s"), tally.input_tokens / sent["input"])
         for name, share in {**shares, "kv_transfers": len(tally.ends) / sent["requests"]}.items():
             if figures[name] is not None:
                 figures[name] = figures[name] * share if name.endswith("_s") else round(figures[name] * share)
-        if load.turns > 1 and figures["prefix_hit_rate"] and sent["input"] > sent["opening_tokens"]:
-            # The other requests are mostly first turns, which find only the shared prefix in the cache.
-            hits = figures["prefix_hit_rate"] * sent["input"] - load.shared_prefix * max(sent["openings"] - 1, 0)
-            figures["prefix_hit_rate"] = min(max(hits / (sent["input"] - sent["opening_tokens"]), 0), 1)
+        if whole_rate and load.sets_lengths and sent["input"] > sent["opening_tokens"]:
+            # The other requests are first turns, and all but the first of them find just the shared prefix cached.
+            hits = whole_rate * sent["input"] - load.shared_prefix * max(sent["openings"] - 1, 0)
+            of_measured = min(hits / (sent["input"] - sent["opening_tokens"]), 1)
+            is_telling = load.turns > 1 or load.shared_prefix
+            figures["prefix_hit_rate"] = max(figures["prefix_hit_rate"], of_measured if is_telling else 0)
         return figures
 
     @property

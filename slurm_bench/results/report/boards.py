@@ -108,7 +108,8 @@ def of_results(rows: Sequence[Result]) -> Board:
 
 def _setup(rows: Sequence[Result]) -> str:
     setups = dict.fromkeys(f"{row['model'].rpartition('/')[2]} on {row['hardware'].upper()}" for row in rows)
-    return ", ".join(list(setups)[:3])
+    windows = " and ".join(sorted({row["window"] for row in rows}))
+    return f"{', '.join(list(setups)[:3])}, {windows} window"
 
 
 def _fixed(figure: Any, title: str, notes: dict[str, str], controls: Sequence[dict[str, Any]] = ()) -> Board:

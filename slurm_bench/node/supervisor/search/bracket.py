@@ -17,6 +17,7 @@ _MOST_GROWTH = 4
 _SURPRISE = math.log(1.4)
 _MISLEADS = 1.3
 _NEAR = math.log(1.3)
+_SERVED_ERROR = 1.1
 _HALVINGS = 20
 _PATIENCE = 2
 
@@ -190,9 +191,11 @@ class Bracket:
         root = self._root(self.trials, min(low, high), high)
         if not over or (self.has_figures(over) and not self.is_cliff):
             return root
-        is_outdated = within and within.level >= self.served_rate  # Overload may have slowed the servers.
+        is_outdated = (
+            within and within.level >= _SERVED_ERROR * self.served_rate
+        )  # Overload may have slowed the servers.
         if self.served_rate < high and not is_outdated:
-            return min(root, max(self.served_rate, plan.min))
+            return min(root, max(self.served_rate, within.level if within else plan.min))
         tells_how_far = self.has_figures(over) and not over.reading.falls_behind
         if not within:
             return root if tells_how_far else max(plan.min, min(root, high / 4))
