@@ -82,6 +82,7 @@ def idle() -> Iterator[str]:
     """Time in the allocation that is neither engine start-up nor load: 8 points, 1P2D on 3 nodes."""
     login = _account("login", "sbench")
     load = {"isl": 512, "osl": 64, "concurrency": LEVELS, "requests": "${{ 4 * concurrency }}", "warmup": 0}
+    load["window"] = "whole"  # As the baseline's aiperf sends it.
     run = login.submit(support.SPLIT, support.simulate(f"startup_s={STARTUP_S}"), {"load": load})
     job = files.read_json(run / "jobs/small/submitted.json")["id"]
     end = _freed(job, f"until grep -qs '\"ended\"' {run}/jobs/small/events.jsonl; do sleep 0.05; done")

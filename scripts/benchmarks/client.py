@@ -68,7 +68,10 @@ def watch(client: str, *changes: dict[str, Any], real: bool = False, **site: Any
             time.sleep(0.25)
     run.wait(progress=False)
     (result,) = run.results()
-    if result["state"] != "succeeded":
+    is_client_bound = "client was the bottleneck" in " ".join(
+        result["disturbances"]
+    )  # As it is meant to be in `memory`.
+    if result["state"] != "succeeded" and not (is_client_bound and "firehose" in str(changes)):
         sys.exit(f"{client}: {result['error']['message']}")
     return Watched(result, peak / 1e6, samples)
 
@@ -142,8 +145,13 @@ def memory() -> Iterator[str]:
     peaks = []
     for client, requests in zip(CLIENTS, (100_000, 2000), strict=True):
         load = {"isl": 8192, "osl": 1024, "concurrency": 64, "requests": requests}
+        one_process = {"load.client.processes": 1} if client == "builtin" else {}
         seen = watch(
-            client, {"deployment.engine": engine, "load": load}, real=True, models={"org/model": str(tokenizer)}
+            client,
+            {"deployment.engine": engine, "load": load},
+            one_process,
+            real=True,
+            models={"org/model": str(tokenizer)},
         )
         peaks.append(seen.peak_mb)
         yield f"{client}: {seen.peak_mb:,.0f} MB for {requests:,} requests, in {seen.result['duration_s']:.0f} s"

@@ -157,7 +157,7 @@ def _ours(case: Case) -> tuple[int, float]:
 
 def _ladder(case: Case, endpoint: sb.Endpoint) -> tuple[int, float]:
     def is_within(level: int) -> bool:
-        load = sb.Load(isl=128, osl=1024, concurrency=(level,), warmup=2 * level)
+        load = sb.Load(isl=128, osl=1024, concurrency=(level,))
         return bool(endpoint.measure(load).where(case.where(SPEED)))
 
     return virtual.ladder(is_within, MOST), sum(_under_load_s(endpoint.run.path))

@@ -20,6 +20,8 @@ class PromptHistory:
         if load.prompts_sha256:
             self._file_loads += 1
             return self._file_loads - 1, load.seed
+        if load.client == "aiperf" and not load.sets_lengths:  # Another seed would replay other traces.
+            return 0, load.seed
         seed = load.seed
         while _drawn_from(load, seed, repeat) in self._seeds:
             seed += 1

@@ -259,11 +259,11 @@ class Servers:
         return web.request("GET", url, timeout=2).json().get("version") if url else None
 
     def flush(self) -> bool:
-        """Empty the prefix caches, and then those that they offload to. Returns whether all of them were emptied."""
+        """Empty the prefix caches, and then those that they offload to. Returns false if any would not."""
         fill = self.allocation.placeholders.text
         services = [process for process in self.stage.servers if process.role == "service"]
         stores = {process.name: fill(url) for process in services if (url := process.routes.get("flush"))}
-        emptied = len(self.pages("flush")) == len(self.workers)
+        emptied = True
         for pages in (self.pages("flush"), self.pages("flush_offloaded") | stores):
             emptied &= all(self.agents.results([self.agents.background(flush_cache, url) for url in pages.values()]))
         return emptied

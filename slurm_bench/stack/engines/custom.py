@@ -34,6 +34,9 @@ class CustomStack(EngineStack):
     def groups_tokens(self, role: Role) -> bool:
         return True  # Nothing is known of it.
 
+    def unflushed(self, role: Role) -> str | None:
+        return "A custom engine's prefix cache"
+
     def reads_model(self, role: Role) -> bool | None:
         return None if any("{model}" in word for word in _engine(role).command) else False
 
