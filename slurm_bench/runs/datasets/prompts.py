@@ -74,6 +74,8 @@ class PromptReader:
             raise ValueError("it has lengths and no text, as a trace does. Name the file in load.trace")
         if "prompt" not in request and not isinstance(request.get("messages"), list):
             raise ValueError('each line must be an object with "prompt" or "text" (text), or "messages" (a list)')
+        if not all(isinstance(message, dict) for message in request.get("messages", ())):
+            raise ValueError('"messages" must be a list of objects, each with "role" and "content"')
         if not self._is_chat and ("tools" in request or "prompt" not in request):
             raise ValueError(f'"{"tools" if "prompt" in request else "messages"}" needs load.api: chat')
         return request
