@@ -20,7 +20,7 @@ from slurm_bench.node.client.traffic import Ticket
 from slurm_bench.node.common.background_file import BackgroundFile
 from slurm_bench.node.supervisor import disturbances
 from slurm_bench.node.supervisor.readings import Readings
-from tests.search.virtual import EPOCH, Batching, Replayed, measured
+from tests.search.virtual import EPOCH, STEP_TOKENS, Batching, Replayed, measured
 from tests.support import plan
 
 TEXT = Dialect("model", "/v1/completions", ids=False, ignore_eos=True, usage_option=True)
@@ -55,8 +55,11 @@ SERVERS = {
 @pytest.mark.parametrize("name", SERVERS)
 def test_three_waves_are_within_2_percent_of_fifty(name):
     short, long = (measured(SERVERS[name](), load(concurrency=16, requests=16 * waves)).figures for waves in (3, 50))
-    for metric in ("total_tokens_per_s", "ttft_p50_ms", "ttft_p90_ms", "tpot_p50_ms", "e2e_p99_ms"):
+    for metric in ("total_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms", "e2e_p99_ms"):
         assert short[metric] == pytest.approx(long[metric], rel=0.02), metric
+    # The model of a batching engine admits a request only between steps of several tokens.
+    step_ms = STEP_TOKENS * long["tpot_p50_ms"] if name == "batching" else 0
+    assert short["ttft_p99_ms"] == pytest.approx(long["ttft_p99_ms"], rel=0.02, abs=step_ms)
 
 
 @pytest.mark.parametrize("range_ratio", [1, 0.2])
