@@ -19,6 +19,7 @@ from slurm_bench.stack.routers import ROUTERS, engine_of
 from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_TASK_TOKENS = 48
 _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNORECASE)
 
 
@@ -169,6 +170,8 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
             "Speculative decoding is measured on random prompts, where the acceptance of drafts says little about "
             "real traffic. With the built-in client, give it your own load.prompts, or `content: tasks`."
         )
+    if load.content == "tasks" and (load.isl or 0) * load.range_ratio - load.shared_prefix < _TASK_TOKENS:
+        found.append(f"A task takes up to {_TASK_TOKENS} tokens, and is cut short in these prompts. Raise load.isl.")
     for cache in () if client.varies_prompts(load) else unflushed_caches(roles):
         found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
     return list(dict.fromkeys(found))

@@ -47,7 +47,7 @@ def _since_root(run: RunDirectory, point: str) -> dict[str, Any]:
     if not about["parent"]:
         return {}
     before, after = (
-        run.settings_of(name) | flatten({"search": run.points[name].get("search") or {}})
+        {"load.window": "whole"} | run.settings_of(name) | flatten({"search": run.points[name].get("search") or {}})
         for name in (_root(run, point), point)
     )
     ignored = {*labels.ALONG_A_SERIES, *_BOOKKEEPING, *about["derived"]}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deploym
 from slurm_bench.spec.expressions import evaluate
 from slurm_bench.spec.load import Accuracy, PointLoad, streams_for_rate, with_window
 from slurm_bench.spec.names import Names
+from slurm_bench.spec.pasted import flag_name
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
@@ -82,7 +84,7 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
                 _check_size(total + combinations * len(_concurrencies(merge.apply(varied, own))))
             for combination in itertools.product(*sweep.values()):
                 swept = dict(zip(sweep, combination, strict=True))
-                data = merge.apply(merge.apply(varied, swept), own)
+                data = merge.apply(merge.apply(varied, _outer_first(swept)), own)
                 concurrencies = _concurrencies(data)
                 total += len(concurrencies)
                 _check_size(total)
@@ -93,10 +95,27 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         for variant, swept, data, concurrencies in outlines:
             cases.extend(_cases(variant, swept, data, concurrencies, parsed))
         variant = None
+        _check_reach([*sweep, *own], cases)
         cases = _with_layouts(cases)
     except FieldError as error:
         raise explain(error, bench, variant, own) from None
     return cases
+
+
+def _outer_first(swept: dict[str, Any]) -> dict[str, Any]:
+    """A swept section must not replace a field of its own that is swept too."""
+    return dict(sorted(swept.items(), key=lambda item: item[0].count(".")))
+
+
+def _check_reach(paths: Iterable[str], cases: list[Case]) -> None:
+    """A role's flag wins over the engine's, so setting the engine's may change nothing."""
+    for path in paths:
+        if found := re.fullmatch(r"deployment\.engine\.(args|env)\.([^.]+)", path):
+            part, name = found[1], flag_name(found[2]) if found[1] == "args" else found[2]
+            own = [getattr(role, part).get(name) for case in cases for role in case.deployment.roles.values()]
+            if all(value is not None and not isinstance(value, Mapping) for value in own):
+                instead = " and ".join(f"deployment.{role}.{part}.{name}" for role in cases[0].deployment.roles)
+                raise FieldError(path, f"has no effect, as every role gives its own value. Set {instead}.")
 
 
 def _check_size(points: int) -> None:

@@ -36,9 +36,12 @@ def merge(base: Any, override: Any, key: str = "", free: bool = False, keeps_nul
     if not free and key not in _FREE_FORMS:
         result, override = _what_stays(result, override, key, keeps_null)
     inside = free or key in _FREE_FORMS
+    given = set(map(flag_name, override)) if key == "args" else set()
     for name, value in override.items():
         if key == "args" and not free:
             name, value = flag_name(name), parsed_json(value)
+            if (opposite := name.removeprefix("no-") if name.startswith("no-") else f"no-{name}") not in given:
+                result.pop(opposite, None)
         if value is None and not (inside or keeps_null):
             result.pop(name, None)
             continue

@@ -163,13 +163,22 @@ def _argument(value: Any) -> Any:
     return [_argument(item) for item in value] if isinstance(value, list | tuple) else json_value(parsed_json(value))
 
 
+def _unmarked(given: Any) -> Any:
+    """`replace: true` belongs to the recipe's own sections, and would reach the program as one more setting."""
+    for key, value in given.items() if isinstance(given, Mapping) else ():
+        if key == "replace" and value is True:
+            raise ValueError("cannot hold `replace: true`. Set the keys that you do not want to null.")
+        _unmarked(value)
+    return given
+
+
 def _args(given: Any) -> Any:
     if isinstance(given, str):
         given = as_args(given)
     if not isinstance(given, Mapping):
         return given
     args: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in _unmarked(given).items():
         name = flag_name(key)
         if not re.fullmatch(r"-?[A-Za-z0-9][\w.+-]*", name):
             raise FieldError((key,), "is not the name of a flag. Write `name: value`, or `name: true` for a bare flag.")
@@ -222,8 +231,8 @@ Line = Annotated[Text, AfterValidator(_line)]
 Lines = Annotated[tuple[Line, ...], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"]})]
 Variable = Annotated[str, AfterValidator(_variable)]
 Frozen = AfterValidator(FrozenDict)
-Env = Annotated[Mapping[Variable, Text | None], Frozen]
+Env = Annotated[Mapping[Variable, Text | None], BeforeValidator(_unmarked), Frozen]
 Args = Annotated[
     Mapping[str, Any], BeforeValidator(_args), Frozen, WithJsonSchema({"type": ["object", "string", "null"]})
 ]
-Json = Annotated[Mapping[str, Any], BeforeValidator(json_value), Frozen]
+Json = Annotated[Mapping[str, Any], BeforeValidator(json_value), BeforeValidator(_unmarked), Frozen]

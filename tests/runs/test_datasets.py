@@ -192,7 +192,7 @@ def test_a_trace_in_seconds_is_the_same_point_as_in_milliseconds():
         )
 
 
-@pytest.mark.parametrize("times", [[0, 2.5, 5], [0, 2, 5], [n // 3 for n in range(3000)]], ids=len)
+@pytest.mark.parametrize("times", [[0, 2.5, 5], [0, 2, 5], range(0, 600, 5), [n // 3 for n in range(3000)]], ids=len)
 def test_a_trace_whose_unit_is_in_doubt_is_refused(times):
     with pytest.raises(sb.InputError, match=r"If they are seconds, set `load.time_unit: s`"):
         plan(write_times(times))

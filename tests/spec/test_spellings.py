@@ -158,3 +158,30 @@ def test_a_clusters_time_is_read_as_slurm_reads_it(time, minutes):
 def test_a_time_limit_below_the_start_up_limit_is_warned_of():
     assert any("may take 1 h to start" in warning for warning in plan({"timeouts.job": 240}).warnings)
     assert not any("to start" in warning for warning in plan({"timeouts": {"job": 240, "startup": 60}}).warnings)
+
+
+def test_a_swept_section_keeps_a_swept_field_of_its_own():
+    sweep = {"deployment.workers.tp": [1, 2], "deployment.workers": [sb.Workers(count=1), sb.Workers(count=3)]}
+    assert [job.gpus for job in sb.Cluster().plan(bench(sweep=sweep)).jobs] == [1, 3, 2, 6]
+
+
+@pytest.mark.parametrize("value", [True, None])
+def test_a_flag_replaces_its_pasted_opposite(value):
+    change = {"deployment.engine.args.enable-prefix-caching": value}
+    assert digests(bench({"deployment.engine.args": "--no-enable-prefix-caching"}), set=change) == digests(
+        bench(change)
+    )
+
+
+@pytest.mark.parametrize(
+    "path", ["deployment.engine.args.speculative-config", "deployment.engine.env", "load.extra_body"]
+)
+def test_the_replace_mark_never_reaches_a_program(path):
+    with pytest.raises(sb.InputError, match="cannot hold `replace: true`"):
+        digests(bench(), set={path: {"replace": True, "a": 1}})
+
+
+def test_setting_an_engines_flag_that_every_role_overrides_is_refused():
+    shadowed = bench({"deployment.workers.args.max-num-seqs": 16})
+    with pytest.raises(sb.InputError, match=r"no effect.*Set deployment.workers.args.max-num-seqs"):
+        digests(shadowed, set={"deployment.engine.args.max_num_seqs": 99})

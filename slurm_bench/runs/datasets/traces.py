@@ -15,7 +15,7 @@ _OF_BAILIAN = ("chat_id", "parent_chat_id", "type", "turn")
 """Bailian's traces have Mooncake's fields and these. Their times are in seconds."""
 BAILIAN_BLOCK_SIZE = 16
 _EPOCH_SECONDS = (1e9, 1e10)
-_ODD_GAP_MS, _IMPOSSIBLE_GAP_MS, _SHORTEST_MS = 5, 0.5, 100
+_ODD_GAP_MS, _IMPOSSIBLE_GAP_MS, _SHORTEST_MS = 10, 0.5, 1000
 
 
 def is_bailian(record: Any) -> bool:
