@@ -190,3 +190,19 @@ def test_a_deeply_nested_prompts_line_is_refused_by_its_number(tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": ' + "[" * 100_000 + "]" * 100_000 + "}\n")
     with pytest.raises(sb.InputError, match=r"p\.jsonl:2: the line is nested too deeply"):
         rehearse({"load.prompts": "p.jsonl", "load.isl": None})
+
+
+@pytest.mark.parametrize("has_counts", [True, False])
+@pytest.mark.parametrize("before", [0, 4])
+def test_withheld_reasoning_is_timed_where_it_was_made(before, has_counts):
+    """One token is made each second, and 20 of the 40 are not streamed."""
+    stream, shown = Stream(is_grouped=True), [*range(1, before + 1), *range(before + 21, 41)]
+    stream.feed(b"HTTP/1.0 200 OK\r\n\r\n", 0)
+    for made in shown:
+        running = {"usage": usage(made)} if has_counts else {}
+        stream.feed(event("a", "length" if made == 40 else None, **running).encode(), made)
+    total = {"choices": [], "usage": {**usage(40), "completion_tokens_details": {"reasoning_tokens": 20}}}
+    stream.feed(f"data: {json.dumps(total)}\n\n{DONE}".encode(), 40)
+    stream.conclude(40)
+    assert stream.timing.first_tokens == shown[0]
+    assert list(stream.timing.gaps_s) == list(stream.timing.tokens or [1] * 19)

@@ -48,6 +48,8 @@ SERVERS = {
     "slower with each stream": lambda: Replayed("1:60:6/16:250:12", 0, 0),
     "batching": lambda: Batching(noise=0, drift=0),
     "short of KV cache": lambda: Batching(capacity=6, noise=0, drift=0),
+    "two at a time": lambda: Batching(0.02, capacity=2, noise=0, drift=0),
+    "one at a time": lambda: Batching(1, capacity=1, noise=0, drift=0),
     **{f"prefills of {ms} ms in turn": lambda ms=ms: InTurn(ms / 1000) for ms in (20, 50, 90, 200, 2000)},
 }
 
@@ -68,7 +70,8 @@ def test_three_waves_are_within_2_percent_of_fifty(name):
 def test_a_default_point_takes_at_most_a_tenth_longer_than_a_whole_one(name, concurrency, range_ratio):
     loads = (load(concurrency=concurrency, range_ratio=range_ratio, window=window) for window in ("steady", "whole"))
     steady_s, whole_s = (measured(SERVERS[name](), one).now - EPOCH for one in loads)
-    assert steady_s <= 1.1 * whole_s
+    # With one slot, the whole queue must fill before the first measured request and drain after the last.
+    assert steady_s <= (1.15 if name == "one at a time" else 1.1) * whole_s
 
 
 def test_the_opening_burst_is_in_no_percentile():
@@ -93,7 +96,7 @@ def test_filler_does_not_go_on_for_ever_beside_a_request_that_hangs():
 @pytest.mark.parametrize(("rate", "expected"), [(4, 0), (6.4, 0), (12, 20), (32, 20)])
 def test_only_a_rate_above_the_capacity_of_8_is_overloaded(rate, expected):
     runs = [measured(InTurn(0.125), load(osl=41, rate=rate, duration=3), seed=seed) for seed in range(100, 120)]
-    assert sum(figures.overload_of(run.tally) > 0 for run in runs) == expected
+    assert sum(figures.queue_growth(run.tally).is_overload for run in runs) == expected
     assert statistics.fmean(run.figures["requests_per_s"] for run in runs) == pytest.approx(min(rate, 8), rel=0.05)
 
 

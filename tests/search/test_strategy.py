@@ -103,10 +103,10 @@ def test_it_says_when_a_bound_ends_it(where, ending, level, said):
 
 
 def test_a_rate_that_the_servers_do_not_keep_up_with_is_no_answer():
-    """With 40 requests in the batch, each takes about 4 s. TPOT is well within its limit at any rate."""
+    """With 40 requests in the batch, the server manages 11.7 a second. TPOT is well within its limit at any rate."""
     job = searched("tpot_p50_ms <= 100", Batching(0.01, 40), load={"osl": 256}, rate={"min": 1, "max": 100})
     figures = job.measured[job.finder.standings[0].answer]
-    assert 10 < job.answer().level < 12 and figures["requests_per_s"] > 0.85 * job.answer().level
+    assert 10.5 < job.answer().level < 11.7 and figures["requests_per_s"] > 0.95 * job.answer().level
     overloaded = max(job.finder.trials, key=lambda trial: trial.level).reading.figures
     assert overloaded["requests_per_s"].value < 13 and "total_tokens_per_s" not in overloaded
     assert len(levels(job)) <= 8

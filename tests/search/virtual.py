@@ -125,7 +125,7 @@ class Load:
         ticket, full_length = self.flying.pop(request)
         ttft_s, tpot_s = request.first - request.due, (at - request.first) / max(request.tokens - 1, 1)
         self.traffic.ended(ticket, Outcome(ttft_s, tpot_s or None, request.tokens, full_length), at)
-        if ticket.is_measured:
+        if self.traffic.counts(ticket):
             line = record(request.due, ttft_s, at - request.due, self.load.isl, request.tokens)
             self.tally.add(line)
             self.unseen.append(Sighting.of_record(line))
@@ -154,7 +154,7 @@ class Load:
         tpot_ms = 1000 * self.pace_s * request.slowness if has_pace else None
         ticket, _ = self.flying[request]
         return Sighting(
-            request.due, request.first, self.now, self.load.isl, request.tokens, tpot_ms, ticket.is_measured
+            request.due, request.first, self.now, self.load.isl, request.tokens, tpot_ms, self.traffic.counts(ticket)
         )
 
     def _heed(self):

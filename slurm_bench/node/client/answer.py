@@ -160,10 +160,14 @@ class Answer:
         self._counts = {}
 
     def _time_tokens(self, last_token_at: float) -> None:
-        """Reasoning that was counted and not streamed was made before the first chunk, and so is no part of TPOT."""
+        """Reasoning that was counted and not streamed is no part of TPOT, if it came before the first chunk."""
         total, hidden = self.output_tokens or 0, 0
         if not self._shows_reasoning and total - self._reasoning_tokens >= len(self.times) - 1:
             hidden = min(self._reasoning_tokens, max(0, total - len(self.times)))
         counts = {at: count - hidden for at, count in self._counts.items()}
+        if self._counts.get(0, total) <= hidden:  # The running counts show that it came later.
+            hidden, counts = 0, self._counts
+        elif hidden and 0 not in self._counts and (later := grouping.counts_around_pause(total, hidden, self.times)):
+            hidden, counts = 0, later
         timing = grouping.of_stream(total - hidden, self.times, self._sizes, counts, last_token_at - self.times[-1])
         self.timing = timing._replace(first_tokens=timing.first_tokens + hidden)

@@ -173,7 +173,9 @@ class Driver:
                 first = stream.began_at and self._epoch + stream.began_at
                 tpot_ms = recent_tpot_ms(stream.times, self._traffic.opened_at, self._tokens_per_chunk)
                 lengths = request.asked_input, request.asked_output
-                in_flight.append(Sighting(self._epoch + due, first, now, *lengths, tpot_ms, ticket.is_measured))
+                in_flight.append(
+                    Sighting(self._epoch + due, first, now, *lengths, tpot_ms, self._traffic.counts(ticket))
+                )
         self.tell_parent(in_flight)
 
     def tell_parent(self, in_flight: list[Sighting], tally: Tally | None = None) -> None:
@@ -294,7 +296,7 @@ class Driver:
             self._freed_at.append(ended if ticket.is_measured else 0)
         self._traffic.ended(ticket, self._outcome(sent, stream, ended), now)
         self._count_traffic(sent, stream)
-        if ticket.is_measured:
+        if self._traffic.counts(ticket):
             self._unrecorded.append((sent, stream, connection.sent_at, ended))
         elif not self._order.records:
             self._counters[DONE] += 1
@@ -315,7 +317,7 @@ class Driver:
         inputs = (stream.input_tokens if stream else None) or sent.request.asked_input or 0
         outputs = (stream.output_tokens if stream and not stream.error else None) or sent.request.asked_output
         self.tally.traffic.update(requests=1, input=inputs, output=outputs, unknown_input=not inputs)
-        if not sent.ticket.is_measured and not sent.ticket.turn:
+        if not self._traffic.counts(sent.ticket) and not sent.ticket.turn:
             self.tally.traffic.update(openings=1, opening_tokens=inputs)
 
     def _record(self, sent: _Sent, stream: Stream, sent_at: float, ended: float) -> None:

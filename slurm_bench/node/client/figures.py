@@ -40,10 +40,10 @@ def _latencies(tally: Tally) -> dict[str, Any]:
     return figures
 
 
-def overload_of(tally: Tally) -> float:
-    """For a load at a rate: the seconds that latency grew in each second, or 0 if the servers kept up."""
+def queue_growth(tally: Tally) -> overload.Growth:
+    """For a load at a rate."""
     requests = zip(tally.dues, tally.ttft, tally.e2e, tally.outputs) if tally.has_starts else ()
-    return overload.slope(
+    return overload.growth(
         overload.Served(due, ttft / 1000, (e2e - ttft) / 1000, tokens)
         for due, ttft, e2e, tokens in requests
         if not math.isnan(ttft)
@@ -57,7 +57,7 @@ def _steady_duration(tally: Tally, concurrency: int, is_open: bool) -> float:
     if len(tally.dues) < 2:
         return max(0.0, tally.end - tally.start)
     offered_s = (max(tally.dues) - min(tally.dues)) * len(tally.dues) / (len(tally.dues) - 1)
-    return offered_s * (1 + overload_of(tally))
+    return offered_s * (1 + queue_growth(tally).slope)
 
 
 def of(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:

@@ -124,6 +124,18 @@ def of_stream(
     return _joined(Timing(first, [*gaps_s, silent_s], [*tokens, silent]) if silent else Timing(first, gaps_s, tokens))
 
 
+def counts_around_pause(total: int, hidden: int, times: Sequence[float]) -> dict[int, int]:
+    """Running counts that put `hidden` tokens into the answer's longest gap. Empty if no gap is long enough."""
+    gaps_s = list(map(operator.sub, times[1:], times))
+    if len(gaps_s) < 3:
+        return {}
+    per_chunk, longest_s = (total - hidden) / len(times), max(gaps_s)
+    if longest_s < statistics.median(gaps_s) * (1 + hidden / per_chunk / 2):
+        return {}
+    at = gaps_s.index(longest_s)
+    return {0: round(per_chunk), at: round((at + 1) * per_chunk), at + 1: round((at + 2) * per_chunk) + hidden}
+
+
 def of_gaps(total: int, gaps_s: Sequence[float]) -> Timing:
     """For a client that tells only the gaps between chunks. As such clients do, it takes the first for one token."""
     is_grouped = gaps_s and total > len(gaps_s) + 1

@@ -11,6 +11,7 @@ _SHRINKING = 0.1
 _LOOK_BACK = 0.15
 """The share of a request's latency over which that is judged."""
 _MOST_WAVES = 4
+_EVEN = 1.03
 
 
 class Opening:
@@ -23,7 +24,8 @@ class Opening:
         """By session, in the order of their sends: the place, the send and the flight of those without a token."""
         self._running: set[int] = set()
         """The sessions of the burst that have not ended."""
-        self._served, self._served_at = 0, began
+        self._first_tokens: list[float] = []
+        """When each request of the burst had its first token, or the one before it did if that was later."""
         self._waits: list[tuple[float, float]] = []
         """The send and the TTFT of each request that followed the burst."""
 
@@ -45,7 +47,7 @@ class Opening:
                 return
             del self._waiting[session]
             if place < self._streams:
-                self._served, self._served_at = place + 1, max(self._served_at, began_at)
+                self._first_tokens.append(max([began_at, *self._first_tokens[-1:]]))
             else:
                 self._waits.append((sent, began_at - sent))
 
@@ -53,7 +55,17 @@ class Opening:
     def burst_s(self) -> float:
         """How long all of the burst takes to get its first tokens, going by as much of it as has them."""
         self._catch_up()
-        return (self._served_at - self._began) * self._streams / max(self._served, 1)
+        times = self._first_tokens
+        return (times[-1] - self._began) * self._streams / len(times) if times else 0
+
+    @property
+    def was_even(self) -> bool:
+        """Whether the burst's first tokens came at an even pace, though its answers get longer from first to last.
+
+        If so, prefill was the limit. A limit on the batch or on the KV cache slows the pace as the answers lengthen.
+        """
+        times, half = self._first_tokens, (len(self._first_tokens) - 1) // 2
+        return half > 0 and times[-1] - times[-1 - half] <= _EVEN * (times[half] - times[0])
 
     @property
     def is_served(self) -> bool:

@@ -29,21 +29,31 @@ def _latencies(requests: list[Served]) -> list[float]:
     return [one.ttft_s + one.decode_s * (mean - 1) / max(one.tokens - 1, 1) for one in requests]
 
 
-def slope(served: Iterable[Served]) -> float:
-    """The seconds that latency grew in each second of the load, if the queue grew throughout. Otherwise 0.
+class Growth(NamedTuple):
+    slope: float = 0
+    """The seconds that latency grew in each second. The servers managed the rate divided by one plus this."""
+    is_overload: bool = False
+    """Whether that is more than chance explains."""
 
-    The servers then managed the rate divided by one plus this.
-    """
+
+def slope(served: Iterable[Served]) -> float:
+    """That of an overload, or else 0."""
+    found = growth(served)
+    return found.slope if found.is_overload else 0
+
+
+def growth(served: Iterable[Served]) -> Growth:
+    """How a queue that never emptied grew during the load."""
     requests = sorted(served)
     if len(requests) < _FEWEST_REQUESTS:
-        return 0
+        return Growth()
     dues, latencies = [request.due for request in requests], _latencies(requests)
     few, half = max(3, len(requests) // 20), len(requests) // 2
     span_s = statistics.median(dues[-few:]) - statistics.median(dues[:few])
     first, last = statistics.median(latencies[:few]), statistics.median(latencies[-few:])
     growth_s = last - first
-    if span_s <= 0 or growth_s < max(_LEAST_SLOPE * span_s, _LEAST_GROWTH * first):
-        return 0
+    if span_s <= 0 or growth_s < max(_LEAST_SLOPE / 2 * span_s, _LEAST_GROWTH * first):
+        return Growth()
     # Random arrivals bunch, and a queue that keeps up may by chance be this many seconds long at the end.
     gaps = [later - earlier for earlier, later in zip(dues, dues[1:])]
     noise_s = _NOISE_ERRORS * statistics.pstdev(gaps) * math.sqrt(len(gaps))
@@ -51,4 +61,5 @@ def slope(served: Iterable[Served]) -> float:
     never_emptied = last_third[len(last_third) // 10] > first + growth_s / 4
     middle = statistics.median(latencies[half - few // 2 : half + few // 2 + 1])
     kept_growing = growth_s > _CLEAR_SLOPE * span_s or last - middle > growth_s / 6
-    return growth_s / span_s if growth_s > noise_s and never_emptied and kept_growing else 0
+    is_clear = growth_s > max(noise_s, _LEAST_SLOPE * span_s) and kept_growing
+    return Growth(growth_s / span_s, is_clear) if never_emptied else Growth()

@@ -109,7 +109,7 @@ class _Steady(Traffic):
         super().ended(ticket, outcome, now)
         self._ended += 1
         self._pace.learn(outcome)
-        if ticket.is_measured and not self.has_next_turn(ticket):
+        if self.counts(ticket) and not self.has_next_turn(ticket):
             del self._measured[ticket.session]
             self._ending_sessions -= 1
         self._post(now)
@@ -159,7 +159,11 @@ class SteadyStreams(_Steady):
         self._left = self._share_of_streams(load.requests)
         self._warmups = max(self.streams, share(load.warmup, shard, shards)) if load.warmup else 0
         self._opening = Opening(self.streams, began)
-        self._may_rest = self._warmups == self.streams
+        self._may_rest = self._warmups == self.streams and load.turns == 1
+        self._on_trust: list[int] = []
+        """The measured sessions that began after a rest, before the burst could show that resting was right."""
+        self._withdrawn: set[int] = set()
+        self._was_cut = False
         self._burst_tokens = 0
         """The output tokens of the opening burst, had they not been cut."""
         self._resting: list[float] = []
@@ -173,12 +177,36 @@ class SteadyStreams(_Steady):
             self._left = 0
         if self._is_stopped:
             return math.inf
-        if self._resting and not self._is_prefill_bound():
-            self._may_rest, self._free = False, self._free + len(self._resting)
-            self._resting.clear()
+        self._review_rests()
         if self._left or self._has_measured_turn:
             return self._began if self._free else min(self._resting[:1], default=math.inf)
         return self._began if self._wants_filler(now) and self._free + len(self._resting) > self._broken else math.inf
+
+    def _review_rests(self) -> None:
+        """If prefill turns out not to be the limit, a request after a rest met too short a queue, and is warm-up."""
+        if not (self._resting or self._on_trust):
+            return
+        is_served = self._opening.is_served
+        if not self._is_prefill_bound() or (is_served and self._was_cut and not self._opening.was_even):
+            self._may_rest, self._free = False, self._free + len(self._resting)
+            self._resting.clear()
+            self._withdraw([session for session in self._on_trust if session in self._measured])
+        if is_served or not self._may_rest:
+            self._on_trust.clear()
+
+    def _withdraw(self, sessions: list[int]) -> None:
+        if not sessions or self._is_stopped:
+            return
+        for session in sessions:
+            del self._measured[session]
+        self._withdrawn.update(sessions)
+        self._ending_sessions -= len(sessions)
+        self._left += len(sessions)
+        self.opened_at = math.inf
+        self._board.post(self._shard, math.inf, math.inf)
+
+    def counts(self, ticket: Ticket) -> bool:
+        return ticket.is_measured and ticket.session not in self._withdrawn
 
     @property
     def _has_measured_turn(self) -> bool:
@@ -205,25 +233,30 @@ class SteadyStreams(_Steady):
             stream = self._opening.sent * self._shards + self._shard
             return Ticket(next(self._unmeasured), share=min(1, (stream + 1) / self._load.concurrency))
         self.opened_at = min(self.opened_at, now)
-        return Ticket(self._begin_session())
+        session = self._begin_session()
+        if has_rested and not self._opening.is_served:
+            self._on_trust.append(session)
+        return Ticket(session)
 
     def _is_open(self) -> bool:
         return self.opened_at < math.inf or self._opening.is_over(self._pace.latency_s(self._pace.full_length))
 
     def sent(self, ticket: Ticket, flight: Flight, full_length: int, now: float) -> None:
         super().sent(ticket, flight, full_length, now)
-        if self._left and not ticket.is_measured:
+        if ticket.session in self._on_trust[-1:] or (self._left and not ticket.is_measured):
             self._burst_tokens += full_length if self._opening.sent < self.streams else 0
             self._opening.add(ticket.session, flight, now)
 
     def ended(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        self._review_rests()
         super().ended(ticket, outcome, now)
         self._opening.end(ticket.session)
+        self._was_cut |= outcome.tokens < outcome.full_length
         if not (ticket.is_measured or self._left or outcome.ttft_s is not None):
             self._broken += 1
         if self._ended == 1 and self._opening.is_served:
             self._may_rest = False
-        if self._left and not ticket.is_measured and self._is_prefill_bound():
+        if (self._left or self._on_trust) and not ticket.is_measured and self._is_prefill_bound():
             heapq.heappush(self._resting, now + self._pace.tpot_s * max(0, outcome.full_length - outcome.tokens))
         else:
             self._may_rest &= ticket.is_measured

@@ -32,6 +32,7 @@ class Ticket(NamedTuple):
 
     @property
     def is_measured(self) -> bool:
+        """Whether it was sent to be measured. `Traffic.counts` has the last word."""
         return self.session < UNMEASURED_FROM
 
     def output_tokens(self, full_length: int) -> int:
@@ -86,6 +87,10 @@ class Traffic(ABC):
     @abstractmethod
     def is_over(self, now: float) -> bool:
         """With no request in flight: whether none will follow."""
+
+    def counts(self, ticket: Ticket) -> bool:
+        """Whether the request is one of the point's own."""
+        return ticket.is_measured
 
     def sent(self, ticket: Ticket, flight: Flight, full_length: int, now: float) -> None:
         return None

@@ -60,7 +60,8 @@ def _strangers(tally: Tally, load: LoadPlan, readings: Readings) -> Iterator[Dis
         return
     requests, inputs, outputs = readings.server_traffic
     extra_requests = (requests or 0) - ours.requests
-    slack = 2 * ours.requests + _PROBE_TOKENS * (max(extra_requests, 0) + 1)
+    # Without a request of theirs to show for it, the difference may be in how an engine counts tokens.
+    slack = _PROBE_TOKENS * extra_requests if extra_requests > 0 else 2 * ours.requests + _PROBE_TOKENS
     for side, counted, sent in (("input", inputs, ours.input), ("output", outputs, ours.output)):
         if counted is not None and counted > sent * (1 + _TOKEN_SHARE) + slack:
             counts = f"{counted:,.0f} {side} tokens where ours had {sent:,.0f}"

@@ -168,7 +168,7 @@ class Measurement:
         own = figures.of(tally, load.concurrency, load.is_open)
         measured = figures.derive({**own, **seen}, self._point.gpus, self._dollars_per_hour)
         self._repeats.append(measured)
-        self._is_overloaded |= bool(load.rate and figures.overload_of(tally))
+        self._is_overloaded |= bool(load.rate and figures.queue_growth(tally).is_overload)
         if load.repeats == 1 or load.precision:
             self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.is_open)
         self._requests_by_rank = readings.requests_by_rank

@@ -10,6 +10,7 @@ from slurm_bench.node.common.faults import Fault
 
 _REACHED = 0.5
 _STRAY_HITS = 0.05
+_ENDS_EARLY = "With ignore_eos: false, answers may end early. To allow that, set load.tolerance.output_tokens: 1."
 
 
 def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None) -> Fault | None:
@@ -46,6 +47,7 @@ def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None
                 f"The server counted {counted[side] / tally.completed:.0f} {side} tokens a request where "
                 f"{asked / tally.completed:.0f} were asked for: {off[side] / asked:.1%} off, "
                 f"and {allowed:.1%} is allowed.",
+                hint=_ENDS_EARLY if side == "output" and not load.ignore_eos else None,
             )
     return None
 

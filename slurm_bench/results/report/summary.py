@@ -71,7 +71,7 @@ def _extremes(rows: Sequence[Result], with_run: bool) -> list[str]:
         ("Most total throughput", throughput, _INTERACTIVITY),
         ("Most interactive", _INTERACTIVITY, throughput),
     ):
-        if not (measured := [row for row in rows if row[name] is not None]):
+        if not (measured := [row for row in rows if row.judged(name) is not None]):
             continue
         best = max(measured, key=itemgetter(name))
         beside = f", at {_figure(best, other)}" if best[other] is not None else ""

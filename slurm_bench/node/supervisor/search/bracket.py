@@ -17,7 +17,7 @@ _MOST_GROWTH = 4
 _SURPRISE = math.log(1.4)
 _MISLEADS = 1.3
 _NEAR = math.log(1.3)
-_SERVED_ERROR = 1.1
+_SERVED_ERROR, _NEAR_CAPACITY = 1.1, 1.3
 _HALVINGS = 20
 _PATIENCE = 2
 
@@ -36,6 +36,8 @@ class Bracket:
         self.sent = trials
         self.hints = hints
         self.names = [name for name in Condition(limit.steering).names if name not in (*plan.settings, plan.axis)]
+        near = [trial for trial in trials if trial.level <= _NEAR_CAPACITY * _served_rate([trial])]
+        self._capacity = _served_rate(near)
         misled_at = self._misled_at(trials)
         self.trusts_scouts = misled_at is None
         if misled_at:
@@ -90,9 +92,13 @@ class Bracket:
         figures = {name: estimate for name, estimate in trial.reading.figures.items() if not estimate.rough}
         return search.excess(self.limit.steering, figures, self.settings_at(trial.level), 0).least > 0
 
+    def falls_behind(self, trial: Trial) -> bool:
+        """Just above the rate that the servers managed under a slight overload, a queue grows too slowly to show."""
+        return trial.reading.falls_behind or self._capacity < trial.level <= _SERVED_ERROR * self._capacity
+
     def is_within(self, trial: Trial) -> bool | None:
         """None where that is not clear. An answer's own point is judged by its figures."""
-        if trial.problem or trial.reading.falls_behind:
+        if trial.problem or self.falls_behind(trial):
             return False
         is_own = trial.where == self.limit.steering and trial.purpose != "scout"
         if is_own and trial.purpose == "answer":
@@ -162,7 +168,7 @@ class Bracket:
         over = self.over
         if not over:
             return False
-        if over.problem or over.reading.falls_behind:
+        if over.problem or self.falls_behind(over):
             return True
         return self.excess(over).least - self._predicted(self._curves(self._below), over.level) > _SURPRISE
 
@@ -196,7 +202,7 @@ class Bracket:
         )  # Overload may have slowed the servers.
         if self.served_rate < high and not is_outdated:
             return min(root, max(self.served_rate, within.level if within else plan.min))
-        tells_how_far = self.has_figures(over) and not over.reading.falls_behind
+        tells_how_far = self.has_figures(over) and not self.falls_behind(over)
         if not within:
             return root if tells_how_far else max(plan.min, min(root, high / 4))
         from_above = self._root(self.broken, low, high)

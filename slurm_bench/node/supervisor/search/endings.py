@@ -66,7 +66,7 @@ class Endings:
     def _breach(self, over: Trial) -> str:
         if over.problem:
             return f"At {self._at(over)}: {over.problem}"
-        if over.reading.falls_behind:
+        if self._bracket.falls_behind(over):
             return f"At {self._at(over)}, the servers do not keep up."
         names, figures = self._bracket.names, over.reading.figures
         said = [self._figure(over, name) for name in names if name in figures and not figures[name].rough]
