@@ -38,6 +38,7 @@ def test_goodput_that_falls_to_zero_is_a_loss_and_a_points_warning_is_a_caveat()
     run = rehearse(load, max_parallel=2, variants=variants)
     (contest,) = sb.compare(run, metric="goodput_requests_per_s").contests
     assert "slow fell to zero at concurrency 4, which counts as a loss." in contest.findings
+    (contest,) = sb.compare(run, metric="ttft_p99_ms").contests
     assert any("Too few requests" in caveat for caveat in contest.caveats)
     (contest,) = sb.compare(run, metric="ttft_p50_ms").contests
     assert contest.pairs[0].winner is None and "the noise is not known" in contest.findings[0]

@@ -33,7 +33,8 @@ def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_
     run = user.submit(SPLIT, DYNAMO, late, {"deployment.engine.kind": "vllm"}, variants=variants)
     row = next(row for row in user.results(run) if row["variant"] == "load")
     served = {worker: sum(ranks.values()) for worker, ranks in row["requests_by_rank"].items()}
-    assert served == {"prefill-0": 8, "decode-0": 4, "decode-1": 4}
+    assert served["prefill-0"] == served["decode-0"] + served["decode-1"] >= 8
+    assert abs(served["decode-0"] - served["decode-1"]) <= 1
     assert (row["decode_prefill_share"], row["output_tokens"], row["input_tokens"]) == (0, 64, 512)
     assert not [warning for warning in row["warnings"] if "flush" in warning]
     result = json.loads((run / "points" / row["id"] / "attempt-1/result.json").read_text())

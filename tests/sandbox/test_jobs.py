@@ -71,8 +71,8 @@ def test_a_real_model_is_measured_and_lm_eval_scores_the_same_servers(login):
     (row,) = login.cli("results", run, "--json").json
     assert (done.code, row["state"], row["error"]["kind"]) == (1, "invalid", "accuracy"), row["error"]
     assert (row["accuracy"]["score"], row["accuracy"]["samples"]) == (0.5, 2)
-    assert (row["simulated"], row["requests"], row["output_tokens"]) == (False, 4, 4 * 16)
-    assert row["input_tokens"] == pytest.approx(4 * 96, rel=0.02) and row["ttft_p50_ms"] > 0
+    assert (row["simulated"], row["requests"], row["output_tokens"]) == (False, 10, 10 * 16)
+    assert row["input_tokens"] == pytest.approx(10 * 96, rel=0.02) and row["ttft_p50_ms"] > 0
     assert len(events(run, "servers_starting")) == 1
 
 
