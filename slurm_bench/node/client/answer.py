@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from array import array
+from bisect import bisect_left
 
 from slurm_bench.node.client import grouping
 from slurm_bench.node.client.events import Event, read_event
@@ -21,6 +22,14 @@ class Answer:
     With `keeps_text` every event is parsed, and the answer is kept for the next turn of its session. With `is_grouped`
     every event is parsed if it has a running count of tokens.
     """
+
+    # Thousands of answers take turns in the processor's cache. Without slots, each chunk costs a tenth more.
+    __slots__ = (
+        *("text", "ids", "timing", "error", "input_tokens", "output_tokens", "times", "blanks", "last_token_at"),
+        *("first_is_doubtful", "_keeps_text", "_is_grouped", "_sizes", "_counts", "_around_text", "_reasoning_tokens"),
+        *("_shows_reasoning", "_text_mark", "_goes_on_mark", "_unparsed", "_blank", "_events_counted", "_finished_at"),
+        *("_finished_without_text", "_is_done", "_error_follows"),
+    )
 
     def __init__(self, keeps_text: bool = False, is_grouped: bool = False) -> None:
         self.text: list[str] = []
@@ -155,8 +164,10 @@ class Answer:
             self._time_tokens(self.last_token_at)
 
     def _add_blanks(self, times: list[float]) -> None:
-        events = sorted([*zip(self.times, self._sizes), *((time, 0) for time in times)])
-        self.times, self._sizes = array("d", (time for time, _ in events)), array("i", (size for _, size in events))
+        for time in times:
+            at = bisect_left(self.times, time)
+            self.times.insert(at, time)
+            self._sizes.insert(at, 0)
         self._counts = {}
 
     def _time_tokens(self, last_token_at: float) -> None:

@@ -9,6 +9,8 @@ _UNTIL_CLOSE, _CHUNKED = -1, -2
 
 
 class Stream(Answer):
+    __slots__ = ("_between_events", "_buffer", "_left", "_line", "keep_alive", "length", "status")
+
     def __init__(self, keeps_text: bool = False, is_grouped: bool = False) -> None:
         super().__init__(keeps_text, is_grouped)
         self.status = 0
