@@ -68,9 +68,8 @@ def watch(client: str, *changes: dict[str, Any], real: bool = False, **site: Any
             time.sleep(0.25)
     run.wait(progress=False)
     (result,) = run.results()
-    is_client_bound = "client was the bottleneck" in " ".join(
-        result["disturbances"]
-    )  # As it is meant to be in `memory`.
+    # In `memory`, the server is meant to be faster than the client.
+    is_client_bound = "client was the bottleneck" in " ".join(result["disturbances"])
     if result["state"] != "succeeded" and not (is_client_bound and "firehose" in str(changes)):
         sys.exit(f"{client}: {result['error']['message']}")
     return Watched(result, peak / 1e6, samples)

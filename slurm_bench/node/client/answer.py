@@ -23,7 +23,7 @@ class Answer:
     every event is parsed if it has a running count of tokens.
     """
 
-    # Thousands of answers take turns in the processor's cache. Without slots, each chunk costs a tenth more.
+    # Thousands of answers take turns in the processor's cache. Slots keep each one small.
     __slots__ = (
         *("text", "ids", "timing", "error", "input_tokens", "output_tokens", "times", "blanks", "last_token_at"),
         *("first_is_doubtful", "_keeps_text", "_is_grouped", "_sizes", "_counts", "_around_text", "_reasoning_tokens"),

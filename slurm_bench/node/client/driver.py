@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import pickle
 import select
 import socket
@@ -87,6 +88,8 @@ class Driver:
         self._unit = 1 if hasattr(select, "epoll") else 1000
         self._connections: dict[int, _Socket] = {}
         self._idle: list[_Socket] = []
+        self._inbox = mmap.mmap(-1, 65536)
+        """Every read goes here first. `recv` would allocate this much for each chunk, and then shrink it."""
         self._ended: deque[tuple[_Socket, float]] = deque()
         self._unrecorded: deque[tuple[_Sent, Stream, float, float]] = deque()
         self._conversations: dict[int, Conversation] = {}
@@ -199,7 +202,7 @@ class Driver:
         self._counters[BEATS] += 1
 
     def _read(self, events: list[tuple[int, int]]) -> None:
-        clock, connections = time.perf_counter, self._connections
+        clock, connections, inbox = time.perf_counter, self._connections, self._inbox
         woke = now = clock()
         for descriptor, flags in events:
             connection = connections[descriptor]
@@ -212,7 +215,7 @@ class Driver:
                 if flags == select.POLLOUT:
                     self._flush(connection)
                     continue
-                data = connection.socket.recv(65536)
+                data = inbox[: connection.socket.recv_into(inbox)]
                 now = clock()
                 if not data:
                     stream.closed()
