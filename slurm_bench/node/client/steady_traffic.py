@@ -1,6 +1,6 @@
 """The `steady` window: the warm-up runs into the measured requests, and filler keeps the load on until they have ended.
 
-docs/metrics.md describes the method.
+docs/measuring.md describes the method.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Find what disturbed a measurement. docs/metrics.md has the rules."""
+"""Find what disturbed a measurement. docs/measuring.md has the rules."""
 
 from __future__ import annotations
 
