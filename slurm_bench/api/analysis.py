@@ -16,6 +16,7 @@ from slurm_bench.results import frames
 from slurm_bench.results import history as over_time
 from slurm_bench.results.columns import Names
 from slurm_bench.results.levels import At
+from slurm_bench.results.reading import earlier_runs
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.runs import index, surroundings
@@ -40,7 +41,7 @@ def compare(
     at: At = (),
     fail_on: str | float | None = None,
 ) -> comparing.Comparison:
-    """Compare two runs, or the variants of one, at each concurrency that both have.
+    """Compare two runs, or the variants of one, at each load that both have.
 
     `by` holds each layout's first value of a setting against its others. `at` reads both at an equal interactivity or
     latency. With `fail_on`, a percentage, the comparison lists its `regressions`.
@@ -52,9 +53,9 @@ def compare(
     def rows(run: AnyRun | Results) -> Results:
         return run if isinstance(run, Results) else Run.open(run).results()
 
-    return comparing.compare(
-        rows(a), None if b is None else rows(b), variants, metric, include_invalid, by, at, fail_on
-    )
+    first, second = rows(a), None if b is None else rows(b)
+    earlier = earlier_runs(second or first)
+    return comparing.compare(first, second, variants, metric, include_invalid, by, at, fail_on, earlier)
 
 
 def _runs_of(name: str | Path) -> list[Run]:

@@ -75,6 +75,10 @@ class Endpoint:
         Example:
             endpoint.measure(sb.Load(isl=8192, osl=1024, concurrency=64)).to_pandas()
         """
+        if load.starts != 1:
+            raise InputError(
+                "load.starts needs the servers to be started anew. Use submit for it, or use load.repeats."
+            )
         site, deployment = self._job.site, self._job.stages[0].target.deployment
         plan, inputs = planning.plan_for(Benchmark(name=self._job.name, deployment=deployment, load=load), site)
         if self.run.status().done:

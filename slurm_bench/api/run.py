@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any
 from slurm_bench.api import display
 from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBenchError
 from slurm_bench.interop import export
-from slurm_bench.results import claims
-from slurm_bench.results.result import Result, in_order
+from slurm_bench.results import claims, reading
 from slurm_bench.results.table import Results
-from slurm_bench.runs import entering, housekeeping, index, lineage, logs, rerun, status
-from slurm_bench.runs.attempts import AttemptReader, best
+from slurm_bench.runs import entering, housekeeping, index, logs, rerun, status
+from slurm_bench.runs.attempts import AttemptReader
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.logs import Follower
@@ -227,6 +226,8 @@ class Run:
         given = {"kind": kind, "roles": roles, "steps": steps}
         profile = {name: value for name, value in given.items() if value not in (None, (), [])}
         settings = {"profile": profile, "accuracy": None, "load.repeats": None, "load.precision": None}
+        if self._directory.point(found).point_load.start:
+            settings["load.starts"] = None
         return self.rerun(found, set=settings, here=here)
 
     def rerun(
@@ -252,24 +253,14 @@ class Run:
         """For each point its newest attempt that succeeded, else its newest; or with `attempts`, all of them.
 
         A search is there as its answers, and with `probes` as all that it sent. Until it succeeds it has a row too.
+        The server starts of `load.starts` are one row, unless `attempts` is given.
         A point that has been mended gives way to its changed copy. Rows are in the order of their series and load.
 
         Example:
             run.results().plot()
         """
         directory = self.refreshed()
-        made = self._reader.read(self._tracker.seen)
-        places = lineage.places(directory, made)
-        rows = []
-        for name, tried in made.items():
-            if places[name].mended_by and not attempts:
-                continue
-            shown = tried if attempts else [best(tried)]
-            if name in directory.searches:
-                shown = [] if shown[-1].state == "succeeded" else [one for one in shown if one.state != "succeeded"]
-            if probes or name not in directory.probes:
-                rows += [Result(directory, attempt, places[name]) for attempt in shown]
-        return Results(in_order(rows))
+        return Results(reading.rows_of(directory, self._reader.read(self._tracker.seen), attempts, probes))
 
     def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
         """The logs of a job, point, role or process, by path. `lines` keeps only the end of each.
@@ -306,13 +297,13 @@ class Run:
         return export.recipe(self._directory, point)
 
     def check(self, path: str | Path) -> list[claims.Verdict]:
-        """Test the figures that a claims file states.
+        """Test the figures that a claims file states. A claim gets a verdict for each workload that it covers.
 
         Example:
             run.check("claims.yaml")
         """
         stated, results = claims.read_claims(path), self.results()
-        return [claims.judge(claim, where, results) for claim, where in stated]
+        return [verdict for claim, where in stated for verdict in claims.judge(claim, where, results)]
 
     def to_inferencex(self) -> list[dict[str, Any]]:
         """The succeeded points, with the fields and definitions of InferenceX's results.

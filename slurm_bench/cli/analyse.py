@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from dataclasses import asdict
+from typing import Any
 
 import slurm_bench as sb
 from slurm_bench.cli import comparison_views, output, search_views, views
@@ -26,27 +27,32 @@ def results(options: Namespace) -> None:
         output.verbatim(rows.to_csv(options.columns, options.include_invalid))
 
 
+def _best_as_json(where: str, rankings: list[choosing.Ranking]) -> dict[str, Any]:
+    winners = [row.to_dict() for ranking in rankings for row in ranking.by_series[:1]]
+    return {
+        "where": where or None,
+        "best": winners[0] if winners and len(rankings) == 1 else None,
+        "by_workload": winners,
+        "by_series": [row.to_dict() for ranking in rankings for row in ranking.by_series],
+    }
+
+
 def best(options: Namespace) -> int:
     run = sb.Run.open(options.run)
     rows = run.results()
     limits = choosing.searched_for(rows) if options.where is None else [choosing.read(options.where).text]
     maximize = choosing.objective(rows, options.maximize)
-    found = {where: rows.best_by_series(where, maximize) for where in limits} or {
-        "": rows.best_by_series(None, maximize)
-    }
+    found = {where: choosing.rankings(rows, where, maximize) for where in limits or [""]}
     searches = run.status(refresh=False).searches
     if options.json:
-        each = [
-            {"where": where or None, "best": ranked[0].to_dict() if ranked else None, "by_series": ranked.to_list()}
-            for where, ranked in found.items()
-        ]
+        each = [_best_as_json(where, rankings) for where, rankings in found.items()]
         output.as_json({**each[0], "maximize": maximize, "limits": each, "searches": list(map(asdict, searches))})
     else:
         output.banner(rows.simulated)
-        for where, ranked in found.items():
-            search_views.best(rows, ranked, where, maximize)
+        for where, rankings in found.items():
+            search_views.best(rows, rankings, where, maximize)
             search_views.standings([search for search in searches if search.where == where])
-    return int(not all(found.values()))
+    return int(not all(any(ranking.by_series for ranking in rankings) for rankings in found.values()))
 
 
 def report(options: Namespace) -> None:

@@ -5,19 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from slurm_bench.cli import output, views
-from slurm_bench.results.compare import shared_findings
-from slurm_bench.spec.metrics import METRICS
+from slurm_bench.results.contest import Contest, shared_findings
 
 if TYPE_CHECKING:
     from slurm_bench import Comparison, History
-    from slurm_bench.results.compare import Contest
 
 
 def _contest(contest: Contest, shared: list[str]) -> None:
-    output.say(f"\n{METRICS[contest.metric].title}. {contest.title}", "bold")
+    output.say(f"\n{contest.heading}", "bold")
     header, rows = contest.table()
     headings = [title.replace(" (", "\n").replace(")", "").replace(" p", "\np") for title in header[1:]]
-    output.table(["conc", *headings], rows, left=0)
+    output.table([header[0].replace("concurrency", "conc"), *headings], rows, left=0)
     output.say("\n".join(line for line in contest.verdict if line not in shared))
 
 

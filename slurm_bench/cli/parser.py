@@ -145,15 +145,19 @@ def _analyse(commands: _Group) -> None:
     compare = _Command(commands, "analyse:compare", summary, "run --include-invalid --json")
     compare.add("other", "the second run", nargs="?", metavar="RUN")
     compare.add("--variants", "the two to compare: variants, labels or globs", nargs=2, metavar=("A", "B"), default=())
-    compare.add("--metric", "what decides the winner; by default output throughput per GPU")
+    compare.add(
+        "--metric", "what decides the winner; by default total throughput per GPU, or at a rate p90 TTFT and TPOT"
+    )
     compare.add("--by", "old against new for each layout, such as deployment.engine.image", metavar="PATH")
     level = "at an equal interactivity or latency, such as tpot_p90_ms=25"
     compare.add("--at", level, metavar="METRIC=VALUE", action="append", default=[])
-    compare.add("--fail-on", "exit 1 on a loss of more than this, or a point that is lost", metavar="PERCENT")
+    compare.add(
+        "--fail-on", "exit 1 on a loss beyond this and the noise, or a point that cannot be judged", metavar="PERCENT"
+    )
 
     history = _Command(commands, "analyse:history", "show a benchmark's runs over time, and what changed", "--json")
     history.add("name", "a benchmark's name, one of its runs, or a folder of its runs", metavar="NAME")
-    history.add("--metric", "by default total throughput per GPU")
+    history.add("--metric", "by default total throughput per GPU, or at a rate p90 TTFT and TPOT")
 
     diff = _Command(commands, "analyse:diff", "show how two recipes, runs or points differ", "--json")
     diff.add("a", "RECIPE, RECIPE:VARIANT, RUN or RUN:POINT", metavar="A")

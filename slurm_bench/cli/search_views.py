@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from slurm_bench import markup
 from slurm_bench.cli import output
 from slurm_bench.contract.results import show
-from slurm_bench.results import answers, choosing, columns
+from slurm_bench.results import answers, choosing, columns, pairs, plots
 
 if TYPE_CHECKING:
-    from slurm_bench import Result, Results
+    from slurm_bench import Results
     from slurm_bench.runs.searches import SearchStatus
 
 
@@ -24,26 +24,39 @@ def standings(searches: Sequence[SearchStatus]) -> None:
 
 def questions(asked: Sequence[answers.Question]) -> None:
     for question in asked:
-        output.say(f"\nThe best within {question.where}", "bold")
+        output.say(f"\n{question.title}", "bold")
         output.say("\n".join(question.verdict))
         for entry in question.entries:
             found = f"{entry.row.load}, after " if entry.row else "after "
             output.say(f"  {entry.search.series}, {found}{markup.count(entry.search.probes, 'probe')}. {entry.outcome}")
 
 
-def best(rows: Results, by_series: Sequence[Result], where: str | None, maximize: str) -> None:
-    output.say(f"The best within {where}" if where else "The best", "bold")
-    if not by_series:
-        output.say("No point meets it." if where else "No point has succeeded.")
-        if where and (near := choosing.nearest(rows, where)):
+def best(rows: Results, rankings: Sequence[choosing.Ranking], where: str, maximize: str) -> None:
+    heading = f"The best within {where}" if where else "The best"
+    if not rankings:
+        output.say(heading, "bold")
+        has_figures = any(row.is_trusted and row[maximize] is not None for row in rows)
+        output.say(choosing.why_none(rows, where) if has_figures else plots.why_missing(rows, maximize))
+    for ranking in rankings:
+        output.say(f"\n{heading}, for {ranking.title}" if len(rankings) > 1 else heading, "bold")
+        _ranking(ranking, where, maximize)
+
+
+def _ranking(ranking: choosing.Ranking, where: str, maximize: str) -> None:
+    if not ranking.by_series:
+        output.say("No point meets it." if where else f"Every point is overloaded, and so has no {maximize}.")
+        if where and (near := choosing.nearest(ranking.rows, where)):
             output.say(f"The nearest is {answers.sentence(near, maximize, where)}")
         return
-    output.say(answers.sentence(by_series[0], maximize, where))
-    for note in by_series[0].notes:
+    winner, *others = ranking.by_series
+    output.say(answers.sentence(winner, maximize, where))
+    if tied := [row["label"] for row in others if pairs.is_tied(winner, row, maximize)]:
+        output.say(f"Too close to call against {markup.some(tied, 5)}.")
+    for note in winner.notes:
         output.say(f"  {note}")
     names = answers.Question(where or "true", maximize, []).figures
     lines = [
         (row["label"], row["id"], show(row["rate"] or row["concurrency"]), row["gpus"], *(show(row[n]) for n in names))
-        for row in by_series
+        for row in ranking.by_series
     ]
     output.table(("series", "point", "load", "GPUs", *map(columns.heading, names)), lines, left=2)

@@ -64,6 +64,8 @@ def _load_of(point: Point) -> str:
 
 
 def _planned_name(point: Point) -> str:
+    if start := point.point_load.start:
+        return f"{point.id} (start {start})"
     return f"{point.id} (profiled)" if point.profile else point.id
 
 
@@ -112,6 +114,8 @@ def _grouped(said: Iterable[tuple[str, str]]) -> None:
 def _remark(point: PointStatus) -> str:
     if point.error:
         return str(point.error["kind"])
+    if point.failed_rerun:
+        return f"rerun {point.failed_rerun['state']}"
     if point.profiled:
         return "profiled"
     return "reused" if point.reused else ""
@@ -151,7 +155,7 @@ def status(status: Status) -> None:
 
 def advice(status: Status) -> None:
     failed = [point for point in status.points if point.error and not point.mended_by]
-    _grouped((point.id, point.error["message"]) for point in failed if point.error)
+    _grouped((point.id, point.problem) for point in status.points if point.problem and not point.mended_by)
     if any(point.error and point.error["kind"] != "limit" for point in failed):
         output.say("To run them again:")
         output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
@@ -220,5 +224,5 @@ def results(
     for table in kernels.tables(results):
         kernel_table(table)
     output.say("" if results else results.why_empty or "No results.")
-    notes = ((row, note) for row in results for note in row.notes[bool(row["error"]) and not errors :])
+    notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))
     _grouped((row["id"] + (" *" if row["changed"] else ""), note) for row, note in notes)

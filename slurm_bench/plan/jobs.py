@@ -1,4 +1,4 @@
-"""Group points into jobs: one for each distinct deployment, or with `pack` one for each size."""
+"""Group points into jobs: one for each start of a distinct deployment, or with `pack` one for each size."""
 
 from __future__ import annotations
 
@@ -169,7 +169,9 @@ def build_jobs(
 ) -> list[Job]:
     sharing: dict[Any, list[Point]] = {}
     for point in points:
-        sharing.setdefault((point.servers, point.accuracy, point.profile), []).append(point)
+        sharing.setdefault((point.servers, point.accuracy, point.profile, point.point_load.start or 1), []).append(
+            point
+        )
     groups: dict[Any, tuple[str, list[Stage]]] = {}
     for key, group in sharing.items():
         try:

@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.workload import ALONG_A_SERIES
 
-ALONG_A_SERIES = ("load.isl", "load.osl", "load.concurrency", "load.rate")
-"""Tables and plots give these beside the label."""
 _ROLES = ("workers", "prefill", "decode")
 LAYOUT = tuple(f"deployment.{role}.{name}" for role in _ROLES for name in ("count", "tp", "dp", "ep", "pp"))
 _SPEAK_FOR_THEMSELVES = re.compile(

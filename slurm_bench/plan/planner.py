@@ -70,6 +70,7 @@ class Plan:
                     "isl": p.point_load.isl,
                     "osl": p.point_load.osl,
                     "rate": p.point_load.rate,
+                    "start": p.point_load.start or 1,
                     "window": p.point_load.window,
                     "gpus": sum(p.gpus.values()),
                     "gpus_held": job_of[p.id].gpus_held,

@@ -9,7 +9,6 @@ from typing import Any
 
 from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.plan.labels import ALONG_A_SERIES
 from slurm_bench.spec import merge
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
@@ -19,6 +18,7 @@ from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
+from slurm_bench.spec.workload import ALONG_A_SERIES
 from slurm_bench.stack.base import AnyDeployment
 
 
@@ -169,8 +169,11 @@ def _must_be_sized_anew(path: str, sized_for: int, settings: Mapping[str, Any]) 
     return any(key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings)
 
 
-def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None) -> Benchmark:
-    """The one-point benchmark that gives this point again, or its changed copy."""
+def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None, all_starts: bool = True) -> Benchmark:
+    """The one-point benchmark that gives this point again, or its changed copy.
+
+    Without `all_starts`, a point that is one of several server starts is given alone.
+    """
     data = {
         "name": point.variant or name,
         "deployment": canonical(point.deployment),
@@ -182,5 +185,7 @@ def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None
     if point.search:
         sizes = {f"load.{name}": f"${{{{ {text} }}}}" for name, text in point.sizes.items()}
         data = merge.apply({**data, "search": canonical(point.search)}, {**sizes, f"load.{point.search.axis}": None})
+    if all_starts:
+        data = merge.apply(data, {"load.start": None})
     resized = [path for path, level in point.derived.items() if _must_be_sized_anew(path, level, settings or {})]
     return Benchmark.parse(merge.apply(data, dict.fromkeys(resized)))

@@ -15,13 +15,12 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.expand import Case
 from slurm_bench.spec.load import BuiltinClient
 from slurm_bench.spec.search import Search
+from slurm_bench.spec.workload import LEVEL, SAMPLE_SIZE, workload_of
 
-_NOT_OF_THE_SHAPE = ("concurrency", "rate", "requests", "warmup", "duration", "precision", "salt", "repeats", "seed")
 
-
-def shape_of(load: Mapping[str, Any]) -> str:
-    """Equal for loads that differ only in how much they send, and so lie on one curve."""
-    return digest_of([{name: load[name] for name in load if name not in _NOT_OF_THE_SHAPE}, "rate" in load])
+def curve_of(load: Mapping[str, Any]) -> str:
+    """Equal for loads that differ only in their level and their sample size, and so lie on one curve of one server."""
+    return digest_of([{name: load[name] for name in load if name not in (*LEVEL, *SAMPLE_SIZE)}, "rate" in load])
 
 
 def level_of(load: Mapping[str, Any]) -> float:
@@ -65,13 +64,14 @@ def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
     return ""
 
 
-def for_node(point: Point, search: Search, beside: Sequence[Point]) -> SearchPlan:
+def for_node(point: Point, search: Search, beside: Sequence[Point], fakes: Sequence[str]) -> SearchPlan:
     """`beside` are the points of the same start of the servers."""
     load, gpus = point.point_load, sum(point.gpus.values())
     recipe = canonical(load)
     paths = {name: conditions.setting(name, point.deployment, load) for name in _names(search) if "." in name}
     maximize = search.maximize if gpus else search.maximize.removesuffix("_per_gpu")
     others = {other.id: canonical(other.point_load) for other in beside if not other.search}
+    workload = workload_of(recipe, point.deployment.model, fakes, metrics=[maximize, *_names(search)])
     return SearchPlan(
         axis=search.axis,
         min=search.bounds.min,
@@ -85,8 +85,8 @@ def for_node(point: Point, search: Search, beside: Sequence[Point]) -> SearchPla
         load=recipe,
         sizes=point.sizes,
         settings={"concurrency": load.concurrency, "isl": load.isl, "osl": load.osl, "gpus": gpus, **paths},
-        contest=digest_of([point.deployment.model, shape_of(recipe), maximize]),
-        alike={name: level_of(other) for name, other in others.items() if shape_of(other) == shape_of(recipe)},
+        contest=digest_of([workload.parts, maximize]),
+        alike={name: level_of(other) for name, other in others.items() if curve_of(other) == curve_of(recipe)},
         hints=list(point.start.hints),
         earlier=list(point.start.earlier),
         yields=point.start.yields,

@@ -68,6 +68,12 @@ class Stage:
             needs.append(TRANSFERS[deployment.transfer.kind].needs_fabric)
         return self.nodes > 1 and any(needs)
 
+    @property
+    def fakes(self) -> list[str]:
+        """The settings that make these servers' output wrong on purpose."""
+        engine = engine_of(self.target.deployment)
+        return sorted({fake for role in self.roles for fake in engine.fakes(role)})
+
     def for_node(self) -> StagePlan:
         deployment = self.target.deployment
         engine = engine_of(deployment)
@@ -82,7 +88,7 @@ class Stage:
             startup_s=self.timeouts.startup,
             stall_s=self.timeouts.stall,
             needs_fabric=self.needs_fabric,
-            fakes=sorted({fake for role in self.roles for fake in engine.fakes(role)}),
+            fakes=self.fakes,
             signs=signs,
             servers=self.servers,
             accuracy=self.accuracy,
@@ -116,7 +122,7 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     stage.points = [(point, measurement(point, stage, site)) for point in points if not point.search]
     for point in points:  # A search comes last, and starts from what the others have shown.
         if point.search:
-            search = searches.for_node(point, point.search, points)
+            search = searches.for_node(point, point.search, points, stage.fakes)
             stage.points.append((point, replace(measurement(point, stage, site), search=search)))
     accuracy = first.accuracy
     if not accuracy:

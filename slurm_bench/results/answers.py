@@ -10,7 +10,9 @@ from slurm_bench.contract.results import show
 from slurm_bench.contract.search import SearchRecord
 from slurm_bench.results.pairs import noise_between
 from slurm_bench.results.result import Result
+from slurm_bench.results.workloads import by_workload
 from slurm_bench.runs import searches
+from slurm_bench.runs.attempts import Attempt
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.searches import SearchStatus
 from slurm_bench.spec.metrics import METRICS
@@ -44,11 +46,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Question:
-    """One limit, among layouts that were sent the same requests. The best comes first."""
+    """One limit, among layouts of the same workload. The best comes first."""
 
     where: str
     maximize: str
     entries: list[Entry]
+    workload: str = ""
+    """The title of the workload, if the run's searches have several."""
+
+    @property
+    def title(self) -> str:
+        return f"The best within {self.where}" + (f", for {self.workload}" if self.workload else "")
 
     @property
     def figures(self) -> list[str]:
@@ -76,12 +84,17 @@ class Question:
 
 def questions(run: RunDirectory, rows: Sequence[Result]) -> list[Question]:
     by_id = {row["id"]: row for row in rows if row["state"] == "succeeded"}
+    statuses = searches.statuses(run)
+    # A search that was pruned has no row, so each search's workload is read from its planned point.
+    planned = {search.id: Result(run, Attempt(search.id, 1, None, "pending")) for search in statuses}
+    members = [*planned.values(), *(row for row in rows if row["search"] in planned)]
+    groups = by_workload(members, [name for one in statuses for name in (one.maximize, *Condition(one.where).names)])
+    titles = {row["id"]: group.title if len(groups) > 1 else "" for group in groups for row in group.rows}
     grouped: dict[tuple[str, str, str], list[Entry]] = {}
-    for search in searches.statuses(run):
-        record = run.searches[search.id]
-        entry = Entry(search, record, by_id.get(search.answer))
-        grouped.setdefault((search.where, search.maximize, record.contest), []).append(entry)
+    for search in statuses:
+        entry = Entry(search, run.searches[search.id], by_id.get(search.answer))
+        grouped.setdefault((search.where, search.maximize, titles[search.id]), []).append(entry)
     return [
-        Question(where, name, sorted(entries, key=lambda entry: -(entry.row[name] or 0) if entry.row else 1))
-        for (where, name, _), entries in grouped.items()
+        Question(where, name, sorted(entries, key=lambda entry: -(entry.row[name] or 0) if entry.row else 1), title)
+        for (where, name, title), entries in grouped.items()
     ]

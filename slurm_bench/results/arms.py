@@ -11,6 +11,7 @@ from slurm_bench.plan import labels
 from slurm_bench.plan.points import matches
 from slurm_bench.results import columns, frames
 from slurm_bench.results.result import Result, grouped
+from slurm_bench.spec.workload import ALONG_A_SERIES
 
 _OF_THE_LAYOUT = ("variant", "label", "gpus", *labels.LAYOUT)
 
@@ -40,8 +41,7 @@ def _series(rows: Sequence[Result], with_run: bool = False) -> list[Arm]:
 
 def _distance(a: Arm, b: Arm) -> int:
     deployments = [
-        {path: value for path, value in arm.typical.settings.items() if path not in labels.ALONG_A_SERIES}
-        for arm in (a, b)
+        {path: value for path, value in arm.typical.settings.items() if path not in ALONG_A_SERIES} for arm in (a, b)
     ]
     return len(frames.differing(deployments)) + int(a.typical["variant"] != b.typical["variant"])
 
@@ -77,6 +77,11 @@ def named(a: Sequence[Result], b: Sequence[Result] | None, names: Sequence[str])
         if 1 in map(len, (first, second))
         else _nearest(first, second)
     )
+
+
+def old_side(rows: Sequence[Result], path: str) -> list[Result]:
+    """The rows that have the first value at `path`."""
+    return next(iter(grouped(rows, lambda row: columns.cell(row, path)).values()), [])
 
 
 def by_path(rows: Sequence[Result], path: str) -> list[Duel]:

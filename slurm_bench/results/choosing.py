@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from slurm_bench import markup
@@ -13,6 +15,7 @@ from slurm_bench.plan.points import matches
 from slurm_bench.results import plots
 from slurm_bench.results.columns import value_of
 from slurm_bench.results.result import Result
+from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import conditions, metrics
 
 
@@ -86,15 +89,43 @@ def objective(rows: Sequence[Result], maximize: str | None) -> str:
     return maximize
 
 
-def best_by_series(rows: Sequence[Result], where: str | None, maximize: str) -> list[Result]:
-    """The best first. Rows of other runs or lengths are series of their own."""
-    trusted = [row for row in rows if row.is_trusted and not row["probe"] and row.judged(maximize) is not None]
-    if len({row["simulated"] for row in trusted}) > 1:
-        raise InputError("Some of the results are simulated and some are real, so none of them can be the best.")
-    best: dict[tuple[str, str, str], Result] = {}
-    for row in sorted(meeting(trusted, where) if where else trusted, key=lambda row: -row[maximize]):
-        best.setdefault((row["run"], row["label"], row.shape), row)
-    return list(best.values())
+@dataclass(frozen=True)
+class Ranking:
+    """The answer for one workload."""
+
+    title: str
+    rows: list[Result]
+    """The points that were ranked."""
+    by_series: list[Result]
+    """The best point of each series that meets the condition, the best first."""
+
+
+def _is_asked_for(row: Result, condition: Condition) -> bool:
+    """Whether the row's settings leave the condition open. `isl == 1024` rules out other lengths by settings alone."""
+    values = {name: None if name in metrics.METRICS else value_of(row, name) for name in condition.names}
+    return condition.excess(values, values).least < 0
+
+
+def asked_for(rows: Sequence[Result], where: str | None) -> list[Result]:
+    """The rows that a condition does not rule out by their settings, whatever their figures."""
+    if not where:
+        return list(rows)
+    meeting(rows, where)  # It refuses a condition that cannot be evaluated.
+    condition = read(where)
+    return [row for row in rows if _is_asked_for(row, condition)]
+
+
+def rankings(rows: Sequence[Result], where: str | None, maximize: str) -> list[Ranking]:
+    """One ranking for each workload that has a result and that the condition asks about."""
+    trusted = [row for row in rows if row.is_trusted and not row["probe"] and row[maximize] is not None]
+    met = {id(row) for row in (meeting(trusted, where) if where else trusted) if row.judged(maximize) is not None}
+    found = []
+    for group in by_workload(asked_for(trusted, where), [maximize, *(read(where).names if where else ())]):
+        best: dict[tuple[Path, str], Result] = {}
+        for row in sorted((row for row in group.rows if id(row) in met), key=lambda row: -row[maximize]):
+            best.setdefault((row.directory.path, row["label"]), row)
+        found.append(Ranking(group.title, group.rows, list(best.values())))
+    return found
 
 
 def why_none(rows: Sequence[Result], where: str) -> str:

@@ -10,8 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import FieldError, InputError
+from slurm_bench.results import choosing
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
+from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import conditions, metrics, yamlio
 from slurm_bench.spec.base import Spec, located
 from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole, percent
@@ -101,37 +103,49 @@ def _state_of(row: Result) -> str:
     return "overloaded" if row["overloaded"] and row.is_trusted else str(row["state"])
 
 
-def _other_kinds(claim: Claim, rows: Results) -> str:
+def _other_kinds(claim: Claim, judged: Result, rows: Results) -> str:
+    """The hint that the claim may mean another kind of throughput. The point that was judged is tried first."""
     if not claim.metric.startswith(metrics.KINDS) or "_per_s" not in claim.metric:
         return ""
     others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
-    for row, name in ((row, name) for name in others for row in rows):
+    for row, name in ((row, name) for row in (judged, *rows) for name in others):
         if name != claim.metric and claim.holds_for(row[name]):
-            found = f"{name}, which is {show(row[name])}"
+            found = f"{name}, which is {show(row[name])}" + ("" if row is judged else f" at {row['id']}")
             return f" It would hold for {found}: the claim may mean that kind of throughput."
     return ""
 
 
-def judge(claim: Claim, where: str, results: Results) -> Verdict:
+def judge(claim: Claim, place: str, results: Results) -> list[Verdict]:
+    """A verdict for each workload that the claim covers. `place` is where the claim stands in its file."""
     wanted = {
         key: value
         for key in ("isl", "osl", "concurrency", "variant", "gpus")
         if (value := getattr(claim, key)) is not None
     }
-    title, named = claim.name or str(claim), results.filter(profiled=False, **wanted)
-    if len({row.shape for row in named}) > 1:
-        raise InputError(f"{where}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
-    rows = named.succeeded().filter(lambda row: row.judged(claim.metric) is not None)
-    unmeasured = named.filter(lambda row: row["state"] != "succeeded" or row.judged(claim.metric) is None)
-    if not rows or (claim.every and unmeasured):
-        named = unmeasured
+    named = results.filter(profiled=False, **wanted)
+    title = claim.name or str(claim)
+    if not named:
         which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
-        why = (
-            f"{named[0]['id']} is {_state_of(named[0])}, and has no trusted {claim.metric}"
-            if named
-            else f"no point has {which}"
-        )
-        return Verdict(title, False, None, None, results.simulated, f"Not measured: {why}.")
+        return [Verdict(title, False, None, None, results.simulated, f"Not measured: no point has {which}.")]
+    names = [claim.metric, *(conditions.read(claim.where).names if claim.where else ())]
+    asked = {id(row) for row in choosing.asked_for(named, claim.where)}
+    groups = by_workload(named, names)
+    groups = [group for group in groups if any(id(row) in asked for row in group.rows)] or groups
+    # Faked output bears out only a claim that covers nothing else.
+    groups = [group for group in groups if not any(row["fakes"] for row in group.rows)] or groups
+    if len({group.rows[0].shape for group in groups}) > 1:
+        raise InputError(f"{place}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
+    if len(groups) == 1:
+        return [_verdict(claim, title, Results(groups[0].rows))]
+    return [_verdict(claim, f"{title} ({group.title})", Results(group.rows)) for group in groups]
+
+
+def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
+    rows = covered.succeeded().filter(lambda row: row.judged(claim.metric) is not None)
+    unmeasured = covered.filter(lambda row: row["state"] != "succeeded" or row.judged(claim.metric) is None)
+    if not rows or (claim.every and unmeasured):
+        why = f"{unmeasured[0]['id']} is {_state_of(unmeasured[0])}, and has no trusted {claim.metric}"
+        return Verdict(title, False, None, None, covered.simulated, f"Not measured: {why}.")
     target = claim.value or claim.min or claim.max or 0
     meeting = {row["id"] for row in (rows.where(claim.where) if claim.where else rows)}
 
@@ -141,16 +155,13 @@ def judge(claim: Claim, where: str, results: Results) -> Verdict:
     row = (max if claim.every else min)(rows, key=distance)
     measured = row[claim.metric]
     ok = claim.holds_for(measured) and row["id"] in meeting
-    why = _other_kinds(claim, rows.filter(id=meeting)) if row["id"] in meeting else f" It does not meet {claim.where}."
     message = (
         f"{row['id']} ({row.shape}, {row.size}) has {claim.metric} {show(measured)}, "
-        f"{measured / target - 1:+.1%} from the claim.{'' if ok else why}"
+        f"{measured / target - 1:+.1%} from the claim."
     )
-    return Verdict(
-        title,
-        ok,
-        row["id"],
-        measured,
-        row["simulated"],
-        message + "".join(f" {fake} fakes the output." for fake in row["fakes"]),
-    )
+    if row["id"] not in meeting:
+        message += f" It does not meet {claim.where}."
+    elif not ok:
+        message += _other_kinds(claim, row, rows.filter(id=meeting))
+    message += "".join(f" {fake} fakes the output." for fake in row["fakes"])
+    return Verdict(title, ok, row["id"], measured, row["simulated"], message)

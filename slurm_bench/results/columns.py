@@ -15,14 +15,14 @@ from slurm_bench.spec.metrics import METRICS
 
 Names = str | Sequence[str]
 """A list, or text with commas between the names."""
-_ALWAYS = ("output_tokens_per_s", "total_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms")
+_ALWAYS = ("output_tokens_per_s", "total_tokens_per_s", metrics.TTFT, metrics.TPOT)
 _DEFAULT = (
     "output_tokens_per_s",
     "total_tokens_per_s",
     metrics.THROUGHPUT,
-    "interactivity_p90_tokens_per_s",
-    "ttft_p50_ms",
-    "tpot_p50_ms",
+    metrics.INTERACTIVITY,
+    metrics.TTFT,
+    metrics.TPOT,
     "goodput_requests_per_s",
     "total_tokens_per_dollar",
     "accuracy",

@@ -1,84 +1,22 @@
-"""Compare two arms point by point: each change with its noise, where the winner changes, and what differs."""
+"""Compare two runs or two series: each change with its noise, where the winner changes, and what differs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
-from slurm_bench.results import arms, differences, findings, kernels, levels, mismatch, pairs, regressions
-from slurm_bench.results.arms import Arm, Duel
+from slurm_bench.results import arms, findings, gate, kernels, levels, mismatch, plots, start_noise, workloads
+from slurm_bench.results.arms import Duel
+from slurm_bench.results.contest import Contest, contest_of
 from slurm_bench.results.findings import Match
-from slurm_bench.results.pairs import Change, Pair
+from slurm_bench.results.matching import Matcher
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.results.table import Results
-from slurm_bench.runs.lineage import work_of
 from slurm_bench.spec import metrics
-
-_LOST = ("failed", "invalid")
-
-
-def _percent(change: Change | None) -> str:
-    return "-" if change is None or change.change is None else f"{change.change:+.0%}"
-
-
-@dataclass(frozen=True)
-class Contest:
-    """Two arms under one shape of load."""
-
-    a: str
-    b: str
-    shape: str
-    gpus: list[int]
-    metric: str
-    noise_from: str
-    pairs: list[Pair]
-    crossovers: list[dict[str, Any]]
-    settings: dict[str, list[Any]]
-    findings: list[str]
-    caveats: list[str]
-
-    @property
-    def verdict(self) -> list[str]:
-        """The findings, and all that must go with them."""
-        return [*self.findings, *self.caveats, f"Noise is from {self.noise_from}."]
-
-    @property
-    def title(self) -> str:
-        first, second = (markup.count(gpus, "GPU") for gpus in self.gpus)
-        return f"A: {self.a} ({first}). B: {self.b} ({second}). {self.shape}."
-
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        unit, others = metrics.METRICS[self.metric].unit, ("ttft_p50_ms", "tpot_p50_ms")
-        header = [
-            "concurrency",
-            f"A ({unit})",
-            f"B ({unit})",
-            "B against A",
-            "winner",
-            *(metrics.METRICS[name].title for name in others),
-        ]
-        return header, [
-            [
-                str(pair.concurrency),
-                *("failed" if value is None else show(value) for value in (main.a, main.b)),
-                str(main),
-                (pair.winner or ("?" if main.noise is None and main.a else "tie")).upper(),
-                *(_percent(pair.changes.get(name)) for name in others),
-            ]
-            for pair in self.pairs
-            for main in [pair.changes[self.metric]]
-        ]
-
-
-def shared_findings(contests: Sequence[Contest]) -> list[str]:
-    """What can be said once for all: the settings that differ alike in each, and the source of the noise."""
-    settings = [findings.of_settings(contest.settings) for contest in contests]
-    shared = [line for line in settings[0] if all(line in own for own in settings)] if settings else []
-    return shared + list(dict.fromkeys(contest.verdict[-1] for contest in contests))
+from slurm_bench.spec.workload import OF_THE_SERVERS
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,8 +36,10 @@ class Comparison:
     levels: list[levels.Level] = field(default_factory=list)
     """With `at`, the arms at equal interactivity or latency."""
     regressions: list[str] | None = None
-    """With `fail_on`, each loss beyond it, and each point that no longer succeeds."""
+    """With `fail_on`, each loss beyond it, and each point of A that is lost or cannot be judged."""
     why_empty: str = ""
+    gate_notes: list[str] = field(default_factory=list)
+    """With `fail_on`, what the gate took for noise."""
 
     def level_tables(self) -> list[tuple[kernels.Table, list[str]]]:
         """One for each level and shape of load, with where its figures were read."""
@@ -117,8 +57,10 @@ class Comparison:
     @property
     def gate(self) -> list[str]:
         """The outcome of `fail_on`, in words."""
+        if self.regressions is None or self.why_empty:
+            return []
         if not self.regressions:
-            return [] if self.regressions is None or self.why_empty else ["No regression."]
+            return ["No regression.", *self.gate_notes]
         return [f"{markup.count(len(self.regressions), 'regression')}:", *self.regressions]
 
     @property
@@ -131,7 +73,7 @@ class Comparison:
         return asdict(self)
 
     def __repr__(self) -> str:
-        lines = [line for contest in self.contests for line in (contest.title, *contest.verdict)]
+        lines = [line for contest in self.contests for line in (contest.heading, *contest.verdict)]
         lines += [profile.table().title for profile in self.profiles]
         lines += [f"{level.title}: {level.b} against {level.a}, {level.change}." for level in self.levels]
         return "\n".join([markup.SIMULATED] * self.simulated + lines + self._closing)
@@ -142,9 +84,7 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         parts = [
-            markup.html_text(f"{c.title} {metrics.METRICS[c.metric].title}.")
-            + markup.html_table(*c.table())
-            + "".join(map(markup.html_text, c.verdict))
+            markup.html_text(c.heading) + markup.html_table(*c.table()) + "".join(map(markup.html_text, c.verdict))
             for c in self.contests
         ]
         parts += [p.table().as_html() + "".join(map(markup.html_text, p.caveats)) for p in self.profiles]
@@ -152,105 +92,81 @@ class Comparison:
         return markup.html_card("Comparison", *parts, *map(markup.html_text, self._closing), simulated=self.simulated)
 
 
-def _match(a: Result, b: Result, metric: str, usable: Sequence[str]) -> Match | None:
-    rows = {"a": a, "b": b}
-    standing = [arm for arm, row in rows.items() if row["state"] in usable and row[metric] is not None]
-    lost = [row for row in rows.values() if row["state"] in _LOST and row["state"] not in usable]
-    if len(standing) == 2:
-        return Match(pairs.measured(a, b, metric), rows)
-    return Match(pairs.forfeited(a, b, metric, standing[0]), rows) if standing and lost else None
+Titles = Mapping[int, str]
+"""The title of each row's workload, by the row's `id()`."""
 
 
-def _shape(row: Result) -> str:
-    """Points of one contest share their rate, unless a search chose it."""
-    return f"{row.shape}, {row.load}" if row["rate"] and not row["search"] else row.shape
+def _contests(duel: Duel, matcher: Matcher, titles: Titles) -> list[Contest]:
+    tables: dict[tuple[Hashable, str], list[Match]] = {}
+    for key, a, b in matcher.partners(duel):
+        for metric, match in matcher.matches(a, b):
+            tables.setdefault((key, metric), []).append(match)
+    found = []
+    for (_, metric), matches in tables.items():
+        shape = " against ".join(dict.fromkeys(titles[id(row)] for row in matches[0].rows.values()))
+        found.append(contest_of((duel[0].name, duel[1].name), shape, matches, metric))
+    return found
 
 
-def _contest(names: tuple[str, str], matches: list[Match], metric: str) -> Contest:
-    matches.sort(key=lambda match: match.pair.concurrency)
-    labels = dict(zip("ab", names, strict=True))
-    typical = min(reversed(matches), key=lambda match: sum(bool(row["changed"]) for row in match.rows.values()))
-    a, b = typical.rows.values()
-    crossovers, settings = findings.crossovers(matches, labels), differences.of_settings(a, b)
-    repeated = all(row.point["load"].get("repeats", 1) > 1 for match in matches for row in match.rows.values())
-    one_run = "the requests of one run, which misses drift between runs; set load.repeats"
-    return Contest(
-        *names,
-        shape=" against ".join(dict.fromkeys(map(_shape, (a, b)))),
-        gpus=[a["gpus"], b["gpus"]],
-        metric=metric,
-        noise_from="the repeats" if repeated else one_run,
-        pairs=[match.pair for match in matches],
-        crossovers=crossovers,
-        settings=settings,
-        findings=findings.verdict(matches, labels, crossovers, metric)
-        + findings.differences(matches, labels, settings),
-        caveats=findings.caveats(matches, labels, metric),
-    )
-
-
-@dataclass(frozen=True)
-class _Rules:
-    metric: str
-    usable: Sequence[str]
-    free: Sequence[str]
-    """The field of the load that the arms are meant to differ in, if any."""
-
-    def _by_load(self, rows: Sequence[Result], by_limit: bool) -> dict[tuple[str, int], Result]:
-        """Of several at one load, the last that can be used."""
-        found: dict[tuple[str, int], Result] = {}
-        for row in sorted(rows, key=lambda row: row["state"] in self.usable):
-            load = row.point["load"]
-            if by_limit and row.limits:
-                found |= {(work_of(load, [*self.free, "rate"]) + where, 0): row for where in row.limits}
-            else:
-                found[work_of(load, self.free), row["concurrency"]] = row
-        return found
-
-    def partners(self, duel: Duel, profiled: bool = False) -> list[tuple[str, Result, Result]]:
-        """Points of the same load, or where both arms were searched the answers to one limit, each under its shape."""
-        by_limit = all(any(row.limits for row in arm.rows) for arm in duel)
-        ours, theirs = (
-            self._by_load([row for row in arm.rows if row["profiled"] == profiled], by_limit) for arm in duel
-        )
-        return [(key[0], row, theirs[key]) for key, row in ours.items() if key in theirs]
-
-    def curves(self, arm: Arm) -> dict[str, Arm]:
-        """By the shape of their load, along which only the concurrency or the rate changes."""
-        rows = [row for row in arm.rows if not row["profiled"]]
-        shapes = grouped(rows, lambda row: work_of(row.point["load"], [*self.free, "rate", "speed"]))
-        return {key: Arm(arm.name, [row for row in own if row["state"] in self.usable]) for key, own in shapes.items()}
-
-
-def _contests(duel: Duel, rules: _Rules) -> list[Contest]:
-    shapes: dict[str, list[Match]] = {}
-    for work, a, b in rules.partners(duel):
-        if match := _match(a, b, rules.metric, rules.usable):
-            shapes.setdefault(work, []).append(match)
-    return [_contest((duel[0].name, duel[1].name), matches, rules.metric) for matches in shapes.values()]
-
-
-def _profiles(duel: Duel, rules: _Rules) -> list[kernels.ProfileContest]:
+def _profiles(duel: Duel, matcher: Matcher) -> list[kernels.ProfileContest]:
     names = (duel[0].name, duel[1].name)
-    return [one for _, a, b in rules.partners(duel, profiled=True) for one in kernels.contests(a, b, names)]
+    return [one for _, a, b in matcher.partners(duel, profiled=True) for one in kernels.contests(a, b, names)]
 
 
-def _levels(duel: Duel, rules: _Rules, targets: Sequence[levels.Target]) -> list[levels.Level]:
-    ours, theirs = map(rules.curves, duel)
-    shared = [(ours[shape], theirs[shape]) for shape in ours if shape in theirs]
-    return [levels.level(a, b, target, rules.metric) for target in targets for a, b in shared if a.rows or b.rows]
+def _levels(duel: Duel, matcher: Matcher, targets: Sequence[levels.Target], titles: Titles) -> list[levels.Level]:
+    ours, theirs = map(matcher.curves, duel)
+    shared = [(ours[key], theirs[key]) for key in ours if key in theirs and (ours[key].rows or theirs[key].rows)]
+    return [
+        levels.level(a, b, titles[id([*a.rows, *b.rows][0])], target, matcher.metric, matcher.noise)
+        for target in targets
+        for a, b in shared
+    ]
 
 
-def _lost(duel: Duel, rules: _Rules) -> Iterator[str]:
-    """Points and searches that gave a figure in A and give none in B."""
-    lost = [b for _, a, b in rules.partners(duel) if a["state"] in rules.usable and b["state"] not in rules.usable]
-    answered = [{where for row in arm.rows for where in row.limits} for arm in duel]
-    if answered[0] - answered[1]:
-        lost += [row for row in duel[1].rows if row["search"] == row["id"]]
-    for row in lost:
-        kind = f" ({row['error']['kind']})" if row["error"] else ""
-        where = "in its search" if row["search"] == row["id"] else f"at {row.load}"
-        yield f"{duel[1].name} {where} ({row['id']}) no longer succeeds: it is {row['state']}{kind}."
+def _why_not_judged(row: Result, duel: Duel, partner: Result | None) -> str:
+    unanswered = [other for other in duel[1].rows if other["search"] == other["id"]]
+    other = partner or next(iter(unanswered if row.limits else ()), None)
+    if other is None:
+        return "B has no such point"
+    if other["state"] != "succeeded":
+        kind = f" ({other['error']['kind']})" if other["error"] else ""
+        return f"{other['id']} is {other['state']}{kind}"
+    return "one side lacks the metric"
+
+
+def _not_judged(duel: Duel, matcher: Matcher, titles: Titles, by_level: bool) -> Iterator[str]:
+    """The points of A that the gate has not held against a point of B. At a level, only their curve needs a partner."""
+    partners = {(key, id(a)): b for key, a, b in matcher.partners(duel)}
+    curves = matcher.curves(duel[1])
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for key, row, _ in matcher.partners((duel[0], duel[0])):
+        if row["state"] not in matcher.usable:
+            continue
+        partner = partners.get((key, id(row)))
+        if by_level:
+            is_judged = matcher.workload(row) in curves and (partner is None or partner["state"] in matcher.usable)
+        else:
+            is_judged = partner is not None and any(matcher.matches(row, partner))
+        if not is_judged:
+            reason = _why_not_judged(row, duel, partner)
+            reasons.setdefault((titles[id(row)], reason), []).append(row.load)
+    for (title, reason), loads in reasons.items():
+        yield f"{duel[1].name} ({title}) {findings.at_loads(loads)}: it cannot be judged, as {reason}."
+
+
+def _without_a_series(rows: Iterable[Result], duels: Sequence[Duel], matcher: Matcher) -> Iterator[str]:
+    """The series of A that were held against no series of B."""
+    compared = {id(row) for duel in duels for row in duel[0].rows}
+    alone = [row for row in rows if id(row) not in compared and row["state"] in matcher.usable and not row["profiled"]]
+    for label, own in grouped(alone, lambda row: row["label"]).items():
+        yield f"{own[0]['run']} {label}: it cannot be judged, as B has no such series."
+
+
+def _side_a(a: Results, b: Results | None, variants: Sequence[str], by: str | None) -> Sequence[Result]:
+    """The rows that a gate must account for, beside those of the series that it has paired."""
+    if by:
+        return arms.old_side(a + b if b else a, by)
+    return a if b is not None and not variants else ()
 
 
 def _duels(a: Results, b: Results | None, variants: Sequence[str], by: str | None) -> list[Duel]:
@@ -279,33 +195,46 @@ def compare(
     by: str | None = None,
     at: levels.At = (),
     fail_on: str | float | None = None,
+    earlier: Iterable[Sequence[Result]] = (),
 ) -> Comparison:
+    """`earlier` holds the rows of the benchmark's earlier runs, oldest first, from which the noise is estimated."""
     if a and b and a.simulated != b.simulated:
         raise InputError("One of the runs is a rehearsal and the other is real. Their figures cannot be compared.")
     everything = a + b if b else a
-    name = metric or "output_tokens_per_s" + ("_per_gpu" if all(row["gpus"] for row in everything) else "")
+    name = metric or plots.throughput_for(everything)
     metrics.metric(name)
-    usable = ("succeeded", "invalid") if include_invalid else ("succeeded",)
     free = [by.removeprefix("load.")] if by else []
-    # Within one run, only the user's own variants differ in their window. Between runs, it would pass for a change.
-    rules = _Rules(name, usable, free if b else [*free, "window"])
-    targets, allowed = levels.targets(at, name), None if fail_on is None else regressions.allowance(fail_on, name)
+    matcher = Matcher(
+        metric=name,
+        is_default_metric=metric is None,
+        is_gate=fail_on is not None,
+        usable=("succeeded", "invalid") if include_invalid else ("succeeded",),
+        # Within one run, only the user's own variants differ in their window. Between runs, it would pass for a change.
+        free=free if b else [*free, "window"],
+        noise=start_noise.StartNoiseEstimator(everything, earlier),
+    )
+    targets, allowed = levels.targets(at, name), None if fail_on is None else gate.allowance(fail_on, name)
     duels = _duels(a, b, variants, by)
-    contests = [contest for duel in duels for contest in _contests(duel, rules)]
-    profiles = [profile for duel in duels for profile in _profiles(duel, rules)]
-    at_levels = [level for duel in duels for level in _levels(duel, rules, targets)]
-    found = None
+    titles = workloads.titles(everything, [name], ignoring=OF_THE_SERVERS)
+    contests = [contest for duel in duels for contest in _contests(duel, matcher, titles)]
+    profiles = [profile for duel in duels for profile in _profiles(duel, matcher)]
+    at_levels = [level for duel in duels for level in _levels(duel, matcher, targets, titles)]
+    regressions: list[str] | None = None
+    gate_notes: list[str] = []
     if allowed is not None:
-        found = [line for duel in duels for line in _lost(duel, rules)]
-        found += [line for level in at_levels for line in regressions.of_level(level, allowed)]
-        for contest in () if targets else contests:
-            found += regressions.of_pairs(f"{contest.b} ({contest.shape})", contest.pairs, name, allowed)
+        regressions, gate_notes = gate.judge(allowed, at_levels if targets else contests)
+        is_comparable = bool(at_levels or any(matcher.partners(duel) for duel in duels))
+        if is_comparable or any(row["search"] for row in everything):
+            regressions += [line for duel in duels for line in _not_judged(duel, matcher, titles, bool(targets))]
+            regressions += _without_a_series(_side_a(a, b, variants, by), duels, matcher)
     why_empty = ""
-    if at_levels and not found and not any(level.is_judged for level in at_levels):
+    if at_levels and not regressions and not any(level.is_judged for level in at_levels):
         notes = dict.fromkeys(note for level in at_levels for note in level.notes)
         why_empty = "\n  ".join(["Nothing to compare: no two series were both measured around that level.", *notes])
-    elif not (contests or at_levels or found or (profiles and allowed is None)):
+    elif not (contests or at_levels or regressions or (profiles and allowed is None)):
         why_empty = mismatch.explain(duels, everything, name, by)
     named = {id(row) for duel in duels for arm in duel for row in arm.rows}
     unmatched = [] if targets else _unmatched([row for row in everything if not variants or id(row) in named], contests)
-    return Comparison(everything.simulated, contests, unmatched, profiles, at_levels, found, why_empty)
+    return Comparison(
+        everything.simulated, contests, unmatched, profiles, at_levels, regressions, why_empty, gate_notes
+    )

@@ -18,6 +18,7 @@ Labels = Mapping[str, str]
 """The names of the arms `a` and `b`."""
 _OTHER = {"a": "b", "b": "a"}
 _FULL = 0.9
+OVERLOADED = "is overloaded"
 
 
 class Match(NamedTuple):
@@ -25,8 +26,10 @@ class Match(NamedTuple):
     rows: Mapping[str, Result]
 
 
-def _at(concurrencies: Sequence[int]) -> str:
-    return f"at concurrency {markup.some([str(level) for level in concurrencies], 8)}"
+def at_loads(loads: Sequence[str]) -> str:
+    """Such as "at concurrency 8, 32" or "at 2 requests/s, 4 requests/s"."""
+    first, *others = dict.fromkeys(loads)
+    return "at " + markup.some([first, *(other.removeprefix("concurrency ") for other in others)], 8)
 
 
 def _short_of_cache(loser: Result, winner: Result) -> Iterator[str]:
@@ -57,6 +60,8 @@ def crossovers(matches: Sequence[Match], labels: Labels) -> list[dict[str, Any]]
         {
             "below": before.pair.concurrency,
             "concurrency": after.pair.concurrency,
+            "loads": [before.pair.load, after.pair.load],
+            "loser": labels[won],
             "winner": labels[wins],
             "cause": _cause(after, won, labels),
         }
@@ -67,27 +72,29 @@ def crossovers(matches: Sequence[Match], labels: Labels) -> list[dict[str, Any]]
 
 def verdict(matches: Sequence[Match], labels: Labels, crossings: Sequence[dict[str, Any]], metric: str) -> list[str]:
     pairs = [match.pair for match in matches]
-    winners = {pair.concurrency: pair.winner for pair in pairs if pair.winner}
     found = [
-        f"Crossover: {labels[winners[crossing['below']]]} wins at concurrency {crossing['below']}, and "
-        f"{crossing['winner']} from {crossing['concurrency']}. {crossing['cause'] or ''}".strip()
+        f"Crossover: {crossing['loser']} wins at {crossing['loads'][0]}, and {crossing['winner']} from "
+        f"{crossing['loads'][1].removeprefix('concurrency ')}. {crossing['cause'] or ''}".strip()
         for crossing in crossings
     ]
-    changes = {pair.concurrency: pair.changes[metric] for pair in pairs if not pair.winner}
-    unknown = [level for level, change in changes.items() if change.noise is None and change.a]
+    winners = [pair.winner for pair in pairs if pair.winner]
+    undecided = [pair for pair in pairs if not pair.winner and not pair.unlike]
+    unknown = [pair.load for pair in undecided if pair.changes[metric].noise is None and pair.changes[metric].a]
     if winners and not crossings:
-        label = labels[next(iter(winners.values()))]
-        found.append(f"{label} wins at {len(winners)} of {len(pairs)} concurrencies, and loses at none.")
-    if not winners and len(unknown) < len(pairs):
+        found.append(
+            f"{labels[winners[0]]} wins at {len(winners)} of {markup.count(len(pairs), 'load')}, and loses at none."
+        )
+    if not winners and len(unknown) < len(undecided):
         found.append("No change is larger than its noise.")
-    forfeits: dict[str, list[int]] = {}
+    forfeits: dict[str, list[str]] = {}
     for pair in pairs:
         if pair.winner and pair.forfeit:
-            forfeits.setdefault(f"{labels[_OTHER[pair.winner]]} {pair.forfeit}", []).append(pair.concurrency)
-    found += [f"{what} {_at(levels)}, which counts as a loss." for what, levels in forfeits.items()]
+            forfeits.setdefault(f"{labels[_OTHER[pair.winner]]} {pair.forfeit}", []).append(pair.load)
+    found += [f"{what} {at_loads(loads)}, which counts as a loss." for what, loads in forfeits.items()]
+    found += dict.fromkeys(f"No winner is named, as {pair.unlike}." for pair in pairs if pair.unlike)
     if unknown:
         found.append(
-            f"No winner is named {_at(unknown)}: the noise is not known. "
+            f"No winner is named {at_loads(unknown)}: the noise is not known. "
             "It takes two waves of requests, or load.repeats for a reading of the servers'."
         )
     return found
@@ -104,7 +111,7 @@ def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str,
             found.append(f"Each is its search's answer within {a.limits[0]}: {a.load} in A, {b.load} in B.")
     for pair in [match.pair for match in matches if match.pair.telemetry][-1:]:
         found += [
-            f"{metrics.METRICS[name].label} at concurrency {pair.concurrency}: {show(a)} in A, {show(b)} in B."
+            f"{metrics.METRICS[name].label} at {pair.load}: {show(a)} in A, {show(b)} in B."
             for name, (a, b) in pair.telemetry.items()
             if a is not None and b is not None
         ]
@@ -127,13 +134,13 @@ def caveats(matches: Sequence[Match], labels: Labels, metric: str) -> list[str]:
     """The points' own warnings. Those that differ only in their numbers are given once, as at the highest load."""
     found = []
     for arm, label in labels.items():
-        kinds: dict[str, dict[int, str]] = {}
+        kinds: dict[str, dict[str, str]] = {}
         for match in matches:
             for warning in match.rows[arm]["warnings"]:
                 if not warning.startswith("Too few requests") or re.search("p9[09]", metric):
-                    kinds.setdefault(kind_of(warning), {})[match.pair.concurrency] = warning
+                    kinds.setdefault(kind_of(warning), {})[match.pair.load] = warning
         for warnings in kinds.values():
             *others, highest = warnings
-            likewise = f" Likewise {_at(others)}." if others else ""
-            found.append(f"{label} at concurrency {highest}: {warnings[highest]}{likewise}")
+            likewise = f" Likewise {at_loads(others)}." if others else ""
+            found.append(f"{label} at {highest}: {warnings[highest]}{likewise}")
     return found

@@ -30,6 +30,7 @@ _NESTED = (
     "profile",
     "changed",
     "disturbances",
+    "failed_rerun",
 )
 _OWN_COLUMNS = ("load.concurrency", "load.isl", "load.osl", "load.requests")
 
@@ -121,13 +122,14 @@ def request_records(row: Result) -> list[dict[str, Any]]:
 
 
 def requests(rows: Sequence[Result]) -> pandas.DataFrame:
-    records = [{**_about(row), **record} for row in rows for record in request_records(row)]
+    starts = [start for row in rows for start in row.each_start]
+    records = [{**_about(row), **record} for row in starts for record in request_records(row)]
     return as_frame(records, ["id", "start", "ttft_ms", "tpot_ms", "e2e_ms"])
 
 
 def samples(rows: Sequence[Result]) -> list[dict[str, Any]]:
     by_file: dict[Any, dict[str, Result]] = {}
-    for row in rows:
+    for row in (start for point in rows for start in point.each_start):
         if row["job"]:
             by_file.setdefault(row.directory.paths.job(row["job"]).telemetry, {})[row["id"]] = row
     return [

@@ -22,7 +22,7 @@ def _marks(track: Track, history: History) -> list[str]:
         at = position[shift.run, shift.started]
         while track.values[at] is None:
             at -= 1
-        word = "then fails" if shift.after is None else str(shift).partition(",")[0]
+        word = f"then {shift}" if shift.after is None else str(shift).partition(",")[0]
         marks[at] = word if shift.lasting else f"{word}?"
     return marks
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
-from slurm_bench.results import findings, pairs, plots
+from slurm_bench.results import findings, pairs, plots, start_noise
 from slurm_bench.results.arms import Arm
 from slurm_bench.results.pairs import Change
-from slurm_bench.results.result import Result
+from slurm_bench.results.result import Result, by_load
+from slurm_bench.results.start_noise import StartNoiseEstimator
 from slurm_bench.spec import metrics
 
 At = str | Sequence[str] | Mapping[str, float]
@@ -36,6 +37,8 @@ class Reading:
     """Where it was read, or why it could not be."""
     at_least: float | None = None
     """If all the frontier is on the better side of the level, its best value."""
+    leverage: float = 1
+    """How far the reading moves when a server start is 1% slower, in percent. Such a start moves both axes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,9 @@ class Level:
     change: Change
     winner: str | None
     caveats: list[str]
-    """Of the points that it was read from: their warnings, fakes and changed settings."""
+    """Of the points that it was read from: their warnings, fakes and changed settings, and the source of the noise."""
+    unlike: str | None = None
+    """Why no winner is named, if one side fakes what the other does not."""
 
     @property
     def title(self) -> str:
@@ -65,7 +70,7 @@ class Level:
         return old.value is not None and (new.value is not None or new.at_least is not None)
 
     def cells(self) -> list[str]:
-        tie = "?" if self.change.noise is None else "TIE"
+        tie = "?" if self.change.noise is None or self.unlike else "TIE"
         winner = "-" if self.change.change is None else (self.winner or tie).upper()
         return [self.a, self.b, show(self.change.a), show(self.change.b), str(self.change), winner]
 
@@ -100,15 +105,16 @@ def _between(low: Result, high: Result, target: Target, metric: str) -> Reading:
     if all(name in own for own in widths for name in (x, metric)):
         each = [math.hypot(own[metric], slope * own[x]) for own in widths]
         noise = math.hypot((1 - share) * each[0], share * each[1])
-    loads = " and ".join(row.load for row in sorted((low, high), key=lambda row: row["rate"] or row["concurrency"]))
+    loads = " and ".join(row.load for row in by_load((low, high))).replace("and concurrency", "and")
     value = low[metric] + slope * (target.value - low[x])
-    return Reading(value, noise, [low["id"], high["id"]], f"read between {loads.replace('and concurrency', 'and')}.")
+    leverage = 1 + abs(slope * target.value / value) if value else 1
+    return Reading(value, noise, [low["id"], high["id"]], f"read between {loads}.", leverage=leverage)
 
 
 def read(rows: Sequence[Result], target: Target, metric: str) -> Reading:
     """It never extrapolates."""
     x = target.metric
-    frontier = sorted(plots.pareto(rows, x, metric), key=lambda row: row[x])
+    frontier = sorted(plots.unbeaten(rows, x, metric), key=lambda row: row[x])
     if not frontier:
         return Reading(None, None, [], plots.why_nothing(rows, x, metric))
     for low, high in pairwise(frontier):
@@ -130,14 +136,18 @@ def _caveats(arm: Arm, reading: Reading) -> list[str]:
     return [*(f"{arm.name}: {note.removeprefix('* ')}." for note in plots.footnotes(rows)), *warnings.values()]
 
 
-def level(a: Arm, b: Arm, target: Target, metric: str) -> Level:
-    """The arms hold only rows of one shape that can be used."""
+def level(a: Arm, b: Arm, shape: str, target: Target, metric: str, noise: StartNoiseEstimator) -> Level:
+    """The arms hold only rows of one workload that can be used."""
     first, second = (read(arm.rows, target, metric) for arm in (a, b))
     change, winner = Change(first.value, second.value, None, None), None
-    if first.value is not None and second.value is not None:
-        change = pairs.change_of(first.value, second.value, (first.noise, second.noise))
-        if change.is_beyond_noise:
-            winner = "b" if plots.sign_of(metric) * (second.value - first.value) > 0 else "a"
     caveats = [*_caveats(a, first), *_caveats(b, second)]
-    shape = [*a.rows, *b.rows][0].shape
-    return Level(a.name, b.name, shape, metric, *target, [first, second], change, winner, caveats)
+    unlike = pairs.fakes_apart(a.rows, b.rows) if a.rows and b.rows else None
+    if first.value is not None and second.value is not None:
+        old, new = (next(row for row in arm.rows if row["id"] in one.between) for arm, one in ((a, first), (b, second)))
+        spread = noise.spread(old, new, metric, (first.noise, second.noise))
+        spread = replace(spread, weight=spread.weight * (first.leverage + second.leverage) / 2)
+        change = Change.between(first.value, second.value, spread)
+        caveats.append(f"No winner is named, as {unlike}." if unlike else start_noise.in_words([spread]))
+        if change.is_beyond_noise and not unlike:
+            winner = "b" if plots.sign_of(metric) * (second.value - first.value) > 0 else "a"
+    return Level(a.name, b.name, shape, metric, *target, [first, second], change, winner, caveats, unlike)

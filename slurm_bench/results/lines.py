@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from slurm_bench.plan import labels
 from slurm_bench.results.result import Result, by_load, grouped
 from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.workload import ALONG_A_SERIES
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#6b7280", "#9a9a00")
 """The first six can be told apart with the common kinds of colour blindness."""
@@ -36,7 +37,7 @@ def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
     if not images:
         return row["label"], ()
     rest = {path: value for path, value in swept.items() if not labels.is_image(path)}
-    return (row["variant"], repr({path: rest[path] for path in rest if path not in labels.ALONG_A_SERIES})), images
+    return (row["variant"], repr({path: rest[path] for path in rest if path not in ALONG_A_SERIES})), images
 
 
 def _numbers(keys: Sequence[Hashable]) -> list[int]:

@@ -11,6 +11,7 @@ from slurm_bench import markup
 from slurm_bench.results import frames
 from slurm_bench.results.lines import Line, lines_of
 from slurm_bench.results.result import Result
+from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import metrics
 
 LOADS = {
@@ -32,8 +33,8 @@ _LEGEND_CHARACTERS = 90
 
 
 def throughput_for(rows: Sequence[Result]) -> str:
-    """Per GPU, unless there were none."""
-    return metrics.THROUGHPUT if any(row["gpus"] for row in rows) else "total_tokens_per_s"
+    """The default metric. It is per GPU, unless a deployment had none."""
+    return metrics.THROUGHPUT if all(row["gpus"] for row in rows) else "total_tokens_per_s"
 
 
 def load_for(rows: Sequence[Result]) -> str:
@@ -45,17 +46,20 @@ def sign_of(name: str) -> int:
     return -1 if metrics.metric(name).higher_is_better is False else 1
 
 
-def pareto(rows: Sequence[Result], x: str, y: str) -> list[Result]:
+def unbeaten(rows: Sequence[Result], x: str, y: str) -> list[Result]:
+    """The rows that no other beats on both metrics, the best in `x` first. They must be of one workload."""
     sign_x, sign_y = sign_of(x), sign_of(y)
-    best: dict[Any, float] = {}
-    kept = []
+    kept: list[Result] = []
     measured = (row for row in rows if row.judged(x) is not None and row.judged(y) is not None)
     for row in sorted(measured, key=lambda row: (-sign_x * row[x], -sign_y * row[y])):
-        alike = (row["model"], row["isl"], row["osl"], row["simulated"])
-        if sign_y * row[y] > best.get(alike, -float("inf")):
-            best[alike] = sign_y * row[y]
+        if not kept or sign_y * row[y] > sign_y * kept[-1][y]:
             kept.append(row)
     return kept
+
+
+def pareto(rows: Sequence[Result], x: str, y: str) -> list[Result]:
+    """The Pareto frontier of each workload, one after the other."""
+    return [row for group in by_workload(rows, [x, y]) for row in unbeaten(group.rows, x, y)]
 
 
 def why_none_stands(rows: Sequence[Result]) -> str:
@@ -174,7 +178,7 @@ def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
     figure.update_traces(hovertemplate=_hover_template(across.label, up.label))
     figure.update_xaxes(load_axis(drawn) if x in LOADS else {"rangemode": "tozero"}, title=across.label)
     figure.update_yaxes(title=up.label, rangemode="tozero")
-    notes = [*list(dict.fromkeys(row.shape for row in drawn))[:4], *footnotes(drawn)]
+    notes = [*[markup.some([group.title for group in by_workload(drawn)], 4)], *footnotes(drawn)]
     if not drawn:
         notes = [why_empty or why_nothing(rows, x, y)]
         _in_the_middle(figure, text(notes[0]))

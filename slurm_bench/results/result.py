@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +17,11 @@ from slurm_bench.contract.results import PointResult, show
 from slurm_bench.node.common import files
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import series_of
-from slurm_bench.runs.attempts import Attempt
+from slurm_bench.runs.attempts import Attempt, failure_in_words, summary_of_failure
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.lineage import Place, place_of
 from slurm_bench.spec.metrics import LATENCY_METRICS, METRICS
+from slurm_bench.spec.workload import Workload, level_of, workload_of
 
 Key = TypeVar("Key")
 
@@ -48,8 +49,18 @@ class Result(Mapping[str, Any]):
         best["ttft_p90_ms"], best.settings, best.provenance
     """
 
-    def __init__(self, directory: RunDirectory, attempt: Attempt, place: Place | None = None) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        attempt: Attempt,
+        place: Place | None = None,
+        failed_rerun: Attempt | None = None,
+        starts: Sequence[Result] = (),
+    ) -> None:
         self.directory = directory
+        self.attempt_made = attempt
+        self.rerun_that_failed = failed_rerun
+        self._starts = starts
         self.place = place = place or place_of(directory, attempt.point)
         self.point = point = directory.points[attempt.point]
         load, deployment = point["load"], directory.deployments[point["servers"]]
@@ -96,6 +107,8 @@ class Result(Mapping[str, Any]):
             "overloaded": result.overloaded,
             "disturbances": result.disturbances,
             "gpus_held": result.gpus_held,
+            "starts": len(starts) or 1,
+            "failed_rerun": summary_of_failure(failed_rerun),
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -146,6 +159,15 @@ class Result(Mapping[str, Any]):
         """A key's value for a limit or a ranking. An overloaded point's latencies only say how long it ran."""
         return None if self["overloaded"] and name in LATENCY_METRICS else self[name]
 
+    def workload(self, metrics: Collection[str] = (), fakes: Collection[str] | None = None) -> Workload:
+        """What a point must share with this one to be ranked against it by these metrics."""
+        return workload_of(self.point["load"], self["model"], fakes or self["fakes"], self["simulated"], metrics)
+
+    @property
+    def each_start(self) -> Sequence[Result]:
+        """The rows whose mean it is, one for each server start. A point of one start gives only itself."""
+        return self._starts or [self]
+
     @property
     def folder(self) -> Path:
         """The attempt's folder, with result.json, requests.jsonl and the client's own files."""
@@ -156,6 +178,7 @@ class Result(Mapping[str, Any]):
         """What the recipe set, by dotted path."""
         settings = self.directory.settings_of(self["id"]) | {"load.concurrency": self["concurrency"]}
         settings.pop("load.salt", None)
+        settings.pop("load.start", None)
         return settings
 
     @property
@@ -171,7 +194,9 @@ class Result(Mapping[str, Any]):
 
     @property
     def load(self) -> str:
-        """Its concurrency or its rate, in words."""
+        """Its concurrency, its rate or the speed of its trace, in words."""
+        if "trace" in self.point["load"]:
+            return f"trace speed {self.point['load'].get('speed', 1):g}"
         return f"{self['rate']:g} requests/s" if self["rate"] else f"concurrency {self['concurrency']}"
 
     @property
@@ -195,6 +220,14 @@ class Result(Mapping[str, Any]):
     def notes(self) -> list[str]:
         """What must be said wherever its figures are shown."""
         said = [self["error"]["message"].partition("\n")[0]] if self["error"] else []
+        if self["failed_rerun"]:
+            said.append(failure_in_words(self["failed_rerun"]))
+        return said + self.remarks
+
+    @property
+    def remarks(self) -> list[str]:
+        """Its notes, without those of errors."""
+        said = [f"The figures are the mean of {self['starts']} server starts."] if self["starts"] > 1 else []
         if self["mended_by"]:
             said.append(f"It is mended by {self['mended_by']}.")
         if self["changed"]:
@@ -231,7 +264,7 @@ def grouped(rows: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, l
 
 
 def by_load(rows: Iterable[Result]) -> list[Result]:
-    return sorted(rows, key=lambda row: (row["rate"] or 0, row["concurrency"]))
+    return sorted(rows, key=lambda row: level_of(row.point["load"]))
 
 
 def in_order(rows: Iterable[Result]) -> list[Result]:

@@ -85,20 +85,37 @@ class Results(Sequence[Result]):
         """The succeeded row with the most throughput per GPU, or of `maximize`, among those that meet `where`.
 
         For a search's rows, both are by default the search's own. Probes are never the best.
+        Points of different workloads have no common best, and raise `InputError`: use `best_by_workload`.
 
         Example:
             results.best("ttft_p90_ms <= 2000", maximize="output_tokens_per_s_per_gpu")
         """
-        return next(iter(self.best_by_series(where, maximize)), None)
+        ranked = self._rankings(where, maximize)
+        if len(ranked) > 1:
+            titles = markup.some([f'"{one.title}"' for one in ranked], 4)
+            advice = "Use best_by_workload(), or choose one with filter() or in the condition."
+            raise InputError(f"The results are of different workloads, so none is the best: {titles}. {advice}")
+        return ranked[0].by_series[0] if ranked and ranked[0].by_series else None
+
+    def best_by_workload(self, where: str | None = None, maximize: str | None = None) -> Results:
+        """The same for each workload. One in which no point meets the condition has no row.
+
+        Example:
+            results.best_by_workload("ttft_p90_ms <= 2000").to_pandas()
+        """
+        return Results(row for one in self._rankings(where, maximize) for row in one.by_series[:1])
 
     def best_by_series(self, where: str | None = None, maximize: str | None = None) -> Results:
-        """The same for each layout, the best first.
+        """The same for each series. Within each workload, the best comes first.
 
         Example:
             results.best_by_series("tpot_p90_ms <= 25").to_pandas()
         """
+        return Results(row for one in self._rankings(where, maximize) for row in one.by_series)
+
+    def _rankings(self, where: str | None, maximize: str | None) -> list[choosing.Ranking]:
         where = next(iter(choosing.searched_for(self)), None) if where is None else choosing.read(where).text
-        return Results(choosing.best_by_series(self, where, choosing.objective(self, maximize)))
+        return choosing.rankings(self, where, choosing.objective(self, maximize))
 
     def succeeded(self, include_invalid: bool = False) -> Results:
         """The rows whose figures can be trusted. A profiled point's cannot.
@@ -111,7 +128,7 @@ class Results(Sequence[Result]):
         return Results(rows, "" if rows else self.why_empty or plots.why_none_stands(self))
 
     def frontier(self, x: str = metrics.INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Results:
-        """The rows that no other beats on both figures, among those with the same model and lengths.
+        """The rows that no other beats on both figures, among those of the same workload.
 
         Example:
             results.frontier(x="ttft_p90_ms", y="output_tokens_per_s_per_gpu")
@@ -176,7 +193,7 @@ class Results(Sequence[Result]):
         rows = self.succeeded(include_invalid)
         return plots.draw(rows, x, y or plots.throughput_for(self), rows.why_empty)
 
-    def plot_latency(self, metric: str = "ttft_p50_ms", include_invalid: bool = False) -> Any:
+    def plot_latency(self, metric: str = metrics.TTFT, include_invalid: bool = False) -> Any:
         """A plotly figure of a latency, or any other figure, against the load.
 
         Example:

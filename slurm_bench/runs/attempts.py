@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
@@ -97,6 +98,25 @@ def _unreadable(point: str, number: int, job: JobEntry | None, problem: str) -> 
 def best(attempts: list[Attempt]) -> Attempt:
     """The newest that succeeded, else the newest."""
     return next((attempt for attempt in reversed(attempts) if attempt.state == "succeeded"), attempts[-1])
+
+
+def failed_rerun(attempts: list[Attempt]) -> Attempt | None:
+    """The newest attempt, if it ended without a result although an earlier attempt had succeeded."""
+    newest = attempts[-1]
+    return newest if newest.state not in ACTIVE and best(attempts) is not newest else None
+
+
+def summary_of_failure(attempt: Attempt | None) -> dict[str, Any] | None:
+    """A failed rerun as the JSON of `status` and `results` holds it."""
+    if attempt is None:
+        return None
+    return {"attempt": attempt.number, "state": attempt.state, "error": wire.encode(attempt.error)}
+
+
+def failure_in_words(summary: Mapping[str, Any]) -> str:
+    outcome = "failed" if summary["state"] == "failed" else f"was {summary['state']}"
+    cause = f": {summary['error']['message'].splitlines()[0]}" if summary["error"] else "."
+    return f"Attempt {summary['attempt']} {outcome}{cause} The point keeps the figures of an earlier attempt."
 
 
 def current(attempts: list[Attempt]) -> Attempt:

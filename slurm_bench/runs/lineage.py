@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,14 +11,12 @@ from slurm_bench.plan.points import series_of
 from slurm_bench.runs.attempts import ACTIVE, Attempt, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.workload import ALONG_A_SERIES, SAMPLE_SIZE, level_of, workload_of
 
-WORK = (
-    *("isl", "osl", "rate", "arrival", "burstiness", "range_ratio", "shared_prefix", "turns"),
-    *("prompts_sha256", "trace_sha256", "speed", "block_size", "window"),
-)
-"""The fields of a load that must agree for two points to be compared."""
-_AMOUNTS = tuple(f"load.{name}" for name in ("requests", "warmup", "duration", "precision", "repeats", "seed"))
-_BOOKKEEPING = ("load.salt", "load.prompts_sha256", "load.trace_sha256")
+_AMOUNTS = tuple(f"load.{name}" for name in SAMPLE_SIZE)
+_MAY_MEND = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
+"""A copy that changes these parts of a failed point's workload still takes that point's place."""
+_BOOKKEEPING = ("load.salt", "load.start", "load.prompts_sha256", "load.trace_sha256")
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,6 @@ class Place:
     changed: Mapping[str, Any] = field(default_factory=dict)
     """The settings in which it differs from the point that the recipe planned."""
     mended_by: str | None = None
-
-
-def work_of(load: Mapping[str, Any], but: Collection[str] = ()) -> str:
-    return json.dumps([load.get(name) for name in WORK if name not in but])
 
 
 def _root(run: RunDirectory, point: str) -> str:
@@ -50,7 +43,7 @@ def _since_root(run: RunDirectory, point: str) -> dict[str, Any]:
         {"load.window": "whole"} | run.settings_of(name) | flatten({"search": run.points[name].get("search") or {}})
         for name in (_root(run, point), point)
     )
-    ignored = {*labels.ALONG_A_SERIES, *_BOOKKEEPING, *about["derived"]}
+    ignored = {*ALONG_A_SERIES, *_BOOKKEEPING, *about["derived"]}
     if about.get("profile") or about.get("search"):
         ignored |= set(_AMOUNTS)
     changed = {path: after.get(path) for path in after | before if before.get(path) != after.get(path)}
@@ -80,12 +73,9 @@ def place_of(run: RunDirectory, point: str, stands_for: str | None = None, mende
 def _measures_the_same(child: Mapping[str, Any], parent: Mapping[str, Any]) -> bool:
     if bool(child.get("profile")) != bool(parent.get("profile")):
         return False
-    if child.get("search") and parent.get("search"):
-        return work_of(child["load"], but=["rate", "window"]) == work_of(parent["load"], but=["rate", "window"])
-    loads = [
-        (work_of(about["load"], but=["window"]), about["load"].get("concurrency", [1])) for about in (child, parent)
-    ]
-    return loads[0] == loads[1]
+    if workload_of(child["load"]).without(*_MAY_MEND) != workload_of(parent["load"]).without(*_MAY_MEND):
+        return False
+    return bool(child.get("search") and parent.get("search")) or level_of(child["load"]) == level_of(parent["load"])
 
 
 def _families(run: RunDirectory, states: Mapping[str, str]) -> dict[str, list[str]]:
@@ -127,6 +117,16 @@ def places(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, Pl
         return place_of(run, point, search.stands_for if search else None)
 
     return {point: place(point) for point in made}
+
+
+def being_mended(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, str]:
+    """The points without a result whose changed copy is queued or running, and that copy of each."""
+    states = {point: best(attempts).state for point, attempts in made.items()}
+    found: dict[str, str] = {}
+    for family in _families(run, states).values():
+        if copy := next((point for point in reversed(family[1:]) if states[point] in ACTIVE), None):
+            found |= {point: copy for point in family if states[point] not in ("succeeded", *ACTIVE)}
+    return found
 
 
 def mended(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> set[str]:

@@ -35,9 +35,18 @@ def _by_digest(run: RunDirectory, point: Point, cluster: ClusterSpec) -> dict[st
     return known | {digest_today(run.point(name), cluster): name for name in siblings}
 
 
+def _same_start(run: RunDirectory, point: Point, copy: Point) -> str:
+    """The parent of a changed copy. With `load.starts`, each of its starts descends from that start of the point."""
+    if not (point.point_load.start and copy.point_load.start):
+        return point.id
+    wanted = (point.servers, {**run.points[point.id]["load"], "start": copy.point_load.start})
+    return next((name for name, about in run.points.items() if (about["servers"], about["load"]) == wanted), point.id)
+
+
 def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any], warned: set[str]) -> list[Point]:
     """The point, checked against the cluster. If the settings change it, the new points that name it as parent."""
-    recipe = as_recipe(point, run.manifest["benchmark"], settings)
+    is_copied = any(path.startswith(("deployment", "load", "profile")) for path in settings)
+    recipe = as_recipe(point, run.manifest["benchmark"], settings, all_starts=is_copied)
     site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
     plan, inputs = planning.plan_for(recipe, site, settings=settings, run=run.paths)
     for warning in plan.warnings:
@@ -55,7 +64,7 @@ def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str,
             points.append(replace(same, timeouts=new.timeouts, accuracy=new.accuracy, profile=new.profile))
         else:
             derived = point.derived | new.derived
-            child = replace(new, variant=point.variant, label=point.label, parent=point.id)
+            child = replace(new, variant=point.variant, label=point.label, parent=_same_start(run, point, new))
             points.append(replace(child, swept=swept | new.swept, derived=derived))
     return points
 
@@ -84,7 +93,10 @@ def rerun(
         made = AttemptReader(run).read(tracker.seen)
         wanted = named or owed(run, made)
         if not named and not settings:
-            wanted = [point for point in wanted if not searches.is_unmet(made[point])]
+            copies = lineage.being_mended(run, made)
+            for point in [point for point in wanted if point in copies and not retry]:
+                log.warning("%s is not submitted again while its changed copy %s has not ended.", point, copies[point])
+            wanted = [point for point in wanted if point not in copies and not searches.is_unmet(made[point])]
         if retry:
             wanted = [point for point in wanted if deserves_retry(run, made[point])]
         groups: dict[int, tuple[ClusterSpec, list[str]]] = {}

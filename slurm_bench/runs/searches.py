@@ -9,7 +9,7 @@ from typing import Any
 from slurm_bench.contract.search import Reading, SearchRecord, Trial
 from slurm_bench.node.supervisor.search.finder import from_figures
 from slurm_bench.plan.points import Point, SearchStart
-from slurm_bench.plan.searches import level_of, shape_of
+from slurm_bench.plan.searches import curve_of, level_of
 from slurm_bench.runs import lineage
 from slurm_bench.runs.attempts import Attempt, best
 from slurm_bench.runs.directory import RunDirectory
@@ -78,14 +78,14 @@ def is_outdone(run: RunDirectory, search: str) -> bool:
 
 
 def with_hints(point: Point, run: RunDirectory, made: Attempts, yields: bool = True) -> Point:
-    """A search starts from what the run has measured on the same servers, with loads of the same shape."""
+    """A search starts from what the run has measured on the same servers, with loads on the same curve."""
     if not point.search:
         return point
-    shape = shape_of(canonical(point.point_load))
+    curve = curve_of(canonical(point.point_load))
     hints = []
     for name, about in run.points.items():
         result = best(made[name]).result
-        is_alike = about["servers"] == point.servers and shape_of(about["load"]) == shape and not about.get("search")
+        is_alike = about["servers"] == point.servers and curve_of(about["load"]) == curve and not about.get("search")
         if is_alike and not about.get("profile") and result and result.state == "succeeded":
             figures = from_figures(result.metrics, result.ci95, result.metrics)
             hints.append(Trial(level_of(about["load"]), Reading(figures)))

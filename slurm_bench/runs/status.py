@@ -13,7 +13,7 @@ from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.results import Progress
 from slurm_bench.runs import lineage, outcome, searches
-from slurm_bench.runs.attempts import ACTIVE, Attempt, current
+from slurm_bench.runs.attempts import ACTIVE, Attempt, current, failed_rerun, failure_in_words, summary_of_failure
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.searches import SearchStatus
 
@@ -49,6 +49,15 @@ class PointStatus:
     """What `rerun --set` changed in it."""
     mended_by: str | None = None
     """The changed copy that succeeded in its place."""
+    failed_rerun: dict[str, Any] | None = None
+    """The newest attempt, if it did not succeed although an earlier one had."""
+
+    @property
+    def problem(self) -> str:
+        """Its error, or that of its failed rerun."""
+        if self.failed_rerun:
+            return failure_in_words(self.failed_rerun)
+        return str(self.error["message"]) if self.error else ""
 
     @property
     def standing(self) -> str:
@@ -92,6 +101,9 @@ class Status:
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n:,} {state}" for state, n in Counter(point.standing for point in self.points).items())
+        lost = sum(bool(point.failed_rerun) for point in self.points)
+        if lost and self.state == "succeeded":
+            return f"{self.name}: the rerun of {markup.count(lost, 'point')} failed, and the earlier results stand"
         return f"{self.name}: {self.state}" + (f" ({counts})" if counts else "")
 
     def _repr_html_(self) -> str:
@@ -104,9 +116,7 @@ class Status:
             if len(self.points) > 200
             else self.points
         )
-        points = [
-            (p.id, p.label, p.concurrency, p.standing, p.attempts, p.error["message"] if p.error else "") for p in shown
-        ]
+        points = [(p.id, p.label, p.concurrency, p.standing, p.attempts, p.problem) for p in shown]
         searching = [(one.series, one.where, one.bracket, one.message) for one in self.searches[:50]]
         return markup.html_card(
             repr(self),
@@ -165,6 +175,7 @@ def _point(about: Mapping[str, Any], made: list[Attempt], place: lineage.Place) 
         label=place.label,
         changed=dict(place.changed),
         mended_by=None if now.state in ACTIVE else place.mended_by,
+        failed_rerun=summary_of_failure(failed_rerun(made)),
     )
 
 

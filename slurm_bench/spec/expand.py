@@ -93,13 +93,31 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         cases: list[Case] = []
         parsed: dict[str, Any] = {}
         for variant, swept, data, concurrencies in outlines:
-            cases.extend(_cases(variant, swept, data, concurrencies, parsed))
+            for case in _cases(variant, swept, data, concurrencies, parsed):
+                cases.extend(_on_each_start(case, planned=len(cases)))
         variant = None
         _check_reach([*sweep, *own], cases)
         cases = _with_layouts(cases)
     except FieldError as error:
         raise explain(error, bench, variant, own) from None
     return cases
+
+
+def _on_each_start(case: Case, planned: int) -> list[Case]:
+    """Each server start of `load.starts` is planned as a point of its own, so that it can fail and be rerun alone."""
+    load = case.load
+    if load.start and (load.starts == 1 or load.start > load.starts):
+        raise FieldError("load.start", "is filled in by the planner. For several server starts, write load.starts.")
+    if load.starts == 1 or load.start:
+        return [case]
+    if case.search:
+        fix = f"Remove it, and then rerun the search's answer with --set load.starts={load.starts}."
+        raise FieldError("load.starts", f"cannot stand beside a search, which needs its servers to stay up. {fix}")
+    if case.profile:
+        raise FieldError("load.starts", "cannot stand beside a profile, which is taken once. Remove it.")
+    _check_size(planned + load.starts)
+    first, *others = (replace(case, load=load.with_(start=start + 1)) for start in range(load.starts))
+    return [first, *(replace(other, accuracy=None) for other in others)]
 
 
 def _outer_first(swept: dict[str, Any]) -> dict[str, Any]:

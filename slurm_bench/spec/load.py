@@ -206,6 +206,11 @@ class LoadFields(Spec):
     salt: Line | None = None
     """Filled in by a search, so that its answer is sent the same prompts again."""
     repeats: Count = 1
+    """Measure the point this many times on the same running servers."""
+    starts: Count = 1
+    """Measure the point on this many server starts, which shows how far one start differs from the next."""
+    start: Count | None = None
+    """Filled in by the planner: which of those starts a point is."""
     goodput: Goodput | None = None
     tolerance: Tolerance = Tolerance()
     client: Client = BuiltinClient()

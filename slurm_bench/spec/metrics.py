@@ -84,8 +84,11 @@ METRICS: dict[str, Metric] = {
 RISE_WITH_LOAD = [name for name, about in METRICS.items() if about.higher_is_better and "interactivity" not in name]
 LATENCY_METRICS = frozenset(name for name in METRICS if name.split("_")[0] in (*_LATENCIES, "interactivity", "goodput"))
 """The latencies, and the metrics that are made from them."""
-INTERACTIVITY = "interactivity_p50_tokens_per_s"
+PERCENTILE = "p90"
+"""Every table, frontier, plot and verdict goes by this percentile and by `THROUGHPUT`, unless the user names others."""
 THROUGHPUT = "total_tokens_per_s_per_gpu"
+INTERACTIVITY = f"interactivity_{PERCENTILE}_tokens_per_s"
+TTFT, TPOT, E2E = (f"{name}_{PERCENTILE}_ms" for name in ("ttft", "tpot", "e2e"))
 
 
 def refuse_ambiguous(name: str) -> None:

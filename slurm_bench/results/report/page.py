@@ -17,7 +17,8 @@ from slurm_bench import markup, shipped
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
 from slurm_bench.results import answers, columns, frames, gputime, kernels
-from slurm_bench.results.compare import Comparison, compare, shared_findings
+from slurm_bench.results.compare import Comparison, compare
+from slurm_bench.results.contest import shared_findings
 from slurm_bench.results.history import History, history
 from slurm_bench.results.lines import short_run_names
 from slurm_bench.results.report import boards, summary

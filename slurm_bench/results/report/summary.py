@@ -10,7 +10,7 @@ from typing import NamedTuple
 from slurm_bench import markup
 from slurm_bench.contract.results import show
 from slurm_bench.results import findings, pairs, plots
-from slurm_bench.results.compare import Contest
+from slurm_bench.results.contest import Contest
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.spec.metrics import METRICS
 

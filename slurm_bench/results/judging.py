@@ -1,0 +1,27 @@
+"""The metrics that a point is judged by. They are those that its load leaves for the server to decide."""
+
+from __future__ import annotations
+
+from slurm_bench.results.result import Result
+from slurm_bench.spec import metrics
+from slurm_bench.spec.workload import is_open_loop
+
+
+def is_paced(row: Result) -> bool:
+    """Whether the point's throughput is only the load that it was offered.
+
+    That is so at a rate and under a trace, unless the servers fell behind or a search chose the rate.
+    """
+    return is_open_loop(row.point["load"]) and not row["overloaded"] and not row["search"]
+
+
+def follows_the_offered_load(metric: str) -> bool:
+    """Whether a paced point has the same value of this metric however fast its servers are."""
+    return metric not in metrics.LATENCY_METRICS and metrics.METRICS[metric].higher_is_better is not None
+
+
+def latencies_of(row: Result) -> list[str]:
+    """TTFT and TPOT, as far as the point has them. A response that was not streamed has only its end-to-end latency."""
+    if not row["requests"]:
+        return [metrics.TTFT]
+    return [name for name in (metrics.TTFT, metrics.TPOT) if row[name] is not None] or [metrics.E2E]
