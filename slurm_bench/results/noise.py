@@ -89,8 +89,10 @@ def from_gaps(gaps: Sequence[float], assumed: float = DEFAULT_BETWEEN_STARTS) ->
     variance = statistics.fmean(gap**2 for gap in usual) / 2
     freedom = _FREEDOM_OF_A_GAP * len(gaps)
     weight = freedom + _WEIGHT_OF_THE_DEFAULT
+    if variance > assumed**2:
+        return StartNoise(math.sqrt(variance), round(weight), "history")
     blended = (freedom * variance + _WEIGHT_OF_THE_DEFAULT * assumed**2) / weight
-    return StartNoise(math.sqrt(max(variance, blended)), round(weight**2 / freedom), "history")
+    return StartNoise(math.sqrt(blended), round(weight**2 / freedom), "history")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def curve(point, speed=1.0):
     gpus, load = sum(point.gpus.values()), point.point_load
     tpot = (10 + point.concurrency / gpus) / speed
     output = 1000 * point.concurrency / tpot
-    total = output * (load.isl + load.osl) / load.osl
+    total = output * (load.isl + load.osl) / load.osl if load.isl else output
     figures = {"output_tokens_per_s": output, "total_tokens_per_s": total}
     figures |= {f"{name}_per_gpu": value / gpus for name, value in figures.items()}
     for statistic, tail in (("p50", 1), ("mean", 1.05), ("p90", 1.25), ("p99", 2)):
@@ -29,7 +29,17 @@ def curve(point, speed=1.0):
     return figures | {"requests": 100, "kv_use_max": min(1, point.concurrency / gpus / 80)}
 
 
-def made_up(out, recipe, figures=curve, night=0, noise=0.005, provenance=None, real=False):
+def paced(point, speed=1.0):
+    """The same engine under a rate or a trace. Its throughput is what it is offered, and its speed sets the latency."""
+    offered = (point.point_load.rate or point.point_load.speed) * 100
+    return {
+        name: offered if name.startswith(("output", "total")) else value for name, value in curve(point, speed).items()
+    }
+
+
+def made_up(
+    out, recipe, figures=curve, night=0, noise=0.005, provenance=None, real=False, overloaded=lambda point: False
+):
     """`figures` gives a point's, or None for one that fails. `noise` is each figure's interval, as a share."""
     out = Path(out).resolve()
     made = sb.Cluster.load("local").with_(runtime="docker").plan(recipe, rehearse=not real)
@@ -39,11 +49,13 @@ def made_up(out, recipe, figures=curve, night=0, noise=0.005, provenance=None, r
     shutil.rmtree(out / "code")
     for job in made.jobs:
         (out / "jobs" / job.name / "end.json").write_text('{"state": "succeeded", "unfinished": []}')
+    fakes = {point.id: job.stages[-1].fakes for job in made.jobs for point in job.points}
     for point in made.points:
         result = {"id": point.id, "attempt": 1, "simulated": not real, "started_at": about["created"] + 600}
         if found := figures(point):
             widths = {name: value * noise for name, value in found.items() if noise and name != "requests"}
             result |= {"state": "succeeded", "metrics": found, "ci95": widths, "provenance": provenance}
+            result |= {"fakes": fakes[point.id], "overloaded": overloaded(point)}
         else:
             result |= {"state": "failed", "error": {"kind": "out_of_memory", "message": "worker-0 ran out of memory."}}
         (folder := out / "points" / point.id / "attempt-1").mkdir(parents=True)

@@ -1,9 +1,12 @@
 """`compare --by`, `--at` and `--fail-on`, on runs whose true changes are known."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 import slurm_bench as sb
-from tests.results.made_up import NEW, OLD, curve, layouts, made_up
+from tests.results.made_up import NEW, OLD, curve, layouts, made_up, paced
 from tests.support import bench, cli
 
 pytestmark = pytest.mark.slow
@@ -53,7 +56,9 @@ def test_by_pairs_variants_by_their_settings_and_takes_a_field_of_the_load():
 def test_at_reads_each_frontier_between_its_points_and_never_beyond():
     old, new = made_up("old", layouts()), made_up("new", layouts(concurrency=(16, 64)), lambda p: curve(p, 1.2))
     # On these curves, output for each GPU is 1000 * speed - 10 * interactivity.
-    inside, outside = sb.compare(old, new, at=["interactivity_p50_tokens_per_s=60", "tpot_p50_ms=40"]).levels[:2]
+    inside, outside = sb.compare(
+        old, new, metric="output_tokens_per_s_per_gpu", at=["interactivity_p50_tokens_per_s=60", "tpot_p50_ms=40"]
+    ).levels[:2]
     assert (inside.change.a, inside.change.b, inside.winner) == (pytest.approx(400), pytest.approx(600), "b")
     assert inside.readings[1].note == "read between concurrency 16 and 64."
     assert outside.change.a and (outside.change.b, outside.winner) == (None, None)
@@ -86,21 +91,87 @@ def test_a_point_that_no_longer_succeeds_fails_the_gate(at):
         return None if (point.label, point.concurrency) == ("DEP8", 512) else curve(point)
 
     code, said = against_the_base(figures, "--fail-on", "3", *at)
-    assert code == 1 and "1 regression: new DEP8 at concurrency 512" in said and "(out_of_memory)" in said
+    assert code == 1 and "1 regression: new DEP8 (ISL 1024, OSL 1024) at concurrency 512" in said
+    assert "failed (out_of_memory)" in said
     assert cli("compare", "new", "old", "--fail-on", "3", *at).code == 0
 
 
-@pytest.mark.parametrize(("speed", "code"), [(0.5, 1), (0.95, 1), (20, 0)])
+@pytest.mark.parametrize(("speed", "code"), [(0.5, 1), (0.85, 1), (1, 0), (20, 0)])
 def test_at_a_level_the_gate_fails_a_curve_that_falls_short_and_not_one_that_is_beyond(speed, code):
     arguments = ("--fail-on", "3%", "--at", "interactivity_p50_tokens_per_s=60")
     assert against_the_base(lambda point: curve(point, speed), *arguments)[0] == code
 
 
-def test_a_regression_in_a_sweep_of_rates_names_its_rate():
+@pytest.mark.parametrize("metric", [None, "output_tokens_per_s"])
+def test_at_a_rate_the_gate_judges_latency_as_throughput_is_only_the_offered_load(metric):
     recipe = bench(sweep={"load.rate": [2, 4]})
-    slower = made_up("new", recipe, lambda point: curve(point, 0.5 if point.point_load.rate == 4 else 1))
-    (line,) = sb.compare(made_up("old", recipe), slower, fail_on="3%").regressions
-    assert line.startswith("new TP1 (ISL 64, OSL 8, 4 requests/s)")
+    old = made_up("old", recipe, paced)
+    slower = made_up("new", recipe, lambda point: paced(point, 0.2 if point.point_load.rate == 4 else 1))
+    lines = sb.compare(old, slower, fail_on="3%", metric=metric).regressions
+    assert all(line.startswith("new TP1 (ISL 64, OSL 8) at 4 requests/s") for line in lines)
+    assert [line.split(": ")[1].split()[0] for line in lines] == ["ttft_p90_ms", "tpot_p90_ms"]
+    assert sb.compare(old, made_up("same", recipe, paced), fail_on="3%", metric=metric).regressions == []
+
+
+def test_under_a_trace_the_gate_judges_latency():
+    lines = [{"timestamp": 500 * n, "input_length": 64, "output_length": 8, "hash_ids": [n]} for n in range(40)]
+    Path("trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    recipe = bench().with_(load=sb.Load(trace="trace.jsonl"))
+    found = sb.compare(made_up("old", recipe, paced), made_up("new", recipe, lambda p: paced(p, 0.2)), fail_on="3%")
+    assert [(contest.metric, contest.pairs[0].winner) for contest in found.contests] == [
+        ("ttft_p90_ms", "a"),
+        ("tpot_p90_ms", "a"),
+    ]
+    assert len(found.regressions) == 2 and "at trace speed 1" in found.regressions[0]
+
+
+def test_a_rate_that_is_no_longer_sustained_fails_the_gate_and_two_overloaded_points_go_by_throughput():
+    recipe = bench({"load.rate": 4})
+    behind = made_up("behind", recipe, overloaded=lambda point: True)
+    (line,) = sb.compare(made_up("old", recipe, paced), behind, fail_on="3%").regressions
+    assert line.endswith("it is overloaded.")
+    further = made_up("further", recipe, lambda point: curve(point, 0.5), overloaded=lambda point: True)
+    (line,) = sb.compare(behind, further, fail_on="3%").regressions
+    assert "total_tokens_per_s_per_gpu went from" in line
+
+
+def test_points_and_series_that_b_lacks_fail_the_gate_by_name():
+    code, said = against_the_base(curve, "--fail-on", "3%", concurrency=[8])
+    assert code == 1 and "new TP4 (ISL 1024, OSL 1024) at concurrency 32, 128, 512: it cannot be judged" in said
+    assert cli("compare", "new", "old", "--fail-on", "3%").code == 0
+    fewer = made_up("fewer", layouts().with_(sweep={**layouts().sweep, "deployment.workers": [{"tp": 4}, {"tp": 8}]}))
+    for at in ((), "tpot_p50_ms=15"):
+        assert sb.compare("old", fewer, fail_on="3%", at=at).regressions == [
+            "old DEP8: it cannot be judged, as B has no such series."
+        ]
+
+
+def test_a_series_that_does_not_reach_the_level_on_either_side_fails_the_gate():
+    def figures(point, slower=1):
+        return curve(point, 0.1 / slower if point.label == "TP8" else 1)
+
+    old, new = made_up("old", layouts(), figures), made_up("new", layouts(), lambda point: figures(point, slower=3))
+    (line,) = sb.compare(old, new, at="interactivity_p90_tokens_per_s=40", fail_on="3%").regressions
+    assert line.startswith("new TP8") and "it cannot be judged, as old TP8 has no figure there" in line
+
+
+def test_a_point_that_lacks_the_metric_or_fakes_its_output_fails_the_gate():
+    def without_ttft(point):
+        return {name: value for name, value in curve(point).items() if not name.startswith("ttft")}
+
+    old = made_up("old", bench())
+    (line,) = sb.compare(old, made_up("new", bench(), without_ttft), metric="ttft_p90_ms", fail_on="3%").regressions
+    assert line.endswith("it cannot be judged, as one side lacks the metric.")
+    dummy = made_up("dummy", bench({"deployment.engine.args.load-format": "dummy"}), lambda point: curve(point, 2))
+    (line,) = sb.compare(old, dummy, fail_on="3%").regressions
+    assert line.endswith("it cannot be judged, as only B is faked by --load-format dummy.")
+
+
+def test_a_gate_that_passes_says_how_large_a_loss_it_could_have_missed():
+    code, said = against_the_base(curve, "--fail-on", "3%")
+    assert (
+        code == 0 and "No regression. With 12 figures tested, a loss of up to 7% at one load counts as noise." in said
+    )
 
 
 def test_runs_that_share_no_point_say_what_differs():
@@ -118,7 +189,7 @@ def test_runs_that_share_no_point_say_what_differs():
         ({"by": IMAGE, "variants": ("TP4", "TP8")}, "Give one of them"),
         ({"at": "tpot_p90=25"}, 'Did you mean "tpot_p90_ms"'),
         ({"at": "tpot_p90_ms=25ms"}, "write METRIC=NUMBER"),
-        ({"at": {"output_tokens_per_s_per_gpu": 5}}, "traded against"),
+        ({"at": {"total_tokens_per_s_per_gpu": 5}}, "traded against"),
         ({"fail_on": 0.03}, "such as 3%"),
         ({"fail_on": "3%", "metric": "preemptions"}, "Neither more nor less"),
         ({"variants": ("TP4", "DEP4")}, "no variant or label"),

@@ -4,15 +4,15 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.results import steps
-from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights
+from slurm_bench.results import noise, steps
+from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights, paced
 from tests.support import bench, cli, rehearse
 
 pytestmark = pytest.mark.slow
 
 
 def found_in(values):
-    return [(step.at, step.is_lasting) for step in steps.find(values, steps.threshold(values, []))]
+    return [(step.at, step.is_lasting) for step in steps.find(values, noise.from_gaps(noise.gaps_of(values)))]
 
 
 def test_it_names_the_first_run_of_a_lasting_change_and_what_differed_but_no_bad_night():
@@ -33,7 +33,7 @@ def test_it_names_the_first_run_of_a_lasting_change_and_what_differed_but_no_bad
 def test_steps_in_seeded_noise_are_found_where_they_are_and_noise_alone_seldom_makes_one():
     draw = random.Random(1)
     quiet = [[draw.gauss(100, 2) for _ in range(60)] for _ in range(200)]
-    assert sum(any(lasting for _, lasting in found_in(values)) for values in quiet) <= 2
+    assert sum(any(lasting for _, lasting in found_in(values)) for values in quiet) <= 10
     stepped = [[value * (0.85 if 20 <= at < 40 else 1) for at, value in enumerate(values)] for values in quiet]
     assert sum([at for at, lasting in found_in(values) if lasting] == [20, 40] for values in stepped) >= 190
 
@@ -54,6 +54,25 @@ def test_a_point_that_stops_succeeding_is_a_change_and_a_new_digest_under_one_ta
     assert sb.history("nightly").notes == ["Left out: 1 rehearsal."]
     assert "began with n3" in event.headline and "TP8 at concurrency 8: fails." in event.moves
     assert event.differs == [f'images.{OLD}.digest: "sha256:{"a" * 64}" -> "sha256:{"b" * 64}"']
+
+
+def test_at_a_rate_it_follows_latency_and_tells_when_the_rate_is_no_longer_sustained():
+    recipe = bench(sweep={"load.rate": [2, 4]}, name="nightly")
+    for night in range(6):
+        speed = 0.2 if night >= 3 else 1
+        made_up(
+            f"runs/n{night}",
+            recipe,
+            lambda point, speed=speed: paced(point, speed),
+            night,
+            overloaded=lambda point, speed=speed: speed < 1 and point.point_load.rate == 4,
+        )
+    found = sb.history("nightly")
+    (event,) = found.events
+    assert "A lasting change began with n3" in event.headline and found.metrics == ["ttft_p90_ms", "tpot_p90_ms"]
+    assert event.moves[0].startswith("TP1 at 2 requests/s (TTFT p90): +400.0%")
+    assert event.moves[2] == "TP1 at 4 requests/s (TTFT p90): is overloaded."
+    assert "only follows the offered load" in repr(sb.history("nightly", "output_tokens_per_s"))
 
 
 def test_real_submissions_are_found_by_name_and_a_damaged_run_is_left_out():

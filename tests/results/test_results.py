@@ -29,7 +29,7 @@ def test_a_failed_point_is_a_loss_and_caveats_go_wherever_the_verdict_goes(ab):
     assert [(pair.winner, pair.forfeit) for pair in found.contests[0].pairs] == [("a", "failed (out_of_memory)")] * 3
     page = sb.report(ab, out="report.md", format="md").read_text()
     for text in (repr(found), found._repr_html_(), cli("compare", ab.path).ok().out, page):
-        assert "which counts as a loss" in " ".join(text.split()) and "misses drift" in " ".join(text.split())
+        assert "which counts as a loss" in " ".join(text.split()) and "SIMULATED" in text
 
 
 def test_goodput_that_falls_to_zero_is_a_loss_and_a_points_warning_is_a_caveat():
@@ -120,7 +120,7 @@ def test_frames_are_tidy_with_the_settings_that_vary(ab):
 
 
 def test_the_frontier_holds_exactly_the_rows_that_nothing_beats(ab):
-    rows, x, y = ab.results().succeeded(), "interactivity_p50_tokens_per_s", "total_tokens_per_s_per_gpu"
+    rows, x, y = ab.results().succeeded(), "interactivity_p90_tokens_per_s", "total_tokens_per_s_per_gpu"
     unbeaten = {row.id for row in rows if not any(other[x] > row[x] and other[y] > row[y] for other in rows)}
     assert {row.id for row in ab.results().frontier()} == unbeaten != {row.id for row in rows}
 
