@@ -123,8 +123,9 @@ def test_searches_compete_only_within_a_workload():
     recipe = bench(
         {"load.concurrency": None, "load.requests": None}, variants=variants, search={"where": "ttft_p90_ms <= 100"}
     )
-    contests = [job.stages[0].points[0][1].search.contest for job in sb.Cluster().plan(recipe).jobs]
-    assert contests[0] == contests[1] and len(set(contests)) == 3
+    planned = [pair for job in sb.Cluster().plan(recipe).jobs for pair in job.stages[0].points]
+    contests = {point.variant: on_node.search.contest for point, on_node in planned}
+    assert contests["tp1"] == contests["tp2"] and len(set(contests.values())) == 3
 
 
 @pytest.mark.slow

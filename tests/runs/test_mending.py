@@ -29,6 +29,29 @@ def test_a_mended_point_gives_its_place_to_its_child_and_is_owed_no_more():
         assert "SLURM_BENCH_SIMULATE=speed=2" in text
 
 
+def test_a_failed_point_is_not_queued_again_while_its_changed_copy_runs():
+    run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": 4})
+    (copy,) = run.rerun(set={FAULT: "fault=stall"}).resubmitted
+    try:
+        done = cli("rerun", run.path).ok()
+    finally:
+        run.cancel()
+    assert f"its changed copy {copy} has not ended" in " ".join(done.err.split()) and "Nothing to rerun" in done.err
+    assert [point.attempts for point in run.status().points] == [1, 1]
+
+
+def test_a_rerun_of_a_good_point_that_crashes_says_so_wherever_the_old_figures_are_shown(tmp_path):
+    (already_struck := tmp_path / "struck").touch()
+    run = rehearse(simulate(f"fault=oom,once={already_struck}"))
+    already_struck.unlink()
+    done = cli("rerun", run.path, run.results()[0].id, "--wait")
+    assert done.code == 1 and "succeeded" not in done.out
+    for text in (done.out, cli("status", run.path).out, cli("results", run.path).out):
+        assert " ".join(text.split()).count("Attempt 2 failed") == 1
+    (row,) = sb.Run.open(run.path).results()
+    assert (row.state, row.attempt, row.failed_rerun["error"]["kind"]) == ("succeeded", 1, "out_of_memory")
+
+
 def test_another_load_mends_nothing_and_a_changed_copy_of_a_good_point_is_a_series_of_its_own():
     run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": [2, 4]})
     run.rerun("small-c4", set={FAULT: "speed=1", "load.concurrency": 3})
