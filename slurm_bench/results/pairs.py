@@ -16,7 +16,8 @@ from slurm_bench.results.start_noise import StartNoiseEstimator
 from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import is_open_loop
 
-_ALSO = ("output_tokens_per_s", metrics.TTFT, metrics.TPOT, "ttft_p50_ms", "tpot_p50_ms")
+_ALSO = ("output_tokens_per_s", "output_tokens_per_s_per_gpu", metrics.TTFT, metrics.TPOT, "ttft_p50_ms", "tpot_p50_ms")
+"""The metrics whose changes a pair holds, beside the one that it is judged by."""
 
 
 @dataclass(frozen=True)
