@@ -14,7 +14,7 @@ from slurm_bench.contract.placeholders import OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import show
 from slurm_bench.plan import labels, nodemap
-from slurm_bench.results import columns, kernels
+from slurm_bench.results import columns, kernels, workloads
 from slurm_bench.results.result import grouped
 from slurm_bench.spec.metrics import METRICS
 
@@ -213,7 +213,9 @@ def results(
 ) -> None:
     names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
-    for (label, shape, window), rows in grouped(results, lambda row: (row["label"], row.shape, row["window"])).items():
+    titles = workloads.titles(results, ignoring=["window", "arrival"])
+    tables = grouped(results, lambda row: (row["label"], titles[id(row)], row["window"]))
+    for (label, shape, window), rows in tables.items():
         sizes = list(dict.fromkeys(row.size for row in rows))
         shown = list(dict.fromkeys(["gpus", *names])) if len(sizes) > 1 else names
         output.say(f"\n{label}: {shape}, {' or '.join(sizes)}, {window} window", "bold")

@@ -11,7 +11,7 @@ from slurm_bench.plan import labels
 from slurm_bench.plan.points import matches
 from slurm_bench.results import columns, frames
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec.workload import ALONG_A_SERIES
+from slurm_bench.spec.workload import ALONG_A_SERIES, Workload
 
 _OF_THE_LAYOUT = ("variant", "label", "gpus", *labels.LAYOUT)
 
@@ -106,8 +106,21 @@ def _told_apart(duel: Duel, path: str) -> Duel:
 
 
 def against_the_first(rows: Sequence[Result]) -> list[Duel]:
+    """Each series against the first that shares a workload with it.
+
+    The first series that fakes its output is held against the first real one, which shows what the fake changes.
+    """
     series = _series(rows)
-    return [(series[0], other) for other in series[1:]]
+    first_of: dict[Workload, Arm] = {}
+    duels = []
+    for arm in series:
+        exact = dict.fromkeys(row.workload().without("model", "window") for row in arm.rows)
+        workloads = [*exact, *(workload.without("fakes") for workload in exact)]
+        if first := next((first_of[workload] for workload in workloads if workload in first_of), None):
+            duels.append((first, arm))
+        for workload in workloads:
+            first_of.setdefault(workload, arm)
+    return duels or [(series[0], other) for other in series[1:]]
 
 
 def across(a: Sequence[Result], b: Sequence[Result]) -> list[Duel]:

@@ -113,6 +113,15 @@ def test_compare_names_the_part_of_the_workload_that_differs_and_by_compares_acr
     assert [pair.winner for pair in sb.compare(run, by="load.api").contests[0].pairs] == ["b", "b"]
 
 
+@pytest.mark.slow
+def test_within_one_run_each_series_is_compared_with_the_first_of_its_own_workload():
+    run = made_up("run", bench(sweep={"deployment.workers.tp": [1, 2], "load.turns": [1, 2]}))
+    assert [(contest.a, contest.b) for contest in sb.compare(run).contests] == [
+        ("TP1 turns=1", "TP2 turns=1"),
+        ("TP1 turns=2", "TP2 turns=2"),
+    ]
+
+
 def test_searches_compete_only_within_a_workload():
     variants = {
         "tp1": {},
