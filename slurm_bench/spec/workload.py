@@ -57,6 +57,12 @@ def is_open_loop(load: Mapping[str, Any]) -> bool:
     return "rate" in load or "trace" in load
 
 
+def _arrival_of(load: Mapping[str, Any]) -> str:
+    if "rate" in load:
+        return str(load.get("arrival", "poisson"))
+    return "trace" if "trace" in load else "closed"
+
+
 def workload_of(
     load: Mapping[str, Any],
     model: str | None = None,
@@ -77,7 +83,7 @@ def workload_of(
         names.append("goodput")
     values = {name: load[name] for name in names if name in load}
     values["window"] = load.get("window", "whole")
-    values["arrival"] = load.get("arrival", "poisson") if "rate" in load else "trace" if "trace" in load else "closed"
+    values["arrival"] = _arrival_of(load)
     if "client" in values:
         values["client"] = {key: values["client"].get(key) for key in ("kind", "scenario", "command", "args")}
     return Workload.of({**values, "model": model, "fakes": sorted(fakes), "simulated": simulated})
