@@ -51,7 +51,10 @@ def pytest_collection_finish(session):
 
 @pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch):
-    """No test reads or writes the user's own runs, clusters or SSH settings."""
+    """No test reads or writes the user's own runs, clusters or SSH settings, or asks the real Hugging Face."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in ("HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for name in [name for name in os.environ if name.startswith("XDG_") or name in ("SSH_AUTH_SOCK", "COLUMNS")]:

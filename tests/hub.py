@@ -1,10 +1,13 @@
 """A stand-in for Hugging Face with one model. As a script it serves on the address given, and prints its URL."""
 
+import contextlib
 import hashlib
 import http.server
 import json
 import os
+import re
 import sys
+import threading
 import time
 
 COMMIT = "c0ffee" + "0" * 34
@@ -20,9 +23,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.asked.append((self.command, self.path, dict(self.headers)))
-        name = self.path.removeprefix(f"/org/model/resolve/{COMMIT}/")
-        if self.path == "/api/models/org/model/revision/main":
-            self.answer(200, json.dumps({"sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}).encode())
+        name = re.sub(r"^/org/model/resolve/\w+/", "", self.path)
+        commits = {"main": self.server.main, COMMIT: COMMIT}
+        if commit := commits.get(self.path.removeprefix("/api/models/org/model/revision/")):
+            self.answer(200, json.dumps({"sha": commit, "siblings": [{"rfilename": n} for n in FILES]}).encode())
         elif self.path == "/large":
             self.large(FILES["model.safetensors"])
         elif name == "model.safetensors":
@@ -58,8 +62,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def make(address, other_name):
     server = http.server.ThreadingHTTPServer((address, 0), Hub)
     server.url, server.other_host = (f"http://{host}:{server.server_port}" for host in (address, other_name))
-    server.asked, server.trouble = [], []
+    server.asked, server.trouble, server.main = [], [], COMMIT
     return server
+
+
+@contextlib.contextmanager
+def on_loopback():
+    with make("127.0.0.1", "localhost") as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 if __name__ == "__main__":

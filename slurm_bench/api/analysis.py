@@ -18,7 +18,7 @@ from slurm_bench.results.columns import Names
 from slurm_bench.results.levels import At
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.runs import index, surroundings
+from slurm_bench.runs import identity, index
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.base import canonical
@@ -151,7 +151,7 @@ class _Point(NamedTuple):
 def _differing(sides: list[list[_Point]]) -> dict[str, list[Any]]:
     found = frames.differing([_summary([point.settings for point in side]) for side in sides])
     around = [[point.surroundings for point in side if point.surroundings is not None] for side in sides]
-    return found | frames.differing(surroundings.comparable(list(map(_summary, around)))) if all(around) else found
+    return found | frames.differing(identity.comparable(list(map(_summary, around)))) if all(around) else found
 
 
 def _summary(points: list[dict[str, Any]]) -> dict[str, Any]:
@@ -200,7 +200,7 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
         attempts = AttemptReader(run).read({})
         for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
             specs = {name: point.get(name) for name in ("accuracy", "timeouts", "search", "profile")}
-            around = surroundings.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
+            around = identity.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
             grouped.setdefault(point["variant"], []).append(
                 _Point(_settings(run.deployments[point["servers"]], point["load"], **specs), around)
             )

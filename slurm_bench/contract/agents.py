@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from slurm_bench.contract.identity import Dependencies, Identity
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
 from slurm_bench.contract.processes import Checkout, Ending, Entrance, FoundImage, FoundTool, Image, ToolSearch
 from slurm_bench.contract.profiles import RankProfile
@@ -139,6 +140,14 @@ class Door:
 @dataclass(frozen=True)
 class ReadCheckout(Request[Optional[Checkout]]):
     path: str
+
+
+@dataclass(frozen=True)
+class ReadIdentity(Request[Identity]):
+    dependencies: Dependencies
+    cache: str
+    folder: str
+    """The folder of the process's own files."""
 
 
 @dataclass(frozen=True)

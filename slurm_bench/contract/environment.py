@@ -2,6 +2,8 @@
 
 CACHE_VARIABLE = "SLURM_BENCH_CACHE"
 """Tells a job where the workdir's cache is, which only the login node can work out."""
+LOGIN_ENV_VARIABLE = "SLURM_BENCH_LOGIN_ENV"
+"""Tells a job, as JSON, what PATH and the other lookup variables were before its setup lines ran."""
 KEY_VARIABLE = "SLURM_BENCH_API_KEY"
 """The run's API key, where its servers ask for one."""
 SECRETS_VARIABLE = "SLURM_BENCH_SECRETS"

@@ -44,6 +44,12 @@ class Images(Event):
 
 
 @dataclass
+class Revisions(Event):
+    commits: dict[str, str]
+    """The commit that the servers loaded of each Hugging Face repository for which the recipe gives no revision."""
+
+
+@dataclass
 class ServersStarting(Event):
     ports: dict[str, int]
 

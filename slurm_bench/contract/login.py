@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
-from slurm_bench.contract.needs import Needs
-from slurm_bench.contract.processes import Checkout, FoundTool, ToolSearch
+from slurm_bench.contract.identity import Dependencies, Identity
+from slurm_bench.contract.needs import Needs, Weights
+from slurm_bench.contract.processes import Checkout, FoundTool, Image, ToolSearch
 from slurm_bench.contract.results import Finding, Progress
 from slurm_bench.contract.wire import Request
 
@@ -215,6 +216,48 @@ class Remove(Request[bool]):
 @dataclass(frozen=True)
 class ReadCheckouts(Request[dict[str, Optional[Checkout]]]):
     paths: list[str]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The commit that a branch stands for."""
+
+    on_hub: Optional[str]
+    """None if Hugging Face may not or cannot be asked."""
+    cached: Optional[str]
+
+
+@dataclass(frozen=True)
+class ResolveRevisions(Request[list[Revision]]):
+    workdir: str
+    weights: list[Weights]
+    secrets: dict[str, str]
+
+
+@dataclass(frozen=True)
+class IdentityQuestion:
+    dependencies: Dependencies
+    setup_env: dict[str, str]
+    """What the setup lines did to the lookup variables in an earlier job."""
+
+
+@dataclass(frozen=True)
+class Identities:
+    cluster: Optional[str]
+    servers: list[Identity]
+    """One for each question."""
+    image_ids: dict[str, Optional[str]]
+
+
+@dataclass(frozen=True)
+class ReadIdentities(Request[Identities]):
+    """What a job that started now would load, as far as the login node can see it."""
+
+    workdir: str
+    scheduler: str
+    questions: list[IdentityQuestion]
+    images: list[Image]
+    secrets: dict[str, str]
 
 
 @dataclass(frozen=True)

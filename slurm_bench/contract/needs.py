@@ -1,9 +1,14 @@
 """What must be in the cluster's cache before a GPU is held."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Optional
 
+from slurm_bench.contract import placeholders
 from slurm_bench.contract.processes import Image, Process, ToolSearch
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,12 @@ class Weights:
     """The engine's own HF_* variables, with paths as they are outside its container."""
     certain: bool
     """False where the engine may mean something else by the name, or have another source."""
+    pinned_from: Optional[str] = None
+    """The branch that `revision` stood for at submission, if the run pinned it."""
+
+    def in_cache(self, cache: Path) -> "Weights":
+        """With this cache folder and the home folder filled into its variables."""
+        return replace(self, env={name: placeholders.with_folders(value, cache) for name, value in self.env.items()})
 
 
 @dataclass(frozen=True)

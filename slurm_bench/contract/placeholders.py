@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 PATTERN = re.compile(r"<<(host|port|gpus|fabric|node|path|secret):([^<>]*)>>")
 
@@ -82,3 +83,8 @@ def gpu_ids(positions: Iterable[int], view: str) -> str:
 def is_path(text: str) -> bool:
     """Whether it is an absolute path, or will be one."""
     return text.startswith(("/", "<<path:"))
+
+
+def with_folders(text: str, cache: Path) -> str:
+    """Fill in the two folders that are known outside a job too."""
+    return text.replace(CACHE, str(cache)).replace(HOME, str(Path.home()))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
+from slurm_bench.contract.identity import Dependencies
 from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.contract.search import SearchPlan
@@ -119,6 +120,7 @@ class StagePlan:
     points: list[PointPlan]
     groups_tokens: bool = False
     """Whether a chunk of an answer may hold several tokens, as with speculative decoding or `stream-interval`."""
+    dependencies: list[Dependencies] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.processes import Checkout, FoundImage
 from slurm_bench.contract.profiles import ProfileSummary
 
@@ -80,6 +81,8 @@ class Provenance:
     """What the login shell and `setup` gave to servers outside a container, as far as it may change a figure."""
     checkouts: dict[str, Checkout] = field(default_factory=dict)
     """By the paths that the recipe mounts."""
+    identity: Optional[Identity] = None
+    """Of the weights, the programs, the mounts and the cluster. None if the servers never became ready."""
 
 
 @dataclass(frozen=True)

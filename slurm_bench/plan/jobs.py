@@ -103,6 +103,7 @@ class Job:
         given = cluster.fabric
         wanted = {name for stage in self.stages for process in stage.servers for name in process.placeholders}
         tokenized = (TOKENIZER in process.placeholders for process in self.every_process if not process.speaks)
+        starts_servers = self.mode in ("benchmark", "serve")
         return JobPlan(
             version=VERSION,
             name=self.name,
@@ -124,7 +125,7 @@ class Job:
             makes_tokenizer=rehearse and (self.mode == "serve" or any(tokenized)),
             price_per_gpu_hour=cluster.price_per_gpu_hour,
             images=self.images,
-            stages=[stage.for_node() for stage in self.stages],
+            stages=[stage.for_node(stage.dependencies(self.site) if starts_servers else ()) for stage in self.stages],
             hardware=self.stages[0].target.deployment.hardware or "",
             telling_variables=list(TELLING_VARIABLES),
             idle_s=self.idle_s,

@@ -9,17 +9,14 @@ from dataclasses import replace
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.needs import Needs, Weights
 from slurm_bench.contract.processes import Process, ToolSearch
-from slurm_bench.plan.containers import on_host
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.sbatch import job_script, without_gpus
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import Stage
+from slurm_bench.plan.weights import to_fetch
 from slurm_bench.plan.wrappers import WITH_PACKAGE
 from slurm_bench.stack.hardware import find_hardware, machine_of
-from slurm_bench.stack.routers import engine_of
-from slurm_bench.stack.runtimes.base import is_file
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 _OF_A_STAGE = re.compile(r"<<(host|port):[^<>]*>>")
 _TRIAL = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
 
@@ -45,22 +42,9 @@ def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
 
 
 def _weights(stage: Stage, site: Site) -> Iterator[Weights]:
-    engine = engine_of(stage.target.deployment)
     for role in stage.roles:
-        if (reads := engine.reads_model(role)) is False:
-            continue
         worker = next(process for process in stage.servers if process.role == role.name)
-        env = {name: value for name, value in worker.env.items() if name.startswith("HF_") or "proxy" in name.lower()}
-        if folder := role.args.get("download-dir"):
-            env["HF_HUB_CACHE"] = str(folder)
-        if worker.image:  # The login shell's does not reach a container.
-            env.setdefault("HF_HUB_CACHE", f"{env['HF_HOME']}/hub")
-            env |= {name: on_host(env[name], site.cluster.mounts) or env[name] for name in ("HF_HOME", "HF_HUB_CACHE")}
-        certain = bool(reads) and not any("MODELSCOPE" in name for name in worker.env)
-        model = site.model_path(role.deployment.model)
-        for name, revision in {model: role.args.get("revision"), **engine.repositories(role)}.items():
-            if _REPOSITORY.fullmatch(str(name)) and not is_file(name):
-                yield Weights(name, str(revision or "main"), env, certain)
+        yield from to_fetch(role, worker, site)
 
 
 def _trial(job: Job) -> Process | None:

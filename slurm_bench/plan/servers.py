@@ -77,6 +77,8 @@ class ServerPlanner:
         role, engine, deployment = member.role, self._engine, self._deployment
         launch = Launch(env=dict(fabric.SOCKETS) if self._networked else {})
         launch |= engine.launch(member, self._model_path, self._startup_s)
+        for flags in engine.pins(role, self._model_path, self._site.revisions).values():
+            launch |= Launch(args=flags)
         if isinstance(deployment, Disaggregated) and deployment.transfer:
             launch |= Launch(env=TRANSFERS[deployment.transfer.kind].env) | engine.transfer(deployment.transfer, member)
         if role.workers.moe:

@@ -39,6 +39,7 @@ def _process(name: str, node: int, gpus: list[int], slots: Slots) -> Process:
 
     argv = [slots.fill(word, node, name) for word in service.command]
     process = Process(slots.process_of(name, node), "service", node, gpus, argv, {}, graceful=True)
+    process.mounted = [mount.partition(":")[0] for mount in service.mounts]
     process.ports = dict.fromkeys(ports_of(service), 1)
     process.needs = [slots.process_of(other, node) for other in needs_of(name, service)]
     process.routes = {"flush": url(service.flush)} if service.flush else {}
@@ -61,7 +62,6 @@ def _real(process: Process, name: str, slots: Slots, first: Role, site: Site) ->
     process.image = None if service.image == ON_THE_NODE else site.image(service.image or first.image)
     if not service.setup:  # Which may install it.
         process.tool = site.tool(Tool(service.command[0], service.command[0]), process.image)
-    process.mounted = [mount.partition(":")[0] for mount in service.mounts]
     wrappers.write_setup(process, [slots.fill(line, node, name) for line in service.setup])
     env = {variable: value and slots.fill(value, node, name) for variable, value in service.env.items()}
     uses_scratch = SCRATCH in str([process.argv, process.files, env])

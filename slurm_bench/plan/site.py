@@ -23,6 +23,8 @@ class Site:
     """Images, and the digests that they stand for in this run."""
     identities: Mapping[str, str] = field(default_factory=dict)
     """Images, and the ids that they had on this cluster when earlier points were measured."""
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """Hugging Face repositories, and the commit that `main` stands for in this run."""
     repeating: bool = False
     """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from slurm_bench.contract.identity import Dependencies
 from slurm_bench.contract.ids import salt_of
 from slurm_bench.contract.placeholders import TOKENIZER
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePlan, Tolerances
@@ -12,6 +13,7 @@ from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiles, searches
 from slurm_bench.plan.checks import caveats, unflushed_caches
 from slurm_bench.plan.clients import accuracy_process, client_process
+from slurm_bench.plan.dependencies import dependencies_of
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.resolve import roles_of
 from slurm_bench.plan.servers import ServerPlanner, asks_for_key
@@ -68,7 +70,11 @@ class Stage:
             needs.append(TRANSFERS[deployment.transfer.kind].needs_fabric)
         return self.nodes > 1 and any(needs)
 
-    def for_node(self) -> StagePlan:
+    def dependencies(self, site: Site) -> list[Dependencies]:
+        """What its servers load from the cluster's disks."""
+        return dependencies_of(self.roles, self.servers, site)
+
+    def for_node(self, dependencies: Sequence[Dependencies] = ()) -> StagePlan:
         deployment = self.target.deployment
         engine = engine_of(deployment)
         signs = engine.signs or every_sign()
@@ -88,6 +94,7 @@ class Stage:
             accuracy=self.accuracy,
             points=[planned for _, planned in self.points],
             groups_tokens=any(engine.groups_tokens(role) for role in self.roles),
+            dependencies=list(dependencies),
         )
 
 

@@ -48,6 +48,10 @@ def simulator(about: Mapping[str, object], python: Sequence[str] = PYTHON) -> li
     return [*python, "simulate", json.dumps(about)]
 
 
+def is_simulated(process: Process) -> bool:
+    return CODE in process.launcher and "simulate" in process.launcher
+
+
 def add_profiler(process: Process) -> None:
     if process.capture and process.capture.program:
         process.files = {**process.files, _ENDER: _template(_ENDER)}

@@ -8,15 +8,15 @@ from typing import Any
 
 from slurm_bench.results import frames
 from slurm_bench.results.result import Result
-from slurm_bench.runs import surroundings
+from slurm_bench.runs import identity
 from slurm_bench.spec.merge import flatten
 
 _SET_BY_A_SEARCH = ("load.concurrency", "load.rate", "load.requests", "load.warmup", "load.duration", "load.precision")
 
 
 def of_settings(a: Result, b: Result) -> dict[str, list[Any]]:
-    """The recipe's and the cluster's, and what the images and mounts held."""
-    around = surroundings.comparable([surroundings.of_attempt(r.directory, r["id"], r["attempt"]) for r in (a, b)])
+    """The recipe's and the cluster's settings, and each identity that both recorded, such as that of the weights."""
+    around = identity.comparable([identity.of_attempt(r.directory, r["id"], r["attempt"]) for r in (a, b)])
     found = frames.differing([a.settings | around[0], b.settings | around[1]])
     is_searched = a["search"] and b["search"]
     return {path: values for path, values in found.items() if not (is_searched and path in _SET_BY_A_SEARCH)}
@@ -26,7 +26,6 @@ def _versions(row: Result) -> dict[str, Any]:
     ran = row.provenance
     return flatten(
         {
-            "cluster.name": row["cluster"],
             "driver": ", ".join(ran.get("drivers", ())),
             "engine.version": ran.get("engine"),
             "tools": ran.get("tools", {}),

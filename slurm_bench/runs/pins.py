@@ -1,19 +1,82 @@
-"""Hold each image still: all jobs of a run, and its reruns, get the one that its name stood for at first."""
+"""Pin images and weights: all jobs of a run, and its reruns, get what each name stood for at the first submission."""
 
 from __future__ import annotations
 
+import logging
+import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from slurm_bench.contract import events
+from slurm_bench.cluster.connection import connect
+from slurm_bench.contract import events, login
+from slurm_bench.contract.needs import COMMIT, Weights
+from slurm_bench.plan import weights
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.site import Site
 from slurm_bench.runs.directory import JobEntry, RunDirectory
+from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes.base import at_digest
 
+log = logging.getLogger("slurm_bench")
+_MOVES_THE_HUB = re.compile("HF_(HOME|HUB_CACHE|HUB_OFFLINE|ENDPOINT)")
 
-def from_registries(site: Site, jobs: Sequence[Job]) -> Site:
+
+def at_submission(site: Site, jobs: Sequence[Job]) -> Site:
+    """The site with a digest for each image tag and a commit for each model, where they can be found out."""
+    return _from_the_hub(_from_registries(site, jobs), jobs)
+
+
+def exported_secrets(cluster: ClusterSpec) -> dict[str, str]:
+    return {name: os.environ[name] for name in cluster.secrets if os.environ.get(name)}
+
+
+def _unpinned(site: Site, jobs: Sequence[Job]) -> dict[str, Weights]:
+    found: dict[str, Weights] = {}
+    for stage in (stage for job in jobs for stage in job.stages):
+        for role in stage.roles:
+            if any(_MOVES_THE_HUB.search(line) for line in (*site.cluster.setup, *role.setup)):
+                continue  # The job has another cache or hub than the login node would look at.
+            worker = next(process for process in stage.servers if process.role == role.name)
+            models = weights.hub_models(role, worker, site)
+            found |= {model.weights.repository: model.weights for model in models if model.follows_main}
+    return {name: one for name, one in found.items() if name not in site.revisions}
+
+
+def _from_the_hub(site: Site, jobs: Sequence[Job]) -> Site:
+    """The login node is asked, because it knows both whether the cluster is offline and what its cache holds."""
+    cluster = site.cluster
+    if site.rehearse or not (wanted := _unpinned(site, jobs)):
+        return site
+    request = login.ResolveRevisions(cluster.workdir, list(wanted.values()), exported_secrets(cluster))
+    commits = dict(site.revisions)
+    for name, found in zip(wanted, connect(cluster).call(request), strict=True):
+        if (commit := found.on_hub or found.cached) and COMMIT.fullmatch(commit):
+            commits[name] = commit
+        if found.cached and commit != found.cached:
+            log.warning(
+                "%s has moved on Hugging Face, so this run loads %.10s and not the cached %.10s.\n"
+                "  To keep the cached one, give its revision, or set HF_HUB_OFFLINE in the cluster file's `env`.",
+                name,
+                commit,
+                found.cached,
+            )
+    return replace(site, revisions=commits)
+
+
+def _revisions_of(run: RunDirectory) -> dict[str, str]:
+    """The commits that the run pinned or, where it could not, the first that its jobs loaded."""
+    commits: dict[str, str] = {}
+    for submission in run.submissions:
+        commits = submission.data.get("revisions", {}) | commits
+    for job in run.jobs:
+        for event in events.every(events.Revisions, run.events(job)):
+            commits = event.commits | commits
+    return commits
+
+
+def _from_registries(site: Site, jobs: Sequence[Job]) -> Site:
     """With the digest of each tag that its registry tells. The local cluster's own store is taken as it is."""
     images = [image for job in jobs for image in job.images if image.fetch and not image.digest]
     if site.cluster.scheduler == "local":
@@ -29,8 +92,10 @@ def from_registries(site: Site, jobs: Sequence[Job]) -> Site:
 
 
 def from_earlier(site: Site, run: RunDirectory, jobs: Sequence[JobEntry]) -> Site:
-    """With the digests that these jobs ran. An id means nothing on another cluster, and is held only where it
-    measured something, so that an image that was broken can be replaced.
+    """With the run's commits and the digests that these jobs ran.
+
+    An image's id means nothing on another cluster, and is held only where it measured something, so that an image
+    that was broken can be replaced.
     """
     pins: dict[str, str] = {}
     identities: dict[str, str] = {}
@@ -45,4 +110,4 @@ def from_earlier(site: Site, run: RunDirectory, jobs: Sequence[JobEntry]) -> Sit
                     pins[name] = found.digest
                 if found.id and same_cluster and measured:
                     identities[found.digest or name] = found.id
-    return replace(site, pins=pins, identities=identities)
+    return replace(site, pins=pins, identities=identities, revisions=_revisions_of(run))

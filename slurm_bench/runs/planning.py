@@ -96,7 +96,7 @@ def plan_for(
 def plan_to_run(
     bench: Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any] | None
 ) -> tuple[Plan, Inputs]:
-    """With each image's tag held at the digest that it has now."""
+    """With each image's tag and each model pinned to what it stands for now."""
     planned = plan_for(bench, site, only, settings)
-    pinned = pins.from_registries(site, planned[0].jobs)
+    pinned = pins.at_submission(site, planned[0].jobs)
     return planned if pinned == site else plan_for(bench, pinned, only, settings)

@@ -16,7 +16,7 @@ from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import prefetch
 from slurm_bench.plan.jobs import Job, JobNames
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import planning
+from slurm_bench.runs import pins, planning
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
@@ -38,7 +38,7 @@ def secrets_for(cluster: ClusterSpec, simulated: bool) -> dict[str, str]:
         raise InputError(
             f"{where}secrets names {missing[0]}, which is not set here. Export it, or remove it from the list."
         )
-    return {name: os.environ[name] for name in cluster.secrets if name not in missing}
+    return pins.exported_secrets(cluster)
 
 
 def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> dict[Tool, login.Provided]:

@@ -147,7 +147,7 @@ def _submit(
     def jobs_on(site: Site) -> list[Job]:
         return build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
 
-    site = pins.from_registries(site, jobs_on(site))
+    site = pins.at_submission(site, jobs_on(site))
     jobs = jobs_on(site)
     jobs += how.launching.prepare(jobs, site, taken)
     about = {

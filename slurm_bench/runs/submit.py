@@ -92,6 +92,7 @@ def write_submission(
         "home": home,
         "simulated": site.rehearse,
         "pins": dict(site.pins),
+        "revisions": dict(site.revisions),
         "protected": any(job.protected for job in jobs),
         **about,
         **record_points(points, site.cluster),

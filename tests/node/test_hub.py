@@ -1,7 +1,6 @@
 """Our downloader, against a stand-in for Hugging Face on loopback."""
 
 import subprocess
-import threading
 
 import pytest
 
@@ -14,10 +13,8 @@ from tests.support import tool
 
 @pytest.fixture
 def server():
-    with hub.make("127.0.0.1", "localhost") as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with hub.on_loopback() as server:
         yield server
-        server.shutdown()
 
 
 def download(server, tmp_path):

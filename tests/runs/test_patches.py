@@ -99,6 +99,17 @@ def test_a_result_names_its_commit_and_is_reused_only_for_the_same_code(source):
     assert not reused_from(dirty)[0]
 
 
+def test_a_library_that_git_ignores_is_part_of_its_mount(source, caplog):
+    Path("home/src/.git/info/exclude").write_text("*.so\n")
+    source.with_name("kernel.so").write_text("first build")
+    patched = {"deployment.engine.mounts": "~/src/package:/package"}
+    first = rehearse(patched)
+    source.with_name("kernel.so").write_text("other build")
+    second = sb.Cluster.load("local").submit(bench(patched), rehearse=True, reuse=first)
+    assert not second.wait(120, progress=False).points[0].reused and "as mounts.~/src/package changed" in caplog.text
+    assert list(sb.diff(first, second)) == ["mounts.~/src/package"]
+
+
 @pytest.mark.parametrize("mounted", ["plain", "plain/patch.py"])
 def test_what_is_in_no_repository_is_told_by_its_files(mounted):
     Path("home/plain").mkdir()

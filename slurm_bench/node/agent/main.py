@@ -24,7 +24,7 @@ from typing import IO, Any, NoReturn
 from slurm_bench.contract import agents, placeholders, wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.processes import FoundTool
-from slurm_bench.node.agent import gpus, network, ports, reducing
+from slurm_bench.node.agent import gpus, identifying, network, ports, reducing
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.endings import PATIENCE_S
 from slurm_bench.node.agent.family import Family
@@ -58,6 +58,7 @@ class Agent:
             agents.Exists: self.exists,
             agents.Stop: self.stop,
             agents.ReadCheckout: lambda request: checkouts.read(request.path, os.environ),
+            agents.ReadIdentity: identifying.read,
             agents.FindTraces: reducing.traces_in,
             agents.ReduceTraces: reducing.reduce,
         }

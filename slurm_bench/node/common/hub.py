@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import http.client
 import json
@@ -16,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from slurm_bench.contract.needs import Weights
+from slurm_bench.contract.needs import COMMIT, Weights
 from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import Fault
 
@@ -33,6 +34,8 @@ class Unreachable(Exception):
 class Snapshot(NamedTuple):
     commit: str
     names: list[str]
+    reference: str | None = None
+    """The branch or tag that stands for this commit now."""
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
@@ -83,6 +86,30 @@ class Repository:
         revision = self._weights.revision
         return any((self.folder / kind / revision).exists() for kind in ("refs", "snapshots"))
 
+    @property
+    def known_commit(self) -> str | None:
+        """The revision itself if it is a commit, or else the commit that the cache holds under its name."""
+        revision = self._weights.revision
+        return revision if COMMIT.fullmatch(revision) else self.cached_as(revision)
+
+    def cached_as(self, reference: str) -> str | None:
+        with contextlib.suppress(OSError):
+            commit = (self.folder / "refs" / reference).read_text().strip()
+            return commit if commit and (self.folder / "snapshots" / commit).is_dir() else None
+        return None
+
+    def commit_on_hub(self) -> str | None:
+        """None if HF_HUB_OFFLINE is set, or if Hugging Face cannot be reached or refuses."""
+        with contextlib.suppress(Unreachable, Fault):
+            return None if self.offline else self.look_up().commit
+        return None
+
+    def commit_to_load(self) -> str | None:
+        """The commit that an engine would load now. Like the engine, this falls back on the cache."""
+        if COMMIT.fullmatch(self._weights.revision):
+            return self._weights.revision
+        return self.commit_on_hub() or self.known_commit
+
     def _open(self, path: str, method: str = "GET", start: int = 0, timeout: float = _SILENCE_S) -> Any:
         request = urllib.request.Request(f"{self._endpoint}/{path}", method=method)
         if self._token:
@@ -103,7 +130,13 @@ class Repository:
 
     def look_up(self) -> Snapshot:
         """The files that an engine reads: not the same weights in another format."""
-        revision = urllib.parse.quote(self._weights.revision, safe="")
+        branch = self._weights.pinned_from
+        if branch and (snapshot := self._look_up(branch)).commit == self._weights.revision:
+            return snapshot  # The cache then gets the branch's name too, by which clients find the tokenizer.
+        return self._look_up(self._weights.revision)
+
+    def _look_up(self, reference: str) -> Snapshot:
+        revision = urllib.parse.quote(reference, safe="")
         try:
             with self._open(f"api/models/{self._weights.repository}/revision/{revision}", timeout=_ASKING_S) as answer:
                 about = json.load(answer)
@@ -115,7 +148,7 @@ class Repository:
         names = [name for name in names if not _OTHER_FORMATS.search(name)]
         if any(name.endswith(".safetensors") for name in names):
             names = [name for name in names if not _OTHER_WEIGHTS.search(name)]
-        return Snapshot(commit, names)
+        return Snapshot(commit, names, reference if reference != commit else None)
 
     def missing(self, snapshot: Snapshot) -> list[str]:
         return [name for name in snapshot.names if not (self.folder / "snapshots" / snapshot.commit / name).exists()]
@@ -123,8 +156,8 @@ class Repository:
     def download(self, snapshot: Snapshot) -> None:
         with files.locked(files.make_folder(self.folder) / ".slurm-bench.lock"), ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda name: self._keep_trying(snapshot.commit, name), self.missing(snapshot)))
-            if self._weights.revision != snapshot.commit:  # Last, as it says that the copy is there.
-                reference = self.folder / "refs" / self._weights.revision
+            if snapshot.reference:  # Last, as it says that the copy is there.
+                reference = self.folder / "refs" / snapshot.reference
                 files.write_bytes(files.make_folder(reference.parent) / reference.name, snapshot.commit.encode())
 
     def _keep_trying(self, commit: str, name: str) -> None:

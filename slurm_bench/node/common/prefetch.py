@@ -30,11 +30,10 @@ class Cache:
         self._env = env
 
     def _path(self, text: str) -> str:
-        return text.replace(placeholders.CACHE, str(self._folder)).replace(placeholders.HOME, str(Path.home()))
+        return placeholders.with_folders(text, self._folder)
 
     def _repository(self, weights: Weights) -> hub.Repository:
-        env = {name: self._path(value) for name, value in weights.env.items()}
-        return hub.Repository(replace(weights, env=env), self._env)
+        return hub.Repository(weights.in_cache(self._folder), self._env)
 
     def trial_mark(self, trial: Process) -> Path:
         """It exists once such a container has run."""
@@ -69,7 +68,11 @@ class Cache:
     def _about_weights(self, weights: Weights, job_may_differ: bool) -> Finding | None:
         name, repository = f"model {weights.repository}", self._repository(weights)
         if repository.offline:
-            return Finding(name, True, _CACHED, "") if repository.has_a_copy else _left(name, "HF_HUB_OFFLINE is set")
+            return (
+                Finding(name, True, _CACHED, "")
+                if repository.has_a_copy
+                else self._lacking(weights, "HF_HUB_OFFLINE is set")
+            )
         try:
             if not repository.missing(repository.look_up()):
                 return Finding(name, True, _CACHED, "")
@@ -81,7 +84,22 @@ class Cache:
         name = f"model {weights.repository}"
         if self._repository(weights).has_a_copy:
             return Finding(name, True, _CACHED, "")
-        return error.to_finding(name) if isinstance(error, Fault) and weights.certain else _left(name, error)
+        return error.to_finding(name) if isinstance(error, Fault) and weights.certain else self._lacking(weights, error)
+
+    def _lacking(self, weights: Weights, reason: object) -> Finding:
+        """Without its pin, the engine would fall back on the cache's other revision. With it, the engine would fail."""
+        name = f"model {weights.repository}"
+        other = weights.pinned_from and self._repository(weights).cached_as(weights.pinned_from)
+        if not other:
+            return _left(name, reason)
+        detail = (
+            f"This run is pinned to {weights.repository} at {weights.revision}, the cache holds {other}, and {reason}."
+        )
+        fix = (
+            "Fetch the pinned commit, with `prefetch_on: login` if only the login node reaches Hugging Face, "
+            f"or take the cached one with --set deployment.engine.args.revision={other}."
+        )
+        return Finding(name, False, detail, fix)
 
     def fetch(self, needs: Needs, begins: Callable[[str], None], has_store: bool) -> Iterator[Finding]:
         """Raises a fault for what the GPU job could not have either."""

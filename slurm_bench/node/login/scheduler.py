@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract import events
-from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE
+from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE, LOGIN_ENV_VARIABLE
 from slurm_bench.contract.login import JobState, QueueEntry, Refusal
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.results import Submitted
 from slurm_bench.node.common import files, shell
 
 Env = dict[str, str]
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", CACHE_VARIABLE, KEY_VARIABLE)
+_OURS = (CACHE_VARIABLE, KEY_VARIABLE, LOGIN_ENV_VARIABLE)
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", *_OURS)
 _OF_SLURM = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _DROPPED = (*_OF_SLURM, "PMI_", "PMIX_", *GPU_VARIABLES)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")

@@ -11,7 +11,7 @@ from slurm_bench.contract import login
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.login import Refusal
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, setup_env
 from slurm_bench.node.login import allocations, scheduler, uploads
 from slurm_bench.node.login.places import cache_of, cannot_write, resolve, unusable
 from slurm_bench.node.login.scheduler import Env
@@ -32,7 +32,7 @@ def store(request: login.Store, env: Env) -> None:
 
 
 def job_env(request: login.Submit, env: Env) -> Env:
-    return {**env, **request.secrets, CACHE_VARIABLE: str(cache_of(request.workdir, env))}
+    return {**env, **request.secrets, **setup_env.for_job(env), CACHE_VARIABLE: str(cache_of(request.workdir, env))}
 
 
 def submit(request: login.Submit, env: Env) -> login.Queued:

@@ -16,11 +16,12 @@ PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
         enable-expert-parallel headless data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
         data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config
-        all2all-backend profiler-config""",
+        all2all-backend profiler-config revision tokenizer-revision""",
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
-        max-running-requests attn-dp-size incremental-streaming-output watchdog-timeout""",
+        max-running-requests attn-dp-size incremental-streaming-output watchdog-timeout revision
+        speculative-draft-model-revision""",
     "atom": """model served-model-name host server-port port tp pp enable-dp-attention enable-expert-parallel
         kv-transfer-config torch-profiler-dir""",
     "trtllm": "oversubscribe allow-run-as-root host port tp-size ep-size pp-size extra-llm-api-options",

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from slurm_bench.contract import agents, events, placeholders
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
+from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
 from slurm_bench.contract.plan import JobPlan, PointPlan
 from slurm_bench.contract.processes import (
@@ -74,6 +75,8 @@ class Allocation:
         )
         self.checkouts: dict[str, Checkout] = {}
         """Of the servers that were started last."""
+        self.identity: Identity | None = None
+        """Of those servers too, once they are ready."""
         self._images: dict[str, FoundImage] = {}
         self._ready: dict[tuple[str, int], agents.ReadyImage] = {}
         self._homes = Homes(self.cache, plan.hardware)
@@ -273,6 +276,7 @@ class Allocation:
             commands=commands,
             inherited_env=self._inherited_by(commands),
             checkouts=self.checkouts,
+            identity=self.identity,
         )
 
     def _inherited_by(self, commands: list[Command]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from slurm_bench.contract.results import Command, Dialect, Progress
 from slurm_bench.node.client import probe
 from slurm_bench.node.common import shell, web
 from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.supervisor import mounts
+from slurm_bench.node.supervisor import identity, mounts
 from slurm_bench.node.supervisor.allocation import Allocation, Launched
 from slurm_bench.node.supervisor.prompt_history import PromptHistory
 from slurm_bench.node.supervisor.readiness import Poll
@@ -87,15 +87,18 @@ class Servers:
 
     def start(self) -> None:
         self._check_fabric()
+        self.allocation.identity = None
         self.allocation.checkouts = {}  # Should they not be read, the fault is not recorded with earlier ones.
         self.allocation.checkouts = mounts.read(self.agents, self.stage.servers, not self.allocation.plan.simulated)
         self._reserve_ports()
         self._launch_unblocked()
         self._find_tools()
+        reading = identity.IdentityReading(self.allocation, self.stage.dependencies)
         self._await([name for name, process in self.processes.items() if process.is_worker], "starting workers")
         self.allocation.event(events.WorkersReady())
         self._await(list(self.processes), "starting the router")
         self._check_ports()
+        self.allocation.identity = reading.finish()
 
     def _check_fabric(self) -> None:
         nodes = self.allocation.placeholders.nodes
@@ -112,7 +115,7 @@ class Servers:
         """What every result of these servers must say."""
         dirty = {path: checkout for path, checkout in self.allocation.checkouts.items() if checkout.dirty}
         changes = [f"{path} had uncommitted changes, on {checkout.commit:.10}." for path, checkout in dirty.items()]
-        return changes + self._of_lossy_fabric()
+        return changes + identity.caveats(self.stage.dependencies, self.allocation.identity) + self._of_lossy_fabric()
 
     def _of_lossy_fabric(self) -> list[str]:
         fabric = self.allocation.plan.fabric

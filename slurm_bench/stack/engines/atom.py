@@ -70,6 +70,7 @@ def _as_it_spells(flag: str) -> str:
 class ATOMStack(EngineStack):
     model = ATOM
     signs = SIGNS
+    packages = ("atom",)
     simulated_as = "atom"
     vendor = "amd"
     takes_key = False

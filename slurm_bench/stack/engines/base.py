@@ -60,6 +60,8 @@ class EngineStack(ABC):
     """Python for the engine's own environment. It defines `parse(argv)` and `configure(parsed)`."""
     parser_skips = 0
     """How many words of the engine's argv stand before what that parser reads."""
+    packages: tuple[str, ...] = ()
+    """The Python packages that hold its code. Outside a container, a result records a fingerprint of them."""
     profilers: tuple[str, ...] = ()
     """The kinds for which it can open a window."""
 
@@ -170,6 +172,21 @@ class EngineStack(ABC):
 
     def repositories(self, role: Role) -> dict[str, str | None]:
         """What else it loads from Hugging Face, such as a draft model, with the revision of each."""
+        return {}
+
+    def given_revision(self, role: Role) -> str | None:
+        """The revision of the deployment's model that the recipe gives."""
+        return role.args.get("revision")
+
+    def tokenizers(self, role: Role) -> dict[str, str | None]:
+        """The folders or repositories from which it loads a tokenizer or a configuration, with the revision of each."""
+        return {}
+
+    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """For each repository in `commits` that it can be held to, the flags that make it load that commit.
+
+        A repository is left out if the recipe gives its revision, or if the flag would apply to another one too.
+        """
         return {}
 
     def reads_model(self, role: Role) -> bool | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import API_KEY, host, port
+from slurm_bench.contract.placeholders import API_KEY, host, is_path, port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoE, Transfer
@@ -36,6 +36,7 @@ def configure(argv):
 """
 INCREMENTAL = "incremental-streaming-output"
 _INCREMENTAL_SINCE = (0, 5, 12)
+_DRAFT_REVISION_SINCE = (0, 5, 12)
 _LATEST = (1, 1)
 _LONG_OUTPUT = 1024
 
@@ -96,6 +97,7 @@ class SGLangStack(EngineStack):
     added_in_format_2 = (INCREMENTAL,)
     settings_check = _SETTINGS_CHECK
     parser_skips = 3
+    packages = ("sglang",)
     profilers = tuple(profiling.ACTIVITIES)
 
     def program(self, member: Member, model_path: str) -> list[str]:
@@ -200,6 +202,24 @@ class SGLangStack(EngineStack):
     def repositories(self, role: Role) -> dict[str, str | None]:
         draft = role.args.get("speculative-draft-model-path") or role.args.get("speculative-draft-model")
         return {draft: role.args.get("speculative-draft-model-revision")} if draft else {}
+
+    def tokenizers(self, role: Role) -> dict[str, str | None]:
+        tokenizer = role.args.get("tokenizer-path")
+        return {str(tokenizer): self.given_revision(role)} if tokenizer else {}
+
+    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """`--revision` also applies to a tokenizer's repository and, in older releases, to the draft model's."""
+        drafts = {name: revision for name, revision in self.repositories(role).items() if not is_path(str(name))}
+        if role.args.get("config") or (drafts and release_of(role) < _DRAFT_REVISION_SINCE):
+            return {}
+        found: dict[str, dict[str, Any]] = {}
+        shares_revision = any(name != model_path and not is_path(name) for name in self.tokenizers(role))
+        if model_path in commits and not self.given_revision(role) and not shares_revision:
+            found[model_path] = {"revision": commits[model_path]}
+        for name, revision in drafts.items():
+            if not revision and name in commits and (name != model_path or found):
+                found.setdefault(name, {})["speculative-draft-model-revision"] = commits[name]
+        return found
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         return backends.draft_tokens(args)

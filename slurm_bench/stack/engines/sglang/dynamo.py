@@ -51,6 +51,9 @@ class DynamoSGLangStack(SGLangStack):
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
         return {**self.routes, "flush_offloaded": "/engine/clear_hicache_storage"} if _stores(role) else self.routes
 
+    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        return {}  # Dynamo fetches the model by its name alone, whatever the engine's revision is.
+
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
         return dynamo.profile_routes(super().profile_routes(profile, role))
 

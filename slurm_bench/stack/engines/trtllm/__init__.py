@@ -44,6 +44,7 @@ def _unknown(key: str) -> str:
 class TRTLLMStack(EngineStack):
     model = TRTLLM
     signs = SIGNS
+    packages = ("tensorrt_llm",)
     simulated_as = "trtllm"
     vendor = "nvidia"
     takes_key = False
@@ -149,6 +150,13 @@ class TRTLLMStack(EngineStack):
     def unflushed(self, role: Role) -> str | None:
         reuses = options.section(role.args, "kv_cache_config").get("enable_block_reuse", True)
         return "TensorRT-LLM's prefix cache" if reuses else None
+
+    def given_revision(self, role: Role) -> str | None:
+        return options.nested(role.args).get("revision")
+
+    def tokenizers(self, role: Role) -> dict[str, str | None]:
+        given = options.nested(role.args)
+        return {str(given["tokenizer"]): given.get("tokenizer_revision")} if given.get("tokenizer") else {}
 
     def repositories(self, role: Role) -> dict[str, str | None]:
         config = options.section(role.args, "speculative_config")

@@ -76,6 +76,7 @@ class VLLMStack(EngineStack):
     key_variable = "VLLM_API_KEY"
     settings_check = _SETTINGS_CHECK
     parser_skips = 2
+    packages = ("vllm",)
     profilers = ("torch", "nsys")
 
     def program(self, member: Member, model_path: str) -> list[str]:
@@ -211,6 +212,27 @@ class VLLMStack(EngineStack):
         config = flags.config(role.args, "speculative-config")
         draft = config.get("model") or role.args.get("spec-model")
         return {draft: config.get("revision")} if draft else {}
+
+    def tokenizers(self, role: Role) -> dict[str, str | None]:
+        revision = self.given_revision(role)
+        revisions = {"tokenizer": role.args.get("tokenizer-revision") or revision, "hf-config-path": revision}
+        return {str(role.args[flag]): own for flag, own in revisions.items() if role.args.get(flag)}
+
+    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        args, found = role.args, dict[str, dict[str, Any]]()
+        if args.get("config"):  # That file may give revisions.
+            return found
+        speculation = flags.config(args, "speculative-config")
+        if model_path in commits and not self.given_revision(role) and not args.get("hf-config-path"):
+            found[model_path] = {"revision": commits[model_path]}
+            if args.get("tokenizer") not in (None, model_path) and not args.get("tokenizer-revision"):
+                found[model_path]["tokenizer-revision"] = "main"  # It would default to the model's commit.
+        # MTP loads its layers from the model's own repository, under the draft model's revision.
+        is_mtp = "mtp" in str(speculation.get("method"))
+        draft = str(speculation.get("model") or (model_path if is_mtp else ""))
+        if draft in commits and not speculation.get("revision") and (draft != model_path or found):
+            found.setdefault(draft, {})["speculative-config.revision"] = commits[draft]
+        return found
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         config = flags.config(args, "speculative-config")

@@ -72,6 +72,9 @@ class DynamoVLLMStack(VLLMStack):
     def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
         return dynamo.with_events(super().with_given(launch, given, member), member, enable_kv_cache_events=True)
 
+    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        return {}  # Dynamo fetches the model by its name alone, whatever the engine's revision is.
+
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
         return dynamo.profile_routes(super().profile_routes(profile, role))
 

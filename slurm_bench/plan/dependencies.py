@@ -1,0 +1,109 @@
+"""List what a stage's servers load from the cluster's disks, so that a result can record the identity of each part."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from slurm_bench.contract import placeholders
+from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, Location, Program
+from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
+from slurm_bench.plan import weights, wrappers
+from slurm_bench.plan.site import Site, at_home
+from slurm_bench.stack.base import Role
+from slurm_bench.stack.routers import engine_of
+
+_PATH = re.compile(r"(> *)?(?<![\w/.:}>~-])((?:~|\$HOME|\$\{HOME\}|<<path:home>>)?/[^\s\"',:;&|()<>]+)")
+"""An absolute path in a command line. The first group marks one that output is redirected to."""
+_HOME = re.compile(r"^(\$HOME|\$\{HOME\})")
+
+
+def _paths_in(texts: Iterable[str]) -> list[str]:
+    found = (path for text in texts for is_written, path in _PATH.findall(text) if not is_written)
+    return list(dict.fromkeys(at_home(_HOME.sub("~", path)) for path in found))
+
+
+def _is_known_before_the_job(text: str) -> bool:
+    return not placeholders.PATTERN.search(text.replace(placeholders.HOME, "").replace(placeholders.CACHE, ""))
+
+
+def _program(
+    name: str, process: Process, wrapper: Sequence[str], packages: Sequence[str], site: Site
+) -> Program | None:
+    if process.image or wrappers.is_simulated(process):
+        return None
+    tool = None
+    if process.tool:
+        env = {variable: value for variable, value in process.env.items() if not placeholders.PATTERN.search(value)}
+        tool = ToolSearch(process.tool, process.program, env, install=False, any_version=site.rehearse)
+    words = [*wrapper, *process.argv]
+    command = list(filter(_is_known_before_the_job, words))
+    # A script among the recipe's own files is in the point's id, but the programs that it starts are not.
+    scripts = [text for file, text in process.files.items() if file.startswith(RECIPE_FILES) and file in str(words)]
+    command += [text for text in scripts if text.startswith("#!") or command[:1] in (["sh"], ["bash"])]
+    if not _is_known_before_the_job(words[0]):
+        command.insert(0, "sh")
+    return Program(name, command, list(packages), tool, has_setup=SETUP_SCRIPT in process.files)
+
+
+def _of_processes(
+    processes: Sequence[Process], program: Program | None, mounts: Sequence[str], lines: Sequence[str], site: Site
+) -> Dependencies:
+    """`mounts` are the recipe's, and `lines` are the setup lines and wrapper that precede the command."""
+    first, cluster = processes[0], site.cluster
+    locations = [Location(f"mounts.{path}", path, required=not site.rehearse) for path in first.mounted]
+    if first.image:
+        shared = (mount.partition(":")[0] for mount in cluster.mounts)
+        locations += [Location(f"mounts.{path}", path, only_if_code=True) for path in shared]
+    # A program's own scripts are part of its identity already.
+    words = [word for word in first.argv[1:] if not word.endswith((".py", ".sh"))] if program else first.argv
+    inside = _paths_in([*lines, *words, first.env.get("LD_PRELOAD", "")])
+    every_mount = [*cluster.mounts, *mounts]
+    named = [path for path in (weights.outside(path, first, every_mount) for path in inside) if path]
+    for entry in first.env.get("PYTHONPATH", "").split(":"):
+        if first.image and (path := weights.outside(entry, first, list(cluster.mounts))):
+            locations.append(Location(f"files.{path}", path, required=False))
+    env = {name: value for name, value in first.env.items() if name in LOOKUP_VARIABLES}
+    for name in ("PATH", "PYTHONPATH"):  # An entry in the job's own folder holds the recipe's files.
+        if name in env:
+            env[name] = ":".join(filter(_is_known_before_the_job, env[name].split(":")))
+    return Dependencies(
+        process=first.name,
+        nodes=sorted({node for process in processes for node in process.nodes}),
+        env=env,
+        locations=locations,
+        named_paths=[] if site.rehearse else [*named, *_paths_in(cluster.setup)],
+        program=program,
+    )
+
+
+def _of_role(role: Role, workers: Sequence[Process], site: Site) -> Dependencies:
+    first = workers[0]
+    program = _program("engine", first, role.wrapper, engine_of(role.deployment).packages, site)
+    found = _of_processes(workers, program, role.mounts, [*role.setup, *role.wrapper], site)
+    folders = list(weights.folders(role, first, site))
+    counted = {at_home(folder.path) for folder in folders}
+    return replace(
+        found,
+        locations=[*folders, *found.locations],
+        named_paths=[path for path in found.named_paths if at_home(path) not in counted],
+        models=[] if site.rehearse else list(weights.hub_models(role, first, site)),
+    )
+
+
+def dependencies_of(roles: Sequence[Role], servers: Sequence[Process], site: Site) -> list[Dependencies]:
+    """One entry for each role, each service, and the router."""
+    found = [_of_role(role, [process for process in servers if process.role == role.name], site) for role in roles]
+    services: dict[str, list[Process]] = {}
+    for process in servers:
+        if process.role == "router":
+            found.append(_of_processes([process], _program("router", process, (), (), site), (), (), site))
+        elif process.role == "service":
+            services.setdefault(process.name.rpartition("-")[0], []).append(process)
+    for name, processes in services.items():
+        given = roles[0].deployment.services.get(name)
+        mounts, setup = (given.mounts, given.setup) if given else ((), ())
+        program = _program(f"services.{name}", processes[0], (), (), site)
+        found.append(_of_processes(processes, program, mounts, setup, site))
+    return found
