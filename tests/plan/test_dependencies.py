@@ -35,6 +35,10 @@ def revision_flags(made):
         ({"kind": "sglang", "args": {"tokenizer-path": "org/other"}}, {}),
         ({"kind": "sglang", "args": SGLANG_DRAFT}, {}),
         (
+            {"kind": "sglang", "args": {"speculative-draft-model-revision": "v2"}},
+            {"speculative-draft-model-revision": "v2"},
+        ),
+        (
             {"kind": "sglang", "version": "1.0.1", "args": SGLANG_DRAFT},
             {"revision": MODEL, "speculative-draft-model-revision": DRAFT},
         ),

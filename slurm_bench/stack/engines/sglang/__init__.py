@@ -212,6 +212,8 @@ class SGLangStack(EngineStack):
         drafts = {name: revision for name, revision in self.repositories(role).items() if not is_path(str(name))}
         if role.args.get("config") or (drafts and release_of(role) < _DRAFT_REVISION_SINCE):
             return {}
+        if role.args.get("speculative-draft-model-revision") and set(self.repositories(role)) <= {model_path}:
+            return {}  # A draft that comes with the model must have the model's revision.
         found: dict[str, dict[str, Any]] = {}
         shares_revision = any(name != model_path and not is_path(name) for name in self.tokenizers(role))
         if model_path in commits and not self.given_revision(role) and not shares_revision:
