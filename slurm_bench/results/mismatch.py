@@ -19,7 +19,9 @@ def _values(rows: Sequence[Result], name: str, metric: str) -> list[str]:
         return stored.get(name, frames.default_of(f"load.{name}", {}))
 
     def text(value: object) -> str:
-        return "not set" if value is None else (json.dumps(value) if isinstance(value, dict) else show(value))[:40]
+        if value is None:
+            return "not set"
+        return (json.dumps(value) if isinstance(value, dict | bool) else show(value))[:40]
 
     return list(dict.fromkeys(text(value(row)) for row in rows))
 
