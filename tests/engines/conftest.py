@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.engines import rig
-from tests.sandbox.rig import cancel_all_jobs
+from tests.sandbox.rig import Account, cancel_all_jobs
 
 LOADS = {
     "ids": {"isl": 200, "osl": 8, "concurrency": 2, "requests": 4, "warmup": 1},
@@ -38,6 +38,8 @@ class Finished(NamedTuple):
     code: int
     rows: dict
     """By load."""
+    user: Account
+    recipe: Path
 
     @property
     def recording(self):
@@ -66,7 +68,7 @@ def finished():
             recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
         done = user.cli("submit", recipe, "--cluster=site", "--wait", "--json")
         path = Path(done.json["run"])
-        return Finished(name, path, done.code, {row["variant"]: row for row in rig.rows_of(user, path)})
+        return Finished(name, path, done.code, {row["variant"]: row for row in rig.rows_of(user, path)}, user, recipe)
 
     return run
 

@@ -12,7 +12,7 @@ from slurm_bench.node.supervisor import engine_metrics
 from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown
-from tests.support import events
+from tests.support import ENVS, events
 
 VLLM_BLOCK = 128
 
@@ -39,6 +39,14 @@ def test_a_search_cuts_its_probes_short_and_the_servers_then_measure_its_answer(
     answer = run.rows["search"]
     assert (answer["id"], answer["concurrency"], answer["output_tokens"]) == (last["id"], 3, 48)
     assert answer["kv_transfers"] == 6 and not answer["kv_transfer_failures"]
+
+
+def test_the_commit_of_the_weights_is_recorded_and_an_unchanged_point_is_reused_without_a_job(run):
+    result = json.loads(next(run.path.glob(f"points/{run.rows['ids']['id']}/*/result.json")).read_text())
+    commit = next((ENVS / "hf/hub").glob("models--*SmolLM2*/refs/main")).read_text()
+    assert result["provenance"]["identity"]["parts"][f"weights.{rig.MODEL}"] == commit
+    again = run.user.cli("submit", run.recipe, "--cluster=site", "--only=ids", "--reuse", run.path, "--json")
+    assert ([point["reused"] for point in again.json["points"]], again.json["jobs"]) == ([True], []), again.err
 
 
 def test_no_log_has_a_traceback(run):
