@@ -17,6 +17,8 @@ from tests.search import curves, virtual
 MOST = 1024
 """The search's default upper bound."""
 TTFT, TPOT = "ttft_p90_ms", "tpot_p90_ms"
+AS_MEASURED = ON_TTFT, ON_TPOT = "Measured, p90 TTFT", "Measured, p90 TPOT"
+MADE_UP = DIP, CLIFF = "A dip", "A cliff in throughput"
 _SPREAD = {TTFT: 0.09, TPOT: 0.03}
 """The standard deviation of a request's latency in `virtual.Replayed`, as a logarithm."""
 _P90 = statistics.NormalDist().inv_cdf(0.9)
@@ -127,16 +129,16 @@ def cases_of(measured, draws):
             return Case(kind, measured, changed, figure, limit, chance.randrange(2**32))
 
         # The limit is the curve's own figure at a random concurrency of its measured range.
-        yield case("Measured, p90 TTFT", curve, TTFT, _between(chance, 16, last))
-        yield case("Measured, p90 TPOT", curve, TPOT, _between(chance, 16, last))
+        yield case(ON_TTFT, curve, TTFT, _between(chance, 16, last))
+        yield case(ON_TPOT, curve, TPOT, _between(chance, 16, last))
 
         # Low loads are slower, so the limit holds only from some concurrency up.
         level = _between(chance, 48, last)
         until = round(level / _between(chance, 1.5, 3))
         slower = _between(chance, 1.2, 3) * p90_ms(Replay(curve), TTFT, level) / p90_ms(Replay(curve), TTFT, 1)
-        yield case("A dip", _stepped(curve, until // 2, until, below=(slower, 1)), TTFT, level)
+        yield case(DIP, _stepped(curve, until // 2, until, below=(slower, 1)), TTFT, level)
 
         # TPOT jumps before TTFT reaches its limit, so throughput rises until a cliff.
         level = round(_between(chance, 24, last / 2))
         cliff = _stepped(curve, level, level + 1, above=(1, _between(chance, 2, 4)))
-        yield case("A cliff in throughput", cliff, TTFT, level * _between(chance, 1.5, 3))
+        yield case(CLIFF, cliff, TTFT, level * _between(chance, 1.5, 3))

@@ -40,3 +40,15 @@ def scaled(curve, streams):
     """The same latencies at this many times the concurrency."""
     knots = (knot.partition(":") for knot in curve.split("/"))
     return "/".join(f"{float(level) * streams:g}:{latencies}" for level, _, latencies in knots)
+
+
+def slow_start(until):
+    """TTFT is over 5 s at low loads. It is 2 s at this concurrency, and 3 s at four times as much."""
+    return (
+        f"1:5600:12/{until // 4}:9000:15/{until // 2}:7300:17/{until}:2000:22/{4 * until}:3000:48/{8 * until}:6000:80"
+    )
+
+
+def throughput_cliff(at, slower):
+    """Past this, TPOT is that many times as long, and TTFT goes on as before."""
+    return f"4:80:6/{at}:{10 * at}:20/{at + 1}:{10 * at + 10}:{20 * slower}/{16 * at}:{160 * at}:{60 * slower}"

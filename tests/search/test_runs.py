@@ -37,7 +37,7 @@ def test_the_answer_is_the_last_load_within_the_limit_and_the_other_layouts_say_
     best = layouts.results().best()
     assert status.state == "succeeded" and (best.id, best.concurrency, best.requests) == (wide.answer, 12, 36)
     assert (wide.ending, wide.over) == ("limit", 13) and "At concurrency 13, tpot_p50_ms is" in wide.message
-    assert narrow.ending == "outdone" and "<b>wide reaches" in narrow.message and not slow.answer
+    assert narrow.ending == "outdone" and "<b>wide has shown more" in narrow.message and not slow.answer
     assert len(events(layouts.path, "servers_starting")) == 3
 
 

@@ -9,7 +9,7 @@ import pytest
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.search import Reading, Trial
 from tests.search import curves
-from tests.search.virtual import Batching, Job, Replayed, baseline_s, planned, race
+from tests.search.virtual import Batching, Job, Replayed, bisected, planned, race
 
 CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
 TPOT = "tpot_p50_ms <= 17.8"
@@ -31,7 +31,7 @@ def levels(job):
 def test_it_finds_the_limit_in_a_fifth_of_the_ladders_time(can_cut):
     jobs = [searched(TPOT, Replayed(CURVE, seed=seed), can_cut) for seed in range(10)]
     assert all(59 <= job.answer().level <= 64 for job in jobs), list(map(levels, jobs))
-    ladder_s = baseline_s(planned({"where": TPOT}), Replayed(CURVE), Condition(TPOT))
+    _, ladder_s = bisected(planned({"where": TPOT}), Replayed(CURVE), Condition(TPOT))
     assert statistics.fmean(job.seconds for job in jobs) < ladder_s / 5
     for job in jobs:
         (standing,) = job.finder.standings

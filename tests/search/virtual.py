@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-import statistics
 from collections import deque
 from dataclasses import replace
 
@@ -269,7 +268,8 @@ def ladder(is_within, most, precision=0.05):
     return within
 
 
-def baseline_s(point, server, condition):
+def bisected(point, server, condition):
+    """The ladder's answer, and the seconds that its ordinary points take."""
     now = EPOCH
 
     def is_within(level):
@@ -278,15 +278,8 @@ def baseline_s(point, server, condition):
         now = sent.now
         return condition.holds(sent.figures)
 
-    ladder(is_within, point.search.max)
-    return now - EPOCH
-
-
-def expected(point, make_server, level, names):
-    """The mean over many ordinary points."""
-    seeds = range(min(60, max(3, 1500 // level)))
-    runs = [ordinary(point, make_server(drift=0, seed=seed), level, seed=seed).figures for seed in seeds]
-    return {name: statistics.fmean(run[name] for run in runs) for name in names}
+    level = ladder(is_within, point.search.max)
+    return level, now - EPOCH
 
 
 def race(jobs):

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 
 from slurm_bench.contract import search
 from slurm_bench.contract.conditions import Condition, Excess
 from slurm_bench.contract.search import Limit, SearchPlan, Trial
+from slurm_bench.node.supervisor.search import dips
 from slurm_bench.node.supervisor.search.curves import Curve
+from slurm_bench.node.supervisor.search.grid import Grid
 
 _MOST_GROWTH = 4
 _SURPRISE = math.log(1.4)
@@ -38,6 +41,13 @@ class Bracket:
         self.names = [name for name in Condition(limit.steering).names if name not in (*plan.settings, plan.axis)]
         near = [trial for trial in trials if trial.level <= _NEAR_CAPACITY * _served_rate([trial])]
         self._capacity = _served_rate(near)
+        self.failed_at = min((t.level for t in trials if t.problem or self.falls_behind(t)), default=math.inf)
+        """The lowest level at which the servers failed or fell behind."""
+        self.samples = [self._sample(trial) for trial in trials if self._can_sample(trial)]
+        if floor := dips.floor_level(self.samples, plan.min):  # The lower bound moves up into the dip.
+            self.plan = replace(plan, min=Grid(plan).after(floor))
+            trials = [trial for trial in trials if trial.level > floor]
+            self.hints = [hint for hint in hints if hint.level > floor]
         misled_at = self._misled_at(trials)
         self.trusts_scouts = misled_at is None
         if misled_at:
@@ -54,6 +64,17 @@ class Bracket:
         self.over = self.broken[0] if broken else None
         self.passed = [trial for trial in judged if self.is_within(trial) and trial.level < self.ceiling]
         self.within = max(self.passed, key=lambda trial: trial.level, default=None)
+
+    def _can_sample(self, trial: Trial) -> bool:
+        is_telling = self.has_figures(trial) or self.is_within(trial) is not None
+        return trial.level < self.failed_at and is_telling and not self._was_redone(trial)
+
+    def _sample(self, trial: Trial) -> dips.Sample:
+        excess = self.excess(trial)
+        nearest = excess.least if excess.least > 0 else excess.most
+        found = trial.reading.figures.get(self.plan.maximize)
+        throughput = found.value if found and found.is_two_sided else 0
+        return dips.Sample(trial.level, nearest, trial.purpose, self.is_rough(trial), throughput)
 
     def _began_well(self, trial: Trial) -> bool:
         return self.is_rough(trial) and bool(self.is_within(trial))
@@ -77,6 +98,11 @@ class Bracket:
     @property
     def ceiling(self) -> float:
         return self.over.level if self.over else math.inf
+
+    @property
+    def has_cheap_scouts(self) -> bool:
+        """A scout at a rate runs for several waves, and a search over whole windows sends no scouts."""
+        return self.plan.axis == "concurrency" and any(trial.purpose == "scout" for trial in self.sent)
 
     def settings_at(self, level: float) -> dict[str, object]:
         return {**self.plan.settings, self.plan.axis: level}

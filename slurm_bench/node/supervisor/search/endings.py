@@ -34,18 +34,24 @@ class Endings:
 
     def at_peak(self, beyond: Trial) -> Standing:
         name = self._plan.maximize
-        less = show(beyond.reading.figures[name].value)
+        estimate = beyond.reading.figures[name]
+        less = f"an estimated {show(estimate.value)}" if estimate.rough else show(estimate.value)
         return self._end("peak", beyond, f"More load gives less: {name} is {less} at {self._at(beyond)}.")
 
     def unmet(self, lowest: Trial) -> Standing:
-        return self._end("unmet", lowest, f"Even the lowest load breaks it. {self._breach(lowest)}")
+        message = f"Even the lowest load breaks it. {self._breach(lowest)}"
+        highest = max(trial.level for trial in self._bracket.sent)
+        if highest > lowest.level:
+            message += f" No load that was tried, up to {self._plan.axis} {highest:g}, gave an answer."
+        return self._end("unmet", lowest, message)
 
     def unmeasured(self, point: Trial) -> Standing:
         names = " and ".join(self._bracket.lacks(point))
         return self._end("unmet", point, f"It cannot be judged: a whole point at {self._at(point)} has no {names}.")
 
     def outdone(self, most: float, rival: rivals.Rival) -> Standing:
-        why = f"{self._plan.maximize} is at most {show(most)}, and {rival.label} reaches {show(rival.reaches)}."
+        """The message gives no figure for the rival, whose own answer may not have been measured yet."""
+        why = f"{self._plan.maximize} is at most an estimated {show(most)}, and {rival.label} has shown more."
         evidence = self._bracket.evidence
         breach = f" {self._breach(evidence)}" if evidence else ""
         return self._end("outdone", evidence, f"It cannot win: {why}{breach}")

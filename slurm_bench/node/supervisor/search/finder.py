@@ -151,4 +151,6 @@ class Finder:
         own = from_figures(metrics, ci95, [*self.names, self.plan.maximize])
         is_final = is_point and order.limit.steering not in meets
         figures = {**reading.figures, **own} if is_final else {**own, **reading.figures}
+        if reading.is_whole:  # A verdict may quote these figures, so they must be the ones in the point's result.
+            figures |= {name: replace(figures[name], value=own[name].value) for name in own if figures[name].is_solid}
         return Trial(order.level, replace(reading, figures=figures), order.purpose, order.limit.steering, meets=meets)

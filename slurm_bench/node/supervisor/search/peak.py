@@ -14,15 +14,30 @@ _FIRM_ERROR = 0.05
 _SAME_LEVEL = math.log(1.08)
 _LEVELLING = 0.15
 _STEEPEST_RISE, _STEEPEST_FALL = 1.0, -1.0
+_USUAL_RISE = 0.55
+_CLIFF = math.log(1.25)
+_LOOKS_BELOW, _LOW_ENOUGH = 6, 4
 
 
 def _slope(first: Knot, second: Knot) -> float:
     return (second.value - first.value) / (second.level - first.level)
 
 
+def _cliffs(knots: list[Knot]) -> list[tuple[Knot, Knot]]:
+    """The neighbours between which throughput fell far behind its usual rise, so that a cliff may lie there."""
+    most_precise = {knot.level: knot for knot in sorted(knots, key=lambda knot: -knot.error)}
+    ordered = sorted(most_precise.values())
+    return [
+        (first, second)
+        for first, second in zip(ordered, ordered[1:])
+        if second.value < first.value + _USUAL_RISE * (second.level - first.level) - _CLIFF
+    ]
+
+
 def _thinned(knots: list[Knot]) -> list[Knot]:
-    """Of those at nearly one level the most precise, as a slope between them would be noise."""
-    kept: list[Knot] = []
+    """Of knots at nearly one level the most precise, as a slope between them would be noise. A cliff keeps both."""
+    narrow = [pair for pair in _cliffs(knots) if pair[1].level - pair[0].level <= 2 * _SAME_LEVEL]
+    kept = list({knot for pair in narrow for knot in pair})
     for knot in sorted(knots, key=lambda knot: knot.error):
         if all(abs(knot.level - other.level) > _SAME_LEVEL for other in kept):
             kept.append(knot)
@@ -31,7 +46,8 @@ def _thinned(knots: list[Knot]) -> list[Knot]:
 
 def _telling(bracket: Bracket) -> list[Trial]:
     """The trials up to the limit that give a throughput. At one level, a measured one replaces a rough one."""
-    served = [trial for trial in bracket.trials if trial.level <= bracket.ceiling and not trial.problem]
+    highest = bracket.evidence.level if bracket.evidence else math.inf
+    served = [trial for trial in bracket.trials if trial.level <= highest and not trial.problem]
     if bracket.is_cliff:
         served = [trial for trial in served if trial.level < bracket.ceiling]
     estimates = [(trial, trial.reading.figures.get(bracket.plan.maximize)) for trial in served]
@@ -45,9 +61,11 @@ class Peak:
         self._plan = plan = bracket.plan
         self._margin = math.log(1 + plan.precision)
         self._grid = Grid(plan)
+        self._bracket = bracket
         self._sent = bracket.sent
         self._trials = _telling(bracket)
-        self._knots = _thinned(knots_of(plan.maximize, self._trials))
+        self._all_knots = knots_of(plan.maximize, self._trials)
+        self._knots = _thinned(self._all_knots)
         self._top = max(self._knots, key=lambda knot: knot.value, default=None)
 
     @property
@@ -66,6 +84,47 @@ class Peak:
         top = self._top
         past = next(knot for knot in self._knots if knot.level > top.level and knot.value < top.value - self._margin)
         return min(self._trials, key=lambda trial: abs(math.log(trial.level) - past.level))
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether more than a scout's guess shows the fall past the peak."""
+        beyond = self.beyond
+        was_probed = any(trial.level == beyond.level and trial.purpose != "scout" for trial in self._sent)
+        return was_probed or beyond.reading.figures[self._plan.maximize].is_solid
+
+    def is_reached_by(self, answer: Trial) -> bool:
+        """Whether the answer has so nearly the peak's throughput that a second answer is not worth its time."""
+        assert self._top
+        least = self._top.value - self._margin / 2
+        return any(knot.value >= least for knot in knots_of(self._plan.maximize, [answer]))
+
+    def cliff_level(self) -> float | None:
+        """Where to scout for a cliff at whose edge throughput could be clearly higher than any that is known."""
+        if not self._top or self._plan.axis != "concurrency":  # At a rate, throughput is what was offered.
+            return None
+        tried = {trial.level for trial in self._sent}
+        levels = (self._grid.nearest(math.exp(level)) for level in self._around_cliffs(self._top))
+        return next((level for level in levels if level not in tried), None)
+
+    def _around_cliffs(self, top: Knot) -> Iterator[float]:
+        """Logarithms of levels. Throughput grows at most as fast as the load, which bounds what a gap can hold."""
+
+        def could_win(knot: Knot, level: float) -> bool:
+            return knot.value + _STEEPEST_RISE * (level - knot.level) > top.value + self._margin
+
+        for first, second in _cliffs(self._all_knots):
+            if could_win(first, second.level):
+                yield (first.level + second.level) / 2
+        # Every load so far may lie past a cliff. Only one that is far lower can show that.
+        lowest = min(trial.level for trial in self._sent)
+        has_looked_below = lowest <= max(self.level / _LOW_ENOUGH, self._plan.min)
+        if self._bracket.has_cheap_scouts and not self.is_passed and not has_looked_below:
+            yield top.level - math.log(_LOOKS_BELOW)
+        # Past a cliff, throughput may rise again, and overtake the edge before the limit is reached.
+        last, root = self._knots[-1], math.log(self._bracket.root)
+        is_rising = any(knot.level > top.level and knot.value < last.value - self._margin for knot in self._knots)
+        if self.is_passed and is_rising and root > last.level + _SAME_LEVEL and could_win(last, root):
+            yield root
 
     def _promises(self) -> Iterator[tuple[float, float]]:
         """For each gap, the most that a curve which only bends down could reach in it, and where to look."""

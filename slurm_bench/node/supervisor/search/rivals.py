@@ -1,6 +1,6 @@
 """What a layout is sure to reach within a limit, and what it cannot exceed. One stops when another's is higher.
 
-No latency falls with more load, so throughput grows at most as fast as the load. Both bounds rest on that.
+Both bounds assume that throughput grows at most as fast as the load, which holds wherever latency does not dip.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _share_within(bracket: Bracket, trial: Trial) -> float:
     if bracket.limit.where != bracket.limit.steering or bracket.is_rough(trial) or not bracket.has_figures(trial):
         return 0
     if trial.level < bracket.ceiling and bracket.excess(trial, ANSWER_ERRORS).most < 0:
-        return 1
+        return 1 / (1 + bracket.plan.precision)  # The answer may be measured at that much less load.
     if bracket.is_cliff or trial.level > bracket.root * _FORETELLS_WITHIN:
         return 0
     return min(bracket.root / trial.level, 1) / (1 + max(bracket.plan.precision, ANSWER_ERRORS * bracket.error))

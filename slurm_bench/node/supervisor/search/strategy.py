@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slurm_bench.contract.search import Purpose, Standing, Trial
-from slurm_bench.node.supervisor.search import rivals
+from slurm_bench.node.supervisor.search import dips, rivals
 from slurm_bench.node.supervisor.search.bracket import Bracket
 from slurm_bench.node.supervisor.search.curves import Curve
 from slurm_bench.node.supervisor.search.endings import Endings
@@ -21,6 +21,8 @@ _AIM, _NEAR_ENOUGH, _MOST_GUARD = 0.4, 0.7, 0.9
 _CAPACITY_STOPS = (1, 1.15)
 _NEAR = math.log(1.15)
 _DOUBTED_EXCESS, _CONFIRMS_WITHIN = 0.15, 1.25
+_LOOKS_PAST_THE_LIMIT = 1.5
+_MOST_TRIALS_TO_LOOK = 28
 
 
 class Step(NamedTuple):
@@ -54,9 +56,9 @@ class Strategy:
         if len(bracket.sent) >= _MOST_TRIALS_A_LIMIT * len(plan.limits):
             return self._endings.unsettled()
         if bracket.over and bracket.over.level <= plan.min:
-            return Step(plan.min, "probe") if self._doubts(bracket.over) else self._endings.unmet(bracket.over)
+            return self._at_lowest(bracket.over)
         if outdone := self._outdone():
-            return outdone
+            return self._look_past_the_limit() or outdone
         if self._peak.is_passed:
             return self._at_peak()
         return self._settle() or self._close_in()
@@ -65,6 +67,41 @@ class Strategy:
         if any(map(self._bracket.has_figures, self._bracket.hints)):
             return self._bracket.root
         return self._rival.level if self._rival else math.sqrt(self._plan.min * self._plan.max)
+
+    def _at_lowest(self, over: Trial) -> Step | Standing:
+        """The lowest load broke the limit. The limit is unmet only if no dip in latency lies above that load."""
+        if step := self._survey(over, self._plan.max):
+            return step
+        return Step(self._plan.min, "probe") if self._doubts(over) else self._endings.unmet(over)
+
+    def _look_past_the_limit(self) -> Step | None:
+        """Check that latency goes on rising past the limit, where a scout is cheap and no cliff is in the way."""
+        bracket, evidence = self._bracket, self._bracket.evidence
+        if not evidence or not bracket.has_cheap_scouts or (bracket.within and bracket.is_cliff):
+            return None
+        if len(bracket.sent) >= _MOST_TRIALS_TO_LOOK * len(self._plan.limits):  # The rest are for the answer.
+            return None
+        return self._survey(evidence, _LOOKS_PAST_THE_LIMIT * evidence.level)
+
+    def _survey(self, over: Trial, at_least: float) -> Step | None:
+        """The next load in the search for a dip above `over`. It stays within the KV cache and below any failure."""
+        bracket, plan = self._bracket, self._plan
+        most = min(plan.max, self._capacity or math.inf)
+        if math.isfinite(bracket.failed_at):  # Each further crash would cost a start of the servers.
+            most = min(most, max((sample.level for sample in bracket.samples), default=0))
+        survey = dips.Survey(bracket.samples, over.level, most)
+        own = [trial for trial in bracket.sent if trial.where == bracket.limit.steering]
+        promising = survey.promising()
+        if promising and not any(trial.level == promising and trial.purpose != "scout" for trial in own):
+            return Step(promising, "probe")
+        tried = {trial.level for trial in own} | {sample.level for sample in bracket.samples}
+        levels = map(self._grid.nearest, survey.levels(at_least))
+        return next((Step(level, "scout") for level in levels if level not in tried), None)
+
+    def _seek_peak(self) -> Step | None:
+        if level := self._peak.cliff_level():
+            return Step(level, "scout" if self._bracket.trusts_scouts else "probe")
+        return Step(level, "probe") if (level := self._peak.next_level()) else None
 
     def _doubts(self, over: Trial) -> bool:
         """A rough figure is no evidence. And one load far over the limit may have met a hiccup."""
@@ -84,8 +121,8 @@ class Strategy:
             return None
         if evidence and self._doubts(evidence):
             return Step(evidence.level, "probe")
-        if level := self._peak.next_level():
-            return Step(level, "probe")
+        if step := self._look_past_the_limit() or self._seek_peak():
+            return step
         level = self._answer_level(evidence) if evidence else self._plan.max
         if not is_answered and (not answer or answer.level < level):
             return Step(level, "answer")
@@ -165,12 +202,14 @@ class Strategy:
 
     def _at_peak(self) -> Step | Standing:
         peak, grid, over = self._peak, self._grid, self._bracket.over
-        if level := peak.next_level():
-            return Step(level, "probe")
-        if any(abs(math.log(answer.level / peak.level)) <= 2 * _NEAR for answer in self._bracket.answers):
+        if step := self._seek_peak() or self._look_past_the_limit():
+            return step
+        if not peak.is_confirmed:
+            return Step(peak.beyond.level, "probe")
+        level = min(grid.nearest(peak.level), grid.below(over.level) if over else math.inf)
+        if any(answer.level == level or peak.is_reached_by(answer) for answer in self._bracket.answers):
             return self._endings.at_peak(peak.beyond)
-        level = grid.nearest(peak.level)
-        return Step(min(level, grid.below(over.level)) if over else level, "answer")
+        return Step(level, "answer")
 
     def _outdone(self) -> Standing | None:
         rival, evidence = self._rival, self._bracket.evidence

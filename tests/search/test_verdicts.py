@@ -1,0 +1,52 @@
+"""A figure in a search's verdict is the named point's own, or is plainly an estimate."""
+
+import re
+
+import pytest
+
+from slurm_bench.contract.results import show
+from tests.search import curves
+from tests.search.virtual import Job, Replayed, planned, race
+
+CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
+THROUGHPUT = "total_tokens_per_s_per_gpu"
+
+
+@pytest.fixture(scope="module")
+def raced():
+    point = planned({"where": "tpot_p50_ms <= 17.8"}, osl=256)
+    loser, winner = race([Job(point, Replayed(curves.scaled(CURVE, share))) for share in (0.5, 1)])
+    return loser, winner
+
+
+def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
+    loser, winner = raced
+    bound = (
+        rf"It cannot win: {THROUGHPUT} is at most an estimated [\d,.]+, and {winner.finder.plan.label} has shown more\."
+    )
+    assert re.match(bound, loser.finder.standings[0].message)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_layout_never_promises_its_rivals_more_than_its_answer_gives(seed):
+    job = Job(planned({"where": "tpot_p50_ms <= 40"}, osl=256), Replayed(curves.tpot_cliff(60), seed=seed)).run()
+    promised = max(record.standings[0].reaches or 0 for _, record in job.history)
+    assert promised <= job.measured[job.finder.standings[0].answer][THROUGHPUT]
+
+
+def test_the_trial_of_a_whole_point_holds_that_points_own_figures(raced):
+    _, winner = raced
+    figures, own = winner.answer().reading.figures, winner.measured[winner.finder.standings[0].answer]
+    assert [figures[name].value for name in ("tpot_p50_ms", THROUGHPUT)] == [own["tpot_p50_ms"], own[THROUGHPUT]]
+
+
+def test_the_load_past_a_peak_is_probed_and_its_rough_throughput_is_called_an_estimate():
+    """A probe of a limit on TTFT ends before its requests do, so its throughput comes from the pace of the streams."""
+    job = Job(planned({"where": "ttft_p50_ms <= 1100"}, osl=256), Replayed(curves.throughput_cliff(45, 4))).run()
+    (standing,) = job.finder.standings
+    beyond = job.finder.trials[int(standing.evidence)]
+    throughput = beyond.reading.figures[THROUGHPUT]
+    assert (beyond.purpose, throughput.rough) == ("probe", True)
+    assert standing.message.endswith(
+        f"{THROUGHPUT} is an estimated {show(throughput.value)} at concurrency {beyond.level}."
+    )
