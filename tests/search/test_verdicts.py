@@ -1,6 +1,7 @@
 """A figure in a search's verdict is the named point's own, or is plainly an estimate."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -27,10 +28,14 @@ def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
     assert re.match(bound, loser.finder.standings[0].message)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_layout_never_promises_its_rivals_more_than_its_answer_gives(seed):
-    job = Job(planned({"where": "tpot_p50_ms <= 40"}, osl=256), Replayed(curves.tpot_cliff(60), seed=seed)).run()
-    promised = max(record.standings[0].reaches or 0 for _, record in job.history)
+def test_a_layout_promises_its_rivals_no_more_than_its_answer_gives():
+    """A probe at the very edge of a cliff met the limit, and the answer is then measured a little below the edge."""
+    where, server = "tpot_p50_ms <= 40", Replayed(curves.tpot_cliff(100))
+    edge = Job(planned({"where": where, "concurrency": {"min": 99, "max": 100}}, osl=256), server).run().answer()
+    job = Job(planned({"where": where}, osl=256), server)
+    job.finder.trials.append(replace(edge, purpose="probe", meets=[], id="0"))
+    promised = max(record.standings[0].reaches or 0 for _, record in job.run().history)
+    assert job.answer().level < edge.level
     assert promised <= job.measured[job.finder.standings[0].answer][THROUGHPUT]
 
 

@@ -44,10 +44,25 @@ def _thinned(knots: list[Knot]) -> list[Knot]:
     return sorted(kept)
 
 
-def _telling(bracket: Bracket) -> list[Trial]:
+def _scouts_overstate(bracket: Bracket) -> bool:
+    """Whether a scout's throughput was clearly more than a probe at the same or a little less load allows."""
+    name = bracket.plan.maximize
+    scouts = knots_of(name, [trial for trial in bracket.sent if trial.purpose == "scout"])
+    probes = knots_of(name, [trial for trial in bracket.sent if trial.purpose != "scout"])
+    return any(
+        scout.value > probe.value + _STEEPEST_RISE * (scout.level - probe.level) + _CLIFF / 2
+        for scout in scouts
+        for probe in probes
+        if 0 <= scout.level - probe.level <= _SAME_LEVEL
+    )
+
+
+def _telling(bracket: Bracket, trusts_scouts: bool) -> list[Trial]:
     """The trials up to the limit that give a throughput. At one level, a measured one replaces a rough one."""
     highest = bracket.evidence.level if bracket.evidence else math.inf
     served = [trial for trial in bracket.trials if trial.level <= highest and not trial.problem]
+    if not trusts_scouts:
+        served = [trial for trial in served if trial.purpose != "scout"]
     if bracket.is_cliff:
         served = [trial for trial in served if trial.level < bracket.ceiling]
     estimates = [(trial, trial.reading.figures.get(bracket.plan.maximize)) for trial in served]
@@ -63,7 +78,8 @@ class Peak:
         self._grid = Grid(plan)
         self._bracket = bracket
         self._sent = bracket.sent
-        self._trials = _telling(bracket)
+        self.trusts_scouts = not _scouts_overstate(bracket)
+        self._trials = _telling(bracket, self.trusts_scouts)
         self._all_knots = knots_of(plan.maximize, self._trials)
         self._knots = _thinned(self._all_knots)
         self._top = max(self._knots, key=lambda knot: knot.value, default=None)
@@ -102,7 +118,7 @@ class Peak:
         """Where to scout for a cliff at whose edge throughput could be clearly higher than any that is known."""
         if not self._top or self._plan.axis != "concurrency":  # At a rate, throughput is what was offered.
             return None
-        tried = {trial.level for trial in self._sent}
+        tried = {trial.level for trial in self._sent if self.trusts_scouts or trial.purpose != "scout"}
         levels = (self._grid.nearest(math.exp(level)) for level in self._around_cliffs(self._top))
         return next((level for level in levels if level not in tried), None)
 

@@ -100,7 +100,7 @@ class Strategy:
 
     def _seek_peak(self) -> Step | None:
         if level := self._peak.cliff_level():
-            return Step(level, "scout" if self._bracket.trusts_scouts else "probe")
+            return Step(level, "scout" if self._bracket.trusts_scouts and self._peak.trusts_scouts else "probe")
         return Step(level, "probe") if (level := self._peak.next_level()) else None
 
     def _doubts(self, over: Trial) -> bool:
