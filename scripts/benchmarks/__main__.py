@@ -5,12 +5,13 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands, large_files, search
+from scripts.benchmarks import allocation, client, commands, large_files, search, search_jobs
 
 BENCHMARKS = {
-    work.__name__.rstrip("_"): work
+    work.__name__.rstrip("_").replace("_", "-"): work
     for work in (
         search.search,
+        search_jobs.search_jobs,
         allocation.idle,
         allocation.crash,
         allocation.submit,
