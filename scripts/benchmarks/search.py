@@ -73,11 +73,13 @@ def _quality(outcomes: Sequence[Outcome]) -> str:
 
 
 def _time(ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> str:
-    def share(start_s: float) -> float:
-        pairs = zip(ours, theirs, strict=True)
-        return statistics.fmean((start_s + own.seconds) / (start_s + other.seconds) for own, other in pairs)
+    """The search's share of the baseline's time. The mean is high wherever a baseline gives up at its first point."""
 
-    return f"1/{1 / share(0):.1f} of its time, and 1/{1 / share(SERVER_START_S):.1f} with the start on both sides"
+    def share(start_s: float) -> str:
+        shares = [(start_s + own.seconds) / (start_s + other.seconds) for own, other in zip(ours, theirs, strict=True)]
+        return f"1/{1 / statistics.fmean(shares):.1f} (median 1/{1 / statistics.median(shares):.1f})"
+
+    return f"{share(0)} of its time, and {share(SERVER_START_S)} with the start on both sides"
 
 
 def _beside_baselines(drawn: Sequence[Case]) -> Iterator[str]:
