@@ -1,0 +1,57 @@
+"""A figure in a search's verdict is the named point's own, or is plainly an estimate."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from slurm_bench.contract.results import show
+from tests.search import curves
+from tests.search.virtual import Job, Replayed, planned, race
+
+CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
+THROUGHPUT = "total_tokens_per_s_per_gpu"
+
+
+@pytest.fixture(scope="module")
+def raced():
+    point = planned({"where": "tpot_p50_ms <= 17.8"}, osl=256)
+    loser, winner = race([Job(point, Replayed(curves.scaled(CURVE, share))) for share in (0.5, 1)])
+    return loser, winner
+
+
+def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
+    loser, winner = raced
+    bound = (
+        rf"It cannot win: {THROUGHPUT} is at most an estimated [\d,.]+, and {winner.finder.plan.label} has shown more\."
+    )
+    assert re.match(bound, loser.finder.standings[0].message)
+
+
+def test_a_layout_promises_its_rivals_no_more_than_its_answer_gives():
+    """A probe at the very edge of a cliff met the limit, and the answer is then measured a little below the edge."""
+    where, server = "tpot_p50_ms <= 40", Replayed(curves.tpot_cliff(100))
+    edge = Job(planned({"where": where, "concurrency": {"min": 99, "max": 100}}, osl=256), server).run().answer()
+    job = Job(planned({"where": where}, osl=256), server)
+    job.finder.trials.append(replace(edge, purpose="probe", meets=[], id="0"))
+    promised = max(record.standings[0].reaches or 0 for _, record in job.run().history)
+    assert job.answer().level < edge.level
+    assert promised <= job.measured[job.finder.standings[0].answer][THROUGHPUT]
+
+
+def test_the_trial_of_a_whole_point_holds_that_points_own_figures(raced):
+    _, winner = raced
+    figures, own = winner.answer().reading.figures, winner.measured[winner.finder.standings[0].answer]
+    assert [figures[name].value for name in ("tpot_p50_ms", THROUGHPUT)] == [own["tpot_p50_ms"], own[THROUGHPUT]]
+
+
+def test_the_load_past_a_peak_is_probed_and_its_rough_throughput_is_called_an_estimate():
+    """A probe of a limit on TTFT ends before its requests do, so its throughput comes from the pace of the streams."""
+    job = Job(planned({"where": "ttft_p50_ms <= 1100"}, osl=256), Replayed(curves.throughput_cliff(45, 4))).run()
+    (standing,) = job.finder.standings
+    beyond = job.finder.trials[int(standing.evidence)]
+    throughput = beyond.reading.figures[THROUGHPUT]
+    assert (beyond.purpose, throughput.rough) == ("probe", True)
+    assert standing.message.endswith(
+        f"{THROUGHPUT} is an estimated {show(throughput.value)} at concurrency {beyond.level}."
+    )
