@@ -10,6 +10,8 @@ from slurm_bench.contract.profiles import ProfileSummary
 RESULT_FORMAT = 1
 Figures = dict[str, Any]
 """By the names in docs/metrics.md. One that was not measured is None."""
+DEFAULT_BETWEEN_STARTS = 0.02
+"""The standard deviation between starts of the same servers, as a share of a metric, where it is not measured."""
 
 
 @dataclass(frozen=True)

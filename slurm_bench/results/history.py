@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.contract.results import show
+from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS, show
 from slurm_bench.errors import InputError
 from slurm_bench.results import differences, history_plot, judging, noise, plots, steps, workloads
 from slurm_bench.results.result import Result, timestamp
@@ -230,7 +230,7 @@ class _Followed:
         rows, metric = [row for _, row in self.measured], self.metric
         widths = [row["ci95"][metric] / row[metric] for row in rows if row[metric] and metric in row["ci95"]]
         within = median(widths or [0]) / noise.deviations(noise.ONE_SIDE)
-        assumed = math.hypot(noise.DEFAULT_BETWEEN_STARTS, within)
+        assumed = math.hypot(DEFAULT_BETWEEN_STARTS, within)
         return noise.from_gaps(noise.gaps_of([row[metric] for row in rows]), assumed)
 
     def shifts(self, nights: Sequence[Night], tracks: int) -> Iterator[Shift]:
@@ -317,7 +317,7 @@ def _noise_in_words(tracks: Sequence[Track], runs: int) -> list[str]:
     if runs < 2 or not (sizes := [track.noise for track in tracks if "succeeded" in track.states]):
         return []
     size = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(sizes), max(sizes))))
-    default = f"a default of {noise.DEFAULT_BETWEEN_STARTS:.0%} between server starts"
+    default = f"a default of {DEFAULT_BETWEEN_STARTS:.0%} between server starts"
     return [f"Changes are judged against a deviation of {size} between runs, from their scatter and {default}."]
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
-DEFAULT_BETWEEN_STARTS = 0.02
-"""The standard deviation between starts of the same servers, as a share of the figure, where it is not measured."""
+from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS
+
 ONE_SIDE = 0.025
 """The chance that noise alone takes a figure out of one side of its 95% interval."""
 _WEIGHT_OF_THE_DEFAULT = 10

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_bench.contract.results import show
+from slurm_bench.node.supervisor.search.rivals import Rival
 from tests.search import curves
 from tests.search.virtual import Job, Replayed, planned, race
 
@@ -26,6 +27,11 @@ def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
         rf"It cannot win: {THROUGHPUT} is at most an estimated [\d,.]+, and {winner.finder.plan.label} has shown more\."
     )
     assert re.match(bound, loser.finder.standings[0].message)
+
+
+def test_a_rival_whose_lead_could_be_the_luck_of_its_server_start_is_not_clearly_ahead():
+    rival = Rival("other", reaches=1000, level=64)
+    assert (rival.is_clearly_above(960), rival.is_clearly_above(930)) == (False, True)
 
 
 def test_a_layout_promises_its_rivals_no_more_than_its_answer_gives():

@@ -9,10 +9,13 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS
 from slurm_bench.contract.search import ANSWER_ERRORS, Limit, SearchPlan, SearchRecord, Trial
 from slurm_bench.node.supervisor.search.bracket import Bracket
 
 _FORETELLS_WITHIN = 1.6
+_LUCK_OF_A_START = 1.96 * math.sqrt(2) * DEFAULT_BETWEEN_STARTS
+"""Rivals run on different server starts, which alone can put one this far ahead of the other."""
 
 
 class Rival(NamedTuple):
@@ -22,6 +25,9 @@ class Rival(NamedTuple):
     reaches: float
     level: float
     """Its level, scaled to the GPUs of this one."""
+
+    def is_clearly_above(self, value: float) -> bool:
+        return value * (1 + _LUCK_OF_A_START) < self.reaches
 
 
 def among(others: Iterable[SearchRecord], plan: SearchPlan, limit: Limit, gpus: int) -> list[Rival]:

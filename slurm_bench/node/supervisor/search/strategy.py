@@ -216,7 +216,7 @@ class Strategy:
         if not rival or not self._plan.yields or self._answer or (evidence and self._doubts(evidence)):
             return None
         most = rivals.at_most(self._bracket)
-        return self._endings.outdone(most, rival) if most < rival.reaches else None
+        return self._endings.outdone(most, rival) if rival.is_clearly_above(most) else None
 
     def _is_losing(self) -> bool:
         if not self._rival or not self._plan.yields or self._bracket.evidence:
@@ -224,4 +224,4 @@ class Strategy:
         curve = Curve(self._plan.maximize, self._plan.axis, self._bracket.trials)
         if not curve.knots:
             return False
-        return curve.at(self._bracket.root) * (1 + 3 * self._plan.precision) < self._rival.reaches
+        return self._rival.is_clearly_above(curve.at(self._bracket.root) * (1 + 3 * self._plan.precision))
