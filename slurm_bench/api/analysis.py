@@ -88,29 +88,39 @@ def report(
     run: AnyRun,
     *more: AnyRun,
     out: str | Path | None = None,
-    format: str = "html",
+    format: str | None = None,
     columns: Names | None = None,
     history: bool = False,
+    where: str | None = None,
+    at: At = (),
+    price: float | None = None,
 ) -> Path:
-    """Write a report, by default into the first run's directory, and return its path. `format` is html or md.
+    """Write a report, by default into the first run's directory, and return its path.
 
+    `format` is html or md. By default it is md if `out` ends in .md. Markdown's charts are PNG files beside it.
     With `history` it is of all the runs of a benchmark, as `sb.history` finds them, and goes into the newest.
+    `where` keeps the points that meet a condition, `at` ranks the series at an equal interactivity or latency, and
+    `price` gives the costs at so many dollars per GPU-hour. One that can give nothing raises `InputError`.
 
     Example:
-        sb.report(run, out="dsr1.html")
+        sb.report(run, out="dsr1.md", where="ttft_p90_ms <= 2000", at="tpot_p90_ms=25", price=2.5)
     """
-    from slurm_bench.results.report.page import render  # Only a report needs jinja2.
+    from slurm_bench.results.report import build, render  # Only a report needs jinja2.
 
     if history and more:
         raise InputError("A history is of one benchmark. Give one name or folder.")
     name = run.path if isinstance(run, Run) else run
     runs = _runs_of(name) if history else [Run.open(each) for each in (run, *more)]
     path = Path(out).expanduser() if out else runs[0].path
-    path = path / f"report.{format}" if path.is_dir() else path
-    text = render([(each.directory, each.results()) for each in runs], format, columns, history)
+    form = render.format_of(path, format)
+    path = path / f"report.{form}" if path.is_dir() else path
+    request = build.Request(columns, history, where, at, price)
+    model = build.report_of([(each.directory, each.results()) for each in runs], request)
+    contents = render.files_of(model, form, path)
     try:
         files.make_folder(path.parent)
-        files.write_bytes(path, text.encode())
+        for target, content in contents.items():
+            files.write_bytes(target, content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
     return path

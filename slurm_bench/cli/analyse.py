@@ -57,11 +57,22 @@ def best(options: Namespace) -> int:
 
 def report(options: Namespace) -> None:
     out = None if options.out == "-" else options.out
-    path = sb.report(*options.runs, out=out, format=options.format, columns=options.columns, history=options.history)
+    path = sb.report(
+        *options.runs,
+        out=out,
+        format=options.format,
+        columns=options.columns,
+        history=options.history,
+        where=options.where,
+        at=options.at,
+        price=options.price,
+    )
     if options.json:
         output.as_json({"report": str(path)})
     elif options.out == "-" or (options.format == "md" and not options.out):
         output.verbatim(path.read_text(encoding="utf-8"))
+        if options.format == "md":
+            output.say(f"Wrote {path}. Any chart that it links to is in the same folder.", stderr=True)
     else:
         output.say(f"Wrote {path}")
 

@@ -138,7 +138,16 @@ def _analyse(commands: _Group) -> None:
     report = _Command(commands, "analyse:report", "write a report that opens offline", "--json --columns")
     report.add("runs", "run directories or names", nargs="+", metavar="RUN")
     report.add("-o --out", "by default report.html in the first run; - for stdout", metavar="FILE")
-    report.add("--format", "md is a summary for a pull request, and is printed", choices=["html", "md"], default="html")
+    report.add("--format", "md is for a pull request, and is printed; by default as FILE ends", choices=["html", "md"])
+    report.add("--where", "only the points that meet it, and the best of them")
+    report.add(
+        "--at",
+        "rank the series at a level, such as tpot_p90_ms=25",
+        metavar="METRIC=VALUE",
+        action="append",
+        default=[],
+    )
+    report.add("--price", "give the costs at this price per GPU-hour", metavar="DOLLARS", type=float)
     report.flag("--history", "of all the runs of this benchmark, or in this folder")
 
     summary = "compare two runs, or the variants of one"

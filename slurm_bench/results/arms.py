@@ -119,4 +119,15 @@ def across(a: Sequence[Result], b: Sequence[Result]) -> list[Duel]:
         kin = kin or [other for other in second if other.typical.place.series == one.typical.place.series]
         alike = [other for other in kin or second if other.typical["label"] == one.typical["label"]]
         duels += [(one, other) for other in alike or kin]
-    return duels or [(one, other) for one in first for other in second]
+    return list(map(_with_engines, duels or [(one, other) for one in first for other in second]))
+
+
+def _with_engines(duel: Duel) -> Duel:
+    """A label tells series apart only within its run, so two runs' series are also named by their engines."""
+    if duel[0].typical["engine"] == duel[1].typical["engine"]:
+        return duel
+    a, b = (
+        arm if arm.typical["engine"] in arm.name else Arm(f"{arm.name} {arm.typical['engine']}", arm.rows)
+        for arm in duel
+    )
+    return a, b

@@ -65,7 +65,7 @@ class Contest:
         rows = []
         for pair in self.pairs:
             main = pair.changes[self.metric]
-            lost = "overloaded" if pair.forfeit == findings.OVERLOADED else "failed"
+            lost = (pair.forfeit or "").removeprefix("is ").partition(" (")[0]
             rows.append(
                 [
                     pair.load.removeprefix("concurrency "),

@@ -11,10 +11,10 @@ from slurm_bench.spec.metrics import METRICS
 if TYPE_CHECKING:
     from slurm_bench.results.history import History, Track
 
-HIGHEST = "The highest load of each series"
+HIGHEST = "The highest loads, and changes"
 
 
-def _marks(track: Track, history: History) -> list[str]:
+def marks_of(track: Track, history: History) -> list[str]:
     """For each run, the change that began in it. A failure has no figure, so it is marked at the run before."""
     marks = [""] * len(history.runs)
     position = {(night.run, night.started): at for at, night in enumerate(history.runs)}
@@ -27,12 +27,29 @@ def _marks(track: Track, history: History) -> list[str]:
     return marks
 
 
+def name_of(track: Track, history: History) -> str:
+    """The track's series and load, and its workload if the history has several."""
+    has_several = any(other.shape != track.shape for other in history.series)
+    return ", ".join([track.label, track.load, *([track.shape] if has_several else [])])
+
+
+def shown_first(history: History) -> list[Track]:
+    """The highest load of each series. A change at another load is added if the highest load does not show one."""
+    highest = {(track.label, track.shape): track for track in history.series}
+
+    def is_shown(track: Track) -> bool:
+        top = highest[track.label, track.shape]
+        return track is top or bool(track.changes and not top.changes)
+
+    return list(filter(is_shown, history.series))
+
+
 def _trace(track: Track, history: History, colour: str, views: list[str]) -> dict[str, Any]:
-    marks = _marks(track, history)
+    marks = marks_of(track, history)
     return {
         "type": "scatter",
         "mode": "lines+markers+text",
-        "name": plots.text(f"{track.label}, {track.load}"),
+        "name": plots.text(name_of(track, history)),
         "x": [night.started for night in history.runs],
         "y": track.values,
         "text": marks,
@@ -54,17 +71,18 @@ def _trace(track: Track, history: History, colour: str, views: list[str]) -> dic
 
 
 def draw(history: History) -> Any:
-    lines = {(track.label, track.shape): track for track in history.series}
+    lines = dict.fromkeys((track.label, track.shape) for track in history.series)
     colours = {line: PALETTE[at % len(PALETTE)] for at, line in enumerate(lines)}
     shapes = list(dict.fromkeys(track.shape for track in history.series))
+    first = set(map(id, shown_first(history)))
     traces = []
     for track in history.series:
         line = track.label, track.shape
         view = f"{track.load[0].upper()}{track.load[1:]}" + (f", {track.shape}" if len(shapes) > 1 else "")
-        traces.append(_trace(track, history, colours[line], [HIGHEST, view] if lines[line] is track else [view]))
+        traces.append(_trace(track, history, colours[line], [HIGHEST, view] if id(track) in first else [view]))
     figure = frames.optional("plotly.graph_objects").Figure(traces)
     about = METRICS[history.metric]
     figure.update_layout(xaxis={"title": "Submitted (UTC)"}, yaxis={"title": about.label})
     return plots.titled(
-        figure, plots.text(f"{about.title} of {history.name}"), "; ".join(shapes[:4]), history.simulated
+        figure, plots.text(f"{about.title} of {history.name}"), plots.text("; ".join(shapes)), history.simulated
     )

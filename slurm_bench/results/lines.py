@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from slurm_bench.plan import labels
+from slurm_bench.results import workloads
 from slurm_bench.results.result import Result, by_load, grouped
 from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES
@@ -25,9 +27,36 @@ class Line:
     rows: list[Result]
 
 
-def short_run_names(rows: Sequence[Result]) -> dict[str, str]:
-    names = list(dict.fromkeys(row["run"] for row in rows))
-    return dict(zip(names, labels.shortened("run", names), strict=True)) if names else {}
+class SeriesNames:
+    """Names that tell the series of these rows apart. A label alone does that only within one run."""
+
+    def __init__(self, rows: Sequence[Result]) -> None:
+        runs = {row.directory.path: row["run"] for row in rows}
+        names = list(runs.values())
+        self._runs = runs if len(set(names)) == len(names) else {path: str(path) for path in runs}
+        short = labels.shortened("run", names) if runs else []
+        self._short_runs = dict(zip(runs, short, strict=True)) if len(set(short)) == len(runs) else self._runs
+        self.several_runs = len(runs) > 1
+        differing = [key for key in ("engine", "hardware") if len({row[key] for row in rows}) > 1]
+        self._also_named = differing if self.several_runs else []
+
+    def label(self, row: Result) -> str:
+        """The row's label, with its engine and its hardware where the runs differ in those."""
+        more = [row[key] for key in self._also_named if row[key] not in row["label"].lower()]
+        return " ".join([row["label"], *more])
+
+    def run(self, row: Result) -> str:
+        """The shortest name that tells the row's run from the others."""
+        return self._short_runs[row.directory.path]
+
+    def full(self, row: Result) -> str:
+        """The series' name within a sentence."""
+        return f"{self.label(row)} in {self._runs[row.directory.path]}" if self.several_runs else self.label(row)
+
+
+def series_key(row: Result) -> tuple[Path, str]:
+    """Equal for the rows of one series of one run."""
+    return row.directory.path, row["label"]
 
 
 def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
@@ -45,21 +74,27 @@ def _numbers(keys: Sequence[Hashable]) -> list[int]:
     return [order[key] for key in keys]
 
 
-def lines_of(rows: Sequence[Result], name_shapes: bool = True) -> list[Line]:
-    """The last run or image is drawn solid, as it is usually the new one."""
-    groups = list(grouped(rows, lambda row: (row.directory.path, row["label"], row.shape)).values())
+def lines_of(rows: Sequence[Result], name_workloads: bool = True, metrics: Sequence[str] = ()) -> list[Line]:
+    """One line for each series and workload. The last run or image is drawn solid, as it is usually the new one.
+
+    Without `name_workloads`, a series looks the same under each workload, for plots that show one at a time.
+    """
+    titles, names = workloads.titles(rows, metrics), SeriesNames(rows)
+    groups = list(grouped(rows, lambda row: (series_key(row), titles[id(row)])).values())
     firsts = [min(group, key=lambda row: bool(row["changed"])) for group in groups]
+    name_workloads = name_workloads and len(set(titles.values())) > 1
+    named = [titles[id(row)] if name_workloads else "" for row in firsts]
     apart = [_layout_and_images(row) for row in firsts]
-    name_shapes = name_shapes and len({row.shape for row in firsts}) > 1
-    colours = _numbers([(layout, name_shapes and row.shape) for row, (layout, _) in zip(firsts, apart, strict=True)])
+    layouts = [(layout, row["engine"], row["hardware"]) for row, (layout, _) in zip(firsts, apart, strict=True)]
+    colours = _numbers(list(zip(layouts, named, strict=True)))
     styles = _numbers([(row.directory.path, images) for row, (_, images) in zip(firsts, apart, strict=True)])
     if not any(colours):
         colours = styles
-    runs, is_mixed = short_run_names(firsts), len({row["simulated"] for row in firsts}) > 1
     lines = []
-    for group, row, colour, style in zip(groups, firsts, colours, styles, strict=True):
-        parts = [row["label"], runs[row["run"]] if len(runs) > 1 else "", row.shape if name_shapes else "", row.size]
-        name = ", ".join(filter(None, parts)) + (" (simulated)" if is_mixed and row["simulated"] else "")
+    for group, row, workload, colour, style in zip(groups, firsts, named, colours, styles, strict=True):
+        name = ", ".join(
+            filter(None, [names.label(row), names.run(row) if names.several_runs else "", workload, row.size])
+        )
         age = max(styles) - style
         symbol = _SYMBOLS[(age + colour // len(PALETTE)) % len(_SYMBOLS)]
         lines.append(Line(name, PALETTE[colour % len(PALETTE)], _DASHES[age % len(_DASHES)], symbol, by_load(group)))

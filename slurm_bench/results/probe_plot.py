@@ -18,7 +18,7 @@ from slurm_bench.spec.metrics import METRICS
 KEY = "○ probe, ◇ rough guess, △ at least, ▽ at most, ★ answer, dotted: the servers failed"
 _ONLY_IN_THE_LEGEND = [math.nan]
 _WIDE = 5
-_TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (1, 1.5, 2, 3, 5, 7)]
+_TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (1, 2, 5)]
 
 
 def _symbol(trial: Trial, name: str) -> str:
@@ -34,18 +34,17 @@ def _scale(values: list[float]) -> dict[str, Any]:
     return {"type": "log", "tickvals": _TICKS} if is_wide else {"type": "linear"}
 
 
-def _add_entry(figure: Any, entry: Entry, name: str, column: int, colour: str) -> None:
+def _add_entry(figure: Any, entry: Entry, name: str, colour: str) -> None:
     label, trials = plots.text(entry.search.series), entry.record.trials
     numbered = [(at, trial) for at, trial in enumerate(trials, 1) if trial.id != entry.search.answer]
     drawn = [(at, trial) for at, trial in numbered if name in trial.reading.figures]
     values = [trial.reading.figures[name].value for _, trial in drawn]
-    common = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "text", "row": 1, "col": column}
+    common = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "text"}
     figure.add_scatter(
         x=[trial.level for _, trial in drawn] or _ONLY_IN_THE_LEGEND,
         y=values or _ONLY_IN_THE_LEGEND,
         hovertext=[f"{label}, probe {at}: {show(value)}" for (at, _), value in zip(drawn, values, strict=True)],
         marker={"color": colour, "size": 9, "symbol": [_symbol(trial, name) for _, trial in drawn] or "circle-open"},
-        showlegend=column == 1,
         **common,
     )
     if row := entry.row:
@@ -58,34 +57,35 @@ def _add_entry(figure: Any, entry: Entry, name: str, column: int, colour: str) -
             **common,
         )
     for level in {trial.level for trial in trials if trial.problem}:
-        figure.add_vline(level, line={"color": colour, "dash": "dot", "width": 1}, row=1, col=column)
+        figure.add_vline(level, line={"color": colour, "dash": "dot", "width": 1})
 
 
-def draw(question: Question, simulated: bool, colours: Mapping[str, str]) -> Any:
-    """A panel for each figure that the limit names, and one for what is maximized. `colours` are by label."""
-    names = [*question.figures[1:], question.maximize]
-    limits = conditions.thresholds(Condition(question.where))
-    figure = frames.optional("plotly.subplots").make_subplots(cols=len(names), horizontal_spacing=0.12)
+def metrics_of(question: Question) -> list[str]:
+    """The metrics that the limit names, and then the one that is maximized."""
+    return [*question.figures[1:], question.maximize]
+
+
+def draw(question: Question, name: str, simulated: bool, colours: Mapping[str, str]) -> Any:
+    """One metric of the probes against their load, with the limit on that metric. `colours` are by label."""
+    limit = conditions.thresholds(Condition(question.where)).get(name, 0)
+    figure = frames.optional("plotly.graph_objects").Figure()
     trials = [trial for entry in question.entries for trial in entry.record.trials]
     levels = [trial.level for trial in trials] or [1]
-    for column, name in enumerate(names, 1):
-        for at, entry in enumerate(question.entries):
-            _add_entry(figure, entry, name, column, colours.get(entry.search.series) or PALETTE[at % len(PALETTE)])
-        if limits.get(name, 0) > 0:
-            figure.add_scatter(
-                x=[min(levels) / 1.2, max(levels) * 1.2],
-                y=[limits[name]] * 2,
-                mode="lines+text",
-                text=[f"limit {show(limits[name])}", ""],
-                textposition="top right",
-                line={"color": "#b91c1c", "dash": "dash"},
-                name="limit",
-                showlegend=False,
-                hoverinfo="skip",
-                row=1,
-                col=column,
-            )
-        values = [trial.reading.figures[name].value for trial in trials if name in trial.reading.figures]
-        figure.update_yaxes(title=METRICS[name].label, **_scale(values), row=1, col=column)
+    for at, entry in enumerate(question.entries):
+        _add_entry(figure, entry, name, colours.get(entry.search.series) or PALETTE[at % len(PALETTE)])
+    if limit > 0:
+        figure.add_scatter(
+            x=[min(levels) / 1.2, max(levels) * 1.2],
+            y=[limit, limit],
+            mode="lines+text",
+            text=[f"limit {show(limit)}", ""],
+            textposition="top right",
+            line={"color": "#b91c1c", "dash": "dash"},
+            name="limit",
+            showlegend=False,
+            hoverinfo="skip",
+        )
+    values = [trial.reading.figures[name].value for trial in trials if name in trial.reading.figures]
+    figure.update_yaxes(title=METRICS[name].label, **_scale(values))
     figure.update_xaxes(title=plots.LOADS[question.entries[0].search.axis].label, **_scale(levels))
     return plots.titled(figure, plots.text(question.where), KEY, simulated)

@@ -3,12 +3,16 @@
 import contextlib
 import shutil
 import struct
+from xml.etree import ElementTree
 
+import pypdfium2
 import pytest
 from playwright.sync_api import sync_playwright
 
 import slurm_bench as sb
+from slurm_bench.contract.results import show
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights
+from tests.results.reported import collapsing, error, rewrite, sweep_with_a_regression
 from tests.support import bench, copies_of, need, rehearse, simulate
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
@@ -87,6 +91,18 @@ def drawn(page, chart="results-chart-0"):
     return {trace["name"]: trace for trace in page.evaluate("id => document.getElementById(id).data", chart)}
 
 
+def saved(page, form, title="against interactivity"):
+    with page.expect_download() as download:
+        page.locator("figure", has_text=title).first.get_by_role("button", name=form).click()
+    return download.value.path().read_bytes()
+
+
+def texts_in(svg, kind):
+    """The texts within the groups of one class of a saved chart."""
+    groups = ElementTree.fromstring(svg).iterfind(f".//*[@class='{kind}']")
+    return [text for group in groups if (text := "".join(group.itertext()))]
+
+
 def plot_sizes(page):
     sizes = "charts => charts.map(chart => [chart._fullLayout._size.w, chart._fullLayout._size.h])"
     return page.eval_on_selector_all(".chart", sizes)
@@ -138,14 +154,10 @@ def test_a_chart_is_saved_at_slide_size_with_its_title_and_legend():
         return curve(point) | {"goodput_requests_per_s": point.concurrency / 10}
 
     with opened(sb.report(made_up("sweep", layouts([OLD, NEW]), figures))) as page:
-        saved = {}
-        for form in ("PNG", "SVG"):
-            with page.expect_download() as download:
-                page.locator("figure", has_text="Goodput against").get_by_role("button", name=form).click()
-            saved[form] = download.value.path().read_bytes()
-    assert struct.unpack(">II", saved["PNG"][16:24]) == (1920, 1080)
+        png, svg = (saved(page, form, "Goodput against") for form in ("PNG", "SVG"))
+    assert struct.unpack(">II", png[16:24]) == (1920, 1080)
     parts = ('width="1280" height="720"', "SIMULATED: Goodput against", "ISL 1024", "DEP8 nightly-36768d1")
-    assert all(part in saved["SVG"].decode() for part in parts)
+    assert all(part in svg.decode() for part in parts)
 
 
 def test_the_report_of_30_nights_opens_with_the_change():
@@ -164,3 +176,78 @@ def test_markup_in_a_label_stays_text_in_the_legend_and_on_the_slide():
         with page.expect_download() as download:
             page.get_by_role("button", name="SVG").first.click()
         assert "&lt;b onclick" in download.value.path().read_text().replace("&#60;", "&lt;")
+
+
+def test_the_pdf_has_every_row_and_every_workloads_charts_each_on_one_page():
+    run = sweep_with_a_regression()
+    with opened(sb.report(run)) as page:
+        pdf = pypdfium2.PdfDocument(page.pdf(format="A4"))
+    pages = [" ".join(one.get_textpage().get_text_bounded().split()) for one in pdf]
+    text = " ".join(pages)
+    for row in run.results():
+        start = f"{row.label} {row.concurrency} {row.gpus} {show(row.output_tokens_per_s)} ± 0.5%"
+        assert f"{start} {show(row.total_tokens_per_s)}" in text
+    assert text.count(f"{show(run.results()[-1].tpot_p90_ms)} ± 0.5%") >= 1  # The last column is not cut off.
+    titles, axes = (
+        [one.count(words) for one in pages]
+        for words in ("Total throughput against interactivity", "Interactivity p90 (output tokens/s/user) Total thr")
+    )
+    assert titles == axes and sum(titles) == 3
+
+
+def test_the_chart_joins_only_the_frontier_and_marks_the_level():
+    run = made_up("sweep", layouts(), collapsing)
+    with opened(sb.report(run, at="tpot_p50_ms=20")) as page:
+        traces = drawn(page)
+        assert traces["TP4, 4 GPUs"]["x"] == [row.tpot_p50_ms for row in run.results().filter(label="TP4")[:3]]
+        assert traces["TP4, 4 GPUs, dominated"]["marker"]["symbol"] == ["circle-open"]
+        assert page.locator("#results-chart-0 .shapelayer path").count() == 1
+        assert len(drawn(page, "results-chart-1")["TP4, 4 GPUs"]["x"]) == 4
+
+
+def test_what_is_saved_has_the_zoom_and_the_series_that_are_on_the_screen():
+    with opened(sb.report(made_up("sweep", layouts()))) as page:
+        button = page.get_by_role("button", name="DEP8, 8 GPUs")
+        button.press("Enter")
+        assert button.evaluate("button => button === document.activeElement")
+        numbers = page.locator("#results-chart-0 .textpoint").all_text_contents()
+        assert numbers.count("512") == 2
+        whole = saved(page, "SVG")
+        assert texts_in(whole, "legendtext") == ["TP4, 4 GPUs", "TP8, 8 GPUs"]
+        assert texts_in(whole, "textpoint").count("512") == 2
+        area = page.locator("#results-chart-0 .nsewdrag")
+        area.drag_to(area, source_position={"x": 300, "y": 20}, target_position={"x": 700, "y": 200}, force=True)
+        page.wait_for_function("document.querySelector('figcaption small').textContent.includes('zoomed in')")
+        low, high = page.evaluate("document.getElementById('results-chart-0').layout.xaxis.range")
+        ticks = list(map(float, texts_in(saved(page, "SVG"), "xtick")))
+    assert low <= min(ticks) < max(ticks) <= high < max(map(float, texts_in(whole, "xtick")))
+
+
+@pytest.mark.parametrize("images", [8, 14])
+def test_a_long_legend_is_saved_whole(images):
+    recipe = layouts([f"registry.example/engine:build-{number}" for number in range(images)], concurrency=(8, 32))
+    with opened(sb.report(made_up("sweep", recipe))) as page:
+        page.set_content(saved(page, "SVG").decode())
+        picture, entries = page.locator("svg").bounding_box(), page.locator(".legendtext")
+        last, frame = entries.last.bounding_box(), page.locator(".legend .bg").bounding_box()
+        assert entries.count() == 3 * images + 1
+        assert last["y"] + last["height"] <= frame["y"] + frame["height"] <= picture["y"] + picture["height"]
+        assert last["x"] + last["width"] <= picture["x"] + picture["width"]
+
+
+def test_a_search_with_two_clauses_reads_at_390_pixels():
+    load = {"isl": 32, "osl": 8, "concurrency": None, "requests": "${{ 3 * concurrency }}"}
+    search = {"where": "tpot_p50_ms <= 500 and ttft_p50_ms <= 5000", "concurrency": {"max": 4}}
+    with opened(sb.report(rehearse({"load": load, "search": search})), 390) as page:
+        assert page.locator("#search-0 .chart").count() == 3
+        assert all(width >= 270 and height >= 200 for width, height in plot_sizes(page))
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_an_invalid_row_sorts_last_in_both_directions():
+    run = made_up("sweep", layouts())
+    rewrite(run.results().best(), state="invalid", error=error("short", "Responses were short."))
+    with opened(sb.report(run.path)) as page:
+        for _ in ("ascending", "descending"):
+            sorted_by(page, "Total throughput (tokens/s/GPU)")
+            assert "(invalid)" in page.locator("table.sortable").first.locator("tr").last.inner_text()

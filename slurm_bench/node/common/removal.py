@@ -11,6 +11,7 @@ _FOLDERS = ("jobs", "points", "code", "inputs", "reruns")
 _FILES = (
     "report.html",
     "report.md",
+    "report-chart-[0-9]*.png",
     "stop-[0-9]*",
     "simulated-fault",
     ".lock",

@@ -1,0 +1,79 @@
+"""Choose which series a report holds against which, and compare them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from slurm_bench.plan import labels
+from slurm_bench.results import levels
+from slurm_bench.results.compare import Comparison, compare
+from slurm_bench.results.lines import series_key
+from slurm_bench.results.report.scope import Scope, is_experiment, planned_label
+from slurm_bench.results.result import grouped
+from slurm_bench.results.table import Results
+from slurm_bench.spec.merge import flatten
+
+
+class Relation(Enum):
+    """What side B of a comparison is to side A. Only a successor's loss is a regression."""
+
+    SUCCESSOR = auto()
+    ALTERNATIVE = auto()
+    EXPERIMENT = auto()
+
+
+@dataclass(frozen=True)
+class Pairing:
+    relation: Relation
+    comparison: Comparison
+
+
+def _compared(scope: Scope, at: levels.At, a: Results, b: Results | None = None, by: str | None = None) -> Comparison:
+    """Load by load, and also at the levels. `compare` names the points without a partner only if it has no level."""
+    found = compare(a, b, by=by, earlier=scope.earlier_than(b or a))
+    if not at:
+        return found
+    at_levels = compare(a, b, by=by, at=at, earlier=scope.earlier_than(b or a))
+    return replace(found, levels=at_levels.levels, why_empty=at_levels.why_empty and found.why_empty)
+
+
+def _within(scope: Scope, at: levels.At, rows: Results) -> Pairing:
+    """Old against new where layouts were run with several images, and else each series against the first."""
+    if len({row["image"] for row in rows}) > 1:
+        found = _compared(scope, at, rows, by="image")
+        compared = {name for contest in found.contests for name in (contest.a, contest.b)}
+        is_swept = any(labels.is_image(path) for row in rows for path in flatten(row["swept"]))
+        if (compared and is_swept) or compared == {row["label"] for row in rows}:
+            is_one_engine = len({row["engine"] for row in rows}) == 1
+            return Pairing(Relation.SUCCESSOR if is_one_engine else Relation.ALTERNATIVE, found)
+    return Pairing(Relation.ALTERNATIVE, _compared(scope, at, rows))
+
+
+def _across(scope: Scope, at: levels.At, old: Results, new: Results) -> Pairing:
+    if old.simulated != new.simulated:
+        why = f"{old[0]['run']} and {new[0]['run']} are not compared: one is a rehearsal and the other is real."
+        return Pairing(Relation.ALTERNATIVE, Comparison(True, [], [], why_empty=why))
+    shares_an_engine = {row["engine"] for row in old} & {row["engine"] for row in new}
+    return Pairing(Relation.SUCCESSOR if shares_an_engine else Relation.ALTERNATIVE, _compared(scope, at, old, new))
+
+
+def _experiments(scope: Scope, at: levels.At, rows: Results) -> Iterator[Pairing]:
+    """Each changed copy against the series that it was made from. That series' other loads need no partner."""
+    for own in grouped(filter(is_experiment, rows), series_key).values():
+        origin = planned_label(own[0])
+        if original := [row for row in rows if row["label"] == origin]:
+            found = _compared(scope, at, Results([*original, *own]))
+            yield Pairing(Relation.EXPERIMENT, replace(found, unmatched=[]))
+
+
+def pairings(scope: Scope, at: levels.At) -> list[Pairing]:
+    """Later runs against the first, or the series of a lone run against each other; and then the experiments."""
+    planned = [own for _, rows in scope.runs if (own := rows.filter(lambda row: not is_experiment(row)))]
+    found = [_across(scope, at, planned[0], other) for other in planned[1:]]
+    if len(planned) == 1:
+        swept = planned[0].filter(search=None)  # A search ranks its layouts itself.
+        if len({row["label"] for row in swept}) > 1:
+            found.append(_within(scope, at, swept))
+    return found + [one for _, rows in scope.runs for one in _experiments(scope, at, rows)]

@@ -1,0 +1,48 @@
+"""Give results the costs that they would have had at another price per GPU-hour."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slurm_bench.errors import InputError
+from slurm_bench.node.client import figures
+from slurm_bench.results import plots
+from slurm_bench.results.result import Result
+from slurm_bench.spec.metrics import METRICS
+
+_MADE_FROM = {
+    cost: f"{kind}_tokens_per_s"
+    for kind in ("output", "total")
+    for cost in (f"{kind}_tokens_per_dollar", f"dollars_per_million_{kind}_tokens")
+}
+"""Each cost metric, and the throughput that it is computed from."""
+
+
+def check(price: float, rows: Sequence[Result]) -> None:
+    """Raises `InputError` if the price can give no cost for these rows."""
+    if isinstance(price, bool) or not isinstance(price, int | float) or not math.isfinite(price) or price <= 0:
+        raise InputError(f"--price {price!r}: give the dollars per GPU-hour as a number above 0, such as 2.5.")
+    trusted = [row for row in rows if row.is_trusted]
+    if not trusted:
+        raise InputError(f"--price can give no cost. {plots.why_none_stands(rows)}")
+    if not any(row["gpus_held"] or row["gpus"] for row in trusted):
+        raise InputError("--price can give no cost: it is per GPU-hour, and these points ran on no GPU.")
+
+
+def repriced(row: Result, price: float) -> Result:
+    """The same row at this price. All the GPUs that its job held are paid for, also those that it did not use."""
+    result = row.attempt_made.result
+    if result is None:
+        return row
+    dollars_per_hour = price * (row["gpus_held"] or row["gpus"])
+    derived = figures.derive({name: row[name] for name in METRICS}, row["gpus"], dollars_per_hour)
+    costs = {cost: derived[cost] for cost in _MADE_FROM}
+    widths = {name: width for name, width in row["ci95"].items() if name not in costs}
+    for cost, throughput in _MADE_FROM.items():
+        if costs[cost] and throughput in widths:
+            widths[cost] = costs[cost] * widths[throughput] / row[throughput]
+    attempt = replace(row.attempt_made, result=replace(result, metrics={**result.metrics, **costs}, ci95=widths))
+    starts = [repriced(start, price) for start in row.each_start] if row["starts"] > 1 else []
+    return Result(row.directory, attempt, row.place, row.rerun_that_failed, starts)

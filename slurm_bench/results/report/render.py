@@ -1,0 +1,112 @@
+"""Lay the model of a report out as an HTML page, or as Markdown with its charts."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from slurm_bench import markup, shipped
+from slurm_bench.errors import InputError
+from slurm_bench.results import frames, plots
+from slurm_bench.results.report import boards, pictures
+from slurm_bench.results.report.model import Report
+
+
+class _Verbatim(str):
+    """Markdown that is ready, and is not escaped again."""
+
+
+def _inline(value: object) -> _Verbatim:
+    """Text that Markdown shows as it is, within a line."""
+    if isinstance(value, _Verbatim):
+        return value
+    text = " ".join(markup.printable(value).split())
+    text = re.sub(r"([\\`*_\[\]|~$@#!]|:(?=//)|(?<=www)\.)", r"\\\1", text)
+    return _Verbatim(text.replace("&", "&amp;").replace("<", "&lt;"))
+
+
+def _line(value: object) -> _Verbatim:
+    """The same at the start of a line, where a sign or a number could open a list or a quotation."""
+    return _Verbatim(re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))", r"\1\\", _inline(value)))
+
+
+def _code_block(text: str, language: str) -> _Verbatim:
+    """The fence is longer than any that the text holds."""
+    text = markup.printable(text)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return _Verbatim(f"{fence}{language}\n{text}\n{fence}")
+
+
+def _printable(value: object) -> object:
+    return value if isinstance(value, Markup) else markup.printable(value)
+
+
+def _filled(form: str, finalize: Callable[[object], object], **context: Any) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(shipped.template),
+        autoescape=form == "html",
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        finalize=finalize,
+    )
+    environment.filters |= {"line": _line, "code_block": _code_block}
+    environment.policies["json.dumps_function"] = _as_json
+    return environment.get_template(f"report.{form}").render(context, source=shipped.template).encode()
+
+
+def _as_json(value: object, **_: object) -> str:
+    """Mappings keep their order, which is that of the controls' options."""
+
+    def fields(one: Any) -> dict[str, Any]:
+        return {field.name: getattr(one, field.name) for field in dataclasses.fields(one)}
+
+    return json.dumps(value, default=fields, separators=(",", ":"))
+
+
+def _page(report: Report, path: Path) -> dict[Path, bytes]:
+    try:
+        drawn = {block.id: boards.board_of(block) for block in report.charts}
+        plotly, why_no_charts = frames.optional("plotly.offline").get_plotlyjs() if drawn else "", ""
+    except frames.MissingExtra as error:
+        drawn, plotly, why_no_charts = {}, "", f"The charts are left out. {error}"
+    context = {"boards": drawn, "plotly": plotly, "why_no_charts": why_no_charts, "dominated": plots.DOMINATED}
+    return {path: _filled("html", _printable, report=report, **context)}
+
+
+def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
+    contents: dict[Path, bytes] = {}
+    links: dict[str, list[tuple[str, str]]] = {block.id: [] for block in report.charts}
+    why_no_charts = ""
+    try:
+        for block in report.charts:
+            for picture in pictures.pictures_of(block):
+                file = path.with_name(f"{path.stem}-chart-{len(contents) + 1}.png")
+                contents[file] = picture.png
+                links[block.id].append((picture.description, _Verbatim(quote(file.name))))
+    except frames.MissingExtra as error:
+        why_no_charts = f"The chart is left out. {error}"
+    return contents | {path: _filled("md", _inline, report=report, links=links, why_no_charts=why_no_charts)}
+
+
+def format_of(path: Path, asked: str | None) -> str:
+    """The format that the user asked for, or else the one that the file's name implies."""
+    if asked is None:
+        return "md" if path.suffix.lower() in (".md", ".markdown") and not path.is_dir() else "html"
+    if asked not in ("html", "md"):
+        raise InputError(f'A report is "html" or "md", not "{asked}".')
+    return asked
+
+
+def files_of(report: Report, form: str, path: Path) -> dict[Path, bytes]:
+    """The content of the report at `path`, and that of the charts which Markdown links to."""
+    return _page(report, path) if form == "html" else _markdown(report, path)

@@ -1,0 +1,43 @@
+"""The commands that reproduce a report's runs, and those that ran for each point."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+from slurm_bench.results.report.model import Block, Code, Paragraph, PointCommands, Section
+from slurm_bench.results.report.scope import Scope
+from slurm_bench.results.report.wording import at_loads
+from slurm_bench.results.result import Result
+from slurm_bench.runs import recall
+from slurm_bench.version import VERSION
+
+
+def _commands(row: Result) -> str:
+    provenance = row.provenance
+    lines = [
+        f"# {key}: {json.dumps(value)}"
+        for key, value in provenance.items()
+        if key not in ("commands", "dialect") and value
+    ]
+    for command in provenance.get("commands", ()):
+        variables = [f"{name}={shlex.quote(value)}" for name, value in command["env"].items()]
+        launcher = [] if row["simulated"] else command["launcher"]
+        lines += [
+            f"\n# {command['name']} on {command['node']}",
+            " ".join([*variables, shlex.join([*launcher, *command["argv"]])]),
+        ]
+    return "\n".join(lines) or "No command was recorded."
+
+
+def section(scope: Scope) -> Section:
+    commands = dict.fromkeys(line for run, _ in scope.runs for line in recall.commands(run))
+    images = dict.fromkeys(row["image"] for row in scope.asked if row["image"])
+    points = [(f"{scope.names.full(row)} {at_loads([row])}: {row['id']}", _commands(row)) for row in scope.shown]
+    blocks: list[Block] = [
+        Code("\n".join(commands), "sh"),
+        *(Paragraph(f"Image: {image}") for image in images),
+        PointCommands(points),
+        Paragraph(f"Written by slurm-bench {VERSION}."),
+    ]
+    return Section("reproduce", "To reproduce it", blocks)
