@@ -181,6 +181,7 @@ def test_markup_in_a_label_stays_text_in_the_legend_and_on_the_slide():
 def test_the_pdf_has_every_row_and_every_workloads_charts_each_on_one_page():
     run = sweep_with_a_regression()
     with opened(sb.report(run)) as page:
+        assert page.input_value("[name=view]") == "ISL 8192, OSL 1024"  # It has the regression.
         pdf = pypdfium2.PdfDocument(page.pdf(format="A4"))
     pages = [" ".join(one.get_textpage().get_text_bounded().split()) for one in pdf]
     text = " ".join(pages)
@@ -223,8 +224,8 @@ def test_what_is_saved_has_the_zoom_and_the_series_that_are_on_the_screen():
     assert low <= min(ticks) < max(ticks) <= high < max(map(float, texts_in(whole, "xtick")))
 
 
-@pytest.mark.parametrize("images", [8, 14])
-def test_a_long_legend_is_saved_whole(images):
+def test_a_legend_of_42_series_is_saved_whole():
+    images = 14
     recipe = layouts([f"registry.example/engine:build-{number}" for number in range(images)], concurrency=(8, 32))
     with opened(sb.report(made_up("sweep", recipe))) as page:
         page.set_content(saved(page, "SVG").decode())

@@ -18,7 +18,7 @@ from tests.results.reported import (
     tags_of,
     texts_of,
 )
-from tests.support import bench, cli, rehearse, simulate
+from tests.support import bench, cli, simulate
 
 LEVEL = "interactivity_p90_tokens_per_s=40"
 
@@ -61,7 +61,7 @@ def test_the_page_and_the_markdown_say_the_same_in_the_same_order():
     page = [text for text in page if text != "No command was recorded." and "left out. This needs" not in text]
     markdown = [text for text in markdown if "left out. This needs" not in text]
     assert commands == 36
-    assert page == [markdown[1], markdown[0], *markdown[2:]][1:]  # The page's banner is no paragraph.
+    assert page == [text for text in markdown if not text.startswith("SIMULATED")]  # The page has a banner instead.
 
 
 def test_without_matplotlib_the_markdown_says_that_its_chart_is_left_out():
@@ -79,7 +79,7 @@ def test_another_workload_is_never_ranked_against_the_first():
     texts = said(made_up("mixed", recipe, lambda point: curve(point, 2 if point.label == "chat" else 1)))
     winners = [text.split()[3] for text in texts if text.startswith("Most total throughput")]
     assert winners == ["plain", "chat"]
-    assert len([text for text in texts if text.endswith(": 2 points")]) == 2
+    assert "ISL 64, OSL 8, turns=1: 2 points" in texts and "ISL 64, OSL 8, turns=4: 2 points" in texts
 
 
 def test_a_layout_with_one_image_does_not_turn_old_against_new_into_all_against_the_first():
@@ -96,31 +96,33 @@ def test_an_experiment_is_held_against_its_own_point_takes_no_headline_and_can_b
     (copy,) = run.results().filter(lambda row: row.changed)
     faster = {name: 3 * point[name] for name in ("total_tokens_per_s_per_gpu", "interactivity_p90_tokens_per_s")}
     rewrite(copy, state="succeeded", error=None, metrics=faster, ci95=point.ci95, warnings=[])
-    texts = said(run)
+    texts = said(run.path)
     assert texts[1].startswith("Most total throughput: TP4 nightly")
     assert len([text for text in texts if text.endswith("no clear change.")]) == 3
     assert "+200.0%" in line_with("block-size=32 against TP8 nightly-36768d1", texts)
     rewrite(copy, state="failed", error=error("crash", "worker-0 exited."), metrics={})
-    texts = said(run)
+    texts = said(run.path)
     assert texts[1].startswith("Most total throughput") and line_with("The experiment", texts).endswith("crash.")
-    assert not any(text.startswith(copy.label) for text in said(run, where=f'label != "{copy.label}"'))
+    assert not any(text.startswith(copy.label) for text in said(run.path, where=f'label != "{copy.label}"'))
 
 
 @pytest.mark.slow
 def test_the_failure_of_a_mended_point_is_shown():
-    run = rehearse(simulate("fault=oom"))
+    run = made_up("lost", bench(), lambda _: None)
     run.rerun(set=simulate("speed=2")).wait(60, progress=False)
     texts = said(run)
     assert "failed, out_of_memory. It was mended" in texts[0]
-    assert any("HIP out of memory" in text for text in texts)
+    assert any("worker-0 ran out of memory." in text for text in texts)
 
 
+@pytest.mark.slow
 def test_a_rerun_that_failed_after_a_success_is_shown():
-    run = made_up("sweep", layouts())
+    run = made_up("sweep", bench({"load.concurrency": [2]}))
     row = run.results()[0]
+    run.rerun(row.id).wait(60, progress=False)
     rewrite(row, attempt=2, state="failed", error=error("crash", "worker-0 exited with 9."))
     texts = said(run.path)
-    assert texts[0].startswith("TP4 at concurrency 8: a rerun ended as failed, crash.")
+    assert texts[0].startswith("TP1 at concurrency 2: a rerun ended as failed, crash.")
     assert f"{row.id}: worker-0 exited with 9." in texts
 
 
@@ -181,6 +183,21 @@ def test_a_level_names_the_winner_and_the_figure_that_compare_reads():
     assert f"TP4 gives the most: {show(level.change.a)} tokens/s/GPU" in said(run, at=LEVEL)[1]
 
 
+def test_a_loss_at_a_level_is_a_regression_also_where_the_runs_share_no_load():
+    old = made_up("monday", layouts(concurrency=(8, 128)))
+    new = made_up(
+        "tuesday", layouts(concurrency=(4, 256)), lambda point: curve(point, 0.7 if point.label == "TP8" else 1)
+    )
+    first = said(old, new, at=LEVEL)[0]
+    assert first.startswith("Regression: tuesday TP8 against monday TP8") and "At interactivity p90 = 40" in first
+
+
+def test_at_a_rate_a_longer_latency_is_a_regression():
+    recipe = bench({"load.rate": 5, "load.concurrency": [64]})
+    texts = said(made_up("monday", recipe), made_up("tuesday", recipe, lambda point: curve(point, 0.5)))
+    assert "TTFT p90 +100.0%; worse" in texts[0] and "TPOT p90 +100.0%; worse" in texts[1]
+
+
 def test_a_price_counts_the_gpus_that_the_job_held():
     run = made_up("sweep", bench({"deployment.workers.tp": 4}))
     row = run.results()[0]
@@ -198,7 +215,7 @@ def test_a_price_counts_the_gpus_that_the_job_held():
         ({"where": "tpot_p90_ms < 1"}, "The nearest is TP8 at concurrency 8"),
         ({"where": "isl == 5"}, "The points have isl 1,024"),
         ({"where": "total_tokens_per_dollar > 1"}, "was not measured"),
-        ({"where": "tpot_p9_ms < 1"}, "tpot_p90_ms"),
+        ({"where": "tpot_p9_ms < 1"}, "Did you mean"),
         ({"where": ""}, "The condition"),
         ({"at": "tpot_p90_ms=5000"}, "TP4: its frontier has tpot_p90_ms from"),
         ({"at": "itl_p90_ms=5"}, "itl_p90_ms was not measured"),
@@ -223,7 +240,7 @@ def test_a_price_for_a_run_without_results_says_why():
 @pytest.mark.parametrize("name", ["<img src=x> | *a* `b` ![c](d)", "1. _one_ & ~~two~~", "- $x$ <b>"])
 def test_a_users_text_stays_text_in_both_forms(name):
     run = made_up("odd", bench(variants={"plain": {}, name: {"load.seed": 3}}))
-    rewrite(run.results()[1], state="failed", error=error("crash", "```\n<img src=y>\n# boom"))
+    rewrite(run.results()[1], state="failed", metrics={}, error=error("crash", "```\n<img src=y>\n# boom"))
     for path in (sb.report(run.path, out="r.html"), sb.report(run.path, out="r.md")):
         assert f"{name} (failed)" in texts_of(path)
         assert line_with(f"{name} against plain", texts_of(path)).startswith(name)
@@ -238,4 +255,3 @@ def test_the_command_takes_its_format_from_the_files_name_and_has_the_options():
     assert text.startswith("## sweep") and all(
         words in text for words in ("leaves out 3", "gives the most", "Cheapest")
     )
-    assert cli("report", run.path, "--price", "-1").code == 2

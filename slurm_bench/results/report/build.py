@@ -76,8 +76,10 @@ def _about(scope: Scope, found: History | None, all_runs: int, price: float | No
     return [*said, *scope.left_out]
 
 
-def _frontier(scope: Scope, targets: Sequence[levels.Target]) -> Section:
+def _frontier(scope: Scope, targets: Sequence[levels.Target], first: str | None) -> Section:
+    """`first` is the title of the workload that the charts open with."""
     trusted = [replace(group, rows=[row for row in group.rows if row.is_trusted]) for group in scope.shown_workloads]
+    trusted.sort(key=lambda group: group.title != first)
     charts = FrontierCharts(
         "results", [group for group in trusted if group.rows], targets, scope.where, scope.ranked_by
     )
@@ -104,7 +106,7 @@ def report_of(runs: Runs, request: Request) -> Report:
         searches.part(scope),
         Part(levelled.findings),
         headlines.part(scope),
-        Part(sections=[_frontier(scope, targets), *levelled.sections]),
+        Part(sections=[_frontier(scope, targets, verdicts.worst_workload(compared)), *levelled.sections]),
         problems.failures(scope),
         verdicts.part(compared, with_workloads=len(scope.workloads) > 1),
         Part(sections=[tables.results(scope, names)]),

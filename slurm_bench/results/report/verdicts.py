@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_bench import markup
 from slurm_bench.results import findings, plots
@@ -13,7 +13,7 @@ from slurm_bench.results.contest import Contest, shared_findings
 from slurm_bench.results.levels import Level
 from slurm_bench.results.report.model import Block, Bullets, Finding, Heading, Paragraph, Part, Section, Table, Urgency
 from slurm_bench.results.report.pairings import Pairing, Relation
-from slurm_bench.results.report.wording import first_of
+from slurm_bench.results.report.wording import amount, first_of
 from slurm_bench.spec.metrics import METRICS
 
 _ID, _TITLE = "comparison", "Comparison"
@@ -24,6 +24,8 @@ _MOST_OTHERS = 4
 @dataclass(frozen=True)
 class _Verdict:
     relation: Relation
+    sides: tuple[str, str, str]
+    """The names of A and B, and their workload."""
     text: str
     loss: float
     """B's largest loss beyond the noise, as a share. It is 0 if there is none, and infinite if B has no figure."""
@@ -74,13 +76,16 @@ def _of_contest(contest: Contest, relation: Relation, with_workload: bool) -> _V
     workload = f" ({contest.shape})" if with_workload else ""
     text = f"{contest.b} against {contest.a}{workload}: {moved}{_tally(contest)}."
     least = min((plots.sign_of(contest.metric) * change for change in changes), default=0)
-    return _Verdict(relation, text, largest_win("a"), largest_win("b"), least)
+    return _Verdict(relation, (contest.a, contest.b, contest.shape), text, largest_win("a"), largest_win("b"), least)
 
 
-def _loss_at(level: Level, relation: Relation) -> _Verdict:
-    loss = abs(level.change.change or 0)
-    text = f"{level.b} against {level.a} ({level.shape}): {level.title} changed by {level.change}."
-    return _Verdict(relation, text, loss, 0, -loss)
+def _with_loss_at(level: Level, verdicts: Sequence[_Verdict]) -> list[_Verdict]:
+    """Adds a successor's loss at a level to the verdict on the same two series, or gives it a verdict of its own."""
+    sides, loss = (level.a, level.b, level.shape), abs(level.change.change or 0)
+    without_loads = _Verdict(Relation.SUCCESSOR, sides, f"{level.b} against {level.a} ({level.shape}).", 0, 0, 0)
+    own = next((one for one in verdicts if one.sides == sides), without_loads)
+    text = f"{own.text} At {METRICS[level.at].words} = {amount(level.value, level.at)}: {level.change}."
+    return [*(one for one in verdicts if one is not own), replace(own, text=text, loss=max(own.loss, loss))]
 
 
 def _summary(verdicts: Sequence[_Verdict]) -> Iterator[Finding]:
@@ -90,16 +95,19 @@ def _summary(verdicts: Sequence[_Verdict]) -> Iterator[Finding]:
         opening = f"The worst of {len(regressions)} regressions" if others else "Regression"
         details = first_of(others, _MOST_REGRESSIONS, "regression", _TITLE)
         yield Finding(Urgency.REGRESSION, f"{opening}: {worst}", details, section=_ID)
-    openings = {
-        Relation.SUCCESSOR: "The other comparisons show no regression:"
-        if regressions
-        else "No comparison shows a regression:",
-        Relation.ALTERNATIVE: "The series against each other:",
-        Relation.EXPERIMENT: "Experiments with rerun --set, against the points that they changed:",
+    headings = {
+        Relation.SUCCESSOR: "New against old",
+        Relation.ALTERNATIVE: "The series against each other",
+        Relation.EXPERIMENT: "Experiments with rerun --set, against the points that they changed",
     }
-    for relation, opening in openings.items():
+    for relation, heading in headings.items():
         if texts := [one.text for one in ranked if one.relation is relation and not one.is_regression]:
-            yield Finding(Urgency.CHANGE, opening, first_of(texts, _MOST_OTHERS, "comparison", _TITLE), section=_ID)
+            opening = f"{markup.count(len(texts), 'comparison')}, the worst first:"
+            if relation is Relation.SUCCESSOR:
+                opening = (
+                    f"No regression in {markup.count(len(texts), 'other comparison' if regressions else 'comparison')}:"
+                )
+            yield Finding(Urgency.CHANGE, opening, first_of(texts, _MOST_OTHERS, "comparison", _TITLE), heading, _ID)
 
 
 def _why_not_compared(pairing: Pairing) -> Finding:
@@ -110,8 +118,18 @@ def _why_not_compared(pairing: Pairing) -> Finding:
 
 
 def _level_blocks(pairing: Pairing) -> Iterator[Block]:
+    """Where each series was read is left out, as the section on levels says that."""
+    caveats = {line for level in pairing.comparison.levels for line in level.caveats}
     for table, notes in pairing.comparison.level_tables():
-        yield from (Heading(table.title), Table.of_texts(table.header, table.rows), Bullets(notes))
+        own = [note for note in notes if note in caveats]
+        yield from (Heading(table.title), Table.of_texts(table.header, table.rows), Bullets(own))
+
+
+def worst_workload(pairings: Sequence[Pairing]) -> str | None:
+    """The title of the workload that has the worst regression, if there is one."""
+    verdicts = [_of_contest(contest, one.relation, False) for one in pairings for contest in one.comparison.contests]
+    worst = min(verdicts, key=lambda verdict: verdict.rank, default=None)
+    return worst.sides[2] if worst and worst.is_regression else None
 
 
 def part(pairings: Sequence[Pairing], with_workloads: bool) -> Part:
@@ -122,10 +140,11 @@ def part(pairings: Sequence[Pairing], with_workloads: bool) -> Part:
         for contest in one.comparison.contests
     ]
     contests = [contest for _, contest in sorted(judged, key=lambda pair: pair[0].rank)]
-    lost_levels = [
-        _loss_at(level, one.relation) for one in pairings for level in one.comparison.levels if level.winner == "a"
-    ]
-    summary = list(_summary([*(verdict for verdict, _ in judged), *(one for one in lost_levels if one.is_regression)]))
+    verdicts = [verdict for verdict, _ in judged]
+    for level in (level for one in pairings if one.relation is Relation.SUCCESSOR for level in one.comparison.levels):
+        if level.winner == "a":
+            verdicts = _with_loss_at(level, verdicts)
+    summary = list(_summary(verdicts))
     summary += [_why_not_compared(one) for one in pairings if one.comparison.why_empty]
     if noise := list(dict.fromkeys(contest.noise_from for contest in contests if contest.noise_from)):
         summary.append(Finding(Urgency.NOTE, noise[0], first_of(noise[1:], 1, "estimate", _TITLE)))
