@@ -23,8 +23,8 @@ def test_a_mended_point_gives_its_place_to_its_child_and_is_owed_no_more():
     assert [row.mended_by for row in run.results(attempts=True).filter(state="failed")] == [rows[1].id] * 2
     assert repr(run.status()).endswith("succeeded (3 succeeded, 2 mended)") and run.rerun().resubmitted == []
     assert "rerun" not in cli("status", run.path).ok().out
-    (line,) = rows.plot().data
-    assert line.text == ("2", "4*", "8") and "SLURM_BENCH_SIMULATE=speed=2" in rows.plot().layout.title.text
+    numbers = sorted(text for trace in rows.plot().data for text in trace.text)
+    assert numbers == ["2", "4*", "8"] and "SLURM_BENCH_SIMULATE=speed=2" in rows.plot().layout.title.text
     for text in (cli("results", run.path).out, rows._repr_html_(), sb.report(run).read_text()):
         assert "SLURM_BENCH_SIMULATE=speed=2" in text
 
