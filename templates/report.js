@@ -68,7 +68,7 @@ function lineAndRest(trace, x, y) {
 
 class Board {
   constructor(id, board) {
-    Object.assign(this, board, {id, hidden: new Set(), choice: {view: ""}, zooms: board.charts.map(() => ({}))});
+    Object.assign(this, board, {id, hidden: new Set(), choice: {view: ""}, zooms: board.charts.map(() => ({})), tracesDrawn: 0});
     const controls = this.controls.map(control => this.control(control));
     this.legend = element("div", {className: "legend"});
     this.figures = this.charts.map((chart, at) => this.frame(chart, at));
@@ -172,8 +172,8 @@ class Board {
     const {title, note, data, layout} = this.compose(at, {width: plot.clientWidth, height: plot.clientHeight});
     figure.querySelector("b").textContent = title;
     figure.querySelector("small").textContent = at ? "" : note;
-    // plotly reuses a trace's elements for the next trace of the same uid, and loses the texts if that had none.
-    data.forEach((trace, position) => trace.uid = `${trace.mode.replaceAll("+", "-")}-${position}`);
+    // plotly never writes a text for a point that it has once drawn without one. A new uid makes it start afresh.
+    for (const trace of data) trace.uid = `drawn-${this.tracesDrawn++}`;
     Plotly.react(plot, data, layout, {responsive: true, displayModeBar: false, doubleClick: "autosize"});
   }
 

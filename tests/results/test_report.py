@@ -252,3 +252,12 @@ def test_an_invalid_row_sorts_last_in_both_directions():
         for _ in ("ascending", "descending"):
             sorted_by(page, "Total throughput (tokens/s/GPU)")
             assert "(invalid)" in page.locator("table.sortable").first.locator("tr").last.inner_text()
+
+
+def test_the_numbers_beside_the_points_come_back_with_a_series_that_was_hidden():
+    with opened(sb.report(made_up("sweep", layouts([OLD, NEW])))) as page:
+        numbers = page.locator("#results-chart-0 .textpoint text")
+        at_first = numbers.all_text_contents()
+        for _ in ("hide", "show"):
+            page.locator("#results .legend button").last.click()
+        assert numbers.all_text_contents() == at_first
