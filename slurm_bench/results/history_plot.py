@@ -9,7 +9,8 @@ from slurm_bench.results.lines import PALETTE
 from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
-    from slurm_bench.results.history import History, Track
+    from slurm_bench.results.history import History
+    from slurm_bench.results.tracks import Track
 
 HIGHEST = "The highest loads, and changes"
 
