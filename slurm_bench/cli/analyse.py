@@ -14,6 +14,9 @@ from slurm_bench.results import choosing, columns, differences
 def results(options: Namespace) -> None:
     rows = sb.Run.open(options.run).results(options.attempts, options.probes)
     columns.chosen(rows, options.columns)  # A filter may leave no row to check the names against.
+    if options.frontier:
+        unranked = choosing.not_ranked(choosing.asked_for(rows, options.where))
+        views.not_ranked([row for row in unranked if not (options.include_invalid and row["state"] == "invalid")], True)
     rows = rows if options.where is None else rows.where(options.where)
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if not (options.json or options.csv):
@@ -44,7 +47,9 @@ def best(options: Namespace) -> int:
     maximize = choosing.objective(rows, options.maximize)
     found = {where: choosing.rankings(rows, where, maximize) for where in limits or [""]}
     searches = run.status(refresh=False).searches
+    unranked = choosing.not_ranked(choosing.asked_for(rows, options.where))
     if options.json:
+        views.not_ranked(unranked, stderr=True)
         each = [_best_as_json(where, rankings) for where, rankings in found.items()]
         output.as_json({**each[0], "maximize": maximize, "limits": each, "searches": list(map(asdict, searches))})
     else:
@@ -52,6 +57,7 @@ def best(options: Namespace) -> int:
         for where, rankings in found.items():
             search_views.best(rows, rankings, where, maximize)
             search_views.standings([search for search in searches if search.where == where])
+        views.not_ranked(unranked)
     return int(not all(any(ranking.by_series for ranking in rankings) for rankings in found.values()))
 
 

@@ -28,6 +28,8 @@ def comparison(found: Comparison) -> None:
         output.say(f"\n{table.title}", "bold")
         output.table(table.header, table.rows, left=2)
         output.say("\n".join(notes))
+    if found.levels:  # Each level has said what it took for the noise.
+        shared = [line for line in shared if all(line != contest.noise_from for contest in found.contests)]
     if shared:
         output.say("\n" + "\n".join(shared))
     for profile in found.profiles:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import shlex
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from slurm_bench import markup
@@ -159,6 +159,12 @@ def advice(status: Status) -> None:
     if any(point.error and point.error["kind"] != "limit" for point in failed):
         output.say("To run them again:")
         output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
+
+
+def not_ranked(rows: Sequence[Result], stderr: bool = False) -> None:
+    if rows:
+        names = markup.some([f"{row['id']} ({row['state']})" for row in rows], 5)
+        output.say(f"This leaves out {markup.count(len(rows), 'point')} without a result: {names}.", "yellow", stderr)
 
 
 def _name(row: Result, attempts: bool) -> str:

@@ -128,6 +128,11 @@ def rankings(rows: Sequence[Result], where: str | None, maximize: str) -> list[R
     return found
 
 
+def not_ranked(rows: Sequence[Result]) -> list[Result]:
+    """The points without a result. One of them might have been the best."""
+    return [row for row in rows if row["state"] != "succeeded" and not (row["probe"] or row["profiled"])]
+
+
 def why_none(rows: Sequence[Result], where: str) -> str:
     """Why no row meets the condition."""
     names = read(where).names
@@ -136,7 +141,7 @@ def why_none(rows: Sequence[Result], where: str) -> str:
     for name in names:
         if all(value_of(row, name) is None for row in rows):
             return f"No point meets {where}: {plots.why_missing(rows, name)}"
-    near = nearest(rows, where) if all(name in metrics.METRICS for name in names) else None
+    near = nearest(rows, where) if names and all(name in metrics.METRICS for name in names) else None
     if not near:
         return f"No point meets {where}."
     figures = ", ".join(f"{name} {show(near[name])}" for name in names)

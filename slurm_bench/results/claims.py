@@ -152,7 +152,10 @@ def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
     def distance(row: Result) -> tuple[bool, bool, float]:
         return row["id"] not in meeting, not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)
 
-    row = (max if claim.every else min)(rows, key=distance)
+    row = min(rows, key=distance)
+    if claim.every:  # The point that misses by most or, if none misses, the one with the least to spare.
+        worst = max(rows, key=distance)
+        row = worst if any(distance(worst)[:2]) or claim.value else row
     measured = row[claim.metric]
     ok = claim.holds_for(measured) and row["id"] in meeting
     message = (

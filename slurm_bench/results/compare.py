@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from slurm_bench.errors import InputError
 from slurm_bench.results import arms, findings, gate, kernels, levels, mismatch, plots, start_noise, workloads
 from slurm_bench.results.arms import Duel
 from slurm_bench.results.contest import Contest, contest_of
+from slurm_bench.results.coverage import Coverage, outdone_in_both
 from slurm_bench.results.findings import Match
 from slurm_bench.results.matching import Matcher
-from slurm_bench.results.result import Result, grouped
+from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import OF_THE_SERVERS
@@ -39,7 +40,9 @@ class Comparison:
     """With `fail_on`, each loss beyond it, and each point of A that is lost or cannot be judged."""
     why_empty: str = ""
     gate_notes: list[str] = field(default_factory=list)
-    """With `fail_on`, what the gate took for noise."""
+    """With `fail_on`, what the gate took for noise, and the points of B that passed only at a second try."""
+    not_judged: list[str] = field(default_factory=list)
+    """What succeeded in A and has nothing in B to be held against."""
 
     def level_tables(self) -> list[tuple[kernels.Table, list[str]]]:
         """One for each level and shape of load, with where its figures were read."""
@@ -66,7 +69,9 @@ class Comparison:
     @property
     def left_out(self) -> list[str]:
         """The sentence that names them, if there are any."""
-        return [f"Left out: {markup.some(self.unmatched, 20)}"] if self.unmatched and self.contests else []
+        if not (self.unmatched and self.contests):
+            return []
+        return [f"Left out, for lack of a result to hold them against: {markup.some(self.unmatched, 20)}"]
 
     def to_dict(self) -> dict[str, Any]:
         """What `slurm-bench compare --json` prints."""
@@ -121,45 +126,6 @@ def _levels(duel: Duel, matcher: Matcher, targets: Sequence[levels.Target], titl
         for target in targets
         for a, b in shared
     ]
-
-
-def _why_not_judged(row: Result, duel: Duel, partner: Result | None) -> str:
-    unanswered = [other for other in duel[1].rows if other["search"] == other["id"]]
-    other = partner or next(iter(unanswered if row.limits else ()), None)
-    if other is None:
-        return "B has no such point"
-    if other["state"] != "succeeded":
-        kind = f" ({other['error']['kind']})" if other["error"] else ""
-        return f"{other['id']} is {other['state']}{kind}"
-    return "one side lacks the metric"
-
-
-def _not_judged(duel: Duel, matcher: Matcher, titles: Titles, by_level: bool) -> Iterator[str]:
-    """The points of A that the gate has not held against a point of B. At a level, only their curve needs a partner."""
-    partners = {(key, id(a)): b for key, a, b in matcher.partners(duel)}
-    curves = matcher.curves(duel[1])
-    reasons: dict[tuple[str, str], list[str]] = {}
-    for key, row, _ in matcher.partners((duel[0], duel[0])):
-        if row["state"] not in matcher.usable:
-            continue
-        partner = partners.get((key, id(row)))
-        if by_level:
-            is_judged = matcher.workload(row) in curves and (partner is None or partner["state"] in matcher.usable)
-        else:
-            is_judged = partner is not None and any(matcher.matches(row, partner))
-        if not is_judged:
-            reason = _why_not_judged(row, duel, partner)
-            reasons.setdefault((titles[id(row)], reason), []).append(row.load)
-    for (title, reason), loads in reasons.items():
-        yield f"{duel[1].name} ({title}) {findings.at_loads(loads)}: it cannot be judged, as {reason}."
-
-
-def _without_a_series(rows: Iterable[Result], duels: Sequence[Duel], matcher: Matcher) -> Iterator[str]:
-    """The series of A that were held against no series of B."""
-    compared = {id(row) for duel in duels for row in duel[0].rows}
-    alone = [row for row in rows if id(row) not in compared and row["state"] in matcher.usable and not row["profiled"]]
-    for label, own in grouped(alone, lambda row: row["label"]).items():
-        yield f"{own[0]['run']} {label}: it cannot be judged, as B has no such series."
 
 
 def _side_a(a: Results, b: Results | None, variants: Sequence[str], by: str | None) -> Sequence[Result]:
@@ -219,14 +185,16 @@ def compare(
     contests = [contest for duel in duels for contest in _contests(duel, matcher, titles)]
     profiles = [profile for duel in duels for profile in _profiles(duel, matcher)]
     at_levels = [level for duel in duels for level in _levels(duel, matcher, targets, titles)]
+    not_judged: list[str] = []
+    if at_levels or any(matcher.partners(duel) for duel in duels):
+        coverage = Coverage(matcher, titles, by_level=bool(targets), excused=outdone_in_both(a, b or ()))
+        not_judged = coverage.gaps(duels, _side_a(a, b, variants, by))
     regressions: list[str] | None = None
     gate_notes: list[str] = []
     if allowed is not None:
         regressions, gate_notes = gate.judge(allowed, at_levels if targets else contests)
-        is_comparable = bool(at_levels or any(matcher.partners(duel) for duel in duels))
-        if is_comparable or any(row["search"] for row in everything):
-            regressions += [line for duel in duels for line in _not_judged(duel, matcher, titles, bool(targets))]
-            regressions += _without_a_series(_side_a(a, b, variants, by), duels, matcher)
+        regressions += not_judged
+        gate_notes += [line for duel in duels for line in findings.setbacks(duel[1].name, duel[1].rows)]
     why_empty = ""
     if at_levels and not regressions and not any(level.is_judged for level in at_levels):
         notes = dict.fromkeys(note for level in at_levels for note in level.notes)
@@ -236,5 +204,5 @@ def compare(
     named = {id(row) for duel in duels for arm in duel for row in arm.rows}
     unmatched = [] if targets else _unmatched([row for row in everything if not variants or id(row) in named], contests)
     return Comparison(
-        everything.simulated, contests, unmatched, profiles, at_levels, regressions, why_empty, gate_notes
+        everything.simulated, contests, unmatched, profiles, at_levels, regressions, why_empty, gate_notes, not_judged
     )

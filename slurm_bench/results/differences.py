@@ -18,7 +18,7 @@ def of_settings(a: Result, b: Result) -> dict[str, list[Any]]:
     """The recipe's and the cluster's settings, and each identity that both recorded, such as that of the weights."""
     around = identity.comparable([identity.of_attempt(r.directory, r["id"], r["attempt"]) for r in (a, b)])
     found = frames.differing([a.settings | around[0], b.settings | around[1]])
-    is_searched = a["search"] and b["search"]
+    is_searched = a.questions and b.questions
     return {path: values for path, values in found.items() if not (is_searched and path in _SET_BY_A_SEARCH)}
 
 
@@ -39,6 +39,13 @@ def over_time(old: Result, new: Result) -> dict[str, list[Any]]:
     """Also the versions of what ran, as far as both recorded them."""
     versions = frames.differing([_versions(old), _versions(new)])
     return of_settings(old, new) | {path: values for path, values in versions.items() if all(values)}
+
+
+def all_that_ran(row: Result) -> str:
+    """Equal for results whose settings, identities and versions are all the same."""
+    identities = identity.of_attempt(row.directory, row["id"], row["attempt"])
+    point = row.directory.points[row["search"] or row["id"]]
+    return json.dumps([point["digest"], identities, _versions(row)], sort_keys=True)
 
 
 def in_words(differs: Mapping[str, list[Any]]) -> list[str]:

@@ -12,6 +12,7 @@ from slurm_bench import markup
 from slurm_bench.contract.results import show
 from slurm_bench.results.pairs import Pair, alike
 from slurm_bench.results.result import Result
+from slurm_bench.runs.attempts import failure_in_words
 from slurm_bench.spec import metrics
 
 Labels = Mapping[str, str]
@@ -85,7 +86,8 @@ def verdict(matches: Sequence[Match], labels: Labels, crossings: Sequence[dict[s
             f"{labels[winners[0]]} wins at {len(winners)} of {markup.count(len(pairs), 'load')}, and loses at none."
         )
     if not winners and len(unknown) < len(undecided):
-        found.append("No change is larger than its noise.")
+        where = "" if len(undecided) == len(pairs) else f" {at_loads([pair.load for pair in undecided])}"
+        found.append(f"No change{where} is larger than its noise.")
     forfeits: dict[str, list[str]] = {}
     for pair in pairs:
         if pair.winner and pair.forfeit:
@@ -120,9 +122,24 @@ def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str,
         found += [f"In {label}, {fake} fakes the output." for fake in fakes]
         rows = [match.rows[arm] for match in matches]
         if not all(row["changed"] == rows[0]["changed"] for row in rows):
-            found += [f"{label} at {row.load} was run with {row.change}." for row in rows if row["changed"]]
+            extras = [row for row in rows if row["changed"] and not row.place.mends]
+            found += [f"{label} at {row.load} was run with {row.change}." for row in extras]
+        found += setbacks(label, rows)
+        if reused := [row.load for row in rows if row["reused"]]:
+            found.append(f"{label} {at_loads(reused)} was reused from an earlier run, and not measured again.")
     counted = [row for match in matches if not match.pair.forfeit for row in match.rows.values()]
     return found + [f"{row['id']} is invalid." for row in counted if row["state"] == "invalid"]
+
+
+def setbacks(name: str, rows: Sequence[Result]) -> list[str]:
+    """What a series' figures do not show: a failure that a changed copy has mended, or a rerun that failed."""
+    found = []
+    for row in rows:
+        if row.place.mends:
+            found.append(f"{name} at {row.load} failed as planned ({row.place.mends}), and ran with {row.change}.")
+        if row["failed_rerun"]:
+            found.append(f"{name} at {row.load}: {failure_in_words(row['failed_rerun'])}")
+    return found
 
 
 def kind_of(warning: str) -> str:

@@ -12,7 +12,7 @@ def is_paced(row: Result) -> bool:
 
     That is so at a rate and under a trace, unless the servers fell behind or a search chose the rate.
     """
-    return is_open_loop(row.point["load"]) and not row["overloaded"] and not row["search"]
+    return is_open_loop(row.point["load"]) and not row["overloaded"] and not (row["search"] or row.limits)
 
 
 def follows_the_offered_load(metric: str) -> bool:

@@ -38,11 +38,11 @@ class Matcher:
         return row.workload([self.metric]).without(*self.ignored)
 
     def _by_load(self, rows: Sequence[Result], by_limit: bool) -> dict[tuple[Workload, Hashable], Result]:
-        """Of several points at one load, the last that can be used."""
+        """Of several points at one load, the last that can be used. A point's copy comes after it."""
         found: dict[tuple[Workload, Hashable], Result] = {}
-        for row in sorted(rows, key=lambda row: row["state"] in self.usable):
-            if by_limit and row.limits:
-                found |= {(self.workload(row), where): row for where in row.limits}
+        for row in sorted(rows, key=lambda row: (row["state"] in self.usable, bool(row["parent"]))):
+            if by_limit and row.questions:
+                found |= {(self.workload(row), where): row for where in row.questions}
             else:
                 load = {name: row.point["load"][name] for name in row.point["load"].keys() & set(LEVEL) - {*self.free}}
                 found[self.workload(row), level_of(load)] = row
@@ -53,7 +53,7 @@ class Matcher:
 
         Each pair comes with a key that is equal for the pairs that belong in one table.
         """
-        by_limit = all(any(row.limits for row in arm.rows) for arm in duel)
+        by_limit = all(any(row.questions for row in arm.rows) for arm in duel)
         ours, theirs = (
             self._by_load([row for row in arm.rows if row["profiled"] == profiled], by_limit) for arm in duel
         )

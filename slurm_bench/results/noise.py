@@ -22,6 +22,7 @@ _FREEDOM_OF_A_GAP = 0.6
 """Neighbouring gaps share a run, so each is worth less than one degree of freedom."""
 _OUTLYING_GAP = 5
 """A gap of this many times the median gap is a real change or a bad night, and is not noise."""
+_ENOUGH_GAPS = 4
 _AS_GOOD_AS_NORMAL = 200
 
 
@@ -83,7 +84,7 @@ def from_gaps(gaps: Sequence[float], assumed: float = DEFAULT_BETWEEN_STARTS) ->
 
     A few runs can be alike by luck, so an estimate below `assumed` is weighed against it.
     """
-    if len(gaps) < 3:
+    if len(gaps) < _ENOUGH_GAPS:
         return StartNoise(assumed, None, "default")
     usual = [gap for gap in gaps if gap <= _OUTLYING_GAP * statistics.median_low(gaps)]
     variance = statistics.fmean(gap**2 for gap in usual) / 2

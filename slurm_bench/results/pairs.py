@@ -122,6 +122,12 @@ def _could_be_zero(row: Result, name: str, width: float | None) -> bool:
     return name == "goodput_requests_per_s" and row[name] < row["requests_per_s"] / 2 and row[name] <= (width or 0)
 
 
+def _load_of(a: Result, b: Result) -> str:
+    """Two searches' answers may have different loads, and a search that failed has none."""
+    is_shared = a.load == b.load and not any(row["search"] == row["id"] for row in (a, b))
+    return "the search's answer" if a.questions and b.questions and not is_shared else a.load
+
+
 def measured(a: Result, b: Result, name: str, noise: StartNoiseEstimator) -> Pair:
     """Both have the figure. Two searches' answers may also differ by the searches' precision."""
     rows, widths = {"a": a, "b": b}, {"a": half_widths(a), "b": half_widths(b)}
@@ -140,10 +146,10 @@ def measured(a: Result, b: Result, name: str, noise: StartNoiseEstimator) -> Pai
     readings = {key: [a[key], b[key]] for key in metrics.TELEMETRY if not alike(a[key], b[key])}
     unlike = fakes_apart([a], [b])
     winner = ahead if wins and not unlike else None
-    return Pair(a["id"], b["id"], a["concurrency"], winner, changes, readings, forfeit, a.load, unlike)
+    return Pair(a["id"], b["id"], a["concurrency"], winner, changes, readings, forfeit, _load_of(a, b), unlike)
 
 
 def forfeited(a: Result, b: Result, name: str, winner: str, how: str) -> Pair:
     """Only the winner has the figure, and `how` says what became of the other point."""
     change = Change(a[name], None, None, None) if winner == "a" else Change(None, b[name], None, None)
-    return Pair(a["id"], b["id"], a["concurrency"], winner, {name: change}, {}, how, a.load)
+    return Pair(a["id"], b["id"], a["concurrency"], winner, {name: change}, {}, how, _load_of(a, b))

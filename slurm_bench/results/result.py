@@ -21,7 +21,7 @@ from slurm_bench.runs.attempts import Attempt, failure_in_words, summary_of_fail
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.lineage import Place, place_of
 from slurm_bench.spec.metrics import LATENCY_METRICS, METRICS
-from slurm_bench.spec.workload import Workload, level_of, workload_of
+from slurm_bench.spec.workload import SAMPLE_SIZE, Workload, level_of, workload_of
 
 Key = TypeVar("Key")
 
@@ -199,17 +199,38 @@ class Result(Mapping[str, Any]):
             return f"trace speed {self.point['load'].get('speed', 1):g}"
         return f"{self['rate']:g} requests/s" if self["rate"] else f"concurrency {self['concurrency']}"
 
+    @cached_property
+    def _answer(self) -> str:
+        """The point that a search made, if this one only measures that point again with a larger sample."""
+        parent = self.directory.points.get(self["parent"])
+        if not parent or parent["id"] not in self.directory.found_by or self["profiled"]:
+            return str(self["id"])
+        is_resampled = all(path.removeprefix("load.") in SAMPLE_SIZE for path in self["changed"])
+        return str(
+            parent["id"] if is_resampled and level_of(parent["load"]) == level_of(self.point["load"]) else self["id"]
+        )
+
     @property
     def limits(self) -> list[str]:
-        """Those of a search that it is the answer to."""
-        record = self.directory.searches.get(self["search"])
-        return [standing.where for standing in record.standings if standing.answer == self["id"]] if record else []
+        """The limits of a search that it is the answer to."""
+        record = self.directory.searches.get(self.directory.found_by.get(self._answer, ""))
+        return [standing.where for standing in record.standings if standing.answer == self._answer] if record else []
+
+    @property
+    def questions(self) -> list[str]:
+        """The limits that it answers. The row of a search that has not succeeded stands for all of its limits."""
+        return list(self.point["search"]["where"]) if self["search"] == self["id"] else self.limits
 
     @property
     def search_precision(self) -> float:
         """The share by which a search's answer may fall short of the best load; 0 for any other point."""
-        search = self.limits and self.directory.point(self["search"]).search
+        search = self.limits and self.directory.point(self.directory.found_by[self._answer]).search
         return search.precision if search else 0
+
+    @property
+    def is_an_extra(self) -> bool:
+        """Whether `rerun --set` added it to what the recipe planned, and it stands for no planned point."""
+        return bool(self["parent"]) and not self.place.mends and not self.limits
 
     @property
     def change(self) -> str:

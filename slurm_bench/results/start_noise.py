@@ -6,18 +6,17 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
-from slurm_bench.results import noise
+from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS
+from slurm_bench.results import differences, noise
 from slurm_bench.results.noise import Spread, StartNoise
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec.workload import OF_THE_SERVERS, level_of
-
-_ENOUGH_GAPS = 4
+from slurm_bench.spec.workload import level_of
 
 
 def _same_point(row: Result) -> Hashable:
     """Equal for a point and its counterparts in the benchmark's other runs."""
     level = tuple(row.limits) or level_of(row.point["load"])
-    return row.place.series, row["hardware"], row.workload().without(*OF_THE_SERVERS), level
+    return row.place.series, row["hardware"], row.workload().without("model"), level
 
 
 def _share_a_start(a: Result, b: Result) -> bool:
@@ -25,6 +24,21 @@ def _share_a_start(a: Result, b: Result) -> bool:
         return {(row.directory.path, one["job"], one.point["servers"]) for one in row.each_start}
 
     return starts(a) == starts(b) and not a["reused"]
+
+
+def over_runs(rows: Sequence[Result], metric: str, assumed: float = DEFAULT_BETWEEN_STARTS) -> StartNoise:
+    """The noise between starts, from one point's results in successive runs.
+
+    A change of the settings or of the software can only widen the gaps between runs. So all the runs can show that the
+    noise is less than `assumed`, but only runs in which nothing changed can show that it is more.
+    """
+
+    def estimate(groups: Iterable[Sequence[Result]]) -> StartNoise:
+        gaps = [gap for own in groups for gap in noise.gaps_of([row.each_start[0][metric] for row in own])]
+        return noise.from_gaps(gaps, assumed)
+
+    found = estimate([rows])
+    return found if found.deviation <= assumed else estimate(grouped(rows, differences.all_that_ran).values())
 
 
 class StartNoiseEstimator:
@@ -56,15 +70,9 @@ class StartNoiseEstimator:
         return self._from_starts[metric]
 
     def _measured_over_time(self, row: Result, metric: str) -> StartNoise | None:
-        """Runs with equal settings are the better evidence. A nightly benchmark of new images has none."""
-
-        def gaps(rows: Sequence[Result]) -> list[float]:
-            return noise.gaps_of([one.each_start[0][metric] for one in rows])
-
         runs = [one for one in self._history.get(_same_point(row), ()) if one.judged(metric) is not None]
-        unchanged = [gap for own in grouped(runs, lambda one: one.point["digest"]).values() for gap in gaps(own)]
-        usable = unchanged if len(unchanged) >= _ENOUGH_GAPS else gaps(runs)
-        return noise.from_gaps(usable) if len(usable) >= _ENOUGH_GAPS else None
+        found = over_runs(runs, metric)
+        return found if found.source == "history" else None
 
     def spread(self, a: Result, b: Result, metric: str, widths: tuple[float | None, float | None]) -> Spread:
         """The spread of the ratio of two points' figures, whose intervals within their starts are `widths`."""

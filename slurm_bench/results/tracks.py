@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 
 from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS, show
-from slurm_bench.results import differences, judging, noise, steps, workloads
+from slurm_bench.results import differences, judging, noise, start_noise, steps, workloads
 from slurm_bench.results.result import Result
 from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import OF_THE_SERVERS, Workload, level_of
@@ -94,12 +94,20 @@ class _Followed:
     load: str
     metric: str
 
+    @cached_property
+    def fakes(self) -> list[str]:
+        """A track follows the runs with real output or, if there are none, those that fake the same as the latest."""
+        each = [row["fakes"] for row in self.rows.values() if row.is_trusted]
+        return list(each[-1]) if each and all(each) else []
+
     def state_of(self, row: Result) -> str:
+        if row.is_trusted and row["fakes"] != self.fakes:
+            return "faked"
         has_no_latency = row.is_trusted and row["overloaded"] and self.metric in metrics.LATENCY_METRICS
         return "overloaded" if has_no_latency else str(row["state"])
 
     def value_of(self, row: Result) -> float | None:
-        return row.judged(self.metric) if row.is_trusted else None
+        return row.judged(self.metric) if row.is_trusted and row["fakes"] == self.fakes else None
 
     @cached_property
     def measured(self) -> list[tuple[int, Result]]:
@@ -113,7 +121,7 @@ class _Followed:
         widths = [row["ci95"][metric] / row[metric] for row in rows if row[metric] and metric in row["ci95"]]
         within = median(widths or [0]) / noise.deviations(noise.ONE_SIDE)
         assumed = math.hypot(DEFAULT_BETWEEN_STARTS, within)
-        return noise.from_gaps(noise.gaps_of([row[metric] for row in rows]), assumed)
+        return start_noise.over_runs(rows, metric, assumed)
 
     def shifts(self, nights: Sequence[Night], tracks: int) -> Iterator[Shift]:
         values = [row[self.metric] for _, row in self.measured]
@@ -124,7 +132,8 @@ class _Followed:
 
     def breakdowns(self, nights: Sequence[Night]) -> Iterator[Shift]:
         """Where a point that had a figure fails or is overloaded for some runs in a row, or up to the latest."""
-        ended = [(at, row) for at, row in self.rows.items() if row["state"] in ("succeeded", "failed", "invalid")]
+        endings = ("succeeded", "failed", "invalid", "overloaded")
+        ended = [(at, row) for at, row in self.rows.items() if self.state_of(row) in endings]
         by_outcome = itertools.groupby(ended, key=lambda pair: self.state_of(pair[1]) == "succeeded")
         streaks = [list(streak) for _, streak in by_outcome]
         for before, streak in itertools.pairwise(streaks):
@@ -140,7 +149,7 @@ class _Followed:
             label=label,
             shape=shape,
             load=self.load,
-            concurrency=None if latest["search"] else latest["concurrency"],
+            concurrency=None if latest.questions else latest["concurrency"],
             values=[self.value_of(row) if row else None for row in each],
             states=[self.state_of(row) if row else None for row in each],
             changes=sorted([*self.shifts(nights, tracks), *self.breakdowns(nights)], key=lambda shift: shift.started),
@@ -151,10 +160,7 @@ class _Followed:
 
 def _loads(row: Result) -> list[str]:
     """An answer's load differs from run to run, so it goes by its limits. A search that failed stands for all."""
-    if not row["search"]:
-        return [row.load]
-    limits = row.point["search"]["where"] if row["search"] == row["id"] else row.limits
-    return [f"the best within {where}" for where in limits]
+    return [f"the best within {where}" for where in row.questions] or [row.load]
 
 
 def _metrics_of(rows: Mapping[int, Result], default: str) -> list[str]:
@@ -169,7 +175,9 @@ def tracks_of(runs: Sequence[Sequence[Result]], nights: Sequence[Night], metric:
     found: dict[tuple[str, str, Workload, str], dict[int, Result]] = {}
     for at, rows in enumerate(runs):
         # Of two rows for one point, the one that succeeded is taken.
-        for row in sorted((row for row in rows if not row["profiled"]), key=lambda row: row.is_trusted):
+        for row in sorted(
+            (row for row in rows if not row["profiled"]), key=lambda row: (row.is_trusted, bool(row["parent"]))
+        ):
             workload = row.workload([metric]).without(*OF_THE_SERVERS)
             for load in _loads(row):
                 found.setdefault((row.place.series, row["hardware"], workload, load), {})[at] = row
@@ -180,7 +188,7 @@ def tracks_of(runs: Sequence[Sequence[Result]], nights: Sequence[Night], metric:
 
     def rank(key: tuple[str, str, Workload, str]) -> tuple[object, ...]:
         row = latest[key]
-        level = () if row["search"] else level_of(row.point["load"])
+        level = () if row.questions else level_of(row.point["load"])
         return order[row["label"]], row["hardware"], row["isl"] or 0, row["osl"] or 0, titles[id(row)], level
 
     followed = [

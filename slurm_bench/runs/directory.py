@@ -191,6 +191,14 @@ class RunDirectory:
         about = self.points[name]
         return flatten({"deployment": self.deployments[about["servers"]], "load": about["load"]})
 
+    def fakes_of(self, point: str) -> list[str]:
+        """The settings that fake the output of a point's servers, as its job was told. It needs no result."""
+        job = self.attempts[point][-1][1]
+        plan = files.read_json(self.paths.job(job.name).plan) if job else None
+        stages = plan.get("stages", ()) if isinstance(plan, dict) else ()
+        own = [stage for stage in stages if any(planned["id"] == point for planned in stage["points"])]
+        return [fake for stage in own for fake in stage.get("fakes", ())]
+
     def events(self, job: str) -> list[Event]:
         return files.read_events(self.paths.job(job).events)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from slurm_bench.plan import labels
@@ -27,6 +27,8 @@ class Place:
     changed: Mapping[str, Any] = field(default_factory=dict)
     """The settings in which it differs from the point that the recipe planned."""
     mended_by: str | None = None
+    mends: str | None = None
+    """The kind of error of the failed point whose place it has taken."""
 
 
 def _root(run: RunDirectory, point: str) -> str:
@@ -84,7 +86,9 @@ def _families(run: RunDirectory, states: Mapping[str, str]) -> dict[str, list[st
     families: dict[str, list[str]] = {}
     for point, about in run.points.items():
         parent = about["parent"]
-        if parent in states and states[parent] != "succeeded" and _measures_the_same(about, run.points[parent]):
+        if parent not in states or states[parent] == "succeeded" or not _measures_the_same(about, run.points[parent]):
+            continue
+        if set(run.fakes_of(point)) <= set(run.fakes_of(parent)):  # Dummy weights do not mend a point with real ones.
             head = heads[point] = heads.get(parent, parent)
             families.setdefault(head, [head]).append(point)
     return families
@@ -112,7 +116,9 @@ def places(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, Pl
 
     def place(point: str) -> Place:
         if point in tries:
-            return place_of(run, point, *tries[point])
+            found, failure = place_of(run, point, *tries[point]), best(made[tries[point].stands_for]).error
+            is_mender = failure and best(made[point]).state == "succeeded"
+            return replace(found, mends=failure.kind) if failure and is_mender else found
         search = tries.get(run.found_by.get(point, ""))
         return place_of(run, point, search.stands_for if search else None)
 

@@ -112,6 +112,15 @@ def test_a_python_engines_identity_follows_the_code_that_it_can_import(packages,
     assert identify(["engine"]) not in (before, None)
 
 
+@pytest.mark.parametrize("line", ["cd {here}; exec python3 srv.py", 'R={here}; exec python3 "$R/srv.py"'])
+def test_a_wrapper_whose_script_cannot_be_followed_has_no_identity(packages, line):
+    write("srv.py")
+    program(Path.cwd() / "env/bin", "start", line.format(here=Path.cwd()))
+    assert identify(["start"]) is None
+    program(Path.cwd() / "env/bin", "start", f"exec python3 {Path.cwd()}/srv.py  # and not other.py")
+    assert identify(["start"])
+
+
 def test_an_engine_that_is_missing_has_no_identity(packages):
     shutil.rmtree(packages.parent.parent.parent / "bin")
     assert identify(["engine"]) is None

@@ -123,7 +123,7 @@ def test_an_overloaded_point_meets_no_limit_on_latency():
     assert cli("best", run.path, "--where", "ttft_p90_ms <= 60000", "--json").json["best"]["rate"] == 4
     assert [row.rate for row in run.results().frontier()] == [4]
     assert run.results().best().rate == 12
-    assert "Most interactive: over" not in sb.report(run, format="md").read_text()
+    assert "Lowest TTFT p90 at 4 requests/s: calm" in sb.report(run, format="md").read_text()
 
 
 def troubled(case, at, **trouble):

@@ -75,6 +75,16 @@ def test_at_a_rate_it_follows_latency_and_tells_when_the_rate_is_no_longer_susta
     assert "only follows the offered load" in repr(sb.history("nightly", "output_tokens_per_s"))
 
 
+def test_a_run_with_dummy_weights_is_no_part_of_a_real_points_history():
+    for night in range(5):
+        settings = {"deployment.engine.args.load-format": "dummy"} if night == 4 else {}
+        made_up(
+            f"runs/n{night}", bench(settings), lambda point, night=night: curve(point, 2 if night == 4 else 1), night
+        )
+    (track,) = sb.history("small").series
+    assert (track.values[-1], track.states[-1], track.changes) == (None, "faked", [])
+
+
 def test_real_submissions_are_found_by_name_and_a_damaged_run_is_left_out():
     first, second, third = (rehearse() for _ in range(3))
     (second.path / "manifest.json").write_text("{")

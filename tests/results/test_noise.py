@@ -134,3 +134,13 @@ def test_the_verdict_names_where_the_noise_between_starts_comes_from():
     repeated = [night(f"repeated/{name}", 0, **{"load.starts": 3}) for name in "ab"]
     assert "over load.starts" in verdict_of(*repeated)
     assert "measured on one server start" in verdict_of(runs[0], runs[0])
+
+
+@pytest.mark.slow
+def test_the_changes_of_a_tuning_session_are_not_taken_for_noise():
+    speeds = [1, 2, 0.8, 1.4, 0.7, 1.6, 1.1, 0.8]
+    for number, speed in enumerate(speeds):
+        recipe = bench({"deployment.engine.env.SPEED": str(number)}, name="tuning")
+        made_up(f"runs/t{number}", recipe, lambda point, speed=speed: curve(point, speed), number)
+    assert len(sb.compare("runs/t6", "runs/t7", fail_on="3%").regressions) == 1
+    assert len(sb.history("tuning").events) >= 5

@@ -6,7 +6,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.contract.results import show
-from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights
+from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights, paced
 from tests.results.reported import (
     LAST,
     collapsing,
@@ -37,6 +37,21 @@ def test_a_regression_in_the_last_of_15_comparisons_comes_first_and_none_is_drop
     tables = [text for text in texts if text.startswith("Total throughput. A: ")]
     assert len(tables) == 15
     assert LAST in tables[0] and "ISL 8192" in tables[0]
+
+
+def test_a_load_that_the_new_run_lacks_is_named_before_any_good_news():
+    texts = said(made_up("old", layouts()), made_up("new", layouts(concurrency=(8, 32, 128))))
+    assert (
+        texts[0].startswith("A regression cannot be ruled out") and "TP4" in texts[1] and "concurrency 512" in texts[1]
+    )
+
+
+def test_at_a_rate_the_answer_goes_by_latency():
+    recipe = bench(sweep={"deployment.workers.tp": [1, 2], "load.rate": [2, 4]})
+    texts = said(made_up("run", recipe, lambda point: paced(point, point.deployment.workers.tp)))
+    assert texts[0].startswith("Lowest TTFT p90 at 4 requests/s: TP2") and not any(
+        "Most total" in text for text in texts
+    )
 
 
 def test_regressions_are_ranked_by_their_size_and_a_lost_point_is_the_worst():

@@ -48,8 +48,21 @@ def test_a_rerun_of_a_good_point_that_crashes_says_so_wherever_the_old_figures_a
     assert done.code == 1 and "succeeded" not in done.out
     for text in (done.out, cli("status", run.path).out, cli("results", run.path).out):
         assert " ".join(text.split()).count("Attempt 2 failed") == 1
+    assert "Attempt 2 failed" in repr(sb.compare(run.path, run.path))
     (row,) = sb.Run.open(run.path).results()
     assert (row.state, row.attempt, row.failed_rerun["error"]["kind"]) == ("succeeded", 1, "out_of_memory")
+
+
+def test_dummy_weights_mend_no_point_and_the_gate_names_a_mended_point_and_asks_no_partner_for_an_experiment():
+    run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": [2, 4]})
+    good, failed = (row.id for row in run.results())
+    assert "leaves out 1 point without a result" in " ".join(cli("best", run.path).ok().out.split())
+    run.rerun(failed, set={FAULT: "speed=1", "deployment.engine.args.load-format": "dummy"}).wait(progress=False)
+    assert run.status().state == "failed"
+    run.rerun(failed, set={FAULT: "speed=2"})
+    run.rerun(good, set={"deployment.engine.args.block-size": 32}).wait(progress=False)
+    found = sb.compare(run, run.results().filter(label="TP1"), fail_on="3%")
+    assert found.regressions == [] and "at concurrency 4 failed as planned (out_of_memory)" in found.gate[-1]
 
 
 def test_another_load_mends_nothing_and_a_changed_copy_of_a_good_point_is_a_series_of_its_own():

@@ -69,6 +69,13 @@ def test_the_report_shows_the_answer_first_with_the_probes_and_the_limit(layouts
     assert "It cannot win" in sb.report(layouts, format="md").read_text()
 
 
+def test_a_losing_layout_that_was_answered_one_night_and_outdone_the_next_does_not_fail_the_gate(layouts):
+    variants = {"narrow": simulate("curve=1:20:4/3:20:5/4:20:40/64:20:60"), "<b>wide": simulate(CLIFF)}
+    loser_first = rehearse(SEARCH, {"variants": variants})
+    assert all(search.answer for search in loser_first.status().searches)
+    assert sb.compare(loser_first, layouts, fail_on="3%").not_judged == []
+
+
 def test_a_later_search_is_held_to_the_earlier_answer_and_a_looser_limit_mends_one_that_found_none(layouts):
     worse = rehearse(SEARCH, {"variants": {"<b>wide": simulate("curve=1:20:4/3:20:5/4:20:40/64:20:60")}})
     found = sb.compare(layouts, worse, fail_on="3%")
@@ -76,7 +83,8 @@ def test_a_later_search_is_held_to_the_earlier_answer_and_a_looser_limit_mends_o
     track = sb.history(worse.path.parent).series[0]
     assert (track.load, track.values) == (f"the best within {LIMIT}", [worse.results()[0].total_tokens_per_s_per_gpu])
     none = rehearse(SEARCH, {"variants": {"<b>wide": simulate("curve=1:20:30/64:20:30")}, "search.concurrency.max": 2})
-    assert "in its search" in sb.compare(layouts, none, fail_on="3%").regressions[0]
+    assert sb.compare(layouts, none, fail_on="3%").regressions[0].endswith("it failed (limit).")
+    assert sb.compare(none, layouts).contests[0].pairs[0].winner == "b"
     assert none.rerun(set={"search.where": "tpot_p50_ms <= 200"}).wait(progress=False).state == "succeeded"
     assert [(row.label, row.changed) for row in none.results()] == [
         ("<b>wide", {"search.where": ["tpot_p50_ms <= 200"]})

@@ -100,6 +100,20 @@ def _of_python(python: Path, packages: set[str], scripts: list[Path], env: Mappi
     return versions, fingerprints.short([release, sorted(fingerprints.states_of(map(Path, records))), edited])
 
 
+def _check_paths(script: str, env: Mapping[str, str]) -> None:
+    """Raises `OSError` if a shell script starts another by a path that is known only while it runs."""
+    for line in script.splitlines():
+        for is_written, word in _WORD.findall(line.partition("#")[0]):
+            is_script = word.endswith((".py", ".sh")) or word.startswith("./")
+            is_found = (
+                os.path.exists(word)
+                if os.path.isabs(word)
+                else "/" not in word and shutil.which(word, path=env.get("PATH"))
+            )
+            if is_script and not is_written and not is_found:
+                raise OSError(f"{word} cannot be found without running the script that names it")
+
+
 def _followed(text: str, env: Mapping[str, str], found: dict[Path, str]) -> dict[Path, str]:
     """Add the programs that `text` starts to `found`, each with the text in which it names further programs."""
     for path in _programs_in(text, env):
@@ -107,6 +121,7 @@ def _followed(text: str, env: Mapping[str, str], found: dict[Path, str]) -> dict
             script = "" if _is_the_systems(path) else _script(path)
             # Of a Python script, only the first line names a program.
             found[path] = script.partition("\n")[0] if _is_python_script(path) else script
+            _check_paths(found[path], env)
             _followed(found[path], env, found)
     return found
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import itemgetter
 
+from slurm_bench import markup
 from slurm_bench.contract.results import show
-from slurm_bench.results import choosing, pairs
+from slurm_bench.results import choosing, judging, pairs
 from slurm_bench.results.lines import SeriesNames, series_key
 from slurm_bench.results.report.model import Finding, Part, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
 from slurm_bench.results.report.wording import amount
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.spec import metrics
+from slurm_bench.spec.workload import level_of
 
 _PER_DOLLAR = "total_tokens_per_dollar"
 
@@ -46,7 +48,29 @@ def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) ->
     return f"{point} gives {_figure(best, name)}{other_figure}.{rivals}"
 
 
+def _quickest(rows: Sequence[Result], name: str, names: SeriesNames) -> str | None:
+    """The point with the least of a latency, and the series that are within the noise of it."""
+    measured = sorted((row for row in rows if row.judged(name) is not None), key=itemgetter(name))
+    if not measured:
+        return None
+    best, *others = measured
+    tied = [names.full(row) for row in others if row[name] - best[name] <= pairs.noise_between(best, row, name)]
+    rivals = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
+    point = f"{names.full(best)} ({best.size}) with {amount(best[name], name)}"
+    return f"Lowest {metrics.METRICS[name].title} at {best.load}: {point}.{rivals}"
+
+
+def _at_the_highest_pace(rows: Sequence[Result], scope: Scope) -> list[str]:
+    """At a rate or under a trace, throughput is only the offered load, so the series are told apart by latency."""
+    highest = max(level_of(row.point["load"])[:2] for row in rows)
+    there = [row for row in rows if level_of(row.point["load"])[:2] == highest]
+    return list(filter(None, (_quickest(there, name, scope.names) for name in judging.latencies_of(there[0]))))
+
+
 def _extremes(rows: Sequence[Result], scope: Scope) -> list[str]:
+    if paced := [row for row in rows if judging.is_paced(row)]:
+        cheapest = _best(paced, _PER_DOLLAR, metrics.TTFT, scope.names)
+        return [*_at_the_highest_pace(paced, scope), *([f"Cheapest: {cheapest}"] if cheapest else [])]
     asked = [("Most total throughput", scope.throughput, metrics.INTERACTIVITY)]
     if len(rows) > 1:
         asked.append(("Most interactive", metrics.INTERACTIVITY, scope.throughput))

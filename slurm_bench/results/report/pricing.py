@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from slurm_bench.results import plots
 from slurm_bench.results.result import Result
 from slurm_bench.spec.metrics import METRICS
 
+_HIGHEST_PRICE = 1e6
 _MADE_FROM = {
     cost: f"{kind}_tokens_per_s"
     for kind in ("output", "total")
@@ -22,7 +22,7 @@ _MADE_FROM = {
 
 def check(price: float, rows: Sequence[Result]) -> None:
     """Raises `InputError` if the price can give no cost for these rows."""
-    if isinstance(price, bool) or not isinstance(price, int | float) or not math.isfinite(price) or price <= 0:
+    if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price <= _HIGHEST_PRICE:
         raise InputError(f"--price {price!r}: give the dollars per GPU-hour as a number above 0, such as 2.5.")
     trusted = [row for row in rows if row.is_trusted]
     if not trusted:

@@ -100,6 +100,10 @@ def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
 
 def format_of(path: Path, asked: str | None) -> str:
     """The format that the user asked for, or else the one that the file's name implies."""
+    if path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir():
+        raise InputError(
+            f"{path}: a report is HTML or Markdown. Open the HTML in a browser to print it or save a chart."
+        )
     if asked is None:
         return "md" if path.suffix.lower() in (".md", ".markdown") and not path.is_dir() else "html"
     if asked not in ("html", "md"):

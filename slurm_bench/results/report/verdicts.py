@@ -145,6 +145,18 @@ def part(pairings: Sequence[Pairing], with_workloads: bool) -> Part:
         if level.winner == "a":
             verdicts = _with_loss_at(level, verdicts)
     summary = list(_summary(verdicts))
+    successors = [one.comparison for one in pairings if one.relation is Relation.SUCCESSOR]
+    unjudged = [line for one in successors for line in one.not_judged]
+    unjudged += [
+        f"{contest.b} ({contest.shape}) at {pair.load}: it cannot be judged, as {pair.unlike}."
+        for one in successors
+        for contest in one.contests
+        for pair in contest.pairs
+        if pair.unlike
+    ]
+    if unjudged:
+        opening = "A regression cannot be ruled out for what the new side lacks:"
+        summary.append(Finding(Urgency.WARNING, opening, list(dict.fromkeys(unjudged)), section=_ID))
     summary += [_why_not_compared(one) for one in pairings if one.comparison.why_empty]
     if noise := list(dict.fromkeys(contest.noise_from for contest in contests if contest.noise_from)):
         summary.append(Finding(Urgency.NOTE, noise[0], first_of(noise[1:], 1, "estimate", _TITLE)))
