@@ -143,4 +143,4 @@ def test_the_changes_of_a_tuning_session_are_not_taken_for_noise():
         recipe = bench({"deployment.engine.env.SPEED": str(number)}, name="tuning")
         made_up(f"runs/t{number}", recipe, lambda point, speed=speed: curve(point, speed), number)
     assert len(sb.compare("runs/t6", "runs/t7", fail_on="3%").regressions) == 1
-    assert len(sb.history("tuning").events) >= 5
+    assert sb.history("tuning").series[0].noise == pytest.approx(0.02, abs=0.001)

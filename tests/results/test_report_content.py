@@ -49,7 +49,7 @@ def test_a_load_that_the_new_run_lacks_is_named_before_any_good_news():
 def test_at_a_rate_the_answer_goes_by_latency():
     recipe = bench(sweep={"deployment.workers.tp": [1, 2], "load.rate": [2, 4]})
     texts = said(made_up("run", recipe, lambda point: paced(point, point.deployment.workers.tp)))
-    assert texts[0].startswith("Lowest TTFT p90 at 4 requests/s: TP2") and not any(
+    assert texts[1].startswith("Lowest TTFT p90 at 4 requests/s: TP2") and not any(
         "Most total" in text for text in texts
     )
 

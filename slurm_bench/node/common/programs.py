@@ -119,9 +119,11 @@ def _followed(text: str, env: Mapping[str, str], found: dict[Path, str]) -> dict
     for path in _programs_in(text, env):
         if path not in found:
             script = "" if _is_the_systems(path) else _script(path)
-            # Of a Python script, only the first line names a program.
-            found[path] = script.partition("\n")[0] if _is_python_script(path) else script
-            _check_paths(found[path], env)
+            if _is_python_script(path):
+                script = script.partition("\n")[0]  # Only its first line names a program.
+            else:
+                _check_paths(script, env)
+            found[path] = script
             _followed(found[path], env, found)
     return found
 
