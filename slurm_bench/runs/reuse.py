@@ -41,10 +41,8 @@ class _Candidate:
 
 
 def _is_same_measurement(point: Point, earlier: RunDirectory, old: str) -> bool:
-    record, load = earlier.searches.get(old), point.point_load
+    record = earlier.searches.get(old)
     if record and not all(standing.answer for standing in record.standings):  # Its rivals may be others now.
-        return False
-    if earlier.manifest.get("format", 1) < 6 and (load.prompts or load.turns > 1):  # Its prompts were other ones.
         return False
     return point.accuracy is None or earlier.point(old).accuracy == point.accuracy
 
