@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
+import zipimport
+from types import ModuleType
 
 _COMMANDS = {
     "supervise": "supervisor.main",
@@ -26,9 +29,29 @@ def _forget_login_session() -> None:
             os.environ.pop(name, None)
 
 
+class _ArchiveImporter(zipimport.zipimporter):
+    """The standard importer compiles each module twice: once to run it, and once only to learn its file name."""
+
+    def get_filename(self, fullname: str) -> str:
+        path = os.path.join(self.archive, *fullname.split("."))
+        return os.path.join(path, "__init__.py") if self.is_package(fullname) else f"{path}.py"
+
+
+def _import_program(command: str) -> ModuleType:
+    """Every process of a job compiles its modules from the archive while GPUs wait, so this avoids needless work."""
+    hooks = list(sys.path_hooks)
+    sys.path_hooks.insert(0, _ArchiveImporter)
+    gc.disable()
+    try:
+        return importlib.import_module(f"slurm_bench.node.{_COMMANDS[command]}")
+    finally:
+        gc.enable()
+        sys.path_hooks[:] = hooks
+
+
 def main() -> int:
     _forget_login_session()
-    program = importlib.import_module(f"slurm_bench.node.{_COMMANDS[sys.argv[1]]}")
+    program = _import_program(sys.argv[1])
     return int(program.main(sys.argv[2:]))
 
 
