@@ -34,10 +34,12 @@ def test_every_load_succeeds_on_one_server_start(run):
 def test_a_search_cuts_its_probes_short_and_the_servers_then_measure_its_answer(finished, name):
     run = finished(name)
     (path,) = run.path.glob("points/search-search-*/attempt-1/search.json")
-    *probes, last = json.loads(path.read_text())["trials"]
+    trials = json.loads(path.read_text())["trials"]
+    probes = [trial for trial in trials if trial["purpose"] != "answer"]
     assert probes and not any(probe["reading"]["is_whole"] or probe["problem"] for probe in probes)
+    (whole,) = (trial for trial in trials if trial["purpose"] == "answer")
     answer = run.rows["search"]
-    assert (answer["id"], answer["concurrency"], answer["output_tokens"]) == (last["id"], 3, 48)
+    assert (answer["id"], answer["concurrency"], answer["output_tokens"]) == (whole["id"], 3, 48)
     assert answer["kv_transfers"] == 6 and not answer["kv_transfer_failures"]
 
 
