@@ -19,6 +19,7 @@ _COMMANDS = {
     "load": "client.service",
     "simulate": "simulator.main",
     "with-package": "common.packages",
+    "gate": "common.gate",
 }
 
 
