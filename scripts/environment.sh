@@ -163,7 +163,7 @@ need_apptainer() {
 # need_unpacked NAME PACKAGE: a server of Debian's. Installing it would start it, and open a port on this machine.
 need_unpacked() (
     umask 022
-    [ ! -d "$envs/$1/usr/bin" ] || return 0
+    [ ! -d "$envs/$1/usr" ] || return 0
     mkdir -p "$envs/$1"
     cd "$envs/$1" || return
     apt-get download -qq -o APT::Sandbox::User=root "$2" 2>/dev/null ||
