@@ -15,7 +15,7 @@ from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBe
 from slurm_bench.interop import export
 from slurm_bench.results import claims, reading
 from slurm_bench.results.table import Results
-from slurm_bench.runs import entering, housekeeping, index, logs, rerun, status
+from slurm_bench.runs import entering, housekeeping, index, rerun, status
 from slurm_bench.runs.attempts import AttemptReader
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
@@ -268,25 +268,27 @@ class Run:
         Example:
             run.logs("decode-1", lines=50)
         """
-        return dict(self._news(Follower(lines), pattern))
+        texts: dict[str, list[str]] = {}
+        for path, text in self.follow_logs(pattern, lines, wait=False):
+            texts.setdefault(path, []).append(text)
+        return {path: "".join(own) for path, own in texts.items()}
 
-    def follow_logs(self, pattern: str | None = None, lines: int | None = None) -> Iterator[tuple[str, str]]:
-        """Yield (path, new text) until the run ends.
+    def follow_logs(
+        self, pattern: str | None = None, lines: int | None = None, *, wait: bool = True
+    ) -> Iterator[tuple[str, str]]:
+        """Yield (path, new lines) until the run ends. With `wait=False`, stop at the end of what is written now.
+
+        Unlike `logs`, this holds only a few megabytes at a time, however large the logs are.
 
         Example:
             for path, text in run.follow_logs("prefill"):
                 print(text, end="")
         """
-        follower = Follower(lines)
-        while True:
-            yield from self._news(follower, pattern)
-            if not self._directory.open_jobs():
-                return
+        follower = Follower(self._directory, pattern, lines)
+        while self.refreshed().open_jobs() and wait:
+            yield from follower.news(to_the_end=False)
             time.sleep(2)
-
-    def _news(self, follower: Follower, pattern: str | None) -> Iterator[tuple[str, str]]:
-        for path, text in follower.news(logs.find(self.refreshed(), pattern)):
-            yield str(path.relative_to(self.path)), text
+        yield from follower.news(to_the_end=True)
 
     def recipe(self, point: str) -> Benchmark:
         """The one-point benchmark that reproduces a point.

@@ -63,20 +63,3 @@ def fetch(options: Namespace) -> None:
         output.say(
             f"Left {markup.count(len(left), 'large file')}, such as {left[0]}. --large brings them.", stderr=True
         )
-
-
-def logs(options: Namespace) -> None:
-    run, lines = sb.Run.open(options.run), options.lines if options.lines > 0 else None
-    if options.json:
-        return output.as_json(run.logs(options.pattern, lines))
-    last = None
-    for path, text in (
-        run.follow_logs(options.pattern, lines) if options.follow else run.logs(options.pattern, lines).items()
-    ):
-        if path != last:
-            output.say(f"==> {path} <==", "bold")
-        output.verbatim(markup.printable(text.replace("\r\n", "\n").replace("\r", "\n")).removesuffix("\n") + "\n")
-        output.flush()
-        last = path
-    if last is None:
-        output.say("There are no such logs yet.", stderr=True)

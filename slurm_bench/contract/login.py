@@ -261,6 +261,29 @@ class ReadIdentities(Request[Identities]):
 
 
 @dataclass(frozen=True)
+class OwnImage:
+    id: Optional[str]
+    """The id of the image that the user built or loaded under the tag in the login node's store, if there is one."""
+    nodes: list[str]
+    """The nodes on which a job has found such an image."""
+
+
+@dataclass(frozen=True)
+class FindOwnImages(Request[list[OwnImage]]):
+    workdir: str
+    images: list[Image]
+
+
+@dataclass(frozen=True)
+class ReadPart(Request[str]):
+    """Up to `size` bytes of a file from the offset `start`, compressed with zlib and encoded in base64."""
+
+    path: str
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
 class StepCommand(Request[list[str]]):
     """What runs a command on a node of a running job, from any shell on the login node."""
 

@@ -76,6 +76,8 @@ class Image:
     """What the store, and a launcher, call it."""
     expected_id: Optional[str] = None
     """The id that it had when earlier points were measured."""
+    tag: str = ""
+    """The tag under which the store may hold an image of the user's own, which then runs in this one's place."""
 
     @property
     def digest(self) -> Optional[str]:
@@ -92,6 +94,8 @@ class FoundImage:
     file: Optional[str] = None
     bytes: Optional[int] = None
     modified: Optional[float] = None
+    own_tag: Optional[str] = None
+    """The tag under which the user built or loaded it, if it ran in place of the registry's image."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from slurm_bench.contract import wire
@@ -14,6 +14,7 @@ from slurm_bench.contract.placeholders import OF_FABRIC, TOKENIZER, TRAFFIC_CLAS
 from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
+from slurm_bench.plan.images import image_on
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.site import Site
@@ -140,10 +141,7 @@ class Job:
         for process in self.every_process:
             if process.image:
                 nodes.setdefault(process.image, set()).update(process.nodes)
-        return [
-            replace(self.site.stack.prepare(image), nodes=sorted(users), expected_id=self.site.identities.get(image))
-            for image, users in nodes.items()
-        ]
+        return [image_on(self.site, image, sorted(users)) for image, users in nodes.items()]
 
 
 def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str, avoid: Sequence[str] = ()) -> Job:

@@ -25,6 +25,10 @@ class Site:
     """Images, and the ids that they had on this cluster when earlier points were measured."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """Hugging Face repositories, and the commit that `main` stands for in this run."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """The pinned images that give way to an image of the user's own, each with the tag that it would have."""
+    own_on_nodes: frozenset[str] = frozenset()
+    """The pinned images that are known to give way on some node."""
     repeating: bool = False
     """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
 

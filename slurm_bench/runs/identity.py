@@ -21,7 +21,7 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten
 
 SeenImages = Mapping[str, Mapping[str, str | None]]
-"""The `id` and `digest` of each of a site's images, where they are known."""
+"""The `id`, `digest` and `own_tag` of each of a site's images, where they are known."""
 _TELLING = (
     "env",
     "mounts",
@@ -60,7 +60,8 @@ def of_site(site: Site, images: SeenImages, run: RunDirectory, point: str) -> di
     for name in _image_names(recipe):
         if image := site.image(name):
             seen = images.get(image, {})
-            found[f"images.{name}.digest"] = _digest(image) or _digest(seen.get("digest") or "")
+            pinned = None if seen.get("own_tag") or image in site.own_on_nodes else _digest(image)
+            found[f"images.{name}.digest"] = pinned or _digest(seen.get("digest") or "")
             found[f"images.{name}.id"] = seen.get("id")
     return found
 

@@ -6,14 +6,16 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.agents import ReadyImage
 from slurm_bench.contract.ids import digest_of, slug
 from slurm_bench.contract.processes import FoundImage, Image
-from slurm_bench.node.common import causes, files, shell
+from slurm_bench.node.common import causes, files, own_images, shell
 from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.common.own_images import inspect
 
 _ENDS_BYTES = 1 << 20
 
@@ -88,18 +90,15 @@ def _prepare_file(image: Image, path: Path) -> FoundImage:
     return identify(image, path)
 
 
-def _inspect(image: Image, field: str, name: str) -> str | None:
-    done = shell.run([*image.store, "image", "inspect", "--format", f"{{{{{field}}}}}", name], 60)
-    return None if done.code else done.out.strip()
-
-
 class Store:
     """A node's own store of images, and the copies in the cache from which other nodes fill theirs."""
 
     def __init__(self, image: Image, cache: Path) -> None:
         self._image = image
+        self._cache = cache
         self._folder = cache / "images"
         self._record = self._folder / f"{slug(image.name, 80)}-{digest_of([image.store[-1], image.name])[:8]}.json"
+        self._record_of_own = self._record.with_suffix(".own.json")
 
     def _archive(self, image_id: str) -> Path:
         return self._folder / f"{slug(image_id, 80)}.tar"
@@ -112,22 +111,45 @@ class Store:
         return found if found and found.id and self._archive(found.id).exists() else None
 
     def _has(self, image_id: str) -> bool:
-        if not _inspect(self._image, ".Id", image_id) and self._archive(image_id).exists():
+        if not inspect(self._image, ".Id", image_id) and self._archive(image_id).exists():
             _fetch([*self._image.store, "load", "--input", str(self._archive(image_id))], self._image.name)
-        return bool(_inspect(self._image, ".Id", image_id))
+        return bool(inspect(self._image, ".Id", image_id))
+
+    def _own(self) -> str | None:
+        """The id of the user's own image on this node, if that is the one to run."""
+        own = own_images.find(self._image, self._cache)
+        if self._image.tag and self._image.digest:
+            own_images.record_holder(self._image, self._cache, holds=bool(own))
+        return own if self._image.expected_id in (None, own) else None
+
+    def _shared_own(self) -> FoundImage | None:
+        """The user's own image, if the prefetch job found one on its node and so did not pull the registry's."""
+        if self._image.expected_id or not own_images.holders(self._image, self._cache):
+            return None
+        return files.read(FoundImage, self._record_of_own)
 
     def prepare(self) -> ReadyImage:
         image = self._image
-        named = _inspect(image, ".Id", image.reference)
+        if own := self._own():
+            return ReadyImage(FoundImage(id=own, own_tag=image.tag), run_as=own)
+        ready = self._by_reference()
+        if image.expected_id and not image.digest:  # An image that came from a registry is held by its digest.
+            return replace(ready, found=FoundImage(id=ready.found.id, own_tag=image.tag))
+        return ready
+
+    def _by_reference(self) -> ReadyImage:
+        image = self._image
+        named = inspect(image, ".Id", image.reference)
         if not named or image.expected_id not in (None, named):
-            other = self.kept() or FoundImage(image.digest, image.expected_id)
+            other = self.kept() or self._shared_own() or FoundImage(image.digest, image.expected_id)
             if other.id and self._has(other.id):
                 return ReadyImage(other, run_as=other.id)
-            _fetch(image.fetch, image.name)
-            named = _inspect(image, ".Id", image.reference)
+            if image.digest or not named:  # Pulling a tag would take it from the image that has it now.
+                _fetch(image.fetch, image.name)
+                named = inspect(image, ".Id", image.reference)
         if not image.digest and image.expected_id not in (None, named):
             raise _changed(image)
-        digest = image.digest or _inspect(image, "index .RepoDigests 0", image.reference) or ""
+        digest = image.digest or inspect(image, "index .RepoDigests 0", image.reference) or ""
         return ReadyImage(FoundImage(digest if "@sha256:" in digest else None, named))
 
     def keep(self, found: FoundImage) -> None:
@@ -136,14 +158,14 @@ class Store:
         with _made_once(self._archive(found.id)) as partial:
             if partial:
                 _fetch(["sh", "-c", '"$@" >"$0"', str(partial), *self._image.store, "save", found.id], self._image.name)
-        files.write(self._record, found)
+        files.write(self._record_of_own if found.own_tag and self._image.digest else self._record, found)
 
 
 def present_id(image: Image) -> str | None:
     """The id of the image as this machine has it now. Nothing is fetched."""
     if image.file:
         return _file_id(Path(image.file)) if os.access(image.file, os.R_OK) else None
-    return _inspect(image, ".Id", image.reference) if image.store else None
+    return inspect(image, ".Id", image.tag or image.reference) if image.store else None
 
 
 def prepare(image: Image, cache: Path) -> ReadyImage:

@@ -20,7 +20,16 @@ from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.contract.results import Progress, Submitted
 from slurm_bench.node.common import checkouts, files, removal, shell
-from slurm_bench.node.login import allocations, identifying, providing, scheduler, submitting, uploads
+from slurm_bench.node.login import (
+    allocations,
+    identifying,
+    own_images,
+    providing,
+    reading,
+    scheduler,
+    submitting,
+    uploads,
+)
 from slurm_bench.node.login.places import cannot_write, resolve, unusable
 from slurm_bench.node.login.scheduler import Env
 
@@ -186,6 +195,8 @@ OPERATIONS: Operations = {
     login.ReadCheckouts: read_checkouts,
     login.ResolveRevisions: identifying.resolve_revisions,
     login.ReadIdentities: identifying.read_identities,
+    login.FindOwnImages: own_images.find,
+    login.ReadPart: reading.read_part,
     login.StepCommand: step_command,
     login.DescribeAllocation: allocations.describe,
     login.ListFiles: list_files,

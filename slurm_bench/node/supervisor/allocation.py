@@ -158,7 +158,7 @@ class Allocation:
         self._ready = dict(zip(asked, self.agents.results(asked.values())))
         for (name, _), ready in self._ready.items():
             if self._images.setdefault(name, ready.found).id != ready.found.id:
-                hint = "The tag has moved. Pull it again on every node, or name the image by its digest."
+                hint = "Build, load or pull the same image on every node, or name the registry's by its digest."
                 raise Fault("image", f"The nodes hold different images under the name {name}.", hint=hint)
         if self._images:
             self.event(events.Images(self._images))

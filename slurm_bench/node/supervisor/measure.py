@@ -18,7 +18,7 @@ from slurm_bench.contract.signs import LARGER_CACHE
 from slurm_bench.node.client import figures, intervals, readers
 from slurm_bench.node.client.probe import Wish
 from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, own_images
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import caveats, disturbances, validity
 from slurm_bench.node.supervisor.clients import Clients
@@ -197,6 +197,7 @@ class Measurement:
         if not fault:
             self._notes += self._caveats(metrics) + self._dialect.notes
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
+        self._notes += own_images.caveats(provenance.images)
         return PointResult(
             id=self._point.id,
             attempt=self._point.attempt,
