@@ -38,7 +38,7 @@ def _as_text(texts: Iterable[tuple[str, str]]) -> None:
         output.say("There are no such logs yet.", stderr=True)
 
 
-def show(options: Namespace) -> None:
+def logs(options: Namespace) -> None:
     run = sb.Run.open(options.run)
     texts = run.follow_logs(options.pattern, options.lines, wait=options.follow and not options.json)
     if options.json:

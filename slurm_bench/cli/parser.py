@@ -100,7 +100,7 @@ def _follow(commands: _Group) -> None:
     wait = _Command(commands, "follow:wait", "follow a run to its end, fetching as it goes", "run --json")
     wait.add("--timeout", "give up after this long; the jobs go on", type=float, metavar="SECONDS")
 
-    logs = _Command(commands, "logs:show", "print a run's logs", "run --json")
+    logs = _Command(commands, "logs:logs", "print a run's logs", "run --json")
     logs.add("pattern", "a job, point, role or process, such as decode-1", nargs="?", metavar="NAME")
     logs.flag("-f --follow", "keep printing until the run ends")
     logs.add("-n --lines", "the last N lines of each log; 0 for all", type=int, default=100, metavar="N")
