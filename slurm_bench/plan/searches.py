@@ -64,13 +64,22 @@ def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
     return ""
 
 
-def for_node(point: Point, search: Search, beside: Sequence[Point], fakes: Sequence[str]) -> SearchPlan:
-    """`beside` are the points of the same start of the servers."""
+def levels_by_curve(points: Sequence[Point]) -> dict[str, dict[str, float]]:
+    """The level of each point that is not a search, by its curve and its id."""
+    curves: dict[str, dict[str, float]] = {}
+    for point in points:
+        if not point.search:
+            load = canonical(point.point_load)
+            curves.setdefault(curve_of(load), {})[point.id] = level_of(load)
+    return curves
+
+
+def for_node(point: Point, search: Search, curves: Mapping[str, dict[str, float]], fakes: Sequence[str]) -> SearchPlan:
+    """`curves` is `levels_by_curve` of the points of the same start of the servers."""
     load, gpus = point.point_load, sum(point.gpus.values())
     recipe = canonical(load)
     paths = {name: conditions.setting(name, point.deployment, load) for name in _names(search) if "." in name}
     maximize = search.maximize if gpus else search.maximize.removesuffix("_per_gpu")
-    others = {other.id: canonical(other.point_load) for other in beside if not other.search}
     workload = workload_of(recipe, point.deployment.model, fakes, metrics=[maximize, *_names(search)])
     return SearchPlan(
         axis=search.axis,
@@ -86,7 +95,7 @@ def for_node(point: Point, search: Search, beside: Sequence[Point], fakes: Seque
         sizes=point.sizes,
         settings={"concurrency": load.concurrency, "isl": load.isl, "osl": load.osl, "gpus": gpus, **paths},
         contest=digest_of([workload.parts, maximize]),
-        alike={name: level_of(other) for name, other in others.items() if curve_of(other) == curve_of(recipe)},
+        alike=curves.get(curve_of(recipe), {}),
         hints=list(point.start.hints),
         earlier=list(point.start.earlier),
         yields=point.start.yields,

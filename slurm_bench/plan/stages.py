@@ -127,9 +127,10 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     }
     stage = start_servers(first.deployment, Timeouts.parse(longest), site, first.profile)
     stage.points = [(point, measurement(point, stage, site)) for point in points if not point.search]
+    curves = searches.levels_by_curve(points) if len(stage.points) < len(points) else {}
     for point in points:  # A search comes last, and starts from what the others have shown.
         if point.search:
-            search = searches.for_node(point, point.search, points, stage.fakes)
+            search = searches.for_node(point, point.search, curves, stage.fakes)
             stage.points.append((point, replace(measurement(point, stage, site), search=search)))
     accuracy = first.accuracy
     if not accuracy:
