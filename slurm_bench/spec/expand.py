@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slurm_bench.contract.expressions import MAX_POINTS
 from slurm_bench.contract.ids import whole_sizes_at
 from slurm_bench.errors import FieldError, InputError, dotted
-from slurm_bench.spec import layouts, merge, overrides
+from slurm_bench.spec import layouts, merge, overrides, sizes
 from slurm_bench.spec.base import Spec, as_override, located, plain
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
@@ -77,33 +76,64 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         axes = overrides.sweep_under(bench.sweep, merge.apply(base, own), own)
         sweep = {path: _values(values, ("sweep", path)) for path, values in axes.items()}
         combinations = math.prod(map(len, sweep.values()))
-        _check_size(combinations * len(variants))
+        sizes.check_points(combinations * len(variants))
+        sizes.check_sweep(sweep)
         for variant, changes in variants:
             varied = merge.apply(base, changes)
             if not any(path.startswith("load") for path in sweep):
-                _check_size(total + combinations * len(_concurrencies(merge.apply(varied, own))))
+                sizes.check_points(total + combinations * len(_concurrencies(merge.apply(varied, own))))
             for combination in itertools.product(*sweep.values()):
                 swept = dict(zip(sweep, combination, strict=True))
                 data = merge.apply(merge.apply(varied, _outer_first(swept)), own)
                 concurrencies = _concurrencies(data)
                 total += len(concurrencies)
-                _check_size(total)
+                sizes.check_points(total)
                 shown = {path: merge.without_marks(value, path.rpartition(".")[2]) for path, value in swept.items()}
                 outlines.append((variant, shown, data, concurrencies))
         cases: list[Case] = []
         parsed: dict[str, Any] = {}
+        servers, points = _Servers(), 0
         for variant, swept, data, concurrencies in outlines:
             for case in _cases(variant, swept, data, concurrencies, parsed):
-                cases.extend(_on_each_start(case, planned=len(cases)))
+                sizes.check_load(case.load)
+                points += servers.points_of(case)
+                sizes.check_points(points)
+                cases.append(case)
+        started = []
+        for case in cases:
+            variant = case.variant
+            started += _on_each_start(case)
         variant = None
         _check_reach([*sweep, *own], cases)
-        cases = _with_layouts(cases)
+        cases = _with_layouts(started)
     except FieldError as error:
         raise explain(error, bench, variant, own) from None
     return cases
 
 
-def _on_each_start(case: Case, planned: int) -> list[Case]:
+class _Servers:
+    """Counts the server starts that cases will become, without making them. Equal deployments are one object."""
+
+    def __init__(self) -> None:
+        self._tally = sizes.ServerTally()
+        self._starts: dict[tuple[int, int | None], int] = {}
+        self._layouts: dict[tuple[int, int | None], list[dict[str, int]]] = {}
+
+    def points_of(self, case: Case) -> int:
+        """The number of points that the case becomes. Raises if its servers bring the benchmark over a limit."""
+        gpus = case.search.gpus if case.search else None
+        key, starts = (id(case.deployment), gpus), 1 if case.load.start else case.load.starts
+        if key not in self._layouts:
+            self._layouts[key] = layouts.filling(case.deployment, gpus) if gpus else [{}]
+        if (more := starts - self._starts.get(key, 0)) > 0:
+            self._starts[key] = starts
+            field = "load.starts" if starts > 1 else "sweep"
+            for counts in self._layouts[key]:
+                self._tally.add(case.deployment, counts, more, "search.gpus" if gpus else field)
+        return starts * len(self._layouts[key])
+
+
+def _on_each_start(case: Case) -> list[Case]:
     """Each server start of `load.starts` is planned as a point of its own, so that it can fail and be rerun alone."""
     load = case.load
     if load.start and (load.starts == 1 or load.start > load.starts):
@@ -115,7 +145,6 @@ def _on_each_start(case: Case, planned: int) -> list[Case]:
         raise FieldError("load.starts", f"cannot stand beside a search, which needs its servers to stay up. {fix}")
     if case.profile:
         raise FieldError("load.starts", "cannot stand beside a profile, which is taken once. Remove it.")
-    _check_size(planned + load.starts)
     first, *others = (replace(case, load=load.with_(start=start + 1)) for start in range(load.starts))
     return [first, *(replace(other, accuracy=None) for other in others)]
 
@@ -136,11 +165,6 @@ def _check_reach(paths: Iterable[str], cases: list[Case]) -> None:
                 raise FieldError(path, f"has no effect, as every role gives its own value. Set {instead}.")
 
 
-def _check_size(points: int) -> None:
-    if points > MAX_POINTS:
-        raise FieldError("sweep", f"and concurrency make {points:,} points or more; the limit is {MAX_POINTS:,}.")
-
-
 def _values(given: list[Any], path: tuple[str, ...], names: Mapping[str, Any] | None = None) -> list[Any]:
     """A list in which `${{ range(...) }}` stands for its members."""
     values: list[Any] = []
@@ -149,7 +173,7 @@ def _values(given: list[Any], path: tuple[str, ...], names: Mapping[str, Any] | 
         spreads = isinstance(item, str) and (names is not None or "range(" in item)
         value = evaluate(item, known, path) if spreads else item
         values.extend(value if spreads and isinstance(value, list) else [value])
-        _check_size(len(values))
+        sizes.check_points(len(values))
     if not values:
         raise FieldError(path, "has no values.")
     return values
@@ -168,6 +192,7 @@ def _with_layouts(cases: list[Case]) -> list[Case]:
     """A deployment that cannot fill `search.gpus` is left out, if another can."""
     found: list[Case] = []
     unfilled: list[tuple[Case, FieldError]] = []
+    filled: dict[tuple[int, str], Aggregated | Disaggregated] = {}
     for case in cases:
         if not case.search or not case.search.gpus:
             found.append(case)
@@ -177,11 +202,10 @@ def _with_layouts(cases: list[Case]) -> list[Case]:
             unfilled.append((case, layouts.unfilled(case.deployment, case.search.gpus)))
         search = case.search.with_(gpus=None)
         for counts in fillings:
-            changes = {path.removeprefix("deployment."): count for path, count in counts.items()}
-            found.append(
-                replace(case, deployment=case.deployment.with_(changes), swept=case.swept | counts, search=search)
-            )
-        _check_size(len(found))
+            if (key := (id(case.deployment), repr(counts))) not in filled:
+                changes = {path.removeprefix("deployment."): count for path, count in counts.items()}
+                filled[key] = case.deployment.with_(changes)
+            found.append(replace(case, deployment=filled[key], swept=case.swept | counts, search=search))
     if unfilled and len(unfilled) == sum(bool(case.search and case.search.gpus) for case in cases):
         raise unfilled[0][1]
     warnings = tuple(f"{case.variant or 'A layout'} is left out: {error}" for case, error in unfilled)
@@ -211,10 +235,10 @@ def _point_load(data: dict[str, Any], has_cap: bool) -> PointLoad:
     load = PointLoad.parse(data, ("load",))
     if has_cap or not load.rate or load.window != "whole":
         return load
-    sizes = whole_sizes_at(load.rate)
+    lengths = whole_sizes_at(load.rate)
     if load.duration:
-        del sizes["requests"]
-    return PointLoad.parse({**sizes, **load.to_dict()}, ("load",))
+        del lengths["requests"]
+    return PointLoad.parse({**lengths, **load.to_dict()}, ("load",))
 
 
 def _cases(

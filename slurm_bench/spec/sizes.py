@@ -1,0 +1,65 @@
+"""The largest benchmark that is planned. Each size is checked by arithmetic, before the work that it would cause."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sized
+
+from slurm_bench.contract.expressions import MAX_POINTS
+from slurm_bench.errors import FieldError
+from slurm_bench.spec.deployment import Aggregated, Disaggregated
+from slurm_bench.spec.load import BuiltinClient, PointLoad
+from slurm_bench.spec.search import MOST_STREAMS
+
+MAX_SERVER_STARTS = 10_000
+"""Each start is a job, and by default Slurm holds no more jobs than this."""
+MAX_WORKERS = 50_000
+"""Over all server starts. The plan holds the command of each worker on each of its nodes."""
+MAX_OF_A_LOAD = {"concurrency": MOST_STREAMS, "repeats": 1000, "starts": 1000}
+MAX_CLIENT_PROCESSES = 1024
+_GPUS_OF_A_NODE = 8
+
+
+def check_points(points: int) -> None:
+    if points > MAX_POINTS:
+        raise FieldError("sweep", f"and concurrency make {points:,} points or more; the limit is {MAX_POINTS:,}.")
+
+
+def check_sweep(sweep: Mapping[str, Sized]) -> None:
+    _check_starts(math.prod(len(values) for path, values in sweep.items() if path.startswith("deployment")), "sweep")
+
+
+def _check_starts(starts: int, field: str) -> None:
+    if starts > MAX_SERVER_STARTS:
+        problem = f"brings the benchmark to {starts:,} server starts or more; the limit is {MAX_SERVER_STARTS:,}."
+        raise FieldError(field, f"{problem} Try fewer values, or divide them among several recipes.")
+
+
+def check_load(load: PointLoad) -> None:
+    given = [(name, getattr(load, name), most) for name, most in MAX_OF_A_LOAD.items()]
+    if isinstance(load.client, BuiltinClient) and load.client.processes:
+        given.append(("client.processes", load.client.processes, MAX_CLIENT_PROCESSES))
+    for name, value, most in given:
+        if value > most:
+            raise FieldError(f"load.{name}", f"is {value:,}; the limit is {most:,}. Give a smaller number.")
+
+
+class ServerTally:
+    """Counts a benchmark's server starts and their workers as they are found, and refuses the first one too many."""
+
+    def __init__(self) -> None:
+        self._starts = 0
+        self._workers = 0
+
+    def add(self, deployment: Aggregated | Disaggregated, counts: Mapping[str, int], starts: int, field: str) -> None:
+        """`counts` replace the deployment's own counts of workers. `field` is the setting that an error names."""
+        self._starts += starts
+        _check_starts(self._starts, field)
+        for role, workers in deployment.roles.items():
+            count = counts.get(f"deployment.{role}.count", workers.count)
+            self._workers += starts * count * math.ceil(workers.gpus / _GPUS_OF_A_NODE)
+        # One deployment that is too large by itself gets the planner's message, which names its role.
+        if self._workers > MAX_WORKERS and self._starts > 1:
+            problem = f"brings the benchmark to {self._workers:,} workers or more over all its server starts"
+            fix = "Try fewer layouts, such as a few worker counts in `variants`, or larger workers."
+            raise FieldError(field, f"{problem}; the limit is {MAX_WORKERS:,}. {fix}")
