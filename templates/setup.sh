@@ -26,12 +26,29 @@ set -e
 set +eux
 trap - EXIT
 
+# holds_a_secret NAME
+holds_a_secret() {
+    case $1 in {{ secrets }}) return 0 ;; esac
+    eval "value=\${$1-}"
+    for secret in {{ values }}; do
+        case $value in *"${secret:-<<none>>}"*) return 0 ;; esac
+    done
+    return 1
+}
+
+without_secrets() {
+    for name in $(exported | while IFS= read -r line; do line=${line%%=*}; echo "${line#export }"; done); do
+        case $name in *[!A-Za-z0-9_]* | [0-9]* | BENCH_SECRET_*) continue ;; esac
+        if holds_a_secret "$name"; then unset "$name"; fi
+    done
+    exported
+}
+
 # What the lines have exported, for `slurm-bench shell`.
-exported | while IFS= read -r variable; do
+(set -f; without_secrets) | while IFS= read -r variable; do
     case "$slurm_bench_before
 " in *"$variable
 "*) continue ;; esac
-    case $variable in *_TOKEN=* | *_API_KEY=*) continue ;; esac
     printf '%s\n' "$variable"
 done | (umask 077; cat >"$slurm_bench_saved")
 if [ -n "${SLURM_BENCH_TASKS-}" ]; then cp "$slurm_bench_saved" "$slurm_bench_done.copy" && mv "$slurm_bench_done.copy" "$slurm_bench_done"; fi

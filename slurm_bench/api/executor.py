@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 
 from submitit import Executor
 
 from slurm_bench import submitit_adapter
+from slurm_bench.contract import secret_references
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import sbatch
 from slurm_bench.plan.planner import check_cluster
+from slurm_bench.plan.site import Site
+from slurm_bench.runs import secrets
 from slurm_bench.runs.submit import workdir_here
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.secrets import SecretCollector
 
 
 def for_cluster(cluster: ClusterSpec, gpus: int) -> Executor:
@@ -24,7 +29,12 @@ def for_cluster(cluster: ClusterSpec, gpus: int) -> Executor:
             "  Run this on the login node, with cluster.with_(ssh=None).executor()."
         )
     folder = workdir_here(cluster) / "submitit" / "%j"
-    setup = sbatch.setup_lines(cluster)
+    site = secrets.site_without_secrets(Site(cluster, rehearse=False), SecretCollector())
+    names = secret_references.names_in(str(site.cluster.to_dict()))
+    secrets.require(names, site.secrets)
+    # submitit stores its script, and starts each job with this process's environment.
+    os.environ.update(secrets.variables(site.cluster, names, site.secrets))
+    setup = sbatch.setup_lines(site.cluster)
     if cluster.scheduler == "local":
         return submitit_adapter.local_executor(folder, sbatch.minutes(cluster.time), gpus, setup)
     if not shutil.which("srun"):

@@ -20,6 +20,7 @@ from slurm_bench.runs.attempts import AttemptReader
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.logs import Follower
+from slurm_bench.runs.secrets import MissingSecret
 from slurm_bench.runs.status import Status
 from slurm_bench.runs.track import Tracker
 from slurm_bench.spec.benchmark import Benchmark
@@ -53,6 +54,7 @@ class Run:
         self._directory, self._tracker, self._reader = directory, Tracker(directory), AttemptReader(directory)
         self.resubmitted: list[str] = []
         """The points that the last `rerun` submitted."""
+        self._lacks_a_secret = False
         self._told_of: set[str] = set()
 
     @classmethod
@@ -156,11 +158,21 @@ class Run:
             self._tracker.refresh(progress)
         made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
         if made and any(rerun.deserves_retry(directory, made[point]) for point in rerun.owed(directory, made)):
-            retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
-            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
+            self._retry()
         now = self.status(refresh=False)
         self._tell_of_holds(now)
         return now
+
+    def _retry(self) -> None:
+        if self._lacks_a_secret:
+            return
+        try:
+            retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
+        except MissingSecret as error:  # The other jobs are still to be followed.
+            self._lacks_a_secret = True
+            log.warning("Nothing is retried. %s", error)
+        else:
+            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
 
     def _tell_of_holds(self, now: Status) -> None:
         for job in now.jobs:

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from slurm_bench import markup
 from slurm_bench.node.common import files
+from slurm_bench.spec import secrets
 
 _STYLES = {
     "succeeded": "green",
@@ -59,6 +60,7 @@ def flush() -> None:
 
 
 def complain(problem: object) -> None:
+    problem = secrets.hidden(str(problem))  # A message may quote a line of the user's file.
     if sys.stderr.isatty():
         say(problem, "red", stderr=True)
     else:  # In a log or a pipe, one message stays on one line.

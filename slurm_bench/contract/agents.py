@@ -129,6 +129,14 @@ class Start(Request[Optional[str]]):
 
 
 @dataclass(frozen=True)
+class WriteSecretFile(Request[None]):
+    """Fill in the secrets that `text` refers to, and keep it at `path`, in a private folder, until the job ends."""
+
+    path: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Door:
     """All that it takes to get in beside a worker."""
 

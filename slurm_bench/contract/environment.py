@@ -18,6 +18,6 @@ SETUP_MARK = "slurm-bench: a setup line of the cluster file failed"
 WORKER_SETUP_MARK = "slurm-bench: a setup line of the recipe failed with exit code"
 
 TOKEN_VARIABLES = ("*_TOKEN", "*_API_KEY")
-"""Credentials that reach a job from the login shell without being named."""
+"""The login shell's credentials that reach a pyxis container without being named."""
 PACKAGE_MARK = "slurm-bench: could not install"
 """Begins the line of a server whose Python lacks a package, and could not be given it."""

@@ -53,7 +53,7 @@ SERVICE_LEVEL = "<<fabric:service_level>>"
 OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
-"""The agent fills it in as it starts the process, so no record holds the key."""
+"""It is filled in as the process starts, like any reference to a secret, so no record holds the key."""
 ENV_FILE = "<<secret:env-file>>"
 """The process's variables and secrets, as a file in the agent's memory."""
 
@@ -78,6 +78,11 @@ def port(process: str, purpose: str) -> str:
 def gpu_ids(positions: Iterable[int], view: str) -> str:
     """The job's own GPUs by position. `view` is the field of `NodeGpus` that numbers them."""
     return f"<<gpus:{view}:{','.join(map(str, positions))}>>"
+
+
+def needs_the_node(text: str) -> bool:
+    """True if the text holds a placeholder that only a running job can fill in."""
+    return any(found[1] != "secret" for found in PATTERN.finditer(text))
 
 
 def is_path(text: str) -> bool:

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_bench.contract import secret_references
+from slurm_bench.runs import api_key
+from slurm_bench.spec.secrets import SecretCollector, hidden
 from slurm_bench.stack.base import as_mapping
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.hardware import HARDWARE
@@ -32,14 +35,25 @@ class Draft:
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    secrets: SecretCollector = field(default_factory=SecretCollector)
 
     def note(self, text: str) -> None:
-        self.notes[" ".join(text.split())] = None
+        self.notes[" ".join(hidden(text).split())] = None
+
+    def without_secrets(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Return a variant or a cluster with references in the place of its secrets, and note each."""
+        keys: set[str] = set()
+        cleaned: dict[str, Any] = self.secrets.withdraw(api_key.without_keys(data, keys))
+        if keys:
+            self.note("The value of --api-key is left out. A random key is used.")
+        for name in secret_references.names_in(str(cleaned)):
+            self.note(f"The secret {name} is left out. Export {name} before you submit.")
+        return cleaned
 
     def leftovers(self, where: str, data: Mapping[str, Any], used: Iterable[str] = ()) -> None:
         """Name whatever the importer did not read, so that nothing is dropped silently."""
         for key in (key for key in data if key not in set(used)):
-            value = json.dumps(data[key], ensure_ascii=False)
+            value = json.dumps(hidden(data[key], str(key)), ensure_ascii=False)
             self.note(
                 f"{where}{key} has no equivalent, and is not carried over: "
                 f"{value[:400]}{'...' if len(value) > 400 else ''}"

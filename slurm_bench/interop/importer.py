@@ -18,6 +18,7 @@ from slurm_bench.interop.srt import cluster as srt_cluster
 from slurm_bench.interop.srt import expand as srt_expand
 from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.secrets import hidden
 from slurm_bench.spec.values import listed
 
 
@@ -46,7 +47,7 @@ def _or_skip(draft: Draft, name: str) -> Iterator[None]:
     try:
         yield
     except (Unsupported, InputError) as reason:
-        draft.skipped.append((name, str(reason)))
+        draft.skipped.append((name, hidden(str(reason))))
     except KeyError as missing:
         draft.skipped.append((name, f"it has no {missing}"))
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -182,7 +183,7 @@ def _written(drafts: list[Draft], folder: Path, origin: str, done: Imported) -> 
 def _import_cluster(data: dict[str, Any], folder: Path, origin: str, done: Imported) -> Imported:
     draft = Draft("cluster")
     try:
-        cluster = writer.tidy(srt_cluster.cluster(data, draft))
+        cluster = writer.tidy(draft.without_secrets(srt_cluster.cluster(data, draft)))
         ClusterSpec.parse(cluster)
     except (FieldError, AttributeError, TypeError) as error:
         raise InputError(f"{origin} cannot be imported: {error}") from None

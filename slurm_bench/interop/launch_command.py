@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract import secret_rule
 from slurm_bench.contract.environment import GPU_VARIABLES
 from slurm_bench.errors import InputError
 from slurm_bench.interop import draft as shared
@@ -36,7 +37,6 @@ _ONLY_SGLANGS = {"model-path", "tp-size", "dp-size", "mem-fraction-static", "con
 _ONLY_TRTLLMS = {"kv-cache-config", "cuda-graph-config", "moe-config", "enable-attention-dp", "max-seq-len"}
 _HARMLESS = ("env", "exec", "nohup", "time", "setsid", "uv", "run")
 _WRAPPERS = ("numactl", "taskset")
-_SECRET = re.compile(r"TOKEN$|API_KEY$|SECRET|PASSWORD")
 _PER_PROCESS = re.compile(r"_(PORT|HOST|HOST_IP|IFNAME)$")
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 NO_MODEL = "MODEL"
@@ -151,7 +151,7 @@ def _known(settings: dict[str, Any], spelled: str, draft: Draft) -> dict[str, An
 def _env(server: Server, draft: Draft) -> dict[str, str]:
     kept = {}
     for name, value in server.env.items():
-        if _SECRET.search(name):
+        if secret_rule.is_secret(name, value):
             draft.note(f"{name} is left out. Name it in the cluster file's `secrets`.")
         elif name in GPU_VARIABLES or _PER_PROCESS.search(name):
             draft.note(f"{name} is left out: GPUs, addresses and ports are chosen when the job starts.")

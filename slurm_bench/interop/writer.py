@@ -54,7 +54,7 @@ def _cluster_for(bench: Benchmark) -> ClusterSpec:
 
 def checked(variant: dict[str, Any], draft: Draft) -> tuple[dict[str, Any], set[str]]:
     """The variant as it will be written, and its points' digests. A flag that is refused is dropped, with a note."""
-    variant = tidy(variant)
+    variant = tidy(draft.without_secrets(variant))
     for _ in range(8):
         try:
             bench = Benchmark.parse({"name": draft.name, **variant})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from slurm_bench.contract.secret_references import reference
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.plan.placement import place
 from slurm_bench.spec.cluster import ClusterSpec
@@ -87,8 +88,8 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
         at = role.env_path(name)
         if name in _GPU_VARIABLES and value is not None:
             raise FieldError(at, "is set by the planner, which gives each worker its GPUs. Use tp, dp and count.")
-        if name in cluster.secrets:
-            raise FieldError(at, "is one of the cluster's secrets, and would be written to the plan. Remove it.")
+        if name in cluster.secrets and value != reference(name):
+            raise FieldError(at, "is one of the cluster's secrets, which come from your environment. Remove it.")
     if not workers.moe:
         return []
     backend = MOE_BACKENDS[workers.moe.kind]

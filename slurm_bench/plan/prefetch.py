@@ -36,7 +36,7 @@ def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
         # A rehearsal does without a client that would have to be installed.
         if rehearse and process.role == "client" and process.tool.version:
             continue
-        env = {name: value for name, value in process.env.items() if not placeholders.PATTERN.search(value)}
+        env = {name: value for name, value in process.env.items() if not placeholders.needs_the_node(value)}
         wanted[process.tool] = ToolSearch(process.tool, process.program, env, install, rehearse, machine)
     return list(wanted.values())
 

@@ -9,7 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slurm_bench import shipped
+from slurm_bench.contract import secret_references
 from slurm_bench.contract.ids import digest_of
+from slurm_bench.contract.secret_references import shell_word
+from slurm_bench.contract.secret_rule import SHELL_PATTERNS
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.cluster import ClusterSpec
@@ -83,7 +86,10 @@ def site_options(cluster: ClusterSpec, asked: dict[str, Any]) -> dict[str, Any]:
 
 def setup_lines(cluster: ClusterSpec) -> list[str]:
     variables = cluster.env.items()
-    exports = [f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}" for name, value in variables]
+    exports = [f"unset {name}" if value is None else f"export {name}={shell_word(value)}" for name, value in variables]
+    if any(map(secret_references.is_in, cluster.setup)):
+        # The shell reads the lines as they were written, whatever quotes stood around each secret.
+        return [*exports, "eval " + shell_word("\n".join(cluster.setup))]
     return [*exports, *cluster.setup]
 
 
@@ -99,11 +105,15 @@ def without_gpus(cluster: ClusterSpec) -> ClusterSpec:
 
 
 def _masked_setup(cluster: ClusterSpec) -> list[str]:
-    """Where the user's lines could print a secret, as under `set -x`, their output goes through a filter."""
+    """The user's lines could print a secret, as under `set -x`, so their output goes through a filter."""
     lines = setup_lines(cluster)
-    if not cluster.setup or not (cluster.secrets or re.search("_TOKEN|_API_KEY", "".join(cluster.setup))):
+    if not cluster.setup:
         return lines
-    body = shipped.template("masked-setup.sh").rstrip().replace("{{ secrets }}", " ".join(cluster.secrets))
+    body = (
+        shipped.template("masked-setup.sh")
+        .rstrip()
+        .replace("{{ secrets }}", "|".join((*SHELL_PATTERNS, *cluster.secrets)))
+    )
     before, _, after = body.partition("\n{{ setup }}\n")
     return [before, *lines, after]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Process, Tool
+from slurm_bench.contract.secret_references import carriers_for
 from slurm_bench.plan.containers import in_container
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes import RUNTIMES
@@ -27,6 +28,8 @@ class Site:
     """Hugging Face repositories, and the commit that `main` stands for in this run."""
     repeating: bool = False
     """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The values that were taken out of the recipe, the cluster file and `--set`, by name."""
 
     @property
     def runtime(self) -> str:
@@ -56,7 +59,7 @@ class Site:
         """Lay the cluster's and the user's variables over ours, and put the process in its container."""
         narrows = process.gpus and not process.spans  # A step's tasks have all of each node's.
         visible = self.stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if narrows else {}
-        env = {**process.env, **self.cluster.env, **user_env, **visible}
+        env = {**process.env, **carriers_for(process.argv), **self.cluster.env, **user_env, **visible}
         process.env = {name: value for name, value in env.items() if value is not None}
         process.unset = [name for name, value in env.items() if value is None]
         if not process.image:

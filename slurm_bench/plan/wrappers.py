@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from slurm_bench import shipped
+from slurm_bench.contract import secret_references
 from slurm_bench.contract.environment import WORKER_SETUP_MARK
 from slurm_bench.contract.placeholders import CACHE, CODE, OUT
 from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Tool
 from slurm_bench.contract.profiles import END_MARK
+from slurm_bench.contract.secret_references import shell_word
+from slurm_bench.contract.secret_rule import SHELL_PATTERNS
 from slurm_bench.stack.base import PYTHON
 from slurm_bench.stack.profilers import PROFILERS
 from slurm_bench.stack.profilers.base import FOLDER
@@ -23,14 +26,18 @@ _template = cache(shipped.template)
 
 def _setup_script(lines: Sequence[str]) -> str:
     """Each line is run by `eval`, so that even one with a syntax error is named."""
-    calls = (f"run {shlex.quote(' '.join(line.split())[:300])} {shlex.quote(line)}" for line in lines)
-    return _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ lines }}", "\n".join(calls))
+    names = (secret_references.PATTERN.sub(r"$\1", " ".join(line.split()))[:300] for line in lines)
+    calls = (f"run {shlex.quote(name)} {shell_word(line)}" for name, line in zip(names, lines, strict=True))
+    values = " ".join(map(shell_word, secret_references.carriers_for(lines).values()))
+    script = _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ values }}", values)
+    return script.replace("{{ secrets }}", "|".join(SHELL_PATTERNS)).replace("{{ lines }}", "\n".join(calls))
 
 
 def write_setup(process: Process, lines: Sequence[str]) -> None:
     """Before it is put in its container, which then knows that it has some."""
     if lines:
         process.files = {**process.files, SETUP_SCRIPT: _setup_script(lines)}
+        process.env = process.env | secret_references.carriers_for(lines)
 
 
 def add_setup(process: Process) -> None:

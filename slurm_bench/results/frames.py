@@ -118,7 +118,7 @@ def _about(row: Result) -> dict[str, Any]:
 
 
 def request_records(row: Result) -> list[dict[str, Any]]:
-    return list(files.read_lines(row.folder / REQUESTS))
+    return list(map(row.directory.masked, files.read_lines(row.folder / REQUESTS)))
 
 
 def requests(rows: Sequence[Result]) -> pandas.DataFrame:

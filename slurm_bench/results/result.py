@@ -184,7 +184,7 @@ class Result(Mapping[str, Any]):
     @property
     def provenance(self) -> dict[str, Any]:
         """Commands, environment, images, versions, nodes and seed."""
-        stored = files.read_json(self.folder / RESULT)
+        stored = self.directory.masked(files.read_json(self.folder / RESULT))
         return dict(stored.get("provenance") or {}) if isinstance(stored, dict) else {}
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,12 +31,12 @@ class Attempt:
     """Without its provenance, which is large and seldom wanted."""
 
 
-def read_result(path: Path) -> PointResult:
+def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) -> PointResult:
     """Raises `FileNotFoundError` if there is none, and `ValueError` if it is damaged."""
     data = json.loads(path.read_bytes())
     if isinstance(data, dict):
         data.pop("provenance", None)
-    result = wire.decode(PointResult, data)
+    result = wire.decode(PointResult, masked(data))
     if result.state not in _FINAL:
         raise ValueError("not a result")
     if result.state == "succeeded" and not (result.metrics and isinstance(result.metrics, dict)):
@@ -64,7 +64,7 @@ class AttemptReader:
         if known := self._known.get((point, number)):
             return known
         try:
-            result = read_result(self._run.paths.result(point, number))
+            result = read_result(self._run.paths.result(point, number), self._run.masked)
         except FileNotFoundError:
             return self._without_result(point, number, job, seen)
         except (OSError, ValueError):

@@ -11,16 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.contract import events, wire
 from slurm_bench.contract.events import Event
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.contract.search import SearchRecord
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.node.common import files
+from slurm_bench.node.common.secrets import Mask
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import Point, matches
 from slurm_bench.runs.defaults import over_defaults, stored_point
-from slurm_bench.runs.migration import migrate
+from slurm_bench.runs.migration import migrate, without_secrets
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.merge import flatten
 
@@ -98,12 +100,20 @@ class RunDirectory:
         self.probes: set[str] = set()
         """Those of them that are no answer."""
         self.problems: dict[str, str] = {}
+        self.given_secrets: dict[str, str] = {}
+        """The secrets with which this process submitted the run, for its held-back jobs and its retries."""
+        self.stored_secrets: dict[str, str] = {}
+        """The secrets that an earlier release wrote into the run. Everything that is shown is masked of them."""
+        self._mask: Mask | None = None
         self._add(MANIFEST)
         self.manifest = self.submissions[0].data
         self.reload()
 
     def _add(self, file: str) -> None:
         data = _read_record(self.path / file)
+        if "secrets" not in data:
+            data, self.stored_secrets = without_secrets(data, self.stored_secrets)
+            self._mask = Mask(self.stored_secrets.values()) if self.stored_secrets else None
         submission = Submission(file, data, self.path)
         self.submissions.append(submission)
         self.deployments |= data["deployments"]
@@ -199,14 +209,19 @@ class RunDirectory:
         own = [stage for stage in stages if any(planned["id"] == point for planned in stage["points"])]
         return [fake for stage in own for fake in stage.get("fakes", ())]
 
+    def masked(self, data: Any) -> Any:
+        """Return text or JSON from the run's files without the secrets that an earlier release left there."""
+        return self._mask.values(data) if self._mask else data
+
     def events(self, job: str) -> list[Event]:
-        return files.read_events(self.paths.job(job).events)
+        return events.read(map(self.masked, files.read_lines(self.paths.job(job).events)))
 
     def submitted(self, job: str) -> Submitted | None:
         return files.read(Submitted, self.paths.job(job).submitted)
 
     def end(self, job: str) -> JobEnd | None:
-        return files.read(JobEnd, self.paths.job(job).end)
+        end = files.read(JobEnd, self.paths.job(job).end)
+        return wire.decode(JobEnd, self.masked(wire.encode(end))) if end and self._mask else end
 
     def open_jobs(self) -> list[JobEntry]:
         return [job for job in self.jobs.values() if not self.end(job.name)]

@@ -66,7 +66,7 @@ def of_site(site: Site, images: SeenImages, run: RunDirectory, point: str) -> di
 
 
 def _provenance(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
-    stored = files.read_json(run.paths.attempt(point, number) / RESULT)
+    stored = run.masked(files.read_json(run.paths.attempt(point, number) / RESULT))
     return (stored.get("provenance") or {}) if isinstance(stored, dict) else {}
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.node.common.secrets import MASK
 from slurm_bench.runs.api_key import without_keys
+from slurm_bench.spec.secrets import SecretCollector
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
 
@@ -16,6 +20,20 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     if record.get("format", 1) < 6:
         _give_time_its_unit(record)
     return record
+
+
+def without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a record of an earlier release with references in the place of its secrets, and those beside `known`."""
+    collector = SecretCollector(known, reads_variables=False)
+    collector.learn([record["deployments"], record])  # As in a new submission, the recipe's secrets are named first.
+    cleaned = collector.withdraw(record)
+    for before, after in zip(record["points"], cleaned["points"], strict=True):
+        if before["swept"] != after["swept"]:  # Its label may hold a part of a secret.
+            after.pop("label", None)
+    if cleaned.get("arguments"):  # They were stored with a mask for each token, which no command could run with.
+        masked = re.compile(rf'(\w+)(=|": )"{re.escape(MASK)}"')
+        cleaned["arguments"] = [masked.sub(r'\1\2"<<secret:\1>>"', word) for word in cleaned["arguments"]]
+    return cleaned, collector.values
 
 
 def _give_time_its_unit(record: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +14,8 @@ from slurm_bench.contract.needs import COMMIT, Weights
 from slurm_bench.plan import weights
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.site import Site
+from slurm_bench.runs import secrets
 from slurm_bench.runs.directory import JobEntry, RunDirectory
-from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes.base import at_digest
 
 log = logging.getLogger("slurm_bench")
@@ -26,10 +25,6 @@ _MOVES_THE_HUB = re.compile("HF_(HOME|HUB_CACHE|HUB_OFFLINE|ENDPOINT)")
 def at_submission(site: Site, jobs: Sequence[Job]) -> Site:
     """The site with a digest for each image tag and a commit for each model, where they can be found out."""
     return _from_the_hub(_from_registries(site, jobs), jobs)
-
-
-def exported_secrets(cluster: ClusterSpec) -> dict[str, str]:
-    return {name: os.environ[name] for name in cluster.secrets if os.environ.get(name)}
 
 
 def _unpinned(site: Site, jobs: Sequence[Job]) -> dict[str, Weights]:
@@ -49,7 +44,7 @@ def _from_the_hub(site: Site, jobs: Sequence[Job]) -> Site:
     cluster = site.cluster
     if site.rehearse or not (wanted := _unpinned(site, jobs)):
         return site
-    request = login.ResolveRevisions(cluster.workdir, list(wanted.values()), exported_secrets(cluster))
+    request = login.ResolveRevisions(cluster.workdir, list(wanted.values()), secrets.variables_for(jobs, site))
     commits = dict(site.revisions)
     for name, found in zip(wanted, connect(cluster).call(request), strict=True):
         if (commit := found.on_hub or found.cached) and COMMIT.fullmatch(commit):

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench import shipped
+from slurm_bench.contract import secret_rule
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import api_key, pins
+from slurm_bench.runs import api_key, pins, secrets
 from slurm_bench.runs.datasets import checks, stored
 from slurm_bench.spec import expand, yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.load import PointLoad
+from slurm_bench.spec.secrets import SecretCollector
 
 Inputs = dict[str, stored.DataSet]
 """By their hashes."""
@@ -38,6 +40,12 @@ def script_body(cluster: ClusterSpec) -> str:
     if "{{supervisor}}" not in body.replace(" ", ""):
         raise InputError(
             f"{cluster.template}: a job template must hold {{{{ supervisor }}}}, the line that runs the job."
+        )
+    if found := secret_rule.find_in_text(body):
+        line = body.count("\n", 0, found[0].start) + 1
+        raise InputError(
+            f"{cluster.template}:{line}: the template holds the secret {found[0].name}, and job scripts are stored. "
+            "Move that line to the cluster file's `setup`, from which secrets are taken out."
         )
     return body
 
@@ -87,10 +95,15 @@ def plan_for(
     run: RunPaths | None = None,
 ) -> tuple[Plan, Inputs]:
     bench, settings, key = api_key.withdraw(bench, settings or {})
-    bench = expand.override(bench, settings)
+    collector = SecretCollector(secrets.values_of(site.cluster.secrets, {}) | dict(site.secrets))
+    collector.learn([settings, bench.to_dict(), site.cluster.to_dict()])
+    settings = collector.withdraw(settings)
+    bench = secrets.withdrawn(expand.override(bench, settings), collector)
+    site = secrets.site_without_secrets(site, collector)
     cases, inputs = cases_for(bench, settings, run)
     plan = make_plan(bench, cases, site, script_body(site.cluster), only, settings)
-    return replace(plan, api_key=key, warnings=plan.warnings + checks.warnings(plan, inputs)), inputs
+    warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
+    return replace(plan, api_key=key, warnings=warnings), inputs
 
 
 def plan_to_run(
@@ -98,5 +111,6 @@ def plan_to_run(
 ) -> tuple[Plan, Inputs]:
     """With each image's tag and each model pinned to what it stands for now."""
     planned = plan_for(bench, site, only, settings)
+    site = planned[0].site
     pinned = pins.at_submission(site, planned[0].jobs)
     return planned if pinned == site else plan_for(bench, pinned, only, settings)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract import login
+from slurm_bench.contract import login, secret_references
 from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.processes import Tool
 from slurm_bench.contract.results import Finding
@@ -16,7 +15,7 @@ from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import prefetch
 from slurm_bench.plan.jobs import Job, JobNames
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import pins, planning
+from slurm_bench.runs import planning, secrets
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
@@ -31,19 +30,11 @@ class Arrangement:
     """About all else."""
 
 
-def secrets_for(cluster: ClusterSpec, simulated: bool) -> dict[str, str]:
-    missing = [name for name in cluster.secrets if not os.environ.get(name)]
-    if missing and not simulated:
-        where = cluster.source.locate(("secrets",))
-        raise InputError(
-            f"{where}secrets names {missing[0]}, which is not set here. Export it, or remove it from the list."
-        )
-    return pins.exported_secrets(cluster)
-
-
 def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> dict[Tool, login.Provided]:
     searches = {search.tool: search for job in jobs for search in prefetch.tools_of(job, install)}
-    answers = connect(cluster).call(login.Provide(cluster.workdir, list(searches.values())))
+    variables = secrets.variables_for(jobs, jobs[0].site) if jobs else {}
+    filled = [replace(search, env=secret_references.filled(search.env, variables)) for search in searches.values()]
+    answers = connect(cluster).call(login.Provide(cluster.workdir, filled))
     return dict(zip(searches, answers, strict=True))
 
 
@@ -74,7 +65,8 @@ def _by_needs(pairs: Iterable[tuple[Needs, list[Job]]]) -> list[tuple[Needs, lis
 def arrange(jobs: Sequence[Job], site: Site, where: str, taken: Iterable[str] = ()) -> Arrangement:
     """`where` is as the cluster file's `prefetch_on`. It also makes the connection, before anything is written."""
     cluster = site.cluster
-    secrets = secrets_for(cluster, site.rehearse)
+    secrets.require_for(jobs, site)
+    variables = secrets.variables_for(jobs, site)
     provided = provide_tools(jobs, cluster, install=True)
     foreign = {tool for tool, answer in provided.items() if answer.elsewhere}
     findings = [_tool_finding(tool, answer, cluster) for tool, answer in provided.items() if tool not in foreign]
@@ -86,7 +78,7 @@ def arrange(jobs: Sequence[Job], site: Site, where: str, taken: Iterable[str] = 
     )
     if not wanted:
         return Arrangement([], findings)
-    asked = login.FindLacks(cluster.workdir, [needs for needs, _ in wanted], secrets, bool(cluster.setup))
+    asked = login.FindLacks(cluster.workdir, [needs for needs, _ in wanted], variables, bool(cluster.setup))
     lacks = connect(cluster).call(asked)
     findings = list(dict.fromkeys([*findings, *(finding for lack in lacks for finding in lack.findings)]))
     missing = _by_needs((lack.missing, waiting) for lack, (_, waiting) in zip(lacks, wanted, strict=True))
@@ -97,7 +89,7 @@ def arrange(jobs: Sequence[Job], site: Site, where: str, taken: Iterable[str] = 
         return Arrangement([prefetch.job_for(names.new("prefetch"), *group, body) for group in missing], findings)
     if where == "job":
         log.warning("%s, so the login node fetches. %s", refusal, INSTEAD_OF_A_JOB)
-    here = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], secrets, cluster.scheduler == "local")
+    here = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], variables, cluster.scheduler == "local")
     log.warning("Fetching what the cache lacks. Weights may take an hour, and go on from where they are stopped.")
     return Arrangement([], findings + connect(cluster).call(here))
 

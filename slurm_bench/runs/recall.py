@@ -5,30 +5,21 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from slurm_bench import shipped
-from slurm_bench.contract.environment import TOKEN_VARIABLES
-from slurm_bench.node.common.secrets import MASK
 from slurm_bench.runs import api_key
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec, clusters_folder
-
-
-def _masked(value: Any, name: str) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _masked(inner, key) for key, inner in value.items()}
-    is_token = any(fnmatchcase(name.rpartition(".")[2], pattern) for pattern in TOKEN_VARIABLES)
-    return MASK if is_token and isinstance(value, str) and not value.isdigit() else value
+from slurm_bench.spec.secrets import hidden
 
 
 def _as_flags(settings: Mapping[str, Any]) -> list[str]:
     """JSON is YAML too. The command goes into pull requests, so it holds no secret."""
-    shown = _masked(api_key.without_keys(as_override(settings), set()), "")
+    shown = hidden(api_key.without_keys(as_override(settings), set()))
     texts = {path: json.dumps(value, ensure_ascii=False, separators=(", ", ": ")) for path, value in shown.items()}
     return [word for path, text in texts.items() for word in ("--set", f"{path}={text}")]
 

@@ -13,7 +13,7 @@ from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.resolve import digest_today
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import api_key, lineage, pins, planning, searches, submit
+from slurm_bench.runs import api_key, lineage, pins, planning, searches, secrets, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
@@ -22,6 +22,7 @@ from slurm_bench.spec import merge
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import POINT_FIELDS
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.secrets import SecretCollector
 
 log = logging.getLogger("slurm_bench")
 
@@ -143,6 +144,9 @@ def _submit(
     keys: set[str] = set()
     settings = api_key.without_keys(as_override(how.settings), keys)
     key = api_key.resolve(keys.pop()) if keys else None
+    collector = SecretCollector()
+    settings = collector.withdraw(settings)
+    site = secrets.for_rerun(secrets.site_without_secrets(site, collector), run, how.retry)
     warned: set[str] = set()
     points = {new.id: new for point in wanted for new in _changed(run, run.point(point), site, settings, warned)}
     for point in [point for point in points if point in made and made[point][-1].state in ACTIVE]:
@@ -159,6 +163,7 @@ def _submit(
     def jobs_on(site: Site) -> list[Job]:
         return build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
 
+    secrets.require_again(jobs_on(site), site, run)
     site = pins.at_submission(site, jobs_on(site))
     jobs = jobs_on(site)
     jobs += how.launching.prepare(jobs, site, taken)
@@ -175,6 +180,7 @@ def _submit(
     submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
     # A fresh reader, so that a rerun which the cluster refuses leaves no trace in ours.
     fresh = RunDirectory(run.path)
+    fresh.given_secrets = run.given_secrets = {**run.given_secrets, **site.secrets}
     submit.send(fresh, fresh.submissions[-1], key)
     run.reload()
     return list(points)

@@ -17,7 +17,7 @@ from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import Stage
-from slurm_bench.runs import identity, pins, planning, searches
+from slurm_bench.runs import identity, planning, searches, secrets
 from slurm_bench.runs.attempts import Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 
@@ -66,8 +66,9 @@ class _Present:
         distinct = {repr(question): question for own in self._questions.values() for question in own}
         # Docker and podman keep a store on each node, which the login node cannot see.
         images = {one.name: one for job in plan.jobs for one in job.images if one.file or cluster.scheduler == "local"}
+        variables = secrets.variables_for(plan.jobs, plan.site)
         request = login.ReadIdentities(
-            cluster.workdir, cluster.scheduler, [*distinct.values()], [*images.values()], pins.exported_secrets(cluster)
+            cluster.workdir, cluster.scheduler, [*distinct.values()], [*images.values()], variables
         )
         self._found = connect(cluster).call(request) if distinct else login.Identities(None, [], {})
         self._answers = dict(zip(distinct, self._found.servers, strict=True))

@@ -30,7 +30,7 @@ from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import CODE, shape_of
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import api_key, index, prefetch
+from slurm_bench.runs import api_key, index, secrets
 from slurm_bench.runs.datasets import sending
 from slurm_bench.runs.defaults import record_points
 from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
@@ -93,6 +93,7 @@ def write_submission(
         "simulated": site.rehearse,
         "pins": dict(site.pins),
         "revisions": dict(site.revisions),
+        "secrets": list(secrets.values_of(secrets.needed_by(jobs), site.secrets)),
         "protected": any(job.protected for job in jobs),
         **about,
         **record_points(points, site.cluster),
@@ -171,12 +172,14 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
     names = [job["name"] for job in data["jobs"] if not run.end(job["name"])]
     names = [name for name in names if run.paths.job(name).script.exists()]
     jobs = [_queue_entry(run.paths.job(name), run.jobs[name]) for name in names]
-    secrets = prefetch.secrets_for(cluster, data["simulated"])
+    secrets.require_listed(cluster, data["simulated"])
+    secrets.require(data.get("secrets", ()), run.given_secrets)
+    variables = secrets.variables(cluster, data.get("secrets", ()), run.given_secrets)
     if data.get("protected"):
-        secrets[KEY_VARIABLE] = key or api_key.resolve(None)
+        variables[KEY_VARIABLE] = key or api_key.resolve(None)
     try:
         store = _to_store(run, submission, names)
-        request = login.Submit(store, cluster.workdir, jobs, secrets, data.get("max_parallel"), _here(submission))
+        request = login.Submit(store, cluster.workdir, jobs, variables, data.get("max_parallel"), _here(submission))
         answer = connect(cluster).call(request)
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
@@ -304,6 +307,7 @@ def create(
             raise kind(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
         run = RunDirectory(path)
         index.remember(path, run.manifest)
+    run.given_secrets |= site.secrets
     if plan.jobs:
         with run.locked():
             send(run, run.submissions[0], key)

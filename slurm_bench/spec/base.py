@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, mode
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
-from slurm_bench.spec import merge, yamlio
+from slurm_bench.spec import merge, secrets, yamlio
 from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")
@@ -73,10 +73,13 @@ class Spec(BaseModel):
         for name, default in _defaults(type(self)).items():
             is_named_by_class = name == "kind" and getattr(self, name) == default
             if name in self.model_fields_set and not is_named_by_class:
-                yield name, getattr(self, name)
+                value = getattr(self, name)
+                shown = value if isinstance(value, Spec) else secrets.hidden(plain(value), name)
+                yield name, value if shown is value or shown == plain(value) else shown
 
     def _repr_html_(self) -> str:
-        return markup.html_card(type(self).__name__, markup.html_text(yamlio.dump(self.to_dict()), "pre"))
+        shown = yamlio.dump(secrets.hidden(self.to_dict()))
+        return markup.html_card(type(self).__name__, markup.html_text(shown, "pre"))
 
 
 @cache

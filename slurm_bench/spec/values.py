@@ -18,7 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from slurm_bench.contract import placeholders
+from slurm_bench.contract import placeholders, secret_references
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.expressions import is_expression
 from slurm_bench.spec.pasted import as_args, flag_name, parsed_json
@@ -55,7 +55,7 @@ def text(value: Any) -> Any:
     result = str(value)
     if re.search("[\0\ud800-\udfff]", result):
         raise ValueError("holds a NUL or a broken character, which no process can be given.")
-    if found := placeholders.PATTERN.search(result):
+    if found := placeholders.PATTERN.search(secret_references.PATTERN.sub("", result)):
         raise ValueError(f"holds {found[0]}, a form that is reserved for values filled in on the node.")
     if len(result) > 120_000:
         raise ValueError("is longer than the 120,000 characters that one argument may have. Put it in a file.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from slurm_bench.contract import agents, wire
+from slurm_bench.contract import agents, secret_references, wire
 from slurm_bench.node.agent.endings import send
 from slurm_bench.node.common import files
 from slurm_bench.node.common.background_file import BackgroundFile
@@ -65,7 +66,7 @@ class Child:
     def tell(self, order: agents.LoadOrder) -> None:
         assert self.popen.stdin
         with contextlib.suppress(OSError):
-            data = memoryview(json.dumps(wire.encode(order)).encode() + b"\n")
+            data = memoryview(secret_references.fill(json.dumps(wire.encode(order)), os.environ).encode() + b"\n")
             while data:
                 data = data[self.popen.stdin.write(data) :]
 

@@ -21,13 +21,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from slurm_bench.contract import agents, placeholders, wire
-from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract import agents, placeholders, secret_references, wire
 from slurm_bench.contract.processes import FoundTool
+from slurm_bench.contract.secret_references import CARRIER_PREFIX
 from slurm_bench.node.agent import gpus, identifying, network, ports, reducing
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.endings import PATIENCE_S
 from slurm_bench.node.agent.family import Family
+from slurm_bench.node.agent.secret_files import SecretFiles
 from slurm_bench.node.common import checkouts, files, images, secrets, shell, tools
 from slurm_bench.node.common.faults import Fault
 
@@ -38,6 +39,7 @@ class Agent:
     def __init__(self) -> None:
         self.family = Family()
         self.ports = ports.Ports()
+        self.secret_files = SecretFiles()
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
         self.job_env: dict[str, str] = {}
@@ -50,6 +52,7 @@ class Agent:
             agents.GetImage: self.get_image,
             agents.FindTool: self.find_tool,
             agents.Start: self.start,
+            agents.WriteSecretFile: self.secret_files.write,
             agents.Tell: self.tell,
             agents.HeldByStranger: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
@@ -111,11 +114,8 @@ class Agent:
     def find_tool(self, request: agents.FindTool) -> FoundTool:
         return tools.find(request.search, request.cache, os.environ)
 
-    def _with_key(self, text: str) -> str:
-        return text.replace(placeholders.API_KEY, self.secrets.get(KEY_VARIABLE, ""))
-
     def _inherited(self, order: agents.Start) -> dict[str, str]:
-        env = dict(os.environ)
+        env = {name: value for name, value in os.environ.items() if not name.startswith(CARRIER_PREFIX)}
         if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         if order.inherits is not None:
@@ -129,13 +129,13 @@ class Agent:
         return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     def start(self, order: agents.Start) -> str | None:
-        given = {name: self._with_key(value) for name, value in order.env.items()} | self.secrets
+        given = secret_references.filled(order.env, os.environ) | self.secrets
         env = self._inherited(order) | {order.env_prefix + name: value for name, value in given.items()}
         paths = {}
         if placeholders.ENV_FILE in order.argv:
             variables = "".join(f"{name}={value}\n" for name, value in given.items())
             paths[placeholders.ENV_FILE] = self._in_memory(f"variables of {order.name}", variables)
-        self._launch(order, [self._with_key(paths.get(word, word)) for word in order.argv], env)
+        self._launch(order, [paths.get(word, word) for word in order.argv], env)
         if not (order.entrance and hasattr(os, "memfd_create")):
             return None
         entrance = replace(order.entrance, anew=[paths.get(word, word) for word in order.entrance.anew])
@@ -204,6 +204,7 @@ class Agent:
         if self.sampler:
             self.sampler.stop()
         self.family.stop(grace_s=0)
+        self.secret_files.remove_all()
         os._exit(0)
 
 

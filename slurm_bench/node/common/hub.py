@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from slurm_bench.contract import secret_references
 from slurm_bench.contract.needs import COMMIT, Weights
 from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import Fault
@@ -61,7 +62,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 class Repository:
     def __init__(self, weights: Weights, env: Mapping[str, str]) -> None:
         self._weights = weights
-        env = {**env, **weights.env}
+        env = {**env, **secret_references.filled(weights.env, env)}
         self.offline = env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
         usual = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
         home = Path(env.get("HF_HOME") or usual).expanduser()
@@ -69,7 +70,7 @@ class Repository:
         self.folder = hub / f"models--{weights.repository.replace('/', '--')}"
         self._endpoint = env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
         saved = (file.read_text().strip() for file in (home / "token", usual / "token") if os.access(file, os.R_OK))
-        self._token = env.get("HF_TOKEN") or next(saved, None)
+        self._token = env.get("HF_TOKEN") or env.get(f"{secret_references.CARRIER_PREFIX}HF_TOKEN") or next(saved, None)
         self._opener = urllib.request.build_opener(_Redirects, urllib.request.ProxyHandler(self._proxies(env)))
 
     def _proxies(self, env: Mapping[str, str]) -> dict[str, str]:

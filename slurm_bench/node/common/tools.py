@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from slurm_bench.contract import secret_references
 from slurm_bench.contract.processes import FoundTool, Tool, ToolSearch
 from slurm_bench.node.common import files, shell
 
@@ -126,7 +127,7 @@ def _in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> FoundTo
 
 def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTool:
     tool = search.tool
-    env = {**base_env, **search.env}
+    env = {**base_env, **secret_references.filled(search.env, base_env)}
     if tool.path:
         return _named(tool, tool.path, env)
     if _is_foreign(search):

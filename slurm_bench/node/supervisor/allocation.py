@@ -36,9 +36,11 @@ from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.common import files, secrets, shell
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.common.signatures import COMPILING
+from slurm_bench.node.supervisor import secret_arguments
 from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.homes import Homes
 from slurm_bench.node.supervisor.placeholders import Placeholders
+from slurm_bench.node.supervisor.process_files import ProcessFiles
 
 _STEP_PATIENCE_S = 300
 
@@ -63,6 +65,7 @@ class Allocation:
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
         self.mask = secrets.of_this_job()
         self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
+        self.process_files = ProcessFiles(self.agents)
         self.placeholders = Placeholders(
             values={
                 placeholders.PYTHON: sys.executable,
@@ -194,7 +197,7 @@ class Allocation:
         process = self._in_container(planned, planned.image, fill) if planned.image else fill.process(planned)
         for name, text in process.files.items():
             files.make_folder((out / name).parent)
-            files.write_bytes(out / name, text.encode())
+            self.process_files.write(out / name, text, process.nodes)
         if placeholders.OUT in planned.placeholders:
             files.make_folder(out)
         if process.capture:
@@ -211,7 +214,7 @@ class Allocation:
         order = agents.Start(
             child=self.agents.new_id(),
             name=process.name,
-            argv=process.launcher + process.argv,
+            argv=secret_arguments.command_for(process),
             env=process.env,
             unset=process.unset,
             env_prefix=process.env_prefix,

@@ -89,6 +89,7 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
 def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> int:
     """Free the nodes first, and write afterwards."""
     allocation.agents.close()
+    allocation.process_files.replace_links()
     try:
         allocation.check_in_place()
     except Fault as moved:
@@ -114,6 +115,7 @@ def _finish_terminated(allocation: Allocation, records: Records) -> int:
     """No result is written: Slurm may requeue the job, and then its points run again."""
     view = allocation.agents.background(allocation.slurm_view)
     allocation.agents.close()
+    allocation.process_files.replace_links()
     with contextlib.suppress(OSError):
         records.free_room()
         allocation.event(events.Terminated(preempted=bool(re.search(r"PreemptTime=\d", view.result()))))
