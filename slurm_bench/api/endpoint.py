@@ -43,7 +43,7 @@ class Endpoint:
         self.url = f"http://127.0.0.1:{relay.port}"
         self.model = job.stages[0].target.deployment.model
         self.api_key = api_key
-        """The bearer token that requests need, if the deployment has `api-key`."""
+        """The bearer token that requests need, unless the deployment has `api-key: false`."""
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 256, **options: Any) -> str:
         """The model's answer to a prompt, or to a list of messages.
@@ -79,7 +79,7 @@ class Endpoint:
             raise InputError(
                 "load.starts needs the servers to be started anew. Use submit for it, or use load.repeats."
             )
-        site, deployment = self._job.site, self._job.stages[0].target.deployment
+        site, deployment = replace(self._job.site, serving=True), self._job.stages[0].target.deployment
         plan, inputs = planning.plan_for(Benchmark(name=self._job.name, deployment=deployment, load=load), site)
         if self.run.status().done:
             raise SlurmBenchError(f"The servers are gone: {self.run!r} has ended.")

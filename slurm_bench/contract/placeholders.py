@@ -54,11 +54,16 @@ OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
 """The agent fills it in as it starts the process, so no record holds the key."""
+KEY_ARGUMENT = "$SLURM_BENCH_API_KEY"
+"""Stands for the key on a command line. It is replaced inside the process, where no other user can read it."""
 ENV_FILE = "<<secret:env-file>>"
 """The process's variables and secrets, as a file in the agent's memory."""
 
+LOOPBACK = "127.0.0.1"
+
 
 def host(node: int) -> str:
+    """The address at which other nodes reach that node."""
     return f"<<host:{node}>>"
 
 

@@ -155,6 +155,14 @@ class Roster:
 
 
 @dataclass(frozen=True)
+class Post:
+    """A request that configures a process. Its body may hold the placeholder of the API key."""
+
+    url: str
+    body: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Readiness:
     """A process is ready once all that is given here holds. With nothing given, it is ready as it starts."""
 
@@ -165,6 +173,8 @@ class Readiness:
     http: list[str] = field(default_factory=list)
     """URLs, of which one answers 200. Each is asked only where the one before it does not exist."""
     roster: Optional[Roster] = None
+    posts: list[Post] = field(default_factory=list)
+    """They are sent in order once the rest holds, and each must succeed."""
 
 
 @dataclass

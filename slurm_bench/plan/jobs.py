@@ -10,7 +10,7 @@ from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import slug
 from slurm_bench.contract.needs import Needs
-from slurm_bench.contract.placeholders import OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
+from slurm_bench.contract.placeholders import API_KEY, OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
 from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
@@ -19,7 +19,7 @@ from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.spec.engines import Program
-from slurm_bench.stack.base import KEY_FLAGS
+from slurm_bench.stack.base import KEY_FLAGS, KeyUse
 from slurm_bench.stack.kernels import TELLING_VARIABLES
 from slurm_bench.version import VERSION
 
@@ -91,7 +91,10 @@ class Job:
         clients = [point.point_load.client for point in self.points]
         programs = [client for client in clients if isinstance(client, Program)]
         own_key = any(program.args.get(flag) for program in programs for flag in KEY_FLAGS)
-        return own_key or any(stage.target.protected for stage in self.stages)
+        if own_key or (self.mode == "serve" and self.stages[0].key is not KeyUse.OFF):  # Its relay asks for the key.
+            return True
+        servers = (process for stage in self.stages for process in stage.servers)
+        return any(stage.target.protected for stage in self.stages) or any(API_KEY in p.placeholders for p in servers)
 
     def node_plan(self) -> dict[str, Any]:
         """What the supervisor reads as plan.json."""

@@ -28,7 +28,7 @@ _GIVEN_TO_ROLES = ("args", "env", "image", *_PATCHES)
 
 def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     hardware = find_hardware(deployment.hardware or "", cluster)
-    return [Role(deployment, key, hardware, cluster.images) for key in deployment.roles]
+    return [Role(deployment, key, hardware, cluster.images, cluster.env) for key in deployment.roles]
 
 
 def _as_words(value: Any, is_command_line: bool) -> Any:

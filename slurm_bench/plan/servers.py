@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from slurm_bench.contract.placeholders import CODE, OUT, SCRATCH, TOKENIZER, TOOL, host, port
+from slurm_bench.contract.placeholders import API_KEY, CODE, LOOPBACK, OUT, SCRATCH, TOKENIZER, TOOL, port
 from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, Entrance, Process, Readiness
 from slurm_bench.errors import FieldError
-from slurm_bench.plan import profiles, slots, wrappers
+from slurm_bench.plan import access, profiles, slots, wrappers
 from slurm_bench.plan.placement import place
 from slurm_bench.plan.services import service_processes
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import fabric, steps
-from slurm_bench.stack.base import Launch, Member, Role, as_file
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_file
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_of
 from slurm_bench.stack.routers.base import URL, Front
@@ -25,18 +25,20 @@ _OF_THE_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_", "PIP_")
 """The starts of the variables that a router needs to run in the engine's Python."""
 
 
-def asks_for_key(roles: Sequence[Role]) -> bool:
-    router = roles[0].deployment.router
-    return any(role.key_flags for role in roles) or bool(router and router.args.get("api-key"))
-
-
 def _when_healthy(process: Process) -> Readiness:
     paths = filter(None, (process.routes["health"], process.routes.get("fallback")))
     return Readiness(http=[f"{process.url}{path}" for path in paths])
 
 
 class ServerPlanner:
-    def __init__(self, roles: Sequence[Role], site: Site, startup_s: float, profile: Profile | None = None) -> None:
+    def __init__(
+        self,
+        roles: Sequence[Role],
+        site: Site,
+        startup_s: float,
+        profile: Profile | None = None,
+        key: KeyUse = KeyUse.OFF,
+    ) -> None:
         self._roles = roles
         self._site = site
         self._startup_s = startup_s
@@ -44,13 +46,16 @@ class ServerPlanner:
         self._deployment = deployment = roles[0].deployment
         self._engine = engine_of(deployment)
         self._model_path = site.model_path(deployment.model)
-        self._members = place(roles)
-        self._networked = any(member.node for member in self._members)
+        self._key = key
+        placed = place(roles)
+        self._networked = any(member.node for member in placed)
+        self._one_host = not self._networked or site.cluster.scheduler == "local"
+        self._members = [access.with_access(member, key, self._one_host) for member in placed]
         self._front = self._front_of()
         self._stack = ROUTERS[deployment.router.kind] if deployment.router else None
         self._ours = self._stack.services(self._front) if self._stack and self._front else {}
         self._package = self._stack.package(self._front) if self._stack and self._front else None
-        self.slots = slots.Slots({**self._ours, **deployment.services}, bool(deployment.engine.files))
+        self.slots = slots.Slots({**self._ours, **deployment.services}, bool(deployment.engine.files), self._one_host)
 
     def _front_of(self) -> Front | None:
         if not self._deployment.router:
@@ -61,8 +66,8 @@ class ServerPlanner:
             serving=list(filter(self._engine.serves, self._members)),
             image=self._site.image(self._roles[0].image),
             startup_s=self._startup_s,
-            one_host=not self._networked or self._site.cluster.scheduler == "local",
-            protected=asks_for_key(self._roles),
+            one_host=self._one_host,
+            key=self._key,
             rehearsed=self._site.rehearse,
         )
 
@@ -70,12 +75,20 @@ class ServerPlanner:
         """The router, if there is one, is the last."""
         started = [member for member in self._members if member.rank == 0 or not self._engine.spans_by_mpi]
         workers = [self._worker(member) for member in started]
-        services = service_processes(self.slots, self._ours, self._roles[0], workers, self._site)
-        return [*workers, *services, *self._router()]
+        credentials = self._stack.credentials(self._front) if self._stack and self._front else {}
+        services = service_processes(self.slots, self._ours, credentials, self._roles[0], workers, self._site)
+        gates = access.gates(member for member in started if access.is_behind_gate(member, self._one_host))
+        return [*workers, *services, *gates, *self._router()]
+
+    def _sockets(self, member: Member) -> dict[str, str]:
+        """The interface on which the collectives of a worker's ranks listen."""
+        if member.address == LOOPBACK and self._site.cluster.scheduler != "local":
+            return dict.fromkeys(fabric.SOCKETS, "lo")
+        return dict(fabric.SOCKETS) if self._networked else {}
 
     def _launch(self, member: Member) -> Launch:
         role, engine, deployment = member.role, self._engine, self._deployment
-        launch = Launch(env=dict(fabric.SOCKETS) if self._networked else {})
+        launch = Launch(env=self._sockets(member))
         launch |= engine.launch(member, self._model_path, self._startup_s)
         for flags in engine.pins(role, self._model_path, self._site.revisions).values():
             launch |= Launch(args=flags)
@@ -88,7 +101,7 @@ class ServerPlanner:
         if self._profile and profiles.capture_of(member, self._profile):
             launch |= engine.profile_launch(self._profile, role)
         launch = engine.with_given(launch, engine.spelled(role.args), member)
-        return launch | engine.protection(role) if role.key_flags else launch
+        return launch | engine.protection(member)
 
     def _worker(self, member: Member) -> Process:
         role, engine, site = member.role, self._engine, self._site
@@ -105,7 +118,7 @@ class ServerPlanner:
         process.capture = profiles.capture_of(member, self._profile)
         process.entrance = Entrance()
         if engine.serves(member):
-            process.url = member.url
+            process.url = access.gate_url(member) if access.is_behind_gate(member, self._one_host) else member.url
             process.routes = dict(engine.routes_for(role))
             process.ready = engine.readiness(member) or _when_healthy(process)
         env = role.env
@@ -119,6 +132,7 @@ class ServerPlanner:
             self._make_a_step(process, role)
         process.launcher += role.wrapper
         wrappers.add_profiler(process)
+        wrappers.add_key(process, is_known_program=self._deployment.engine.kind != "custom")
         return process
 
     def _recipe_files(self, node: int) -> dict[str, str]:
@@ -143,6 +157,7 @@ class ServerPlanner:
             self.slots.process_of(name, node) for name in self.slots.services for node in process.nodes
         )
         env = {name: value and filled(value) for name, value in env.items()}
+        env |= {name: value for name, value in process.env.items() if value == API_KEY}  # No other would be let in.
         if not like:
             return self._site.finish(process, env, paths=[OUT] if process.files else [])
         process.files |= self._recipe_files(process.node)
@@ -176,7 +191,8 @@ class ServerPlanner:
             "engine": self._engine.simulated_as,
             "role": role.name,
             "gpus": role.workers.gpus,
-            "host": host(member.node),
+            "host": member.http_host,
+            "address": member.address,
             "port": port(member.name, "http"),
             "user_flags": list(self._engine.spelled(role.args)),
         }
@@ -210,4 +226,5 @@ class ServerPlanner:
             process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
         else:
             process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
+            wrappers.add_key(process)
         return [process]

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from slurm_bench.contract.placeholders import OUT, SCRATCH, host, port
+from slurm_bench.contract.placeholders import OUT, SCRATCH, port
 from slurm_bench.contract.processes import Process, Readiness, Tool
 from slurm_bench.plan import wrappers
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.slots import Slots, needs_of, ports_of
 from slurm_bench.spec.services import ON_THE_NODE, Service
-from slurm_bench.stack.base import Role
+from slurm_bench.stack.base import Role, render
+from slurm_bench.stack.routers.base import Credentials
 
 
 def service_processes(
-    slots: Slots, routers: Mapping[str, Service], first: Role, workers: Sequence[Process], site: Site
+    slots: Slots,
+    routers: Mapping[str, Service],
+    credentials: Mapping[str, Credentials],
+    first: Role,
+    workers: Sequence[Process],
+    site: Site,
 ) -> list[Process]:
     """`routers` are the services that the router brought. A rehearsal has those, and stand-ins for the others."""
     nodes = sorted({node for worker in workers for node in worker.nodes})
@@ -24,8 +31,10 @@ def service_processes(
         for node in nodes if service.per_node else [0]:
             gpus = sorted(gpu for holder, gpu in held if holder == node and service.sees_gpus)
             process = _process(name, node, gpus, slots)
+            if name in credentials:
+                _add_credentials(process, credentials[name], slots.fill("http://{host}:{port}", node, name))
             if site.rehearse and name not in routers:
-                processes.append(_stand_in(process))
+                processes.append(_stand_in(process, slots))
             else:
                 processes.append(_real(process, name, slots, first, site))
     return processes
@@ -46,13 +55,19 @@ def _process(name: str, node: int, gpus: list[int], slots: Slots) -> Process:
     if service.health or service.ready_line:
         process.ready = Readiness(service.ready_line, http=[url(service.health)] if service.health else [])
     elif "port" in process.ports:
-        process.ready = Readiness(tcp=f"{host(node)}:{port(process.name, 'port')}")
+        process.ready = Readiness(tcp=f"{slots.host(node)}:{port(process.name, 'port')}")
     return process
 
 
-def _stand_in(process: Process) -> Process:
+def _add_credentials(process: Process, credentials: Credentials, url: str) -> None:
+    process.argv += render(credentials.launch.args)
+    process.env, process.files = dict(credentials.launch.env), dict(credentials.launch.files)
+    process.ready = replace(process.ready, posts=[replace(post, url=url + post.url) for post in credentials.posts])
+
+
+def _stand_in(process: Process, slots: Slots) -> Process:
     ports = [port(process.name, purpose) for purpose in process.ports]
-    process.launcher = wrappers.simulator({"service": ports, "host": host(process.node)})
+    process.launcher = wrappers.simulator({"service": ports, "host": slots.host(process.node)})
     process.ready = Readiness(tcp=process.ready.tcp, http=process.ready.http)
     return process
 

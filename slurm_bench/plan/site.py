@@ -27,6 +27,8 @@ class Site:
     """Hugging Face repositories, and the commit that `main` stands for in this run."""
     repeating: bool = False
     """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
+    serving: bool = False
+    """The points are measured on servers that `serve` has started, without knowing their clients."""
 
     @property
     def runtime(self) -> str:

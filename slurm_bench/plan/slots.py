@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from slurm_bench.contract.placeholders import FILES, SCRATCH, host, port
+from slurm_bench.contract.placeholders import FILES, LOOPBACK, SCRATCH, host, port
 from slurm_bench.errors import FieldError, FieldPath, suggest
 from slurm_bench.spec.services import Service
 from slurm_bench.stack.base import Role
@@ -48,6 +48,10 @@ def needs_of(name: str, service: Service) -> list[str]:
 class Slots:
     services: Mapping[str, Service]
     has_files: bool = False
+    one_host: bool = False
+
+    def host(self, node: int) -> str:
+        return LOOPBACK if self.one_host else host(node)
 
     def node_of(self, name: str, asker: int) -> int:
         return asker if self.services[name].per_node else 0
@@ -58,12 +62,12 @@ class Slots:
 
     def values(self, node: int, own: str | None = None) -> dict[str, str]:
         """Without services or files there are none, and braces are only text."""
-        values = {"host": host(node)} if self.services or self.has_files else {}
+        values = {"host": self.host(node)} if self.services or self.has_files else {}
         if self.has_files:
             values["files"] = FILES
         for name, service in self.services.items():
             ports = {slot: port(self.process_of(name, node), slot) for slot in ports_of(service)}
-            values[f"{name}.host"] = host(self.node_of(name, node))
+            values[f"{name}.host"] = self.host(self.node_of(name, node))
             values |= {f"{name}.{slot}": value for slot, value in ports.items()}
             if name == own:
                 values |= ports if service.per_node else {**ports, "scratch": SCRATCH}

@@ -10,13 +10,13 @@ from slurm_bench.contract.ids import salt_of
 from slurm_bench.contract.placeholders import TOKENIZER
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, StagePlan, Tolerances
 from slurm_bench.contract.processes import Process
-from slurm_bench.plan import profiles, searches
+from slurm_bench.plan import access, profiles, searches
 from slurm_bench.plan.checks import caveats, unflushed_caches
 from slurm_bench.plan.clients import accuracy_process, client_process
 from slurm_bench.plan.dependencies import dependencies_of
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.resolve import roles_of
-from slurm_bench.plan.servers import ServerPlanner, asks_for_key
+from slurm_bench.plan.servers import ServerPlanner
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Timeouts
@@ -24,7 +24,7 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import Accuracy, BuiltinClient, CustomClient, PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import AnyDeployment, Role
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Role
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.clients.base import Target
 from slurm_bench.stack.engines import every_sign
@@ -39,6 +39,7 @@ class Stage:
     timeouts: Timeouts
     servers: list[Process]
     target: Target
+    key: KeyUse
     points: list[tuple[Point, PointPlan]] = field(default_factory=list)
     accuracy: AccuracyPlan | None = None
 
@@ -104,7 +105,13 @@ class Stage:
         )
 
 
-def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site, profile: Profile | None = None) -> Stage:
+def start_servers(
+    deployment: AnyDeployment,
+    timeouts: Timeouts,
+    site: Site,
+    profile: Profile | None = None,
+    clients_send_key: bool = True,
+) -> Stage:
     if profile:
         profile = profile.with_(kind="torch") if site.rehearse else profile
         deployment = profiles.prepared(deployment, profile, roles_of(deployment, site.cluster))
@@ -112,11 +119,12 @@ def start_servers(deployment: AnyDeployment, timeouts: Timeouts, site: Site, pro
             stall=max(timeouts.stall, profile.timeout)
         )  # No token comes while a trace is written.
     roles = roles_of(deployment, site.cluster)
-    servers = ServerPlanner(roles, site, timeouts.startup, profile).processes()
+    key = access.key_use(roles, clients_send_key)
+    servers = ServerPlanner(roles, site, timeouts.startup, profile, key).processes()
     url = servers[-1 if deployment.router else 0].url
     tokenizer = TOKENIZER if site.rehearse else site.model_path(deployment.model)
-    target = Target(deployment, url or "", tokenizer, site.rehearse, site.cluster.images, asks_for_key(roles))
-    return Stage(roles, timeouts, servers, target)
+    target = Target(deployment, url or "", tokenizer, site.rehearse, site.cluster.images, key is KeyUse.REQUIRED)
+    return Stage(roles, timeouts, servers, target, key)
 
 
 def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
@@ -125,7 +133,8 @@ def stages_for(points: Sequence[Point], site: Site) -> list[Stage]:
     longest = {
         name: max(getattr(point.timeouts, name) or 0 for point in points) or None for name in Timeouts.model_fields
     }
-    stage = start_servers(first.deployment, Timeouts.parse(longest), site, first.profile)
+    clients_send_key = site.serving or all(access.sends_key(point.point_load) for point in points)
+    stage = start_servers(first.deployment, Timeouts.parse(longest), site, first.profile, clients_send_key)
     stage.points = [(point, measurement(point, stage, site)) for point in points if not point.search]
     for point in points:  # A search comes last, and starts from what the others have shown.
         if point.search:

@@ -1,4 +1,4 @@
-"""What stands between a server's container and its program: setup lines, a package, a profiler, or the simulator."""
+"""What comes between a container and its program: setup lines, a package, a profiler, the key, or the simulator."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from slurm_bench.contract.environment import WORKER_SETUP_MARK
 from slurm_bench.contract.placeholders import CACHE, CODE, OUT
 from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Tool
 from slurm_bench.contract.profiles import END_MARK
+from slurm_bench.stack import keys
 from slurm_bench.stack.base import PYTHON
 from slurm_bench.stack.profilers import PROFILERS
 from slurm_bench.stack.profilers.base import FOLDER
@@ -59,8 +60,16 @@ def add_profiler(process: Process) -> None:
         process.launcher += [*profiler.command, "python3", f"{OUT}/{_ENDER}", f"{FOLDER}/{END_MARK}"]
 
 
+def add_key(process: Process, is_known_program: bool = True) -> None:
+    """It comes last, as a wrapper written in Python would be handed the key, and pass it on as an argument."""
+    if keys.SCRIPT in process.files:
+        process.launcher = [*process.launcher, *keys.launcher(is_known_program)]
+
+
 def without_profiler(process: Process) -> list[str]:
     """Its launcher."""
     if not (process.capture and process.capture.program):
         return process.launcher
-    return process.launcher[: -len(PROFILERS[process.capture.kind].command) - 3]
+    ender = process.launcher.index(f"{OUT}/{_ENDER}")
+    start = ender - 1 - len(PROFILERS[process.capture.kind].command)
+    return process.launcher[:start] + process.launcher[ender + 2 :]

@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec import merge
 from slurm_bench.spec.cluster import Hardware
@@ -20,6 +20,19 @@ AnyDeployment = Aggregated | Disaggregated
 PYTHON = (placeholders.PYTHON, "-I", "-S", placeholders.CODE)
 """Runs `node/` on the node."""
 KEY_FLAGS = ("api-key", "admin-api-key")
+
+
+class KeyUse(Enum):
+    """Where a deployment asks for the job's API key."""
+
+    REQUIRED = auto()
+    """On every route but health and metrics."""
+    NOT_BY_SERVERS = auto()
+    """The engine or the router cannot carry a key with inference requests. Whatever else can ask for it does."""
+    NOT_BY_CLIENT = auto()
+    """A custom client may send no key with any request. Whatever can tell that client from others asks for it."""
+    OFF = auto()
+    """The recipe says `api-key: false`."""
 
 
 @dataclass
@@ -49,6 +62,7 @@ class Role:
     hardware: Hardware
     aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The cluster's `images`."""
+    cluster_env: Mapping[str, str | None] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -87,8 +101,12 @@ class Role:
 
     @property
     def key_flags(self) -> list[str]:
-        """The flags with which it asks for an API key."""
+        """The flags with which the recipe asks for an API key."""
         return [flag for flag in KEY_FLAGS if self.args.get(flag)]
+
+    def has_variable(self, name: str) -> bool:
+        """Whether the recipe or the cluster file turns this variable on."""
+        return str({**self.cluster_env, **self.env}.get(name) or "0").lower() not in ("0", "false")
 
     @property
     def spans_nodes(self) -> bool:
@@ -113,6 +131,11 @@ class Member:
     rank: int
     nodes: tuple[int, ...]
     gpus: tuple[int, ...]
+    address: str = LOOPBACK
+    """Where its other ranks, and the workers with which it exchanges KV cache, reach it."""
+    http_host: str = LOOPBACK
+    """Where its HTTP server listens."""
+    key: KeyUse = KeyUse.OFF
 
     @property
     def name(self) -> str:
@@ -128,7 +151,7 @@ class Member:
 
     @property
     def url(self) -> str:
-        return f"http://{host(self.node)}:{port(self.name, 'http')}"
+        return f"http://{self.http_host}:{port(self.name, 'http')}"
 
 
 def overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,13 +196,6 @@ def ports_as_numbers(text: str) -> str:
 def as_file(options: Any) -> str:
     """JSON, which is YAML too, and which the simulator can read."""
     return ports_as_numbers(json.dumps(options, indent=2, ensure_ascii=False)) + "\n"
-
-
-def with_key_from_env(module: str, flags: Sequence[str]) -> list[str]:
-    """`python3 -m module` for a program that takes its key only as a flag, which anyone on the node could read."""
-    added = ", ".join(f'"--{flag}", key' for flag in flags)
-    code = f'import os, runpy, sys; key = os.environ["{KEY_VARIABLE}"]; sys.argv += [{added}]; '
-    return ["python3", "-c", code + f'runpy.run_module("{module}", run_name="__main__", alter_sys=True)']
 
 
 def refuse_camel_case(args: Mapping[str, Any], at: FieldPath) -> None:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-
 _LONGEST_HEAD = 65536
 _HEAD_TIMEOUT_S = 60
 _UNAUTHORIZED = b'{"error": "Unauthorized. Send the header `Authorization: Bearer KEY`."}'

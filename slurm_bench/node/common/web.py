@@ -35,7 +35,7 @@ def authorization() -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def request(method: str, url: str, body: bytes | None = None, timeout: float = 5) -> Answer:
+def request(method: str, url: str, body: bytes | None = None, timeout: float = 5, with_key: bool = True) -> Answer:
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
     try:
@@ -43,7 +43,7 @@ def request(method: str, url: str, body: bytes | None = None, timeout: float = 5
             method,
             url[url.index(parts.netloc) + len(parts.netloc) :],
             body,
-            authorization() | ({"Content-Type": "application/json"} if body else {}),
+            (authorization() if with_key else {}) | ({"Content-Type": "application/json"} if body else {}),
         )
         response = connection.getresponse()
         return Answer(response.status, response.read().decode(errors="replace"))

@@ -18,6 +18,7 @@ class Caller(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.host: str = (transport.get_extra_info("peername") or ("",))[0]
 
     def connection_lost(self, error: Exception | None) -> None:
         self.on_lost()

@@ -25,8 +25,8 @@ async def register(settings: Settings) -> None:
     message = _pack(
         {
             "type": "P" if settings.transfer["kv_role"] == "kv_producer" else "D",
-            "http_address": f"{settings.host}:{extra['http_port']}",
-            "zmq_address": f"host:{settings.host},handshake:{extra['handshake_port']},notify:{extra['notify_port']}",
+            "http_address": f"{settings.address}:{extra['http_port']}",
+            "zmq_address": f"host:{settings.address},handshake:{extra['handshake_port']},notify:{extra['notify_port']}",
             "dp_size": settings.ranks,
             "tp_size": settings.gpus // settings.ranks,
             "transfer_mode": "READ" if extra.get("read_mode") else "WRITE",

@@ -8,6 +8,7 @@ import json
 import socket
 import time
 
+from slurm_bench.node.common.guard import Admission
 from slurm_bench.node.simulator import discovery, dynamo, injected_faults, pages, tracing
 from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.generation import Generator
@@ -20,19 +21,22 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.generator = Generator(settings)
+        self._middleware = Admission() if settings.has_middleware else None
 
-    def _admits(self, path: str, headers: dict[str, str]) -> bool:
-        settings = self.settings
+    def _admits(self, caller: Caller, path: str, headers: dict[str, str]) -> bool:
+        settings, authorization = self.settings, headers.get("authorization", "").encode("latin-1")
+        if self._middleware and not self._middleware.admits(path, authorization, caller.host):
+            return False
         if not settings.key or headers.get("authorization") == f"Bearer {settings.key}":
             return True
         if settings.engine == "sglang":
-            return path.startswith(("/health", "/metrics", "/room/"))
+            return path.startswith(("/health", "/metrics"))
         return not path.startswith("/v1")
 
     def handle(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
         generator, sglang = self.generator, self.settings.engine == "sglang"
         path = path.removeprefix("/engine/control")
-        if not self._admits(path, headers):
+        if not self._admits(caller, path, headers):
             caller.reply(401, {"error": "Unauthorized"})
         elif path in ("/v1/completions", "/v1/chat/completions") or (sglang and path == "/generate"):
             try:
@@ -53,16 +57,23 @@ class Server:
             caller.reply(200, pages.loads(generator.ranks))
         elif path in ("/start_profile", "/stop_profile"):
             caller.reply(200 if path == "/stop_profile" or tracing.write_trace(self.settings, body) else 404, "")
-        elif path.startswith("/room/"):
-            generator.spawn(generator.hand_over(caller, path[6:]))
         else:
             page = pages.information(self.settings, path)
             caller.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
 
+    def bootstrap(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+        """Prefill's server for the decode workers. It asks for no key, and serves no inference."""
+        if path.startswith("/room/"):
+            self.generator.spawn(self.generator.hand_over(caller, path[6:]))
+        else:
+            page = pages.information(self.settings, path) if path == "/query" else None
+            caller.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
+
     async def listen(self) -> None:
         settings, loop = self.settings, asyncio.get_running_loop()
-        for port in filter(None, (settings.bootstrap_port(), settings.port)):
-            await loop.create_server(lambda: Caller(self.handle), settings.host, port, backlog=8192)
+        if port := settings.bootstrap_port():
+            await loop.create_server(lambda: Caller(self.bootstrap), settings.bootstrap_host, port, backlog=8192)
+        await loop.create_server(lambda: Caller(self.handle), settings.host, settings.port, backlog=8192)
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
         print(
@@ -98,7 +109,7 @@ def main(argv: list[str]) -> int:
     settings = Settings(json.loads(argv[0]), argv[1:])
     with contextlib.ExitStack() as held:
         for port in settings.side_ports():
-            held.enter_context(socket.create_server((settings.host, port)))
+            held.enter_context(socket.create_server((settings.address, port)))
         for peer in _meet(settings):
             held.enter_context(peer)
         time.sleep(settings.option("startup_s"))

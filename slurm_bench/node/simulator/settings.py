@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import KEY_ARGUMENT
 
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
         enable-expert-parallel headless data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
         data-parallel-address nnodes node-rank master-addr master-port kv-transfer-config kernel-config
-        all2all-backend profiler-config revision tokenizer-revision""",
+        all2all-backend profiler-config middleware revision tokenizer-revision""",
     "sglang": """model-path served-model-name host port tp-size dp-size enable-dp-attention ep-size pp-size nccl-port
         enable-metrics dist-init-addr nnodes node-rank disaggregation-mode disaggregation-bootstrap-port
         disaggregation-transfer-backend disaggregation-ib-device moe-a2a-backend deepep-mode chunked-prefill-size
         max-running-requests attn-dp-size incremental-streaming-output watchdog-timeout revision
-        speculative-draft-model-revision""",
+        speculative-draft-model-revision api-key""",
     "atom": """model served-model-name host server-port port tp pp enable-dp-attention enable-expert-parallel
         kv-transfer-config torch-profiler-dir""",
     "trtllm": "oversubscribe allow-run-as-root host port tp-size ep-size pp-size extra-llm-api-options",
@@ -96,6 +97,8 @@ class Settings:
             self._check_flags(about["user_flags"])
         told = not (custom or self.dynamo)
         self.host: str = self.flags["host"] if told else about["host"]
+        self.address: str = about.get("address", self.host)
+        """Where its other ranks and its peers reach it."""
         self.port = int(self.flags.get("server-port") or self.flags["port"] if told else about["port"])
         if self.engine == "trtllm":
             self.flags |= _options_in(self.flags.get("extra-llm-api-options") or self.flags["extra-engine-args"])
@@ -104,7 +107,8 @@ class Settings:
         self.transfer = self.mapping("kv-transfer-config")
         self.serves = "headless" not in self.flags and not self.number("node-rank")
         self.started = time.monotonic()
-        self.key = self._key(argv)
+        self.key = self._key()
+        self.has_middleware = "slurm_bench_guard.RequireKey" in argv
         if not custom:
             self._check_ranks()
 
@@ -139,12 +143,11 @@ class Settings:
         keys = ("num_speculative_tokens", "max_draft_len", "num_nextn_predict_layers")
         return next((int(config[key]) for key in keys if config.get(key)), 0)
 
-    def _key(self, argv: list[str]) -> str | None:
-        """The API key that the engine would ask for. SGLang is started by a line of Python that passes it on."""
+    def _key(self) -> str | None:
+        """The API key that the engine itself would ask for."""
         if self.engine == "vllm":
             return os.environ.get("VLLM_API_KEY")
-        wrapped = self.engine == "sglang" and any('"--api-key"' in word for word in argv)
-        return os.environ.get(KEY_VARIABLE) if wrapped else None
+        return os.environ.get(KEY_VARIABLE) if self.flags.get("api-key") == KEY_ARGUMENT else None
 
     def number(self, *names: str) -> int:
         return next((int(self.flags[name]) for name in names if self.flags.get(name, "").isdigit()), 0)
@@ -165,6 +168,9 @@ class Settings:
             width = self.number("tp-size") or 1
             if width % self.ranks or width % (self.number("ep-size") or 1):
                 refuse("argument --tp-size: must be divisible by --dp-size and --ep-size")
+            leader = self.flags.get("dist-init-addr", "").rpartition(":")[0]
+            if self.role == "prefill" and self.serves and leader not in ("", self.flags["host"]):
+                refuse("argument --dist-init-addr: prefill looks for its bootstrap server there, and not at --host")
             here, rest = divmod(width * pipeline, nodes)
         else:
             local = self.number("data-parallel-size-local") or self.ranks
@@ -198,6 +204,10 @@ class Settings:
         if self.serves and "dist-init-addr" in self.flags:
             blocks.append((int(self.flags["dist-init-addr"].rpartition(":")[2]) + 1, 5))
         return [first + n for first, count in blocks if first for n in range(count)]
+
+    @property
+    def bootstrap_host(self) -> str:
+        return self.flags["host"] if self.engine == "sglang" else self.address
 
     def bootstrap_port(self) -> int:
         port = self.number("disaggregation-bootstrap-port") or int(os.environ.get("VLLM_MOONCAKE_BOOTSTRAP_PORT", 0))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 import socket
 import threading
 
-from slurm_bench.contract.processes import Readiness, Roster
-from slurm_bench.node.common import web
+from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import API_KEY
+from slurm_bench.contract.processes import Post, Readiness, Roster
+from slurm_bench.node.common import secrets, web
 from slurm_bench.node.supervisor.placeholders import Placeholders
 
 _NO_SUCH_PAGE = (404, 405, 501)
@@ -32,6 +36,15 @@ class Poll:
         while ready.roster and not (self._lists_all_workers(ready.roster) and self._routes_to_them(ready.roster)):
             if self._stopped.wait(0.05):
                 return
+        for post in ready.posts:
+            self._send(post)
+
+    def _send(self, post: Post) -> None:
+        body = {name: os.environ[KEY_VARIABLE] if value == API_KEY else value for name, value in post.body.items()}
+        url = self._fill.text(post.url)
+        answer = web.request("POST", url, json.dumps(body).encode(), self._patience_s, with_key=False)
+        if not answer.is_success and not self._stopped.is_set():
+            raise ConnectionError(f"POST {url} was answered with {answer.status}: {secrets.quoted(answer.text, 200)}")
 
     def _wait_for_page(self, urls: list[str]) -> None:
         at = 0

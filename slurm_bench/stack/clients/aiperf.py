@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from slurm_bench.contract.placeholders import API_KEY, OUT, SEED, is_path
+from slurm_bench.contract.placeholders import OUT, SEED, is_path
 from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import AIPerf, PointLoad
@@ -36,6 +36,7 @@ def _arrivals(load: PointLoad) -> dict[str, object]:
 
 class AIPerfStack(ClientStack):
     lacks = ("prompts", "turns", "range_ratio")
+    reads_key_variable = False
     owned = {
         **use("concurrency", "concurrency"),
         **use("isl", "isl", "synthetic-input-tokens-mean"),
@@ -73,7 +74,6 @@ class AIPerfStack(ClientStack):
                 # The job samples the GPUs and the engines itself, alike for every client.
                 "no-gpu-telemetry": not load.client.args.get("gpu-telemetry"),
                 "no-server-metrics": not load.client.args.get("server-metrics"),
-                "api-key": API_KEY if target.protected else None,  # It reads no variable for this.
             },
             env=dict(_PATIENCE),
         )

@@ -44,6 +44,8 @@ class ClientStack(ABC):
     owned: Mapping[str, str] = {}
     engine: str | None = None
     """The engine whose image holds it."""
+    reads_key_variable = True
+    """It sends OPENAI_API_KEY. Otherwise it takes the key as --api-key."""
 
     @abstractmethod
     def program(self, load: PointLoad, target: Target) -> list[str]: ...

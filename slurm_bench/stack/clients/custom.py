@@ -16,11 +16,11 @@ class CustomStack(ClientStack):
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, CustomClient)
-        address, _, number = target.url.removeprefix("http://").partition(">>:")
+        address, _, number = target.url.removeprefix("http://").partition(":<<port")
         values = {
             "url": target.url,
-            "host": address + ">>",
-            "port": number,
+            "host": address,
+            "port": f"<<port{number}",
             "model": target.deployment.model,
             "out": OUT,
             "concurrency": load.concurrency,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.contract.signs import MetricNames, Series, Signature, Signs
 from slurm_bench.errors import FieldError
@@ -98,7 +98,7 @@ class ATOMStack(EngineStack):
             args={
                 "model": model_path,
                 "served-model-name": model if model != model_path else None,
-                "host": host(member.node),
+                "host": member.http_host,
                 "server-port": port(member.name, "http"),
                 "port": port(member.name, "ranks"),
                 "-tp": workers.tp * workers.dp,
@@ -106,7 +106,7 @@ class ATOMStack(EngineStack):
                 "-pp": workers.pp if workers.pp > 1 else None,
                 "enable-expert-parallel": workers.ep > 1,
             },
-            env={"ATOM_HOST_IP": host(member.node), "ATOM_DP_MASTER_PORT": port(member.name, "dp")},
+            env={"ATOM_HOST_IP": member.address, "ATOM_DP_MASTER_PORT": port(member.name, "dp")},
             ports={"http": 1, "ranks": 1, "dp": 16},
         )
 
@@ -132,7 +132,7 @@ class ATOMStack(EngineStack):
         config = {
             "kv_role": "kv_producer" if member.role.name == "prefill" else "kv_consumer",
             "kv_connector": "mooncake",
-            "proxy_ip": host(member.node),
+            "proxy_ip": member.address,
             "handshake_port": port(member.name, "handshake"),
         }
         return Launch(args={_CONFIG: config}, ports={"handshake": member.role.workers.gpus})

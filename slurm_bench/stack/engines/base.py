@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.placeholders import API_KEY
 from slurm_bench.contract.processes import Readiness
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.contract.signs import Signs
@@ -14,6 +13,7 @@ from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
+from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member, Role, render, whole
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
@@ -56,6 +56,8 @@ class EngineStack(ABC):
     """It can ask for an API key."""
     key_variable: str | None = None
     """The variable from which it reads an API key."""
+    cache_flags: tuple[str, ...] = ()
+    """The starts of the flags with which an aggregated worker may share its KV cache with other nodes."""
     settings_check: str | None = None
     """Python for the engine's own environment. It defines `parse(argv)` and `configure(parsed)`."""
     parser_skips = 0
@@ -135,9 +137,21 @@ class EngineStack(ABC):
         """The user's flags that change the command. Ours stay where they say null, so equal points run alike."""
         return {flag: value for flag, value in args.items() if value is not None and value is not False}
 
-    def protection(self, role: Role) -> Launch:
-        """What gives the API key to a role that asks for one."""
-        return Launch(args=dict.fromkeys(role.key_flags, API_KEY))
+    def takes_default_key(self, role: Role) -> bool:
+        """Whether it is known to work with an API key, so that it gets one that the recipe did not ask for."""
+        return False
+
+    def protection(self, member: Member) -> Launch:
+        """What makes the member ask for the API key, as far as `member.key` and the engine allow."""
+        return keys.as_flags(member.role.key_flags) if member.role.key_flags else Launch()
+
+    def peers_use_http_host(self, role: Role) -> bool:
+        """Whether prefill and decode may reach each other at the address of this role's HTTP server."""
+        return True
+
+    def is_gated(self, role: Role) -> bool:
+        """Whether its HTTP port serves only the supervisor, and so can stay on loopback behind our gate."""
+        return False
 
     def check(self, role: Role) -> list[str]:
         """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""

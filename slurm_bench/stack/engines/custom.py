@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.placeholders import port
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.engines import CustomEngine
 from slurm_bench.stack.base import Member, Role, fill
@@ -23,7 +23,7 @@ class CustomStack(EngineStack):
     spells_flags = False
 
     def program(self, member: Member, model_path: str) -> list[str]:
-        values = {"model": model_path, "host": host(member.node), "port": port(member.name, "http")}
+        values = {"model": model_path, "host": member.http_host, "port": port(member.name, "http")}
         return fill(_engine(member.role).command, values)
 
     def routes_for(self, role: Role) -> Mapping[str, str | None]:

@@ -6,18 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from slurm_bench.contract.placeholders import host, port
-from slurm_bench.contract.processes import ROUTER, Roster, Tool
+from slurm_bench.contract.placeholders import LOOPBACK, host, port
+from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
 from slurm_bench.contract.signs import Signs
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.routers import RouterBase
 from slurm_bench.spec.services import Service
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
 
-URL = f"http://{host(0)}:{port(ROUTER, 'http')}"
+URL = f"http://{LOOPBACK}:{port(ROUTER, 'http')}"
+"""Only the clients call a router, and they run on its node."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,21 @@ class Front:
     """The first role's, as it runs."""
     startup_s: float
     one_host: bool
-    protected: bool
-    """The workers ask for an API key."""
+    key: KeyUse
     rehearsed: bool
+
+    def address(self, node: int) -> str:
+        """Where the deployment's other processes reach that node."""
+        return LOOPBACK if self.one_host else host(node)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What makes one of a router's own services ask for the job's key."""
+
+    launch: Launch = field(default_factory=Launch)
+    posts: Sequence[Post] = ()
+    """Requests to send once it is up. Their URLs are paths."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,14 @@ class RouterStack(ABC):
     def services(self, front: Front) -> dict[str, Service]:
         """What it and the workers need. The recipe's own of the same name replaces each."""
         return {}
+
+    def credentials(self, front: Front) -> dict[str, Credentials]:
+        """For those of its `services` that the recipe has not replaced."""
+        return {}
+
+    def passes_key(self, deployment: AnyDeployment) -> bool:
+        """Whether its requests reach the workers with the API key."""
+        return self.takes_key
 
     def roster(self, front: Front) -> Roster | None:
         return None

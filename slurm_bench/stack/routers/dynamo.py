@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from urllib.parse import quote
 
-from slurm_bench.contract.placeholders import INTERFACE, SCRATCH, host, port
-from slurm_bench.contract.processes import ROUTER, Roster, Tool
+from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
+from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
 from slurm_bench.contract.signs import Signature, Signs
 from slurm_bench.spec.routers import Dynamo
 from slurm_bench.spec.services import ON_THE_NODE, Service
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, chosen_on_node, render, use, version_key
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, chosen_on_node, render, use, version_key
+from slurm_bench.stack.engines.dynamo import OWN_IMAGE, VERSION
 from slurm_bench.stack.engines.sglang.dynamo import DynamoSGLangStack
 from slurm_bench.stack.engines.trtllm.dynamo import DynamoTRTLLMStack
 from slurm_bench.stack.engines.vllm.dynamo import DynamoVLLMStack
-from slurm_bench.stack.routers.base import URL, Command, Front, RouterStack
+from slurm_bench.stack.routers.base import URL, Command, Credentials, Front, RouterStack
 
 PACKAGE = "ai-dynamo"
-_OWN_IMAGE = re.compile(r"ai-dynamo.\w+-runtime(?:[:_+-]v?(\d+\.\d+))?")
-"""NVIDIA's runtime images, which hold etcd and NATS too."""
 _OF_ITS_PLANNER = "aisimulate kubernetes"
 """Neither the front end nor a worker imports these."""
 _ZMQ_BY_DEFAULT_SINCE = (1, 3)
@@ -27,6 +25,26 @@ _ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --
     --listen-peer-urls http://127.0.0.1:{peer_port} --initial-advertise-peer-urls http://127.0.0.1:{peer_port}
     --initial-cluster etcd=http://127.0.0.1:{peer_port}"""
 _NATS = "nats-server --addr {host} --port {port} --jetstream --store_dir {scratch}/nats-{port}"
+_CREDENTIALS = {
+    "etcd": Credentials(
+        # In seconds. A session would expire after 5 idle minutes, which is less than large weights take to load.
+        Launch(env={"ETCD_AUTH_TOKEN_TTL": str(365 * 24 * 3600)}),
+        [
+            Post("/v3/auth/user/add", {"name": "root", "password": API_KEY}),
+            Post("/v3/auth/role/add", {"name": "root"}),
+            Post("/v3/auth/user/grant", {"user": "root", "role": "root"}),
+            Post("/v3/auth/enable"),
+        ],
+    ),
+    "nats": Credentials(
+        Launch(
+            args={"config": f"{OUT}/nats.conf"},
+            env={"NATS_QUOTED_TOKEN": f"'{API_KEY}'"},  # Unquoted, a key that begins with digits is read as a number.
+            files={"nats.conf": "authorization { token: $NATS_QUOTED_TOKEN }\n"},
+        )
+    ),
+}
+_SIGN_IN = {"etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": API_KEY}, "nats": {"NATS_AUTH_TOKEN": API_KEY}}
 _TURNED_AWAY = "Rejected incompatible workers"
 _QUIET = {"DYN_LOG": "warn,request_span=warn"}
 """Or the front end logs eight lines for each request."""
@@ -43,7 +61,7 @@ def _router(front: Front) -> Dynamo:
 
 
 def _uses_nats(front: Front) -> bool:
-    router, image = _router(front), _OWN_IMAGE.search(front.image or "")
+    router, image = _router(front), OWN_IMAGE.search(front.image or "")
     release = version_key(router.version or (image and image[1]) or "") or _ZMQ_BY_DEFAULT_SINCE
     events = router.event_plane or ("nats" if release < _ZMQ_BY_DEFAULT_SINCE else "zmq")
     return not front.rehearsed and "nats" in (router.request_plane, events)
@@ -53,19 +71,32 @@ def _request_plane(front: Front) -> str:
     return "tcp" if front.rehearsed else _router(front).request_plane
 
 
+def _guarded_services(front: Front) -> list[str]:
+    """A service that the recipe brings in the place of ours has whatever credentials the recipe gives it."""
+    env = front.serving[0].role.env
+    needed = {
+        "etcd": not front.one_host and not env.get("ETCD_ENDPOINTS"),
+        "nats": _uses_nats(front) and not env.get("NATS_SERVER"),
+    }
+    ours = [name for name, is_needed in needed.items() if is_needed and name not in front.deployment.services]
+    return [] if front.key is KeyUse.OFF else ours
+
+
 def _env(front: Front, node: int) -> dict[str, str]:
     env = {
         "DYN_LOG": _LOG,
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
         "DYN_REQUEST_PLANE": _request_plane(front),
-        "DYN_TCP_RPC_HOST": host(node),
-        "DYN_TCP_RESPONSE_STREAM_HOST": INTERFACE,
-        "DYN_EVENT_PLANE_HOST": host(node),
+        "DYN_TCP_RPC_HOST": front.address(node),
+        "DYN_TCP_RESPONSE_STREAM_HOST": "lo" if front.one_host else INTERFACE,
+        "DYN_EVENT_PLANE_HOST": front.address(node),
     }
     if plane := "zmq" if front.rehearsed else _router(front).event_plane:
         env["DYN_EVENT_PLANE"] = plane
     if _uses_nats(front):
         env["NATS_SERVER"] = "nats://{nats.host}:{nats.port}"
+    for name in _guarded_services(front):
+        env |= _SIGN_IN[name]
     if not front.one_host:  # Its files are watched by inotify, which does not see another host's writes.
         return {**env, "ETCD_ENDPOINTS": "http://{etcd.host}:{etcd.port}"}
     # A folder for each start, or the workers of the one before would still be listed.
@@ -75,7 +106,7 @@ def _env(front: Front, node: int) -> dict[str, str]:
 
 class DynamoStack(RouterStack):
     workers_of = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
-    version = "1.6.1"
+    version = VERSION
     policies = ("round-robin", "random", "power-of-two", "least-loaded", "kv", "device-aware-weighted")
     signs = Signs(
         [
@@ -100,23 +131,29 @@ class DynamoStack(RouterStack):
 
     def command(self, front: Front) -> Command:
         router = front.router
-        ours = {"http-host": host(0), "http-port": port(ROUTER, "http"), "router-mode": router.policy}
+        ours = {"http-host": LOOPBACK, "http-port": port(ROUTER, "http"), "router-mode": router.policy}
         is_another = front.rehearsed and router.version not in (None, self.version)  # Its flags may be gone.
         argv = ["python3", "-m", "dynamo.frontend", *render(ours if is_another else {**ours, **router.args})]
-        return Command(argv, Launch(env=_env(front, 0) | _QUIET, ports={"http": 1}))
+        env = {**_env(front, 0), **_QUIET, "DYN_DISABLE_FRONTEND_ADMIN_API": "1"}
+        return Command(argv, Launch(env=env, ports={"http": 1}))
 
     def for_worker(self, front: Front, member: Member) -> Launch:
-        own = {"DYN_SYSTEM_HOST": host(member.node), "DYN_SYSTEM_PORT": port(member.name, "http")}
+        own = {"DYN_SYSTEM_HOST": member.http_host, "DYN_SYSTEM_PORT": port(member.name, "http")}
+        if not front.one_host and member.http_host == LOOPBACK:
+            own["DYN_SELF_HOST_METADATA"] = "0"  # The front end reads the model's files itself.
         return Launch(args={"request-plane": _request_plane(front)}, env=_env(front, member.node) | own)
 
     def services(self, front: Front) -> dict[str, Service]:
-        image = None if _OWN_IMAGE.search(front.image or "") else ON_THE_NODE
+        image = None if OWN_IMAGE.search(front.image or "") else ON_THE_NODE
         found = {}
         if not front.one_host:
             found["etcd"] = Service.parse({"command": _ETCD, "image": image, "health": "/health"})
         if _uses_nats(front):
             found["nats"] = Service.parse({"command": _NATS, "image": image})
         return found
+
+    def credentials(self, front: Front) -> dict[str, Credentials]:
+        return {name: _CREDENTIALS[name] for name in _guarded_services(front)}
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return True

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import API_KEY, host, port
+from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.contract.processes import ROUTER, Roster, Tool
 from slurm_bench.spec.deployment import Aggregated
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, chosen_on_node, overlay, render, use
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, chosen_on_node, render, use
 from slurm_bench.stack.routers.base import URL, Command, Front, RouterStack
 
 
@@ -27,9 +25,9 @@ class GatewayStack(RouterStack):
     def launch(self, front: Front) -> Launch:
         return Launch(
             args={
-                "host": host(0),
+                "host": LOOPBACK,
                 "port": port(ROUTER, "http"),
-                "prometheus-host": "127.0.0.1",
+                "prometheus-host": LOOPBACK,
                 "prometheus-port": port(ROUTER, "metrics"),
                 "policy": front.router.policy or "round_robin",
                 # By default they look at a starting worker every 30 s and end a request after 1800 s.
@@ -42,13 +40,16 @@ class GatewayStack(RouterStack):
                 "health-failure-threshold": 1_000_000,
                 "log-level": "warn",
             },
-            env={"OPENAI_API_KEY": API_KEY, KEY_VARIABLE: API_KEY} if front.protected else {},
             ports={"http": 1, "metrics": 1},
         )
 
-    def protected_program(self) -> Sequence[str]:
-        """The command in front of workers that ask for an API key."""
-        return self.program
+    def protection(self, front: Front) -> Launch:
+        """What makes it ask for the API key, and send it to the workers."""
+        return Launch()
+
+    def passes_key(self, deployment: AnyDeployment) -> bool:
+        is_debugging_proxy = deployment.router and deployment.router.args.get("mini-lb")
+        return self.takes_key and not is_debugging_proxy
 
     def bootstraps(self, prefill: Member) -> bool:
         """Whether it is told the port at which decode workers ask that worker for a cache."""
@@ -65,10 +66,10 @@ class GatewayStack(RouterStack):
         return argv
 
     def command(self, front: Front) -> Command:
-        launch = self.launch(front)
-        program = self.protected_program() if front.protected else self.program
-        args = overlay(launch.args, {**front.router.args, "api-key": None})
-        return Command([*program, *self._workers(front), *render(args)], launch)
+        launch = self.launch(front) | Launch(args={**front.router.args, "api-key": None})
+        if front.key is KeyUse.REQUIRED:
+            launch |= self.protection(front)
+        return Command([*self.program, *self._workers(front), *render(launch.args)], launch)
 
     def roster(self, front: Front) -> Roster | None:
         return None if self.starts_first(front.deployment) else Roster(f"{URL}/workers", len(front.serving))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from slurm_bench.contract.signs import Signature, Signs
-from slurm_bench.stack.base import Member, with_key_from_env
+from slurm_bench.stack import keys
+from slurm_bench.stack.base import Launch, Member
+from slurm_bench.stack.routers.base import Front
 from slurm_bench.stack.routers.gateway import GatewayStack
 
 
@@ -17,8 +17,8 @@ class SGLangRouterStack(GatewayStack):
     signs = Signs([Signature("image", r"No module named '?sglang_router")])
     in_engine_image = True
 
-    def protected_program(self) -> Sequence[str]:
-        return with_key_from_env(self.program[-1], ["api-key"])
+    def protection(self, front: Front) -> Launch:
+        return keys.as_flags(["api-key"])
 
     def bootstraps(self, prefill: Member) -> bool:
         return True

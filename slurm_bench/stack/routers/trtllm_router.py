@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from slurm_bench.contract.placeholders import OUT, host, port
+from slurm_bench.contract.placeholders import LOOPBACK, OUT, port
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec import merge
 from slurm_bench.spec.deployment import Disaggregated
@@ -40,10 +40,10 @@ class TRTLLMRouterStack(RouterStack):
         ours = {
             "context_servers": _servers(front, "prefill"),
             "generation_servers": _servers(front, "decode"),
-            "hostname": host(0),
+            "hostname": LOOPBACK,
             "port": port(ROUTER, "http"),
         }
-        rest = options.nested({name: value for name, value in given.items() if name not in _FLAGS})
+        rest = options.nested({name: value for name, value in given.items() if name not in (*_FLAGS, "api-key")})
         flags = {
             "config_file": f"{OUT}/{_FILE}",
             "request_timeout": math.ceil(front.router.request_timeout),  # Both are 180 s by default.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.placeholders import API_KEY, port
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.routers import RouterBase
-from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, version_key
+from slurm_bench.stack import keys
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role, version_key
+from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.routers.base import Front
 from slurm_bench.stack.routers.gateway import GatewayStack
 
@@ -30,11 +32,27 @@ class VLLMRouterStack(GatewayStack):
         """Over MoRI, the workers announce themselves to it."""
         return _transfer(deployment) == "mori"
 
+    def passes_key(self, deployment: AnyDeployment) -> bool:
+        return super().passes_key(deployment) and not self.starts_first(deployment)
+
+    def protection(self, front: Front) -> Launch:
+        """It has no key of its own. It tries a caller's key once on a worker, and remembers the answer."""
+        launch = Launch(env={"OPENAI_API_KEY": API_KEY})
+        engine = ENGINES[front.deployment.engine.kind]
+        judges = [m for m in front.serving if m.key is KeyUse.REQUIRED and engine.takes_default_key(m.role)]
+        if not judges or self.starts_first(front.deployment):  # It would remember a refusal by a worker that is not up.
+            return launch
+        launch.env["API_KEY_VALIDATION_URLS"] = ",".join(f"{member.url}/v1/models" for member in judges[:2])
+        # An image holds the Rust binary, which reads that variable itself.
+        return launch if front.router.image and not front.rehearsed else launch | keys.as_flags([])
+
     def refuse(self, role: Role) -> None:
         router = role.deployment.router
-        if role.key_flags and self.starts_first(role.deployment) and router and not router.image:
+        if not router or router.image or not self.starts_first(role.deployment):
+            return
+        if role.key_flags or router.args.get("api-key"):
             raise FieldError(
-                role.arg_path(role.key_flags[0]),
+                role.arg_path(role.key_flags[0]) if role.key_flags else "deployment.router.args.api-key",
                 "cannot work over MoRI: vllm-router sends no key to workers that register with it. "
                 "Remove it, or use another transfer.",
             )
@@ -54,7 +72,7 @@ class VLLMRouterStack(GatewayStack):
         if kind := _transfer(deployment):
             launch.args["kv-connector"] = _CONNECTORS[kind]
         if self.starts_first(deployment):
-            launch.args["vllm-discovery-address"] = f"{host(0)}:{port(ROUTER, 'discovery')}"
+            launch.args["vllm-discovery-address"] = f"{front.address(0)}:{port(ROUTER, 'discovery')}"
             launch.ports["discovery"] = 1
         return launch
 

@@ -6,15 +6,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import API_KEY, host, is_path, port
+from slurm_bench.contract.placeholders import LOOPBACK, host, is_path, port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import Program, SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, use, version_key, whole, with_key_from_env
+from slurm_bench.stack import keys
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, use, version_key, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.sglang import backends, profiling
 from slurm_bench.stack.engines.sglang.signs import SIGNS
@@ -39,6 +39,9 @@ _INCREMENTAL_SINCE = (0, 5, 12)
 _DRAFT_REVISION_SINCE = (0, 5, 12)
 _LATEST = (1, 1)
 _LONG_OUTPUT = 1024
+_DP_PORTS = 16
+_DERIVED_PORTS_START = 233
+_GRPC_FLAGS = ("grpc-port", "grpc-mode", "smg-grpc-mode")
 
 
 def release(image: str | None, aliases: Mapping[str, str], engine: Program | None = None) -> tuple[int, ...]:
@@ -63,6 +66,37 @@ def _dp_attention(role: Role) -> dict[str, Any]:
     if release_of(role) >= (1,):
         return {"attn-dp-size": role.workers.dp}
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
+
+
+def _has_several_tokenizers(role: Role) -> bool:
+    return (whole(role.args.get("tokenizer-worker-num")) or 1) > 1
+
+
+def _refuse_key(role: Role) -> None:
+    """Raise `FieldError` for a setting beside which SGLang does not start with an API key."""
+    if _has_several_tokenizers(role) and () < release_of(role) < (1,):
+        problem = "is above 1, and SGLang before 1.0 then refuses an API key. Remove it or api-key, or use SGLang 1.0."
+        raise FieldError(role.arg_path("tokenizer-worker-num"), problem)
+    if role.args.get("grpc-port"):
+        raise FieldError(role.arg_path("grpc-port"), "makes SGLang refuse an API key. Remove it or api-key.")
+
+
+def _rendezvous(member: Member, port_purpose: str) -> Launch:
+    """Where the ranks meet. DP attention's sockets there unpickle what arrives, so they leave a node only if needed."""
+    if member.spans_nodes:
+        # SGLang 1.0 turns other hosts away from those sockets. Earlier releases ignore both variables.
+        peers = ",".join([LOOPBACK, *map(host, member.nodes)])
+        env = {"SGLANG_ZMQ_ALLOWED_PEERS": peers, "SGLANG_ZMQ_SOURCE_IP": host(member.node)}
+        leader = host(member.nodes[0])
+    elif member.role.workers.dp == 1:
+        return Launch()
+    elif member.role.name == "prefill" and member.address != LOOPBACK:
+        # Prefill takes the host of --dist-init-addr for that of its bootstrap server, which other nodes must reach.
+        # Without the flag, the sockets are on loopback, at a fixed distance from --port.
+        return Launch(ports={port_purpose: _DERIVED_PORTS_START + _DP_PORTS})
+    else:
+        env, leader = {}, LOOPBACK
+    return Launch({"dist-init-addr": f"{leader}:{port(member.worker, 'dist')}"}, env, {"dist": _DP_PORTS})
 
 
 class SGLangStack(EngineStack):
@@ -94,6 +128,9 @@ class SGLangStack(EngineStack):
         "flush": "/flush_cache",
     }
     dialect = "generate"
+    cache_flags = ("hicache-storage-backend",)
+    port_purpose = "http"
+    """The purpose under which the port of --port is reserved."""
     added_in_format_2 = (INCREMENTAL,)
     settings_check = _SETTINGS_CHECK
     parser_skips = 3
@@ -101,16 +138,27 @@ class SGLangStack(EngineStack):
     profilers = tuple(profiling.ACTIVITIES)
 
     def program(self, member: Member, model_path: str) -> list[str]:
-        if flags := member.role.key_flags:
-            return with_key_from_env("sglang.launch_server", flags)
         return ["python3", "-m", "sglang.launch_server"]
 
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
         turned_off = INCREMENTAL in args and not args[INCREMENTAL]
         return super().spelled(args) | ({INCREMENTAL: False} if turned_off else {})
 
-    def protection(self, role: Role) -> Launch:
-        return Launch(args=dict.fromkeys(role.key_flags), env={KEY_VARIABLE: API_KEY})
+    def takes_default_key(self, role: Role) -> bool:
+        if not self.takes_key or any(map(role.args.get, _GRPC_FLAGS)) or role.has_variable("SGLANG_GRPC_PORT"):
+            return False
+        if role.name != "worker" and role.has_variable("SGLANG_RUST_SERVER"):
+            return False  # That server also holds the bootstrap routes, to which the ranks send no key.
+        # A --config file may set the number of tokenizer workers.
+        return release_of(role) >= (1,) or not (_has_several_tokenizers(role) or role.args.get("config"))
+
+    def protection(self, member: Member) -> Launch:
+        flags = [*(["api-key"] if member.key is KeyUse.REQUIRED else []), *member.role.key_flags]
+        return keys.as_flags(flags) if flags else Launch()
+
+    def peers_use_http_host(self, role: Role) -> bool:
+        """Prefill's bootstrap server listens there."""
+        return role.name == "prefill"
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         workers, spans = member.role.workers, member.spans_nodes
@@ -118,8 +166,8 @@ class SGLangStack(EngineStack):
             args={
                 "model-path": model_path,
                 "served-model-name": member.role.deployment.model,
-                "host": host(member.node),
-                "port": port(member.name, "http"),
+                "host": member.http_host,
+                "port": port(member.name, self.port_purpose),
                 "tp-size": workers.tp * workers.dp,
                 **_dp_attention(member.role),
                 "ep-size": workers.ep if workers.ep > 1 else None,
@@ -127,15 +175,12 @@ class SGLangStack(EngineStack):
                 "nccl-port": port(member.name, "nccl"),
                 "enable-metrics": True,
             },
-            env={"SGLANG_HOST_IP": host(member.node), "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
-            ports={"http": 1, "nccl": 1},
+            env={"SGLANG_HOST_IP": member.address, "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
+            ports={"http": 1, self.port_purpose: 1, "nccl": 1},
         )
         if release_of(member.role) >= _INCREMENTAL_SINCE:
             launch.args[INCREMENTAL] = True  # Or each chunk of /generate repeats the whole answer so far.
-        if spans or workers.dp > 1:
-            # DP attention takes the ports that follow this one. Left alone it would derive them from --port.
-            launch.args["dist-init-addr"] = f"{host(member.nodes[0])}:{port(member.worker, 'dist')}"
-            launch.ports["dist"] = 16
+        launch |= _rendezvous(member, self.port_purpose)
         if spans:
             launch.args |= {"nnodes": len(member.nodes), "node-rank": member.rank}
         if member.role.name != "worker":
@@ -176,6 +221,9 @@ class SGLangStack(EngineStack):
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
     def refuse(self, role: Role) -> None:
+        router = role.deployment.router
+        if role.args.get("api-key") or (router and router.args.get("api-key")):
+            _refuse_key(role)
         chunk, page = whole(role.args.get("chunked-prefill-size")), whole(role.args.get("page-size"))
         if chunk and page and chunk % page and role.name != "decode":
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."

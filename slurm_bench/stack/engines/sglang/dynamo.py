@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.placeholders import port
+from slurm_bench.contract.placeholders import LOOPBACK
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
@@ -31,6 +31,7 @@ class DynamoSGLangStack(SGLangStack):
     takes_key = False
     routes = {**dynamo.ROUTES, "flush": "/engine/flush_cache"}
     dialect = "openai"
+    port_purpose = "engine"
     settings_check = _SETTINGS_CHECK
 
     def program(self, member: Member, model_path: str) -> list[str]:
@@ -39,14 +40,22 @@ class DynamoSGLangStack(SGLangStack):
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         opened = ["flush_cache:tm", "clear_hicache_storage:tm"] if _stores(member.role) else ["flush_cache:tm"]
         own = Launch(
-            args={"port": port(member.name, "engine"), INCREMENTAL: None},  # Dynamo chooses how it streams.
+            args={
+                "host": member.address if member.role.name == "prefill" else LOOPBACK,  # For its bootstrap server.
+                INCREMENTAL: None,  # Dynamo chooses how it streams.
+            },
             env={"DYN_SGLANG_ENGINE_ROUTES": " ".join(opened), "DYN_SKIP_SGLANG_LOG_FORMATTING": "1"},
-            ports={"engine": 1},
         )
         return super().launch(member, model_path, startup_s) | own
 
     def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
-        return dynamo.with_events(super().with_given(launch, given, member), member)
+        return dynamo.with_events(super().with_given(launch, given, member), member, dynamo.tcp_events(member))
+
+    def peers_use_http_host(self, role: Role) -> bool:
+        return not dynamo.can_close_system_port(role)
+
+    def is_gated(self, role: Role) -> bool:
+        return dynamo.can_close_system_port(role)
 
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
         return {**self.routes, "flush_offloaded": "/engine/clear_hicache_storage"} if _stores(role) else self.routes

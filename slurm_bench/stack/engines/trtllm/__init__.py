@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from slurm_bench.contract.placeholders import JOB_ID, OUT, host, port
+from slurm_bench.contract.placeholders import JOB_ID, OUT, port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import TRTLLM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, as_file, chosen_on_node, render, use, whole
+from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
 from slurm_bench.stack.engines.trtllm.signs import SIGNS
@@ -74,7 +74,7 @@ class TRTLLMStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         workers = member.role.workers
         flags = {
-            "host": host(member.node),
+            "host": member.http_host,
             "port": port(member.name, "http"),
             "tp_size": workers.tp * workers.dp,
             "ep_size": workers.ep,
@@ -106,7 +106,8 @@ class TRTLLMStack(EngineStack):
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Its own files turn CUDA graphs off with null, so that is kept, as false."""
         graphs = {options.GRAPHS: False} if args.get(options.GRAPHS, True) is None else {}
-        return {flag: value for flag, value in args.items() if value is not None} | graphs
+        given = {flag: value for flag, value in args.items() if value is not None and flag not in KEY_FLAGS}
+        return given | graphs
 
     def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         flags = {flag: value for name, value in launch.args.items() if (flag := self.flag_for(name))}

@@ -29,6 +29,12 @@ class DynamoTRTLLMStack(TRTLLMStack):
         publishes = dynamo.reports_cache(member.role) and "publish-kv-events" not in member.role.args
         return super().launch(member, model_path, startup_s) | Launch(args={_PUBLISH: publishes})
 
+    def peers_use_http_host(self, role: Role) -> bool:
+        return not dynamo.can_close_system_port(role)
+
+    def is_gated(self, role: Role) -> bool:
+        return dynamo.can_close_system_port(role)
+
     def flag_for(self, name: str) -> str | None:
         return name if name in (*_FLAGS, "request-plane") or dynamo.is_own_flag(name) else None
 

@@ -10,11 +10,13 @@ from typing import Any
 from slurm_bench.contract.placeholders import API_KEY, host, port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.backends import MoE, Transfer
+from slurm_bench.spec.backends import NIXL, MoE, Transfer
+from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import VLLM
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, chosen_on_node, render, use, whole
+from slurm_bench.stack import keys
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, flags, offloading, profiling
 from slurm_bench.stack.engines.vllm.signs import SIGNS
@@ -74,6 +76,7 @@ class VLLMStack(EngineStack):
         "flush": "/reset_prefix_cache?reset_external=true",  # An offloaded cache is emptied only so.
     }
     key_variable = "VLLM_API_KEY"
+    cache_flags = (offloading.CONFIG,)
     settings_check = _SETTINGS_CHECK
     parser_skips = 2
     packages = ("vllm",)
@@ -91,15 +94,28 @@ class VLLMStack(EngineStack):
     def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
         return offloading.beside_transfer(launch, given, member.role)
 
-    def protection(self, role: Role) -> Launch:
-        return Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY})
+    def takes_default_key(self, role: Role) -> bool:
+        return self.takes_key
+
+    def protection(self, member: Member) -> Launch:
+        if member.key is KeyUse.OFF or not self.takes_key or not self.serves(member):
+            return Launch(args={"api-key": None})
+        launch = Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY} if member.key is KeyUse.REQUIRED else {})
+        if member.role.has_variable("VLLM_USE_RUST_FRONTEND"):  # It loads no middleware.
+            return launch
+        # The flag may be repeated. With its dashes, it stands beside the recipe's own `middleware`.
+        return launch | keys.middleware(member.key) | Launch(args={"--middleware": keys.MIDDLEWARE})
+
+    def peers_use_http_host(self, role: Role) -> bool:
+        """NIXL's side channel has an address of its own."""
+        return not (isinstance(role.deployment, Disaggregated) and isinstance(role.deployment.transfer, NIXL))
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         workers, model = member.role.workers, member.role.deployment.model
         launch = Launch(
             args={
                 "served-model-name": model if model != model_path else None,
-                "host": host(member.node),
+                "host": member.http_host,
                 "port": port(member.name, "http"),
                 "tensor-parallel-size": workers.tp,
                 "data-parallel-size": workers.dp if workers.dp > 1 else None,
@@ -108,7 +124,7 @@ class VLLMStack(EngineStack):
                 "headless": member.rank > 0,
             },
             env={
-                "VLLM_HOST_IP": host(member.node),
+                "VLLM_HOST_IP": member.address,
                 "VLLM_SERVER_DEV_MODE": "1",  # /reset_prefix_cache exists only in development mode.
                 "VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(startup_s)),
                 "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),

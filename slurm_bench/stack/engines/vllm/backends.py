@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.contract.placeholders import host, port
+from slurm_bench.contract.placeholders import LOOPBACK, host, port
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec.backends import NIXL, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
 from slurm_bench.spec.deployment import Disaggregated
@@ -24,7 +24,7 @@ def transfer(chosen: Transfer, member: Member) -> Launch:
         return Launch(
             args=_connector("NixlConnector", member),
             env={
-                "VLLM_NIXL_SIDE_CHANNEL_HOST": host(member.node),
+                "VLLM_NIXL_SIDE_CHANNEL_HOST": member.address,
                 "VLLM_NIXL_SIDE_CHANNEL_PORT": port(member.name, "nixl"),
             },
             ports={"nixl": member.role.workers.gpus},  # Each rank adds its index to the port.
@@ -43,7 +43,7 @@ def _mori(chosen: MoRI, member: Member) -> Launch:
         args=_connector(
             "MoRIIOConnector",
             member,
-            proxy_ip=host(0),
+            proxy_ip=LOOPBACK if member.address == LOOPBACK else host(0),
             proxy_ping_port=port(ROUTER, "discovery"),
             http_port=port(member.worker, "http"),
             handshake_port=port(member.worker, "handshake"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.placeholders import host
+from slurm_bench.contract.placeholders import LOOPBACK, host, port
 from slurm_bench.contract.profiles import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.profile import Profile
@@ -26,6 +26,8 @@ _OF_THE_API_SERVER = """
     enable-log-outputs enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking max-log-len
     middleware tool-call-parser uvicorn-log-level
 """
+_LOCAL_EVENTS_SINCE = (1, 6)
+"""The earliest release of Dynamo that was seen to subscribe to a Unix socket."""
 _INSTEAD = {"tool-call-parser": "dyn-tool-call-parser", "chat-template": "custom-jinja-template"}
 
 
@@ -33,6 +35,14 @@ def _balances_by_node(member: Member) -> bool:
     """Each node's DP ranks register as a worker, and Dynamo chooses between them."""
     workers = member.role.workers
     return workers.dp > 1 and len(member.gpus) % (workers.tp * workers.pp) == 0
+
+
+def _events_endpoint(member: Member) -> str:
+    """KV events hold the prompts' token ids. Over TCP, vLLM publishes them only on every interface."""
+    if dynamo.release_of(member.role) < _LOCAL_EVENTS_SINCE:
+        return dynamo.tcp_events(member)
+    # An abstract Unix socket. vLLM adds a DP rank to the number at its end only if the name contains "tcp".
+    return f"ipc://@slurm-bench-events-not-tcp:{port(member.name, 'events')}"
 
 
 class DynamoVLLMStack(VLLMStack):
@@ -59,7 +69,7 @@ class DynamoVLLMStack(VLLMStack):
             "headless": not self.serves(member),
         }
         if role.workers.dp > 1:
-            launch.args["data-parallel-address"] = host(member.nodes[0])
+            launch.args["data-parallel-address"] = host(member.nodes[0]) if member.spans_nodes else LOOPBACK
         if _balances_by_node(member):
             local = role.workers.dp // len(member.nodes)
             launch.args |= {
@@ -70,7 +80,14 @@ class DynamoVLLMStack(VLLMStack):
         return launch
 
     def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
-        return dynamo.with_events(super().with_given(launch, given, member), member, enable_kv_cache_events=True)
+        launch = super().with_given(launch, given, member)
+        return dynamo.with_events(launch, member, _events_endpoint(member), enable_kv_cache_events=True)
+
+    def peers_use_http_host(self, role: Role) -> bool:
+        return not dynamo.can_close_system_port(role)
+
+    def is_gated(self, role: Role) -> bool:
+        return dynamo.can_close_system_port(role)
 
     def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         return {}  # Dynamo fetches the model by its name alone, whatever the engine's revision is.
