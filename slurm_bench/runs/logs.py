@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +12,8 @@ from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.log_files import LogFile
 
 _FIRST_BLOCK_BYTES = 1 << 16
-_LAST_CHARACTER = re.compile(rb"[^\x80-\xbf][\x80-\xbf]{0,3}\Z")
+_LONGEST_SECRET_BYTES = 1 << 13
+"""Of one line. A secret of several lines is masked a line at a time."""
 
 
 def find(run: RunDirectory, pattern: str | None) -> dict[Path, LogFile]:
@@ -66,12 +66,6 @@ def _whole_lines(data: bytes) -> int:
     return 1 + max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1))
 
 
-def _whole_words(data: bytes) -> int:
-    """Where to divide a line that is longer than a block: after its last space, or else before its last character."""
-    last = _LAST_CHARACTER.search(data, max(1, len(data) - 4))
-    return data.rfind(b" ") + 1 or (last.start() if last else len(data))
-
-
 class Follower:
     """Remembers how far each log has been read. It begins with the last `lines` lines of each, or with all of them."""
 
@@ -92,8 +86,21 @@ class Follower:
         """
         for path, file in find(self._run, self._pattern).items():
             for data in self._blocks(path, file, to_the_end):
-                yield str(path.relative_to(self._run.path)), data.decode(errors="replace")
+                yield str(path.relative_to(self._run.path)), self._shown(data)
         self._is_first_look = False
+
+    def _shown(self, data: bytes) -> str:
+        text: str = self._run.masked(data.decode(errors="replace"))
+        return text
+
+    def _division(self, data: bytes) -> int:
+        """Where to divide a line that is longer than a block, so that no character and no secret is cut in two."""
+        reach = _LONGEST_SECRET_BYTES
+        for at in range(len(data) - reach, reach, -1):
+            before, after = data[at - reach : at], data[at : at + reach]
+            if self._shown(before) + self._shown(after) == self._shown(before + after):
+                return at
+        return len(data)
 
     def _blocks(self, path: Path, file: LogFile, to_the_end: bool) -> Iterator[bytes]:
         size = file.size
@@ -104,7 +111,7 @@ class Follower:
             if to_the_end and start + len(data) == size:
                 length = len(data)
             elif len(data) == file.block_bytes:
-                length = _whole_lines(data) or _whole_words(data)
+                length = _whole_lines(data) or self._division(data)
             else:
                 length = _whole_lines(data)
             if not length:

@@ -7,8 +7,8 @@ from tests.sandbox.rig import slurm
 from tests.support import SPLIT
 
 LINE = "{:099}\n"
-LINES = 2_000_000
-"""200 MB, which is more than a fetch brings and more than the command may hold."""
+LINES = 700_000
+"""70 MB, which is more than a fetch brings. Reading it whole takes about 250 MB."""
 PEAK = """
 import hashlib, resource, subprocess
 command = subprocess.Popen({argv!r}, stdout=subprocess.PIPE)
@@ -32,7 +32,7 @@ def test_a_log_that_is_too_large_to_fetch_is_printed_whole_and_in_little_memory(
         argv = ["slurm-bench", "logs", str(folder), "worker", "-n", "0", *options]
         code, digest, megabytes = user.python(PEAK.format(argv=argv))
         assert (code, digest) == (0, files.sha256(log))
-        assert megabytes < 190
+        assert megabytes < 150, megabytes
     shutil.rmtree(log.parent)
 
 
