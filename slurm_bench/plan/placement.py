@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slurm_bench.errors import FieldError
+from slurm_bench.spec import sizes
 from slurm_bench.stack.base import Member, Role
-
-MAX_PROCESSES = 2048
 
 
 def place(roles: Sequence[Role]) -> list[Member]:
@@ -25,11 +24,9 @@ def place(roles: Sequence[Role]) -> list[Member]:
                 f"makes a worker of {size} GPUs (tp × dp × pp), which does not fit nodes of {per_node}. "
                 f"Use at most {per_node}, or a multiple of it.",
             )
-        if role.workers.count * span > MAX_PROCESSES:
-            raise FieldError(
-                role.path("count"), f"and the worker's size make over {MAX_PROCESSES} processes. Use fewer."
-            )
-        for index in range(role.workers.count):
+        count = role.workers.count
+        sizes.check_role(role.path("count"), processes=count * span, gpus=count * role.workers.gpus)
+        for index in range(count):
             name = f"{role.name}-{index}"
             if span > 1:
                 nodes = tuple(range(len(used), len(used) + span))

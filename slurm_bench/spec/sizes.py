@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sized
 
 from slurm_bench.contract.expressions import MAX_POINTS
-from slurm_bench.errors import FieldError
+from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.load import BuiltinClient, PointLoad
 from slurm_bench.spec.search import MOST_STREAMS
@@ -17,6 +17,9 @@ MAX_WORKERS = 50_000
 """Over all server starts. The plan holds the command of each worker on each of its nodes."""
 MAX_OF_A_LOAD = {"concurrency": MOST_STREAMS, "repeats": 1000, "starts": 1000}
 MAX_CLIENT_PROCESSES = 1024
+MAX_SERVICES = 100
+MAX_PROCESSES_OF_A_ROLE = 2048
+MAX_GPUS_OF_A_ROLE = 32_768
 _GPUS_OF_A_NODE = 8
 
 
@@ -44,6 +47,12 @@ def check_load(load: PointLoad) -> None:
             raise FieldError(f"load.{name}", f"is {value:,}; the limit is {most:,}. Give a smaller number.")
 
 
+def check_role(field: FieldPath, processes: int, gpus: int) -> None:
+    for found, most, unit in ((processes, MAX_PROCESSES_OF_A_ROLE, "processes"), (gpus, MAX_GPUS_OF_A_ROLE, "GPUs")):
+        if found > most:
+            raise FieldError(field, f"and the worker's size make {found:,} {unit}; the limit is {most:,}. Use fewer.")
+
+
 class ServerTally:
     """Counts a benchmark's server starts and their workers as they are found, and refuses the first one too many."""
 
@@ -53,6 +62,9 @@ class ServerTally:
 
     def add(self, deployment: Aggregated | Disaggregated, counts: Mapping[str, int], starts: int, field: str) -> None:
         """`counts` replace the deployment's own counts of workers. `field` is the setting that an error names."""
+        if len(deployment.services) > MAX_SERVICES:
+            problem = f"has {len(deployment.services):,} entries; the limit is {MAX_SERVICES}."
+            raise FieldError("deployment.services", f"{problem} For a copy on each node, set `per_node`.")
         self._starts += starts
         _check_starts(self._starts, field)
         for role, workers in deployment.roles.items():
