@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_bench.contract.placeholders import CACHE, OUT, is_path
+from slurm_bench.contract.placeholders import CACHE, OUT, SCRATCH, is_path
 from slurm_bench.contract.processes import SETUP_SCRIPT, Process
 from slurm_bench.errors import InputError
 from slurm_bench.spec.cluster import ClusterSpec
@@ -23,7 +23,7 @@ def on_host(path: str, mounts: Sequence[str]) -> str | None:
 
 
 def _mounts(process: Process, cluster: ClusterSpec, vendor: str, paths: Sequence[str], own: Sequence[str]) -> list[str]:
-    wanted = [*paths, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
+    wanted = [*paths, SCRATCH, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
     if process.is_worker:
         wanted.append(OUT)
     replaced = {mount.split(":")[1] for mount in own}
@@ -66,6 +66,9 @@ def in_container(
         nodes=tuple(process.nodes) if process.spans else (),
     )
     contained = replace(process, env=env, **vars(runtime.wrap(container)))
+    if "TMPDIR" not in env:
+        # Set inside the container only: rootless podman would keep its own state under a TMPDIR that it was given.
+        contained.launcher += ["env", *(f"{name}={SCRATCH}" for name in ("TMPDIR", "TMP", "TEMP") if name not in env)]
     if process.is_worker:
         contained.launcher += kernels.LAUNCHER
         contained.files = {**process.files, kernels.SCRIPT: kernels.script()}

@@ -140,6 +140,7 @@ aiter = Path(os.environ.get("AITER_JIT_DIR", "/no-such-folder"))
 cubins = in_package("flashinfer_cubin") / "cubins/shipped"
 seen = {
     "env": dict(os.environ),
+    "has_tmpdir": os.access(os.environ.get("TMPDIR", ""), os.W_OK),
     "uid": os.getuid(),
     "alone": succeeds(lambda: fcntl.flock(gpu, fcntl.LOCK_EX | fcntl.LOCK_NB)),
     "build": build.read_text() if build.exists() else None,
@@ -196,6 +197,7 @@ def _podman(user, owner):
     """Each node has a store of its own, which is new for each test."""
     need(shutil.which("podman") and shutil.which("newuidmap"), "podman")
     local = STATE / "local" / user.home.name[-4:]  # podman takes no runroot of over 50 characters.
+    subprocess.run(["install", "-d", "-o", user.user, local], check=True)  # The login node's.
     for node in NODES:
         subprocess.run(["install", "-d", "-o", user.user, STATE / "disks" / node / local.name], check=True)
     settings = f"""

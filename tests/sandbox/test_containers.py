@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -134,6 +135,7 @@ def test_kernels_can_be_compiled_and_are_kept_for_their_image_alone(user, regist
     for start in starts:
         assert start["writes"]["aiter"] and start["writes"]["flashinfer"] and start["prebuilt"], start
         assert not start["stale_lock"]
+        assert start["has_tmpdir"]
     (found,) = user.python(f"print(json.dumps(sb.Run.open({str(run)!r}).results()[0].provenance))")["images"].values()
     assert found["digest"] == f"localhost:5000/org/engine@{first_digest}"
     assert not not_the_users(user)
@@ -255,3 +257,43 @@ def test_the_gpu_nodes_download_no_image_and_a_second_submit_needs_no_prefetch(u
     assert [host for host, pulls in registry.pulls().items() if pulls > before[host]] == ["n4"]
     assert ([job["state"] for job in first["prefetch"]], second["prefetch"]) == (["succeeded"], [])
     assert IMAGE.partition(":latest")[0] in user.cli("prefetch", "recipe.yaml", "--cluster=site").ok().out
+
+
+def build_own(user, text, *where):
+    """Build an image under the registry's tag, on the login node or with `where` on a node."""
+    user.write("own/build", text)
+    user.write("own/Containerfile", f"FROM {IMAGE}\nCOPY build /build\n")
+    user.run(*where, "podman", "build", "--quiet", "--tag", IMAGE, "own").ok()
+
+
+@on("podman")
+def test_the_users_own_image_runs_in_place_of_the_pin_and_an_old_copy_of_the_registrys_does_not(user, registry):
+    use(user, "podman", options={"nodelist": "n2"}, prefetch_on="none")
+    on_the_node = ("srun", "--nodelist=n2")
+    user.run(*on_the_node, "podman", "pull", IMAGE).ok()
+    newer, digest = registry.push()
+    user.cli("wait", pulled := submit(user)).ok()
+
+    build_own(user, "on the node", *on_the_node)
+    (row,) = user.results(built := submit(user))
+    assert "built or loaded on the cluster" in str(row["warnings"])
+    user.cli("rerun", pulled, "*", "--wait").ok()
+    build_own(user, "rebuilt", *on_the_node)
+    user.cli("rerun", built, "*", "--wait").ok()
+
+    def reusing(run):
+        done = user.cli("submit", "recipe.yaml", "--cluster=site", "--reuse", run, "--json").ok()
+        assert "Not reused" in done.err
+        return done.json["run"]
+
+    use(user, "podman", options={"nodelist": "n2", "begin": "now+1hour"}, prefetch_on="none")
+    user.cli("cancel", reusing(pulled))
+    use(user, "podman", options={"nodelist": "n3"}, prefetch_on="none")
+    build_own(user, "on the login node")
+    user.cli("wait", copied := reusing(built)).ok()
+
+    assert [start["build"] for start in seen(user)] == [newer, "on the node", newer, "on the node", "on the login node"]
+    recorded = [next(iter(events(run, "images")[0]["images"].values())) for run in (pulled, built, Path(copied))]
+    assert [found["digest"] for found in recorded] == [f"localhost:5000/org/engine@{digest}", None, None]
+    assert [found["own_tag"] for found in recorded] == [None, IMAGE, IMAGE]
+    assert len({found["id"] for found in recorded}) == 3
