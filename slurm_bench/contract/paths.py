@@ -6,6 +6,7 @@ MANIFEST = "manifest.json"
 RESULT = "result.json"
 REQUESTS = "requests.jsonl"
 DISTURBED_REQUESTS = "requests-disturbed.jsonl"
+SEARCH = "search.json"
 
 
 class JobPaths:
@@ -24,7 +25,11 @@ class JobPaths:
         """What its searches have found, for the other jobs to read."""
         self.checks = folder / "checks.json"
         """What `doctor --deep` or a prefetch found."""
+        self.inventory = folder / "inventory.json"
+        """The files that engines, clients and profilers wrote for the job. The supervisor lists them as it ends."""
         self.cancel = folder / "cancel"
+        self.submitting = folder / ".submitting"
+        """It exists once sbatch has been started for the job, and is locked for as long as that sbatch runs."""
         self.alive = folder / ".alive"
         """On the local cluster, the supervisor holds a lock on it."""
         self.done = folder / ".done"
@@ -53,6 +58,15 @@ class RunPaths:
         self.root = root
         self.jobs = root / "jobs"
         self.inputs = root / "inputs"
+        self.cancels = root / "cancels"
+        """Holds an empty file for each time that the whole run was cancelled."""
+        self.ledger = root / ".slurm-bench-written"
+        self.lock = root / ".lock"
+        """Held by a command from when it decides what to submit until it has submitted it."""
+        self.submit_lock = root / ".submit.lock"
+        """Held while a submission is stored in this folder, and on the cluster also while its jobs are queued."""
+        self.home_mark = root / ".home"
+        """In the run's folder on the cluster, this file holds the folder's own path. A copy thus knows it is one."""
         self._jobs: dict[str, JobPaths] = {}
 
     def job(self, name: str) -> JobPaths:
@@ -67,10 +81,22 @@ class RunPaths:
         return self.root / f"points/{point}/attempt-{number}/{RESULT}"
 
     def search(self, point: str, number: int) -> Path:
-        return self.attempt(point, number) / "search.json"
+        return self.attempt(point, number) / SEARCH
 
     def data_set(self, digest: str) -> Path:
         return self.inputs / f"{digest}.jsonl"
+
+    def location(self, submission: int) -> Path:
+        """Where the cluster keeps a submission. The file appears when the cluster accepts the submission."""
+        return self.root / f"locations/{submission:04}.json"
+
+    def records(self) -> list[Path]:
+        """The files of the reruns, in order."""
+        found = (self.root / "reruns").glob("[0-9][0-9][0-9][0-9]*.json")
+        return sorted(path for path in found if path.stem.isdigit())
+
+    def cancel_marks(self) -> set[str]:
+        return {path.name for path in self.cancels.glob("[0-9a-f]" * 16)}
 
     def stop(self, submission: int) -> Path:
         """Under fail-fast, it names the point that ended the sweep."""

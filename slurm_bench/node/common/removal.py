@@ -1,34 +1,77 @@
-"""Delete what a run has written. Its folder may have been the user's before, with files that are not the run's."""
+"""Delete what a run has written, and nothing else. Its folders may also hold files of the user's."""
 
 from __future__ import annotations
 
-import shutil
+import contextlib
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from slurm_bench.contract.paths import MANIFEST
-
-_FOLDERS = ("jobs", "points", "code", "inputs", "reruns")
-_FILES = (
-    "report.html",
-    "report.md",
-    "report-chart-[0-9]*.png",
-    "stop-[0-9]*",
-    "simulated-fault",
-    ".lock",
-    ".submit.lock",
-    ".home",
-    ".queue-*",
-    ".slurm-bench-*",
-)
+from slurm_bench.contract.paths import MANIFEST, RunPaths
+from slurm_bench.node.common import files, inventory
+from slurm_bench.node.common.ownership import FOLDERS, Ownership
 
 
-def remove_run(root: Path) -> None:
-    """The manifest goes last, so that a removal that fails can be repeated."""
-    for name in _FOLDERS:
-        if (root / name).exists():
-            shutil.rmtree(root / name)
-    for pattern in (*_FILES, MANIFEST):
-        for path in filter(Path.is_file, root.glob(pattern)):
-            path.unlink()
-    if not any(root.iterdir()):
+def _delete(root: Path, names: Iterable[str]) -> None:
+    """Delete the files, and the folders below `root` that this leaves empty.
+
+    The deepest files go first and the manifest last. Each record thus outlasts the files that it accounts for, and a
+    removal that fails can be repeated.
+    """
+    ordered = sorted(names, key=lambda name: (-name.count("/"), name == MANIFEST))
+    for name in ordered:
+        (root / name).unlink(missing_ok=True)
+    folders = {folder for name in ordered for folder in Path(name).parents if folder.parts}
+    for folder in sorted(folders, key=lambda folder: -len(folder.parts)):
+        with contextlib.suppress(OSError):
+            (root / folder).rmdir()
+
+
+def _remove_empty_folders(root: Path, ownership: Ownership, folder: str) -> None:
+    """A job makes some folders that it never writes to, such as that of a client which failed to start."""
+    for path, _, _ in os.walk(root / folder, topdown=False):
+        if ownership.made_folder(os.path.relpath(path, root)):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+
+
+def _real_folders(root: Path) -> list[str]:
+    return [name for name in FOLDERS if not (root / name).is_symlink()]
+
+
+def remove_run(root: Path, keep_lock: bool = False) -> list[str]:
+    """Returns what is left in the folder. No symbolic link is followed.
+
+    With `keep_lock`, the caller holds the run's lock and is about to write a new run here.
+    """
+    ownership = Ownership(root)
+    own = [name for folder in _real_folders(root) for name in ownership.split(folder)[0]]
+    own += [name for name in os.listdir(root) if ownership.owns(name)]
+    for folder in {"jobs", "points"}.intersection(_real_folders(root)):
+        _remove_empty_folders(root, ownership, folder)
+    _delete(root, [name for name in own if not (keep_lock and root / name == RunPaths(root).lock)])
+    left = _what_is_left(root)
+    if not left and not ownership.ledger.is_users_folder and not os.path.ismount(root):
         root.rmdir()
+    return left
+
+
+def _what_is_left(root: Path) -> list[str]:
+    """Each file in the run's own folders, and only the name of any other folder, which may be vast."""
+    left = []
+    for name in sorted(os.listdir(root)):
+        inside = sorted(inventory.walk(root, name)) if name in _real_folders(root) else []
+        left += inside or [name]
+    return left
+
+
+def take_back(root: Path, record: str) -> None:
+    """Delete a submission of which no job was queued. If it is the first one, the whole run goes."""
+    if record == MANIFEST:
+        remove_run(root)
+        return
+    data, ownership = files.read_json(root / record), Ownership(root)
+    own = [name for job in data["jobs"] for name in ownership.split(f"jobs/{job['name']}")[0]]
+    # The record goes first here, so that no reader finds a submission whose jobs have lost their files.
+    _delete(root, [record, str(RunPaths(Path()).location(data["number"]))])
+    _delete(root, own)
