@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from slurm_bench import shipped
 from slurm_bench.api.run import Run, log
+from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError
 from slurm_bench.node.common import files
 from slurm_bench.results import compare as comparing
@@ -19,7 +20,7 @@ from slurm_bench.results.levels import At
 from slurm_bench.results.reading import earlier_runs
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.runs import identity, index
+from slurm_bench.runs import identity, index, outputs
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.base import canonical
@@ -113,12 +114,16 @@ def report(
     runs = _runs_of(name) if history else [Run.open(each) for each in (run, *more)]
     path = Path(out).expanduser() if out else runs[0].path
     form = render.format_of(path, format)
-    path = path / f"report.{form}" if path.is_dir() else path
+    is_in_run = (path / MANIFEST).exists()
+    if path.is_dir():
+        path = outputs.report_path(path, form) if is_in_run else path / f"report.{form}"
     request = build.Request(columns, history, where, at, price)
     model = build.report_of([(each.directory, each.results()) for each in runs], request)
     contents = render.files_of(model, form, path)
     try:
         files.make_folder(path.parent)
+        if is_in_run:
+            outputs.record(path.parent, contents)
         for target, content in contents.items():
             files.write_bytes(target, content)
     except OSError as error:

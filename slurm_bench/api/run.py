@@ -15,7 +15,7 @@ from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBe
 from slurm_bench.interop import export
 from slurm_bench.results import claims, reading
 from slurm_bench.results.table import Results
-from slurm_bench.runs import entering, housekeeping, index, logs, rerun, status
+from slurm_bench.runs import access, cancelling, entering, housekeeping, index, logs, rerun, status
 from slurm_bench.runs.attempts import AttemptReader
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
@@ -53,6 +53,8 @@ class Run:
         self._directory, self._tracker, self._reader = directory, Tracker(directory), AttemptReader(directory)
         self.resubmitted: list[str] = []
         """The points that the last `rerun` submitted."""
+        self.kept: dict[str, list[str]] = {}
+        """By folder, the files that `remove` left because the run did not write them."""
         self._told_of: set[str] = set()
 
     @classmethod
@@ -104,8 +106,15 @@ class Run:
             run.status().state
         """
         if refresh:
+            self._look_for_reruns()
             self._tracker.refresh()
         return status.build(self._directory, self._reader.read(self._tracker.seen), self._tracker.seen)
+
+    def _look_for_reruns(self) -> None:
+        """A run that has ended still reads without the cluster. For one that has not, the next request fails too."""
+        errors = [error for error in self._tracker.look_for_reruns() if not isinstance(error, access.NoRoute)]
+        if errors and not self._directory.open_jobs():
+            log.warning("Any rerun from another copy of the run is not shown. %s", errors[0])
 
     def wait(
         self, timeout: float | None = None, *, progress: bool = True, until: Callable[[Status], object] | None = None
@@ -158,6 +167,9 @@ class Run:
         if made and any(rerun.deserves_retry(directory, made[point]) for point in rerun.owed(directory, made)):
             retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
             log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
+        if not directory.open_jobs():
+            self._look_for_reruns()
+            self._tracker.refresh(progress)
         now = self.status(refresh=False)
         self._tell_of_holds(now)
         return now
@@ -180,24 +192,31 @@ class Run:
     def cancel(self, points: str | Sequence[str] = (), *more: str) -> Status:
         """Cancel these points, or every job that has not ended. Finished points are kept.
 
+        Without points it also withdraws whatever is being submitted, from any copy of the run. It raises
+        `ClusterError` if Slurm does not confirm that the jobs are cancelled.
+
         Example:
             run.cancel()
         """
         if not (named := [*as_list(points), *more]):
-            self._tracker.cancel()
-        elif not housekeeping.cancel_points(self._tracker, named):
+            cancelling.cancel_run(self._tracker)
+        elif not cancelling.cancel_points(self._tracker, named):
             log.warning("Nothing is cancelled: %s ended already.", ", ".join(named))
         return self.status(refresh=False)
 
     def remove(self, *, on_cluster: bool = False, confirm: Callable[[], bool] | None = None) -> list[str]:
-        """Delete a run that has ended, and with `on_cluster` its copy there. Returns the folders that are gone.
+        """Delete a run that has ended, and with `on_cluster` its copy there. Returns the folders that held it.
+
+        Only the files that the run wrote are deleted. `kept` then lists the others, by folder.
 
         Example:
             run.remove(on_cluster=True)
         """
         if confirm:
             housekeeping.check_ended(self._tracker, on_cluster)
-        return housekeeping.remove(self._tracker, on_cluster) if not confirm or confirm() else []
+        removed = housekeeping.remove(self._tracker, on_cluster) if not confirm or confirm() else {}
+        self.kept = {folder: names for folder, names in removed.items() if names}
+        return list(removed)
 
     def shell(self, process: str, command: Sequence[str] = ()) -> int:
         """Open a shell beside a running worker, or run a command there. Returns its exit code.
@@ -323,7 +342,7 @@ class Run:
 
 def known_runs() -> list[Run]:
     found = []
-    for entry in index.entries():
+    for entry in sorted(index.with_workdirs(), key=lambda entry: -entry["created"]):
         with contextlib.suppress(InputError):
             found.append(Run(RunDirectory(Path(entry["path"]))))
     return found

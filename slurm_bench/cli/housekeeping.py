@@ -8,7 +8,7 @@ from argparse import Namespace
 from typing import Any
 
 import slurm_bench as sb
-from slurm_bench import shipped
+from slurm_bench import markup, shipped
 from slurm_bench.cli import output
 from slurm_bench.spec.cluster import clusters_folder
 
@@ -59,8 +59,16 @@ def _agrees(run: sb.Run, on_cluster: bool) -> bool:
     if not sys.stdin.isatty():
         raise sb.InputError(f"{run.path} is not removed, as there is no terminal to ask at. Add --yes.")
     also = ", and its copy on the cluster with any traces that were not fetched" if on_cluster else ""
-    output.say(f"{run.status(refresh=False)!r}\nDelete {run.path}{also}? [y/N]", stderr=True)
+    output.say(f"{run.status(refresh=False)!r}\nDelete the run's files in {run.path}{also}? [y/N]", stderr=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _what_was_removed(run: sb.Run, folder: str) -> str:
+    if kept := run.kept.get(folder):
+        return f"Removed the run's files from {folder}. These are not the run's, and are kept: {markup.some(kept, 8)}."
+    if folder == str(run.path) and run.path.exists():
+        return f"Removed the run's files from {folder}. The folder itself was there before the run, and is kept."
+    return f"Removed {folder}"
 
 
 def rm(options: Namespace) -> int:
@@ -68,8 +76,7 @@ def rm(options: Namespace) -> int:
     confirm = None if options.yes else lambda: _agrees(run, options.on_cluster)
     removed = run.remove(on_cluster=options.on_cluster, confirm=confirm)
     if options.json:
-        output.as_json({"removed": removed})
-    output.say("\n".join(f"Removed {folder}" for folder in removed) or "Nothing is removed.", stderr=options.json)
-    if removed and run.path.exists():
-        output.say(f"The files in {run.path} that are not the run's are kept.", stderr=True)
+        output.as_json({"removed": removed, **({"kept": run.kept} if run.kept else {})})
+    lines = [_what_was_removed(run, folder) for folder in removed]
+    output.say("\n".join(lines) or "Nothing is removed.", stderr=options.json)
     return int(not removed)

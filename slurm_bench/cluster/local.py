@@ -13,7 +13,8 @@ from slurm_bench.contract import login
 from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.contract.results import Submitted
 from slurm_bench.node.common import files
-from slurm_bench.node.login import operations, submitting
+from slurm_bench.node.login import operations, storing, submitting
+from slurm_bench.node.login.places import job_paths
 from slurm_bench.node.login.scheduler import Env
 from slurm_bench.shipped import PACKAGE
 
@@ -29,10 +30,11 @@ def is_held(path: Path) -> bool:
 
 def submit(request: login.Submit, env: Env) -> login.Queued:
     run = RunPaths(Path(request.store.folder))
-    submitting.store(request.store, env)
+    storing.store(request.store, env)
     known = {job.name: files.read(Submitted, run.job(job.name).submitted) for job in request.jobs}
     ids = {name: submitted.id for name, submitted in known.items() if submitted}
-    new = [job for job in request.jobs if job.name not in ids]
+    withdrawn = submitting.withdrawn_jobs(request, run)
+    new = [job for job in request.jobs if job.name not in ids and job.name not in withdrawn]
     queue = f".queue-{os.urandom(4).hex()}"
     # The queue process inherits this lock, and holds it for as long as it lives.
     with open(os.open(run.root / queue, os.O_RDWR | os.O_CREAT, 0o644), "w") as lock:
@@ -55,7 +57,7 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-    return login.Queued(ids)
+    return login.Queued(ids, withdrawn=withdrawn)
 
 
 def _state(run: RunPaths, job: JobPaths, submitted: Submitted | None) -> str:
@@ -82,9 +84,12 @@ def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
     return found
 
 
-def cancel(request: login.Cancel, env: Env) -> None:
-    for name, home in request.jobs.items():
-        RunPaths(Path(home)).job(name).cancel.touch(0o644)
+def cancel(request: login.Cancel, env: Env) -> dict[str, login.JobState]:
+    """The queue process and each supervisor look for the marks."""
+    for job in job_paths(request.jobs, env):
+        if job.name not in request.ended and job.folder.exists():
+            job.cancel.touch(0o644)
+    return {}
 
 
 OPERATIONS: operations.Operations = {login.Submit: submit, login.Query: query, login.Cancel: cancel}

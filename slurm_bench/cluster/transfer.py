@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from slurm_bench.contract.login import BecomeRsync, ListedFile, ListFiles
+from slurm_bench.contract.paths import FETCHED, in_run, is_fetched
 from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync
 from slurm_bench.node.common import files
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 LARGE_BYTES = 64 * 2**20
 LARGE_NAMES = ("*.trace.json*", "*.pt.trace*", "*.nsys-rep", "*.rpd", "*.pftrace", "traces", "profiles")
+_ENDS = str(in_run("*").end)
+"""Each copy of a run writes these itself, once it has the job's files. One that came first would hide the rest."""
 Progress = Callable[[str], None]
 
 
@@ -44,7 +48,7 @@ class Fetch:
 
     def takes(self, file: ListedFile) -> bool:
         name = file.name
-        if name.startswith(("code/", "/")) or ".." in name.split("/"):
+        if not is_fetched(name.partition("/")[0]) or ".." in name.split("/") or fnmatch(name, _ENDS):
             return False
         kept = self.keep and self.keep & {name, *map(str, Path(name).parents)}
         return not kept and (self.large or not is_large(name, file.size))
@@ -103,19 +107,24 @@ def _bridge(door: socket.socket, remote: Remote, folder: str, problems: list[Exc
         problems.append(error)
 
 
+def _literal(name: str) -> str:
+    """A pattern for rsync that matches this name. A character that a pattern cannot hold plainly becomes a wildcard."""
+    return re.sub(r"[*?\[\\\r\n]", "?", name)
+
+
 def rsync(remote: Remote, folder: str, wanted: Fetch) -> None:
     if not shutil.which("rsync"):
         raise NoRsync("rsync is not installed on this machine")
     # Only options that macOS's rsync 2.6.9 has too.
-    options = ["-rtv", "--partial-dir=.partial", "--exclude=.*", "--exclude=/code", "--exclude=/cache"]
+    options = ["-rtvK", "--partial-dir=.partial", "--exclude=.*", f"--exclude=/{_ENDS}"]
     if not wanted.large:
         options.append(f"--max-size={LARGE_BYTES}")
         options += [f"--exclude=/*/*/{between}{name}" for name in LARGE_NAMES for between in ("", "**/")]
     problems: list[Exception] = []
     # /tmp, because a socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as private, socket.socket(socket.AF_UNIX) as door:
-        Path(private, "keep").write_text("".join(f"/{name}\n" for name in wanted.keep))
-        options.append(f"--exclude-from={private}/keep")
+        Path(private, "keep").write_bytes(b"".join(os.fsencode(f"/{_literal(name)}\n") for name in wanted.keep))
+        options += [f"--exclude-from={private}/keep", *(f"--include=/{name}" for name in FETCHED), "--exclude=/*"]
         door.bind(f"{private}/s")
         door.listen()
         threading.Thread(target=_bridge, args=(door, remote, folder, problems), daemon=True).start()

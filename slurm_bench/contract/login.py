@@ -121,6 +121,17 @@ class QueueEntry:
 
 
 @dataclass(frozen=True)
+class Location:
+    """Where a submission is, in terms that mean the same to every account."""
+
+    home: str
+    """The absolute path of the run's folder on the cluster."""
+    cluster: Optional[str]
+    """Slurm's own name for the cluster."""
+    user: str
+
+
+@dataclass(frozen=True)
 class Queued:
     ids: dict[str, str]
     problem: Optional[str] = None
@@ -128,6 +139,9 @@ class Queued:
     any_queued: bool = True
     at_limit: bool = False
     """Slurm takes the rest once some of the user's jobs have ended."""
+    withdrawn: list[str] = field(default_factory=list)
+    """The jobs that were cancelled before their turn came, and were never given to Slurm."""
+    location: Optional[Location] = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +174,11 @@ class Submit(Request[Queued]):
     secrets: dict[str, str]
     max_parallel: Optional[int]
     here: Optional[Here] = None
+    number: int = 1
+    has_begun: bool = False
+    """Some jobs of the submission are known to have been queued, so it is never taken back."""
+    earlier_cancels: list[str] = field(default_factory=list)
+    """The run's cancel marks from before this submission began. Any other mark withdraws it."""
 
 
 @dataclass(frozen=True)
@@ -198,16 +217,52 @@ class JobState:
 class Query(Request[dict[str, JobState]]):
     jobs: dict[str, str]
     """Their names, and the run folder that each is in."""
+    earlier_cancels: dict[str, list[str]] = field(default_factory=dict)
+    """For each job that may not have been submitted, the same as in its `Submit`."""
 
 
 @dataclass(frozen=True)
-class Cancel(Request[None]):
+class Cancel(Request[dict[str, JobState]]):
+    """The answer holds the jobs that Slurm still has as queued or running, and those whose sbatch has not returned."""
+
     jobs: dict[str, str]
+    ended: list[str] = field(default_factory=list)
+    """The jobs among them that are believed to have ended."""
+    mark: Optional[str] = None
+    """Given when the whole run is cancelled. It withdraws every submission that has begun."""
+    stores: list[Store] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Remove(Request[bool]):
-    """Delete a run's folder, if it is that run's. The answer says whether there was one."""
+class Records:
+    reruns: dict[str, str]
+    """The file of each rerun, and its SHA-256."""
+    cancels: list[str]
+
+
+@dataclass(frozen=True)
+class ListRecords(Request[Records]):
+    """What any copy of the run has submitted to its folder on the cluster, or cancelled there."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
+class FoundRun:
+    cluster: Optional[str]
+    """Slurm's own name for the cluster that answered."""
+    access: Literal["own", "readable", "unreadable", "missing"]
+
+
+@dataclass(frozen=True)
+class FindRun(Request[FoundRun]):
+    folder: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class Remove(Request[Optional[list[str]]]):
+    """Delete a run's files from its folder. The answer lists what was kept, and is None if the run is not there."""
 
     folder: str
     uid: str

@@ -1,5 +1,6 @@
 """Where everything is in a run directory. With `Path()` as the root, the paths are relative to the run."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 MANIFEST = "manifest.json"
@@ -7,6 +8,8 @@ RESULT = "result.json"
 REQUESTS = "requests.jsonl"
 DISTURBED_REQUESTS = "requests-disturbed.jsonl"
 SEARCH = "search.json"
+FETCHED = (MANIFEST, "jobs", "points", "reruns", "locations", "cancels", "inputs", "stop-[0-9]", "stop-[0-9][0-9]")
+"""Patterns for what a fetch brings from the top of the run's folder. The rest there may be the user's."""
 
 
 class JobPaths:
@@ -101,6 +104,10 @@ class RunPaths:
     def stop(self, submission: int) -> Path:
         """Under fail-fast, it names the point that ended the sweep."""
         return self.root / f"stop-{submission}"
+
+
+def is_fetched(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in FETCHED)
 
 
 def in_run(job: str) -> JobPaths:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import errno
 import json
-import shutil
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.events import Event
+from slurm_bench.contract.login import Location
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.contract.search import SearchRecord
@@ -37,18 +38,38 @@ class Submission:
     run_path: Path
 
     @property
+    def location(self) -> Location | None:
+        """None until a cluster has accepted the submission, and in the runs of earlier releases."""
+        return files.read(Location, RunPaths(self.run_path).location(self.data["number"]))
+
+    @property
     def home(self) -> str:
         """The run's folder on the cluster."""
-        return str(self.run_path) if self.data["cluster"].get("scheduler") == "local" else self.data["home"]
+        if self.data["cluster"].get("scheduler") == "local":
+            return str(self.run_path)
+        location = self.location
+        return location.home if location else str(self.data["home"])
+
+    @property
+    def earlier_cancels(self) -> list[str]:
+        """The marks of the times that the run was cancelled before this submission began."""
+        return list(self.data.get("earlier_cancels", ()))
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        cluster = ClusterSpec.parse(over_defaults(self.data.get("defaults", {}).get("cluster"), self.data["cluster"]))
-        marker = self.run_path / ".home"
-        # A run that came from a laptop is opened here on the login node, in the cluster's own copy.
-        if cluster.ssh and marker.exists() and marker.read_text() == str(self.run_path) and shutil.which("sbatch"):
-            return cluster.with_(ssh=None)
-        return cluster
+        """As its submitter had it. `access.route_to` gives the one to connect with."""
+        return ClusterSpec.parse(over_defaults(self.data.get("defaults", {}).get("cluster"), self.data["cluster"]))
+
+
+@dataclass(frozen=True)
+class Route:
+    """How this account reaches a submission."""
+
+    cluster: ClusterSpec
+    is_owner: bool = True
+    """The account on the cluster is the one that the submission belongs to."""
+    problem: str | None = None
+    """Why the run's folder there cannot be used, although the cluster answers."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +99,23 @@ def _read_record(path: Path) -> dict[str, Any]:
     return migrate(data)
 
 
+def _version_of(path: Path) -> tuple[int, int] | None:
+    try:
+        about = path.stat()
+    except FileNotFoundError:
+        return None
+    return about.st_size, about.st_mtime_ns
+
+
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         if not (self.path / MANIFEST).exists():
             raise InputError(f"{path} is not a run directory: its {MANIFEST} is missing.")
         self.paths = RunPaths(self.path)
+        self._read_all()
+
+    def _read_all(self) -> None:
         self.submissions: list[Submission] = []
         self.points: dict[str, dict[str, Any]] = {}
         self.deployments: dict[str, dict[str, Any]] = {}
@@ -98,6 +130,10 @@ class RunDirectory:
         self.probes: set[str] = set()
         """Those of them that are no answer."""
         self.problems: dict[str, str] = {}
+        self.routes: dict[str, Route] = {}
+        """Those that have been found, by the submission's file."""
+        self._versions: dict[Path, tuple[int, int]] = {}
+        self._unwritten_ends: dict[str, JobEnd] = {}
         self._add(MANIFEST)
         self.manifest = self.submissions[0].data
         self.reload()
@@ -133,12 +169,16 @@ class RunDirectory:
             point["label"] = earlier.get("label", label)
 
     def reload(self) -> None:
-        """Take in the reruns that have appeared since."""
-        known = {submission.file for submission in self.submissions}
-        for path in sorted((self.path / "reruns").glob("[0-9]*.json")):
-            if (file := f"reruns/{path.name}") not in known:
+        """Take in the reruns that have appeared since, and forget any that was taken back."""
+        versions = {path: version for path in self.paths.records() if (version := _version_of(path))}
+        if not self._versions.items() <= versions.items():
+            return self._read_all()
+        for path, version in versions.items():
+            if path not in self._versions:
+                file = f"reruns/{path.name}"
                 try:
                     self._add(file)
+                    self._versions[path] = version
                     self.problems.pop(file, None)
                 except InputError as error:
                     self.problems[file] = str(error)
@@ -180,7 +220,7 @@ class RunDirectory:
         return {image: at for at, image in enumerate(images)}
 
     def locked(self) -> AbstractContextManager[None]:
-        return files.locked(self.path / ".lock")
+        return files.locked(self.paths.lock)
 
     def point(self, name: str) -> Point:
         """As it was planned."""
@@ -206,7 +246,21 @@ class RunDirectory:
         return files.read(Submitted, self.paths.job(job).submitted)
 
     def end(self, job: str) -> JobEnd | None:
-        return files.read(JobEnd, self.paths.job(job).end)
+        return files.read(JobEnd, self.paths.job(job).end) or self._unwritten_ends.get(job)
+
+    def record_end(self, job: str, end: JobEnd) -> None:
+        """In a directory that is someone else's, the end is only remembered."""
+        try:
+            files.make_folder(self.paths.job(job).folder)
+            files.write(self.paths.job(job).end, end)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS):
+                raise
+            self._unwritten_ends[job] = end
+
+    def is_cancelled(self, submission: Submission) -> bool:
+        """Whether the whole run has been cancelled since the submission began, as far as this copy knows."""
+        return bool(self.paths.cancel_marks() - set(submission.earlier_cancels))
 
     def open_jobs(self) -> list[JobEntry]:
         return [job for job in self.jobs.values() if not self.end(job.name)]

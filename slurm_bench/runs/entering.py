@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import events, login
 from slurm_bench.errors import InputError, suggest
+from slurm_bench.runs import access
 from slurm_bench.runs.directory import JobEntry
 from slurm_bench.runs.track import Tracker
 
@@ -17,10 +18,11 @@ Worker = tuple[JobEntry, events.WorkerLaunched]
 
 def _running(tracker: Tracker) -> dict[str, Worker]:
     """By `job/process`."""
+    tracker.look_for_reruns()
     tracker.refresh(always_fetch=True)
     found: dict[str, Worker] = {}
     for job in tracker.run.open_jobs():
-        if tracker.seen[job.name].state == "RUNNING":
+        if job.name in tracker.seen and tracker.seen[job.name].state == "RUNNING":
             launched = events.every(events.WorkerLaunched, events.since_last_start(tracker.run.events(job.name)))
             found |= {f"{job.name}/{worker.process}": (job, worker) for worker in launched}
     return found
@@ -42,7 +44,7 @@ def _find(tracker: Tracker, name: str) -> Worker:
 
 def enter(tracker: Tracker, name: str, command: Sequence[str]) -> int:
     job, worker = _find(tracker, name)
-    cluster, terminal = job.submission.cluster, os.isatty(0) and os.isatty(1)
+    cluster, terminal = access.route_to(tracker.run, job.submission).cluster, os.isatty(0) and os.isatty(1)
     connection, step = connect(cluster), []
     if cluster.scheduler == "slurm":
         step = connection.call(login.StepCommand(tracker.seen[job.name].id or "", worker.node, terminal))

@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
+import glob
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, run_index
+from slurm_bench.node.login import places
+from slurm_bench.runs import access
 from slurm_bench.runs.directory import RunDirectory
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "slurm-bench" / "runs"
-
-
-def remember(path: Path, manifest: dict[str, Any]) -> None:
-    entry = {"path": str(path), **{key: manifest[key] for key in ("name", "benchmark", "created", "fingerprint")}}
-    with contextlib.suppress(OSError):  # Without an index, a run is still found by its path.
-        files.write_json(files.make_folder(_folder()) / f"{manifest['uid']}.json", entry)
-
-
-def forget(path: Path, manifest: dict[str, Any]) -> None:
-    """Unless the entry is of another copy of the run."""
-    file = _folder() / f"{manifest['uid']}.json"
-    if (files.read_json(file) or {}).get("path") == str(path):
-        file.unlink()
+from slurm_bench.spec.cluster import ClusterSpec
 
 
 def entries() -> list[dict[str, Any]]:
     """Newest first, without the runs that were moved or deleted."""
-    found = sorted(filter(None, map(files.read_json, _folder().glob("*.json"))), key=lambda entry: entry["created"])
+    found = sorted(
+        filter(None, map(files.read_json, run_index.folder().glob("*.json"))), key=lambda entry: entry["created"]
+    )
     by_path = {entry["path"]: entry for entry in found if os.path.exists(Path(entry["path"], MANIFEST))}
     return sorted(by_path.values(), key=lambda entry: -entry["created"])
 
 
+def _workdirs() -> set[Path]:
+    """On a login node, the default workdir and those of the account's cluster files."""
+    if not access.has_slurm():
+        return set()
+    clusters = [ClusterSpec(), *access.own_clusters()]
+    return {places.resolve(cluster.workdir, dict(os.environ)).resolve() for cluster in clusters}
+
+
+def with_workdirs() -> list[dict[str, Any]]:
+    """The entries, and then any other run in a workdir of this machine. A run with two folders here is listed once."""
+    known = entries()
+    listed = {entry["path"] for entry in known}
+    others = [entry for workdir in _workdirs() for entry in _runs_in(workdir / "runs", listed)]
+    others = [entry for entry in others if entry["uid"] and _indexed_path(entry["uid"]) not in listed]
+    return [*known, *sorted(others, key=lambda entry: -entry["created"])]
+
+
+def _indexed_path(uid: str) -> str | None:
+    entry = files.read_json(run_index.file_of(uid))
+    return entry["path"] if entry else None
+
+
 def locate(run: str | Path) -> Path:
     """RUN is a directory, a run's name, or a benchmark's name for its newest run."""
+    if not str(run).strip():  # As from a shell variable that is not set. A path would take it for this folder.
+        raise InputError("The run's name is empty. Give a run directory, or a name that `slurm-bench list` shows.")
     path = Path(run).expanduser()
     for candidate in (path, Path("runs", path)):
         if os.path.exists(candidate / MANIFEST):
             return candidate
-    known = entries()
+    known = with_workdirs()
     for key in ("name", "benchmark"):
         if match := next((entry for entry in known if entry[key] == str(run)), None):
             return Path(match["path"])
@@ -54,14 +67,16 @@ def locate(run: str | Path) -> Path:
     raise InputError(f"{run}: no such run directory, and no run has that name. {hint}".strip())
 
 
-def _runs_in(folder: Path) -> list[dict[str, Any]]:
+def _runs_in(folder: Path, but: Container[str] = ()) -> list[dict[str, Any]]:
     """As entries. A manifest that is damaged names no benchmark."""
-    manifests = {path.parent: files.read_json(path) for path in sorted(folder.glob(f"*/{MANIFEST}"))}
-    read = {path: data if isinstance(data, dict) else {} for path, data in manifests.items()}
-    return [
-        {"path": str(path.resolve()), "benchmark": data.get("benchmark"), "created": data.get("created", 0)}
-        for path, data in read.items()
-    ]
+    found = []
+    for file in sorted(glob.glob(os.path.join(glob.escape(str(folder)), "*", MANIFEST))):
+        if (path := str(Path(file).parent.resolve())) not in but:
+            data = files.read_json(Path(file))
+            data = data if isinstance(data, dict) else {}
+            about = {key: data.get(key) for key in ("name", "benchmark", "uid")}
+            found.append({"path": path, "created": data.get("created", 0), **about})
+    return found
 
 
 def runs_of(name: str | Path) -> list[Path]:

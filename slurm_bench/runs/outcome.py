@@ -85,6 +85,10 @@ def deleted(job: str) -> Error:
     return Fault("moved", f"{in_run(job).folder} was deleted, so nothing tells how the job ended.").to_error()
 
 
+def withdrawn() -> Error:
+    return Fault("cancelled", "The job was cancelled before it was submitted.").to_error()
+
+
 def _final_state(remains: Remains) -> str:
     """Slurm's own, or where it has forgotten the job, the one that the job's files show."""
     if remains.seen.state in _ENDINGS:

@@ -8,12 +8,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slurm_bench.contract.ids import slug
-from slurm_bench.errors import InputError
+from slurm_bench.contract.paths import submission_file
+from slurm_bench.errors import ClusterError, InputError
+from slurm_bench.node.common import files
+from slurm_bench.node.login import storing
 from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.resolve import digest_today
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import api_key, lineage, pins, planning, searches, submit
+from slurm_bench.runs import access, api_key, lineage, pins, planning, searches, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
@@ -79,15 +82,19 @@ def rerun(
 ) -> list[str]:
     """Submit the points, or with no pattern all that did not succeed. Returns their ids."""
     run = tracker.run
-    named = [point for pattern in patterns for point in run.find_points(pattern)]
     for path in settings:
         if path.split(".")[0] not in POINT_FIELDS:
             raise InputError(
                 f"--set {path}: a rerun can change deployment, load, accuracy, timeouts, search and profile."
             )
+    # Any cancel that is not among these came after the rerun began, and withdraws it.
+    earlier_cancels = run.paths.cancel_marks()
+    tracker.look_for_reruns()
+    earlier_cancels |= tracker.learned_cancels
+    named = [point for pattern in patterns for point in run.find_points(pattern)]
     tracker.send_unsent()
     with run.locked():  # A second rerun waits here, and then finds these points pending.
-        tracker.catch_up()
+        tracker.refresh()
         if run.problems:
             raise InputError(next(iter(run.problems.values())))
         made = AttemptReader(run).read(tracker.seen)
@@ -102,10 +109,10 @@ def rerun(
         groups: dict[int, tuple[ClusterSpec, list[str]]] = {}
         for point in dict.fromkeys(wanted):  # Each goes back to the cluster that it last ran on.
             job = made[point][-1].job
-            last = job.submission.cluster if job else run.submissions[0].cluster
-            target = cluster or next((known for known, _ in groups.values() if known == last), last)
+            last = cluster or access.route_to(run, job.submission if job else run.submissions[0]).cluster
+            target = next((known for known, _ in groups.values() if known == last), last)
             groups.setdefault(id(target), (target, []))[1].append(point)
-        how = _How(settings, retry, by_name=bool(named), launching=launching)
+        how = _How(settings, retry, bool(named), launching, sorted(earlier_cancels))
         return [new for target, points in groups.values() for new in _submit(run, made, points, target, how)]
 
 
@@ -120,6 +127,22 @@ class _How(NamedTuple):
     retry: bool
     by_name: bool
     launching: Launching
+    earlier_cancels: list[str]
+
+
+def _home_on(run: RunDirectory, cluster: ClusterSpec) -> str:
+    """The folder that the run already has on the cluster, so that every copy of the run finds the rerun there."""
+    if not cluster.ssh and cluster.scheduler == "slurm" and access.is_home(run):
+        return str(run.path)
+    reached = [(one, route) for one in run.submissions if (route := run.routes.get(one.file))]
+    for submission, route in reversed(reached):
+        is_same = (route.cluster.ssh, route.cluster.workdir) == (cluster.ssh, cluster.workdir)
+        if cluster.ssh and is_same and route.is_owner:
+            return submission.home
+    name = f"{slug(run.name)}-{run.manifest['uid']}"
+    if not all(route.is_owner for _, route in reached):  # The workdir may be shared with the owner of the run.
+        name += f"-{access.this_account()[:4]}"
+    return submit.home_for(cluster, run.path, name)
 
 
 def _suspects(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
@@ -167,17 +190,24 @@ def _submit(
         "retry": how.retry,
         "avoids": suspects,
         "settings": dict(settings),
+        "earlier_cancels": how.earlier_cancels,
         **how.launching.to_record(),
     }
     numbers = {point: 1 + max((number for number, _ in run.attempts.get(point, ())), default=0) for point in points}
-    home = submit.home_for(cluster, run.path, f"{slug(run.name)}-{manifest['uid']}")
     number = run.submissions[-1].data["number"] + 1
-    submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
+    # In the run's folder on the cluster, a laptop may be storing a rerun of its own.
+    with files.locked(run.paths.submit_lock):
+        if (run.path / submission_file(number)).exists():
+            raise ClusterError(storing.RACE)
+        home = _home_on(run, cluster)
+        submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
     # A fresh reader, so that a rerun which the cluster refuses leaves no trace in ours.
     fresh = RunDirectory(run.path)
-    submit.send(fresh, fresh.submissions[-1], key)
+    (submission,) = [one for one in fresh.submissions if one.data["number"] == number]
+    withdrawn = submit.send(fresh, submission, key)
     run.reload()
-    return list(points)
+    dropped = {point.id for job in jobs if job.name in withdrawn for point in job.points}
+    return [point for point in points if point not in dropped]
 
 
 def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
@@ -188,6 +218,7 @@ def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
         or not last.error
         or not last.job
         or not run.end(last.job.name)
+        or run.is_cancelled(last.job.submission)
     ):
         return False
     used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))

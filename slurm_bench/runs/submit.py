@@ -14,29 +14,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slurm_bench import markup
 from slurm_bench.cluster import code
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract import login
+from slurm_bench.contract import login, wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import digest_of, slug
 from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths, submission_file
 from slurm_bench.contract.plan import PointPlan
-from slurm_bench.contract.results import Submitted
+from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost, InputError
-from slurm_bench.node.common import files
-from slurm_bench.node.login import places
+from slurm_bench.node.common import files, inventory, ledger, ownership, removal, run_index
+from slurm_bench.node.login import places, storing
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import CODE, shape_of
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import api_key, index, prefetch
+from slurm_bench.runs import access, api_key, index, outcome, prefetch
 from slurm_bench.runs.datasets import sending
 from slurm_bench.runs.defaults import record_points
 from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.planning import Inputs
 from slurm_bench.spec.base import canonical
+from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
@@ -79,6 +81,9 @@ def write_submission(
     about: Mapping[str, Any],
 ) -> None:
     """The jobs' files first, and last the record that makes them part of the run."""
+    of_jobs = [RunPaths(path).job(job.name) for job in jobs]
+    written = [path / submission_file(number), *(file for job in of_jobs for file in (job.script, job.plan))]
+    ledger.add(files.make_folder(path), written)
     for job in jobs:
         _write_job(RunPaths(path).job(job.name), job, number, attempts, about)
     if jobs:
@@ -87,7 +92,12 @@ def write_submission(
         "format": FORMAT,
         "number": number,
         "created": time.time(),
-        "provenance": {"slurm_bench": VERSION, "python": platform.python_version(), "host": platform.node()},
+        "provenance": {
+            "slurm_bench": VERSION,
+            "python": platform.python_version(),
+            "host": platform.node(),
+            "account": access.this_account(),
+        },
         "cluster": canonical(site.cluster),
         "home": home,
         "simulated": site.rehearse,
@@ -132,11 +142,23 @@ def unsent(run: RunDirectory, submission: Submission) -> bool:
     return any(job.script.exists() and not job.submitted.exists() and not job.end.exists() for job in jobs)
 
 
-def _to_store(run: RunDirectory, submission: Submission, jobs: Sequence[str]) -> login.Store:
-    number = submission.data["number"]
-    paths = [run.path / earlier.file for earlier in run.submissions if earlier.data["number"] <= number]
-    small, links = sending.send_large(run, submission.cluster, submission.home)
-    paths += [*small, *(run.path / "code").glob("[!.]*")]
+def never_arrived(run: RunDirectory, submission: Submission) -> bool:
+    """Whether no cluster has said that it accepted the submission. Earlier releases kept no record of that."""
+    jobs = [job["name"] for job in submission.data["jobs"]]
+    if not jobs or "earlier_cancels" not in submission.data:
+        return False
+    return not submission.location and not any(map(run.submitted, jobs))
+
+
+def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, jobs: Sequence[str]) -> login.Store:
+    numbers = [earlier.data["number"] for earlier in run.submissions]
+    earlier = [number for number in numbers if number < submission.data["number"]]
+    paths = [run.path / submission.file, *(run.path / submission_file(number) for number in earlier)]
+    paths += filter(Path.exists, map(run.paths.location, earlier))
+    paths += [run.paths.cancels / mark for mark in run.paths.cancel_marks()]
+    small, links = sending.send_large(run, cluster, submission.home)
+    shipped = [*small, *(run.path / "code").glob("[!.]*")]
+    paths += [path for path in shipped if ownership.is_shipped_with_jobs(str(path.relative_to(run.path)))]
     for job in map(run.paths.job, jobs):
         if not job.submitted.exists():
             paths += [job.script, job.plan]
@@ -162,71 +184,139 @@ def _here(submission: Submission) -> login.Here | None:
     return login.Here(allocation, submission.cluster.python or "python3", f"code/{CODE}") if allocation else None
 
 
-def send(run: RunDirectory, submission: Submission, key: str | None = None, again: bool = False) -> None:
+def send(run: RunDirectory, submission: Submission, key: str | None = None, again: bool = False) -> list[str]:
     """Store and submit in one round trip. A submission that the cluster refuses outright is taken back.
 
     What a limit on the number of jobs holds back stays unsent, for `wait` to try `again`.
+    Returns the jobs that were withdrawn by a cancel.
     """
-    cluster, data = submission.cluster, submission.data
+    cluster, data = access.route_to(run, submission).cluster, submission.data
     names = [job["name"] for job in data["jobs"] if not run.end(job["name"])]
     names = [name for name in names if run.paths.job(name).script.exists()]
     jobs = [_queue_entry(run.paths.job(name), run.jobs[name]) for name in names]
+    has_begun = any(run.submitted(job["name"]) for job in data["jobs"])
     secrets = prefetch.secrets_for(cluster, data["simulated"])
     if data.get("protected"):
         secrets[KEY_VARIABLE] = key or api_key.resolve(None)
     try:
-        store = _to_store(run, submission, names)
-        request = login.Submit(store, cluster.workdir, jobs, secrets, data.get("max_parallel"), _here(submission))
+        store = _to_store(run, submission, cluster, names)
+        request = login.Submit(
+            store,
+            cluster.workdir,
+            jobs,
+            secrets,
+            max_parallel=data.get("max_parallel"),
+            here=_here(submission),
+            number=data["number"],
+            has_begun=has_begun,
+            earlier_cancels=submission.earlier_cancels,
+        )
         answer = connect(cluster).call(request)
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
-    for name, number in answer.ids.items():
-        if not run.submitted(name):
-            files.write(run.paths.job(name).submitted, Submitted(number, data["number"], time.time()))
-    rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
-    if answer.at_limit:
-        if not again:
-            log.warning("%s\n  %s", answer.problem, rest)
-        return
-    if answer.problem and (answer.any_queued or any(run.submitted(job["name"]) for job in data["jobs"])):
-        raise ClusterError(f"{answer.problem}\n  {rest}")
-    if answer.problem:
-        _take_back(run, submission)
+    if answer.problem and not (answer.any_queued or has_begun):
+        _take_back(run, store)
         raise ClusterError(answer.problem)
+    _record_answer(run, submission, answer)
+    rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
+    if answer.problem and not answer.at_limit:
+        raise ClusterError(f"{answer.problem}\n  {rest}")
+    if answer.problem and not again:
+        log.warning("%s\n  %s", answer.problem, rest)
+    return answer.withdrawn
 
 
-def _take_back(run: RunDirectory, submission: Submission) -> None:
-    (run.path / submission.file).unlink(missing_ok=True)
-    folders = [run.paths.job(job["name"]).folder for job in submission.data["jobs"]]
-    if submission.file == MANIFEST:
-        folders = [run.path / name for name in ("jobs", "code", "inputs", "points")]
-        for name in (".lock", ".submit.lock", ".home"):
-            (run.path / name).unlink(missing_ok=True)
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        run.path.rmdir()
+def _record_answer(run: RunDirectory, submission: Submission, answer: login.Queued) -> None:
+    number = submission.data["number"]
+    if answer.location and not submission.location:
+        files.make_folder(run.paths.location(number).parent)
+        files.write(run.paths.location(number), answer.location)
+    for name, job_id in answer.ids.items():
+        if not run.submitted(name):
+            files.write(run.paths.job(name).submitted, Submitted(job_id, number, time.time()))
+    for name in answer.withdrawn:
+        points = list(run.jobs[name].attempts)
+        run.record_end(name, JobEnd("cancelled", None, "CANCELLED", outcome.withdrawn(), points))
+    if answer.withdrawn:
+        log.warning("A cancel came during the submission, and withdrew %s.", markup.count(len(answer.withdrawn), "job"))
 
 
-def _interrupted(fingerprint: str, out: Path | None) -> RunDirectory | None:
-    """The run that this very submission began, if it never got all its jobs into the queue."""
-    paths = [out] if out else [Path(entry["path"]) for entry in index.entries() if entry["fingerprint"] == fingerprint]
+def _take_back(run: RunDirectory, store: login.Store) -> None:
+    """If the run directory is the cluster's own folder, the login node's half has already done it."""
+    assert store.record
+    if (run.path / store.record).exists() and not storing.holds_another_record(store, run.path):
+        removal.take_back(run.path, store.record)
+
+
+def _fingerprint(plan: Plan, reused: Mapping[str, Path], launching: Launching) -> str:
+    """Equal for two submissions only if either may stand in for the other."""
+    bench, site = plan.benchmark, plan.site
+    jobs = [
+        {
+            "script": job.script,
+            "mode": job.mode,
+            "limits": [job.time_s, job.idle_s],
+            "points": [point.digest for point in job.points],
+            "stages": [[canonical(stage.target.deployment), canonical(stage.timeouts)] for stage in job.stages],
+            "checks": wire.encode([job.preflight, job.needs]),
+        }
+        for job in plan.jobs
+    ]
+    return digest_of(
+        {
+            "jobs": jobs,
+            "points": record_points(plan.points, site.cluster),
+            "benchmark": _settings_of(bench),
+            "cluster": canonical(site.cluster),
+            "simulated": site.rehearse,
+            "reused": {point: str(folder) for point, folder in reused.items()},
+            "launching": launching.to_record(),
+        }
+    )
+
+
+def _settings_of(bench: Benchmark) -> dict[str, Any]:
+    """The fields of a recipe that hold for the whole run, as the manifest has them."""
+    return {
+        "benchmark": bench.name,
+        "retries": bench.retries,
+        "max_parallel": bench.max_parallel,
+        "fail_fast": bench.fail_fast,
+        "pack": bench.pack,
+    }
+
+
+def _is_interrupted(run: RunDirectory) -> bool:
+    """Whether the run's first submission never got all its jobs into the queue, and is still wanted."""
+    return unsent(run, run.submissions[0]) and not run.is_cancelled(run.submissions[0])
+
+
+def _interrupted(fingerprint: str, name: str, out: Path | None) -> RunDirectory | None:
+    """The interrupted run that this very submission began. One that began with other settings is left alone."""
+    if out:
+        paths = [out]
+    else:
+        entries = [entry for entry in index.entries() if entry["benchmark"] == name]
+        paths = [Path(entry["path"]) for entry in entries if entry["fingerprint"] == fingerprint or entry is entries[0]]
+    runs = []
     for path in paths:
-        if (path / MANIFEST).exists():
-            run = RunDirectory(path)
-            if run.manifest["fingerprint"] == fingerprint and unsent(run, run.submissions[0]):
-                return run
+        with contextlib.suppress(InputError):
+            runs.append(RunDirectory(path))
+    runs = list(filter(_is_interrupted, runs))
+    same = next((run for run in runs if run.manifest["fingerprint"] == fingerprint), None)
+    if same or not runs:
+        return same
+    left = (
+        f"{runs[0].path} holds an interrupted submission with other settings, and some of its jobs may be queued. "
+        f"`slurm-bench wait` finishes it as it was, and `slurm-bench cancel` ends it."
+    )
+    if out:
+        raise InputError(f"{left} For the new settings, choose another --out.")
+    log.warning("%s", left)
     return None
 
 
 def _new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
-    if out:
-        if (out / MANIFEST).exists():
-            raise InputError(f"{out} already holds a run. Choose another --out, or use `slurm-bench rerun {out}`.")
-        if out.exists() and (
-            not out.is_dir() or any((out / own).exists() for own in ("jobs", "points", "code", "inputs"))
-        ):
-            raise InputError(f"{out} is a file, or holds folders that a run would write to. Choose another --out.")
     shared = not out and not cluster.ssh and cluster.scheduler == "slurm"
     parent = (workdir_here(cluster) if shared else Path.cwd()) / "runs"
     stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -242,6 +332,54 @@ def _new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
     except OSError as error:
         kind, what = (ClusterError, "workdir") if shared else (InputError, "run directory")
         raise kind(f"Cannot write to the {what} ({out or parent}): {error.strerror}.") from None
+
+
+def _check_free(out: Path) -> None:
+    """Refuse a folder in which a run would write over something. What a killed submission left there is no obstacle."""
+    if (out / MANIFEST).exists():
+        raise InputError(f"{out} already holds a run. Choose another --out, or use `slurm-bench rerun {out}`.")
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise InputError(f"{out} is a file. Choose another --out.")
+    paths, known = RunPaths(out), ownership.Ownership(out)
+    taken = [name for folder in ("jobs", "points", "code", "inputs") for name in known.split(folder)[1]]
+    namesakes = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.home_mark]
+    taken += [str(path.relative_to(out)) for path in namesakes if path.exists()]
+    taken += [name for name in ownership.FOLDERS if os.path.lexists(out / name) and not (out / name).is_dir()]
+    if taken:
+        raise InputError(f"{out} holds {taken[0]}, where a run would write its own files. Choose another --out.")
+
+
+def _write_run(
+    path: Path, plan: Plan, jobs: Sequence[Job], inputs: Inputs, reused: Mapping[str, Path], about: Mapping[str, Any]
+) -> None:
+    site, uid = plan.site, os.urandom(4).hex()
+    about = {"name": path.name, "uid": uid, **about}
+    home = home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
+    # The index comes first, so that the same command finds the run as soon as it has a manifest.
+    run_index.remember(path, {**about, "created": time.time()})
+    try:
+        for point, folder in reused.items():
+            attempt = RunPaths(path).attempt(point, 1)
+            ledger.add(path, [attempt / name for name in inventory.walk(folder, "")])
+            shutil.copytree(folder, files.make_folder(attempt), dirs_exist_ok=True)
+        write_inputs(path, inputs)
+        write_submission(path, 1, site, home, plan.points, jobs, {p.id: 1 for p in plan.points}, about)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            removal.remove_run(path)
+        kind, what = (ClusterError, "workdir") if home == str(path) else (InputError, "run directory")
+        raise kind(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
+
+
+def _take_over(out: Path, existed: bool) -> None:
+    """Clear away what a killed submission left in the folder. The caller holds the folder's lock."""
+    _check_free(out)
+    was_ours = RunPaths(out).ledger.exists() and not ledger.read(out).is_users_folder
+    removal.remove_run(out, keep_lock=True)
+    if existed and not was_ours:
+        ledger.mark_users_folder(out)
 
 
 def create(
@@ -260,50 +398,29 @@ def create(
     reused, launching = reused or {}, launching or Launching()
     out = out.expanduser().resolve() if out else None
     key = api_key.resolve(plan.api_key) if any(job.protected for job in plan.jobs) else None
-    shape = [
-        [
-            job.script,
-            job.mode,
-            job.idle_s,
-            [point.digest for point in job.points],
-            canonical(job.stages[0].target.deployment),
-        ]
-        for job in plan.jobs
-    ]
-    fingerprint = digest_of([shape, canonical(site.cluster), site.rehearse, *launching.to_record().items()])
-    if run := _interrupted(fingerprint, out):
+    fingerprint = _fingerprint(plan, reused, launching)
+    if run := _interrupted(fingerprint, bench.name, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:
+        if out:
+            _check_free(out)
         jobs = list(plan.jobs)
-        if jobs and jobs[0].mode != "prefetch" and not (out and (out / MANIFEST).exists()):
+        if jobs and jobs[0].mode != "prefetch":
             jobs += launching.prepare(jobs, site)
-        path, uid = _new_folder(site.cluster, bench.name, out).resolve(), os.urandom(4).hex()
+        existed = out is not None and out.exists()
+        path = _new_folder(site.cluster, bench.name, out).resolve()
         about = {
-            "name": path.name,
-            "uid": uid,
-            "benchmark": bench.name,
+            **_settings_of(bench),
             "fingerprint": fingerprint,
-            "retries": bench.retries,
-            "max_parallel": bench.max_parallel,
-            "fail_fast": bench.fail_fast,
-            "pack": bench.pack,
             "arguments": arguments,
             "reused": {point: str(folder) for point, folder in reused.items()},
             **launching.to_record(),
         }
-        home = home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
-        try:
-            for point, folder in reused.items():
-                shutil.copytree(folder, files.make_folder(RunPaths(path).attempt(point, 1)), dirs_exist_ok=True)
-            write_inputs(path, inputs)
-            write_submission(path, 1, site, home, plan.points, jobs, {p.id: 1 for p in plan.points}, about)
-        except OSError as error:
-            for own in ("jobs", "points", "code", "inputs"):
-                shutil.rmtree(path / own, ignore_errors=True)
-            kind, what = (ClusterError, "workdir") if home == str(path) else (InputError, "run directory")
-            raise kind(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
+        with files.locked(RunPaths(path).lock):
+            if out:
+                _take_over(path, existed)
+            _write_run(path, plan, jobs, inputs, reused, about)
         run = RunDirectory(path)
-        index.remember(path, run.manifest)
     if plan.jobs:
         with run.locked():
             send(run, run.submissions[0], key)

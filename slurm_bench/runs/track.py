@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
+import os
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -12,12 +12,12 @@ from slurm_bench.cluster.connection import Connection, connect
 from slurm_bench.cluster.transfer import Fetch, Progress, is_large
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import EXIT_TERMINATED
-from slurm_bench.contract.login import Cancel, JobState, ListFiles, Query
+from slurm_bench.contract.login import JobState, ListFiles, ListRecords, Query
 from slurm_bench.contract.results import Error, JobEnd, PointResult
-from slurm_bench.errors import ClusterError, ConnectionLost
-from slurm_bench.node.common import files
-from slurm_bench.runs import conflicts, outcome, submit
-from slurm_bench.runs.directory import JobEntry, RunDirectory
+from slurm_bench.errors import ClusterError, InputError
+from slurm_bench.node.common import files, removal
+from slurm_bench.runs import access, conflicts, outcome, submit
+from slurm_bench.runs.directory import JobEntry, RunDirectory, Submission
 
 log = logging.getLogger("slurm_bench")
 _FETCH_EVERY_S = 20
@@ -25,16 +25,29 @@ _LAG_S = 60
 """How long NFS may show a file as it was."""
 
 
-def _by_connection(jobs: Iterable[JobEntry]) -> dict[Connection, dict[str, str]]:
-    groups: dict[int, tuple[Connection, dict[str, str]]] = {}
+def by_connection(
+    run: RunDirectory, jobs: Iterable[JobEntry], errors: list[ClusterError] | None = None
+) -> dict[Connection, dict[str, str]]:
+    """For each cluster, the jobs' names and the run's folder of each.
+
+    A submission that this account cannot reach raises an error, or with `errors` adds it there and is left out.
+    """
+    names: dict[str, tuple[Submission, list[str]]] = {}
     for job in jobs:
-        if id(job.submission) not in groups:
-            groups[id(job.submission)] = connect(job.submission.cluster), {}
-        groups[id(job.submission)][1][job.name] = job.submission.home
-    merged: dict[Connection, dict[str, str]] = {}
-    for connection, homes in groups.values():
-        merged.setdefault(connection, {}).update(homes)
-    return merged
+        names.setdefault(job.submission.file, (job.submission, []))[1].append(job.name)
+    groups: dict[Connection, dict[str, str]] = {}
+    for submission, own in names.values():
+        try:
+            route = access.route_to(run, submission)
+            if route.problem:
+                raise ClusterError(route.problem)
+        except ClusterError as error:
+            if errors is None:
+                raise
+            errors.append(error)
+        else:
+            groups.setdefault(connect(route.cluster), {}).update(dict.fromkeys(own, submission.home))
+    return groups
 
 
 class Tracker:
@@ -44,19 +57,22 @@ class Tracker:
         """What the cluster last said of each job that had not ended."""
         self.conflicts: list[str] = []
         """The files that were kept, though the cluster has another version."""
+        self.learned_cancels: set[str] = set()
+        """The cancel marks that `look_for_reruns` has brought from the cluster."""
         self._fetched = -float("inf")
         self._ended_since: dict[str, float] = {}
 
     def refresh(self, progress: Progress = lambda name: None, always_fetch: bool = False) -> None:
         self.run.reload()
-        for connection, homes in _by_connection(self.run.open_jobs()).items():
+        for connection, homes in by_connection(self.run, self.run.open_jobs()).items():
             # State first and files second: so a job that is seen to have ended has all its files here.
-            seen = connection.call(Query(homes))
+            seen = connection.call(Query(homes, self._earlier_cancels(homes)))
             due = always_fetch or time.monotonic() - self._fetched > _FETCH_EVERY_S
             for home in {homes[name] for name, now in seen.items() if self._has_news(name, now, due)}:
                 self._bring(connection, home, progress=progress)
                 self._fetched = time.monotonic()
             self.run.reload()
+            seen = {name: now for name, now in seen.items() if name in self.run.jobs}  # Unless it was taken back.
             for name in sorted(seen, key=lambda name: not self.run.jobs[name].is_prefetch):
                 now = seen[name]
                 if now.state == "UNSUBMITTED":
@@ -65,12 +81,74 @@ class Tracker:
                     self.settle(name, now)
             self.seen |= seen
 
+    def _earlier_cancels(self, names: Iterable[str]) -> dict[str, list[str]]:
+        run = self.run
+        jobs = [run.jobs[name] for name in names if name in run.jobs and not run.paths.job(name).submitted.exists()]
+        return {job.name: job.submission.earlier_cancels for job in jobs}
+
+    def look_for_reruns(self, strict: bool = False, progress: Progress = lambda name: None) -> list[ClusterError]:
+        """Fetch what other copies of the run have submitted or cancelled, even if every job known here has ended.
+
+        Returns the errors of the clusters that could not be asked. With `strict`, it raises the first of them.
+        """
+        run = self.run
+        errors: list[ClusterError] = []
+        asked: set[tuple[Connection, str]] = set()
+        run.reload()
+        while places := self._places(errors) - asked:  # A rerun may name another cluster.
+            asked |= places
+            for connection, home in places:
+                try:
+                    self._learn_from(connection, home, progress)
+                except ClusterError as error:
+                    errors.append(error)
+            if errors:
+                break
+        if strict and errors:
+            raise errors[0]
+        return errors
+
+    def _places(self, errors: list[ClusterError]) -> set[tuple[Connection, str]]:
+        groups = by_connection(self.run, self.run.jobs.values(), errors)
+        return {(connection, home) for connection, homes in groups.items() for home in set(homes.values())}
+
+    def _learn_from(self, connection: Connection, home: str, progress: Progress) -> None:
+        run = self.run
+        if connection.is_here(home, run.path) or not os.access(run.path, os.W_OK):
+            return
+        theirs = connection.call(ListRecords(home))
+        for mark in set(theirs.cancels) - run.paths.cancel_marks():
+            (files.make_folder(run.paths.cancels) / mark).touch(0o644)
+            self.learned_cancels.add(mark)
+        ours = {str(path.relative_to(run.path)): files.sha256(path) for path in run.paths.records()}
+        if not theirs.reruns.items() <= ours.items():
+            self._bring(connection, home, progress=progress)
+            run.reload()
+
+    def _give_way(self, home: str, conflicting: Collection[str]) -> bool:
+        """Take back our reruns that never reached the cluster, where another copy has since used their numbers."""
+        lost = [one for one in self.run.submissions[1:] if one.file in conflicting and one.home == home]
+        lost = [one for one in lost if submit.never_arrived(self.run, one)]
+        for submission in lost:
+            log.warning(
+                "A rerun that never reached the cluster is dropped, as another copy of the run has been rerun since."
+            )
+            removal.take_back(self.run.path, submission.file)
+        self.run.reload()
+        return bool(lost)
+
     def _bring(
         self, connection: Connection, home: str, large: bool = False, progress: Progress = lambda name: None
     ) -> None:
         if connection.is_here(home, self.run.path):
             return
+        if not os.access(self.run.path, os.W_OK):
+            raise InputError(
+                f"You may not write to {self.run.path}, so nothing can be fetched. Copy it, or open {home}."
+            )
         guarded = conflicts.guard(self.run, connection, home)
+        if guarded.conflicts and self._give_way(home, guarded.conflicts):
+            guarded = conflicts.guard(self.run, connection, home)
         for name in guarded.conflicts:
             if name not in self.conflicts:
                 self.conflicts.append(name)
@@ -137,23 +215,23 @@ class Tracker:
             stop = run.paths.stop(job.submission.data["number"])
             stopped_by = stop.read_text() if stop.exists() else None
             error = outcome.explain(outcome.Remains(name, seen, latest, _tail(run, name), stopped_by))
-        end = JobEnd(_verdict(error, announced.values()), seen.id, seen.state, error, unfinished)
-        files.make_folder(run.paths.job(name).folder)
-        files.write(run.paths.job(name).end, end)
+        run.record_end(name, JobEnd(_verdict(error, announced.values()), seen.id, seen.state, error, unfinished))
 
     def send_unsent(self) -> None:
         """Finish the submissions that a dropped connection cut short, or a submit limit held back."""
         for submission in list(self.run.submissions):
-            if submit.unsent(self.run, submission):
+            if submit.unsent(self.run, submission) and access.route_to(self.run, submission).is_owner:
                 with self.run.locked():
-                    if submit.unsent(self.run, submission) and (self.run.path / submission.file).exists():
+                    self.run.reload()
+                    if submission in self.run.submissions and submit.unsent(self.run, submission):
                         submit.send(self.run, submission, again=True)
 
     def fetch(self, large: bool, progress: Progress) -> list[str]:
         """Fetch from every cluster that the run was on, ended or not. Returns the large files that were left."""
+        self.look_for_reruns(strict=True, progress=progress)
         self.refresh(progress)
         left = []
-        for connection, homes in _by_connection(self.run.jobs.values()).items():
+        for connection, homes in by_connection(self.run, self.run.jobs.values()).items():
             for home in set(homes.values()):
                 if listed := connection.call(ListFiles(home)).files:
                     self._bring(connection, home, large, progress)
@@ -161,34 +239,6 @@ class Tracker:
                 left += [name for name in large_files if not (self.run.path / name).exists()]
         self.run.reload()
         return left
-
-    def catch_up(self) -> None:
-        """Learn of reruns that another copy of the run has made, if the cluster answers."""
-        last = self.run.submissions[-1]
-        with contextlib.suppress(ClusterError):
-            self._bring(connect(last.cluster), last.home)
-        self.refresh()
-
-    def cancel(self, names: Collection[str] = (), patience_s: float = 30) -> None:
-        """These jobs, or all."""
-
-        def left() -> list[JobEntry]:
-            return [job for job in self.run.open_jobs() if job.name in names or not names]
-
-        for connection, homes in _by_connection(left()).items():
-            try:
-                connection.call(Cancel(homes))
-            except ConnectionLost:  # GPUs are at stake, and the connection may only have been stale.
-                connection.call(Cancel(homes))
-        deadline = time.monotonic() + patience_s
-        while True:
-            self.refresh()
-            for job in left():
-                if job.name in self.seen and self.seen[job.name].state == "UNSUBMITTED":
-                    self.settle(job.name, JobState("CANCELLED"))
-            if not left() or time.monotonic() > deadline:
-                return
-            time.sleep(0.5)
 
 
 def _verdict(error: Error | None, states: Iterable[str]) -> str:

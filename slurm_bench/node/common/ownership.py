@@ -8,7 +8,7 @@ Only a run's own files are ever deleted or replaced. A file is the run's if one 
 - the ledger of this copy of the run.
 
 A job that was killed, or that an earlier release ran, has no inventory. A file in one of its output folders is then
-the job's if it is no newer than the last file that the job itself wrote.
+the job's if it is a profiler's trace, or is no newer than the last file that the job itself wrote.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ _IN_ATTEMPT = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", 
 _NAMED_BY_CONTENT = re.compile(r"inputs/[0-9a-f]{64}\.jsonl|code/node-[\w.+]+\.pyz|cancels/[0-9a-f]{16}")
 _OF_A_QUEUE = re.compile(r"\.(queue|slurm-bench)-[0-9a-f]{8}")
 _UNFINISHED = re.compile(r"(?<![^/])(?:\.partial/(?P<by_rsync>[^/]+)|\.(?P<by_us>[^/]+?)(?:\.[0-9a-f]+)?\.partial)$")
+_TRACE = re.compile(r"/traces/(?P<process>[^/]+)/[^/]+\.(trace\.json\.gz|nsys-rep)$")
 _OLD_REPORT_ENDING = re.compile(rb'<p class="quiet">Written by slurm-bench [\w.+]+\.</p>')
 
 
@@ -62,6 +63,8 @@ class _Job:
         """`name` is in one of the job's output folders."""
         if self._inventory is not None:
             return name in self._inventory
+        if (trace := _TRACE.search(name)) and trace["process"] in self.planned.processes:
+            return True
         with contextlib.suppress(OSError):
             return (self._root / name).lstat().st_mtime_ns <= self._last_write_ns
         return False

@@ -16,12 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract import events, login
-from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths
+from slurm_bench.contract.paths import JobPaths, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.contract.results import Progress, Submitted
-from slurm_bench.node.common import checkouts, files, removal, shell
-from slurm_bench.node.login import allocations, identifying, providing, scheduler, submitting, uploads
-from slurm_bench.node.login.places import cannot_write, resolve, unusable
+from slurm_bench.node.common import checkouts, files, shell
+from slurm_bench.node.login import (
+    allocations,
+    cancelling,
+    identifying,
+    providing,
+    scheduler,
+    storing,
+    submitting,
+    uploads,
+)
+from slurm_bench.node.login.places import cannot_write, job_paths, resolve, unusable
 from slurm_bench.node.login.scheduler import Env
 
 
@@ -40,13 +49,11 @@ def login_environment() -> Env:
     return env
 
 
-def job_paths(jobs: dict[str, str], env: Env) -> list[JobPaths]:
-    return [RunPaths(resolve(home, env)).job(name) for name, home in jobs.items()]
-
-
 def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
     """One query of Slurm, however many jobs."""
     jobs = job_paths(request.jobs, env)
+    # This is read before Slurm is asked, so that an sbatch which returns in between is not missed.
+    withdrawn = {job.name for job in jobs if _will_never_be_submitted(job, request.earlier_cancels.get(job.name))}
     submitted = [(job, known) for job in jobs if (known := files.read(Submitted, job.submitted))]
     ids = {job.name: known.id for job, known in submitted}
     found = scheduler.queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
@@ -56,12 +63,20 @@ def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
         found |= scheduler.history(gone, env)
     for job in jobs:
         unknown = login.JobState("GONE" if job.name in ids else "UNSUBMITTED", ids.get(job.name))
+        if job.name in withdrawn and job.name not in ids:
+            unknown.state = "CANCELLED"
         seen = found.setdefault(job.name, unknown)
         seen.home_is_gone = not job.folder.parent.parent.exists()
         add_progress(seen, job)
         if seen.state == "GONE" and _lost_its_node(job, env):
             seen.state = "NODE_FAIL"
     return found
+
+
+def _will_never_be_submitted(job: JobPaths, earlier_cancels: list[str] | None) -> bool:
+    if earlier_cancels is None:
+        return False
+    return cancelling.is_withdrawn(job, earlier_cancels) and not scheduler.is_in_flight(job)
 
 
 def _lost_its_node(job: JobPaths, env: Env) -> bool:
@@ -79,17 +94,6 @@ def add_progress(seen: login.JobState, job: JobPaths) -> None:
         seen.progress = files.read(Progress, job.progress)
 
 
-def cancel(request: login.Cancel, env: Env) -> None:
-    jobs = job_paths(request.jobs, env)
-    for job in jobs:
-        with contextlib.suppress(OSError):
-            job.cancel.touch(0o644)
-    queued = scheduler.queue({job.name: job.folder for job in jobs}, [], env)
-    # The last first, or each cancelled job would let the one behind it start.
-    if ids := sorted((job.id for job in queued.values() if job.id), key=int, reverse=True):
-        scheduler.cancel(ids, env)
-
-
 def step_command(request: login.StepCommand, env: Env) -> list[str]:
     srun, *options = shell.step("slurm-bench-shell")
     options += [f"--jobid={request.job_id}", f"--nodelist={request.node}", "--quiet"]
@@ -104,19 +108,11 @@ def read_checkouts(request: login.ReadCheckouts, env: Env) -> dict[str, Checkout
     return {path: checkouts.read(os.path.expanduser(path), env) for path in request.paths}
 
 
-def remove(request: login.Remove, env: Env) -> bool:
-    home = resolve(request.folder, env)
-    if (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
-        return False
-    removal.remove_run(home)
-    return True
-
-
 def _walk(directory: str, prefix: str) -> Iterator[login.ListedFile]:
     with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
             name = prefix + entry.name
-            if entry.name.startswith(".") or name == "cache":  # Images and weights, in a run of format 1.
+            if entry.name.startswith(".") or not (prefix or is_fetched(name)):
                 continue
             if entry.is_dir(follow_symlinks=False):
                 yield from _walk(entry.path, f"{name}/")
@@ -173,7 +169,7 @@ def survey(request: login.Survey, env: Env) -> login.LoginNode:
 
 Operations = dict[type, Callable[[Any, Env], Any]]
 OPERATIONS: Operations = {
-    login.Store: submitting.store,
+    login.Store: storing.store,
     login.Upload: uploads.upload,
     login.Provide: providing.provide,
     login.FindLacks: providing.find_lacks,
@@ -181,8 +177,10 @@ OPERATIONS: Operations = {
     login.Submit: submitting.submit,
     login.TryScripts: submitting.try_scripts,
     login.Query: query,
-    login.Cancel: cancel,
-    login.Remove: remove,
+    login.Cancel: cancelling.cancel,
+    login.ListRecords: storing.list_records,
+    login.FindRun: storing.find_run,
+    login.Remove: storing.remove,
     login.ReadCheckouts: read_checkouts,
     login.ResolveRevisions: identifying.resolve_revisions,
     login.ReadIdentities: identifying.read_identities,

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.node.login.scheduler import Env
 
 
@@ -13,6 +14,11 @@ def resolve(text: str, env: Env) -> Path:
     """`~` and `$USER` are the cluster's, and a relative path starts at home."""
     expanded = re.sub(r"\$\{?(\w+)\}?", lambda match: env.get(match[1], match[0]), text)
     return Path.home() / os.path.expanduser(expanded)
+
+
+def job_paths(jobs: dict[str, str], env: Env) -> list[JobPaths]:
+    """`jobs` holds the run's folder for each job's name."""
+    return [RunPaths(resolve(home, env)).job(name) for name, home in jobs.items()]
 
 
 def cache_of(workdir: str, env: Env) -> Path:

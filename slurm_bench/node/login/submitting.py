@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import os
-import shutil
+from dataclasses import replace
+from functools import partial
 
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.login import Refusal
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files, setup_env
-from slurm_bench.node.login import allocations, scheduler, uploads
+from slurm_bench.node.common import files, removal, setup_env
+from slurm_bench.node.login import allocations, cancelling, scheduler, storing
 from slurm_bench.node.login.places import cache_of, cannot_write, resolve, unusable
 from slurm_bench.node.login.scheduler import Env
-
-
-def store(request: login.Store, env: Env) -> None:
-    home = resolve(request.folder, env)
-    for name, target in request.links.items():
-        uploads.link(target, home / name)
-    for name in sorted(request.contents, key=lambda name: name != request.record):
-        path = home / name
-        data = base64.b64decode(request.contents[name])
-        if not path.exists() or (name.startswith("code/") and path.read_bytes() != data):
-            files.make_folder(path.parent)
-            files.write_bytes(path, data)
-        elif name == request.record and path.read_bytes() != data:
-            raise Refusal("Another copy of this run was rerun at the same moment. Run the command again.")
 
 
 def job_env(request: login.Submit, env: Env) -> Env:
@@ -39,64 +24,89 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
     run = RunPaths(resolve(request.store.folder, env))
     if problem := unusable(run.root):
         return login.Queued({}, problem, any_queued=False)
-    fresh = not run.root.exists()
-    ids: dict[str, str] = {}
+    is_new = not run.root.exists()
     try:
-        with files.locked(files.make_folder(run.root) / ".submit.lock"):
-            store(request.store, env)
-            files.write_bytes(run.root / ".home", os.fsencode(run.root.resolve()))
-            _queue(request, run, ids, job_env(request, env))
+        with files.locked(files.make_folder(run.root) / run.submit_lock.name):
+            if storing.holds_another_record(request.store, run.root):
+                return login.Queued({}, storing.RACE, any_queued=False)
+            answer = _store_and_queue(request, run, env)
+            if not answer.any_queued:
+                with contextlib.suppress(OSError):
+                    _take_back(request.store, run, is_new)
+            return answer
+    except OSError as error:
+        return login.Queued({}, cannot_write(run.root, error), any_queued=False)
+
+
+def _store_and_queue(request: login.Submit, run: RunPaths, env: Env) -> login.Queued:
+    answer = login.Queued({})
+    try:
+        storing.store(request.store, env)
+        answer = replace(answer, location=storing.settle_in(run, request.number, env))
+        _queue(request, run, answer, job_env(request, env))
     except Refusal as refusal:
         if refusal.cause == "limit":
-            return login.Queued(ids, str(refusal), at_limit=True)
+            return replace(answer, problem=str(refusal), at_limit=True)
         problem, unsure = str(refusal), refusal.cause == "passing"
     except OSError as error:
         problem, unsure = cannot_write(run.root, error), False
     else:
-        return login.Queued(ids)
-    any_queued = unsure or any(run.job(job.name).submitted.exists() for job in request.jobs)
-    if not any_queued:
-        with contextlib.suppress(OSError):
-            _take_back(request, run, fresh)
-    return login.Queued(ids, problem, any_queued)
+        return answer
+    jobs = [run.job(job.name) for job in request.jobs]
+    any_queued = unsure or request.has_begun or any(job.submitted.exists() or job.submitting.exists() for job in jobs)
+    return replace(answer, problem=problem, any_queued=any_queued)
 
 
-def _queue(request: login.Submit, run: RunPaths, ids: dict[str, str], env: Env) -> None:
-    """`ids` gains each job's as Slurm takes it."""
+def withdrawn_jobs(request: login.Submit, run: RunPaths) -> list[str]:
+    """Those of the request's jobs that were cancelled before they were submitted."""
+    jobs = [run.job(job.name) for job in request.jobs if not run.job(job.name).submitted.exists()]
+    return [job.name for job in jobs if cancelling.is_withdrawn(job, request.earlier_cancels)]
+
+
+def _queue(request: login.Submit, run: RunPaths, answer: login.Queued, env: Env) -> None:
+    """The answer gains each job as Slurm takes it, or as it turns out to be withdrawn."""
+    ids = answer.ids
     if request.here:
-        if new := [job for job in request.jobs if not run.job(job.name).submitted.exists()]:
+        answer.withdrawn.extend(withdrawn_jobs(request, run))
+        wanted = [job for job in request.jobs if job.name not in answer.withdrawn]
+        if new := [job for job in wanted if not run.job(job.name).submitted.exists()]:
             allocations.start(run, new, request.here, env)
-        return ids.update((job.name, request.here.allocation) for job in request.jobs)
+        return ids.update((job.name, request.here.allocation) for job in wanted)
     slots = request.max_parallel or len(request.jobs)
     earlier: list[str] = []
     for job in _doubtful_first(run, sorted(request.jobs, key=lambda job: not job.is_prefetch), env):
         conditions = [f"afterok:{ids[job.waits_for]}"] if job.waits_for in ids else []
         if len(earlier) >= slots:
             conditions.append(f"afterany:{earlier[-slots]}")
-        ids[job.name] = _submit_after(conditions, run.job(job.name), job, env)
+        if not (number := _submit_after(conditions, run.job(job.name), job, request.earlier_cancels, env)):
+            answer.withdrawn.append(job.name)
+            continue
+        ids[job.name] = number
         if not job.is_prefetch:
-            earlier.append(ids[job.name])
+            earlier.append(number)
 
 
-def _submit_after(conditions: list[str], paths: JobPaths, job: login.QueueEntry, env: Env) -> str:
+def _submit_after(
+    conditions: list[str], paths: JobPaths, job: login.QueueEntry, earlier_cancels: list[str], env: Env
+) -> str | None:
     """Slurm refuses a condition on a job that has ended, and been forgotten, since an earlier try."""
+    is_withdrawn = partial(cancelling.is_withdrawn, paths, earlier_cancels)
     for condition in dict.fromkeys([",".join(conditions), *conditions] if conditions else ()):
         try:
-            return scheduler.submit_once(paths, job, [f"--dependency={condition}", "--kill-on-invalid-dep=yes"], env)
+            options = [f"--dependency={condition}", "--kill-on-invalid-dep=yes"]
+            return scheduler.submit_once(paths, job, options, env, is_withdrawn)
         except Refusal as refusal:
             if refusal.cause != "dependency":
                 raise
-    return scheduler.submit_once(paths, job, [], env)
+    return scheduler.submit_once(paths, job, [], env, is_withdrawn)
 
 
-def _take_back(request: login.Submit, run: RunPaths, fresh: bool) -> None:
-    record = request.store.record
-    if fresh:
-        shutil.rmtree(run.root)
-    elif record and (run.root / record).read_bytes() == base64.b64decode(request.store.contents[record]):
-        (run.root / record).unlink()
-        for job in request.jobs:
-            shutil.rmtree(run.job(job.name).folder, ignore_errors=True)
+def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
+    """A folder that was made for this submission goes whole."""
+    if is_new:
+        removal.remove_run(run.root)
+    elif store.record and (run.root / store.record).exists():
+        removal.take_back(run.root, store.record)
 
 
 def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Env) -> list[login.QueueEntry]:

@@ -22,7 +22,7 @@ def send_large(run: RunDirectory, cluster: ClusterSpec, home: str) -> tuple[list
     connection = connect(cluster)
     if connection.is_here(home, run.path):
         return [], {}
-    every = sorted(run.paths.inputs.glob("[!.]*"))
+    every = sorted(run.paths.inputs.glob("[0-9a-f]" * 64 + ".jsonl"))
     large = [path for path in every if path.stat().st_size > _SMALL_BYTES]
     links = {str(path.relative_to(run.path)): _send(path, cluster) for path in large}
     return [path for path in every if path not in large], links

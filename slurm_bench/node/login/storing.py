@@ -1,0 +1,92 @@
+"""The run's folder on the cluster: store files in it, say what it holds, and remove it."""
+
+from __future__ import annotations
+
+import base64
+import os
+import pwd
+from pathlib import Path
+
+from slurm_bench.contract import login
+from slurm_bench.contract.paths import MANIFEST, RunPaths
+from slurm_bench.node.common import files, removal, run_index
+from slurm_bench.node.login import scheduler, uploads
+from slurm_bench.node.login.places import resolve
+from slurm_bench.node.login.scheduler import Env
+
+RACE = "Another copy of this run was rerun at the same moment. Run the command again."
+
+
+def holds_another_record(request: login.Store, home: Path) -> bool:
+    """Whether another copy of the run has already used this submission's number."""
+    if not request.record or not (home / request.record).exists():
+        return False
+    return (home / request.record).read_bytes() != base64.b64decode(request.contents[request.record])
+
+
+def store(request: login.Store, env: Env) -> None:
+    home = resolve(request.folder, env)
+    if holds_another_record(request, home):
+        raise login.Refusal(RACE)
+    for name, target in request.links.items():
+        uploads.link(target, home / name)
+    for name in sorted(request.contents, key=lambda name: name != request.record):
+        path = home / name
+        data = base64.b64decode(request.contents[name])
+        if not path.exists() or (name.startswith("code/") and path.read_bytes() != data):
+            files.make_folder(path.parent)
+            files.write_bytes(path, data)
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def settle_in(run: RunPaths, number: int, env: Env) -> login.Location:
+    """Write down where a submission is, for every other account and machine that opens the run."""
+    home = run.root.resolve()
+    files.write_bytes(run.home_mark, os.fsencode(home))
+    if not (location := files.read(login.Location, run.location(number))):
+        location = login.Location(str(home), scheduler.cluster_name(env), _user_name(os.getuid()))
+        files.make_folder(run.location(number).parent)
+        files.write(run.location(number), location)
+    manifest = files.read_json(home / MANIFEST)
+    if manifest and not run_index.file_of(manifest["uid"], env).exists():
+        run_index.remember(home, manifest, env)
+    return location
+
+
+def list_records(request: login.ListRecords, env: Env) -> login.Records:
+    run = RunPaths(resolve(request.folder, env))
+    reruns = {}
+    for path in run.records():
+        try:
+            reruns[str(path.relative_to(run.root))] = files.sha256(path)
+        except FileNotFoundError:  # The submission was taken back just now.
+            continue
+    return login.Records(reruns, sorted(run.cancel_marks()))
+
+
+def find_run(request: login.FindRun, env: Env) -> login.FoundRun:
+    home, cluster = resolve(request.folder, env), scheduler.cluster_name(env)
+    try:
+        (home / MANIFEST).open("rb").close()
+    except PermissionError:
+        return login.FoundRun(cluster, "unreadable")
+    except OSError:
+        return login.FoundRun(cluster, "missing")
+    if (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
+        return login.FoundRun(cluster, "missing")
+    return login.FoundRun(cluster, "own" if home.stat().st_uid == os.getuid() else "readable")
+
+
+def remove(request: login.Remove, env: Env) -> list[str] | None:
+    home = resolve(request.folder, env).resolve()
+    if (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
+        return None
+    kept = removal.remove_run(home)
+    run_index.forget(home, request.uid, env)
+    return kept
