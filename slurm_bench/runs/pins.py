@@ -20,6 +20,7 @@ from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.site import Site
 from slurm_bench.runs import secrets
 from slurm_bench.runs.directory import JobEntry, RunDirectory
+from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes.base import at_digest
 
 log = logging.getLogger("slurm_bench")
