@@ -20,7 +20,7 @@ from slurm_bench.results.levels import At
 from slurm_bench.results.reading import earlier_runs
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.runs import identity, index, outputs, secrets
+from slurm_bench.runs import api_key, identity, index, outputs, secrets
 from slurm_bench.runs.attempts import AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.base import canonical
@@ -200,7 +200,7 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
         what, part = _split(str(what))
     grouped: dict[str | None, list[_Point]] = {}
     if isinstance(what, Benchmark):
-        what = secrets.withdrawn(what, SecretCollector())
+        what = secrets.withdrawn(api_key.withdraw(what, {})[0], SecretCollector())
         for case in (case for case in expand(what, {}) if part in (None, case.variant)):
             specs: dict[str, Any] = {
                 "accuracy": case.accuracy and canonical(case.accuracy),

@@ -251,6 +251,6 @@ def _tail(run: RunDirectory, job: str) -> str:
     try:
         with run.paths.job(job).slurm_log.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 65536))
-            return file.read().decode(errors="replace")
+            return str(run.masked(file.read().decode(errors="replace")))
     except OSError:
         return ""

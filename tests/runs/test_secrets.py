@@ -28,6 +28,12 @@ def test_two_values_of_one_secret_stay_two_points():
     assert len(made.points) == 2 and "hunter2" not in str(made.to_dict())
 
 
+def test_the_difference_between_two_recipes_shows_no_secret():
+    secret = bench({"deployment.engine.env.MY_TOKEN": "hunter2", "deployment.engine.args.api-key": "hunter2-key"})
+    shown = str(sb.diff(bench(), secret))
+    assert "MY_TOKEN" in shown and "hunter2" not in shown
+
+
 def test_a_secret_in_the_runtimes_arguments_reaches_the_container_as_a_variable():
     made = plan(runtime="docker", runtime_args=["--shm-size=8g", "-e", "MY_TOKEN=hunter2"], exclusive=True)
     worker = made.jobs[0].processes[0]

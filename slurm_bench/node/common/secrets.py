@@ -79,8 +79,9 @@ class Mask:
 
 
 def _spellings(value: str) -> list[str]:
-    """A program may print a secret inside JSON, as Python's `repr`, or a line at a time."""
-    return [value, json.dumps(value)[1:-1], repr(value)[1:-1], *value.splitlines()]
+    """A program may print a secret inside JSON, as Python's `repr`, as one within the other, or a line at a time."""
+    once = [value, json.dumps(value)[1:-1], repr(value)[1:-1]]
+    return [*(quote(text)[1:-1] for text in once for quote in (json.dumps, repr)), value, *value.splitlines()]
 
 
 @cache
