@@ -80,6 +80,28 @@ class Hello(Request[Node]):
 
 
 @dataclass(frozen=True)
+class Ping(Request[None]):
+    """Once it is answered, the agent has told of every pause of its node."""
+
+
+@dataclass(frozen=True)
+class MakeTemporary(Request[bool]):
+    """Make the job's temporary folder, in place of any that was asked for before. False if it cannot be had."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What would outlive an agent's processes on its node."""
+
+    containers: list[Ending] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    """The names of Slurm steps, which outlive an srun that is killed."""
+    temporary: Optional[str] = None
+
+
+@dataclass(frozen=True)
 class ReservePorts(Request[dict[str, int]]):
     counts: dict[str, int]
 
@@ -126,6 +148,21 @@ class Start(Request[Optional[str]]):
     """Of its own files."""
     compiling: list[str] = field(default_factory=list)
     """The log lines with which it says that it compiles a kernel."""
+    defaults: dict[str, str] = field(default_factory=dict)
+    """Variables that replace the inherited ones, and that `env` and `unset` override."""
+
+    @property
+    def step(self) -> Optional[str]:
+        """The name of the Slurm step, if the process is one."""
+        names = (word.partition("=")[2] for word in self.argv if word.startswith("--job-name="))
+        return next(names, None) if self.argv[0] == "srun" else None
+
+
+@dataclass(frozen=True)
+class StartAgain(Request[None]):
+    """Repeat the start of a child whose step Slurm could not launch."""
+
+    child: int
 
 
 @dataclass(frozen=True)
@@ -246,6 +283,8 @@ class ClientProgress:
 
 PAUSE_S = 0.5
 """A process of ours that has not run for this long has been paused, and not merely had to wait for a core."""
+BEAT_S = 0.25
+"""How often an agent says that it runs."""
 CLIENT_MARK = "slurm-bench-progress "
 """From a process that speaks, a line that starts so holds a `ClientProgress`, and is not for the log."""
 
@@ -272,6 +311,14 @@ class ChildEnded(Notice):
     child: int
     code: Optional[int]
     """None if it still runs, but has said that it is lost."""
+
+
+@dataclass(frozen=True)
+class StepNotLaunched(Notice):
+    """The child's srun has ended before its task ran, because Slurm's controller or a node did not answer."""
+
+    child: int
+    code: int
 
 
 @dataclass(frozen=True)
@@ -308,5 +355,7 @@ class KernelBuilt(Notice):
 
 
 @dataclass(frozen=True)
-class DiskFull(Notice):
-    pass
+class LogFailed(Notice):
+    """A log could not be written for as long as a job waits for its disk."""
+
+    errno: int

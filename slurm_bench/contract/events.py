@@ -102,6 +102,22 @@ class PointDisturbed(Event):
 
 
 @dataclass
+class Outage(Event):
+    """A node, the disk or Slurm's controller works again."""
+
+    what: str
+    seconds: float
+
+
+@dataclass
+class Retry(Event):
+    """An outage has spoiled a start of the servers, an evaluation or a point, which is therefore repeated."""
+
+    what: str
+    point: Optional[str] = None
+
+
+@dataclass
 class PointEnded(Event):
     point: str
     state: str

@@ -143,7 +143,7 @@ def test_retries_resubmit_after_a_preemption(login):
 
 def test_a_full_disk_ends_the_job_and_keeps_what_was_measured(login):
     disk = STATE / "small-disk"
-    login.cluster(workdir=str(disk / login.home.name))
+    login.cluster(workdir=str(disk / login.home.name), env={"SLURM_BENCH_DISK_PATIENCE": "1"})
     run, _, _ = hanging_job(login)
     kept = finished_files(run)
     try:

@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 from slurm_bench.contract import agents, wire
 from slurm_bench.node.agent.endings import send
-from slurm_bench.node.common import files
-from slurm_bench.node.common.background_file import BackgroundFile
+from slurm_bench.node.common import disk, slurm
+from slurm_bench.node.common.background_file import BackgroundLog
 from slurm_bench.node.common.secrets import Mask, quoted
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
@@ -29,7 +29,8 @@ class Child:
         self.ending = order.ending
         self.graceful = order.graceful
         self.stopping = False
-        self._order = order
+        self.order = order
+        self.env = env
         self._mask = mask
         self._say = say
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
@@ -38,7 +39,7 @@ class Child:
         self._lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self._muted = False
         self._writing = threading.Lock()
-        self._log = BackgroundFile(order.log, self._log_failed)  # A full pipe would stop the engine.
+        self._log = BackgroundLog(order.log, self._log_failed)  # A full pipe would stop the engine.
         try:
             self.popen = subprocess.Popen(
                 order.argv,
@@ -93,18 +94,18 @@ class Child:
         now = time.time()
         kept = []
         for line in data.splitlines(keepends=True):
-            if self._order.speaks and line.startswith(_CLIENT_MARK):
+            if self.order.speaks and line.startswith(_CLIENT_MARK):
                 progress = wire.decode(agents.ClientProgress, json.loads(line[len(_CLIENT_MARK) :]))
-                self._say(agents.ChildSpoke(self._order.child, progress))
+                self._say(agents.ChildSpoke(self.order.child, progress))
                 continue
             kept.append(line)
             self._lines.append((now, line[:2000]))
             if self._awaited and self._awaited.search(line):
                 self._awaited = None
-                self._say(agents.ChildReady(self._order.child))
+                self._say(agents.ChildReady(self.order.child))
         if self._fatal and not self.stopping and self._fatal.search(data):
             # After its traceback.
-            threading.Timer(0.3, self._say, [agents.ChildEnded(self._order.child, None)]).start()
+            threading.Timer(0.3, self._say, [agents.ChildEnded(self.order.child, None)]).start()
         if self._compiling and (found := next(filter(self._compiling.search, kept), None)):
             self._say(agents.KernelBuilt(self.name, quoted(found.decode(errors="replace").strip(), 200)))
         with self._writing:
@@ -112,11 +113,15 @@ class Child:
                 self._log.write(b"".join(kept))
 
     def _log_failed(self, error: OSError) -> None:
-        if error.errno in files.NO_SPACE:
-            self._say(agents.DiskFull())
+        if disk.may_pass(error):
+            self._say(agents.LogFailed(error.errno or 0))
 
     def _watch(self) -> None:
         code = self.popen.wait()
         self.pump.join(0.2)  # Its own children may hold the pipe open.
-        if not self.stopping:
-            self._say(agents.ChildEnded(self._order.child, code))
+        if self.stopping:
+            return
+        if code and self.order.step and slurm.step_never_started(line.text for line in self.latest_lines(None)):
+            self._say(agents.StepNotLaunched(self.order.child, code))
+        else:
+            self._say(agents.ChildEnded(self.order.child, code))

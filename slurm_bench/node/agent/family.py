@@ -9,13 +9,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NoReturn
 
 from slurm_bench.contract import wire
-from slurm_bench.contract.processes import Ending
+from slurm_bench.contract.agents import Leftovers
+from slurm_bench.node.agent import temporary
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.endings import PATIENCE_S, clear_all, descendants, kill_all, send
+from slurm_bench.node.agent.endings import clear, clear_for_good, descendants, kill_all, send, would_not_end
+from slurm_bench.node.common.faults import Fault
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -30,15 +32,14 @@ def _guard(agent: int, pipe: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # A zombie looks alive to whoever watches it by its id.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: send([agent], signal.SIGTERM))
-    left: dict[str, Ending | None] = {}
+    leaders: list[int] = []
+    left = wire.encode(Leftovers())
     with open(pipe) as updates:
         for line in updates:
-            left = {pid: ending and wire.decode(Ending, ending) for pid, ending in json.loads(line).items()}
+            leaders, left = json.loads(line)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    send([-int(pid) for pid in left], signal.SIGKILL)
-    deadline = time.monotonic() + PATIENCE_S
-    clear_all(filter(None, left.values()), deadline)
-    kill_all(lambda: descendants([os.getpid()]), deadline)
+    send([-pid for pid in leaders], signal.SIGKILL)
+    clear_for_good(wire.decode(Leftovers, left), lambda: descendants([os.getpid()]))
     os._exit(0)
 
 
@@ -47,6 +48,7 @@ class Family:
 
     def __init__(self) -> None:
         self.members: dict[int, Child] = {}
+        self._temporary: str | None = None
         self._lock = threading.Lock()
         self._guard = os.getpid()
         reading, self._to_guard = os.pipe()
@@ -66,16 +68,41 @@ class Family:
             self._tell_guard()
         return child
 
+    def start_again(self, key: int, make: Callable[[Child], Child]) -> None:
+        """Replace a child that has ended, unless it has been stopped since."""
+        with self._lock:
+            if key in self.members:
+                self.members[key] = make(self.members[key])
+                self._tell_guard()
+
+    def make_temporary(self, path: str) -> bool:
+        with self._lock:
+            temporary.remove(self._temporary)
+            self._temporary = path
+            self._tell_guard()
+            return temporary.make(path)
+
+    def _leftovers(self, children: Collection[Child]) -> Leftovers:
+        containers = [child.ending for child in children if child.ending]
+        return Leftovers(containers, [child.order.step for child in children if child.order.step], self._temporary)
+
     def _tell_guard(self) -> None:
-        left = {child.popen.pid: child.ending for child in self.members.values()}
+        children = self.members.values()
+        update = [[child.popen.pid for child in children], wire.encode(self._leftovers(children))]
         with contextlib.suppress(OSError):
-            os.write(self._to_guard, json.dumps(wire.encode(left)).encode() + b"\n")
+            os.write(self._to_guard, json.dumps(update).encode() + b"\n")
+
+    def leave(self) -> None:
+        """End everything as the job ends."""
+        temporary.remove(self._temporary)  # Slurm may not wait for a container or a step to end.
+        self.stop(grace_s=0)
+        temporary.remove(self._temporary)
 
     def pids(self) -> list[int]:
         return [pid for pid in descendants([self._guard if self.is_guarded else os.getpid()]) if pid != os.getpid()]
 
-    def stop(self, key: int | None = None, grace_s: float = 0.5) -> bool:
-        """End one child, or all of them and whatever they left behind. False if something would not go."""
+    def stop(self, key: int | None = None, grace_s: float = 0.5) -> Fault | None:
+        """End one child, or all of them and all that they left. Returns the fault of what would not end."""
         with self._lock:
             chosen = {k: child for k, child in self.members.items() if key in (None, k)}
             leaders = [child.popen.pid for child in chosen.values()]
@@ -84,14 +111,13 @@ class Family:
             for child in chosen.values():
                 if child.popen.stdin:
                     child.popen.stdin.close()
-            deadline = time.monotonic() + PATIENCE_S
-            cleared = clear_all(filter(None, (child.ending for child in chosen.values())), deadline)
-            gone = kill_all(lambda: descendants(leaders) + (self.pids() if key is None else []), deadline)
+            fault = clear(self._leftovers(chosen.values()))
+            gone = kill_all(lambda: descendants(leaders) + (self.pids() if key is None else []))
             for k, child in chosen.items():
                 child.pump.join(0.2)
                 del self.members[k]
             self._tell_guard()
-        return cleared and gone
+        return fault if gone else would_not_end("A process")
 
 
 def _let_end(children: list[Child], grace_s: float) -> None:

@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -26,12 +27,13 @@ from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.processes import FoundTool
 from slurm_bench.node.agent import gpus, identifying, network, ports, reducing
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.endings import PATIENCE_S
 from slurm_bench.node.agent.family import Family
-from slurm_bench.node.common import checkouts, files, images, secrets, shell, tools
+from slurm_bench.node.common import checkouts, disk, images, secrets, shell, tools
 from slurm_bench.node.common.faults import Fault
 
-_LOOKS_A_BEAT = 4
+_REFUSAL_PATIENCE_S = 10
+_REPEATABLE = (agents.GetImage, agents.FindTool, agents.ReadCheckout, agents.FindTraces, agents.ReduceTraces)
+"""The requests that use the shared disk, and are tried again while it fails."""
 
 
 class Agent:
@@ -44,12 +46,17 @@ class Agent:
         self.mask = secrets.of_this_job()
         self._memory_files: dict[str, IO[bytes]] = {}
         self._writing = threading.Lock()
+        self._looking = threading.Lock()
+        self._looked = time.monotonic()
         self._handlers: dict[type, Callable[[Any], Any]] = {
             agents.Hello: self.hello,
+            agents.Ping: lambda request: self._tell_of_pause(),
+            agents.MakeTemporary: lambda request: self.family.make_temporary(request.path),
             agents.ReservePorts: self.reserve_ports,
             agents.GetImage: self.get_image,
             agents.FindTool: self.find_tool,
             agents.Start: self.start,
+            agents.StartAgain: self.start_again,
             agents.Tell: self.tell,
             agents.HeldByStranger: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
@@ -71,7 +78,10 @@ class Agent:
     def answer(self, number: int, message: dict[str, Any]) -> None:
         try:
             request = wire.read_message(message, self._handlers)
-            self.say(agents.Reply(number, self._handlers[type(request)](request)))
+            handle = partial(self._handlers[type(request)], request)
+            self.say(
+                agents.Reply(number, _outlasting_the_disk(handle) if isinstance(request, _REPEATABLE) else handle())
+            )
         except Exception as error:
             self.say(agents.Reply(number, fault=self.mask.values(wire.encode(_as_fault(error)))))
 
@@ -120,6 +130,7 @@ class Agent:
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         if order.inherits is not None:
             env = secrets.matching(env, order.inherits)
+        env |= order.defaults
         return {name: value for name, value in env.items() if name not in order.unset} | {"PYTHONUNBUFFERED": "1"}
 
     def _in_memory(self, name: str, text: str) -> str:
@@ -151,6 +162,9 @@ class Agent:
             headline = f"{order.name} could not start: {error.filename}: {error.strerror}."
             hint = "Put it on the nodes' PATH with the cluster's env or setup, or use a container runtime."
             raise Fault("image", headline, hint=hint) from None
+
+    def start_again(self, request: agents.StartAgain) -> None:
+        self.family.start_again(request.child, lambda old: Child(old.order, old.env, self.mask, self.say))
 
     def tell(self, request: agents.Tell) -> None:
         self.family.members[request.child].tell(request.order)
@@ -184,27 +198,36 @@ class Agent:
         return os.path.exists(request.path)
 
     def stop(self, request: agents.Stop) -> None:
-        if not self.family.stop(request.child, request.grace_s):
-            raise Fault(
-                "node_failure", f"A process or its container is still there {PATIENCE_S} s after it was killed."
-            )
+        if fault := self.family.stop(request.child, request.grace_s):
+            raise fault
+
+    def _tell_of_pause(self) -> None:
+        with self._looking:
+            before, self._looked = self._looked, time.monotonic()
+            if (late_s := self._looked - before - agents.BEAT_S) > agents.PAUSE_S:
+                self.say(agents.NodePaused(late_s))
 
     def beat(self) -> None:
         while self.family.is_guarded:
+            self._tell_of_pause()
             self.say(agents.Beat())
-            for _ in range(_LOOKS_A_BEAT):
-                before = time.monotonic()
-                time.sleep(1 / _LOOKS_A_BEAT)
-                if (late_s := time.monotonic() - before - 1 / _LOOKS_A_BEAT) > agents.PAUSE_S:
-                    self.say(agents.NodePaused(late_s))
+            time.sleep(agents.BEAT_S)
         os.kill(os.getpid(), signal.SIGTERM)
 
     def leave(self, *_: object) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self.sampler:
             self.sampler.stop()
-        self.family.stop(grace_s=0)
+        self.family.leave()
         os._exit(0)
+
+
+def _outlasting_the_disk(work: Callable[[], Any]) -> Any:
+    """A disk that is full or unwritable gets less time than a broken one, as that is more often the user's mistake."""
+    until = time.monotonic() + min(_REFUSAL_PATIENCE_S, disk.patience_s())
+    return disk.retrying(
+        work, lambda error: error.errno in disk.BROKEN or (disk.may_pass(error) and time.monotonic() < until)
+    )
 
 
 def _if_there(path: str) -> str | None:
@@ -230,8 +253,8 @@ def _as_fault(error: Exception) -> Fault:
         return error
     if isinstance(error, tools.ToolError):
         return Fault("image", str(error), hint="`slurm-bench doctor RECIPE` checks this.")
-    if isinstance(error, OSError) and error.errno in files.NO_SPACE:
-        return Fault("disk_full", f"The disk is full: {error}.")
+    if isinstance(error, OSError) and error.errno in (*disk.NO_SPACE, *disk.BROKEN):
+        return disk.as_fault(error, f"{error.filename or 'a file'} cannot be used")
     return Fault("unknown", f"{type(error).__name__}: {error}")
 
 

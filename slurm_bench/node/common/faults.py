@@ -28,12 +28,14 @@ HINTS = {
     "preempted": "Rerun the unfinished points, or set retries.",
     "node_failure": "A rerun avoids the node.",
     "disk_full": "Free some space, then rerun.",
+    "disk_failure": "Rerun once the file system works again.",
+    "slurm": "Rerun once Slurm works again.",
     "moved": "Rerun the unfinished points. Move a run only once its jobs have ended.",
     "cancelled": "Rerun it when you want it.",
     "unknown": "Read the job's slurm.log.",
 }
 POINT_CANCELLED = "The point was cancelled."
-ENDS_JOB = ("node_failure", "disk_full", "time_limit", "preempted", "moved", "cancelled")
+ENDS_JOB = ("node_failure", "disk_full", "disk_failure", "slurm", "time_limit", "preempted", "moved", "cancelled")
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ class Fault(Exception):
     log: str | None = None
     hint: str | None = None
     blames_node: bool | None = None
-    """By default, if the node failed."""
+    """Whether a rerun avoids the node, which takes evidence against that node. By default, if the node failed."""
     tail: list[str] = field(default_factory=list)
     port_in_use: bool = False
 

@@ -1,21 +1,46 @@
-"""Files that other machines read while they are written, and locks that hold across machines."""
+"""Files that other machines read while they are written."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from slurm_bench.contract import events, wire
+from slurm_bench.node.common import disk, locks
 
 T = TypeVar("T")
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+NO_SPACE = disk.NO_SPACE
+_caller: Callable[[Callable[[], Any]], Any] | None = None
+
+
+def access_through(caller: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have this process's reads and writes made by `caller`. A job waits for its disk that way; a command does not."""
+    global _caller
+    _caller = caller
+
+
+def access(work: Callable[[], T]) -> T:
+    """Make a call to the disk. It must be safe to repeat, as in a job it is repeated until the disk works again."""
+    done: T = _caller(work) if _caller else work()
+    return done
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists` in newer Pythons, this does not take a failing disk for a missing file."""
+    try:
+        access(path.stat)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def remove(path: Path) -> None:
+    access(lambda: path.unlink(missing_ok=True))
 
 
 @contextlib.contextmanager
@@ -33,11 +58,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
-    with replacing(path) as file:
-        file.write(data)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    def attempt() -> None:
+        with replacing(path) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    access(attempt)
 
 
 def json_bytes(data: Any) -> bytes:
@@ -61,7 +89,7 @@ def write_json(path: Path, data: Any, durable: bool = False) -> None:
 def read_json(path: Path) -> Any:
     """The file's content, or None if it is missing or damaged."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(access(path.read_bytes))
     except (OSError, ValueError):
         return None
 
@@ -74,7 +102,7 @@ def write(path: Path, record: Any, durable: bool = False) -> None:
 def read(kind: type[T], path: Path) -> T | None:
     """None if the file is missing or damaged."""
     try:
-        return wire.decode(kind, json.loads(path.read_bytes()))
+        return wire.decode(kind, json.loads(access(path.read_bytes)))
     except (OSError, ValueError):
         return None
 
@@ -84,8 +112,15 @@ def read_events(path: Path) -> list[events.Event]:
 
 
 def append_line(path: Path, record: Any) -> None:
-    with open(path, "a", encoding="utf-8") as file:
-        file.write(json.dumps(record) + "\n")
+    start = ""
+
+    def attempt() -> None:
+        nonlocal start
+        with open(path, "a", encoding="utf-8") as file:
+            line, start = start + json.dumps(record) + "\n", "\n"  # A failed write may leave part of a line.
+            file.write(line)
+
+    access(attempt)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -110,36 +145,12 @@ def sha256(path: Path) -> str:
 
 def make_folder(path: Path) -> Path:
     """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
-    if not path.is_dir():
+    if not access(path.is_dir):
         make_folder(path.parent)
-        path.mkdir(0o755, exist_ok=True)
+        access(lambda: path.mkdir(0o755, exist_ok=True))
     return path
 
 
-def _lock(descriptor: int, how: int) -> None:
-    try:
-        fcntl.flock(descriptor, how)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without flock.
-            raise
-
-
-def claim(path: Path) -> bool:
-    """Take the lock for as long as this process lives, unless another has it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        _lock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+def locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Hold the lock at `path` within the `with` block, against the processes of every machine that shares the disk."""
+    return locks.locked(path)

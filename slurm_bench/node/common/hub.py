@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import http.client
 import json
@@ -18,13 +19,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from slurm_bench.contract.needs import COMMIT, Weights
-from slurm_bench.node.common import files
+from slurm_bench.node.common import disk, files
 from slurm_bench.node.common.faults import Fault
 
 _ASKING_S, _SILENCE_S = 5, 60
 _TRIES = 5
 _OTHER_FORMATS = re.compile(r"^(original|metal|onnx)/|\.(h5|msgpack|ot|onnx|tflite)$")
 _OTHER_WEIGHTS = re.compile(r"(^|/)(pytorch_model[^/]*\.bin|consolidated[^/]*\.pth?)$|\.gguf$")
+
+
+def _is_the_disks(error: OSError) -> bool:
+    return error.errno in (errno.EIO, errno.ESTALE)
 
 
 class Unreachable(Exception):
@@ -164,7 +169,7 @@ class Repository:
         problem: object = None
         for _ in range(_TRIES):
             try:
-                return self._download(commit, name)
+                return disk.retrying(lambda: self._download(commit, name), _is_the_disks)
             except (OSError, http.client.HTTPException) as error:
                 if getattr(error, "errno", None) in files.NO_SPACE:
                     raise

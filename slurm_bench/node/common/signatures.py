@@ -6,6 +6,7 @@ from slurm_bench.contract.signs import GPU_IS_TAKEN, Signature
 INVALID_CONFIG = r"validation errors? for \w+(Config|Args)"
 _FULL = r"[Nn]o space left on device"
 _ON_SHARED_DISK = r"(?<![\w/.])/(?!(var|run|tmp|local|raid)\b)\w"
+_ON_OWN_DISK = r"(?<![\w/.])/(var|run|tmp|local|raid)\b"
 _BROKEN_RUNTIME = "The node's container runtime is broken. A rerun avoids the node."
 _WRONG_BUILD = "The image was built for another GPU, driver or PyTorch. Take one for this hardware."
 _MORE_HOST_MEMORY = "Raise the cluster's memory_gb_per_gpu."
@@ -17,7 +18,7 @@ GENERAL = (
         "Take an image that has it, pin a release that pip can find, or name an index with PIP_INDEX_URL in env.",
         ends=True,
     ),
-    # Space. A quota and the workdir are the same on every node.
+    # Space. A quota and the workdir are the same on every node, and a line without a path may mean either.
     Signature(
         "out_of_memory",
         rf"/dev/shm.*{_FULL}|{_FULL}.*/dev/shm|Error while creating shared memory segment|insufficient shared memory",
@@ -25,7 +26,13 @@ GENERAL = (
     ),
     Signature("disk_full", r"[Dd]isk quota exceeded", "Your quota is used up. Free some space, then rerun."),
     Signature("disk_full", rf"{_ON_SHARED_DISK}.*{_FULL}|{_FULL}.*{_ON_SHARED_DISK}"),
-    Signature("disk_full", _FULL, "Free some space on the node. A rerun avoids it.", blames_node=True),
+    Signature(
+        "disk_full",
+        rf"{_ON_OWN_DISK}.*{_FULL}|{_FULL}.*{_ON_OWN_DISK}",
+        "Free some space on the node. A rerun avoids it.",
+        blames_node=True,
+    ),
+    Signature("disk_full", _FULL),
     # PyTorch, MoRI and Slurm
     Signature("out_of_memory", r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|hipErrorOutOfMemory"),
     Signature("out_of_memory", r"Out of static heap memory|CUBLAS_STATUS_ALLOC_FAILED|failure (2 )?'out of memory'"),

@@ -7,25 +7,25 @@ import itertools
 import json
 import os
 import queue
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from slurm_bench.contract import agents, wire
+from slurm_bench.contract import agents
 from slurm_bench.contract.processes import Ending
-from slurm_bench.contract.wire import Request, read_message
-from slurm_bench.node.common import shell
+from slurm_bench.contract.wire import Request
+from slurm_bench.node.common import disk, slurm
 from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.supervisor.links import Link, node_names, wait_for_controller
+from slurm_bench.node.supervisor.outages import OUTAGE_S, Outage, Outages
 
 T = TypeVar("T")
-SILENCE_S = 15
-_CLEARING_S = 10
-_STOPPING_S = 150
+_STOPPING_S = 300
+_CLOSING_S = 25
 
 
 class Terminated(Exception):
@@ -42,7 +42,7 @@ class Exited(Exception):
 class Incident(NamedTuple):
     """Something on a node that may disturb a measurement. `at` is its end, by this node's clock."""
 
-    cause: Literal["pause", "kernel"]
+    cause: Literal["pause", "silence", "kernel"]
     at: float
     seconds: float
     what: str
@@ -59,56 +59,89 @@ class Agents:
         self.progress: dict[int, agents.ClientProgress] = {}
         """The latest from each child that speaks."""
         self.incidents: list[Incident] = []
-        self.lost: set[int] = set()
-        self.endings: dict[int, dict[str, Ending]] = {}
+        self.outages = Outages()
+        self.temporary: str | None = None
+        """The job's temporary folder."""
+        self._containers: dict[int, dict[str, Ending]] = {}
         """By node and process, for when an agent can no longer see to them."""
+        self._relaunched_since: dict[int, float] = {}
         self._time_s = time_s
         self._began = time.monotonic()
         self._ids = itertools.count(1)
         self._pending: dict[int, tuple[Request[Any], Future[Any]]] = {}
         self._troubles: list[Fault] = []
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe to use from a signal handler.
-        self._heard: dict[int, float] = {}
-        self._checked = time.monotonic()
-        self._sending = threading.Lock()
-        self._closing = False
-        self.names = _node_names(nodes) if scheduler == "slurm" else [""] * nodes
-        self._steps_on = list(self.names)
-        self._agents = [_launch(name) for name in self.names]
-        for node in range(nodes):
-            threading.Thread(target=self._listen, args=(node,), daemon=True).start()
+        self.links = [
+            Link(name, self.outages, partial(self._handle, node), self._note_return, self.fail)
+            for node, name in enumerate(node_names(nodes) if scheduler == "slurm" else [""] * nodes)
+        ]
+        for link in self.links:
+            link.start()
 
-    def _listen(self, node: int) -> None:
-        for line in self._agents[node].stdout or ():
-            try:
-                self._handle(node, read_message(json.loads(line), agents.Notice.__subclasses__()))
-            except (ValueError, KeyError, TypeError):  # A site's task prolog may print here.
-                sys.stderr.buffer.write(line)
-        self._lose(node, "its step ended")
+    @property
+    def names(self) -> list[str]:
+        return [link.name for link in self.links]
+
+    @property
+    def lost(self) -> set[int]:
+        return {node for node, link in enumerate(self.links) if link.is_lost}
+
+    def clock(self) -> float:
+        """Seconds that do not pass during an outage. Every time limit but the job's own goes by them."""
+        return self.outages.working_s()
 
     def _handle(self, node: int, notice: agents.Notice) -> None:
-        self._heard[node] = time.monotonic()
         if isinstance(notice, agents.Beat):
             return
         if isinstance(notice, agents.GpusRead):
             return self.on_gpus(node, notice.readings)
+        name = self.links[node].name
         if isinstance(notice, agents.Reply):
-            self._settle(notice, self.names[node])
+            self._settle(notice, name)
         elif isinstance(notice, agents.ChildEnded):
             self.exits.setdefault(notice.child, notice.code)
+        elif isinstance(notice, agents.StepNotLaunched):
+            self.background(self._launch_again, node, notice)
         elif isinstance(notice, agents.ChildReady):
             self.logged_ready.add(notice.child)
         elif isinstance(notice, agents.ChildSpoke):
             self.progress[notice.child] = notice.progress
         elif isinstance(notice, agents.NodePaused):
-            self.incidents.append(Incident("pause", time.time(), notice.seconds, f"the job on {self.names[node]}"))
+            self._note_pause(name, notice.seconds)
         elif isinstance(notice, agents.KernelBuilt):
             what = f"{notice.process} compiled a kernel under load ({notice.line})"
             self.incidents.append(Incident("kernel", time.time(), 0, what))
-        elif isinstance(notice, agents.DiskFull):
-            name = self.names[node]
-            self._troubles.append(Fault("disk_full", f"The disk is full: {name} cannot write its logs.", node=name))
+        elif isinstance(notice, agents.LogFailed):
+            error = OSError(notice.errno, os.strerror(notice.errno))
+            self.fail(disk.as_fault(error, f"{name} cannot write its logs", name))
         self.wake()
+
+    def _note_pause(self, name: str, seconds: float) -> None:
+        self.incidents.append(Incident("pause", time.time(), seconds, f"the job on {name}"))
+        # A node that was frozen alone was also silent, and that outage has just been recorded.
+        if seconds > OUTAGE_S and not self.outages.since(time.monotonic() - 1):
+            self.outages.add(f"the job on {name} did not run", seconds)
+
+    def _note_return(self, outage: Outage) -> None:
+        self.incidents.append(Incident("silence", time.time(), outage.seconds, outage.what))
+        self.wake()
+
+    def _launch_again(self, node: int, notice: agents.StepNotLaunched) -> None:
+        """While the controller answers, a step is tried for as long as Slurm waits for a node."""
+        self.outages.begin(notice, "Slurm could not start a step")
+        try:
+            if wait_for_controller(self.outages, lambda: not self.terminated):
+                self._relaunched_since.pop(notice.child, None)
+            since = self._relaunched_since.setdefault(notice.child, self.outages.awake_s())
+            if self.outages.awake_s() - since > slurm.node_timeout_s():
+                self.exits.setdefault(notice.child, notice.code)
+            else:
+                time.sleep(2)
+                self.ask(node, agents.StartAgain(notice.child))
+        except Fault as fault:
+            self.fail(fault)
+        finally:
+            self.outages.end(notice)
 
     def _settle(self, reply: agents.Reply, node: str) -> None:
         request, future = self._pending.pop(reply.id)
@@ -118,13 +151,10 @@ class Agents:
         else:
             future.set_result(request.read_answer(reply.value))
 
-    def _lose(self, node: int, how: str) -> None:
-        if node not in self.lost and not self._closing:
-            self.lost.add(node)
-            self._troubles.append(
-                Fault("node_failure", f"The node {self.names[node]} is lost: {how}.", node=self.names[node])
-            )
-            self.wake()
+    def fail(self, fault: Fault) -> None:
+        """End the job with this fault, at the next wait. Any thread may call this."""
+        self._troubles.append(fault)
+        self.wake()
 
     def wake(self) -> None:
         self._wake.put(None)
@@ -141,15 +171,13 @@ class Agents:
         number = self.new_id()
         future: Future[T] = Future()
         self._pending[number] = request, future
-        pipe = self._agents[node].stdin
-        assert pipe
-        with self._sending, contextlib.suppress(OSError, ValueError):
-            pipe.write(json.dumps([number, request.to_wire()]).encode() + b"\n")
-            pipe.flush()
+        if isinstance(request, agents.Start) and request.ending:
+            self._containers.setdefault(node, {})[request.name] = request.ending
+        self.links[node].send(json.dumps([number, request.to_wire()]).encode() + b"\n")
         return future
 
     def ask_all(self, request: Request[T]) -> dict[int, Future[T]]:
-        return {node: self.ask(node, request) for node in range(len(self._agents)) if node not in self.lost}
+        return {node: self.ask(node, request) for node in range(len(self.links)) if node not in self.lost}
 
     def call(self, node: int, request: Request[T]) -> T:
         return self.result(self.ask(node, request))
@@ -167,36 +195,40 @@ class Agents:
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def check(self) -> None:
-        now = time.monotonic()
-        paused = now - self._checked > 5
-        self._checked = now
-        for node, heard in list(self._heard.items()):
-            if paused:  # We were suspended or busy, and not they.
-                self._heard[node] = now
-            elif now - heard > SILENCE_S:
-                self._lose(node, f"it has been silent for {SILENCE_S} s")
+    def _check_job(self) -> None:
         if self.terminated:
             raise Terminated
         if self._troubles:
             raise self._troubles[0]
+
+    def check(self) -> None:
+        self._check_job()
         for child, code in list(self.exits.items()):
             if child in self.servers:
                 raise Exited(self.servers[child], code)
-        if self._time_s and now - self._began > self._time_s:
+        if self._time_s and time.monotonic() - self._began > self._time_s:
             raise Fault("time_limit", f"The job reached its time limit of {self._time_s:g} s.")
 
     def until(self, ready: Callable[[], object], timeout: float = float("inf")) -> bool:
         """Wait for `ready`. False if the time runs out; raises at the first fault."""
-        deadline = time.monotonic() + timeout
+        deadline = self.clock() + timeout
         while True:
             self.check()
             if ready():
                 return True
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - self.clock()) <= 0:
                 return False
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=min(left, 0.25))
+
+    def wait_out_outages(self) -> None:
+        """Wait until every node answers, so that any outage has ended and is known. A server's end is not raised."""
+        pings = self.ask_all(agents.Ping()).values()
+        while self.outages.current or not all_done(pings):
+            self._check_job()
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=0.05)
+        self._check_job()
 
     def result(self, future: Future[T]) -> T:
         self.until(future.done)
@@ -223,26 +255,26 @@ class Agents:
         """A node on which something is left is a fault at the next wait, so that no server starts beside it."""
         self.servers.clear()
         asked = self.ask_all(agents.Stop(grace_s=grace_s))
-        for node in asked.keys() - self.gather(asked, _STOPPING_S).keys() - self.lost:
-            name = self.names[node]
-            self._troubles.append(
-                Fault("node_failure", f"A process on {name} would not end, though killed.", node=name)
-            )
+        deadline = self.clock() + _STOPPING_S + slurm.CONTROLLER_PATIENCE_S
+        while not (self.terminated or self._troubles) and (late := [n for n in asked if not asked[n].done()]):
+            if self.clock() > deadline:
+                name = self.names[late[0]]
+                self.fail(Fault("unknown", f"The agent on {name} did not end its processes.", node=name))
+            self.gather(asked, 0.25)
+        errors = (future.exception() for future in asked.values() if future.done())
+        self._troubles += [error for error in errors if isinstance(error, Fault)]
 
     def close(self) -> None:
-        """Each agent ends its processes when its input closes. An srun whose node died would hang, so it is killed."""
-        self._closing = True
-        for agent in self._agents:
-            with contextlib.suppress(OSError):
-                agent.stdin.close()  # type: ignore[union-attr]
-        deadline = time.monotonic() + 25
-        for node, agent in enumerate(self._agents):
-            while agent.poll() is None and node not in self.lost and time.monotonic() < deadline:
-                time.sleep(0.005)
-            agent.kill()
-        for node in self.lost & set(self.endings):
-            left = json.dumps(wire.encode(list(self.endings[node].values())))
-            shell.run(_on_node(self._steps_on[node], "clear"), _CLEARING_S, input=left)
+        """Each agent ends its processes when its input closes."""
+        for link in self.links:
+            link.close_input()
+        deadline = time.monotonic() + _CLOSING_S
+        for link in self.links:
+            link.end(deadline)
+        for node in self.lost:
+            containers = list(self._containers.get(node, {}).values())
+            if containers or self.links[node].may_be_up:
+                self.links[node].clear(agents.Leftovers(containers, temporary=self.temporary))
 
 
 def all_done(futures: Iterable[Future[Any]]) -> bool:
@@ -254,22 +286,3 @@ def all_done(futures: Iterable[Future[Any]]) -> bool:
         else:
             pending = True
     return not pending
-
-
-def _on_node(node: str, program: str) -> list[str]:
-    command = shell.own_program(program)
-    return [*shell.step(program), f"--nodelist={node}", *command] if node else command
-
-
-def _launch(node: str) -> subprocess.Popen[bytes]:
-    command = _on_node(node, "agent")
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=not node)
-
-
-def _node_names(nodes: int) -> list[str]:
-    """The job's nodes, this one first: the router and the client run beside the supervisor."""
-    here = os.environ["SLURMD_NODENAME"]
-    others = (
-        shell.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).out.split() if nodes > 1 else []
-    )
-    return [here, *(name for name in others if name != here)][:nodes]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import re
 import shutil
 import sys
-import tempfile
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -33,11 +31,14 @@ from slurm_bench.contract.profiles import TRACES
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
 from slurm_bench.contract.signs import Signs
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files, secrets, shell
+from slurm_bench.node.common import files, secrets, shell, slurm
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.common.signatures import COMPILING
+from slurm_bench.node.supervisor import temporary
 from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
+from slurm_bench.node.supervisor.disk_watch import DiskWatch
 from slurm_bench.node.supervisor.homes import Homes
+from slurm_bench.node.supervisor.outages import Outage
 from slurm_bench.node.supervisor.placeholders import Placeholders
 
 _STEP_PATIENCE_S = 300
@@ -63,6 +64,8 @@ class Allocation:
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
         self.mask = secrets.of_this_job()
         self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
+        self.agents.outages.on_end = self._record_outage
+        self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
         self.placeholders = Placeholders(
             values={
                 placeholders.PYTHON: sys.executable,
@@ -93,11 +96,15 @@ class Allocation:
     def event(self, event: events.Event) -> None:
         files.append_line(self.paths.events, self.mask.values(event.to_line()))
 
+    def _record_outage(self, outage: Outage) -> None:
+        if not self.disk.fault:
+            self.agents.background(self.event, events.Outage(outage.what, round(outage.seconds, 1)))
+
     def show(self, progress: Progress, every_s: float = 0) -> None:
         if time.monotonic() - self._shown >= every_s:
             self.check_in_place()
             self._shown = time.monotonic()
-            files.write(self.paths.progress, progress)
+            self.disk.show(progress)
 
     def log(self, process: str) -> str:
         """As a message names it."""
@@ -108,7 +115,7 @@ class Allocation:
 
     def check_in_place(self) -> None:
         """Every process has the run's path, and none could write its results once that is wrong."""
-        if not self.paths.folder.exists():
+        if not files.exists(self.paths.folder):
             raise Fault("moved", f"The run directory {self.run.root} was moved or deleted while its job ran.")
 
     def slurm_view(self) -> str:
@@ -126,24 +133,30 @@ class Allocation:
         fabric = plan.fabric if plan.discovers_fabric else None
         hellos = self.agents.ask_all(agents.Hello(plan.stages[0].vendor, plan.interface, fabric, plan.secrets, job_env))
         self._make_folders()
-        if not self.agents.until(lambda: all_done(hellos.values()), _STEP_PATIENCE_S):
-            name = next(self.agents.names[node] for node, hello in hellos.items() if not hello.done())
-            raise Fault("node_failure", f"No step would start on {name} within {_STEP_PATIENCE_S} s.", node=name)
+        self._await_agents(hellos)
         nodes = self.placeholders.nodes = [hello.result() for hello in hellos.values()]
-        self.agents.names = [node.name for node in nodes]
+        for link, node in zip(self.agents.links, nodes):
+            link.name = node.name
         self.event(events.Nodes(nodes))
         for node in nodes:
             if not node.address:
                 headline = f"{node.name} has no IPv4 address on the interface {plan.interface}."
                 raise Fault("fabric", headline, node=node.name)
+        self.placeholders.values[placeholders.SCRATCH] = temporary.make(self.agents)
+
+    def _await_agents(self, hellos: dict[int, Future[agents.Node]]) -> None:
+        """A node gets as long as Slurm gives it, where that is longer than usual."""
+        if self.agents.until(lambda: all_done(hellos.values()), _STEP_PATIENCE_S):
+            return
+        patience_s = max(_STEP_PATIENCE_S, slurm.node_timeout_s())
+        if not self.agents.until(lambda: all_done(hellos.values()), patience_s - _STEP_PATIENCE_S):
+            late = next(node for node, hello in hellos.items() if not hello.done())
+            raise self.agents.links[late].no_step_started(patience_s)
 
     def _make_folders(self) -> None:
         files.make_folder(self.paths.logs)
         if self.plan.images:
             files.make_folder(self.cache)
-        if any(placeholders.SCRATCH in server.placeholders for stage in self.plan.stages for server in stage.servers):
-            scratch = self.placeholders.values[placeholders.SCRATCH] = tempfile.mkdtemp(prefix="slurm-bench-")
-            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         if self.plan.makes_tokenizer:
             write_tokenizer(files.make_folder(self.paths.tokenizer))
 
@@ -216,7 +229,7 @@ class Allocation:
             unset=process.unset,
             env_prefix=process.env_prefix,
             inherits=process.inherits,
-            ending=process.ending,
+            ending=None if process.launcher[:1] == ["srun"] else process.ending,
             log=str(self.paths.log(process.name)),
             cwd=str(out) if out else None,
             graceful=process.graceful,
@@ -226,6 +239,7 @@ class Allocation:
             ready_line=process.ready.log_line,
             entrance=process.entrance,
             folder=str(folder),
+            defaults=temporary.variables(process, self.agents.temporary),
         )
         command = Command(
             name=process.name,
@@ -237,8 +251,6 @@ class Allocation:
             argv=process.argv,
             env=process.env,
         )
-        if process.ending:
-            self.agents.endings.setdefault(process.node, {})[process.name] = process.ending
         return Launched(order.child, command, self.agents.ask(process.node, order))
 
     def run_to_end(self, process: Process, patience_s: float) -> tuple[Launched, int | None]:

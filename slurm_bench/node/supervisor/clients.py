@@ -105,7 +105,7 @@ class Clients:
         return client.command
 
     def _check_wanted(self) -> None:
-        if self.cancel and self.cancel.exists():
+        if self.cancel and files.exists(self.cancel):
             raise PointCancelled
 
     def _fault_of(self, client: Launched, what: str) -> Fault:

@@ -42,7 +42,7 @@ def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
         code = trouble.code
         trouble = Fault("server_crash", describe_exit(trouble.code), process=trouble.name)
     if trouble.process not in servers.processes:
-        return trouble
+        return _with_fair_blame(servers, trouble)
     age_s = time.monotonic() - servers.began
     stuck = trouble.kind in ("stall", "startup_timeout")
     snapshots = servers.agents.ask_all(agents.Snapshot(servers.stage.vendor, stacks=stuck))
@@ -53,6 +53,24 @@ def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
     if trouble.kind == "server_crash" and not (cause and cause.is_known):
         fault.headline += " The cause is not known."
         fault.hint = KILLED if code == -signal.SIGKILL and not cause else fault.hint
+    if servers.processes[fault.process or ""].spans:  # The line may be from any of the step's nodes.
+        return _without_blame(fault)
+    return _with_fair_blame(servers, fault)
+
+
+def _without_blame(fault: Fault) -> Fault:
+    if not fault.blames_node:
+        return fault
+    return replace(
+        fault, blames_node=False, hint="Read the log. No node is avoided, as it does not show which is at fault."
+    )
+
+
+def _with_fair_blame(servers: Servers, fault: Fault) -> Fault:
+    """The workdir is shared, even where its path looks like that of a node's own disk."""
+    shared = (servers.allocation.run.root, servers.allocation.cache)
+    if fault.kind == "disk_full" and any(str(folder) in (fault.line or "") for folder in shared):
+        return replace(fault, blames_node=False, hint=None)
     return fault
 
 

@@ -13,16 +13,19 @@ from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.supervisor.agents import Incident
 from slurm_bench.node.supervisor.readings import Readings
 
-Cause = Literal["strangers", "pause", "kernel", "client", "stall"]
+Cause = Literal["strangers", "pause", "silence", "kernel", "client", "stall"]
 HINTS: dict[Cause, str] = {
     "strangers": "Look for the other client in the servers' logs, or protect them with `api-key`. Then rerun.",
     "pause": "The job was suspended, or its node was short of CPUs or memory. Rerun.",
+    "silence": "The node was frozen, or cut off from the first node. Rerun.",
     "kernel": "Raise load.warmup, or turn on the engine's own precompilation. A rerun finds the kernel in its cache.",
     "client": "Raise load.client.processes, and give the job the cores for them with the cluster's cpus_per_gpu.",
     "stall": "Read the servers' logs for that moment. Then rerun.",
 }
 _PAUSE_SHARE, _STALL_SHARE = 0.005, 0.02
 """A pause, or a stall, that is a smaller share of the point moves no metric by 1%, or 2%."""
+_LONG_PAUSE_S = 5
+"""Such a pause spoils the highest latencies, however long the point is."""
 _STALL_S, _STALL_FACTOR = 1, 5
 _HABITUAL_FROM = 3
 _PROBE_TOKENS, _TOKEN_SHARE = 16, 0.01
@@ -109,9 +112,12 @@ def _reported(tally: Tally, incidents: Sequence[Incident]) -> Iterator[Disturban
     during = [one for one in (*incidents, *own) if one.at >= tally.start and one.at - one.seconds <= tally.end]
     least_s = _PAUSE_SHARE * (tally.end - tally.start)
     pauses = [one for one in during if one.cause == "pause"]
-    if sum(pause.seconds for pause in pauses) > least_s:
+    if sum(pause.seconds for pause in pauses) > least_s or any(pause.seconds > _LONG_PAUSE_S for pause in pauses):
         longest = max(pauses, key=lambda pause: pause.seconds)
         yield Disturbance("pause", f"{longest.what} did not run for {longest.seconds:.1f} s")
+    for silence in (one for one in during if one.cause == "silence"):
+        if silence.seconds > min(least_s, _LONG_PAUSE_S):
+            yield Disturbance("silence", f"{silence.what} for {silence.seconds:.1f} s")
     kernels = [one for one in during if one.cause == "kernel"]
     ttfts_s = [ttft / 1000 for ttft in tally.ttft if not math.isnan(ttft)]
     if kernels and ttfts_s and max(*tally.longest_gaps, max(ttfts_s) - min(ttfts_s)) > least_s:

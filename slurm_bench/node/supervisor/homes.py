@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Checkout, Process
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, locks
 
 
 class Homes:
@@ -34,4 +34,8 @@ class Homes:
         folder = files.make_folder(self._folder / f"{self._hardware}-{digest_of(image_id)[:16]}")
         homes = (folder / f"{role}-{number}" for number in itertools.count())
         ours = set(self._taken.values())
-        return next(home for home in homes if home not in ours and files.claim(home.with_suffix(".lock")))
+        return next(home for home in homes if home not in ours and _claim(home))
+
+
+def _claim(home: Path) -> bool:
+    return files.access(lambda: locks.claim(home.with_suffix(".lock")))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -11,6 +10,8 @@ import signal
 import threading
 import time
 import traceback
+from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
 
 from slurm_bench.contract import events, wire
@@ -18,7 +19,7 @@ from slurm_bench.contract.environment import EXIT_DISK_FULL, EXIT_TERMINATED
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.contract.results import Progress
-from slurm_bench.node.common import files
+from slurm_bench.node.common import disk, files, locks
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import preflight
 from slurm_bench.node.supervisor.agents import Terminated
@@ -78,10 +79,12 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
     except Terminated:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in files.NO_SPACE:
-            node = allocation.agents.names[0]
-            return Fault("disk_full", f"The disk is full: {node} cannot write to {allocation.run.root}.", node=node)
-        traceback.print_exc()
+        if allocation.agents.terminated:
+            raise Terminated from None
+        if isinstance(error, OSError) and (error.errno in disk.NO_SPACE or allocation.disk.may_pass(error)):
+            return allocation.disk.fault or allocation.disk.explain(error)
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
         return Fault("unknown", f"The supervisor failed: {type(error).__name__}: {error}")
     return None
 
@@ -89,18 +92,28 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
 def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> int:
     """Free the nodes first, and write afterwards."""
     allocation.agents.close()
+    allocation.disk.close()
     try:
-        allocation.check_in_place()
+        with contextlib.suppress(OSError):
+            allocation.check_in_place()
     except Fault as moved:
         return _finish_moved(moved)
     with contextlib.suppress(OSError):
         records.free_room()
+    with contextlib.suppress(OSError):
         allocation.event(events.Ended(fault.to_error() if fault else records.last_error))
-        if fault:
-            records.fail([point for stage in allocation.plan.stages for point in stage.points], fault)
-    if fault and fault.kind == "disk_full":
-        return EXIT_DISK_FULL
-    return 0 if records.all_succeeded and not fault else 1
+    if not fault:
+        return 0 if records.all_succeeded else 1
+    with contextlib.suppress(OSError):
+        records.fail([point for stage in allocation.plan.stages for point in stage.points], fault)
+    return {"disk_full": EXIT_DISK_FULL, "disk_failure": disk.EXIT_DISK_FAILED}.get(fault.kind, 1)
+
+
+def _abandon(allocation: Allocation, fault: Fault) -> None:
+    """Free the nodes of a job whose disk hangs. The reason is recorded if that one file can still be written."""
+    writing = allocation.agents.background(allocation.event, events.Ended(fault.to_error()))
+    allocation.agents.close()
+    wait([writing], 1)
 
 
 def _finish_moved(moved: Fault) -> int:
@@ -114,24 +127,28 @@ def _finish_terminated(allocation: Allocation, records: Records) -> int:
     """No result is written: Slurm may requeue the job, and then its points run again."""
     view = allocation.agents.background(allocation.slurm_view)
     allocation.agents.close()
+    allocation.disk.close()
     with contextlib.suppress(OSError):
         records.free_room()
+    with contextlib.suppress(OSError):
         allocation.event(events.Terminated(preempted=bool(re.search(r"PreemptTime=\d", view.result()))))
     return EXIT_TERMINATED
 
 
 def _stand_in_for_slurm(allocation: Allocation) -> None:
     """A job that is not one of Slurm's is cancelled by a file, which cannot hit a stranger."""
-    while not allocation.paths.cancel.exists():
+    while not os.path.exists(allocation.paths.cancel):
         time.sleep(0.1)
     allocation.agents.terminate()
 
 
 def main(argv: list[str]) -> int:
     paths = JobPaths(Path.cwd())
-    allocation = Allocation(paths, wire.decode(JobPlan, json.loads(paths.plan.read_bytes())))
+    allocation = Allocation(paths, wire.decode(JobPlan, json.loads(disk.retrying(paths.plan.read_bytes))))
+    allocation.disk.start(partial(_abandon, allocation))
     if not allocation.on_slurm:
-        fcntl.flock(os.open(paths.alive, os.O_RDWR | os.O_CREAT, 0o644), fcntl.LOCK_EX)
+        alive = files.access(lambda: os.open(paths.alive, os.O_RDWR | os.O_CREAT, 0o644))
+        locks.mark_alive(paths.alive, alive, os.getpid())
     if not allocation.on_slurm or allocation.plan.is_step:
         threading.Thread(target=_stand_in_for_slurm, args=(allocation,), daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):

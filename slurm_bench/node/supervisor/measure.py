@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from slurm_bench.contract import events
@@ -23,7 +25,10 @@ from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import caveats, disturbances, validity
 from slurm_bench.node.supervisor.clients import Clients
 from slurm_bench.node.supervisor.diagnose import with_failed_transfer
+from slurm_bench.node.supervisor.outages import OUTAGE_S
 from slurm_bench.node.supervisor.readings import Readings
+
+_OUTAGE_SHARE = 0.02
 
 
 class CacheTooSmall(Fault):
@@ -79,7 +84,7 @@ class Measurement:
         """A fault that leaves nothing to judge is raised."""
         self._servers.quiet_since = time.monotonic()
         for stale in (self._accepted, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
-            stale.unlink(missing_ok=True)
+            files.remove(stale)
         files.make_folder(self._accepted.parent)
         self._allocation.event(events.PointStarted(self._point.id))
         began = time.time()
@@ -89,11 +94,11 @@ class Measurement:
                     break
         finally:
             self._clients.telemetry.close()
-            self._tally_file.unlink(missing_ok=True)
+            files.remove(self._tally_file)
             self._move_latest(self._accepted)
             for records, name in ((self._accepted, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
-                if records.exists():
-                    os.replace(records, files.make_folder(self._folder) / name)
+                if files.exists(records):
+                    files.access(partial(os.replace, records, files.make_folder(self._folder) / name))
         return self._result(began, fault)
 
     def _is_over(self) -> bool:
@@ -101,16 +106,23 @@ class Measurement:
         return False
 
     def _move_latest(self, to: Path) -> None:
-        if not self._latest.exists():
+        if not files.exists(self._latest):
             return
-        if not to.exists():
-            return os.replace(self._latest, to)
-        with self._latest.open("rb") as latest, to.open("ab") as kept:
-            shutil.copyfileobj(latest, kept)
-        self._latest.unlink()
+        if not files.exists(to):
+            return files.access(lambda: os.replace(self._latest, to))
+        size = files.access(to.stat).st_size
+
+        def append() -> None:
+            with self._latest.open("rb") as latest, to.open("ab") as kept:
+                kept.truncate(size)  # An earlier try may have failed half-way.
+                shutil.copyfileobj(latest, kept)
+
+        files.access(append)
+        files.remove(self._latest)
 
     def _run_load(self, repeat: int) -> tuple[Tally, Readings]:
         """Send the load once, with prompts that the servers have not cached."""
+        self._allocation.agents.wait_out_outages()
         history = self._servers.history
         if self._servers.flush() and not self._point.needs_new_prompts:
             history.clear()
@@ -121,6 +133,7 @@ class Measurement:
             tally = self._run_builtin(load, repeat, earlier_loads)
         else:
             tally = self._run_external(load, repeat)
+        self._allocation.agents.wait_out_outages()  # A node tells of a pause only once it runs again.
         return tally, self._clients.telemetry.finish(tally.start, tally.end)
 
     def _disturbances_of(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
@@ -131,8 +144,10 @@ class Measurement:
         """Send the load, and once more if something disturbed it. The fault is that of a second disturbance."""
         tally, readings = self._run_load(repeat)
         first = self._disturbances_of(tally, readings)
-        if not first or self._servers.is_spent or (tally.failed and validity.judge(tally, self._load)):
+        if tally.failed and validity.judge(tally, self._load):
             return tally, readings, None
+        if not first or self._servers.is_spent:
+            return tally, readings, self._unseen_outage(tally)
         self._move_latest(self._disturbed)
         self._disturbances.append(first[0].what)
         self._allocation.event(events.PointDisturbed(self._point.id, first[0].what))
@@ -148,7 +163,21 @@ class Measurement:
             self._notes.append(f"Measured twice, and both times {second[0].what}. That is the servers' own latency.")
         else:
             self._notes.append(f"Measured again, as the first measurement was disturbed: {first[0].what}.")
-        return tally, readings, None
+        return tally, readings, self._unseen_outage(tally)
+
+    def _unseen_outage(self, tally: Tally) -> Fault | None:
+        """The fault of a load that a long outage has overlapped, where its own records cannot show the effect.
+
+        Only the built-in client is known not to wait for the disk, and a profiled load is not checked for disturbances.
+        """
+        is_profiled = any(process.capture for process in self._servers.stage.servers)
+        if self._point.process.speaks and not is_profiled and not self._servers.is_spent:
+            return None
+        outage = self._allocation.agents.outages.longest_between(tally.start, tally.end)
+        if not outage or outage.seconds < max(OUTAGE_S, _OUTAGE_SHARE * (tally.end - tally.start)):
+            return None
+        self._servers.is_spent |= is_profiled  # Their profiler records only once.
+        return Fault("disturbed", f"The point was disturbed: {outage}.")
 
     def _accept(self, tally: Tally) -> None:
         """Called with each load that counts, before it is judged."""
@@ -259,7 +288,7 @@ class Measurement:
     def _send(self, order: LoadOrder) -> Tally:
         progress = self._progress("measuring", order.load.requests)
         self._commands.append(self._clients.send(self._point.process, order, progress))
-        return Tally.from_dict(files.read_json(self._tally_file))
+        return Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
 
     def _run_external(self, load: LoadPlan, repeat: int) -> Tally:
         point = self._point

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable
@@ -33,14 +34,14 @@ class Records:
 
     def keep_room(self) -> None:
         """For the last words of a job that fills its disk."""
-        self._ballast.write_bytes(os.urandom(65536))
+        files.write_bytes(self._ballast, os.urandom(65536))
 
     def free_room(self) -> None:
         self._ballast.unlink(missing_ok=True)
 
     def unfinished(self, points: Iterable[PointPlan]) -> list[PointPlan]:
         """A requeued job finds the results of its earlier run, and does not measure them again."""
-        return [point for point in points if not self.allocation.run.result(point.id, point.attempt).exists()]
+        return [point for point in points if not files.exists(self.allocation.run.result(point.id, point.attempt))]
 
     def fail(self, points: Iterable[PointPlan], fault: Fault, commands: Iterable[Command] = ()) -> None:
         if fault.kind == "disk_full":
@@ -69,18 +70,19 @@ class Records:
         self.allocation.event(events.PointEnded(result.id, result.state, probe))
         self._any_missed |= result.state != "succeeded" and not probe
         if result.error:
-            print(self.allocation.mask.text(f"{result.id}: {result.error.message}"), flush=True)
+            with contextlib.suppress(OSError):
+                print(self.allocation.mask.text(f"{result.id}: {result.error.message}"), flush=True)
         # Another layout may meet the limit.
         if result.error and not probe and result.error.kind not in ("limit", "cancelled"):
             self.first_failure = self.first_failure or result.error
-            if self.allocation.plan.fail_fast and not self._stop_file.exists():
+            if self.allocation.plan.fail_fast and not files.exists(self._stop_file):
                 self._stop_sweep(result.id)
 
     def _stop_sweep(self, point: str) -> None:
         allocation = self.allocation
         files.write_bytes(self._stop_file, point.encode())
         others = []
-        for folder in allocation.run.jobs.iterdir():
+        for folder in files.access(lambda: list(allocation.run.jobs.iterdir())):
             job = files.read(Submitted, allocation.run.job(folder.name).submitted)
             if job and job.submission == allocation.plan.submission and folder != allocation.paths.folder:
                 others.append(job.id)
@@ -88,5 +90,6 @@ class Records:
             shell.run(["scancel", "--quiet", *others])
 
     def check_not_stopped(self) -> None:
-        if self._stop_file.exists():
-            raise Fault("cancelled", f"Cancelled by fail-fast, as {self._stop_file.read_text()} did not succeed.")
+        if files.exists(self._stop_file):
+            point = files.access(self._stop_file.read_text)
+            raise Fault("cancelled", f"Cancelled by fail-fast, as {point} did not succeed.")

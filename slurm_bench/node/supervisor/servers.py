@@ -56,6 +56,7 @@ class Servers:
         self.url = ""
         self.version: str | None = None
         self.began = time.monotonic()
+        self._deadline = self.agents.clock() + stage.startup_s
         self.quiet_since = self.began
         """Log lines from before this moment are not the cause of a later fault."""
         self.ready = False
@@ -83,7 +84,7 @@ class Servers:
 
     @property
     def _left_s(self) -> float:
-        return self.began + self.stage.startup_s - time.monotonic()
+        return self._deadline - self.agents.clock()
 
     def start(self) -> None:
         self._check_fabric()
@@ -233,7 +234,7 @@ class Servers:
 
     def _negotiate(self, wish: probe.Wish, grace_s: float = 0) -> Dialect:
         entry = next(name for name, url in self.urls.items() if url == self.url)
-        deadline = time.monotonic() + grace_s
+        deadline = self.agents.clock() + grace_s
         while True:
             attempt = self.agents.background(probe.negotiate, self.url, self.stage.model, self.stage.dialect, wish)
             if not self.agents.until(attempt.done, self.stage.stall_s if self.ready else max(self._left_s, 1)):
@@ -242,7 +243,7 @@ class Servers:
             try:
                 return attempt.result()
             except probe.Refused as refusal:
-                if not refusal.may_pass or time.monotonic() > deadline:
+                if not refusal.may_pass or self.agents.clock() > deadline:
                     self.check_alive()
                     raise Fault(
                         "request_errors", f"was up, but a real request failed: {refusal}", process=entry
@@ -252,7 +253,7 @@ class Servers:
     def check_alive(self) -> None:
         """After requests have failed: if a node or a server has died, that is the cause, and it is raised."""
         self.agents.pause(0.5)  # A server that is dying takes a moment to exit.
-        self.agents.results(self.agents.ask_all(agents.Exists("/")).values())
+        self.agents.results(self.agents.ask_all(agents.Ping()).values())
         for name, url in self.urls.items():
             if self.agents.result(self.agents.background(web.is_refused, url)):
                 raise Fault("server_crash", "stopped listening", process=name)

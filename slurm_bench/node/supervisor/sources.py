@@ -89,7 +89,8 @@ class Inbox(PointSource):
                 allocation.event(events.Idle())
                 return None
             allocation.agents.pause(0.1)
-            for order in sorted(set(allocation.paths.inbox.glob("[0-9]*.json")) - self._seen):
+            orders = files.access(lambda: set(allocation.paths.inbox.glob("[0-9]*.json")))
+            for order in sorted(orders - self._seen):
                 self._seen.add(order)
                 self.waiting += files.read(list[PointPlan], order) or []
         return self.waiting.pop(0)

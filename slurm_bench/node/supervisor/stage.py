@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from pathlib import Path
 
 from slurm_bench.contract import events
 from slurm_bench.contract.plan import PointPlan, StagePlan
-from slurm_bench.contract.results import Progress, Score
+from slurm_bench.contract.results import Error, PointResult, Progress, Score
 from slurm_bench.node.client.probe import Wish
+from slurm_bench.node.common import files
 from slurm_bench.node.common.faults import ENDS_JOB, Fault
 from slurm_bench.node.supervisor import accuracy
 from slurm_bench.node.supervisor.agents import Exited
@@ -16,10 +18,15 @@ from slurm_bench.node.supervisor.clients import Clients, PointCancelled
 from slurm_bench.node.supervisor.diagnose import diagnose
 from slurm_bench.node.supervisor.measure import CacheTooSmall
 from slurm_bench.node.supervisor.records import Records
+from slurm_bench.node.supervisor.retries import Retries
 from slurm_bench.node.supervisor.servers import Servers
 from slurm_bench.node.supervisor.sources import PointSource
 
 _PORT_RETRIES = 2
+
+
+class _StartAgain(Exception):
+    """An outage may have left the servers unfit, so the work is repeated on new ones."""
 
 
 class StageRun:
@@ -36,14 +43,20 @@ class StageRun:
         self._accuracy_folder = accuracy_folder
         self._current: PointPlan | None = None
         self._port_retries = 0
+        self._retries = Retries(self._allocation)
 
     def run(self) -> None:
         self._drop_cancelled()
         wanted = bool(self._source.waiting) or not self._stage.points
         while wanted:
             servers = Servers(self._allocation, self._stage)
+            self._retries.servers_were_healthy(servers.began)
             try:
                 self._work_on(servers)
+            except _StartAgain:
+                servers.stop(grace_s=0)
+                self._put_back()
+                continue
             except (Fault, Exited) as trouble:
                 if self._recover(servers, trouble):
                     continue
@@ -55,6 +68,11 @@ class StageRun:
         """Returns whether the same start is to be tried again."""
         still_running = self._allocation.agents.background(self._allocation.check_still_running)
         fault = diagnose(servers, trouble)
+        if self._can_restart(servers) and self._is_retried(fault):
+            servers.stop(grace_s=0)
+            still_running.result()
+            self._put_back()
+            return True
         if not self._may_hold or fault.kind in ENDS_JOB or fault.port_in_use:
             servers.stop(grace_s=0)
         still_running.result()
@@ -67,6 +85,18 @@ class StageRun:
             self._hold(servers)
             servers.stop(grace_s=0)
         return False
+
+    def _can_restart(self, servers: Servers) -> bool:
+        return self._source.survives_faults or not servers.ready
+
+    def _is_retried(self, fault: Fault) -> bool:
+        return self._retries.allows(fault.to_error(), self._current.id if self._current else None)
+
+    def _put_back(self) -> None:
+        """A search needs nothing: it asks for the same load again, as it has not been given a result."""
+        if self._current and not self._current.probe:
+            self._source.waiting.insert(0, self._current)
+        self._current = None
 
     def _work_on(self, servers: Servers) -> None:
         clients = Clients(servers)
@@ -92,7 +122,7 @@ class StageRun:
 
     def _drop_cancelled(self) -> None:
         for point in self._source.waiting:
-            if self._allocation.paths.cancel_of(point.id).exists():
+            if files.exists(self._allocation.paths.cancel_of(point.id)):
                 self._source.drop(point)
                 self._records.cancel(point)
 
@@ -117,7 +147,11 @@ class StageRun:
             return
         waiting = self._source.waiting
         clients.servers.dialect(Wish.of(waiting[0].load) if waiting else Wish())
-        self.score = accuracy.evaluate(clients, self._to_evaluate, self._accuracy_folder)
+        score = accuracy.evaluate(clients, self._to_evaluate, self._accuracy_folder)
+        is_bad = not score.skipped and (score.score is None or score.score < (score.min or 0))
+        if is_bad and self._is_retried(Fault("accuracy", score.problem or f"{score.task} scored too low.")):
+            raise _StartAgain
+        self.score = score
         self._to_evaluate = None
 
     def _measure(self, clients: Clients, point: PointPlan) -> None:
@@ -125,8 +159,9 @@ class StageRun:
         servers = clients.servers
         planned = self._source.waiting[0] if point.probe else point
         clients.cancel = self._allocation.paths.cancel_of(planned.id)
+        began = time.monotonic()
         try:
-            result = self._source.measurement(clients, point).run()
+            result = self._measured(clients, point)
         except PointCancelled:
             servers.is_spent = True  # Workers may hold on to requests that were broken off.
             self._source.drop(planned)
@@ -137,19 +172,60 @@ class StageRun:
             if fault.kind not in ("client", "request_errors") or not servers.ready:
                 raise
             self._allocation.check_still_running()
-            return self._records.fail([point], diagnose(servers, fault), servers.commands)
+            fault = diagnose(servers, fault)
+            if self._can_restart(servers) and self._is_retried(fault):
+                raise _StartAgain from None
+            return self._records.fail([point], fault, servers.commands)
+        if result.error and self._needs_new_servers(servers, result.error, point):
+            raise _StartAgain
+        if not result.error:
+            self._retries.servers_were_healthy(began)
+        for reason in self._retries.reasons(point.id):
+            result.disturbances.insert(0, reason)
+            result.warnings.append(f"Measured again after an outage: {reason}.")
         if point.needs_accuracy and self.score:
             accuracy.apply(result, self.score)
         self._records.add(result, point.probe)
+
+    def _needs_new_servers(self, servers: Servers, error: Error, point: PointPlan) -> bool:
+        if error.kind == "disturbed" and not servers.is_spent:
+            return False
+        return self._can_restart(servers) and self._retries.allows(error, point.id)
+
+    def _measured(self, clients: Clients, point: PointPlan) -> PointResult:
+        """What an outage did to the client or to the timing alone is repeated at once, on the same servers."""
+
+        def is_retried(error: Error) -> bool:
+            return not clients.servers.is_spent and self._retries.allows(error, point.id, on_same_servers=True)
+
+        while True:
+            try:
+                result = self._source.measurement(clients, point).run()
+                if not (result.error and result.error.kind == "disturbed" and is_retried(result.error)):
+                    return result
+            except Fault as fault:
+                if fault.role != "client" or not is_retried(fault.to_error()):
+                    raise
+                self._let_requests_end(clients)
+            except OSError as error:
+                if not self._allocation.disk.may_pass(error):
+                    raise
+                failure = self._allocation.disk.explain(error)
+                if not is_retried(failure.to_error()):
+                    raise failure from None
+                self._let_requests_end(clients)
+
+    def _let_requests_end(self, clients: Clients) -> None:
+        """Workers may hold on to the requests of a client that has died."""
+        if clients.telemetry.wait_until_idle() is None and self._can_restart(clients.servers):
+            raise _StartAgain
 
     def _retries_ports(self, servers: Servers, fault: Fault) -> bool:
         if servers.ready or not fault.port_in_use or self._port_retries == _PORT_RETRIES:
             return False
         self._port_retries += 1
         self._allocation.event(events.PortTaken(fault.headline))
-        if self._current and not self._current.probe:
-            self._source.waiting.insert(0, self._current)
-        self._current = None
+        self._put_back()
         return True
 
     def _charge(self, servers: Servers, fault: Fault) -> None:

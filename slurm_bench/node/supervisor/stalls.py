@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Callable
 
 from slurm_bench.contract.agents import ClientProgress
 from slurm_bench.node.common import web
@@ -17,18 +17,19 @@ _ANSWER_S = 2
 class _Unchanged:
     """How long a count has stood still."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._count = 0.0
-        self._since = time.monotonic()
+        self._since = clock()
 
     def restart(self) -> None:
-        self._since = time.monotonic()
+        self._since = self._clock()
 
     def seconds(self, count: float) -> float:
         if count != self._count:
             self._count = count
             self.restart()
-        return time.monotonic() - self._since
+        return self._clock() - self._since
 
 
 class StallWatch:
@@ -38,7 +39,7 @@ class StallWatch:
         self._servers = servers
         self._telemetry = telemetry
         self._limit_s = servers.stage.stall_s
-        self._tokens, self._blanks, self._beats, self._idle = _Unchanged(), _Unchanged(), _Unchanged(), _Unchanged()
+        self._tokens, self._blanks, self._beats, self._idle = (_Unchanged(servers.agents.clock) for _ in range(4))
 
     def client_is_frozen(self, said: ClientProgress) -> bool:
         limit_s = max(self._limit_s, _ANSWER_S if said.beats else _CLIENT_START_S)

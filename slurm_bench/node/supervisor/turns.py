@@ -6,17 +6,23 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.paths import RunPaths
-from slurm_bench.node.common import files, shell
+from slurm_bench.node.common import files, shell, slurm
 
 
 def _see_whole_allocation() -> None:
     """A step that was started from outside its job is told of its own node alone."""
     asked = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%N %D"]
-    names, count = shell.run(asked, 60).out.split()
+    deadline = time.monotonic() + slurm.CONTROLLER_PATIENCE_S
+    done = shell.run(asked, 60)
+    while (done.code == 124 or slurm.is_unreachable(done.err)) and time.monotonic() < deadline:
+        time.sleep(2)
+        done = shell.run(asked, 60)
+    names, count = done.out.split()
     os.environ.update(SLURM_JOB_NODELIST=names, SLURM_NODELIST=names, SLURM_JOB_NUM_NODES=count, SLURM_NNODES=count)
 
 

@@ -46,7 +46,8 @@ class _Search:
 
     def _others(self) -> list[SearchRecord]:
         run = self._allocation.run
-        published = (files.read(_Published, run.job(folder.name).standings) or {} for folder in run.jobs.iterdir())
+        jobs = files.access(lambda: os.listdir(run.jobs))
+        published = (files.read(_Published, run.job(name).standings) or {} for name in jobs)
         return [record for by_id in published for name, record in by_id.items() if name != self.point.id]
 
     def advance(self) -> None:
