@@ -86,7 +86,7 @@ class Ping(Request[None]):
 
 @dataclass(frozen=True)
 class MakeTemporary(Request[bool]):
-    """Make the job's temporary folder, in place of any that was asked for before. False if it cannot be had."""
+    """Make the job's temporary folder, which the agent removes at its end. False if it cannot be had."""
 
     path: str
 
@@ -98,7 +98,8 @@ class Leftovers:
     containers: list[Ending] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     """The names of Slurm steps, which outlive an srun that is killed."""
-    temporary: Optional[str] = None
+    folders: list[str] = field(default_factory=list)
+    """The temporary folder, and those of files with secrets."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,14 @@ class StartAgain(Request[None]):
     """Repeat the start of a child whose step Slurm could not launch."""
 
     child: int
+
+
+@dataclass(frozen=True)
+class WriteSecretFile(Request[None]):
+    """Fill in the secrets that `text` refers to, and keep it at `path`, in a private folder, until the job ends."""
+
+    path: str
+    text: str
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ class Image:
     """What the store, and a launcher, call it."""
     expected_id: Optional[str] = None
     """The id that it had when earlier points were measured."""
+    tag: str = ""
+    """The tag under which the store may hold an image of the user's own, which then runs in this one's place."""
 
     @property
     def digest(self) -> Optional[str]:
@@ -92,6 +94,8 @@ class FoundImage:
     file: Optional[str] = None
     bytes: Optional[int] = None
     modified: Optional[float] = None
+    own_tag: Optional[str] = None
+    """The tag under which the user built or loaded it, if it ran in place of the registry's image."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,14 @@ class Roster:
 
 
 @dataclass(frozen=True)
+class Post:
+    """A request that configures a process. Its body may hold the placeholder of the API key."""
+
+    url: str
+    body: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Readiness:
     """A process is ready once all that is given here holds. With nothing given, it is ready as it starts."""
 
@@ -165,6 +177,8 @@ class Readiness:
     http: list[str] = field(default_factory=list)
     """URLs, of which one answers 200. Each is asked only where the one before it does not exist."""
     roster: Optional[Roster] = None
+    posts: list[Post] = field(default_factory=list)
+    """They are sent in order once the rest holds, and each must succeed."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What stands between a server's container and its program: setup lines, a package, a profiler, or the simulator."""
+"""What comes between a container and its program: setup lines, a package, a profiler, the key, or the simulator."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from slurm_bench import shipped
+from slurm_bench.contract import secret_references
 from slurm_bench.contract.environment import WORKER_SETUP_MARK
 from slurm_bench.contract.placeholders import CACHE, CODE, OUT
 from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Tool
 from slurm_bench.contract.profiles import END_MARK
+from slurm_bench.contract.secret_references import shell_word
+from slurm_bench.contract.secret_rule import SHELL_PATTERNS
+from slurm_bench.stack import keys
 from slurm_bench.stack.base import PYTHON
 from slurm_bench.stack.profilers import PROFILERS
 from slurm_bench.stack.profilers.base import FOLDER
@@ -23,14 +27,18 @@ _template = cache(shipped.template)
 
 def _setup_script(lines: Sequence[str]) -> str:
     """Each line is run by `eval`, so that even one with a syntax error is named."""
-    calls = (f"run {shlex.quote(' '.join(line.split())[:300])} {shlex.quote(line)}" for line in lines)
-    return _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ lines }}", "\n".join(calls))
+    names = (secret_references.PATTERN.sub(r"$\1", " ".join(line.split()))[:300] for line in lines)
+    calls = (f"run {shlex.quote(name)} {shell_word(line)}" for name, line in zip(names, lines, strict=True))
+    values = " ".join(map(shell_word, secret_references.carriers_for(lines).values()))
+    script = _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ values }}", values)
+    return script.replace("{{ secrets }}", "|".join(SHELL_PATTERNS)).replace("{{ lines }}", "\n".join(calls))
 
 
 def write_setup(process: Process, lines: Sequence[str]) -> None:
     """Before it is put in its container, which then knows that it has some."""
     if lines:
         process.files = {**process.files, SETUP_SCRIPT: _setup_script(lines)}
+        process.env = process.env | secret_references.carriers_for(lines)
 
 
 def add_setup(process: Process) -> None:
@@ -59,8 +67,16 @@ def add_profiler(process: Process) -> None:
         process.launcher += [*profiler.command, "python3", f"{OUT}/{_ENDER}", f"{FOLDER}/{END_MARK}"]
 
 
+def add_key(process: Process, is_known_program: bool = True) -> None:
+    """It comes last, as a wrapper written in Python would be handed the key, and pass it on as an argument."""
+    if keys.SCRIPT in process.files:
+        process.launcher = [*process.launcher, *keys.launcher(is_known_program)]
+
+
 def without_profiler(process: Process) -> list[str]:
     """Its launcher."""
     if not (process.capture and process.capture.program):
         return process.launcher
-    return process.launcher[: -len(PROFILERS[process.capture.kind].command) - 3]
+    ender = process.launcher.index(f"{OUT}/{_ENDER}")
+    start = ender - 1 - len(PROFILERS[process.capture.kind].command)
+    return process.launcher[:start] + process.launcher[ender + 2 :]

@@ -120,11 +120,11 @@ def clear(leftovers: Leftovers) -> Fault | None:
 
 
 def clear_for_good(leftovers: Leftovers, living: Callable[[], list[int]]) -> bool:
-    """As the job ends. The temporary folder also goes first, in case Slurm kills this process while it waits."""
-    temporary.remove(leftovers.temporary)
+    """As the job ends. The folders also go first, in case Slurm kills this process while it waits."""
+    temporary.remove(leftovers.folders)
     fault = clear(leftovers)
     is_gone = kill_all(living)
-    temporary.remove(leftovers.temporary)
+    temporary.remove(leftovers.folders)
     return is_gone and not fault
 
 

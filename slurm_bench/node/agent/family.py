@@ -48,7 +48,7 @@ class Family:
 
     def __init__(self) -> None:
         self.members: dict[int, Child] = {}
-        self._temporary: str | None = None
+        self._folders: list[str] = []
         self._lock = threading.Lock()
         self._guard = os.getpid()
         reading, self._to_guard = os.pipe()
@@ -75,16 +75,16 @@ class Family:
                 self.members[key] = make(self.members[key])
                 self._tell_guard()
 
-    def make_temporary(self, path: str) -> bool:
+    def make_folder(self, path: str) -> bool:
+        """Make a private folder that is removed however the agent ends. False if it cannot be had."""
         with self._lock:
-            temporary.remove(self._temporary)
-            self._temporary = path
+            self._folders.append(path)
             self._tell_guard()
             return temporary.make(path)
 
     def _leftovers(self, children: Collection[Child]) -> Leftovers:
         containers = [child.ending for child in children if child.ending]
-        return Leftovers(containers, [child.order.step for child in children if child.order.step], self._temporary)
+        return Leftovers(containers, [child.order.step for child in children if child.order.step], self._folders)
 
     def _tell_guard(self) -> None:
         children = self.members.values()
@@ -94,9 +94,9 @@ class Family:
 
     def leave(self) -> None:
         """End everything as the job ends."""
-        temporary.remove(self._temporary)  # Slurm may not wait for a container or a step to end.
+        temporary.remove(self._folders)  # Slurm may not wait for a container or a step to end.
         self.stop(grace_s=0)
-        temporary.remove(self._temporary)
+        temporary.remove(self._folders)
 
     def pids(self) -> list[int]:
         return [pid for pid in descendants([self._guard if self.is_guarded else os.getpid()]) if pid != os.getpid()]

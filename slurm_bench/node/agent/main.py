@@ -22,10 +22,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from slurm_bench.contract import agents, placeholders, wire
-from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract import agents, placeholders, secret_references, wire
 from slurm_bench.contract.processes import FoundTool
-from slurm_bench.node.agent import gpus, identifying, network, ports, reducing
+from slurm_bench.contract.secret_references import CARRIER_PREFIX
+from slurm_bench.node.agent import gpus, identifying, network, ports, reducing, secret_files
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.family import Family
 from slurm_bench.node.common import checkouts, disk, images, secrets, shell, tools
@@ -51,12 +51,13 @@ class Agent:
         self._handlers: dict[type, Callable[[Any], Any]] = {
             agents.Hello: self.hello,
             agents.Ping: lambda request: self._tell_of_pause(),
-            agents.MakeTemporary: lambda request: self.family.make_temporary(request.path),
+            agents.MakeTemporary: lambda request: self.family.make_folder(request.path),
             agents.ReservePorts: self.reserve_ports,
             agents.GetImage: self.get_image,
             agents.FindTool: self.find_tool,
             agents.Start: self.start,
             agents.StartAgain: self.start_again,
+            agents.WriteSecretFile: partial(secret_files.write, self.family),
             agents.Tell: self.tell,
             agents.HeldByStranger: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
@@ -121,11 +122,8 @@ class Agent:
     def find_tool(self, request: agents.FindTool) -> FoundTool:
         return tools.find(request.search, request.cache, os.environ)
 
-    def _with_key(self, text: str) -> str:
-        return text.replace(placeholders.API_KEY, self.secrets.get(KEY_VARIABLE, ""))
-
     def _inherited(self, order: agents.Start) -> dict[str, str]:
-        env = dict(os.environ)
+        env = {name: value for name, value in os.environ.items() if not name.startswith(CARRIER_PREFIX)}
         if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         if order.inherits is not None:
@@ -140,13 +138,13 @@ class Agent:
         return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     def start(self, order: agents.Start) -> str | None:
-        given = {name: self._with_key(value) for name, value in order.env.items()} | self.secrets
+        given = secret_references.filled(order.env, os.environ) | self.secrets
         env = self._inherited(order) | {order.env_prefix + name: value for name, value in given.items()}
         paths = {}
         if placeholders.ENV_FILE in order.argv:
             variables = "".join(f"{name}={value}\n" for name, value in given.items())
             paths[placeholders.ENV_FILE] = self._in_memory(f"variables of {order.name}", variables)
-        self._launch(order, [self._with_key(paths.get(word, word)) for word in order.argv], env)
+        self._launch(order, [paths.get(word, word) for word in order.argv], env)
         if not (order.entrance and hasattr(os, "memfd_create")):
             return None
         entrance = replace(order.entrance, anew=[paths.get(word, word) for word in order.entrance.anew])

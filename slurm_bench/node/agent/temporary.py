@@ -1,4 +1,4 @@
-"""The job's own temporary folder on a node."""
+"""The job's private folders on a node: its temporary folder, and those of files with secrets."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 
 
 def _is_ours(path: str) -> bool:
@@ -23,9 +24,14 @@ def make(path: str) -> bool:
         return False
 
 
-def remove(path: str | None) -> None:
+def remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        _remove(path)
+
+
+def _remove(path: str) -> None:
     with contextlib.suppress(OSError):
-        if not path or not _is_ours(path):
+        if not _is_ours(path):
             return
         for folder, below, _ in os.walk(path):
             for inner in (os.path.join(folder, name) for name in below):

@@ -14,8 +14,6 @@ from slurm_bench.node.common.faults import Fault
 
 T = TypeVar("T")
 PATIENCE_VARIABLE = "SLURM_BENCH_DISK_PATIENCE"
-EXIT_DISK_FAILED = 74
-"""The supervisor's exit code when the disk stayed broken, as it may then be unable to write why it ended."""
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS)
 BROKEN = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)

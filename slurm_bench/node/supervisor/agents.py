@@ -64,6 +64,7 @@ class Agents:
         """The job's temporary folder."""
         self._containers: dict[int, dict[str, Ending]] = {}
         """By node and process, for when an agent can no longer see to them."""
+        self._folders: dict[int, list[str]] = {}
         self._relaunched_since: dict[int, float] = {}
         self._time_s = time_s
         self._began = time.monotonic()
@@ -171,10 +172,17 @@ class Agents:
         number = self.new_id()
         future: Future[T] = Future()
         self._pending[number] = request, future
-        if isinstance(request, agents.Start) and request.ending:
-            self._containers.setdefault(node, {})[request.name] = request.ending
+        self._note_leftovers(node, request)
         self.links[node].send(json.dumps([number, request.to_wire()]).encode() + b"\n")
         return future
+
+    def _note_leftovers(self, node: int, request: Request[T]) -> None:
+        if isinstance(request, agents.Start) and request.ending:
+            self._containers.setdefault(node, {})[request.name] = request.ending
+        elif isinstance(request, agents.MakeTemporary):
+            self._folders.setdefault(node, []).append(request.path)
+        elif isinstance(request, agents.WriteSecretFile):
+            self._folders.setdefault(node, []).append(os.path.dirname(request.path))
 
     def ask_all(self, request: Request[T]) -> dict[int, Future[T]]:
         return {node: self.ask(node, request) for node in range(len(self.links)) if node not in self.lost}
@@ -274,7 +282,7 @@ class Agents:
         for node in self.lost:
             containers = list(self._containers.get(node, {}).values())
             if containers or self.links[node].may_be_up:
-                self.links[node].clear(agents.Leftovers(containers, temporary=self.temporary))
+                self.links[node].clear(agents.Leftovers(containers, folders=self._folders.get(node, [])))
 
 
 def all_done(futures: Iterable[Future[Any]]) -> bool:

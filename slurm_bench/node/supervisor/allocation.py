@@ -34,12 +34,13 @@ from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.common import files, secrets, shell, slurm
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.common.signatures import COMPILING
-from slurm_bench.node.supervisor import temporary
+from slurm_bench.node.supervisor import secret_arguments, temporary
 from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.disk_watch import DiskWatch
 from slurm_bench.node.supervisor.homes import Homes
 from slurm_bench.node.supervisor.outages import Outage
 from slurm_bench.node.supervisor.placeholders import Placeholders
+from slurm_bench.node.supervisor.process_files import ProcessFiles
 
 _STEP_PATIENCE_S = 300
 
@@ -66,6 +67,7 @@ class Allocation:
         self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
+        self.process_files = ProcessFiles(self.agents)
         self.placeholders = Placeholders(
             values={
                 placeholders.PYTHON: sys.executable,
@@ -171,7 +173,7 @@ class Allocation:
         self._ready = dict(zip(asked, self.agents.results(asked.values())))
         for (name, _), ready in self._ready.items():
             if self._images.setdefault(name, ready.found).id != ready.found.id:
-                hint = "The tag has moved. Pull it again on every node, or name the image by its digest."
+                hint = "Build, load or pull the same image on every node, or name the registry's by its digest."
                 raise Fault("image", f"The nodes hold different images under the name {name}.", hint=hint)
         if self._images:
             self.event(events.Images(self._images))
@@ -207,7 +209,7 @@ class Allocation:
         process = self._in_container(planned, planned.image, fill) if planned.image else fill.process(planned)
         for name, text in process.files.items():
             files.make_folder((out / name).parent)
-            files.write_bytes(out / name, text.encode())
+            self.process_files.write(out / name, text, process.nodes)
         if placeholders.OUT in planned.placeholders:
             files.make_folder(out)
         if process.capture:
@@ -224,7 +226,7 @@ class Allocation:
         order = agents.Start(
             child=self.agents.new_id(),
             name=process.name,
-            argv=process.launcher + process.argv,
+            argv=secret_arguments.command_for(process),
             env=process.env,
             unset=process.unset,
             env_prefix=process.env_prefix,

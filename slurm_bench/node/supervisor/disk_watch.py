@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from slurm_bench.contract import wire
+from slurm_bench.contract.environment import EXIT_DISK_FAILED
 from slurm_bench.contract.results import Progress
 from slurm_bench.node.common import disk, files
 from slurm_bench.node.common.faults import Fault
@@ -127,4 +128,4 @@ class DiskWatch:
         self._give_up(fault)
         time.sleep(min(_LAST_WORDS_S, limit_s))
         abandon(fault)
-        os._exit(disk.EXIT_DISK_FAILED)
+        os._exit(EXIT_DISK_FAILED)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from slurm_bench.contract import events, wire
-from slurm_bench.contract.environment import EXIT_DISK_FULL, EXIT_TERMINATED
+from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, EXIT_TERMINATED
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.contract.results import Progress
@@ -93,6 +93,7 @@ def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> in
     """Free the nodes first, and write afterwards."""
     allocation.agents.close()
     allocation.disk.close()
+    allocation.process_files.replace_links()
     try:
         with contextlib.suppress(OSError):
             allocation.check_in_place()
@@ -106,7 +107,7 @@ def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> in
         return 0 if records.all_succeeded else 1
     with contextlib.suppress(OSError):
         records.fail([point for stage in allocation.plan.stages for point in stage.points], fault)
-    return {"disk_full": EXIT_DISK_FULL, "disk_failure": disk.EXIT_DISK_FAILED}.get(fault.kind, 1)
+    return {"disk_full": EXIT_DISK_FULL, "disk_failure": EXIT_DISK_FAILED}.get(fault.kind, 1)
 
 
 def _abandon(allocation: Allocation, fault: Fault) -> None:
@@ -128,6 +129,7 @@ def _finish_terminated(allocation: Allocation, records: Records) -> int:
     view = allocation.agents.background(allocation.slurm_view)
     allocation.agents.close()
     allocation.disk.close()
+    allocation.process_files.replace_links()
     with contextlib.suppress(OSError):
         records.free_room()
     with contextlib.suppress(OSError):

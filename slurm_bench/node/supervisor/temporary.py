@@ -9,8 +9,8 @@ from slurm_bench.contract.processes import Process
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor.agents import Agents
 
-_LONGEST_PATH = 40
-"""The path of a Unix socket has at most 107 bytes, and engines add up to 65 to that of the temporary folder."""
+_LONGEST_PATH = 36
+"""The path of a Unix socket has at most 107 bytes, and engines add about 70 to that of the temporary folder."""
 
 
 def make(agents: Agents) -> str:
