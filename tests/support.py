@@ -134,6 +134,11 @@ def events(run, name, job="*"):
     return [event for event in found if event["event"] == name]
 
 
+def temporary_folder(run):
+    """That of the job which started last."""
+    return Path(max(events(run, "temporary_folder"), key=lambda event: event["time"])["path"])
+
+
 def commands_of(run):
     """Those of the first server start, by name."""
     return {command["name"]: command for command in events(run, "ready")[0]["commands"]}

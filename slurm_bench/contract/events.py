@@ -102,6 +102,13 @@ class PointDisturbed(Event):
 
 
 @dataclass
+class TemporaryFolder(Event):
+    """Every node of the job has it until the job ends."""
+
+    path: str
+
+
+@dataclass
 class Outage(Event):
     """A node, the disk or Slurm's controller works again."""
 

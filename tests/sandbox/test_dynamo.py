@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
-from tests.support import SPLIT, commands_of, events, eventually, simulate, tool
+from tests.support import SPLIT, commands_of, events, eventually, simulate, temporary_folder, tool
 
 pytestmark = pytest.mark.needs("dynamo")
 
@@ -16,14 +16,9 @@ DYNAMO = {"deployment.router": "dynamo", "deployment.transfer": "nixl"}
 @pytest.fixture
 def user(login):
     programs = {"ai-dynamo": str(tool("dynamo/bin/python3")), "etcd": str(tool("etcd/usr/bin/etcd"))}
-    login.env["TMPDIR"] = login.write("tmp/.keep", "").parent
     login.cluster(programs=programs)
     login.write("here.yaml", json.dumps({"scheduler": "local", "programs": programs}))
     return login
-
-
-def scratch_of(user):
-    return list(user.home.glob("tmp/slurm-bench-*"))
 
 
 def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_left(user):
@@ -43,7 +38,7 @@ def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_
     assert len({command["node"] for command in commands.values()}) == 3
     assert commands["decode-1"]["env"]["ETCD_ENDPOINTS"] in commands["etcd-0"]["argv"]
     assert_nothing_is_left()
-    assert not scratch_of(user)
+    assert not temporary_folder(run).exists()
 
 
 def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_the_first(user):
@@ -57,17 +52,17 @@ def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_t
     folders = {ready["commands"][0]["env"]["DYN_FILE_KV"] for ready in events(run, "ready")}
     assert len(folders) == 2 and "etcd-0" not in commands_of(run)
     assert_nothing_is_left()
-    assert not scratch_of(user)
+    assert not temporary_folder(run).exists()
 
 
 def test_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
     run = user.submit(SPLIT, DYNAMO, {"load.osl": 100_000})
     eventually(lambda: events(run, "point_started"))
-    assert list(scratch_of(user)[0].glob("etcd-*/member"))
+    assert list(temporary_folder(run).glob("etcd-*/member"))
     assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.startswith("10.78.0.1")
     user.cli("cancel", run).ok()
     assert_nothing_is_left()
-    assert not scratch_of(user)
+    assert not temporary_folder(run).exists()
 
 
 def test_the_shipped_recipe_rehearses_and_is_profiled(user):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.sandbox.rig import HANGS_AT_4, SCRIPT, STATE, assert_nothing_is_left, on_nodes, slurm
-from tests.support import ENVS, SPLIT, events, eventually, simulate
+from tests.support import ENVS, SPLIT, events, eventually, simulate, temporary_folder
 
 TWO_NODES = {
     "deployment.decode.count": 1,
@@ -97,11 +97,14 @@ def test_a_job_that_is_ended_from_outside_says_why_with_or_without_sacct(login, 
     kind, strike = ENDINGS[ending]
     run, job, nodes = hanging_job(login)
     kept = finished_files(run)
+    assert temporary_folder(run).is_dir()
     strike(job, nodes)
     assert kinds(login.cli("wait", run, "--json").json) == [None, kind, kind]
     eventually(lambda: "RUNNING" not in slurm("sacct", "--noheader", "--allocations", f"--jobs={job}"))
     for sacct in (True, False):
         assert kinds(once_slurm_has_forgotten(login, run, sacct)) == [None, kind, kind]
+    assert_nothing_is_left()
+    assert not temporary_folder(run).exists()
     assert_one_rerun_completes(login, run, kept)
 
 

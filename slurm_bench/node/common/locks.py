@@ -203,6 +203,13 @@ def mark_alive(path: Path, descriptor: int, pid: int) -> None:
         _Claim(path, pid).take()
 
 
+def mark_alive_without_flock(path: Path, pid: int) -> None:
+    """For a process that has inherited the `flock` on `path`, should the file system have refused that lock."""
+    with path.open("rb") as file, contextlib.suppress(BlockingIOError):
+        if not flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB):
+            _Claim(path, pid).take()
+
+
 def is_alive(path: Path) -> bool:
     try:
         with path.open("rb") as file:

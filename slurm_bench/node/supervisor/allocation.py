@@ -144,7 +144,8 @@ class Allocation:
             if not node.address:
                 headline = f"{node.name} has no IPv4 address on the interface {plan.interface}."
                 raise Fault("fabric", headline, node=node.name)
-        self.placeholders.values[placeholders.SCRATCH] = temporary.make(self.agents)
+        folder = self.placeholders.values[placeholders.SCRATCH] = temporary.make(self.agents)
+        self.event(events.TemporaryFolder(folder))
 
     def _await_agents(self, hellos: dict[int, Future[agents.Node]]) -> None:
         """A node gets as long as Slurm gives it, where that is longer than usual."""
