@@ -38,11 +38,16 @@ need_python() {
 
 # need_slurm_bench EXTRA: the checkout as it is now. pip builds from a copy, which leaves the checkout clean.
 need_slurm_bench() {
-    local copy
+    local copy sum mark=$envs/dev/.has-slurm-bench
+    local sources=("$checkout"/{slurm_bench,recipes,templates,setup.cfg,pyproject.toml,README.md,LICENSE})
+    sum=$1$(find "${sources[@]}" -type f -not -name '*.pyc' -exec cksum {} + | sort | cksum)
+    [ "$sum" != "$(cat "$mark" 2>/dev/null)" ] || return 0
     copy=$(mktemp -d)
-    cp -R "$checkout"/{slurm_bench,recipes,templates,setup.cfg,pyproject.toml,README.md,LICENSE} "$copy"
+    cp -R "${sources[@]}" "$copy"
     need_python dev pip
+    rm -f "$mark"
     (umask 022 && "$envs/dev/bin/pip" install --quiet --disable-pip-version-check "${copy}[analysis,routers${1:+,$1}]")
+    echo "$sum" >"$mark"
     rm -rf "$copy"
 }
 

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -36,10 +37,18 @@ def needs_of(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if not (needs_of(item) or item.get_closest_marker("slow")):
             item.add_marker("quick")
+    if hasattr(config, "workerinput"):
+        put_long_files_first(items)
+
+
+def put_long_files_first(items):
+    """Each process takes a whole file at a time, so a long file that started last would keep the others waiting."""
+    slow = Counter(item.path for item in items if not item.get_closest_marker("quick"))
+    items.sort(key=lambda item: (item.path.parent.name != "sandbox", -slow[item.path], item.path))
 
 
 def pytest_collection_finish(session):

@@ -2,6 +2,7 @@
 
 import compileall
 import contextlib
+import functools
 import json
 import os
 import re
@@ -36,8 +37,9 @@ SHORT = [
 """Makes any recipe's load brief."""
 
 
+@functools.cache
 def publish_checkout():
-    """Copy it as it is now to where the sandbox's users can read it."""
+    """Copy it to where the sandbox's users can read it, once in a session."""
     shutil.rmtree(SOURCE, ignore_errors=True)
     copy_source(SOURCE)
     compileall.compile_dir(SOURCE, quiet=1)
