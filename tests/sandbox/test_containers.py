@@ -259,10 +259,10 @@ def test_the_gpu_nodes_download_no_image_and_a_second_submit_needs_no_prefetch(u
     assert IMAGE.partition(":latest")[0] in user.cli("prefetch", "recipe.yaml", "--cluster=site").ok().out
 
 
-def build_own(user, text, *where):
+def build_own(user, base, text, *where):
     """Build an image under the registry's tag, on the login node or with `where` on a node."""
     user.write("own/build", text)
-    user.write("own/Containerfile", f"FROM {IMAGE}\nCOPY build /build\n")
+    user.write("own/Containerfile", f"FROM {base}\nCOPY build /build\n")
     user.run(*where, "podman", "build", "--quiet", "--tag", IMAGE, "own").ok()
 
 
@@ -272,13 +272,14 @@ def test_the_users_own_image_runs_in_place_of_the_pin_and_an_old_copy_of_the_reg
     on_the_node = ("srun", "--nodelist=n2")
     user.run(*on_the_node, "podman", "pull", IMAGE).ok()
     newer, digest = registry.push()
+    base = f"localhost:5000/org/engine@{digest}"
     user.cli("wait", pulled := submit(user)).ok()
 
-    build_own(user, "on the node", *on_the_node)
+    build_own(user, base, "on the node", *on_the_node)
     (row,) = user.results(built := submit(user))
     assert "built or loaded on the cluster" in str(row["warnings"])
     user.cli("rerun", pulled, "*", "--wait").ok()
-    build_own(user, "rebuilt", *on_the_node)
+    build_own(user, base, "rebuilt", *on_the_node)
     user.cli("rerun", built, "*", "--wait").ok()
 
     def reusing(run):
@@ -289,11 +290,11 @@ def test_the_users_own_image_runs_in_place_of_the_pin_and_an_old_copy_of_the_reg
     use(user, "podman", options={"nodelist": "n2", "begin": "now+1hour"}, prefetch_on="none")
     user.cli("cancel", reusing(pulled))
     use(user, "podman", options={"nodelist": "n3"}, prefetch_on="none")
-    build_own(user, "on the login node")
+    build_own(user, base, "on the login node")
     user.cli("wait", copied := reusing(built)).ok()
 
     assert [start["build"] for start in seen(user)] == [newer, "on the node", newer, "on the node", "on the login node"]
     recorded = [next(iter(events(run, "images")[0]["images"].values())) for run in (pulled, built, Path(copied))]
-    assert [found["digest"] for found in recorded] == [f"localhost:5000/org/engine@{digest}", None, None]
+    assert [found["digest"] for found in recorded] == [base, None, None]
     assert [found["own_tag"] for found in recorded] == [None, IMAGE, IMAGE]
     assert len({found["id"] for found in recorded}) == 3
