@@ -10,7 +10,7 @@ from slurm_bench import submitit_adapter
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import sbatch
 from slurm_bench.plan.planner import check_cluster
-from slurm_bench.runs.submit import workdir_here
+from slurm_bench.runs.folders import workdir_here
 from slurm_bench.spec.cluster import ClusterSpec
 
 

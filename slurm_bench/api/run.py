@@ -106,15 +106,18 @@ class Run:
             run.status().state
         """
         if refresh:
-            self._look_for_reruns()
             self._tracker.refresh()
+            self._look_for_reruns()
         return status.build(self._directory, self._reader.read(self._tracker.seen), self._tracker.seen)
 
-    def _look_for_reruns(self) -> None:
-        """A run that has ended still reads without the cluster. For one that has not, the next request fails too."""
-        errors = [error for error in self._tracker.look_for_reruns() if not isinstance(error, access.NoRoute)]
-        if errors and not self._directory.open_jobs():
-            log.warning("Any rerun from another copy of the run is not shown. %s", errors[0])
+    def _look_for_reruns(self, progress: Progress = lambda name: None) -> None:
+        """A run that has ended still reads without the cluster."""
+        known = set(self._directory.jobs)
+        for error in self._tracker.look_for_reruns(progress=progress)[:1]:
+            if not isinstance(error, access.NoRoute):
+                log.warning("Any rerun from another copy of the run is not shown. %s", error)
+        if self._directory.jobs.keys() - known:
+            self._tracker.refresh(progress)
 
     def wait(
         self, timeout: float | None = None, *, progress: bool = True, until: Callable[[Status], object] | None = None
@@ -160,16 +163,16 @@ class Run:
     def _poll(self, progress: Progress) -> Status:
         directory = self._directory
         self._tracker.refresh(progress)
-        if any(seen.state == "UNSUBMITTED" for seen in self._tracker.seen.values()):
+        if any(seen.state == "UNSUBMITTED" and not directory.end(name) for name, seen in self._tracker.seen.items()):
             self._tracker.send_unsent()
             self._tracker.refresh(progress)
         made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
         if made and any(rerun.deserves_retry(directory, made[point]) for point in rerun.owed(directory, made)):
             retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
-            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
+            if retried:
+                log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried))
         if not directory.open_jobs():
-            self._look_for_reruns()
-            self._tracker.refresh(progress)
+            self._look_for_reruns(progress)
         now = self.status(refresh=False)
         self._tell_of_holds(now)
         return now

@@ -56,7 +56,8 @@ class Fetch:
 
 def copy_files(listing: Iterable[ListedFile], read: Callable[[str], IO[bytes]], wanted: Fetch) -> None:
     """Copy what is new or changed. A copy that was cut short goes on from where it stopped."""
-    for file in filter(wanted.takes, listing):
+    # A rerun's record comes after its jobs' files, as it does with rsync.
+    for file in sorted(filter(wanted.takes, listing), key=lambda file: file.name.startswith("reruns/")):
         name, size, modified_ns = file.name, file.size, file.modified_ns
         target = wanted.into / name
         with contextlib.suppress(FileNotFoundError):

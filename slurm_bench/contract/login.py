@@ -211,6 +211,8 @@ class JobState:
     """The size of its events, which tells when there is something to fetch."""
     home_is_gone: bool = False
     """The run's folder is not where the job was submitted."""
+    is_stored: bool = False
+    """It is UNSUBMITTED, and the cluster has its script."""
 
 
 @dataclass(frozen=True)
@@ -230,14 +232,16 @@ class Cancel(Request[dict[str, JobState]]):
     """The jobs among them that are believed to have ended."""
     mark: Optional[str] = None
     """Given when the whole run is cancelled. It withdraws every submission that has begun."""
-    stores: list[Store] = field(default_factory=list)
+    unsent: list[str] = field(default_factory=list)
+    """The jobs that may still be on their way. Their marks are written even if the run has no folder there yet."""
 
 
 @dataclass(frozen=True)
 class Records:
     reruns: dict[str, str]
-    """The file of each rerun, and its SHA-256."""
+    """The file of each rerun that is whole, and its SHA-256."""
     cancels: list[str]
+    job_folders: list[str]
 
 
 @dataclass(frozen=True)

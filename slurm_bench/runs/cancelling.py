@@ -11,10 +11,10 @@ from collections.abc import Collection, Sequence
 from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login
-from slurm_bench.contract.paths import MANIFEST, in_run
+from slurm_bench.contract.paths import in_run
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.node.common import files
-from slurm_bench.runs import access, submit
+from slurm_bench.runs import access
 from slurm_bench.runs.attempts import ACTIVE, AttemptReader
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 from slurm_bench.runs.track import Tracker, by_connection
@@ -69,10 +69,8 @@ def _mark_points(run: RunDirectory, job: str, points: list[str]) -> None:
 
 def _request(run: RunDirectory, homes: dict[str, str], mark: str | None) -> login.Cancel:
     ended = {name for name in homes if run.end(name)}
-    # A submission may be on its way to a cluster that has no folder for the run yet. The marks need one.
-    awaited = {home for name, home in homes.items() if name not in ended and not run.submitted(name)}
-    stores = [login.Store(home, submit.encoded(run, [run.path / MANIFEST])) for home in sorted(awaited)]
-    return login.Cancel(homes, sorted(ended), mark, stores)
+    unsent = [name for name in homes if name not in ended and not run.submitted(name)]
+    return login.Cancel(homes, sorted(ended), mark, unsent)
 
 
 def _send(run: RunDirectory, jobs: Sequence[JobEntry], mark: str | None) -> dict[str, login.JobState]:

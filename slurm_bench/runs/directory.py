@@ -258,6 +258,10 @@ class RunDirectory:
                 raise
             self._unwritten_ends[job] = end
 
+    def has_unsent_jobs(self, submission: Submission) -> bool:
+        jobs = (self.paths.job(job["name"]) for job in submission.data["jobs"])
+        return any(job.script.exists() and not job.submitted.exists() and not self.end(job.name) for job in jobs)
+
     def is_cancelled(self, submission: Submission) -> bool:
         """Whether the whole run has been cancelled since the submission began, as far as this copy knows."""
         return bool(self.paths.cancel_marks() - set(submission.earlier_cancels))

@@ -12,8 +12,7 @@ from slurm_bench import markup
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.node.common import files, run_index
-from slurm_bench.node.login import places
-from slurm_bench.runs import access
+from slurm_bench.runs import access, folders
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.spec.cluster import ClusterSpec
 
@@ -32,7 +31,7 @@ def _workdirs() -> set[Path]:
     if not access.has_slurm():
         return set()
     clusters = [ClusterSpec(), *access.own_clusters()]
-    return {places.resolve(cluster.workdir, dict(os.environ)).resolve() for cluster in clusters}
+    return {folders.workdir_here(cluster) for cluster in clusters}
 
 
 def with_workdirs() -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from slurm_bench.cluster.transfer import LARGE_BYTES
 from slurm_bench.contract import login
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.errors import ClusterError
+from slurm_bench.runs import access
 from slurm_bench.runs.directory import JobEntry, RunDirectory
 
 log = logging.getLogger("slurm_bench")
@@ -62,7 +63,7 @@ def _is_log(path: Path, job: JobPaths) -> bool:
 def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile]:
     """The large logs of all jobs in this job's folder on the cluster, by the paths that they would have here."""
     try:
-        connection = connect(job.submission.cluster)
+        connection = connect(access.route_to(run, job.submission).cluster)
         if connection.is_here(job.submission.home, run.path):
             return {}
         listing = connection.call(login.ListFiles(f"{job.submission.home}/{run.paths.jobs.name}"))

@@ -16,7 +16,7 @@ from slurm_bench.plan.jobs import Job, build_jobs
 from slurm_bench.plan.points import Point, as_recipe
 from slurm_bench.plan.resolve import digest_today
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import access, api_key, lineage, pins, planning, searches, submit
+from slurm_bench.runs import access, api_key, folders, lineage, pins, planning, searches, submit
 from slurm_bench.runs.attempts import ACTIVE, Attempt, AttemptReader, best
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
@@ -112,7 +112,7 @@ def rerun(
             last = cluster or access.route_to(run, job.submission if job else run.submissions[0]).cluster
             target = next((known for known, _ in groups.values() if known == last), last)
             groups.setdefault(id(target), (target, []))[1].append(point)
-        how = _How(settings, retry, bool(named), launching, sorted(earlier_cancels))
+        how = _How(settings, retry, bool(named), launching, sorted(earlier_cancels), tracker.names_on_cluster)
         return [new for target, points in groups.values() for new in _submit(run, made, points, target, how)]
 
 
@@ -128,6 +128,7 @@ class _How(NamedTuple):
     by_name: bool
     launching: Launching
     earlier_cancels: list[str]
+    names_on_cluster: set[str]
 
 
 def _home_on(run: RunDirectory, cluster: ClusterSpec) -> str:
@@ -142,7 +143,7 @@ def _home_on(run: RunDirectory, cluster: ClusterSpec) -> str:
     name = f"{slug(run.name)}-{run.manifest['uid']}"
     if not all(route.is_owner for _, route in reached):  # The workdir may be shared with the owner of the run.
         name += f"-{access.this_account()[:4]}"
-    return submit.home_for(cluster, run.path, name)
+    return folders.home_for(cluster, run.path, name)
 
 
 def _suspects(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
@@ -176,7 +177,7 @@ def _submit(
     points = {name: searches.started_from(new, run, made, yields=not how.by_name) for name, new in points.items()}
     suspects = _suspects(earlier, cluster)
     manifest = run.manifest
-    taken = {*run.jobs, *(path.name for path in run.paths.jobs.glob("*"))}
+    taken = {*run.jobs, *how.names_on_cluster, *(path.name for path in run.paths.jobs.glob("*"))}
     body = planning.script_body(cluster)
 
     def jobs_on(site: Site) -> list[Job]:

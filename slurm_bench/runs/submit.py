@@ -9,7 +9,7 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,44 +17,32 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.cluster import code
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract import login, wire
+from slurm_bench.contract import login
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.ids import digest_of, slug
-from slurm_bench.contract.paths import MANIFEST, JobPaths, RunPaths, submission_file
+from slurm_bench.contract.ids import slug
+from slurm_bench.contract.paths import JobPaths, RunPaths, submission_file
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import JobEnd, Submitted
-from slurm_bench.errors import ClusterError, ConnectionLost, InputError
+from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBenchError
 from slurm_bench.node.common import files, inventory, ledger, ownership, removal, run_index
-from slurm_bench.node.login import places, storing
+from slurm_bench.node.login import storing
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import CODE, shape_of
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import access, api_key, index, outcome, prefetch
+from slurm_bench.runs import access, api_key, folders, outcome, prefetch, resuming
 from slurm_bench.runs.datasets import sending
 from slurm_bench.runs.defaults import record_points
 from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.planning import Inputs
 from slurm_bench.spec.base import canonical
-from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
 from slurm_bench.version import VERSION
 
 log = logging.getLogger("slurm_bench")
-
-
-def workdir_here(cluster: ClusterSpec) -> Path:
-    return places.resolve(cluster.workdir, dict(os.environ)).resolve()
-
-
-def home_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
-    """The job writes straight into the run directory only where the nodes are known to see it."""
-    if cluster.scheduler == "local" or (not cluster.ssh and path.is_relative_to(workdir_here(cluster))):
-        return str(path)
-    return f"{cluster.workdir.rstrip('/')}/runs/{folder_name}"
 
 
 def numbered(points: Sequence[PointPlan], attempts: Mapping[str, int]) -> list[PointPlan]:
@@ -137,19 +125,6 @@ def encoded(run: RunDirectory, paths: Sequence[Path]) -> dict[str, str]:
     return {str(path.relative_to(run.path)): encode(path.read_bytes()) for path in paths}
 
 
-def unsent(run: RunDirectory, submission: Submission) -> bool:
-    jobs = (run.paths.job(job["name"]) for job in submission.data["jobs"])
-    return any(job.script.exists() and not job.submitted.exists() and not job.end.exists() for job in jobs)
-
-
-def never_arrived(run: RunDirectory, submission: Submission) -> bool:
-    """Whether no cluster has said that it accepted the submission. Earlier releases kept no record of that."""
-    jobs = [job["name"] for job in submission.data["jobs"]]
-    if not jobs or "earlier_cancels" not in submission.data:
-        return False
-    return not submission.location and not any(map(run.submitted, jobs))
-
-
 def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, jobs: Sequence[str]) -> login.Store:
     numbers = [earlier.data["number"] for earlier in run.submissions]
     earlier = [number for number in numbers if number < submission.data["number"]]
@@ -161,7 +136,7 @@ def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, j
     paths += [path for path in shipped if ownership.is_shipped_with_jobs(str(path.relative_to(run.path)))]
     for job in map(run.paths.job, jobs):
         if not job.submitted.exists():
-            paths += [job.script, job.plan]
+            paths += filter(Path.exists, [job.script, job.plan])
     return login.Store(submission.home, encoded(run, paths), submission.file, links)
 
 
@@ -248,115 +223,12 @@ def _take_back(run: RunDirectory, store: login.Store) -> None:
         removal.take_back(run.path, store.record)
 
 
-def _fingerprint(plan: Plan, reused: Mapping[str, Path], launching: Launching) -> str:
-    """Equal for two submissions only if either may stand in for the other."""
-    bench, site = plan.benchmark, plan.site
-    jobs = [
-        {
-            "script": job.script,
-            "mode": job.mode,
-            "limits": [job.time_s, job.idle_s],
-            "points": [point.digest for point in job.points],
-            "stages": [[canonical(stage.target.deployment), canonical(stage.timeouts)] for stage in job.stages],
-            "checks": wire.encode([job.preflight, job.needs]),
-        }
-        for job in plan.jobs
-    ]
-    return digest_of(
-        {
-            "jobs": jobs,
-            "points": record_points(plan.points, site.cluster),
-            "benchmark": _settings_of(bench),
-            "cluster": canonical(site.cluster),
-            "simulated": site.rehearse,
-            "reused": {point: str(folder) for point, folder in reused.items()},
-            "launching": launching.to_record(),
-        }
-    )
-
-
-def _settings_of(bench: Benchmark) -> dict[str, Any]:
-    """The fields of a recipe that hold for the whole run, as the manifest has them."""
-    return {
-        "benchmark": bench.name,
-        "retries": bench.retries,
-        "max_parallel": bench.max_parallel,
-        "fail_fast": bench.fail_fast,
-        "pack": bench.pack,
-    }
-
-
-def _is_interrupted(run: RunDirectory) -> bool:
-    """Whether the run's first submission never got all its jobs into the queue, and is still wanted."""
-    return unsent(run, run.submissions[0]) and not run.is_cancelled(run.submissions[0])
-
-
-def _interrupted(fingerprint: str, name: str, out: Path | None) -> RunDirectory | None:
-    """The interrupted run that this very submission began. One that began with other settings is left alone."""
-    if out:
-        paths = [out]
-    else:
-        entries = [entry for entry in index.entries() if entry["benchmark"] == name]
-        paths = [Path(entry["path"]) for entry in entries if entry["fingerprint"] == fingerprint or entry is entries[0]]
-    runs = []
-    for path in paths:
-        with contextlib.suppress(InputError):
-            runs.append(RunDirectory(path))
-    runs = list(filter(_is_interrupted, runs))
-    same = next((run for run in runs if run.manifest["fingerprint"] == fingerprint), None)
-    if same or not runs:
-        return same
-    left = (
-        f"{runs[0].path} holds an interrupted submission with other settings, and some of its jobs may be queued. "
-        f"`slurm-bench wait` finishes it as it was, and `slurm-bench cancel` ends it."
-    )
-    if out:
-        raise InputError(f"{left} For the new settings, choose another --out.")
-    log.warning("%s", left)
-    return None
-
-
-def _new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
-    shared = not out and not cluster.ssh and cluster.scheduler == "slurm"
-    parent = (workdir_here(cluster) if shared else Path.cwd()) / "runs"
-    stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    try:
-        if out:
-            return files.make_folder(out)
-        files.make_folder(parent)
-        for number in range(1, 10_000):
-            with contextlib.suppress(FileExistsError):
-                (path := parent / (stem if number == 1 else f"{stem}-{number}")).mkdir(0o755)
-                break
-        return path
-    except OSError as error:
-        kind, what = (ClusterError, "workdir") if shared else (InputError, "run directory")
-        raise kind(f"Cannot write to the {what} ({out or parent}): {error.strerror}.") from None
-
-
-def _check_free(out: Path) -> None:
-    """Refuse a folder in which a run would write over something. What a killed submission left there is no obstacle."""
-    if (out / MANIFEST).exists():
-        raise InputError(f"{out} already holds a run. Choose another --out, or use `slurm-bench rerun {out}`.")
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise InputError(f"{out} is a file. Choose another --out.")
-    paths, known = RunPaths(out), ownership.Ownership(out)
-    taken = [name for folder in ("jobs", "points", "code", "inputs") for name in known.split(folder)[1]]
-    namesakes = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.home_mark]
-    taken += [str(path.relative_to(out)) for path in namesakes if path.exists()]
-    taken += [name for name in ownership.FOLDERS if os.path.lexists(out / name) and not (out / name).is_dir()]
-    if taken:
-        raise InputError(f"{out} holds {taken[0]}, where a run would write its own files. Choose another --out.")
-
-
 def _write_run(
     path: Path, plan: Plan, jobs: Sequence[Job], inputs: Inputs, reused: Mapping[str, Path], about: Mapping[str, Any]
 ) -> None:
     site, uid = plan.site, os.urandom(4).hex()
     about = {"name": path.name, "uid": uid, **about}
-    home = home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
+    home = folders.home_for(site.cluster, path, f"{slug(path.name)}-{uid}")
     # The index comes first, so that the same command finds the run as soon as it has a manifest.
     run_index.remember(path, {**about, "created": time.time()})
     try:
@@ -368,18 +240,20 @@ def _write_run(
         write_submission(path, 1, site, home, plan.points, jobs, {p.id: 1 for p in plan.points}, about)
     except OSError as error:
         with contextlib.suppress(OSError):
-            removal.remove_run(path)
+            removal.empty_run(path)
         kind, what = (ClusterError, "workdir") if home == str(path) else (InputError, "run directory")
         raise kind(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
 
 
-def _take_over(out: Path, existed: bool) -> None:
-    """Clear away what a killed submission left in the folder. The caller holds the folder's lock."""
-    _check_free(out)
-    was_ours = RunPaths(out).ledger.exists() and not ledger.read(out).is_users_folder
-    removal.remove_run(out, keep_lock=True)
-    if existed and not was_ours:
-        ledger.mark_users_folder(out)
+@contextlib.contextmanager
+def _gone_if_emptied(path: Path) -> Iterator[None]:
+    """A run that is taken back leaves its lock behind, which can be deleted only after it is released."""
+    try:
+        yield
+    except SlurmBenchError:
+        with contextlib.suppress(OSError):
+            removal.remove_emptied(path)
+        raise
 
 
 def create(
@@ -398,30 +272,33 @@ def create(
     reused, launching = reused or {}, launching or Launching()
     out = out.expanduser().resolve() if out else None
     key = api_key.resolve(plan.api_key) if any(job.protected for job in plan.jobs) else None
-    fingerprint = _fingerprint(plan, reused, launching)
-    if run := _interrupted(fingerprint, bench.name, out):
+    fingerprint = resuming.fingerprint_of(plan, reused, launching)
+    if run := resuming.find_interrupted(fingerprint, bench.name, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:
         if out:
-            _check_free(out)
+            folders.check_free(out)
         jobs = list(plan.jobs)
         if jobs and jobs[0].mode != "prefetch":
             jobs += launching.prepare(jobs, site)
         existed = out is not None and out.exists()
-        path = _new_folder(site.cluster, bench.name, out).resolve()
+        path = folders.new_folder(site.cluster, bench.name, out).resolve()
         about = {
-            **_settings_of(bench),
+            **resuming.settings_of(bench),
             "fingerprint": fingerprint,
             "arguments": arguments,
             "reused": {point: str(folder) for point, folder in reused.items()},
             **launching.to_record(),
         }
-        with files.locked(RunPaths(path).lock):
+        if existed and not RunPaths(path).ledger.exists():
+            ledger.mark_users_folder(path)
+        with _gone_if_emptied(path), files.locked(RunPaths(path).lock):
             if out:
-                _take_over(path, existed)
+                folders.check_free(path)
+                removal.empty_run(path)  # A submission that was killed before it wrote its manifest has left files.
             _write_run(path, plan, jobs, inputs, reused, about)
         run = RunDirectory(path)
     if plan.jobs:
-        with run.locked():
+        with _gone_if_emptied(run.path), run.locked():
             send(run, run.submissions[0], key)
     return run

@@ -59,6 +59,8 @@ class Tracker:
         """The files that were kept, though the cluster has another version."""
         self.learned_cancels: set[str] = set()
         """The cancel marks that `look_for_reruns` has brought from the cluster."""
+        self.names_on_cluster: set[str] = set()
+        """The job folders that `look_for_reruns` has seen there. A new job must not be given such a name."""
         self._fetched = -float("inf")
         self._ended_since: dict[str, float] = {}
 
@@ -117,6 +119,7 @@ class Tracker:
         if connection.is_here(home, run.path) or not os.access(run.path, os.W_OK):
             return
         theirs = connection.call(ListRecords(home))
+        self.names_on_cluster.update(theirs.job_folders)
         for mark in set(theirs.cancels) - run.paths.cancel_marks():
             (files.make_folder(run.paths.cancels) / mark).touch(0o644)
             self.learned_cancels.add(mark)
@@ -125,16 +128,17 @@ class Tracker:
             self._bring(connection, home, progress=progress)
             run.reload()
 
-    def _give_way(self, home: str, conflicting: Collection[str]) -> bool:
-        """Take back our reruns that never reached the cluster, where another copy has since used their numbers."""
-        lost = [one for one in self.run.submissions[1:] if one.file in conflicting and one.home == home]
-        lost = [one for one in lost if submit.never_arrived(self.run, one)]
+    def _give_way(self, connection: Connection, home: str, conflicting: Collection[str]) -> bool:
+        """Take back our reruns that queued no job, where another copy of the run has since used their numbers."""
+        run = self.run
+        lost = [one for one in run.submissions[1:] if one.file in conflicting and one.home == home and one.data["jobs"]]
+        lost = [one for one in lost if not any(run.submitted(job["name"]) for job in one.data["jobs"])]
+        whole = connection.call(ListRecords(home)).reruns if lost else {}
+        lost = [one for one in lost if one.file in whole]
         for submission in lost:
-            log.warning(
-                "A rerun that never reached the cluster is dropped, as another copy of the run has been rerun since."
-            )
+            log.warning("A rerun that queued no job is dropped, as another copy of the run has been rerun since.")
             removal.take_back(self.run.path, submission.file)
-        self.run.reload()
+            run.reload()
         return bool(lost)
 
     def _bring(
@@ -143,11 +147,9 @@ class Tracker:
         if connection.is_here(home, self.run.path):
             return
         if not os.access(self.run.path, os.W_OK):
-            raise InputError(
-                f"You may not write to {self.run.path}, so nothing can be fetched. Copy it, or open {home}."
-            )
+            raise InputError(f"{self.run.path} is read-only to you, and cannot be updated. Copy it, or open {home}.")
         guarded = conflicts.guard(self.run, connection, home)
-        if guarded.conflicts and self._give_way(home, guarded.conflicts):
+        if self._give_way(connection, home, guarded.conflicts):
             guarded = conflicts.guard(self.run, connection, home)
         for name in guarded.conflicts:
             if name not in self.conflicts:
@@ -159,7 +161,7 @@ class Tracker:
         """The cluster has no trace of it. That may also be because its folder was deleted, there or here."""
         if known := self.run.submitted(name):
             now.id, now.state = known.id, "GONE"
-        elif self._lost_its_folder(name):
+        elif self._lost_its_folder(name) and not now.is_stored:
             now.state = "GONE"
         elif self._prefetch_error(name):
             now.state = "CANCELLED"
@@ -189,7 +191,7 @@ class Tracker:
     def _has_news(self, name: str, now: JobState, due: bool) -> bool:
         written = self.seen[name].written if name in self.seen else 0
         if now.state == "UNSUBMITTED" or now.home_is_gone:
-            return False
+            return now.is_stored and self._lost_its_folder(name)
         return due or now.state in outcome.ENDED or now.written != written
 
     def settle(self, name: str, seen: JobState) -> None:
@@ -207,7 +209,9 @@ class Tracker:
         error = ended.error if ended else None
         if not happened and (failed_first := self._prefetch_error(name)):
             error = replace(failed_first, message=f"The prefetch failed, so no GPU was held. {failed_first.message}")
-        elif not happened and self._lost_its_folder(name):
+        elif not happened and seen.state == "CANCELLED" and not seen.id:
+            error = outcome.withdrawn()
+        elif not happened and self._lost_its_folder(name) and seen.state != "CANCELLED":
             error = outcome.deleted(name) if unfinished else None
             results = [files.read(PointResult, run.paths.result(*attempt)) for attempt in job.attempts.items()]
             announced = {result.id: result.state for result in results if result}
@@ -220,10 +224,10 @@ class Tracker:
     def send_unsent(self) -> None:
         """Finish the submissions that a dropped connection cut short, or a submit limit held back."""
         for submission in list(self.run.submissions):
-            if submit.unsent(self.run, submission) and access.route_to(self.run, submission).is_owner:
+            if self.run.has_unsent_jobs(submission) and access.route_to(self.run, submission).is_owner:
                 with self.run.locked():
                     self.run.reload()
-                    if submission in self.run.submissions and submit.unsent(self.run, submission):
+                    if submission in self.run.submissions and self.run.has_unsent_jobs(submission):
                         submit.send(self.run, submission, again=True)
 
     def fetch(self, large: bool, progress: Progress) -> list[str]:

@@ -29,6 +29,7 @@ _NUMBERED_IN_JOB = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.sub
 _IN_ATTEMPT = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", ".tally.json"}
 _NAMED_BY_CONTENT = re.compile(r"inputs/[0-9a-f]{64}\.jsonl|code/node-[\w.+]+\.pyz|cancels/[0-9a-f]{16}")
 _OF_A_QUEUE = re.compile(r"\.(queue|slurm-bench)-[0-9a-f]{8}")
+_CLAIM = re.compile(r"(\.submit)?\.lock\.claim(-[0-9a-f]+)?")
 _UNFINISHED = re.compile(r"(?<![^/])(?:\.partial/(?P<by_rsync>[^/]+)|\.(?P<by_us>[^/]+?)(?:\.[0-9a-f]+)?\.partial)$")
 _TRACE = re.compile(r"/traces/(?P<process>[^/]+)/[^/]+\.(trace\.json\.gz|nsys-rep)$")
 _OLD_REPORT_ENDING = re.compile(rb'<p class="quiet">Written by slurm-bench [\w.+]+\.</p>')
@@ -37,6 +38,11 @@ _OLD_REPORT_ENDING = re.compile(rb'<p class="quiet">Written by slurm-bench [\w.+
 def is_shipped_with_jobs(name: str) -> bool:
     """Whether a path in the run is a data set or an archive of the nodes' code."""
     return name.startswith(("inputs/", "code/")) and bool(_NAMED_BY_CONTENT.fullmatch(name))
+
+
+def is_claim(name: str) -> bool:
+    """Whether a path in the run is the folder that stands beside a lock file while the lock is held."""
+    return bool(_CLAIM.fullmatch(name))
 
 
 class _Job:
@@ -115,7 +121,7 @@ class Ownership:
             whole = name[: unfinished.start()] + (unfinished["by_rsync"] or unfinished["by_us"])
             if whole in self.ledger.checksums or self.owns(whole):
                 return True
-        if _NAMED_BY_CONTENT.fullmatch(name):
+        if _NAMED_BY_CONTENT.fullmatch(name) or is_claim(name):
             return True
         if name in self._names:
             return not self._is_link(name)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.node.common import files, inventory
-from slurm_bench.node.common.ownership import FOLDERS, Ownership
+from slurm_bench.node.common.ownership import FOLDERS, Ownership, is_claim
 
 
 def _delete(root: Path, names: Iterable[str]) -> None:
@@ -39,21 +40,41 @@ def _real_folders(root: Path) -> list[str]:
     return [name for name in FOLDERS if not (root / name).is_symlink()]
 
 
-def remove_run(root: Path, keep_lock: bool = False) -> list[str]:
-    """Returns what is left in the folder. No symbolic link is followed.
+def _bookkeeping(root: Path) -> set[str]:
+    paths = RunPaths(root)
+    return {paths.lock.name, paths.submit_lock.name, paths.ledger.name, *filter(is_claim, os.listdir(root))}
 
-    With `keep_lock`, the caller holds the run's lock and is about to write a new run here.
-    """
+
+def empty_run(root: Path) -> None:
+    """Delete the run's files but for its locks and its ledger, as the caller may hold a lock. No link is followed."""
     ownership = Ownership(root)
     own = [name for folder in _real_folders(root) for name in ownership.split(folder)[0]]
-    own += [name for name in os.listdir(root) if ownership.owns(name)]
+    own += filter(ownership.owns, set(os.listdir(root)) - _bookkeeping(root))
     for folder in {"jobs", "points"}.intersection(_real_folders(root)):
         _remove_empty_folders(root, ownership, folder)
-    _delete(root, [name for name in own if not (keep_lock and root / name == RunPaths(root).lock)])
+    _delete(root, own)
+
+
+def remove_emptied(root: Path) -> list[str]:
+    """Finish what `empty_run` began, once no lock is held. Returns what is left in the folder."""
+    if not root.exists() or (root / MANIFEST).exists():
+        return []
+    ownership = Ownership(root)
+    for name in filter(ownership.owns, _bookkeeping(root)):
+        if is_claim(name):
+            shutil.rmtree(root / name, ignore_errors=True)
+        else:
+            (root / name).unlink(missing_ok=True)
     left = _what_is_left(root)
     if not left and not ownership.ledger.is_users_folder and not os.path.ismount(root):
         root.rmdir()
     return left
+
+
+def remove_run(root: Path) -> list[str]:
+    """Returns what is left in the folder."""
+    empty_run(root)
+    return remove_emptied(root)
 
 
 def _what_is_left(root: Path) -> list[str]:
@@ -66,9 +87,9 @@ def _what_is_left(root: Path) -> list[str]:
 
 
 def take_back(root: Path, record: str) -> None:
-    """Delete a submission of which no job was queued. If it is the first one, the whole run goes."""
+    """Delete a submission of which no job was queued. If it is the first one, the run is emptied."""
     if record == MANIFEST:
-        remove_run(root)
+        empty_run(root)
         return
     data, ownership = files.read_json(root / record), Ownership(root)
     own = [name for job in data["jobs"] for name in ownership.split(f"jobs/{job['name']}")[0]]

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable
 
 from slurm_bench.contract import login
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files
-from slurm_bench.node.login import scheduler, storing
+from slurm_bench.node.common import files, ledger
+from slurm_bench.node.login import scheduler
 from slurm_bench.node.login.places import job_paths, resolve
 from slurm_bench.node.login.scheduler import Env
 
@@ -25,20 +25,22 @@ def is_withdrawn(job: JobPaths, earlier_cancels: Collection[str]) -> bool:
 
 def leave_marks(request: login.Cancel, env: Env) -> None:
     """A mark that cannot be written, as on a full disk, must not keep Slurm's jobs from being cancelled."""
-    for store in request.stores:
+    ended, unsent = set(request.ended), set(request.unsent)
+    for home in set(request.jobs.values()):
+        run = RunPaths(resolve(home, env))
+        names = [name for name, own in request.jobs.items() if own == home]
         with contextlib.suppress(OSError):
-            storing.store(store, env)
-    for run in (RunPaths(resolve(home, env)) for home in set(request.jobs.values())):
-        if request.mark and run.root.exists():
-            with contextlib.suppress(OSError):
+            if unsent.intersection(names):
+                files.make_folder(run.root)
+            if request.mark and run.root.exists():
                 (files.make_folder(run.cancels) / request.mark).touch(0o644)
-    ended = set(request.ended)
-    for job in job_paths(request.jobs, env):
-        with contextlib.suppress(OSError):
-            if not request.mark and job.folder.parent.parent.exists():
-                files.make_folder(job.folder)
-            if job.name not in ended or not job.submitted.exists():
-                job.cancel.touch(0o644)
+        for job in map(run.job, names):
+            with contextlib.suppress(OSError):
+                if not request.mark and job.name in unsent and not job.folder.exists():
+                    ledger.add(run.root, [job.cancel])
+                    files.make_folder(job.folder)
+                if job.name not in ended or not job.submitted.exists():
+                    job.cancel.touch(0o644)
 
 
 def _end_queued(jobs: Iterable[JobPaths], env: Env) -> dict[str, login.JobState]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract import events, login
-from slurm_bench.contract.paths import JobPaths, is_fetched
+from slurm_bench.contract.paths import MANIFEST, JobPaths, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.contract.results import Progress, Submitted
 from slurm_bench.node.common import checkouts, files, shell
@@ -69,6 +69,7 @@ def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
             unknown.state = "CANCELLED"
         seen = found.setdefault(job.name, unknown)
         seen.home_is_gone = not job.folder.parent.parent.exists()
+        seen.is_stored = seen.state == "UNSUBMITTED" and job.script.exists()
         add_progress(seen, job)
         if seen.state == "GONE" and _lost_its_node(job, env):
             seen.state = "NODE_FAIL"
@@ -110,11 +111,11 @@ def read_checkouts(request: login.ReadCheckouts, env: Env) -> dict[str, Checkout
     return {path: checkouts.read(os.path.expanduser(path), env) for path in request.paths}
 
 
-def _walk(directory: str, prefix: str) -> Iterator[login.ListedFile]:
+def _walk(directory: str, prefix: str, is_run: bool = False) -> Iterator[login.ListedFile]:
     with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
             name = prefix + entry.name
-            if entry.name.startswith(".") or not (prefix or is_fetched(name)):
+            if entry.name.startswith(".") or (is_run and not is_fetched(name)):
                 continue
             if entry.is_dir(follow_symlinks=False):
                 yield from _walk(entry.path, f"{name}/")
@@ -125,7 +126,7 @@ def _walk(directory: str, prefix: str) -> Iterator[login.ListedFile]:
 
 def list_files(request: login.ListFiles, env: Env) -> login.Listing:
     home = str(resolve(request.folder, env))
-    return login.Listing(home, list(_walk(home, "")))
+    return login.Listing(home, list(_walk(home, "", os.path.exists(os.path.join(home, MANIFEST)))))
 
 
 def checksums(request: login.Checksums, env: Env) -> dict[str, str]:

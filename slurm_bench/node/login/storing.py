@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import hashlib
+import json
 import os
 import pwd
 from pathlib import Path
 
 from slurm_bench.contract import login
 from slurm_bench.contract.paths import MANIFEST, RunPaths
-from slurm_bench.node.common import files, removal, run_index
+from slurm_bench.node.common import files, ledger, removal, run_index
 from slurm_bench.node.login import scheduler, uploads
 from slurm_bench.node.login.places import resolve
 from slurm_bench.node.login.scheduler import Env
@@ -30,10 +33,16 @@ def store(request: login.Store, env: Env) -> None:
         raise login.Refusal(RACE)
     for name, target in request.links.items():
         uploads.link(target, home / name)
-    for name in sorted(request.contents, key=lambda name: name != request.record):
+    # Until a record names them, job files may be those of another copy's submission that was cut short.
+    is_new = request.record is not None and not (home / request.record).exists()
+    if of_jobs := [home / name for name in request.contents if name.startswith("jobs/")]:
+        ledger.add(files.make_folder(home), of_jobs)
+    # The records go last, so that whoever finds one also finds its jobs.
+    for name in sorted(request.contents, key=lambda name: name in (MANIFEST, request.record)):
         path = home / name
         data = base64.b64decode(request.contents[name])
-        if not path.exists() or (name.startswith("code/") and path.read_bytes() != data):
+        may_change = name.startswith("code/") or (is_new and name.startswith("jobs/"))
+        if not path.exists() or (may_change and path.read_bytes() != data):
             files.make_folder(path.parent)
             files.write_bytes(path, data)
 
@@ -63,11 +72,11 @@ def list_records(request: login.ListRecords, env: Env) -> login.Records:
     run = RunPaths(resolve(request.folder, env))
     reruns = {}
     for path in run.records():
-        try:
-            reruns[str(path.relative_to(run.root))] = files.sha256(path)
-        except FileNotFoundError:  # The submission was taken back just now.
-            continue
-    return login.Records(reruns, sorted(run.cancel_marks()))
+        with contextlib.suppress(FileNotFoundError, ValueError):  # It was taken back just now, or is damaged.
+            content = path.read_bytes()
+            json.loads(content)
+            reruns[str(path.relative_to(run.root))] = hashlib.sha256(content).hexdigest()
+    return login.Records(reruns, sorted(run.cancel_marks()), [path.name for path in run.jobs.glob("*")])
 
 
 def find_run(request: login.FindRun, env: Env) -> login.FoundRun:
@@ -85,7 +94,9 @@ def find_run(request: login.FindRun, env: Env) -> login.FoundRun:
 
 def remove(request: login.Remove, env: Env) -> list[str] | None:
     home = resolve(request.folder, env).resolve()
-    if (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
+    # A run that was cancelled before it reached the cluster has a folder there with nothing but the cancel's marks.
+    has_only_marks = home.name.endswith(f"-{request.uid}") and home.exists() and not (home / MANIFEST).exists()
+    if not has_only_marks and (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
         return None
     kept = removal.remove_run(home)
     run_index.forget(home, request.uid, env)

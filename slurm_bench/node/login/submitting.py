@@ -33,9 +33,12 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
             if not answer.any_queued:
                 with contextlib.suppress(OSError):
                     _take_back(request.store, run, is_new)
-            return answer
+        if is_new and not answer.any_queued:
+            with contextlib.suppress(OSError):
+                removal.remove_emptied(run.root)
     except OSError as error:
         return login.Queued({}, cannot_write(run.root, error), any_queued=False)
+    return answer
 
 
 def _store_and_queue(request: login.Submit, run: RunPaths, env: Env) -> login.Queued:
@@ -104,7 +107,7 @@ def _submit_after(
 def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
     """A folder that was made for this submission goes whole."""
     if is_new:
-        removal.remove_run(run.root)
+        removal.empty_run(run.root)
     elif store.record and (run.root / store.record).exists():
         removal.take_back(run.root, store.record)
 
