@@ -20,6 +20,7 @@ from slurm_bench.runs.attempts import AttemptReader
 from slurm_bench.runs.directory import RunDirectory
 from slurm_bench.runs.launching import Launching
 from slurm_bench.runs.logs import Follower
+from slurm_bench.runs.secrets import MissingSecret
 from slurm_bench.runs.status import Status
 from slurm_bench.runs.track import Tracker
 from slurm_bench.spec.benchmark import Benchmark
@@ -55,6 +56,7 @@ class Run:
         """The points that the last `rerun` submitted."""
         self.kept: dict[str, list[str]] = {}
         """By folder, the files that `remove` left because the run did not write them."""
+        self._lacks_a_secret = False
         self._told_of: set[str] = set()
 
     @classmethod
@@ -168,14 +170,23 @@ class Run:
             self._tracker.refresh(progress)
         made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
         if made and any(rerun.deserves_retry(directory, made[point]) for point in rerun.owed(directory, made)):
-            retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
-            if retried:
-                log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried))
+            self._retry()
         if not directory.open_jobs():
             self._look_for_reruns(progress)
         now = self.status(refresh=False)
         self._tell_of_holds(now)
         return now
+
+    def _retry(self) -> None:
+        if self._lacks_a_secret:
+            return
+        try:
+            retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
+        except MissingSecret as error:  # The other jobs are still to be followed.
+            self._lacks_a_secret = True
+            log.warning("Nothing is retried. %s", error)
+        else:
+            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
 
     def _tell_of_holds(self, now: Status) -> None:
         for job in now.jobs:

@@ -53,12 +53,17 @@ SERVICE_LEVEL = "<<fabric:service_level>>"
 OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
-"""The agent fills it in as it starts the process, so no record holds the key."""
+"""It is filled in as the process starts, like any reference to a secret, so no record holds the key."""
+KEY_ARGUMENT = "$SLURM_BENCH_API_KEY"
+"""Stands for the key on a command line. It is replaced inside the process, where no other user can read it."""
 ENV_FILE = "<<secret:env-file>>"
 """The process's variables and secrets, as a file in the agent's memory."""
 
+LOOPBACK = "127.0.0.1"
+
 
 def host(node: int) -> str:
+    """The address at which other nodes reach that node."""
     return f"<<host:{node}>>"
 
 
@@ -78,6 +83,11 @@ def port(process: str, purpose: str) -> str:
 def gpu_ids(positions: Iterable[int], view: str) -> str:
     """The job's own GPUs by position. `view` is the field of `NodeGpus` that numbers them."""
     return f"<<gpus:{view}:{','.join(map(str, positions))}>>"
+
+
+def needs_the_node(text: str) -> bool:
+    """True if the text holds a placeholder that only a running job can fill in."""
+    return any(found[1] != "secret" for found in PATTERN.finditer(text))
 
 
 def is_path(text: str) -> bool:

@@ -31,7 +31,7 @@ from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import CODE, shape_of
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import access, api_key, folders, outcome, prefetch, resuming
+from slurm_bench.runs import access, api_key, folders, outcome, resuming, secrets
 from slurm_bench.runs.datasets import sending
 from slurm_bench.runs.defaults import record_points
 from slurm_bench.runs.directory import FORMAT, JobEntry, RunDirectory, Submission
@@ -91,6 +91,7 @@ def write_submission(
         "simulated": site.rehearse,
         "pins": dict(site.pins),
         "revisions": dict(site.revisions),
+        "secrets": list(secrets.values_of(secrets.needed_by(jobs), site.secrets)),
         "protected": any(job.protected for job in jobs),
         **about,
         **record_points(points, site.cluster),
@@ -170,16 +171,18 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
     names = [name for name in names if run.paths.job(name).script.exists()]
     jobs = [_queue_entry(run.paths.job(name), run.jobs[name]) for name in names]
     has_begun = any(run.submitted(job["name"]) for job in data["jobs"])
-    secrets = prefetch.secrets_for(cluster, data["simulated"])
+    secrets.require_listed(cluster, data["simulated"])
+    secrets.require(data.get("secrets", ()), run.given_secrets)
+    variables = secrets.variables(cluster, data.get("secrets", ()), run.given_secrets)
     if data.get("protected"):
-        secrets[KEY_VARIABLE] = key or api_key.resolve(None)
+        variables[KEY_VARIABLE] = key or api_key.resolve(None)
     try:
         store = _to_store(run, submission, cluster, names)
         request = login.Submit(
             store,
             cluster.workdir,
             jobs,
-            secrets,
+            variables,
             max_parallel=data.get("max_parallel"),
             here=_here(submission),
             number=data["number"],
@@ -298,6 +301,7 @@ def create(
                 removal.empty_run(path)  # A submission that was killed before it wrote its manifest has left files.
             _write_run(path, plan, jobs, inputs, reused, about)
         run = RunDirectory(path)
+    run.given_secrets |= site.secrets
     if plan.jobs:
         with _gone_if_emptied(run.path), run.locked():
             send(run, run.submissions[0], key)
