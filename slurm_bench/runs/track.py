@@ -68,7 +68,8 @@ class Tracker:
         self.run.reload()
         for connection, homes in by_connection(self.run, self.run.open_jobs()).items():
             # State first and files second: so a job that is seen to have ended has all its files here.
-            seen = connection.call(Query(homes, self._earlier_cancels(homes)))
+            unsent = self._earlier_cancels(homes)
+            seen = connection.call(Query(homes, unsent))
             due = always_fetch or time.monotonic() - self._fetched > _FETCH_EVERY_S
             for home in {homes[name] for name, now in seen.items() if self._has_news(name, now, due)}:
                 self._bring(connection, home, progress=progress)
@@ -78,7 +79,7 @@ class Tracker:
             for name in sorted(seen, key=lambda name: not self.run.jobs[name].is_prefetch):
                 now = seen[name]
                 if now.state == "UNSUBMITTED":
-                    self._doubt_unsubmitted(name, now)
+                    self._doubt_unsubmitted(name, now, was_submitted=name not in unsent)
                 if now.state in outcome.ENDED or now.left_queue:
                     self.settle(name, now)
             self.seen |= seen
@@ -157,9 +158,12 @@ class Tracker:
                 log.warning("%s differs from the cluster's, in %s. The one here is whole, and is kept.", name, home)
         connection.fetch(home, Fetch(self.run.path, large, progress, frozenset(guarded.keep)))
 
-    def _doubt_unsubmitted(self, name: str, now: JobState) -> None:
-        """The cluster has no trace of it. That may also be because its folder was deleted, there or here."""
-        if known := self.run.submitted(name):
+    def _doubt_unsubmitted(self, name: str, now: JobState, was_submitted: bool) -> None:
+        """The cluster has no trace of the job. That may also be because its folder was deleted, there or here.
+
+        `was_submitted` is from before the cluster was asked, as another command may have submitted the job since.
+        """
+        if was_submitted and (known := self.run.submitted(name)):
             now.id, now.state = known.id, "GONE"
         elif self._lost_its_folder(name) and not now.is_stored:
             now.state = "GONE"

@@ -25,11 +25,11 @@ from slurm_bench.node.common import files, inventory, ledger
 FOLDERS = ("jobs", "points", "reruns", "locations", "cancels", "inputs", "code")
 _IN_JOB = {path.name for path in vars(JobPaths(Path("job"))).values() if isinstance(path, Path)} | {".ballast"}
 _JOB_FOLDERS = {*_IN_JOB, *inventory.JOB_OUTPUTS, "cancelled", ".submitit"}
-_NUMBERED_IN_JOB = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.submitit/.+")
+_NUMBERED_IN_JOB = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.submitit/.+|\.alive\.claim/[0-9a-f]+")
 _IN_ATTEMPT = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", ".tally.json"}
 _NAMED_BY_CONTENT = re.compile(r"inputs/[0-9a-f]{64}\.jsonl|code/node-[\w.+]+\.pyz|cancels/[0-9a-f]{16}")
 _OF_A_QUEUE = re.compile(r"\.(queue|slurm-bench)-[0-9a-f]{8}")
-_CLAIM = re.compile(r"(\.submit)?\.lock\.claim(-[0-9a-f]+)?")
+_CLAIM = re.compile(r"(\.lock|\.submit\.lock|\.queue-[0-9a-f]{8})\.claim(-[0-9a-f]+)?")
 _UNFINISHED = re.compile(r"(?<![^/])(?:\.partial/(?P<by_rsync>[^/]+)|\.(?P<by_us>[^/]+?)(?:\.[0-9a-f]+)?\.partial)$")
 _TRACE = re.compile(r"/traces/(?P<process>[^/]+)/[^/]+\.(trace\.json\.gz|nsys-rep)$")
 _OLD_REPORT_ENDING = re.compile(rb'<p class="quiet">Written by slurm-bench [\w.+]+\.</p>')
