@@ -56,12 +56,13 @@ def test_fetch_report_and_rm_leave_the_users_files_and_rm_leaves_none_of_ours(la
     theirs["recipe.yaml"] = laptop.recipe({"deployment.engine": secret}).read_text()
     folder = laptop.home / "project"
     for name, text in theirs.items():
-        if not name.startswith("jobs/"):
+        if not name.startswith(("jobs/", "code/")):
             laptop.write(f"project/{name}", text)
     laptop.cli(*SUBMIT, "--out=project", "--wait").ok()
     (far,) = (login.home / "work dir/runs").iterdir()
     assert (far / "jobs/small/inventory.json").exists()
-    laptop.write("project/jobs/small/logs/mine.log", "my log")
+    for name in ("code/train.py", "jobs/small/logs/mine.log"):
+        laptop.write(f"project/{name}", theirs[name])
     login.write(far / "jobs/small/logs/mine.log", "a namesake on the cluster")
     laptop.write("elsewhere/weights.bin", "my weights")
     (folder / "points/link").symlink_to(laptop.home / "elsewhere")
