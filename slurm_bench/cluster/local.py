@@ -12,20 +12,11 @@ from pathlib import Path
 from slurm_bench.contract import login
 from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.contract.results import Submitted
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, locks
 from slurm_bench.node.login import operations, storing, submitting
 from slurm_bench.node.login.places import job_paths
 from slurm_bench.node.login.scheduler import Env
 from slurm_bench.shipped import PACKAGE
-
-
-def is_held(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def submit(request: login.Submit, env: Env) -> login.Queued:
@@ -38,7 +29,7 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
     queue = f".queue-{os.urandom(4).hex()}"
     # The queue process inherits this lock, and holds it for as long as it lives.
     with open(os.open(run.root / queue, os.O_RDWR | os.O_CREAT, 0o644), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        locks.flock(lock.fileno(), fcntl.LOCK_EX)
         lock.write("\n".join(job.name for job in new))
         lock.flush()
         for job in new:
@@ -62,8 +53,8 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
 
 def _state(run: RunPaths, job: JobPaths, submitted: Submitted | None) -> str:
     cancelled = job.cancel.exists()
-    in_queue = submitted and submitted.queue and is_held(run.root / submitted.queue) and not job.done.exists()
-    if is_held(job.alive):
+    in_queue = submitted and submitted.queue and locks.is_alive(run.root / submitted.queue) and not job.done.exists()
+    if locks.is_alive(job.alive):
         return "RUNNING"
     if in_queue and not job.events.exists() and (job.slurm_log.exists() or not cancelled):
         return "PENDING"

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files
+from slurm_bench.node.common import files, locks
 
 
 def main() -> None:
-    if os.fork():
+    if child := os.fork():
+        locks.mark_alive_without_flock(Path(sys.argv[1]), child)
         os._exit(0)
     from slurm_bench.submitit_adapter import start_local
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from slurm_bench.contract import events
-from slurm_bench.contract.environment import EXIT_DISK_FULL, EXIT_SETUP, SETUP_MARK
+from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, EXIT_SETUP, SETUP_MARK
 from slurm_bench.contract.events import Event
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.paths import in_run
@@ -128,6 +128,8 @@ def _ended_by_itself(remains: Remains) -> Fault:
         )
     if seen.code == EXIT_DISK_FULL:
         return Fault("disk_full", "The disk of the workdir is full.", node=remains.only_node)
+    if seen.code == EXIT_DISK_FAILED:
+        return Fault("disk_failure", "The disk of the workdir failed, or did not answer.")
     if seen.code == EXIT_SETUP or SETUP_MARK in remains.log:
         hint = "Correct `setup` in the cluster file."
         return Fault("bad_argument", "The job's setup failed.", tail=remains.lines[-3:], hint=hint)

@@ -30,7 +30,7 @@ def copies():
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_their_interruptions(slurm, seed):
+def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_their_interruptions(slurm, seed, caplog):
     random, looked, cancelled = Random(seed), set(), []
     slurm.limit = random.choice([None, None, 2, 4])
 
@@ -78,7 +78,7 @@ def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_th
     interleaving.interleave(commands, random, nothing_false_is_recorded)
     slurm.limit = None
     states = {sb.Run.open(copy).wait(5, progress=False).state for copy in copies()}
-    assert states <= {"cancelled"} and not slurm.alive
+    assert states <= {"cancelled"} and not slurm.alive and "had not ended yet" not in caplog.text
     assert cancelled == [len(slurm.jobs)] * bool(copies())
     assert set(Counter(job.folder for job in slurm.jobs).values()) <= {1}
 
