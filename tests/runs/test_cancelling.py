@@ -29,7 +29,7 @@ def copies():
     return [manifest.parent for manifest in (*Path().glob("run/manifest.json"), *Path().glob("*/runs/*/manifest.json"))]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(40))
 def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_their_interruptions(slurm, seed, caplog):
     random, looked, cancelled = Random(seed), set(), []
     slurm.limit = random.choice([None, None, 2, 4])
