@@ -66,7 +66,7 @@ def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile
         connection = connect(access.route_to(run, job.submission).cluster)
         if connection.is_here(job.submission.home, run.path):
             return {}
-        listing = connection.call(login.ListFiles(f"{job.submission.home}/{run.paths.jobs.name}"))
+        listing = connection.call(login.ListFiles(job.submission.home))
     except ClusterError as error:
         log.warning(
             "A log of over %d MiB stays on the cluster, and may be cut or missing. %s", LARGE_BYTES >> 20, error
@@ -74,7 +74,7 @@ def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile
         return {}
     found: dict[Path, LogFile] = {}
     for file in listing.files:
-        path = run.paths.jobs / file.name
+        path = run.path / file.name
         if file.size > LARGE_BYTES and not (path.exists() and path.stat().st_size >= file.size):
             found[path] = ClusterLog(connection, f"{listing.path}/{file.name}", file.size)
     return found
