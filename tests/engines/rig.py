@@ -101,6 +101,7 @@ def engineer(name):
     need_sandbox()
     user = Account("login", "sbench", STATE / "home" / "sbench" / f"{name}-{os.urandom(2).hex()}")
     user.patience_s = 900
+    user.poll_often()
     user.defaults = {"partition": "gpu", "gpu_request": "none", "fabric": "none"}
     write_gsm8k(user.home, PROBLEMS)
     lm_eval = user.program("lm_eval", f'cd "{user.home}" && exec {tool("model/bin/lm_eval")} "$@"')

@@ -47,6 +47,16 @@ def publish_checkout():
         path.chmod(0o755)
 
 
+@functools.cache
+def source_that_polls_often():
+    """A copy in which `wait` pauses for 3 s at most. With 15 s, it would notice the end of each long job late."""
+    shutil.rmtree(copy := STATE / "source-that-polls-often", ignore_errors=True)
+    module = shutil.copytree(SOURCE, copy) / "slurm_bench/api/run.py"
+    module.write_text(module.read_text().replace("(1.0, 15.0)", "(1.0, 3.0)"))
+    compileall.compile_file(module, quiet=1, force=True)
+    return copy
+
+
 def need_sandbox():
     need(os.getuid() == 0 and Path(f"/run/netns/sbench{NUMBER}-login").exists(), "the Slurm sandbox, and root")
     publish_checkout()
@@ -98,6 +108,9 @@ class Account:
         self._started = []
         home.mkdir()
         self.own()
+
+    def poll_often(self):
+        self.env["PYTHONPATH"] = source_that_polls_often()
 
     def own(self):
         subprocess.run(["chown", "-R", f"{self.user}:", self.home], check=True)
