@@ -1,4 +1,7 @@
-"""Hands the job's API key to this Python program. Python imports this file as `sitecustomize` when it starts."""
+"""Makes vllm-router ask for the job's API key, and SGLang's decode send it.
+
+Python imports this file as `sitecustomize` when it starts.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -59,7 +62,5 @@ def run_the_hidden_sitecustomize():
         spec.loader.exec_module(sys.modules["sitecustomize"])
 
 
-# Other users of the node see the command line as it was given, and not this list.
-sys.argv[:] = [KEY if word == "$SLURM_BENCH_API_KEY" else word for word in sys.argv]
 sys.meta_path.insert(0, Patcher())
 run_the_hidden_sitecustomize()

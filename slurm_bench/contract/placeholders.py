@@ -54,8 +54,6 @@ OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
 """It is filled in as the process starts, like any reference to a secret, so no record holds the key."""
-KEY_ARGUMENT = "$SLURM_BENCH_API_KEY"
-"""Stands for the key on a command line. It is replaced inside the process, where no other user can read it."""
 ENV_FILE = "<<secret:env-file>>"
 """The process's variables and secrets, as a file in the agent's memory."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from slurm_bench.contract.placeholders import API_KEY, OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.errors import FieldError
-from slurm_bench.plan import wrappers
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, CustomClient, PointLoad
@@ -37,11 +36,8 @@ def client_process(load: PointLoad, target: Target, site: Site) -> Process:
     process = Process(
         "client-0", "client", 0, [], argv, launch.env, image=image, tool=site.tool(stack.tool(client), image)
     )
-    process.files = launch.files
     env = {**dict.fromkeys(stack.unset(launch)), **client.env, **(_CLIENT_KEY if target.protected or asked else {})}
-    process = site.finish(process, env, paths=[OUT, target.tokenizer])
-    wrappers.add_key(process, is_known_program=not is_custom)
-    return process
+    return site.finish(process, env, paths=[OUT, target.tokenizer])
 
 
 def accuracy_process(accuracy: Accuracy, target: Target, site: Site) -> Process:

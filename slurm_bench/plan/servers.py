@@ -132,7 +132,7 @@ class ServerPlanner:
             self._make_a_step(process, role)
         process.launcher += role.wrapper
         wrappers.add_profiler(process)
-        wrappers.add_key(process, is_known_program=self._deployment.engine.kind != "custom")
+        wrappers.add_modules(process)
         return process
 
     def _recipe_files(self, node: int) -> dict[str, str]:
@@ -226,5 +226,5 @@ class ServerPlanner:
             process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
         else:
             process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
-            wrappers.add_key(process)
+            wrappers.add_modules(process)
         return [process]

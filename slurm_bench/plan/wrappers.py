@@ -1,4 +1,4 @@
-"""What comes between a container and its program: setup lines, a package, a profiler, the key, or the simulator."""
+"""What comes between a container and its program: setup lines, a package, a profiler, modules, or the simulator."""
 
 from __future__ import annotations
 
@@ -67,10 +67,10 @@ def add_profiler(process: Process) -> None:
         process.launcher += [*profiler.command, "python3", f"{OUT}/{_ENDER}", f"{FOLDER}/{END_MARK}"]
 
 
-def add_key(process: Process, is_known_program: bool = True) -> None:
-    """It comes last, as a wrapper written in Python would be handed the key, and pass it on as an argument."""
+def add_modules(process: Process) -> None:
+    """It comes last, as `setup` or a wrapper may replace PYTHONPATH."""
     if keys.SCRIPT in process.files:
-        process.launcher = [*process.launcher, *keys.launcher(is_known_program)]
+        process.launcher = [*process.launcher, "/bin/sh", f"{OUT}/{keys.SCRIPT}"]
 
 
 def without_profiler(process: Process) -> list[str]:

@@ -1,4 +1,4 @@
-"""How the job's API key reaches a program without being on its command line or in a file."""
+"""What makes a program ask for the job's API key, or send it."""
 
 from __future__ import annotations
 
@@ -7,34 +7,35 @@ from functools import cache
 
 from slurm_bench import shipped
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import API_KEY, KEY_ARGUMENT, OUT
+from slurm_bench.contract.placeholders import API_KEY
 from slurm_bench.stack.base import KeyUse, Launch
 
 MIDDLEWARE = "slurm_bench_guard.RequireKey"
-SCRIPT = "guard/with-key.sh"
+FOLDER = "guard/"
+"""Where a process's files hold our Python modules."""
+SCRIPT = f"{FOLDER}with-modules.sh"
 """A process that has this among its files is started through it."""
 _KEYLESS_PATHS = {KeyUse.NOT_BY_SERVERS: "/v1/", KeyUse.NOT_BY_CLIENT: "/"}
 _template = cache(shipped.template)
 
 
-def launcher(is_known_program: bool) -> list[str]:
-    """The programs that we know are written in Python, even where a shell script starts them."""
-    return ["/bin/sh", f"{OUT}/{SCRIPT}", "python" if is_known_program else "unknown"]
-
-
 def _with_module(name: str, source: str) -> Launch:
     files = {
-        SCRIPT: _template("with-key.sh"),
-        f"guard/{name}.py": source,
-        "guard/__pycache__": "",  # As a file, it keeps a container's root from making a folder that we cannot remove.
+        SCRIPT: _template("with-modules.sh"),
+        f"{FOLDER}{name}.py": source,
+        f"{FOLDER}__pycache__": "",  # As a file, it stops a container's root making a folder that we cannot remove.
     }
     return Launch(env={KEY_VARIABLE: API_KEY}, files=files)
 
 
 def as_flags(flags: Iterable[str]) -> Launch:
-    """For a program that takes the key only as a flag. The key replaces `KEY_ARGUMENT` inside the process."""
-    hook = _with_module("sitecustomize", _template("key-sitecustomize.py"))
-    return hook | Launch(args=dict.fromkeys(flags, KEY_ARGUMENT))
+    """For a program that takes the key only as a flag. Its own Python fills it in, so `ps` does not show it."""
+    return Launch(args=dict.fromkeys(flags, API_KEY))
+
+
+def patches() -> Launch:
+    """For the programs that `key-sitecustomize.py` names, which have no setting to ask for the key or to send it."""
+    return _with_module("sitecustomize", _template("key-sitecustomize.py"))
 
 
 @cache

@@ -7,6 +7,7 @@ import pytest
 
 from tests.engines import rig
 from tests.sandbox.rig import Account, cancel_all_jobs
+from tests.sandbox.stranger import Visit
 
 LOADS = {
     "ids": {"isl": 200, "osl": 8, "concurrency": 2, "requests": 4, "warmup": 1},
@@ -40,6 +41,7 @@ class Finished(NamedTuple):
     """By load."""
     user: Account
     recipe: Path
+    visit: Visit
 
     @property
     def recording(self):
@@ -66,9 +68,10 @@ def finished():
         else:
             variants |= {"aiperf": {"load": AIPERF}, "search": SEARCH}
             recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
-        done = user.cli("submit", recipe, "--cluster=site", "--wait", "--json")
+        done, visit = rig.watched(user, "submit", recipe, "--cluster=site", "--wait", "--json")
         path = Path(done.json["run"])
-        return Finished(name, path, done.code, {row["variant"]: row for row in rig.rows_of(user, path)}, user, recipe)
+        rows = {row["variant"]: row for row in rig.rows_of(user, path)}
+        return Finished(name, path, done.code, rows, user, recipe, visit)
 
     return run
 

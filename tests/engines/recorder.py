@@ -100,5 +100,5 @@ def bypass(url, model, out):
 
 
 if __name__ == "__main__":
-    mode, url, model, out = sys.argv[1:]
+    mode, url, model, out = sys.argv[1:5]
     {"record": record, "bypass": bypass}[mode](url, model, Path(out))

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from slurm_bench.spec import merge
-from tests.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
+from tests.sandbox import stranger
+from tests.sandbox.rig import STATE, Account, cancel_all_jobs, finish, need_sandbox
 from tests.support import ENVS, bench, tool, write_gsm8k
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -139,10 +140,18 @@ def behind_dynamo(user):
     return {"deployment.engine.env": env, "deployment.router": {"kind": "dynamo", "policy": "kv"}}
 
 
-def recorder(user, mode):
+def recorder(user, mode, says_it_sends_the_key=True):
     """The load in which recorder.py is the client."""
     command = ["/usr/bin/python3", str(user.home / "recorder.py"), mode, "{url}", "{model}", "{out}"]
-    return {"isl": None, "osl": None, "client": {"kind": "custom", "command": command}}
+    args = {"api-key": True} if says_it_sends_the_key else {}
+    return {"isl": None, "osl": None, "client": {"kind": "custom", "command": command, "args": args}}
+
+
+def watched(user, *arguments):
+    """Run a command that submits and waits. Returns how it ended, and what a second user got from the job's ports."""
+    waiting = user.start("slurm-bench", *arguments)
+    visit = stranger.visit_once_ready(user, waiting, MODEL)
+    return finish(waiting, user.patience_s), visit
 
 
 def rows_of(user, run, *options):

@@ -5,6 +5,7 @@ import json
 from tests.engines import rig
 from tests.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
 from tests.sandbox.rig import assert_nothing_is_left
+from tests.sandbox.stranger import assert_dynamo_is_closed
 from tests.support import commands_of
 
 PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 6}
@@ -12,7 +13,9 @@ PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 6}
 
 def test_prefill_and_decode_are_served_across_nodes_and_profiled_and_nothing_is_left(user):
     recipe = rig.recipe(user, "vllm-nixl", rig.behind_dynamo(user), {"load": PREFIX}, profile={"steps": STEPS})
-    user.cli("submit", recipe, "--cluster=site", "--wait", "--out=run").ok()
+    done, visit = rig.watched(user, "submit", recipe, "--cluster=site", "--wait", "--out=run")
+    done.ok()
+    assert_dynamo_is_closed(visit)
     run = user.home / "run"
     (row,) = rig.rows_of(user, run)
     assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1800, 24, 5 * 256 / 1800)

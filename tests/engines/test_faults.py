@@ -130,18 +130,19 @@ ENOUGH = {"vllm": "kv-cache-memory-bytes=256M", "sglang": "max-total-tokens=8192
 
 
 def fail_then_mend(user, engine):
-    """Returns the run, its first rows by variant, and the rows that then succeeded by their parents."""
+    """Returns the run, its first rows by variant, the rows that then succeeded by their parents, and the visit."""
     context = rig.CONTEXT_FLAGS[engine]
+    recorder = rig.recorder(user, "record", says_it_sends_the_key=False)
     variants = {
-        "refused": {f"deployment.engine.args.{context}": 100_000, "load": rig.recorder(user, "record")},
+        "refused": {f"deployment.engine.args.{context}": 100_000, "load": recorder},
         "small": {"deployment.engine.args": TOO_SMALL[engine], "load": {"isl": 240, "osl": 32, "requests": 1}},
     }
     recipe = rig.recipe(user, engine, variants=variants)
     run = Path(user.cli("submit", recipe, "--cluster=site", "--wait", "--json").json["run"])
     rows = {row["variant"]: row for row in rig.rows_of(user, run)}
     settings = [f"--set=deployment.engine.args.{setting}" for setting in (ENOUGH[engine], f"{context}=1024")]
-    user.cli("rerun", run, *settings, "--wait")
-    return run, rows, {row["parent"]: row for row in rig.rows_of(user, run) if row["state"] == "succeeded"}
+    _, visit = rig.watched(user, "rerun", run, *settings, "--wait")
+    return run, rows, {row["parent"]: row for row in rig.rows_of(user, run) if row["state"] == "succeeded"}, visit
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +152,7 @@ def failed_and_mended():
 
 @pytest.mark.parametrize("engine", rig.CONTEXT_FLAGS)
 def test_a_refusal_and_a_kv_cache_that_is_too_small_are_named_and_mended(failed_and_mended, finished, engine):
-    run, rows, mended = failed_and_mended[engine].result()
+    run, rows, mended, _ = failed_and_mended[engine].result()
     errors = {name: row["error"] for name, row in rows.items()}
     assert (errors["refused"]["kind"], errors["small"]["kind"]) == ("bad_argument", "out_of_memory"), errors
     assert "100000" in errors["refused"]["line"] and "8192" in errors["refused"]["line"]
@@ -161,3 +162,9 @@ def test_a_refusal_and_a_kv_cache_that_is_too_small_are_named_and_mended(failed_
     alone = mended[rows["refused"]["id"]]
     split = finished({"vllm": "vllm-nixl", "sglang": "sglang-mooncake"}[engine])
     assert recordings.answers(rig.recording(run, alone)) == recordings.answers(split.recording)
+
+
+@pytest.mark.parametrize("engine", rig.CONTEXT_FLAGS)
+def test_a_second_user_reaches_no_http_port_of_a_job_on_one_node(failed_and_mended, engine):
+    *_, visit = failed_and_mended[engine].result()
+    assert visit.port_of("worker-0") not in visit.reachable and visit.speaking_http == set()

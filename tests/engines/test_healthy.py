@@ -66,8 +66,19 @@ def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
 @pytest.mark.parametrize("name", recordings.NAMES[:2])
 def test_prefill_and_decode_ran_on_different_nodes(finished, name):
     (ready,) = events(finished(name).path, "ready")
-    workers = [command["argv"] for command in ready["commands"] if command["role"] != "router"]
-    assert len({argv[argv.index("--host") + 1] for argv in workers}) == 2
+    assert len({command["node"] for command in ready["commands"] if command["role"] != "router"}) == 2
+
+
+def test_a_second_user_gets_no_completion_and_no_administrative_route_from_any_port(run):
+    visit = run.visit
+    called_from_afar = {"vllm-nixl": ["decode-0"], "sglang-mooncake": ["prefill-0", "decode-0"], "vllm-dp2": []}
+    assert visit.served == {} and visit.port_of("router-0") not in visit.reachable
+    assert visit.asking_for_a_key == set(map(visit.port_of, called_from_afar[run.name]))
+    for address in visit.asking_for_a_key:
+        assert set(visit.answers[address].values()) == {401}
+    is_sglang = run.name == "sglang-mooncake"
+    keyless = {visit.port_of("prefill-0", "--disaggregation-bootstrap-port")} if is_sglang else set()
+    assert visit.speaking_http - visit.asking_for_a_key == keyless
 
 
 def test_the_token_counts_are_those_asked_for(run):

@@ -79,7 +79,7 @@ def test_a_mooncake_store_becomes_a_service():
     _, _, found = imported("source.yaml", {**BASE, "backend": {"type": "vllm", "mooncake_kv_store": store}})
     decode = found["decode-0"]
     assert found["store-0"]["argv"][-1] == "--eviction_ratio=0.1" and decode["env"]["MC"] == "1"
-    config = {"protocol": "rdma", "master_server_address": "<<host:0>>:<<port:store-0.port>>"}
+    config = {"protocol": "rdma", "master_server_address": "127.0.0.1:<<port:store-0.port>>"}
     assert json.loads(decode["files"]["files/mooncake.json"]) == config
 
 

@@ -1,10 +1,11 @@
-"""Dynamo's real front end and a real etcd, with simulated workers. Some of its ports listen on every interface."""
+"""Dynamo's real front end and a real etcd, with simulated workers."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+from tests.sandbox import stranger
 from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
 from tests.support import SPLIT, commands_of, events, eventually, simulate, tool
 
@@ -60,11 +61,12 @@ def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_t
     assert not scratch_of(user)
 
 
-def test_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
+def test_a_stranger_gets_nothing_and_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
     run = user.submit(SPLIT, DYNAMO, {"load.osl": 100_000})
     eventually(lambda: events(run, "point_started"))
     assert list(scratch_of(user)[0].glob("etcd-*/member"))
-    assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.startswith("10.78.0.1")
+    assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.strip() == "127.0.0.1"
+    stranger.assert_dynamo_is_closed(stranger.visit(run))
     user.cli("cancel", run).ok()
     assert_nothing_is_left()
     assert not scratch_of(user)

@@ -10,9 +10,6 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.placeholders import KEY_ARGUMENT
-
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
         enable-expert-parallel headless data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
@@ -147,7 +144,7 @@ class Settings:
         """The API key that the engine itself would ask for."""
         if self.engine == "vllm":
             return os.environ.get("VLLM_API_KEY")
-        return os.environ.get(KEY_VARIABLE) if self.flags.get("api-key") == KEY_ARGUMENT else None
+        return self.flags.get("api-key") if self.engine == "sglang" else None
 
     def number(self, *names: str) -> int:
         return next((int(self.flags[name]) for name in names if self.flags.get(name, "").isdigit()), 0)

@@ -143,7 +143,7 @@ class EngineStack(ABC):
 
     def protection(self, member: Member) -> Launch:
         """What makes the member ask for the API key, as far as `member.key` and the engine allow."""
-        return keys.as_flags(member.role.key_flags) if member.role.key_flags else Launch()
+        return keys.as_flags(member.role.key_flags)
 
     def peers_use_http_host(self, role: Role) -> bool:
         """Whether prefill and decode may reach each other at the address of this role's HTTP server."""

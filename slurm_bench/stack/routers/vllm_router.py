@@ -44,7 +44,7 @@ class VLLMRouterStack(GatewayStack):
             return launch
         launch.env["API_KEY_VALIDATION_URLS"] = ",".join(f"{member.url}/v1/models" for member in judges[:2])
         # An image holds the Rust binary, which reads that variable itself.
-        return launch if front.router.image and not front.rehearsed else launch | keys.as_flags([])
+        return launch if front.router.image and not front.rehearsed else launch | keys.patches()
 
     def refuse(self, role: Role) -> None:
         router = role.deployment.router

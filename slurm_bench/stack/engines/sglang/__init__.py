@@ -154,7 +154,8 @@ class SGLangStack(EngineStack):
 
     def protection(self, member: Member) -> Launch:
         flags = [*(["api-key"] if member.key is KeyUse.REQUIRED else []), *member.role.key_flags]
-        return keys.as_flags(flags) if flags else Launch()
+        calls_prefill = flags and member.role.name == "decode"
+        return keys.as_flags(flags) | (keys.patches() if calls_prefill else Launch())
 
     def peers_use_http_host(self, role: Role) -> bool:
         """Prefill's bootstrap server listens there."""
