@@ -48,7 +48,7 @@ def _allocated(job: str) -> float:
 
 
 def _plain_script(login: Any, run: Path) -> str:
-    """The same servers with the same arguments, as a launch script would start them."""
+    """The same servers with the same arguments but for the API key, as a launch script would start them."""
     plan = files.read(JobPlan, run / "jobs/small/plan.json")
     assert plan
     (stage,) = plan.stages
@@ -60,9 +60,9 @@ def _plain_script(login: Any, run: Path) -> str:
     write_tokenizer(files.make_folder(login.home / "tokenizer"))
     starts, waits = [], []
     for server in map(fill.process, stage.servers):
-        starts.append(f"srun --overlap -N1 -n1 -w n{server.node + 1} {shlex.join(server.launcher + server.argv)} &")
+        keyless = [word for word in server.launcher + server.argv if word not in ("--api-key", placeholders.API_KEY)]
+        starts.append(f"srun --overlap -N1 -n1 -w n{server.node + 1} {shlex.join(keyless)} &")
         waits.append(f"until curl -sf {fill.text(server.ready.http[0])}; do sleep 5; done")
-    router = starts[-1].replace("--host n1", "--host 0.0.0.0")
     aiperf = (
         f"{support.tool('aiperf/bin/aiperf')} profile --model org/model --tokenizer $PWD/tokenizer --streaming "
         f"--isl 512 --url {fill.text(stage.url)} --endpoint-type completions --osl 64 "
@@ -71,7 +71,7 @@ def _plain_script(login: Any, run: Path) -> str:
     )
     points = f"for c in {' '.join(map(str, LEVELS))}; do {aiperf}; done"
     head = ["#!/bin/bash", "#SBATCH --nodelist=n[1-3] --nodes=3", f"export SLURM_BENCH_SIMULATE=startup_s={STARTUP_S}"]
-    return "\n".join([*head, *starts[:-1], *waits[:-1], router, waits[-1], points, "touch done", ""])
+    return "\n".join([*head, *starts[:-1], *waits[:-1], starts[-1], waits[-1], points, "touch done", ""])
 
 
 def _span(records: list[dict[str, Any]]) -> tuple[float, float]:

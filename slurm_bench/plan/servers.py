@@ -100,8 +100,8 @@ class ServerPlanner:
             launch |= self._stack.for_worker(self._front, member)
         if self._profile and profiles.capture_of(member, self._profile):
             launch |= engine.profile_launch(self._profile, role)
-        launch = engine.with_given(launch, engine.spelled(role.args), member)
-        return launch | engine.protection(member)
+        protection = engine.protection(member)  # Its flags stand before the recipe's, and replace its `api-key: true`.
+        return engine.with_given(launch | protection, engine.spelled(role.args), member) | protection
 
     def _worker(self, member: Member) -> Process:
         role, engine, site = member.role, self._engine, self._site

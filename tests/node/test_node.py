@@ -154,7 +154,7 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
     argv = plan({"deployment.workers.tp": 2}).jobs[0].processes[0]["argv"]
     about = json.dumps({"engine": "vllm", "role": "worker", "gpus": 2, "user_flags": []})
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        filled = {"<<host:0>>": "127.0.0.1", "<<port:worker-0.http>>": str(taken.getsockname()[1])}
+        filled = {"<<port:worker-0.http>>": str(taken.getsockname()[1])}
         command = [
             sys.executable,
             "-m",

@@ -34,8 +34,7 @@ def worker(planned):
 )
 def test_on_vllm_false_turns_a_switch_off_and_null_leaves_it_out(args, words):
     planned = with_args(args)
-    *ours, flag, middleware = worker(plan())["argv"]
-    assert worker(planned)["argv"] == [*ours, *words, flag, middleware] and not planned.warnings
+    assert worker(planned)["argv"] == worker(plan())["argv"] + words and not planned.warnings
     assert (planned.points[0].id == plan().points[0].id) == (not words)
 
 

@@ -43,7 +43,7 @@ def test_the_last_marked_number_counts_whatever_the_model_recited_before_it(tmp_
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
-        argv = [word.replace("<<host:0>>:<<port:worker-0.http>>", address) for word in process["argv"][1:]]
+        argv = [word.replace("127.0.0.1:<<port:worker-0.http>>", address) for word in process["argv"][1:]]
         argv = [word.replace("<<path:out>>", str(tmp_path)) for word in argv]
         subprocess.run([tool("model/bin/lm_eval"), *argv], env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True)
         server.shutdown()

@@ -49,7 +49,7 @@ def test_a_roles_patch_is_laid_over_the_engines_and_reaches_no_router():
     job = plan(SPLIT, {"deployment.engine": engine, "deployment.decode": decode}, runtime="docker").jobs[0]
     prefill, decode, router = (by_name(job)[name] for name in ("prefill-0", "decode-0", "router-0"))
     assert "<<path:home>>/a:/a" in prefill["launcher"] and prefill["launcher"][-1] == "numactl"
-    assert {"/c:/a:ro", "/b:/b"} <= set(decode["launcher"]) and decode["launcher"][-2:] == ["taskset", "1"]
+    assert {"/c:/a:ro", "/b:/b"} <= set(decode["launcher"]) and decode["launcher"][-4:-2] == ["taskset", "1"]
     assert "run one one\nrun two two\n" in decode["files"]["setup.sh"]
     assert "/b:/b" not in router["launcher"] and "files" not in router
 

@@ -27,9 +27,10 @@ def test_a_run_of_format_1_reads_whole_and_can_be_rerun():
 
 
 def workers_flags(row):
-    """Without the port, which each job chooses."""
-    argv = row.provenance["commands"][0]["argv"]
-    return [word for before, word in zip(["", *argv], argv, strict=False) if not before.endswith("port")]
+    """Without the port, which each job chooses, and the flags of the API key, which every job now has."""
+    argv, guards = row.provenance["commands"][0]["argv"], ("--api-key", "--middleware")
+    pairs = zip(["", *argv], argv, strict=False)
+    return [word for before, word in pairs if not before.endswith(("port", *guards)) and word not in guards]
 
 
 @pytest.mark.slow

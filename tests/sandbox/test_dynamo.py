@@ -1,13 +1,15 @@
 """Dynamo's real front end and a real etcd, with simulated workers."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from slurm_bench.contract.placeholders import API_KEY, OUT, SCRATCH, port
 from tests.sandbox import stranger
 from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
-from tests.support import SPLIT, commands_of, events, eventually, simulate, tool
+from tests.support import SPLIT, by_name, commands_of, events, eventually, plan, simulate, tool
 
 pytestmark = pytest.mark.needs("dynamo")
 
@@ -85,3 +87,31 @@ def test_without_etcd_a_job_across_nodes_is_refused_before_the_queue(login):
     login.cluster(programs={"ai-dynamo": str(tool("dynamo/bin/python3"))})
     done = login.cli("submit", login.recipe(SPLIT, DYNAMO), "--cluster=site", "--rehearse")
     assert done.code == 3 and "etcd was not found" in done.err and not slurm("squeue", "--noheader")
+
+
+JOIN_NATS = """
+import asyncio
+from dynamo.runtime import DistributedRuntime
+async def join():
+    DistributedRuntime(asyncio.get_running_loop(), "mem", "nats")
+asyncio.run(join())
+"""
+
+
+def test_the_planned_nats_lets_dynamo_in_only_with_the_planned_token(login):
+    """A rehearsal has no NATS, so the planned command is started by hand, on the login host's loopback."""
+    found = by_name(plan({"deployment.router": {"kind": "dynamo", "request_plane": "nats"}}).jobs[0])
+    nats, worker = found["nats-0"], found["worker-0"]
+    values = {API_KEY: "123e4567", OUT: str(login.home), SCRATCH: str(login.home), port("nats-0", "port"): "24222"}
+
+    def filled(text):
+        return re.sub("<<[^<>]*>>", lambda placeholder: values[placeholder[0]], text)
+
+    login.write("nats.conf", nats["files"]["nats.conf"])
+    env = {name: filled(value) for name, value in nats["env"].items()}
+    server = login.start(tool("nats/usr/sbin/nats-server"), *map(filled, nats["argv"][1:]), **env)
+    assert any("Server is ready" in line for line in server.stderr)
+    env = {name: filled(value) for name, value in worker["env"].items() if name.startswith("NATS_")}
+    login.run(tool("dynamo/bin/python3"), "-c", JOIN_NATS, **env).ok()
+    login.start(tool("dynamo/bin/python3"), "-c", JOIN_NATS, NATS_SERVER=env["NATS_SERVER"])
+    assert any("authentication error" in line for line in server.stderr)

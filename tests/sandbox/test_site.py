@@ -75,12 +75,14 @@ def test_moris_traffic_class_is_asked_with_sudo_and_its_absence_is_told(login, s
 
 
 AS_SGLANG = """#!/usr/bin/python3
-import json, sys
+import json, os, sys
+from slurm_bench.contract.secret_references import fill
 from slurm_bench.node.simulator.server import main
 def flag(name):
     return sys.argv[sys.argv.index(name) + 1]
 about = dict(engine="sglang", role=flag("--disaggregation-mode"), gpus=8, host=flag("--host"), port=flag("--port"))
-main([json.dumps(dict(about, user_flags=[])), "python3", *sys.argv[1:]])
+words = [fill(word, os.environ) for word in sys.argv[sys.argv.index("-m") :]]
+main([json.dumps(dict(about, user_flags=[])), "python3", *words])
 """
 
 
