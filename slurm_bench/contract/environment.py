@@ -11,6 +11,8 @@ SECRETS_VARIABLE = "SLURM_BENCH_SECRETS"
 GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 EXIT_DISK_FULL = 28
+EXIT_DISK_FAILED = 74
+"""The supervisor's exit code when the disk stayed broken, as it may then be unable to write why it ended."""
 EXIT_SETUP = 78
 EXIT_TERMINATED = 143
 SETUP_MARK = "slurm-bench: a setup line of the cluster file failed"

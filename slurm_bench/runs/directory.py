@@ -115,6 +115,8 @@ class RunDirectory:
         if not (self.path / MANIFEST).exists():
             raise InputError(f"{path} is not a run directory: its {MANIFEST} is missing.")
         self.paths = RunPaths(self.path)
+        self.given_secrets: dict[str, str] = {}
+        """The secrets with which this process submitted the run, for its held-back jobs and its retries."""
         self._read_all()
 
     def _read_all(self) -> None:
@@ -132,15 +134,13 @@ class RunDirectory:
         self.probes: set[str] = set()
         """Those of them that are no answer."""
         self.problems: dict[str, str] = {}
-        self.given_secrets: dict[str, str] = {}
-        """The secrets with which this process submitted the run, for its held-back jobs and its retries."""
-        self.stored_secrets: dict[str, str] = {}
-        """The secrets that an earlier release wrote into the run. Everything that is shown is masked of them."""
-        self._mask: Mask | None = None
         self.routes: dict[str, Route] = {}
         """Those that have been found, by the submission's file."""
         self._versions: dict[Path, tuple[int, int]] = {}
         self._unwritten_ends: dict[str, JobEnd] = {}
+        self.stored_secrets: dict[str, str] = {}
+        """The secrets that an earlier release wrote into the run. Everything that is shown is masked of them."""
+        self._mask: Mask | None = None
         self._add(MANIFEST)
         self.manifest = self.submissions[0].data
         self.reload()
@@ -272,6 +272,10 @@ class RunDirectory:
             if error.errno not in (errno.EACCES, errno.EROFS):
                 raise
             self._unwritten_ends[job] = end
+
+    def has_unsent_jobs(self, submission: Submission) -> bool:
+        jobs = (self.paths.job(job["name"]) for job in submission.data["jobs"])
+        return any(job.script.exists() and not job.submitted.exists() and not self.end(job.name) for job in jobs)
 
     def is_cancelled(self, submission: Submission) -> bool:
         """Whether the whole run has been cancelled since the submission began, as far as this copy knows."""

@@ -16,6 +16,11 @@ _IN_MEMORY = "/dev/shm"
 """Every container runtime shows it to the container as it is on the node."""
 
 
+def _link(path: Path, target: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.symlink_to(target)
+
+
 class ProcessFiles:
     """A file with a secret links into each node's memory while the job runs, and holds references afterwards."""
 
@@ -30,8 +35,7 @@ class ProcessFiles:
         target = Path(memory, f"slurm-bench-{os.urandom(8).hex()}", path.name)
         for node in nodes:
             self._agents.call(node, agents.WriteSecretFile(str(target), text))
-        path.unlink(missing_ok=True)
-        path.symlink_to(target)
+        files.access(lambda: _link(path, target))
         self._linked[path] = text
 
     def replace_links(self) -> None:
