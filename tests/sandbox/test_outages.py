@@ -74,10 +74,8 @@ def wait_until_measuring(run, count):
     def is_measuring():
         started = events(run, "point_started")
         progress = json.loads((run / "jobs/small/progress.json").read_text())
-        return len(started) >= count and (progress["phase"], progress.get("point")) == (
-            "measuring",
-            started[-1]["point"],
-        )
+        shown = progress["phase"], progress.get("point")
+        return len(started) >= count and shown == ("measuring", started[-1]["point"])
 
     eventually(lambda: events(run, "point_started"))
     eventually(is_measuring)

@@ -19,7 +19,7 @@ from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, E
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.contract.results import Progress
-from slurm_bench.node.common import disk, files, locks
+from slurm_bench.node.common import disk, files, inventory, locks
 from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import preflight
 from slurm_bench.node.supervisor.agents import Terminated
@@ -159,5 +159,8 @@ def main(argv: list[str]) -> int:
     try:
         fault = _supervise(allocation, records)
     except Terminated:
-        return _finish_terminated(allocation, records)
-    return _finish(allocation, records, fault)
+        code = _finish_terminated(allocation, records)
+    else:
+        code = _finish(allocation, records, fault)
+    inventory.write(paths)
+    return code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from slurm_bench.contract import events
+from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import PointResult, Progress
 from slurm_bench.node.client.probe import Wish
@@ -75,9 +77,11 @@ class Inbox(PointSource):
         servers.dialect(Wish())
         entry = urlsplit(servers.url)
         address = (entry.hostname or "", entry.port or 0)
-        # Users connect through a relay, so that idleness is known for any engine.
-        self._relay = Relay(address[0], 0, lambda: socket.create_connection(address))
-        servers.allocation.event(events.Serving(address[0], self._relay.port))
+        # The servers' entry is on loopback. Users reach it through a relay, which asks for the key and sees idleness.
+        outward = servers.allocation.placeholders.nodes[0].address
+        key = os.environ[KEY_VARIABLE] if KEY_VARIABLE in servers.allocation.plan.secrets else None
+        self._relay = Relay(outward, 0, lambda: socket.create_connection(address), key)
+        servers.allocation.event(events.Serving(outward, self._relay.port))
 
     def next(self, results: Sequence[PointResult]) -> PointPlan | None:
         assert self._relay
