@@ -5,7 +5,7 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands, large_files, search, search_jobs
+from scripts.benchmarks import allocation, client, commands, key, large_files, search, search_jobs
 
 BENCHMARKS = {
     work.__name__.rstrip("_").replace("_", "-"): work
@@ -20,6 +20,7 @@ BENCHMARKS = {
         client.accuracy,
         client.memory,
         client.telemetry,
+        key.key,
         large_files.files,
         commands.scale,
         commands.history,
