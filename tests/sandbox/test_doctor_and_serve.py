@@ -49,7 +49,7 @@ def test_doctor_gives_each_failure_its_fix(laptop):
 PARSER = """
 class ServerArgs:
     def add_cli_args(parser):
-        for flag in "model-path served-model-name host port tp-size nccl-port".split():
+        for flag in "model-path served-model-name host port tp-size nccl-port api-key".split():
             parser.add_argument("--" + flag)
         parser.add_argument("--enable-metrics", action="store_true")
 """
