@@ -164,9 +164,8 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
             *(filled.get(word, word) for word in argv),
             *extra,
         ]
-        done = subprocess.run(
-            command, env={**os.environ, "ROCR_VISIBLE_DEVICES": visible}, capture_output=True, text=True, timeout=30
-        )
+        env = {**os.environ, "ROCR_VISIBLE_DEVICES": visible, "SLURM_BENCH_API_KEY": "open-sesame"}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
     assert done.returncode and complaint.lower() in done.stderr.lower()
 
 

@@ -213,10 +213,8 @@ def test_pack_puts_deployments_of_one_size_in_one_job():
 
 def test_a_cluster_may_name_its_own_script_body(tmp_path):
     (tmp_path / "body.sh").write_text("echo mine\n{{ setup }}\n{{ supervisor }}\n")
-    assert (
-        "echo mine\nmodule load x\npython3 "
-        in plan(template=str(tmp_path / "body.sh"), setup="module load x").jobs[0].script
-    )
+    script = plan(template=str(tmp_path / "body.sh"), setup="module load x").jobs[0].script
+    assert script.index("\necho mine\n") < script.index("\nmodule load x\n") < script.index("\npython3 ")
 
 
 def test_the_gb300_sweep_has_14_points_in_12_jobs_with_megamoe_merged():
