@@ -100,8 +100,8 @@ class ServerPlanner:
             launch |= self._stack.for_worker(self._front, member)
         if self._profile and profiles.capture_of(member, self._profile):
             launch |= engine.profile_launch(self._profile, role)
-        launch = engine.with_given(launch, engine.spelled(role.args), member)
-        return launch | engine.protection(member)
+        protection = engine.protection(member)  # Its flags stand before the recipe's, and replace its `api-key: true`.
+        return engine.with_given(launch | protection, engine.spelled(role.args), member) | protection
 
     def _worker(self, member: Member) -> Process:
         role, engine, site = member.role, self._engine, self._site
@@ -132,7 +132,7 @@ class ServerPlanner:
             self._make_a_step(process, role)
         process.launcher += role.wrapper
         wrappers.add_profiler(process)
-        wrappers.add_key(process, is_known_program=self._deployment.engine.kind != "custom")
+        wrappers.add_modules(process)
         return process
 
     def _recipe_files(self, node: int) -> dict[str, str]:
@@ -226,5 +226,5 @@ class ServerPlanner:
             process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
         else:
             process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
-            wrappers.add_key(process)
+            wrappers.add_modules(process)
         return [process]
