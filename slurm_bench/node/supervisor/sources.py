@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.placeholders import host
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import PointResult, Progress
 from slurm_bench.node.client.probe import Wish
@@ -78,7 +79,7 @@ class Inbox(PointSource):
         entry = urlsplit(servers.url)
         address = (entry.hostname or "", entry.port or 0)
         # The servers' entry is on loopback. Users reach it through a relay, which asks for the key and sees idleness.
-        outward = servers.allocation.placeholders.nodes[0].address
+        outward = servers.allocation.placeholders.text(host(0))
         key = os.environ[KEY_VARIABLE] if KEY_VARIABLE in servers.allocation.plan.secrets else None
         self._relay = Relay(outward, 0, lambda: socket.create_connection(address), key)
         servers.allocation.event(events.Serving(outward, self._relay.port))
