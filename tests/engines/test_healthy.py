@@ -12,6 +12,7 @@ from slurm_bench.node.supervisor import engine_metrics
 from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown
+from tests.sandbox.stranger import BOOTSTRAP_PORT
 from tests.support import ENVS, events
 
 VLLM_BLOCK = 128
@@ -77,7 +78,7 @@ def test_a_second_user_gets_no_completion_and_no_administrative_route_from_any_p
     for address in visit.asking_for_a_key:
         assert set(visit.answers[address].values()) == {401}
     is_sglang = run.name == "sglang-mooncake"
-    keyless = {visit.port_of("prefill-0", "--disaggregation-bootstrap-port")} if is_sglang else set()
+    keyless = {visit.port_of("prefill-0", BOOTSTRAP_PORT)} if is_sglang else set()
     assert visit.speaking_http - visit.asking_for_a_key == keyless
 
 

@@ -26,6 +26,8 @@ HANGS_AT_4 = {
     "load": {"osl": 24, "concurrency": [2, 4, 3]},
 }
 """The second of three points hangs, once: a job that holds still while a test does something to it."""
+ENDLESS = {"load.osl": 100_000}
+"""A point that runs until the test ends it, however the router spreads its requests."""
 SHORT = [
     "--set=load.isl=64",
     "--set=load.osl=4",

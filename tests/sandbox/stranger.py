@@ -10,6 +10,7 @@ from tests.sandbox.rig import NODES, NUMBER, SCRIPT
 from tests.support import events, eventually
 
 USER = "sbench-tcsh"
+BOOTSTRAP_PORT = "--disaggregation-bootstrap-port"
 SLURMS_OWN = re.compile(r'"(slurmd|slurmstepd|srun|docker-registry)"')
 
 
@@ -21,7 +22,7 @@ class Visit(NamedTuple):
 
     @property
     def served(self):
-        """The routes that did what he asked, by `node:port`."""
+        """The routes that did what the second user asked, by `node:port`."""
         found = {at: [route for route, status in got.items() if status and status < 300] for at, got in self._http()}
         return {at: routes for at, routes in found.items() if routes}
 
@@ -78,9 +79,12 @@ def visit_once_ready(user, waiting, model="org/model"):
 
 
 def assert_dynamo_is_closed(visit):
-    """Across nodes, he reaches etcd and the gates, which refuse him, and no other port that speaks HTTP."""
+    """Across nodes, etcd and the gates refuse the second user. Only SGLang's bootstrap server also speaks HTTP."""
     workers = [name for name, command in visit.commands.items() if "DYN_SYSTEM_PORT" in command["env"]]
     inner = {visit.port_of("router-0", "--http-port"), *(visit.port_of(name, "DYN_SYSTEM_PORT") for name in workers)}
     assert visit.served == {} and not inner & visit.reachable
     assert len(visit.asking_for_a_key) == len(workers) - 1
-    assert visit.speaking_http - visit.asking_for_a_key == {visit.port_of("etcd-0", "--listen-client-urls")}
+    expected = {visit.port_of("etcd-0", "--listen-client-urls")}
+    if BOOTSTRAP_PORT in visit.commands["prefill-0"]["argv"]:
+        expected.add(visit.port_of("prefill-0", BOOTSTRAP_PORT))
+    assert visit.speaking_http - visit.asking_for_a_key == expected, visit.answers

@@ -8,7 +8,7 @@ import pytest
 
 from slurm_bench.contract.placeholders import API_KEY, OUT, SCRATCH, port
 from tests.sandbox import stranger
-from tests.sandbox.rig import SHORT, assert_nothing_is_left, slurm
+from tests.sandbox.rig import ENDLESS, SHORT, assert_nothing_is_left, slurm
 from tests.support import SPLIT, by_name, commands_of, events, eventually, plan, simulate, temporary_folder, tool
 
 pytestmark = pytest.mark.needs("dynamo")
@@ -59,7 +59,7 @@ def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_t
 
 
 def test_a_stranger_gets_nothing_and_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
-    run = user.submit(SPLIT, DYNAMO, {"load.osl": 100_000})
+    run = user.submit(SPLIT, DYNAMO, ENDLESS)
     eventually(lambda: events(run, "point_started"))
     assert list(temporary_folder(run).glob("etcd-*/member"))
     assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.strip() == "127.0.0.1"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox.containers import allow_sudo, containers_left, engine, seen, submit, use
-from tests.sandbox.rig import HANGS_AT_4, SOURCE, assert_nothing_is_left, finish
+from tests.sandbox.rig import ENDLESS, SOURCE, assert_nothing_is_left, finish
 from tests.support import SPLIT, events, eventually, in_terminal
 
 pytestmark = pytest.mark.needs("containers")
@@ -62,9 +62,9 @@ def test_a_shell_finds_the_live_worker_and_after_its_crash_a_container_like_it(u
 
 
 def test_over_ssh_a_shell_has_a_terminal_on_the_workers_node(laptop, login):
-    run = laptop.submit(SPLIT, HANGS_AT_4, {"deployment.decode.env.NOTE": "it's $here"})
+    run = laptop.submit(SPLIT, ENDLESS, {"deployment.decode.env.NOTE": "it's $here"})
     (far,) = (login.home / "work dir/runs").iterdir()
-    eventually(lambda: len(events(far, "point_started")) == 2)
+    eventually(lambda: events(far, "point_started"))
     node = next(one["node"] for one in events(far, "worker_launched") if one["process"] == "decode-1")
     done = laptop.cli("shell", run, "decode-1", "--", "sh", "-c", 'echo "$NOTE"; hostname >&2; exit 3')
     assert (done.code, done.out.splitlines()[-1]) == (3, "it's $here") and f"{node}\n" in done.err
@@ -130,8 +130,7 @@ HERE = "slurm-bench submit recipe.yaml --cluster=site --here --json"
 
 
 def test_here_runs_in_the_held_allocation_and_leaves_it_to_its_owner(login):
-    hangs = {"deployment.engine.env.SLURM_BENCH_SIMULATE": "fault=stall,at=2", "load.osl": 24}
-    login.recipe(SPLIT, variants={"one": {}, "two": {"deployment.decode.count": 1}, "hangs": hangs}, fail_fast=True)
+    login.recipe(SPLIT, variants={"one": {}, "two": {"deployment.decode.count": 1}, "hangs": ENDLESS}, fail_fast=True)
     script = f"""
         {HERE} --rehearse --out=run >/dev/null
         timeout 60 sh -c 'until grep -qs point_started slurm-bench/runs/*/jobs/hangs/events.jsonl; do sleep 1; done'

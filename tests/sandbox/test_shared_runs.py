@@ -67,7 +67,7 @@ def test_fetch_report_and_rm_leave_the_users_files_and_rm_leaves_none_of_ours(la
     laptop.write("elsewhere/weights.bin", "my weights")
     (folder / "points/link").symlink_to(laptop.home / "elsewhere")
     laptop.cli("fetch", folder).ok()
-    assert "report-2.md" in laptop.cli("report", folder, "--format=md").ok().out
+    assert "report-2.md" in laptop.cli("report", folder, "--format=md").ok().err
 
     refused = laptop.run("sh", "-c", 'cd project && slurm-bench rm "" --yes')
     assert refused.code == 2 and (folder / "manifest.json").exists()
