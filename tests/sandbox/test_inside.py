@@ -130,7 +130,8 @@ HERE = "slurm-bench submit recipe.yaml --cluster=site --here --json"
 
 
 def test_here_runs_in_the_held_allocation_and_leaves_it_to_its_owner(login):
-    login.recipe(SPLIT, variants={"one": {}, "two": {"deployment.decode.count": 1}, "hangs": ENDLESS}, fail_fast=True)
+    hangs = {**ENDLESS, "deployment.decode.env.NOTE": "This variable gives the variant a job of its own."}
+    login.recipe(SPLIT, variants={"one": {}, "two": {"deployment.decode.count": 1}, "hangs": hangs}, fail_fast=True)
     script = f"""
         {HERE} --rehearse --out=run >/dev/null
         timeout 60 sh -c 'until grep -qs point_started slurm-bench/runs/*/jobs/hangs/events.jsonl; do sleep 1; done'

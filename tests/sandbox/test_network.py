@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 
 from tests.sandbox import stranger
-from tests.sandbox.rig import on_nodes
+from tests.sandbox.rig import ENDLESS, on_nodes
 from tests.support import SPLIT, events, eventually
 
-ENDLESS = {"load.osl": 100_000}
 TWO_NODES = {"deployment.workers": {"count": 2, "tp": 8}}
 VLLM_SPLIT = {"deployment": {"prefill": {"tp": 8}, "decode": {"tp": 8}}}
 
