@@ -14,6 +14,9 @@ PATTERN = re.compile(r"<<secret:([A-Za-z_][A-Za-z0-9_]*)>>")
 CARRIER_PREFIX = "BENCH_SECRET_"
 """The prefix keeps a secret from replacing a variable of the same name in processes that did not ask for it."""
 _WITH_API_KEY = re.compile(f"{PATTERN.pattern}|{API_KEY}")
+_SHELL_TOKEN = re.compile(rf"{_WITH_API_KEY.pattern}|(?<!<)<<(?!<)|\$\(|(?<!\S)#|[\\'\"()]")
+_HERE_DOCUMENT = re.compile(r"<<-?[ \t]*(['\"]?)(\w+)\1[^\n]*\n.*?^\t*\2$", re.DOTALL | re.MULTILINE)
+_SPELLED_INSIDE = {'"': "{}", "'": "'\"{}\"'"}
 
 
 def reference(name: str) -> str:
@@ -70,3 +73,32 @@ def filled(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, st
 def shell_word(text: str) -> str:
     """Quote the text as one word, in which the shell reads each secret from its variable."""
     return _WITH_API_KEY.sub(lambda found: f"'\"${{{_carrier_of(found)}-}}\"'", shlex.quote(text))
+
+
+def shell_script(script: str) -> str:
+    """Quote shell code as one word for `eval`. The code reads each secret from its variable, so a value stays text.
+
+    A here-document may expand no variable, so there the value itself is put in, where the shell does not parse it.
+    """
+    parts, copied = [], 0
+    inside = [""]
+    """The quotes and command substitutions that are open, the innermost last."""
+    while token := _SHELL_TOKEN.search(script, copied):
+        text, end = token[0], token.end()
+        is_code = inside[-1] not in ("'", '"')
+        if found := _WITH_API_KEY.fullmatch(text):
+            text = _SPELLED_INSIDE.get(inside[-1], '"{}"').format(f"${{{_carrier_of(found)}-}}")
+        elif text.startswith("<<") and is_code and (body := _HERE_DOCUMENT.match(script, token.start())):
+            text, end = body[0], body.end()
+        elif text == "#" and is_code:
+            end = (script + "\n").index("\n", end)
+            text = _WITH_API_KEY.sub("", script[token.start() : end])
+        elif text == inside[-1]:
+            inside.pop()
+        elif text == "\\" and inside[-1] != "'":
+            text, end = script[token.start() : end + 1], end + 1
+        elif (is_code and text in ("'", '"', "(")) or (text == "$(" and inside[-1] != "'"):
+            inside.append(")" if "(" in text else text)
+        parts += [script[copied : token.start()], text]
+        copied = end
+    return shell_word("".join([*parts, script[copied:]]))

@@ -8,21 +8,39 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-SHELL_PATTERNS = ("*TOKEN*", "*SECRET*", "*PASSW*", "*PASSPHRASE", "*KEY", "*_PAT", "*CREDENTIALS", "*AUTHORIZATION")
+Syntax = Literal["shell", "code", "text"]
+"""In a shell line, `$NAME` is computed. In source code, an unquoted word after `token =` is a variable."""
+
+SHELL_PATTERNS = (
+    "*TOKEN*",
+    "*SECRET*",
+    "*PASSW*",
+    "*PASSPHRASE",
+    "*_PASS",
+    "*_PWD",
+    "*KEY",
+    "*_PAT",
+    "*CREDENTIALS",
+    "*AUTHORIZATION",
+)
 """For shell scripts that run before any Python does. These match the variables that the rule calls secrets."""
 
 _CREDENTIAL = re.compile(
-    r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|REQUIREPASS|AUTHORIZATION|CREDENTIALS|_PAT"
+    r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|REQUIREPASS|AUTHORIZATION|CREDENTIALS|_PAT|_PWD"
+    r"|(^|_)(DB|MYSQL|PG|POSTGRES|REDIS|SMTP|PROXY|REGISTRY|DOCKER|SSH|HTTP|AUTH|USER|ADMIN|ROOT)_?(PASS|PW)"
     r"|(API|ACCESS|SECRET|PRIVATE|AUTH|ACCOUNT|LICENSE)_?KEY)$"
 )
-_PERHAPS_A_CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASS|KEY|AUTH)(_|$)")
+_PERHAPS_A_CREDENTIAL = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY)_|(^|_)(PASS|AUTH|(?<!CACHE_)(?<!HASH_)(?<!PUBLIC_)(?<!ROUTING_)KEY)(_\d+)?$"
+)
 _MODEL_TOKEN = re.compile(
     r"(^|_)([BE]O[STM]|PAD|UNK|SEP|CLS|MASK|STOP|START|BEGIN|END|NEXT|PER|SPECIAL|IMAGE|AUDIO|VIDEO"
     r"|THINK|THINKING|REASONING|CALL|PREFIX|SUFFIX|MIDDLE|DRAFT|OUTPUT|INPUT)_TOKEN$"
 )
 _SWITCHES = ("", "true", "false", "yes", "no", "on", "off", "none", "null", "auto", "empty")
+_SCHEMES = ("bearer", "basic", "token")
 _SHAPES = {
     "HF_TOKEN": r"hf_[A-Za-z0-9]{30,}",
     "GITHUB_TOKEN": r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}",
@@ -37,12 +55,31 @@ _SHAPES = {
 }
 BY_SHAPE = r"(?<![\w-])(?:{})".format("|".join(f"(?P<{name}>{shape})" for name, shape in _SHAPES.items()))
 """The tokens whose issuers give them a recognizable form. The group that matches is named for their usual variable."""
-_URL_PASSWORD = r"://[^\s/:@'\"<>]*:(?P<value>[^\s/'\"<>${][^\s/'\"<>]*)@"
+_IN_A_URL = {
+    "PASSWORD": r"://[^\s/:@'\"<>]*:([^\s/'\"<>${][^\s/'\"<>]*)@",
+    "TOKEN": r"://((?=[\w-]*\d)[\w-]{20,})@",
+    "SIGNATURE": r"(?i)[?&](?:sig|(?:x-amz-|x-goog-)?signature)=([\w%+/=-]{6,})",
+}
+_POSITIONS = (
+    ("PASSWORD", r"\bcurl\b[^\n|;&]{0,400}?\s(?:-u|--user)[ \t=]*['\"]?[^\s:'\"]+:", ""),
+    ("PASSWORD", r"\b(?:login\b[^\n|;&]{0,400}?|sshpass)[ \t]-p[ \t]+", ""),
+    (
+        "PASSWORD",
+        r"\b(?:echo(?:[ \t]+-n)?|printf(?:[ \t]+['\"]?%s['\"]?)?)[ \t]+",
+        r"[ \t]*\|[^\n|;&]*--password-stdin",
+    ),
+    ("PASSWORD", r"(?m)(?:^[ \t]*|\blogin[ \t]+\S+[ \t]+)(?:password|requirepass)[ \t]+(?![=:])", r"[ \t\r]*(?:\n|$)"),
+    ("WANDB_API_KEY", r"\bwandb[ \t]+login[ \t]+(?:--relogin[ \t]+)?(?!-)", ""),
+    ("AUTHORIZATION", r"(?i)\bAuthorization['\"]?[:=][ \t]*['\"]?(?:Basic|Token)[ \t]+", ""),
+)
+"""Where well-known commands and files, such as .netrc, take a secret: its name, and what stands before and after it."""
 _ASSIGNMENT = (
+    r"(?P<indent>(?<![^\n])[ \t]*)?"
     r"(?<![\w-])(?:--(?P<flag>[A-Za-z][\w.-]{0,80})[ \t]+(?!-)|-{0,2}(?P<name>[A-Za-z_][\w.-]{0,80})[\"']?\]?"
     r"(?P<sign>=|[ \t]*:[ \t]*(?=[\"'])|:[ \t]+|[ \t]+=[ \t]+))"
 )
 _VALUE = r"\"((?:[^\"\\\n]|\\.)+)\"|'([^'\n]+)'|([^\s'\"`;&|(),<>{}\[\]\\]+)(?![^\s'\"`;&|),>}\]\\])"
+_REST_OF_LINE = r"([^\s'\"{\[|>&*!#<](?:(?![ \t]#)[^\r\n]){0,400}?)(?=[ \t]+#|[ \t]*(?:[\r\n]|$))"
 _SHORTEST_IN_TEXT = 6
 
 
@@ -61,8 +98,13 @@ def variable_for(name: str) -> str:
 
 
 def looks_random(value: str) -> bool:
-    """True for 16 or more characters of one word, with both letters and digits."""
-    return bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=-]{15,}", value))
+    """True for one word of 16 or more letters and digits. A name such as `qwen3-8b-fp8-tp8` has only short parts."""
+    is_one_word = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=-]{15,}", value)
+    return bool(is_one_word) and not all(map(_is_readable, re.findall(r"[A-Za-z0-9]+", value)))
+
+
+def _is_readable(part: str) -> bool:
+    return len(part) < 12 or bool(re.fullmatch(r"[a-z]+|[A-Z]+|([A-Z][a-z]{2,})+", part))
 
 
 def names_a_secret(name: str) -> bool:
@@ -80,35 +122,59 @@ def is_secret(name: str, value: str) -> bool:
         return bool(_PERHAPS_A_CREDENTIAL.search(variable)) and looks_random(value)
     if value.lower() in _SWITCHES or re.fullmatch(r"-?\d{1,5}(\.\d+)?|<.*>|\[.*\]", value) or "<<" in value:
         return False
-    is_a_path = re.match(r"~?\.{0,2}/|\{\w+\}/", value) and not re.search("SECRET|PASSW", variable)
+    is_a_path = re.match(r"~?\.{0,2}/|\{\w+\}/|\S+\.(json|ya?ml|pem|txt)$", value) and not re.search(
+        "SECRET|PASSW", variable
+    )
     return not (is_a_path or value.startswith("${{") or (variable.endswith("TOKEN") and value.isdigit()))
 
 
-def _assigned(text: str, is_source_code: bool) -> Iterator[Found]:
-    value_at = re.compile(_VALUE).match
+def _is_computed(value: str, quote: str, syntax: Syntax) -> bool:
+    """Whether a shell or a template would expand the value, so that the text itself is not the secret."""
+    if quote == "'":
+        return False
+    return bool(re.search(r"(?<!\\)[$`]" if syntax == "shell" else r"^\$|\$[({]|`", value))
+
+
+def _value_at(text: str, start: int, syntax: Syntax, ends_with_line: bool = False) -> tuple[int, int] | None:
+    """The span, without quotes, of the literal value that begins at `start`."""
+    found = re.compile(_REST_OF_LINE).match(text, start) if ends_with_line else None
+    if not (found := found or re.compile(_VALUE).match(text, start)):
+        return None
+    group = found.lastindex or 0
+    value, quote = found[group], text[start : found.start(group)]
+    is_an_expression = syntax == "code" and not quote and not looks_random(value)
+    if len(value) < _SHORTEST_IN_TEXT or is_an_expression or _is_computed(value, quote, syntax):
+        return None
+    return found.span(group)
+
+
+def _assigned(text: str, syntax: Syntax) -> Iterator[Found]:
     for assignment in re.finditer(_ASSIGNMENT, text):
         name = assignment["flag"] or assignment["name"]
-        if not (found := value_at(text, assignment.end())):
+        # In YAML and INI files a password may have spaces, and needs no quotes.
+        is_a_line = syntax == "text" and assignment["indent"] is not None and assignment["sign"] not in (None, "=")
+        if not (span := _value_at(text, assignment.end(), syntax, ends_with_line=is_a_line)):
             continue
-        group = found.lastindex or 0
-        value, is_quoted = found[group], group < 3
-        is_expanded = group != 2 and re.search(r"^\$|\$[({]|`", value)
-        is_an_expression = not is_quoted and is_source_code and not looks_random(value)
-        if len(value) < _SHORTEST_IN_TEXT or is_expanded or is_an_expression or value.lower() == "bearer":
-            continue
-        if is_secret(name, value):
-            yield Found(*found.span(group), variable_for(name))
+        value = text[span[0] : span[1]]
+        if value.split()[0].lower() not in _SCHEMES and is_secret(name, value):
+            yield Found(*span, variable_for(name))
 
 
-def find_in_text(text: str, name: str = "", is_source_code: bool = False) -> list[Found]:
-    """Find the secrets in a shell line, a URL or a file, in order. `name` is the setting that holds the text.
+def _by_position(text: str, syntax: Syntax) -> Iterator[Found]:
+    for name, before, after in _POSITIONS:
+        for place in re.finditer(before, text):
+            span = _value_at(text, place.end(), syntax)
+            if span and "<<" not in text[span[0] : span[1]] and re.compile(f"['\"]?{after}").match(text, span[1]):
+                yield Found(*span, name)
 
-    In source code an unquoted word after `token =` is a variable, and is left alone.
-    """
-    candidates = [*_assigned(text, is_source_code)]
+
+def find_in_text(text: str, name: str = "", syntax: Syntax = "text") -> list[Found]:
+    """Find the secrets in a shell line, a URL or a file, in order. `name` is the setting that holds the text."""
+    candidates = [*_assigned(text, syntax), *_by_position(text, syntax)]
     candidates += [Found(*found.span(), found.lastgroup or "") for found in re.finditer(BY_SHAPE, text)]
-    of_url = f"{variable_for(name) or 'URL'}_PASSWORD"
-    candidates += [Found(*found.span("value"), of_url) for found in re.finditer(_URL_PASSWORD, text)]
+    holder = variable_for(name) or "URL"
+    for part, pattern in _IN_A_URL.items():
+        candidates += [Found(*found.span(1), f"{holder}_{part}") for found in re.finditer(pattern, text)]
     kept: list[Found] = []
     for found in sorted(candidates, key=lambda found: (found.start, -found.end)):
         if not kept or found.start >= kept[-1].end:

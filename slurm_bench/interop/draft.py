@@ -43,6 +43,7 @@ class Draft:
     def without_secrets(self, data: dict[str, Any]) -> dict[str, Any]:
         """Return a variant or a cluster with references in the place of its secrets, and note each."""
         keys: set[str] = set()
+        self.secrets.learn(api_key.without_keys(data, keys))
         cleaned: dict[str, Any] = self.secrets.withdraw(api_key.without_keys(data, keys))
         if keys:
             self.note("The value of --api-key is left out. A random key is used.")

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.contract import secret_rule
+from slurm_bench.contract import secret_references, secret_rule
 from slurm_bench.contract.environment import GPU_VARIABLES
 from slurm_bench.errors import InputError
 from slurm_bench.interop import draft as shared
@@ -151,8 +151,8 @@ def _known(settings: dict[str, Any], spelled: str, draft: Draft) -> dict[str, An
 def _env(server: Server, draft: Draft) -> dict[str, str]:
     kept = {}
     for name, value in server.env.items():
-        if secret_rule.is_secret(name, value):
-            draft.note(f"{name} is left out. Name it in the cluster file's `secrets`.")
+        if UNKNOWN in value and secret_rule.names_a_secret(name):
+            kept[name] = secret_references.reference(name)
         elif name in GPU_VARIABLES or _PER_PROCESS.search(name):
             draft.note(f"{name} is left out: GPUs, addresses and ports are chosen when the job starts.")
         else:

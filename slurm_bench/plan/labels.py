@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from slurm_bench.contract import secret_references
 from slurm_bench.spec.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES
 
@@ -57,7 +58,7 @@ def _spellings(path: str, value: Any) -> list[str]:
     """The shortest first."""
     if not isinstance(value, str):
         return ["none" if value is None else json.dumps(value, separators=(",", ":"), ensure_ascii=False)]
-    whole = _HASH.sub(r"\1", value)
+    whole = _HASH.sub(r"\1", secret_references.PATTERN.sub(r"$\1", value))
     name = whole.rstrip("/").rpartition("/")[2]
     if not is_image(path):
         return [name, whole] if path.endswith(("model", "model-path", "prompts", "trace")) else [whole]
@@ -78,7 +79,7 @@ def shortened(path: str, values: Sequence[Any]) -> list[str]:
     spellings = [_spellings(path, value) for value in values]
     attempts = ([own[min(at, len(own) - 1)] for own in spellings] for at in range(3))
     texts = next((texts for texts in attempts if len(set(texts)) == len(texts)), [own[0] for own in spellings])
-    if max(map(len, texts)) > _SHORT:
+    if max(map(len, texts)) > _SHORT and not any(text.startswith("$") for text in texts):
         texts = _without_common_parts(texts)
     return [text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..." for text in texts]
 

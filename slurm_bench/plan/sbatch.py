@@ -88,8 +88,7 @@ def setup_lines(cluster: ClusterSpec) -> list[str]:
     variables = cluster.env.items()
     exports = [f"unset {name}" if value is None else f"export {name}={shell_word(value)}" for name, value in variables]
     if any(map(secret_references.is_in, cluster.setup)):
-        # The shell reads the lines as they were written, whatever quotes stood around each secret.
-        return [*exports, "eval " + shell_word("\n".join(cluster.setup))]
+        return [*exports, "eval " + secret_references.shell_script("\n".join(cluster.setup))]
     return [*exports, *cluster.setup]
 
 

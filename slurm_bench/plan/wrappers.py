@@ -28,7 +28,10 @@ _template = cache(shipped.template)
 def _setup_script(lines: Sequence[str]) -> str:
     """Each line is run by `eval`, so that even one with a syntax error is named."""
     names = (secret_references.PATTERN.sub(r"$\1", " ".join(line.split()))[:300] for line in lines)
-    calls = (f"run {shlex.quote(name)} {shell_word(line)}" for name, line in zip(names, lines, strict=True))
+    calls = (
+        f"run {shlex.quote(name)} {secret_references.shell_script(line)}"
+        for name, line in zip(names, lines, strict=True)
+    )
     values = " ".join(map(shell_word, secret_references.carriers_for(lines).values()))
     script = _template(SETUP_SCRIPT).replace("{{ mark }}", WORKER_SETUP_MARK).replace("{{ values }}", values)
     return script.replace("{{ secrets }}", "|".join(SHELL_PATTERNS)).replace("{{ lines }}", "\n".join(calls))

@@ -15,6 +15,8 @@ from slurm_bench.spec.pasted import args_if_readable, is_flag
 _ALIASES = ("models", "images", "programs")
 """Mappings of a cluster file whose keys are the names of things, and not of settings."""
 _SOURCE_CODE = (".py", ".pyi", ".patch", ".diff", ".jinja", ".j2", ".c", ".cc", ".cpp", ".cu", ".h", ".hip", ".rs")
+_DISTINCTIVE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{10,}")
+"""A secret of this form is not in another setting by chance, as a password such as `postgres` may be."""
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
 
@@ -63,17 +65,20 @@ class SecretCollector:
             return self._keep(secret_rule.variable_for(key), text)
         text = self._in_text(text, key)
         for name, value in self.values.items():
-            if value in text and secret_rule.looks_random(value):
+            if value in text and _DISTINCTIVE.fullmatch(value):
                 text = text.replace(value, reference(name))
         return text
 
     def _in_text(self, text: str, key: str = "") -> str:
         """Return a shell line, a URL or the content of the file `key` without its secrets."""
-        found = secret_rule.find_in_text(text, key, is_source_code=key.endswith(_SOURCE_CODE))
+        syntax = _syntax_of(key)
+        found = secret_rule.find_in_text(text, key, syntax)
         is_json = bool(found) and secret_references.is_json_object(text)
         parts, copied = [], 0
         for start, end, name in found:
             value = _unescaped(text[start:end]) if is_json else text[start:end]
+            if syntax == "shell" and text[start - 1 : start] == '"':
+                value = re.sub(r'\\(["$`\\])', r"\1", value)
             parts += [text[copied:start], self._keep(name, value)]
             copied = end
         return "".join([*parts, text[copied:]])
@@ -81,6 +86,12 @@ class SecretCollector:
     def _keep(self, wanted: str, value: str) -> str:
         names = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
         return reference(next(name for name in names if self.values.setdefault(name, value) == value))
+
+
+def _syntax_of(key: str) -> secret_rule.Syntax:
+    if key.rpartition(".")[2] == "setup":
+        return "shell"
+    return "code" if key.endswith(_SOURCE_CODE) else "text"
 
 
 def _flag_name(word: Any) -> str | None:

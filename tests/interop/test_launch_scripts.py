@@ -59,7 +59,7 @@ def test_a_script_gives_its_model_layout_flags_and_variables_and_nothing_in_it_r
         "api-key": True,
         "speculative-config": {"method": "mtp"},
     }
-    assert deployment.engine.env == {"VLLM_USE_DEEP_GEMM": "1", "NCCL_DEBUG": "a $b"}
+    assert deployment.engine.env == {"VLLM_USE_DEEP_GEMM": "1", "NCCL_DEBUG": "a $b", "HF_TOKEN": "<<secret:HF_TOKEN>>"}
     assert "--max-num-seqs is left out" in written and "$SCRATCH/hf" in written and "HF_TOKEN is left out" in written
     assert "open-sesame" not in written and "hf_abc" not in written and not Path("was-run").exists()
 

@@ -20,6 +20,22 @@ MASK = "[secret]"
 _SHORTEST = 6
 """A shorter value would be found all over a log."""
 _SHORTEST_INHERITED = 12
+_IDENTIFIERS = {
+    "id",
+    "point",
+    "unfinished",
+    "job",
+    "state",
+    "kind",
+    "event",
+    "name",
+    "role",
+    "process",
+    "node",
+    "log",
+    "enter",
+}
+"""A password may be a plain word, such as the benchmark's name. Masking it in these fields would damage the record."""
 
 
 def matching(env: Mapping[str, str], patterns: Iterable[str]) -> dict[str, str]:
@@ -59,11 +75,11 @@ class Mask:
         return data
 
     def values(self, value: Any) -> Any:
-        """Mask every text among JSON's values."""
+        """Mask every text among JSON's values, but for the identifiers by which a run's records are read back."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {key: self.values(item) for key, item in value.items()}
+            return {key: item if _is_identifier(key, item) else self.values(item) for key, item in value.items()}
         return [self.values(item) for item in value] if isinstance(value, list) else value
 
     def folder(self, folder: Path) -> None:
@@ -76,6 +92,10 @@ class Mask:
     def _is_in(self, path: Path) -> bool:
         with path.open("rb") as file:
             return any(self._without_known(line) != line for line in file)
+
+
+def _is_identifier(key: str, value: Any) -> bool:
+    return key in _IDENTIFIERS and not isinstance(value, dict)
 
 
 def _spellings(value: str) -> list[str]:
