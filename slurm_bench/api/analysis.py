@@ -118,6 +118,8 @@ def report(
     is_in_run = (path / MANIFEST).exists()
     if path.is_dir():
         path = outputs.report_path(path, form) if is_in_run else path / f"report.{form}"
+    else:
+        outputs.refuse_a_record(path)
     request = build.Request(columns, history, where, at, price)
     model = build.report_of([(each.directory, each.results()) for each in runs], request)
     contents = render.files_of(model, form, path)
@@ -128,7 +130,7 @@ def report(
         for target, content in contents.items():
             files.write_bytes(target, content)
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        raise InputError(f"{path} cannot be written: {error.strerror}. Name another file with -o.") from None
     return path
 
 

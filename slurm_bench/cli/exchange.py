@@ -9,6 +9,7 @@ from pathlib import Path
 import slurm_bench as sb
 from slurm_bench.cli import output
 from slurm_bench.node.common import files
+from slurm_bench.runs import outputs
 
 
 def import_(options: Namespace) -> int:
@@ -49,5 +50,6 @@ def export(options: Namespace) -> None:
         output.banner(run.status(refresh=False).simulated, stderr=True)
     if options.out in (None, "-"):
         return output.verbatim(text)
+    outputs.refuse_a_record(Path(options.out))
     Path(options.out).write_text(text, encoding="utf-8")
     output.say(f"Wrote {options.out}", stderr=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from argparse import Namespace
@@ -10,6 +11,7 @@ from typing import Any
 import slurm_bench as sb
 from slurm_bench import markup, shipped
 from slurm_bench.cli import output
+from slurm_bench.runs import access
 from slurm_bench.spec.cluster import clusters_folder
 
 
@@ -22,9 +24,17 @@ def _described(what: str) -> list[dict[str, Any]]:
     return [local, *({"name": path.stem, "description": str(path)} for path in files)]
 
 
+def _last_known_status(run: sb.Run) -> sb.Status:
+    """Only this machine's own Slurm is asked, so a listing never waits for SSH or a password."""
+    status = run.status(refresh=False)
+    if not status.done and access.is_on_this_login_node(run.directory):
+        with contextlib.suppress(sb.ClusterError):
+            return run.status()
+    return status
+
+
 def _of_run(run: sb.Run) -> dict[str, Any]:
-    """No cluster is asked, so this never waits for a network or a password."""
-    status, directory = run.status(refresh=False), run.directory
+    status, directory = _last_known_status(run), run.directory
     return {
         "name": status.name,
         "run": status.run,

@@ -23,7 +23,12 @@ def _collect_rarely() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     _collect_rarely()
     parser = build_parser()
-    options = parser.parse_args(argv)
+    options, extra = parser.parse_known_args(argv)
+    # argparse takes no list of positional arguments after an option, as in `rerun RUN --set ... POINT`.
+    if hasattr(options, "points") and not any(word.startswith("-") for word in extra):
+        options.points += extra
+    elif extra:
+        options = parser.parse_args(argv)
     if options.command is None:
         parser.print_help()
         return 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -60,7 +61,9 @@ def flush() -> None:
 
 
 def complain(problem: object) -> None:
-    problem = secrets.hidden(str(problem))  # A message may quote a line of the user's file.
+    # A message may quote a line of the user's file. What follows `--set HF_TOKEN: ` is the problem, and no value.
+    *setting, text = re.split(r"^(--set \S+: )", str(problem))
+    problem = "".join(setting) + secrets.hidden(text)
     if sys.stderr.isatty():
         say(problem, "red", stderr=True)
     else:  # In a log or a pipe, one message stays on one line.

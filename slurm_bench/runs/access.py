@@ -52,6 +52,12 @@ def is_home(run: RunDirectory) -> bool:
     return False
 
 
+def is_on_this_login_node(run: RunDirectory) -> bool:
+    """Whether every job of the run can be looked up with this machine's own Slurm commands."""
+    routes = (_known_route(run, submission) for submission in run.submissions)
+    return all(route and route.cluster.scheduler == "slurm" and not route.cluster.ssh for route in routes)
+
+
 def route_to(run: RunDirectory, submission: Submission) -> Route:
     """Raises `ClusterError` if no route of this account's leads to the cluster."""
     if submission.file not in run.routes:

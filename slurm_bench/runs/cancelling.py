@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
@@ -87,8 +87,15 @@ def _send(run: RunDirectory, jobs: Sequence[JobEntry], mark: str | None) -> dict
         except ClusterError as error:
             errors.append(error)
     if errors:
-        raise type(errors[0])(f"{errors[0]}\n  The cancellation is not confirmed. Run `slurm-bench cancel` again.")
+        raise type(errors[0])(f"{errors[0]}\n  The cancellation is not confirmed. {_advice(run, jobs)}")
     return left
+
+
+def _advice(run: RunDirectory, jobs: Iterable[JobEntry]) -> str:
+    routes = (run.routes.get(job.submission.file) for job in jobs if not run.end(job.name))
+    if any(route and not route.is_owner for route in routes):
+        return "Slurm lets only the user who submitted a job cancel it."
+    return "Run `slurm-bench cancel` again."
 
 
 def _cancel(tracker: Tracker, names: Collection[str] | None, mark: str | None) -> None:
@@ -117,7 +124,7 @@ def _cancel(tracker: Tracker, names: Collection[str] | None, mark: str | None) -
     if left:
         listed = markup.some([job.id or name for name, job in left.items()], 8)
         raise ClusterError(
-            f"Slurm still has {markup.count(len(left), 'job')} of {run.name}: {listed}. Run `slurm-bench cancel` again."
+            f"Slurm still has {markup.count(len(left), 'job')} of {run.name}: {listed}. {_advice(run, chosen())}"
         )
     if ending:
         log.warning("%s had not ended yet after %d s. `status` shows when.", markup.some(ending, 8), PATIENCE_S)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login
 from slurm_bench.errors import InputError
 from slurm_bench.node.common import removal, run_index
 from slurm_bench.runs import access
 from slurm_bench.runs.track import Tracker
+
+log = logging.getLogger("slurm_bench")
 
 
 def check_ended(tracker: Tracker, on_cluster: bool) -> None:
@@ -26,6 +30,8 @@ def remove(tracker: Tracker, on_cluster: bool) -> dict[str, list[str]]:
     check_ended(tracker, on_cluster)
     elsewhere = {}
     routes = [(access.route_to(run, submission), submission.home) for submission in run.submissions if on_cluster]
+    for home in dict.fromkeys(home for route, home in routes if not route.is_owner):
+        log.warning("%s on the cluster belongs to another user, and is kept.", home)
     for connection, home in {(connect(route.cluster), home) for route, home in routes if route.is_owner}:
         if not connection.is_here(home, run.path) and (kept := connection.call(login.Remove(home, uid))) is not None:
             elsewhere[home] = kept

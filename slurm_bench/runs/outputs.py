@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from slurm_bench.contract.paths import MANIFEST
+from slurm_bench.errors import InputError
 from slurm_bench.node.common import ledger
 from slurm_bench.node.common.ownership import Ownership
 
@@ -26,6 +28,18 @@ def report_path(folder: Path, suffix: str) -> Path:
 
     stems = itertools.chain(["report"], (f"report-{number}" for number in itertools.count(2)))
     return folder / f"{next(filter(is_free, stems))}.{suffix}"
+
+
+def refuse_a_record(path: Path) -> None:
+    """Raise `InputError` if a file that the user named for output is a run's manifest, result or log."""
+    path = path.resolve()
+    root = next((folder for folder in path.parents if os.path.exists(folder / MANIFEST)), None)
+    if root is None:
+        return
+    ownership, name = Ownership(root), str(path.relative_to(root))
+    is_a_report = path.parent == root and path.suffix in (".html", ".md", ".png")
+    if not is_a_report and ownership.owns(name):
+        raise InputError(f"{path} is one of the run's own records, and is not overwritten. Name another file.")
 
 
 def record(folder: Path, contents: Mapping[Path, bytes]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -88,6 +89,8 @@ def rerun(
             raise InputError(
                 f"--set {path}: a rerun can change deployment, load, accuracy, timeouts, search and profile."
             )
+    if not os.access(run.path, os.W_OK):
+        raise InputError(f"You may not write to {run.path}. Copy the run directory, and rerun the copy.")
     # Any cancel that is not among these came after the rerun began, and withdraws it.
     earlier_cancels = run.paths.cancel_marks()
     tracker.look_for_reruns()

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import platform
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -192,6 +193,13 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
         answer = connect(cluster).call(request)
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
+    except KeyboardInterrupt:
+        log.warning(
+            "The submission was interrupted, and some of its jobs may be queued.\n"
+            "  To submit the rest: slurm-bench wait %s\n  To cancel them all: slurm-bench cancel %s",
+            *[shlex.quote(str(run.path))] * 2,
+        )
+        raise
     if answer.problem and not (answer.any_queued or has_begun):
         _take_back(run, store)
         raise ClusterError(answer.problem)

@@ -74,3 +74,17 @@ def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tm
 
 def test_an_ascii_locale_still_gets_its_output():
     assert "caf\\xe9" in cli("plan", "smollm2-cpu", "--set=name=café", PYTHONIOENCODING="ascii").ok().out
+
+
+def test_a_typo_in_the_path_of_a_secret_is_named():
+    Path("recipe.yaml").write_text(bench().to_yaml())
+    done = cli("plan", "recipe.yaml", "--cluster=local", "--set=deployment.engine.evn.HF_TOKEN=sesame")
+    assert "deployment.engine.evn is not a field" in done.err and "sesame" not in done.err
+
+
+@pytest.mark.slow
+def test_the_points_of_a_rerun_may_follow_its_options():
+    run = rehearse({"load.concurrency": [1, 2]})
+    done = cli("rerun", run.path, "--set", "load.osl=4", "small-c2", "--wait").ok()
+    assert "Rerunning small-c2" in done.err and "small-c1" not in done.err.splitlines()[0]
+    assert "unrecognized arguments: --bogus" in cli("rerun", run.path, "--bogus").err

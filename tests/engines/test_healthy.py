@@ -76,7 +76,7 @@ def test_a_second_user_gets_no_completion_and_no_administrative_route_from_any_p
     assert visit.served == {} and visit.port_of("router-0") not in visit.reachable
     assert visit.asking_for_a_key == set(map(visit.port_of, called_from_afar[run.name]))
     for address in visit.asking_for_a_key:
-        assert set(visit.answers[address].values()) == {401}
+        assert set(visit.answers[address].values()) <= {401, 403}  # SGLang answers 403 on its administrative routes.
     is_sglang = run.name == "sglang-mooncake"
     keyless = {visit.port_of("prefill-0", BOOTSTRAP_PORT)} if is_sglang else set()
     assert visit.speaking_http - visit.asking_for_a_key == keyless

@@ -47,6 +47,15 @@ def test_a_users_file_is_kept_in_every_folder_of_a_run():
     assert left_in(run.path) == sorted(run.kept[str(run.path)]) == sorted(theirs)
 
 
+def test_a_report_is_not_written_over_a_record_of_the_run():
+    run = released()
+    for record in (run.path / "manifest.json", next(run.path.glob("points/*/*/result.json"))):
+        before = record.read_bytes()
+        with pytest.raises(sb.InputError, match="the run's own records"):
+            sb.report(run, out=record, format="html")
+        assert record.read_bytes() == before
+
+
 def test_an_inventory_tells_an_old_file_of_the_users_from_an_engines():
     run = released()
     job = RunPaths(run.path).job(next(iter(run.directory.jobs)))

@@ -58,3 +58,14 @@ def test_an_interrupted_submission_is_not_resumed_with_edited_settings(slurm, ch
         submit(change, out=first.path, **cluster)
     assert submit(change, out=None, **cluster).path != first.path and "other settings" in caplog.text
     assert submit(out=None).path == first.path and len(slurm.jobs) == 4
+
+
+def test_ctrl_c_during_a_submission_says_how_to_finish_or_cancel_it(slurm, monkeypatch, caplog):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("slurm_bench.runs.submit._to_store", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        submit()
+    run = Path("run").resolve()
+    assert f"slurm-bench wait {run}" in caplog.text and f"slurm-bench cancel {run}" in caplog.text

@@ -61,7 +61,8 @@ def listening():
 
 def visit(run, model="org/model"):
     """`run` is the cluster's copy, and its servers are up."""
-    commands = {command["name"]: command for command in events(run, "ready")[-1]["commands"]}
+    newest = max(events(run, "ready"), key=lambda event: event["time"])
+    commands = {command["name"]: command for command in newest["commands"]}
     command = [SCRIPT, "on", "login", USER, "/usr/bin/python3", "-", model, *listening()]
     program = Path(__file__).with_name("visitor.py").read_text()
     return Visit(json.loads(subprocess.check_output(command, input=program, text=True)), commands)

@@ -26,6 +26,12 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
+def private(user):
+    folder = user.write("private/run/manifest.json", "{}").parents[1]
+    folder.chmod(0o700)
+    return folder
+
+
 @pytest.fixture
 def slow_sbatch(login):
     """The sbatch of the job named in the file `slow` waits, before Slurm has the job, until that file is deleted."""
@@ -112,6 +118,7 @@ def test_a_run_works_from_the_laptop_the_login_node_and_a_colleagues_account(lap
     assert (listed["name"], Path(listed["run"]).parent) == (run.name, project / "runs")
     login.cli("rerun", run.name).ok()
     jobs = laptop.cli("status", run, "--json").ok().json["jobs"]
+    assert listed["state"] == "cancelled"
     assert [job["id"] for job in jobs if job["state"] == "pending"] == queued() and len(queued()) == 2
 
     colleague, their_login = account("laptop", "sbench-laptop"), account("login", "sbench-tcsh")
@@ -120,6 +127,9 @@ def test_a_run_works_from_the_laptop_the_login_node_and_a_colleagues_account(lap
     colleague.cluster(ssh={"host": "login", "user": "sbench-tcsh"}, workdir=str(their_login.home))
     refused = colleague.cli("cancel", "copy")
     assert refused.code == 3 and "Slurm still has 2" in refused.err and len(queued()) == 2
+    assert "only the user who submitted a job" in refused.err
+    assert "Copy the run directory" in their_login.cli("rerun", listed["run"]).err
+    assert "You may not read" in their_login.cli("status", private(login) / "run").err
 
     assert laptop.cli("cancel", run, "--json").ok().json["state"] == "cancelled" and not queued()
     laptop.cli("fetch", run).ok()

@@ -34,6 +34,8 @@ _IDENTIFIERS = {
     "node",
     "log",
     "enter",
+    "cluster.id",
+    "cluster.name",
 }
 """A password may be a plain word, such as the benchmark's name. Masking it in these fields would damage the record."""
 
