@@ -1,4 +1,4 @@
-"""What the job's API key costs. The machine may be busy, so requests go in pairs, and the rest is CPU time."""
+"""What the job's API key costs. Measurements with and without it alternate, so that a busy machine slows both alike."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ import http.client
 import json
 import os
 import random
+import socket
 import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 import slurm_bench as sb
 from tests import support
 
 PAIRS = 1000
 TTFT_MS = 10
+NO_KEY = {"deployment.engine.args.api-key": False}
 
 
 class _Caller:
@@ -25,8 +29,8 @@ class _Caller:
 
     def __init__(self, endpoint: sb.Endpoint) -> None:
         port = support.flag(support.commands_of(endpoint.run.path)["router-0"], "--port")
-        running = support.processes_in(endpoint.run.path)
-        (self._router,) = (pid for pid, command in running if f" --port {port} " in command)
+        listeners = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
+        (self._router,) = (one.pid for one in listeners if one.laddr and one.laddr.port == int(port))
         self._connection = http.client.HTTPConnection("127.0.0.1", int(port))
         key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
         self._headers = {"Content-Type": "application/json", **key}
@@ -35,6 +39,8 @@ class _Caller:
     def ttft_ms(self) -> float:
         start = time.perf_counter()
         self._connection.request("POST", "/v1/completions", self._body.encode(), self._headers)
+        # As in the built-in client. A delayed acknowledgement would hold the first token back for 40 ms.
+        self._connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         answer = self._connection.getresponse()
         first, end = answer.readline(), time.perf_counter()
         assert answer.status == 200 and first.startswith(b"data:"), first
@@ -51,7 +57,7 @@ def _through_a_router(engine: str) -> str:
     timing = support.simulate(f"ttft_ms={TTFT_MS},tpot_ms=1")
     with contextlib.ExitStack() as endpoints:
         callers = []
-        for key in ({}, {"deployment.engine.args.api-key": False}):
+        for key in ({}, NO_KEY):
             deployment = support.bench(*changes, timing, key).deployment
             endpoint = sb.Cluster.load("local").serve(deployment, rehearse=True, progress=False)
             callers.append(_Caller(endpoints.enter_context(endpoint)))
@@ -71,9 +77,23 @@ def _through_a_router(engine: str) -> str:
     )
 
 
+def _throughput(engine: str) -> str:
+    load = {"isl": 128, "osl": 32, "concurrency": 32, "requests": 1280}
+    changes = [{"deployment.engine.kind": engine, "deployment.workers.count": 2, "load": load}]
+    changes.append(support.simulate(f"ttft_ms={TTFT_MS},tpot_ms=5"))
+
+    def measure(key: dict[str, bool]) -> float:
+        (result,) = support.rehearse(*changes, key).results()
+        return float(result["output_tokens_per_s"])
+
+    ratios = sorted(measure({}) / measure(NO_KEY) for _ in range(3))
+    return f"{engine}'s router: throughput {ratios[1]:.4f} × ({ratios[0]:.4f} to {ratios[2]:.4f})"
+
+
 def key() -> Iterator[str]:
     """The default key against `api-key: false`: through each real router, and in each engine's own check."""
     yield f"the load average is {os.getloadavg()[0]:.1f}"
     yield from map(_through_a_router, ("vllm", "sglang"))
+    yield from map(_throughput, ("vllm", "sglang"))
     program = [str(support.tool("sglang/bin/python")), str(Path(__file__).with_name("key_checks.py"))]
     yield from subprocess.check_output(program, text=True).splitlines()
