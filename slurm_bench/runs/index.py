@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import os
 from collections.abc import Container
@@ -61,11 +60,8 @@ def locate(run: str | Path) -> Path:
     for key in ("name", "benchmark"):
         if match := next((entry for entry in known if entry[key] == str(run)), None):
             return Path(match["path"])
-    with contextlib.suppress(OSError, ValueError):
-        try:
-            os.stat(path / MANIFEST)
-        except PermissionError:
-            raise InputError(f"You may not read {run}. Ask its owner for access, or for a copy.") from None
+    if any(os.path.isdir(folder) and not os.access(folder, os.X_OK) for folder in (path, *path.parents)):
+        raise InputError(f"You may not read {run}. Ask its owner for access, or for a copy.")
     if os.path.isdir(path):
         return path
     hint = suggest(run, [entry["name"] for entry in known[:10]])
