@@ -26,6 +26,8 @@ _LOADS: tuple[dict[str, Any], ...] = (
     {},
     {"api": "chat", "rate": 2, "goodput": {"ttft_ms": 100}, "ignore_eos": False, "extra_body": {"top_k": 1}},
 )
+_PINS = {"vllm": ("revision", "tokenizer-revision"), "sglang": ("revision", "speculative-draft-model-revision")}
+"""`submit` adds these flags once it knows the model's commit, so no plan has them by itself."""
 _PLACEHOLDERS = {
     "host": "10.0.0.1",
     "port": "20000",
@@ -58,6 +60,7 @@ def _benchmarks(engine: str, version: str) -> Iterator[dict[str, Any]]:
                 yield {"deployment": {**base, "prefill": workers, "decode": workers, "transfer": transfer}}
         for kind in ("torch", "nsys", "rocprof"):
             yield {"deployment": {**base, "prefill": {}, "decode": {}}, "profile": kind}
+        yield {"deployment": {**base, "workers": {"args": dict.fromkeys(_PINS[engine], "a" * 40)}}}
         for load in _LOADS:
             yield {"deployment": base, "load": {"isl": 64, "osl": 8, "client": f"{engine}-bench", **load}}
 
