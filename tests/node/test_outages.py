@@ -14,7 +14,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.node.agent import endings, temporary
-from slurm_bench.node.common import disk, locks
+from slurm_bench.node.common import disk, locks, slurm
 from slurm_bench.node.supervisor.outages import Outages
 from tests.bad_disk import python_with_bad_disk
 from tests.support import bench, events, eventually, processes_in, program, simulate, temporary_folder
@@ -95,6 +95,18 @@ def test_a_folder_that_is_a_link_or_open_to_others_is_neither_used_nor_removed(t
     assert [temporary.make(str(path)) for path in (link, shared)] == [False, False]
     temporary.remove([str(link), str(shared)])
     assert link.exists() and shared.exists()
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_tried_again"),
+    [
+        ("Unable to contact slurm controller (connect failure)", True),
+        ("Memory required by task is not available", True),
+        ("Access/permission denied", False),
+    ],
+)
+def test_a_step_is_tried_again_while_the_controller_is_down_or_has_not_heard_from_the_node(reason, is_tried_again):
+    assert slurm.step_never_started([f"srun: error: Unable to create step for job 2: {reason}"]) == is_tried_again
 
 
 def test_time_limits_do_not_run_during_an_outage():

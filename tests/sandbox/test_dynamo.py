@@ -69,6 +69,14 @@ def test_a_stranger_gets_nothing_and_a_cancelled_job_takes_etcd_and_its_data_wit
     assert not temporary_folder(run).exists()
 
 
+def test_a_stranger_reaches_no_port_of_a_job_on_one_node(user):
+    run = user.submit({"deployment.router": "dynamo", "deployment.workers.count": 2}, ENDLESS)
+    eventually(lambda: events(run, "point_started"))
+    visit = stranger.visit(run)
+    assert visit.port_of("router-0", "--http-port") and visit.port_of("worker-0", "DYN_SYSTEM_PORT")
+    assert visit.reachable == set()
+
+
 def test_the_shipped_recipe_rehearses_and_is_profiled(user):
     options = ("--cluster=here.yaml", "--rehearse", "--json", "--only=tep8", "--set=profile=torch", *SHORT)
     run = Path(user.cli("submit", "dsr1-fp4-gb300-trtllm-dynamo", *options).ok().json["run"])

@@ -42,7 +42,7 @@ def test_vllms_workers_are_closed_even_where_their_router_sends_no_key(login):
     assert visit.asking_for_a_key == {visit.port_of("prefill-0"), visit.port_of("decode-0")}
 
 
-def test_without_a_key_he_is_served_by_the_worker_that_must_leave_its_node_and_by_nothing_else(login):
+def test_without_a_key_a_stranger_is_served_by_the_worker_that_must_leave_its_node_and_by_nothing_else(login):
     visit = visited(login, TWO_NODES, {"deployment.engine.args.api-key": False})
     assert list(visit.served) == [visit.port_of("worker-1")]
     assert {"POST /v1/completions", "POST /reset_prefix_cache"} <= set(visit.served[visit.port_of("worker-1")])

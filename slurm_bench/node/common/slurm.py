@@ -17,6 +17,10 @@ _UNREACHABLE = re.compile(
     r"|Communication (connection|send|receive|shutdown) failure|Transport endpoint is not connected"
     r"|Connection (refused|timed out|reset by peer)|No route to host|Network is unreachable|temporarily unavailable"
 )
+_NODE_NOT_REGISTERED = re.compile(
+    r"(Memory required by task is|Requested node configuration is|Required node) not available"
+)
+"""How a controller that has just restarted refuses a step, until the step's node has registered with it again."""
 _NO_LAUNCH = re.compile(r"srun: error: (Unable to (confirm allocation|create step)|Task launch for \S+ failed)")
 
 
@@ -31,7 +35,8 @@ def is_unreachable(complaint: str) -> bool:
 
 def step_never_started(output: Iterable[str]) -> bool:
     """Whether srun gave up before its task ran, because the controller or a node did not answer."""
-    return any(_NO_LAUNCH.search(line) and is_unreachable(line) for line in output)
+    refusals = filter(_NO_LAUNCH.search, output)
+    return any(is_unreachable(line) or _NODE_NOT_REGISTERED.search(line) for line in refusals)
 
 
 def node_timeout_s() -> float:
