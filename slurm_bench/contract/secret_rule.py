@@ -156,7 +156,7 @@ def _assigned(text: str, syntax: Syntax) -> Iterator[Found]:
         if not (span := _value_at(text, assignment.end(), syntax, ends_with_line=is_a_line)):
             continue
         value = text[span[0] : span[1]]
-        if value.split()[0].lower() not in _SCHEMES and is_secret(name, value):
+        if value.partition(" ")[0].lower() not in _SCHEMES and is_secret(name, value):
             yield Found(*span, variable_for(name))
 
 

@@ -76,6 +76,7 @@ def test_a_secret_is_taken_out_wherever_it_is_written(data, secrets):
         {"setup": ["mkdir -p /scratch/cache", "curl -u me:$PW https://host", 'echo "$PW" | login --password-stdin']},
         {"setup": ['export MY_TOKEN="prefix-$SUFFIX"', "wandb login --verify", "git clone ssh://git@host/r.git"]},
         {"files": {"notes.txt": "password resets are done by the administrators\n"}},
+        {"files": {"a.py": 'indent = "        "\n'}, "setup": ["PADDING='        '"]},
         {"command": ["serve", "--no-token", "--port", "1"]},
         {"setup": ['export HF_TOKEN="$(cat ~/token)"', "login --token $HF_TOKEN", "git clone https://u:$PW@host/x"]},
         {"files": {"a.py": "token = sample(logits)\ndef f(api_key: Optional[str], token=hf_token): pass\n"}},
