@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(options, "points") and not any(word.startswith("-") for word in extra):
         options.points += extra
     elif extra:
-        options = parser.parse_args(argv)
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if options.command is None:
         parser.print_help()
         return 2

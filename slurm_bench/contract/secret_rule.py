@@ -40,7 +40,8 @@ _MODEL_TOKEN = re.compile(
     r"|THINK|THINKING|REASONING|CALL|PREFIX|SUFFIX|MIDDLE|DRAFT|OUTPUT|INPUT)_TOKEN$"
 )
 _SWITCHES = ("", "true", "false", "yes", "no", "on", "off", "none", "null", "auto", "empty")
-_SCHEMES = ("bearer", "basic", "token")
+_PATH = r"~?\.{0,2}/|\{\w+\}/|\S+\.(json|ya?ml|pem|txt)$"
+_AUTHORIZATION_SCHEMES = ("bearer", "basic", "token")
 _SHAPES = {
     "HF_TOKEN": r"hf_[A-Za-z0-9]{30,}",
     "GITHUB_TOKEN": r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}",
@@ -122,9 +123,7 @@ def is_secret(name: str, value: str) -> bool:
         return bool(_PERHAPS_A_CREDENTIAL.search(variable)) and looks_random(value)
     if value.lower() in _SWITCHES or re.fullmatch(r"-?\d{1,5}(\.\d+)?|<.*>|\[.*\]", value) or "<<" in value:
         return False
-    is_a_path = re.match(r"~?\.{0,2}/|\{\w+\}/|\S+\.(json|ya?ml|pem|txt)$", value) and not re.search(
-        "SECRET|PASSW", variable
-    )
+    is_a_path = re.match(_PATH, value) and not re.search("SECRET|PASSW", variable)
     return not (is_a_path or value.startswith("${{") or (variable.endswith("TOKEN") and value.isdigit()))
 
 
@@ -156,7 +155,7 @@ def _assigned(text: str, syntax: Syntax) -> Iterator[Found]:
         if not (span := _value_at(text, assignment.end(), syntax, ends_with_line=is_a_line)):
             continue
         value = text[span[0] : span[1]]
-        if value.partition(" ")[0].lower() not in _SCHEMES and is_secret(name, value):
+        if value.partition(" ")[0].lower() not in _AUTHORIZATION_SCHEMES and is_secret(name, value):
             yield Found(*span, variable_for(name))
 
 

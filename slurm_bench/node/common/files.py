@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from slurm_bench.contract import events, wire
-from slurm_bench.node.common import disk, locks
+from slurm_bench.node.common import locks
 
 T = TypeVar("T")
-NO_SPACE = disk.NO_SPACE
 _caller: Callable[[Callable[[], Any]], Any] | None = None
 
 

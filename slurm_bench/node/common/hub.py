@@ -172,7 +172,7 @@ class Repository:
             try:
                 return disk.retrying(lambda: self._download(commit, name), _is_the_disks)
             except (OSError, http.client.HTTPException) as error:
-                if getattr(error, "errno", None) in files.NO_SPACE:
+                if getattr(error, "errno", None) in disk.NO_SPACE:
                     raise
                 problem = error
         hint = "Run the command again: the download goes on from where it stopped."
