@@ -8,7 +8,8 @@ from tests.sandbox.rig import assert_nothing_is_left
 from tests.sandbox.stranger import assert_dynamo_is_closed
 from tests.support import commands_of
 
-PREFIX = {"isl": 300, "shared_prefix": 256, "requests": 6}
+PREFIX = {"isl": 300, "osl": 16, "shared_prefix": 256, "requests": 6}
+"""Between two requests the decode worker makes empty steps, so a response must outlast the profile's window."""
 
 
 def test_prefill_and_decode_are_served_across_nodes_and_profiled_and_nothing_is_left(user):
@@ -18,7 +19,7 @@ def test_prefill_and_decode_are_served_across_nodes_and_profiled_and_nothing_is_
     assert_dynamo_is_closed(visit)
     run = user.home / "run"
     (row,) = rig.rows_of(user, run)
-    assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1800, 24, 5 * 256 / 1800)
+    assert (row["input_tokens"], row["output_tokens"], row["prefix_hit_rate"]) == (1800, 96, 5 * 256 / 1800)
     assert (row["kv_transfers"], row["decode_prefill_share"]) == (6, 0)
     assert_the_profile_is_that_of_its_traces(user, run, row["profile"])
     commands = commands_of(run)

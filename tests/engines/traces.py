@@ -21,4 +21,4 @@ def assert_the_profile_is_that_of_its_traces(user, run, profile):
         longest = role["kernels"][0]
         assert (longest["name"], longest["calls"]) == ("aten::mm", len(products))
         assert longest["ms"] == pytest.approx(sum(event["dur"] for event in products) / 1000, rel=0.05)
-        assert 2 <= len(products) // (4 * LAYERS) <= 5
+        assert 2 <= len(products) // (4 * LAYERS) <= 5, f"{role['role']} recorded {len(products)} products"
