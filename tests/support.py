@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.common import files
-from slurm_bench.runs import submit
-from slurm_bench.spec import merge
+from slurm_bench.common import files
+from slurm_bench.run.submitting import submit
 from slurm_bench.spec.base import as_override
+from slurm_bench.spec.parsing import merge
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = Path(os.environ.get("SLURM_BENCH_ENVS") or Path(sys.prefix).parent)

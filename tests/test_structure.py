@@ -4,19 +4,36 @@ import re
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 import pytest
 
 import slurm_bench as sb
 from slurm_bench.cluster import code
+from slurm_bench.common.faults import HINTS
 from slurm_bench.contract import environment
-from slurm_bench.node.common.faults import HINTS
 from slurm_bench.node.simulator.settings import OPTIONS
 from slurm_bench.spec.metrics import METRICS
 from tests.support import ROOT, bench, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"
-STAGES = ["contract", "spec", "stack", "plan", "node", "cluster", "runs", "results", "interop", "api", "cli"]
+LAYERS = [
+    *("contract", "common", "metrics", "search", "spec", "stack", "plan", "node"),
+    *("cluster", "run", "results", "interop", "api", "cli"),
+]
+NODE_PROGRAMS = {
+    "access": [],
+    "prefetch": [],
+    "identity": ["prefetch"],
+    "profiling": [],
+    "client": [],
+    "simulator": [],
+    "schedulers": [],
+    "login": ["prefetch", "identity", "schedulers"],
+    "agent": ["prefetch", "identity"],
+    "supervisor": ["prefetch", "identity", "client"],
+}
+"""Each folder of node/, and the others there that it may import."""
 
 
 def imports(path):
@@ -27,32 +44,39 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("stage", STAGES[:-1])
-def test_a_stage_never_imports_a_later_one(stage):
-    later = {*STAGES[STAGES.index(stage) + 1 :], *sb.__all__} - {
-        stage,
-        "runs" if STAGES.index(stage) > STAGES.index("runs") else "",
-    }
-    for path in (PACKAGE / stage).rglob("*.py"):
-        ours = [[*name.split("."), ""][1] for name in imports(path) if name.startswith("slurm_bench")]
-        assert not later & set(ours) and "" not in ours, path
+def imported_by(folder):
+    return {name for path in (PACKAGE / folder).rglob("*.py") for name in imports(path)}
 
 
-@pytest.mark.parametrize(
-    ("folder", "others"),
-    [
-        ("contract", []),
-        ("node/common", []),
-        ("node/login", []),
-        ("node/agent", []),
-        ("node/client", []),
-        ("node/simulator", []),
-        ("node/traces", []),
-        ("node/supervisor", ["node/client"]),
-    ],
-)
-def test_what_runs_on_the_cluster_imports_only_the_standard_library_and_what_travels_with_it(folder, others):
-    ours = tuple(f"slurm_bench.{name.replace('/', '.')}." for name in (folder, "contract", "node/common", *others))
+def folders_below(package, names):
+    return {name.removeprefix(f"{package}.").partition(".")[0] for name in names if name.startswith(f"{package}.")}
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_a_layer_never_imports_a_later_one(layer):
+    later = {*LAYERS[LAYERS.index(layer) + 1 :], *sb.__all__}
+    assert later & folders_below("slurm_bench", imported_by(layer)) == set()
+    assert "slurm_bench" not in imported_by(layer)
+
+
+@pytest.mark.parametrize("layer", sorted(set(LAYERS) - {"node"}))
+def test_outside_the_node_only_a_connection_imports_it_to_answer_as_the_login_node(layer):
+    assert folders_below("slurm_bench.node", imported_by(layer)) == ({"login"} if layer == "cluster" else set())
+
+
+@pytest.mark.parametrize("program", NODE_PROGRAMS)
+def test_a_program_of_the_node_imports_only_the_folders_listed_for_it(program):
+    assert folders_below("slurm_bench.node", imported_by(f"node/{program}")) <= {program, *NODE_PROGRAMS[program]}
+
+
+def test_no_folder_is_a_flat_list_of_25_files():
+    sizes = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert [folder for folder, files in sizes.items() if files >= 25] == []
+
+
+@pytest.mark.parametrize("folder", code.RUN_ON_THE_CLUSTER)
+def test_what_runs_on_the_cluster_imports_only_the_standard_library_and_what_travels_with_it(folder):
+    ours = tuple(f"slurm_bench.{name}." for name in code.RUN_ON_THE_CLUSTER)
     for path in (PACKAGE / folder).rglob("*.py"):
         foreign = {name.partition(".")[0] for name in imports(path) if not name.startswith(ours)}
         assert foreign <= sys.stdlib_module_names | ({"dynamo"} if path.name == "dynamo.py" else set()), path
@@ -88,7 +112,7 @@ def test_no_code_is_packed():
 
 def test_the_node_names_no_engine_and_no_router():
     """Comments may. The clients that come with an engine are known by their own names."""
-    for folder in ("contract", "node/common", "node/login", "node/agent", "node/supervisor"):
+    for folder in ("contract", "common", "node/login", "node/prefetch", "node/agent", "node/supervisor"):
         for path in (PACKAGE / folder).rglob("*.py"):
             tree = ast.parse(path.read_text())
             comments = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
@@ -96,12 +120,6 @@ def test_the_node_names_no_engine_and_no_router():
                 node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in comments
             ]
             assert not re.search("vllm|sglang|trtllm|dynamo", str(texts), re.IGNORECASE), path
-
-
-def test_a_module_of_the_package_runs_can_be_imported_though_runs_can_be_called():
-    import slurm_bench.runs.submit as submit
-
-    assert submit.__name__ == "slurm_bench.runs.submit" and sb.runs() == []
 
 
 def test_the_job_script_says_what_the_contract_expects_of_a_failed_setup():

@@ -14,13 +14,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.common import files
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.agents import Node
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.node.client.readers import READERS
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files
-from slurm_bench.node.supervisor.placeholders import Placeholders
+from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from tests import support
 from tests.sandbox import rig
 

@@ -16,8 +16,8 @@ from typing import Any
 import psutil
 
 import slurm_bench as sb
+from slurm_bench.common import files
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files
 from tests import support
 
 CLIENTS = ("builtin", "aiperf")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.node.common.guard import RequireKey
+from slurm_bench.node.access.guard import RequireKey
 
 REQUESTS = 50_000
 KEY = os.environ["SLURM_BENCH_API_KEY"] = os.urandom(16).hex()

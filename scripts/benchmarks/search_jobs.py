@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import slurm_bench as sb
+from slurm_bench.common import files, web
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files, web
 from tests import support
 from tests.search import curves, virtual
 from tests.search.cases import MOST, TPOT, TTFT, Case, Measured

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_bench.contract.signs import Signs
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.stack.engines import ENGINES
 
 ONLY_IN = {

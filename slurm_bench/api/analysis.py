@@ -9,24 +9,25 @@ from typing import Any, NamedTuple
 
 from slurm_bench import shipped
 from slurm_bench.api.run import Run, log
+from slurm_bench.common import files
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError
-from slurm_bench.node.common import files
-from slurm_bench.results import compare as comparing
 from slurm_bench.results import frames
-from slurm_bench.results import history as over_time
 from slurm_bench.results.columns import Names
-from slurm_bench.results.levels import At
+from slurm_bench.results.comparison import compare as comparing
+from slurm_bench.results.comparison.iso import At
+from slurm_bench.results.history import history as over_time
 from slurm_bench.results.reading import earlier_runs
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.runs import api_key, identity, index, outputs, secrets
-from slurm_bench.runs.attempts import AttemptReader, best
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.store import fingerprint, index, outputs
+from slurm_bench.run.store.attempts import AttemptReader, best
+from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.submitting import api_key, secrets
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
-from slurm_bench.spec.expand import expand
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing.expand import expand
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.secrets import SecretCollector
 
 AnyRun = Run | str | Path
@@ -170,7 +171,7 @@ class _Point(NamedTuple):
 def _differing(sides: list[list[_Point]]) -> dict[str, list[Any]]:
     found = frames.differing([_summary([point.settings for point in side]) for side in sides])
     around = [[point.surroundings for point in side if point.surroundings is not None] for side in sides]
-    return found | frames.differing(identity.comparable(list(map(_summary, around)))) if all(around) else found
+    return found | frames.differing(fingerprint.comparable(list(map(_summary, around)))) if all(around) else found
 
 
 def _summary(points: list[dict[str, Any]]) -> dict[str, Any]:
@@ -220,7 +221,7 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
         attempts = AttemptReader(run).read({})
         for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
             specs = {name: point.get(name) for name in ("accuracy", "timeouts", "search", "profile")}
-            around = identity.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
+            around = fingerprint.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
             grouped.setdefault(point["variant"], []).append(
                 _Point(_settings(run.deployments[point["servers"]], point["load"], **specs), around)
             )

@@ -13,9 +13,8 @@ from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
-from slurm_bench.runs import planning, prefetch, recall, submit
-from slurm_bench.runs import reuse as reusing
-from slurm_bench.runs.launching import Launching
+from slurm_bench.run.submitting import planning, prefetch, reproduce, reuse as reusing, submit
+from slurm_bench.run.submitting.launching import Launching
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import AnyDeployment
@@ -77,7 +76,7 @@ class Cluster(ClusterSpec):
             plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
         for warning in plan.warnings:
             submit.log.warning("%s", warning)
-        arguments = recall.arguments_of(recipe, self, as_list(only), set or {})
+        arguments = reproduce.arguments_of(recipe, self, as_list(only), set or {})
         return Run(submit.create(plan, Path(out) if out else None, inputs, reused, launching, arguments))
 
     def serve(

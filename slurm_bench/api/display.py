@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.runs.status import Status
+from slurm_bench.run.tracking.status import Status
 
 Show = Callable[[Status, str], None]
 """Takes a status, and a note on the connection or the fetch."""

@@ -12,18 +12,18 @@ from dataclasses import dataclass, replace
 from slurm_bench.api.run import Run
 from slurm_bench.cluster import survey
 from slurm_bench.cluster.connection import connect
+from slurm_bench.common import files
 from slurm_bench.contract.login import LoginNode, Provided, TryScripts
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Tool
 from slurm_bench.contract.results import Finding
 from slurm_bench.errors import suggest
-from slurm_bench.node.common import files
 from slurm_bench.plan import preflight
-from slurm_bench.plan.containers import on_host
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan, check_cluster
+from slurm_bench.plan.processes.containers import on_host
 from slurm_bench.plan.sbatch import job_script, shape_of
-from slurm_bench.runs import planning, prefetch, submit
+from slurm_bench.run.submitting import planning, prefetch, submit
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import version_key
 from slurm_bench.stack.runtimes import RUNTIMES

@@ -11,19 +11,19 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.api.run import Run
 from slurm_bench.cluster.connection import connect
+from slurm_bench.common import files
+from slurm_bench.common.relay import Relay
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.login import Store
 from slurm_bench.contract.paths import in_run, submission_file
 from slurm_bench.errors import InputError, SlurmBenchError
-from slurm_bench.node.common import files
-from slurm_bench.node.common.relay import Relay
 from slurm_bench.plan.jobs import Job, build_job
+from slurm_bench.plan.sessions import start_servers
 from slurm_bench.plan.site import Site
-from slurm_bench.plan.stages import start_servers
 from slurm_bench.results.table import Results
-from slurm_bench.runs import api_key, planning, submit
-from slurm_bench.runs.datasets import sending
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.datasets import sending
+from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.submitting import api_key, planning, submit
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Load
 from slurm_bench.stack.base import AnyDeployment

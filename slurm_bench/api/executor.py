@@ -13,8 +13,8 @@ from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import sbatch
 from slurm_bench.plan.planner import check_cluster
 from slurm_bench.plan.site import Site
-from slurm_bench.runs import secrets
-from slurm_bench.runs.folders import workdir_here
+from slurm_bench.run.store.folders import workdir_here
+from slurm_bench.run.submitting import secrets
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.secrets import SecretCollector
 

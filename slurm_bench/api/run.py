@@ -15,14 +15,16 @@ from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBe
 from slurm_bench.interop import export
 from slurm_bench.results import claims, reading
 from slurm_bench.results.table import Results
-from slurm_bench.runs import access, cancelling, entering, housekeeping, index, rerun, status
-from slurm_bench.runs.attempts import AttemptReader
-from slurm_bench.runs.directory import RunDirectory
-from slurm_bench.runs.launching import Launching
-from slurm_bench.runs.logs import Follower
-from slurm_bench.runs.secrets import MissingSecret
-from slurm_bench.runs.status import Status
-from slurm_bench.runs.track import Tracker
+from slurm_bench.run.rerunning import rerun
+from slurm_bench.run.store import housekeeping, index
+from slurm_bench.run.store.attempts import AttemptReader
+from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting.secrets import MissingSecret
+from slurm_bench.run.tracking import access, attach, cancelling, status
+from slurm_bench.run.tracking.logs import Follower
+from slurm_bench.run.tracking.status import Status
+from slurm_bench.run.tracking.tracker import Tracker
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 
@@ -238,7 +240,7 @@ class Run:
         Example:
             run.shell("decode-0", ["rocm-smi"])
         """
-        return entering.enter(self._tracker, process, shlex.split(command) if isinstance(command, str) else command)
+        return attach.enter(self._tracker, process, shlex.split(command) if isinstance(command, str) else command)
 
     def profile(
         self,
@@ -356,7 +358,12 @@ class Run:
         return self.status(refresh=False)._repr_html_()
 
 
-def known_runs() -> list[Run]:
+def runs() -> list[Run]:
+    """Return the runs that were submitted from this machine, newest first.
+
+    Example:
+        sb.runs()[0].wait()  # after the kernel has restarted
+    """
     found = []
     for entry in sorted(index.with_workdirs(), key=lambda entry: -entry["created"]):
         with contextlib.suppress(InputError):

@@ -8,7 +8,8 @@ from typing import Any
 
 import slurm_bench as sb
 from slurm_bench.cli import comparison_views, output, search_views, views
-from slurm_bench.results import choosing, columns, differences
+from slurm_bench.results import choosing, columns
+from slurm_bench.results.comparison import differences
 
 
 def results(options: Namespace) -> None:

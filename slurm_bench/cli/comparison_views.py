@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from slurm_bench.cli import output, views
-from slurm_bench.results.contest import Contest, shared_findings
+from slurm_bench.results.comparison.series_comparison import Contest, shared_findings
 
 if TYPE_CHECKING:
     from slurm_bench import Comparison, History

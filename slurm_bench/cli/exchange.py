@@ -8,8 +8,8 @@ from pathlib import Path
 
 import slurm_bench as sb
 from slurm_bench.cli import output
-from slurm_bench.node.common import files
-from slurm_bench.runs import outputs
+from slurm_bench.common import files
+from slurm_bench.run.store import outputs
 
 
 def import_(options: Namespace) -> int:

@@ -7,7 +7,7 @@ from argparse import Namespace
 import slurm_bench as sb
 from slurm_bench import markup
 from slurm_bench.cli import output, search_views, views
-from slurm_bench.results import answers
+from slurm_bench.results import searches
 
 
 def _show(now: sb.Status, as_json: bool) -> int:
@@ -23,7 +23,7 @@ def finish(run: sb.Run, now: sb.Status, as_json: bool) -> int:
         return _show(now, as_json)
     rows = run.results()
     views.results(rows, errors=False)
-    search_views.questions(answers.questions(run.refreshed(), rows) if now.searches else [])
+    search_views.questions(searches.questions(run.refreshed(), rows) if now.searches else [])
     output.say(repr(now), "bold")
     views.advice(now)
     return int(now.state != "succeeded")

@@ -11,7 +11,7 @@ from typing import Any
 import slurm_bench as sb
 from slurm_bench import markup, shipped
 from slurm_bench.cli import output
-from slurm_bench.runs import access
+from slurm_bench.run.tracking import access
 from slurm_bench.spec.cluster import clusters_folder
 
 

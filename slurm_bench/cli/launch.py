@@ -10,7 +10,7 @@ from typing import NoReturn
 import slurm_bench as sb
 from slurm_bench import markup
 from slurm_bench.cli import follow, output, views
-from slurm_bench.spec.merge import parse_settings
+from slurm_bench.spec.parsing.merge import parse_settings
 
 
 def plan(options: Namespace) -> None:

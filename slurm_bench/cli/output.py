@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from slurm_bench import markup
-from slurm_bench.node.common import files
+from slurm_bench.common import files
 from slurm_bench.spec import secrets
 
 _STYLES = {

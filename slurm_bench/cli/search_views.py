@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from slurm_bench import markup
 from slurm_bench.cli import output
 from slurm_bench.contract.results import show
-from slurm_bench.results import answers, choosing, columns, pairs, plots
+from slurm_bench.results import choosing, columns, searches as answers
+from slurm_bench.results.comparison import point_comparison
+from slurm_bench.results.plotting import plots
 
 if TYPE_CHECKING:
     from slurm_bench import Results
-    from slurm_bench.runs.searches import SearchStatus
+    from slurm_bench.run.searches import SearchStatus
 
 
 def standings(searches: Sequence[SearchStatus]) -> None:
@@ -50,7 +52,7 @@ def _ranking(ranking: choosing.Ranking, where: str, maximize: str) -> None:
         return
     winner, *others = ranking.by_series
     output.say(answers.sentence(winner, maximize, where))
-    if tied := [row["label"] for row in others if pairs.is_tied(winner, row, maximize)]:
+    if tied := [row["label"] for row in others if point_comparison.is_tied(winner, row, maximize)]:
         output.say(f"Too close to call against {markup.some(tied, 5)}.")
     for note in winner.notes:
         output.say(f"  {note}")

@@ -12,7 +12,7 @@ import slurm_bench as sb
 from slurm_bench.cli import output
 from slurm_bench.cli.parser import build_parser
 from slurm_bench.spec.cluster import clusters_folder
-from slurm_bench.spec.merge import parse_settings
+from slurm_bench.spec.parsing.merge import parse_settings
 from slurm_bench.spec.schema import json_schema
 from slurm_bench.spec.secrets import hidden
 

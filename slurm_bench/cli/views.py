@@ -14,14 +14,14 @@ from slurm_bench.contract.placeholders import OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import show
 from slurm_bench.plan import labels, nodemap
-from slurm_bench.results import columns, kernels, workloads
+from slurm_bench.results import columns, profiling, workloads
 from slurm_bench.results.result import grouped
 from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     from slurm_bench import Plan, Result, Results, Status
     from slurm_bench.plan.points import Point
-    from slurm_bench.runs.status import PointStatus
+    from slurm_bench.run.tracking.status import PointStatus
 
 
 def _command(process: Process, rehearse: bool) -> str:
@@ -193,7 +193,7 @@ def _transfers(rows: list[Result], attempts: bool) -> None:
         output.table(("KV transfers", "count", "failed", "MB in all", "ms each"), lines)
 
 
-def kernel_table(table: kernels.Table) -> None:
+def kernel_table(table: profiling.Table) -> None:
     """A kernel's name may be a page of C++ templates, so it alone is cut to the screen."""
     others = list(zip(table.header, *table.rows, strict=True))[1:]
     room = max(20, output.console().width - sum(2 + max(map(len, column)) for column in others))
@@ -229,7 +229,7 @@ def results(
         output.table(("point", "conc", *map(columns.heading, shown)), lines)
         if chosen is None:
             _transfers(rows, attempts)
-    for table in kernels.tables(results):
+    for table in profiling.tables(results):
         kernel_table(table)
     output.say("" if results else results.why_empty or "No results.")
     notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))

@@ -1,4 +1,4 @@
-"""`contract/` and `node/` as they travel: an archive for the job, and source text for the login node."""
+"""Package the code that runs on the cluster: a zip archive for the job, and source text for the login node."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from functools import cache
 
 from slurm_bench.shipped import PACKAGE
 
+RUN_ON_THE_CLUSTER = ("contract", "common", "metrics", "search", "node")
+_RUN_ON_THE_LOGIN_NODE = ("contract", "common", "node/login", "node/schedulers", "node/prefetch", "node/identity")
 BOOT = """
 import importlib.util, sys
 if sys.version_info < (3, 9):
@@ -40,7 +42,7 @@ def archive() -> bytes:
     entries = {"__main__.py": b"from slurm_bench.node.main import main\nraise SystemExit(main())\n"}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as file:
-        for name, data in (entries | _sources("contract", "node")).items():
+        for name, data in (entries | _sources(*RUN_ON_THE_CLUSTER)).items():
             file.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
@@ -49,5 +51,5 @@ def archive() -> bytes:
 def login_modules() -> dict[str, str]:
     return {
         path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): source.decode()
-        for path, source in _sources("contract", "node/common", "node/login").items()
+        for path, source in _sources(*_RUN_ON_THE_LOGIN_NODE).items()
     }

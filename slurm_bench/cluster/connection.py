@@ -11,16 +11,18 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from slurm_bench.cluster import local, transfer
+from slurm_bench.cluster import transfer
 from slurm_bench.cluster.refusals import error_for
+from slurm_bench.common import workdir
 from slurm_bench.contract.login import ListFiles, Refusal
 from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, NoRsync
-from slurm_bench.node.login import operations, places
+from slurm_bench.node.login import operations
+from slurm_bench.node.schedulers import local
 from slurm_bench.spec.cluster import ClusterSpec
 
 if TYPE_CHECKING:
-    from slurm_bench.cluster.ssh import Remote
+    from slurm_bench.cluster.ssh.remote import Remote
 
 T = TypeVar("T")
 log = logging.getLogger("slurm_bench")
@@ -32,9 +34,9 @@ class Connection:
         self._rsync = True
         self._remote: Remote | None = None
         if cluster.ssh:
-            from slurm_bench.cluster import ssh  # paramiko takes a fifth of a second to import.
+            from slurm_bench.cluster.ssh import remote  # paramiko takes a fifth of a second to import.
 
-            self._remote = ssh.Remote(cluster.ssh, cluster.python)
+            self._remote = remote.Remote(cluster.ssh, cluster.python)
 
     def call(self, request: Request[T]) -> T:
         """Have the login node answer one request of `contract/login.py`."""
@@ -52,7 +54,7 @@ class Connection:
 
     def is_here(self, folder: str, path: Path) -> bool:
         """Whether the cluster's folder is that very one of this machine."""
-        return self._remote is None and places.resolve(folder, dict(os.environ)).resolve() == path.resolve()
+        return self._remote is None and workdir.resolve(folder, dict(os.environ)).resolve() == path.resolve()
 
     def fetch(self, folder: str, wanted: transfer.Fetch) -> None:
         if self._remote is None:

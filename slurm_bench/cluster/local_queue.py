@@ -8,9 +8,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from slurm_bench.common import files, locks
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files, locks
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
 
     # Nothing hands out this machine's GPUs, so jobs that use them run one at a time, across runs too.
     gpus = files.make_folder(Path(os.environ[CACHE_VARIABLE])) / "local-gpus.lock" if needs_gpus else None
-    with files.locked(gpus) if gpus else contextlib.nullcontext():
+    with locks.locked(gpus) if gpus else contextlib.nullcontext():
         for name, plan in plans.items():
             while len(running) >= (1 if gpus else slots):
                 wait_for_one()

@@ -11,8 +11,8 @@ from slurm_bench import shipped
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract.login import LoginNode, Survey
 from slurm_bench.errors import ClusterError, InputError, suggest
-from slurm_bench.spec import yamlio
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.values import slurm_seconds
 from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.runtimes import RUNTIMES

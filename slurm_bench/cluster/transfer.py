@@ -18,13 +18,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from slurm_bench.common import files
 from slurm_bench.contract.login import BecomeRsync, ListedFile, ListFiles
 from slurm_bench.contract.paths import FETCHED, in_run, is_fetched
 from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync
-from slurm_bench.node.common import files
 
 if TYPE_CHECKING:
-    from slurm_bench.cluster.ssh import Remote
+    from slurm_bench.cluster.ssh.remote import Remote
 
 LARGE_BYTES = 64 * 2**20
 LARGE_NAMES = ("*.trace.json*", "*.pt.trace*", "*.nsys-rep", "*.rpd", "*.pftrace", "traces", "profiles")
@@ -129,7 +129,7 @@ def rsync(remote: Remote, folder: str, wanted: Fetch) -> None:
         door.bind(f"{private}/s")
         door.listen()
         threading.Thread(target=_bridge, args=(door, remote, folder, problems), daemon=True).start()
-        shell = f'"{sys.executable}" -I -S "{Path(__file__).with_name("rsh.py")}" {private}/s'
+        shell = f'"{sys.executable}" -I -S "{Path(__file__).with_name("ssh") / "rsh.py"}" {private}/s'
         with subprocess.Popen(
             ["rsync", *options, "-e", shell, "cluster:./", "./"],
             cwd=wanted.into,

@@ -6,7 +6,7 @@ from typing import Any, Optional
 from slurm_bench.contract.identity import Dependencies, Identity
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
 from slurm_bench.contract.processes import Checkout, Ending, Entrance, FoundImage, FoundTool, Image, ToolSearch
-from slurm_bench.contract.profiles import RankProfile
+from slurm_bench.contract.profiling import RankProfile
 from slurm_bench.contract.results import Dialect
 from slurm_bench.contract.search import Reading, WatchOrder
 from slurm_bench.contract.wire import Message, Request

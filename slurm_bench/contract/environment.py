@@ -23,3 +23,7 @@ TOKEN_VARIABLES = ("*_TOKEN", "*_API_KEY")
 """The login shell's credentials that reach a pyxis container without being named."""
 PACKAGE_MARK = "slurm-bench: could not install"
 """Begins the line of a server whose Python lacks a package, and could not be given it."""
+
+
+Variables = dict[str, str]
+"""The environment variables of a process."""

@@ -6,7 +6,7 @@ A job reads these identities as its servers start. `--reuse` has the login node 
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
-from slurm_bench.contract.needs import Weights
+from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.processes import ToolSearch
 
 CLUSTER_ID = "cluster.id"

@@ -1,16 +1,19 @@
 """What is asked of the login node, and its answers. Each request is one round trip, and safe to repeat."""
 
+import base64
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Optional
 
 from slurm_bench.contract.identity import Dependencies, Identity
-from slurm_bench.contract.needs import Needs, Weights
+from slurm_bench.contract.prefetch import Needs, Weights
 from slurm_bench.contract.processes import Checkout, FoundTool, Image, ToolSearch
 from slurm_bench.contract.results import Finding, Progress
 from slurm_bench.contract.wire import Request
 
 ANSWER_MARK = b"\nslurm-bench-answer "
 """Over SSH, whatever comes before it is a banner."""
+RERUN_RACE = "Another copy of this run was rerun at the same moment. Run the command again."
 Cause = Literal["refused", "passing", "no_rsync", "dependency", "limit"]
 
 
@@ -42,6 +45,12 @@ class Store(Request[None]):
     """The file that claims this submission's number."""
     links: dict[str, str] = field(default_factory=dict)
     """The run's names for files that were uploaded."""
+
+    def conflicts_with(self, run_dir: Path) -> bool:
+        """Return whether another copy of the run has already used this submission's number in that folder."""
+        if not self.record or not (run_dir / self.record).exists():
+            return False
+        return (run_dir / self.record).read_bytes() != base64.b64decode(self.contents[self.record])
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.contract.identity import Dependencies
-from slurm_bench.contract.needs import Needs
+from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.contract.search import SearchPlan
-from slurm_bench.contract.signs import Signs
 
 PLAN_FORMAT = 2
 Mode = Literal["benchmark", "serve", "preflight", "prefetch"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.profiles import Capture
+from slurm_bench.contract.profiling import Capture
 
 ROUTER = "router-0"
 """The name of a deployment's router."""

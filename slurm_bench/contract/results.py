@@ -5,7 +5,7 @@ from typing import Any, Optional
 
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.processes import Checkout, FoundImage
-from slurm_bench.contract.profiles import ProfileSummary
+from slurm_bench.contract.profiling import ProfileSummary
 
 RESULT_FORMAT = 1
 Figures = dict[str, Any]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_bench.contract import secret_references
-from slurm_bench.runs import api_key
+from slurm_bench.run.submitting import api_key
 from slurm_bench.spec.secrets import SecretCollector, hidden
 from slurm_bench.stack.base import as_mapping
 from slurm_bench.stack.engines import ENGINES

@@ -7,7 +7,7 @@ from typing import Any
 from slurm_bench.errors import InputError
 from slurm_bench.plan.points import as_recipe
 from slurm_bench.results.result import Result
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.deployment import Disaggregated, Workers
 from slurm_bench.spec.routers import Dynamo

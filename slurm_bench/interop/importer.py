@@ -14,10 +14,9 @@ from slurm_bench.errors import FieldError, InputError, suggest
 from slurm_bench.interop import inferencex, launch_command, srt, writer
 from slurm_bench.interop.draft import Draft, Unsupported, engine_of
 from slurm_bench.interop.inferencex import master
-from slurm_bench.interop.srt import cluster as srt_cluster
-from slurm_bench.interop.srt import expand as srt_expand
-from slurm_bench.spec import yamlio
+from slurm_bench.interop.srt import cluster as srt_cluster, expand as srt_expand
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.secrets import hidden
 from slurm_bench.spec.values import listed
 

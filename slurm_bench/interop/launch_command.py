@@ -14,7 +14,7 @@ from slurm_bench.errors import InputError
 from slurm_bench.interop import draft as shared
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.interop.shell_script import UNKNOWN, Command, commands_of
-from slurm_bench.spec import pasted, yamlio
+from slurm_bench.spec.parsing import pasted, yamlio
 from slurm_bench.stack.base import KEY_FLAGS, as_mapping, whole
 from slurm_bench.stack.engines import ENGINES
 

@@ -11,10 +11,10 @@ from slurm_bench.errors import FieldError, InputError
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.plan.resolve import resolve
 from slurm_bench.plan.site import Site
-from slurm_bench.spec import yamlio
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.spec.expand import expand
+from slurm_bench.spec.parsing import yamlio
+from slurm_bench.spec.parsing.expand import expand
 
 _ROLES = ("workers", "prefill", "decode")
 _FREE = ("args", "env", "files")

@@ -13,13 +13,13 @@ _COMMANDS = {
     "supervise": "supervisor.main",
     "agent": "agent.main",
     "clear": "agent.endings",
-    "enter": "agent.entering",
-    "turns": "supervisor.turns",
-    "reduce": "traces.main",
+    "enter": "agent.attach",
+    "run-in-allocation": "schedulers.run_in_allocation",
+    "reduce": "profiling.main",
     "load": "client.service",
     "simulate": "simulator.main",
-    "with-package": "common.packages",
-    "gate": "common.gate",
+    "with-package": "prefetch.packages",
+    "gate": "access.gate",
 }
 
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, Location, Program
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
-from slurm_bench.plan import weights, wrappers
+from slurm_bench.plan import weights
+from slurm_bench.plan.processes import wrappers
 from slurm_bench.plan.site import Site, at_home
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_of

@@ -9,19 +9,19 @@ from typing import Any
 from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import slug
-from slurm_bench.contract.needs import Needs
 from slurm_bench.contract.placeholders import API_KEY, OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
 from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
+from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.images import image_on
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.sbatch import job_script
+from slurm_bench.plan.sessions import Stage, stages_for
 from slurm_bench.plan.site import Site
-from slurm_bench.plan.stages import Stage, stages_for
 from slurm_bench.spec.engines import Program
 from slurm_bench.stack.base import KEY_FLAGS, KeyUse
-from slurm_bench.stack.kernels import TELLING_VARIABLES
+from slurm_bench.stack.jit_cache import TELLING_VARIABLES
 from slurm_bench.version import VERSION
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slurm_bench.contract import secret_references
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES
 
 _ROLES = ("workers", "prefill", "decode")

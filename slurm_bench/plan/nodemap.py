@@ -6,7 +6,7 @@ from html import escape
 
 from slurm_bench import markup
 from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.stages import Stage
+from slurm_bench.plan.sessions import Stage
 
 _COLOURS = {"worker": "#0f766e", "prefill": "#1d4ed8", "decode": "#7e22ce"}
 

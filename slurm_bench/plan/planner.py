@@ -17,7 +17,7 @@ from slurm_bench.plan.site import Site
 from slurm_bench.spec.base import canonical, located
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.spec.expand import Case, explain
+from slurm_bench.spec.parsing.expand import Case, explain
 from slurm_bench.stack.hardware import HARDWARE
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.spec import merge
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.deployment import parse_deployment
 from slurm_bench.spec.load import Accuracy, Load, PointLoad
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing import merge
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed

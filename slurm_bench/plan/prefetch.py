@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.needs import Needs, Weights
+from slurm_bench.contract.prefetch import Needs, Weights
 from slurm_bench.contract.processes import Process, ToolSearch
 from slurm_bench.plan.jobs import Job
+from slurm_bench.plan.processes.wrappers import WITH_PACKAGE
 from slurm_bench.plan.sbatch import job_script, without_gpus
+from slurm_bench.plan.sessions import Stage
 from slurm_bench.plan.site import Site
-from slurm_bench.plan.stages import Stage
 from slurm_bench.plan.weights import to_fetch
-from slurm_bench.plan.wrappers import WITH_PACKAGE
 from slurm_bench.stack.hardware import find_hardware, machine_of
 
 _OF_A_STAGE = re.compile(r"<<(host|port):[^<>]*>>")

@@ -8,9 +8,9 @@ from dataclasses import replace
 from slurm_bench.contract.placeholders import port_name
 from slurm_bench.contract.plan import PARSED, REFUSED, PreflightPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.plan import wrappers
 from slurm_bench.plan.jobs import Job, build_job
 from slurm_bench.plan.planner import Plan
+from slurm_bench.plan.processes import wrappers
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack import steps

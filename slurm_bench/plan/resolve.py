@@ -9,15 +9,16 @@ from typing import Any
 
 from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id, search_id
 from slurm_bench.errors import FieldError
-from slurm_bench.plan import checks, labels, no_effect, profiles, refusals, searches
+from slurm_bench.plan import labels, profiling, searches
 from slurm_bench.plan.points import Point
 from slurm_bench.plan.site import Site
+from slurm_bench.plan.validation import checks, no_effect, rejections
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.expand import Case, explain
 from slurm_bench.spec.load import PointLoad
+from slurm_bench.spec.parsing.expand import Case, explain
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.hardware import find_hardware
 from slurm_bench.stack.routers import engine_of
@@ -144,14 +145,14 @@ class _Resolver:
         """Once every case has been noted."""
         servers = self._servers(case)
         self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
-        self._foresee(refusals.of_load, case.load, case.accuracy, servers.roles)
+        self._foresee(rejections.of_load, case.load, case.accuracy, servers.roles)
         self._foresee(no_effect.of_load, case.load)
         self._warn(case.warnings)
         digest, series = _digest(servers.digest, case.load, case), case.variant or self._name
         if case.search:
             searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
         if case.profile:
-            profiles.check(case.profile, case.load, servers.roles)
+            profiling.check(case.profile, case.load, servers.roles)
             self._foresee(no_effect.of_profile, case.profile, servers.roles)
         return Point(
             id=search_id(series, digest) if case.search else point_id(series, case.load.concurrency, digest),
@@ -178,7 +179,7 @@ class _Resolver:
             sized = self._sized[id(case.deployment)] = completed.sized_for(self._highest[completed.digest], cluster)
             self._warn(checks.check_deployment(sized.roles, cluster))
             self._foresee(no_effect.of_deployment, completed.roles)
-            self._foresee(refusals.of_deployment, sized.roles, cluster)
+            self._foresee(rejections.of_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
     def _warn(self, warnings: Sequence[str]) -> None:

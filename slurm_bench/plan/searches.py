@@ -12,8 +12,8 @@ from slurm_bench.errors import FieldError
 from slurm_bench.plan.points import Point
 from slurm_bench.spec import conditions
 from slurm_bench.spec.base import canonical
-from slurm_bench.spec.expand import Case
 from slurm_bench.spec.load import BuiltinClient
+from slurm_bench.spec.parsing.expand import Case
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.workload import LEVEL, SAMPLE_SIZE, workload_of
 

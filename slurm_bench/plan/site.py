@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Process, Tool
 from slurm_bench.contract.secret_references import carriers_for
-from slurm_bench.plan.containers import in_container
+from slurm_bench.plan.processes.containers import in_container
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes import RUNTIMES
 from slurm_bench.stack.runtimes.base import RuntimeStack

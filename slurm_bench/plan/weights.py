@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slurm_bench.contract.identity import HubModel, Location
-from slurm_bench.contract.needs import Weights
 from slurm_bench.contract.placeholders import is_path
+from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.processes import Process
-from slurm_bench.plan.containers import on_host
+from slurm_bench.plan.processes.containers import on_host
 from slurm_bench.plan.site import Site, at_home
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_of

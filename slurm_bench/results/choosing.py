@@ -12,8 +12,8 @@ from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan.points import matches
-from slurm_bench.results import plots
 from slurm_bench.results.columns import value_of
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import conditions, metrics

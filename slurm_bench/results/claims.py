@@ -14,8 +14,9 @@ from slurm_bench.results import choosing
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.results.workloads import by_workload
-from slurm_bench.spec import conditions, metrics, yamlio
+from slurm_bench.spec import conditions, metrics
 from slurm_bench.spec.base import Spec, located
+from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole, percent
 
 

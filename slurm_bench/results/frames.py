@@ -7,9 +7,9 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from slurm_bench.common import files
 from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.errors import SlurmBenchError
-from slurm_bench.node.common import files
 from slurm_bench.results.result import Result
 from slurm_bench.spec.base import plain
 from slurm_bench.spec.deployment import Workers

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from slurm_bench.contract import events
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.store.directory import RunDirectory
 
 _BEGINS = {
     events.Started: "idle_s",

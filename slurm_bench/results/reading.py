@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from slurm_bench.errors import InputError
 from slurm_bench.results import starts
 from slurm_bench.results.result import Result, in_order
-from slurm_bench.runs import index, lineage
-from slurm_bench.runs.attempts import Attempt, AttemptReader, best, failed_rerun
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.rerunning import superseding
+from slurm_bench.run.store import index
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, best, failed_rerun
+from slurm_bench.run.store.directory import RunDirectory
 
 _MOST_EARLIER_RUNS = 30
 
@@ -38,7 +39,7 @@ def rows_of(
     run: RunDirectory, made: Mapping[str, list[Attempt]], attempts: bool = False, probes: bool = False
 ) -> list[Result]:
     """The rows that `Run.results` describes, from the files that are on this machine."""
-    places = lineage.places(run, made)
+    places = superseding.places(run, made)
     rows = []
     for name, tried in made.items():
         if places[name].mended_by and not attempts:

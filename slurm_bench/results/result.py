@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_bench import markup
+from slurm_bench.common import files
 from slurm_bench.contract import wire
 from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.results import PointResult, show
-from slurm_bench.node.common import files
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import series_of
-from slurm_bench.runs.attempts import Attempt, failure_in_words, summary_of_failure
-from slurm_bench.runs.directory import RunDirectory
-from slurm_bench.runs.lineage import Place, place_of
+from slurm_bench.run.rerunning.superseding import Place, place_of
+from slurm_bench.run.store.attempts import Attempt, failure_in_words, summary_of_failure
+from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.metrics import LATENCY_METRICS, METRICS
 from slurm_bench.spec.workload import SAMPLE_SIZE, Workload, level_of, workload_of
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from slurm_bench.contract.results import PointResult
-from slurm_bench.node.client import figures
+from slurm_bench.metrics import compute
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.spec.metrics import METRICS
 
@@ -36,7 +36,7 @@ def _joined(rows: list[Result]) -> Result:
         return Result(worst.directory, replace(attempt, result=result), worst.place)
     first = rows[0]
     assert first.attempt_made.result
-    means, widths = figures.combine([{name: row[name] for name in METRICS} for row in rows])
+    means, widths = compute.combine([{name: row[name] for name in METRICS} for row in rows])
     for name in widths.keys() & first["ci95"].keys():  # A few starts can be alike by luck.
         widths[name] = max(widths[name], first["ci95"][name] / len(rows) ** 0.5)
     result = replace(

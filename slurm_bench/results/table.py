@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.results import choosing, frames, kernels, plots, point_plot
+from slurm_bench.results import choosing, frames, profiling
 from slurm_bench.results.columns import Names, cell, chosen, records, title
+from slurm_bench.results.plotting import plots, point_plot
 from slurm_bench.results.result import Result
 from slurm_bench.spec import metrics
 
@@ -182,7 +183,7 @@ class Results(Sequence[Result]):
         Example:
             results.kernels().query("role == 'decode'").nlargest(20, "ms")
         """
-        return frames.as_frame(list(kernels.records(self)), ["id", "role", "name", "calls", "ms", "share"])
+        return frames.as_frame(list(profiling.records(self)), ["id", "role", "name", "calls", "ms", "share"])
 
     def plot(self, x: str = metrics.INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Any:
         """A plotly figure of throughput per GPU against interactivity, with one line per series.
@@ -225,7 +226,7 @@ class Results(Sequence[Result]):
     def _repr_html_(self) -> str:
         heading = markup.count(len(self), "result") + (", of which the first 200" if len(self) > 200 else "")
         shown = markup.html_table(*self._cells()) if self else markup.html_text(self.why_empty)
-        profiles = (table.as_html() for table in kernels.tables(self[:200]))
+        profiles = (table.as_html() for table in profiling.tables(self[:200]))
         return markup.html_card(heading, shown, *profiles, simulated=self.simulated)
 
 

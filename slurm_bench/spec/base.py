@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, mode
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
-from slurm_bench.spec import merge, secrets, yamlio
+from slurm_bench.spec import secrets
+from slurm_bench.spec.parsing import merge, yamlio
 from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec import expressions, extends, merge, overrides, yamlio
 from slurm_bench.spec.base import Spec, as_override, located, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing import expressions, extends, merge, overrides, yamlio
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import ProfileField
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr, WithJsonSchema, model_validator
 
 from slurm_bench.errors import FieldError, InputError, suggest
-from slurm_bench.spec import yamlio
 from slurm_bench.spec.base import Spec, located
 from slurm_bench.spec.deployment import HardwareName
-from slurm_bench.spec.expressions import is_expression
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing import yamlio
+from slurm_bench.spec.parsing.expressions import is_expression
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.values import (
     EMPTY,
     Args,

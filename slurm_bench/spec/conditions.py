@@ -10,9 +10,9 @@ from slurm_bench.contract import expressions
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.expressions import inside
 from slurm_bench.spec.metrics import METRICS, RISE_WITH_LOAD, refuse_ambiguous
-from slurm_bench.spec.pasted import flag_name
+from slurm_bench.spec.parsing.expressions import inside
+from slurm_bench.spec.parsing.pasted import flag_name
 from slurm_bench.spec.values import json_value
 
 NUMBERS = ("concurrency", "rate", "isl", "osl", "gpus")

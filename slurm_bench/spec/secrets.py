@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.contract import secret_references, secret_rule
 from slurm_bench.contract.secret_references import reference
-from slurm_bench.spec.pasted import args_if_readable, is_flag
+from slurm_bench.spec.parsing.pasted import args_if_readable, is_flag
 
 _ALIASES = ("models", "images", "programs")
 """Mappings of a cluster file whose keys are the names of things, and not of settings."""

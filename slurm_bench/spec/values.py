@@ -20,9 +20,9 @@ from pydantic import (
 
 from slurm_bench.contract import placeholders, secret_references
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.expressions import is_expression
-from slurm_bench.spec.pasted import as_args, flag_name, parsed_json
-from slurm_bench.spec.yamlio import Typed
+from slurm_bench.spec.parsing.expressions import is_expression
+from slurm_bench.spec.parsing.pasted import as_args, flag_name, parsed_json
+from slurm_bench.spec.parsing.yamlio import Typed
 
 N = TypeVar("N")
 _EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{\{.*\}\}"}

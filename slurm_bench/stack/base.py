@@ -12,9 +12,9 @@ from typing import Any
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.errors import FieldError, FieldPath
-from slurm_bench.spec import merge
 from slurm_bench.spec.cluster import Hardware
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
+from slurm_bench.spec.parsing import merge
 
 AnyDeployment = Aggregated | Disaggregated
 PYTHON = (placeholders.PYTHON, "-I", "-S", placeholders.CODE)

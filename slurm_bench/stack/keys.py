@@ -40,7 +40,7 @@ def patches() -> Launch:
 
 @cache
 def _middleware_source() -> str:
-    return (shipped.PACKAGE / "node/common/guard.py").read_text(encoding="utf-8")
+    return (shipped.PACKAGE / "node/access/guard.py").read_text(encoding="utf-8")
 
 
 def middleware(use: KeyUse) -> Launch:

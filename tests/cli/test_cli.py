@@ -47,7 +47,7 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
 def test_installed_outside_the_checkout_a_shipped_recipe_runs_by_name(source, tmp_path, monkeypatch):
     copy = tmp_path / "copy"
     copy_source(copy)
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     monkeypatch.delenv("PYTHONPATH")
     pip = [sys.executable, "-m", "pip", "--quiet"]

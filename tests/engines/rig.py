@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from slurm_bench.spec import merge
+from slurm_bench.spec.parsing import merge
 from tests.sandbox import stranger
 from tests.sandbox.rig import STATE, Account, cancel_all_jobs, finish, need_sandbox
 from tests.support import ENVS, bench, tool, write_gsm8k

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from slurm_bench.node.common import causes
-from slurm_bench.node.supervisor import engine_metrics
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.client import figures, readers
-from slurm_bench.node.client.records import record
+from slurm_bench.metrics import compute
+from slurm_bench.metrics.records import record
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.client import readers
 from slurm_bench.node.client.stream import Stream
-from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.supervisor import caveats, validity
+from slurm_bench.node.supervisor.measuring import caveats, validity
 from tests.node.habits import event
 from tests.node.test_client import load
 from tests.support import bench, cli, rehearse
@@ -161,7 +162,7 @@ def measure(starts, **asked):
     tally, asked = Tally(), load(**asked)
     for start in starts:
         tally.add(record(start, 0.1, 0.5, 60, 40))
-    found = figures.of(tally, asked.concurrency, asked.rate)
+    found = compute.of(tally, asked.concurrency, asked.rate)
     return found, " ".join(caveats.of_figures(found, asked))
 
 

@@ -9,8 +9,8 @@ import yaml
 
 import slurm_bench as sb
 from scripts.flags import signatures
-from slurm_bench.node.common import causes
-from slurm_bench.node.common.faults import Fault
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.common.faults import Fault
 from slurm_bench.stack.engines import ENGINES, every_sign
 from tests.support import bench, eventually, processes_in, simulate
 

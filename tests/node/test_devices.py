@@ -7,8 +7,8 @@ import pytest
 from slurm_bench.contract.agents import Node, NodeGpus
 from slurm_bench.contract.processes import Tool, ToolSearch
 from slurm_bench.node.agent import amd
-from slurm_bench.node.common import tools
-from slurm_bench.node.supervisor.placeholders import Placeholders
+from slurm_bench.node.prefetch import tools
+from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from tests.support import plan, program
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slurm_bench.contract.identity import Dependencies, Location
-from slurm_bench.node.common import fingerprints, identity, programs
+from slurm_bench.node.identity import dependencies, fingerprints, programs
 from tests.support import program
 
 
@@ -68,7 +68,7 @@ def test_a_folder_with_too_many_files_has_no_fingerprint(model, monkeypatch):
 def test_of_the_cluster_files_mounts_only_code_is_fingerprinted(model, tmp_path):
     write("patch/__init__.py")
     mounts = [Location(name, str(tmp_path / name), only_if_code=True) for name in ("model", "patch", "missing")]
-    reader = identity.Reader(tmp_path / "cache", {}, asks_the_hub=False)
+    reader = dependencies.Reader(tmp_path / "cache", {}, asks_the_hub=False)
     assert list(reader.read(Dependencies("worker-0", [0], {}, mounts))) == ["patch"]
 
 

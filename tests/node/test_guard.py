@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from slurm_bench.node.common.guard import Admission, RequireKey
-from slurm_bench.node.common.relay import Relay
+from slurm_bench.common.relay import Relay
+from slurm_bench.node.access.guard import Admission, RequireKey
 
 KEY = "open-sesame"
 

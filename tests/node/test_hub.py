@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from slurm_bench.contract.needs import Weights
-from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.common.hub import Repository
+from slurm_bench.common.faults import Fault
+from slurm_bench.contract.prefetch import Weights
+from slurm_bench.node.prefetch.hub import Repository
 from tests import hub
 from tests.support import tool
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.common import files
+from slurm_bench.common import files
 from tests.support import bench, cli, eventually, processes_in
 
 pytestmark = pytest.mark.slow

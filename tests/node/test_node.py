@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+from slurm_bench.common import web
+from slurm_bench.common.diagnosis import causes
 from slurm_bench.contract.agents import GpuReading
 from slurm_bench.node.agent import gpus, network, ports
-from slurm_bench.node.common import causes, web
-from slurm_bench.node.supervisor import engine_metrics, servers
+from slurm_bench.node.supervisor.measuring import engine_metrics
+from slurm_bench.node.supervisor.servers import lifecycle
 from slurm_bench.stack.engines import every_sign
 from tests.support import plan
 
@@ -180,4 +182,4 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
 def test_a_cache_counts_as_flushed_only_once_the_engine_says_so(monkeypatch, answers, flushed):
     said = iter(answers)
     monkeypatch.setattr(web, "request", lambda *_, **__: web.Answer(*next(said)))
-    assert servers.flush_cache("http://worker/flush", patience_s=1) is flushed
+    assert lifecycle.flush_cache("http://worker/flush", patience_s=1) is flushed

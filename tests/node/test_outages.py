@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.common import disk, locks, slurm
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.node.agent import endings, temporary
-from slurm_bench.node.common import disk, locks, slurm
-from slurm_bench.node.supervisor.outages import Outages
+from slurm_bench.node.supervisor.nodes.outages import Outages
 from tests.bad_disk import python_with_bad_disk
 from tests.support import bench, events, eventually, processes_in, program, simulate, temporary_folder
 
@@ -51,7 +51,7 @@ def test_a_lock_has_one_holder_at_a_time_without_flock(tmp_path, without_flock):
 
 
 def test_the_claim_of_a_killed_process_is_taken_over(tmp_path, without_flock):
-    code = "import os, pathlib, slurm_bench.node.common.locks as l; l.claim(pathlib.Path('lock')); os._exit(0)"
+    code = "import os, pathlib, slurm_bench.common.locks as l; l.claim(pathlib.Path('lock')); os._exit(0)"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert list(tmp_path.glob("lock.claim/*"))
     assert [locks.claim(tmp_path / "lock") for _ in range(2)] == [True, False]

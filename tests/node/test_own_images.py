@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract.processes import Image
-from slurm_bench.node.common import images
-from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.prefetch import images
 from tests.support import program
 
 TAG = "org/engine:1"

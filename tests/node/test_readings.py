@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.common.faults import Fault
 from slurm_bench.node.client import readers
-from slurm_bench.node.common import causes
-from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.supervisor import validity
-from slurm_bench.node.supervisor.readings import Readings
+from slurm_bench.node.supervisor.measuring import validity
+from slurm_bench.node.supervisor.measuring.readings import Readings
 from tests.node.test_client import load
 from tests.support import SPLIT, cli, rehearse, simulate
 

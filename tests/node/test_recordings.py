@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
+from slurm_bench.common import web
 from slurm_bench.node.client.stream import Stream
-from slurm_bench.node.common import web
-from slurm_bench.node.supervisor import engine_metrics, servers, validity
-from slurm_bench.node.supervisor.readings import Readings
+from slurm_bench.node.supervisor.measuring import engine_metrics, validity
+from slurm_bench.node.supervisor.measuring.readings import Readings
+from slurm_bench.node.supervisor.servers import lifecycle
 from slurm_bench.stack.engines import every_sign
 from tests.engines import recorder, recordings, rig
 from tests.node.test_client import load
@@ -116,7 +117,7 @@ def test_sglangs_report_of_its_load_is_read():
 @pytest.mark.parametrize("name", recordings.NAMES)
 def test_a_real_answer_to_a_flush_counts_as_one(name, monkeypatch):
     monkeypatch.setattr(web, "request", lambda *_, **__: web.Answer(**recordings.read(name)["replies"]["flush"]))
-    assert servers.flush_cache("http://worker/flush", patience_s=0.1)
+    assert lifecycle.flush_cache("http://worker/flush", patience_s=0.1)
 
 
 def shape_of(reply):

@@ -10,16 +10,17 @@ import threading
 
 import pytest
 
+from slurm_bench.common.background_file import BackgroundFile
 from slurm_bench.contract.results import Dialect
-from slurm_bench.node.client import arrivals, figures, grouping, tasks
+from slurm_bench.metrics import compute, grouping
+from slurm_bench.metrics.records import record
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.client import arrivals, tasks
 from slurm_bench.node.client.datasets import FromFile
 from slurm_bench.node.client.prompts import Synthetic
-from slurm_bench.node.client.records import record
-from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.client.traffic import Ticket
-from slurm_bench.node.common.background_file import BackgroundFile
-from slurm_bench.node.supervisor import disturbances
-from slurm_bench.node.supervisor.readings import Readings
+from slurm_bench.node.supervisor.measuring import disturbances
+from slurm_bench.node.supervisor.measuring.readings import Readings
 from tests.search.virtual import EPOCH, STEP_TOKENS, Batching, Replayed, measured
 from tests.support import plan
 
@@ -96,7 +97,7 @@ def test_filler_does_not_go_on_for_ever_beside_a_request_that_hangs():
 @pytest.mark.parametrize(("rate", "expected"), [(4, 0), (6.4, 0), (12, 20), (32, 20)])
 def test_only_a_rate_above_the_capacity_of_8_is_overloaded(rate, expected):
     runs = [measured(InTurn(0.125), load(osl=41, rate=rate, duration=3), seed=seed) for seed in range(100, 120)]
-    assert sum(figures.queue_growth(run.tally).is_overload for run in runs) == expected
+    assert sum(compute.queue_growth(run.tally).is_overload for run in runs) == expected
     assert statistics.fmean(run.figures["requests_per_s"] for run in runs) == pytest.approx(min(rate, 8), rel=0.05)
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from slurm_bench.contract.processes import Process
-from slurm_bench.node.supervisor.profiling import over_ranks
-from slurm_bench.node.traces import nsys_export, rocprof_csv, torch_trace
+from slurm_bench.node.profiling import nsys_export, rocprof_csv, torch_trace
+from slurm_bench.node.supervisor.profiling.recording import over_ranks
 from tests.support import ROOT, eventually
 
 

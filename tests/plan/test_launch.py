@@ -3,8 +3,7 @@ import re
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import slurm_bench as sb
 from tests.support import SPLIT, bench, by_name, cli, flag, plan

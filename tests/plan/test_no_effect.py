@@ -7,7 +7,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench import shipped
-from slurm_bench.spec import yamlio
+from slurm_bench.spec.parsing import yamlio
 from tests.support import bench, by_name, flag, plan, rehearse
 
 OTHER_VALUES = {

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import slurm_bench as sb
-from slurm_bench.runs import submit
+from slurm_bench.run.submitting import submit
 from tests.support import bench
 
 OLD = "vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd9"

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.results import noise, steps
+from slurm_bench.results.comparison import noise
+from slurm_bench.results.history import changepoints
 from tests.results.made_up import NEW, OLD, curve, layouts, made_up, nights, paced
 from tests.support import bench, cli, rehearse
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def found_in(values):
-    return [(step.at, step.is_lasting) for step in steps.find(values, noise.from_gaps(noise.gaps_of(values)))]
+    return [(step.at, step.is_lasting) for step in changepoints.find(values, noise.from_gaps(noise.gaps_of(values)))]
 
 
 def test_it_names_the_first_run_of_a_lasting_change_and_what_differed_but_no_bad_night():

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.results import differences, history, noise, starts
-from slurm_bench.results.compare import compare
+from slurm_bench.results import starts
+from slurm_bench.results.comparison import differences, noise
+from slurm_bench.results.comparison.compare import compare
+from slurm_bench.results.history import history
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from tests.results.made_up import curve, made_up

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.supervisor.window import Window
+from slurm_bench.node.supervisor.profiling.window import Window
 from tests.support import SPLIT, bench, by_name, cli, events, flag, plan, rehearse, simulate
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import slurm_bench as sb
 from slurm_bench.cluster.connection import Connection
-from slurm_bench.node.common import files, shell
+from slurm_bench.common import files, locks, shell
 
 
 class Killed(BaseException):
@@ -124,7 +124,7 @@ def install(monkeypatch):
         write(path, data)
 
     monkeypatch.setattr(shell, "run", slurm.run)
-    monkeypatch.setattr(files, "locked", locked)
+    monkeypatch.setattr(locks, "locked", locked)
     monkeypatch.setattr(files, "write_bytes", write_bytes)
     monkeypatch.setattr(Connection, "call", request)
     monkeypatch.setattr(time, "sleep", lambda seconds: step())

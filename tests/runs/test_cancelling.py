@@ -7,8 +7,8 @@ from random import Random
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.node.common import shell
-from slurm_bench.runs import cancelling, track
+from slurm_bench.common import shell
+from slurm_bench.run.tracking import cancelling, tracker
 from tests.runs import interleaving
 from tests.runs.interleaving import Command
 from tests.support import bench
@@ -64,7 +64,7 @@ def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_th
 
     last = command(last_cancel, all_have_begun, dies=0)
     others = [
-        command(lambda: track.Tracker(any_copy().directory).send_unsent()),
+        command(lambda: tracker.Tracker(any_copy().directory).send_unsent()),
         command(lambda: any_copy().status()),
         command(lambda: (run := any_copy()).cancel(next(iter(run.directory.points)))),
         command(lambda: any_copy().cancel(), dies=1),

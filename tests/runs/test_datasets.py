@@ -9,11 +9,10 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import slurm_bench as sb
-from slurm_bench.node.common import files, json_arrays
+from slurm_bench.common import files, json_arrays
 from tests.support import ROOT, bench, plan, rehearse
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]

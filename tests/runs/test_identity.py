@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.results import differences
-from slurm_bench.runs import planning, prefetch
+from slurm_bench.results.comparison import differences
+from slurm_bench.run.submitting import planning, prefetch
 from tests import hub
 from tests.support import ROOT, bench, commands_of, flag, program, rehearse
 

@@ -7,12 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import slurm_bench as sb
-from slurm_bench.runs import log_files, logs
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.tracking import log_files, logs
 from tests.support import cli
 
 LOG = "jobs/leaky/logs/worker-0.log"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.common.run_files import inventory
 from slurm_bench.contract.paths import RunPaths
-from slurm_bench.node.common import inventory
 from tests.runs.test_released import RELEASED
 from tests.support import bench
 

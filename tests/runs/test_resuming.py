@@ -64,7 +64,7 @@ def test_ctrl_c_during_a_submission_says_how_to_finish_or_cancel_it(slurm, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("slurm_bench.runs.submit._to_store", interrupt)
+    monkeypatch.setattr("slurm_bench.run.submitting.submit._to_store", interrupt)
     with pytest.raises(KeyboardInterrupt):
         submit()
     run = Path("run").resolve()

@@ -7,7 +7,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.contract.events import Started
 from slurm_bench.contract.login import JobState
-from slurm_bench.runs import outcome
+from slurm_bench.run.tracking import outcome
 from tests.support import bench, cli, rehearse, simulate
 
 pytestmark = pytest.mark.slow

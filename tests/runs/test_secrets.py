@@ -11,7 +11,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.contract.processes import Process
-from slurm_bench.node.supervisor.secret_arguments import command_for
+from slurm_bench.node.supervisor.servers.secret_arguments import command_for
 from tests.support import bench, cli, plan, program
 
 RELEASED = Path(__file__).with_name("released")

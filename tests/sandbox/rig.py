@@ -11,7 +11,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from slurm_bench.spec import yamlio
+from slurm_bench.spec.parsing import yamlio
 from tests.support import ROOT, Done, bench, copy_source, eventually, need, program
 
 NUMBER = os.environ.get("PYTEST_XDIST_WORKER", os.environ.get("SLURM_BENCH_SANDBOX", "")).lstrip("gw0")

@@ -2,7 +2,7 @@
 
 import shutil
 
-from slurm_bench.node.common import files
+from slurm_bench.common import files
 from tests.sandbox.rig import slurm
 from tests.support import SPLIT
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_bench.contract.results import show
-from slurm_bench.node.supervisor.search.rivals import Rival
+from slurm_bench.search.pruning import Rival
 from tests.search import curves
 from tests.search.virtual import Job, Replayed, planned, race
 

@@ -7,15 +7,16 @@ from collections import deque
 from dataclasses import replace
 
 from slurm_bench.contract.search import Reading, Trial
-from slurm_bench.node.client import arrivals, figures, intervals, mix
-from slurm_bench.node.client.records import record
-from slurm_bench.node.client.sightings import PACE_OVER_CHUNKS, Sighting
+from slurm_bench.metrics import compute, intervals
+from slurm_bench.metrics.records import record
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.client import arrivals, mix
 from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
-from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.client.traffic import Outcome, Warmup, WholeArrivals, WholeStreams
-from slurm_bench.node.client.watch import CUT, FINISH, GO_ON, STOP, Watch
 from slurm_bench.node.simulator.replay import Replay
-from slurm_bench.node.supervisor.search.finder import Finder
+from slurm_bench.search.monitor.snapshots import PACE_OVER_CHUNKS, Sighting
+from slurm_bench.search.monitor.watch import CUT, FINISH, GO_ON, STOP, Watch
+from slurm_bench.search.searcher import Finder
 from tests import support
 
 STEP_TOKENS = 4
@@ -183,7 +184,7 @@ class Load:
 
     @property
     def figures(self):
-        return figures.derive(figures.of(self.tally, self.load.concurrency, self.load.rate), 1, None)
+        return compute.derive(compute.of(self.tally, self.load.concurrency, self.load.rate), 1, None)
 
 
 def planned(search, **load):

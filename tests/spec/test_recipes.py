@@ -5,13 +5,12 @@ import re
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import slurm_bench as sb
 from slurm_bench import shipped
-from slurm_bench.spec import yamlio
-from slurm_bench.spec.merge import parse_settings
+from slurm_bench.spec.parsing import yamlio
+from slurm_bench.spec.parsing.merge import parse_settings
 from slurm_bench.spec.schema import json_schema
 from tests.support import bench, cli, flag
 

@@ -8,8 +8,8 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench import shipped
+from slurm_bench.common.masking import Mask
 from slurm_bench.contract import secret_references
-from slurm_bench.node.common.secrets import Mask
 from slurm_bench.plan import labels
 from slurm_bench.spec.secrets import SecretCollector
 

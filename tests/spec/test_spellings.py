@@ -5,11 +5,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import slurm_bench as sb
-from slurm_bench.spec import merge, yamlio
+from slurm_bench.spec.parsing import merge, yamlio
 from tests.support import bench, plan
 
 DEP8 = {"tp": 1, "dp": 8, "ep": 8, "moe": "mori", "count": 2, "args": {"max-running-requests": 64}}

@@ -3,9 +3,9 @@
 import sys
 from typing import Literal
 
+from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
 from slurm_bench.contract.placeholders import OUT, host, port
 from slurm_bench.contract.processes import Readiness
-from slurm_bench.contract.signs import MetricNames, Series, Signature, Signs
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.stack.base import Launch
 from slurm_bench.stack.engines.base import EngineStack

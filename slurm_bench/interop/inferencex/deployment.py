@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.interop import draft as shared
-from slurm_bench.interop import offloading
+from slurm_bench.interop import draft as shared, offloading
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.interop.inferencex import models
 from slurm_bench.interop.inferencex.master import Sources, concurrencies, settings_of
-from slurm_bench.spec import merge
+from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.values import json_value
 from slurm_bench.stack.base import version_key
 from slurm_bench.stack.hardware import HARDWARE

@@ -9,7 +9,7 @@ from typing import Any
 
 from slurm_bench.errors import InputError
 from slurm_bench.interop.draft import Unsupported
-from slurm_bench.spec import yamlio
+from slurm_bench.spec.parsing import yamlio
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from slurm_bench.interop.draft import Draft, Unsupported
-from slurm_bench.spec import pasted
-from slurm_bench.spec.pasted import flag_name
+from slurm_bench.spec.parsing import pasted
+from slurm_bench.spec.parsing.pasted import flag_name
 
 _MODES = ("dp", "no_dp", "ep_only")
 # What its script exports before it evaluates a formula.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.interop import draft as shared
-from slurm_bench.interop import srt
+from slurm_bench.interop import draft as shared, srt
 from slurm_bench.interop.draft import Draft
 from slurm_bench.interop.srt import expand as srt_expand
 from slurm_bench.interop.srt.load import concurrencies as srt_concurrencies

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.interop.draft import Draft
-from slurm_bench.spec import yamlio
+from slurm_bench.spec.parsing import yamlio
 
 _MENTION = re.compile(r"(?<![\w/.}])/configs/((?:\w[\w.+-]*/)*\w[\w.+-]*)")
 _LARGEST_BYTES = 100_000
@@ -30,7 +30,7 @@ class Configs:
                 if path.stat().st_size > _LARGEST_BYTES:
                     return False
                 self.files[name] = ""
-                self.files[name] = self.carried(yamlio.read_text(path).replace("\r\n", "\n"))
+                self.files[name] = self.carried(yamlio.read_text(path))
                 return True
         return False
 

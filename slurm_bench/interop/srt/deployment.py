@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.contract.environment import GPU_VARIABLES
-from slurm_bench.interop import draft as shared
-from slurm_bench.interop import offloading
+from slurm_bench.interop import draft as shared, offloading
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.interop.srt import front
 from slurm_bench.interop.srt.configs import Configs
 from slurm_bench.interop.srt.sections import flags_of, section
-from slurm_bench.spec import merge
+from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.hardware import HARDWARE
 
 _ROLES = {"agg": "aggregated", "prefill": "prefill", "decode": "decode"}

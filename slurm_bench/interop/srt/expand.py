@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.interop.draft import Unsupported
-from slurm_bench.spec import extends, yamlio
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing import extends, yamlio
+from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.stack.base import fill
 
 _MOST = 2000

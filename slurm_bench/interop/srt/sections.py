@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.spec.pasted import flag_name
-from slurm_bench.spec.yamlio import Typed
+from slurm_bench.spec.parsing.pasted import flag_name
+from slurm_bench.spec.parsing.yamlio import Typed
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:

@@ -13,11 +13,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from slurm_bench.common import disk, slurm
+from slurm_bench.common.background_file import BackgroundLog
+from slurm_bench.common.masking import Mask, quoted
 from slurm_bench.contract import agents, secret_references, wire
 from slurm_bench.node.agent.endings import send
-from slurm_bench.node.common import disk, slurm
-from slurm_bench.node.common.background_file import BackgroundLog
-from slurm_bench.node.common.secrets import Mask, quoted
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
 

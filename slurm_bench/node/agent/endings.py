@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from slurm_bench.common import shell, slurm
+from slurm_bench.common.clock import Patience
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.contract.processes import Ending
 from slurm_bench.node.agent import temporary
-from slurm_bench.node.common import shell, slurm
-from slurm_bench.node.common.clock import Patience
-from slurm_bench.node.common.faults import Fault
 
 PATIENCE_S = 60
 

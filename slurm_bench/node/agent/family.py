@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import NoReturn
 
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.node.agent import temporary
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.endings import clear, clear_for_good, descendants, kill_all, send, would_not_end
-from slurm_bench.node.common.faults import Fault
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -16,9 +16,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.common import shell
 from slurm_bench.contract.agents import GpuReading, NodeGpus
 from slurm_bench.node.agent import amd
-from slurm_bench.node.common import shell
 
 _NVIDIA = [
     "nvidia-smi",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_bench.contract import agents
 from slurm_bench.contract.identity import Identity
-from slurm_bench.node.common import identity, setup_env
+from slurm_bench.node.identity import dependencies, setup_env
 
 
 def read(request: agents.ReadIdentity) -> Identity:
@@ -16,5 +16,5 @@ def read(request: agents.ReadIdentity) -> Identity:
     of_recipe = setup_env.exported(Path(request.folder)) if wanted.program and wanted.program.has_setup else {}
     changed = setup_env.changes(os.environ, own, of_recipe)
     env = setup_env.with_changes({**os.environ, **setup_env.at_login(os.environ), **own}, changed)
-    parts = identity.Reader(cache, env, asks_the_hub=False).read(wanted)
+    parts = dependencies.Reader(cache, env, asks_the_hub=False).read(wanted)
     return Identity(parts, {wanted.process: changed} if changed else {})

@@ -22,14 +22,16 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from slurm_bench.common import disk, masking, shell
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, placeholders, secret_references, wire
 from slurm_bench.contract.processes import FoundTool
 from slurm_bench.contract.secret_references import CARRIER_PREFIX
-from slurm_bench.node.agent import gpus, identifying, network, ports, reducing, secret_files
+from slurm_bench.node.agent import gpus, identifying, network, ports, profiling, secret_files
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.family import Family
-from slurm_bench.node.common import checkouts, disk, images, secrets, shell, tools
-from slurm_bench.node.common.faults import Fault
+from slurm_bench.node.identity import checkouts
+from slurm_bench.node.prefetch import images, tools
 
 _REFUSAL_PATIENCE_S = 10
 _REPEATABLE = (agents.GetImage, agents.FindTool, agents.ReadCheckout, agents.FindTraces, agents.ReduceTraces)
@@ -43,7 +45,7 @@ class Agent:
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
         self.job_env: dict[str, str] = {}
-        self.mask = secrets.of_this_job()
+        self.mask = masking.of_this_job()
         self._memory_files: dict[str, IO[bytes]] = {}
         self._writing = threading.Lock()
         self._looking = threading.Lock()
@@ -67,8 +69,8 @@ class Agent:
             agents.Stop: self.stop,
             agents.ReadCheckout: lambda request: checkouts.read(request.path, os.environ),
             agents.ReadIdentity: identifying.read,
-            agents.FindTraces: reducing.traces_in,
-            agents.ReduceTraces: reducing.reduce,
+            agents.FindTraces: profiling.traces_in,
+            agents.ReduceTraces: profiling.reduce,
         }
 
     def say(self, notice: agents.Notice) -> None:
@@ -127,7 +129,7 @@ class Agent:
         if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         if order.inherits is not None:
-            env = secrets.matching(env, order.inherits)
+            env = masking.matching(env, order.inherits)
         env |= order.defaults
         return {name: value for name, value in env.items() if name not in order.unset} | {"PYTHONUNBUFFERED": "1"}
 

@@ -11,9 +11,9 @@ import socket
 import struct
 from pathlib import Path
 
+from slurm_bench.common import shell
 from slurm_bench.contract.agents import NodeFabric
 from slurm_bench.contract.plan import FabricPlan
-from slurm_bench.node.common import shell
 
 LOOPBACK: tuple[str | None, str | None] = (None, "127.0.0.1")
 _SIOCGIFADDR = 0x8915

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, secret_references
 from slurm_bench.node.agent.family import Family
-from slurm_bench.node.common.faults import Fault
 
 
 def write(family: Family, request: agents.WriteSecretFile) -> None:

@@ -14,16 +14,16 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple, Union
 from urllib.parse import urlsplit
 
+from slurm_bench.common import web
 from slurm_bench.contract.agents import PAUSE_S, LoadOrder
+from slurm_bench.metrics.records import record
+from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client.datasets import FromFile, FromTrace
 from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continued
-from slurm_bench.node.client.records import record
-from slurm_bench.node.client.sightings import Sighting, recent_tpot_ms
 from slurm_bench.node.client.stream import Stream
-from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
-from slurm_bench.node.client.watch import CUT, FINISH, STOP
-from slurm_bench.node.common import web
+from slurm_bench.search.monitor.snapshots import Sighting, recent_tpot_ms
+from slurm_bench.search.monitor.watch import CUT, FINISH, STOP
 
 Source = Union[Synthetic, FromFile, FromTrace]
 _REPORT_EVERY_S = 0.2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from slurm_bench.node.common.secrets import quoted
+from slurm_bench.common.masking import quoted
 
 
 class Event(NamedTuple):

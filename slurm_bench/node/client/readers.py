@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.common import files
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.node.client import grouping
+from slurm_bench.metrics import grouping
+from slurm_bench.metrics.records import impossibility, record
+from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client.events import count_of
-from slurm_bench.node.client.records import impossibility, record
-from slurm_bench.node.client.tally import Tally
-from slurm_bench.node.common import files
 
 Requests = Iterator[tuple[dict[str, Any], list[float]]]
 """Each record, with the gaps between its chunks in seconds."""

@@ -21,10 +21,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, NoReturn
 
+from slurm_bench.common.background_file import BackgroundFile
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import Reading
+from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals
 from slurm_bench.node.client.datasets import FromFile, FromTrace
 from slurm_bench.node.client.driver import (
@@ -41,12 +43,10 @@ from slurm_bench.node.client.driver import (
     Source,
 )
 from slurm_bench.node.client.prompts import Synthetic
-from slurm_bench.node.client.sightings import Sighting
 from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
-from slurm_bench.node.client.tally import Tally
 from slurm_bench.node.client.traffic import Traffic, Warmup, WholeArrivals, WholeStreams
-from slurm_bench.node.client.watch import GO_ON, Watch
-from slurm_bench.node.common.background_file import BackgroundFile
+from slurm_bench.search.monitor.snapshots import Sighting
+from slurm_bench.search.monitor.watch import GO_ON, Watch
 
 STREAMS_PER_PROCESS = 256
 _REPORT_EVERY_S = 0.25

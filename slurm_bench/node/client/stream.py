@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from slurm_bench.node.client.answer import Answer
-from slurm_bench.node.common.secrets import quoted
+from slurm_bench.common.masking import quoted
+from slurm_bench.node.client.response import Answer
 
 _UNTIL_CLOSE, _CHUNKED = -1, -2
 

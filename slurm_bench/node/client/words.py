@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from slurm_bench.node.common import files
+from slurm_bench.common import files
 
 WORDS = """
 the of and to in is that it for on with as was at by be this from or have an they which one you had not but what all

@@ -5,17 +5,17 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from slurm_bench.common.workdir import cache_of
 from slurm_bench.contract import login, placeholders
+from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.identity import Identity
-from slurm_bench.contract.needs import Weights
-from slurm_bench.node.login.places import cache_of
-from slurm_bench.node.login.scheduler import Env
+from slurm_bench.contract.prefetch import Weights
 
 # The functions import what they use, because every poll of the queue loads this module.
 
 
-def resolve_revisions(request: login.ResolveRevisions, env: Env) -> list[login.Revision]:
-    from slurm_bench.node.common import hub
+def resolve_revisions(request: login.ResolveRevisions, env: Variables) -> list[login.Revision]:
+    from slurm_bench.node.prefetch import hub
 
     def resolve(weights: Weights) -> login.Revision:
         repository = hub.Repository(weights.in_cache(cache_of(request.workdir, env)), {**env, **request.secrets})
@@ -25,20 +25,21 @@ def resolve_revisions(request: login.ResolveRevisions, env: Env) -> list[login.R
         return list(pool.map(resolve, request.weights))
 
 
-def read_identities(request: login.ReadIdentities, env: Env) -> login.Identities:
-    from slurm_bench.node.common import identity, images, setup_env
+def read_identities(request: login.ReadIdentities, env: Variables) -> login.Identities:
+    from slurm_bench.node.identity import dependencies, setup_env
+    from slurm_bench.node.prefetch import images
 
     cache = cache_of(request.workdir, env)
 
     def read(question: login.IdentityQuestion) -> Identity:
         own = setup_env.filled(question.dependencies.env, cache)
         after_setup = setup_env.with_changes({**env, **request.secrets, **own}, question.setup_env)
-        return Identity(identity.Reader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
+        return Identity(dependencies.Reader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
 
     here = [replace(one, file=one.file and placeholders.with_folders(one.file, cache)) for one in request.images]
     with ThreadPoolExecutor(4) as pool:
         return login.Identities(
-            cluster=identity.of_cluster(request.scheduler, env),
+            cluster=dependencies.of_cluster(request.scheduler, env),
             servers=list(pool.map(read, request.questions)),
             image_ids={image.name: images.present_id(image) for image in here},
         )

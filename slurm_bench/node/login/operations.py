@@ -11,32 +11,24 @@ import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.common import files, shell
+from slurm_bench.common.workdir import cannot_write, job_paths, resolve, unusable
 from slurm_bench.contract import events, login
+from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import MANIFEST, JobPaths, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.contract.results import Progress, Submitted
-from slurm_bench.node.common import checkouts, files, shell
-from slurm_bench.node.login import (
-    allocations,
-    cancelling,
-    identifying,
-    own_images,
-    providing,
-    reading,
-    scheduler,
-    storing,
-    submitting,
-    uploads,
-)
-from slurm_bench.node.login.places import cannot_write, job_paths, resolve, unusable
-from slurm_bench.node.login.scheduler import Env
+from slurm_bench.node.identity import checkouts
+from slurm_bench.node.login import identifying, prefetch, storing, submitting, uploads
+from slurm_bench.node.schedulers import allocation, cancel_marks, slurm_commands
 
 
-def login_environment() -> Env:
+def login_environment() -> Variables:
     """The variables of a login shell, whichever shell that is. Slurm is often on PATH only there."""
     env = dict(os.environ)
     packed = 'base64.b64encode(b"\\0".join(map(b"=".join, os.environb.items()))).decode()'
@@ -51,18 +43,18 @@ def login_environment() -> Env:
     return env
 
 
-def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
+def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
     """One query of Slurm, however many jobs."""
     jobs = job_paths(request.jobs, env)
     # This is read before Slurm is asked, so that an sbatch which returns in between is not missed.
     withdrawn = {job.name for job in jobs if _will_never_be_submitted(job, request.earlier_cancels.get(job.name))}
     submitted = [(job, known) for job in jobs if (known := files.read(Submitted, job.submitted))]
     ids = {job.name: known.id for job, known in submitted}
-    found = scheduler.queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
+    found = slurm_commands.queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
     if steps := [(job, known) for job, known in submitted if known.queue]:
-        found |= allocations.states(steps, env)
+        found |= allocation.states(steps, env)
     if gone := {number: name for name, number in ids.items() if name not in found}:
-        found |= scheduler.history(gone, env)
+        found |= slurm_commands.history(gone, env)
     for job in jobs:
         unknown = login.JobState("GONE" if job.name in ids else "UNSUBMITTED", ids.get(job.name))
         if job.name in withdrawn and job.name not in ids:
@@ -79,16 +71,16 @@ def query(request: login.Query, env: Env) -> dict[str, login.JobState]:
 def _will_never_be_submitted(job: JobPaths, earlier_cancels: list[str] | None) -> bool:
     if earlier_cancels is None:
         return False
-    return cancelling.is_withdrawn(job, earlier_cancels) and not scheduler.is_in_flight(job)
+    return cancel_marks.is_withdrawn(job, earlier_cancels) and not slurm_commands.is_in_flight(job)
 
 
-def _lost_its_node(job: JobPaths, env: Env) -> bool:
+def _lost_its_node(job: JobPaths, env: Variables) -> bool:
     """Without accounting, only the node can tell why a job that Slurm has forgotten fell silent."""
     happened = events.since_last_start(files.read_events(job.events))
     met = events.last(events.Nodes, happened)
     if not met or any(isinstance(event, (events.Ended, events.Terminated)) for event in happened):
         return False
-    return scheduler.went_down(met.nodes[0].name, met.time, env)
+    return slurm_commands.went_down(met.nodes[0].name, met.time, env)
 
 
 def add_progress(seen: login.JobState, job: JobPaths) -> None:
@@ -97,17 +89,17 @@ def add_progress(seen: login.JobState, job: JobPaths) -> None:
         seen.progress = files.read(Progress, job.progress)
 
 
-def step_command(request: login.StepCommand, env: Env) -> list[str]:
+def step_command(request: login.StepCommand, env: Variables) -> list[str]:
     srun, *options = shell.step("slurm-bench-shell")
     options += [f"--jobid={request.job_id}", f"--nodelist={request.node}", "--quiet"]
     if request.terminal:
         options.append("--pty")
-    dropped = [word for name in env.keys() - scheduler.clean(env).keys() for word in ("-u", name)]
+    dropped = [word for name in env.keys() - slurm_commands.clean(env).keys() for word in ("-u", name)]
     needed = [f"{name}={env[name]}" for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env]
     return ["env", *dropped, *needed, shutil.which(srun, path=env.get("PATH")) or srun, *options]
 
 
-def read_checkouts(request: login.ReadCheckouts, env: Env) -> dict[str, Checkout | None]:
+def read_checkouts(request: login.ReadCheckouts, env: Variables) -> dict[str, Checkout | None]:
     return {path: checkouts.read(os.path.expanduser(path), env) for path in request.paths}
 
 
@@ -124,12 +116,18 @@ def _walk(directory: str, prefix: str, is_run: bool = False) -> Iterator[login.L
                     yield login.ListedFile(name, entry.stat().st_size, entry.stat().st_mtime_ns)
 
 
-def list_files(request: login.ListFiles, env: Env) -> login.Listing:
+def list_files(request: login.ListFiles, env: Variables) -> login.Listing:
     home = str(resolve(request.folder, env))
     return login.Listing(home, list(_walk(home, "", os.path.exists(os.path.join(home, MANIFEST)))))
 
 
-def checksums(request: login.Checksums, env: Env) -> dict[str, str]:
+def read_part(request: login.ReadPart, env: Variables) -> str:
+    with resolve(request.path, env).open("rb") as file:
+        file.seek(request.start)
+        return base64.b64encode(zlib.compress(file.read(request.size), 1)).decode()
+
+
+def checksums(request: login.Checksums, env: Variables) -> dict[str, str]:
     home = resolve(request.folder, env)
     return {name: files.sha256(home / name) for name in request.names if (home / name).is_file()}
 
@@ -147,9 +145,9 @@ def _try_workdir(folder: Path) -> login.Workdir:
         return login.Workdir(str(folder), cannot_write(folder, error))
 
 
-def survey(request: login.Survey, env: Env) -> login.LoginNode:
+def survey(request: login.Survey, env: Variables) -> login.LoginNode:
     workdir = _try_workdir(resolve(request.workdir, env))
-    env = scheduler.clean(env)
+    env = slurm_commands.clean(env)
 
     def ask(*argv: str) -> login.Said:
         done = shell.run(argv, 10, env=env)
@@ -170,27 +168,27 @@ def survey(request: login.Survey, env: Env) -> login.LoginNode:
     )
 
 
-Operations = dict[type, Callable[[Any, Env], Any]]
+Operations = dict[type, Callable[[Any, Variables], Any]]
 OPERATIONS: Operations = {
     login.Store: storing.store,
     login.Upload: uploads.upload,
-    login.Provide: providing.provide,
-    login.FindLacks: providing.find_lacks,
-    login.FetchHere: providing.fetch_here,
+    login.Provide: prefetch.provide,
+    login.FindLacks: prefetch.find_lacks,
+    login.FetchHere: prefetch.fetch_here,
     login.Submit: submitting.submit,
     login.TryScripts: submitting.try_scripts,
     login.Query: query,
-    login.Cancel: cancelling.cancel,
+    login.Cancel: cancel_marks.cancel,
     login.ListRecords: storing.list_records,
     login.FindRun: storing.find_run,
     login.Remove: storing.remove,
     login.ReadCheckouts: read_checkouts,
     login.ResolveRevisions: identifying.resolve_revisions,
     login.ReadIdentities: identifying.read_identities,
-    login.FindOwnImages: own_images.find,
-    login.ReadPart: reading.read_part,
+    login.FindOwnImages: prefetch.find,
+    login.ReadPart: read_part,
     login.StepCommand: step_command,
-    login.DescribeAllocation: allocations.describe,
+    login.DescribeAllocation: allocation.describe,
     login.ListFiles: list_files,
     login.Checksums: checksums,
     login.Survey: survey,

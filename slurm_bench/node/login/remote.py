@@ -11,9 +11,10 @@ import threading
 import time
 from typing import Any, NoReturn
 
+from slurm_bench.common import workdir
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import ANSWER_MARK, BecomeRsync, Refusal, Reply
-from slurm_bench.node.login import operations, places
+from slurm_bench.node.login import operations
 
 
 def _write(data: bytes) -> None:
@@ -56,7 +57,7 @@ def _send(reply: Reply) -> None:
 
 def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
     """It starts in the run's folder, so no shell and no rsync ever has to quote the folder's name."""
-    os.chdir(places.resolve(request.folder, env))
+    os.chdir(workdir.resolve(request.folder, env))
     if not (program := shutil.which("rsync", path=env.get("PATH"))):
         raise Refusal("rsync is not installed on the cluster", "no_rsync")
     _send(Reply())

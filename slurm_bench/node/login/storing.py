@@ -8,29 +8,21 @@ import hashlib
 import json
 import os
 import pwd
-from pathlib import Path
 
+from slurm_bench.common import files
+from slurm_bench.common.run_files import ledger, removal, run_index
+from slurm_bench.common.workdir import resolve
 from slurm_bench.contract import login
+from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import MANIFEST, RunPaths
-from slurm_bench.node.common import files, ledger, removal, run_index
-from slurm_bench.node.login import scheduler, uploads
-from slurm_bench.node.login.places import resolve
-from slurm_bench.node.login.scheduler import Env
-
-RACE = "Another copy of this run was rerun at the same moment. Run the command again."
+from slurm_bench.node.login import uploads
+from slurm_bench.node.schedulers import slurm_commands
 
 
-def holds_another_record(request: login.Store, home: Path) -> bool:
-    """Whether another copy of the run has already used this submission's number."""
-    if not request.record or not (home / request.record).exists():
-        return False
-    return (home / request.record).read_bytes() != base64.b64decode(request.contents[request.record])
-
-
-def store(request: login.Store, env: Env) -> None:
+def store(request: login.Store, env: Variables) -> None:
     home = resolve(request.folder, env)
-    if holds_another_record(request, home):
-        raise login.Refusal(RACE)
+    if request.conflicts_with(home):
+        raise login.Refusal(login.RERUN_RACE)
     for name, target in request.links.items():
         uploads.link(target, home / name)
     # Until a record names them, job files may be those of another copy's submission that was cut short.
@@ -54,12 +46,12 @@ def _user_name(uid: int) -> str:
         return str(uid)
 
 
-def settle_in(run: RunPaths, number: int, env: Env) -> login.Location:
+def settle_in(run: RunPaths, number: int, env: Variables) -> login.Location:
     """Write down where a submission is, for every other account and machine that opens the run."""
     home = run.root.resolve()
     files.write_bytes(run.home_mark, os.fsencode(home))
     if not (location := files.read(login.Location, run.location(number))):
-        location = login.Location(str(home), scheduler.cluster_name(env), _user_name(os.getuid()))
+        location = login.Location(str(home), slurm_commands.cluster_name(env), _user_name(os.getuid()))
         files.make_folder(run.location(number).parent)
         files.write(run.location(number), location)
     manifest = files.read_json(home / MANIFEST)
@@ -68,7 +60,7 @@ def settle_in(run: RunPaths, number: int, env: Env) -> login.Location:
     return location
 
 
-def list_records(request: login.ListRecords, env: Env) -> login.Records:
+def list_records(request: login.ListRecords, env: Variables) -> login.Records:
     run = RunPaths(resolve(request.folder, env))
     reruns = {}
     for path in run.records():
@@ -79,8 +71,8 @@ def list_records(request: login.ListRecords, env: Env) -> login.Records:
     return login.Records(reruns, sorted(run.cancel_marks()), [path.name for path in run.jobs.glob("*")])
 
 
-def find_run(request: login.FindRun, env: Env) -> login.FoundRun:
-    home, cluster = resolve(request.folder, env), scheduler.cluster_name(env)
+def find_run(request: login.FindRun, env: Variables) -> login.FoundRun:
+    home, cluster = resolve(request.folder, env), slurm_commands.cluster_name(env)
     try:
         (home / MANIFEST).open("rb").close()
     except PermissionError:
@@ -92,7 +84,7 @@ def find_run(request: login.FindRun, env: Env) -> login.FoundRun:
     return login.FoundRun(cluster, "own" if home.stat().st_uid == os.getuid() else "readable")
 
 
-def remove(request: login.Remove, env: Env) -> list[str] | None:
+def remove(request: login.Remove, env: Variables) -> list[str] | None:
     home = resolve(request.folder, env).resolve()
     # A run that was cancelled before it reached the cluster has a folder there with nothing but the cancel's marks.
     has_only_marks = home.name.endswith(f"-{request.uid}") and home.exists() and not (home / MANIFEST).exists()

@@ -6,29 +6,31 @@ import contextlib
 from dataclasses import replace
 from functools import partial
 
+from slurm_bench.common import files, locks
+from slurm_bench.common.run_files import removal
+from slurm_bench.common.workdir import cache_of, cannot_write, resolve, unusable
 from slurm_bench.contract import login
-from slurm_bench.contract.environment import CACHE_VARIABLE
+from slurm_bench.contract.environment import CACHE_VARIABLE, Variables
 from slurm_bench.contract.login import Refusal
 from slurm_bench.contract.paths import JobPaths, RunPaths
-from slurm_bench.node.common import files, removal, setup_env
-from slurm_bench.node.login import allocations, cancelling, scheduler, storing
-from slurm_bench.node.login.places import cache_of, cannot_write, resolve, unusable
-from slurm_bench.node.login.scheduler import Env
+from slurm_bench.node.identity import setup_env
+from slurm_bench.node.login import storing
+from slurm_bench.node.schedulers import allocation, cancel_marks, slurm_commands
 
 
-def job_env(request: login.Submit, env: Env) -> Env:
+def job_env(request: login.Submit, env: Variables) -> Variables:
     return {**env, **request.secrets, **setup_env.for_job(env), CACHE_VARIABLE: str(cache_of(request.workdir, env))}
 
 
-def submit(request: login.Submit, env: Env) -> login.Queued:
+def submit(request: login.Submit, env: Variables) -> login.Queued:
     run = RunPaths(resolve(request.store.folder, env))
     if problem := unusable(run.root):
         return login.Queued({}, problem, any_queued=False)
     is_new = not run.root.exists()
     try:
-        with files.locked(files.make_folder(run.root) / run.submit_lock.name):
-            if storing.holds_another_record(request.store, run.root):
-                return login.Queued({}, storing.RACE, any_queued=False)
+        with locks.locked(files.make_folder(run.root) / run.submit_lock.name):
+            if request.store.conflicts_with(run.root):
+                return login.Queued({}, login.RERUN_RACE, any_queued=False)
             answer = _store_and_queue(request, run, env)
             if not answer.any_queued:
                 with contextlib.suppress(OSError):
@@ -41,7 +43,7 @@ def submit(request: login.Submit, env: Env) -> login.Queued:
     return answer
 
 
-def _store_and_queue(request: login.Submit, run: RunPaths, env: Env) -> login.Queued:
+def _store_and_queue(request: login.Submit, run: RunPaths, env: Variables) -> login.Queued:
     answer = login.Queued({})
     try:
         storing.store(request.store, env)
@@ -63,17 +65,17 @@ def _store_and_queue(request: login.Submit, run: RunPaths, env: Env) -> login.Qu
 def withdrawn_jobs(request: login.Submit, run: RunPaths) -> list[str]:
     """Those of the request's jobs that were cancelled before they were submitted."""
     jobs = [run.job(job.name) for job in request.jobs if not run.job(job.name).submitted.exists()]
-    return [job.name for job in jobs if cancelling.is_withdrawn(job, request.earlier_cancels)]
+    return [job.name for job in jobs if cancel_marks.is_withdrawn(job, request.earlier_cancels)]
 
 
-def _queue(request: login.Submit, run: RunPaths, answer: login.Queued, env: Env) -> None:
+def _queue(request: login.Submit, run: RunPaths, answer: login.Queued, env: Variables) -> None:
     """The answer gains each job as Slurm takes it, or as it turns out to be withdrawn."""
     ids = answer.ids
     if request.here:
         answer.withdrawn.extend(withdrawn_jobs(request, run))
         wanted = [job for job in request.jobs if job.name not in answer.withdrawn]
         if new := [job for job in wanted if not run.job(job.name).submitted.exists()]:
-            allocations.start(run, new, request.here, env)
+            allocation.start(run, new, request.here, env)
         return ids.update((job.name, request.here.allocation) for job in wanted)
     slots = request.max_parallel or len(request.jobs)
     earlier: list[str] = []
@@ -90,18 +92,18 @@ def _queue(request: login.Submit, run: RunPaths, answer: login.Queued, env: Env)
 
 
 def _submit_after(
-    conditions: list[str], paths: JobPaths, job: login.QueueEntry, earlier_cancels: list[str], env: Env
+    conditions: list[str], paths: JobPaths, job: login.QueueEntry, earlier_cancels: list[str], env: Variables
 ) -> str | None:
     """Slurm refuses a condition on a job that has ended, and been forgotten, since an earlier try."""
-    is_withdrawn = partial(cancelling.is_withdrawn, paths, earlier_cancels)
+    is_withdrawn = partial(cancel_marks.is_withdrawn, paths, earlier_cancels)
     for condition in dict.fromkeys([",".join(conditions), *conditions] if conditions else ()):
         try:
             options = [f"--dependency={condition}", "--kill-on-invalid-dep=yes"]
-            return scheduler.submit_once(paths, job, options, env, is_withdrawn)
+            return slurm_commands.submit_once(paths, job, options, env, is_withdrawn)
         except Refusal as refusal:
             if refusal.cause != "dependency":
                 raise
-    return scheduler.submit_once(paths, job, [], env, is_withdrawn)
+    return slurm_commands.submit_once(paths, job, [], env, is_withdrawn)
 
 
 def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
@@ -112,7 +114,7 @@ def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
         removal.take_back(run.root, store.record)
 
 
-def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Env) -> list[login.QueueEntry]:
+def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Variables) -> list[login.QueueEntry]:
     """If Slurm is going to refuse one size of job, let it do so before any other is in the queue."""
     shapes = {job.shape: job for job in reversed(jobs) if not run.job(job.name).submitted.exists()}
     if len(shapes) <= 1:
@@ -123,10 +125,10 @@ def _doubtful_first(run: RunPaths, jobs: list[login.QueueEntry], env: Env) -> li
     return jobs
 
 
-def _try_script(script: str, env: Env) -> login.Verdict:
-    done = scheduler.sbatch(["sbatch", "--test-only"], script, env, input=script)
-    return login.Verdict(done.code == 0 or scheduler.is_at_limit(done), scheduler.complaint(done))
+def _try_script(script: str, env: Variables) -> login.Verdict:
+    done = slurm_commands.sbatch(["sbatch", "--test-only"], script, env, input=script)
+    return login.Verdict(done.code == 0 or slurm_commands.is_at_limit(done), slurm_commands.complaint(done))
 
 
-def try_scripts(request: login.TryScripts, env: Env) -> list[login.Verdict]:
+def try_scripts(request: login.TryScripts, env: Variables) -> list[login.Verdict]:
     return [_try_script(script, env) for script in request.scripts]

@@ -6,16 +6,16 @@ import base64
 import os
 from pathlib import Path
 
+from slurm_bench.common import files, locks
+from slurm_bench.common.workdir import cache_of, cannot_write
 from slurm_bench.contract import login
-from slurm_bench.node.common import files
-from slurm_bench.node.login.places import cache_of, cannot_write
-from slurm_bench.node.login.scheduler import Env
+from slurm_bench.contract.environment import Variables
 
 
-def upload(request: login.Upload, env: Env) -> login.Uploaded:
+def upload(request: login.Upload, env: Variables) -> login.Uploaded:
     path = cache_of(request.workdir, env) / "inputs" / request.name
     try:
-        with files.locked(files.make_folder(path.parent) / ".lock"):
+        with locks.locked(files.make_folder(path.parent) / ".lock"):
             return login.Uploaded(str(path), path.stat().st_size if path.exists() else _add_piece(request, path))
     except OSError as error:
         raise login.Refusal(cannot_write(path.parent, error)) from None

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from slurm_bench.node.common import files
+from slurm_bench.common import files
 from slurm_bench.node.simulator.batching import BLOCK
 from slurm_bench.node.simulator.generation import Generator
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from slurm_bench.node.simulator import injected_faults
-from slurm_bench.node.simulator.answer import WORD, WORD_ID, Answer
 from slurm_bench.node.simulator.batching import Rank, Sequence
 from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.response import WORD, WORD_ID, Answer
 from slurm_bench.node.simulator.settings import Settings
 
 

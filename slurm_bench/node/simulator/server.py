@@ -8,7 +8,7 @@ import json
 import socket
 import time
 
-from slurm_bench.node.common.guard import Admission
+from slurm_bench.node.access.guard import Admission
 from slurm_bench.node.simulator import discovery, dynamo, injected_faults, pages, tracing
 from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.generation import Generator

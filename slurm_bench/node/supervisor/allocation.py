@@ -12,7 +12,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from slurm_bench.common import files, masking, shell, slurm
+from slurm_bench.common.diagnosis.signatures import COMPILING
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, events, placeholders
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
@@ -27,20 +31,17 @@ from slurm_bench.contract.processes import (
     Tool,
     ToolSearch,
 )
-from slurm_bench.contract.profiles import TRACES
+from slurm_bench.contract.profiling import TRACES
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
-from slurm_bench.contract.signs import Signs
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.common import files, secrets, shell, slurm
-from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.common.signatures import COMPILING
-from slurm_bench.node.supervisor import secret_arguments, temporary
-from slurm_bench.node.supervisor.agents import Agents, Terminated, all_done
-from slurm_bench.node.supervisor.disk_watch import DiskWatch
-from slurm_bench.node.supervisor.homes import Homes
-from slurm_bench.node.supervisor.outages import Outage
-from slurm_bench.node.supervisor.placeholders import Placeholders
-from slurm_bench.node.supervisor.process_files import ProcessFiles
+from slurm_bench.node.supervisor.nodes import temporary
+from slurm_bench.node.supervisor.nodes.agents import Agents, Terminated, all_done
+from slurm_bench.node.supervisor.nodes.disk_watch import DiskWatch
+from slurm_bench.node.supervisor.nodes.outages import Outage
+from slurm_bench.node.supervisor.servers import secret_arguments
+from slurm_bench.node.supervisor.servers.jit_cache import Homes
+from slurm_bench.node.supervisor.servers.placeholders import Placeholders
+from slurm_bench.node.supervisor.servers.process_files import ProcessFiles
 
 _STEP_PATIENCE_S = 300
 
@@ -63,7 +64,7 @@ class Allocation:
         self.id = self._job_id()
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
-        self.mask = secrets.of_this_job()
+        self.mask = masking.of_this_job()
         self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
@@ -296,6 +297,6 @@ class Allocation:
 
     def _inherited_by(self, commands: list[Command]) -> dict[str, str]:
         bare = [command for command in commands if not command.image and command.role != "client"]
-        telling = secrets.matching(os.environ, self.plan.telling_variables)
+        telling = masking.matching(os.environ, self.plan.telling_variables)
         inherited = [name for name in telling if name not in GPU_VARIABLES and any(name not in c.env for c in bare)]
         return {name: telling[name] for name in sorted(inherited)}

@@ -14,20 +14,21 @@ from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 
+from slurm_bench.common import disk, files, locks
+from slurm_bench.common.faults import Fault
+from slurm_bench.common.run_files import inventory
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, EXIT_TERMINATED
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.contract.results import Progress
-from slurm_bench.node.common import disk, files, inventory, locks
-from slurm_bench.node.common.faults import Fault
 from slurm_bench.node.supervisor import preflight
-from slurm_bench.node.supervisor.agents import Terminated
 from slurm_bench.node.supervisor.allocation import Allocation
+from slurm_bench.node.supervisor.nodes.agents import Terminated
 from slurm_bench.node.supervisor.records import Records
-from slurm_bench.node.supervisor.search.source import Planned
-from slurm_bench.node.supervisor.sources import Inbox
-from slurm_bench.node.supervisor.stage import StageRun
+from slurm_bench.node.supervisor.searches import Planned
+from slurm_bench.node.supervisor.session import StageRun
+from slurm_bench.node.supervisor.work import Inbox
 
 
 def _benchmark(allocation: Allocation, records: Records) -> None:

@@ -6,13 +6,14 @@ import os
 import platform
 from dataclasses import replace
 
+from slurm_bench.common import files
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract.environment import PACKAGE_MARK
-from slurm_bench.contract.needs import Needs
+from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Finding, Progress
-from slurm_bench.node.common import causes, files
-from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.common.prefetch import Cache
+from slurm_bench.node.prefetch.cache import Cache
 from slurm_bench.node.supervisor.allocation import Allocation
 
 _TRIAL_S = 900

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from slurm_bench.common import files
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents
 from slurm_bench.contract.environment import WORKER_SETUP_MARK
 from slurm_bench.contract.plan import PARSED, REFUSED, PreflightPlan
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Finding
-from slurm_bench.node.common import causes, files
-from slurm_bench.node.common.faults import Fault
-from slurm_bench.node.supervisor import mounts
 from slurm_bench.node.supervisor.allocation import Allocation
-from slurm_bench.node.supervisor.servers import NAME_THE_CLASS, NO_CLASS
+from slurm_bench.node.supervisor.servers import mounts
+from slurm_bench.node.supervisor.servers.lifecycle import NAME_THE_CLASS, NO_CLASS
 
 _PATIENCE_S = 300
 

@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Iterable
 
+from slurm_bench.common import files, shell
+from slurm_bench.common.faults import POINT_CANCELLED, Fault
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.results import Command, Error, PointResult, Submitted
-from slurm_bench.node.common import files, shell
-from slurm_bench.node.common.faults import POINT_CANCELLED, Fault
 from slurm_bench.node.supervisor.allocation import Allocation
 
 

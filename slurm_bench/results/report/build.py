@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slurm_bench import markup
-from slurm_bench.results import choosing, columns, levels
-from slurm_bench.results.history import History, history
+from slurm_bench.results import choosing, columns
+from slurm_bench.results.comparison import iso
+from slurm_bench.results.history.history import History, history
 from slurm_bench.results.report import (
-    at_levels,
     headlines,
+    iso_ranking,
     over_time,
     pricing,
     problems,
@@ -36,7 +37,7 @@ class Request:
     columns: columns.Names | None = None
     history: bool = False
     where: str | None = None
-    at: levels.At = ()
+    at: iso.At = ()
     price: float | None = None
 
 
@@ -76,7 +77,7 @@ def _about(scope: Scope, found: History | None, all_runs: int, price: float | No
     return [*said, *scope.left_out]
 
 
-def _frontier(scope: Scope, targets: Sequence[levels.Target], first: str | None) -> Section:
+def _frontier(scope: Scope, targets: Sequence[iso.Target], first: str | None) -> Section:
     """`first` is the title of the workload that the charts open with."""
     trusted = [replace(group, rows=[row for row in group.rows if row.is_trusted]) for group in scope.shown_workloads]
     trusted.sort(key=lambda group: group.title != first)
@@ -98,8 +99,8 @@ def report_of(runs: Runs, request: Request) -> Report:
     found = _history(runs, request.history, where)
     scope = Scope(_in_detail(runs, found, request.history), where)
     scope.check()
-    targets, names = levels.targets(request.at, scope.throughput), _columns(scope, request)
-    levelled = at_levels.part(scope, targets)
+    targets, names = iso.targets(request.at, scope.throughput), _columns(scope, request)
+    levelled = iso_ranking.part(scope, targets)
     compared = pairings(scope, request.at)
     parts = [
         over_time.part(found, scope.asked) if found else Part(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slurm_bench.results import plots
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import FrontierCharts, HistoryChart
 from slurm_bench.results.report.wording import chart_notes
 from slurm_bench.results.result import Result

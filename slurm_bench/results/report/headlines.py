@@ -7,8 +7,9 @@ from operator import itemgetter
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
-from slurm_bench.results import choosing, judging, pairs
-from slurm_bench.results.lines import SeriesNames, series_key
+from slurm_bench.results import choosing
+from slurm_bench.results.comparison import judging, point_comparison
+from slurm_bench.results.plotting.trace_styles import SeriesNames, series_key
 from slurm_bench.results.report.model import Finding, Part, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
 from slurm_bench.results.report.wording import amount
@@ -39,7 +40,7 @@ def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) ->
         "overloaded" if best["overloaded"] else "",
     ]
     other_figure = f", at {_figure(best, beside)}" if best.judged(beside) is not None else ""
-    tied = [names.full(row) for row in others if pairs.is_tied(best, row, name)]
+    tied = [names.full(row) for row in others if point_comparison.is_tied(best, row, name)]
     rivals = ""
     if tied:
         listed = ", ".join(tied[:3]) + (f" and {len(tied) - 3} more" if len(tied) > 3 else "")
@@ -54,7 +55,9 @@ def _quickest(rows: Sequence[Result], name: str, names: SeriesNames) -> str | No
     if not measured:
         return None
     best, *others = measured
-    tied = [names.full(row) for row in others if row[name] - best[name] <= pairs.noise_between(best, row, name)]
+    tied = [
+        names.full(row) for row in others if row[name] - best[name] <= point_comparison.noise_between(best, row, name)
+    ]
     rivals = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
     point = f"{names.full(best)} ({best.size}) with {amount(best[name], name)}"
     return f"Lowest {metrics.METRICS[name].title} at {best.load}: {point}.{rivals}"

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import ClassVar
 
-from slurm_bench.results.answers import Question
-from slurm_bench.results.history import History
-from slurm_bench.results.levels import Target
+from slurm_bench.results.comparison.iso import Target
+from slurm_bench.results.history.history import History
 from slurm_bench.results.result import Result
+from slurm_bench.results.searches import Question
 from slurm_bench.results.workloads import WorkloadGroup
 
 

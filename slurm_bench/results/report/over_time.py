@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_bench.results import plots
-from slurm_bench.results.history import Event, History
+from slurm_bench.results.history.history import Event, History
+from slurm_bench.results.history.time_series import Shift, Track
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import (
     Block,
     Bullets,
@@ -21,7 +22,6 @@ from slurm_bench.results.report.model import (
 )
 from slurm_bench.results.report.wording import first_of
 from slurm_bench.results.result import Result
-from slurm_bench.results.tracks import Shift, Track
 
 _ID, _TITLE = "over-time", "History"
 _MOST_EVENTS = 5

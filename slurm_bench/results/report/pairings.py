@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from slurm_bench.plan import labels
-from slurm_bench.results import levels
-from slurm_bench.results.compare import Comparison, compare
-from slurm_bench.results.lines import series_key
+from slurm_bench.results.comparison import iso
+from slurm_bench.results.comparison.compare import Comparison, compare
+from slurm_bench.results.plotting.trace_styles import series_key
 from slurm_bench.results.report.scope import Scope, is_experiment, planned_label
 from slurm_bench.results.result import grouped
 from slurm_bench.results.table import Results
-from slurm_bench.spec.merge import flatten
+from slurm_bench.spec.parsing.merge import flatten
 
 
 class Relation(Enum):
@@ -30,7 +30,7 @@ class Pairing:
     comparison: Comparison
 
 
-def _compared(scope: Scope, at: levels.At, a: Results, b: Results | None = None, by: str | None = None) -> Comparison:
+def _compared(scope: Scope, at: iso.At, a: Results, b: Results | None = None, by: str | None = None) -> Comparison:
     """Load by load, and also at the levels. `compare` names the points without a partner only if it has no level."""
     found = compare(a, b, by=by, earlier=scope.earlier_than(b or a))
     if not at:
@@ -39,7 +39,7 @@ def _compared(scope: Scope, at: levels.At, a: Results, b: Results | None = None,
     return replace(found, levels=at_levels.levels, why_empty=at_levels.why_empty and found.why_empty)
 
 
-def _within(scope: Scope, at: levels.At, rows: Results) -> Pairing:
+def _within(scope: Scope, at: iso.At, rows: Results) -> Pairing:
     """Old against new where layouts were run with several images, and else each series against the first."""
     if len({row["image"] for row in rows}) > 1:
         found = _compared(scope, at, rows, by="image")
@@ -51,7 +51,7 @@ def _within(scope: Scope, at: levels.At, rows: Results) -> Pairing:
     return Pairing(Relation.ALTERNATIVE, _compared(scope, at, rows))
 
 
-def _across(scope: Scope, at: levels.At, old: Results, new: Results) -> Pairing:
+def _across(scope: Scope, at: iso.At, old: Results, new: Results) -> Pairing:
     if old.simulated != new.simulated:
         why = f"{old[0]['run']} and {new[0]['run']} are not compared: one is a rehearsal and the other is real."
         return Pairing(Relation.ALTERNATIVE, Comparison(True, [], [], why_empty=why))
@@ -59,7 +59,7 @@ def _across(scope: Scope, at: levels.At, old: Results, new: Results) -> Pairing:
     return Pairing(Relation.SUCCESSOR if shares_an_engine else Relation.ALTERNATIVE, _compared(scope, at, old, new))
 
 
-def _experiments(scope: Scope, at: levels.At, rows: Results) -> Iterator[Pairing]:
+def _experiments(scope: Scope, at: iso.At, rows: Results) -> Iterator[Pairing]:
     """Each changed copy against the series that it was made from. That series' other loads need no partner."""
     for own in grouped(filter(is_experiment, rows), series_key).values():
         origin = planned_label(own[0])
@@ -68,7 +68,7 @@ def _experiments(scope: Scope, at: levels.At, rows: Results) -> Iterator[Pairing
             yield Pairing(Relation.EXPERIMENT, replace(found, unmatched=[]))
 
 
-def pairings(scope: Scope, at: levels.At) -> list[Pairing]:
+def pairings(scope: Scope, at: iso.At) -> list[Pairing]:
     """Later runs against the first, or the series of a lone run against each other; and then the experiments."""
     planned = [own for _, rows in scope.runs if (own := rows.filter(lambda row: not is_experiment(row)))]
     found = [_across(scope, at, planned[0], other) for other in planned[1:]]

@@ -11,8 +11,9 @@ from datetime import datetime
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.results import frames, history_plot, plots
-from slurm_bench.results.lines import PALETTE, Line, lines_of
+from slurm_bench.results import frames
+from slurm_bench.results.plotting import history_plot, plots
+from slurm_bench.results.plotting.trace_styles import PALETTE, Line, lines_of
 from slurm_bench.results.report import captions
 from slurm_bench.results.report.model import Charts, FrontierCharts, HistoryChart
 from slurm_bench.results.result import Result

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slurm_bench.errors import InputError
-from slurm_bench.node.client import figures
-from slurm_bench.results import plots
+from slurm_bench.metrics import compute
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
 from slurm_bench.spec.metrics import METRICS
 
@@ -37,7 +37,7 @@ def repriced(row: Result, price: float) -> Result:
     if result is None:
         return row
     dollars_per_hour = price * (row["gpus_held"] or row["gpus"])
-    derived = figures.derive({name: row[name] for name in METRICS}, row["gpus"], dollars_per_hour)
+    derived = compute.derive({name: row[name] for name in METRICS}, row["gpus"], dollars_per_hour)
     costs = {cost: derived[cost] for cost in _MADE_FROM}
     widths = {name: width for name, width in row["ci95"].items() if name not in costs}
     for cost, throughput in _MADE_FROM.items():

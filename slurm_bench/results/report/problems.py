@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slurm_bench import markup
-from slurm_bench.results import findings, reading
+from slurm_bench.results import reading
+from slurm_bench.results.comparison import findings
 from slurm_bench.results.report.model import Block, Bullets, Code, Finding, Heading, Paragraph, Part, Section, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
 from slurm_bench.results.report.wording import at_loads, first_of
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.runs.attempts import ACTIVE, AttemptReader
+from slurm_bench.run.store.attempts import ACTIVE, AttemptReader
 
 _ID, _TITLE = "failures", "Points that did not succeed"
 _MOST_IN_THE_SUMMARY = 5

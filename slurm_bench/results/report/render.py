@@ -15,8 +15,9 @@ from markupsafe import Markup
 
 from slurm_bench import markup, shipped
 from slurm_bench.errors import InputError
-from slurm_bench.results import frames, plots
-from slurm_bench.results.report import boards, pictures
+from slurm_bench.results import frames
+from slurm_bench.results.plotting import plots
+from slurm_bench.results.report import charts, pictures
 from slurm_bench.results.report.model import Report
 
 
@@ -75,7 +76,7 @@ def _as_json(value: object, **_: object) -> str:
 
 def _page(report: Report, path: Path) -> dict[Path, bytes]:
     try:
-        drawn = {block.id: boards.board_of(block) for block in report.charts}
+        drawn = {block.id: charts.board_of(block) for block in report.charts}
         plotly, why_no_charts = frames.optional("plotly.offline").get_plotlyjs() if drawn else "", ""
     except frames.MissingExtra as error:
         drawn, plotly, why_no_charts = {}, "", f"The charts are left out. {error}"

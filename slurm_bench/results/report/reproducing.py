@@ -9,7 +9,7 @@ from slurm_bench.results.report.model import Block, Code, Paragraph, PointComman
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.report.wording import at_loads
 from slurm_bench.results.result import Result
-from slurm_bench.runs import recall
+from slurm_bench.run.submitting import reproduce
 from slurm_bench.version import VERSION
 
 
@@ -31,7 +31,7 @@ def _commands(row: Result) -> str:
 
 
 def section(scope: Scope) -> Section:
-    commands = dict.fromkeys(line for run, _ in scope.runs for line in recall.commands(run))
+    commands = dict.fromkeys(line for run, _ in scope.runs for line in reproduce.commands(run))
     images = dict.fromkeys(row["image"] for row in scope.asked if row["image"])
     points = [(f"{scope.names.full(row)} {at_loads([row])}: {row['id']}", _commands(row)) for row in scope.shown]
     blocks: list[Block] = [

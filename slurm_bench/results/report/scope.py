@@ -9,12 +9,13 @@ from pathlib import Path
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError
-from slurm_bench.results import choosing, columns, plots, reading
-from slurm_bench.results.lines import SeriesNames
+from slurm_bench.results import choosing, columns, reading
+from slurm_bench.results.plotting import plots
+from slurm_bench.results.plotting.trace_styles import SeriesNames
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.results.workloads import WorkloadGroup, by_workload
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.metrics import METRICS
 
 Runs = Sequence[tuple[RunDirectory, Results]]

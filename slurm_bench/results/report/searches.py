@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slurm_bench.contract.results import show
-from slurm_bench.results import answers, choosing
-from slurm_bench.results.answers import Entry, Question
-from slurm_bench.results.lines import lines_of
+from slurm_bench.results import choosing, searches
+from slurm_bench.results.plotting.trace_styles import lines_of
 from slurm_bench.results.report.model import Block, Finding, Heading, Part, ProbeCharts, Section, Table, Urgency
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import Result
-from slurm_bench.runs.attempts import Attempt
-from slurm_bench.runs.directory import RunDirectory
+from slurm_bench.results.searches import Entry, Question
+from slurm_bench.run.store.attempts import Attempt
+from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.metrics import METRICS
 
 _ID = "searches"
@@ -22,7 +22,7 @@ _ID = "searches"
 def _questions(scope: Scope) -> Iterator[tuple[RunDirectory, Question]]:
     """Each limit, with the layouts that the report's condition asks for."""
     for run, rows in scope.whole_runs:
-        for question in answers.questions(run, rows):
+        for question in searches.questions(run, rows):
             stand_ins = [one.row or Result(run, Attempt(one.search.id, 1, None, "pending")) for one in question.entries]
             asked = set(map(id, choosing.asked_for([*stand_ins, *scope.asked], scope.where)))
             if entries := [one for one, row in zip(question.entries, stand_ins, strict=True) if id(row) in asked]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
-from slurm_bench.results import columns, gputime, kernels, plots
+from slurm_bench.results import columns, gputime, profiling
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import Block, Cell, Heading, Paragraph, Row, Section, Table
 from slurm_bench.results.report.pairings import Pairing
 from slurm_bench.results.report.scope import Scope
@@ -101,7 +102,7 @@ def accuracy(scope: Scope) -> Section:
 
 def profiles(scope: Scope, pairings: Sequence[Pairing]) -> Section:
     blocks: list[Block] = []
-    for table in kernels.tables(scope.asked):
+    for table in profiling.tables(scope.asked):
         blocks += [Heading(table.title), Table.of_texts(table.header, table.rows, "kernels")]
     for contest in (one for pairing in pairings for one in pairing.comparison.profiles):
         table = contest.table()
@@ -110,7 +111,9 @@ def profiles(scope: Scope, pairings: Sequence[Pairing]) -> Section:
     if blocks:
         blocks.insert(
             0,
-            Paragraph(f"Each table has the top {kernels.SHOWN}. In Python, results.kernels() has all that were kept."),
+            Paragraph(
+                f"Each table has the top {profiling.SHOWN}. In Python, results.kernels() has all that were kept."
+            ),
         )
     return Section("kernels", "Kernels", blocks)
 

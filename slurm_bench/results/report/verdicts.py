@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from slurm_bench import markup
-from slurm_bench.results import findings, plots
-from slurm_bench.results.contest import Contest, shared_findings
-from slurm_bench.results.levels import Level
+from slurm_bench.results.comparison import findings
+from slurm_bench.results.comparison.iso import Level
+from slurm_bench.results.comparison.series_comparison import Contest, shared_findings
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import Block, Bullets, Finding, Heading, Paragraph, Part, Section, Table, Urgency
 from slurm_bench.results.report.pairings import Pairing, Relation
 from slurm_bench.results.report.wording import amount, first_of

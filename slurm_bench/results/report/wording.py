@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
-from slurm_bench.results import findings, plots
+from slurm_bench.results.comparison import findings
+from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
 from slurm_bench.spec.metrics import METRICS
 

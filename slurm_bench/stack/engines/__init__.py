@@ -1,6 +1,6 @@
 """The engines, by kind."""
 
-from slurm_bench.contract.signs import Signs
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.spec.base import by_kind
 from slurm_bench.spec.engines import ENGINE_MODELS
 from slurm_bench.stack.engines.atom import ATOMStack

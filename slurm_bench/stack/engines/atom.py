@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
 from slurm_bench.contract.placeholders import port
-from slurm_bench.contract.profiles import Routes
-from slurm_bench.contract.signs import MetricNames, Series, Signature, Signs
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import ATOM
@@ -24,7 +24,7 @@ from slurm_bench.stack.base import (
     whole,
 )
 from slurm_bench.stack.engines.base import EngineStack
-from slurm_bench.stack.profilers.base import FOLDER
+from slurm_bench.stack.profiling import FOLDER
 
 _CONFIG = "kv-transfer-config"
 _NEGATABLE = ("enable-prefix-caching", "enable-chunked-prefill")

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.contract.processes import Readiness
-from slurm_bench.contract.profiles import Routes
-from slurm_bench.contract.signs import Signs
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_bench.contract.placeholders import port
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.spec.routers import Dynamo
 from slurm_bench.stack.base import Launch, Member, Role, as_mapping, version_key
 

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from slurm_bench.contract.diagnostics import Signs
 from slurm_bench.contract.placeholders import LOOPBACK, host, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
-from slurm_bench.contract.signs import Signs
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.routers import RouterBase

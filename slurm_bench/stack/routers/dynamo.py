@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from urllib.parse import quote
 
+from slurm_bench.contract.diagnostics import Signature, Signs
 from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
-from slurm_bench.contract.signs import Signature, Signs
 from slurm_bench.spec.routers import Dynamo
 from slurm_bench.spec.services import ON_THE_NODE, Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, chosen_on_node, render, use, version_key

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_bench.contract.signs import Signature, Signs
+from slurm_bench.contract.diagnostics import Signature, Signs
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member
 from slurm_bench.stack.routers.base import Front

@@ -7,8 +7,8 @@ from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, OUT, port
 from slurm_bench.contract.processes import ROUTER
-from slurm_bench.spec import merge
 from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.base import AnyDeployment, Launch, as_file, chosen_on_node, render, use
 from slurm_bench.stack.engines.trtllm import MPIRUN, ON_THIS_NODE, options
 from slurm_bench.stack.routers.base import Command, Front, RouterStack

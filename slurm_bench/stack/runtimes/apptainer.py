@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from slurm_bench.contract.placeholders import PARTIAL
 from slurm_bench.contract.processes import Entrance, Image
-from slurm_bench.stack import kernels
+from slurm_bench.stack import jit_cache
 from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, cached, is_file, reference
 
-_WITH_MOUNT_POINT = ("sh", "-c", 'mkdir -m 1777 "$0" 2>/dev/null; exec "$@"', kernels.AITER_TABLES)
+_WITH_MOUNT_POINT = ("sh", "-c", 'mkdir -m 1777 "$0" 2>/dev/null; exec "$@"', jit_cache.AITER_TABLES)
 """The container's /tmp is the node's, in which Apptainer makes no mount point. Other users can still write there."""
 
 
@@ -33,7 +33,7 @@ class ApptainerStack(RuntimeStack):
             argv.append("--nv")
         for mount in container.mounts:
             argv += ["--bind", mount]
-        if kernels.AMD_MOUNT in container.mounts:
+        if jit_cache.AMD_MOUNT in container.mounts:
             argv = [*_WITH_MOUNT_POINT, *argv]
         argv += [*container.extra, _file(container.image)]
         # A second container sees the first one's processes, and all its files but those written over the image.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, host, is_path, port
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import Program, SGLang
@@ -17,7 +17,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, use, version_key, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.sglang import backends, profiling
-from slurm_bench.stack.engines.sglang.signs import SIGNS
+from slurm_bench.stack.engines.sglang.diagnostics import SIGNS
 
 _SETTINGS_CHECK = """import argparse
 from sglang.srt.server_args import ServerArgs

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import Launch, Member, Role

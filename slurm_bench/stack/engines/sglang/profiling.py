@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import Launch
-from slurm_bench.stack.profilers.base import FOLDER
+from slurm_bench.stack.profiling import FOLDER
 
 ACTIVITIES = {"torch": ["CPU", "GPU"], "nsys": ["CUDA_PROFILER"], "rocprof": ["ROCPROF"]}
 

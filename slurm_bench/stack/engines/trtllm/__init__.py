@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from slurm_bench.contract.placeholders import JOB_ID, OUT, port
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import TRTLLM
@@ -16,8 +16,8 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
-from slurm_bench.stack.engines.trtllm.signs import SIGNS
-from slurm_bench.stack.profilers.base import FOLDER
+from slurm_bench.stack.engines.trtllm.diagnostics import SIGNS
+from slurm_bench.stack.profiling import FOLDER
 
 MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
 """Its Python starts MPI as it is imported, and under Slurm that fails without a launcher."""

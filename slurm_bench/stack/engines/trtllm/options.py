@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.spec import merge
+from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.base import as_mapping
 
 FILE = "options.yaml"

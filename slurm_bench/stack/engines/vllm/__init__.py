@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.placeholders import API_KEY, host, port
-from slurm_bench.contract.profiles import Routes
+from slurm_bench.contract.profiling import Routes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import NIXL, MoE, Transfer
 from slurm_bench.spec.deployment import Disaggregated
@@ -19,7 +19,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, flags, offloading, profiling
-from slurm_bench.stack.engines.vllm.signs import SIGNS
+from slurm_bench.stack.engines.vllm.diagnostics import SIGNS
 
 _SETTINGS_CHECK = """import importlib, sys
 def find(name, *modules):

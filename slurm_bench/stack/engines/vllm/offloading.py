@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.spec import merge
+from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.base import Launch, Role
 from slurm_bench.stack.engines.vllm import flags
 

@@ -1,0 +1,1 @@
+"""Track which files a run wrote, so that no other file is ever overwritten or deleted."""

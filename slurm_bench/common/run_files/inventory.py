@@ -1,0 +1,87 @@
+"""The files that other programs wrote for a job. Their names cannot be known in advance, so the job lists them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.common import files
+from slurm_bench.contract import events
+from slurm_bench.contract.paths import JobPaths, RunPaths
+from slurm_bench.contract.profiling import TRACES
+
+JOB_OUTPUTS = ("files", "accuracy", "tokenizer")
+"""The folders of a job that other programs write to."""
+
+
+@dataclass
+class Planned:
+    """What a job's plan and its inbox name, in any format that a release has written."""
+
+    processes: set[str] = field(default_factory=set)
+    process_files: set[str] = field(default_factory=set)
+    """The files that the supervisor writes for a server, relative to the job's folder."""
+    clients: set[str] = field(default_factory=set)
+    attempts: set[tuple[str, int]] = field(default_factory=set)
+
+    def is_output_folder(self, name: str) -> bool:
+        """Whether a folder of this name, in one of the job's attempts, is a client's or a profiler's."""
+        return name == TRACES or name in self.clients or re.sub(r"-\d+$", "", name) in self.clients
+
+
+def read_planned(job: JobPaths) -> Planned:
+    planned = Planned()
+
+    def note(part: dict[str, Any]) -> dict[str, Any]:
+        if "argv" in part and "name" in part:
+            planned.processes.add(part["name"])
+            planned.process_files.update(f"files/{part['name']}/{name}" for name in part.get("files") or ())
+        if isinstance(part.get("client"), str):
+            planned.clients.add(part["client"])
+        if "id" in part and "attempt" in part:
+            planned.attempts.add((part["id"], part["attempt"]))
+        return part
+
+    for path in (job.plan, *job.inbox.glob("*.json")):
+        with contextlib.suppress(OSError, ValueError):
+            json.loads(path.read_bytes(), object_hook=note)
+    return planned
+
+
+def probes_of(job: JobPaths) -> set[str]:
+    """The points that the job began or ended. They include the probes that its searches made up."""
+    kinds = (events.PointStarted, events.PointEnded)
+    return {event.point for event in files.read_events(job.events) if isinstance(event, kinds)}
+
+
+def walk(root: Path, folder: str) -> Iterator[str]:
+    """The files and symbolic links below `folder`, relative to `root`. No link is followed."""
+    try:
+        with os.scandir(root / folder) as listing:
+            entries = list(listing)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        name = f"{folder}/{entry.name}" if folder else entry.name
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(root, name)
+        else:
+            yield name
+
+
+def write(job: JobPaths) -> None:
+    """List what is in the job's output folders now. The supervisor calls this once its processes have ended."""
+    run, planned = RunPaths(job.folder.parent.parent), read_planned(job)
+    with contextlib.suppress(OSError):  # Without the list, files are told apart by their times.
+        folders = [job.folder / name for name in JOB_OUTPUTS]
+        probes = probes_of(job) - {point for point, _ in planned.attempts}
+        for point, number in planned.attempts | {(probe, 1) for probe in probes}:
+            folders += [path for path in run.attempt(point, number).glob("*") if planned.is_output_folder(path.name)]
+        names = [name for folder in folders for name in walk(run.root, str(folder.relative_to(run.root)))]
+        files.write_json(job.inventory, sorted(names))

@@ -1,0 +1,197 @@
+"""Tell the files that a run wrote from those that a user keeps in the same folders.
+
+Only a run's own files are ever deleted or replaced. A file is the run's if one of these says so:
+
+- a submission's record, which names its jobs and attempts, in whose folders our own files have fixed names;
+- a job's plan, which names the processes that have a log;
+- a job's inventory of what other programs wrote for it;
+- the ledger of this copy of the run.
+
+A job that was killed, or that an earlier release ran, has no inventory. A file in one of its output folders is then
+the job's if it is a profiler's trace, or is no newer than the last file that the job itself wrote.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from slurm_bench.common import files
+from slurm_bench.common.run_files import inventory, ledger
+from slurm_bench.contract.paths import DISTURBED_REQUESTS, MANIFEST, REQUESTS, RESULT, SEARCH, JobPaths, RunPaths
+
+FOLDERS = ("jobs", "points", "reruns", "locations", "cancels", "inputs", "code")
+_IN_JOB = {path.name for path in vars(JobPaths(Path("job"))).values() if isinstance(path, Path)} | {".ballast"}
+_JOB_FOLDERS = {*_IN_JOB, *inventory.JOB_OUTPUTS, "cancelled", ".submitit"}
+_NUMBERED_IN_JOB = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.submitit/.+|\.alive\.claim/[0-9a-f]+")
+_IN_ATTEMPT = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", ".tally.json"}
+_NAMED_BY_CONTENT = re.compile(r"inputs/[0-9a-f]{64}\.jsonl|code/node-[\w.+]+\.pyz|cancels/[0-9a-f]{16}")
+_OF_A_QUEUE = re.compile(r"\.(queue|slurm-bench)-[0-9a-f]{8}")
+_CLAIM = re.compile(r"(\.lock|\.submit\.lock|\.queue-[0-9a-f]{8})\.claim(-[0-9a-f]+)?")
+_UNFINISHED = re.compile(r"(?<![^/])(?:\.partial/(?P<by_rsync>[^/]+)|\.(?P<by_us>[^/]+?)(?:\.[0-9a-f]+)?\.partial)$")
+_TRACE = re.compile(r"/traces/(?P<process>[^/]+)/[^/]+\.(trace\.json\.gz|nsys-rep)$")
+_OLD_REPORT_ENDING = re.compile(rb'<p class="quiet">Written by slurm-bench [\w.+]+\.</p>')
+
+
+def is_shipped_with_jobs(name: str) -> bool:
+    """Whether a path in the run is a data set or an archive of the nodes' code."""
+    return name.startswith(("inputs/", "code/")) and bool(_NAMED_BY_CONTENT.fullmatch(name))
+
+
+def is_claim(name: str) -> bool:
+    """Whether a path in the run is the folder that stands beside a lock file while the lock is held."""
+    return bool(_CLAIM.fullmatch(name))
+
+
+class _Job:
+    def __init__(self, root: Path, paths: JobPaths) -> None:
+        self._root = root
+        self.paths = paths
+
+    @cached_property
+    def planned(self) -> inventory.Planned:
+        return inventory.read_planned(self.paths)
+
+    @cached_property
+    def _inventory(self) -> set[str] | None:
+        listed = files.read_json(self.paths.inventory)
+        return set(listed) if isinstance(listed, list) else None
+
+    @cached_property
+    def _last_write_ns(self) -> int:
+        paths = self.paths
+        own = [paths.events, paths.slurm_log, paths.progress, *map(paths.log, self.planned.processes)]
+        return max((path.stat().st_mtime_ns for path in own if path.exists()), default=0)
+
+    def wrote_output(self, name: str) -> bool:
+        """`name` is in one of the job's output folders."""
+        if self._inventory is not None:
+            return name in self._inventory
+        if (trace := _TRACE.search(name)) and trace["process"] in self.planned.processes:
+            return True
+        with contextlib.suppress(OSError):
+            return (self._root / name).lstat().st_mtime_ns <= self._last_write_ns
+        return False
+
+
+class Ownership:
+    """Answers for one copy of a run, from the records that it has when this object is made."""
+
+    def __init__(self, root: Path, running: frozenset[str] = frozenset()) -> None:
+        """`running` names jobs that are still writing. Everything in their output folders counts as theirs."""
+        self._root, self._paths, self._running = root, RunPaths(root), running
+        self.ledger = ledger.read(root)
+        self._names = {MANIFEST, self._paths.ledger.name, *self.ledger.names}
+        self._jobs: dict[str, _Job] = {}
+        self._attempts: dict[tuple[str, str], _Job | None] = {}
+        """By point and folder name. An attempt that was reused from another run has no job."""
+        self._points: set[str] = set()
+        self._manifest: dict[str, Any] = {}
+        for path in (root / MANIFEST, *self._paths.records()):
+            record = files.read_json(path)
+            if isinstance(record, dict) and {"number", "jobs", "home"} <= record.keys():
+                self._manifest = self._manifest or record
+                self._add_record(path, record)
+
+    def _add_record(self, file: Path, record: dict[str, Any]) -> None:
+        own = [file, self._paths.location(record["number"])]
+        if record.get("fail_fast"):
+            own.append(self._paths.stop(record["number"]))
+        self._names.update(str(path.relative_to(self._root)) for path in own)
+        self._add_attempts(dict.fromkeys(record.get("reused", ()), 1), None)
+        for entry in record["jobs"]:
+            job = self._jobs[entry["name"]] = _Job(self._root, self._paths.job(entry["name"]))
+            self._add_attempts(entry["attempts"], job)
+        if inbox := record.get("inbox"):
+            self._add_attempts(inbox["attempts"], self._jobs.get(inbox["job"]))
+
+    def _add_attempts(self, numbers: dict[str, int], job: _Job | None) -> None:
+        self._points.update(numbers)
+        self._attempts.update({(point, f"attempt-{number}"): job for point, number in numbers.items()})
+
+    @cached_property
+    def _probes(self) -> dict[str, _Job]:
+        return {point: job for job in reversed(self._jobs.values()) for point in inventory.probes_of(job.paths)}
+
+    def owns(self, name: str) -> bool:
+        """`name` is the path of a file or a symbolic link, relative to the run directory."""
+        if "partial" in name and (unfinished := _UNFINISHED.search(name)):
+            whole = name[: unfinished.start()] + (unfinished["by_rsync"] or unfinished["by_us"])
+            if whole in self.ledger.checksums or self.owns(whole):
+                return True
+        if _NAMED_BY_CONTENT.fullmatch(name) or is_claim(name):
+            return True
+        if name in self._names:
+            return not self._is_link(name)
+        folder, *rest = name.split("/")
+        if folder == "jobs" and len(rest) > 1:
+            return self._owns_in_job(name, rest[0], "/".join(rest[1:]))
+        if folder == "points" and len(rest) > 2:
+            return self._owns_in_attempt(name, rest[0], rest[1], rest[2:])
+        return not rest and self._owns_at_top(name)
+
+    def _is_link(self, name: str) -> bool:
+        return (self._root / name).is_symlink()
+
+    def _is_output(self, job: _Job, name: str) -> bool:
+        return job.paths.name in self._running or job.wrote_output(name)
+
+    def _owns_in_job(self, name: str, job_name: str, inside: str) -> bool:
+        if not (job := self._jobs.get(job_name)):
+            return False
+        folder, _, below = inside.partition("/")
+        if not below:
+            return inside in _IN_JOB and not self._is_link(name)
+        if folder == job.paths.logs.name:
+            return below.endswith(".log") and below[:-4] in job.planned.processes
+        if folder in inventory.JOB_OUTPUTS:
+            return inside in job.planned.process_files or self._is_output(job, name)
+        if folder == job.paths.cancel_of(below).parent.name:
+            return below in self._points
+        return bool(_NUMBERED_IN_JOB.fullmatch(inside))
+
+    def _job_of(self, point: str, attempt: str) -> _Job | None:
+        """The job that made the attempt whose folder has this name."""
+        if job := self._attempts.get((point, attempt)):
+            return job
+        return self._probes.get(point) if attempt == "attempt-1" else None
+
+    def _owns_in_attempt(self, name: str, point: str, attempt: str, inside: list[str]) -> bool:
+        if len(inside) == 1:
+            is_known = (point, attempt) in self._attempts or self._job_of(point, attempt) is not None
+            return is_known and inside[0] in _IN_ATTEMPT and not self._is_link(name)
+        job = self._job_of(point, attempt)
+        return job is not None and job.planned.is_output_folder(inside[0]) and self._is_output(job, name)
+
+    def _owns_at_top(self, name: str) -> bool:
+        path, paths = self._root / name, self._paths
+        if path.is_symlink() or not path.is_file():
+            return False
+        if name in self.ledger.checksums:
+            return files.sha256(path) in self.ledger.checksums[name]
+        if path in (paths.lock, paths.submit_lock) or name == "simulated-fault":
+            return path.stat().st_size == 0
+        if name == "report.html" and self._manifest.get("format", 6) < 6:  # Those releases kept no ledger.
+            return bool(_OLD_REPORT_ENDING.search(path.read_bytes()))
+        return path == paths.home_mark or bool(_OF_A_QUEUE.fullmatch(name))
+
+    def made_folder(self, name: str) -> bool:
+        """Whether a folder below `jobs/` or `points/` is one that the run makes."""
+        top, *rest = name.split("/")
+        if top == "jobs":
+            return not rest or (rest[0] in self._jobs and (len(rest) == 1 or rest[1] in _JOB_FOLDERS))
+        if len(rest) < 2:
+            return not rest or rest[0] in self._points or rest[0] in self._probes
+        job = self._job_of(rest[0], rest[1])
+        return job is not None and (len(rest) == 2 or job.planned.is_output_folder(rest[2]))
+
+    def split(self, folder: str) -> tuple[list[str], list[str]]:
+        """The run's own files below one of its folders, and the others."""
+        own: list[str] = []
+        others: list[str] = []
+        for name in inventory.walk(self._root, folder):
+            (own if self.owns(name) else others).append(name)
+        return own, others

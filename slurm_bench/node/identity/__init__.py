@@ -1,0 +1,1 @@
+"""Fingerprint the weights, programs and mounts that a server loads."""

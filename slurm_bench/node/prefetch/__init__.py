@@ -1,0 +1,1 @@
+"""Download weights, container images and tools into the cluster's cache."""

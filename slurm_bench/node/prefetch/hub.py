@@ -1,0 +1,213 @@
+"""Download a model into Hugging Face's cache, laid out as its own library would, which the cluster may not have."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import http.client
+import json
+import os
+import re
+import shutil
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from slurm_bench.common import disk, files, locks
+from slurm_bench.common.faults import Fault
+from slurm_bench.contract import secret_references
+from slurm_bench.contract.prefetch import COMMIT, Weights
+
+_ASKING_S, _SILENCE_S = 5, 60
+_TRIES = 5
+_OTHER_FORMATS = re.compile(r"^(original|metal|onnx)/|\.(h5|msgpack|ot|onnx|tflite)$")
+_OTHER_WEIGHTS = re.compile(r"(^|/)(pytorch_model[^/]*\.bin|consolidated[^/]*\.pth?)$|\.gguf$")
+
+
+def _is_the_disks(error: OSError) -> bool:
+    return error.errno in (errno.EIO, errno.ESTALE)
+
+
+class Unreachable(Exception):
+    pass
+
+
+class Snapshot(NamedTuple):
+    commit: str
+    names: list[str]
+    reference: str | None = None
+    """The branch or tag that stands for this commit now."""
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Large files lie with another host, which must not get the token."""
+
+    def redirect_request(self, req: Any, *rest: Any, **named: Any) -> Any:
+        following = super().redirect_request(req, *rest, **named)
+        if following and following.host != req.host:
+            following.remove_header("Authorization")
+        if following:
+            following.method = req.get_method()
+        return following
+
+    def http_error_302(self, req: Any, fp: Any, code: int, msg: str, headers: Any) -> Any:
+        """The answer that points to such a file describes it, and the other host's does not."""
+        if req.get_method() == "HEAD" and "X-Linked-Size" in headers:
+            return fp
+        return super().http_error_302(req, fp, code, msg, headers)
+
+    http_error_307 = http_error_302
+
+
+class Repository:
+    def __init__(self, weights: Weights, env: Mapping[str, str]) -> None:
+        self._weights = weights
+        env = {**env, **secret_references.filled(weights.env, env)}
+        self.offline = env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+        usual = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+        home = Path(env.get("HF_HOME") or usual).expanduser()
+        hub = Path(env.get("HF_HUB_CACHE") or home / "hub").expanduser()
+        self.folder = hub / f"models--{weights.repository.replace('/', '--')}"
+        self._endpoint = env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+        saved = (file.read_text().strip() for file in (home / "token", usual / "token") if os.access(file, os.R_OK))
+        self._token = env.get("HF_TOKEN") or env.get(f"{secret_references.CARRIER_PREFIX}HF_TOKEN") or next(saved, None)
+        self._opener = urllib.request.build_opener(_Redirects, urllib.request.ProxyHandler(self._proxies(env)))
+
+    def _proxies(self, env: Mapping[str, str]) -> dict[str, str]:
+        named = {name.lower()[:-6]: value for name, value in sorted(env.items()) if name.lower().endswith("_proxy")}
+        host = urllib.parse.urlsplit(self._endpoint).netloc
+        return {} if urllib.request.proxy_bypass_environment(host, named) else named  # type: ignore[attr-defined]
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
+
+    @property
+    def has_a_copy(self) -> bool:
+        revision = self._weights.revision
+        return any((self.folder / kind / revision).exists() for kind in ("refs", "snapshots"))
+
+    @property
+    def known_commit(self) -> str | None:
+        """The revision itself if it is a commit, or else the commit that the cache holds under its name."""
+        revision = self._weights.revision
+        return revision if COMMIT.fullmatch(revision) else self.cached_as(revision)
+
+    def cached_as(self, reference: str) -> str | None:
+        with contextlib.suppress(OSError):
+            commit = (self.folder / "refs" / reference).read_text().strip()
+            return commit if commit and (self.folder / "snapshots" / commit).is_dir() else None
+        return None
+
+    def commit_on_hub(self) -> str | None:
+        """None if HF_HUB_OFFLINE is set, or if Hugging Face cannot be reached or refuses."""
+        with contextlib.suppress(Unreachable, Fault):
+            return None if self.offline else self.look_up().commit
+        return None
+
+    def commit_to_load(self) -> str | None:
+        """The commit that an engine would load now. Like the engine, this falls back on the cache."""
+        if COMMIT.fullmatch(self._weights.revision):
+            return self._weights.revision
+        return self.commit_on_hub() or self.known_commit
+
+    def _open(self, path: str, method: str = "GET", start: int = 0, timeout: float = _SILENCE_S) -> Any:
+        request = urllib.request.Request(f"{self._endpoint}/{path}", method=method)
+        if self._token:
+            request.add_header("Authorization", f"Bearer {self._token}")
+        if start:
+            request.add_header("Range", f"bytes={start}-")
+        try:
+            return self._opener.open(request, timeout=timeout)
+        except urllib.error.HTTPError as error:
+            if error.code not in (401, 403, 404):
+                raise
+            raise Fault(
+                "model",
+                f"Hugging Face has no {self._weights.repository} at {self._weights.revision}, or it is gated "
+                f"(HTTP {error.code}).",
+                hint="Correct its name, or export HF_TOKEN and list it in the cluster's secrets.",
+            ) from None
+
+    def look_up(self) -> Snapshot:
+        """The files that an engine reads: not the same weights in another format."""
+        branch = self._weights.pinned_from
+        if branch and (snapshot := self._look_up(branch)).commit == self._weights.revision:
+            return snapshot  # The cache then gets the branch's name too, by which clients find the tokenizer.
+        return self._look_up(self._weights.revision)
+
+    def _look_up(self, reference: str) -> Snapshot:
+        revision = urllib.parse.quote(reference, safe="")
+        try:
+            with self._open(f"api/models/{self._weights.repository}/revision/{revision}", timeout=_ASKING_S) as answer:
+                about = json.load(answer)
+            commit, names = about["sha"], [file["rfilename"] for file in about["siblings"]]
+        except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
+            raise Unreachable(f"{self._endpoint} cannot be reached ({getattr(error, 'reason', error)})") from None
+        if not commit.isalnum() or any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in names):
+            raise Fault("model", f"{self._endpoint} lists files of {self._weights.repository} that lie outside it.")
+        names = [name for name in names if not _OTHER_FORMATS.search(name)]
+        if any(name.endswith(".safetensors") for name in names):
+            names = [name for name in names if not _OTHER_WEIGHTS.search(name)]
+        return Snapshot(commit, names, reference if reference != commit else None)
+
+    def missing(self, snapshot: Snapshot) -> list[str]:
+        return [name for name in snapshot.names if not (self.folder / "snapshots" / snapshot.commit / name).exists()]
+
+    def download(self, snapshot: Snapshot) -> None:
+        with locks.locked(files.make_folder(self.folder) / ".slurm-bench.lock"), ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: self._keep_trying(snapshot.commit, name), self.missing(snapshot)))
+            if snapshot.reference:  # Last, as it says that the copy is there.
+                reference = self.folder / "refs" / snapshot.reference
+                files.write_bytes(files.make_folder(reference.parent) / reference.name, snapshot.commit.encode())
+
+    def _keep_trying(self, commit: str, name: str) -> None:
+        problem: object = None
+        for _ in range(_TRIES):
+            try:
+                return disk.retrying(lambda: self._download(commit, name), _is_the_disks)
+            except (OSError, http.client.HTTPException) as error:
+                if getattr(error, "errno", None) in disk.NO_SPACE:
+                    raise
+                problem = error
+        hint = "Run the command again: the download goes on from where it stopped."
+        raise Fault("model", f"{name} of {self._weights.repository} could not be downloaded: {problem}.", hint=hint)
+
+    def _download(self, commit: str, name: str) -> None:
+        path = f"{self._weights.repository}/resolve/{commit}/{urllib.parse.quote(name)}"
+        tag, size = self._describe(path)
+        blob = files.make_folder(self.folder / "blobs") / tag
+        if not blob.exists():
+            # By name too, since two files of one content are downloaded side by side.
+            partial = blob.with_name(f"{tag}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.incomplete")
+            self._receive(path, partial, size)
+            if re.fullmatch(r"[0-9a-f]{64}", tag) and files.sha256(partial) != tag:
+                partial.unlink()
+                raise OSError("its checksum is wrong")
+            os.replace(partial, blob)
+        link = self.folder / "snapshots" / commit / name
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(blob, files.make_folder(link.parent)))
+
+    def _describe(self, path: str) -> tuple[str, int | None]:
+        """The name of its blob, which for a large file is its SHA-256, and its size."""
+        with self._open(path, "HEAD") as answer:
+            headers = answer.headers
+        tag = re.sub(r"^W/|\W", "", headers.get("X-Linked-Etag") or headers.get("ETag") or "")
+        size = headers.get("X-Linked-Size") or headers.get("Content-Length")
+        return tag or hashlib.sha1(path.encode()).hexdigest(), int(size) if size else None
+
+    def _receive(self, path: str, partial: Path, size: int | None) -> None:
+        partial.touch(0o644)
+        have = partial.stat().st_size
+        if have != size:
+            answer = self._open(path, start=have if have < (size or 0) else 0)
+            with answer, partial.open("ab" if answer.status == 206 else "wb") as file:
+                shutil.copyfileobj(answer, file, 1 << 20)
+        if size not in (None, partial.stat().st_size):
+            raise OSError("the connection closed early")

@@ -1,0 +1,19 @@
+"""`reduce KIND FILE` prints the ranks in a trace."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from pathlib import Path
+
+from slurm_bench.contract import wire
+
+_READERS = {"torch": "torch_trace", "nsys": "nsys_export", "rocprof": "rocprof_csv"}
+"""Only one is imported, as a node's Python may have been built without SQLite."""
+
+
+def main(argv: list[str]) -> int:
+    kind, path = argv
+    reader = importlib.import_module(f"slurm_bench.node.profiling.{_READERS[kind]}")
+    print(json.dumps(wire.encode(reader.read(Path(path)))))
+    return 0

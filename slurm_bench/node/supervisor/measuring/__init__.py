@@ -1,0 +1,1 @@
+"""Measure one point on running servers, and decide whether the measurement is valid."""

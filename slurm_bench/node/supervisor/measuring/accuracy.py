@@ -1,0 +1,77 @@
+"""Run lm-eval against the servers, and hold its score to the floor."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from slurm_bench.common import files
+from slurm_bench.common.faults import Fault
+from slurm_bench.contract import events
+from slurm_bench.contract.plan import AccuracyPlan
+from slurm_bench.contract.results import PointResult, Progress, Score
+from slurm_bench.node.supervisor.measuring.clients import Clients
+
+
+def read_score(folder: Path, plan: AccuracyPlan) -> Score:
+    reports = sorted(folder.rglob("results_*.json"))
+    report = (files.read_json(reports[-1]) if reports else None) or {}
+    scores = report.get("results", {}).get(plan.task, {})
+    numbers = [name for name, value in scores.items() if isinstance(value, (int, float))]
+    names = [name for name in numbers if "," in name and "_stderr" not in name]
+    name = next((name for name in names if plan.metric in (None, name, name.partition(",")[0])), None)
+    if name is None:
+        has = ", ".join(names) or "nothing"
+        raise Fault("client", f"lm-eval reported no {plan.metric or 'score'} for {plan.task}. It has: {has}.")
+    error = scores.get(name.replace(",", "_stderr,", 1))
+    return Score(
+        plan.task,
+        plan.min,
+        plan.override,
+        score=scores[name],
+        metric=name,
+        stderr=error if isinstance(error, float) else None,
+        samples=report.get("n-samples", {}).get(plan.task, {}).get("effective"),
+    )
+
+
+def unscored(plan: AccuracyPlan, fault: Fault) -> Score:
+    return Score(plan.task, plan.min, plan.override, problem=fault.to_error().message)
+
+
+def evaluate(clients: Clients, plan: AccuracyPlan, folder: Path) -> Score:
+    if plan.process is None:
+        return Score(plan.task, plan.min, plan.override, skipped=True)
+    allocation = clients.servers.allocation
+    allocation.event(events.AccuracyStarted())
+    try:
+        clients.telemetry.begin("accuracy")
+        command = clients.run(plan.process, folder, Progress(f"evaluating {plan.task}"))
+        score = replace(read_score(folder, plan), argv=command.argv)
+    except Fault as fault:
+        if fault.kind not in ("client", "image"):
+            raise
+        score = unscored(plan, fault)
+    finally:
+        clients.telemetry.close()
+    allocation.event(events.AccuracyEnded(score.score))
+    return score
+
+
+def apply(result: PointResult, score: Score) -> None:
+    """Put the score in a point's result, which becomes invalid if it is below the floor or missing."""
+    result.accuracy = score
+    if score.skipped:
+        result.warnings.append(f"{score.task} was not run: a simulator knows no answers.")
+        return
+    if score.score is None:
+        problem = f"{score.task} could not be scored, so the output is unchecked. {score.problem}"
+    elif score.min is not None and score.score < score.min:
+        problem = f"{score.task} scored {score.score:.3f} ({score.metric}), below the floor of {score.min:g}."
+    else:
+        return
+    if score.min is None:
+        result.warnings.append(problem)
+    elif result.state == "succeeded":
+        result.state = "invalid"
+        result.error = Fault("accuracy", problem).to_error()

@@ -1,0 +1,153 @@
+"""Find what disturbed a measurement. docs/measuring.md has the rules."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.metrics.distribution import summary
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.supervisor.measuring.readings import Readings
+from slurm_bench.node.supervisor.nodes.agents import Incident
+
+Cause = Literal["strangers", "pause", "silence", "kernel", "client", "stall"]
+HINTS: dict[Cause, str] = {
+    "strangers": "Look for the other client in the servers' logs, or protect them with `api-key`. Then rerun.",
+    "pause": "The job was suspended, or its node was short of CPUs or memory. Rerun.",
+    "silence": "The node was frozen, or cut off from the first node. Rerun.",
+    "kernel": "Raise load.warmup, or turn on the engine's own precompilation. A rerun finds the kernel in its cache.",
+    "client": "Raise load.client.processes, and give the job the cores for them with the cluster's cpus_per_gpu.",
+    "stall": "Read the servers' logs for that moment. Then rerun.",
+}
+_PAUSE_SHARE, _STALL_SHARE = 0.005, 0.02
+"""A pause, or a stall, that is a smaller share of the point moves no metric by 1%, or 2%."""
+_LONG_PAUSE_S = 5
+"""Such a pause spoils the highest latencies, however long the point is."""
+_STALL_S, _STALL_FACTOR = 1, 5
+_HABITUAL_FROM = 3
+_PROBE_TOKENS, _TOKEN_SHARE = 16, 0.01
+"""A router's health checks may be counted as requests, but have next to no tokens."""
+_OWN_TEST_REQUESTS = 2
+_BUSY_CORE, _LAG_MS = 0.85, 20
+
+
+class Disturbance(NamedTuple):
+    cause: Cause
+    what: str
+    """The rest of a sentence that begins with `The measurement was disturbed:`."""
+
+
+class _Traffic(NamedTuple):
+    requests: float
+    input: float
+    output: float
+
+
+def _ours(tally: Tally, load: LoadPlan) -> _Traffic | None:
+    """The most that the servers can have counted of our own requests. None if the client does not tell."""
+    if sent := tally.traffic:
+        return _Traffic(sent["requests"], math.inf if sent["unknown_input"] else sent["input"], sent["output"])
+    if load.client == "custom" or not (load.sets_lengths and load.isl and load.osl):
+        return None
+    requests = len(tally.ends) + load.warmup + _OWN_TEST_REQUESTS
+    longest_input = max(load.isl + tally.slack, *tally.inputs, 0)
+    return _Traffic(requests, requests * longest_input, requests * load.osl)
+
+
+def _strangers(tally: Tally, load: LoadPlan, readings: Readings) -> Iterator[Disturbance]:
+    ours = _ours(tally, load)
+    if not ours:
+        return
+    requests, inputs, outputs = readings.server_traffic
+    extra_requests = (requests or 0) - ours.requests
+    # Without a request of theirs to show for it, the difference may be in how an engine counts tokens.
+    slack = _PROBE_TOKENS * extra_requests if extra_requests > 0 else 2 * ours.requests + _PROBE_TOKENS
+    for side, counted, sent in (("input", inputs, ours.input), ("output", outputs, ours.output)):
+        if counted is not None and counted > sent * (1 + _TOKEN_SHARE) + slack:
+            counts = f"{counted:,.0f} {side} tokens where ours had {sent:,.0f}"
+            if extra_requests > 0:
+                counts = f"{requests:,.0f} requests where we sent {ours.requests:,.0f}, and {counts}"
+            yield Disturbance("strangers", f"someone else sent requests (the servers counted {counts})")
+            return
+    has_token_counts = inputs and outputs and math.isfinite(ours.input)
+    if extra_requests > _TOKEN_SHARE * ours.requests and not has_token_counts:
+        counts = f"the servers counted {requests:,.0f} where we sent {ours.requests:,.0f}"
+        yield Disturbance("strangers", f"someone else sent requests ({counts})")
+
+
+def _waits(tally: Tally, load: LoadPlan) -> Iterator[tuple[float, float]]:
+    """The start and end of each wait for a token that is far longer than is usual in this load."""
+    served = sorted((at for at, ttft in enumerate(tally.ttft) if not math.isnan(ttft)), key=tally.dues.__getitem__)
+    if not served or not tally.has_starts:
+        return
+    # A long prompt holds up its own first token, and every other stream.
+    factor = _STALL_FACTOR * max(tally.inputs) / max(statistics.median(tally.inputs[at] for at in served), 1)
+    usual_gap_s = sorted(tally.longest_gaps[at] for at in served)[len(served) // 4]
+    usual_ttft_s = statistics.median(tally.ttft[at] for at in served) / 1000
+    is_burst = not load.is_open and not (load.is_steady and load.warmup)
+    for place, at in enumerate(served):
+        if (gap_s := tally.longest_gaps[at]) > max(_STALL_S + usual_gap_s, factor * usual_gap_s):
+            yield tally.gap_ends[at] - gap_s, tally.gap_ends[at]
+        is_our_burst = load.trace_sha256 or (is_burst and place < load.concurrency)
+        if (ttft_s := tally.ttft[at] / 1000) > max(_STALL_S + usual_ttft_s, factor * usual_ttft_s) and not is_our_burst:
+            yield tally.dues[at], tally.dues[at] + ttft_s
+
+
+def _stalls_s(tally: Tally, load: LoadPlan) -> list[float]:
+    """The longest wait of each episode. Waits that overlap are one episode."""
+    episodes: list[float] = []
+    until = -math.inf
+    for start, end in sorted(_waits(tally, load)):
+        if start > until:
+            episodes.append(0)
+        episodes[-1], until = max(episodes[-1], end - start), max(until, end)
+    return episodes
+
+
+def _reported(tally: Tally, incidents: Sequence[Incident]) -> Iterator[Disturbance]:
+    own = [Incident("pause", start + seconds, seconds, "the client") for start, seconds in tally.pauses]
+    during = [one for one in (*incidents, *own) if one.at >= tally.start and one.at - one.seconds <= tally.end]
+    least_s = _PAUSE_SHARE * (tally.end - tally.start)
+    pauses = [one for one in during if one.cause == "pause"]
+    if sum(pause.seconds for pause in pauses) > least_s or any(pause.seconds > _LONG_PAUSE_S for pause in pauses):
+        longest = max(pauses, key=lambda pause: pause.seconds)
+        yield Disturbance("pause", f"{longest.what} did not run for {longest.seconds:.1f} s")
+    for silence in (one for one in during if one.cause == "silence"):
+        if silence.seconds > min(least_s, _LONG_PAUSE_S):
+            yield Disturbance("silence", f"{silence.what} for {silence.seconds:.1f} s")
+    kernels = [one for one in during if one.cause == "kernel"]
+    ttfts_s = [ttft / 1000 for ttft in tally.ttft if not math.isnan(ttft)]
+    if kernels and ttfts_s and max(*tally.longest_gaps, max(ttfts_s) - min(ttfts_s)) > least_s:
+        yield Disturbance("kernel", kernels[0].what)
+
+
+def _client(tally: Tally) -> Iterator[Disturbance]:
+    lag_ms = summary(tally.lag)["p50"] or 0
+    ttft_ms = statistics.median([ttft for ttft in tally.ttft if not math.isnan(ttft)] or [0])
+    if tally.cpu_share > _BUSY_CORE:
+        yield Disturbance("client", f"the client was the bottleneck: a process used {tally.cpu_share:.0%} of a core")
+    elif lag_ms > max(_LAG_MS, 0.1 * ttft_ms):
+        yield Disturbance("client", f"the client was the bottleneck: it read most chunks {lag_ms:.0f} ms late or more")
+
+
+def find(
+    tally: Tally, load: LoadPlan, readings: Readings, incidents: Sequence[Incident], simulated: bool = False
+) -> list[Disturbance]:
+    """All that disturbed one load. A stall comes last, as any other cause explains it."""
+    found = [*_strangers(tally, load, readings), *_reported(tally, incidents)]
+    if not simulated:  # A simulator answers faster than any GPU, and shares the client's cores.
+        found += _client(tally)
+    stalls_s = _stalls_s(tally, load)
+    is_habit = len(stalls_s) >= _HABITUAL_FROM or readings.figures()["preemptions"]
+    if not is_habit and sum(stalls_s) > _STALL_SHARE * (tally.end - tally.start) > 0:
+        found.append(Disturbance("stall", f"requests waited {max(stalls_s):.1f} s for a token, far longer than others"))
+    return found
+
+
+def that_remain(first: Sequence[Disturbance], second: Sequence[Disturbance]) -> list[Disturbance]:
+    """What makes the second measurement invalid. A server that stalled in both is slow, and not disturbed."""
+    stalled_before = any(one.cause == "stall" for one in first)
+    return [one for one in second if one.cause != "stall" or not stalled_before]

@@ -1,0 +1,309 @@
+"""Measure one point on warm servers, with whichever client it names."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from slurm_bench.common import files
+from slurm_bench.common.faults import Fault
+from slurm_bench.contract import events
+from slurm_bench.contract.agents import LoadOrder
+from slurm_bench.contract.diagnostics import LARGER_CACHE
+from slurm_bench.contract.paths import DISTURBED_REQUESTS, REQUESTS
+from slurm_bench.contract.plan import LoadPlan, PointPlan
+from slurm_bench.contract.results import Command, Figures, PointResult, Progress
+from slurm_bench.metrics import compute, intervals
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.client import readers
+from slurm_bench.node.client.handshake import Wish
+from slurm_bench.node.prefetch import own_images
+from slurm_bench.node.supervisor.measuring import caveats, disturbances, validity
+from slurm_bench.node.supervisor.measuring.clients import Clients
+from slurm_bench.node.supervisor.measuring.readings import Readings
+from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
+from slurm_bench.node.supervisor.servers.diagnose import with_failed_transfer
+
+_OUTAGE_SHARE = 0.02
+
+
+class CacheTooSmall(Fault):
+    """The servers are well, and a point with shorter requests can follow."""
+
+
+class Measurement:
+    def __init__(self, clients: Clients, point: PointPlan, scratch: Path | None = None) -> None:
+        """`scratch` takes the records until the load has ended. By default it is the attempt's folder."""
+        self._clients = clients
+        self._servers = clients.servers
+        self._allocation = clients.servers.allocation
+        self._point = self._as_it_can_run(point)
+        self._load = self._point.load
+        self._dialect = self._servers.dialect(Wish.of(self._load))
+        self._latest = (scratch or self._folder) / f".{REQUESTS}.partial"
+        """The records of the load that is running. They are accepted once it is known to be undisturbed."""
+        self._accepted = self._latest.with_name(".accepted.jsonl")
+        self._disturbed = self._latest.with_name(f".{DISTURBED_REQUESTS}.partial")
+        self._tally_file = self._latest.with_name(".tally.json")
+        self._notes = [*self._point.notes, *self._servers.caveats]
+        self._repeats: list[Figures] = []
+        self._intervals: dict[str, float] = {}
+        self._commands: list[Command] = []
+        self._requests_by_rank: dict[str, dict[str, float]] = {}
+        self._disturbances: list[str] = []
+        self._is_overloaded = False
+        self._seeds: list[int] = []
+
+    @property
+    def _folder(self) -> Path:
+        return self._allocation.attempt(self._point)
+
+    def _as_it_can_run(self, point: PointPlan) -> PointPlan:
+        if not point.stand_in:
+            return point
+        try:
+            self._allocation.find_tool(point.process)
+        except Fault as fault:
+            if fault.kind != "image":
+                raise
+            note = f"{point.load.client} is not installed, so in this rehearsal the built-in client stands in."
+            load = replace(point.load, client="builtin")
+            return replace(point, load=load, process=point.stand_in, notes=[*point.notes, note])
+        return point
+
+    @property
+    def _dollars_per_hour(self) -> float | None:
+        price = self._allocation.plan.price_per_gpu_hour
+        return price and price * self._point.gpus_held
+
+    def run(self) -> PointResult:
+        """A fault that leaves nothing to judge is raised."""
+        self._servers.quiet_since = time.monotonic()
+        for stale in (self._accepted, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
+            files.remove(stale)
+        files.make_folder(self._accepted.parent)
+        self._allocation.event(events.PointStarted(self._point.id))
+        began = time.time()
+        try:
+            for repeat in range(self._load.repeats):
+                if (fault := self._repeat(repeat)) or self._is_over():
+                    break
+        finally:
+            self._clients.telemetry.close()
+            files.remove(self._tally_file)
+            self._move_latest(self._accepted)
+            for records, name in ((self._accepted, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
+                if files.exists(records):
+                    files.access(partial(os.replace, records, files.make_folder(self._folder) / name))
+        return self._result(began, fault)
+
+    def _is_over(self) -> bool:
+        """Whether the repeats that are left would add nothing."""
+        return False
+
+    def _move_latest(self, to: Path) -> None:
+        if not files.exists(self._latest):
+            return
+        if not files.exists(to):
+            return files.access(lambda: os.replace(self._latest, to))
+        size = files.access(to.stat).st_size
+
+        def append() -> None:
+            with self._latest.open("rb") as latest, to.open("ab") as kept:
+                kept.truncate(size)  # An earlier try may have failed half-way.
+                shutil.copyfileobj(latest, kept)
+
+        files.access(append)
+        files.remove(self._latest)
+
+    def _run_load(self, repeat: int) -> tuple[Tally, Readings]:
+        """Send the load once, with prompts that the servers have not cached."""
+        self._allocation.agents.wait_out_outages()
+        history = self._servers.history
+        if self._servers.flush() and not self._point.needs_new_prompts:
+            history.clear()
+        earlier_loads, seed = history.next_load(self._load, repeat)
+        self._seeds.append(seed)
+        load = replace(self._load, seed=seed)
+        if self._point.process.speaks:
+            tally = self._run_builtin(load, repeat, earlier_loads)
+        else:
+            tally = self._run_external(load, repeat)
+        self._allocation.agents.wait_out_outages()  # A node tells of a pause only once it runs again.
+        return tally, self._clients.telemetry.finish(tally.start, tally.end)
+
+    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
+        allocation = self._allocation
+        return disturbances.find(tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated)
+
+    def _run_undisturbed(self, repeat: int) -> tuple[Tally, Readings, Fault | None]:
+        """Send the load, and once more if something disturbed it. The fault is that of a second disturbance."""
+        tally, readings = self._run_load(repeat)
+        first = self._disturbances_of(tally, readings)
+        if tally.failed and validity.judge(tally, self._load):
+            return tally, readings, None
+        if not first or self._servers.is_spent:
+            return tally, readings, self._unseen_outage(tally)
+        self._move_latest(self._disturbed)
+        self._disturbances.append(first[0].what)
+        self._allocation.event(events.PointDisturbed(self._point.id, first[0].what))
+        if any(one.cause == "client" for one in first) and not self._load.processes:
+            self._load = replace(self._load, processes=2 * tally.processes)
+        tally, readings = self._run_load(repeat)
+        second = self._disturbances_of(tally, readings)
+        if remaining := disturbances.that_remain(first, second):
+            self._disturbances.append(remaining[0].what)
+            headline = f"The point was disturbed twice: {first[0].what}; and then {remaining[0].what}."
+            return tally, readings, Fault("disturbed", headline, hint=disturbances.HINTS[remaining[0].cause])
+        if second:
+            self._notes.append(f"Measured twice, and both times {second[0].what}. That is the servers' own latency.")
+        else:
+            self._notes.append(f"Measured again, as the first measurement was disturbed: {first[0].what}.")
+        return tally, readings, self._unseen_outage(tally)
+
+    def _unseen_outage(self, tally: Tally) -> Fault | None:
+        """The fault of a load that a long outage has overlapped, where its own records cannot show the effect.
+
+        Only the built-in client is known not to wait for the disk, and a profiled load is not checked for disturbances.
+        """
+        is_profiled = any(process.capture for process in self._servers.stage.servers)
+        if self._point.process.speaks and not is_profiled and not self._servers.is_spent:
+            return None
+        outage = self._allocation.agents.outages.longest_between(tally.start, tally.end)
+        if not outage or outage.seconds < max(OUTAGE_S, _OUTAGE_SHARE * (tally.end - tally.start)):
+            return None
+        self._servers.is_spent |= is_profiled  # Their profiler records only once.
+        return Fault("disturbed", f"The point was disturbed: {outage}.")
+
+    def _accept(self, tally: Tally) -> None:
+        """Called with each load that counts, before it is judged."""
+
+    def _repeat(self, repeat: int) -> Fault | None:
+        """Measure the load once. Returns what makes it invalid, if anything does."""
+        tally, readings, disturbed = self._run_undisturbed(repeat)
+        self._move_latest(self._accepted)
+        self._accept(tally)
+        self._clients.telemetry.close()
+        load, seen = self._load, readings.of_measured(tally, self._load)
+        self._notes += tally.notes + caveats.of_timing(tally) + caveats.of_missing_warmup(tally, load)
+        if tally.failed:
+            self._servers.check_alive()
+        fault = self._judge(tally, readings, seen)
+        fault = disturbed or fault  # A stranger's requests also spoil the counts that the other checks go by.
+        own = compute.of(tally, load.concurrency, load.is_open)
+        measured = compute.derive({**own, **seen}, self._point.gpus, self._dollars_per_hour)
+        self._repeats.append(measured)
+        self._is_overloaded |= bool(load.rate and compute.queue_growth(tally).is_overload)
+        if load.repeats == 1 or load.precision:
+            self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.is_open)
+        self._requests_by_rank = readings.requests_by_rank
+        if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
+            return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
+        return fault
+
+    def _judge(self, tally: Tally, readings: Readings, seen: Figures) -> Fault | None:
+        load = self._load
+        counter = readings.server_input_tokens if tally.own_input_count else None
+        if tally.own_input_count and counter is None:
+            self._notes.append(f"The input token counts are {load.client}'s own: the server gave none to check them.")
+        if fault := validity.judge(tally, load, counter):
+            self._blame_small_cache(tally, readings)
+        fault = fault or validity.judge_transfer(seen, load)
+        return fault or validity.judge_load(tally, load, seen, self._dialect.overhead)
+
+    def _caveats(self, metrics: Figures) -> list[str]:
+        of_precision = caveats.of_precision(self._repeats[-1], self._intervals, self._load)
+        return caveats.of_figures(metrics, self._load, self._is_overloaded) + of_precision
+
+    def _result(self, began: float, fault: Fault | None) -> PointResult:
+        metrics, ci95 = self._repeats[0], self._intervals
+        if len(self._repeats) > 1:
+            metrics, ci95 = compute.combine(self._repeats)
+        if not fault:
+            self._notes += self._caveats(metrics) + self._dialect.notes
+        provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
+        self._notes += own_images.caveats(provenance.images)
+        return PointResult(
+            id=self._point.id,
+            attempt=self._point.attempt,
+            state="invalid" if fault else "succeeded",
+            simulated=self._allocation.plan.simulated,
+            error=fault.to_error() if fault else None,
+            client=self._load.client,
+            metrics=metrics,
+            ci95=ci95,
+            repeats=self._repeats if len(self._repeats) > 1 else [],
+            requests_by_rank=self._requests_by_rank,
+            fakes=self._servers.stage.fakes,
+            warnings=list(dict.fromkeys(self._notes)),
+            started_at=began,
+            overloaded=self._is_overloaded,
+            disturbances=self._disturbances,
+            gpus_held=self._point.gpus_held,
+            provenance=replace(provenance, engine=self._servers.version, seed=self._seeds[-1], dialect=self._dialect),
+        )
+
+    def _blame_small_cache(self, tally: Tally, readings: Readings) -> None:
+        """An engine may start with any KV cache, and then refuse or shorten the requests that do not fit it."""
+        load, patterns = self._load, self._servers.stage.signs.does_not_fit
+        size, worker = readings.smallest_cache or (0, "")
+        needed = ((load.isl or 0) + (load.osl or 0)) * load.turns if load.sets_lengths else 0
+        refusals = [error for error in tally.errors if any(re.search(pattern, error) for pattern in patterns)]
+        if not worker or not (refusals or size < needed):
+            return
+        process = self._servers.processes[worker]
+        node = self._allocation.agents.names[process.node]
+        raise CacheTooSmall(
+            "out_of_memory",
+            f"A request does not fit the KV cache, which on {worker} on {node} holds {size:,.0f} tokens.",
+            role=process.role,
+            process=worker,
+            node=node,
+            line=refusals[0] if refusals else f"ISL + OSL is {needed:,}.",
+            log=self._allocation.log(worker),
+            hint=LARGER_CACHE,
+        )
+
+    def _run_builtin(self, load: LoadPlan, repeat: int, earlier_loads: int) -> Tally:
+        digest = load.prompts_sha256 or load.trace_sha256
+        data_set = str(self._allocation.run.data_set(digest)) if digest else None
+        order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
+        if load.warmup and not load.is_steady:
+            self._clients.send(self._point.process, order, self._progress("warming up", load.warmup))
+        self._begin_load()
+        groups_tokens = self._servers.stage.groups_tokens
+        return self._send(
+            replace(order, records=str(self._latest), tally=str(self._tally_file), groups_tokens=groups_tokens)
+        )
+
+    def _begin_load(self) -> None:
+        self._clients.telemetry.begin(self._point.id)
+
+    def _progress(self, phase: str, total: int | None) -> Progress:
+        return Progress(phase, self._point.id, 0, total)
+
+    def _send(self, order: LoadOrder) -> Tally:
+        progress = self._progress("measuring", order.load.requests)
+        self._commands.append(self._clients.send(self._point.process, order, progress))
+        return Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
+
+    def _run_external(self, load: LoadPlan, repeat: int) -> Tally:
+        point = self._point
+        out = self._folder / (f"{load.client}-{repeat + 1}" if load.repeats > 1 else load.client)
+        self._begin_load()
+        progress = Progress(f"running {load.client}", point.id)
+        began = time.time()
+        self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
+        agents, ran = self._allocation.agents, (began, time.time())
+        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._latest, ran)
+        try:
+            return agents.result(reading)
+        except readers.Unreadable as error:
+            headline = f"{load.client} left no result that can be read: {error}."
+            raise Fault("client", headline, role="client", log=self._allocation.log(point.process.name)) from None

@@ -1,0 +1,1 @@
+"""Record the workers' kernels while a point is measured."""

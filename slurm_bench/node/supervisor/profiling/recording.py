@@ -1,0 +1,172 @@
+"""Measure a point while its workers record their kernels, and reduce what they wrote."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from slurm_bench.common import files, web
+from slurm_bench.common.faults import Fault
+from slurm_bench.common.masking import quoted
+from slurm_bench.contract import agents
+from slurm_bench.contract.plan import PointPlan
+from slurm_bench.contract.processes import Process
+from slurm_bench.contract.profiling import (
+    END_MARK,
+    KEPT_KERNELS,
+    TRACES,
+    Kernel,
+    ProfileSummary,
+    RankProfile,
+    RoleProfile,
+)
+from slurm_bench.contract.results import PointResult, Progress
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.supervisor.measuring.clients import Clients
+from slurm_bench.node.supervisor.measuring.disturbances import Disturbance
+from slurm_bench.node.supervisor.measuring.measurement import Measurement
+from slurm_bench.node.supervisor.measuring.readings import Readings
+from slurm_bench.node.supervisor.profiling.window import Window, capture_of
+
+_LONGER = "Send more requests, or longer answers, so that the load outlasts the window."
+
+
+def over_ranks(leader: Process, ranks: Sequence[RankProfile]) -> RoleProfile:
+    """A process without kernels, such as a front end, is no rank of a worker that has some."""
+    ranks = [rank for rank in ranks if rank.on_gpu] or ranks
+    sums: dict[str, Kernel] = {}
+    for kernel in (kernel for rank in ranks for kernel in rank.kernels):
+        before = sums.get(kernel.name, Kernel(kernel.name, 0, 0))
+        sums[kernel.name] = Kernel(kernel.name, before.calls + kernel.calls, before.ms + kernel.ms)
+    longest = sorted(sums.values(), key=lambda kernel: -kernel.ms)[:KEPT_KERNELS]
+    means = [Kernel(kernel.name, kernel.calls / len(ranks), kernel.ms / len(ranks)) for kernel in longest]
+    total_ms = sum(kernel.ms for kernel in sums.values()) / len(ranks)
+    by_requests = bool(leader.capture and leader.capture.routes.counts_requests)
+    return RoleProfile(leader.role, leader.name, ranks[0].on_gpu, len(ranks), total_ms, means, by_requests)
+
+
+class ProfiledMeasurement(Measurement):
+    _window: Window | None = None
+
+    def __init__(self, clients: Clients, point: PointPlan) -> None:
+        super().__init__(clients, point)
+        self._agents = self._servers.agents
+        self._recording = [process for process in self._servers.stage.servers if process.capture]
+        self._leaders = [process for process in self._recording if process.url]
+        self._capture = capture_of(self._leaders[0])
+
+    def _begin_load(self) -> None:
+        super()._begin_load()
+        is_warm = self._point.process.speaks and not self._load.is_steady
+        warmup = 0 if is_warm else self._load.warmup
+        self._window = Window(self._clients.telemetry, self._leaders, self._load, warmup)
+
+    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[Disturbance]:
+        """The profiler itself stalls the servers, and the figures of a profiled point are not used."""
+        return []
+
+    def _is_over(self) -> bool:
+        return True
+
+    def run(self) -> PointResult:
+        try:
+            result = super().run()
+        except Fault:
+            self._servers.is_spent = True  # They may still be recording.
+            raise
+        finally:
+            watching = self._window.close() if self._window else None
+        assert self._window and watching
+        self._agents.result(watching)
+        for leader in self._leaders:
+            if first := capture_of(leader).routes.first_step:
+                steps = f"{first} to {first + self._capture.steps}"
+                result.warnings.append(f"{leader.name} recorded its steps {steps}, which may be in the warm-up.")
+        if self._window.is_short:
+            result.warnings.append("The load has under two waves of requests, so the profile is not of a steady state.")
+        try:
+            result.profile = self._collect(self._window)
+        except Fault as fault:
+            if fault.kind != "profile":
+                raise
+            self._servers.is_spent = True
+            result.state, result.error = "failed", result.error or fault.to_error()
+        return result
+
+    def _fault(self, process: Process, what: str, hint: str | None = None) -> Fault:
+        node, log = self._agents.names[process.node], self._allocation.log(process.name)
+        return Fault(
+            "profile", f"{process.name} on {node} {what}.", process.role, process.name, node, log=log, hint=hint
+        )
+
+    def _traces_of(self, process: Process) -> Path:
+        return self._allocation.paths.files_of(process.name) / TRACES
+
+    def _find(self, process: Process) -> list[str]:
+        return self._agents.call(process.node, agents.FindTraces(str(self._traces_of(process)), self._capture.files))
+
+    def _collect(self, window: Window) -> ProfileSummary:
+        self._allocation.show(Progress("writing the traces of", self._point.id))
+        try:
+            self._stop_recording(window)
+            if self._capture.program:
+                self._end_workers()
+            self._allocation.show(Progress("reducing the traces of", self._point.id))
+            return ProfileSummary(self._capture.kind, self._capture.steps, self._reduce())
+        finally:
+            self._keep_traces()
+
+    def _stop_recording(self, window: Window) -> None:
+        """A worker writes within its step, so it has finished once it answers anything that waits for a step."""
+        routes, asked = self._capture.routes, {}
+        told = [leader for leader in self._leaders if routes.start]
+        for leader in told:
+            if leader.name not in window.asked:
+                raise self._fault(leader, "recorded nothing: the load ended before it was steady", _LONGER)
+            if not (answer := self._agents.result(window.asked[leader.name])).is_success:
+                raise self._fault(leader, f"would not record: {answer.status or ''} {quoted(answer.text, 200)}")
+            path = routes.stop if routes.stops_twice or not self._find(leader) else leader.routes["flush"]
+            url = f"{self._servers.urls[leader.name]}{path}"
+            asked[leader.name] = self._agents.background(web.request, "POST", url, None, self._capture.timeout_s)
+        for leader, answer in zip(told, self._agents.results(asked.values())):
+            if not answer.status:
+                raise self._late(leader)
+
+    def _late(self, process: Process) -> Fault:
+        hint = "Raise profile.timeout, or lower profile.steps."
+        return self._fault(process, f"had not written its trace after {self._capture.timeout_s:g} s", hint)
+
+    def _end_workers(self) -> None:
+        self._servers.release()
+        for process in self._recording:
+            (self._traces_of(process) / END_MARK).touch(0o644)
+        if not self._agents.until(lambda: not self._still_running(), self._capture.timeout_s):
+            raise self._late(self._still_running()[0])
+
+    def _still_running(self) -> list[Process]:
+        return [process for process in self._recording if not self._servers.has_ended(process.name)]
+
+    def _reduce(self) -> list[RoleProfile]:
+        asked = [
+            self._agents.ask(process.node, agents.ReduceTraces(self._capture.kind, self._find(process)))
+            for process in self._recording
+        ]
+        found = list(zip(self._recording, self._agents.results(asked)))
+        roles = []
+        for role in dict.fromkeys(leader.role for leader in self._leaders):
+            leader = next(leader for leader in self._leaders if leader.role == role)
+            ranks = [rank for process, own in found if process.role == leader.role for rank in own]
+            if not ranks:
+                raise self._fault(leader, "wrote no trace with a kernel in it", f"Read the log. {_LONGER}")
+            roles.append(over_ranks(leader, ranks))
+        return roles
+
+    def _keep_traces(self) -> None:
+        for process in self._recording:
+            kept = files.make_folder(self._folder / TRACES) / process.name
+            shutil.rmtree(kept, ignore_errors=True)  # From before a requeue.
+            files.make_folder(kept)
+            for path in self._traces_of(process).glob("[!.]*"):
+                os.replace(path, kept / path.name)

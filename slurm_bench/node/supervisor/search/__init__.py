@@ -1,1 +1,0 @@
-"""The search for the most load within a limit. docs/search.md gives the method."""

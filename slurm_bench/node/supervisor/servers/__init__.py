@@ -1,0 +1,1 @@
+"""Start and stop the servers of a deployment, and diagnose their faults."""

@@ -1,0 +1,1 @@
+"""Build the command, the environment and the wrappers of every process that a job starts."""

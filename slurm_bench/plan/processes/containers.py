@@ -1,0 +1,77 @@
+"""Put a process in its container: its mounts, its variables, and for a worker a place for its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slurm_bench.contract.placeholders import CACHE, OUT, SCRATCH, is_path
+from slurm_bench.contract.processes import SETUP_SCRIPT, Process
+from slurm_bench.errors import InputError
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.stack import jit_cache
+from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack
+
+
+def on_host(path: str, mounts: Sequence[str]) -> str | None:
+    """Where a path of the container is outside it, if one of the mounts holds it."""
+    for mount in mounts:
+        outside, inside = (side.rstrip("/") for side in mount.split(":")[:2])
+        if f"{path}/".startswith(f"{inside}/"):
+            return outside + path[len(inside) :]
+    return None
+
+
+def _mounts(process: Process, cluster: ClusterSpec, vendor: str, paths: Sequence[str], own: Sequence[str]) -> list[str]:
+    wanted = [*paths, SCRATCH, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
+    if process.is_worker:
+        wanted.append(OUT)
+    replaced = {mount.split(":")[1] for mount in own}
+    mounts = [*(mount for mount in cluster.mounts if mount.split(":")[1] not in replaced), *own, f"{CACHE}:{CACHE}"]
+    for path in filter(is_path, wanted):
+        if on_host(path, mounts) is None:
+            mounts.append(f"{path}:{path}")
+    if process.is_worker and vendor == "amd":
+        mounts.append(jit_cache.AMD_MOUNT)
+    return mounts
+
+
+def in_container(
+    process: Process,
+    runtime: RuntimeStack,
+    cluster: ClusterSpec,
+    vendor: str,
+    paths: Sequence[str],
+    mounts: Sequence[str],
+) -> Process:
+    """`paths` are mounted where they are, and `mounts` are the recipe's."""
+    assert process.image
+    env = {**process.env}
+    env.setdefault("HF_HOME", HF_HOME)
+    if process.is_worker and "HOME" in env:
+        env[jit_cache.OWN_HOME] = "1"
+    for name, value in env.items():
+        if cluster.sudo and "\n" in value:
+            raise InputError(f"The variable {name} holds a line break, which cannot pass through sudo. Remove it.")
+    container = Container(
+        name=process.name,
+        image=process.image,
+        vendor=vendor,
+        gpus=tuple(process.gpus),
+        variables=(*env, *cluster.secrets),
+        mounts=tuple(_mounts(process, cluster, vendor, paths, mounts)),
+        extra=cluster.runtime_args,
+        # Clients write the results, which stay the user's.
+        root=cluster.container_root and (process.is_worker or SETUP_SCRIPT in process.files),
+        nodes=tuple(process.nodes) if process.spans else (),
+    )
+    contained = replace(process, env=env, **vars(runtime.wrap(container)))
+    if "TMPDIR" not in env:
+        # Set inside the container only: rootless podman would keep its own state under a TMPDIR that it was given.
+        contained.launcher += ["env", *(f"{name}={SCRATCH}" for name in ("TMPDIR", "TMP", "TEMP") if name not in env)]
+    if process.is_worker:
+        contained.launcher += jit_cache.LAUNCHER
+        contained.files = {**process.files, jit_cache.SCRIPT: jit_cache.script()}
+    else:
+        contained.entrance = None
+    return contained

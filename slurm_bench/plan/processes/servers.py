@@ -1,0 +1,233 @@
+"""The exact command of every server: services, workers and router, inside their containers if any."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from slurm_bench.contract.placeholders import API_KEY, CODE, LOOPBACK, OUT, SCRATCH, TOKENIZER, TOOL, port
+from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, Entrance, Process, Readiness
+from slurm_bench.errors import FieldError
+from slurm_bench.plan import profiling
+from slurm_bench.plan.processes import access, template_variables, wrappers
+from slurm_bench.plan.processes.placement import place
+from slurm_bench.plan.processes.services import service_processes
+from slurm_bench.plan.site import Site
+from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.profile import Profile
+from slurm_bench.stack import fabric, steps
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_file
+from slurm_bench.stack.moe import MOE_BACKENDS
+from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers.base import URL, Front
+from slurm_bench.stack.transfers import TRANSFERS
+
+_OF_THE_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_", "PIP_")
+"""The starts of the variables that a router needs to run in the engine's Python."""
+
+
+def _when_healthy(process: Process) -> Readiness:
+    paths = filter(None, (process.routes["health"], process.routes.get("fallback")))
+    return Readiness(http=[f"{process.url}{path}" for path in paths])
+
+
+class ServerPlanner:
+    def __init__(
+        self,
+        roles: Sequence[Role],
+        site: Site,
+        startup_s: float,
+        profile: Profile | None = None,
+        key: KeyUse = KeyUse.OFF,
+    ) -> None:
+        self._roles = roles
+        self._site = site
+        self._startup_s = startup_s
+        self._profile = profile
+        self._deployment = deployment = roles[0].deployment
+        self._engine = engine_of(deployment)
+        self._model_path = site.model_path(deployment.model)
+        self._key = key
+        placed = place(roles)
+        self._networked = any(member.node for member in placed)
+        self._one_host = not self._networked or site.cluster.scheduler == "local"
+        self._members = [access.with_access(member, key, self._one_host) for member in placed]
+        self._front = self._front_of()
+        self._stack = ROUTERS[deployment.router.kind] if deployment.router else None
+        self._ours = self._stack.services(self._front) if self._stack and self._front else {}
+        self._package = self._stack.package(self._front) if self._stack and self._front else None
+        self.slots = template_variables.Slots(
+            {**self._ours, **deployment.services}, bool(deployment.engine.files), self._one_host
+        )
+
+    def _front_of(self) -> Front | None:
+        if not self._deployment.router:
+            return None
+        return Front(
+            router=self._deployment.router,
+            deployment=self._deployment,
+            serving=list(filter(self._engine.serves, self._members)),
+            image=self._site.image(self._roles[0].image),
+            startup_s=self._startup_s,
+            one_host=self._one_host,
+            key=self._key,
+            rehearsed=self._site.rehearse,
+        )
+
+    def processes(self) -> list[Process]:
+        """The router, if there is one, is the last."""
+        started = [member for member in self._members if member.rank == 0 or not self._engine.spans_by_mpi]
+        workers = [self._worker(member) for member in started]
+        credentials = self._stack.credentials(self._front) if self._stack and self._front else {}
+        services = service_processes(self.slots, self._ours, credentials, self._roles[0], workers, self._site)
+        gates = access.gates(member for member in started if access.is_behind_gate(member, self._one_host))
+        return [*workers, *services, *gates, *self._router()]
+
+    def _sockets(self, member: Member) -> dict[str, str]:
+        """The interface on which the collectives of a worker's ranks listen."""
+        if member.address == LOOPBACK and self._site.cluster.scheduler != "local":
+            return dict.fromkeys(fabric.SOCKETS, "lo")
+        return dict(fabric.SOCKETS) if self._networked else {}
+
+    def _launch(self, member: Member) -> Launch:
+        role, engine, deployment = member.role, self._engine, self._deployment
+        launch = Launch(env=self._sockets(member))
+        launch |= engine.launch(member, self._model_path, self._startup_s)
+        for flags in engine.pins(role, self._model_path, self._site.revisions).values():
+            launch |= Launch(args=flags)
+        if isinstance(deployment, Disaggregated) and deployment.transfer:
+            launch |= Launch(env=TRANSFERS[deployment.transfer.kind].env) | engine.transfer(deployment.transfer, member)
+        if role.workers.moe:
+            launch |= Launch(env=MOE_BACKENDS[role.workers.moe.kind].env) | engine.moe(role.workers.moe, role)
+        if self._stack and self._front:
+            launch |= self._stack.for_worker(self._front, member)
+        if self._profile and profiling.capture_of(member, self._profile):
+            launch |= engine.profile_launch(self._profile, role)
+        protection = engine.protection(member)  # Its flags stand before the recipe's, and replace its `api-key: true`.
+        return engine.with_given(launch | protection, engine.spelled(role.args), member) | protection
+
+    def _worker(self, member: Member) -> Process:
+        role, engine, site = member.role, self._engine, self._site
+        if site.runtime != "none" and not role.image:
+            problem = f"is missing, and {site.cluster.name} runs {site.runtime}. Name one."
+            raise FieldError("deployment.engine.image", problem)
+        launch = self._launch(member)
+        words, files = engine.arguments(launch)
+        argv = [*engine.program(member, self._model_path), *words]
+        process = Process(member.name, role.name, member.node, list(member.gpus), argv, launch.env, ports=launch.ports)
+        process.image = site.image(role.image)
+        process.graceful = True
+        process.files = launch.files | files
+        process.capture = profiling.capture_of(member, self._profile)
+        process.entrance = Entrance()
+        if engine.serves(member):
+            process.url = access.gate_url(member) if access.is_behind_gate(member, self._one_host) else member.url
+            process.routes = dict(engine.routes_for(role))
+            process.ready = engine.readiness(member) or _when_healthy(process)
+        env = role.env
+        if engine.spans_by_mpi and member.spans_nodes:
+            process.spans = list(member.nodes[1:])
+            env = {**env, steps.TASKS_VARIABLE: "1", **dict.fromkeys(steps.OF_ONE_TASK)}
+        process = self._finished(process, env, role)
+        if site.rehearse:
+            return self._simulated(process, member)
+        if process.spans:
+            self._make_a_step(process, role)
+        process.launcher += role.wrapper
+        wrappers.add_profiler(process)
+        wrappers.add_modules(process)
+        return process
+
+    def _recipe_files(self, node: int) -> dict[str, str]:
+        files = {}
+        for name, content in self._deployment.engine.files.items():
+            if isinstance(content, str):
+                files[RECIPE_FILES + name] = self.slots.fill_script(content, node)
+            elif content is not None:
+                files[RECIPE_FILES + name] = self.slots.fill(as_file(content), node)
+        return files
+
+    def _finished(self, process: Process, env: Mapping[str, str | None], like: Role | None) -> Process:
+        """With its slots filled, and in its container. `like` is the role whose mounts, setup and Python it has."""
+
+        def filled(text: str) -> str:
+            return self.slots.fill(text, process.node)
+
+        process.argv = list(map(filled, process.argv))
+        process.env = {name: filled(value) for name, value in process.env.items()}
+        process.files = {name: filled(text) for name, text in process.files.items()}
+        process.needs += dict.fromkeys(
+            self.slots.process_of(name, node) for name in self.slots.services for node in process.nodes
+        )
+        env = {name: value and filled(value) for name, value in env.items()}
+        env |= {name: value for name, value in process.env.items() if value == API_KEY}  # No other would be let in.
+        if not like:
+            return self._site.finish(process, env, paths=[OUT] if process.files else [])
+        process.files |= self._recipe_files(process.node)
+        process.mounted = [mount.partition(":")[0] for mount in like.mounts]
+        paths = [self._model_path, OUT, *([CODE] if self._package else ())]
+        paths += [SCRATCH] if any(SCRATCH in value for value in process.env.values()) else []
+        if not self._site.rehearse:
+            wrappers.write_setup(process, [self.slots.fill_script(line, process.node) for line in like.setup])
+        process = self._site.finish(process, env, like.hardware.vendor, paths, like.mounts)
+        wrappers.add_setup(process)
+        if self._package and not self._site.rehearse:
+            wrappers.add_package(process, self._package)
+        return process
+
+    def _make_a_step(self, process: Process, role: Role) -> None:
+        if process.image and not self._site.stack.starts_tasks:
+            problem = f"makes a worker across nodes, whose MPI tasks {self._site.runtime} cannot start."
+            field = "dp" if role.workers.dp > 1 else "tp"
+            raise FieldError(role.path(field), f"{problem} Use runtime: pyxis, or keep it within one node.")
+        if not process.image:
+            ending = steps.ending(process.name)
+            process.launcher = [*steps.srun(process.name, process.nodes, len(process.gpus)), *process.launcher]
+            process.cleanup, process.lingers = ending.cleanup, ending.lingers
+
+    def _simulated(self, process: Process, member: Member) -> Process:
+        role, kind = member.role, self._deployment.engine.kind
+        if not self._engine.simulated_as:
+            problem = f"is {kind}, which the simulator does not know. It cannot be rehearsed."
+            raise FieldError("deployment.engine", problem)
+        about = {
+            "engine": self._engine.simulated_as,
+            "role": role.name,
+            "gpus": role.workers.gpus,
+            "host": member.http_host,
+            "address": member.address,
+            "port": port(member.name, "http"),
+            "user_flags": list(self._engine.spelled(role.args)),
+        }
+        process.launcher = wrappers.simulator(about)
+        if self._package:  # The simulator registers with the real front end, through that package.
+            joins = {"model": self._deployment.model, "tokenizer": TOKENIZER}
+            process.launcher = wrappers.simulator({**about, "dynamo": joins}, python=(TOOL, "-I", CODE))
+            process.tool = self._site.tool(self._package, None)
+        return process
+
+    def _router(self) -> list[Process]:
+        front, stack, site, first = self._front, self._stack, self._site, self._roles[0]
+        if not (front and stack):
+            return []
+        router, command = front.router, stack.command(front)
+        bundled = stack.in_engine_image and self._deployment.engine.kind == stack.engine and not router.version
+        like = first if self._package and not router.image else None
+        image = site.image(router.image or (first.image if bundled or like else None))
+        process = Process(
+            ROUTER, "router", 0, [], command.argv, command.launch.env, ports=command.launch.ports, image=image
+        )
+        process.files = command.launch.files
+        process.url = URL
+        process.routes = {"health": "/health"}
+        process.ready = replace(_when_healthy(process), roster=stack.roster(front))
+        if not stack.starts_first(self._deployment):
+            process.needs = [member.name for member in front.serving]
+        shared = {name: value for name, value in first.env.items() if like and name.startswith(_OF_THE_PYTHON)}
+        process = self._finished(process, {**shared, **router.env}, like)
+        if site.rehearse and stack.simulated_as:
+            process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
+        else:
+            process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
+            wrappers.add_modules(process)
+        return [process]

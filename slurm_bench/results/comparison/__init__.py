@@ -1,0 +1,1 @@
+"""Compare two runs or two series, with the noise of each difference."""

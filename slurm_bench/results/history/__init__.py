@@ -1,0 +1,1 @@
+"""Follow a benchmark across its runs, and find the runs at which a metric changed."""

@@ -1,0 +1,67 @@
+"""What a plan must say of its data sets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from slurm_bench import markup
+from slurm_bench.errors import InputError
+from slurm_bench.plan import cost
+from slurm_bench.plan.planner import Plan
+from slurm_bench.plan.points import Point
+from slurm_bench.plan.resolve import roles_of
+from slurm_bench.plan.validation.checks import context_of
+from slurm_bench.run.datasets.stored import DataSet
+
+
+def _of_file(data: DataSet) -> Iterator[str]:
+    name, survey = data.origin.path.name, data.survey
+    if survey.unused:
+        yield f"{name}: these fields are not used: {markup.some([field[:40] for field in survey.unused], 10)}."
+    if survey.left_out:
+        why = "have no tokens, as they failed" if data.origin.block_size else "have no question with an answer"
+        yield f"{name}: {survey.left_out:,} of {survey.left_out + survey.requests:,} records {why}, and are left out."
+    if survey.is_estimated:
+        yield f"{name}: each output length is reckoned from the recorded answer, at 4 bytes a token."
+
+
+def _of_context(data: DataSet, point: Point, plan: Plan) -> Iterator[str]:
+    load, (tokens, line) = point.point_load, data.survey.longest
+    context = min(filter(None, map(context_of, roles_of(point.deployment, plan.site.cluster))), default=math.inf)
+    if tokens <= context:
+        return
+    size = f"{tokens:,}" if load.trace else f"about {tokens:,}"
+    problem = (
+        f"{data.origin.path}:{line}: the request has {size} tokens, and the context length is {context:,}. "
+        "Raise that, remove the longest requests, or allow for them in load.tolerance.failed_requests."
+    )
+    is_certain = load.trace and not (load.requests or load.duration or load.tolerance.failed_requests)
+    if is_certain and not plan.site.repeating:
+        raise InputError(problem)
+    yield problem
+
+
+def _of_time(data: DataSet, point: Point, limit_s: float) -> Iterator[str]:
+    load, survey = point.point_load, data.survey
+    share = min(1, (load.requests or survey.requests) / survey.requests)
+    takes_s = min(share * survey.span_s / load.speed, load.duration or math.inf) * load.repeats
+    if takes_s < limit_s:
+        return
+    problem = (
+        f"{data.origin.path.name} takes {markup.duration(takes_s)} to replay, and the job's time limit is "
+        f"{markup.duration(limit_s)}. Set load.duration, or raise load.speed or timeouts.job."
+    )
+    if share == 1:
+        raise InputError(problem)
+    yield problem
+
+
+def warnings(plan: Plan, data_sets: Mapping[str, DataSet]) -> list[str]:
+    """Raises `InputError` for what is certain to fail."""
+    found = [warning for data in data_sets.values() for warning in _of_file(data)]
+    for job in plan.jobs if data_sets else ():
+        for point in job.points:
+            if data := data_sets.get(point.point_load.data_set_sha256 or ""):
+                found += [*_of_context(data, point, plan), *_of_time(data, point, cost.time_limit_s(job))]
+    return list(dict.fromkeys(found))

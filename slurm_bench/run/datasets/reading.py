@@ -1,0 +1,98 @@
+"""Stream the records of a data set, each with its line."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from slurm_bench.common.json_arrays import MAX_ITEM_CHARS, ArrayReader, Broken
+from slurm_bench.errors import InputError
+from slurm_bench.spec.parsing import yamlio
+
+Records = Iterator[tuple[int, Any]]
+
+
+@dataclass
+class Survey:
+    """What reading a data set has shown."""
+
+    requests: int = 0
+    unused: dict[str, None] = field(default_factory=dict)
+    """The fields that change nothing that is sent."""
+    left_out: int = 0
+    is_estimated: bool = False
+    """Some output lengths are reckoned from an answer's text."""
+    longest: tuple[int, int] = (0, 0)
+    """The most tokens of one request, and its line."""
+    span_s: float = 0
+
+
+def length(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, float) and value.is_integer():  # As pandas writes a column that has a gap.
+        value = int(value)
+    if type(value) is not int or not least <= value <= 10**7:
+        given = "not given" if value is None else f"{json.dumps(value):.40}"
+        kind = ", which is text" if isinstance(value, str) else ""
+        raise ValueError(f'"{name}" is {given}{kind}; it must be a whole number from {least} to 10,000,000')
+    return value
+
+
+def records(path: Path, tables: bool = False) -> Records:
+    """Of a JSON array or of JSON Lines. With `tables`, any other file is CSV."""
+    try:
+        with yamlio.open_text(path) as file:
+            start = file.tell()
+            first = file.read(4096).lstrip()[:1]
+            file.seek(start)
+            if first == "[":
+                yield from _of_array(file, path)
+            elif tables and first != "{":
+                yield from _of_table(file, path)
+            else:
+                yield from _of_lines(file, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save the file as UTF-8, and not compressed.") from None
+
+
+def _of_array(file: IO[str], path: Path) -> Records:
+    reader = ArrayReader(file)
+    try:
+        reader.skip_past(r"\[")
+        yield from reader.items()
+        if not reader.is_at_end:
+            raise Broken("more follows the closing ]")
+    except (Broken, RecursionError) as error:
+        problem = error if isinstance(error, Broken) else "it is nested too deeply"
+        raise InputError(f"{path}:{reader.line}: not a JSON array: {problem}.") from None
+
+
+def _of_lines(file: IO[str], path: Path) -> Records:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ITEM_CHARS), ""), 1):
+        if len(line) == MAX_ITEM_CHARS:
+            raise InputError(f"{path}:{number}: the line is over {MAX_ITEM_CHARS:,} characters long.")
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except RecursionError:
+            raise InputError(f"{path}:{number}: the line is nested too deeply to be a request.") from None
+        except ValueError as error:
+            raise InputError(f"{path}:{number}: the line is not JSON: {getattr(error, 'msg', error)}.") from None
+
+
+def _of_table(file: IO[str], path: Path) -> Records:
+    rows, names = csv.reader(file), list[str]()
+    try:
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if not names:
+                names = cells if any(cells) else []
+            elif any(cells):
+                yield rows.line_num, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}:{rows.line_num}: not CSV: {error}.") from None

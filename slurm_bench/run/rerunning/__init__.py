@@ -1,0 +1,1 @@
+"""Submit points again, and decide when a changed copy of a point supersedes the original."""

@@ -1,0 +1,1 @@
+"""Read and write the run directory, which holds all of a run's state."""

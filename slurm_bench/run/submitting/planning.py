@@ -1,0 +1,116 @@
+"""The planner is pure. This reads the files that it needs: the job script's body, and data sets."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slurm_bench import shipped
+from slurm_bench.contract import secret_rule
+from slurm_bench.contract.paths import RunPaths
+from slurm_bench.errors import InputError
+from slurm_bench.plan.planner import Plan, make_plan
+from slurm_bench.plan.site import Site
+from slurm_bench.run.datasets import checks, stored
+from slurm_bench.run.submitting import api_key, pins, secrets
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.spec.parsing import expand, yamlio
+from slurm_bench.spec.secrets import SecretCollector
+
+Inputs = dict[str, stored.DataSet]
+"""By their hashes."""
+_NO_HASHES = {"prompts_sha256": None, "trace_sha256": None}
+
+
+def site_for(cluster: ClusterSpec, rehearse: bool) -> Site:
+    if cluster.scheduler == "local" and not cluster.python:
+        cluster = cluster.model_copy(update={"python": sys.executable})
+    return Site(cluster, rehearse)
+
+
+def script_body(cluster: ClusterSpec) -> str:
+    if not cluster.template:
+        return shipped.template("job.sh")
+    body = yamlio.read_text(cluster.template)
+    if "{{supervisor}}" not in body.replace(" ", ""):
+        raise InputError(
+            f"{cluster.template}: a job template must hold {{{{ supervisor }}}}, the line that runs the job."
+        )
+    if found := secret_rule.find_in_text(body):
+        line = body.count("\n", 0, found[0].start) + 1
+        raise InputError(
+            f"{cluster.template}:{line}: the template holds the secret {found[0].name}, and job scripts are stored. "
+            "Move that line to the cluster file's `setup`, from which secrets are taken out."
+        )
+    return body
+
+
+def _with_data_set(
+    load: PointLoad, bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None
+) -> tuple[PointLoad, stored.DataSet]:
+    field = "trace" if load.trace else "prompts"
+    name, is_set = getattr(load, field), f"load.{field}" in settings
+    pinned = None if is_set else getattr(load, f"{field}_sha256")
+    beside = Path(name).expanduser() if is_set else bench.source.find(name)
+    path = run.data_set(pinned) if run and pinned else beside
+    if load.trace and "block_size" not in load.model_fields_set:
+        load = load.with_(block_size=stored.block_size_of(path))
+    if load.trace and run and pinned:
+        if load.time_unit:
+            raise InputError("load.time_unit cannot change the run's copy of a trace. Also set load.trace to the file.")
+        load = load.with_(time_unit="ms")
+    data = stored.read(stored.Origin.of(path, load))
+    if pinned not in (None, data.digest):
+        raise InputError(
+            f"{name} has changed since load.{field}_sha256 was recorded. Restore it, or remove that field."
+        )
+    # The stored copy is in milliseconds, so its hash says all that the unit did.
+    return load.model_copy(update={**_NO_HASHES, f"{field}_sha256": data.digest, "time_unit": None}), data
+
+
+def cases_for(
+    bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None = None
+) -> tuple[list[expand.Case], Inputs]:
+    """`run` has its own copies of the data sets."""
+    cases, inputs = expand.expand(bench, settings), {}
+    for at, case in enumerate(cases):
+        if case.load.prompts or case.load.trace:
+            load, data = _with_data_set(case.load, bench, settings, run)
+            cases[at], inputs[data.digest] = replace(case, load=load), data
+        elif case.load.data_set_sha256:
+            cases[at] = replace(case, load=case.load.model_copy(update=_NO_HASHES))
+    return cases, inputs
+
+
+def plan_for(
+    bench: Benchmark,
+    site: Site,
+    only: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    run: RunPaths | None = None,
+) -> tuple[Plan, Inputs]:
+    bench, settings, key = api_key.withdraw(bench, settings or {})
+    collector = SecretCollector(secrets.values_of(site.cluster.secrets, {}) | dict(site.secrets))
+    collector.learn([settings, bench.to_dict(), site.cluster.to_dict()])
+    settings = collector.withdraw(settings)
+    bench = secrets.withdrawn(expand.override(bench, settings), collector)
+    site = secrets.site_without_secrets(site, collector)
+    cases, inputs = cases_for(bench, settings, run)
+    plan = make_plan(bench, cases, site, script_body(site.cluster), only, settings)
+    warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
+    return replace(plan, api_key=key, warnings=warnings), inputs
+
+
+def plan_to_run(
+    bench: Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any] | None
+) -> tuple[Plan, Inputs]:
+    """With each image's tag and each model pinned to what it stands for now."""
+    planned = plan_for(bench, site, only, settings)
+    site = planned[0].site
+    pinned = pins.at_submission(site, planned[0].jobs)
+    return planned if pinned == site else plan_for(bench, pinned, only, settings)

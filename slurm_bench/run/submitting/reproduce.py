@@ -1,0 +1,49 @@
+"""The commands that give a run again."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from slurm_bench import shipped
+from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.submitting import api_key
+from slurm_bench.spec.base import as_override
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec, clusters_folder
+from slurm_bench.spec.secrets import hidden
+
+
+def _as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """JSON is YAML too. The command goes into pull requests, so it holds no secret."""
+    shown = hidden(api_key.without_keys(as_override(settings), set()))
+    texts = {path: json.dumps(value, ensure_ascii=False, separators=(", ", ": ")) for path, value in shown.items()}
+    return [word for path, text in texts.items() for word in ("--set", f"{path}={text}")]
+
+
+def arguments_of(
+    bench: Benchmark, cluster: ClusterSpec, only: Sequence[str], settings: Mapping[str, Any]
+) -> list[str] | None:
+    """Those of `submit` that choose the points and the cluster. A benchmark that a program made has none."""
+    if not (file := bench.source.file):
+        return None
+    recipe = Path(file).stem if Path(file) in shipped.recipes().values() else file
+    is_known_by_name = not cluster.source.file or Path(cluster.source.file).parent == clusters_folder()
+    where = Path(cluster.source.file or cluster.name).stem if is_known_by_name else cluster.source.file
+    chosen = [word for pattern in only for word in ("--only", pattern)]
+    return [recipe, "--cluster", where, *chosen, *_as_flags(settings)]
+
+
+def commands(run: RunDirectory) -> list[str]:
+    """Its submission, and each rerun that made new points. Without a recipe file, a rerun of all that it holds."""
+    if not (arguments := run.manifest.get("arguments")):
+        return [shlex.join(["slurm-bench", "rerun", run.name, "*", "--wait"])]
+    lines = [["submit", *arguments, *(["--rehearse"] if run.simulated else []), "--wait"]]
+    for submission in run.submissions[1:]:
+        parents = dict.fromkeys(point["parent"] for point in submission.data["points"] if point["parent"])
+        if parents and (settings := submission.data.get("settings")):
+            lines.append(["rerun", run.manifest["benchmark"], *parents, *_as_flags(settings), "--wait"])
+    return [shlex.join(["slurm-bench", *words]) for words in lines]

@@ -1,0 +1,1 @@
+"""Follow the jobs of a run, fetch their files, and cancel them."""

@@ -1,0 +1,130 @@
+"""Cancel a run or some of its points, and wait until the cluster confirms it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Collection, Iterable, Sequence
+
+from slurm_bench import markup
+from slurm_bench.cluster.connection import connect
+from slurm_bench.common import files
+from slurm_bench.contract import login
+from slurm_bench.contract.paths import in_run
+from slurm_bench.errors import ClusterError, ConnectionLost
+from slurm_bench.run.store.attempts import ACTIVE, AttemptReader
+from slurm_bench.run.store.directory import JobEntry, RunDirectory
+from slurm_bench.run.tracking import access
+from slurm_bench.run.tracking.tracker import Tracker, by_connection
+
+log = logging.getLogger("slurm_bench")
+PATIENCE_S = 30
+_PAUSE_S = 0.5
+
+
+def cancel_run(tracker: Tracker) -> None:
+    """End every job of the run, and every submission that has begun, in whichever copy of the run."""
+    mark = os.urandom(8).hex()
+    with contextlib.suppress(OSError):  # The cluster gets the mark too.
+        (files.make_folder(tracker.run.paths.cancels) / mark).touch(0o644)
+    _cancel(tracker, None, mark)
+
+
+def cancel_points(tracker: Tracker, patterns: Sequence[str]) -> list[str]:
+    """A job that has nothing else to do is cancelled whole. Returns the points that had not ended."""
+    run = tracker.run
+    tracker.look_for_reruns()
+    tracker.refresh(always_fetch=True)
+    named = {point for pattern in patterns for point in run.find_points(pattern)}
+    active: dict[str, list[str]] = {}
+    for point, made in AttemptReader(run).read(tracker.seen).items():
+        if made[-1].state in ACTIVE and made[-1].job:
+            active.setdefault(made[-1].job.name, []).append(point)
+    whole = {name for name, points in active.items() if named >= set(points)}
+    for name in active.keys() - whole:
+        _mark_points(run, name, [point for point in active[name] if point in named])
+    if names := whole | _needless_prefetches(run, whole):
+        _cancel(tracker, names, None)
+    return [point for points in active.values() for point in points if point in named]
+
+
+def _needless_prefetches(run: RunDirectory, cancelled: Collection[str]) -> set[str]:
+    """The prefetch jobs that no job will wait for once these are cancelled."""
+    still_open = run.open_jobs()
+    awaited = {job.waits_for for job in still_open if job.name not in cancelled}
+    return {job.name for job in still_open if job.is_prefetch} - awaited
+
+
+def _mark_points(run: RunDirectory, job: str, points: list[str]) -> None:
+    submission, marks = run.jobs[job].submission, [in_run(job).cancel_of(point) for point in points]
+    if marks:
+        store = login.Store(submission.home, dict.fromkeys(map(str, marks), ""))
+        connect(access.route_to(run, submission).cluster).call(store)
+    for mark in marks:
+        files.make_folder(run.path / mark.parent)
+        (run.path / mark).touch(0o644)
+
+
+def _request(run: RunDirectory, homes: dict[str, str], mark: str | None) -> login.Cancel:
+    ended = {name for name in homes if run.end(name)}
+    unsent = [name for name in homes if name not in ended and not run.submitted(name)]
+    return login.Cancel(homes, sorted(ended), mark, unsent)
+
+
+def _send(run: RunDirectory, jobs: Sequence[JobEntry], mark: str | None) -> dict[str, login.JobState]:
+    """Returns the jobs that Slurm still has. A cluster that fails does not keep the others from being asked."""
+    left: dict[str, login.JobState] = {}
+    errors: list[ClusterError] = []
+    for connection, homes in by_connection(run, jobs, errors).items():
+        request = _request(run, homes, mark)
+        try:
+            try:
+                left |= connection.call(request)
+            except ConnectionLost:  # GPUs are at stake, and the connection may only have been stale.
+                left |= connection.call(request)
+        except ClusterError as error:
+            errors.append(error)
+    if errors:
+        raise type(errors[0])(f"{errors[0]}\n  The cancellation is not confirmed. {_advice(run, jobs)}")
+    return left
+
+
+def _advice(run: RunDirectory, jobs: Iterable[JobEntry]) -> str:
+    routes = (run.routes.get(job.submission.file) for job in jobs if not run.end(job.name))
+    if any(route and not route.is_owner for route in routes):
+        return "Slurm lets only the user who submitted a job cancel it."
+    return "Run `slurm-bench cancel` again."
+
+
+def _cancel(tracker: Tracker, names: Collection[str] | None, mark: str | None) -> None:
+    """Cancel the jobs of these names, or all. Jobs that ended by our own account are looked for in Slurm as well."""
+    run, deadline = tracker.run, time.monotonic() + PATIENCE_S
+    confirmed: set[str] = set()
+    left: dict[str, login.JobState] = {}
+
+    def chosen() -> list[JobEntry]:
+        return [job for job in run.jobs.values() if names is None or job.name in names]
+
+    run.reload()
+    while True:
+        if jobs := [job for job in chosen() if job.name not in confirmed]:
+            left = _send(run, jobs, mark)
+            confirmed |= {job.name for job in jobs} - left.keys()
+            if names is None:  # A rerun that is stored after this sees the mark, and submits nothing.
+                tracker.look_for_reruns(strict=True)
+        tracker.refresh()
+        if any(job.name not in confirmed and job.name not in left for job in chosen()):
+            continue
+        ending = [job.name for job in chosen() if not run.end(job.name)]
+        if not (left or ending) or time.monotonic() > deadline:
+            break
+        time.sleep(_PAUSE_S)
+    if left:
+        listed = markup.some([job.id or name for name, job in left.items()], 8)
+        raise ClusterError(
+            f"Slurm still has {markup.count(len(left), 'job')} of {run.name}: {listed}. {_advice(run, chosen())}"
+        )
+    if ending:
+        log.warning("%s had not ended yet after %d s. `status` shows when.", markup.some(ending, 8), PATIENCE_S)

@@ -1,0 +1,1 @@
+"""Read a recipe file, and expand its variants, sweep and expressions into cases."""

@@ -1,0 +1,41 @@
+"""TensorRT-LLM's log lines and metrics."""
+
+from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
+
+_METRICS = MetricNames(
+    gauges=[
+        Series("running", "trtllm_num_requests_running"),
+        Series("queued", "trtllm_num_requests_waiting"),
+        Series("kv_use", "trtllm_kv_cache_utilization"),
+    ],
+    counters=[
+        Series("prefix_hits", "trtllm_prompt_cached_tokens_total"),
+        Series("input_tokens", "trtllm_prompt_tokens_total"),
+        Series("output_tokens", "trtllm_generation_tokens_total"),
+        Series("requests", "trtllm_request_success_total"),
+        Series("draft_accepted", "trtllm_spec_decode_num_accepted_tokens_total"),
+        Series("draft_tokens", "trtllm_spec_decode_num_draft_tokens_total"),
+        Series("onboarded_bytes", "trtllm_kv_cache_onboard_bytes_total"),
+    ],
+    rank_label="dp_rank",
+)
+SIGNS = Signs(
+    signatures=[
+        Signature(
+            "out_of_memory",
+            r"Executor creation failed due to insufficient GPU memory",
+            "Lower kv_cache_config.free_gpu_memory_fraction, max_num_tokens or max_batch_size, or use more GPUs.",
+        ),
+        Signature("bad_argument", r"LLM got invalid argument", "This release has no such option. Remove it from args."),
+        Signature(
+            "bad_argument",
+            r"Invalid MPI type 'pmix'|can not load PMIx library",
+            "This Slurm cannot start PMIx tasks: see `srun --mpi=list`. Keep each worker within one node.",
+        ),
+        Signature("server_crash", r"Failed to initialize executor on rank", vague=True, ends=True),
+        Signature("server_crash", r"Executor worker returned error|MPI_ABORT was invoked", echo=True, ends=True),
+    ],
+    # Its launcher's ranks outlive the server.
+    fatal=["LLM got invalid argument", "Failed to initialize executor on rank", "Executor worker returned error"],
+    metrics=[_METRICS],
+)

@@ -1,0 +1,67 @@
+"""vLLM's log lines and metrics."""
+
+from slurm_bench.contract.diagnostics import KILLED, LARGER_CACHE, CacheInfo, MetricNames, Series, Signature, Signs
+
+_METRICS = MetricNames(
+    gauges=[
+        Series("running", "vllm:num_requests_running"),
+        Series("queued", "vllm:num_requests_waiting"),
+        Series("kv_use", "vllm:kv_cache_usage_perc", old_name="vllm:gpu_cache_usage_perc"),
+    ],
+    counters=[
+        Series("preemptions", "vllm:num_preemptions_total"),
+        Series("prefix_hits", "vllm:prefix_cache_hits_total"),
+        Series("prefix_queries", "vllm:prefix_cache_queries_total"),
+        Series("external_hits", "vllm:external_prefix_cache_hits_total"),
+        Series("input_tokens", "vllm:prompt_tokens_total"),
+        Series("output_tokens", "vllm:generation_tokens_total"),
+        Series("computed_tokens", "vllm:prompt_tokens_by_source_total", labels={"source": "local_compute"}),
+        Series("requests", "vllm:request_success_total"),
+        Series("draft_accepted", "vllm:spec_decode_num_accepted_tokens_total"),
+        Series("draft_tokens", "vllm:spec_decode_num_draft_tokens_total"),
+        Series("transfers", "vllm:nixl_bytes_transferred_count"),
+        Series("transfer_bytes", "vllm:nixl_bytes_transferred_sum"),
+        Series("transfer_time_s", "vllm:nixl_xfer_time_seconds_sum"),
+        Series("transfer_failures", "vllm:nixl_num_failed_transfers_total"),
+    ],
+    rank_label="engine",
+    cache_info=CacheInfo(
+        "vllm:cache_config_info", tokens="kv_cache_size_tokens", blocks="num_gpu_blocks", block_size="block_size"
+    ),
+)
+SIGNS = Signs(
+    signatures=[
+        Signature("out_of_memory", r"Free memory on device .* is less than desired GPU memory utilization"),
+        Signature("out_of_memory", r"Error in memory profiling"),
+        Signature(
+            "out_of_memory",
+            r"No available memory for the cache blocks|larger than the available KV cache",
+            LARGER_CACHE,
+        ),
+        Signature("out_of_memory", r"died unexpectedly \(exit code: (-9)", KILLED, vague=True, ends=True),
+        Signature("bad_argument", r"is greater than the derived max_model_len|is smaller than max_model_len"),
+        Signature("bad_argument", r"is larger than the number of available GPUs|No valid attention backend found"),
+        Signature("bad_argument", r"compatibility hash mismatch", "Give prefill and decode the same settings."),
+        Signature("model", r"weights were not initialized from checkpoint|Cannot find the config file for"),
+        Signature("model", r"Could not detect config format|There is no module or parameter named"),
+        Signature("image", r"failed to be inspected", vague=True),
+        Signature("image", r"Failed to infer device type", "The image does not see the GPUs, or is for other ones."),
+        Signature("image", r"NIXL is not available|Mooncake is not available|MoRIIO is not available"),
+        Signature(
+            "startup_timeout",
+            r"Timed out waiting for engine core processes",
+            "vLLM's own limit ran out. Raise VLLM_ENGINE_READY_TIMEOUT_S in the engine's env.",
+        ),
+        Signature("startup_timeout", r"Did not receive response from front-end process", vague=True),
+        Signature("stall", r"RPC call to \w+ timed out", vague=True),
+        Signature("fabric", r"NIXL transfer failure|pulling kv_caches for .* failed", echo=True, transfer=True),
+        Signature("fabric", r"due to KV load failure", echo=True, transfer=True),
+        Signature("server_crash", r"EngineCore failed to start|EngineCore encountered a fatal", echo=True, ends=True),
+        Signature("server_crash", r"WorkerProc failed to start|WorkerProc hit an exception", echo=True, ends=True),
+        Signature("server_crash", r"EngineCore encountered an issue|Engine core initialization failed", echo=True),
+        Signature("server_crash", r"WorkerProc initialization failed|Executor failed", echo=True),
+    ],
+    fatal=["EngineCore failed to start", "EngineCore encountered a fatal error", "WorkerProc failed to start"],
+    metrics=[_METRICS],
+    compiling=[r" during inference: .*This causes a latency spike"],
+)
