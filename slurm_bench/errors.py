@@ -71,3 +71,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6):
         return f'Did you mean "{lowered[close[0]]}"?'
     return f"Choose from: {markup.some(names, 30)}." if names else ""
+
+
+class UnknownField(FieldError):
+    """A recipe or a cluster file has a key that is not a field."""

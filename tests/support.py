@@ -8,13 +8,14 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import slurm_bench as sb
 from slurm_bench.common import files
-from slurm_bench.run.submitting import submit
+from slurm_bench.run.store.writing import new_record, write_submission
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.parsing import merge
 
@@ -168,17 +169,8 @@ def sweep_of(points):
 def copies_of(run, points, out):
     """A finished run of many points, each holding a copy of the one result of `run`. For tests of scale only."""
     made = sb.Cluster.load("local").plan(sweep_of(points), rehearse=True)
-    about = {
-        **{
-            key: value
-            for key, value in json.loads((run.path / "manifest.json").read_text()).items()
-            if key in ("benchmark", "retries", "uid")
-        },
-        "name": out.name,
-    }
-    submit.write_submission(
-        out, 1, made.site, str(out), made.points, made.jobs, {point.id: 1 for point in made.points}, about
-    )
+    record = new_record(1, made.site, str(out), made.points, made.jobs, {})
+    write_submission(out, record, made.jobs, replace(run.directory.manifest, name=out.name))
     result = (run.results()[0].folder / "result.json").read_bytes()
     for job in made.jobs:
         (out / "jobs" / job.name / "end.json").write_text('{"state": "succeeded", "unfinished": []}')

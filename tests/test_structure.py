@@ -12,8 +12,8 @@ import slurm_bench as sb
 from slurm_bench.cluster import code
 from slurm_bench.common.faults import HINTS
 from slurm_bench.contract import environment
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.node.simulator.settings import OPTIONS
-from slurm_bench.spec.metrics import METRICS
 from tests.support import ROOT, bench, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"
@@ -27,8 +27,8 @@ NODE_PROGRAMS = {
     "identity": ["prefetch"],
     "profiling": [],
     "client": [],
-    "simulator": [],
-    "schedulers": [],
+    "simulator": ["access"],
+    "schedulers": ["identity"],
     "login": ["prefetch", "identity", "schedulers"],
     "agent": ["prefetch", "identity"],
     "supervisor": ["prefetch", "identity", "client"],

@@ -17,7 +17,7 @@ from typing import Any
 from slurm_bench.common import files
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.agents import Node
-from slurm_bench.contract.plan import JobPlan
+from slurm_bench.contract.plan import BenchmarkPlan, JobPlan
 from slurm_bench.node.client.readers import READERS
 from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
@@ -50,8 +50,8 @@ def _allocated(job: str) -> float:
 def _plain_script(login: Any, run: Path) -> str:
     """The same servers with the same arguments but for the API key, as a launch script would start them."""
     plan = files.read(JobPlan, run / "jobs/small/plan.json")
-    assert plan
-    (stage,) = plan.stages
+    assert plan and isinstance(plan.task, BenchmarkPlan)
+    (session,) = plan.task.sessions
     fill = Placeholders(
         nodes=[Node(f"n{n}", address=f"n{n}") for n in (1, 2, 3)],
         ports=support.events(run, "servers_starting")[0]["ports"],
@@ -59,13 +59,13 @@ def _plain_script(login: Any, run: Path) -> str:
     )
     write_tokenizer(files.make_folder(login.home / "tokenizer"))
     starts, waits = [], []
-    for server in map(fill.process, stage.servers):
+    for server in map(fill.process, session.servers):
         keyless = [word for word in server.launcher + server.argv if word not in ("--api-key", placeholders.API_KEY)]
         starts.append(f"srun --overlap -N1 -n1 -w n{server.node + 1} {shlex.join(keyless)} &")
         waits.append(f"until curl -sf {fill.text(server.ready.http[0])}; do sleep 5; done")
     aiperf = (
         f"{support.tool('aiperf/bin/aiperf')} profile --model org/model --tokenizer $PWD/tokenizer --streaming "
-        f"--isl 512 --url {fill.text(stage.url)} --endpoint-type completions --osl 64 "
+        f"--isl 512 --url {fill.text(session.url)} --endpoint-type completions --osl 64 "
         "--concurrency $c --ui-type none --request-count $((4 * c)) "
         "--no-gpu-telemetry --no-server-metrics --artifact-dir aiperf-$c"
     )

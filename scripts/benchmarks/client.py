@@ -69,9 +69,9 @@ def watch(client: str, *changes: dict[str, Any], real: bool = False, **site: Any
     run.wait(progress=False)
     (result,) = run.results()
     # In `memory`, the server is meant to be faster than the client.
-    is_client_bound = "client was the bottleneck" in " ".join(result["disturbances"])
-    if result["state"] != "succeeded" and not (is_client_bound and "firehose" in str(changes)):
-        sys.exit(f"{client}: {result['error']['message']}")
+    is_client_bound = "client was the bottleneck" in " ".join(result.disturbances)
+    if result.state != "succeeded" and not (is_client_bound and "firehose" in str(changes)):
+        sys.exit(f"{client}: {result.notes[0]}")
     return Watched(result, peak / 1e6, samples)
 
 

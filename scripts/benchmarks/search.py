@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from slurm_bench.contract.conditions import Condition
-from slurm_bench.contract.results import Figures
+from slurm_bench.contract.results import Metrics
 from tests.search import cases, curves, virtual
 from tests.search.cases import Case, Measured
 
@@ -46,7 +46,7 @@ def _bisected(case: Case) -> Outcome:
 
 
 @cache
-def _fixed_list(measured: Measured) -> tuple[dict[int, Figures], float]:
+def _fixed_list(measured: Measured) -> tuple[dict[int, Metrics], float]:
     """The figures and the time of ordinary points at the concurrencies at which the curve was really measured."""
     point = virtual.planned({"where": f"{cases.TPOT} <= 1"}, isl=measured.isl, osl=measured.osl)
     server, now, figures = virtual.Replayed(measured.curve), virtual.EPOCH, {}

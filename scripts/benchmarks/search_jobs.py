@@ -52,7 +52,7 @@ def _ours(case: Case) -> tuple[int, float]:
     answer = run.results().best()
     assert answer
     times = [event["time"] for name in ("point_started", "point_ended") for event in support.events(run.path, name)]
-    return answer["concurrency"], max(times) - min(times)
+    return answer.concurrency, max(times) - min(times)
 
 
 def _ladder(case: Case, endpoint: sb.Endpoint) -> tuple[int, float]:

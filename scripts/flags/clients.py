@@ -42,8 +42,8 @@ def _problems(kind: str, engine: str, image: str | None, home: Path, folder: Pat
     run = cluster.submit(bench, out=folder / kind)
     run.wait(progress=False)
     (ours,) = run.results()
-    if ours["state"] != "succeeded":
-        yield ours["error"]["message"]
+    if ours.state != "succeeded":
+        yield ours.notes[0]
         return
     theirs = json.loads(next(ours.folder.glob(f"{kind}/*-bench.json*")).read_text())
     for name, their_name in _THEIR_NAMES.items():

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.stack.engines import ENGINES
 
 ONLY_IN = {
@@ -23,13 +23,13 @@ ONLY_IN = {
 _SHORTEST = 8
 
 
-def phrases(signs: Signs) -> list[str]:
+def phrases(diagnostics: Diagnostics) -> list[str]:
     """The fixed words of each alternative of each pattern. What a message fills in goes in a group or a wildcard."""
     patterns = [
-        *(signature.pattern for signature in signs.signatures),
-        *signs.fatal,
-        *signs.does_not_fit,
-        *signs.compiling,
+        *(signature.pattern for signature in diagnostics.signatures),
+        *diagnostics.fatal,
+        *diagnostics.does_not_fit,
+        *diagnostics.compiling,
     ]
     found = []
     for pattern in patterns:
@@ -56,6 +56,6 @@ def _messages(source: Path) -> str:
 
 def problems(release: str, source: Path) -> Iterator[str]:
     messages = _messages(source)
-    for phrase in phrases(ENGINES[release.partition("==")[0]].signs or Signs()):
+    for phrase in phrases(ENGINES[release.partition("==")[0]].diagnostics or Diagnostics()):
         if phrase not in messages and ONLY_IN.get(phrase, release) == release:
             yield f"no message has the words {phrase!r}"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from slurm_bench import shipped
 from slurm_bench.api.run import Run, log
 from slurm_bench.common import files
+from slurm_bench.contract.ids import concurrency_of
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError
 from slurm_bench.results import frames
@@ -66,8 +67,8 @@ def _runs_of(name: str | Path) -> list[Run]:
     runs: dict[str, Run] = {}
     for path in index.runs_of(name):
         try:
-            if (run := Run.open(path)).directory.points:
-                runs.setdefault(run.directory.manifest["uid"], run)
+            if (run := Run.open(path)).directory.work:
+                runs.setdefault(run.directory.manifest.uid, run)
         except InputError as error:
             log.warning("Left out: %s", error)
     if not runs:
@@ -82,9 +83,7 @@ def history(name: str | Path, metric: str | None = None) -> over_time.History:
         sb.history("nightly", metric="ttft_p90_ms").plot()
     """
     runs = _runs_of(name)
-    return over_time.history(
-        runs[0].directory.manifest["benchmark"], [(r.directory, r.results()) for r in runs], metric
-    )
+    return over_time.history(runs[0].directory.manifest.benchmark, [(r.directory, r.results()) for r in runs], metric)
 
 
 def report(
@@ -187,7 +186,7 @@ def _settings(deployment: dict[str, Any], load: dict[str, Any], **more: Any) -> 
     return flatten(
         {
             "deployment": deployment,
-            "load": {**load, "concurrency": load.get("concurrency", [1])[0]},
+            "load": {**load, "concurrency": concurrency_of(load)},
             **{k: v for k, v in more.items() if v},
         }
     )
@@ -197,7 +196,7 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
     """The settings of each point, by variant."""
     part = None
     if isinstance(what, Result):
-        part = what["id"]
+        part = what.id
         what = what.directory.path
     elif isinstance(what, str | Path):
         what, part = _split(str(what))
@@ -216,14 +215,14 @@ def _variants(what: Benchmark | Result | AnyRun) -> dict[str | None, list[_Point
             )
     else:
         run = RunDirectory(Run.open(what).path)
-        named = [name for name, point in run.points.items() if part in (None, point["variant"])]
-        named = [name for name in named if name not in run.found_by]
+        named = [name for name, point in run.work.items() if part in (None, point.variant)]
+        named = [name for name in named if not run.search_of(name)]
         attempts = AttemptReader(run).read({})
-        for point in map(run.points.__getitem__, named or (run.find_points(part) if part else ())):
-            specs = {name: point.get(name) for name in ("accuracy", "timeouts", "search", "profile")}
-            around = fingerprint.of_attempt(run, point["id"], best(attempts[point["id"]]).number)
-            grouped.setdefault(point["variant"], []).append(
-                _Point(_settings(run.deployments[point["servers"]], point["load"], **specs), around)
+        for point in map(run.work.__getitem__, named or (run.find_points(part) if part else ())):
+            specs = {name: getattr(point, name, None) for name in ("accuracy", "timeouts", "search", "profile")}
+            around = fingerprint.of_attempt(run, point.id, best(attempts[point.id]).number)
+            grouped.setdefault(point.variant, []).append(
+                _Point(_settings(run.deployments[point.deployment_digest], point.load, **specs), around)
             )
     if not grouped:
         raise InputError(f'There is no variant "{part}".' if part else "The run has no points.")
@@ -242,6 +241,6 @@ def _split(text: str) -> tuple[Benchmark | Path, str | None]:
         return index.locate(name), part or None
     except InputError:
         for entry in index.entries():  # A point's id alone, from the newest run that has it.
-            if Path(entry["path"], "points", text).is_dir():
-                return Path(entry["path"]), text
+            if Path(entry.path, "points", text).is_dir():
+                return Path(entry.path), text
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
-from slurm_bench.run.submitting import planning, prefetch, reproduce, reuse as reusing, submit
+from slurm_bench.run.submitting import new_run, planning, prefetch, reproduce, reuse as reusing, submit
 from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import AnyDeployment
@@ -77,7 +79,8 @@ class Cluster(ClusterSpec):
         for warning in plan.warnings:
             submit.log.warning("%s", warning)
         arguments = reproduce.arguments_of(recipe, self, as_list(only), set or {})
-        return Run(submit.create(plan, Path(out) if out else None, inputs, reused, launching, arguments))
+        new = replace(NewRun.from_plan(plan), inputs=inputs, reused=reused, launching=launching, arguments=arguments)
+        return Run(new_run.create(new, Path(out) if out else None))
 
     def serve(
         self,
@@ -128,9 +131,9 @@ class Cluster(ClusterSpec):
             all(check.ok for check in cluster.prefetch(bench))
         """
         plan = self._to_run(bench, only, set)
-        where = "login" if self.scheduler == "local" or self.prefetch_on == "login" else "job"
+        where = "login" if self.is_local or self.prefetch_on == "login" else "job"
         arranged = prefetch.arrange(plan.jobs, plan.site, where)
-        in_jobs = doctor.findings_of(plan, arranged.jobs) if arranged.jobs else ()
+        in_jobs = doctor.findings_of(arranged.jobs, plan) if arranged.jobs else ()
         return [*map(doctor.as_check, arranged.findings), *in_jobs]
 
     def _to_run(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:

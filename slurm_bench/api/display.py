@@ -24,7 +24,7 @@ def _lines(status: Status) -> dict[str, str]:
     lines = {head: head}
     for job in sorted(active, key=lambda job: job.state != "running")[:_MOST_JOBS]:
         line = f"  {job.name} ({job.id or 'no id'}): {job.detail}"
-        lines[line.partition(", for ")[0].rstrip("0123456789/ ")] = line
+        lines[f"{job.name} {job.id} {job.phase or job.detail}"] = line
         for process, said in list(job.last_lines.items())[:_MOST_PROCESSES]:
             lines[f"{job.name}/{process}"] = f"    {process}: {said}"
     for search in [search for search in status.searches if not search.ending][:_MOST_JOBS]:

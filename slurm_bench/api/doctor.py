@@ -7,13 +7,12 @@ import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from slurm_bench.api.run import Run
 from slurm_bench.cluster import survey
-from slurm_bench.cluster.connection import connect
 from slurm_bench.common import files
-from slurm_bench.contract.login import LoginNode, Provided, TryScripts
+from slurm_bench.contract.login import LoginNode, Provided
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Tool
 from slurm_bench.contract.results import Finding
@@ -22,9 +21,11 @@ from slurm_bench.plan import preflight
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan, check_cluster
 from slurm_bench.plan.processes.containers import on_host
-from slurm_bench.plan.sbatch import job_script, shape_of
-from slurm_bench.run.submitting import planning, prefetch, submit
+from slurm_bench.plan.resources import Resources
+from slurm_bench.run.submitting import new_run, planning, prefetch, secrets
+from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.secrets import SecretCollector
 from slurm_bench.stack.base import version_key
 from slurm_bench.stack.runtimes import RUNTIMES
 from slurm_bench.stack.runtimes.base import is_file
@@ -53,8 +54,8 @@ def _images(plan: Plan | None) -> dict[str, str]:
     """Each image, and the CPU architecture that it must have."""
     images: dict[str, str] = {}
     for job in plan.jobs if plan else ():
-        cpu = job.stages[0].roles[0].hardware.cpu
-        images |= {process.image: str(cpu) for process in job.every_process if process.image}
+        cpu = job.resources.hardware and job.resources.hardware.cpu
+        images |= {process.image: str(cpu) for process in job.task.processes if process.image}
     return images
 
 
@@ -67,7 +68,7 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool, to_run: Plan | 
     paths = {name: _on_host(name, cluster) for name in (*models, *images) if is_file(name)}
     seen = survey.survey(site.cluster, list(paths.values()))
     checks = list(_login_node(cluster, seen))
-    if cluster.scheduler == "slurm" and seen.slurm.ok:
+    if not cluster.is_local and seen.slurm.ok:
         checks += _scheduler(cluster, plan, seen)
     if plan:
         provided = prefetch.provide_tools(plan.jobs, site.cluster, install=False)
@@ -109,7 +110,7 @@ def _login_node(cluster: ClusterSpec, seen: LoginNode) -> Iterator[Check]:
             f"missing on {' and '.join(missing)}" if missing else "on both sides",
             "Install it; until then files come over SFTP.",
         )
-    if cluster.scheduler == "slurm":
+    if not cluster.is_local:
         fix = "Run this on a login node, or add `ssh:` to the cluster file."
         yield _check("slurm", seen.slurm.ok, seen.slurm.text, fix)
     workdir = seen.workdir
@@ -161,14 +162,14 @@ def _scheduler(cluster: ClusterSpec, plan: Plan | None, seen: LoginNode) -> Iter
         "partition", bool(chosen), detail, f"Set `partition`. {suggest(cluster.partition, {p.name for p in known})}"
     )
     if plan:
-        shapes = {shape_of(job.script): job for job in reversed(plan.jobs)}
-        scripts = {f"size of {job.name}": job.script for job in list(shapes.values())[:10]}
+        sizes = {job.resources.key: job for job in reversed(plan.jobs)}
+        wanted_sizes = {f"size of {job.name}": job.resources for job in list(sizes.values())[:10]}
     else:
         gpus = 1 if cluster.hardware not in (None, "cpu") else 0
-        scripts = {"account and size": job_script("doctor", 1, gpus, None, planning.site_for(cluster, False), "true\n")}
+        wanted_sizes = {"account and size": Resources(cluster, gpus_per_node=gpus)}
     fix = "Check the cluster's partition, account, time, gpus_per_node, cpus_per_gpu and options, and the layout."
-    verdicts = connect(cluster).call(TryScripts(list(scripts.values()))) if chosen else []
-    for name, verdict in zip(scripts, verdicts, strict=False):
+    verdicts = prefetch.try_resources(cluster, list(wanted_sizes.values())) if chosen else []
+    for name, verdict in zip(wanted_sizes, verdicts, strict=False):
         yield _check(name, verdict.accepted, f"sbatch --test-only: {verdict.text}", fix)
     if cluster.prefetch_on == "job" and verdicts and all(verdict.accepted for verdict in verdicts):
         yield from _prefetch_job(cluster)
@@ -208,15 +209,16 @@ def _sources(models: list[str], images: dict[str, str], exists: dict[str, bool])
 
 
 def _in_a_job(cluster: ClusterSpec, plan: Plan | None) -> Iterator[Check]:
-    site = planning.site_for(cluster, rehearse=False)
-    plan = plan or planning.plan_for(preflight.smallest(cluster), site)[0]
-    job = preflight.job_for(plan, planning.script_body(cluster))
-    return findings_of(plan, [job])
+    if plan:
+        return findings_of([preflight.preflight_job(plan.jobs, plan.site)], plan)
+    site = secrets.site_without_secrets(planning.site_for(cluster, rehearse=False), SecretCollector())
+    return findings_of([preflight.preflight_job([], site)], None)
 
 
-def findings_of(plan: Plan, jobs: list[Job]) -> Iterator[Check]:
+def findings_of(jobs: list[Job], plan: Plan | None) -> Iterator[Check]:
     """Run jobs that measure nothing, and tell what they found. Interrupting it cancels them."""
-    directory = submit.create(replace(plan, points=[], jobs=jobs), None, {})
+    name, key = (plan.benchmark.name, plan.api_key) if plan else ("doctor", None)
+    directory = new_run.create(NewRun(name, jobs[0].site, jobs, api_key=key))
     run = Run(directory)
     with contextlib.ExitStack() as undo:
         undo.callback(run.cancel)

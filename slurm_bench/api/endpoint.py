@@ -15,15 +15,19 @@ from slurm_bench.common import files
 from slurm_bench.common.relay import Relay
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.login import Store
+from slurm_bench.contract.manifest import InboxRecord
 from slurm_bench.contract.paths import in_run, submission_file
 from slurm_bench.errors import InputError, SlurmBenchError
-from slurm_bench.plan.jobs import Job, build_job
-from slurm_bench.plan.sessions import start_servers
+from slurm_bench.plan.jobs import Job, ServeTask
+from slurm_bench.plan.planner import build_job
+from slurm_bench.plan.sessions import plan_servers
 from slurm_bench.plan.site import Site
 from slurm_bench.results.table import Results
 from slurm_bench.run.datasets import sending
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.submitting import api_key, planning, submit
+from slurm_bench.run.store.writing import new_record, write_inputs, write_submission
+from slurm_bench.run.submitting import api_key, new_run, planning, submit
+from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Load
 from slurm_bench.stack.base import AnyDeployment
@@ -41,7 +45,7 @@ class Endpoint:
     def __init__(self, run: Run, job: Job, relay: Relay, progress: bool, api_key: str | None = None) -> None:
         self.run, self._job, self._relay, self._progress = run, job, relay, progress
         self.url = f"http://127.0.0.1:{relay.port}"
-        self.model = job.stages[0].target.deployment.model
+        self.model = job.sessions[0].deployment.model
         self.api_key = api_key
         """The bearer token that requests need, unless the deployment has `api-key: false`."""
 
@@ -79,12 +83,12 @@ class Endpoint:
             raise InputError(
                 "load.starts needs the servers to be started anew. Use submit for it, or use load.repeats."
             )
-        site, deployment = replace(self._job.site, serving=True), self._job.stages[0].target.deployment
+        site, deployment = replace(self._job.site, serving=True), self._job.sessions[0].deployment
         plan, inputs = planning.plan_for(Benchmark(name=self._job.name, deployment=deployment, load=load), site)
         if self.run.status().done:
             raise SlurmBenchError(f"The servers are gone: {self.run!r} has ended.")
-        planned = [point for job in plan.jobs for _, point in job.stages[0].points]
-        fetched = {process.image for process in self._job.every_process}
+        planned = [point for job in plan.jobs for point in job.sessions[0].point_plans.values()]
+        fetched = {process.image for process in self._job.task.processes}
         for point in planned:
             if point.process.image not in (None, *fetched):
                 raise InputError(
@@ -94,23 +98,22 @@ class Endpoint:
         directory = RunDirectory(self.run.path)
         with directory.locked():
             directory.reload()
-            home = directory.submissions[0].home
-            number = len(directory.submissions) + 1
-            attempts = {point.id: len(directory.attempts.get(point.id, ())) + 1 for point in plan.points}
-            submit.write_inputs(directory.path, inputs)
-            about = {"inbox": {"job": self._job.name, "attempts": attempts}}
-            submit.write_submission(directory.path, number, site, home, plan.points, [], attempts, about)
-            record = directory.path / submission_file(number)
+            home, number = directory.submissions[0].remote_dir, len(directory.submissions) + 1
+            attempts = directory.next_attempts(plan.points)
+            record = new_record(number, site, home, plan.points, [], attempts)
+            write_inputs(directory.path, inputs)
+            write_submission(directory.path, replace(record, inbox=InboxRecord(self._job.name, attempts)), [])
             small, links = sending.send_large(directory, site.cluster, home)
-            contents = submit.encoded(directory, [*small, record])
+            contents = submit.encoded(directory, [*small, directory.path / submission_file(number)])
             # The order goes last, since the job starts on it at once.
             order = in_run(self._job.name).inbox / f"{number:04}.json"
-            contents[str(order)] = submit.encode(files.json_bytes(wire.encode(submit.numbered(planned, attempts))))
+            numbered = [replace(point, attempt=attempts[point.id]) for point in planned]
+            contents[str(order)] = submit.encode(files.json_bytes(wire.encode(numbered)))
             connect(site.cluster).call(Store(home, contents, links=links))
         self.run.wait(
             progress=self._progress, until=lambda now: all(p.state not in ("pending", "running") for p in now.points)
         )
-        return self.run.results(attempts=True).filter(lambda row: attempts.get(row["id"]) == row["attempt"])
+        return self.run.results(attempts=True).filter(lambda row: attempts.get(row.id) == row.attempt)
 
     def close(self) -> None:
         """Free the GPUs.
@@ -152,7 +155,7 @@ def serve(
     )
     plan, _ = planning.plan_to_run(bench, site, only, settings)
     site = plan.site
-    if len({point.servers for point in plan.points}) > 1:
+    if len({point.deployment_digest for point in plan.points}) > 1:
         raise InputError(
             f"The recipe has several deployments. Choose one with --only, such as --only {plan.points[0].id}."
         )
@@ -161,15 +164,8 @@ def serve(
     except InputError:
         raise InputError(f'The idle time-out must be seconds, or a time such as 90s or 15m, not "{idle}".') from None
     point = plan.points[0]
-    job = build_job(
-        "serve",
-        bench.name,
-        [start_servers(point.deployment, point.timeouts, site)],
-        site,
-        planning.script_body(site.cluster),
-    )
-    job = replace(job, mode="serve", idle_s=idle_s)
-    key = api_key.resolve(plan.api_key) if job.protected else None
+    job = build_job("serve", bench.name, ServeTask([plan_servers(point.deployment, point.timeouts, site)], idle_s))
+    key = api_key.resolve(plan.api_key) if job.task.needs_api_key else None
     serving: list[events.Serving] = []
     try:
         relay = Relay("127.0.0.1", port, lambda: connect(site.cluster).open(serving[-1].host, serving[-1].port))
@@ -177,8 +173,7 @@ def serve(
         raise InputError(f"Port {port} cannot be used on this machine: {error}. Choose another.") from None
     with contextlib.ExitStack() as undo:
         undo.callback(relay.close)
-        plan = replace(plan, points=[], jobs=[job], api_key=key)
-        directory = submit.create(plan, out, {})
+        directory = new_run.create(NewRun(bench.name, site, [job], api_key=key), out)
         run = Run(directory)
         undo.callback(run.cancel)
 

@@ -12,6 +12,7 @@ from slurm_bench.contract import secret_references
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import sbatch
 from slurm_bench.plan.planner import check_cluster
+from slurm_bench.plan.resources import Resources, minutes
 from slurm_bench.plan.site import Site
 from slurm_bench.run.store.folders import workdir_here
 from slurm_bench.run.submitting import secrets
@@ -35,9 +36,9 @@ def for_cluster(cluster: ClusterSpec, gpus: int) -> Executor:
     # submitit stores its script, and starts each job with this process's environment.
     os.environ.update(secrets.variables(site.cluster, names, site.secrets))
     setup = sbatch.setup_lines(site.cluster)
-    if cluster.scheduler == "local":
-        return submitit_adapter.local_executor(folder, sbatch.minutes(cluster.time), gpus, setup)
+    if cluster.is_local:
+        return submitit_adapter.local_executor(folder, minutes(cluster.time), gpus, setup)
     if not shutil.which("srun"):
         raise ClusterError("srun is not on PATH. Run this on a login node.")
-    options = sbatch.site_options(cluster, {"nodes": 1, **sbatch.resources(cluster, gpus)})
+    options = Resources(cluster.model_copy(update={"segment": False}), gpus_per_node=gpus).options
     return submitit_adapter.slurm_executor(folder, options, setup)

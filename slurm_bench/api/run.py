@@ -133,7 +133,7 @@ class Run:
         """
         began, heard, now = time.monotonic(), None, self.status(refresh=False)
         # Often at first, then ever more gently on Slurm's controller.
-        shortest, longest = (0.1, 0.5) if self._directory.submissions[-1].cluster.scheduler == "local" else (1.0, 15.0)
+        shortest, longest = (0.1, 0.5) if self._directory.submissions[-1].cluster.is_local else (1.0, 15.0)
         pause = shortest
         try:
             with display.live(progress) as show:
@@ -170,8 +170,10 @@ class Run:
         if any(seen.state == "UNSUBMITTED" and not directory.end(name) for name, seen in self._tracker.seen.items()):
             self._tracker.send_unsent()
             self._tracker.refresh(progress)
-        made = self._reader.read(self._tracker.seen) if directory.manifest["retries"] else {}
-        if made and any(rerun.deserves_retry(directory, made[point]) for point in rerun.owed(directory, made)):
+        made = self._reader.read(self._tracker.seen) if directory.manifest.retries else {}
+        if made and any(
+            rerun.deserves_retry(directory, made[point]) for point in rerun.unfinished_points(directory, made)
+        ):
             self._retry()
         if not directory.open_jobs():
             self._look_for_reruns(progress)
@@ -183,7 +185,7 @@ class Run:
         if self._lacks_a_secret:
             return
         try:
-            retried = rerun.rerun(self._tracker, (), {}, None, Launching(), retry=True)
+            retried = rerun.rerun(self._tracker, rerun.RerunRequest(is_retry=True))
         except MissingSecret as error:  # The other jobs are still to be followed.
             self._lacks_a_secret = True
             log.warning("Nothing is retried. %s", error)
@@ -261,7 +263,7 @@ class Run:
         given = {"kind": kind, "roles": roles, "steps": steps}
         profile = {name: value for name, value in given.items() if value not in (None, (), [])}
         settings = {"profile": profile, "accuracy": None, "load.repeats": None, "load.precision": None}
-        if self._directory.point(found).point_load.start:
+        if self._directory.planned(found).load.start:
             settings["load.starts"] = None
         return self.rerun(found, set=settings, here=here)
 
@@ -281,7 +283,8 @@ class Run:
         """
         target = cluster if cluster is None or isinstance(cluster, ClusterSpec) else ClusterSpec.load(cluster)
         launching = Launching.of(hold_on_failure, here)
-        self.resubmitted = rerun.rerun(self._tracker, [*as_list(points), *more], set or {}, target, launching)
+        request = rerun.RerunRequest([*as_list(points), *more], set or {}, target, launching)
+        self.resubmitted = rerun.rerun(self._tracker, request)
         return self
 
     def results(self, attempts: bool = False, probes: bool = False) -> Results:
@@ -365,7 +368,7 @@ def runs() -> list[Run]:
         sb.runs()[0].wait()  # after the kernel has restarted
     """
     found = []
-    for entry in sorted(index.with_workdirs(), key=lambda entry: -entry["created"]):
+    for entry in sorted(index.with_workdirs(), key=lambda entry: -entry.created):
         with contextlib.suppress(InputError):
-            found.append(Run(RunDirectory(Path(entry["path"]))))
+            found.append(Run(RunDirectory(Path(entry.path))))
     return found

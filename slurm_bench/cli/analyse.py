@@ -17,7 +17,7 @@ def results(options: Namespace) -> None:
     columns.chosen(rows, options.columns)  # A filter may leave no row to check the names against.
     if options.frontier:
         unranked = choosing.not_ranked(choosing.asked_for(rows, options.where))
-        views.not_ranked([row for row in unranked if not (options.include_invalid and row["state"] == "invalid")], True)
+        views.not_ranked([row for row in unranked if not (options.include_invalid and row.state == "invalid")], True)
     rows = rows if options.where is None else rows.where(options.where)
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if not (options.json or options.csv):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from slurm_bench.cli import output, views
-from slurm_bench.results.comparison.series_comparison import Contest, shared_findings
+from slurm_bench.results.comparison.series_comparison import SeriesComparison, shared_findings
 
 if TYPE_CHECKING:
     from slurm_bench import Comparison, History
 
 
-def _contest(contest: Contest, shared: list[str]) -> None:
+def _contest(contest: SeriesComparison, shared: list[str]) -> None:
     output.say(f"\n{contest.heading}", "bold")
     header, rows = contest.table()
     headings = [title.replace(" (", "\n").replace(")", "").replace(" p", "\np") for title in header[1:]]

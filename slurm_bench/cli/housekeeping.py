@@ -41,7 +41,7 @@ def _of_run(run: sb.Run) -> dict[str, Any]:
         "state": status.state if status.done else "submitted",
         "simulated": status.simulated,
         "points": len(status.points),
-        "created": directory.manifest["created"],
+        "created": directory.manifest.created,
         "model": ", ".join(dict.fromkeys(deployment["model"] for deployment in directory.deployments.values())),
         "cluster": ", ".join(dict.fromkeys(submission.cluster.name for submission in directory.submissions)),
     }

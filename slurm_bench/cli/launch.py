@@ -95,7 +95,7 @@ def _resubmitted(run: sb.Run, options: Namespace) -> int:
     if not options.wait:
         return _code_of_queued(status)
     code = follow.finish(run, run.wait(), options.json)
-    newest = {row["id"]: row["state"] for row in run.results(attempts=True)}
+    newest = {row.id: row.state for row in run.results(attempts=True)}
     states = [newest[point] for point in run.resubmitted if point in newest]  # A search that succeeded has no row.
     return int(any(state != "succeeded" for state in states)) if run.resubmitted else code
 

@@ -29,7 +29,7 @@ def questions(asked: Sequence[answers.Question]) -> None:
         output.say(f"\n{question.title}", "bold")
         output.say("\n".join(question.verdict))
         for entry in question.entries:
-            found = f"{entry.row.load}, after " if entry.row else "after "
+            found = f"{entry.row.load_label}, after " if entry.row else "after "
             output.say(f"  {entry.search.series}, {found}{markup.count(entry.search.probes, 'probe')}. {entry.outcome}")
 
 
@@ -52,13 +52,13 @@ def _ranking(ranking: choosing.Ranking, where: str, maximize: str) -> None:
         return
     winner, *others = ranking.by_series
     output.say(answers.sentence(winner, maximize, where))
-    if tied := [row["label"] for row in others if point_comparison.is_tied(winner, row, maximize)]:
+    if tied := [row.label for row in others if point_comparison.is_tied(winner, row, maximize)]:
         output.say(f"Too close to call against {markup.some(tied, 5)}.")
     for note in winner.notes:
         output.say(f"  {note}")
     names = answers.Question(where or "true", maximize, []).figures
     lines = [
-        (row["label"], row["id"], show(row["rate"] or row["concurrency"]), row["gpus"], *(show(row[n]) for n in names))
+        (row.label, row.id, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
         for row in ranking.by_series
     ]
     output.table(("series", "point", "load", "GPUs", *map(columns.heading, names)), lines, left=2)

@@ -13,14 +13,14 @@ from slurm_bench.cli import output, search_views
 from slurm_bench.contract.placeholders import OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.plan import labels, nodemap
+from slurm_bench.plan.points import PlannedSearch, WorkItem
 from slurm_bench.results import columns, profiling, workloads
 from slurm_bench.results.result import grouped
-from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     from slurm_bench import Plan, Result, Results, Status
-    from slurm_bench.plan.points import Point
     from slurm_bench.run.tracking.status import PointStatus
 
 
@@ -56,15 +56,15 @@ _WINDOWS = {
 }
 
 
-def _load_of(point: Point) -> str:
-    if not point.search:
-        rate = point.point_load.rate
+def _load_of(point: WorkItem) -> str:
+    if not isinstance(point, PlannedSearch):
+        rate = point.load.rate
         return f"{rate:g}/s, up to {point.concurrency}" if rate else str(point.concurrency)
     return f"{point.search.bounds.min:g} to {point.search.bounds.max:g}{'/s' if point.search.rate else ''}"
 
 
-def _planned_name(point: Point) -> str:
-    if start := point.point_load.start:
+def _planned_name(point: WorkItem) -> str:
+    if start := point.load.start:
         return f"{point.id} (start {start})"
     return f"{point.id} (profiled)" if point.profile else point.id
 
@@ -74,18 +74,19 @@ def plan(plan: Plan, brief: bool) -> None:
     if plan.cost_line:
         output.say(plan.cost_line)
     rows = [
-        (_planned_name(p), p.label, job.name, _load_of(p), show(p.point_load.isl), show(p.point_load.osl))
+        (_planned_name(p), p.label, job.name, _load_of(p), show(p.load.isl), show(p.load.osl))
         for job in plan.jobs
         for p in job.points
     ]
     output.table(("point", "series", "job", "conc", "ISL", "OSL"), rows, left=3)
-    asked = ((search.maximize, where) for p in plan.points if (search := p.search) for where in search.where)
-    windows = {point.point_load.window for point in plan.points}
+    searches = [item.search for item in plan.points if isinstance(item, PlannedSearch)]
+    asked = ((search.maximize, where) for search in searches for where in search.where)
+    windows = {point.load.window for point in plan.points}
     lines = [_WINDOWS[window] for window in sorted(windows)]
     lines += [f"It searches for the most {maximize} where {where}." for maximize, where in dict.fromkeys(asked)]
     for job in plan.jobs:
         lines.append(f"\n{nodemap.title(job)}")
-        for name, owners, others in (row for stage in job.stages for row in nodemap.rows(stage)):
+        for name, owners, others in (row for session in job.sessions for row in nodemap.rows(session)):
             spans = [(owner, owners.index(owner), owners.count(owner)) for owner in dict.fromkeys(owners)]
             used = [
                 f"{owner or 'free'} [GPU {first}{f'-{first + n - 1}' if n > 1 else ''}]" for owner, first, n in spans
@@ -94,7 +95,7 @@ def plan(plan: Plan, brief: bool) -> None:
     output.say("\n".join(lines))
     for job in () if brief else plan.jobs:
         parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
-        for process in _distinct(job.every_process):
+        for process in _distinct(job.task.processes):
             parts += _described(process, plan.site.rehearse)
         output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
 
@@ -144,7 +145,7 @@ def status(status: Status) -> None:
     if status.points:
         searches = {search.id for search in status.searches}
         rows = [
-            (p.id, p.label, p.standing, _remark(p), "-" if p.id in searches else p.concurrency, p.attempts)
+            (p.id, p.label, p.shown_state, _remark(p), "-" if p.id in searches else p.concurrency, p.attempts)
             for p in _by_series(status.points)
         ]
         output.table(("point", "series", "state", "", "conc", "attempts"), rows, left=4)
@@ -163,17 +164,17 @@ def advice(status: Status) -> None:
 
 def not_ranked(rows: Sequence[Result], stderr: bool = False) -> None:
     if rows:
-        names = markup.some([f"{row['id']} ({row['state']})" for row in rows], 5)
+        names = markup.some([f"{row.id} ({row.state})" for row in rows], 5)
         output.say(f"This leaves out {markup.count(len(rows), 'point')} without a result: {names}.", "yellow", stderr)
 
 
 def _name(row: Result, attempts: bool) -> str:
-    name = f"{row['id']} #{row['attempt']}" if attempts else str(row["id"])
-    if row["search"] != row["id"] and row["rate"]:
-        name += f" at {row['rate']:g}/s"
-    if row["changed"]:
+    name = f"{row.id} #{row.attempt}" if attempts else str(row.id)
+    if not row.is_search and row.rate:
+        name += f" at {row.rate:g}/s"
+    if row.changed:
         name += " *"
-    return f"{name} (probe)" if row["probe"] else name
+    return f"{name} (probe)" if row.probe else name
 
 
 def _transfers(rows: list[Result], attempts: bool) -> None:
@@ -206,7 +207,7 @@ def _figures(row: Result, names: list[str], include_invalid: bool) -> list[str]:
     """The state stands in place of figures that cannot be trusted."""
     if columns.shows_figures(row, include_invalid):
         return [columns.cell(row, name) for name in names]
-    instead = iter(["profiled" if row["state"] == "succeeded" else row["state"]])
+    instead = iter(["profiled" if row.state == "succeeded" else row.state])
     return [next(instead, "") if name in METRICS or name == "accuracy" else columns.cell(row, name) for name in names]
 
 
@@ -220,12 +221,12 @@ def results(
     names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
     titles = workloads.titles(results, ignoring=["window", "arrival"])
-    tables = grouped(results, lambda row: (row["label"], titles[id(row)], row["window"]))
+    tables = grouped(results, lambda row: (row.label, titles[id(row)], row.window))
     for (label, shape, window), rows in tables.items():
-        sizes = list(dict.fromkeys(row.size for row in rows))
+        sizes = list(dict.fromkeys(row.gpus_label for row in rows))
         shown = list(dict.fromkeys(["gpus", *names])) if len(sizes) > 1 else names
         output.say(f"\n{label}: {shape}, {' or '.join(sizes)}, {window} window", "bold")
-        lines = [(_name(row, attempts), row["concurrency"], *_figures(row, shown, include_invalid)) for row in rows]
+        lines = [(_name(row, attempts), row.concurrency, *_figures(row, shown, include_invalid)) for row in rows]
         output.table(("point", "conc", *map(columns.heading, shown)), lines)
         if chosen is None:
             _transfers(rows, attempts)
@@ -233,4 +234,4 @@ def results(
         kernel_table(table)
     output.say("" if results else results.why_empty or "No results.")
     notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))
-    _grouped((row["id"] + (" *" if row["changed"] else ""), note) for row, note in notes)
+    _grouped((row.id + (" *" if row.changed else ""), note) for row, note in notes)

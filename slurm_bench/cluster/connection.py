@@ -18,7 +18,6 @@ from slurm_bench.contract.login import ListFiles, Refusal
 from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, NoRsync
 from slurm_bench.node.login import operations
-from slurm_bench.node.schedulers import local
 from slurm_bench.spec.cluster import ClusterSpec
 
 if TYPE_CHECKING:
@@ -30,7 +29,6 @@ log = logging.getLogger("slurm_bench")
 
 class Connection:
     def __init__(self, cluster: ClusterSpec) -> None:
-        self._operations = {**operations.OPERATIONS, **(local.OPERATIONS if cluster.scheduler == "local" else {})}
         self._rsync = True
         self._remote: Remote | None = None
         if cluster.ssh:
@@ -45,7 +43,7 @@ class Connection:
         # Routers and engines that are installed beside us are found even if our environment is not activated.
         env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"}
         try:
-            answer: T = self._operations[type(request)](request, env)
+            answer: T = operations.OPERATIONS[type(request)](request, env)
         except Refusal as refusal:
             raise error_for(refusal.cause, str(refusal)) from None
         except OSError as error:

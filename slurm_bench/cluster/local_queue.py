@@ -6,11 +6,22 @@ import contextlib
 import os
 import shlex
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_bench.common import files, locks
+from slurm_bench.contract import wire
 from slurm_bench.contract.environment import CACHE_VARIABLE
 from slurm_bench.contract.paths import JobPaths, RunPaths
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """The few fields of a job's plan that the queue needs. The plan may be from an earlier release."""
+
+    simulated: bool
+    time_s: float
+    vendor: str = "unknown"
 
 
 def main() -> None:
@@ -20,16 +31,15 @@ def main() -> None:
     from slurm_bench.submitit_adapter import start_local
 
     run = RunPaths(Path.cwd())
-    slots = int(sys.argv[2])
+    max_parallel = int(sys.argv[2])
     names = Path(sys.argv[1]).read_text().splitlines()
     running: dict[int, JobPaths] = {}
     # submitit hides the GPUs from a job that did not ask it for any.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     restore = ["env", "-u", "CUDA_VISIBLE_DEVICES"] if visible is None else ["env", f"CUDA_VISIBLE_DEVICES={visible}"]
     command = shlex.join([*restore, "sh", "-c", "exec bash job.sbatch >>slurm.log 2>&1"])
-    # Read as plain data, since an earlier release may have written them.
-    plans = {name: files.read_json(run.job(name).plan) for name in names}
-    needs_gpus = any(not plan["simulated"] and plan["stages"][0]["vendor"] != "none" for plan in plans.values())
+    plans = {name: wire.decode(_Limits, files.read_json(run.job(name).plan)) for name in names}
+    needs_gpus = any(not plan.simulated and plan.vendor != "none" for plan in plans.values())
 
     def wait_for_one() -> None:
         running.pop(os.wait()[0]).done.touch(0o644)
@@ -38,11 +48,11 @@ def main() -> None:
     gpus = files.make_folder(Path(os.environ[CACHE_VARIABLE])) / "local-gpus.lock" if needs_gpus else None
     with locks.locked(gpus) if gpus else contextlib.nullcontext():
         for name, plan in plans.items():
-            while len(running) >= (1 if gpus else slots):
+            while len(running) >= (1 if gpus else max_parallel):
                 wait_for_one()
             job = run.job(name)
             os.chdir(job.folder)
             if not job.cancel.exists():
-                running[start_local(Path(".submitit"), command, plan["time_s"])] = job
+                running[start_local(Path(".submitit"), command, plan.time_s)] = job
         while running:
             wait_for_one()

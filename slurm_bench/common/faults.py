@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_bench.contract.results import Error, Finding
+from slurm_bench.contract.results import Error, ErrorKind, Finding
 
-HINTS = {
+HINTS: dict[ErrorKind, str] = {
     "out_of_memory": "Lower mem-fraction-static or gpu-memory-utilization, or the batch size, or use more GPUs.",
     "bad_argument": "Correct or remove the setting. `slurm-bench doctor --deep RECIPE` checks flags against the image.",
     "image": "Check the image's name, tag and architecture, and that it holds the program.",
@@ -35,14 +35,23 @@ HINTS = {
     "unknown": "Read the job's slurm.log.",
 }
 POINT_CANCELLED = "The point was cancelled."
-ENDS_JOB = ("node_failure", "disk_full", "disk_failure", "slurm", "time_limit", "preempted", "moved", "cancelled")
+ENDS_JOB: set[ErrorKind] = {
+    "node_failure",
+    "disk_full",
+    "disk_failure",
+    "slurm",
+    "time_limit",
+    "preempted",
+    "moved",
+    "cancelled",
+}
 
 
 @dataclass(eq=False)
 class Fault(Exception):
     """An `Error` on its way to a result."""
 
-    kind: str
+    kind: ErrorKind
     headline: str
     role: str | None = None
     process: str | None = None

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from slurm_bench.contract.environment import KEY_VARIABLE
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     """0 if there was no answer."""
     text: str
@@ -35,7 +35,7 @@ def authorization() -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def request(method: str, url: str, body: bytes | None = None, timeout: float = 5, with_key: bool = True) -> Answer:
+def request(method: str, url: str, body: bytes | None = None, timeout: float = 5, with_key: bool = True) -> Response:
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
     try:
@@ -46,9 +46,9 @@ def request(method: str, url: str, body: bytes | None = None, timeout: float = 5
             (authorization() if with_key else {}) | ({"Content-Type": "application/json"} if body else {}),
         )
         response = connection.getresponse()
-        return Answer(response.status, response.read().decode(errors="replace"))
+        return Response(response.status, response.read().decode(errors="replace"))
     except (OSError, http.client.HTTPException) as error:
-        return Answer(0, str(error) or type(error).__name__)
+        return Response(0, str(error) or type(error).__name__)
     finally:
         connection.close()
 

@@ -7,18 +7,12 @@ import re
 from pathlib import Path
 
 from slurm_bench.contract.environment import Variables
-from slurm_bench.contract.paths import JobPaths, RunPaths
 
 
 def resolve(text: str, env: Variables) -> Path:
     """`~` and `$USER` are the cluster's, and a relative path starts at home."""
     expanded = re.sub(r"\$\{?(\w+)\}?", lambda match: env.get(match[1], match[0]), text)
     return Path.home() / os.path.expanduser(expanded)
-
-
-def job_paths(jobs: dict[str, str], env: Variables) -> list[JobPaths]:
-    """`jobs` holds the run's folder for each job's name."""
-    return [RunPaths(resolve(home, env)).job(name) for name, home in jobs.items()]
 
 
 def cache_of(workdir: str, env: Variables) -> Path:

@@ -5,10 +5,10 @@ from typing import Any, Optional
 
 from slurm_bench.contract.identity import Dependencies, Identity
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
-from slurm_bench.contract.processes import Checkout, Ending, Entrance, FoundImage, FoundTool, Image, ToolSearch
+from slurm_bench.contract.processes import AttachCommands, Checkout, FoundImage, FoundTool, Image, Teardown, ToolSearch
 from slurm_bench.contract.profiling import RankProfile
 from slurm_bench.contract.results import Dialect
-from slurm_bench.contract.search import Reading, WatchOrder
+from slurm_bench.contract.search import LoadEstimates, WatchOrder
 from slurm_bench.contract.wire import Message, Request
 
 
@@ -95,7 +95,7 @@ class MakeTemporary(Request[bool]):
 class Leftovers:
     """What would outlive an agent's processes on its node."""
 
-    containers: list[Ending] = field(default_factory=list)
+    containers: list[Teardown] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     """The names of Slurm steps, which outlive an srun that is killed."""
     folders: list[str] = field(default_factory=list)
@@ -128,7 +128,7 @@ class FindTool(Request[FoundTool]):
 
 @dataclass(frozen=True)
 class Start(Request[Optional[str]]):
-    """With an entrance, the answer is the path of its `Door`."""
+    """With an entrance, the answer is the path of its `AttachInfo`."""
 
     child: int
     name: str
@@ -137,14 +137,14 @@ class Start(Request[Optional[str]]):
     unset: list[str]
     env_prefix: str
     inherits: Optional[list[str]]
-    ending: Optional[Ending]
+    teardown: Optional[Teardown]
     log: str
     cwd: Optional[str]
     graceful: bool
-    speaks: bool
+    takes_orders: bool
     fatal: list[str]
     ready_line: Optional[str]
-    entrance: Optional[Entrance] = None
+    attach: Optional[AttachCommands] = None
     folder: str = ""
     """Of its own files."""
     compiling: list[str] = field(default_factory=list)
@@ -152,11 +152,8 @@ class Start(Request[Optional[str]]):
     defaults: dict[str, str] = field(default_factory=dict)
     """Variables that replace the inherited ones, and that `env` and `unset` override."""
 
-    @property
-    def step(self) -> Optional[str]:
-        """The name of the Slurm step, if the process is one."""
-        names = (word.partition("=")[2] for word in self.argv if word.startswith("--job-name="))
-        return next(names, None) if self.argv[0] == "srun" else None
+    step: Optional[str] = None
+    """The name of the Slurm step, if the process runs as one."""
 
 
 @dataclass(frozen=True)
@@ -175,10 +172,10 @@ class WriteSecretFile(Request[None]):
 
 
 @dataclass(frozen=True)
-class Door:
+class AttachInfo:
     """All that it takes to get in beside a worker."""
 
-    entrance: Entrance
+    attach: AttachCommands
     env: dict[str, str]
     folder: str
 
@@ -285,7 +282,7 @@ class ClientProgress:
     """Changes with every event without text, which may or may not be a token."""
     beats: int = 0
     """Grows for as long as all of the client's processes run."""
-    reading: Optional[Reading] = None
+    estimates: Optional[LoadEstimates] = None
     """Once a search's load has finished."""
     is_warming: bool = False
 

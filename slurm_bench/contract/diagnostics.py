@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Optional
 
+from slurm_bench.contract.results import ErrorKind
+
 
 @dataclass(frozen=True)
 class Signature:
     """A line of a log, and the kind of fault that it shows."""
 
-    kind: str
+    kind: ErrorKind
     pattern: str
     hint: Optional[str] = None
     blames_node: bool = False
@@ -26,10 +28,10 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Series:
+class PrometheusSeries:
     """A Prometheus series, and the figure that it adds to."""
 
-    figure: str
+    metric: str
     name: str
     scale: float = 1
     labels: dict[str, str] = field(default_factory=dict)
@@ -63,8 +65,8 @@ class LoadReport:
 
 @dataclass(frozen=True)
 class MetricNames:
-    gauges: list[Series] = field(default_factory=list)
-    counters: list[Series] = field(default_factory=list)
+    gauges: list[PrometheusSeries] = field(default_factory=list)
+    counters: list[PrometheusSeries] = field(default_factory=list)
     rank_label: str = ""
     """The label that tells the DP ranks apart."""
     unlisted_zeros: list[str] = field(default_factory=list)
@@ -76,23 +78,23 @@ class MetricNames:
 
 
 @dataclass(frozen=True)
-class Signs:
+class Diagnostics:
     signatures: list[Signature] = field(default_factory=list)
     fatal: list[str] = field(default_factory=list)
     """The program is lost once it prints one of these, though its main process may linger for minutes."""
     does_not_fit: list[str] = field(default_factory=list)
     """Its answers to a request that is within the context length, and larger than the KV cache."""
-    metrics: list[MetricNames] = field(default_factory=list)
+    metric_names: list[MetricNames] = field(default_factory=list)
     """The first that a page has is used."""
     compiling: list[str] = field(default_factory=list)
     """It prints one of these when it compiles a kernel, which holds up the requests that are running."""
 
-    def __add__(self, other: "Signs") -> "Signs":
-        return Signs(
+    def __add__(self, other: "Diagnostics") -> "Diagnostics":
+        return Diagnostics(
             self.signatures + other.signatures,
             self.fatal + other.fatal,
             self.does_not_fit + other.does_not_fit,
-            self.metrics + other.metrics,
+            self.metric_names + other.metric_names,
             self.compiling + other.compiling,
         )
 

@@ -5,12 +5,13 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Optional, TypeVar
+from typing import Annotated, Any, Optional, TypeVar
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Node
 from slurm_bench.contract.processes import FoundImage
-from slurm_bench.contract.results import Command, Error
+from slurm_bench.contract.results import Command, Error, ErrorKind, State
+from slurm_bench.contract.wire import StoredAs
 
 
 class Event:
@@ -127,8 +128,8 @@ class Retry(Event):
 @dataclass
 class PointEnded(Event):
     point: str
-    state: str
-    probe: bool = False
+    state: State
+    is_trial: Annotated[bool, StoredAs("probe")] = False
 
 
 @dataclass
@@ -144,7 +145,7 @@ class Idle(Event):
 
 @dataclass
 class Fault(Event):
-    kind: str
+    kind: ErrorKind
     message: str
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, Optional
 
 HASH_LENGTH = 10
@@ -25,6 +26,12 @@ def slug(name: str, limit: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 
+def concurrency_of(load: Mapping[str, Any]) -> int:
+    """Return the concurrency of a stored load, which holds it as a list of one, and leaves the default out."""
+    concurrency: int = load.get("concurrency", [1])[0]
+    return concurrency
+
+
 def _is_steady_rate(load: dict[str, Any]) -> bool:
     return "rate" in load and load.get("window") == "steady"
 
@@ -34,13 +41,13 @@ def default_requests(load: dict[str, Any]) -> Optional[int]:
     if "duration" in load or "trace" in load or _is_steady_rate(load):
         return None
     turns = load.get("turns", 1)
-    requests: int = math.ceil(WAVES / turns) * turns * load.get("concurrency", [1])[0]
+    requests: int = math.ceil(WAVES / turns) * turns * concurrency_of(load)
     return requests
 
 
 def default_warmup(load: dict[str, Any]) -> int:
     """The least warm-up of a stored load that gives no number. At a rate, a steady load decides the rest itself."""
-    concurrency: int = load.get("concurrency", [1])[0]
+    concurrency = concurrency_of(load)
     if "trace" in load:
         return _TRACE_WARMUP
     if _is_steady_rate(load):
@@ -68,7 +75,7 @@ def point_digest(servers: str, load: dict[str, Any], requests: Optional[int], wa
 
 def salt_of(load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
     """What the prompts are drawn from. A search's point learns its length as it runs, so it has a salt of its own."""
-    concurrency = load.get("concurrency", [1])[0]
+    concurrency = concurrency_of(load)
     if "salt" in load:
         return digest_of([load["salt"], concurrency])[:12]
     sizes = {"concurrency": concurrency, "requests": requests, "warmup": warmup}

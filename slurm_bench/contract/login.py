@@ -3,13 +3,15 @@
 import base64
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Optional
+from typing import Annotated, Any, Literal, Optional
 
 from slurm_bench.contract.identity import Dependencies, Identity
+from slurm_bench.contract.manifest import JobRecord
+from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.prefetch import Needs, Weights
 from slurm_bench.contract.processes import Checkout, FoundTool, Image, ToolSearch
 from slurm_bench.contract.results import Finding, Progress
-from slurm_bench.contract.wire import Request
+from slurm_bench.contract.wire import Request, StoredAs
 
 ANSWER_MARK = b"\nslurm-bench-answer "
 """Over SSH, whatever comes before it is a banner."""
@@ -117,23 +119,26 @@ class FetchHere(Request[list[Finding]]):
 
 @dataclass(frozen=True)
 class QueueEntry:
-    name: str
-    submission: int
+    """A job that is to be queued."""
+
+    record: JobRecord
     command: list[str]
-    shape: str
-    """Equal for jobs that ask Slurm for the same."""
+    """The sbatch command."""
     exclude_instead: Optional[str]
-    """The nodes to avoid, should too few be left without the suspect ones."""
-    is_prefetch: bool = False
+    """The nodes to exclude instead of the script's, if Slurm finds too few nodes without the avoided ones."""
     waits_for: Optional[str] = None
-    """The prefetch job that must succeed first."""
+    """The name of the prefetch job that must succeed first."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
 
 
 @dataclass(frozen=True)
 class Location:
     """Where a submission is, in terms that mean the same to every account."""
 
-    home: str
+    remote_dir: Annotated[str, StoredAs("home")]
     """The absolute path of the run's folder on the cluster."""
     cluster: Optional[str]
     """Slurm's own name for the cluster."""
@@ -167,22 +172,17 @@ class DescribeAllocation(Request[HeldAllocation]):
 
 
 @dataclass(frozen=True)
-class Here:
-    """The allocation to run in, and how `node/` is run there."""
-
-    allocation: str
-    python: str
-    code: str
-
-
-@dataclass(frozen=True)
 class Submit(Request[Queued]):
     store: Store
     workdir: str
     jobs: list[QueueEntry]
     secrets: dict[str, str]
     max_parallel: Optional[int]
-    here: Optional[Here] = None
+    scheduler: SchedulerKind
+    allocation: Optional[str] = None
+    """With `--here`: the id of the user's allocation."""
+    node_command: list[str] = field(default_factory=list)
+    """The command that runs the archive of the nodes' code, from the run's folder."""
     number: int = 1
     has_begun: bool = False
     """Some jobs of the submission are known to have been queued, so it is never taken back."""
@@ -201,6 +201,8 @@ class TryScripts(Request[list[Verdict]]):
     """`sbatch --test-only`."""
 
     scripts: list[str]
+    script_options: list[str]
+    """The names of the options that the scripts set."""
 
 
 @dataclass
@@ -218,31 +220,35 @@ class JobState:
     progress: Optional[Progress] = None
     written: int = 0
     """The size of its events, which tells when there is something to fetch."""
-    home_is_gone: bool = False
+    remote_dir_is_gone: bool = False
     """The run's folder is not where the job was submitted."""
     is_stored: bool = False
     """It is UNSUBMITTED, and the cluster has its script."""
 
 
 @dataclass(frozen=True)
+class JobRef:
+    name: str
+    remote_dir: str
+    scheduler: SchedulerKind
+    has_ended: bool = False
+    """Whether this copy of the run has recorded the job's end."""
+    earlier_cancels: Optional[list[str]] = None
+    """For a job that may not have been submitted yet: the same as in its `Submit`. None for any other job."""
+
+
+@dataclass(frozen=True)
 class Query(Request[dict[str, JobState]]):
-    jobs: dict[str, str]
-    """Their names, and the run folder that each is in."""
-    earlier_cancels: dict[str, list[str]] = field(default_factory=dict)
-    """For each job that may not have been submitted, the same as in its `Submit`."""
+    jobs: list[JobRef]
 
 
 @dataclass(frozen=True)
 class Cancel(Request[dict[str, JobState]]):
-    """The answer holds the jobs that Slurm still has as queued or running, and those whose sbatch has not returned."""
+    """The response holds the jobs that are still queued or running, and those whose sbatch has not returned."""
 
-    jobs: dict[str, str]
-    ended: list[str] = field(default_factory=list)
-    """The jobs among them that are believed to have ended."""
+    jobs: list[JobRef]
     mark: Optional[str] = None
-    """Given when the whole run is cancelled. It withdraws every submission that has begun."""
-    unsent: list[str] = field(default_factory=list)
-    """The jobs that may still be on their way. Their marks are written even if the run has no folder there yet."""
+    """Given when the whole run is cancelled. The mark withdraws every submission that has begun."""
 
 
 @dataclass(frozen=True)
@@ -322,7 +328,7 @@ class ReadIdentities(Request[Identities]):
     """What a job that started now would load, as far as the login node can see it."""
 
     workdir: str
-    scheduler: str
+    is_local: bool
     questions: list[IdentityQuestion]
     images: list[Image]
     secrets: dict[str, str]

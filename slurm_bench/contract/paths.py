@@ -24,7 +24,7 @@ class JobPaths:
         self.telemetry = folder / "telemetry.jsonl"
         self.submitted = folder / "submitted.json"
         self.end = folder / "end.json"
-        self.standings = folder / "standings.json"
+        self.search_states = folder / "standings.json"
         """What its searches have found, for the other jobs to read."""
         self.checks = folder / "checks.json"
         """What `doctor --deep` or a prefetch found."""
@@ -52,8 +52,8 @@ class JobPaths:
     def files_of(self, process: str) -> Path:
         return self.folder / "files" / process
 
-    def accuracy(self, stage: int) -> Path:
-        return self.folder / "accuracy" / str(stage)
+    def accuracy(self, session: int) -> Path:
+        return self.folder / "accuracy" / str(session)
 
 
 class RunPaths:
@@ -68,7 +68,7 @@ class RunPaths:
         """Held by a command from when it decides what to submit until it has submitted it."""
         self.submit_lock = root / ".submit.lock"
         """Held while a submission is stored in this folder, and on the cluster also while its jobs are queued."""
-        self.home_mark = root / ".home"
+        self.remote_dir_mark = root / ".home"
         """In the run's folder on the cluster, this file holds the folder's own path. A copy thus knows it is one."""
         self._jobs: dict[str, JobPaths] = {}
 

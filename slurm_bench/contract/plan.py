@@ -1,16 +1,16 @@
 """plan.json: all that a job's supervisor is told."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Optional
+from typing import Any, Literal, Optional, Union
 
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.identity import Dependencies
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
-from slurm_bench.contract.search import SearchPlan
+from slurm_bench.contract.search import SearchParameters
 
-PLAN_FORMAT = 2
-Mode = Literal["benchmark", "serve", "preflight", "prefetch"]
+SchedulerKind = Literal["slurm", "allocation", "local"]
+"""What runs a job: Slurm's queue, a step in the user's own allocation (`--here`), or the `local` cluster's queue."""
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,21 @@ class PointPlan:
     stand_in: Optional[Process] = None
     """The built-in client, for a rehearsal on nodes that lack the point's own."""
     attempt: int = 1
-    search: Optional[SearchPlan] = None
-    """With one, this is the search's upper bound, and the job makes the points that it measures."""
-    probe: bool = False
-    """It is one of those, and fails no job."""
     needs_new_prompts: bool = False
     """Its servers have a cache that cannot be emptied, so it must not repeat the prompts of an earlier point."""
     gpus_held: int = 0
     """The GPUs of its job, used or not. Its cost counts these."""
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """A search, which chooses its own points while it runs."""
+
+    id: str
+    parameters: SearchParameters
+    template: PointPlan
+    """The point at the search's upper bound. Each trial is a copy of it with another load and another id."""
+    attempt: int = 1
 
 
 @dataclass(frozen=True)
@@ -103,24 +110,29 @@ class AccuracyPlan:
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class SessionPlan:
     """One start of a deployment's servers. A stage without points evaluates accuracy for the one after it."""
 
     model: str
     dialect: str
-    vendor: str
     url: str
     startup_s: float
     stall_s: float
     needs_fabric: bool
     fakes: list[str]
-    signs: Signs
+    diagnostics: Diagnostics
     servers: list[Process]
     accuracy: Optional[AccuracyPlan]
     points: list[PointPlan]
+    searches: list[SearchPlan]
     groups_tokens: bool = False
     """Whether a chunk of an answer may hold several tokens, as with speculative decoding or `stream-interval`."""
     dependencies: list[Dependencies] = field(default_factory=list)
+
+    @property
+    def work(self) -> list[Union[PointPlan, SearchPlan]]:
+        """The session's work in order. The searches come last, so that they can start from the points' results."""
+        return [*self.points, *self.searches]
 
 
 @dataclass(frozen=True)
@@ -136,18 +148,47 @@ class FabricPlan:
 
 
 @dataclass(frozen=True)
+class BenchmarkPlan:
+    """The task of a job that measures points and runs searches."""
+
+    sessions: list[SessionPlan]
+    kind: Literal["benchmark"] = "benchmark"
+
+
+@dataclass(frozen=True)
+class ServePlan:
+    """The task of `serve`: keep one deployment up until no request has come for `idle_s` seconds."""
+
+    session: SessionPlan
+    idle_s: float
+    kind: Literal["serve"] = "serve"
+
+
+@dataclass(frozen=True)
+class PrefetchPlan:
+    """The task of a job without GPUs that fills the cluster's cache."""
+
+    needs: Needs
+    kind: Literal["prefetch"] = "prefetch"
+
+
+@dataclass(frozen=True)
 class PreflightPlan:
-    """What `doctor --deep` checks from inside a job."""
+    """The task of `doctor --deep`: the checks that can only be made from inside a job."""
 
     gpus: int
     nodes: int
     needs_fabric: bool
     ports: list[str]
     parsers: list[Process]
-    """Each prints PARSED once it has read an engine's flags, and REFUSED with the reason if it cannot build them."""
-    signs: Signs
-    profilers: list[Process] = field(default_factory=list)
+    """Each prints PARSED once it has read an engine's flags, or REFUSED with the reason if it cannot build them."""
+    diagnostics: Diagnostics
+    profilers: list[Process]
     """Each asks a worker's image for its profiler's version."""
+    kind: Literal["preflight"] = "preflight"
+
+
+TaskPlan = Union[BenchmarkPlan, ServePlan, PrefetchPlan, PreflightPlan]
 
 
 PARSED = "slurm-bench: parsed"
@@ -156,13 +197,16 @@ REFUSED = "slurm-bench: refused: "
 
 @dataclass(frozen=True)
 class JobPlan:
+    """The content of plan.json."""
+
     version: str
     name: str
-    mode: Mode
-    scheduler: str
+    task: TaskPlan
     simulated: bool
     nodes: int
     time_s: Optional[float]
+    hardware: str
+    vendor: str
     secrets: list[str]
     interface: Optional[str]
     fabric: FabricPlan
@@ -170,19 +214,10 @@ class JobPlan:
     makes_tokenizer: bool
     price_per_gpu_hour: Optional[float]
     images: list[Image]
-    stages: list[StagePlan]
-    hardware: str = ""
-    telling_variables: list[str] = field(default_factory=list)
-    """Patterns of the variables that may change a figure. A result records those that its servers inherited."""
-    idle_s: Optional[float] = None
-    """For `serve`: how long the servers stay up without a request."""
-    preflight: Optional[PreflightPlan] = None
-    needs: Optional[Needs] = None
-    """What a prefetch job fetches."""
+    telling_variables: list[str]
+    """Patterns of the variables that may change a metric. A result records those that its servers inherited."""
+    scheduler: SchedulerKind = "slurm"
     submission: int = 1
     fail_fast: bool = False
     hold_s: Optional[float] = None
     """How long the nodes are kept after the first fault."""
-    is_step: bool = False
-    """It runs in an allocation of the user's, which it must not cancel."""
-    format: int = PLAN_FORMAT

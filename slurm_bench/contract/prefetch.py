@@ -34,7 +34,7 @@ class Needs:
     images: list[Image] = field(default_factory=list)
     weights: list[Weights] = field(default_factory=list)
     tools: list[ToolSearch] = field(default_factory=list)
-    trial: Optional[Process] = None
+    container_check: Optional[Process] = None
     """A container that shows whether the site allows sudo and root, as the cluster file asks."""
     machine: Optional[str] = None
     """As `uname -m` names it. Another machine would fetch the wrong images and tools."""
@@ -43,7 +43,7 @@ class Needs:
 
     @property
     def processes(self) -> list[Process]:
-        return [self.trial, *self.installs] if self.trial else self.installs
+        return [self.container_check, *self.installs] if self.container_check else self.installs
 
     def __bool__(self) -> bool:
         return bool(self.images or self.weights or self.tools or self.processes)

@@ -1,7 +1,7 @@
 """A deployment is a graph of processes. Any text here may hold placeholders."""
 
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Literal, Optional, get_args
 
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.profiling import Capture
@@ -35,6 +35,10 @@ class Tool:
     """The packages that it asks for and we do without, as in "kubernetes redis"."""
     program: Optional[str] = None
     """By default the first word of the process's command."""
+    any_version: bool = False
+    """Whether another version will do if this one cannot be installed."""
+    optional: bool = False
+    """Whether the job can do without the tool. An optional tool is used where it is found, and is never installed."""
 
     @property
     def version(self) -> str:
@@ -50,8 +54,6 @@ class ToolSearch:
     program: str
     env: dict[str, str]
     install: bool
-    any_version: bool
-    """Take another version as a last resort."""
     machine: Optional[str] = None
     """The nodes', as `uname -m` names it, where it is known."""
 
@@ -115,27 +117,47 @@ class Checkout:
 
 
 @dataclass(frozen=True)
-class Entrance:
+class AttachCommands:
     """What stands before a command that is to run beside a worker."""
 
-    join: list[str] = field(default_factory=list)
+    join_running: list[str] = field(default_factory=list)
     """Into its container, while that lives."""
-    anew: list[str] = field(default_factory=list)
+    start_new: list[str] = field(default_factory=list)
     """Into a new one like it."""
     terminal_flag: Optional[str] = None
     """It is left out where there is no terminal."""
-    clear: list[str] = field(default_factory=list)
+    remove_stale: list[str] = field(default_factory=list)
     """Removes the remains of its container before a new one, and does nothing to one that runs."""
 
 
 @dataclass(frozen=True)
-class Ending:
-    """How to end what would outlive a process: its container, or its Slurm step."""
+class Teardown:
+    """The commands that end a container, which would otherwise outlive its process."""
 
-    cleanup: list[str]
-    lingers: list[str]
-    """Prints something for as long as it is there."""
-    afterwards: list[str]
+    remove: list[str]
+    list_remaining: list[str]
+    """This command prints something for as long as the container exists."""
+    finalize: list[str]
+    """This command runs once the container is gone."""
+
+
+WrapperKind = Literal["step", "container", "jit_cache", "setup", "package", "user", "profiler", "modules", "simulator"]
+"""The kinds of wrapper, from the outermost to the innermost."""
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A command that runs the rest of a process's command line, as `srun`, `docker run` and `nsys profile` do."""
+
+    kind: WrapperKind
+    words: list[str]
+    name: Optional[str] = None
+    """For a step: the name under which Slurm lists it."""
+    teardown: Optional[Teardown] = None
+    env_prefix: str = ""
+    """For a container: the prefix under which its runtime takes variables."""
+    inherits: Optional[list[str]] = None
+    """For a container: patterns of the job's variables that its runtime may see. None stands for all of them."""
 
 
 @dataclass(frozen=True)
@@ -199,38 +221,37 @@ class Process:
     """Texts that are written into its own folder, which is `placeholders.OUT`, before it starts."""
     image: Optional[str] = None
     tool: Optional[Tool] = None
-    launcher: list[str] = field(default_factory=list)
-    """The wrappers that run `argv`: a container runtime, a Slurm step of one task or many, or the simulator."""
-    env_prefix: str = ""
-    """The launcher takes variables under this prefix."""
+    wrappers: list[Wrapper] = field(default_factory=list)
+    """At most one of each kind, in any order. `launcher` nests them."""
     graceful: bool = False
     """After healthy work it is asked to end, and not killed."""
-    cleanup: list[str] = field(default_factory=list)
-    """Removes what would outlive it."""
-    lingers: list[str] = field(default_factory=list)
-    """Prints something until that is gone."""
-    afterwards: list[str] = field(default_factory=list)
-    """Runs once it is."""
-    inherits: Optional[list[str]] = None
-    """Patterns of the job's variables that reach the launcher. None is all of them."""
-    speaks: bool = False
+    is_builtin_client: bool = False
     """It takes orders on its standard input, as the built-in client does."""
     url: Optional[str] = None
     routes: dict[str, Optional[str]] = field(default_factory=dict)
     """Its health, metrics, loads, version, flush and flush_offloaded paths. A service's are whole URLs."""
     mounted: list[str] = field(default_factory=list)
     """The recipe's mounts, by their paths on the node."""
-    entrance: Optional[Entrance] = None
+    attach: Optional[AttachCommands] = None
     capture: Optional[Capture] = None
     spans: list[int] = field(default_factory=list)
     """The further nodes of a Slurm step with one task for each GPU. It has the same `gpus` on each."""
+
+    @property
+    def launcher(self) -> list[str]:
+        """The words that stand before `argv` on the command line."""
+        nested = sorted(self.wrappers, key=lambda wrapper: get_args(WrapperKind).index(wrapper.kind))
+        return [word for wrapper in nested for word in wrapper.words]
+
+    def wrapper(self, kind: WrapperKind) -> Optional[Wrapper]:
+        return next((wrapper for wrapper in self.wrappers if wrapper.kind == kind), None)
 
     @property
     def nodes(self) -> list[int]:
         return [self.node, *self.spans]
 
     @property
-    def held(self) -> list[tuple[int, int]]:
+    def held_gpus(self) -> list[tuple[int, int]]:
         """The GPUs that it works on, each with its node. A service may see those of the workers, and holds none."""
         return [(node, gpu) for node in self.nodes for gpu in self.gpus if self.role != "service"]
 
@@ -241,10 +262,6 @@ class Process:
     @property
     def is_worker(self) -> bool:
         return self.role in ("worker", "prefill", "decode")
-
-    @property
-    def ending(self) -> Optional[Ending]:
-        return Ending(self.cleanup, self.lingers, self.afterwards) if self.cleanup else None
 
     @property
     def placeholders(self) -> set[str]:

@@ -1,24 +1,79 @@
 """result.json, and the small files in which a job's folder says how the job stands."""
 
-from dataclasses import dataclass, field
-from typing import Any, Optional
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Optional
 
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.processes import Checkout, FoundImage
 from slurm_bench.contract.profiling import ProfileSummary
 
 RESULT_FORMAT = 1
-Figures = dict[str, Any]
+State = Literal["pending", "running", "succeeded", "invalid", "failed", "cancelled"]
+"""The state of a point, a job or a run. A point is `invalid` if it was measured, and its metrics failed a check."""
+ACTIVE_STATES: tuple[State, ...] = ("pending", "running")
+ErrorKind = Literal[
+    "out_of_memory",
+    "bad_argument",
+    "image",
+    "model",
+    "fabric",
+    "startup_timeout",
+    "server_crash",
+    "stall",
+    "client",
+    "token_mismatch",
+    "request_errors",
+    "kv_transfer",
+    "cache_hits",
+    "disturbed",
+    "accuracy",
+    "profile",
+    "limit",
+    "time_limit",
+    "preempted",
+    "node_failure",
+    "disk_full",
+    "disk_failure",
+    "slurm",
+    "moved",
+    "cancelled",
+    "unknown",
+]
+"""Why a point has no valid result. `common/faults.py` has the advice for each kind."""
+WarningCode = Literal[
+    "settings",
+    "provenance",
+    "timing",
+    "load",
+    "overloaded",
+    "few_requests",
+    "failures",
+    "remeasured",
+    "accuracy",
+    "profile",
+    "other",
+]
+"""What a result's warning is about. docs/results.md describes each code."""
+Metrics = dict[str, Any]
 """By the names in docs/metrics.md. One that was not measured is None."""
 DEFAULT_BETWEEN_STARTS = 0.02
 """The standard deviation between starts of the same servers, as a share of a metric, where it is not measured."""
 
 
 @dataclass(frozen=True)
-class Error:
-    """Why a point has no result."""
+class Caveat:
+    """A warning that must be shown wherever a valid result is shown."""
 
-    kind: str
+    code: WarningCode
+    message: str
+
+
+@dataclass(frozen=True)
+class Error:
+    """Why a point has no valid result."""
+
+    kind: ErrorKind
     message: str
     """A headline, the evidence, and as its last line the advice."""
     role: Optional[str] = None
@@ -107,17 +162,19 @@ class Score:
 class PointResult:
     id: str
     attempt: int
-    state: str
+    state: State
     simulated: bool
     error: Optional[Error] = None
     client: Optional[str] = None
-    metrics: Figures = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=dict)
     ci95: dict[str, float] = field(default_factory=dict)
-    repeats: list[Figures] = field(default_factory=list)
+    repeats: list[Metrics] = field(default_factory=list)
     requests_by_rank: dict[str, dict[str, float]] = field(default_factory=dict)
     accuracy: Optional[Score] = None
     fakes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    warning_codes: list[WarningCode] = field(default_factory=list)
+    """The code of each of `warnings`, in the same order."""
     started_at: Optional[float] = None
     ended_at: Optional[float] = None
     provenance: Optional[Provenance] = None
@@ -128,6 +185,15 @@ class PointResult:
     """What disturbed a measurement, so that it was made again."""
     gpus_held: Optional[int] = None
     format: int = RESULT_FORMAT
+
+    @property
+    def caveats(self) -> list[Caveat]:
+        return list(map(Caveat, self.warning_codes, self.warnings))
+
+    def with_caveats(self, caveats: Iterable[Caveat]) -> "PointResult":
+        """Return a copy with these warnings after its own. A warning is never repeated."""
+        every = dict.fromkeys([*self.caveats, *caveats])
+        return replace(self, warnings=[one.message for one in every], warning_codes=[one.code for one in every])
 
 
 @dataclass(frozen=True)
@@ -156,7 +222,7 @@ class Submitted:
 class JobEnd:
     """It is written once the job's files are here, and then the cluster is not needed."""
 
-    state: str
+    state: State
     id: Optional[str] = None
     slurm_state: Optional[str] = None
     error: Optional[Error] = None

@@ -3,18 +3,47 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Optional
+from enum import Enum
+from typing import Annotated, Any, Literal, Optional
 
 from slurm_bench.contract.conditions import Condition, Excess
+from slurm_bench.contract.wire import StoredAs
 
 Axis = Literal["concurrency", "rate"]
-Purpose = Literal["scout", "probe", "answer"]
-"""A scout ends at the first rough figure, a probe at a verdict, and an answer only if it breaks the limit."""
-Ending = Literal["limit", "bound", "peak", "outdone", "unmet", "unsettled"]
+
+
+class TrialKind(str, Enum):
+    """When the client may end a trial. The values are those that search.json holds."""
+
+    COARSE = "scout"
+    """It ends at the first rough estimate, which only guides the choice of the next load."""
+    VERDICT = "probe"
+    """It ends as soon as it is clear whether the load meets the SLO."""
+    FULL = "answer"
+    """It ends early only if it clearly breaks the SLO. Otherwise it is an ordinary point, and can be the answer."""
+
+
+class SearchOutcome(str, Enum):
+    """Why the search for one SLO has ended. The values are those that `status` shows as `ending`."""
+
+    AT_SLO = "limit"
+    """A little more load than the answer's breaks the SLO."""
+    AT_BOUND = "bound"
+    """The upper bound of the search still meets the SLO."""
+    AT_PEAK = "peak"
+    """More load than the answer's gives less throughput."""
+    PRUNED = "outdone"
+    """Another layout is clearly better, so no answer was measured."""
+    UNMET = "unmet"
+    """No load meets the SLO."""
+    UNSETTLED = "unsettled"
+    """The search used up its trials."""
+
+
 UNBOUNDED = 5.0
 """The error on the side of a figure of which nothing is known."""
 _ANY = 1e10
-PROBE_ERRORS = 1.6
+VERDICT_ERRORS = 1.6
 ANSWER_ERRORS = 2.0
 """How many standard errors make a verdict clear."""
 
@@ -66,24 +95,24 @@ class WatchOrder:
     """When the built-in client may end a load early, for a search."""
 
     where: str
-    purpose: Purpose
+    kind: TrialKind
     settings: dict[str, Any]
     """The values of the condition's other names."""
     gpus: int
     dollars_per_hour: Optional[float]
-    can_cut: bool
+    can_close_streams: bool
     """Whether streams may be closed. Else they run to their end."""
     drift: dict[str, Drift]
     """By latency, as earlier probes have shown it."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadEstimates:
     """What the client made of a load that it watched."""
 
-    figures: dict[str, Estimate] = field(default_factory=dict)
+    metrics: Annotated[dict[str, Estimate], StoredAs("figures")] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
-    is_whole: bool = False
+    ran_to_end: Annotated[bool, StoredAs("is_whole")] = False
     """It ran to its end, or until it was precise, and so is an ordinary point."""
     falls_behind: bool = False
     """At a rate, requests came faster than they were served."""
@@ -95,8 +124,8 @@ class Trial:
 
     level: float
     """Its concurrency or rate."""
-    reading: Reading
-    purpose: Purpose = "probe"
+    estimates: Annotated[LoadEstimates, StoredAs("reading")]
+    kind: Annotated[TrialKind, StoredAs("purpose")] = TrialKind.VERDICT
     where: str = ""
     """The limit that it was watched for."""
     problem: Optional[str] = None
@@ -113,53 +142,53 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Limit:
+class SLO:
     where: str
-    steering: str
+    monotone: str
     """The clauses that more load can only break. Others, such as a least throughput, are asked of the answer alone."""
 
 
 @dataclass(frozen=True)
-class SearchPlan:
+class SearchParameters:
     axis: Axis
     min: float
     max: float
     precision: float
-    limits: list[Limit]
+    slos: list[SLO]
     maximize: str
     series: str
     """It begins the ids of its points."""
     label: str
-    servers: str
+    deployment_digest: str
     """The deployment's digest."""
     load: dict[str, Any]
     """As a recipe holds it, at the upper bound."""
     sizes: dict[str, str]
     """The expressions of `requests` and `warmup`, where they follow the concurrency."""
     settings: dict[str, Any]
-    contest: str
+    workload_key: str
     """Searches with the same are rivals: they send one model the same requests."""
-    alike: dict[str, float] = field(default_factory=dict)
+    sibling_levels: dict[str, float] = field(default_factory=dict)
     """The ordinary points of its job that lie on its curve, and the level of each."""
     hints: list[Trial] = field(default_factory=list)
     """From earlier points and runs. They choose where it starts, and are never evidence."""
-    earlier: list[Trial] = field(default_factory=list)
+    resumed_trials: list[Trial] = field(default_factory=list)
     """Those of the attempts that it goes on from."""
-    yields: bool = True
+    prunable: bool = True
     """Whether it stops once a rival is clearly better."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class SearchState:
     """How the search for one limit stands."""
 
     where: str
     within: Optional[float] = None
     over: Optional[float] = None
     """The levels between which the limit lies."""
-    reaches: Optional[float] = None
+    guaranteed: Annotated[Optional[float], StoredAs("reaches")] = None
     """What is maximized is at least this, within the limit."""
-    ending: Optional[Ending] = None
+    outcome: Annotated[Optional[SearchOutcome], StoredAs("ending")] = None
     answer: Optional[str] = None
     evidence: Optional[str] = None
     """The probe that shows why the answer is no higher."""
@@ -168,10 +197,12 @@ class Standing:
 
 @dataclass(frozen=True)
 class SearchRecord:
+    """The content of search.json."""
+
     label: str
-    contest: str
     axis: Axis
     maximize: str
     gpus: int
     trials: list[Trial]
-    standings: list[Standing]
+    states: Annotated[list[SearchState], StoredAs("standings")]
+    workload_key: Annotated[str, StoredAs("contest")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from enum import EnumMeta
 from functools import cache
 from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -32,26 +33,33 @@ def read_message(data: dict[str, Any], kinds: Iterable[type]) -> Any:
     return decode(by_name[data["kind"]], data["fields"])
 
 
+class StoredAs(str):
+    """In `Annotated`, the JSON key of a field whose name differs from the key that released run directories have."""
+
+
 def encode(value: Any) -> Any:
+    """Turn dataclasses, at any depth, into the values that `json.dumps` takes."""
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [encode(item) for item in value]
-    return {name: encode(getattr(value, name)) for name in _field_names(value.__class__)}
+    return {key: encode(getattr(value, name)) for key, name in _names_by_key(value.__class__).items()}
 
 
 @cache
-def _field_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+def _names_by_key(kind: Any) -> dict[str, str]:
+    hints = get_type_hints(kind, include_extras=True)
+    names = (field.name for field in dataclasses.fields(kind))
+    return {str(getattr(hints[name], "__metadata__", [name])[0]): name for name in names}
 
 
 def decode(kind: type[T], data: Any) -> T:
     """Keys that the class lacks are passed over. Data of another shape raises `ValueError`."""
     try:
         value: T = _decoder(kind)(data)  # type: ignore[arg-type]
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, KeyError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from None
     return value
 
@@ -64,6 +72,8 @@ def _as_it_is(data: Any) -> Any:
 def _decoder(kind: Any) -> Decoder:
     if dataclasses.is_dataclass(kind):
         return _dataclass_decoder(kind)
+    if isinstance(kind, EnumMeta):
+        return kind
     origin = get_origin(kind)
     parts = [_decoder(part) for part in get_args(kind)] if origin in (Union, list, dict) else []
     if all(part is _as_it_is for part in parts):
@@ -72,10 +82,15 @@ def _decoder(kind: Any) -> Decoder:
         return lambda data: [parts[0](item) for item in data]
     if origin is dict:
         return lambda data: {key: parts[1](item) for key, item in data.items()}
-    return lambda data: None if data is None else parts[0](data)  # The only union here is Optional.
+    if type(None) in get_args(kind):
+        return lambda data: None if data is None else parts[0](data)
+    # In a union of dataclasses, the default of the field `kind` tells the classes apart.
+    by_kind = {member.kind: part for member, part in zip(get_args(kind), parts)}
+    return lambda data: by_kind[data["kind"]](data)
 
 
 def _dataclass_decoder(kind: Any) -> Decoder:
     hints = get_type_hints(kind)
-    fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
-    return lambda data: kind(**{name: fields[name](value) for name, value in data.items() if name in fields})
+    names = _names_by_key(kind)
+    decoders = {key: _decoder(hints[name]) for key, name in names.items()}
+    return lambda data: kind(**{names[key]: decoders[key](value) for key, value in data.items() if key in names})

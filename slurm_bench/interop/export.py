@@ -21,9 +21,9 @@ _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
 
 
 def recipe(run: RunDirectory, pattern: str) -> Benchmark:
-    point = run.point(run.find_point(pattern))
-    bench = as_recipe(point, run.manifest["benchmark"])
-    load = point.point_load
+    point = run.planned(run.find_point(pattern))
+    bench = as_recipe(point, run.manifest.benchmark)
+    load = point.load
     if not (digest := load.data_set_sha256):
         return bench
     copy = str(run.paths.data_set(digest))
@@ -53,15 +53,15 @@ def _framework(deployment: AnyDeployment) -> str:
 
 
 def inferencex(row: Result) -> dict[str, Any]:
-    point = row.directory.point(row["id"])
-    deployment, gpus = point.deployment, row["gpus"]
+    point = row.directory.planned(row.id)
+    deployment, gpus = point.deployment, row.gpus
     if not gpus:
-        raise InputError(f"{row['id']} ran on no GPU, and InferenceX's figures are all per GPU.")
+        raise InputError(f"{row.id} ran on no GPU, and InferenceX's figures are all per GPU.")
     last = Role(deployment, list(deployment.roles)[-1], HARDWARE["cpu"])
     split = isinstance(deployment, Disaggregated)
     record: dict[str, Any] = {
         "hw": deployment.hardware,
-        "conc": row["concurrency"],
+        "conc": row.concurrency,
         "image": last.image,
         "model": deployment.model,
         "infmax_model_prefix": deployment.model_prefix,
@@ -69,11 +69,11 @@ def inferencex(row: Result) -> dict[str, Any]:
         "precision": deployment.precision,
         "spec_decoding": "mtp" if ENGINES[deployment.engine.kind].draft_tokens(last.args) else "none",
         "disagg": split,
-        "recipe_fingerprint": point.servers,
-        "isl": row["isl"],
-        "osl": row["osl"],
-        "simulated": row["simulated"],
-        **({"fakes": row["fakes"]} if row["fakes"] else {}),
+        "recipe_fingerprint": point.deployment_digest,
+        "isl": row.isl,
+        "osl": row.osl,
+        "simulated": row.simulated,
+        **({"fakes": row.fakes} if row.fakes else {}),
     }
     if router := deployment.router:
         name, package = ("dynamo-router", PACKAGE) if isinstance(router, Dynamo) else (router.kind, router.kind)
@@ -82,7 +82,7 @@ def inferencex(row: Result) -> dict[str, Any]:
         prefill, decode = point.gpus["prefill"], point.gpus["decode"]
         record |= {"kv_p2p_transfer": deployment.transfer and deployment.transfer.kind, "is_multinode": True}
         record |= _layout(deployment.prefill, "prefill_") | _layout(deployment.decode, "decode_")
-    elif deployment.workers.count > 1 or (row["job"] and row.directory.jobs[row["job"]].nodes > 1):
+    elif deployment.workers.count > 1 or (row.job and row.directory.jobs[row.job].record.nodes > 1):
         # It records several aggregated workers as prefill workers, with no decode side.
         prefill, decode = gpus, 0
         record |= {"is_multinode": True, **_layout(deployment.workers, "prefill_"), **_layout(Workers(), "decode_")}

@@ -10,22 +10,8 @@ from typing import Any
 from slurm_bench.metrics import overload, steady
 from slurm_bench.metrics.distribution import STATISTICS, histogram, summary
 from slurm_bench.metrics.intervals import student_t
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.metrics.tally import ITL_STEP_MS, Tally
-
-_TOTALS = (
-    "requests",
-    "requests_failed",
-    "input_tokens",
-    "output_tokens",
-    "duration_s",
-    "client_cpu_s",
-    "chunks",
-    "preemptions",
-    "kv_transfers",
-    "kv_transfer_failures",
-    "kv_transfer_bytes",
-    "kv_transfer_time_s",
-)
 
 
 def _latencies(tally: Tally) -> dict[str, Any]:
@@ -60,7 +46,7 @@ def _steady_duration(tally: Tally, concurrency: int, is_open: bool) -> float:
     return offered_s * (1 + queue_growth(tally).slope)
 
 
-def of(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:
+def compute_metrics(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:
     """`concurrency` is the one that was asked for. An open load is sent by the clock."""
     levels = steady.in_flight(tally)
     peak = max((level for _, level in levels), default=0)
@@ -99,7 +85,7 @@ def of(tally: Tally, concurrency: int, is_open: bool = False) -> dict[str, Any]:
     }
 
 
-def derive(figures: dict[str, Any], gpus: int, dollars_per_hour: float | None) -> dict[str, Any]:
+def add_derived(figures: dict[str, Any], gpus: int, dollars_per_hour: float | None) -> dict[str, Any]:
     """Add the figures per GPU, per joule and per dollar. `dollars_per_hour` is the price of the whole job."""
     derived = dict(figures)
     power, dollars_per_s = figures.get("gpu_power_w"), (dollars_per_hour or 0) / 3600
@@ -115,7 +101,7 @@ def derive(figures: dict[str, Any], gpus: int, dollars_per_hour: float | None) -
     return derived
 
 
-def combine(repeats: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, float]]:
+def combine_repeats(repeats: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, float]]:
     """Of two or more, counts add up and other figures are averaged. Also the half-width of each average's interval."""
     t = student_t(len(repeats))
     figures: dict[str, Any] = dict.fromkeys(repeats[0])
@@ -124,7 +110,7 @@ def combine(repeats: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str
         values = [repeat[name] for repeat in repeats]
         if None in values:
             continue
-        figures[name] = sum(values) if name in _TOTALS else statistics.fmean(values)
-        if name not in _TOTALS:
+        figures[name] = sum(values) if METRICS[name].is_summed else statistics.fmean(values)
+        if not METRICS[name].is_summed:
             intervals[name] = t * statistics.stdev(values) / math.sqrt(len(values))
     return figures, intervals

@@ -12,8 +12,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from slurm_bench.contract.results import Figures
+from slurm_bench.contract.results import Metrics
 from slurm_bench.metrics.distribution import PERCENTILES, Distribution, histogram
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.metrics.tally import ITL_STEP_MS, Tally, pooled
 
 T = TypeVar("T")
@@ -173,7 +174,7 @@ def _near_a_limit(tally: Tally, latencies: dict[str, float]) -> float:
     return max(crossing) / len(tally.good)
 
 
-def _of_rates(tally: Tally, figures: Figures, stretches: Stretches, is_open: bool) -> dict[str, float]:
+def _of_rates(tally: Tally, figures: Metrics, stretches: Stretches, is_open: bool) -> dict[str, float]:
     amounts: dict[str, Sequence[float]] = {
         "requests_per_s": [not math.isnan(e2e) for e2e in tally.e2e],
         "input_tokens_per_s": tally.inputs,
@@ -187,23 +188,13 @@ def _of_rates(tally: Tally, figures: Figures, stretches: Stretches, is_open: boo
     return found
 
 
-def _of_goodput(tally: Tally, figures: Figures, stretches: Stretches, others: dict[str, float]) -> float:
+def _of_goodput(tally: Tally, figures: Metrics, stretches: Stretches, others: dict[str, float]) -> float:
     of_share = max(_wilson(tally, stretches), _near_a_limit(tally, others))
     of_pace = others["requests_per_s"] * sum(tally.good) / tally.completed
     return math.hypot(of_share * len(tally.good) / figures["duration_s"], of_pace)
 
 
-def _scaled_from(name: str) -> str:
-    """The figure that this one is a multiple or the inverse of."""
-    if name.startswith("interactivity_"):
-        return f"tpot_{name.split('_')[1]}_ms"
-    if name.endswith(("_per_gpu", "_per_joule", "_per_dollar")) or name.startswith("dollars_per_million_"):
-        kind = name.removeprefix("dollars_per_million_").partition("_")[0]
-        return f"{kind}_tokens_per_s"
-    return name
-
-
-def of_one_run(tally: Tally, figures: Figures, concurrency: int, is_open: bool) -> dict[str, float]:
+def confidence_intervals(tally: Tally, figures: Metrics, concurrency: int, is_open: bool) -> dict[str, float]:
     """Empty for under two waves of requests, which show nothing of how one wave differs from the next."""
     if not figures["requests_per_s"]:
         return {}
@@ -215,14 +206,14 @@ def of_one_run(tally: Tally, figures: Figures, concurrency: int, is_open: bool) 
         widths["goodput_requests_per_s"] = _of_goodput(tally, figures, stretches, widths)
     found = {}
     for name, value in figures.items():
-        source = _scaled_from(name)
+        source = METRICS[name].derived_from or name
         if value is not None and source in widths:
-            least = max(_LEAST_SHARE * figures[source], _LEAST_MS.get(source.partition("_")[0], 0))
+            least = max(_LEAST_SHARE * figures[source], _LEAST_MS.get(METRICS[source].latency or "", 0))
             found[name] = max(widths[source], least) * (1 if source == name else value / (figures[source] or 1))
     return found
 
 
-def least_precise(figures: Figures, widths: dict[str, float]) -> float:
+def least_precise(figures: Metrics, widths: dict[str, float]) -> float:
     """The share within which throughput and TPOT are known. In a whole load, ramp and drain count too."""
     names = [name for name in ("output_tokens_per_s", "tpot_mean_ms", "tpot_p50_ms") if figures[name]]
     steady = figures["steady_output_tokens_per_s"]

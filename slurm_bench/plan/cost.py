@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.ids import LEAST_AT_A_RATE, WAVES
 from slurm_bench.plan.jobs import Job
+from slurm_bench.plan.points import Point
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.load import PointLoad
-from slurm_bench.spec.values import slurm_seconds
 
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _NVLINK_RACKS = ("gb200", "gb300")
-
-
-def time_limit_s(job: Job) -> float:
-    asked = re.search(r"^#SBATCH --time=(\S+)", job.script, re.MULTILINE)
-    return (slurm_seconds(asked[1]) if asked else None) or math.inf
-
-
-def _gpus_held(job: Job) -> int:
-    return 0 if job.site.rehearse else job.gpus_held
 
 
 def idle_gpus(jobs: Sequence[Job]) -> list[str]:
@@ -36,7 +27,9 @@ def idle_gpus(jobs: Sequence[Job]) -> list[str]:
 
 def gpu_hours_max(jobs: Sequence[Job], retries: int) -> float | None:
     """If every job ran to its time limit, as often as it may be retried. None if one has no limit."""
-    hours = sum(gpus * time_limit_s(job) / 3600 for job in jobs if (gpus := _gpus_held(job))) * (1 + retries)
+    hours = sum(gpus * job.resources.time_limit_s / 3600 for job in jobs if (gpus := job.resources.gpus_held)) * (
+        1 + retries
+    )
     return round(float(hours), 3) if math.isfinite(hours) else None
 
 
@@ -54,14 +47,14 @@ def _least_s(load: PointLoad) -> float:
 def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
     found = []
     for job in jobs:
-        least_s = sum(_least_s(point.point_load) for point in job.points if not point.search)
-        limit_s = time_limit_s(job)
+        least_s = sum(_least_s(point.load) for point in job.points if isinstance(point, Point))
+        limit_s = job.resources.time_limit_s
         if least_s >= limit_s:
             found.append(
                 f"The loads of the job {job.name} take at least {markup.duration(least_s)}, and its time limit is "
                 f"{markup.duration(limit_s)}. Raise timeouts.job, or shorten them."
             )
-        startup_s = max(stage.timeouts.startup for stage in job.stages)
+        startup_s = max(session.timeouts.startup for session in job.sessions)
         if limit_s < startup_s and not job.site.rehearse:
             found.append(
                 f"A job's time limit is {markup.duration(limit_s)}, and its servers may take "
@@ -69,15 +62,15 @@ def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
                 "timeouts.startup."
             )
     found = list(dict.fromkeys(found))
-    if cluster.scheduler != "slurm" or not canonical(cluster):  # With no cluster file there is nothing to correct.
+    if cluster.is_local or not canonical(cluster):  # With no cluster file there is nothing to correct.
         return found
-    on_gpus = [job for job in jobs if _gpus_held(job)]
-    if any(not re.search(r"^#SBATCH --mem(-per-[cg]pu)?=", job.script, re.MULTILINE) for job in on_gpus):
+    on_gpus = [job for job in jobs if job.resources.gpus_held]
+    if any(not any(map(job.resources.options.get, _MEMORY_OPTIONS)) for job in on_gpus):
         found.append(
             "The jobs ask for no memory, and Slurm's default is often too little to load a model. "
             "Set memory_gb_per_gpu, or exclusive, in the cluster file."
         )
-    racked = [job for job in on_gpus if job.nodes > 1 and job.stages[0].target.deployment.hardware in _NVLINK_RACKS]
-    if any("#SBATCH --segment" not in job.script for job in racked):
+    racked = [job for job in on_gpus if job.nodes > 1 and job.resources.hardware_name in _NVLINK_RACKS]
+    if any(not job.resources.options["segment"] for job in racked):
         found.append("A job's nodes may land in different NVLink domains. Set `segment: true` in the cluster file.")
     return found

@@ -10,7 +10,6 @@ from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, Location, Program
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
 from slurm_bench.plan import weights
-from slurm_bench.plan.processes import wrappers
 from slurm_bench.plan.site import Site, at_home
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_of
@@ -29,15 +28,13 @@ def _is_known_before_the_job(text: str) -> bool:
     return not placeholders.PATTERN.search(text.replace(placeholders.HOME, "").replace(placeholders.CACHE, ""))
 
 
-def _program(
-    name: str, process: Process, wrapper: Sequence[str], packages: Sequence[str], site: Site
-) -> Program | None:
-    if process.image or wrappers.is_simulated(process):
+def _program(name: str, process: Process, wrapper: Sequence[str] = (), packages: Sequence[str] = ()) -> Program | None:
+    if process.image or process.wrapper("simulator"):
         return None
     tool = None
     if process.tool:
         env = {variable: value for variable, value in process.env.items() if not placeholders.PATTERN.search(value)}
-        tool = ToolSearch(process.tool, process.program, env, install=False, any_version=site.rehearse)
+        tool = ToolSearch(process.tool, process.program, env, install=False)
     words = [*wrapper, *process.argv]
     command = list(filter(_is_known_before_the_job, words))
     # A script among the recipe's own files is in the point's id, but the programs that it starts are not.
@@ -53,7 +50,7 @@ def _of_processes(
 ) -> Dependencies:
     """`mounts` are the recipe's, and `lines` are the setup lines and wrapper that precede the command."""
     first, cluster = processes[0], site.cluster
-    locations = [Location(f"mounts.{path}", path, required=not site.rehearse) for path in first.mounted]
+    locations = [Location(f"mounts.{path}", path) for path in first.mounted]
     if first.image:
         shared = (mount.partition(":")[0] for mount in cluster.mounts)
         locations += [Location(f"mounts.{path}", path, only_if_code=True) for path in shared]
@@ -74,14 +71,14 @@ def _of_processes(
         nodes=sorted({node for process in processes for node in process.nodes}),
         env=env,
         locations=locations,
-        named_paths=[] if site.rehearse else [*named, *_paths_in(cluster.setup)],
+        named_paths=[*named, *_paths_in(cluster.setup)],
         program=program,
     )
 
 
 def _of_role(role: Role, workers: Sequence[Process], site: Site) -> Dependencies:
     first = workers[0]
-    program = _program("engine", first, role.wrapper, engine_of(role.deployment).packages, site)
+    program = _program("engine", first, role.wrapper, engine_of(role.deployment).packages)
     found = _of_processes(workers, program, role.mounts, [*role.setup, *role.wrapper], site)
     folders = list(weights.folders(role, first, site))
     counted = {at_home(folder.path) for folder in folders}
@@ -89,7 +86,7 @@ def _of_role(role: Role, workers: Sequence[Process], site: Site) -> Dependencies
         found,
         locations=[*folders, *found.locations],
         named_paths=[path for path in found.named_paths if at_home(path) not in counted],
-        models=[] if site.rehearse else list(weights.hub_models(role, first, site)),
+        models=list(weights.hub_models(role, first, site)),
     )
 
 
@@ -99,12 +96,12 @@ def dependencies_of(roles: Sequence[Role], servers: Sequence[Process], site: Sit
     services: dict[str, list[Process]] = {}
     for process in servers:
         if process.role == "router":
-            found.append(_of_processes([process], _program("router", process, (), (), site), (), (), site))
+            found.append(_of_processes([process], _program("router", process), (), (), site))
         elif process.role == "service":
             services.setdefault(process.name.rpartition("-")[0], []).append(process)
     for name, processes in services.items():
         given = roles[0].deployment.services.get(name)
         mounts, setup = (given.mounts, given.setup) if given else ((), ())
-        program = _program(f"services.{name}", processes[0], (), (), site)
+        program = _program(f"services.{name}", processes[0])
         found.append(_of_processes(processes, program, mounts, setup, site))
     return found

@@ -1,191 +1,178 @@
-"""Group points into jobs: one for each start of a distinct deployment, or with `pack` one for each size."""
+"""A job is the resources that it asks for, and the task that it runs on them."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import slug
 from slurm_bench.contract.placeholders import API_KEY, OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
-from slurm_bench.contract.plan import FabricPlan, JobPlan, Mode, PreflightPlan
-from slurm_bench.contract.prefetch import Needs
+from slurm_bench.contract.plan import BenchmarkPlan, FabricPlan, JobPlan, PreflightPlan, ServePlan, TaskPlan
 from slurm_bench.contract.processes import Image, Process
-from slurm_bench.errors import FieldError
-from slurm_bench.plan.images import image_on
-from slurm_bench.plan.points import Point
+from slurm_bench.plan.points import WorkItem
+from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.sbatch import job_script
-from slurm_bench.plan.sessions import Stage, stages_for
+from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
-from slurm_bench.spec.engines import Program
-from slurm_bench.stack.base import KEY_FLAGS, KeyUse
+from slurm_bench.stack.base import AnyDeployment, KeyUse
 from slurm_bench.stack.jit_cache import TELLING_VARIABLES
 from slurm_bench.version import VERSION
 
 
-class PointError(FieldError):
-    """A `FieldError` that knows its variant."""
+class Task(ABC):
+    """What a job does. The tasks of prefetch and of `doctor --deep` are in `prefetch.py` and `preflight.py`."""
 
-    variant: str | None = None
+    sessions: Sequence[ServerSession] = ()
+    """The starts of servers that the task makes, in order."""
+
+    @property
+    def processes(self) -> list[Process]:
+        return [process for session in self.sessions for process in session.processes]
+
+    @property
+    def deployments(self) -> Sequence[AnyDeployment]:
+        """The deployments that the task's commands were made from, and whose secrets it therefore needs."""
+        return [session.deployment for session in self.sessions]
+
+    @property
+    def needs_api_key(self) -> bool:
+        is_required = any(session.target.protected for session in self.sessions)
+        return is_required or any(API_KEY in process.placeholders for process in self.processes)
+
+    @abstractmethod
+    def for_node(self, attempts: Mapping[str, int]) -> TaskPlan:
+        """Return the task as plan.json holds it."""
 
 
-def _described(process: Process, workers: Container[str]) -> dict[str, Any]:
-    """A process as `Plan` shows it, without the fields that are empty."""
-    always = ("name", "role", "node", "gpus", "argv", "env")
-    data = {
-        **vars(process),
-        "ready": {name: value for name, value in vars(process.ready).items() if value},
-        "after_workers": process.role == "router" and any(name in workers for name in process.needs),
-    }
-    return {name: wire.encode(value) for name, value in data.items() if value or name in always}
+@dataclass(frozen=True)
+class BenchmarkTask(Task):
+    sessions: Sequence[ServerSession] = field()
+
+    def for_node(self, attempts: Mapping[str, int]) -> BenchmarkPlan:
+        return BenchmarkPlan([session.for_node(attempts) for session in self.sessions])
+
+
+@dataclass(frozen=True)
+class ServeTask(Task):
+    sessions: Sequence[ServerSession] = field()
+    idle_s: float
+
+    @property
+    def needs_api_key(self) -> bool:
+        # The relay in front of the servers asks for the key, even if the servers themselves cannot.
+        return self.sessions[0].key is not KeyUse.OFF or super().needs_api_key
+
+    def for_node(self, attempts: Mapping[str, int]) -> ServePlan:
+        return ServePlan(self.sessions[0].for_node(attempts), self.idle_s)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One allocation.
+    """One allocation of a plan.
 
     Example:
         print(cluster.plan(bench).jobs[0].script)
     """
 
     name: str
-    nodes: int
-    gpus: int
-    """The GPUs that the deployment uses. A rehearsal asks Slurm for none of them."""
-    script: str
-    stages: list[Stage]
-    time_s: float | None
+    title: str
+    """The name of the benchmark, with which the job's name in Slurm begins."""
+    resources: Resources
+    task: Task
     site: Site
-    mode: Mode = "benchmark"
-    idle_s: float | None = None
-    preflight: PreflightPlan | None = None
-    needs: Needs | None = None
-    prepares: tuple[str, ...] = ()
-    """The jobs that wait for this one to fetch its `needs`."""
+
+    @cached_property
+    def script(self) -> str:
+        """The batch script."""
+        name = self.name if slug(self.title) == self.name else f"{slug(self.title)}.{self.name}"
+        return job_script(name, self.resources, self.site.script_body)
 
     @property
-    def points(self) -> list[Point]:
-        """The points that it measures, in order."""
-        return [point for stage in self.stages for point, _ in stage.points]
+    def sessions(self) -> Sequence[ServerSession]:
+        return self.task.sessions
+
+    @property
+    def points(self) -> list[WorkItem]:
+        """The job's points and searches, in the order in which it runs them."""
+        return [item for session in self.sessions for item in session.work]
+
+    @property
+    def nodes(self) -> int:
+        return self.resources.nodes
+
+    @property
+    def gpus(self) -> int:
+        """The number of GPUs that the job's largest deployment uses. A rehearsal asks Slurm for none of them."""
+        return max((sum(len(one.held_gpus) for one in session.servers) for session in self.sessions), default=0)
 
     @property
     def gpus_held(self) -> int:
-        """The GPUs that the allocation holds, whether or not a worker uses them. Every cost counts these."""
-        return self.stages[0].gpus_held(self.site.cluster)
+        """The number of GPUs that a real run of the job holds, whether or not a worker uses them."""
+        return self.sessions[0].resources.gpus_held if self.sessions else self.resources.gpus_held
 
     @property
     def processes(self) -> list[dict[str, Any]]:
-        """Every process, with its role, node, gpus, argv and env."""
-        workers = {process.name for process in self.every_process if process.is_worker}
-        return [_described(process, workers) for process in self.every_process]
-
-    @property
-    def every_process(self) -> list[Process]:
-        """The same, as the contract has them."""
-        return [process for stage in self.stages for process in stage.processes]
-
-    @property
-    def protected(self) -> bool:
-        """Whether it needs the run's API key."""
-        clients = [point.point_load.client for point in self.points]
-        programs = [client for client in clients if isinstance(client, Program)]
-        own_key = any(program.args.get(flag) for program in programs for flag in KEY_FLAGS)
-        if own_key or (self.mode == "serve" and self.stages[0].key is not KeyUse.OFF):  # Its relay asks for the key.
-            return True
-        servers = (process for stage in self.stages for process in stage.servers)
-        return any(stage.target.protected for stage in self.stages) or any(API_KEY in p.placeholders for p in servers)
-
-    def node_plan(self) -> dict[str, Any]:
-        """What the supervisor reads as plan.json."""
-        return dict(wire.encode(self.for_node()))
-
-    def for_node(self) -> JobPlan:
-        """The plan as the contract has it, for a first attempt at each point."""
-        cluster, rehearse = self.site.cluster, self.site.rehearse
-        given = cluster.fabric
-        wanted = {name for stage in self.stages for process in stage.servers for name in process.placeholders}
-        tokenized = (TOKENIZER in process.placeholders for process in self.every_process if not process.speaks)
-        starts_servers = self.mode in ("benchmark", "serve")
-        return JobPlan(
-            version=VERSION,
-            name=self.name,
-            mode=self.mode,
-            scheduler=cluster.scheduler,
-            simulated=rehearse,
-            nodes=self.nodes,
-            time_s=self.time_s or (cluster.time if cluster.scheduler == "local" else None),
-            secrets=[*cluster.secrets, KEY_VARIABLE] if self.protected else list(cluster.secrets),
-            interface=cluster.interface,
-            fabric=FabricPlan(
-                devices=list(given.devices),
-                traffic_class=given.traffic_class,
-                service_level=given.service_level,
-                check=given.check and not rehearse,
-                needs_class=TRAFFIC_CLASS in wanted,
-            ),
-            discovers_fabric=self.nodes > 1 or self.mode == "preflight" or bool(wanted & OF_FABRIC),
-            makes_tokenizer=rehearse and (self.mode == "serve" or any(tokenized)),
-            price_per_gpu_hour=cluster.price_per_gpu_hour,
-            images=self.images,
-            stages=[stage.for_node(stage.dependencies(self.site) if starts_servers else ()) for stage in self.stages],
-            hardware=self.stages[0].target.deployment.hardware or "",
-            telling_variables=list(TELLING_VARIABLES),
-            idle_s=self.idle_s,
-            preflight=self.preflight,
-            needs=self.needs,
-        )
+        """Every process as `plan --json` shows it, with its role, node, gpus, argv and env."""
+        workers = {process.name for process in self.task.processes if process.is_worker}
+        return [_described(process, workers) for process in self.task.processes]
 
     @property
     def images(self) -> list[Image]:
-        """Its images, and how the nodes get each."""
+        """The job's container images, each with the nodes that need it and the way in which they get it."""
         nodes: dict[str, set[int]] = {}
-        for process in self.every_process:
+        for process in self.task.processes:
             if process.image:
                 nodes.setdefault(process.image, set()).update(process.nodes)
-        return [image_on(self.site, image, sorted(users)) for image, users in nodes.items()]
+        return [self.site.image_on(image, sorted(users)) for image, users in nodes.items()]
 
-
-def build_job(name: str, title: str, stages: list[Stage], site: Site, body: str, avoid: Sequence[str] = ()) -> Job:
-    timed = [stage for stage in stages if stage.points] or stages
-    limits = [stage.timeouts.job for stage in timed]
-    # Packed deployments add up their limits. With none set, the cluster's limit holds for the whole job.
-    time_s = sum(limit or site.cluster.time for limit in limits) if any(limits) else None
-    nodes, hardware = stages[0].nodes, stages[0].roles[0].hardware
-    per_node = hardware.gpus_per_node if site.cluster.exclusive else stages[0].gpus_per_node
-    full_name = f"{slug(title)}.{name}" if slug(title) != name else name
-    script = job_script(full_name, nodes, per_node, time_s, site, body, avoid)
-    gpus = max(sum(len(process.held) for process in stage.servers) for stage in stages)
-    return Job(name, nodes, gpus, script, stages, time_s, site)
-
-
-def build_jobs(
-    points: Sequence[Point],
-    title: str,
-    site: Site,
-    body: str,
-    pack: bool = False,
-    taken: Iterable[str] = (),
-    avoid: Sequence[str] = (),
-) -> list[Job]:
-    sharing: dict[Any, list[Point]] = {}
-    for point in points:
-        sharing.setdefault((point.servers, point.accuracy, point.profile, point.point_load.start or 1), []).append(
-            point
+    def for_node(self, attempts: Mapping[str, int] | None = None) -> JobPlan:
+        """Return the content of plan.json. `attempts` has the attempt number of each item, which is 1 by default."""
+        cluster, task = self.site.cluster, self.task.for_node(attempts or {})
+        processes = [process for process in self.task.processes if not process.is_builtin_client]
+        wanted = {name for process in processes for name in process.placeholders}
+        fabric = FabricPlan(
+            devices=list(cluster.fabric.devices),
+            traffic_class=cluster.fabric.traffic_class,
+            service_level=cluster.fabric.service_level,
+            check=cluster.fabric.check,
+            needs_class=TRAFFIC_CLASS in wanted,
         )
-    groups: dict[Any, tuple[str, list[Stage]]] = {}
-    for key, group in sharing.items():
-        try:
-            stages = stages_for(group, site)
-        except FieldError as error:
-            known = PointError(error.path, error.problem)
-            known.variant = group[0].variant
-            raise known from None
-        size = (stages[0].nodes, stages[0].gpus_per_node, group[0].deployment.hardware)
-        groups.setdefault(size if pack else key, (slug(group[0].variant or title), []))[1].extend(stages)
-    names = JobNames(taken)
-    return [build_job(names.new(label), title, stages, site, body, avoid) for label, stages in groups.values()]
+        return JobPlan(
+            version=VERSION,
+            name=self.name,
+            task=task,
+            simulated=False,
+            nodes=self.nodes,
+            time_s=self.resources.time_s or (cluster.time if cluster.is_local else None),
+            hardware=self.resources.hardware_name or "",
+            vendor=self.resources.vendor,
+            secrets=[*cluster.secrets, KEY_VARIABLE] if self.task.needs_api_key else list(cluster.secrets),
+            interface=cluster.interface,
+            fabric=fabric,
+            discovers_fabric=self.nodes > 1 or isinstance(task, PreflightPlan) or bool(wanted & OF_FABRIC),
+            makes_tokenizer=TOKENIZER in wanted,
+            price_per_gpu_hour=cluster.price_per_gpu_hour,
+            images=self.images,
+            telling_variables=list(TELLING_VARIABLES),
+        )
+
+
+def _described(process: Process, workers: Container[str]) -> dict[str, Any]:
+    """Return a process as JSON, without its empty fields and with its wrappers rendered."""
+    always = ("name", "role", "node", "gpus", "argv", "env")
+    data = {
+        **vars(process),
+        "wrappers": None,
+        "launcher": process.launcher,
+        "ready": {name: value for name, value in vars(process.ready).items() if value},
+        "after_workers": process.role == "router" and any(name in workers for name in process.needs),
+    }
+    return {name: wire.encode(value) for name, value in data.items() if value or name in always}
 
 
 class JobNames:

@@ -6,20 +6,20 @@ from html import escape
 
 from slurm_bench import markup
 from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.sessions import Stage
+from slurm_bench.plan.sessions import ServerSession
 
 _COLOURS = {"worker": "#0f766e", "prefill": "#1d4ed8", "decode": "#7e22ce"}
 
 
-def rows(stage: Stage) -> list[tuple[str, list[str], list[str]]]:
+def rows(session: ServerSession) -> list[tuple[str, list[str], list[str]]]:
     """For each node: its name, the process on each GPU (empty if none), and the processes that need no GPU."""
     result = []
-    for node in range(stage.nodes):
-        here = [process for process in stage.servers if node in process.nodes]
-        owners = {gpu: process.name for process in here if process.held for gpu in process.gpus}
-        others = [process.name for process in here if not process.held] + (["client"] if node == 0 else [])
+    for node in range(session.nodes):
+        here = [process for process in session.servers if node in process.nodes]
+        owners = {gpu: process.name for process in here if process.held_gpus for gpu in process.gpus}
+        others = [process.name for process in here if not process.held_gpus] + (["client"] if node == 0 else [])
         result.append(
-            (f"node {node}", [owners.get(gpu, "") for gpu in range(stage.roles[0].hardware.gpus_per_node)], others)
+            (f"node {node}", [owners.get(gpu, "") for gpu in range(session.roles[0].hardware.gpus_per_node)], others)
         )
     return result
 
@@ -35,14 +35,14 @@ def as_html(job: Job) -> str:
         return f'<td style="background:{colour};color:#fff;border:2px solid #fff">{escape(owner) or "free"}</td>'
 
     parts = [markup.html_text(title(job))]
-    for stage in job.stages:
+    for session in job.sessions:
         lines = (
             f"<tr><th>{name}</th>{''.join(map(cell, owners))}<td>{escape(', '.join(others))}</td></tr>"
-            for name, owners, others in rows(stage)
+            for name, owners, others in rows(session)
         )
         parts.append(f"<table>{''.join(lines)}</table>")
     points = [
-        (point.id, point.label, point.concurrency, point.point_load.isl or "", point.point_load.osl or "")
+        (point.id, point.label, point.concurrency, point.load.isl or "", point.load.osl or "")
         for point in job.points[:50]
     ]
     return "".join(parts) + markup.html_table(("point", "series", "concurrency", "ISL", "OSL"), points)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench import markup
+from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.plan import cost, nodemap
-from slurm_bench.plan.jobs import Job, PointError, build_jobs
-from slurm_bench.plan.points import Point, select
+from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
+from slurm_bench.plan.points import PlannedSearch, WorkItem, select
+from slurm_bench.plan.rehearsal import rehearse
 from slurm_bench.plan.resolve import resolve
-from slurm_bench.plan.sbatch import check_options
+from slurm_bench.plan.resources import check_options
+from slurm_bench.plan.sessions import ServerSession, plan_sessions
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.base import canonical, located
 from slurm_bench.spec.benchmark import Benchmark
@@ -32,7 +35,7 @@ class Plan:
 
     benchmark: Benchmark
     site: Site
-    points: list[Point]
+    points: list[WorkItem]
     jobs: list[Job]
     warnings: list[str]
     api_key: str | None = field(default=None, compare=False)
@@ -67,16 +70,16 @@ class Plan:
                     "variant": p.variant,
                     "label": p.label,
                     "concurrency": p.concurrency,
-                    "isl": p.point_load.isl,
-                    "osl": p.point_load.osl,
-                    "rate": p.point_load.rate,
-                    "start": p.point_load.start or 1,
-                    "window": p.point_load.window,
+                    "isl": p.load.isl,
+                    "osl": p.load.osl,
+                    "rate": p.load.rate,
+                    "start": p.load.start or 1,
+                    "window": p.load.window,
                     "gpus": sum(p.gpus.values()),
                     "gpus_held": job_of[p.id].gpus_held,
                     "swept": p.swept,
                     "job": job_of[p.id].name,
-                    "search": p.search and canonical(p.search),
+                    "search": canonical(p.search) if isinstance(p, PlannedSearch) else None,
                     "profile": p.profile and canonical(p.profile),
                 }
                 for p in self.points
@@ -95,7 +98,7 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        searches = sum(bool(point.search) for point in self.points)
+        searches = sum(isinstance(item, PlannedSearch) for item in self.points)
         points = len(self.points) - searches
         parts = [markup.count(points, "point")] if points or not searches else []
         parts += [markup.count(searches, "search", "searches")] if searches else []
@@ -118,14 +121,67 @@ def check_cluster(cluster: ClusterSpec) -> None:
         raise located(error, cluster.source) from None
 
 
-def make_plan(
-    bench: Benchmark, cases: Sequence[Case], site: Site, body: str, only: Sequence[str], settings: Mapping[str, Any]
-) -> Plan:
-    check_cluster(site.cluster)
-    points, warnings = resolve(cases, bench, site, settings)
-    points, repeats = select(points, only)
+class _VariantError(FieldError):
+    """A mistake in one variant's settings."""
+
+    variant: str | None = None
+
+
+def build_job(name: str, title: str, task: BenchmarkTask | ServeTask, avoid: Sequence[str] = ()) -> Job:
+    """Build the job for a task whose sessions all need the same nodes and GPUs."""
+    site = task.sessions[0].site
+    timed = [session for session in task.sessions if session.work] or task.sessions
+    limits = [session.timeouts.job for session in timed]
+    # Packed deployments add up their limits. With none set, the cluster's limit holds for the whole job.
+    time_s = sum(limit or site.cluster.time for limit in limits) if any(limits) else None
+    job = Job(name, title, replace(task.sessions[0].resources, time_s=time_s, avoided_nodes=avoid), task, site)
+    return rehearse(job) if site.rehearse else job
+
+
+def build_jobs(
+    work: Sequence[WorkItem],
+    title: str,
+    site: Site,
+    pack: bool = False,
+    taken: Iterable[str] = (),
+    avoid: Sequence[str] = (),
+) -> list[Job]:
+    """Group points and searches into jobs: one for each start of a deployment, or with `pack` one for each size.
+
+    `taken` are job names that the run has used already, and `avoid` are nodes that the jobs must not get.
+    """
+    by_start: dict[Hashable, list[WorkItem]] = {}
+    for item in work:
+        by_start.setdefault((item.deployment_digest, item.accuracy, item.profile, item.load.start or 1), []).append(
+            item
+        )
+    by_job: dict[Hashable, list[ServerSession]] = {}
+    names, jobs = JobNames(taken), []
     try:
-        jobs = build_jobs(points, bench.name, site, body, bench.pack)
-    except PointError as error:
+        for start, items in by_start.items():
+            variant = items[0].variant
+            sessions = plan_sessions(items, site)
+            size = (sessions[0].nodes, sessions[0].gpus_per_node, sessions[0].deployment.hardware)
+            by_job.setdefault(size if pack else start, []).extend(sessions)
+        for sessions in by_job.values():
+            variant = next(item.variant for session in sessions for item in session.work)
+            jobs.append(build_job(names.new(slug(variant or title)), title, BenchmarkTask(sessions), avoid))
+    except FieldError as error:
+        known = _VariantError(error.path, error.problem)
+        known.variant = variant
+        raise known from None
+    return jobs
+
+
+def make_plan(
+    bench: Benchmark, cases: Sequence[Case], site: Site, only: Sequence[str], settings: Mapping[str, Any]
+) -> Plan:
+    """Plan a benchmark's expanded cases on a site. `settings` are those of `--set`, and serve only to locate errors."""
+    check_cluster(site.cluster)
+    work, warnings = resolve(cases, bench, site, settings)
+    work, repeats = select(work, only)
+    try:
+        jobs = build_jobs(work, bench.name, site, bench.pack)
+    except _VariantError as error:
         raise explain(error, bench, error.variant, settings) from None
-    return Plan(bench, site, points, jobs, warnings + repeats + cost.warnings(jobs, site.cluster))
+    return Plan(bench, site, work, jobs, warnings + repeats + cost.warnings(jobs, site.cluster))

@@ -1,4 +1,4 @@
-"""Points: what is measured, how some are chosen, and the recipe that gives one again."""
+"""The planned work of a run: points, each with one fixed load, and searches, which choose their loads in the job."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
-from slurm_bench.spec.deployment import parse_deployment
-from slurm_bench.spec.load import Accuracy, Load, PointLoad
+from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import Profile
@@ -22,99 +21,55 @@ from slurm_bench.spec.workload import ALONG_A_SERIES
 from slurm_bench.stack.base import AnyDeployment
 
 
-@dataclass(frozen=True)
-class SearchStart:
-    """What a search knows as it begins. `contract/search.py` says what each means."""
-
-    hints: Sequence[Trial] = ()
-    earlier: Sequence[Trial] = ()
-    yields: bool = True
-
-
-@dataclass(frozen=True)
-class Point:
-    """What is measured: one resolved deployment under one load.
-
-    Example:
-        [point.id for point in cluster.plan(bench).points]
-    """
+@dataclass(frozen=True, kw_only=True)
+class WorkItem:
+    """What a point and a search have in common. Each has an id, attempts and a result, and can be rerun."""
 
     id: str
     digest: str
     variant: str | None
     deployment: AnyDeployment
-    servers: str
-    """The digest of the deployment alone. Points that share it share a server start."""
-    point_load: PointLoad
+    deployment_digest: str
+    """Items with the same deployment digest can share one start of the servers."""
+    load: PointLoad
     accuracy: Accuracy | None
     timeouts: Timeouts
     gpus: dict[str, int]
-    """By role."""
+    """The number of GPUs of each role."""
+    profile: Profile | None = None
     swept: dict[str, Any] = field(default_factory=dict)
     derived: dict[str, int] = field(default_factory=dict)
-    """Settings that were sized for the whole sweep, and the concurrency that each was sized for."""
+    """The settings that were sized for the whole sweep, each with the concurrency that it was sized for."""
     parent: str | None = None
-    search: Search | None = None
-    """With one, it stands for the points that the job will make, and its load is the upper bound."""
-    sizes: dict[str, str] = field(default_factory=dict)
-    series: str = field(default="", compare=False)
-    """For a search: its variant, or else the benchmark's name."""
-    start: SearchStart = field(default=SearchStart(), compare=False)
-    profile: Profile | None = None
+    """The id of the item that `rerun --set` made this one from."""
     label: str = field(default="", compare=False)
-    """Of its series, such as `1P2D TP8`."""
+    """The label of its series, such as `1P2D TP8`."""
 
     @property
     def concurrency(self) -> int:
-        """Requests in flight."""
-        return self.point_load.concurrency
+        return self.load.concurrency
 
-    @property
-    def load(self) -> Load:
-        """Its load as a recipe holds one."""
-        return Load.parse(self.point_load.as_recipe())
 
-    def to_dict(self) -> dict[str, Any]:
-        """The point as the manifest holds it, where its deployment stands once, under `servers`."""
-        return {
-            "id": self.id,
-            "digest": self.digest,
-            "variant": self.variant,
-            "label": self.label,
-            "servers": self.servers,
-            "load": canonical(self.point_load),
-            "accuracy": canonical(self.accuracy) if self.accuracy else None,
-            "timeouts": canonical(self.timeouts),
-            "gpus": self.gpus,
-            "swept": self.swept,
-            "derived": self.derived,
-            "parent": self.parent,
-            **({"search": canonical(self.search), "sizes": self.sizes, "series": self.series} if self.search else {}),
-            **({"profile": canonical(self.profile)} if self.profile else {}),
-        }
+@dataclass(frozen=True, kw_only=True)
+class Point(WorkItem):
+    """One resolved deployment under one load."""
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any], deployment: Mapping[str, Any]) -> Point:
-        """The inverse of `to_dict`."""
-        return cls(
-            id=data["id"],
-            digest=data["digest"],
-            variant=data["variant"],
-            deployment=parse_deployment(deployment),
-            servers=data["servers"],
-            point_load=PointLoad.parse(data["load"]),
-            accuracy=Accuracy.parse(data["accuracy"]) if data["accuracy"] else None,
-            timeouts=Timeouts.parse(data["timeouts"]),
-            gpus=data["gpus"],
-            swept=data["swept"],
-            derived=data["derived"],
-            parent=data["parent"],
-            search=Search.parse(data["search"]) if data.get("search") else None,
-            sizes=data.get("sizes", {}),
-            series=data.get("series", ""),
-            profile=Profile.parse(data["profile"]) if data.get("profile") else None,
-            label=data.get("label", ""),
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedSearch(WorkItem):
+    """A search of one resolved deployment. Its `load` is the one at its upper bound."""
+
+    search: Search
+    sizes: dict[str, str]
+    """The expressions of `requests` and `warmup`, where these depend on the concurrency."""
+    series: str = field(compare=False)
+    """The name with which the ids of its trials begin: its variant, or else the benchmark's name."""
+    hints: Sequence[Trial] = field(default=(), compare=False)
+    """Earlier results of the same deployment, from which it chooses its first load."""
+    resumed_trials: Sequence[Trial] = field(default=(), compare=False)
+    """The trials of an earlier attempt that was cut short."""
+    prunable: bool = field(default=True, compare=False)
+    """Whether it may stop once another layout is clearly better."""
 
 
 def series_of(name: str, swept: Mapping[str, Any]) -> str:
@@ -134,7 +89,7 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _matching(points: Sequence[Point], pattern: str) -> set[int]:
+def _matching(points: Sequence[WorkItem], pattern: str) -> set[int]:
     """Their positions. Labels count only where no variant or id matches."""
     found = {at for at, p in enumerate(points) if matches(p.variant or "", pattern) or matches(p.id, pattern)}
     found = found or {at for at, point in enumerate(points) if matches(point.label, pattern)}
@@ -144,10 +99,10 @@ def _matching(points: Sequence[Point], pattern: str) -> set[int]:
     return found
 
 
-def select(points: Sequence[Point], only: Sequence[str]) -> tuple[list[Point], list[str]]:
+def select(points: Sequence[WorkItem], only: Sequence[str]) -> tuple[list[WorkItem], list[str]]:
     """The points that `only` matches, equal ones once, and a warning for each variant that repeats another."""
     wanted = {at for pattern in only for at in _matching(points, pattern)}
-    kept: dict[str, Point] = {}
+    kept: dict[str, WorkItem] = {}
     warnings: dict[str, None] = {}
     for at, point in enumerate(points):
         if only and at not in wanted:
@@ -169,7 +124,9 @@ def _must_be_sized_anew(path: str, sized_for: int, settings: Mapping[str, Any]) 
     return any(key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings)
 
 
-def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None, all_starts: bool = True) -> Benchmark:
+def as_recipe(
+    point: WorkItem, name: str, settings: Mapping[str, Any] | None = None, all_starts: bool = True
+) -> Benchmark:
     """The one-point benchmark that gives this point again, or its changed copy.
 
     Without `all_starts`, a point that is one of several server starts is given alone.
@@ -177,12 +134,12 @@ def as_recipe(point: Point, name: str, settings: Mapping[str, Any] | None = None
     data = {
         "name": point.variant or name,
         "deployment": canonical(point.deployment),
-        "load": point.point_load.as_recipe(),
+        "load": point.load.as_recipe(),
         "accuracy": point.accuracy and canonical(point.accuracy),
         "timeouts": canonical(point.timeouts) or None,
         "profile": point.profile and canonical(point.profile),
     }
-    if point.search:
+    if isinstance(point, PlannedSearch):
         sizes = {f"load.{name}": f"${{{{ {text} }}}}" for name, text in point.sizes.items()}
         data = merge.apply({**data, "search": canonical(point.search)}, {**sizes, f"load.{point.search.axis}": None})
     if all_starts:

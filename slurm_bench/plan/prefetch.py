@@ -3,95 +3,105 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.prefetch import Needs, Weights
+from slurm_bench.contract.plan import PrefetchPlan
+from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Process, ToolSearch
-from slurm_bench.plan.jobs import Job
-from slurm_bench.plan.processes.wrappers import WITH_PACKAGE
-from slurm_bench.plan.sbatch import job_script, without_gpus
-from slurm_bench.plan.sessions import Stage
-from slurm_bench.plan.site import Site
+from slurm_bench.plan.jobs import Job, Task
+from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.weights import to_fetch
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.stack.base import AnyDeployment
 from slurm_bench.stack.hardware import find_hardware, machine_of
 
-_OF_A_STAGE = re.compile(r"<<(host|port):[^<>]*>>")
-_TRIAL = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
+_ADDRESS = re.compile(r"<<(host|port):[^<>]*>>")
+_WRITE_TO_THE_CACHE = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
+
+
+@dataclass(frozen=True)
+class PrefetchTask(Task):
+    """Fill the cluster's cache with what other jobs need, before those jobs hold a GPU."""
+
+    needs: Needs
+    waiting: Sequence[Job]
+
+    @property
+    def processes(self) -> list[Process]:
+        return self.needs.processes
+
+    @property
+    def deployments(self) -> Sequence[AnyDeployment]:
+        return [deployment for job in self.waiting for deployment in job.task.deployments]
+
+    def for_node(self, attempts: Mapping[str, int]) -> PrefetchPlan:
+        return PrefetchPlan(self.needs)
+
+
+def prefetch_resources(cluster: ClusterSpec, hardware_name: str | None = None) -> Resources:
+    """Return what a prefetch job asks for: a part of one node, without a GPU."""
+    resources = Resources(cluster, hardware_name).without_gpus()
+    options = {**resources.cluster.options, **cluster.prefetch_options}
+    return replace(resources, cluster=resources.cluster.model_copy(update={"options": options}))
+
+
+def prefetch_job(name: str, needs: Needs, waiting: Sequence[Job]) -> Job:
+    site = waiting[0].site
+    if not site.cluster.prefetch_options:  # The job then runs on the same kind of node as those that wait for it.
+        needs = replace(needs, machine=None)
+    resources = prefetch_resources(site.cluster, waiting[0].resources.hardware_name)
+    return Job(name, "slurm-bench", resources, PrefetchTask(needs, waiting), site)
 
 
 def nodes_machine(job: Job) -> str | None:
-    """A rehearsal runs on the cluster's nodes, whatever its recipe is for."""
+    """Return the CPU architecture of the job's nodes. A rehearsal runs on the cluster's, whatever its recipe is for."""
     cluster = job.site.cluster
-    name = cluster.hardware if job.site.rehearse else job.stages[0].target.deployment.hardware
-    return machine_of(find_hardware(name, cluster)) if name and cluster.scheduler == "slurm" else None
+    name = cluster.hardware if job.site.rehearse else job.resources.hardware_name
+    return machine_of(find_hardware(name, cluster)) if name and not cluster.is_local else None
 
 
 def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
-    wanted, rehearse, machine = {}, job.site.rehearse, nodes_machine(job)
-    for process in job.every_process:
+    wanted, machine = {}, nodes_machine(job)
+    for process in job.task.processes:
         if not process.tool or process.tool in wanted:
             continue
-        # A rehearsal does without a client that would have to be installed.
-        if rehearse and process.role == "client" and process.tool.version:
+        if process.tool.optional and process.tool.version:
             continue
         env = {name: value for name, value in process.env.items() if not placeholders.needs_the_node(value)}
-        wanted[process.tool] = ToolSearch(process.tool, process.program, env, install, rehearse, machine)
+        wanted[process.tool] = ToolSearch(process.tool, process.program, env, install, machine)
     return list(wanted.values())
 
 
-def _weights(stage: Stage, site: Site) -> Iterator[Weights]:
-    for role in stage.roles:
-        worker = next(process for process in stage.servers if process.role == role.name)
-        yield from to_fetch(role, worker, site)
-
-
-def _trial(job: Job) -> Process | None:
+def _container_check(job: Job) -> Process | None:
     cluster = job.site.cluster
-    image = next((process.image for process in job.every_process if process.is_worker and process.image), None)
+    image = next((process.image for process in job.task.processes if process.is_worker and process.image), None)
     if not image or not (cluster.sudo or cluster.container_root):
         return None
-    return job.site.finish(Process("trial", "worker", 0, [], list(_TRIAL), {}, image=image), {})
+    return job.site.finish(Process("trial", "worker", 0, [], list(_WRITE_TO_THE_CACHE), {}, image=image), {})
 
 
 def _installs(job: Job) -> list[Process]:
     """A router that runs in the engine's Python has no GPUs, so it can lay the package there for all."""
     installs = {}
-    for router in job.every_process:
-        if router.role == "router" and WITH_PACKAGE in router.launcher:
-            env = {name: value for name, value in router.env.items() if not _OF_A_STAGE.search(value)}
-            files = {name: _OF_A_STAGE.sub("0", text) for name, text in router.files.items()}
+    for router in job.task.processes:
+        if router.role == "router" and router.wrapper("package"):
+            env = {name: value for name, value in router.env.items() if not _ADDRESS.search(value)}
+            files = {name: _ADDRESS.sub("0", text) for name, text in router.files.items()}
             installs[repr(router.launcher)] = replace(router, argv=["true"], env=env, files=files, needs=[], ports={})
     return list(installs.values())
 
 
 def needs_of(job: Job, tools: list[ToolSearch]) -> Needs:
     """`tools` are those of its own that the login node could not provide."""
-    loads_weights = not job.site.rehearse and job.mode != "preflight"
-    weights = [found for stage in job.stages if loads_weights for found in _weights(stage, job.site)]
+    workers = [pair for session in job.sessions for pair in session.workers()]
+    weights = [found for role, worker in workers for found in to_fetch(role, worker, job.site)]
     return Needs(
         images=[replace(image, nodes=[0]) for image in job.images],
         weights=list({repr(found): found for found in weights}.values()),
         tools=tools,
-        trial=_trial(job),
+        container_check=_container_check(job),
         machine=nodes_machine(job),
         installs=_installs(job),
     )
-
-
-def script_for(name: str, site: Site, body: str) -> str:
-    cluster = without_gpus(site.cluster)
-    cluster = cluster.model_copy(update={"options": {**cluster.options, **cluster.prefetch_options}})
-    return job_script(name, 1, 0, None, replace(site, cluster=cluster), body)
-
-
-def job_for(name: str, needs: Needs, waiting: Sequence[Job], body: str) -> Job:
-    site = waiting[0].site
-    if not site.cluster.prefetch_options:  # Then it runs on a node like theirs.
-        needs = replace(needs, machine=None)
-    # The stage is never started. It names the images that are run.
-    stage = replace(waiting[0].stages[0], servers=needs.processes, points=[], accuracy=None)
-    script = script_for(f"slurm-bench.{name}", site, body)
-    prepares = tuple(job.name for job in waiting)
-    return Job(name, 1, 0, script, [stage], None, site, "prefetch", needs=needs, prepares=prepares)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from slurm_bench.contract.placeholders import port_name
 from slurm_bench.contract.plan import PARSED, REFUSED, PreflightPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.plan.jobs import Job, build_job
-from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.processes import wrappers
-from slurm_bench.spec.benchmark import Benchmark, Timeouts
-from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.plan.jobs import Job, Task
+from slurm_bench.plan.resources import Resources
+from slurm_bench.plan.sessions import ServerSession
+from slurm_bench.plan.site import Site
 from slurm_bench.stack import steps
-from slurm_bench.stack.engines import every_sign
+from slurm_bench.stack.base import AnyDeployment
+from slurm_bench.stack.engines import all_diagnostics
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.routers import engine_of
 
@@ -39,62 +39,74 @@ def settings_check(engine: EngineStack) -> list[str]:
     return ["python3", "-c", f"{engine.settings_check}{_RUN_CHECK}"]
 
 
-def smallest(cluster: ClusterSpec) -> Benchmark:
-    """What to size the job for when there is no recipe."""
-    engine = {"kind": "custom", "command": "none {port}", "image": "none"}
-    deployment = {"model": "none", "hardware": cluster.hardware or "cpu", "engine": engine}
-    return Benchmark.parse({"name": "doctor", "deployment": deployment, "load": {"isl": 1, "osl": 1}})
-
-
 def _in_place_of(worker: Process, name: str, argv: list[str]) -> Process:
-    """In its container, after its setup lines."""
-    launcher = wrappers.without_profiler(worker)
-    if worker.spans:
-        launcher = [*steps.srun(worker.name), *launcher[len(steps.srun(worker.name, worker.nodes)) :]]
-    return replace(worker, name=name, node=0, spans=[], argv=argv, launcher=launcher, capture=None)
+    """Return a process that runs `argv` on one node, in the worker's container and after its setup lines."""
+    wrappers = [steps.srun(worker.name) if one.kind == "step" else one for one in worker.wrappers]
+    wrappers = [wrapper for wrapper in wrappers if wrapper.kind != "profiler"]
+    return replace(worker, name=name, node=0, spans=[], argv=argv, wrappers=wrappers, capture=None)
 
 
 def _distinct(processes: Iterable[Process]) -> list[Process]:
     return list({repr([one.argv, one.image, one.files, one.mounted]): one for one in processes}.values())
 
 
-def _parsers(plan: Plan) -> list[Process]:
+def _parsers(jobs: Sequence[Job]) -> list[Process]:
     parsers = []
-    for job in plan.jobs:
-        for stage in job.stages:
-            engine = engine_of(stage.target.deployment)
-            for role in stage.roles if engine.settings_check else ():
-                process = next(process for process in stage.servers if process.role == role.name)
+    for job in jobs:
+        for session in job.sessions:
+            engine = engine_of(session.deployment)
+            if not engine.settings_check:
+                continue
+            for role, process in session.workers():
                 argv = [*settings_check(engine), *process.argv[engine.parser_skips :]]
                 parsers.append(_in_place_of(process, f"{job.name}-{role.name}", argv))
     return _distinct(parsers)
 
 
-def _profilers(plan: Plan) -> list[Process]:
+def _profilers(jobs: Sequence[Job]) -> list[Process]:
     return _distinct(
         _in_place_of(process, f"{program}-in-{job.name}-{process.role}", [program, "--version"])
-        for job in plan.jobs
-        for process in job.every_process
+        for job in jobs
+        for process in job.task.processes
         if process.url and process.capture and (program := process.capture.program)
     )
 
 
-def job_for(plan: Plan, body: str) -> Job:
-    """One node is enough for every check."""
-    stages = [stage for job in plan.jobs for stage in job.stages]
-    servers = [process for stage in stages for process in stage.servers]
-    widest = max(stages, key=lambda stage: stage.gpus_per_node)
-    wanted = PreflightPlan(
-        gpus=widest.gpus_per_node,
-        nodes=max(stage.nodes for stage in stages),
-        needs_fabric=any(stage.needs_fabric for stage in stages),
+@dataclass(frozen=True)
+class PreflightTask(Task):
+    checks: PreflightPlan
+    checked: Sequence[ServerSession]
+
+    @property
+    def processes(self) -> list[Process]:
+        return [*self.checks.parsers, *self.checks.profilers]
+
+    @property
+    def deployments(self) -> Sequence[AnyDeployment]:
+        return [session.deployment for session in self.checked]
+
+    def for_node(self, attempts: Mapping[str, int]) -> PreflightPlan:
+        return self.checks
+
+
+def preflight_job(jobs: Sequence[Job], site: Site) -> Job:
+    """Build the job that checks the cluster and these planned jobs. One node is enough for every check."""
+    sessions = [session for job in jobs for session in job.sessions]
+    if sessions:
+        resources = max(sessions, key=lambda session: session.gpus_per_node).resources
+    else:
+        resources = Resources(site.cluster, site.cluster.hardware or "cpu")
+        resources = replace(
+            resources, gpus_per_node=1 if resources.hardware and resources.hardware.gpus_per_node else 0
+        )
+    servers = [process for session in sessions for process in session.servers]
+    checks = PreflightPlan(
+        gpus=resources.gpus_per_node,
+        nodes=max((session.nodes for session in sessions), default=1),
+        needs_fabric=any(session.needs_fabric for session in sessions),
         ports=sorted({port_name(process.name, purpose) for process in servers for purpose in process.ports}),
-        parsers=_parsers(plan),
-        signs=every_sign(),
-        profilers=_profilers(plan),
+        parsers=_parsers(jobs),
+        diagnostics=all_diagnostics(),
+        profilers=_profilers(jobs),
     )
-    # The stage is never started. It sizes the job, and names the images to fetch.
-    holder = replace(widest.servers[0], node=0, spans=[], gpus=list(range(widest.gpus_per_node)), image=None)
-    sizing = [holder, *(replace(parser, gpus=[]) for parser in (*wanted.parsers, *wanted.profilers))]
-    stage = replace(widest, servers=sizing, points=[], accuracy=None, timeouts=Timeouts(job=1800))
-    return replace(build_job("doctor", "doctor", [stage], plan.site, body), mode="preflight", preflight=wanted)
+    return Job("doctor", "doctor", replace(resources, nodes=1, time_s=1800), PreflightTask(checks, sessions), site)

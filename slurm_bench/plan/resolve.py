@@ -10,14 +10,13 @@ from typing import Any
 from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id, search_id
 from slurm_bench.errors import FieldError
 from slurm_bench.plan import labels, profiling, searches
-from slurm_bench.plan.points import Point
+from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.validation import checks, no_effect, rejections
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing.expand import Case, explain
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.hardware import find_hardware
@@ -53,21 +52,24 @@ def _hashed(roles: Sequence[Role]) -> dict[str, Any]:
     return data
 
 
-def _digest(servers: str, load: PointLoad, of: Case | Point) -> str:
-    digest = point_digest(servers, canonical(load), load.request_limit, load.warmup_requests)
-    if of.profile:
-        return digest_of([digest, canonical(of.profile.with_(timeout=None))])
-    return digest_of([digest, canonical(of.search), of.sizes]) if of.search else digest
+def _digest(deployment_digest: str, item: Case | WorkItem) -> str:
+    load = item.load
+    digest = point_digest(deployment_digest, canonical(load), load.request_limit, load.warmup_requests)
+    if item.profile:
+        return digest_of([digest, canonical(item.profile.with_(timeout=None))])
+    if isinstance(item, Case | PlannedSearch) and item.search:
+        return digest_of([digest, canonical(item.search), item.sizes])
+    return digest
 
 
-def digest_today(point: Point, cluster: ClusterSpec) -> str:
-    """A stored point's digest, were it planned now. It differs where a migration has changed its spelling."""
-    return _digest(digest_of(_hashed(roles_of(point.deployment, cluster))), point.point_load, point)
+def digest_on(cluster: ClusterSpec, item: WorkItem) -> str:
+    """Return the digest that the item would get if it were planned now."""
+    return _digest(digest_of(_hashed(roles_of(item.deployment, cluster))), item)
 
 
 def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
     cluster = site.cluster
-    name = deployment.hardware or cluster.hardware or ("cpu" if cluster.scheduler == "local" else None)
+    name = deployment.hardware or cluster.hardware or ("cpu" if cluster.is_local else None)
     if name is None:
         raise FieldError("deployment.hardware", "is missing. Name the GPU type here, or in the cluster file.")
     hardware = find_hardware(name, cluster)
@@ -141,36 +143,37 @@ class _Resolver:
         digest = self._completed[id(case.deployment)].digest
         self._highest[digest] = max(self._highest.get(digest, 0), case.load.concurrency)
 
-    def point(self, case: Case) -> Point:
+    def work_item(self, case: Case) -> WorkItem:
         """Once every case has been noted."""
         servers = self._servers(case)
         self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
-        self._foresee(rejections.of_load, case.load, case.accuracy, servers.roles)
-        self._foresee(no_effect.of_load, case.load)
+        self._foresee(rejections.check_load, case.load, case.accuracy, servers.roles)
+        self._foresee(no_effect.check_load, case.load)
         self._warn(case.warnings)
-        digest, series = _digest(servers.digest, case.load, case), case.variant or self._name
+        digest, series = _digest(servers.digest, case), case.variant or self._name
         if case.search:
             searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
         if case.profile:
             profiling.check(case.profile, case.load, servers.roles)
-            self._foresee(no_effect.of_profile, case.profile, servers.roles)
-        return Point(
-            id=search_id(series, digest) if case.search else point_id(series, case.load.concurrency, digest),
+            self._foresee(no_effect.check_profile, case.profile, servers.roles)
+        point = Point(
+            id=point_id(series, case.load.concurrency, digest),
             digest=digest,
             variant=case.variant,
             deployment=servers.deployment,
-            servers=servers.digest,
-            point_load=case.load,
+            deployment_digest=servers.digest,
+            load=case.load,
             accuracy=case.accuracy,
             timeouts=case.timeouts,
             gpus=servers.gpus,
+            profile=case.profile,
             swept=case.swept,
             derived=servers.derived,
-            search=case.search,
-            sizes=case.sizes,
-            series=series,
-            profile=case.profile,
         )
+        if not case.search:
+            return point
+        shared: dict[str, Any] = vars(point) | {"id": search_id(series, digest)}
+        return PlannedSearch(**shared, search=case.search, sizes=case.sizes, series=series)
 
     def _servers(self, case: Case) -> _Resolved:
         if id(case.deployment) not in self._sized:
@@ -178,8 +181,8 @@ class _Resolver:
             completed = self._completed[id(case.deployment)]
             sized = self._sized[id(case.deployment)] = completed.sized_for(self._highest[completed.digest], cluster)
             self._warn(checks.check_deployment(sized.roles, cluster))
-            self._foresee(no_effect.of_deployment, completed.roles)
-            self._foresee(rejections.of_deployment, sized.roles, cluster)
+            self._foresee(no_effect.check_deployment, completed.roles)
+            self._foresee(rejections.check_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
     def _warn(self, warnings: Sequence[str]) -> None:
@@ -197,7 +200,7 @@ class _Resolver:
 
 def resolve(
     cases: Sequence[Case], bench: Benchmark, site: Site, settings: Mapping[str, Any]
-) -> tuple[list[Point], list[str]]:
+) -> tuple[list[WorkItem], list[str]]:
     """A point for every case, and warnings. Equal points are all still there; `select` keeps the first."""
     resolver = _Resolver(bench.name, site)
     points = []
@@ -205,20 +208,22 @@ def resolve(
         for case in cases:
             resolver.note(case)
         for case in cases:
-            points.append(resolver.point(case))
+            points.append(resolver.work_item(case))
     except FieldError as error:
         raise explain(error, bench, case.variant, settings) from None
     return _labelled(_without_clashes(points)), list(resolver.warnings)
 
 
-def _labelled(points: list[Point]) -> list[Point]:
-    deployments = {point.servers: point.deployment for point in points}
+def _labelled(points: list[WorkItem]) -> list[WorkItem]:
+    deployments = {point.deployment_digest: point.deployment for point in points}
     written = {servers: canonical(deployment) for servers, deployment in deployments.items()}
-    found = labels.labels_of([labels.Outline(point.variant, point.swept, written[point.servers]) for point in points])
+    found = labels.labels_of(
+        [labels.Outline(point.variant, point.swept, written[point.deployment_digest]) for point in points]
+    )
     return [replace(point, label=label) for point, label in zip(points, found, strict=True)]
 
 
-def _without_clashes(points: list[Point]) -> list[Point]:
+def _without_clashes(points: list[WorkItem]) -> list[WorkItem]:
     """Where the short hashes of different points are alike, those points carry the whole hash."""
     digests: dict[str, set[str]] = {}
     for point in points:

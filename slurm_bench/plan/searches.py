@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from slurm_bench.contract.conditions import Condition
-from slurm_bench.contract.ids import digest_of
-from slurm_bench.contract.search import Limit, SearchPlan
+from slurm_bench.contract.ids import concurrency_of, digest_of
+from slurm_bench.contract.search import SLO, SearchParameters
 from slurm_bench.errors import FieldError
-from slurm_bench.plan.points import Point
+from slurm_bench.metrics.table import METRICS
+from slurm_bench.plan.points import PlannedSearch, WorkItem
 from slurm_bench.spec import conditions
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.load import BuiltinClient
@@ -23,8 +24,8 @@ def curve_of(load: Mapping[str, Any]) -> str:
     return digest_of([{name: load[name] for name in load if name not in (*LEVEL, *SAMPLE_SIZE)}, "rate" in load])
 
 
-def level_of(load: Mapping[str, Any]) -> float:
-    level: float = load.get("rate") or load.get("concurrency", [1])[0]
+def search_level(load: Mapping[str, Any]) -> float:
+    level: float = load.get("rate") or concurrency_of(load)
     return level
 
 
@@ -52,11 +53,12 @@ def check(case: Case, search: Search, price_per_gpu_hour: float | None) -> None:
 
 def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
     load = case.load
-    if name == "goodput_requests_per_s" and not load.goodput:
+    needs = METRICS[name].needs if name in METRICS else None
+    if needs == "goodput" and not load.goodput:
         return "needs load.goodput"
-    if "dollar" in name and not price_per_gpu_hour:
+    if needs == "price" and not price_per_gpu_hour:
         return "needs the cluster's price_per_gpu_hour"
-    if name.startswith(("tpot_", "itl_", "interactivity_")) and load.osl == 1:
+    if needs == "two_tokens" and load.osl == 1:
         return "an answer of one token does not have"
     path = f"load.{name}" if name in ("rate", "isl", "osl") else name
     if conditions.is_path(path) and conditions.setting(path, case.deployment, load) is None:
@@ -64,39 +66,34 @@ def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
     return ""
 
 
-def levels_by_curve(points: Sequence[Point]) -> dict[str, dict[str, float]]:
-    """The level of each point that is not a search, by its curve and its id."""
-    curves: dict[str, dict[str, float]] = {}
-    for point in points:
-        if not point.search:
-            load = canonical(point.point_load)
-            curves.setdefault(curve_of(load), {})[point.id] = level_of(load)
-    return curves
-
-
-def for_node(point: Point, search: Search, curves: Mapping[str, dict[str, float]], fakes: Sequence[str]) -> SearchPlan:
-    """`curves` is `levels_by_curve` of the points of the same start of the servers."""
-    load, gpus = point.point_load, sum(point.gpus.values())
+def parameters_for(planned: PlannedSearch, siblings: Iterable[WorkItem], fakes: Sequence[str]) -> SearchParameters:
+    """Return what the job is told of a search. `siblings` are the points that are measured on the same servers."""
+    search, load, gpus = planned.search, planned.load, sum(planned.gpus.values())
+    loads = {sibling.id: canonical(sibling.load) for sibling in siblings}
     recipe = canonical(load)
-    paths = {name: conditions.setting(name, point.deployment, load) for name in _names(search) if "." in name}
-    maximize = search.maximize if gpus else search.maximize.removesuffix("_per_gpu")
-    workload = workload_of(recipe, point.deployment.model, fakes, metrics=[maximize, *_names(search)])
-    return SearchPlan(
+    paths = {name: conditions.setting(name, planned.deployment, load) for name in _names(search) if "." in name}
+    maximize = search.maximize
+    if METRICS[maximize].needs == "gpus" and not gpus:
+        maximize = METRICS[maximize].derived_from or maximize
+    workload = workload_of(recipe, planned.deployment.model, fakes, metrics=[maximize, *_names(search)])
+    return SearchParameters(
         axis=search.axis,
         min=search.bounds.min,
         max=search.bounds.max,
         precision=search.precision,
-        limits=[Limit(where, conditions.steering(Condition(where))) for where in dict.fromkeys(search.where)],
+        slos=[SLO(where, conditions.monotone_clauses(Condition(where))) for where in dict.fromkeys(search.where)],
         maximize=maximize,
-        series=point.series,
-        label=point.label,
-        servers=point.servers,
+        series=planned.series,
+        label=planned.label,
+        deployment_digest=planned.deployment_digest,
         load=recipe,
-        sizes=point.sizes,
+        sizes=planned.sizes,
         settings={"concurrency": load.concurrency, "isl": load.isl, "osl": load.osl, "gpus": gpus, **paths},
-        contest=digest_of([workload.parts, maximize]),
-        alike=curves.get(curve_of(recipe), {}),
-        hints=list(point.start.hints),
-        earlier=list(point.start.earlier),
-        yields=point.start.yields,
+        workload_key=digest_of([workload.parts, maximize]),
+        sibling_levels={
+            name: search_level(other) for name, other in loads.items() if curve_of(other) == curve_of(recipe)
+        },
+        hints=list(planned.hints),
+        resumed_trials=list(planned.resumed_trials),
+        prunable=planned.prunable,
     )

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from slurm_bench.contract.placeholders import HOME
-from slurm_bench.contract.processes import Process, Tool
+from slurm_bench.contract.processes import Image, Process, Tool
 from slurm_bench.contract.secret_references import carriers_for
 from slurm_bench.plan.processes.containers import in_container
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.runtimes import RUNTIMES
-from slurm_bench.stack.runtimes.base import RuntimeStack
+from slurm_bench.stack.runtimes.base import RuntimeStack, reference
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Site:
 
     cluster: ClusterSpec
     rehearse: bool
+    """Whether the jobs are rehearsed. They are planned without containers, and then `rehearsal.py` transforms them."""
+    script_body: str = ""
+    """The template of the batch script."""
     pins: Mapping[str, str] = field(default_factory=dict)
     """Images, and the digests that they stand for in this run."""
     identities: Mapping[str, str] = field(default_factory=dict)
@@ -72,6 +75,14 @@ class Site:
             return process
         mounts = [":".join(map(at_home, mount.split(":"))) for mount in mounts]
         return in_container(process, self.stack, self.cluster, vendor, paths, mounts)
+
+    def image_on(self, name: str, nodes: list[int]) -> Image:
+        """Return how these nodes get the image. An image that the recipe names by digest is never replaced."""
+        image = self.stack.prepare(name)
+        tag = self.tags.get(name, "") if image.digest else name
+        return replace(
+            image, nodes=nodes, expected_id=self.identities.get(name), tag=reference(tag) if image.store else ""
+        )
 
     def tool(self, tool: Tool | None, image: str | None) -> Tool | None:
         if tool is None or image:

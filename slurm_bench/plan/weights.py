@@ -86,7 +86,7 @@ def to_fetch(role: Role, worker: Process, site: Site) -> list[Weights]:
 
 def folders(role: Role, worker: Process, site: Site) -> Iterator[Location]:
     """The models that are paths. One that lies in the image is identified by the image."""
-    required = bool(engine_of(role.deployment).reads_model(role)) and not site.rehearse
+    required = bool(engine_of(role.deployment).reads_model(role))
     model, mounts = site.model_path(role.deployment.model), [*site.cluster.mounts, *role.mounts]
     for name in _every_model(role, site):
         if is_path(name):

@@ -9,14 +9,18 @@ from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.contract.conditions import Condition
+from slurm_bench.contract.manifest import StoredSpec
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
+from slurm_bench.metrics.table import LATENCY_METRICS, METRICS
 from slurm_bench.plan.points import matches
 from slurm_bench.results.columns import value_of
+from slurm_bench.results.frontier import throughput_for
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import by_workload
-from slurm_bench.spec import conditions, metrics
+from slurm_bench.spec import conditions
+from slurm_bench.spec.conditions import find_metric
 
 
 def read(text: str) -> Condition:
@@ -34,7 +38,7 @@ def check_filter(rows: Sequence[Result], key: str, want: Any) -> None:
     """Refuses what no row could ever match."""
     if key not in rows[0] and not any(key in row.settings for row in rows):
         raise InputError(f'Results have no "{key}". {suggest(key, [*rows[0], *rows[0].settings])}')
-    if isinstance(want, str) and (key in metrics.METRICS or key in conditions.NUMBERS):
+    if isinstance(want, str) and (key in METRICS or key in conditions.NUMBERS):
         comparison = want.strip() if want.strip().startswith(tuple("<>=!")) else f"== {want}"
         raise InputError(f'{key} is a number, so the text "{want}" matches no row. Use where("{key} {comparison}").')
 
@@ -53,7 +57,7 @@ def why_none_has(rows: Sequence[Result], key: str, want: Any) -> str:
 
 
 def _judged(row: Result, name: str) -> Any:
-    return row.judged(name) if name in metrics.METRICS else value_of(row, name)
+    return row.judged(name) if name in METRICS else value_of(row, name)
 
 
 def meeting(rows: Sequence[Result], text: str) -> list[Result]:
@@ -69,9 +73,8 @@ def meeting(rows: Sequence[Result], text: str) -> list[Result]:
         raise InputError(f'The condition "{text}" takes text for a number, or a number for text.') from None
 
 
-def _searches(rows: Sequence[Result]) -> list[dict[str, Any]]:
-    named = {(row.directory.path, row["search"]): row.directory.points.get(row["search"]) for row in rows}
-    return [point["search"] for point in named.values() if point]
+def _searches(rows: Sequence[Result]) -> list[StoredSpec]:
+    return list({id(row.stored_search): row.stored_search.search for row in rows if row.stored_search}.values())
 
 
 def searched_for(rows: Sequence[Result]) -> list[str]:
@@ -83,8 +86,8 @@ def objective(rows: Sequence[Result], maximize: str | None) -> str:
     """By default what the rows' search maximized, or else the throughput."""
     if maximize is None:
         searched = (search["maximize"] for search in _searches(rows) if "maximize" in search)
-        return next(searched, plots.throughput_for(rows))
-    if metrics.metric(maximize).higher_is_better is False:
+        return next(searched, throughput_for(rows))
+    if find_metric(maximize).higher_is_better is False:
         raise InputError(f"Less {maximize} is better, so it cannot be maximized. Put a limit on it in the condition.")
     return maximize
 
@@ -102,7 +105,7 @@ class Ranking:
 
 def _is_asked_for(row: Result, condition: Condition) -> bool:
     """Whether the row's settings leave the condition open. `isl == 1024` rules out other lengths by settings alone."""
-    values = {name: None if name in metrics.METRICS else value_of(row, name) for name in condition.names}
+    values = {name: None if name in METRICS else value_of(row, name) for name in condition.names}
     return condition.excess(values, values).least < 0
 
 
@@ -117,35 +120,35 @@ def asked_for(rows: Sequence[Result], where: str | None) -> list[Result]:
 
 def rankings(rows: Sequence[Result], where: str | None, maximize: str) -> list[Ranking]:
     """One ranking for each workload that has a result and that the condition asks about."""
-    trusted = [row for row in rows if row.is_trusted and not row["probe"] and row[maximize] is not None]
+    trusted = [row for row in rows if row.is_trusted and not row.probe and row[maximize] is not None]
     met = {id(row) for row in (meeting(trusted, where) if where else trusted) if row.judged(maximize) is not None}
     found = []
     for group in by_workload(asked_for(trusted, where), [maximize, *(read(where).names if where else ())]):
         best: dict[tuple[Path, str], Result] = {}
         for row in sorted((row for row in group.rows if id(row) in met), key=lambda row: -row[maximize]):
-            best.setdefault((row.directory.path, row["label"]), row)
+            best.setdefault((row.directory.path, row.label), row)
         found.append(Ranking(group.title, group.rows, list(best.values())))
     return found
 
 
 def not_ranked(rows: Sequence[Result]) -> list[Result]:
     """The points without a result. One of them might have been the best."""
-    return [row for row in rows if row["state"] != "succeeded" and not (row["probe"] or row["profiled"])]
+    return [row for row in rows if row.state != "succeeded" and not (row.probe or row.profiled)]
 
 
 def why_none(rows: Sequence[Result], where: str) -> str:
     """Why no row meets the condition."""
     names = read(where).names
-    if metrics.LATENCY_METRICS.intersection(names) and {row["overloaded"] for row in rows if row.is_trusted} == {True}:
+    if LATENCY_METRICS.intersection(names) and {row.overloaded for row in rows if row.is_trusted} == {True}:
         return f"No point meets {where}: each was overloaded, and so meets no limit on latency. Lower the rate."
     for name in names:
         if all(value_of(row, name) is None for row in rows):
             return f"No point meets {where}: {plots.why_missing(rows, name)}"
-    near = nearest(rows, where) if names and all(name in metrics.METRICS for name in names) else None
+    near = nearest(rows, where) if names and all(name in METRICS for name in names) else None
     if not near:
         return f"No point meets {where}."
     figures = ", ".join(f"{name} {show(near[name])}" for name in names)
-    return f"No point meets {where}. The nearest is {near['label']} at {near.load}, with {figures}."
+    return f"No point meets {where}. The nearest is {near.label} at {near.load_label}, with {figures}."
 
 
 def nearest(rows: Sequence[Result], where: str) -> Result | None:
@@ -156,4 +159,4 @@ def nearest(rows: Sequence[Result], where: str) -> Result | None:
         values = {name: _judged(row, name) for name in condition.names}
         return condition.excess(values, values).most
 
-    return min((row for row in rows if row.is_trusted and not row["overloaded"]), key=miss, default=None)
+    return min((row for row in rows if row.is_trusted and not row.overloaded), key=miss, default=None)

@@ -10,12 +10,14 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import FieldError, InputError
+from slurm_bench.metrics.table import KINDS
 from slurm_bench.results import choosing
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.results.workloads import by_workload
-from slurm_bench.spec import conditions, metrics
+from slurm_bench.spec import conditions
 from slurm_bench.spec.base import Spec, located
+from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole, percent
 
@@ -40,7 +42,7 @@ class Claim(Spec):
     @model_validator(mode="after")
     def _check(self) -> Claim:
         try:
-            metrics.metric(self.metric)
+            find_metric(self.metric)
         except InputError as error:
             raise FieldError("metric", str(error)) from None
         if (self.value is None) == (self.min is None and self.max is None):
@@ -101,17 +103,17 @@ def read_claims(path: str | Path) -> list[tuple[Claim, str]]:
 
 
 def _state_of(row: Result) -> str:
-    return "overloaded" if row["overloaded"] and row.is_trusted else str(row["state"])
+    return "overloaded" if row.overloaded and row.is_trusted else str(row.state)
 
 
 def _other_kinds(claim: Claim, judged: Result, rows: Results) -> str:
     """The hint that the claim may mean another kind of throughput. The point that was judged is tried first."""
-    if not claim.metric.startswith(metrics.KINDS) or "_per_s" not in claim.metric:
+    if not claim.metric.startswith(KINDS) or "_per_s" not in claim.metric:
         return ""
     others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
     for row, name in ((row, name) for row in (judged, *rows) for name in others):
         if name != claim.metric and claim.holds_for(row[name]):
-            found = f"{name}, which is {show(row[name])}" + ("" if row is judged else f" at {row['id']}")
+            found = f"{name}, which is {show(row[name])}" + ("" if row is judged else f" at {row.id}")
             return f" It would hold for {found}: the claim may mean that kind of throughput."
     return ""
 
@@ -133,8 +135,8 @@ def judge(claim: Claim, place: str, results: Results) -> list[Verdict]:
     groups = by_workload(named, names)
     groups = [group for group in groups if any(id(row) in asked for row in group.rows)] or groups
     # Faked output bears out only a claim that covers nothing else.
-    groups = [group for group in groups if not any(row["fakes"] for row in group.rows)] or groups
-    if len({group.rows[0].shape for group in groups}) > 1:
+    groups = [group for group in groups if not any(row.fakes for row in group.rows)] or groups
+    if len({group.rows[0].lengths_label for group in groups}) > 1:
         raise InputError(f"{place}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
     if len(groups) == 1:
         return [_verdict(claim, title, Results(groups[0].rows))]
@@ -143,29 +145,29 @@ def judge(claim: Claim, place: str, results: Results) -> list[Verdict]:
 
 def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
     rows = covered.succeeded().filter(lambda row: row.judged(claim.metric) is not None)
-    unmeasured = covered.filter(lambda row: row["state"] != "succeeded" or row.judged(claim.metric) is None)
+    unmeasured = covered.filter(lambda row: row.state != "succeeded" or row.judged(claim.metric) is None)
     if not rows or (claim.every and unmeasured):
-        why = f"{unmeasured[0]['id']} is {_state_of(unmeasured[0])}, and has no trusted {claim.metric}"
+        why = f"{unmeasured[0].id} is {_state_of(unmeasured[0])}, and has no trusted {claim.metric}"
         return Verdict(title, False, None, None, covered.simulated, f"Not measured: {why}.")
     target = claim.value or claim.min or claim.max or 0
-    meeting = {row["id"] for row in (rows.where(claim.where) if claim.where else rows)}
+    meeting = {row.id for row in (rows.where(claim.where) if claim.where else rows)}
 
     def distance(row: Result) -> tuple[bool, bool, float]:
-        return row["id"] not in meeting, not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)
+        return row.id not in meeting, not claim.holds_for(row[claim.metric]), abs(row[claim.metric] - target)
 
     row = min(rows, key=distance)
     if claim.every:  # The point that misses by most or, if none misses, the one with the least to spare.
         worst = max(rows, key=distance)
         row = worst if any(distance(worst)[:2]) or claim.value else row
     measured = row[claim.metric]
-    ok = claim.holds_for(measured) and row["id"] in meeting
+    ok = claim.holds_for(measured) and row.id in meeting
     message = (
-        f"{row['id']} ({row.shape}, {row.size}) has {claim.metric} {show(measured)}, "
+        f"{row.id} ({row.lengths_label}, {row.gpus_label}) has {claim.metric} {show(measured)}, "
         f"{measured / target - 1:+.1%} from the claim."
     )
-    if row["id"] not in meeting:
+    if row.id not in meeting:
         message += f" It does not meet {claim.where}."
     elif not ok:
         message += _other_kinds(claim, row, rows.filter(id=meeting))
-    message += "".join(f" {fake} fakes the output." for fake in row["fakes"])
-    return Verdict(title, ok, row["id"], measured, row["simulated"], message)
+    message += "".join(f" {fake} fakes the output." for fake in row.fakes)
+    return Verdict(title, ok, row.id, measured, row.simulated, message)

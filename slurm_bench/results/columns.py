@@ -9,20 +9,21 @@ from typing import Any
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
+from slurm_bench.metrics.table import INTERACTIVITY, METRICS, THROUGHPUT, TPOT, TTFT
 from slurm_bench.results.result import Result
-from slurm_bench.spec import conditions, metrics
-from slurm_bench.spec.metrics import METRICS
+from slurm_bench.spec import conditions
+from slurm_bench.spec.conditions import refuse_ambiguous
 
 Names = str | Sequence[str]
 """A list, or text with commas between the names."""
-_ALWAYS = ("output_tokens_per_s", "total_tokens_per_s", metrics.TTFT, metrics.TPOT)
+_ALWAYS = ("output_tokens_per_s", "total_tokens_per_s", TTFT, TPOT)
 _DEFAULT = (
     "output_tokens_per_s",
     "total_tokens_per_s",
-    metrics.THROUGHPUT,
-    metrics.INTERACTIVITY,
-    metrics.TTFT,
-    metrics.TPOT,
+    THROUGHPUT,
+    INTERACTIVITY,
+    TTFT,
+    TPOT,
     "goodput_requests_per_s",
     "total_tokens_per_dollar",
     "accuracy",
@@ -42,9 +43,9 @@ _SHORTER = (
 def value_of(row: Result, name: str) -> Any:
     """A figure, another key of the row, or a setting by its path."""
     if conditions.is_path(name):
-        point = row.directory.point(row["id"])
-        return conditions.setting(name, point.deployment, point.point_load)
-    return (row["accuracy"] or {}).get("score") if name == "accuracy" else row[name]
+        point = row.directory.planned(row.id)
+        return conditions.setting(name, point.deployment, point.load)
+    return (row.accuracy or {}).get("score") if name == "accuracy" else row[name]
 
 
 def check_name(rows: Sequence[Result], name: str, kind: str) -> None:
@@ -56,7 +57,7 @@ def check_name(rows: Sequence[Result], name: str, kind: str) -> None:
     paths = dict.fromkeys(path for row in rows for path in row.settings)
     if endings := [path for path in paths if path.endswith(f".{name}")]:
         raise InputError(f'"{name}" is not a {kind}. Did you mean {" or ".join(endings)}?')
-    metrics.refuse_ambiguous(name)
+    refuse_ambiguous(name)
     raise InputError(f'"{name}" is not a {kind} of these results. {suggest(name, [*rows[0], *paths])}')
 
 
@@ -76,7 +77,7 @@ def chosen(rows: Sequence[Result], names: Names | None) -> list[str]:
 
 
 def shows_figures(row: Result, include_invalid: bool) -> bool:
-    return row.is_trusted or (include_invalid and row["state"] == "invalid")
+    return row.is_trusted or (include_invalid and row.state == "invalid")
 
 
 def records(rows: Sequence[Result], names: Names, include_invalid: bool = False) -> list[dict[str, Any]]:

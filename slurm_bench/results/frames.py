@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 from slurm_bench.common import files
 from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.errors import SlurmBenchError
-from slurm_bench.results.result import Result
+from slurm_bench.metrics.table import METRICS
+from slurm_bench.results.result import LEADING_KEYS, Result
 from slurm_bench.spec.base import plain
 from slurm_bench.spec.deployment import Workers
 from slurm_bench.spec.load import Load
-from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     import pandas
@@ -24,6 +24,7 @@ _NESTED = (
     "accuracy",
     "fakes",
     "warnings",
+    "warning_codes",
     "error",
     "requests_by_rank",
     "swept",
@@ -74,14 +75,12 @@ def flat_rows(rows: Sequence[Result]) -> list[dict[str, Any]]:
     varying = {
         path: column for path, column in differing([row.settings for row in rows]).items() if path not in _OWN_COLUMNS
     }
-    intervals = list(dict.fromkeys(name for row in rows for name in row["ci95"]))
+    intervals = list(dict.fromkeys(name for row in rows for name in row.ci95))
     flat = []
     for at, row in enumerate(rows):
-        error, accuracy = row["error"] or {}, row["accuracy"] or {}
+        error, accuracy = row.error or {}, row.accuracy or {}
         own = row.to_dict()
-        head = {
-            key: own.pop(key) for key in ("id", "variant", "concurrency", "isl", "osl", "state", "simulated", "gpus")
-        }
+        head = {key: own.pop(key) for key in LEADING_KEYS}
         flat.append(
             {
                 **head,
@@ -90,13 +89,13 @@ def flat_rows(rows: Sequence[Result]) -> list[dict[str, Any]]:
                     for path, column in varying.items()
                 },
                 **{key: value for key, value in own.items() if key not in _NESTED},
-                **{f"{name}_ci95": row["ci95"].get(name) for name in intervals},
+                **{f"{name}_ci95": row.ci95.get(name) for name in intervals},
                 "accuracy": accuracy.get("score"),
                 "error_kind": error.get("kind"),
                 "error_message": error.get("message"),
                 "changed": row.change,
-                "fakes": "; ".join(row["fakes"]),
-                "warnings": " ".join(row["warnings"]),
+                "fakes": "; ".join(row.fakes),
+                "warnings": " ".join(row.warnings),
             }
         )
     return flat
@@ -107,9 +106,7 @@ def as_frame(rows: list[dict[str, Any]], columns: Sequence[str]) -> pandas.DataF
 
 
 def points(rows: Sequence[Result]) -> pandas.DataFrame:
-    frame = as_frame(
-        flat_rows(rows), ["id", "variant", "concurrency", "isl", "osl", "state", "simulated", "gpus", *METRICS]
-    )
+    frame = as_frame(flat_rows(rows), [*LEADING_KEYS, *METRICS])
     return frame.astype({name: float for name in METRICS if frame[name].isna().all()})
 
 
@@ -130,8 +127,8 @@ def requests(rows: Sequence[Result]) -> pandas.DataFrame:
 def samples(rows: Sequence[Result]) -> list[dict[str, Any]]:
     by_file: dict[Any, dict[str, Result]] = {}
     for row in (start for point in rows for start in point.each_start):
-        if row["job"]:
-            by_file.setdefault(row.directory.paths.job(row["job"]).telemetry, {})[row["id"]] = row
+        if row.job:
+            by_file.setdefault(row.directory.paths.job(row.job).telemetry, {})[row.id] = row
     return [
         {
             **_about(wanted[sample["point"]]),

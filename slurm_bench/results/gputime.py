@@ -24,7 +24,7 @@ _BEGINS = {
 def breakdown(run: RunDirectory, job: str) -> dict[str, Any]:
     """Seconds in the queue, then in start-up, under load (with warm-up and accuracy), and idle."""
     happened = events.since_last_start(run.events(job))
-    about = {"job": job, "gpus": run.jobs[job].gpus}
+    about = {"job": job, "gpus": run.jobs[job].record.gpus}
     if not happened:
         return about | dict.fromkeys(("queue_s", "startup_s", "load_s", "idle_s"))
     submitted = run.submitted(job)

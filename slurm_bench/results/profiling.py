@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
 
 def _summary(row: Result) -> ProfileSummary | None:
-    return wire.decode(ProfileSummary, row["profile"]) if row["profile"] else None
+    return wire.decode(ProfileSummary, row.profile) if row.profile else None
 
 
 def _noun(role: RoleProfile) -> str:
@@ -39,7 +39,7 @@ def _us_each(kernel: Kernel) -> float:
 def _table(row: Result, summary: ProfileSummary, role: RoleProfile) -> Table:
     ranks = f", the mean of {role.ranks} ranks" if role.ranks > 1 else ""
     window = f"about {markup.count(summary.steps, 'request' if role.by_requests else 'step')}"
-    title = f"{row['id']}, {role.worker}: {show(role.total_ms)} ms in {_noun(role)}s over {window}{ranks}"
+    title = f"{row.id}, {role.worker}: {show(role.total_ms)} ms in {_noun(role)}s over {window}{ranks}"
     lines = [
         [one.name, f"{one.ms / (role.total_ms or 1):.1%}", show(one.ms), show(one.calls), show(_us_each(one))]
         for one in role.kernels[:SHOWN]
@@ -113,7 +113,7 @@ def contests(a: Result, b: Result, names: tuple[str, str]) -> list[ProfileContes
         caveats.append(
             f"A has {first.steps} steps of {first.kind}, and B {second.steps} of {second.kind}. Go by the time a call."
         )
-    labels = [f"{name} at concurrency {row['concurrency']}" for name, row in zip(names, (a, b), strict=True)]
+    labels = [f"{name} at concurrency {row.concurrency}" for name, row in zip(names, (a, b), strict=True)]
     return [
         ProfileContest(labels[0], labels[1], one.role, [one.total_ms, other.total_ms], _changes(one, other), caveats)
         for one in first.roles

@@ -27,8 +27,8 @@ def earlier_runs(rows: Sequence[Result]) -> Iterator[list[Result]]:
     for path in index.runs_of(run.path):
         with contextlib.suppress(InputError):
             other = RunDirectory(path)
-            if other.manifest["created"] < run.manifest["created"] and other.simulated == run.simulated:
-                found[other.manifest["uid"]] = other
+            if other.manifest.created < run.manifest.created and other.simulated == run.simulated:
+                found[other.manifest.uid] = other
         if len(found) == _MOST_EARLIER_RUNS:
             break
     for other in reversed(found.values()):
@@ -39,13 +39,13 @@ def rows_of(
     run: RunDirectory, made: Mapping[str, list[Attempt]], attempts: bool = False, probes: bool = False
 ) -> list[Result]:
     """The rows that `Run.results` describes, from the files that are on this machine."""
-    places = superseding.places(run, made)
+    places = superseding.memberships(run, made)
     rows = []
     for name, tried in made.items():
-        if places[name].mended_by and not attempts:
+        if places[name].superseded_by and not attempts:
             continue
         shown = tried if attempts else [best(tried)]
-        if name in run.searches:
+        if name in run.search_records:
             shown = [] if shown[-1].state == "succeeded" else [one for one in shown if one.state != "succeeded"]
         if probes or name not in run.probes:
             rows += [Result(run, one, places[name], None if attempts else failed_rerun(tried)) for one in shown]

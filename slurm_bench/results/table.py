@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError, suggest
+from slurm_bench.metrics.table import INTERACTIVITY, TTFT
 from slurm_bench.results import choosing, frames, profiling
 from slurm_bench.results.columns import Names, cell, chosen, records, title
+from slurm_bench.results.frontier import pareto, throughput_for
 from slurm_bench.results.plotting import plots, point_plot
 from slurm_bench.results.result import Result
-from slurm_bench.spec import metrics
 
 if TYPE_CHECKING:
     import pandas
@@ -54,7 +55,7 @@ class Results(Sequence[Result]):
     @property
     def simulated(self) -> bool:
         """Whether any row comes from a rehearsal."""
-        return any(row["simulated"] for row in self)
+        return any(row.simulated for row in self)
 
     def filter(self, keep: Callable[[Result], object] | None = None, /, **wanted: Any) -> Results:
         """The rows that `keep` accepts and whose keys match: a value, a list of values, or a glob.
@@ -125,17 +126,17 @@ class Results(Sequence[Result]):
             run.results().succeeded()
         """
         states = ("succeeded", "invalid") if include_invalid else ("succeeded",)
-        rows = [row for row in self if row["state"] in states and not row["profiled"]]
+        rows = [row for row in self if row.state in states and not row.profiled]
         return Results(rows, "" if rows else self.why_empty or plots.why_none_stands(self))
 
-    def frontier(self, x: str = metrics.INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Results:
+    def frontier(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Results:
         """The rows that no other beats on both figures, among those of the same workload.
 
         Example:
             results.frontier(x="ttft_p90_ms", y="output_tokens_per_s_per_gpu")
         """
-        rows, y = self.succeeded(include_invalid), y or plots.throughput_for(self)
-        return Results(plots.pareto(rows, x, y), rows.why_empty or plots.why_nothing(rows, x, y))
+        rows, y = self.succeeded(include_invalid), y or throughput_for(self)
+        return Results(pareto(rows, x, y), rows.why_empty or plots.why_nothing(rows, x, y))
 
     def to_list(self, columns: Names | None = None, include_invalid: bool = False) -> list[dict[str, Any]]:
         """What `slurm-bench results --json` prints. Among chosen `columns`, a figure that cannot be trusted is None."""
@@ -185,16 +186,16 @@ class Results(Sequence[Result]):
         """
         return frames.as_frame(list(profiling.records(self)), ["id", "role", "name", "calls", "ms", "share"])
 
-    def plot(self, x: str = metrics.INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Any:
+    def plot(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Any:
         """A plotly figure of throughput per GPU against interactivity, with one line per series.
 
         Example:
             results.plot(y="output_tokens_per_s_per_gpu")
         """
         rows = self.succeeded(include_invalid)
-        return plots.draw(rows, x, y or plots.throughput_for(self), rows.why_empty)
+        return plots.draw(rows, x, y or throughput_for(self), rows.why_empty)
 
-    def plot_latency(self, metric: str = metrics.TTFT, include_invalid: bool = False) -> Any:
+    def plot_latency(self, metric: str = TTFT, include_invalid: bool = False) -> Any:
         """A plotly figure of a latency, or any other figure, against the load.
 
         Example:
@@ -211,7 +212,7 @@ class Results(Sequence[Result]):
         """
         found = self.filter(id=point + "-*") or self.filter(id=point + "*") if point else self
         if len(found) != 1:
-            raise InputError(f"Name one point to plot. {suggest(point or '', [row['id'] for row in found or self])}")
+            raise InputError(f"Name one point to plot. {suggest(point or '', [row.id for row in found or self])}")
         return point_plot.draw(found[0])
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:

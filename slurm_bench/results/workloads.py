@@ -43,7 +43,7 @@ def _in_words(name: str, value: Any, row: Result) -> str:
         return _ARRIVALS[value]
     if name.endswith("_sha256"):
         kind = name.removesuffix("_sha256")
-        return f"{PurePath(row.point['load'][kind]).name} ({value[:7]})" if value else f"no {kind} file"
+        return f"{PurePath(row.point.load[kind]).name} ({value[:7]})" if value else f"no {kind} file"
     if value is None:
         value = frames.default_of(f"load.{name}", {})
     return f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
@@ -57,15 +57,15 @@ def by_workload(
     `metrics` are those that will be ranked, and `ignoring` names the parts of a workload that may differ.
     """
     # A point without a result has recorded no fakes, so it takes those of the other points of its servers.
-    fakes = {row.point["servers"]: row["fakes"] for row in rows if row["fakes"]}
-    groups = grouped(rows, lambda row: row.workload(metrics, fakes.get(row.point["servers"])).without(*ignoring))
+    fakes = {row.point.deployment_digest: row.fakes for row in rows if row.fakes}
+    groups = grouped(rows, lambda row: row.workload(metrics, fakes.get(row.point.deployment_digest)).without(*ignoring))
     parts = [workload.to_dict() for workload in groups]
     names = dict.fromkeys(name for own in parts for name in own if name not in ("isl", "osl"))
     differing = [name for name in names if any(own.get(name) != parts[0].get(name) for own in parts)]
     found = []
     for (workload, members), own in zip(groups.items(), parts, strict=True):
         words = [_in_words(name, own.get(name), members[0]) for name in differing]
-        found.append(WorkloadGroup(", ".join([members[0].shape, *words]), workload, members))
+        found.append(WorkloadGroup(", ".join([members[0].lengths_label, *words]), workload, members))
     return found
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from slurm_bench.contract.search import Reading, SearchRecord, Trial
-from slurm_bench.plan.points import Point, SearchStart
-from slurm_bench.plan.searches import curve_of, level_of
+from slurm_bench.contract.manifest import StoredPoint
+from slurm_bench.contract.search import SearchRecord
+from slurm_bench.plan.points import PlannedSearch, WorkItem
+from slurm_bench.plan.searches import curve_of, search_level
 from slurm_bench.run.rerunning import superseding
 from slurm_bench.run.store.attempts import Attempt, best
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.search.searcher import from_figures
+from slurm_bench.search.searcher import hint_from
 from slurm_bench.spec.base import canonical
 
 Attempts = Mapping[str, list[Attempt]]
@@ -44,20 +44,25 @@ class SearchStatus:
 
 
 def _of_record(name: str, label: str, record: SearchRecord) -> list[SearchStatus]:
-    about: dict[str, Any] = {"id": name, "series": label, "axis": record.axis, "maximize": record.maximize}
-    answers = {standing.answer for standing in record.standings}
+    answers = {state.answer for state in record.states}
     probes = sum(trial.id not in answers for trial in record.trials)
     return [
-        SearchStatus(**about, probes=probes, **{key: value for key, value in vars(own).items() if key != "reaches"})
-        for own in record.standings
+        SearchStatus(
+            *(name, label, state.where, record.axis, record.maximize, probes, state.within, state.over),
+            ending=state.outcome.value if state.outcome else None,
+            answer=state.answer,
+            evidence=state.evidence,
+            message=state.message,
+        )
+        for state in record.states
     ]
 
 
 def statuses(run: RunDirectory) -> list[SearchStatus]:
     return [
         status
-        for name, record in run.searches.items()
-        for status in _of_record(name, superseding.place_of(run, name).label, record)
+        for name, record in run.search_records.items()
+        for status in _of_record(name, superseding.membership_of(run, name).label, record)
     ]
 
 
@@ -67,34 +72,34 @@ def is_unmet(made: list[Attempt]) -> bool:
     return bool(error and error.kind == "limit")
 
 
-def is_outdone(run: RunDirectory, search: str) -> bool:
+def is_beaten(run: RunDirectory, search: str) -> bool:
     """Whether a rival has an answer for each limit that this one has none for."""
-    own = run.searches.get(search)
+    own = run.search_records.get(search)
     if not own:
         return False
-    rivals = [record for record in run.searches.values() if record.contest == own.contest]
-    answered = {standing.where for record in rivals for standing in record.standings if standing.answer}
-    return all(standing.where in answered for standing in own.standings)
+    rivals = [record for record in run.search_records.values() if record.workload_key == own.workload_key]
+    answered = {standing.where for record in rivals for standing in record.states if standing.answer}
+    return all(standing.where in answered for standing in own.states)
 
 
-def with_hints(point: Point, run: RunDirectory, made: Attempts, yields: bool = True) -> Point:
-    """A search starts from what the run has measured on the same servers, with loads on the same curve."""
-    if not point.search:
-        return point
-    curve = curve_of(canonical(point.point_load))
-    hints = []
-    for name, about in run.points.items():
-        result = best(made[name]).result
-        is_alike = about["servers"] == point.servers and curve_of(about["load"]) == curve and not about.get("search")
-        if is_alike and not about.get("profile") and result and result.state == "succeeded":
-            figures = from_figures(result.metrics, result.ci95, result.metrics)
-            hints.append(Trial(level_of(about["load"]), Reading(figures)))
-    return replace(point, start=SearchStart(hints=hints, yields=yields))
+def with_hints(item: WorkItem, run: RunDirectory, made: Attempts) -> WorkItem:
+    """Give a search the run's results of the same deployment and curve, from which it chooses its first load."""
+    if not isinstance(item, PlannedSearch):
+        return item
+    curve, hints = curve_of(canonical(item.load)), []
+    for point in run.work.values():
+        result = best(made[point.id]).result
+        is_alike = point.deployment_digest == item.deployment_digest and curve_of(point.load) == curve
+        if is_alike and isinstance(point, StoredPoint) and not point.profile and result and result.state == "succeeded":
+            hints.append(hint_from(search_level(point.load), result))
+    return replace(item, hints=hints)
 
 
-def started_from(point: Point, run: RunDirectory, made: Attempts, yields: bool) -> Point:
-    """A search that was cut short goes on from its probes. For any other, the run's points are only hints."""
-    record = run.searches.get(point.id)
-    if record and not all(standing.ending for standing in record.standings):
-        return replace(point, start=SearchStart(earlier=record.trials, yields=yields))
-    return with_hints(point, run, made, yields)
+def for_rerun(item: WorkItem, run: RunDirectory, made: Attempts, prunable: bool) -> WorkItem:
+    """Let a search that was cut short resume from its trials. Any other search gets the run's results as hints."""
+    if not isinstance(item, PlannedSearch):
+        return item
+    record, item = run.search_records.get(item.id), replace(item, prunable=prunable)
+    if record and not all(state.outcome for state in record.states):
+        return replace(item, resumed_trials=record.trials)
+    return with_hints(item, run, made)

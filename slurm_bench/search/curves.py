@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slurm_bench.contract.search import Axis, Estimate, Trial
+from slurm_bench.metrics.table import METRICS, Metric
 
 # A slope is one of logarithms: a figure with a slope of 0.5 doubles at four times the load. These are usual on GPUs.
 _USUAL_SLOPE = {"ttft": 0.6, "tpot": 0.45, "itl": 0.45, "e2e": 0.45}
@@ -33,18 +34,20 @@ def _knot(level: float, estimate: Estimate) -> Knot:
 
 def knots_of(name: str, trials: Sequence[Trial]) -> list[Knot]:
     """In the order of their levels."""
-    known = [(trial.level, found) for trial in trials if (found := trial.reading.figures.get(name)) and found.value > 0]
+    known = [
+        (trial.level, found) for trial in trials if (found := trial.estimates.metrics.get(name)) and found.value > 0
+    ]
     return sorted(_knot(level, found) for level, found in known)
 
 
 class Curve:
     def __init__(self, name: str, axis: Axis, trials: Sequence[Trial]) -> None:
-        self._is_inverse = name.startswith("interactivity_")
-        if self._is_inverse:
-            name = f"tpot_{name.split('_')[1]}_ms"
-        kind = name.partition("_")[0]
-        self._usual_slope = _USUAL_SLOPE.get(kind, _THROUGHPUT_SLOPE[axis])
-        self._least_slope = _LEAST_SLOPE if kind in _USUAL_SLOPE else -math.inf
+        metric = METRICS.get(name, Metric(name, ""))
+        self._is_inverse = bool(metric.latency and metric.is_inverse)
+        if self._is_inverse and metric.derived_from:  # Interactivity is fitted as TPOT.
+            name = metric.derived_from
+        self._usual_slope = _USUAL_SLOPE[metric.latency] if metric.latency else _THROUGHPUT_SLOPE[axis]
+        self._least_slope = _LEAST_SLOPE if metric.latency else -math.inf
         self.knots = knots_of(name, trials)
 
     def at(self, level: float) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slurm_bench.contract.search import Purpose
+from slurm_bench.contract.search import TrialKind
 
 _APART = 1.3
 """Loads that are closer than this may disagree about the limit by noise alone."""
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     level: float
     excess: float
     """The logarithm of the figure over its limit, which is negative within the limit."""
-    purpose: Purpose
+    kind: TrialKind
     is_rough: bool
     throughput: float
     """The figure that the search maximizes, or 0 if the trial did not give it."""
@@ -40,7 +40,7 @@ def floor_level(samples: Sequence[Sample], lowest: float) -> float:
     floor = previous = most_throughput = 0.0
     for passed in sorted(sample for sample in samples if sample.excess <= 0 and not _is_refuted(sample, broken)):
         between = [sample for sample in broken if previous < sample.level < passed.level]
-        if passed.is_rough and any(sample.purpose != "scout" for sample in between):
+        if passed.is_rough and any(sample.kind != TrialKind.COARSE for sample in between):
             continue  # A scout may only have begun well, so it does not outweigh a probe.
         if any(sample.level * _APART < passed.level or sample.level <= lowest for sample in between):
             if 0 < passed.throughput < most_throughput:
@@ -53,10 +53,10 @@ def floor_level(samples: Sequence[Sample], lowest: float) -> float:
 
 def _is_refuted(passed: Sample, broken: Sequence[Sample]) -> bool:
     """Whether a measurement at the same level, or a whole point a little below it, broke the limit."""
-    if passed.purpose == "answer":
+    if passed.kind == TrialKind.FULL:
         return False
     near = [sample for sample in broken if passed.level / _APART <= sample.level <= passed.level]
-    return any(sample.purpose == "answer" or sample.level == passed.level for sample in near)
+    return any(sample.kind == TrialKind.FULL or sample.level == passed.level for sample in near)
 
 
 class Survey:
@@ -69,7 +69,7 @@ class Survey:
 
     def promising(self) -> float | None:
         """The level of a scout that seemed to meet the limit, and near which no probe has been sent."""
-        probed = [sample.level for sample in self._samples if sample.purpose != "scout"]
+        probed = [sample.level for sample in self._samples if sample.kind != TrialKind.COARSE]
         unprobed = [
             sample
             for sample in self._samples

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from slurm_bench.contract.search import SearchPlan
+from slurm_bench.contract.search import SearchParameters
 
 _BARELY = 1e-6
 
 
 class Grid:
-    def __init__(self, plan: SearchPlan) -> None:
+    def __init__(self, plan: SearchParameters) -> None:
         self._plan = plan
 
     def _snapped(self, level: float, lean: float) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from slurm_bench.contract.search import Trial
+from slurm_bench.contract.search import Trial, TrialKind
 from slurm_bench.search.bracket import Bracket
 from slurm_bench.search.curves import Knot, knots_of
 from slurm_bench.search.grid import Grid
@@ -47,8 +47,8 @@ def _thinned(knots: list[Knot]) -> list[Knot]:
 def _scouts_overstate(bracket: Bracket) -> bool:
     """Whether a scout's throughput was clearly more than a probe at the same or a little less load allows."""
     name = bracket.plan.maximize
-    scouts = knots_of(name, [trial for trial in bracket.sent if trial.purpose == "scout"])
-    probes = knots_of(name, [trial for trial in bracket.sent if trial.purpose != "scout"])
+    scouts = knots_of(name, [trial for trial in bracket.sent if trial.kind == TrialKind.COARSE])
+    probes = knots_of(name, [trial for trial in bracket.sent if trial.kind != TrialKind.COARSE])
     return any(
         scout.value > probe.value + _STEEPEST_RISE * (scout.level - probe.level) + _CLIFF / 2
         for scout in scouts
@@ -62,10 +62,10 @@ def _telling(bracket: Bracket, trusts_scouts: bool) -> list[Trial]:
     highest = bracket.evidence.level if bracket.evidence else math.inf
     served = [trial for trial in bracket.trials if trial.level <= highest and not trial.problem]
     if not trusts_scouts:
-        served = [trial for trial in served if trial.purpose != "scout"]
+        served = [trial for trial in served if trial.kind != TrialKind.COARSE]
     if bracket.is_cliff:
         served = [trial for trial in served if trial.level < bracket.ceiling]
-    estimates = [(trial, trial.reading.figures.get(bracket.plan.maximize)) for trial in served]
+    estimates = [(trial, trial.estimates.metrics.get(bracket.plan.maximize)) for trial in served]
     known = [(trial, found) for trial, found in estimates if found and found.is_two_sided]
     measured_levels = {trial.level for trial, found in known if found.is_solid}
     return [trial for trial, found in known if found.is_solid or trial.level not in measured_levels]
@@ -78,8 +78,8 @@ class Peak:
         self._grid = Grid(plan)
         self._bracket = bracket
         self._sent = bracket.sent
-        self.trusts_scouts = not _scouts_overstate(bracket)
-        self._trials = _telling(bracket, self.trusts_scouts)
+        self.trusts_coarse_trials = not _scouts_overstate(bracket)
+        self._trials = _telling(bracket, self.trusts_coarse_trials)
         self._all_knots = knots_of(plan.maximize, self._trials)
         self._knots = _thinned(self._all_knots)
         self._top = max(self._knots, key=lambda knot: knot.value, default=None)
@@ -105,8 +105,8 @@ class Peak:
     def is_confirmed(self) -> bool:
         """Whether more than a scout's guess shows the fall past the peak."""
         beyond = self.beyond
-        was_probed = any(trial.level == beyond.level and trial.purpose != "scout" for trial in self._sent)
-        return was_probed or beyond.reading.figures[self._plan.maximize].is_solid
+        was_probed = any(trial.level == beyond.level and trial.kind != TrialKind.COARSE for trial in self._sent)
+        return was_probed or beyond.estimates.metrics[self._plan.maximize].is_solid
 
     def is_reached_by(self, answer: Trial) -> bool:
         """Whether the answer has so nearly the peak's throughput that a second answer is not worth its time."""
@@ -118,7 +118,7 @@ class Peak:
         """Where to scout for a cliff at whose edge throughput could be clearly higher than any that is known."""
         if not self._top or self._plan.axis != "concurrency":  # At a rate, throughput is what was offered.
             return None
-        tried = {trial.level for trial in self._sent if self.trusts_scouts or trial.purpose != "scout"}
+        tried = {trial.level for trial in self._sent if self.trusts_coarse_trials or trial.kind != TrialKind.COARSE}
         levels = (self._grid.nearest(math.exp(level)) for level in self._around_cliffs(self._top))
         return next((level for level in levels if level not in tried), None)
 
@@ -134,10 +134,10 @@ class Peak:
         # Every load so far may lie past a cliff. Only one that is far lower can show that.
         lowest = min(trial.level for trial in self._sent)
         has_looked_below = lowest <= max(self.level / _LOW_ENOUGH, self._plan.min)
-        if self._bracket.has_cheap_scouts and not self.is_passed and not has_looked_below:
+        if self._bracket.has_cheap_coarse_trials and not self.is_passed and not has_looked_below:
             yield top.level - math.log(_LOOKS_BELOW)
         # Past a cliff, throughput may rise again, and overtake the edge before the limit is reached.
-        last, root = self._knots[-1], math.log(self._bracket.root)
+        last, root = self._knots[-1], math.log(self._bracket.crossing)
         is_rising = any(knot.level > top.level and knot.value < last.value - self._margin for knot in self._knots)
         if self.is_passed and is_rising and root > last.level + _SAME_LEVEL and could_win(last, root):
             yield root
@@ -171,4 +171,4 @@ class Peak:
 
     def _was_probed(self, level: float) -> bool:
         near = (trial for trial in self._sent if abs(math.log(trial.level) - level) < self._margin)
-        return any(trial.purpose != "scout" for trial in near)
+        return any(trial.kind != TrialKind.COARSE for trial in near)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
 from slurm_bench import markup
-from slurm_bench.errors import FieldError, FieldPath, InputError, suggest
+from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, suggest
 from slurm_bench.spec import secrets
 from slurm_bench.spec.parsing import merge, yamlio
 from slurm_bench.spec.values import TimeLimit
@@ -36,7 +36,7 @@ class Spec(BaseModel):
         fields = _defaults(cls)
         for key in data:
             if key not in fields:
-                raise FieldError((key,), f"is not a field. {suggest(key, fields)}")
+                raise UnknownField((key,), f"is not a field. {suggest(key, fields)}")
         # `args:` with nothing after it is null in YAML, and means that nothing was given.
         return {key: value for key, value in data.items() if value is not None}
 

@@ -161,12 +161,17 @@ class ClusterSpec(Spec):
 
     _source: yamlio.Source = PrivateAttr(default_factory=yamlio.Source)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether this machine is the whole cluster, and runs the jobs without Slurm."""
+        return self.scheduler == "local"
+
     @model_validator(mode="after")
     def _check(self) -> ClusterSpec:
         for name in self.secrets:
             if name in self.env:
                 raise FieldError(("env", name), "is also a secret. Remove it here; it comes from your environment.")
-        if self.ssh and self.scheduler == "local":
+        if self.ssh and self.is_local:
             raise FieldError("ssh", "cannot be used with scheduler: local.")
         if self.sudo and self.runtime not in ("docker", "podman"):
             raise FieldError("sudo", f"is for docker and podman, and the runtime is {self.runtime}. Remove it.")

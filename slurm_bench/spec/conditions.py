@@ -9,8 +9,8 @@ from typing import Any
 from slurm_bench.contract import expressions
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.errors import InputError, suggest
+from slurm_bench.metrics.table import KINDS, METRICS, RISE_WITH_LOAD, Metric
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.metrics import METRICS, RISE_WITH_LOAD, refuse_ambiguous
 from slurm_bench.spec.parsing.expressions import inside
 from slurm_bench.spec.parsing.pasted import flag_name
 from slurm_bench.spec.values import json_value
@@ -82,7 +82,7 @@ def _asks_for_more_load(clause: Condition) -> bool:
     return clause.excess(after, after).most < clause.excess(before, before).most - 1e-6
 
 
-def steering(condition: Condition) -> str:
+def monotone_clauses(condition: Condition) -> str:
     """The clauses that bound the load from above, or nothing if there is none."""
     kept = [clause for clause in condition.clauses if not _asks_for_more_load(clause)]
     if not any(name in METRICS for clause in kept for name in clause.names):
@@ -114,3 +114,21 @@ def setting(path: str, deployment: Spec, load: Spec) -> Any:
     if isinstance(value, Spec):
         return getattr(value, "kind", None)
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value) else json_value(value)
+
+
+def refuse_ambiguous(name: str) -> None:
+    if re.search(r"tok|throughput|tps|tput", name, re.IGNORECASE) and not re.search(
+        "|".join(KINDS) + r"|inter|\.", name, re.IGNORECASE
+    ):
+        kinds = ", ".join(f"{kind}_tokens_per_s" for kind in KINDS)
+        raise InputError(
+            f'"{name}" is ambiguous: it does not say which tokens count. Choose {kinds}, or one of them _per_gpu.'
+        )
+
+
+def find_metric(name: str) -> Metric:
+    """Look up a metric that the user named. Raises `InputError`, with a suggestion, if there is none."""
+    if name in METRICS:
+        return METRICS[name]
+    refuse_ambiguous(name)
+    raise InputError(f'"{name}" is not a metric. {suggest(name, METRICS)}')

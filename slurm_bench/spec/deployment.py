@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from slurm_bench.errors import FieldError, FieldPath, suggest
+from slurm_bench.errors import FieldError, FieldPath, UnknownField, suggest
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Engine, Mounts, Setup
@@ -116,7 +116,7 @@ def parse_deployment(data: Any, at: FieldPath = ()) -> Aggregated | Disaggregate
             hint = (
                 "It belongs under workers, prefill or decode." if key in Workers.model_fields else suggest(key, fields)
             )
-            raise FieldError((*at, key), f"is not a field. {hint}")
+            raise UnknownField((*at, key), f"is not a field. {hint}")
     split = [key for key in ("prefill", "decode", "transfer") if key in data]
     if split and "workers" in data:
         raise FieldError((*at, split[0]), "cannot stand beside workers. Give workers, or prefill and decode.")

@@ -8,8 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 
 from slurm_bench.contract.search import Axis
 from slurm_bench.errors import FieldError, InputError
-from slurm_bench.spec import conditions, metrics
+from slurm_bench.metrics.table import METRICS, RISE_WITH_LOAD, THROUGHPUT
+from slurm_bench.spec import conditions
 from slurm_bench.spec.base import Spec
+from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.values import Line, Share, listed
 
 MOST_STREAMS = 100_000
@@ -43,17 +45,17 @@ def _limit(text: str) -> str:
     condition = conditions.read(text)
     if others := [name for name in condition.names if name in conditions.LABELS]:
         raise ValueError(f"names {others[0]}, which no load changes. Choose the variants with --only.")
-    if not conditions.steering(condition):
+    if not conditions.monotone_clauses(condition):
         raise ValueError(f"is {text}, which more load cannot break. Give a limit, such as ttft_p90_ms <= 2000.")
     return condition.text
 
 
 def _throughput(name: str) -> str:
     try:
-        metrics.metric(name)
+        find_metric(name)
     except InputError as error:
         raise ValueError(f"cannot be used: {error}") from None
-    if name not in metrics.RISE_WITH_LOAD or name.endswith("_per_joule"):
+    if name not in RISE_WITH_LOAD or METRICS[name].needs == "power":
         raise ValueError(f"is {name}. A search maximizes a throughput, goodput or tokens per dollar.")
     return name
 
@@ -72,7 +74,7 @@ class Search(Spec):
         WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
     ]
     """A condition, or a list with an answer for each."""
-    maximize: Annotated[Line, AfterValidator(_throughput)] = metrics.THROUGHPUT
+    maximize: Annotated[Line, AfterValidator(_throughput)] = THROUGHPUT
     concurrency: ConcurrencyBounds | None = None
     rate: RateBounds | None = None
     """Requests per second."""

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from slurm_bench.contract.ids import concurrency_of
 from slurm_bench.spec.load import LoadFields
 
 LEVEL = ("concurrency", "rate", "speed")
@@ -49,7 +50,7 @@ class Workload:
 
 def level_of(load: Mapping[str, Any]) -> tuple[float, float, int]:
     """The rate, the trace's speed and the concurrency of a stored load, in the order in which points are sorted."""
-    return load.get("rate") or 0, load.get("speed", 1), load.get("concurrency", [1])[0]
+    return load.get("rate") or 0, load.get("speed", 1), concurrency_of(load)
 
 
 def is_open_loop(load: Mapping[str, Any]) -> bool:

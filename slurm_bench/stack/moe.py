@@ -14,7 +14,7 @@ class MoEStack:
     needs_fabric = False
     env: dict[str, str] = {}
 
-    def check(self, moe: MoE, role: Role) -> list[str]:
+    def validate(self, moe: MoE, role: Role) -> list[str]:
         """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""
         if role.workers.ep == 1:
             width = role.workers.tp * role.workers.dp
@@ -33,8 +33,8 @@ class MoRIStack(MoEStack):
 class DeepEPStack(MoEStack):
     title = "DeepEP"
 
-    def check(self, moe: MoE, role: Role) -> list[str]:
-        warnings = super().check(moe, role)
+    def validate(self, moe: MoE, role: Role) -> list[str]:
+        warnings = super().validate(moe, role)
         if role.hardware.vendor == "amd":
             warnings.append("DeepEP on AMD needs an image with its ROCm port; MoRI is the usual choice.")
         return warnings
@@ -43,8 +43,8 @@ class DeepEPStack(MoEStack):
 class MegaMoEStack(MoEStack):
     title = "MegaMoE"
 
-    def check(self, moe: MoE, role: Role) -> list[str]:
-        warnings = super().check(moe, role)
+    def validate(self, moe: MoE, role: Role) -> list[str]:
+        warnings = super().validate(moe, role)
         tokens = moe.max_tokens_per_rank or 1
         if role.hardware.vendor == "amd":
             if tokens & (tokens - 1):

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.node.supervisor.measuring import engine_metrics
-from slurm_bench.stack.engines import every_sign
+from slurm_bench.stack.engines import all_diagnostics
 from tests.engines import recorder, recordings, rig
 from tests.engines.recordings import grown
 from tests.sandbox.stranger import BOOTSTRAP_PORT
@@ -61,7 +61,7 @@ def test_no_log_has_a_traceback(run):
 def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
     for path, text in rig.logs(run.path).items():
         lines = [(0, path.stem, line) for line in text.splitlines()]
-        assert causes.first_cause(lines, every_sign().signatures, path.stem) is None
+        assert causes.first_cause(lines, all_diagnostics().signatures, path.stem) is None
 
 
 @pytest.mark.parametrize("name", recordings.NAMES[:2])
@@ -174,6 +174,8 @@ def test_the_recordings_of_the_quick_tests_are_still_what_the_engines_send(run):
     for name, stream in kept["streams"].items():
         assert recordings.outline(fresh["streams"][name]) == recordings.outline(stream), name
     for name, page in kept["after"].items():
-        now, then = (engine_metrics.parse(text, every_sign().metrics) for text in (fresh["after"][name], page))
+        now, then = (
+            engine_metrics.parse(text, all_diagnostics().metric_names) for text in (fresh["after"][name], page)
+        )
         assert now.keys() == then.keys(), name
     assert fresh["replies"]["flush"] == kept["replies"]["flush"]

@@ -102,7 +102,10 @@ def test_a_recipe_is_laid_over_those_that_it_extends():
     write("bases/base.yaml", {**BASE, "backend": {}})
     child = {"extends": ["bases/base.yaml"], "name": "child", "benchmark": {"concurrencies": [8, 16]}}
     (recipe,) = sb.import_file(write("child.yaml", child)).recipes
-    assert [(point.concurrency, point.load.isl) for point in sb.Cluster().plan(recipe).points] == [(8, 64), (16, 64)]
+    assert [(point.concurrency, point.load.isl) for point in sb.Cluster().plan(recipe).points] == [
+        (8, 64),
+        (16, 64),
+    ]
     done = cli("import", write("loop.yaml", {"extends": "loop.yaml"}))
     assert done.code == 2 and "circle" in done.err
 

@@ -162,8 +162,8 @@ def measure(starts, **asked):
     tally, asked = Tally(), load(**asked)
     for start in starts:
         tally.add(record(start, 0.1, 0.5, 60, 40))
-    found = compute.of(tally, asked.concurrency, asked.rate)
-    return found, " ".join(caveats.of_figures(found, asked))
+    found = compute.compute_metrics(tally, asked.concurrency, asked.rate)
+    return found, " ".join(caveat.message for caveat in caveats.metric_caveats(found, asked))
 
 
 @pytest.mark.parametrize("requests", [9, 80])

@@ -11,7 +11,7 @@ import slurm_bench as sb
 from scripts.flags import signatures
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.common.faults import Fault
-from slurm_bench.stack.engines import ENGINES, every_sign
+from slurm_bench.stack.engines import ENGINES, all_diagnostics
 from tests.support import bench, eventually, processes_in, simulate
 
 FAILURES = yaml.safe_load(Path(__file__).with_name("failures.yaml").read_text())
@@ -66,7 +66,7 @@ def framed(frame, lines):
 
 def cause_of(log, code, died=True):
     lines = [(at, "worker-0", line) for at, line in enumerate(log)]
-    return causes.first_cause(lines, every_sign().signatures, "worker-0", died, code)
+    return causes.first_cause(lines, all_diagnostics().signatures, "worker-0", died, code)
 
 
 @pytest.mark.parametrize("start", [[], HEALTHY], ids=["alone", "after warnings"])
@@ -101,7 +101,7 @@ def test_a_full_workdir_is_no_fault_of_the_node_that_noticed():
 
 
 def test_a_signature_that_is_only_left_in_a_comment_is_missed(tmp_path):
-    kept = [phrase for phrase in signatures.phrases(ENGINES["sglang"].signs) if "watchdog" not in phrase]
+    kept = [phrase for phrase in signatures.phrases(ENGINES["sglang"].diagnostics) if "watchdog" not in phrase]
     (tmp_path / "messages.py").write_text(f"# watchdog timeout (\nMESSAGES = {kept!r}\n")
     assert list(signatures.problems("sglang==1.0.1", tmp_path)) == ["no message has the words 'watchdog timeout ('"]
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from slurm_bench.common import files
+from slurm_bench.contract.results import Caveat
 from slurm_bench.metrics import compute
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
@@ -25,7 +26,7 @@ EVENTS = [
 
 def load(**changes):
     (job,) = plan({f"load.{name}": value for name, value in changes.items()}).jobs
-    return job.for_node().stages[0].points[0].load
+    return job.for_node().task.sessions[0].points[0].load
 
 
 def records(result):
@@ -62,7 +63,7 @@ def test_4000_input_and_780_output_tokens_a_second_are_4780_in_total():
     tally = Tally()
     for start in (0, 15):
         tally.add(record(start, 1, 15, 60_000, 11_700))
-    found = compute.derive({**compute.of(tally, 1), "gpu_power_w": 2000}, gpus=8, dollars_per_hour=36)
+    found = compute.add_derived({**compute.compute_metrics(tally, 1), "gpu_power_w": 2000}, gpus=8, dollars_per_hour=36)
     assert [found[f"{kind}_tokens_per_s"] for kind in ("input", "output", "total")] == [4000, 780, 4780]
     assert found["total_tokens_per_s_per_gpu"] == 597.5
     assert (found["output_tokens_per_joule"], found["output_tokens_per_dollar"]) == (0.39, 78_000)
@@ -75,7 +76,7 @@ def test_percentiles_are_numpys(values):
     tally = Tally()
     for value in values:
         tally.add(record(0, value / 1000, 10, 1, 2))
-    assert [compute.of(tally, 1)[f"ttft_p{p}_ms"] for p in (50, 90, 99)] == pytest.approx(
+    assert [compute.compute_metrics(tally, 1)[f"ttft_p{p}_ms"] for p in (50, 90, 99)] == pytest.approx(
         numpy.percentile(values, [50, 90, 99])
     )
 
@@ -178,7 +179,9 @@ def test_failed_requests_make_a_point_invalid_unless_they_are_allowed():
         tally.add(record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
     assert "1 of 4 requests failed" in validity.judge(tally, asked).headline
     assert validity.judge(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25))) is None
-    assert "1 requests failed, and are in no latency." in caveats.of_figures(compute.of(tally, 1), asked)
+    assert Caveat("failures", "1 requests failed, and are in no latency.") in caveats.metric_caveats(
+        compute.compute_metrics(tally, 1), asked
+    )
 
 
 @pytest.mark.parametrize(
@@ -211,7 +214,7 @@ def test_the_engines_own_benchmarks_map_to_our_definitions(client, file, tmp_pat
     )
     asked = load(client=client, concurrency=1, requests=2, warmup=0)
     tally = readers.read(tmp_path, asked, 0, 0, tmp_path / "requests.jsonl", (0, time.time()))
-    found = compute.of(tally, 1)
+    found = compute.compute_metrics(tally, 1)
     assert [
         found[name] for name in ("total_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms", "itl_p99_ms")
     ] == pytest.approx([72, 300, 100, 100])

@@ -33,7 +33,7 @@ def devices(tmp_path):
 
 
 def launched(node, *changes, **cluster):
-    process = plan(*changes, runtime="docker", **cluster).jobs[0].every_process[0]
+    process = plan(*changes, runtime="docker", **cluster).jobs[0].task.processes[0]
     fill = Placeholders([node], {"worker-0.http": 1}, {"<<node:job>>": 7})
     return fill.process(process)
 
@@ -64,7 +64,7 @@ def test_docker_gets_the_imex_channels_where_a_node_has_them():
 
 
 def test_a_tool_is_installed_with_a_python_that_it_supports_or_says_which(tmp_path):
-    search = ToolSearch(Tool("x", "x==1", pythons="3.99 3.98"), "x", {"PATH": str(tmp_path / "bin")}, True, False)
+    search = ToolSearch(Tool("x", "x==1", pythons="3.99 3.98"), "x", {"PATH": str(tmp_path / "bin")}, True)
     with pytest.raises(tools.ToolError, match=r"needs Python 3\.98 to 3\.99"):
         tools.find(search, str(tmp_path), {})
     program(tmp_path / "bin", "python3.98", 'echo "the other Python ran" >&2; exit 1')

@@ -14,7 +14,7 @@ from slurm_bench.contract.agents import GpuReading
 from slurm_bench.node.agent import gpus, network, ports
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.node.supervisor.servers import lifecycle
-from slurm_bench.stack.engines import every_sign
+from slurm_bench.stack.engines import all_diagnostics
 from tests.support import plan
 
 
@@ -72,7 +72,7 @@ def test_a_strangers_listener_is_told_from_ours():
     ],
 )
 def test_a_log_line_gives_its_kind(line, kind):
-    assert causes.first_cause([(0, "worker-0", line)], every_sign().signatures).signature.kind == kind
+    assert causes.first_cause([(0, "worker-0", line)], all_diagnostics().signatures).signature.kind == kind
 
 
 def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
@@ -83,7 +83,7 @@ def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
         (0, "decode-1", "Failed to import from vllm._C: ModuleNotFoundError(\"No module named 'vllm._C'\")"),
         (3, "prefill-0", "EngineDeadError: EngineCore encountered an issue."),
     ]
-    assert causes.first_cause(lines, every_sign().signatures, culprit="prefill-0")[1:] == lines[2][1:]
+    assert causes.first_cause(lines, all_diagnostics().signatures, culprit="prefill-0")[1:] == lines[2][1:]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_the_first_cause_is_named_and_not_its_echo_or_a_warning():
 )
 def test_a_survivors_echo_is_not_why_a_worker_died(echo, kind):
     def cause(process, **known):
-        return causes.first_cause([(0, process, echo)], every_sign().signatures, culprit="decode-0", **known)
+        return causes.first_cause([(0, process, echo)], all_diagnostics().signatures, culprit="decode-0", **known)
 
     assert cause("prefill-0", culprit_died=True) is None
     assert cause("prefill-0").signature.kind == kind
@@ -109,7 +109,7 @@ def test_a_request_that_was_given_up_is_no_fault_of_the_fabric():
         "[2026-12-26 09:01:53 PID3340] Prefill bootstrap failed for request rank=0 req.bootstrap_room=5615 "
         "with exception KVTransferError(bootstrap_room=5615): Aborted by AbortReq."
     )
-    assert causes.first_cause([(0, "prefill-0", line)], every_sign().signatures, culprit="prefill-0") is None
+    assert causes.first_cause([(0, "prefill-0", line)], all_diagnostics().signatures, culprit="prefill-0") is None
 
 
 def test_gpu_tools_are_read_and_a_missing_value_stays_empty():
@@ -141,7 +141,7 @@ def test_a_gauge_that_each_tp_rank_repeats_counts_once():
     page = "".join(
         f'sglang:max_total_num_tokens{{dp_rank="{dp}",tp_rank="{tp}"}} 1e3\n' for dp in (0, 1) for tp in (0, 1)
     )
-    assert engine_metrics.parse(page, every_sign().metrics)["kv_capacity"] == 2000
+    assert engine_metrics.parse(page, all_diagnostics().metric_names)["kv_capacity"] == 2000
 
 
 @pytest.mark.parametrize(
@@ -181,5 +181,5 @@ def test_the_simulator_rejects_what_an_engine_would(extra, visible, complaint):
 )
 def test_a_cache_counts_as_flushed_only_once_the_engine_says_so(monkeypatch, answers, flushed):
     said = iter(answers)
-    monkeypatch.setattr(web, "request", lambda *_, **__: web.Answer(*next(said)))
+    monkeypatch.setattr(web, "request", lambda *_, **__: web.Response(*next(said)))
     assert lifecycle.flush_cache("http://worker/flush", patience_s=1) is flushed

@@ -10,7 +10,7 @@ from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.supervisor.measuring import engine_metrics, validity
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.servers import lifecycle
-from slurm_bench.stack.engines import every_sign
+from slurm_bench.stack.engines import all_diagnostics
 from tests.engines import recorder, recordings, rig
 from tests.node.test_client import load
 from tests.support import rehearse
@@ -31,7 +31,7 @@ SIMULATED = {
 
 
 def parse(page):
-    return engine_metrics.parse(page, every_sign().metrics)
+    return engine_metrics.parse(page, all_diagnostics().metric_names)
 
 
 def replay(stream):
@@ -111,18 +111,22 @@ def test_sglangs_queues_of_prefill_and_decode_count_as_queued():
 def test_sglangs_report_of_its_load_is_read():
     report = json.loads(recordings.read("sglang-mooncake")["replies"]["loads"]["text"])
     report["loads"][0] |= {"num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}
-    assert engine_metrics.parse_loads(report, every_sign().metrics) == {"running": 3, "queued": 2, "kv_use": 0.5}
+    assert engine_metrics.parse_loads(report, all_diagnostics().metric_names) == {
+        "running": 3,
+        "queued": 2,
+        "kv_use": 0.5,
+    }
 
 
 @pytest.mark.parametrize("name", recordings.NAMES)
 def test_a_real_answer_to_a_flush_counts_as_one(name, monkeypatch):
-    monkeypatch.setattr(web, "request", lambda *_, **__: web.Answer(**recordings.read(name)["replies"]["flush"]))
+    monkeypatch.setattr(web, "request", lambda *_, **__: web.Response(**recordings.read(name)["replies"]["flush"]))
     assert lifecycle.flush_cache("http://worker/flush", patience_s=0.1)
 
 
 def shape_of(reply):
     """Its status, and the keys of its JSON or else the first line of its text."""
-    return reply["status"], list(web.Answer(**reply).json()) or reply["text"].partition("\n")[0]
+    return reply["status"], list(web.Response(**reply).json()) or reply["text"].partition("\n")[0]
 
 
 @pytest.mark.parametrize("name", recordings.NAMES)

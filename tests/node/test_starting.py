@@ -46,9 +46,10 @@ def edit_servers(monkeypatch):
     def install(edit):
         planned = Job.for_node
 
-        def edited(job):
-            plan = planned(job)
-            return replace(plan, stages=[replace(stage, servers=edit(stage.servers)) for stage in plan.stages])
+        def edited(job, attempts):
+            plan = planned(job, attempts)
+            sessions = [replace(session, servers=edit(session.servers)) for session in plan.task.sessions]
+            return replace(plan, task=replace(plan.task, sessions=sessions))
 
         monkeypatch.setattr(Job, "for_node", edited)
 
@@ -126,6 +127,6 @@ def test_the_point_after_a_client_that_died_gets_its_order_however_slowly_the_ne
 
 def test_the_builtin_client_is_started_as_it_was_planned():
     run = rehearse(cluster={"env": {"SITE": "here"}})
-    planned = json.loads((run.path / "jobs/small/plan.json").read_text())["stages"][0]["points"][0]["process"]
+    planned = json.loads((run.path / "jobs/small/plan.json").read_text())["task"]["sessions"][0]["points"][0]["process"]
     started = run.results()[0].provenance["commands"][-1]
     assert started["env"] == planned["env"] == {"SITE": "here"}

@@ -29,7 +29,7 @@ TEXT = Dialect("model", "/v1/completions", ids=False, ignore_eos=True, usage_opt
 
 def load(**fields):
     (job,) = plan({"load": None}, {"load": {"isl": 64, "osl": 128, **fields}}).jobs
-    return job.for_node().stages[0].points[0].load
+    return job.for_node().task.sessions[0].points[0].load
 
 
 class InTurn(Replayed):

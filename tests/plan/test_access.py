@@ -72,7 +72,7 @@ def test_the_default_key_reaches_the_workers_the_router_and_the_client():
 @pytest.mark.parametrize("changes", [[TWO_NODES], [SPLIT], [SPLIT, DYNAMO]], ids=["vllm", "sglang", "dynamo"])
 def test_api_key_false_turns_the_key_off(changes):
     (job,) = plan(*changes, NO_KEY).jobs
-    assert not job.protected and API_KEY not in json.dumps(job.processes)
+    assert not job.task.needs_api_key and API_KEY not in json.dumps(job.processes)
 
 
 @pytest.mark.parametrize(("version", "has_key"), [("0.5.12", False), (None, False), ("1.0.1", True)])

@@ -3,6 +3,7 @@ import re
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.contract.prefetch import Needs
 from slurm_bench.plan import prefetch
 from tests.support import ROOT, SPLIT, bench, cli, plan
 
@@ -64,7 +65,7 @@ def test_nodes_of_an_nvlink_rack_are_asked_for_as_one_segment_but_for_a_prefetch
     assert "segment: true" in str(plan(wide, exclusive=True).warnings)
     made = plan(wide, exclusive=True, segment=True)
     assert "--segment=2\n" in made.jobs[0].script and "segment" not in str(made.warnings)
-    assert not re.search("segment|gres|exclusive", prefetch.script_for("prefetch", made.site, ""))
+    assert not re.search("segment|gres|exclusive", prefetch.prefetch_job("fill", Needs(), made.jobs).script)
 
 
 def test_the_weights_to_fetch_are_the_models_and_the_drafts_in_the_cache_that_the_engine_reads():

@@ -69,7 +69,7 @@ def test_a_containers_paths_are_followed_to_the_nodes_and_those_in_its_image_are
     args = {"tokenizer": "/m/tokenizer", "speculative-config": {"model": "/m/draft"}, "chat-template": "/m/chat.jinja"}
     engine = {"args": args, "setup": "sh /m/patch.sh /opt/in-image.py >/m/out.json"}
     made = plan({"deployment.engine": engine}, runtime="docker", mounts=["/data:/m"], models={"org/model": "/m/main"})
-    (worker,) = made.jobs[0].for_node().stages[0].dependencies
+    (worker,) = made.jobs[0].for_node().task.sessions[0].dependencies
     assert {location.name: location.path for location in worker.locations} == {
         "weights.org/model": "/data/main",
         "weights./m/draft": "/data/draft",
@@ -80,5 +80,5 @@ def test_a_containers_paths_are_followed_to_the_nodes_and_those_in_its_image_are
 
 
 def test_a_router_outside_a_container_is_identified_as_the_engine_is():
-    stage = plan({"deployment.workers.count": 2}).jobs[0].for_node().stages[0]
-    assert [one.program.name for one in stage.dependencies] == ["engine", "router"]
+    session = plan({"deployment.workers.count": 2}).jobs[0].for_node().task.sessions[0]
+    assert [one.program.name for one in session.dependencies] == ["engine", "router"]

@@ -51,7 +51,7 @@ def test_a_dotted_flag_joins_the_json_flag_that_it_would_replace_and_hides_no_fa
     merged = json.loads(flag(worker(planned), "--speculative-config"))
     assert merged == {**DRAFTS["speculative-config"], "rejection_sample_method": "synthetic"}
     for args in ({"-sc.rejection_sample_method": "synthetic"}, {"speculative-config": json.dumps(merged)}):
-        assert with_args(args).jobs[0].node_plan()["stages"][0]["fakes"] == ["rejection_sample_method synthetic"]
+        assert with_args(args).jobs[0].sessions[0].fakes == ["rejection_sample_method synthetic"]
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_what_is_certain_to_be_refused_is_refused_by_plan(changes, message):
 )
 def test_a_caveat_stands_in_the_plan_and_goes_with_the_point(changes, warning):
     planned = plan(changes)
-    (point,) = planned.jobs[0].node_plan()["stages"][0]["points"]
-    assert point["notes"] == planned.warnings
-    assert [bool(re.search(warning, note)) for note in point["notes"]] == [True]
+    (point,) = planned.jobs[0].for_node().task.sessions[0].points
+    assert point.notes == planned.warnings
+    assert [bool(re.search(warning, note)) for note in point.notes] == [True]
 
 
 def test_speculative_decoding_on_real_prompts_needs_no_warning(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import slurm_bench as sb
+from slurm_bench.contract import wire
 from tests.support import SPLIT, bench, by_name, cli, flag, plan
 
 VLLM_SPLIT = {**SPLIT, "deployment.engine.kind": "vllm"}
@@ -184,8 +185,8 @@ def test_each_role_runs_in_its_own_image_with_secrets_on_no_command_line(runtime
         "/data/m",
         "org/model",
     )
-    assert "hunter2" not in json.dumps([made.to_dict(), made.jobs[0].node_plan()])
-    assert len(made.jobs[0].node_plan()["images"]) == 3
+    assert "hunter2" not in json.dumps([made.to_dict(), wire.encode(made.jobs[0].for_node())])
+    assert len(made.jobs[0].images) == 3
 
 
 def test_amd_gpus_are_narrowed_by_one_variable_only():
@@ -200,14 +201,14 @@ def test_a_rehearsal_has_the_same_points_and_argv_but_no_gpus_or_images():
     real, rehearsed = cluster.plan(bench(SPLIT)), cluster.plan(bench(SPLIT), rehearse=True)
     assert [p["argv"] for p in real.jobs[0].processes] == [p["argv"] for p in rehearsed.jobs[0].processes]
     assert real.points == rehearsed.points
-    assert "gres" not in rehearsed.jobs[0].script and not rehearsed.jobs[0].node_plan()["images"]
+    assert "gres" not in rehearsed.jobs[0].script and not rehearsed.jobs[0].images
 
 
 def test_pack_puts_deployments_of_one_size_in_one_job():
     sweep = {"sweep": {"deployment.workers.tp": [1, 2], "deployment.engine.args.x": [1, 2, 3]}, "timeouts.job": "10m"}
     assert len(plan(sweep).jobs) == 6
     jobs = plan(sweep, {"pack": True}).jobs
-    assert [len(job.stages) for job in jobs] == [3, 3] and "--time=30\n" in jobs[0].script
+    assert [len(job.sessions) for job in jobs] == [3, 3] and "--time=30\n" in jobs[0].script
 
 
 def test_a_cluster_may_name_its_own_script_body(tmp_path):

@@ -79,7 +79,7 @@ def test_ignore_eos_is_refused_where_the_engine_cannot_honour_it():
 def test_other_clients_are_given_the_burstiness_and_a_length_that_suits_the_rate(client, name):
     planned = plan({"load": {"client": client, "rate": 2, "burstiness": 0.5, "concurrency": None, "requests": None}})
     assert flag(by_name(planned.jobs[0])["client-0"], name) == "0.5"
-    assert (planned.points[0].load.request_limit, planned.points[0].point_load.window) == (120, "whole")
+    assert (planned.points[0].load.request_limit, planned.points[0].load.window) == (120, "whole")
 
 
 @pytest.mark.parametrize("name", shipped.recipes())

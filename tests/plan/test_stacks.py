@@ -86,9 +86,9 @@ def test_trtllms_transfer_is_read_from_its_own_options():
 
 def test_a_step_across_nodes_counts_all_its_gpus_and_needs_its_image_on_each():
     (job,) = plan(TRTLLM, {"deployment.workers": {"tp": 4, "pp": 2}}, runtime="pyxis").jobs
-    (worker,) = job.stages[0].servers
+    (worker,) = job.sessions[0].servers
     assert (job.nodes, job.gpus, job.images[0].nodes) == (2, 8, [0, 1])
-    assert {"--ntasks=8", "--mpi=pmix"} <= set(worker.launcher) and "--mpi=pmix" not in worker.entrance.anew
+    assert {"--ntasks=8", "--mpi=pmix"} <= set(worker.launcher) and "--mpi=pmix" not in worker.attach.start_new
     assert "CUDA_VISIBLE_DEVICES" not in worker.env and worker.argv[0] == "trtllm-llmapi-launch"
 
 
@@ -103,7 +103,7 @@ def test_a_step_across_nodes_counts_all_its_gpus_and_needs_its_image_on_each():
     ],
 )
 def test_what_makes_the_output_wrong_on_purpose_is_marked(changes, fakes):
-    assert len(plan(TRTLLM, {"deployment": changes}).jobs[0].for_node().stages[0].fakes) == fakes
+    assert len(plan(TRTLLM, {"deployment": changes}).jobs[0].for_node().task.sessions[0].fakes) == fakes
 
 
 def test_atom_has_its_own_spellings_router_and_transfer():

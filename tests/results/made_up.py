@@ -3,10 +3,12 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import slurm_bench as sb
-from slurm_bench.run.submitting import submit
+from slurm_bench.contract.manifest import Manifest
+from slurm_bench.run.store.writing import new_record, write_submission
 from tests.support import bench
 
 OLD = "vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd9"
@@ -17,7 +19,7 @@ DAY = 86_400
 
 def curve(point, speed=1.0):
     """An engine whose steps take 10 ms, and 1 ms more for each request that a GPU has."""
-    gpus, load = sum(point.gpus.values()), point.point_load
+    gpus, load = sum(point.gpus.values()), point.load
     tpot = (10 + point.concurrency / gpus) / speed
     output = 1000 * point.concurrency / tpot
     total = output * (load.isl + load.osl) / load.osl if load.isl else output
@@ -31,7 +33,7 @@ def curve(point, speed=1.0):
 
 def paced(point, speed=1.0):
     """The same engine under a rate or a trace. Its throughput is what it is offered, and its speed sets the latency."""
-    offered = (point.point_load.rate or point.point_load.speed) * 100
+    offered = (point.load.rate or point.load.speed) * 100
     return {
         name: offered if name.startswith(("output", "total")) else value for name, value in curve(point, speed).items()
     }
@@ -43,15 +45,15 @@ def made_up(
     """`figures` gives a point's, or None for one that fails. `noise` is each figure's interval, as a share."""
     out = Path(out).resolve()
     made = sb.Cluster.load("local").with_(runtime="docker").plan(recipe, rehearse=not real)
-    about = {"name": out.name, "benchmark": recipe.name, "uid": out.name, "retries": 0}
-    about |= {"created": FIRST_NIGHT + night * DAY, "max_parallel": None, "pack": False}
-    submit.write_submission(out, 1, made.site, str(out), made.points, made.jobs, {p.id: 1 for p in made.points}, about)
+    created = FIRST_NIGHT + night * DAY
+    record = replace(new_record(1, made.site, str(out), made.points, made.jobs, {}), created=created)
+    write_submission(out, record, made.jobs, Manifest(out.name, out.name, recipe.name, created, not real))
     shutil.rmtree(out / "code")
     for job in made.jobs:
         (out / "jobs" / job.name / "end.json").write_text('{"state": "succeeded", "unfinished": []}')
-    fakes = {point.id: job.stages[-1].fakes for job in made.jobs for point in job.points}
+    fakes = {point.id: job.sessions[-1].fakes for job in made.jobs for point in job.points}
     for point in made.points:
-        result = {"id": point.id, "attempt": 1, "simulated": not real, "started_at": about["created"] + 600}
+        result = {"id": point.id, "attempt": 1, "simulated": not real, "started_at": created + 600}
         if found := figures(point):
             widths = {name: value * noise for name, value in found.items() if noise and name != "requests"}
             result |= {"state": "succeeded", "metrics": found, "ci95": widths, "provenance": provenance}

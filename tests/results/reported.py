@@ -18,7 +18,7 @@ def sweep_with_a_regression(out="sweep", lengths=(1024, 4096, 8192), more_layout
     recipe = recipe.with_(sweep={**recipe.sweep, "deployment.workers": shapes, "load.isl": list(lengths)})
 
     def figures(point):
-        return curve(point, 0.75 if (point.label, point.point_load.isl) == (LAST, lengths[-1]) else 1)
+        return curve(point, 0.75 if (point.label, point.load.isl) == (LAST, lengths[-1]) else 1)
 
     return made_up(out, recipe, figures)
 

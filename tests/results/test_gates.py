@@ -106,7 +106,7 @@ def test_at_a_level_the_gate_fails_a_curve_that_falls_short_and_not_one_that_is_
 def test_at_a_rate_the_gate_judges_latency_as_throughput_is_only_the_offered_load(metric):
     recipe = bench(sweep={"load.rate": [2, 4]})
     old = made_up("old", recipe, paced)
-    slower = made_up("new", recipe, lambda point: paced(point, 0.2 if point.point_load.rate == 4 else 1))
+    slower = made_up("new", recipe, lambda point: paced(point, 0.2 if point.load.rate == 4 else 1))
     lines = sb.compare(old, slower, fail_on="3%", metric=metric).regressions
     assert all(line.startswith("new TP1 (ISL 64, OSL 8) at 4 requests/s") for line in lines)
     assert [line.split(": ")[1].split()[0] for line in lines] == ["ttft_p90_ms", "tpot_p90_ms"]

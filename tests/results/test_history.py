@@ -66,7 +66,7 @@ def test_at_a_rate_it_follows_latency_and_tells_when_the_rate_is_no_longer_susta
             recipe,
             lambda point, speed=speed: paced(point, speed),
             night,
-            overloaded=lambda point, speed=speed: speed < 1 and point.point_load.rate == 4,
+            overloaded=lambda point, speed=speed: speed < 1 and point.load.rate == 4,
         )
     found = sb.history("nightly")
     (event,) = found.events

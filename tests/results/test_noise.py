@@ -33,9 +33,11 @@ class Nights:
         def drawn(row):
             start = speeds.setdefault(row["job"], self.draw.gauss(1, self.drift))
             factor = start * self.draw.gauss(1, self.interval / 2) * (0.9 if row["label"] == slow_layout else 1)
-            result = row.attempt_made.result
+            result = row.stored_attempt.result
             scaled = {name: value * factor for name, value in result.metrics.items()}
-            return Result(row.directory, replace(row.attempt_made, result=replace(result, metrics=scaled)), row.place)
+            return Result(
+                row.directory, replace(row.stored_attempt, result=replace(result, metrics=scaled)), row.membership
+            )
 
         return Results(starts.joined([drawn(start) for row in self.sides[side] for start in row.each_start]))
 

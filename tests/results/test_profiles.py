@@ -88,7 +88,7 @@ def test_only_the_first_worker_of_each_chosen_role_records():
     assert decode["capture"]["routes"]["body"] == {"num_steps": 20, "activities": ["ROCPROF"], "with_stack": False}
     words = decode["launcher"][decode["launcher"].index("rocprofv3") :]
     assert {"--kernel-trace", "--selected-regions"} <= set(words[: words.index("--")])
-    assert "--admin-api-key" in decode["argv"] and job.protected
+    assert "--admin-api-key" in decode["argv"] and job.task.needs_api_key
 
 
 def test_vllms_prefill_is_stopped_by_its_requests_as_its_empty_steps_would_use_up_the_window():

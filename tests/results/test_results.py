@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.spec.metrics import METRICS
+from slurm_bench.metrics.table import METRICS
 from tests.results.conftest import MARKUP
 from tests.support import bench, cli, rehearse, simulate
 

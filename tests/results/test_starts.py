@@ -11,16 +11,16 @@ STARTS = {"load.starts": 3, "load.concurrency": [2, 4]}
 
 def test_each_start_is_a_job_with_all_the_loads_or_with_pack_a_stage_of_one_job():
     plan = sb.Cluster().plan(bench(STARTS))
-    assert [[(p.point_load.start, p.concurrency) for p in job.points] for job in plan.jobs] == [
+    assert [[(p.load.start, p.concurrency) for p in job.points] for job in plan.jobs] == [
         [(start, 2), (start, 4)] for start in (1, 2, 3)
     ]
     (job,) = sb.Cluster().plan(bench(STARTS, pack=True)).jobs
-    assert len(job.stages) == 3
+    assert len(job.sessions) == 3
 
 
 def test_accuracy_is_evaluated_on_the_first_start_alone():
     jobs = sb.Cluster().plan(bench(STARTS, accuracy={"task": "gsm8k"})).jobs
-    assert [bool(job.stages[0].accuracy) for job in jobs] == [True, False, False]
+    assert [bool(job.sessions[0].accuracy) for job in jobs] == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_mistake_is_named(settings, said):
 
 @pytest.mark.slow
 def test_the_row_is_the_mean_of_the_starts_with_their_scatter_as_its_interval():
-    run = made_up("run", bench(STARTS), lambda point: curve(point, (0.9, 1, 1.1)[point.point_load.start - 1]))
+    run = made_up("run", bench(STARTS), lambda point: curve(point, (0.9, 1, 1.1)[point.load.start - 1]))
     low, high = run.results()
     assert (low.starts, high.concurrency, len(run.results(attempts=True))) == (3, 4, 6)
     assert low.output_tokens_per_s == pytest.approx(1000 * 2 / 12)
@@ -52,7 +52,7 @@ def test_the_row_is_the_mean_of_the_starts_with_their_scatter_as_its_interval():
 
 @pytest.mark.slow
 def test_a_start_that_failed_fails_the_row_and_the_others_are_kept():
-    run = made_up("run", bench({"load.starts": 3}), lambda p: None if p.point_load.start == 2 else curve(p))
+    run = made_up("run", bench({"load.starts": 3}), lambda p: None if p.load.start == 2 else curve(p))
     (row,) = run.results()
     assert row.state == "failed" and "2 of its 3 server starts succeeded" in " ".join(row.notes)
     assert [one.state for one in run.results(attempts=True)] == ["succeeded", "failed", "succeeded"]

@@ -36,8 +36,8 @@ def measure(seed, concurrency, requests, own, shared, rate=None, slower=1.0):
         gaps = [tpot * chance.uniform(0.9, 1.1) for _ in range(TOKENS - 1)]
         tally.add(record(start, ttft, ttft + sum(gaps), 64, TOKENS, chunks=TOKENS), Timing(1, gaps))
         heapq.heappush(free, start + ttft + sum(gaps))
-    found = compute.of(tally, concurrency, rate)
-    return found, intervals.of_one_run(tally, found, concurrency, rate)
+    found = compute.compute_metrics(tally, concurrency, rate)
+    return found, intervals.confidence_intervals(tally, found, concurrency, rate)
 
 
 def differ(first, second, name):
@@ -81,8 +81,8 @@ def test_a_queue_that_grows_in_the_first_wave_does_not_hide_a_change_of_a_tenth(
         for n in range(1000):
             ends.append(ends[-1] + step_s * chance.lognormvariate(0, 0.2))
             tally.add(record(ends[n], ends[-2] - ends[n], ends[-1] - ends[n], 64, 8))
-        found = compute.of(tally, 64)
-        return found, intervals.of_one_run(tally, found, 64, None)
+        found = compute.compute_metrics(tally, 64)
+        return found, intervals.confidence_intervals(tally, found, 64, None)
 
     equal, slower = [run(seed, 0.01) for seed in range(20)], run(20, 0.011)
     for name in ("output_tokens_per_s", "ttft_p50_ms"):
@@ -95,8 +95,8 @@ def test_two_good_requests_against_three_is_a_tie():
         tally = Tally({"ttft_ms": 100})
         for n in range(200):
             tally.add(record(n // 4, 0.05 if n % 50 == 0 and n // 50 < good else 0.2, 1, 64, 8))
-        found = compute.of(tally, 4)
-        return found, intervals.of_one_run(tally, found, 4, None)
+        found = compute.compute_metrics(tally, 4)
+        return found, intervals.confidence_intervals(tally, found, 4, None)
 
     assert (run(2)[0]["goodput_requests_per_s"], run(3)[0]["goodput_requests_per_s"]) == (0.04, 0.06)
     assert not differ(run(2), run(3), "goodput_requests_per_s")

@@ -132,8 +132,9 @@ def test_searches_compete_only_within_a_workload():
     recipe = bench(
         {"load.concurrency": None, "load.requests": None}, variants=variants, search={"where": "ttft_p90_ms <= 100"}
     )
-    planned = [pair for job in sb.Cluster().plan(recipe).jobs for pair in job.stages[0].points]
-    contests = {point.variant: on_node.search.contest for point, on_node in planned}
+    jobs = sb.Cluster().plan(recipe).jobs
+    planned = [search.parameters for job in jobs for search in job.for_node().task.sessions[0].searches]
+    contests = {search.series: search.workload_key for search in planned}
     assert contests["tp1"] == contests["tp2"] and len(set(contests.values())) == 3
 
 

@@ -50,7 +50,7 @@ def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_th
             looked.add(osl)
 
         run._tracker.look_for_reruns = first_contact
-        run.rerun(list(run.directory.points)[:2], set={"load.osl": osl})
+        run.rerun(list(run.directory.work)[:2], set={"load.osl": osl})
 
     def last_cancel():
         status = any_copy().cancel()
@@ -66,7 +66,7 @@ def test_no_job_outlives_a_cancel_however_it_interleaves_with_submissions_and_th
     others = [
         command(lambda: tracker.Tracker(any_copy().directory).send_unsent()),
         command(lambda: any_copy().status()),
-        command(lambda: (run := any_copy()).cancel(next(iter(run.directory.points)))),
+        command(lambda: (run := any_copy()).cancel(next(iter(run.directory.work)))),
         command(lambda: any_copy().cancel(), dies=1),
     ]
     commands = [command(submit, lambda: True), *reruns.values(), *random.sample(others, 2), last]

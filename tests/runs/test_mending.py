@@ -21,7 +21,7 @@ def test_a_mended_point_gives_its_place_to_its_child_and_is_owed_no_more():
     assert [(row.label, row.concurrency, row.state) for row in rows] == [("TP1", c, "succeeded") for c in (2, 4, 8)]
     assert [row.changed for row in rows] == [{}, {FAULT: "speed=2"}, {}]
     assert [row.mended_by for row in run.results(attempts=True).filter(state="failed")] == [rows[1].id] * 2
-    assert repr(run.status()).endswith("succeeded (3 succeeded, 2 mended)") and run.rerun().resubmitted == []
+    assert repr(run.status()).endswith("succeeded (3 succeeded, 2 superseded)") and run.rerun().resubmitted == []
     assert "rerun" not in cli("status", run.path).ok().out
     numbers = sorted(text for trace in rows.plot().data for text in trace.text)
     assert numbers == ["2", "4*", "8"] and "SLURM_BENCH_SIMULATE=speed=2" in rows.plot().layout.title.text

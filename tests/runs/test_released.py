@@ -111,7 +111,7 @@ def test_a_point_of_an_earlier_format_reruns_whole_and_with_its_time_limit_in_se
     run = sb.Run.open(shutil.copytree(RELEASED / "format-2", "moved"))
     run.rerun("*").wait(120, progress=False)
     plan = json.loads((run.path / "jobs/second-2/plan.json").read_text())
-    assert (plan["stages"][0]["points"][0]["load"]["window"], plan["time_s"]) == ("whole", 4 * 3600)
+    assert (plan["task"]["sessions"][0]["points"][0]["load"]["window"], plan["time_s"]) == ("whole", 4 * 3600)
     assert [(row.window, row.attempt) for row in run.results()] == [("whole", 2)]
 
 
@@ -158,11 +158,11 @@ def test_a_rerun_takes_the_defaults_that_its_run_recorded_and_not_todays(field, 
     (folder / "manifest.json").write_text(json.dumps(manifest))
     assert sb.Run.open(folder).rerun("*").wait(120, progress=False).state == "succeeded"
     plan = json.loads((folder / "jobs/second-2/plan.json").read_text())
-    (stage,) = plan["stages"]
-    decodes = [process for process in stage["servers"] if process["role"] == "decode"]
+    (session,) = plan["task"]["sessions"]
+    decodes = [process for process in session["servers"] if process["role"] == "decode"]
     ran = {
-        "seed": stage["points"][0]["load"]["seed"],
-        "stall": stage["stall_s"],
+        "seed": session["points"][0]["load"]["seed"],
+        "stall": session["stall_s"],
         "count": len(decodes),
         "time": plan["time_s"],
     }

@@ -146,7 +146,7 @@ def test_a_cancelled_search_keeps_its_probes_and_a_rerun_goes_on_from_them():
     assert re.search(r"concurrency within at \d+, over at \d+", cli("rerun", run.path, "--wait").ok().err)
     run = sb.Run.open(run.path)
     probes = run.results(probes=True).filter(probe=True)
-    trials = next(iter(run.directory.searches.values())).trials
+    trials = next(iter(run.directory.search_records.values())).trials
     assert {trial.id for trial in trials[: len(before)]} == set(before) and run.results().best().concurrency == 12
     assert len(probes.filter(concurrency=int(trials[0].level))) == 1
 

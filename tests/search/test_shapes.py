@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_bench.contract.search import Estimate, Reading, Trial
+from slurm_bench.contract.search import Estimate, LoadEstimates, Trial, TrialKind
 from tests.search import curves
 from tests.search.virtual import Job, Replayed, planned
 
@@ -14,20 +14,22 @@ def searched(where, server, osl=256, **bounds):
 
 
 def levels(job):
-    return [trial.level for trial in job.finder.trials]
+    return [trial.level for trial in job.searcher.trials]
 
 
 @pytest.mark.parametrize(("until", "most"), [(16, 64), (32, 128), (128, 1024)])
 def test_a_limit_that_only_higher_loads_meet_is_not_called_unmet(until, most):
     job = searched(LIMIT, Replayed(curves.slow_start(until)), osl=1024, max=most)
-    assert job.finder.standings[0].ending in ("limit", "bound"), levels(job)
+    assert job.searcher.states[0].outcome in ("limit", "bound"), levels(job)
     assert 3.6 * until <= job.answer().level <= 4.1 * until
 
 
 def test_a_probe_that_met_the_limit_outweighs_a_lower_bound_that_broke_it_just_below():
     job = Job(planned({"where": LIMIT, "concurrency": {"min": 20, "max": 64}}), Replayed("1:1000:10/64:1500:20"))
     for level, ttft_ms in ((24, 1300), (20, 4000)):
-        job.finder.trials.append(Trial(level, Reading({"ttft_p50_ms": Estimate(ttft_ms, 0.02, 0.02)}), "probe", LIMIT))
+        job.searcher.trials.append(
+            Trial(level, LoadEstimates({"ttft_p50_ms": Estimate(ttft_ms, 0.02, 0.02)}), TrialKind.VERDICT, LIMIT)
+        )
     assert job.run().answer().level == 64
 
 
@@ -39,8 +41,8 @@ def test_the_answer_is_past_a_hump_in_latency():
 
 def test_a_limit_is_unmet_only_once_higher_loads_have_been_tried():
     job = searched("ttft_p50_ms <= 100", Replayed("1:200:10/256:400:30"), max=256)
-    (standing,) = job.finder.standings
-    assert standing.ending == "unmet"
+    (standing,) = job.searcher.states
+    assert standing.outcome == "unmet"
     assert "No load that was tried, up to concurrency 256, gave an answer." in standing.message
 
 
@@ -52,21 +54,21 @@ def test_the_search_for_a_dip_stays_within_the_kv_cache():
 
 def test_the_search_for_a_dip_ends_at_the_first_crash():
     job = searched("ttft_p50_ms <= 100", Replayed("1:200:10/256:400:30", crashes_above=100))
-    assert job.finder.standings[0].ending == "unmet"
-    assert sum(bool(trial.problem) for trial in job.finder.trials) == 1
+    assert job.searcher.states[0].outcome == "unmet"
+    assert sum(bool(trial.problem) for trial in job.searcher.trials) == 1
 
 
 @pytest.mark.parametrize("at", [26, 45, 80, 150])
 def test_where_throughput_rises_until_a_cliff_the_peak_is_at_its_edge(at):
     """TTFT reaches its limit at 2.5 times the cliff's concurrency. The first load, 32, is past the lowest cliff."""
     job = searched(f"ttft_p50_ms <= {25 * at}", Replayed(curves.throughput_cliff(at, slower=4)))
-    assert job.finder.standings[0].ending == "peak"
+    assert job.searcher.states[0].outcome == "peak"
     assert 0.93 * at <= job.answer().level <= at, levels(job)
 
 
 def test_a_cliff_is_no_peak_if_throughput_recovers_before_the_limit():
     job = searched("ttft_p50_ms <= 3000", Replayed(curves.throughput_cliff(36, slower=3)), osl=1024)
-    assert job.finder.standings[0].ending == "limit"
+    assert job.searcher.states[0].outcome == "limit"
     assert 275 <= job.answer().level <= 305, levels(job)
 
 

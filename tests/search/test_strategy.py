@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_bench.contract.conditions import Condition
-from slurm_bench.contract.search import Reading, Trial
+from slurm_bench.contract.search import LoadEstimates, Trial, TrialKind
 from tests.search import curves
 from tests.search.virtual import Batching, Job, Replayed, bisected, planned, race
 
@@ -23,7 +23,7 @@ def searched(where, server, can_cut=True, load=None, **search):
 
 
 def levels(job):
-    return [trial.level for trial in job.finder.trials]
+    return [trial.level for trial in job.searcher.trials]
 
 
 @pytest.mark.parametrize("can_cut", [True, False])
@@ -34,10 +34,10 @@ def test_it_finds_the_limit_in_a_fifth_of_the_ladders_time(can_cut):
     _, ladder_s = bisected(planned({"where": TPOT}), Replayed(CURVE), Condition(TPOT))
     assert statistics.fmean(job.seconds for job in jobs) < ladder_s / 5
     for job in jobs:
-        (standing,) = job.finder.standings
-        evidence = job.finder.trials[int(standing.evidence)]
+        (standing,) = job.searcher.states
+        evidence = job.searcher.trials[int(standing.evidence)]
         assert job.answer().level < evidence.level <= job.answer().level * 1.11
-        assert evidence.reading.figures["tpot_p50_ms"].value > 17.8 >= job.measured[standing.answer]["tpot_p50_ms"]
+        assert evidence.estimates.metrics["tpot_p50_ms"].value > 17.8 >= job.measured[standing.answer]["tpot_p50_ms"]
 
 
 @pytest.mark.parametrize(
@@ -55,27 +55,27 @@ def test_it_finds_a_cliff(where, server):
 
 def test_it_stays_at_the_peak_when_throughput_falls_before_the_limit():
     job = searched("ttft_p90_ms <= 1300", Replayed(curves.peak(150)))
-    assert 135 <= job.answer().level <= 160 and job.finder.standings[0].ending == "peak"
+    assert 135 <= job.answer().level <= 160 and job.searcher.states[0].outcome == "peak"
 
 
 def test_our_own_opening_burst_does_not_lower_the_answer():
     """At a concurrency of 120, the opening burst waits for over 6 s. A whole load would answer under 20."""
     job = searched("ttft_p99_ms <= 1000", Batching(capacity=120))
     assert 114 <= job.answer().level <= 124
-    assert job.measured[job.finder.standings[0].answer]["ttft_p99_ms"] <= 1000
+    assert job.measured[job.searcher.states[0].answer]["ttft_p99_ms"] <= 1000
 
 
 @pytest.mark.slow
 def test_a_search_over_whole_loads_measures_each_in_full():
     job = searched("ttft_p99_ms <= 1000", Batching(capacity=120), load={"window": "whole", "osl": 128})
-    assert all(trial.purpose == "answer" and trial.reading.is_whole for trial in job.finder.trials)
+    assert all(trial.kind == TrialKind.FULL and trial.estimates.ran_to_end for trial in job.searcher.trials)
     assert 15 <= job.answer().level <= 20
 
 
 def test_a_hiccup_is_not_taken_for_a_cliff():
     point = planned({"where": TPOT, "concurrency": {"max": 2048}})
     job = Job(point, Replayed(curves.tpot_cliff(30)))
-    job.finder.trials.append(job._try(replace(job.finder.next((), ""), purpose="probe")))
+    job.searcher.trials.append(job._try(replace(job.searcher.next_trial((), ""), kind=TrialKind.VERDICT)))
     job.server = Replayed(CURVE)
     assert levels(job) == [45] and 59 <= job.run().answer().level <= 64
 
@@ -98,16 +98,16 @@ def test_a_list_of_limits_shares_its_probes():
 )
 def test_it_says_when_a_bound_ends_it(where, ending, level, said):
     job = searched(where, Replayed(CURVE), concurrency={"min": 2, "max": 48})
-    (standing,) = job.finder.standings
-    assert (standing.ending, job.answer() and job.answer().level) == (ending, level) and said in standing.message
+    (standing,) = job.searcher.states
+    assert (standing.outcome, job.answer() and job.answer().level) == (ending, level) and said in standing.message
 
 
 def test_a_rate_that_the_servers_do_not_keep_up_with_is_no_answer():
     """With 40 requests in the batch, the server manages 11.7 a second. TPOT is well within its limit at any rate."""
     job = searched("tpot_p50_ms <= 100", Batching(0.01, 40), load={"osl": 256}, rate={"min": 1, "max": 100})
-    figures = job.measured[job.finder.standings[0].answer]
+    figures = job.measured[job.searcher.states[0].answer]
     assert 10.5 < job.answer().level < 11.7 and figures["requests_per_s"] > 0.95 * job.answer().level
-    overloaded = max(job.finder.trials, key=lambda trial: trial.level).reading.figures
+    overloaded = max(job.searcher.trials, key=lambda trial: trial.level).estimates.metrics
     assert overloaded["requests_per_s"].value < 13 and "total_tokens_per_s" not in overloaded
     assert len(levels(job)) <= 8
 
@@ -116,7 +116,7 @@ def test_a_rate_does_not_pass_while_the_server_is_still_filling():
     """The limit holds with 64 requests in flight, of 4.8 s each."""
     job = searched(TPOT, Replayed(CURVE), load={"osl": 256}, rate={"min": 1, "max": 100})
     assert 11.8 <= job.answer().level <= 13.3
-    assert max(trial.level for trial in job.finder.trials if trial.purpose == "answer") < 14
+    assert max(trial.level for trial in job.searcher.trials if trial.kind == TrialKind.FULL) < 14
 
 
 def test_a_goodput_of_nothing_is_a_cliff():
@@ -131,15 +131,15 @@ def test_a_figure_that_only_ended_requests_give_steers_too():
 
 
 def test_a_figure_that_no_point_has_ends_the_search_at_once():
-    (standing,) = (job := searched("itl_p99_ms <= 20", Replayed(CURVE))).finder.standings
-    assert (standing.ending, len(levels(job))) == ("unmet", 2) and "has no itl_p99_ms" in standing.message
+    (standing,) = (job := searched("itl_p99_ms <= 20", Replayed(CURVE))).searcher.states
+    assert (standing.outcome, len(levels(job))) == ("unmet", 2) and "has no itl_p99_ms" in standing.message
 
 
 def test_earlier_points_choose_the_first_probe():
     first = searched(TPOT, Replayed(CURVE))
     point = planned({"where": TPOT, "concurrency": {"max": 100_000}})
-    hints = [Trial(trial.level, Reading(trial.reading.figures)) for trial in first.finder.trials]
-    hinted = Job(replace(point, search=replace(point.search, hints=hints)), Replayed(CURVE, seed=1)).run()
+    hints = [Trial(trial.level, LoadEstimates(trial.estimates.metrics)) for trial in first.searcher.trials]
+    hinted = Job(replace(point, parameters=replace(point.parameters, hints=hints)), Replayed(CURVE, seed=1)).run()
     assert 60 <= levels(hinted)[0] <= 68
 
 
@@ -151,8 +151,8 @@ def test_layouts_that_cannot_win_stop_early_and_one_that_could_does_not():
         return [Job(point, Replayed(curves.scaled(CURVE, share), seed=at)) for at, share in enumerate(shares)]
 
     raced = race(jobs())
-    assert [job.finder.standings[0].ending for job in raced] == ["outdone", "limit", "outdone", "limit"]
-    assert "It cannot win: total_tokens_per_s_per_gpu is at most" in raced[0].finder.standings[0].message
+    assert [job.searcher.states[0].outcome for job in raced] == ["outdone", "limit", "outdone", "limit"]
+    assert "It cannot win: total_tokens_per_s_per_gpu is at most" in raced[0].searcher.states[0].message
     assert raced[0].seconds < 0.7 * jobs()[0].run().seconds
 
 
@@ -183,7 +183,7 @@ def test_every_search_settles_even_where_a_figure_hugs_its_limit():
         load = {"osl": 16, "requests": chance.choice([None, "${{ concurrency }}"])}
         server = Replayed(curve, noise=chance.choice([0, 0.01, 0.1]), seed=seed)
         job = searched(where, server, load=load, concurrency={"max": 32})
-        assert job.finder.standings[0].ending != "unsettled", (seed, levels(job))
+        assert job.searcher.states[0].outcome != "unsettled", (seed, levels(job))
 
 
 def test_a_whole_point_decides_where_probes_stay_unclear():

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from dataclasses import replace
 
-from slurm_bench.contract.search import Reading, Trial
+from slurm_bench.contract.search import LoadEstimates, Trial
 from slurm_bench.metrics import compute, intervals
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
@@ -14,9 +14,9 @@ from slurm_bench.node.client import arrivals, mix
 from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Outcome, Warmup, WholeArrivals, WholeStreams
 from slurm_bench.node.simulator.replay import Replay
-from slurm_bench.search.monitor.snapshots import PACE_OVER_CHUNKS, Sighting
+from slurm_bench.search.monitor.snapshots import PACE_OVER_CHUNKS, RequestSnapshot
 from slurm_bench.search.monitor.watch import CUT, FINISH, GO_ON, STOP, Watch
-from slurm_bench.search.searcher import Finder
+from slurm_bench.search.searcher import Searcher
 from tests import support
 
 STEP_TOKENS = 4
@@ -128,7 +128,7 @@ class Load:
         if self.traffic.counts(ticket):
             line = record(request.due, ttft_s, at - request.due, self.load.isl, request.tokens)
             self.tally.add(line)
-            self.unseen.append(Sighting.of_record(line))
+            self.unseen.append(RequestSnapshot.of_record(line))
         if not self.load.rate:
             self._fill(at)
 
@@ -153,7 +153,7 @@ class Load:
         has_pace = has_pace and self.step_ends[-1 - steps] >= self.traffic.opened_at
         tpot_ms = 1000 * self.pace_s * request.slowness if has_pace else None
         ticket, _ = self.flying[request]
-        return Sighting(
+        return RequestSnapshot(
             request.due, request.first, self.now, self.load.isl, request.tokens, tpot_ms, self.traffic.counts(ticket)
         )
 
@@ -184,13 +184,13 @@ class Load:
 
     @property
     def figures(self):
-        return compute.derive(compute.of(self.tally, self.load.concurrency, self.load.rate), 1, None)
+        return compute.add_derived(compute.compute_metrics(self.tally, self.load.concurrency, self.load.rate), 1, None)
 
 
 def planned(search, **load):
-    """The search's point, as the planner hands it to the job."""
+    """The search, as the planner hands it to the job."""
     recipe = support.bench({"load": None}, {"load": {"isl": 1024, "osl": 1024, **load}, "search": search})
-    return support.sb.Cluster().plan(recipe).jobs[0].for_node().stages[0].points[0]
+    return support.sb.Cluster().plan(recipe).jobs[0].for_node().task.sessions[0].searches[0]
 
 
 def measured(server, load, now=EPOCH, watch=None, seed=0):
@@ -201,14 +201,16 @@ def measured(server, load, now=EPOCH, watch=None, seed=0):
 
 
 def ordinary(point, server, level, now=EPOCH, seed=0):
-    return measured(server, replace(point.load, concurrency=level, requests=10 * level, warmup=level), now, seed=seed)
+    return measured(
+        server, replace(point.template.load, concurrency=level, requests=10 * level, warmup=level), now, seed=seed
+    )
 
 
 class Job:
     """What the supervisor does with a search. `now` moves on as its loads run."""
 
     def __init__(self, point, server, can_cut=True, seed=0):
-        self.finder = Finder(point.search, point.load, point.gpus)
+        self.searcher = Searcher(point.parameters, point.template.load, point.template.gpus)
         self.server, self.can_cut, self.seed = server, can_cut, seed
         self.now, self.measured, self.history = EPOCH, {}, []
 
@@ -218,28 +220,28 @@ class Job:
 
     def _try(self, order):
         self.seed += 1000
-        watch = Watch(order.load, self.finder.watch(order, None, self.can_cut))
+        watch = Watch(order.load, self.searcher.watch(order, None, self.can_cut))
         sent = measured(self.server, order.load, self.now, watch, self.seed)
         self.now = sent.now
         reading = watch.conclude(sent.unseen)
-        self.finder.capacity = getattr(self.server, "capacity", None)
-        is_telling = reading.is_whole or sent.tally.completed >= order.load.concurrency
-        own = self.measured[str(len(self.finder.trials))] = sent.figures if is_telling else {}
-        widths = intervals.of_one_run(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}
-        return self.finder.judge(order, reading, own, widths)
+        self.searcher.capacity = getattr(self.server, "capacity", None)
+        is_telling = reading.ran_to_end or sent.tally.completed >= order.load.concurrency
+        own = self.measured[str(len(self.searcher.trials))] = sent.figures if is_telling else {}
+        widths = intervals.confidence_intervals(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}
+        return self.searcher.judge(order, reading, own, widths)
 
     def step(self, others=()):
         """One trial. False once the search has ended."""
-        order, began = self.finder.next(others, "salt"), self.now
-        self.history.append((self.now, replace(self.finder.record, trials=[], standings=list(self.finder.standings))))
+        order, began = self.searcher.next_trial(others, "salt"), self.now
+        self.history.append((self.now, replace(self.searcher.record, trials=[], states=list(self.searcher.states))))
         if not order:
             return False
         try:
             trial = self._try(order)
         except Crash:
             self.server.waiting.clear()
-            trial = Trial(order.level, Reading(), order.purpose, order.limit.steering, "It crashed.")
-        self.finder.trials.append(replace(trial, id=str(len(self.finder.trials)), seconds=self.now - began))
+            trial = Trial(order.level, LoadEstimates(), order.kind, order.slo.monotone, "It crashed.")
+        self.searcher.trials.append(replace(trial, id=str(len(self.searcher.trials)), seconds=self.now - began))
         return True
 
     def run(self, others=()):
@@ -248,12 +250,12 @@ class Job:
         return self
 
     def published(self, until=math.inf):
-        unstarted = replace(self.finder.record, standings=[])
+        unstarted = replace(self.searcher.record, states=[])
         return next((record for time, record in reversed(self.history) if time <= until), unstarted)
 
     def answer(self, limit=0):
-        found = self.finder.standings[limit].answer
-        return found and self.finder.trials[int(found)]
+        found = self.searcher.states[limit].answer
+        return found and self.searcher.trials[int(found)]
 
 
 def ladder(is_within, most, precision=0.05):
@@ -279,7 +281,7 @@ def bisected(point, server, condition):
         now = sent.now
         return condition.holds(sent.figures)
 
-    level = ladder(is_within, point.search.max)
+    level = ladder(is_within, point.parameters.max)
     return level, now - EPOCH
 
 

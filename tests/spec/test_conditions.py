@@ -39,9 +39,9 @@ def test_a_condition_is_in_doubt_while_its_figures_could_lie_on_either_side():
 
 
 def test_a_least_throughput_does_not_steer_a_search_but_a_share_of_good_requests_does():
-    assert conditions.steering(Condition(f"{LIMIT} and output_tokens_per_s >= 500")) == f"({LIMIT})"
+    assert conditions.monotone_clauses(Condition(f"{LIMIT} and output_tokens_per_s >= 500")) == f"({LIMIT})"
     attained = "goodput_requests_per_s >= 0.9 * requests_per_s"
-    assert conditions.steering(Condition(attained)) == attained
+    assert conditions.monotone_clauses(Condition(attained)) == attained
 
 
 @pytest.mark.parametrize(
@@ -101,11 +101,11 @@ def test_what_depends_on_the_concurrency_is_sized_for_the_upper_bound():
     changes = {"deployment.decode": dep8, "deployment.engine.args.x": "${{ 2 * concurrency }}"}
     searched = sb.Cluster().plan(searching(SPLIT, changes, concurrency={"max": 4096}))
     fixed = sb.Cluster().plan(bench(SPLIT, changes, {"load.concurrency": 4096}))
-    assert searched.points[0].servers == fixed.points[0].servers and searched.points[0].derived
+    assert searched.points[0].deployment_digest == fixed.points[0].deployment_digest and searched.points[0].derived
     assert flag(by_name(searched.jobs[0])["decode-0"], "--x") == "8192"
 
 
 def test_the_shipped_search_has_the_servers_of_the_recipe_beside_it():
     searched = sb.Cluster().plan("dsr1-fp4-mi355x-search", set={"search.gpus": 24})
     fixed = sb.Cluster().plan("dsr1-fp4-mi355x-disagg", only="tp8")
-    assert fixed.points[0].servers in {point.servers for point in searched.points}
+    assert fixed.points[0].deployment_digest in {point.deployment_digest for point in searched.points}

@@ -52,4 +52,4 @@ def test_a_number_that_depends_on_an_expression_is_known_only_at_a_point(ask, fi
 def test_at_a_point_it_is_known():
     recipe = bench({"deployment.workers": {"tp": "${{ concurrency }}", "dp": 2}})
     (point,) = sb.Cluster().plan(recipe).points
-    assert (point.deployment.workers.gpus, point.load.request_limit, point.point_load.concurrency) == (4, 4, 2)
+    assert (point.deployment.workers.gpus, point.load.request_limit, point.load.concurrency) == (4, 4, 2)

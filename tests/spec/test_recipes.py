@@ -194,7 +194,11 @@ def test_set_wins_over_variants_and_sweeps_in_any_spelling():
     )
     settings = parse_settings(["deployment.engine.args.--max-num-seqs=7", "load.isl=99", "load.concurrency=[3]"])
     (point,) = sb.Cluster().plan(recipe, set=settings).points
-    assert (point.load.isl, point.concurrency, flag(worker(recipe, set=settings), "--max-num-seqs")) == (99, 3, "7")
+    assert (point.load.isl, point.concurrency, flag(worker(recipe, set=settings), "--max-num-seqs")) == (
+        99,
+        3,
+        "7",
+    )
     with pytest.raises(sb.InputError, match=re.escape('--set load.ils: load.ils is not a field. Did you mean "isl"?')):
         sb.Cluster().plan(recipe, set={"load.ils": 1})
 

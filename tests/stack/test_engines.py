@@ -52,7 +52,7 @@ def test_an_engine_that_the_simulator_does_not_know_is_an_error(toy):
 
 def test_a_custom_engine_gets_every_engines_signs_and_the_others_their_own():
     def fatal(*changes):
-        return " ".join(plan(*changes).jobs[0].for_node().stages[0].signs.fatal)
+        return " ".join(plan(*changes).jobs[0].for_node().task.sessions[0].diagnostics.fatal)
 
     assert "EngineCore" in fatal() and "Scheduler" not in fatal()
     assert "EngineCore" in fatal(CUSTOM) and "Scheduler" in fatal(CUSTOM)

@@ -3,7 +3,7 @@
 import sys
 from typing import Literal
 
-from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
+from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 from slurm_bench.contract.placeholders import OUT, host, port
 from slurm_bench.contract.processes import Readiness
 from slurm_bench.spec.engines import EngineBase
@@ -30,9 +30,9 @@ class ToyStack(EngineStack):
     model = Toy
     simulated_as = "custom"
     routes = {"metrics": "/metrics"}
-    signs = Signs(
+    diagnostics = Diagnostics(
         signatures=[Signature("out_of_memory", "too many springs", "Use fewer springs.")],
-        metrics=[MetricNames(gauges=[Series("kv_capacity", "toy_room_tokens")])],
+        metric_names=[MetricNames(gauges=[PrometheusSeries("kv_capacity", "toy_room_tokens")])],
     )
 
     def program(self, member, model_path):

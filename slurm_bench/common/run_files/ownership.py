@@ -17,10 +17,10 @@ import contextlib
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from slurm_bench.common import files
 from slurm_bench.common.run_files import inventory, ledger
+from slurm_bench.contract.manifest import RecordOutline
 from slurm_bench.contract.paths import DISTURBED_REQUESTS, MANIFEST, REQUESTS, RESULT, SEARCH, JobPaths, RunPaths
 
 FOLDERS = ("jobs", "points", "reruns", "locations", "cancels", "inputs", "code")
@@ -89,24 +89,23 @@ class Ownership:
         self._attempts: dict[tuple[str, str], _Job | None] = {}
         """By point and folder name. An attempt that was reused from another run has no job."""
         self._points: set[str] = set()
-        self._manifest: dict[str, Any] = {}
+        self._first: RecordOutline | None = None
         for path in (root / MANIFEST, *self._paths.records()):
-            record = files.read_json(path)
-            if isinstance(record, dict) and {"number", "jobs", "home"} <= record.keys():
-                self._manifest = self._manifest or record
+            if record := files.read(RecordOutline, path):
+                self._first = self._first or record
                 self._add_record(path, record)
 
-    def _add_record(self, file: Path, record: dict[str, Any]) -> None:
-        own = [file, self._paths.location(record["number"])]
-        if record.get("fail_fast"):
-            own.append(self._paths.stop(record["number"]))
+    def _add_record(self, file: Path, record: RecordOutline) -> None:
+        own = [file, self._paths.location(record.number)]
+        if record.fail_fast:
+            own.append(self._paths.stop(record.number))
         self._names.update(str(path.relative_to(self._root)) for path in own)
-        self._add_attempts(dict.fromkeys(record.get("reused", ()), 1), None)
-        for entry in record["jobs"]:
-            job = self._jobs[entry["name"]] = _Job(self._root, self._paths.job(entry["name"]))
-            self._add_attempts(entry["attempts"], job)
-        if inbox := record.get("inbox"):
-            self._add_attempts(inbox["attempts"], self._jobs.get(inbox["job"]))
+        self._add_attempts(dict.fromkeys(record.reused, 1), None)
+        for entry in record.jobs:
+            job = self._jobs[entry.name] = _Job(self._root, self._paths.job(entry.name))
+            self._add_attempts(entry.attempts, job)
+        if inbox := record.inbox:
+            self._add_attempts(inbox.attempts, self._jobs.get(inbox.job))
 
     def _add_attempts(self, numbers: dict[str, int], job: _Job | None) -> None:
         self._points.update(numbers)
@@ -174,9 +173,9 @@ class Ownership:
             return files.sha256(path) in self.ledger.checksums[name]
         if path in (paths.lock, paths.submit_lock) or name == "simulated-fault":
             return path.stat().st_size == 0
-        if name == "report.html" and self._manifest.get("format", 6) < 6:  # Those releases kept no ledger.
+        if name == "report.html" and self._first and self._first.format < 6:  # Those releases kept no ledger.
             return bool(_OLD_REPORT_ENDING.search(path.read_bytes()))
-        return path == paths.home_mark or bool(_OF_A_QUEUE.fullmatch(name))
+        return path == paths.remote_dir_mark or bool(_OF_A_QUEUE.fullmatch(name))
 
     def made_folder(self, name: str) -> bool:
         """Whether a folder below `jobs/` or `points/` is one that the run makes."""

@@ -11,6 +11,8 @@ from pathlib import Path
 from slurm_bench.common import files
 from slurm_bench.common.run_files import inventory
 from slurm_bench.common.run_files.ownership import FOLDERS, Ownership, is_claim
+from slurm_bench.contract import wire
+from slurm_bench.contract.manifest import RecordOutline
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 
 
@@ -92,8 +94,8 @@ def take_back(root: Path, record: str) -> None:
     if record == MANIFEST:
         empty_run(root)
         return
-    data, ownership = files.read_json(root / record), Ownership(root)
-    own = [name for job in data["jobs"] for name in ownership.split(f"jobs/{job['name']}")[0]]
+    data, ownership = wire.decode(RecordOutline, files.read_json(root / record)), Ownership(root)
+    own = [name for job in data.jobs for name in ownership.split(f"jobs/{job.name}")[0]]
     # The record goes first here, so that no reader finds a submission whose jobs have lost their files.
-    _delete(root, [record, str(RunPaths(Path()).location(data["number"]))])
+    _delete(root, [record, str(RunPaths(Path()).location(data.number))])
     _delete(root, own)

@@ -5,10 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from slurm_bench.common import files
+from slurm_bench.contract.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    """The fields of a run's manifest by which the run is found. They are empty if the manifest is damaged."""
+
+    path: str = ""
+    name: str = ""
+    benchmark: str = ""
+    created: float = 0
+    fingerprint: str = ""
+    uid: str = ""
 
 
 def folder(env: Mapping[str, str] = os.environ) -> Path:
@@ -19,15 +32,19 @@ def file_of(uid: str, env: Mapping[str, str] = os.environ) -> Path:
     return folder(env) / f"{uid}.json"
 
 
-def remember(path: Path, manifest: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> None:
-    entry = {"path": str(path), **{key: manifest[key] for key in ("name", "benchmark", "created", "fingerprint")}}
+def read(file: Path) -> IndexEntry | None:
+    entry = files.read(IndexEntry, file)
+    return entry and replace(entry, uid=file.stem)
+
+
+def remember(path: Path, manifest: Manifest, env: Mapping[str, str] = os.environ) -> None:
+    entry = IndexEntry(str(path), manifest.name, manifest.benchmark, manifest.created, manifest.fingerprint)
     with contextlib.suppress(OSError):  # Without an index, a run is still found by its path.
         files.make_folder(folder(env))
-        files.write_json(file_of(manifest["uid"], env), entry)
+        files.write(file_of(manifest.uid, env), replace(entry, uid=manifest.uid))
 
 
 def forget(path: Path, uid: str, env: Mapping[str, str] = os.environ) -> None:
     """Drop the run's entry, unless the entry is for another copy of the run."""
-    file = file_of(uid, env)
-    if (files.read_json(file) or {}).get("path") == str(path):
-        file.unlink(missing_ok=True)
+    if (entry := read(file_of(uid, env))) and entry.path == str(path):
+        file_of(uid, env).unlink(missing_ok=True)

@@ -27,7 +27,7 @@ class Child:
         self, order: agents.Start, env: dict[str, str], mask: Mask, say: Callable[[agents.Notice], None]
     ) -> None:
         self.name = order.name
-        self.ending = order.ending
+        self.teardown = order.teardown
         self.graceful = order.graceful
         self.stopping = False
         self.order = order
@@ -95,7 +95,7 @@ class Child:
         now = time.time()
         kept = []
         for line in data.splitlines(keepends=True):
-            if self.order.speaks and line.startswith(_CLIENT_MARK):
+            if self.order.takes_orders and line.startswith(_CLIENT_MARK):
                 progress = wire.decode(agents.ClientProgress, json.loads(line[len(_CLIENT_MARK) :]))
                 self._say(agents.ChildSpoke(self.order.child, progress))
                 continue

@@ -17,7 +17,7 @@ from slurm_bench.common.clock import Patience
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
-from slurm_bench.contract.processes import Ending
+from slurm_bench.contract.processes import Teardown
 from slurm_bench.node.agent import temporary
 
 PATIENCE_S = 60
@@ -66,19 +66,19 @@ def would_not_end(what: str) -> Fault:
     return Fault("node_failure", f"{what} is still there {PATIENCE_S} s after it was killed.", blames_node=True)
 
 
-def _clear_container(ending: Ending) -> Fault | None:
+def _clear_container(ending: Teardown) -> Fault | None:
     patience, pause_s = Patience(PATIENCE_S, longest_turn_s=40), 0.05
     while True:
-        shell.run(ending.cleanup, 20)
-        left = shell.run(ending.lingers, 20)
+        shell.run(ending.remove, 20)
+        left = shell.run(ending.list_remaining, 20)
         if not left.out.strip() and left.code != 124:  # A runtime that refuses to answer has started nothing.
             break
         if patience.is_spent():
             return would_not_end("A container")
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 2)
-    if ending.afterwards:
-        shell.run(ending.afterwards, 30)
+    if ending.finalize:
+        shell.run(ending.finalize, 30)
     return None
 
 

@@ -83,7 +83,7 @@ class Family:
             return temporary.make(path)
 
     def _leftovers(self, children: Collection[Child]) -> Leftovers:
-        containers = [child.ending for child in children if child.ending]
+        containers = [child.teardown for child in children if child.teardown]
         return Leftovers(containers, [child.order.step for child in children if child.order.step], self._folders)
 
     def _tell_guard(self) -> None:

@@ -147,10 +147,10 @@ class Agent:
             variables = "".join(f"{name}={value}\n" for name, value in given.items())
             paths[placeholders.ENV_FILE] = self._in_memory(f"variables of {order.name}", variables)
         self._launch(order, [paths.get(word, word) for word in order.argv], env)
-        if not (order.entrance and hasattr(os, "memfd_create")):
+        if not (order.attach and hasattr(os, "memfd_create")):
             return None
-        entrance = replace(order.entrance, anew=[paths.get(word, word) for word in order.entrance.anew])
-        door = agents.Door(entrance, env, order.folder)
+        entrance = replace(order.attach, start_new=[paths.get(word, word) for word in order.attach.start_new])
+        door = agents.AttachInfo(entrance, env, order.folder)
         return self._in_memory(f"door of {order.name}", json.dumps(wire.encode(door)))
 
     def _launch(self, order: agents.Start, argv: list[str], env: dict[str, str]) -> None:

@@ -22,7 +22,7 @@ from slurm_bench.node.client.datasets import FromFile, FromTrace
 from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continued
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
-from slurm_bench.search.monitor.snapshots import Sighting, recent_tpot_ms
+from slurm_bench.search.monitor.snapshots import RequestSnapshot, recent_tpot_ms
 from slurm_bench.search.monitor.watch import CUT, FINISH, STOP
 
 Source = Union[Synthetic, FromFile, FromTrace]
@@ -100,7 +100,7 @@ class Driver:
         self._parent = parent
         self._is_watched = order.is_watched
         self._tokens_per_chunk: float | None = None
-        self._unseen: list[Sighting] = []
+        self._unseen: list[RequestSnapshot] = []
         self.tally = Tally(load.goodput, _TASK_SLACK_TOKENS if load.content == "tasks" else 2)
 
     def run(self) -> Tally:
@@ -177,11 +177,11 @@ class Driver:
                 tpot_ms = recent_tpot_ms(stream.times, self._traffic.opened_at, self._tokens_per_chunk)
                 lengths = request.asked_input, request.asked_output
                 in_flight.append(
-                    Sighting(self._epoch + due, first, now, *lengths, tpot_ms, self._traffic.counts(ticket))
+                    RequestSnapshot(self._epoch + due, first, now, *lengths, tpot_ms, self._traffic.counts(ticket))
                 )
         self.tell_parent(in_flight)
 
-    def tell_parent(self, in_flight: list[Sighting], tally: Tally | None = None) -> None:
+    def tell_parent(self, in_flight: list[RequestSnapshot], tally: Tally | None = None) -> None:
         """The last message holds the tally."""
         data = pickle.dumps((self._unseen, in_flight, tally))
         self._parent.write(len(data).to_bytes(8, "big") + data)
@@ -346,4 +346,4 @@ class Driver:
         self._write(json.dumps(line) + "\n")
         self._counters[DONE] += 1
         if self._is_watched:
-            self._unseen.append(Sighting.of_record(line))
+            self._unseen.append(RequestSnapshot.of_record(line))

@@ -41,7 +41,7 @@ class Wish:
 
 
 class Refused(Exception):
-    def __init__(self, answer: web.Answer) -> None:
+    def __init__(self, answer: web.Response) -> None:
         super().__init__(
             f"HTTP {answer.status}: {quoted(' '.join(answer.text.split()), 300)}" if answer.status else answer.text
         )
@@ -76,7 +76,7 @@ def _ask(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> list[Event]:
     events = [read_event(line.encode()) for line in answer.text.split("\n") if line.startswith("data:")]
     for event in events:
         if event.error:
-            raise Refused(web.Answer(500, event.error))
+            raise Refused(web.Response(500, event.error))
     return events
 
 
@@ -84,7 +84,7 @@ def _count(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int | None:
     """The server's count of that prompt. A session in token ids is refused if the answer's ids do not come back."""
     events = _ask(url, dialect, wish, *lengths)
     if dialect.ids and wish.has_turns and not any(event.ids for event in events):
-        raise Refused(web.Answer(400, "the answer has no token ids"))
+        raise Refused(web.Response(400, "the answer has no token ids"))
     return next((event.input_tokens for event in reversed(events) if event.input_tokens is not None), None)
 
 

@@ -25,7 +25,7 @@ from slurm_bench.common.background_file import BackgroundFile
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.contract.search import Reading
+from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals
 from slurm_bench.node.client.datasets import FromFile, FromTrace
@@ -45,7 +45,7 @@ from slurm_bench.node.client.driver import (
 from slurm_bench.node.client.prompts import Synthetic
 from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Traffic, Warmup, WholeArrivals, WholeStreams
-from slurm_bench.search.monitor.snapshots import Sighting
+from slurm_bench.search.monitor.snapshots import RequestSnapshot
 from slurm_bench.search.monitor.watch import GO_ON, Watch
 
 STREAMS_PER_PROCESS = 256
@@ -121,7 +121,7 @@ class _Shard:
             data += more
         return data
 
-    def receive(self) -> tuple[list[Sighting], list[Sighting]]:
+    def receive(self) -> tuple[list[RequestSnapshot], list[RequestSnapshot]]:
         """The requests that have ended since the last call, and those in flight."""
         ended, in_flight, self.tally = pickle.loads(self._read(int.from_bytes(self._read(8), "big")))
         if self.tally:
@@ -166,14 +166,14 @@ class _Sending:
         self._report = report
         self._reported = time.monotonic()
         self._beats = 1
-        self.ended: list[Sighting] = []
+        self.ended: list[RequestSnapshot] = []
         """Those that the watch has yet to see."""
 
     @property
     def running(self) -> list[_Shard]:
         return [shard for shard in self.shards if not shard.tally]
 
-    def listen(self, to: list[_Shard], patience_s: float) -> dict[_Shard, list[Sighting]]:
+    def listen(self, to: list[_Shard], patience_s: float) -> dict[_Shard, list[RequestSnapshot]]:
         """The requests in flight of each that spoke."""
         in_flight = {}
         for shard in select.select(to, [], [], patience_s)[0]:
@@ -196,7 +196,7 @@ class _Sending:
     def look(self, watch: Watch) -> None:
         """The drivers speak only when asked, so that none of them waits while the watch thinks."""
         silent = self.running
-        in_flight: list[Sighting] = []
+        in_flight: list[RequestSnapshot] = []
         for shard in silent:
             shard.counters[ASKED] = 1
         while silent:
@@ -209,7 +209,7 @@ class _Sending:
             shard.counters[SIGNAL] = watch.signal
 
 
-def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> tuple[Tally, Reading | None]:
+def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> tuple[Tally, LoadEstimates | None]:
     """Send one load. It has a reading if it is a search's."""
     sending, watch = _Sending(order, report), Watch(order.load, order.watch)
     pause_s = _LOOK_EVERY_S
@@ -242,5 +242,5 @@ def main(argv: list[str]) -> int:
         tally, reading = run(order, _say)
         if order.tally:  # It grows with the requests, far past what a line of output may hold.
             Path(order.tally).write_text(json.dumps(tally.to_dict()))
-        _say(ClientProgress(finished=True, reading=reading))
+        _say(ClientProgress(finished=True, estimates=reading))
     return 0

@@ -24,9 +24,9 @@ _INPUT_ENDINGS = (
 _OF_THE_NODE = ("/etc/", "/proc/", "/sys/", "/dev/", "/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
 
 
-def of_cluster(scheduler: str, env: Mapping[str, str]) -> str | None:
+def cluster_name(is_local: bool, env: Mapping[str, str]) -> str | None:
     """Slurm's name for the cluster, or the local cluster's host name. Two cluster files may have the same `name`."""
-    if scheduler != "slurm":
+    if is_local:
         return socket.gethostname()
     if name := env.get("SLURM_CLUSTER_NAME"):
         return name

@@ -39,7 +39,7 @@ def read_identities(request: login.ReadIdentities, env: Variables) -> login.Iden
     here = [replace(one, file=one.file and placeholders.with_folders(one.file, cache)) for one in request.images]
     with ThreadPoolExecutor(4) as pool:
         return login.Identities(
-            cluster=dependencies.of_cluster(request.scheduler, env),
+            cluster=dependencies.cluster_name(request.is_local, env),
             servers=list(pool.map(read, request.questions)),
             image_ids={image.name: images.present_id(image) for image in here},
         )

@@ -17,15 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.common import files, shell
-from slurm_bench.common.workdir import cannot_write, job_paths, resolve, unusable
-from slurm_bench.contract import events, login
+from slurm_bench.common.workdir import cannot_write, resolve, unusable
+from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
-from slurm_bench.contract.paths import MANIFEST, JobPaths, is_fetched
+from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout
-from slurm_bench.contract.results import Progress, Submitted
 from slurm_bench.node.identity import checkouts
-from slurm_bench.node.login import identifying, prefetch, storing, submitting, uploads
-from slurm_bench.node.schedulers import allocation, cancel_marks, slurm_commands
+from slurm_bench.node.login import identifying, jobs, prefetch, storing, uploads
+from slurm_bench.node.schedulers import allocation, slurm_commands
 
 
 def login_environment() -> Variables:
@@ -41,52 +40,6 @@ def login_environment() -> Variables:
             if shutil.which("sbatch", path=env.get("PATH")):
                 break
     return env
-
-
-def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
-    """One query of Slurm, however many jobs."""
-    jobs = job_paths(request.jobs, env)
-    # This is read before Slurm is asked, so that an sbatch which returns in between is not missed.
-    withdrawn = {job.name for job in jobs if _will_never_be_submitted(job, request.earlier_cancels.get(job.name))}
-    submitted = [(job, known) for job in jobs if (known := files.read(Submitted, job.submitted))]
-    ids = {job.name: known.id for job, known in submitted}
-    found = slurm_commands.queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
-    if steps := [(job, known) for job, known in submitted if known.queue]:
-        found |= allocation.states(steps, env)
-    if gone := {number: name for name, number in ids.items() if name not in found}:
-        found |= slurm_commands.history(gone, env)
-    for job in jobs:
-        unknown = login.JobState("GONE" if job.name in ids else "UNSUBMITTED", ids.get(job.name))
-        if job.name in withdrawn and job.name not in ids:
-            unknown.state = "CANCELLED"
-        seen = found.setdefault(job.name, unknown)
-        seen.home_is_gone = not job.folder.parent.parent.exists()
-        seen.is_stored = seen.state == "UNSUBMITTED" and job.script.exists()
-        add_progress(seen, job)
-        if seen.state == "GONE" and _lost_its_node(job, env):
-            seen.state = "NODE_FAIL"
-    return found
-
-
-def _will_never_be_submitted(job: JobPaths, earlier_cancels: list[str] | None) -> bool:
-    if earlier_cancels is None:
-        return False
-    return cancel_marks.is_withdrawn(job, earlier_cancels) and not slurm_commands.is_in_flight(job)
-
-
-def _lost_its_node(job: JobPaths, env: Variables) -> bool:
-    """Without accounting, only the node can tell why a job that Slurm has forgotten fell silent."""
-    happened = events.since_last_start(files.read_events(job.events))
-    met = events.last(events.Nodes, happened)
-    if not met or any(isinstance(event, (events.Ended, events.Terminated)) for event in happened):
-        return False
-    return slurm_commands.went_down(met.nodes[0].name, met.time, env)
-
-
-def add_progress(seen: login.JobState, job: JobPaths) -> None:
-    with contextlib.suppress(OSError):
-        seen.written = job.events.stat().st_size
-        seen.progress = files.read(Progress, job.progress)
 
 
 def step_command(request: login.StepCommand, env: Variables) -> list[str]:
@@ -168,17 +121,16 @@ def survey(request: login.Survey, env: Variables) -> login.LoginNode:
     )
 
 
-Operations = dict[type, Callable[[Any, Variables], Any]]
-OPERATIONS: Operations = {
+OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.Store: storing.store,
     login.Upload: uploads.upload,
     login.Provide: prefetch.provide,
     login.FindLacks: prefetch.find_lacks,
     login.FetchHere: prefetch.fetch_here,
-    login.Submit: submitting.submit,
-    login.TryScripts: submitting.try_scripts,
-    login.Query: query,
-    login.Cancel: cancel_marks.cancel,
+    login.Submit: jobs.submit,
+    login.TryScripts: jobs.try_scripts,
+    login.Query: jobs.query,
+    login.Cancel: jobs.cancel,
     login.ListRecords: storing.list_records,
     login.FindRun: storing.find_run,
     login.Remove: storing.remove,

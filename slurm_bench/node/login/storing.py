@@ -8,19 +8,24 @@ import hashlib
 import json
 import os
 import pwd
+from pathlib import Path
 
 from slurm_bench.common import files
 from slurm_bench.common.run_files import ledger, removal, run_index
 from slurm_bench.common.workdir import resolve
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
+from slurm_bench.contract.manifest import Manifest
 from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.node.login import uploads
 from slurm_bench.node.schedulers import slurm_commands
 
 
 def store(request: login.Store, env: Variables) -> None:
-    home = resolve(request.folder, env)
+    store_in(resolve(request.folder, env), request)
+
+
+def store_in(home: Path, request: login.Store) -> None:
     if request.conflicts_with(home):
         raise login.Refusal(login.RERUN_RACE)
     for name, target in request.links.items():
@@ -39,6 +44,11 @@ def store(request: login.Store, env: Variables) -> None:
             files.write_bytes(path, data)
 
 
+def _uid_in(folder: Path) -> str | None:
+    manifest = files.read(Manifest, folder / MANIFEST)
+    return manifest.uid if manifest else None
+
+
 def _user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
@@ -49,13 +59,13 @@ def _user_name(uid: int) -> str:
 def settle_in(run: RunPaths, number: int, env: Variables) -> login.Location:
     """Write down where a submission is, for every other account and machine that opens the run."""
     home = run.root.resolve()
-    files.write_bytes(run.home_mark, os.fsencode(home))
+    files.write_bytes(run.remote_dir_mark, os.fsencode(home))
     if not (location := files.read(login.Location, run.location(number))):
         location = login.Location(str(home), slurm_commands.cluster_name(env), _user_name(os.getuid()))
         files.make_folder(run.location(number).parent)
         files.write(run.location(number), location)
-    manifest = files.read_json(home / MANIFEST)
-    if manifest and not run_index.file_of(manifest["uid"], env).exists():
+    manifest = files.read(Manifest, home / MANIFEST)
+    if manifest and not run_index.file_of(manifest.uid, env).exists():
         run_index.remember(home, manifest, env)
     return location
 
@@ -79,7 +89,7 @@ def find_run(request: login.FindRun, env: Variables) -> login.FoundRun:
         return login.FoundRun(cluster, "unreadable")
     except OSError:
         return login.FoundRun(cluster, "missing")
-    if (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
+    if _uid_in(home) != request.uid:
         return login.FoundRun(cluster, "missing")
     return login.FoundRun(cluster, "own" if home.stat().st_uid == os.getuid() else "readable")
 
@@ -88,7 +98,7 @@ def remove(request: login.Remove, env: Variables) -> list[str] | None:
     home = resolve(request.folder, env).resolve()
     # A run that was cancelled before it reached the cluster has a folder there with nothing but the cancel's marks.
     has_only_marks = home.name.endswith(f"-{request.uid}") and home.exists() and not (home / MANIFEST).exists()
-    if not has_only_marks and (files.read_json(home / MANIFEST) or {}).get("uid") != request.uid:
+    if not has_only_marks and _uid_in(home) != request.uid:
         return None
     kept = removal.remove_run(home)
     run_index.forget(home, request.uid, env)

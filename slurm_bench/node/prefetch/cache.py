@@ -35,7 +35,7 @@ class Cache:
     def _repository(self, weights: Weights) -> hub.Repository:
         return hub.Repository(weights.in_cache(self._folder), self._env)
 
-    def trial_mark(self, trial: Process) -> Path:
+    def done_mark(self, trial: Process) -> Path:
         """It exists once such a container has run."""
         return self._folder / "trials" / digest_of(trial.launcher)[:16]
 
@@ -46,8 +46,10 @@ class Cache:
             needs,
             images=[image for image, found in zip(needs.images, of_images) if not found],
             weights=[weights for weights, found in zip(needs.weights, of_weights) if not found],
-            trial=needs.trial if needs.trial and not self.trial_mark(needs.trial).exists() else None,
-            installs=[process for process in needs.installs if not self.trial_mark(process).exists()],
+            container_check=needs.container_check
+            if needs.container_check and not self.done_mark(needs.container_check).exists()
+            else None,
+            installs=[process for process in needs.installs if not self.done_mark(process).exists()],
         )
         return Lack(missing, list(filter(None, (*of_images, *of_weights))))
 

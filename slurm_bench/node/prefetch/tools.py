@@ -145,7 +145,7 @@ def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTo
     try:
         return _in_cache(search, cache, env)
     except (ToolError, OSError) as error:
-        if usable := [other for other in others if search.any_version and _is_recent(other, tool)]:
+        if usable := [other for other in others if tool.any_version and _is_recent(other, tool)]:
             return usable[0]
         has = f" (PATH has {others[0].version})" if others else ""
         raise ToolError(

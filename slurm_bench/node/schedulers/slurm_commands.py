@@ -7,14 +7,14 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from slurm_bench.common import files, shell
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE, LOGIN_ENV_VARIABLE, Variables
-from slurm_bench.contract.login import JobState, QueueEntry, Refusal
+from slurm_bench.contract.login import JobState, QueueEntry, Refusal, Verdict
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.results import Submitted
 
@@ -45,10 +45,15 @@ def _run(argv: list[str], env: Variables, **options: Any) -> shell.Output:
     return done
 
 
-def sbatch(command: list[str], script: str, env: Variables, **options: Any) -> shell.Output:
-    """SBATCH_* variables beat #SBATCH lines, so a site's are kept only where the script is silent."""
-    names = (f"SBATCH_{option.upper()}" for option in _SITE_DEFAULTS if f"#SBATCH --{option}=" not in script)
+def sbatch(command: list[str], script_options: Collection[str], env: Variables, **options: Any) -> shell.Output:
+    """SBATCH_* variables override a script, so the site's are kept only for options that the script does not set."""
+    names = (f"SBATCH_{option.upper()}" for option in _SITE_DEFAULTS if option not in script_options)
     return _run(command, {**clean(env), **{name: env[name] for name in names if name in env}}, **options)
+
+
+def try_script(script: str, script_options: Collection[str], env: Variables) -> Verdict:
+    done = sbatch(["sbatch", "--test-only"], script_options, env, input=script)
+    return Verdict(done.code == 0 or is_at_limit(done), complaint(done))
 
 
 def complaint(done: shell.Output) -> str:
@@ -158,7 +163,12 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def submit_once(
-    paths: JobPaths, job: QueueEntry, extra: list[str], env: Variables, is_withdrawn: Callable[[], bool]
+    paths: JobPaths,
+    job: QueueEntry,
+    submission: int,
+    extra: list[str],
+    env: Variables,
+    is_withdrawn: Callable[[], bool],
 ) -> str | None:
     """The job's id, or None if it was cancelled before Slurm got it.
 
@@ -173,7 +183,7 @@ def submit_once(
             paths.submitting.unlink()
             return None
         number = number or _submit(paths, job, extra, env, lock)
-        files.write(paths.submitted, Submitted(number, job.submission, time.time()))
+        files.write(paths.submitted, Submitted(number, submission, time.time()))
     if is_withdrawn():
         cancel([number], env)
     return number
@@ -187,14 +197,14 @@ def _look_up(paths: JobPaths, env: Variables) -> str | None:
 
 
 def _submit(paths: JobPaths, job: QueueEntry, extra: list[str], env: Variables, lock: int) -> str:
-    script = paths.script.read_text(encoding="utf-8")
+    named = job.record.sbatch_options
     program, *rest = job.command
     if "%" in (log := str(paths.slurm_log.resolve())):  # Slurm would fill in the folder's own %j too.
         extra = [f"--output={log.replace('%', '%%')}", *extra]
-    done = sbatch([program, "--parsable", *extra, *rest], script, env, cwd=paths.folder, pass_fds=[lock])
+    done = sbatch([program, "--parsable", *extra, *rest], named, env, cwd=paths.folder, pass_fds=[lock])
     if done.code and job.exclude_instead is not None:
         fewer = f"--exclude={job.exclude_instead}"
-        done = sbatch([program, "--parsable", fewer, *extra, *rest], script, env, cwd=paths.folder, pass_fds=[lock])
+        done = sbatch([program, "--parsable", fewer, *extra, *rest], named, env, cwd=paths.folder, pass_fds=[lock])
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", done.out, re.MULTILINE)
     if ids and not done.code:
         return str(ids[-1])

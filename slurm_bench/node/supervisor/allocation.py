@@ -16,7 +16,7 @@ from slurm_bench.common import files, masking, shell, slurm
 from slurm_bench.common.diagnosis.signatures import COMPILING
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, events, placeholders
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
@@ -30,6 +30,7 @@ from slurm_bench.contract.processes import (
     Process,
     Tool,
     ToolSearch,
+    Wrapper,
 )
 from slurm_bench.contract.profiling import TRACES
 from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
@@ -39,7 +40,7 @@ from slurm_bench.node.supervisor.nodes.agents import Agents, Terminated, all_don
 from slurm_bench.node.supervisor.nodes.disk_watch import DiskWatch
 from slurm_bench.node.supervisor.nodes.outages import Outage
 from slurm_bench.node.supervisor.servers import secret_arguments
-from slurm_bench.node.supervisor.servers.jit_cache import Homes
+from slurm_bench.node.supervisor.servers.jit_cache import JitCaches
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from slurm_bench.node.supervisor.servers.process_files import ProcessFiles
 
@@ -60,12 +61,12 @@ class Allocation:
         self.paths = paths
         self.plan = plan
         self.run = RunPaths(paths.folder.parent.parent)
-        self.on_slurm = plan.scheduler == "slurm"
+        self.on_slurm = plan.scheduler != "local"
         self.id = self._job_id()
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
         self.mask = masking.of_this_job()
-        self.agents = Agents(plan.scheduler, plan.nodes, plan.time_s)
+        self.agents = Agents(self.on_slurm, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
         self.process_files = ProcessFiles(self.agents)
@@ -85,7 +86,7 @@ class Allocation:
         """Of those servers too, once they are ready."""
         self._images: dict[str, FoundImage] = {}
         self._ready: dict[tuple[str, int], agents.ReadyImage] = {}
-        self._homes = Homes(self.cache, plan.hardware)
+        self._homes = JitCaches(self.cache, plan.hardware)
         self._tools: dict[Tool, FoundTool] = {}
         self._shown = 0.0
         self._slurm = self.agents.background(shell.run, ["srun", "--version"]) if self.on_slurm else None
@@ -134,7 +135,7 @@ class Allocation:
         plan = self.plan
         job_env = {name: value for name, value in os.environ.items() if self.on_slurm and name.startswith("SLURM_")}
         fabric = plan.fabric if plan.discovers_fabric else None
-        hellos = self.agents.ask_all(agents.Hello(plan.stages[0].vendor, plan.interface, fabric, plan.secrets, job_env))
+        hellos = self.agents.ask_all(agents.Hello(plan.vendor, plan.interface, fabric, plan.secrets, job_env))
         self._make_folders()
         self._await_agents(hellos)
         nodes = self.placeholders.nodes = [hello.result() for hello in hellos.values()]
@@ -185,9 +186,7 @@ class Allocation:
         if not process.tool:
             return None
         if process.tool not in self._tools:
-            rehearsal = self.plan.simulated
-            install = not rehearsal or process.role != "client"
-            search = ToolSearch(process.tool, process.program, process.env, install, any_version=rehearsal)
+            search = ToolSearch(process.tool, process.program, process.env, install=not process.tool.optional)
             self._tools[process.tool] = self.agents.call(process.node, agents.FindTool(search, str(self.cache)))
         return self._tools[process.tool]
 
@@ -199,7 +198,13 @@ class Allocation:
         process = fill.with_values(own).process(planned)
         if ready.run_as:
             reference = next(image.reference for image in self.plan.images if image.name == name)
-            for words in (process.launcher, process.afterwards, process.entrance.anew if process.entrance else []):
+            container = process.wrapper("container")
+            assert container and container.teardown
+            for words in (
+                container.words,
+                container.teardown.finalize,
+                process.attach.start_new if process.attach else [],
+            ):
                 words[:] = [ready.run_as if word == reference else word for word in words]
         return process
 
@@ -221,27 +226,31 @@ class Allocation:
             process.argv[0] = tool.path
         return process
 
-    def start(self, planned: Process, signs: Signs | None = None, out: Path | None = None, seed: int = 0) -> Launched:
-        """`out` is a client's folder, in which it runs. `signs` say how to read a server's log."""
+    def start(
+        self, planned: Process, diagnostics: Diagnostics | None = None, out: Path | None = None, seed: int = 0
+    ) -> Launched:
+        """`out` is a client's folder, in which it runs. `diagnostics` say how to read a server's log."""
         folder = out or self.paths.files_of(planned.name)
         process = self._prepared(planned, folder, seed)
+        container, step = process.wrapper("container") or Wrapper("container", []), process.wrapper("step")
         order = agents.Start(
             child=self.agents.new_id(),
             name=process.name,
             argv=secret_arguments.command_for(process),
             env=process.env,
             unset=process.unset,
-            env_prefix=process.env_prefix,
-            inherits=process.inherits,
-            ending=None if process.launcher[:1] == ["srun"] else process.ending,
+            env_prefix=container.env_prefix,
+            inherits=container.inherits,
+            teardown=container.teardown,
+            step=step.name if step else None,
             log=str(self.paths.log(process.name)),
             cwd=str(out) if out else None,
             graceful=process.graceful,
-            speaks=process.speaks,
-            fatal=signs.fatal if signs else [],
-            compiling=[*signs.compiling, *COMPILING] if signs else [],
+            takes_orders=process.is_builtin_client,
+            fatal=diagnostics.fatal if diagnostics else [],
+            compiling=[*diagnostics.compiling, *COMPILING] if diagnostics else [],
             ready_line=process.ready.log_line,
-            entrance=process.entrance,
+            attach=process.attach,
             folder=str(folder),
             defaults=temporary.variables(process, self.agents.temporary),
         )

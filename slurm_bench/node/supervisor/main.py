@@ -20,49 +20,47 @@ from slurm_bench.common.run_files import inventory
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, EXIT_TERMINATED
 from slurm_bench.contract.paths import JobPaths
-from slurm_bench.contract.plan import JobPlan
+from slurm_bench.contract.plan import BenchmarkPlan, JobPlan, PreflightPlan, SearchPlan, ServePlan, SessionPlan
 from slurm_bench.contract.results import Progress
 from slurm_bench.node.supervisor import preflight
 from slurm_bench.node.supervisor.allocation import Allocation
 from slurm_bench.node.supervisor.nodes.agents import Terminated
 from slurm_bench.node.supervisor.records import Records
-from slurm_bench.node.supervisor.searches import Planned
-from slurm_bench.node.supervisor.session import StageRun
-from slurm_bench.node.supervisor.work import Inbox
+from slurm_bench.node.supervisor.searches import RunningSearch
+from slurm_bench.node.supervisor.session import SessionRunner
+from slurm_bench.node.supervisor.work import FixedPoint, Inbox, WorkQueue
 
 
-def _benchmark(allocation: Allocation, records: Records) -> None:
+def _run_task(allocation: Allocation, records: Records) -> None:
+    task = allocation.plan.task
+    if isinstance(task, BenchmarkPlan):
+        _run_benchmark(allocation, records, task.sessions)
+    elif isinstance(task, ServePlan):
+        allocation.fetch_images()
+        SessionRunner(records, task.session, Inbox(records, task.idle_s), allocation.paths.accuracy(0), None).run()
+    elif isinstance(task, PreflightPlan):
+        preflight.run(allocation, task)
+    else:
+        from slurm_bench.node.supervisor import prefetch  # No GPU job should wait for urllib to be imported.
+
+        prefetch.run(allocation, task.needs)
+
+
+def _run_benchmark(allocation: Allocation, records: Records, sessions: list[SessionPlan]) -> None:
     allocation.fetch_images()
-    stages = allocation.plan.stages
     score = None
-    for number, stage in enumerate(stages):
-        timed = stage if stage.points else stages[number + 1]
-        if records.unfinished(timed.points):
-            source = Planned(records, records.unfinished(stage.points))
-            run = StageRun(records, stage, source, allocation.paths.accuracy(number), score)
-            run.run()
-            score = run.score
-
-
-def _serve(allocation: Allocation, records: Records) -> None:
-    allocation.fetch_images()
-    inbox = Inbox(allocation.plan.idle_s or 0)
-    StageRun(records, allocation.plan.stages[0], inbox, allocation.paths.accuracy(0), score=None).run()
-
-
-def _preflight(allocation: Allocation, records: Records) -> None:
-    assert allocation.plan.preflight
-    preflight.run(allocation, allocation.plan.preflight)
-
-
-def _prefetch(allocation: Allocation, records: Records) -> None:
-    from slurm_bench.node.supervisor import prefetch  # No GPU job should wait for urllib.
-
-    assert allocation.plan.needs
-    prefetch.run(allocation, allocation.plan.needs)
-
-
-_MODES = {"benchmark": _benchmark, "serve": _serve, "preflight": _preflight, "prefetch": _prefetch}
+    for number, session in enumerate(sessions):
+        # A session without work evaluates accuracy for the next one, and is needed only if that one is.
+        if all(map(records.has_result, session.work or sessions[number + 1].work)):
+            continue
+        work = [
+            RunningSearch(records, item) if isinstance(item, SearchPlan) else FixedPoint(records, item)
+            for item in session.work
+            if not records.has_result(item)
+        ]
+        runner = SessionRunner(records, session, WorkQueue(work), allocation.paths.accuracy(number), score)
+        runner.run()
+        score = runner.score
 
 
 def _supervise(allocation: Allocation, records: Records) -> Fault | None:
@@ -73,7 +71,7 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
         records.check_not_stopped()
         allocation.show(Progress("starting"))
         allocation.meet_nodes()
-        _MODES[allocation.plan.mode](allocation, records)
+        _run_task(allocation, records)
     except Fault as fault:
         allocation.check_still_running()
         return fault
@@ -106,8 +104,9 @@ def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> in
         allocation.event(events.Ended(fault.to_error() if fault else records.last_error))
     if not fault:
         return 0 if records.all_succeeded else 1
-    with contextlib.suppress(OSError):
-        records.fail([point for stage in allocation.plan.stages for point in stage.points], fault)
+    if isinstance(task := allocation.plan.task, BenchmarkPlan):
+        with contextlib.suppress(OSError):
+            records.fail([item for session in task.sessions for item in session.work], fault)
     return {"disk_full": EXIT_DISK_FULL, "disk_failure": EXIT_DISK_FAILED}.get(fault.kind, 1)
 
 
@@ -152,7 +151,7 @@ def main(argv: list[str]) -> int:
     if not allocation.on_slurm:
         alive = files.access(lambda: os.open(paths.alive, os.O_RDWR | os.O_CREAT, 0o644))
         locks.mark_alive(paths.alive, alive, os.getpid())
-    if not allocation.on_slurm or allocation.plan.is_step:
+    if allocation.plan.scheduler != "slurm":
         threading.Thread(target=_stand_in_for_slurm, args=(allocation,), daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, allocation.agents.terminate)

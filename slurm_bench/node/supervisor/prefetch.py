@@ -37,11 +37,11 @@ def run(allocation: Allocation, needs: Needs) -> None:
     wait_for(replace(needs, weights=[]))
     fits = needs.machine in (None, platform.machine())
     for process in needs.processes:  # Before the weights, which may take an hour.
-        if process is needs.trial:
+        if process is needs.container_check:
             add(_try(allocation, process))
         elif fits:
             add(_install(allocation, process))
-        mark = cache.trial_mark(process)
+        mark = cache.done_mark(process)
         files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
     wait_for(Needs(weights=needs.weights))
 

@@ -106,7 +106,7 @@ def _settings(allocation: Allocation, process: Process, wanted: PreflightPlan) -
 
 
 def _failure(name: str, lines: list[str], wanted: PreflightPlan) -> Finding:
-    error = causes.from_output(Fault("unknown", ""), lines, wanted.signs.signatures).to_error()
+    error = causes.from_output(Fault("unknown", ""), lines, wanted.diagnostics.signatures).to_error()
     line = error.line or "".join(lines[-1:])
     if error.kind == "model" or WORKER_SETUP_MARK in line:
         return Finding(name, False, line, error.hint)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from slurm_bench.common import files, shell
-from slurm_bench.common.faults import POINT_CANCELLED, Fault
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import events, wire
-from slurm_bench.contract.plan import PointPlan
-from slurm_bench.contract.results import Command, Error, PointResult, Submitted
+from slurm_bench.contract.plan import PointPlan, SearchPlan
+from slurm_bench.contract.results import Command, Error, PointResult, State, Submitted
 from slurm_bench.node.supervisor.allocation import Allocation
 
 
@@ -39,41 +40,40 @@ class Records:
     def free_room(self) -> None:
         self._ballast.unlink(missing_ok=True)
 
-    def unfinished(self, points: Iterable[PointPlan]) -> list[PointPlan]:
+    def has_result(self, item: PointPlan | SearchPlan) -> bool:
         """A requeued job finds the results of its earlier run, and does not measure them again."""
-        return [point for point in points if not files.exists(self.allocation.run.result(point.id, point.attempt))]
+        return files.exists(self.allocation.run.result(item.id, item.attempt))
 
-    def fail(self, points: Iterable[PointPlan], fault: Fault, commands: Iterable[Command] = ()) -> None:
+    def failure(self, item: PointPlan | SearchPlan, fault: Fault, commands: Iterable[Command] = ()) -> PointResult:
+        """Return the result of a point or a search that a fault has left without metrics."""
         if fault.kind == "disk_full":
             self.free_room()
-        error = fault.to_error()
-        points = list(points)
-        if not points or not all(point.probe for point in points):
-            self.last_error = error
-        state = "cancelled" if fault.kind == "cancelled" else "failed"
-        provenance = self.allocation.provenance(list(commands))
-        simulated = self.allocation.plan.simulated
-        for point in self.unfinished(points):
-            self.add(PointResult(point.id, point.attempt, state, simulated, error, provenance=provenance), point.probe)
+        state: State = "cancelled" if fault.kind == "cancelled" else "failed"
+        result = PointResult(item.id, item.attempt, state, self.allocation.plan.simulated, fault.to_error())
+        return replace(result, provenance=self.allocation.provenance(list(commands)))
 
-    def cancel(self, point: PointPlan) -> None:
-        """At the user's word, which ends no sweep under fail-fast."""
-        self.fail([point], Fault("cancelled", POINT_CANCELLED))
+    def fail(self, items: Iterable[PointPlan | SearchPlan], fault: Fault, commands: Sequence[Command] = ()) -> None:
+        """Record the fault as the job's own, and as the result of each of these items that has none yet."""
+        self.last_error = fault.to_error()
+        for item in items:
+            if not self.has_result(item):
+                self.add(self.failure(item, fault, commands))
 
-    def add(self, result: PointResult, probe: bool = False) -> None:
+    def add(self, result: PointResult, is_trial: bool = False) -> None:
+        """Write a result. A search's trial may fail without failing the job, because that only bounds the search."""
         self.allocation.check_in_place()
         result.ended_at = time.time()
         path = self.allocation.run.result(result.id, result.attempt)
         files.make_folder(path.parent)
         files.write_json(path, self.allocation.mask.values(wire.encode(result)), durable=True)
         self.results.append(result)
-        self.allocation.event(events.PointEnded(result.id, result.state, probe))
-        self._any_missed |= result.state != "succeeded" and not probe
+        self.allocation.event(events.PointEnded(result.id, result.state, is_trial))
+        self._any_missed |= result.state != "succeeded" and not is_trial
         if result.error:
             with contextlib.suppress(OSError):
                 print(self.allocation.mask.text(f"{result.id}: {result.error.message}"), flush=True)
         # Another layout may meet the limit.
-        if result.error and not probe and result.error.kind not in ("limit", "cancelled"):
+        if result.error and not is_trial and result.error.kind not in ("limit", "cancelled"):
             self.first_failure = self.first_failure or result.error
             if self.allocation.plan.fail_fast and not files.exists(self._stop_file):
                 self._stop_sweep(result.id)
@@ -86,7 +86,7 @@ class Records:
             job = files.read(Submitted, allocation.run.job(folder.name).submitted)
             if job and job.submission == allocation.plan.submission and folder != allocation.paths.folder:
                 others.append(job.id)
-        if others and allocation.on_slurm and not allocation.plan.is_step:
+        if others and allocation.plan.scheduler == "slurm":
             shell.run(["scancel", "--quiet", *others])
 
     def check_not_stopped(self) -> None:

@@ -1,4 +1,4 @@
-"""Where a stage's points come from: the plan and its searches, or `serve`'s inbox."""
+"""The work that is done on running servers: a queue of work items, each of which hands out points to measure."""
 
 from __future__ import annotations
 
@@ -6,70 +6,111 @@ import os
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from slurm_bench.common import files
+from slurm_bench.common.faults import Fault
 from slurm_bench.common.relay import Relay
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.placeholders import host
-from slurm_bench.contract.plan import PointPlan
-from slurm_bench.contract.results import PointResult, Progress
+from slurm_bench.contract.plan import PointPlan, SearchPlan
+from slurm_bench.contract.results import Command, PointResult, Progress
 from slurm_bench.node.client.handshake import Wish
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.measurement import Measurement
-from slurm_bench.node.supervisor.profiling.recording import ProfiledMeasurement
+from slurm_bench.node.supervisor.profiling.recording import ProfileRecording
+from slurm_bench.node.supervisor.records import Records
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
 
 
-class PointSource(ABC):
-    survives_faults = True
-    """Whether the servers are started again after a fault, for the points that are left."""
+class Work(ABC):
+    """A fixed point or a search. It stays in the queue until it is done, so it outlasts a restart of the servers."""
 
-    def __init__(self, points: Sequence[PointPlan] = ()) -> None:
-        self.waiting = list(points)
-        """The points that are known, and not yet handed out."""
-
-    def open(self, servers: Servers) -> None:
-        """The servers have started."""
-        return None
-
-    @property
-    def needs_fresh_servers(self) -> bool:
-        """Whether the last point has left the servers unfit for the next."""
-        return False
+    def __init__(self, records: Records, plan: PointPlan | SearchPlan, template: PointPlan) -> None:
+        self.plan = plan
+        self.template = template
+        """A point whose client, and whose kind of load, all of the item's points have."""
+        self.is_done = False
+        self._records = records
 
     @abstractmethod
-    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
-        """The point to measure, given the job's results so far. None when there are no more."""
+    def next_point(self) -> PointPlan | None:
+        """Return the point to measure, which stays the same until it has a result. None if the item has just ended."""
 
-    def measurement(self, clients: Clients, point: PointPlan) -> Measurement:
-        is_profiled = any(process.capture for process in clients.servers.stage.servers)
-        return ProfiledMeasurement(clients, point) if is_profiled else Measurement(clients, point)
+    @abstractmethod
+    def measure(self, clients: Clients, point: PointPlan) -> PointResult:
+        """Measure the point once. The session may call this again, as after an outage."""
 
-    def drop(self, point: PointPlan) -> None:
-        """It has been cancelled."""
-        self.waiting = [other for other in self.waiting if other is not point]
+    @abstractmethod
+    def complete(self, result: PointResult) -> None:
+        """Record the point's result, and move on."""
 
-    def review(self, results: Sequence[PointResult]) -> None:
-        """The point that was handed out has its result. After a fault, this comes before the servers start again."""
-        return None
+    @abstractmethod
+    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[Command]) -> None:
+        """Record that a fault has left the point without metrics, and move on."""
+
+
+class FixedPoint(Work):
+    def __init__(self, records: Records, point: PointPlan) -> None:
+        super().__init__(records, point, point)
+
+    def next_point(self) -> PointPlan:
+        return self.template
+
+    def measure(self, clients: Clients, point: PointPlan) -> PointResult:
+        if clients.servers.is_profiled:
+            return ProfileRecording(clients, point).run()
+        return Measurement(clients, point).run()
+
+    def complete(self, result: PointResult) -> None:
+        self._records.add(result)
+        self.is_done = True
+
+    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[Command]) -> None:
+        self._records.fail([point], fault, commands)
+        self.is_done = True
+
+
+class WorkQueue:
+    """The planned work of one session, in order."""
+
+    survives_faults = True
+    """Whether the servers are started again after a fault, for the work that is left."""
+
+    def __init__(self, items: Iterable[Work] = ()) -> None:
+        self._items = deque(items)
+
+    @property
+    def remaining(self) -> list[Work]:
+        return [item for item in self._items if not item.is_done]
+
+    def next_item(self) -> Work | None:
+        """Return the first item that is not done, or None if there is no more work."""
+        while self._items and self._items[0].is_done:
+            self._items.popleft()
+        return self._items[0] if self._items else None
+
+    def open(self, servers: Servers) -> None:
+        """Called once the servers have started."""
 
     def close(self) -> None:
-        return None
+        """Called before the servers stop."""
 
 
-class Inbox(PointSource):
+class Inbox(WorkQueue):
     """Keeps the servers up while they are used, and hands out the points that are dropped in the job's inbox."""
 
     survives_faults = False
     _servers: Servers
     _relay: Relay | None = None
 
-    def __init__(self, idle_s: float) -> None:
+    def __init__(self, records: Records, idle_s: float) -> None:
         super().__init__()
+        self._records = records
         self._idle_s = idle_s
         self._seen: set[Path] = set()
 
@@ -84,12 +125,12 @@ class Inbox(PointSource):
         self._relay = Relay(outward, 0, lambda: socket.create_connection(address), key)
         servers.allocation.event(events.Serving(outward, self._relay.port))
 
-    def next(self, results: Sequence[PointResult]) -> PointPlan | None:
+    def next_item(self) -> Work | None:
         assert self._relay
         allocation = self._servers.allocation
         self._relay.last_used = time.monotonic()
         allocation.show(Progress("serving"))
-        while not self.waiting:
+        while not (item := super().next_item()):
             if time.monotonic() - self._relay.last_used >= self._idle_s:
                 allocation.event(events.Idle())
                 return None
@@ -97,8 +138,8 @@ class Inbox(PointSource):
             orders = files.access(lambda: set(allocation.paths.inbox.glob("[0-9]*.json")))
             for order in sorted(orders - self._seen):
                 self._seen.add(order)
-                self.waiting += files.read(list[PointPlan], order) or []
-        return self.waiting.pop(0)
+                self._items += (FixedPoint(self._records, point) for point in files.read(list[PointPlan], order) or [])
+        return item
 
     def close(self) -> None:
         if self._relay:

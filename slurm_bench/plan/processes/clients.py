@@ -21,7 +21,9 @@ def client_process(load: PointLoad, target: Target, site: Site) -> Process:
     stack, client = CLIENTS[load.client.kind], load.client
     launch = stack.launch(load, target)
     if not isinstance(client, Program):
-        return site.finish(Process("client-0", "client", 0, [], stack.program(load, target), {}, speaks=True), {})
+        return site.finish(
+            Process("client-0", "client", 0, [], stack.program(load, target), {}, is_builtin_client=True), {}
+        )
     image = site.image(client.image or (target.engine_image if stack.engine == target.deployment.engine.kind else None))
     if stack.engine and not image and site.runtime != "none":
         raise FieldError("load.client.image", f"is missing: {client.kind} comes with {stack.engine}. Name its image.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from slurm_bench.contract.placeholders import CACHE, OUT, SCRATCH, is_path
-from slurm_bench.contract.processes import SETUP_SCRIPT, Process
+from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Wrapper
 from slurm_bench.errors import InputError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack import jit_cache
@@ -65,13 +65,14 @@ def in_container(
         root=cluster.container_root and (process.is_worker or SETUP_SCRIPT in process.files),
         nodes=tuple(process.nodes) if process.spans else (),
     )
-    contained = replace(process, env=env, **vars(runtime.wrap(container)))
+    (*outer, inner), attach = runtime.wrap(container)
     if "TMPDIR" not in env:
         # Set inside the container only: rootless podman would keep its own state under a TMPDIR that it was given.
-        contained.launcher += ["env", *(f"{name}={SCRATCH}" for name in ("TMPDIR", "TMP", "TEMP") if name not in env)]
+        temporary = [f"{name}={SCRATCH}" for name in ("TMPDIR", "TMP", "TEMP") if name not in env]
+        inner = replace(inner, words=[*inner.words, "env", *temporary])
+    contained = replace(process, env=env, wrappers=[*process.wrappers, *outer, inner])
     if process.is_worker:
-        contained.launcher += jit_cache.LAUNCHER
+        contained.attach = attach
+        contained.wrappers.append(Wrapper("jit_cache", list(jit_cache.LAUNCHER)))
         contained.files = {**process.files, jit_cache.SCRIPT: jit_cache.script()}
-    else:
-        contained.entrance = None
     return contained

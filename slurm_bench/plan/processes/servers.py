@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from slurm_bench.contract.placeholders import API_KEY, CODE, LOOPBACK, OUT, SCRATCH, TOKENIZER, TOOL, port
-from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, Entrance, Process, Readiness
+from slurm_bench.contract.placeholders import API_KEY, CODE, LOOPBACK, OUT, SCRATCH
+from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, AttachCommands, Process, Readiness, Wrapper
 from slurm_bench.errors import FieldError
 from slurm_bench.plan import profiling
 from slurm_bench.plan.processes import access, template_variables, wrappers
@@ -32,6 +32,8 @@ def _when_healthy(process: Process) -> Readiness:
 
 
 class ServerPlanner:
+    """Builds the processes of one deployment: its workers, its services and its router."""
+
     def __init__(
         self,
         roles: Sequence[Role],
@@ -50,14 +52,14 @@ class ServerPlanner:
         self._key = key
         placed = place(roles)
         self._networked = any(member.node for member in placed)
-        self._one_host = not self._networked or site.cluster.scheduler == "local"
-        self._members = [access.with_access(member, key, self._one_host) for member in placed]
+        self.one_host = not self._networked or site.cluster.is_local
+        self.members = [access.with_access(member, key, self.one_host) for member in placed]
         self._front = self._front_of()
         self._stack = ROUTERS[deployment.router.kind] if deployment.router else None
-        self._ours = self._stack.services(self._front) if self._stack and self._front else {}
-        self._package = self._stack.package(self._front) if self._stack and self._front else None
-        self.slots = template_variables.Slots(
-            {**self._ours, **deployment.services}, bool(deployment.engine.files), self._one_host
+        self.router_services = self._stack.services(self._front) if self._stack and self._front else {}
+        self.package = self._stack.package(self._front) if self._stack and self._front else None
+        self.variables = template_variables.TemplateVariables(
+            {**self.router_services, **deployment.services}, bool(deployment.engine.files), self.one_host
         )
 
     def _front_of(self) -> Front | None:
@@ -66,26 +68,25 @@ class ServerPlanner:
         return Front(
             router=self._deployment.router,
             deployment=self._deployment,
-            serving=list(filter(self._engine.serves, self._members)),
+            serving=list(filter(self._engine.serves, self.members)),
             image=self._site.image(self._roles[0].image),
             startup_s=self._startup_s,
-            one_host=self._one_host,
+            one_host=self.one_host,
             key=self._key,
-            rehearsed=self._site.rehearse,
         )
 
     def processes(self) -> list[Process]:
         """The router, if there is one, is the last."""
-        started = [member for member in self._members if member.rank == 0 or not self._engine.spans_by_mpi]
+        started = [member for member in self.members if member.rank == 0 or not self._engine.spans_by_mpi]
         workers = [self._worker(member) for member in started]
         credentials = self._stack.credentials(self._front) if self._stack and self._front else {}
-        services = service_processes(self.slots, self._ours, credentials, self._roles[0], workers, self._site)
-        gates = access.gates(member for member in started if access.is_behind_gate(member, self._one_host))
+        services = service_processes(self.variables, credentials, self._roles[0], workers, self._site)
+        gates = access.gates(member for member in started if access.is_behind_gate(member, self.one_host))
         return [*workers, *services, *gates, *self._router()]
 
     def _sockets(self, member: Member) -> dict[str, str]:
         """The interface on which the collectives of a worker's ranks listen."""
-        if member.address == LOOPBACK and self._site.cluster.scheduler != "local":
+        if member.address == LOOPBACK and not self._site.cluster.is_local:
             return dict.fromkeys(fabric.SOCKETS, "lo")
         return dict(fabric.SOCKETS) if self._networked else {}
 
@@ -119,9 +120,9 @@ class ServerPlanner:
         process.graceful = True
         process.files = launch.files | files
         process.capture = profiling.capture_of(member, self._profile)
-        process.entrance = Entrance()
+        process.attach = AttachCommands()
         if engine.serves(member):
-            process.url = access.gate_url(member) if access.is_behind_gate(member, self._one_host) else member.url
+            process.url = access.gate_url(member) if access.is_behind_gate(member, self.one_host) else member.url
             process.routes = dict(engine.routes_for(role))
             process.ready = engine.readiness(member) or _when_healthy(process)
         env = role.env
@@ -129,11 +130,10 @@ class ServerPlanner:
             process.spans = list(member.nodes[1:])
             env = {**env, steps.TASKS_VARIABLE: "1", **dict.fromkeys(steps.OF_ONE_TASK)}
         process = self._finished(process, env, role)
-        if site.rehearse:
-            return self._simulated(process, member)
         if process.spans:
             self._make_a_step(process, role)
-        process.launcher += role.wrapper
+        if role.wrapper:
+            process.wrappers.append(Wrapper("user", role.wrapper))
         wrappers.add_profiler(process)
         wrappers.add_modules(process)
         return process
@@ -142,22 +142,22 @@ class ServerPlanner:
         files = {}
         for name, content in self._deployment.engine.files.items():
             if isinstance(content, str):
-                files[RECIPE_FILES + name] = self.slots.fill_script(content, node)
+                files[RECIPE_FILES + name] = self.variables.fill_script(content, node)
             elif content is not None:
-                files[RECIPE_FILES + name] = self.slots.fill(as_file(content), node)
+                files[RECIPE_FILES + name] = self.variables.fill(as_file(content), node)
         return files
 
     def _finished(self, process: Process, env: Mapping[str, str | None], like: Role | None) -> Process:
         """With its slots filled, and in its container. `like` is the role whose mounts, setup and Python it has."""
 
         def filled(text: str) -> str:
-            return self.slots.fill(text, process.node)
+            return self.variables.fill(text, process.node)
 
         process.argv = list(map(filled, process.argv))
         process.env = {name: filled(value) for name, value in process.env.items()}
         process.files = {name: filled(text) for name, text in process.files.items()}
         process.needs += dict.fromkeys(
-            self.slots.process_of(name, node) for name in self.slots.services for node in process.nodes
+            self.variables.process_of(name, node) for name in self.variables.services for node in process.nodes
         )
         env = {name: value and filled(value) for name, value in env.items()}
         env |= {name: value for name, value in process.env.items() if value == API_KEY}  # No other would be let in.
@@ -165,14 +165,12 @@ class ServerPlanner:
             return self._site.finish(process, env, paths=[OUT] if process.files else [])
         process.files |= self._recipe_files(process.node)
         process.mounted = [mount.partition(":")[0] for mount in like.mounts]
-        paths = [self._model_path, OUT, *([CODE] if self._package else ())]
+        paths = [self._model_path, OUT, *([CODE] if self.package else ())]
         paths += [SCRATCH] if any(SCRATCH in value for value in process.env.values()) else []
-        if not self._site.rehearse:
-            wrappers.write_setup(process, [self.slots.fill_script(line, process.node) for line in like.setup])
+        wrappers.add_setup(process, [self.variables.fill_script(line, process.node) for line in like.setup])
         process = self._site.finish(process, env, like.hardware.vendor, paths, like.mounts)
-        wrappers.add_setup(process)
-        if self._package and not self._site.rehearse:
-            wrappers.add_package(process, self._package)
+        if self.package:
+            wrappers.add_package(process, self.package)
         return process
 
     def _make_a_step(self, process: Process, role: Role) -> None:
@@ -181,30 +179,7 @@ class ServerPlanner:
             field = "dp" if role.workers.dp > 1 else "tp"
             raise FieldError(role.path(field), f"{problem} Use runtime: pyxis, or keep it within one node.")
         if not process.image:
-            ending = steps.ending(process.name)
-            process.launcher = [*steps.srun(process.name, process.nodes, len(process.gpus)), *process.launcher]
-            process.cleanup, process.lingers = ending.cleanup, ending.lingers
-
-    def _simulated(self, process: Process, member: Member) -> Process:
-        role, kind = member.role, self._deployment.engine.kind
-        if not self._engine.simulated_as:
-            problem = f"is {kind}, which the simulator does not know. It cannot be rehearsed."
-            raise FieldError("deployment.engine", problem)
-        about = {
-            "engine": self._engine.simulated_as,
-            "role": role.name,
-            "gpus": role.workers.gpus,
-            "host": member.http_host,
-            "address": member.address,
-            "port": port(member.name, "http"),
-            "user_flags": list(self._engine.spelled(role.args)),
-        }
-        process.launcher = wrappers.simulator(about)
-        if self._package:  # The simulator registers with the real front end, through that package.
-            joins = {"model": self._deployment.model, "tokenizer": TOKENIZER}
-            process.launcher = wrappers.simulator({**about, "dynamo": joins}, python=(TOOL, "-I", CODE))
-            process.tool = self._site.tool(self._package, None)
-        return process
+            process.wrappers.append(steps.srun(process.name, process.nodes, len(process.gpus)))
 
     def _router(self) -> list[Process]:
         front, stack, site, first = self._front, self._stack, self._site, self._roles[0]
@@ -212,7 +187,7 @@ class ServerPlanner:
             return []
         router, command = front.router, stack.command(front)
         bundled = stack.in_engine_image and self._deployment.engine.kind == stack.engine and not router.version
-        like = first if self._package and not router.image else None
+        like = first if self.package and not router.image else None
         image = site.image(router.image or (first.image if bundled or like else None))
         process = Process(
             ROUTER, "router", 0, [], command.argv, command.launch.env, ports=command.launch.ports, image=image
@@ -225,9 +200,6 @@ class ServerPlanner:
             process.needs = [member.name for member in front.serving]
         shared = {name: value for name, value in first.env.items() if like and name.startswith(_OF_THE_PYTHON)}
         process = self._finished(process, {**shared, **router.env}, like)
-        if site.rehearse and stack.simulated_as:
-            process.launcher = wrappers.simulator({"proxy": stack.simulated_as})
-        else:
-            process.tool = site.tool(self._package if site.rehearse and self._package else stack.tool(front), image)
-            wrappers.add_modules(process)
+        process.tool = site.tool(stack.tool(front), image)
+        wrappers.add_modules(process)
         return [process]

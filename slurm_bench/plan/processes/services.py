@@ -8,54 +8,50 @@ from dataclasses import replace
 from slurm_bench.contract.placeholders import OUT, SCRATCH, port
 from slurm_bench.contract.processes import Process, Readiness, Tool
 from slurm_bench.plan.processes import wrappers
-from slurm_bench.plan.processes.template_variables import Slots, needs_of, ports_of
+from slurm_bench.plan.processes.template_variables import TemplateVariables, needs_of, ports_of
 from slurm_bench.plan.site import Site
-from slurm_bench.spec.services import ON_THE_NODE, Service
+from slurm_bench.spec.services import ON_THE_NODE
 from slurm_bench.stack.base import Role, render
 from slurm_bench.stack.routers.base import Credentials
 
 
 def service_processes(
-    slots: Slots,
-    routers: Mapping[str, Service],
+    variables: TemplateVariables,
     credentials: Mapping[str, Credentials],
     first: Role,
     workers: Sequence[Process],
     site: Site,
 ) -> list[Process]:
-    """`routers` are the services that the router brought. A rehearsal has those, and stand-ins for the others."""
+    """Return the processes of the recipe's services, and of those that the router needs."""
     nodes = sorted({node for worker in workers for node in worker.nodes})
-    held = [gpu for worker in workers for gpu in worker.held]
+    held = [gpu for worker in workers for gpu in worker.held_gpus]
     processes = []
-    for name, service in slots.services.items():
+    for name, service in variables.services.items():
         for node in nodes if service.per_node else [0]:
             gpus = sorted(gpu for holder, gpu in held if holder == node and service.sees_gpus)
-            process = _process(name, node, gpus, slots)
+            process = _process(name, node, gpus, variables)
             if name in credentials:
-                _add_credentials(process, credentials[name], slots.fill("http://{host}:{port}", node, name))
-            if site.rehearse and name not in routers:
-                processes.append(_stand_in(process, slots))
-            else:
-                processes.append(_real(process, name, slots, first, site))
+                _add_credentials(process, credentials[name], variables.fill("http://{host}:{port}", node, name))
+            processes.append(_finished(process, name, variables, first, site))
     return processes
 
 
-def _process(name: str, node: int, gpus: list[int], slots: Slots) -> Process:
-    service = slots.services[name]
+def _process(name: str, node: int, gpus: list[int], variables: TemplateVariables) -> Process:
+    service = variables.services[name]
 
     def url(page: str) -> str:
-        return slots.fill(f"http://{{host}}:{{port}}{page}" if page.startswith("/") else page, node, name)
+        return variables.fill(f"http://{{host}}:{{port}}{page}" if page.startswith("/") else page, node, name)
 
-    argv = [slots.fill(word, node, name) for word in service.command]
-    process = Process(slots.process_of(name, node), "service", node, gpus, argv, {}, graceful=True)
+    argv = [variables.fill(word, node, name) for word in service.command]
+    process = Process(variables.process_of(name, node), "service", node, gpus, argv, {}, graceful=True)
     process.mounted = [mount.partition(":")[0] for mount in service.mounts]
     process.ports = dict.fromkeys(ports_of(service), 1)
-    process.needs = [slots.process_of(other, node) for other in needs_of(name, service)]
+    process.needs = [variables.process_of(other, node) for other in needs_of(name, service)]
     process.routes = {"flush": url(service.flush)} if service.flush else {}
     if service.health or service.ready_line:
         process.ready = Readiness(service.ready_line, http=[url(service.health)] if service.health else [])
     elif "port" in process.ports:
-        process.ready = Readiness(tcp=f"{slots.host(node)}:{port(process.name, 'port')}")
+        process.ready = Readiness(tcp=f"{variables.host(node)}:{port(process.name, 'port')}")
     return process
 
 
@@ -65,23 +61,12 @@ def _add_credentials(process: Process, credentials: Credentials, url: str) -> No
     process.ready = replace(process.ready, posts=[replace(post, url=url + post.url) for post in credentials.posts])
 
 
-def _stand_in(process: Process, slots: Slots) -> Process:
-    ports = [port(process.name, purpose) for purpose in process.ports]
-    process.launcher = wrappers.simulator({"service": ports, "host": slots.host(process.node)})
-    process.ready = Readiness(tcp=process.ready.tcp, http=process.ready.http)
-    return process
-
-
-def _real(process: Process, name: str, slots: Slots, first: Role, site: Site) -> Process:
-    service, node = slots.services[name], process.node
+def _finished(process: Process, name: str, variables: TemplateVariables, first: Role, site: Site) -> Process:
+    service, node = variables.services[name], process.node
     process.image = None if service.image == ON_THE_NODE else site.image(service.image or first.image)
     if not service.setup:  # Which may install it.
         process.tool = site.tool(Tool(service.command[0], service.command[0]), process.image)
-    wrappers.write_setup(process, [slots.fill(line, node, name) for line in service.setup])
-    env = {variable: value and slots.fill(value, node, name) for variable, value in service.env.items()}
+    wrappers.add_setup(process, [variables.fill(line, node, name) for line in service.setup])
+    env = {variable: value and variables.fill(value, node, name) for variable, value in service.env.items()}
     uses_scratch = SCRATCH in str([process.argv, process.files, env])
-    process = site.finish(
-        process, env, first.hardware.vendor, [OUT, SCRATCH] if uses_scratch else [OUT], service.mounts
-    )
-    wrappers.add_setup(process)
-    return process
+    return site.finish(process, env, first.hardware.vendor, [OUT, SCRATCH] if uses_scratch else [OUT], service.mounts)

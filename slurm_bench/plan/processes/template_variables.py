@@ -45,7 +45,7 @@ def needs_of(name: str, service: Service) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Slots:
+class TemplateVariables:
     services: Mapping[str, Service]
     has_files: bool = False
     one_host: bool = False
@@ -105,12 +105,12 @@ def _check_named(at: FieldPath, text: str, known: Mapping[str, str]) -> None:
             raise FieldError(at, f"names {{{slot}}}, which no service has. {hint}")
 
 
-def _check_service(name: str, slots: Slots) -> None:
-    service, at = slots.services[name], ("deployment", "services", name)
-    own = slots.values(0, name)
+def _check_service(name: str, variables: TemplateVariables) -> None:
+    service, at = variables.services[name], ("deployment", "services", name)
+    own = variables.values(0, name)
     _check_named(at, "\n".join(_texts(service)), own)
-    for other in (other for other in service.needs if other not in slots.services):
-        raise FieldError((*at, "needs"), f'names "{other}", which is no service. {suggest(other, slots.services)}')
+    for other in (other for other in service.needs if other not in variables.services):
+        raise FieldError((*at, "needs"), f'names "{other}", which is no service. {suggest(other, variables.services)}')
     for field in ("health", "flush"):
         page = getattr(service, field) or ""
         wanted = ["port"] if page.startswith("/") else filter(_PORT.fullmatch, _slots_in([page]))
@@ -120,17 +120,17 @@ def _check_service(name: str, slots: Slots) -> None:
         raise FieldError(at, "names {scratch}, which only the first node has. Remove it, or per_node.")
 
 
-def check(roles: Iterable[Role], slots: Slots) -> None:
+def check(roles: Iterable[Role], variables: TemplateVariables) -> None:
     """Raise `FieldError` for a name that stands for nothing, and for services that could never start."""
-    for name in slots.services:
-        _check_service(name, slots)
+    for name in variables.services:
+        _check_service(name, variables)
     try:
-        TopologicalSorter({name: needs_of(name, service) for name, service in slots.services.items()}).prepare()
+        TopologicalSorter({name: needs_of(name, service) for name, service in variables.services.items()}).prepare()
     except CycleError as error:
         circle = list(reversed(error.args[1]))
         problem = f"could never start, as services need each other in a circle: {' needs '.join(circle)}."
         raise FieldError(("deployment", "services", circle[0]), problem) from None
-    known = slots.values(0)
+    known = variables.values(0)
     for role in roles:
         for at, text in _settings(role):
             _check_named(at, text, known)

@@ -36,7 +36,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     warnings = []
     for role in roles:
         refuse_owned(role.workers.args, engine.owned, role.path())
-        warnings += _check_role(role, cluster) + engine.check(role)
+        warnings += _check_role(role, cluster) + engine.validate(role)
         warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role)]
     if isinstance(deployment, Disaggregated) and deployment.transfer:
         transfer = TRANSFERS[deployment.transfer.kind]
@@ -46,7 +46,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
         refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
-        warnings += router.check(deployment.router, deployment)
+        warnings += router.validate(deployment.router, deployment)
     _check_keys(roles)
     if cluster.nodes and nodes > cluster.nodes:
         raise FieldError(
@@ -98,7 +98,7 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
     if not engine.moe_flags:
         able = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
         raise FieldError(role.path("moe"), f"needs the engine {able}. Put another engine's flags in args.")
-    warnings = backend.check(workers.moe, role)
+    warnings = backend.validate(workers.moe, role)
     planned = engine.moe(workers.moe, role).args
     for flag in engine.moe_flags:
         wanted = planned.get(flag)
@@ -133,7 +133,7 @@ def context_of(role: Role) -> int | None:
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
     client, engine = CLIENTS[load.client.kind], engine_of(roles[0].deployment)
-    client.check(load)
+    client.validate(load)
     if isinstance(load.client, Program):
         refuse_owned(load.client.args, client.owned, ("load", "client"))
     if accuracy and accuracy.override:
@@ -164,7 +164,7 @@ def _thinks_aloud(role: Role) -> bool:
 def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """What a reader of the figures must know too, so it stands in the plan and in the result."""
     engine = engine_of(roles[0].deployment)
-    found = [warning for role in roles for warning in engine.check_load(role, load)]
+    found = [warning for role in roles for warning in engine.load_warnings(role, load)]
     client = CLIENTS[load.client.kind]
     if client.synthetic(load) and load.content == "random" and any(engine.draft_tokens(role.args) for role in roles):
         found.append(

@@ -40,21 +40,21 @@ def _parts(role: Role) -> Iterator[tuple[FieldPath, Spec, str, Mapping[str, str]
         yield ("deployment", "router"), router, router.kind, ROUTERS[router.kind].ignores
 
 
-def of_deployment(roles: Sequence[Role]) -> None:
+def check_deployment(roles: Sequence[Role]) -> None:
     for role in roles:
         for path, part, program, ignored in _parts(role):
             for name in ignored.keys() & canonical(part).keys():
                 raise FieldError((*path, name), f"has no effect on {program}. {ignored[name]}")
 
 
-def of_profile(profile: Profile, roles: Sequence[Role]) -> None:
+def check_profile(profile: Profile, roles: Sequence[Role]) -> None:
     deployment = roles[0].deployment
     if profile.first_step and not engine_of(deployment).profile_routes(profile, roles[0]).first_step:
         problem = f"has no effect on {deployment.engine.kind}, which records once the load is steady. Remove it."
         raise FieldError("profile.first_step", problem)
 
 
-def of_load(load: PointLoad) -> None:
+def check_load(load: PointLoad) -> None:
     given = canonical(load)
     for name in ("arrival", "burstiness"):
         if name in given and not load.rate:

@@ -18,7 +18,7 @@ from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.routers import ROUTERS, engine_of
 
 
-def of_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
+def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
     deployment = roles[0].deployment
     for role in roles:
         _of_role(role)
@@ -28,26 +28,26 @@ def of_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
             problem = f"{source} {variable}, a key that the client would not know. Remove it, and give `api-key`."
             raise FieldError(role.env_path(variable)[:-1], problem)
     if any(map(template_variables.are_named, roles)):
-        template_variables.check(roles, ServerPlanner(roles, Site(cluster, rehearse=False), 0).slots)
+        template_variables.check(roles, ServerPlanner(roles, Site(cluster, rehearse=False), 0).variables)
     if deployment.router:
         refuse_camel_case(deployment.router.args, ("deployment", "router"))
         for role in roles:
-            ROUTERS[deployment.router.kind].refuse(role)
+            ROUTERS[deployment.router.kind].predict_rejection(role)
 
 
 def _of_role(role: Role) -> None:
     if engine_of(role.deployment).spells_flags:
         for flag, value in role.args.items():
             refuse_camel_case({flag: value}, role.arg_path(flag)[:-2])
-    engine_of(role.deployment).refuse(role)
+    engine_of(role.deployment).predict_rejection(role)
 
 
-def of_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
-    CLIENTS[load.client.kind].refuse(load)
+def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
+    CLIENTS[load.client.kind].predict_rejection(load)
     if isinstance(load.client, Program) and load.client.kind != "custom":
         refuse_camel_case(load.client.args, ("load", "client"))
     for role in roles:
-        engine_of(role.deployment).refuse_load(role, load)
+        engine_of(role.deployment).predict_load_rejection(role, load)
         fixed = engine_of(role.deployment).capacity(role.args)
         if fixed and load.isl and fixed[1] <= load.isl:
             flag, tokens = fixed

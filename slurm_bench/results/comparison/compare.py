@@ -13,12 +13,12 @@ from slurm_bench.results.comparison import findings, gate, iso as levels, mismat
 from slurm_bench.results.comparison.coverage import Coverage, outdone_in_both
 from slurm_bench.results.comparison.findings import Match
 from slurm_bench.results.comparison.matching import Matcher
-from slurm_bench.results.comparison.series import Duel
-from slurm_bench.results.comparison.series_comparison import Contest, contest_of
-from slurm_bench.results.plotting import plots
+from slurm_bench.results.comparison.series import SeriesPair
+from slurm_bench.results.comparison.series_comparison import SeriesComparison, contest_of
+from slurm_bench.results.frontier import throughput_for
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
-from slurm_bench.spec import metrics
+from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.workload import OF_THE_SERVERS
 
 
@@ -31,7 +31,7 @@ class Comparison:
     """
 
     simulated: bool
-    contests: list[Contest]
+    contests: list[SeriesComparison]
     unmatched: list[str]
     """Points that are left out: they have no partner or no such figure, have not ended, or failed on both sides."""
     profiles: list[profiling.ProfileContest] = field(default_factory=list)
@@ -103,7 +103,7 @@ Titles = Mapping[int, str]
 """The title of each row's workload, by the row's `id()`."""
 
 
-def _contests(duel: Duel, matcher: Matcher, titles: Titles) -> list[Contest]:
+def _contests(duel: SeriesPair, matcher: Matcher, titles: Titles) -> list[SeriesComparison]:
     tables: dict[tuple[Hashable, str], list[Match]] = {}
     for key, a, b in matcher.partners(duel):
         for metric, match in matcher.matches(a, b):
@@ -115,12 +115,12 @@ def _contests(duel: Duel, matcher: Matcher, titles: Titles) -> list[Contest]:
     return found
 
 
-def _profiles(duel: Duel, matcher: Matcher) -> list[profiling.ProfileContest]:
+def _profiles(duel: SeriesPair, matcher: Matcher) -> list[profiling.ProfileContest]:
     names = (duel[0].name, duel[1].name)
     return [one for _, a, b in matcher.partners(duel, profiled=True) for one in profiling.contests(a, b, names)]
 
 
-def _levels(duel: Duel, matcher: Matcher, targets: Sequence[levels.Target], titles: Titles) -> list[levels.Level]:
+def _levels(duel: SeriesPair, matcher: Matcher, targets: Sequence[levels.Target], titles: Titles) -> list[levels.Level]:
     ours, theirs = map(matcher.curves, duel)
     shared = [(ours[key], theirs[key]) for key in ours if key in theirs and (ours[key].rows or theirs[key].rows)]
     return [
@@ -137,7 +137,7 @@ def _side_a(a: Results, b: Results | None, variants: Sequence[str], by: str | No
     return a if b is not None and not variants else ()
 
 
-def _duels(a: Results, b: Results | None, variants: Sequence[str], by: str | None) -> list[Duel]:
+def _duels(a: Results, b: Results | None, variants: Sequence[str], by: str | None) -> list[SeriesPair]:
     if len(variants) not in (0, 2):
         raise InputError("Name two variants, or none.")
     if variants and by:
@@ -149,9 +149,9 @@ def _duels(a: Results, b: Results | None, variants: Sequence[str], by: str | Non
     return series.against_the_first(a) if b is None else series.across(a, b)
 
 
-def _unmatched(rows: Sequence[Result], contests: Sequence[Contest]) -> list[str]:
+def _unmatched(rows: Sequence[Result], contests: Sequence[SeriesComparison]) -> list[str]:
     used = {name for contest in contests for pair in contest.pairs for name in (pair.a, pair.b)}
-    return [f"{row['id']} ({row['state']})" for row in rows if row["id"] not in used and not row["profiled"]]
+    return [f"{row.id} ({row.state})" for row in rows if row.id not in used and not row.profiled]
 
 
 def compare(
@@ -169,8 +169,8 @@ def compare(
     if a and b and a.simulated != b.simulated:
         raise InputError("One of the runs is a rehearsal and the other is real. Their figures cannot be compared.")
     everything = a + b if b else a
-    name = metric or plots.throughput_for(everything)
-    metrics.metric(name)
+    name = metric or throughput_for(everything)
+    find_metric(name)
     free = [by.removeprefix("load.")] if by else []
     matcher = Matcher(
         metric=name,

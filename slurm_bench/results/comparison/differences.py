@@ -16,9 +16,9 @@ _SET_BY_A_SEARCH = ("load.concurrency", "load.rate", "load.requests", "load.warm
 
 def of_settings(a: Result, b: Result) -> dict[str, list[Any]]:
     """The recipe's and the cluster's settings, and each identity that both recorded, such as that of the weights."""
-    around = fingerprint.comparable([fingerprint.of_attempt(r.directory, r["id"], r["attempt"]) for r in (a, b)])
+    around = fingerprint.comparable([fingerprint.of_attempt(r.directory, r.id, r.attempt) for r in (a, b)])
     found = frames.differing([a.settings | around[0], b.settings | around[1]])
-    is_searched = a.questions and b.questions
+    is_searched = a.slos and b.slos
     return {path: values for path, values in found.items() if not (is_searched and path in _SET_BY_A_SEARCH)}
 
 
@@ -43,9 +43,8 @@ def over_time(old: Result, new: Result) -> dict[str, list[Any]]:
 
 def all_that_ran(row: Result) -> str:
     """Equal for results whose settings, identities and versions are all the same."""
-    identities = fingerprint.of_attempt(row.directory, row["id"], row["attempt"])
-    point = row.directory.points[row["search"] or row["id"]]
-    return json.dumps([point["digest"], identities, _versions(row)], sort_keys=True)
+    identities = fingerprint.of_attempt(row.directory, row.id, row.attempt)
+    return json.dumps([(row.stored_search or row.point).digest, identities, _versions(row)], sort_keys=True)
 
 
 def in_words(differs: Mapping[str, list[Any]]) -> list[str]:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison.point_comparison import Pair, alike
 from slurm_bench.results.result import Result
 from slurm_bench.run.store.attempts import failure_in_words
-from slurm_bench.spec import metrics
 
 Labels = Mapping[str, str]
 """The names of the arms `a` and `b`."""
@@ -109,36 +109,39 @@ def of_settings(settings: Mapping[str, list[Any]]) -> list[str]:
 def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str, list[Any]]) -> list[str]:
     found = of_settings(settings)
     for a, b in (match.rows.values() for match in matches):
-        if a.limits and b.limits:
-            found.append(f"Each is its search's answer within {a.limits[0]}: {a.load} in A, {b.load} in B.")
+        if a.answered_slos and b.answered_slos:
+            found.append(
+                f"Each is its search's answer within {a.answered_slos[0]}: {a.load_label} in A, {b.load_label} in B."
+            )
     for pair in [match.pair for match in matches if match.pair.telemetry][-1:]:
         found += [
-            f"{metrics.METRICS[name].label} at {pair.load}: {show(a)} in A, {show(b)} in B."
+            f"{METRICS[name].label} at {pair.load}: {show(a)} in A, {show(b)} in B."
             for name, (a, b) in pair.telemetry.items()
             if a is not None and b is not None
         ]
     for arm, label in labels.items():
-        fakes = dict.fromkeys(fake for match in matches for fake in match.rows[arm]["fakes"])
+        fakes = dict.fromkeys(fake for match in matches for fake in match.rows[arm].fakes)
         found += [f"In {label}, {fake} fakes the output." for fake in fakes]
         rows = [match.rows[arm] for match in matches]
-        if not all(row["changed"] == rows[0]["changed"] for row in rows):
-            extras = [row for row in rows if row["changed"] and not row.place.mends]
-            found += [f"{label} at {row.load} was run with {row.change}." for row in extras]
+        if not all(row.changed == rows[0].changed for row in rows):
+            extras = [row for row in rows if row.changed and not row.membership.supersedes_error]
+            found += [f"{label} at {row.load_label} was run with {row.change}." for row in extras]
         found += setbacks(label, rows)
-        if reused := [row.load for row in rows if row["reused"]]:
+        if reused := [row.load_label for row in rows if row.reused]:
             found.append(f"{label} {at_loads(reused)} was reused from an earlier run, and not measured again.")
     counted = [row for match in matches if not match.pair.forfeit for row in match.rows.values()]
-    return found + [f"{row['id']} is invalid." for row in counted if row["state"] == "invalid"]
+    return found + [f"{row.id} is invalid." for row in counted if row.state == "invalid"]
 
 
 def setbacks(name: str, rows: Sequence[Result]) -> list[str]:
     """What a series' figures do not show: a failure that a changed copy has mended, or a rerun that failed."""
     found = []
     for row in rows:
-        if row.place.mends:
-            found.append(f"{name} at {row.load} failed as planned ({row.place.mends}), and ran with {row.change}.")
-        if row["failed_rerun"]:
-            found.append(f"{name} at {row.load}: {failure_in_words(row['failed_rerun'])}")
+        if row.membership.supersedes_error:
+            kind = row.membership.supersedes_error
+            found.append(f"{name} at {row.load_label} failed as planned ({kind}), and ran with {row.change}.")
+        if row.failed_rerun:
+            found.append(f"{name} at {row.load_label}: {failure_in_words(row.failed_rerun)}")
     return found
 
 
@@ -153,9 +156,9 @@ def caveats(matches: Sequence[Match], labels: Labels, metric: str) -> list[str]:
     for arm, label in labels.items():
         kinds: dict[str, dict[str, str]] = {}
         for match in matches:
-            for warning in match.rows[arm]["warnings"]:
-                if not warning.startswith("Too few requests") or re.search("p9[09]", metric):
-                    kinds.setdefault(kind_of(warning), {})[match.pair.load] = warning
+            for caveat in match.rows[arm].caveats:
+                if caveat.code != "few_requests" or METRICS[metric].statistic in ("p90", "p99"):
+                    kinds.setdefault(kind_of(caveat.message), {})[match.pair.load] = caveat.message
         for warnings in kinds.values():
             *others, highest = warnings
             likewise = f" Likewise {at_loads(others)}." if others else ""

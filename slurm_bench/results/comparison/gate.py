@@ -13,9 +13,9 @@ from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
 from slurm_bench.results.comparison.iso import Level
 from slurm_bench.results.comparison.point_comparison import Change
-from slurm_bench.results.comparison.series_comparison import Contest
-from slurm_bench.results.plotting import plots
-from slurm_bench.spec import metrics
+from slurm_bench.results.comparison.series_comparison import SeriesComparison
+from slurm_bench.results.frontier import sign_of
+from slurm_bench.spec.conditions import find_metric
 
 
 def allowance(given: str | float, metric: str) -> float:
@@ -23,7 +23,7 @@ def allowance(given: str | float, metric: str) -> float:
     number = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", str(given))
     if not number or float(number[1]) >= 100 or (not number[2] and 0 < float(number[1]) < 1):
         raise InputError(f'--fail-on cannot be "{given}". Write a percentage below 100, such as 3%.')
-    if metrics.metric(metric).higher_is_better is None:
+    if find_metric(metric).higher_is_better is None:
         raise InputError(f"Neither more nor less {metric} is better, so --fail-on cannot judge by it.")
     return float(number[1]) / 100
 
@@ -61,11 +61,11 @@ class Gate:
     def _loss(self, change: Change, metric: str, points: int) -> str | None:
         if change.change is None:
             return None
-        if -plots.sign_of(metric) * change.change <= max(self.allowed, self._margin(change, points)):
+        if -sign_of(metric) * change.change <= max(self.allowed, self._margin(change, points)):
             return None
         return f"{metric} went from {show(change.a)} to {show(change.b)} ({change})."
 
-    def of_contest(self, contest: Contest) -> Iterator[str]:
+    def of_contest(self, contest: SeriesComparison) -> Iterator[str]:
         name, found = f"{contest.b} ({contest.shape})", False
         changes = [pair.changes[contest.metric] for pair in contest.pairs if not pair.unlike]
         for pair in contest.pairs:
@@ -91,7 +91,7 @@ class Gate:
         elif old.value is None:
             yield f"{where}: it cannot be judged, as {level.a} has no figure there: {old.note}"
         elif new.value is None:
-            gain = None if new.at_least is None else plots.sign_of(level.metric) * (new.at_least - old.value)
+            gain = None if new.at_least is None else sign_of(level.metric) * (new.at_least - old.value)
             if gain is None or gain < -self.allowed * old.value:
                 yield f"{where}: {level.a} has a figure there, but {new.note}"
         elif problem := self._loss(level.change, level.metric, self.points):
@@ -107,9 +107,9 @@ class Gate:
         return f"With {markup.count(self.points, 'figure')} tested, a loss of up to {size} at one load counts as noise."
 
 
-def judge(allowed: float, tested: Sequence[Contest] | Sequence[Level]) -> tuple[list[str], list[str]]:
+def judge(allowed: float, tested: Sequence[SeriesComparison] | Sequence[Level]) -> tuple[list[str], list[str]]:
     """The regressions among contests or among levels, and the sentences that say what was taken for noise."""
-    contests = [one for one in tested if isinstance(one, Contest)]
+    contests = [one for one in tested if isinstance(one, SeriesComparison)]
     levels = [one for one in tested if isinstance(one, Level)]
     changes = [pair.changes[one.metric] for one in contests for pair in one.pairs] + [one.change for one in levels]
     gate = Gate(allowed, max(1, len(changes)), max(1, len({(one.a, one.b) for one in tested})))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from slurm_bench.metrics.table import E2E, LATENCY_METRICS, METRICS, TPOT, TTFT
 from slurm_bench.results.result import Result
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import is_open_loop
 
 
@@ -12,16 +12,16 @@ def is_paced(row: Result) -> bool:
 
     That is so at a rate and under a trace, unless the servers fell behind or a search chose the rate.
     """
-    return is_open_loop(row.point["load"]) and not row["overloaded"] and not (row["search"] or row.limits)
+    return is_open_loop(row.point.load) and not row.overloaded and not (row.search or row.answered_slos)
 
 
 def follows_the_offered_load(metric: str) -> bool:
     """Whether a paced point has the same value of this metric however fast its servers are."""
-    return metric not in metrics.LATENCY_METRICS and metrics.METRICS[metric].higher_is_better is not None
+    return metric not in LATENCY_METRICS and METRICS[metric].higher_is_better is not None
 
 
 def latencies_of(row: Result) -> list[str]:
     """TTFT and TPOT, as far as the point has them. A response that was not streamed has only its end-to-end latency."""
     if not row["requests"]:
-        return [metrics.TTFT]
-    return [name for name in (metrics.TTFT, metrics.TPOT) if row[name] is not None] or [metrics.E2E]
+        return [TTFT]
+    return [name for name in (TTFT, TPOT) if row[name] is not None] or [E2E]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from slurm_bench.metrics.table import LATENCY_METRICS
 from slurm_bench.results.comparison import findings, judging, point_comparison
 from slurm_bench.results.comparison.findings import Match
-from slurm_bench.results.comparison.series import Arm, Duel
+from slurm_bench.results.comparison.series import Series, SeriesPair
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import LEVEL, OF_THE_SERVERS, Workload, level_of
 
 _LOST = ("failed", "invalid")
@@ -40,38 +40,36 @@ class Matcher:
     def _by_load(self, rows: Sequence[Result], by_limit: bool) -> dict[tuple[Workload, Hashable], Result]:
         """Of several points at one load, the last that can be used. A point's copy comes after it."""
         found: dict[tuple[Workload, Hashable], Result] = {}
-        for row in sorted(rows, key=lambda row: (row["state"] in self.usable, bool(row["parent"]))):
-            if by_limit and row.questions:
-                found |= {(self.workload(row), where): row for where in row.questions}
+        for row in sorted(rows, key=lambda row: (row.state in self.usable, bool(row.parent))):
+            if by_limit and row.slos:
+                found |= {(self.workload(row), where): row for where in row.slos}
             else:
-                load = {name: row.point["load"][name] for name in row.point["load"].keys() & set(LEVEL) - {*self.free}}
+                load = {name: row.point.load[name] for name in row.point.load.keys() & set(LEVEL) - {*self.free}}
                 found[self.workload(row), level_of(load)] = row
         return found
 
-    def partners(self, duel: Duel, profiled: bool = False) -> list[tuple[Hashable, Result, Result]]:
+    def partners(self, duel: SeriesPair, profiled: bool = False) -> list[tuple[Hashable, Result, Result]]:
         """Points of the same load, or the answers to one limit if both series were searched.
 
         Each pair comes with a key that is equal for the pairs that belong in one table.
         """
-        by_limit = all(any(row.questions for row in arm.rows) for arm in duel)
-        ours, theirs = (
-            self._by_load([row for row in arm.rows if row["profiled"] == profiled], by_limit) for arm in duel
-        )
+        by_limit = all(any(row.slos for row in arm.rows) for arm in duel)
+        ours, theirs = (self._by_load([row for row in arm.rows if row.profiled == profiled], by_limit) for arm in duel)
         return [
             ((workload, level if isinstance(level, str) else None), row, theirs[workload, level])
             for (workload, level), row in ours.items()
             if (workload, level) in theirs
         ]
 
-    def curves(self, arm: Arm) -> dict[Workload, Arm]:
+    def curves(self, arm: Series) -> dict[Workload, Series]:
         """The usable points of a series, by their workload."""
-        workloads = grouped([row for row in arm.rows if not row["profiled"]], self.workload)
-        usable = {key: [row for row in own if row["state"] in self.usable] for key, own in workloads.items()}
-        return {key: Arm(arm.name, rows) for key, rows in usable.items()}
+        workloads = grouped([row for row in arm.rows if not row.profiled], self.workload)
+        usable = {key: [row for row in own if row.state in self.usable] for key, own in workloads.items()}
+        return {key: Series(arm.name, rows) for key, rows in usable.items()}
 
     def _metrics(self, a: Result, b: Result) -> list[str]:
         """At a rate, throughput is only the offered load, so latency is judged in its place."""
-        measured = [row for row in (a, b) if row["state"] in self.usable]
+        measured = [row for row in (a, b) if row.state in self.usable]
         paced = [row for row in measured if judging.is_paced(row)]
         if not paced or not judging.follows_the_offered_load(self.metric):
             return [self.metric]
@@ -91,12 +89,12 @@ class Matcher:
                 yield metric, Match(point_comparison.forfeited(a, b, metric, standing[0], how), rows)
 
     def _has(self, row: Result, metric: str) -> bool:
-        return row["state"] in self.usable and row.judged(metric) is not None
+        return row.state in self.usable and row.judged(metric) is not None
 
     def _how_it_lost(self, row: Result, metric: str) -> str | None:
-        if row["state"] in self.usable:
-            return findings.OVERLOADED if row["overloaded"] and metric in metrics.LATENCY_METRICS else None
-        if row["state"] not in _LOST:
+        if row.state in self.usable:
+            return findings.OVERLOADED if row.overloaded and metric in LATENCY_METRICS else None
+        if row.state not in _LOST:
             return None
-        kind = (row["error"] or {}).get("kind", "unknown")
-        return f"{'is invalid' if row['state'] == 'invalid' else 'failed'} ({kind})"
+        kind = (row.error or {}).get("kind", "unknown")
+        return f"{'is invalid' if row.state == 'invalid' else 'failed'} ({kind})"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from slurm_bench import markup
 from slurm_bench.contract.results import show
 from slurm_bench.results import frames
-from slurm_bench.results.comparison.series import Duel
+from slurm_bench.results.comparison.series import SeriesPair
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
 from slurm_bench.spec.workload import LEVEL, OF_THE_SERVERS
@@ -16,7 +16,7 @@ from slurm_bench.spec.workload import LEVEL, OF_THE_SERVERS
 
 def _values(rows: Sequence[Result], name: str, metric: str) -> list[str]:
     def value(row: Result) -> object:
-        stored = {**row.point["load"], **row.workload([metric]).to_dict(), "concurrency": row["concurrency"]}
+        stored = {**row.point.load, **row.workload([metric]).to_dict(), "concurrency": row.concurrency}
         return stored.get(name, frames.default_of(f"load.{name}", {}))
 
     def text(value: object) -> str:
@@ -27,11 +27,11 @@ def _values(rows: Sequence[Result], name: str, metric: str) -> list[str]:
     return list(dict.fromkeys(text(value(row)) for row in rows))
 
 
-def explain(duels: Sequence[Duel], rows: Sequence[Result], metric: str, by: str | None) -> str:
+def explain(duels: Sequence[SeriesPair], rows: Sequence[Result], metric: str, by: str | None) -> str:
     if not duels and by:
         return f"Nothing to compare: no layout was run with two values of {by}."
     if not duels:
-        alone = f"there is only {rows[0]['label']}" if rows else "there are no points"
+        alone = f"there is only {rows[0].label}" if rows else "there are no points"
         return f"Nothing to compare: {alone}. It takes two variants, a sweep, or a second run."
     a, b = duels[0]
     parts = (name for row in (*a.rows, *b.rows) for name, _ in row.workload([metric]).without(*OF_THE_SERVERS).parts)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from slurm_bench.common import files
 from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.metrics import compute, intervals
+from slurm_bench.metrics.table import METRICS, TELEMETRY, TPOT, TTFT
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.results.comparison.noise import Spread
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator
 from slurm_bench.results.result import Result
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import is_open_loop
 
-_ALSO = ("output_tokens_per_s", "output_tokens_per_s_per_gpu", metrics.TTFT, metrics.TPOT, "ttft_p50_ms", "tpot_p50_ms")
+_ALSO = ("output_tokens_per_s", "output_tokens_per_s_per_gpu", TTFT, TPOT, "ttft_p50_ms", "tpot_p50_ms")
 """The metrics whose changes a pair holds, beside the one that it is judged by."""
 
 
@@ -68,13 +68,13 @@ class Pair:
 
 def half_widths(row: Result) -> dict[str, float]:
     """The intervals of a point's figures within its server starts. They are computed if the run stored none."""
-    if row["starts"] > 1:
+    if row.starts > 1:
         each = [half_widths(start) for start in row.each_start]
         names = set(each[0]).intersection(*each)
         return {name: math.hypot(*(own[name] for own in each)) / len(each) for name in names}
-    if row["ci95"]:
-        return dict(row["ci95"])
-    load = row.point["load"]
+    if row.ci95:
+        return dict(row.ci95)
+    load = row.point.load
     tally = Tally(load.get("goodput"))
     try:
         for request in files.read_lines(row.folder / REQUESTS):
@@ -84,8 +84,8 @@ def half_widths(row: Result) -> dict[str, float]:
     if tally.completed != row["requests"]:
         return {}
     is_open = is_open_loop(load)
-    found = {name: row[name] for name in metrics.METRICS} | compute.of(tally, row["concurrency"], is_open)
-    return intervals.of_one_run(tally, found, row["concurrency"], is_open)
+    found = {name: row[name] for name in METRICS} | compute.compute_metrics(tally, row.concurrency, is_open)
+    return intervals.confidence_intervals(tally, found, row.concurrency, is_open)
 
 
 def noise_between(a: Result, b: Result, name: str) -> float:
@@ -102,7 +102,7 @@ def is_tied(best: Result, other: Result, name: str) -> bool:
 
 def fakes_apart(a: Sequence[Result], b: Sequence[Result]) -> str | None:
     """The reason why no winner can be named, if one side fakes what the other does not."""
-    first, second = ({fake for row in rows for fake in row["fakes"]} for rows in (a, b))
+    first, second = ({fake for row in rows for fake in row.fakes} for rows in (a, b))
     said = [
         f"only {side} is faked by {' and '.join(sorted(own))}"
         for side, own in (("A", first - second), ("B", second - first))
@@ -124,32 +124,32 @@ def _could_be_zero(row: Result, name: str, width: float | None) -> bool:
 
 def _load_of(a: Result, b: Result) -> str:
     """Two searches' answers may have different loads, and a search that failed has none."""
-    is_shared = a.load == b.load and not any(row["search"] == row["id"] for row in (a, b))
-    return "the search's answer" if a.questions and b.questions and not is_shared else a.load
+    is_shared = a.load_label == b.load_label and not any(row.is_search for row in (a, b))
+    return "the search's answer" if a.slos and b.slos and not is_shared else a.load_label
 
 
 def measured(a: Result, b: Result, name: str, noise: StartNoiseEstimator) -> Pair:
     """Both have the figure. Two searches' answers may also differ by the searches' precision."""
     rows, widths = {"a": a, "b": b}, {"a": half_widths(a), "b": half_widths(b)}
-    precision = max(a.search_precision, b.search_precision) if a.load != b.load else 0
+    precision = max(a.search_precision, b.search_precision) if a.load_label != b.load_label else 0
     changes = {}
     for key in dict.fromkeys((name, *_ALSO)):
         if a.judged(key) is not None and b.judged(key) is not None:
             spread = noise.spread(a, b, key, (widths["a"].get(key), widths["b"].get(key)))
             changes[key] = Change.between(a[key], b[key], replace(spread, precision=precision))
-    higher_is_better = metrics.METRICS[name].higher_is_better
+    higher_is_better = METRICS[name].higher_is_better
     ahead, behind = "ba" if (b[name] > a[name]) == (higher_is_better is not False) else "ab"
     wins, forfeit = changes[name].is_beyond_noise, None
     if higher_is_better and rows[ahead][name] and not rows[behind][name]:
         wins = not _could_be_zero(rows[ahead], name, widths[ahead].get(name))
         forfeit = "fell to zero" if wins else None
-    readings = {key: [a[key], b[key]] for key in metrics.TELEMETRY if not alike(a[key], b[key])}
+    readings = {key: [a[key], b[key]] for key in TELEMETRY if not alike(a[key], b[key])}
     unlike = fakes_apart([a], [b])
     winner = ahead if wins and not unlike else None
-    return Pair(a["id"], b["id"], a["concurrency"], winner, changes, readings, forfeit, _load_of(a, b), unlike)
+    return Pair(a.id, b.id, a.concurrency, winner, changes, readings, forfeit, _load_of(a, b), unlike)
 
 
 def forfeited(a: Result, b: Result, name: str, winner: str, how: str) -> Pair:
     """Only the winner has the figure, and `how` says what became of the other point."""
     change = Change(a[name], None, None, None) if winner == "a" else Change(None, b[name], None, None)
-    return Pair(a["id"], b["id"], a["concurrency"], winner, {name: change}, {}, how, _load_of(a, b))
+    return Pair(a.id, b.id, a.concurrency, winner, {name: change}, {}, how, _load_of(a, b))

@@ -8,10 +8,10 @@ from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS, TPOT, TTFT
 from slurm_bench.results.comparison import differences, findings, start_noise
 from slurm_bench.results.comparison.findings import Match
 from slurm_bench.results.comparison.point_comparison import Change, Pair
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import level_of
 
 
@@ -26,7 +26,7 @@ def _winner_in_words(pair: Pair, change: Change) -> str:
 
 
 @dataclass(frozen=True)
-class Contest:
+class SeriesComparison:
     """`a` and `b` name the two series, and `shape` their workload."""
 
     a: str
@@ -55,11 +55,11 @@ class Contest:
     @property
     def heading(self) -> str:
         """The metric, and then the title."""
-        return f"{metrics.METRICS[self.metric].title}. {self.title}"
+        return f"{METRICS[self.metric].title}. {self.title}"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        unit = metrics.METRICS[self.metric].unit
-        others = [name for name in (metrics.TTFT, metrics.TPOT) if name != self.metric]
+        unit = METRICS[self.metric].unit
+        others = [name for name in (TTFT, TPOT) if name != self.metric]
         is_closed = all(pair.load.startswith("concurrency") for pair in self.pairs)
         header = ["concurrency" if is_closed else "load", f"A ({unit})", f"B ({unit})", "B against A", "winner"]
         rows = []
@@ -75,20 +75,20 @@ class Contest:
                     *(_percent(pair.changes.get(name)) for name in others),
                 ]
             )
-        return [*header, *(metrics.METRICS[name].title for name in others)], rows
+        return [*header, *(METRICS[name].title for name in others)], rows
 
 
-def contest_of(names: tuple[str, str], shape: str, matches: Sequence[Match], metric: str) -> Contest:
-    matches = sorted(matches, key=lambda match: level_of(match.rows["a"].point["load"]))
+def contest_of(names: tuple[str, str], shape: str, matches: Sequence[Match], metric: str) -> SeriesComparison:
+    matches = sorted(matches, key=lambda match: level_of(match.rows["a"].point.load))
     labels = dict(zip("ab", names, strict=True))
-    typical = min(reversed(matches), key=lambda match: sum(bool(row["changed"]) for row in match.rows.values()))
+    typical = min(reversed(matches), key=lambda match: sum(bool(row.changed) for row in match.rows.values()))
     a, b = typical.rows.values()
     crossovers, settings = findings.crossovers(matches, labels), differences.of_settings(a, b)
     spreads = [spread for match in matches if (spread := match.pair.changes[metric].spread)]
-    return Contest(
+    return SeriesComparison(
         *names,
         shape=shape,
-        gpus=[a["gpus"], b["gpus"]],
+        gpus=[a.gpus, b.gpus],
         metric=metric,
         noise_from=start_noise.in_words(spreads) if spreads else "",
         pairs=[match.pair for match in matches],
@@ -100,7 +100,7 @@ def contest_of(names: tuple[str, str], shape: str, matches: Sequence[Match], met
     )
 
 
-def shared_findings(contests: Sequence[Contest]) -> list[str]:
+def shared_findings(contests: Sequence[SeriesComparison]) -> list[str]:
     """What can be said once for all: the settings that differ alike in each, and the source of the noise."""
     settings = [findings.of_settings(contest.settings) for contest in contests]
     shared = [line for line in settings[0] if all(line in own for own in settings)] if settings else []

@@ -15,15 +15,15 @@ from slurm_bench.spec.workload import level_of
 
 def _same_point(row: Result) -> Hashable:
     """Equal for a point and its counterparts in the benchmark's other runs."""
-    level = tuple(row.limits) or level_of(row.point["load"])
-    return row.place.series, row["hardware"], row.workload().without("model"), level
+    level = tuple(row.answered_slos) or level_of(row.point.load)
+    return row.membership.series, row.hardware, row.workload().without("model"), level
 
 
 def _share_a_start(a: Result, b: Result) -> bool:
     def starts(row: Result) -> set[Hashable]:
-        return {(row.directory.path, one["job"], one.point["servers"]) for one in row.each_start}
+        return {(row.directory.path, one.job, one.point.deployment_digest) for one in row.each_start}
 
-    return starts(a) == starts(b) and not a["reused"]
+    return starts(a) == starts(b) and not a.reused
 
 
 def over_runs(rows: Sequence[Result], metric: str, assumed: float = DEFAULT_BETWEEN_STARTS) -> StartNoise:
@@ -49,22 +49,22 @@ class StartNoiseEstimator:
 
     def __init__(self, rows: Sequence[Result] = (), earlier: Iterable[Sequence[Result]] = ()) -> None:
         # A run that is compared with itself must not count twice.
-        repeated = {(row.directory.path, row["id"]): row for row in rows if row.is_trusted and row["starts"] > 1}
+        repeated = {(row.directory.path, row.id): row for row in rows if row.is_trusted and row.starts > 1}
         self._repeated = list(repeated.values())
         self._earlier = earlier
         self._from_starts: dict[str, StartNoise | None] = {}
 
     @cached_property
     def _history(self) -> dict[Hashable, list[Result]]:
-        measured = (row for rows in self._earlier for row in rows if row.is_trusted and not row["reused"])
+        measured = (row for rows in self._earlier for row in rows if row.is_trusted and not row.reused)
         return grouped(measured, _same_point)
 
     def _measured_on_starts(self, metric: str) -> StartNoise | None:
         if metric not in self._from_starts:
             rows = [row for row in self._repeated if row.judged(metric) is not None]
             # The loads of one series share its starts, so they add no degrees of freedom.
-            series = grouped(rows, lambda row: (row.directory.path, row.point["servers"])).values()
-            freedom = sum(max(row["starts"] for row in own) - 1 for own in series)
+            series = grouped(rows, lambda row: (row.directory.path, row.point.deployment_digest)).values()
+            freedom = sum(max(row.starts for row in own) - 1 for own in series)
             values = [[one[metric] for one in row.each_start] for row in rows]
             self._from_starts[metric] = noise.from_starts(values, freedom)
         return self._from_starts[metric]
@@ -80,7 +80,7 @@ class StartNoiseEstimator:
         if found is None:
             each = filter(None, (self._measured_over_time(row, metric) for row in (a, b)))
             found = max(each, key=lambda one: one.deviation, default=noise.DEFAULT)
-        weight = 0 if _share_a_start(a, b) else math.sqrt(1 / a["starts"] + 1 / b["starts"])
+        weight = 0 if _share_a_start(a, b) else math.sqrt(1 / a.starts + 1 / b.starts)
         return Spread(*widths, found, weight)
 
 

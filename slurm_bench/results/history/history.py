@@ -10,13 +10,15 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS, show
 from slurm_bench.errors import InputError
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison import differences, judging
+from slurm_bench.results.frontier import throughput_for
 from slurm_bench.results.history import changepoints
-from slurm_bench.results.history.time_series import RUNS_IN_A_TREND, Night, Shift, Track, tracks_of
+from slurm_bench.results.history.time_series import RUNS_IN_A_TREND, ChangePoint, RunRef, TimeSeries, tracks_of
 from slurm_bench.results.plotting import history_plot, plots
 from slurm_bench.results.result import Result, timestamp
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.spec import metrics
+from slurm_bench.spec.conditions import find_metric
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class History:
     name: str
     metric: str
     simulated: bool
-    runs: list[Night]
-    series: list[Track]
+    runs: list[RunRef]
+    series: list[TimeSeries]
     notes: list[str] = field(default_factory=list)
     noise_from: list[str] = field(default_factory=list)
     """The sentence that says what was taken for the noise between runs."""
@@ -53,7 +55,7 @@ class History:
     def title(self) -> str:
         """The runs that it spans, and the metrics."""
         days = " to ".join(dict.fromkeys(night.started[:10] for night in (self.runs[0], self.runs[-1])))
-        labels = ", ".join(metrics.METRICS[name].label for name in self.metrics)
+        labels = ", ".join(METRICS[name].label for name in self.metrics)
         return f"{self.name}: {markup.count(len(self.runs), 'run')}, {days}. {labels}."
 
     @property
@@ -67,15 +69,15 @@ class History:
             raise InputError(f"This history follows {', '.join(self.metrics)}. Ask sb.history for metric={metric!r}.")
         return replace(self, metric=metric, series=[track for track in self.series if track.metric == metric])
 
-    def _details_of(self, track: Track) -> list[str]:
+    def _details_of(self, track: TimeSeries) -> list[str]:
         """The track's workload and metric, where other tracks have others."""
         details = [track.shape] if len({one.shape for one in self.series}) > 1 else []
-        return details + ([metrics.METRICS[track.metric].words] if len(self.metrics) > 1 else [])
+        return details + ([METRICS[track.metric].words] if len(self.metrics) > 1 else [])
 
     @property
     def events(self) -> list[Event]:
         """Oldest first."""
-        begun: dict[tuple[str, str, bool], list[tuple[str, Shift]]] = {}
+        begun: dict[tuple[str, str, bool], list[tuple[str, ChangePoint]]] = {}
         for track in self.series:
             for shift in track.changes:
                 details = ", ".join(self._details_of(track))
@@ -128,7 +130,7 @@ class History:
         return markup.html_card(self.title, *parts, *map(markup.html_text, self.verdict), simulated=self.simulated)
 
 
-def _event(moved: Sequence[tuple[str, Shift]]) -> Event:
+def _event(moved: Sequence[tuple[str, ChangePoint]]) -> Event:
     first = moved[0][1]
     kind = "A lasting change" if first.lasting else "A change that may not last"
     moves = [f"{name}: {shift}." for name, shift in moved]
@@ -137,7 +139,7 @@ def _event(moved: Sequence[tuple[str, Shift]]) -> Event:
     return Event(f"{kind} began with {first.run} ({first.started[:10]}).", moves, list(differs) or [nothing])
 
 
-def _noise_in_words(tracks: Sequence[Track], runs: int) -> list[str]:
+def _noise_in_words(tracks: Sequence[TimeSeries], runs: int) -> list[str]:
     if runs < 2 or not (sizes := [track.noise for track in tracks if "succeeded" in track.states]):
         return []
     size = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(sizes), max(sizes))))
@@ -148,17 +150,15 @@ def _noise_in_words(tracks: Sequence[Track], runs: int) -> list[str]:
 def history(name: str, runs: Sequence[tuple[RunDirectory, Sequence[Result]]], metric: str | None) -> History:
     """Rehearsals count only where there is no real run."""
     simulated = all(run.simulated for run, _ in runs)
-    kept = sorted(
-        (pair for pair in runs if pair[0].simulated == simulated), key=lambda pair: pair[0].manifest["created"]
-    )
+    kept = sorted((pair for pair in runs if pair[0].simulated == simulated), key=lambda pair: pair[0].manifest.created)
     rows = [row for _, own in kept for row in own]
-    chosen = metric or plots.throughput_for(rows)
-    metrics.metric(chosen)
+    chosen = metric or throughput_for(rows)
+    find_metric(chosen)
     if any(row.is_trusted for row in rows) and (why := plots.why_nothing(rows, chosen)):
         raise InputError(why)
-    nights = [Night(run.name, timestamp(run.manifest["created"]), str(run.path)) for run, _ in kept]
+    nights = [RunRef(run.name, timestamp(run.manifest.created), str(run.path)) for run, _ in kept]
     tracks = tracks_of([own for _, own in kept], nights, chosen, is_default=metric is None)
-    fakes = Counter(fake for _, own in kept for fake in {fake for row in own for fake in row["fakes"]})
+    fakes = Counter(fake for _, own in kept for fake in {fake for row in own for fake in row.fakes})
     notes = [f"{fake} fakes the output in {markup.count(times, 'run')}." for fake, times in fakes.items()]
     if left_out := len(runs) - len(kept):
         notes.append(f"Left out: {markup.count(left_out, 'rehearsal')}.")

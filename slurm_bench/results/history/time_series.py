@@ -11,11 +11,11 @@ from statistics import median
 from typing import Any
 
 from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS, show
+from slurm_bench.metrics.table import LATENCY_METRICS
 from slurm_bench.results import workloads
 from slurm_bench.results.comparison import differences, judging, noise, start_noise
 from slurm_bench.results.history import changepoints
 from slurm_bench.results.result import Result
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import OF_THE_SERVERS, Workload, level_of
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,14 +25,14 @@ _FLATTEST = 0.1
 
 
 @dataclass(frozen=True)
-class Night:
+class RunRef:
     run: str
     started: str
     path: str
 
 
 @dataclass(frozen=True)
-class Shift:
+class ChangePoint:
     """`run` is the first with the new level, or the first that failed."""
 
     run: str
@@ -55,7 +55,7 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class Track:
+class TimeSeries:
     """One point, or one search's answer. Its lists have an item for each run."""
 
     label: str
@@ -64,7 +64,7 @@ class Track:
     concurrency: int | None
     values: list[float | None]
     states: list[str | None]
-    changes: list[Shift]
+    changes: list[ChangePoint]
     metric: str = ""
     noise: float = 0
     """The standard deviation between runs that a change was judged against, as a share of the figure."""
@@ -82,10 +82,12 @@ class Track:
         )
 
 
-def _shift(night: Night, old: Result, new: Result, before: float, after: float | None, lasting: bool) -> Shift:
+def _shift(night: RunRef, old: Result, new: Result, before: float, after: float | None, lasting: bool) -> ChangePoint:
     change = after / before - 1 if before and after is not None else None
     overloaded = after is None and new.is_trusted
-    return Shift(night.run, night.started, before, after, change, lasting, differences.over_time(old, new), overloaded)
+    return ChangePoint(
+        night.run, night.started, before, after, change, lasting, differences.over_time(old, new), overloaded
+    )
 
 
 @dataclass(frozen=True)
@@ -99,40 +101,40 @@ class _Followed:
     @cached_property
     def fakes(self) -> list[str]:
         """A track follows the runs with real output or, if there are none, those that fake the same as the latest."""
-        each = [row["fakes"] for row in self.rows.values() if row.is_trusted]
+        each = [row.fakes for row in self.rows.values() if row.is_trusted]
         return list(each[-1]) if each and all(each) else []
 
     def state_of(self, row: Result) -> str:
-        if row.is_trusted and row["fakes"] != self.fakes:
+        if row.is_trusted and row.fakes != self.fakes:
             return "faked"
-        has_no_latency = row.is_trusted and row["overloaded"] and self.metric in metrics.LATENCY_METRICS
-        return "overloaded" if has_no_latency else str(row["state"])
+        has_no_latency = row.is_trusted and row.overloaded and self.metric in LATENCY_METRICS
+        return "overloaded" if has_no_latency else str(row.state)
 
     def value_of(self, row: Result) -> float | None:
-        return row.judged(self.metric) if row.is_trusted and row["fakes"] == self.fakes else None
+        return row.judged(self.metric) if row.is_trusted and row.fakes == self.fakes else None
 
     @cached_property
     def measured(self) -> list[tuple[int, Result]]:
         """A reused result is a copy, which would make the noise look small."""
-        return [(at, row) for at, row in self.rows.items() if self.value_of(row) is not None and not row["reused"]]
+        return [(at, row) for at, row in self.rows.items() if self.value_of(row) is not None and not row.reused]
 
     @cached_property
     def scatter(self) -> noise.StartNoise:
         """Until the runs show their own scatter, it is taken from the default and the points' intervals."""
         rows, metric = [row for _, row in self.measured], self.metric
-        widths = [row["ci95"][metric] / row[metric] for row in rows if row[metric] and metric in row["ci95"]]
+        widths = [row.ci95[metric] / row[metric] for row in rows if row[metric] and metric in row.ci95]
         within = median(widths or [0]) / noise.deviations(noise.ONE_SIDE)
         assumed = math.hypot(DEFAULT_BETWEEN_STARTS, within)
         return start_noise.over_runs(rows, metric, assumed)
 
-    def shifts(self, nights: Sequence[Night], tracks: int) -> Iterator[Shift]:
+    def shifts(self, nights: Sequence[RunRef], tracks: int) -> Iterator[ChangePoint]:
         values = [row[self.metric] for _, row in self.measured]
         precision = max((row.search_precision for _, row in self.measured), default=0)
         for step in changepoints.find(values, self.scatter, tracks, precision):
             (_, old), (at, new) = self.measured[step.at - 1 : step.at + 1]
             yield _shift(nights[at], old, new, step.before, step.after, step.is_lasting)
 
-    def breakdowns(self, nights: Sequence[Night]) -> Iterator[Shift]:
+    def breakdowns(self, nights: Sequence[RunRef]) -> Iterator[ChangePoint]:
         """Where a point that had a figure fails or is overloaded for some runs in a row, or up to the latest."""
         endings = ("succeeded", "failed", "invalid", "overloaded")
         ended = [(at, row) for at, row in self.rows.items() if self.state_of(row) in endings]
@@ -144,14 +146,14 @@ class _Followed:
             if value is not None and (is_lasting or streak is streaks[-1]):
                 yield _shift(nights[at], old, new, value, None, is_lasting)
 
-    def track(self, label: str, shape: str, nights: Sequence[Night], tracks: int) -> Track:
+    def track(self, label: str, shape: str, nights: Sequence[RunRef], tracks: int) -> TimeSeries:
         latest = self.rows[max(self.rows)]
         each = [self.rows.get(at) for at in range(len(nights))]
-        return Track(
+        return TimeSeries(
             label=label,
             shape=shape,
             load=self.load,
-            concurrency=None if latest.questions else latest["concurrency"],
+            concurrency=None if latest.slos else latest.concurrency,
             values=[self.value_of(row) if row else None for row in each],
             states=[self.state_of(row) if row else None for row in each],
             changes=sorted([*self.shifts(nights, tracks), *self.breakdowns(nights)], key=lambda shift: shift.started),
@@ -162,7 +164,7 @@ class _Followed:
 
 def _loads(row: Result) -> list[str]:
     """An answer's load differs from run to run, so it goes by its limits. A search that failed stands for all."""
-    return [f"the best within {where}" for where in row.questions] or [row.load]
+    return [f"the best within {where}" for where in row.slos] or [row.load_label]
 
 
 def _metrics_of(rows: Mapping[int, Result], default: str) -> list[str]:
@@ -173,25 +175,27 @@ def _metrics_of(rows: Mapping[int, Result], default: str) -> list[str]:
     return judging.latencies_of(kept_up[0]) if kept_up else [default]
 
 
-def tracks_of(runs: Sequence[Sequence[Result]], nights: Sequence[Night], metric: str, is_default: bool) -> list[Track]:
+def tracks_of(
+    runs: Sequence[Sequence[Result]], nights: Sequence[RunRef], metric: str, is_default: bool
+) -> list[TimeSeries]:
     found: dict[tuple[str, str, Workload, str], dict[int, Result]] = {}
     for at, rows in enumerate(runs):
         # Of two rows for one point, the one that succeeded is taken.
         for row in sorted(
-            (row for row in rows if not row["profiled"]), key=lambda row: (row.is_trusted, bool(row["parent"]))
+            (row for row in rows if not row.profiled), key=lambda row: (row.is_trusted, bool(row.parent))
         ):
             workload = row.workload([metric]).without(*OF_THE_SERVERS)
             for load in _loads(row):
-                found.setdefault((row.place.series, row["hardware"], workload, load), {})[at] = row
+                found.setdefault((row.membership.series, row.hardware, workload, load), {})[at] = row
     latest = {key: rows[max(rows)] for key, rows in found.items()}
     titles = workloads.titles(list(latest.values()), [metric], ignoring=OF_THE_SERVERS)
-    order = {label: at for at, label in enumerate(dict.fromkeys(r["label"] for rows in runs[::-1] for r in rows))}
-    several_kinds = len({row["hardware"] for row in latest.values()}) > 1
+    order = {label: at for at, label in enumerate(dict.fromkeys(r.label for rows in runs[::-1] for r in rows))}
+    several_kinds = len({row.hardware for row in latest.values()}) > 1
 
     def rank(key: tuple[str, str, Workload, str]) -> tuple[object, ...]:
         row = latest[key]
-        level = () if row.questions else level_of(row.point["load"])
-        return order[row["label"]], row["hardware"], row["isl"] or 0, row["osl"] or 0, titles[id(row)], level
+        level = () if row.slos else level_of(row.point.load)
+        return order[row.label], row.hardware, row.isl or 0, row.osl or 0, titles[id(row)], level
 
     followed = [
         (latest[key], _Followed(found[key], key[3], name))
@@ -200,6 +204,6 @@ def tracks_of(runs: Sequence[Sequence[Result]], nights: Sequence[Night], metric:
     ]
     tracks = []
     for row, one in followed:
-        label = f"{row['label']} {row['hardware']}" if several_kinds else row["label"]
+        label = f"{row.label} {row.hardware}" if several_kinds else row.label
         tracks.append(one.track(label, titles[id(row)], nights, len(followed)))
     return tracks

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results import frames
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.plotting.trace_styles import PALETTE
-from slurm_bench.spec.metrics import METRICS
 
 if TYPE_CHECKING:
     from slurm_bench.results.history.history import History
-    from slurm_bench.results.history.time_series import Track
+    from slurm_bench.results.history.time_series import TimeSeries
 
 HIGHEST = "The highest loads, and changes"
 
 
-def marks_of(track: Track, history: History) -> list[str]:
+def marks_of(track: TimeSeries, history: History) -> list[str]:
     """For each run, the change that began in it. A failure has no figure, so it is marked at the run before."""
     marks = [""] * len(history.runs)
     position = {(night.run, night.started): at for at, night in enumerate(history.runs)}
@@ -29,24 +29,24 @@ def marks_of(track: Track, history: History) -> list[str]:
     return marks
 
 
-def name_of(track: Track, history: History) -> str:
+def name_of(track: TimeSeries, history: History) -> str:
     """The track's series and load, and its workload if the history has several."""
     has_several = any(other.shape != track.shape for other in history.series)
     return ", ".join([track.label, track.load, *([track.shape] if has_several else [])])
 
 
-def shown_first(history: History) -> list[Track]:
+def shown_first(history: History) -> list[TimeSeries]:
     """The highest load of each series. A change at another load is added if the highest load does not show one."""
     highest = {(track.label, track.shape): track for track in history.series}
 
-    def is_shown(track: Track) -> bool:
+    def is_shown(track: TimeSeries) -> bool:
         top = highest[track.label, track.shape]
         return track is top or bool(track.changes and not top.changes)
 
     return list(filter(is_shown, history.series))
 
 
-def _trace(track: Track, history: History, colour: str, views: list[str]) -> dict[str, Any]:
+def _trace(track: TimeSeries, history: History, colour: str, views: list[str]) -> dict[str, Any]:
     marks = marks_of(track, history)
     return {
         "type": "scatter",

@@ -9,23 +9,24 @@ from html import escape
 from typing import Any
 
 from slurm_bench import markup
+from slurm_bench.metrics.table import METRICS, Metric, Requirement
 from slurm_bench.results import frames
+from slurm_bench.results.frontier import unbeaten
 from slurm_bench.results.plotting.trace_styles import Line, lines_of
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import by_workload
-from slurm_bench.spec import metrics
+from slurm_bench.spec.conditions import find_metric
 
 LOADS = {
-    "concurrency": metrics.Metric("Concurrency", "requests in flight"),
-    "rate": metrics.Metric("Rate", "requests/s"),
-    "speed": metrics.Metric("Trace speed", "times real time"),
+    "concurrency": Metric("Concurrency", "requests in flight"),
+    "rate": Metric("Rate", "requests/s"),
+    "speed": Metric("Trace speed", "times real time"),
 }
-_NEEDS = {
+_REQUIREMENTS: dict[Requirement | None, str] = {
     "goodput": "It needs load.goodput.",
-    "dollar": "It needs the cluster's price_per_gpu_hour.",
-    "joule": "It needs the GPUs' power readings.",
-    "_per_gpu": "It needs a deployment with GPUs.",
-    "accuracy": "It needs accuracy in the recipe, and a real run.",
+    "price": "It needs the cluster's price_per_gpu_hour.",
+    "power": "It needs the GPUs' power readings.",
+    "gpus": "It needs a deployment with GPUs.",
 }
 DOMINATED = "a hollow point is beaten on both axes by another of its series, and is not joined"
 _MOST_NUMBERED = 80
@@ -35,42 +36,16 @@ _LEGEND_ROW = 20
 _LEGEND_CHARACTERS = 90
 
 
-def throughput_for(rows: Sequence[Result]) -> str:
-    """The default metric. It is per GPU, unless a deployment had none."""
-    return metrics.THROUGHPUT if all(row["gpus"] for row in rows) else "total_tokens_per_s"
-
-
 def load_for(rows: Sequence[Result]) -> str:
     """The key of `LOADS` that says how hard these rows drove the servers."""
-    if rows and all("trace" in row.point["load"] for row in rows):
+    if rows and all("trace" in row.point.load for row in rows):
         return "speed"
-    return "rate" if rows and all(row["rate"] for row in rows) else "concurrency"
+    return "rate" if rows and all(row.rate for row in rows) else "concurrency"
 
 
 def level_on(row: Result, axis: str) -> Any:
     """The row's value on an axis, which is a metric or a key of `LOADS`."""
-    return row.point["load"].get("speed", 1) if axis == "speed" else row[axis]
-
-
-def sign_of(name: str) -> int:
-    """1 if more is better, or neither is; -1 if less is."""
-    return -1 if metrics.metric(name).higher_is_better is False else 1
-
-
-def unbeaten(rows: Sequence[Result], x: str, y: str) -> list[Result]:
-    """The rows that no other beats on both metrics, the best in `x` first. They must be of one workload."""
-    sign_x, sign_y = sign_of(x), sign_of(y)
-    kept: list[Result] = []
-    measured = (row for row in rows if row.judged(x) is not None and row.judged(y) is not None)
-    for row in sorted(measured, key=lambda row: (-sign_x * row[x], -sign_y * row[y])):
-        if not kept or sign_y * row[y] > sign_y * kept[-1][y]:
-            kept.append(row)
-    return kept
-
-
-def pareto(rows: Sequence[Result], x: str, y: str) -> list[Result]:
-    """The Pareto frontier of each workload, one after the other."""
-    return [row for group in by_workload(rows, [x, y]) for row in unbeaten(group.rows, x, y)]
+    return row.point.load.get("speed", 1) if axis == "speed" else row[axis]
 
 
 def joined_and_apart(rows: Sequence[Result], x: str, y: str) -> tuple[list[Result], list[Result]]:
@@ -80,7 +55,7 @@ def joined_and_apart(rows: Sequence[Result], x: str, y: str) -> tuple[list[Resul
     is better, no point beats another, and all are joined.
     """
     drawn = [row for row in rows if level_on(row, x) is not None and row[y] is not None]
-    if x in LOADS or any(metrics.metric(name).higher_is_better is None for name in (x, y)):
+    if x in LOADS or any(find_metric(name).higher_is_better is None for name in (x, y)):
         return drawn, []
     joined = unbeaten(drawn, x, y)
     on_the_line = set(map(id, joined))
@@ -88,7 +63,7 @@ def joined_and_apart(rows: Sequence[Result], x: str, y: str) -> tuple[list[Resul
 
 
 def why_none_stands(rows: Sequence[Result]) -> str:
-    if any(row["profiled"] and row["state"] == "succeeded" for row in rows):
+    if any(row.profiled and row.state == "succeeded" for row in rows):
         return "Only profiled points have succeeded. Their kernels count, and not their figures."
     return "No point has succeeded yet."
 
@@ -96,7 +71,10 @@ def why_none_stands(rows: Sequence[Result]) -> str:
 def why_missing(rows: Sequence[Result], name: str) -> str:
     if not any(row.is_trusted for row in rows):
         return why_none_stands(rows)
-    return " ".join([f"{name} was not measured.", *(need for word, need in _NEEDS.items() if word in name)])
+    if name == "accuracy":
+        return "accuracy was not measured. It needs accuracy in the recipe, and a real run."
+    requirement = METRICS[name].needs if name in METRICS else None
+    return f"{name} was not measured. {_REQUIREMENTS.get(requirement, '')}".strip()
 
 
 def why_nothing(rows: Sequence[Result], *names: str) -> str:
@@ -143,15 +121,20 @@ def with_legend_below(figure: Any) -> Any:
 
 def footnotes(rows: Sequence[Result]) -> list[str]:
     """What must stay with a picture of these rows, wherever it is pasted."""
-    changes = dict.fromkeys(row.change for row in rows if row["changed"])
-    fakes = dict.fromkeys(fake for row in rows for fake in row["fakes"])
+    changes = dict.fromkeys(row.change for row in rows if row.changed)
+    fakes = dict.fromkeys(fake for row in rows for fake in row.fakes)
     notes = [f"* run with {markup.some(list(changes), 2)}"] if changes else []
     return notes + [f"{fake} fakes the output" for fake in fakes]
 
 
 def _hover(row: Result) -> str:
-    state = "overloaded" if row["overloaded"] else row["state"]
-    lines = [row["label"], f"{row['id']} ({state})", f"{row.load}, {row.shape}, {row.size}", *footnotes([row])]
+    state = "overloaded" if row.overloaded else row.state
+    lines = [
+        row.label,
+        f"{row.id} ({state})",
+        f"{row.load_label}, {row.lengths_label}, {row.gpus_label}",
+        *footnotes([row]),
+    ]
     return "<br>".join(map(text, lines))
 
 
@@ -161,16 +144,16 @@ def _hover_template(across: str, up: str) -> str:
 
 def number_of(row: Result, numbered: bool = True) -> str:
     """The text beside a point: its load, and a star if `rerun --set` changed its settings."""
-    level = f"{row['rate']:g}/s" if row["rate"] else str(row["concurrency"])
-    if "trace" in row.point["load"]:
+    level = f"{row.rate:g}/s" if row.rate else str(row.concurrency)
+    if "trace" in row.point.load:
         level = f"{level_on(row, 'speed'):g}x"
-    return (level if numbered else "") + ("*" if row["changed"] else "")
+    return (level if numbered else "") + ("*" if row.changed else "")
 
 
 def trace_of(line: Line, x: str, y: str, numbered: bool) -> dict[str, Any]:
     """`numbered` writes each point's load beside it."""
     rows = line.rows
-    symbols = [line.symbol if row["state"] == "succeeded" else "x" for row in rows]
+    symbols = [line.symbol if row.state == "succeeded" else "x" for row in rows]
     return {
         "type": "scatter",
         "mode": "lines+markers+text",
@@ -206,7 +189,7 @@ def load_axis(rows: Sequence[Result]) -> dict[str, Any]:
 
 
 def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
-    across, up = LOADS.get(x) or metrics.metric(x), metrics.metric(y)
+    across, up = LOADS.get(x) or find_metric(x), find_metric(y)
     drawn = [row for row in rows if level_on(row, x) is not None and row[y] is not None]
     numbered = x not in LOADS and len(drawn) <= _MOST_NUMBERED
     traces = [trace for line in lines_of(drawn, metrics=[x, y]) for trace in _traces_of(line, x, y, numbered)]
@@ -220,5 +203,5 @@ def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
     if not drawn:
         notes = [why_empty or why_nothing(rows, *([y] if x in LOADS else [x, y]))]
         _in_the_middle(figure, text(notes[0]))
-    simulated = any(row["simulated"] for row in rows)
+    simulated = any(row.simulated for row in rows)
     return with_legend_below(titled(figure, f"{up.title} against {across.words}", text("; ".join(notes)), simulated))

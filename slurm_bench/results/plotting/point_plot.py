@@ -51,5 +51,5 @@ def draw(row: Result) -> Any:
             )
         figure.update_yaxes(title=panels[name], rangemode="tozero", row=at, col=1)
     figure.update_xaxes(title="Time (s)", row=len(series), col=1)
-    title = plots.text(f"{row['id']} over time, {row.size}")
-    return plots.titled(figure, title, row.shape, row["simulated"]).update_layout(height=120 + 170 * len(series))
+    title = plots.text(f"{row.id} over time, {row.gpus_label}")
+    return plots.titled(figure, title, row.lengths_label, row.simulated).update_layout(height=120 + 170 * len(series))

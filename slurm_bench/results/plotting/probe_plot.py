@@ -9,12 +9,12 @@ from typing import Any
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.results import show
 from slurm_bench.contract.search import Trial
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results import frames
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.plotting.trace_styles import PALETTE
 from slurm_bench.results.searches import Entry, Question
 from slurm_bench.spec import conditions
-from slurm_bench.spec.metrics import METRICS
 
 KEY = "○ probe, ◇ rough guess, △ at least, ▽ at most, ★ answer, dotted: the servers failed"
 _ONLY_IN_THE_LEGEND = [math.nan]
@@ -23,7 +23,7 @@ _TICKS = [round(digit * 10.0**power, 6) for power in range(-3, 8) for digit in (
 
 
 def _symbol(trial: Trial, name: str) -> str:
-    estimate = trial.reading.figures[name]
+    estimate = trial.estimates.metrics[name]
     if estimate.is_two_sided:
         return "diamond-open" if estimate.rough else "circle-open"
     return "triangle-up-open" if estimate.up > estimate.down else "triangle-down-open"
@@ -38,8 +38,8 @@ def _scale(values: list[float]) -> dict[str, Any]:
 def _add_entry(figure: Any, entry: Entry, name: str, colour: str) -> None:
     label, trials = plots.text(entry.search.series), entry.record.trials
     numbered = [(at, trial) for at, trial in enumerate(trials, 1) if trial.id != entry.search.answer]
-    drawn = [(at, trial) for at, trial in numbered if name in trial.reading.figures]
-    values = [trial.reading.figures[name].value for _, trial in drawn]
+    drawn = [(at, trial) for at, trial in numbered if name in trial.estimates.metrics]
+    values = [trial.estimates.metrics[name].value for _, trial in drawn]
     common = {"mode": "markers", "name": label, "legendgroup": label, "hoverinfo": "text"}
     figure.add_scatter(
         x=[trial.level for _, trial in drawn] or _ONLY_IN_THE_LEGEND,
@@ -50,7 +50,7 @@ def _add_entry(figure: Any, entry: Entry, name: str, colour: str) -> None:
     )
     if row := entry.row:
         figure.add_scatter(
-            x=[row["rate"] or row["concurrency"]],
+            x=[row.rate or row.concurrency],
             y=[row[name]],
             hovertext=[f"{label}, the answer: {show(row[name])}"],
             marker={"color": colour, "size": 16, "symbol": "star"},
@@ -86,7 +86,7 @@ def draw(question: Question, name: str, simulated: bool, colours: Mapping[str, s
             showlegend=False,
             hoverinfo="skip",
         )
-    values = [trial.reading.figures[name].value for trial in trials if name in trial.reading.figures]
+    values = [trial.estimates.metrics[name].value for trial in trials if name in trial.estimates.metrics]
     figure.update_yaxes(title=METRICS[name].label, **_scale(values))
     figure.update_xaxes(title=plots.LOADS[question.entries[0].search.axis].label, **_scale(levels))
     return plots.titled(figure, plots.text(question.where), KEY, simulated)

@@ -31,7 +31,7 @@ class SeriesNames:
     """Names that tell the series of these rows apart. A label alone does that only within one run."""
 
     def __init__(self, rows: Sequence[Result]) -> None:
-        runs = {row.directory.path: row["run"] for row in rows}
+        runs = {row.directory.path: row.run for row in rows}
         names = list(runs.values())
         self._runs = runs if len(set(names)) == len(names) else {path: str(path) for path in runs}
         short = labels.shortened("run", names) if runs else []
@@ -42,8 +42,8 @@ class SeriesNames:
 
     def label(self, row: Result) -> str:
         """The row's label, with its engine and its hardware where the runs differ in those."""
-        more = [row[key] for key in self._also_named if row[key] not in row["label"].lower()]
-        return " ".join([row["label"], *more])
+        more = [row[key] for key in self._also_named if row[key] not in row.label.lower()]
+        return " ".join([row.label, *more])
 
     def run(self, row: Result) -> str:
         """The shortest name that tells the row's run from the others."""
@@ -56,17 +56,17 @@ class SeriesNames:
 
 def series_key(row: Result) -> tuple[Path, str]:
     """Equal for the rows of one series of one run."""
-    return row.directory.path, row["label"]
+    return row.directory.path, row.label
 
 
 def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
     """What sets its series apart, as the swept images and all the rest."""
-    swept = flatten(row["swept"]) if not row["changed"] else {}
+    swept = flatten(row.swept) if not row.changed else {}
     images = tuple(value for path, value in swept.items() if labels.is_image(path))
     if not images:
-        return row["label"], ()
+        return row.label, ()
     rest = {path: value for path, value in swept.items() if not labels.is_image(path)}
-    return (row["variant"], repr({path: rest[path] for path in rest if path not in ALONG_A_SERIES})), images
+    return (row.variant, repr({path: rest[path] for path in rest if path not in ALONG_A_SERIES})), images
 
 
 def _numbers(keys: Sequence[Hashable]) -> list[int]:
@@ -81,11 +81,11 @@ def lines_of(rows: Sequence[Result], name_workloads: bool = True, metrics: Seque
     """
     titles, names = workloads.titles(rows, metrics), SeriesNames(rows)
     groups = list(grouped(rows, lambda row: (series_key(row), titles[id(row)])).values())
-    firsts = [min(group, key=lambda row: bool(row["changed"])) for group in groups]
+    firsts = [min(group, key=lambda row: bool(row.changed)) for group in groups]
     name_workloads = name_workloads and len(set(titles.values())) > 1
     named = [titles[id(row)] if name_workloads else "" for row in firsts]
     apart = [_layout_and_images(row) for row in firsts]
-    layouts = [(layout, row["engine"], row["hardware"]) for row, (layout, _) in zip(firsts, apart, strict=True)]
+    layouts = [(layout, row.engine, row.hardware) for row, (layout, _) in zip(firsts, apart, strict=True)]
     colours = _numbers(list(zip(layouts, named, strict=True)))
     styles = _numbers([(row.directory.path, images) for row, (_, images) in zip(firsts, apart, strict=True)])
     if not any(colours):
@@ -93,7 +93,7 @@ def lines_of(rows: Sequence[Result], name_workloads: bool = True, metrics: Seque
     lines = []
     for group, row, workload, colour, style in zip(groups, firsts, named, colours, styles, strict=True):
         name = ", ".join(
-            filter(None, [names.label(row), names.run(row) if names.several_runs else "", workload, row.size])
+            filter(None, [names.label(row), names.run(row) if names.several_runs else "", workload, row.gpus_label])
         )
         age = max(styles) - style
         symbol = _SYMBOLS[(age + colour // len(PALETTE)) % len(_SYMBOLS)]

@@ -49,9 +49,9 @@ def _priced(runs: Runs, price: float | None) -> Runs:
 
 
 def _history(runs: Runs, is_asked_for: bool, where: str | None) -> History | None:
-    names = {run.manifest["benchmark"] for run, _ in runs}
+    names = {run.manifest.benchmark for run, _ in runs}
     if is_asked_for or (len(runs) >= _RUNS_OF_A_HISTORY and len(names) == 1):
-        return history(runs[0][0].manifest["benchmark"], narrowed(runs, where), None)
+        return history(runs[0][0].manifest.benchmark, narrowed(runs, where), None)
     return None
 
 
@@ -64,8 +64,8 @@ def _in_detail(runs: Runs, found: History | None, is_asked_for: bool) -> Runs:
 
 
 def _about(scope: Scope, found: History | None, all_runs: int, price: float | None) -> list[str]:
-    setups = dict.fromkeys(f"{row['model']} on {row['hardware']} with {row['engine']}" for row in scope.asked)
-    states = Counter(row["state"] for row in scope.shown)
+    setups = dict.fromkeys(f"{row.model} on {row.hardware} with {row.engine}" for row in scope.asked)
+    states = Counter(row.state for row in scope.shown)
     said = [f"{'; '.join(setups)}."] if setups else []
     if found:
         said.append(found.title)

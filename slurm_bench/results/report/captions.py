@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from slurm_bench.metrics.table import E2E, INTERACTIVITY, METRICS
+from slurm_bench.results.frontier import throughput_for
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import FrontierCharts, HistoryChart
 from slurm_bench.results.report.wording import chart_notes
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import WorkloadGroup
-from slurm_bench.spec import metrics
 
 
 def axes_of(block: FrontierCharts, rows: Sequence[Result]) -> tuple[str, str]:
     """The metrics across and up. Across is that of the first level, else the interactivity, or else the load."""
-    candidates = [*(target.metric for target in block.targets), metrics.INTERACTIVITY, metrics.E2E]
+    candidates = [*(target.metric for target in block.targets), INTERACTIVITY, E2E]
     measured = (name for name in candidates if any(row[name] is not None for row in rows))
-    return next(measured, plots.load_for(rows)), plots.throughput_for(block.rows)
+    return next(measured, plots.load_for(rows)), throughput_for(block.rows)
 
 
 def of_workload(block: FrontierCharts, group: WorkloadGroup) -> str:
@@ -28,5 +29,5 @@ def of_history(block: HistoryChart) -> tuple[str, str]:
     """The title and the note."""
     history = block.history
     workloads = dict.fromkeys(track.shape for track in history.series)
-    title = f"{metrics.METRICS[history.metric].title} over {len(history.runs)} runs"
+    title = f"{METRICS[history.metric].title} over {len(history.runs)} runs"
     return title, chart_notes(block.latest_rows, *workloads, "a ring marks the first run of a change")

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_bench.metrics.table import METRICS, PERCENTILE, THROUGHPUT, Metric
 from slurm_bench.results import frames
+from slurm_bench.results.frontier import unbeaten
 from slurm_bench.results.plotting import history_plot, plots, probe_plot
 from slurm_bench.results.plotting.trace_styles import Line, lines_of, series_key
 from slurm_bench.results.report import captions
@@ -19,12 +21,10 @@ from slurm_bench.results.report.model import Charts, FrontierCharts, HistoryChar
 from slurm_bench.results.report.wording import chart_notes
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import by_workload
-from slurm_bench.spec import metrics
-from slurm_bench.spec.metrics import METRICS, Metric
 
 Plotly = dict[str, Any]
 """A trace or a layout in plotly's JSON."""
-_PERCENTILES = tuple(dict.fromkeys([metrics.PERCENTILE, "p50", "p90", "p99", "mean"]))
+_PERCENTILES = tuple(dict.fromkeys([PERCENTILE, "p50", "p90", "p99", "mean"]))
 _ACROSS = ("interactivity_{p}_tokens_per_s", "tpot_{p}_ms", "ttft_{p}_ms", "e2e_{p}_ms", "itl_{p}_ms")
 _UP = (
     "total_tokens_per_s_per_gpu",
@@ -119,7 +119,7 @@ def _frontiers(rows: Sequence[Result], across: Sequence[str], up: Sequence[str])
     if len(set(map(series_key, rows))) < 2:
         return {}
     comparable = [y for y in up if len(by_workload(rows, [y])) == 1]
-    return {f"{x} {y}": [[row[x], row[y]] for row in plots.unbeaten(rows, x, y)] for x in across for y in comparable}
+    return {f"{x} {y}": [[row[x], row[y]] for row in unbeaten(rows, x, y)] for x in across for y in comparable}
 
 
 def _trace(line: Line, view: str, across: Sequence[str], up: Sequence[str], names: Sequence[str]) -> Plotly:
@@ -131,7 +131,7 @@ def _trace(line: Line, view: str, across: Sequence[str], up: Sequence[str], name
     }
     values = {name: [plots.level_on(row, name) for row in line.rows] for name in names}
     meta = {"views": [view], "values": values, "joined": joined}
-    return plots.trace_of(line, "concurrency", metrics.THROUGHPUT, numbered=True) | {"meta": meta}
+    return plots.trace_of(line, "concurrency", THROUGHPUT, numbered=True) | {"meta": meta}
 
 
 def _of_results(block: FrontierCharts) -> Board:
@@ -143,7 +143,7 @@ def _of_results(block: FrontierCharts) -> Board:
     view_of = {id(row): group.title for group in block.workloads for row in group.rows}
     lines = lines_of(rows, name_workloads=False, metrics=block.ranked_by)
     empty = frames.optional("plotly.graph_objects").Figure().update_yaxes(rangemode="tozero")
-    _, layout = _data_and_layout(plots.titled(empty, "", "", any(row["simulated"] for row in rows)))
+    _, layout = _data_and_layout(plots.titled(empty, "", "", any(row.simulated for row in rows)))
     frontier = [Chart(layout, "{x}", "{y}")] if across and up else []
     views = {
         group.title: View(
@@ -180,7 +180,7 @@ def _of_search(block: ProbeCharts) -> Board:
         traces, layout = _data_and_layout(probe_plot.draw(question, name, block.simulated, block.colours))
         charts.append(Chart(layout, title=f"{METRICS[name].title} of the probes", traces=traces, small=True))
     found = [entry.row for entry in question.entries if entry.row]
-    workload = question.workload or (found[0].shape if found else "")
+    workload = question.workload or (found[0].lengths_label if found else "")
     note = chart_notes(found, workload, f"the search is within {question.where}", probe_plot.KEY)
     return Board(charts[0].traces or [], charts, {"": View(note)})
 

@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import INTERACTIVITY, METRICS, PERCENTILE, TTFT
 from slurm_bench.results import choosing
 from slurm_bench.results.comparison import judging, point_comparison
 from slurm_bench.results.plotting.trace_styles import SeriesNames, series_key
@@ -14,7 +15,6 @@ from slurm_bench.results.report.model import Finding, Part, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
 from slurm_bench.results.report.wording import amount
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec import metrics
 from slurm_bench.spec.workload import level_of
 
 _PER_DOLLAR = "total_tokens_per_dollar"
@@ -24,7 +24,7 @@ def _figure(row: Result, name: str) -> str:
     if name == _PER_DOLLAR:
         total, output = (show(row[f"dollars_per_million_{kind}_tokens"]) for kind in ("total", "output"))
         return f"a million total tokens for ${total}, or a million output tokens for ${output}"
-    return amount(row[name], name) + (f" ({metrics.PERCENTILE})" if name == metrics.INTERACTIVITY else "")
+    return amount(row[name], name) + (f" ({PERCENTILE})" if name == INTERACTIVITY else "")
 
 
 def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) -> str | None:
@@ -35,9 +35,9 @@ def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) ->
         return None
     best, *others = sorted(each, key=itemgetter(name), reverse=True)
     about = [
-        best.size,
-        f"run with {best.change}" if best["changed"] else "",
-        "overloaded" if best["overloaded"] else "",
+        best.gpus_label,
+        f"run with {best.change}" if best.changed else "",
+        "overloaded" if best.overloaded else "",
     ]
     other_figure = f", at {_figure(best, beside)}" if best.judged(beside) is not None else ""
     tied = [names.full(row) for row in others if point_comparison.is_tied(best, row, name)]
@@ -45,7 +45,7 @@ def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) ->
     if tied:
         listed = ", ".join(tied[:3]) + (f" and {len(tied) - 3} more" if len(tied) > 3 else "")
         rivals = f" Too close to call against {listed}."
-    point = f"{names.full(best)} at {best.load} ({', '.join(filter(None, about))})"
+    point = f"{names.full(best)} at {best.load_label} ({', '.join(filter(None, about))})"
     return f"{point} gives {_figure(best, name)}{other_figure}.{rivals}"
 
 
@@ -59,42 +59,42 @@ def _quickest(rows: Sequence[Result], name: str, names: SeriesNames) -> str | No
         names.full(row) for row in others if row[name] - best[name] <= point_comparison.noise_between(best, row, name)
     ]
     rivals = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
-    point = f"{names.full(best)} ({best.size}) with {amount(best[name], name)}"
-    return f"Lowest {metrics.METRICS[name].title} at {best.load}: {point}.{rivals}"
+    point = f"{names.full(best)} ({best.gpus_label}) with {amount(best[name], name)}"
+    return f"Lowest {METRICS[name].title} at {best.load_label}: {point}.{rivals}"
 
 
 def _at_the_highest_pace(rows: Sequence[Result], scope: Scope) -> list[str]:
     """At a rate or under a trace, throughput is only the offered load, so the series are told apart by latency."""
-    highest = max(level_of(row.point["load"])[:2] for row in rows)
-    there = [row for row in rows if level_of(row.point["load"])[:2] == highest]
+    highest = max(level_of(row.point.load)[:2] for row in rows)
+    there = [row for row in rows if level_of(row.point.load)[:2] == highest]
     return list(filter(None, (_quickest(there, name, scope.names) for name in judging.latencies_of(there[0]))))
 
 
 def _extremes(rows: Sequence[Result], scope: Scope) -> list[str]:
     if paced := [row for row in rows if judging.is_paced(row)]:
-        cheapest = _best(paced, _PER_DOLLAR, metrics.TTFT, scope.names)
+        cheapest = _best(paced, _PER_DOLLAR, TTFT, scope.names)
         return [*_at_the_highest_pace(paced, scope), *([f"Cheapest: {cheapest}"] if cheapest else [])]
-    asked = [("Most total throughput", scope.throughput, metrics.INTERACTIVITY)]
+    asked = [("Most total throughput", scope.throughput, INTERACTIVITY)]
     if len(rows) > 1:
-        asked.append(("Most interactive", metrics.INTERACTIVITY, scope.throughput))
-    asked.append(("Cheapest", _PER_DOLLAR, metrics.INTERACTIVITY))
+        asked.append(("Most interactive", INTERACTIVITY, scope.throughput))
+    asked.append(("Cheapest", _PER_DOLLAR, INTERACTIVITY))
     found = {opening: _best(rows, name, beside, scope.names) for opening, name, beside in asked}
     return [f"{opening}: {sentence}" for opening, sentence in found.items() if sentence]
 
 
 def _contenders(rows: Sequence[Result], scope: Scope) -> list[Result]:
     """A search gives its own answer, unless the user has asked with another condition."""
-    return [row for row in rows if row.is_trusted and (scope.where or not row["search"])]
+    return [row for row in rows if row.is_trusted and (scope.where or not row.search)]
 
 
 def part(scope: Scope) -> Part:
     """An experiment has its own verdict against the point that it changed, and so takes no headline from the recipe."""
     if scope.asked and not scope.asked.succeeded():
         return Part([Finding(Urgency.WARNING, scope.asked.succeeded().why_empty)])
-    has_real = any(row.is_trusted and not row["simulated"] for row in scope.asked)
+    has_real = any(row.is_trusted and not row.simulated for row in scope.asked)
     findings = []
     for group, shown in zip(scope.workloads, scope.shown_workloads, strict=True):
-        if not _contenders(group.rows, scope) or (has_real and group.rows[0]["simulated"]):
+        if not _contenders(group.rows, scope) or (has_real and group.rows[0].simulated):
             continue
         heading = f"{group.title}, within {scope.where}" if scope.where else group.title
         rows = _contenders(shown.rows, scope)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison import iso
 from slurm_bench.results.comparison.iso import Reading, Target
-from slurm_bench.results.comparison.series import Arm
+from slurm_bench.results.comparison.series import Series
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.plotting.trace_styles import series_key
@@ -18,20 +19,19 @@ from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.report.wording import amount
 from slurm_bench.results.result import grouped
 from slurm_bench.results.workloads import WorkloadGroup
-from slurm_bench.spec.metrics import METRICS
 
 _ID = "levels"
 
 
 class _Standing(NamedTuple):
-    series: Arm
+    series: Series
     reading: Reading
 
 
 def _standings(group: WorkloadGroup, target: Target, scope: Scope) -> list[_Standing]:
     """The best series comes first, and those that cannot be read at the level come last."""
     series = grouped([row for row in group.rows if row.is_trusted], series_key).values()
-    arms = [Arm(scope.names.full(rows[0]), rows) for rows in series]
+    arms = [Series(scope.names.full(rows[0]), rows) for rows in series]
     found = [_Standing(arm, iso.read(arm.rows, target, scope.throughput)) for arm in arms]
     return sorted(found, key=lambda one: (one.reading.value is None, -(one.reading.value or 0)))
 

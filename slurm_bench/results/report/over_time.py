@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from slurm_bench.results.frontier import sign_of
 from slurm_bench.results.history.history import Event, History
-from slurm_bench.results.history.time_series import Shift, Track
-from slurm_bench.results.plotting import plots
+from slurm_bench.results.history.time_series import ChangePoint, TimeSeries
 from slurm_bench.results.report.model import (
     Block,
     Bullets,
@@ -28,12 +28,12 @@ _MOST_EVENTS = 5
 _MOST_LINES = 4
 
 
-def _loss(track: Track, shift: Shift) -> float:
+def _loss(track: TimeSeries, shift: ChangePoint) -> float:
     """The share by which the change made the metric worse. It is infinite if the point no longer has a figure."""
-    return math.inf if shift.after is None else -plots.sign_of(track.metric) * (shift.change or 0)
+    return math.inf if shift.after is None else -sign_of(track.metric) * (shift.change or 0)
 
 
-def _worst_loss(track: Track) -> float:
+def _worst_loss(track: TimeSeries) -> float:
     return max((_loss(track, shift) for shift in track.changes), default=-math.inf)
 
 
@@ -47,7 +47,7 @@ def _events(history: History) -> list[tuple[float, Event]]:
     return sorted(found, key=lambda pair: -pair[0])
 
 
-def _start(shift: Shift) -> tuple[str, str, bool]:
+def _start(shift: ChangePoint) -> tuple[str, str, bool]:
     return shift.started, shift.run, shift.lasting
 
 

@@ -41,21 +41,21 @@ def _compared(scope: Scope, at: iso.At, a: Results, b: Results | None = None, by
 
 def _within(scope: Scope, at: iso.At, rows: Results) -> Pairing:
     """Old against new where layouts were run with several images, and else each series against the first."""
-    if len({row["image"] for row in rows}) > 1:
+    if len({row.image for row in rows}) > 1:
         found = _compared(scope, at, rows, by="image")
         compared = {name for contest in found.contests for name in (contest.a, contest.b)}
-        is_swept = any(labels.is_image(path) for row in rows for path in flatten(row["swept"]))
-        if (compared and is_swept) or compared == {row["label"] for row in rows}:
-            is_one_engine = len({row["engine"] for row in rows}) == 1
+        is_swept = any(labels.is_image(path) for row in rows for path in flatten(row.swept))
+        if (compared and is_swept) or compared == {row.label for row in rows}:
+            is_one_engine = len({row.engine for row in rows}) == 1
             return Pairing(Relation.SUCCESSOR if is_one_engine else Relation.ALTERNATIVE, found)
     return Pairing(Relation.ALTERNATIVE, _compared(scope, at, rows))
 
 
 def _across(scope: Scope, at: iso.At, old: Results, new: Results) -> Pairing:
     if old.simulated != new.simulated:
-        why = f"{old[0]['run']} and {new[0]['run']} are not compared: one is a rehearsal and the other is real."
+        why = f"{old[0].run} and {new[0].run} are not compared: one is a rehearsal and the other is real."
         return Pairing(Relation.ALTERNATIVE, Comparison(True, [], [], why_empty=why))
-    shares_an_engine = {row["engine"] for row in old} & {row["engine"] for row in new}
+    shares_an_engine = {row.engine for row in old} & {row.engine for row in new}
     return Pairing(Relation.SUCCESSOR if shares_an_engine else Relation.ALTERNATIVE, _compared(scope, at, old, new))
 
 
@@ -63,7 +63,7 @@ def _experiments(scope: Scope, at: iso.At, rows: Results) -> Iterator[Pairing]:
     """Each changed copy against the series that it was made from. That series' other loads need no partner."""
     for own in grouped(filter(is_experiment, rows), series_key).values():
         origin = planned_label(own[0])
-        if original := [row for row in rows if row["label"] == origin]:
+        if original := [row for row in rows if row.label == origin]:
             found = _compared(scope, at, Results([*original, *own]))
             yield Pairing(Relation.EXPERIMENT, replace(found, unmatched=[]))
 
@@ -74,6 +74,6 @@ def pairings(scope: Scope, at: iso.At) -> list[Pairing]:
     found = [_across(scope, at, planned[0], other) for other in planned[1:]]
     if len(planned) == 1:
         swept = planned[0].filter(search=None)  # A search ranks its layouts itself.
-        if len({row["label"] for row in swept}) > 1:
+        if len({row.label for row in swept}) > 1:
             found.append(_within(scope, at, swept))
     return found + [one for _, rows in scope.runs for one in _experiments(scope, at, rows)]

@@ -11,14 +11,15 @@ from datetime import datetime
 from typing import Any
 
 from slurm_bench import markup
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results import frames
+from slurm_bench.results.frontier import unbeaten
 from slurm_bench.results.plotting import history_plot, plots
 from slurm_bench.results.plotting.trace_styles import PALETTE, Line, lines_of
 from slurm_bench.results.report import captions
 from slurm_bench.results.report.model import Charts, FrontierCharts, HistoryChart
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import WorkloadGroup
-from slurm_bench.spec.metrics import METRICS
 
 _DASHES = {
     "solid": "-",
@@ -102,7 +103,7 @@ def _of_workload(block: FrontierCharts, group: WorkloadGroup, lines: Sequence[Li
     if x not in plots.LOADS:
         notes.append(f"numbers give the {plots.LOADS[plots.load_for(group.rows)].words}, where there is room")
     if x not in plots.LOADS and len(lines) > 1:
-        axes.plot(*coordinates(plots.unbeaten(group.rows, x, y)), color="#6b7280", alpha=0.16, linewidth=9)
+        axes.plot(*coordinates(unbeaten(group.rows, x, y)), color="#6b7280", alpha=0.16, linewidth=9)
         notes.append("the grey band is the Pareto frontier")
     legend, numbers = [], []
     for line in lines:
@@ -119,7 +120,7 @@ def _of_workload(block: FrontierCharts, group: WorkloadGroup, lines: Sequence[Li
     axes.set_ylim(bottom=0)
     _write_beside(axes, numbers[::-1])
     title = f"{METRICS[y].title} against {across.words}"
-    return _finished(axes, title, "; ".join(dict.fromkeys(notes)), legend, group.rows[0]["simulated"])
+    return _finished(axes, title, "; ".join(dict.fromkeys(notes)), legend, group.rows[0].simulated)
 
 
 def _of_results(block: FrontierCharts) -> list[Picture]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from slurm_bench.errors import InputError
 from slurm_bench.metrics import compute
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
-from slurm_bench.spec.metrics import METRICS
 
 _HIGHEST_PRICE = 1e6
 _MADE_FROM = {
@@ -27,22 +27,22 @@ def check(price: float, rows: Sequence[Result]) -> None:
     trusted = [row for row in rows if row.is_trusted]
     if not trusted:
         raise InputError(f"--price can give no cost. {plots.why_none_stands(rows)}")
-    if not any(row["gpus_held"] or row["gpus"] for row in trusted):
+    if not any(row.gpus_held or row.gpus for row in trusted):
         raise InputError("--price can give no cost: it is per GPU-hour, and these points ran on no GPU.")
 
 
 def repriced(row: Result, price: float) -> Result:
     """The same row at this price. All the GPUs that its job held are paid for, also those that it did not use."""
-    result = row.attempt_made.result
+    result = row.stored_attempt.result
     if result is None:
         return row
-    dollars_per_hour = price * (row["gpus_held"] or row["gpus"])
-    derived = compute.derive({name: row[name] for name in METRICS}, row["gpus"], dollars_per_hour)
+    dollars_per_hour = price * (row.gpus_held or row.gpus)
+    derived = compute.add_derived({name: row[name] for name in METRICS}, row.gpus, dollars_per_hour)
     costs = {cost: derived[cost] for cost in _MADE_FROM}
-    widths = {name: width for name, width in row["ci95"].items() if name not in costs}
+    widths = {name: width for name, width in row.ci95.items() if name not in costs}
     for cost, throughput in _MADE_FROM.items():
         if costs[cost] and throughput in widths:
             widths[cost] = costs[cost] * widths[throughput] / row[throughput]
-    attempt = replace(row.attempt_made, result=replace(result, metrics={**result.metrics, **costs}, ci95=widths))
-    starts = [repriced(start, price) for start in row.each_start] if row["starts"] > 1 else []
-    return Result(row.directory, attempt, row.place, row.rerun_that_failed, starts)
+    attempt = replace(row.stored_attempt, result=replace(result, metrics={**result.metrics, **costs}, ci95=widths))
+    starts = [repriced(start, price) for start in row.each_start] if row.starts > 1 else []
+    return Result(row.directory, attempt, row.membership, row.rerun_that_failed, starts)

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slurm_bench import markup
+from slurm_bench.contract.results import ACTIVE_STATES, Error
 from slurm_bench.results import reading
 from slurm_bench.results.comparison import findings
 from slurm_bench.results.report.model import Block, Bullets, Code, Finding, Heading, Paragraph, Part, Section, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
 from slurm_bench.results.report.wording import at_loads, first_of
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.run.store.attempts import ACTIVE, AttemptReader
+from slurm_bench.run.store.attempts import AttemptReader
 
 _ID, _TITLE = "failures", "Points that did not succeed"
 _MOST_IN_THE_SUMMARY = 5
@@ -29,25 +30,30 @@ class _Problem:
     def blocks(self) -> Iterator[Block]:
         """Messages that differ only in their numbers are quoted once."""
         yield Heading(self.text)
-        for own in grouped(self.attempts, lambda row: findings.kind_of(row["error"]["message"])).values():
-            yield Code(f"{own[0]['id']}: {own[0]['error']['message']}")
-            if others := [row["id"] for row in own[1:] if row["id"] != own[0]["id"]]:
+        for own in grouped(self.attempts, lambda row: findings.kind_of(_error(row).message)).values():
+            yield Code(f"{own[0].id}: {_error(own[0]).message}")
+            if others := [row.id for row in own[1:] if row.id != own[0].id]:
                 yield Paragraph(f"Likewise {', '.join(dict.fromkeys(others))}.")
+
+
+def _error(row: Result) -> Error:
+    assert row.stored_attempt.error
+    return row.stored_attempt.error
 
 
 def _where(rows: Sequence[Result], scope: Scope) -> str:
     """The series and loads of these rows, and their lengths if the report has several workloads."""
 
     def name(row: Result) -> str:
-        return f"{scope.names.full(row)} ({row.shape})" if len(scope.workloads) > 1 else scope.names.full(row)
+        return f"{scope.names.full(row)} ({row.lengths_label})" if len(scope.workloads) > 1 else scope.names.full(row)
 
     return "; ".join(f"{series} {at_loads(own)}" for series, own in grouped(rows, name).items())
 
 
 def _problems(attempts: Sequence[Result], scope: Scope, urgency: Urgency, wording: str) -> list[_Problem]:
     """`wording` is a sentence in which {where} and {what} are filled in."""
-    ended = [row for row in attempts if row["error"]]
-    groups = grouped(ended, lambda row: (scope.names.full(row), row["state"], row["error"]["kind"]))
+    ended = [row for row in attempts if row.error]
+    groups = grouped(ended, lambda row: (scope.names.full(row), row.state, _error(row).kind))
     return [
         _Problem(urgency, wording.format(where=_where(own, scope), what=f"{state}, {kind}"), own)
         for (_, state, kind), own in groups.items()
@@ -55,22 +61,22 @@ def _problems(attempts: Sequence[Result], scope: Scope, urgency: Urgency, wordin
 
 
 def _failed_reruns(rows: Sequence[Result]) -> list[Result]:
-    return [Result(row.directory, row.rerun_that_failed, row.place) for row in rows if row.rerun_that_failed]
+    return [Result(row.directory, row.rerun_that_failed, row.membership) for row in rows if row.rerun_that_failed]
 
 
 def _overcome(scope: Scope) -> tuple[list[Result], list[Result]]:
     """The failed attempts that a changed copy has mended, and those that a later attempt has made good."""
     mended, retried = [], []
     for run, rows in scope.runs:
-        succeeded = [start for row in rows if row["state"] == "succeeded" for start in row.each_start]
-        if not any(row["changed"] or row["attempt"] > 1 for row in succeeded):
+        succeeded = [start for row in rows if row.state == "succeeded" for start in row.each_start]
+        if not any(row.changed or row.attempt > 1 for row in succeeded):
             continue
-        standing = {row["id"]: row["attempt"] for row in succeeded}
-        menders = {*standing, *(row["search"] for row in succeeded if row["search"])}
+        standing = {row.id: row.attempt for row in succeeded}
+        menders = {*standing, *(row.search for row in succeeded if row.search)}
         for attempt in reading.rows_of(run, AttemptReader(run).read({}), attempts=True):
-            if attempt["mended_by"] in menders:
+            if attempt.mended_by in menders:
                 mended.append(attempt)
-            elif attempt["attempt"] < standing.get(attempt["id"], 0):
+            elif attempt.attempt < standing.get(attempt.id, 0):
                 retried.append(attempt)
     return mended, retried
 
@@ -96,7 +102,7 @@ def failures(scope: Scope) -> Part:
         if texts := [problem.text for problem in problems if problem.urgency is urgency]:
             first, *others = first_of(texts, _MOST_IN_THE_SUMMARY, "failure", _TITLE)
             summary.append(Finding(urgency, first, others, section=_ID))
-    if active := sum(row["state"] in ACTIVE for row in scope.asked):
+    if active := sum(row.state in ACTIVE_STATES for row in scope.asked):
         summary.append(
             Finding(Urgency.WARNING, f"The report is not final: it waits for {markup.count(active, 'point')}.")
         )
@@ -114,8 +120,8 @@ def caveats(scope: Scope) -> Part:
     for own in kinds.values():
         concerned, (remark, last) = [row for _, row in own], own[-1]
         where = "Every point" if len(set(map(id, concerned))) == len(rows) > 1 else _where(concerned, scope)
-        example = f" (as for {last['label']} {at_loads([last])})" if len({text for text, _ in own}) > 1 else ""
+        example = f" (as for {last.label} {at_loads([last])})" if len({text for text, _ in own}) > 1 else ""
         said.append(f"{where}{example}: {remark}")
-    fakes = dict.fromkeys(fake for row in rows for fake in row["fakes"])
+    fakes = dict.fromkeys(fake for row in rows for fake in row.fakes)
     summary = [Finding(Urgency.WARNING, f"{fake} fakes the output of some of these points.") for fake in fakes]
     return Part(summary, [Section("caveats", "Caveats", [Bullets(said)] if said else [])])

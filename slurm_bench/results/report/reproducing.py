@@ -22,7 +22,7 @@ def _commands(row: Result) -> str:
     ]
     for command in provenance.get("commands", ()):
         variables = [f"{name}={shlex.quote(value)}" for name, value in command["env"].items()]
-        launcher = [] if row["simulated"] else command["launcher"]
+        launcher = [] if row.simulated else command["launcher"]
         lines += [
             f"\n# {command['name']} on {command['node']}",
             " ".join([*variables, shlex.join([*launcher, *command["argv"]])]),
@@ -32,8 +32,8 @@ def _commands(row: Result) -> str:
 
 def section(scope: Scope) -> Section:
     commands = dict.fromkeys(line for run, _ in scope.runs for line in reproduce.commands(run))
-    images = dict.fromkeys(row["image"] for row in scope.asked if row["image"])
-    points = [(f"{scope.names.full(row)} {at_loads([row])}: {row['id']}", _commands(row)) for row in scope.shown]
+    images = dict.fromkeys(row.image for row in scope.asked if row.image)
+    points = [(f"{scope.names.full(row)} {at_loads([row])}: {row.id}", _commands(row)) for row in scope.shown]
     blocks: list[Block] = [
         Code("\n".join(commands), "sh"),
         *(Paragraph(f"Image: {image}") for image in images),

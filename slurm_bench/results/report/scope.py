@@ -9,14 +9,14 @@ from pathlib import Path
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results import choosing, columns, reading
-from slurm_bench.results.plotting import plots
+from slurm_bench.results.frontier import throughput_for
 from slurm_bench.results.plotting.trace_styles import SeriesNames
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.results.workloads import WorkloadGroup, by_workload
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.spec.metrics import METRICS
 
 Runs = Sequence[tuple[RunDirectory, Results]]
 
@@ -26,16 +26,16 @@ def rows_of(runs: Runs) -> Results:
 
 
 def planned_label(row: Result) -> str:
-    """The label of the recipe's point from which the row descends through reruns and searches."""
-    run, point = row.directory, row["id"]
-    while (origin := run.points[point]["parent"] or run.found_by.get(point)) in run.points and origin != point:
-        point = origin
-    return str(run.points[point]["label"])
+    """Return the label of the recipe's point or search from which the row descends."""
+    run, item = row.directory, row.point
+    while origin := run.work.get(item.parent or "") or run.search_of(item.id):
+        item = origin
+    return item.label
 
 
 def is_experiment(row: Result) -> bool:
     """Whether `rerun --set` made the row a series of its own. A copy that mends a failed point is no experiment."""
-    return bool(row["changed"]) and row["label"] != planned_label(row)
+    return bool(row.changed) and row.label != planned_label(row)
 
 
 def narrowed(runs: Runs, where: str | None) -> Runs:
@@ -110,7 +110,7 @@ class Scope:
 
     @cached_property
     def throughput(self) -> str:
-        return plots.throughput_for(self.asked)
+        return throughput_for(self.asked)
 
     @property
     def left_out(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results import choosing, searches
 from slurm_bench.results.plotting.trace_styles import lines_of
 from slurm_bench.results.report.model import Block, Finding, Heading, Part, ProbeCharts, Section, Table, Urgency
@@ -14,7 +15,6 @@ from slurm_bench.results.result import Result
 from slurm_bench.results.searches import Entry, Question
 from slurm_bench.run.store.attempts import Attempt
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.spec.metrics import METRICS
 
 _ID = "searches"
 
@@ -32,7 +32,7 @@ def _questions(scope: Scope) -> Iterator[tuple[RunDirectory, Question]]:
 def _table(question: Question) -> Table:
     def cells(entry: Entry) -> list[str]:
         figures = [show(entry.row[name] if entry.row else None) for name in question.figures]
-        answer = entry.row.load if entry.row else "-"
+        answer = entry.row.load_label if entry.row else "-"
         return [entry.search.series, answer, *figures, str(entry.search.probes), entry.outcome]
 
     header = ["Layout", "Answer", *(METRICS[name].label for name in question.figures), "Probes", "Why not more"]
@@ -40,7 +40,7 @@ def _table(question: Question) -> Table:
 
 
 def part(scope: Scope) -> Part:
-    colours = {line.rows[0]["label"]: line.colour for line in lines_of(scope.shown.succeeded(), name_workloads=False)}
+    colours = {line.rows[0].label: line.colour for line in lines_of(scope.shown.succeeded(), name_workloads=False)}
     summary = []
     blocks: list[Block] = []
     for at, (run, question) in enumerate(_questions(scope)):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS, TELEMETRY
 from slurm_bench.results import columns, gputime, profiling
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import Block, Cell, Heading, Paragraph, Row, Section, Table
@@ -14,10 +15,9 @@ from slurm_bench.results.report.pairings import Pairing
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.report.wording import is_unanswered_search
 from slurm_bench.results.result import Result
-from slurm_bench.spec import metrics
 
 COSTS = ("dollars_per_million_total_tokens", "dollars_per_million_output_tokens")
-_READINGS = (*metrics.TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
+_READINGS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
 _LOADS = ("concurrency", "rate", "load.concurrency", "load.rate")
 _PHASES = {"startup_s": "Start-up", "load_s": "Load", "idle_s": "Idle"}
 _KEY = (
@@ -28,14 +28,14 @@ _KEY = (
 def _remark(row: Result) -> str:
     """What stands beside a row's label."""
     applies = {
-        row["state"]: row["state"] != "succeeded",
+        row.state: row.state != "succeeded",
         "search without an answer": is_unanswered_search(row),
-        f"* {row.change}": row["changed"],
-        "a rerun did not succeed": row["failed_rerun"],
-        "overloaded": row["overloaded"],
-        f"mean of {row['starts']} starts": row["starts"] > 1,
-        "profiled": row["profiled"],
-        "faked output": row["fakes"],
+        f"* {row.change}": row.changed,
+        "a rerun did not succeed": row.failed_rerun,
+        "overloaded": row.overloaded,
+        f"mean of {row.starts} starts": row.starts > 1,
+        "profiled": row.profiled,
+        "faked output": row.fakes,
     }
     return ", ".join(words for words, is_so in applies.items() if is_so)
 
@@ -45,9 +45,9 @@ def _cell(row: Result, name: str) -> Cell:
         return Cell("-")
     if name == "speed":
         return Cell(show(plots.level_on(row, name)))
-    if name not in metrics.METRICS or row[name] is None:
+    if name not in METRICS or row[name] is None:
         return Cell(columns.cell(row, name))
-    has_interval = name in row["ci95"] and row[name] and row.is_trusted
+    has_interval = name in row.ci95 and row[name] and row.is_trusted
     interval = f"± {show(round(100 * row['ci95'][name] / row[name], 1))}%" if has_interval else ""
     return Cell(columns.cell(row, name), row[name], interval, is_struck=not row.is_trusted)
 
@@ -61,7 +61,7 @@ def _table(rows: Sequence[Result], names: Sequence[str], scope: Scope) -> Table:
         series = [Cell(scope.names.label(row), remark=_remark(row))]
         if with_run:
             series.append(Cell(scope.names.run(row)))
-        return Row([*series, *(_cell(row, name) for name in listed)], " ".join([f"{row['id']}.", *row.notes]))
+        return Row([*series, *(_cell(row, name) for name in listed)], " ".join([f"{row.id}.", *row.notes]))
 
     header = ["Series", *(["Run"] if with_run else []), *map(columns.title, listed)]
     return Table(header, list(map(line, rows)), "sortable")
@@ -89,13 +89,13 @@ def telemetry(scope: Scope, in_results: Sequence[str]) -> Section:
 
 def accuracy(scope: Scope) -> Section:
     def cells(row: Result) -> tuple[str, ...]:
-        found = row["accuracy"]
+        found = row.accuracy or {}
         score = "not run in a rehearsal" if found.get("skipped") else show(found["score"])
         servers = f"override: {json.dumps(found['override'])}" if found.get("override") else "as timed"
         metric, floor, samples = (show(found.get(key)) for key in ("metric", "min", "samples"))
         return scope.names.full(row), found["task"], metric, score, floor, samples, servers
 
-    rows = dict.fromkeys(cells(row) for row in scope.asked if row["accuracy"])
+    rows = dict.fromkeys(cells(row) for row in scope.asked if row.accuracy)
     header = ["Deployment", "Task", "Metric", "Score", "Floor", "Samples", "Servers"]
     return Section("accuracy", "Accuracy", [Table.of_texts(header, rows, "explained")] if rows else [])
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from slurm_bench import markup
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison import findings
 from slurm_bench.results.comparison.iso import Level
-from slurm_bench.results.comparison.series_comparison import Contest, shared_findings
-from slurm_bench.results.plotting import plots
+from slurm_bench.results.comparison.series_comparison import SeriesComparison, shared_findings
+from slurm_bench.results.frontier import sign_of
 from slurm_bench.results.report.model import Block, Bullets, Finding, Heading, Paragraph, Part, Section, Table, Urgency
 from slurm_bench.results.report.pairings import Pairing, Relation
 from slurm_bench.results.report.wording import amount, first_of
-from slurm_bench.spec.metrics import METRICS
 
 _ID, _TITLE = "comparison", "Comparison"
 _MOST_REGRESSIONS = 10
@@ -45,7 +45,7 @@ class _Verdict:
         return not self.is_regression, -self.loss, -self.gain, self.least
 
 
-def _tally(contest: Contest) -> str:
+def _tally(contest: SeriesComparison) -> str:
     pairs, wins = contest.pairs, Counter(pair.winner for pair in contest.pairs)
     counts = [f"{word} at {wins[side]}" for side, word in (("a", "worse"), ("b", "better")) if wins[side]]
     said = [f"{' and '.join(counts)} of {markup.count(len(pairs), 'load')}"] if counts else []
@@ -63,12 +63,14 @@ def _tally(contest: Contest) -> str:
     return "; ".join(said) or "no clear change"
 
 
-def _of_contest(contest: Contest, relation: Relation, with_workload: bool) -> _Verdict:
+def _of_contest(contest: SeriesComparison, relation: Relation, with_workload: bool) -> _Verdict:
     changes = [change for pair in contest.pairs if (change := pair.changes[contest.metric].change) is not None]
     moved = ""
     if changes:
         span = " to ".join(dict.fromkeys(f"{change:+.1%}" for change in (min(changes), max(changes))))
-        moved = f"{METRICS[contest.metric].words}{' per GPU' if contest.metric.endswith('_per_gpu') else ''} {span}; "
+        moved = (
+            f"{METRICS[contest.metric].words}{' per GPU' if METRICS[contest.metric].needs == 'gpus' else ''} {span}; "
+        )
 
     def largest_win(side: str) -> float:
         won = (pair.changes[contest.metric].change for pair in contest.pairs if pair.winner == side)
@@ -76,7 +78,7 @@ def _of_contest(contest: Contest, relation: Relation, with_workload: bool) -> _V
 
     workload = f" ({contest.shape})" if with_workload else ""
     text = f"{contest.b} against {contest.a}{workload}: {moved}{_tally(contest)}."
-    least = min((plots.sign_of(contest.metric) * change for change in changes), default=0)
+    least = min((sign_of(contest.metric) * change for change in changes), default=0)
     return _Verdict(relation, (contest.a, contest.b, contest.shape), text, largest_win("a"), largest_win("b"), least)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison import findings
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.result import Result
-from slurm_bench.spec.metrics import METRICS
 
 
 def first_of(items: Sequence[str], most: int, noun: str, section: str) -> list[str]:
@@ -21,12 +21,12 @@ def first_of(items: Sequence[str], most: int, noun: str, section: str) -> list[s
 
 def is_unanswered_search(row: Result) -> bool:
     """Whether the row stands for a search without an answer. Its load is only the search's upper bound."""
-    return bool(row["search"] == row["id"])
+    return bool(row.is_search)
 
 
 def at_loads(rows: Sequence[Result]) -> str:
     """Such as "at concurrency 8, 32", for rows of one series."""
-    loads = [row.load for row in rows if not is_unanswered_search(row)]
+    loads = [row.load_label for row in rows if not is_unanswered_search(row)]
     searched = ["in its search"] if len(loads) < len(rows) else []
     return " and ".join([*([findings.at_loads(loads)] if loads else []), *searched])
 
@@ -37,7 +37,7 @@ def amount(value: float | None, metric: str) -> str:
 
 def chart_notes(rows: Sequence[Result], *more: str) -> str:
     """What must stay with a chart of these rows, wherever it is pasted."""
-    setups = dict.fromkeys(f"{row['model'].rpartition('/')[2]} on {row['hardware'].upper()}" for row in rows)
-    windows = " and ".join(sorted({row["window"] for row in rows}))
+    setups = dict.fromkeys(f"{row.model.rpartition('/')[2]} on {row.hardware.upper()}" for row in rows)
+    windows = " and ".join(sorted({row.window for row in rows}))
     setup = [f"{', '.join(setups)}, {windows} window"] if rows else []
     return "; ".join(filter(None, [*setup, *more, *plots.footnotes(rows)]))

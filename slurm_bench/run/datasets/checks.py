@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError
-from slurm_bench.plan import cost
 from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.points import Point
+from slurm_bench.plan.points import WorkItem
 from slurm_bench.plan.resolve import roles_of
 from slurm_bench.plan.validation.checks import context_of
 from slurm_bench.run.datasets.stored import DataSet
@@ -26,8 +25,8 @@ def _of_file(data: DataSet) -> Iterator[str]:
         yield f"{name}: each output length is reckoned from the recorded answer, at 4 bytes a token."
 
 
-def _of_context(data: DataSet, point: Point, plan: Plan) -> Iterator[str]:
-    load, (tokens, line) = point.point_load, data.survey.longest
+def _of_context(data: DataSet, point: WorkItem, plan: Plan) -> Iterator[str]:
+    load, (tokens, line) = point.load, data.survey.longest
     context = min(filter(None, map(context_of, roles_of(point.deployment, plan.site.cluster))), default=math.inf)
     if tokens <= context:
         return
@@ -42,8 +41,8 @@ def _of_context(data: DataSet, point: Point, plan: Plan) -> Iterator[str]:
     yield problem
 
 
-def _of_time(data: DataSet, point: Point, limit_s: float) -> Iterator[str]:
-    load, survey = point.point_load, data.survey
+def _of_time(data: DataSet, point: WorkItem, limit_s: float) -> Iterator[str]:
+    load, survey = point.load, data.survey
     share = min(1, (load.requests or survey.requests) / survey.requests)
     takes_s = min(share * survey.span_s / load.speed, load.duration or math.inf) * load.repeats
     if takes_s < limit_s:
@@ -62,6 +61,6 @@ def warnings(plan: Plan, data_sets: Mapping[str, DataSet]) -> list[str]:
     found = [warning for data in data_sets.values() for warning in _of_file(data)]
     for job in plan.jobs if data_sets else ():
         for point in job.points:
-            if data := data_sets.get(point.point_load.data_set_sha256 or ""):
-                found += [*_of_context(data, point, plan), *_of_time(data, point, cost.time_limit_s(job))]
+            if data := data_sets.get(point.load.data_set_sha256 or ""):
+                found += [*_of_context(data, point, plan), *_of_time(data, point, job.resources.time_limit_s)]
     return list(dict.fromkeys(found))

@@ -1,27 +1,30 @@
-"""Measure points again, from the frozen manifest: by hand, after a fault of the cluster's, or in another run."""
+"""Submit points and searches of a run again, as its records have them or with changed settings.
+
+A rerun without changes is a new attempt at the same point. A rerun with `--set` makes a changed copy, which is a new
+point. `superseding.py` decides whether such a copy takes the place of the original.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from slurm_bench.common import locks
 from slurm_bench.contract import login
 from slurm_bench.contract.ids import slug
 from slurm_bench.contract.paths import submission_file
+from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import ClusterError, InputError
-from slurm_bench.plan.jobs import Job, build_jobs
-from slurm_bench.plan.points import Point, as_recipe
-from slurm_bench.plan.resolve import digest_today
-from slurm_bench.plan.site import Site
+from slurm_bench.plan.planner import build_jobs
 from slurm_bench.run import searches
-from slurm_bench.run.rerunning import superseding
+from slurm_bench.run.rerunning import copies, superseding
 from slurm_bench.run.store import folders
-from slurm_bench.run.store.attempts import ACTIVE, Attempt, AttemptReader, best
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, best
 from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.store.writing import new_record, write_submission
 from slurm_bench.run.submitting import api_key, pins, planning, secrets, submit
 from slurm_bench.run.submitting.launching import Launching
 from slurm_bench.run.tracking import access
@@ -29,66 +32,28 @@ from slurm_bench.run.tracking.tracker import Tracker
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import POINT_FIELDS
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.secrets import SecretCollector
 
 log = logging.getLogger("slurm_bench")
+Attempts = Mapping[str, list[Attempt]]
 
 
-def _by_digest(run: RunDirectory, point: Point, cluster: ClusterSpec) -> dict[str, str]:
-    """The run's points, under the digests that `point` and its changed copies are planned with."""
-    known = {about["digest"]: name for name, about in run.points.items()}
-    if digest_today(point, cluster) == point.digest:
-        return known
-    siblings = [name for name, about in run.points.items() if about["servers"] == point.servers]
-    return known | {digest_today(run.point(name), cluster): name for name in siblings}
+@dataclass(frozen=True)
+class RerunRequest:
+    patterns: Sequence[str] = ()
+    """The points to rerun. Without any, every unfinished point is rerun."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    cluster: ClusterSpec | None = None
+    """By default each point goes back to the cluster on which it last ran."""
+    launching: Launching = field(default_factory=Launching)
+    is_retry: bool = False
+    """True for the automatic retry after a fault of the cluster."""
 
 
-def _same_start(run: RunDirectory, point: Point, copy: Point) -> str:
-    """The parent of a changed copy. With `load.starts`, each of its starts descends from that start of the point."""
-    if not (point.point_load.start and copy.point_load.start):
-        return point.id
-    wanted = (point.servers, {**run.points[point.id]["load"], "start": copy.point_load.start})
-    return next((name for name, about in run.points.items() if (about["servers"], about["load"]) == wanted), point.id)
-
-
-def _changed(run: RunDirectory, point: Point, site: Site, settings: Mapping[str, Any], warned: set[str]) -> list[Point]:
-    """The point, checked against the cluster. If the settings change it, the new points that name it as parent."""
-    is_copied = any(path.startswith(("deployment", "load", "profile")) for path in settings)
-    recipe = as_recipe(point, run.manifest["benchmark"], settings, all_starts=is_copied)
-    site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
-    plan, inputs = planning.plan_for(recipe, site, settings=settings, run=run.paths)
-    for warning in plan.warnings:
-        if warning not in warned:
-            warned.add(warning)
-            log.warning("%s", warning)
-    submit.write_inputs(run.path, inputs)
-    known = _by_digest(run, point, site.cluster) if settings else {}
-    changed = {path: value for path, value in merge.without_marks(settings).items() if path.startswith("deployment")}
-    swept = {**point.swept, **changed}
-    points = []
-    for new in plan.points:
-        if new.digest in known or not settings:  # The same point, perhaps with other timeouts.
-            same = run.point(known[new.digest]) if settings else point
-            points.append(replace(same, timeouts=new.timeouts, accuracy=new.accuracy, profile=new.profile))
-        else:
-            derived = point.derived | new.derived
-            child = replace(new, variant=point.variant, label=point.label, parent=_same_start(run, point, new))
-            points.append(replace(child, swept=swept | new.swept, derived=derived))
-    return points
-
-
-def rerun(
-    tracker: Tracker,
-    patterns: Sequence[str],
-    settings: Mapping[str, Any],
-    cluster: ClusterSpec | None,
-    launching: Launching,
-    retry: bool = False,
-) -> list[str]:
-    """Submit the points, or with no pattern all that did not succeed. Returns their ids."""
+def rerun(tracker: Tracker, request: RerunRequest) -> list[str]:
+    """Submit a rerun, and return the ids of the points and searches that it queued."""
     run = tracker.run
-    for path in settings:
+    for path in request.settings:
         if path.split(".")[0] not in POINT_FIELDS:
             raise InputError(
                 f"--set {path}: a rerun can change deployment, load, accuracy, timeouts, search and profile."
@@ -99,142 +64,138 @@ def rerun(
     earlier_cancels = run.paths.cancel_marks()
     tracker.look_for_reruns()
     earlier_cancels |= tracker.learned_cancels
-    named = [point for pattern in patterns for point in run.find_points(pattern)]
+    named = [point for pattern in request.patterns for point in run.find_points(pattern)]
     tracker.send_unsent()
     with run.locked():  # A second rerun waits here, and then finds these points pending.
         tracker.refresh()
         if run.problems:
             raise InputError(next(iter(run.problems.values())))
-        made = AttemptReader(run).read(tracker.seen)
-        wanted = named or owed(run, made)
-        if not named and not settings:
-            copies = superseding.being_mended(run, made)
-            for point in [point for point in wanted if point in copies and not retry]:
-                log.warning("%s is not submitted again while its changed copy %s has not ended.", point, copies[point])
-            wanted = [point for point in wanted if point not in copies and not searches.is_unmet(made[point])]
-        if retry:
-            wanted = [point for point in wanted if deserves_retry(run, made[point])]
-        groups: dict[int, tuple[ClusterSpec, list[str]]] = {}
-        for point in dict.fromkeys(wanted):  # Each goes back to the cluster that it last ran on.
-            job = made[point][-1].job
-            last = cluster or access.route_to(run, job.submission if job else run.submissions[0]).cluster
-            target = next((known for known, _ in groups.values() if known == last), last)
-            groups.setdefault(id(target), (target, []))[1].append(point)
-        how = _How(settings, retry, bool(named), launching, sorted(earlier_cancels), tracker.names_on_cluster)
-        return [new for target, points in groups.values() for new in _submit(run, made, points, target, how)]
+        attempts = AttemptReader(run).read(tracker.seen)
+        clusters: list[ClusterSpec] = []
+        by_cluster: dict[int, list[str]] = {}
+        for point in dict.fromkeys(named or _choose_points(run, attempts, request)):
+            job = attempts[point][-1].job
+            cluster = request.cluster or access.route_to(run, job.submission if job else run.submissions[0]).cluster
+            if cluster not in clusters:
+                clusters.append(cluster)
+            by_cluster.setdefault(clusters.index(cluster), []).append(point)
+        queued = []
+        for at, points in by_cluster.items():
+            queued += _submit(tracker, attempts, points, clusters[at], request, sorted(earlier_cancels))
+        return queued
 
 
-def owed(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> list[str]:
-    """The points without a result, but for those that a changed copy has mended."""
-    settled = run.probes | superseding.mended(run, made)
-    return [point for point, attempts in made.items() if best(attempts).state != "succeeded" and point not in settled]
+def unfinished_points(run: RunDirectory, attempts: Attempts) -> list[str]:
+    """Return the points and searches that have not succeeded. Superseded points and a search's probes do not count."""
+    settled = run.probes | superseding.superseded_points(run, attempts).keys()
+    return [point for point, own in attempts.items() if best(own).state != "succeeded" and point not in settled]
 
 
-class _How(NamedTuple):
-    settings: Mapping[str, Any]
-    retry: bool
-    by_name: bool
-    launching: Launching
-    earlier_cancels: list[str]
-    names_on_cluster: set[str]
+def _choose_points(run: RunDirectory, attempts: Attempts, request: RerunRequest) -> list[str]:
+    """Return the points of a rerun that names none."""
+    points = unfinished_points(run, attempts)
+    if request.settings:
+        return points
+    replacements = superseding.pending_replacements(run, attempts)
+    if request.is_retry:
+        points = [point for point in points if deserves_retry(run, attempts[point]) and point not in replacements]
+    for point in filter(replacements.__contains__, points):
+        log.warning("%s is not submitted again while its changed copy %s has not ended.", point, replacements[point])
+    return [point for point in points if point not in replacements and not searches.is_unmet(attempts[point])]
 
 
-def _home_on(run: RunDirectory, cluster: ClusterSpec) -> str:
+def deserves_retry(run: RunDirectory, attempts: list[Attempt]) -> bool:
+    """Return whether a point's last attempt failed through the cluster's fault, and the point has retries left."""
+    last = attempts[-1]
+    if last.point in run.probes or last.state != "failed" or not last.error or not last.job:
+        return False
+    if not run.end(last.job.name) or run.is_cancelled(last.job.submission):
+        return False
+    used = sum(1 for attempt in attempts if attempt.job and attempt.job.submission.record.is_retry)
+    is_the_clusters_fault = last.error.kind in ("node_failure", "preempted") or last.error.blames_node
+    return is_the_clusters_fault and used < run.manifest.retries
+
+
+def _submit(
+    tracker: Tracker,
+    attempts: Attempts,
+    points: list[str],
+    cluster: ClusterSpec,
+    request: RerunRequest,
+    earlier_cancels: list[str],
+) -> list[str]:
+    """Plan, record and send the rerun of these points on one cluster."""
+    run = tracker.run
+    earlier = [attempt for point in points for attempt in attempts[point]]
+    ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
+    site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
+    keys: set[str] = set()
+    collector = SecretCollector()
+    settings = collector.withdraw(api_key.without_keys(as_override(request.settings), keys))
+    key = api_key.resolve(keys.pop()) if keys else None
+    site = secrets.for_rerun(secrets.site_without_secrets(site, collector), run, request.is_retry)
+
+    work = []
+    for item in copies.replan(run, points, site, settings):
+        if item.id in attempts and (state := attempts[item.id][-1].state) in ACTIVE_STATES:
+            log.warning("%s is still %s, so it is not submitted again.", item.id, state)
+        else:  # A search that the user named runs to its end, even if another layout is better.
+            work.append(searches.for_rerun(item, run, attempts, prunable=not request.patterns))
+    if not work:
+        return []
+
+    avoided = _blamed_nodes(earlier, cluster)
+    taken = {*run.jobs, *tracker.names_on_cluster, *(path.name for path in run.paths.jobs.glob("*"))}
+    unpinned = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken, avoided)
+    secrets.require_again(unpinned, site, run)
+    site = pins.at_submission(site, unpinned)
+    jobs = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken, avoided)
+    jobs += request.launching.prepare(jobs, site, taken)
+
+    number = run.submissions[-1].record.number + 1
+    record = replace(
+        new_record(number, site, _remote_dir_on(run, cluster), work, jobs, run.next_attempts(work)),
+        max_parallel=run.submissions[0].record.max_parallel,
+        hold_s=request.launching.hold_s,
+        allocation=request.launching.allocation,
+        is_retry=request.is_retry,
+        avoided_nodes=avoided,
+        settings=dict(settings),
+        earlier_cancels=earlier_cancels,
+    )
+    # If this directory is the run's folder on the cluster, another copy of the run may be storing a rerun in it.
+    with locks.locked(run.paths.submit_lock):
+        if (run.path / submission_file(number)).exists():
+            raise ClusterError(login.RERUN_RACE)
+        write_submission(run.path, record, jobs)
+    # The rerun is sent from a new reader, so that one which the cluster refuses leaves no trace in ours.
+    fresh = RunDirectory(run.path)
+    fresh.given_secrets = run.given_secrets = {**run.given_secrets, **site.secrets}
+    (submission,) = [one for one in fresh.submissions if one.record.number == number]
+    withdrawn = submit.send(fresh, submission, key)
+    run.reload()
+    dropped = {item.id for job in jobs if job.name in withdrawn for item in job.points}
+    return [item.id for item in work if item.id not in dropped]
+
+
+def _remote_dir_on(run: RunDirectory, cluster: ClusterSpec) -> str:
     """The folder that the run already has on the cluster, so that every copy of the run finds the rerun there."""
-    if not cluster.ssh and cluster.scheduler == "slurm" and access.is_home(run):
+    if not cluster.ssh and not cluster.is_local and access.is_home(run):
         return str(run.path)
     reached = [(one, route) for one in run.submissions if (route := run.routes.get(one.file))]
     for submission, route in reversed(reached):
         is_same = (route.cluster.ssh, route.cluster.workdir) == (cluster.ssh, cluster.workdir)
         if cluster.ssh and is_same and route.is_owner:
-            return submission.home
-    name = f"{slug(run.name)}-{run.manifest['uid']}"
+            return submission.remote_dir
+    name = f"{slug(run.name)}-{run.manifest.uid}"
     if not all(route.is_owner for _, route in reached):  # The workdir may be shared with the owner of the run.
         name += f"-{access.this_account()[:4]}"
     return folders.home_for(cluster, run.path, name)
 
 
-def _suspects(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
+def _blamed_nodes(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
     """The nodes of this cluster that an earlier attempt blamed."""
-    if cluster.scheduler != "slurm":
+    if cluster.is_local:
         return []
     errors = [made.error for made in earlier if made.job and made.job.submission.cluster.name == cluster.name]
     return sorted({error.node for error in errors if error and error.blames_node and error.node})
-
-
-def _submit(
-    run: RunDirectory,
-    made: Mapping[str, list[Attempt]],
-    wanted: list[str],
-    cluster: ClusterSpec,
-    how: _How,
-) -> list[str]:
-    earlier = [attempt for point in wanted for attempt in made[point]]
-    ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
-    site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
-    keys: set[str] = set()
-    settings = api_key.without_keys(as_override(how.settings), keys)
-    key = api_key.resolve(keys.pop()) if keys else None
-    collector = SecretCollector()
-    settings = collector.withdraw(settings)
-    site = secrets.for_rerun(secrets.site_without_secrets(site, collector), run, how.retry)
-    warned: set[str] = set()
-    points = {new.id: new for point in wanted for new in _changed(run, run.point(point), site, settings, warned)}
-    for point in [point for point in points if point in made and made[point][-1].state in ACTIVE]:
-        log.warning("%s is still %s, so it is not submitted again.", point, made[point][-1].state)
-        del points[point]
-    if not points:
-        return []
-    points = {name: searches.started_from(new, run, made, yields=not how.by_name) for name, new in points.items()}
-    suspects = _suspects(earlier, cluster)
-    manifest = run.manifest
-    taken = {*run.jobs, *how.names_on_cluster, *(path.name for path in run.paths.jobs.glob("*"))}
-    body = planning.script_body(cluster)
-
-    def jobs_on(site: Site) -> list[Job]:
-        return build_jobs(list(points.values()), manifest["benchmark"], site, body, manifest["pack"], taken, suspects)
-
-    secrets.require_again(jobs_on(site), site, run)
-    site = pins.at_submission(site, jobs_on(site))
-    jobs = jobs_on(site)
-    jobs += how.launching.prepare(jobs, site, taken)
-    about = {
-        "max_parallel": manifest["max_parallel"],
-        "retry": how.retry,
-        "avoids": suspects,
-        "settings": dict(settings),
-        "earlier_cancels": how.earlier_cancels,
-        **how.launching.to_record(),
-    }
-    numbers = {point: 1 + max((number for number, _ in run.attempts.get(point, ())), default=0) for point in points}
-    number = run.submissions[-1].data["number"] + 1
-    # In the run's folder on the cluster, a laptop may be storing a rerun of its own.
-    with locks.locked(run.paths.submit_lock):
-        if (run.path / submission_file(number)).exists():
-            raise ClusterError(login.RERUN_RACE)
-        home = _home_on(run, cluster)
-        submit.write_submission(run.path, number, site, home, list(points.values()), jobs, numbers, about)
-    # A fresh reader, so that a rerun which the cluster refuses leaves no trace in ours.
-    fresh = RunDirectory(run.path)
-    fresh.given_secrets = run.given_secrets = {**run.given_secrets, **site.secrets}
-    (submission,) = [one for one in fresh.submissions if one.data["number"] == number]
-    withdrawn = submit.send(fresh, submission, key)
-    run.reload()
-    dropped = {point.id for job in jobs if job.name in withdrawn for point in job.points}
-    return [point for point in points if point not in dropped]
-
-
-def deserves_retry(run: RunDirectory, made: list[Attempt]) -> bool:
-    last = made[-1]
-    if (
-        last.point in run.probes
-        or last.state != "failed"
-        or not last.error
-        or not last.job
-        or not run.end(last.job.name)
-        or run.is_cancelled(last.job.submission)
-    ):
-        return False
-    used = sum(1 for attempt in made if attempt.job and attempt.job.submission.data.get("retry"))
-    not_the_recipes = last.error.kind in ("node_failure", "preempted") or last.error.blames_node
-    return bool(not_the_recipes and used < run.manifest["retries"])

@@ -1,139 +1,179 @@
-"""Where each point stands among a run's series. One that `rerun --set` made may mend its parent, and take its place."""
+"""Decide when a changed copy of a point supersedes the original, and to which series each point belongs.
+
+`rerun --set` never alters a point. It makes a copy with the new settings, which names the original as its `parent`.
+Such a copy is a *replacement* for its parent if the parent has not succeeded and the copy measures the same thing: the
+same workload at the same load. `_is_replacement` has the whole rule. A replacement that fails can be replaced in turn,
+so an original and all its replacements form a *family*.
+
+The newest replacement that has succeeded supersedes every member of its family that ended without success. It takes the
+original's place in the original's series. A superseded point no longer fails the run, is left out of the results, and
+is not submitted by a plain `rerun`. In JSON, its `mended_by` names the point that superseded it. Every other copy is an
+experiment, and gets a series of its own.
+
+Nothing of this is stored. It depends on the results, so it is computed whenever a run is read.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from slurm_bench.contract.manifest import StoredSearch, StoredWork
+from slurm_bench.contract.results import ACTIVE_STATES, ErrorKind, State
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import series_of
-from slurm_bench.run.store.attempts import ACTIVE, Attempt, best
+from slurm_bench.run.store.attempts import Attempt, best
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES, SAMPLE_SIZE, level_of, workload_of
 
-_AMOUNTS = tuple(f"load.{name}" for name in SAMPLE_SIZE)
-_MAY_MEND = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
-"""A copy that changes these parts of a failed point's workload still takes that point's place."""
-_BOOKKEEPING = ("load.salt", "load.start", "load.prompts_sha256", "load.trace_sha256")
+Attempts = Mapping[str, list[Attempt]]
+_MAY_DIFFER = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
+"""The parts of a workload that a replacement may change, because changing them is a common cure for a failure."""
+_SAMPLE_SIZE_PATHS = tuple(f"load.{name}" for name in SAMPLE_SIZE)
+_BOOKKEEPING_PATHS = ("load.salt", "load.start", "load.prompts_sha256", "load.trace_sha256")
 
 
 @dataclass(frozen=True)
-class Place:
+class Family:
+    """A point that has not succeeded, and its replacements."""
+
+    original: str
+    states: dict[str, State]
+    """The state of each member, from the original to the newest replacement."""
+
+    def _newest(self, *states: State) -> str | None:
+        return next(
+            (name for name in reversed(self.states) if name != self.original and self.states[name] in states), None
+        )
+
+    @property
+    def successor(self) -> str | None:
+        """The newest replacement that has succeeded."""
+        return self._newest("succeeded")
+
+    @property
+    def pending_replacement(self) -> str | None:
+        """The newest replacement that is queued or running."""
+        return self._newest(*ACTIVE_STATES)
+
+    @property
+    def unsuccessful(self) -> list[str]:
+        """The members that have ended without success. The successor supersedes them, if there is one."""
+        return [name for name, state in self.states.items() if state not in ("succeeded", *ACTIVE_STATES)]
+
+
+def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork) -> bool:
+    """Return whether a changed copy measures what its unsuccessful parent was meant to measure."""
+    if bool(copy.profile) != bool(parent.profile):
+        return False
+    if workload_of(copy.load).without(*_MAY_DIFFER) != workload_of(parent.load).without(*_MAY_DIFFER):
+        return False
+    are_searches = isinstance(copy, StoredSearch) and isinstance(parent, StoredSearch)
+    if not are_searches and level_of(copy.load) != level_of(parent.load):
+        return False
+    # A copy with dummy weights, for example, cannot replace a point with real ones.
+    return set(run.fakes_of(copy.id)) <= set(run.fakes_of(parent.id))
+
+
+def find_families(run: RunDirectory, attempts: Attempts) -> list[Family]:
+    states = {name: best(own).state for name, own in attempts.items()}
+    family_of: dict[str, Family] = {}
+    for copy in run.work.values():  # A parent always comes before its copies.
+        parent = run.work.get(copy.parent or "")
+        if parent and states[parent.id] != "succeeded" and _is_replacement(run, copy, parent):
+            family = family_of.setdefault(parent.id, Family(parent.id, {parent.id: states[parent.id]}))
+            family.states[copy.id] = states[copy.id]
+            family_of[copy.id] = family
+    return [family for name, family in family_of.items() if name == family.original]
+
+
+def superseded_points(run: RunDirectory, attempts: Attempts) -> dict[str, str]:
+    """Return each superseded point, with the point that superseded it."""
+    families = find_families(run, attempts)
+    return {name: family.successor for family in families if family.successor for name in family.unsuccessful}
+
+
+def pending_replacements(run: RunDirectory, attempts: Attempts) -> dict[str, str]:
+    """Return each unsuccessful point for which a replacement is queued or running, with that replacement."""
+    families = find_families(run, attempts)
+    return {name: copy for family in families if (copy := family.pending_replacement) for name in family.unsuccessful}
+
+
+@dataclass(frozen=True)
+class SeriesMembership:
+    """Where a point stands among the run's series."""
+
     label: str
     series: str
-    """Unlike the label, it stays the same in a later run that has other series, or newer images."""
+    """A key of the series. Unlike the label, it stays the same in a later run that has other series or newer images."""
     changed: Mapping[str, Any] = field(default_factory=dict)
-    """The settings in which it differs from the point that the recipe planned."""
-    mended_by: str | None = None
-    mends: str | None = None
-    """The kind of error of the failed point whose place it has taken."""
+    """The settings in which the point differs from the one that the recipe planned."""
+    superseded_by: str | None = None
+    supersedes_error: ErrorKind | None = None
+    """For a point that has superseded another: the kind of error with which the original failed."""
 
 
-def _root(run: RunDirectory, point: str) -> str:
-    while (parent := run.points[point]["parent"]) in run.points:
-        point = parent
-    return point
+def memberships(run: RunDirectory, attempts: Attempts) -> dict[str, SeriesMembership]:
+    """Return the series of every point and search of a run."""
+    found: dict[str, SeriesMembership] = {}
+    original_of: dict[str, str] = {}
+    for family in find_families(run, attempts):
+        successor, error = family.successor, best(attempts[family.original]).error
+        for name, state in family.states.items():
+            if state == "succeeded" and name != successor:
+                continue  # An earlier replacement that also succeeded becomes an experiment.
+            original_of[name] = family.original
+            found[name] = replace(
+                membership_of(run, name, family.original),
+                superseded_by=successor if name in family.unsuccessful else None,
+                supersedes_error=error.kind if error and name == successor else None,
+            )
+    for name in attempts.keys() - found.keys():
+        search = run.search_of(name)  # A trial is in the series of its search.
+        found[name] = membership_of(run, name, original_of.get(search.id) if search else None)
+    return found
 
 
-def _since_root(run: RunDirectory, point: str) -> dict[str, Any]:
-    about = run.points[point]
-    if not about["parent"]:
+def membership_of(run: RunDirectory, point: str, in_place_of: str | None = None) -> SeriesMembership:
+    """Return a point's series. Changed settings make a new series, unless the point stands `in_place_of` another."""
+    named = run.work[in_place_of or point]
+    planned = _first_ancestor(run, run.search_of(named.id) or named)
+    changes = _changed_settings(run, named).items()
+    words = labels.words({path: value for path, value in changes if _makes_a_series(path)})
+    swept = {path: run.swept_images.get((path, repr(value)), value) for path, value in flatten(planned.swept).items()}
+    label, series = " ".join([planned.label, *words]), " ".join([series_of(planned.variant or "", swept), *words])
+    return SeriesMembership(label, series, _changed_settings(run, run.work[point]))
+
+
+def _makes_a_series(path: str) -> bool:
+    return path not in _SAMPLE_SIZE_PATHS and not path.startswith("search.")
+
+
+def _first_ancestor(run: RunDirectory, item: StoredWork) -> StoredWork:
+    while item.parent and item.parent in run.work:
+        item = run.work[item.parent]
+    return item
+
+
+def _changed_settings(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
+    """Return what reruns have changed in a point. A trial also has the changes that were made to its search."""
+    search = run.search_of(_first_ancestor(run, item).id)
+    return (_changes_since_first(run, search) if search else {}) | _changes_since_first(run, item)
+
+
+def _changes_since_first(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
+    if not item.parent:
         return {}
-    before, after = (
-        {"load.window": "whole"} | run.settings_of(name) | flatten({"search": run.points[name].get("search") or {}})
-        for name in (_root(run, point), point)
-    )
-    ignored = {*ALONG_A_SERIES, *_BOOKKEEPING, *about["derived"]}
-    if about.get("profile") or about.get("search"):
-        ignored |= set(_AMOUNTS)
+    before, after = _settings(run, _first_ancestor(run, item)), _settings(run, item)
+    ignored = {*ALONG_A_SERIES, *_BOOKKEEPING_PATHS, *item.derived}
+    if item.profile or isinstance(item, StoredSearch):
+        ignored.update(_SAMPLE_SIZE_PATHS)
     changed = {path: after.get(path) for path in after | before if before.get(path) != after.get(path)}
     return {path: value for path, value in changed.items() if path not in ignored}
 
 
-def _changes(run: RunDirectory, point: str) -> dict[str, Any]:
-    """An answer has those of its search."""
-    search = run.found_by.get(_root(run, point))
-    return (_since_root(run, search) if search else {}) | _since_root(run, point)
-
-
-def _makes_a_series(path: str) -> bool:
-    return path not in _AMOUNTS and not path.startswith("search.")
-
-
-def place_of(run: RunDirectory, point: str, stands_for: str | None = None, mended_by: str | None = None) -> Place:
-    """It is in a series of its own if it has other settings, unless it `stands_for` a point that failed."""
-    named = stands_for or point
-    root = run.points[_root(run, run.found_by.get(named, named))]
-    more = labels.words({path: value for path, value in _changes(run, named).items() if _makes_a_series(path)})
-    swept = {path: run.swept_images.get((path, repr(value)), value) for path, value in flatten(root["swept"]).items()}
-    series = series_of(root["variant"] or "", swept)
-    return Place(" ".join([root["label"], *more]), " ".join([series, *more]), _changes(run, point), mended_by)
-
-
-def _measures_the_same(child: Mapping[str, Any], parent: Mapping[str, Any]) -> bool:
-    if bool(child.get("profile")) != bool(parent.get("profile")):
-        return False
-    if workload_of(child["load"]).without(*_MAY_MEND) != workload_of(parent["load"]).without(*_MAY_MEND):
-        return False
-    return bool(child.get("search") and parent.get("search")) or level_of(child["load"]) == level_of(parent["load"])
-
-
-def _families(run: RunDirectory, states: Mapping[str, str]) -> dict[str, list[str]]:
-    """Each point without a result, and the tries at it with other settings, oldest first."""
-    heads: dict[str, str] = {}
-    families: dict[str, list[str]] = {}
-    for point, about in run.points.items():
-        parent = about["parent"]
-        if parent not in states or states[parent] == "succeeded" or not _measures_the_same(about, run.points[parent]):
-            continue
-        if set(run.fakes_of(point)) <= set(run.fakes_of(parent)):  # Dummy weights do not mend a point with real ones.
-            head = heads[point] = heads.get(parent, parent)
-            families.setdefault(head, [head]).append(point)
-    return families
-
-
-class _Try(NamedTuple):
-    stands_for: str
-    mended_by: str | None
-
-
-def _tries(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, _Try]:
-    """The members of each family that share its first point's place. Of those that succeeded, only the last does."""
-    states = {point: best(attempts).state for point, attempts in made.items()}
-    found: dict[str, _Try] = {}
-    for head, family in _families(run, states).items():
-        mender = next((point for point in reversed(family) if states[point] == "succeeded"), None)
-        for point in family:
-            if point == mender or states[point] != "succeeded":
-                found[point] = _Try(head, None if states[point] in ("succeeded", *ACTIVE) else mender)
-    return found
-
-
-def places(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, Place]:
-    tries = _tries(run, made)
-
-    def place(point: str) -> Place:
-        if point in tries:
-            found, failure = place_of(run, point, *tries[point]), best(made[tries[point].stands_for]).error
-            is_mender = failure and best(made[point]).state == "succeeded"
-            return replace(found, mends=failure.kind) if failure and is_mender else found
-        search = tries.get(run.found_by.get(point, ""))
-        return place_of(run, point, search.stands_for if search else None)
-
-    return {point: place(point) for point in made}
-
-
-def being_mended(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> dict[str, str]:
-    """The points without a result whose changed copy is queued or running, and that copy of each."""
-    states = {point: best(attempts).state for point, attempts in made.items()}
-    found: dict[str, str] = {}
-    for family in _families(run, states).values():
-        if copy := next((point for point in reversed(family[1:]) if states[point] in ACTIVE), None):
-            found |= {point: copy for point in family if states[point] not in ("succeeded", *ACTIVE)}
-    return found
-
-
-def mended(run: RunDirectory, made: Mapping[str, list[Attempt]]) -> set[str]:
-    return {point for point, tried in _tries(run, made).items() if tried.mended_by}
+def _settings(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
+    search = item.search if isinstance(item, StoredSearch) else {}
+    return {"load.window": "whole"} | run.settings_of(item.id) | flatten({"search": search})

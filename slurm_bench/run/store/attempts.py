@@ -12,11 +12,11 @@ from slurm_bench.common.faults import POINT_CANCELLED, Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.paths import RunPaths
-from slurm_bench.contract.results import Error, JobEnd, PointResult
+from slurm_bench.contract.results import ACTIVE_STATES, Error, JobEnd, PointResult, State
 from slurm_bench.run.store.directory import JobEntry, RunDirectory
+from slurm_bench.run.store.migration import migrate_result
 from slurm_bench.run.tracking import outcome
 
-ACTIVE = ("pending", "running")
 _FINAL = ("succeeded", "invalid", "failed", "cancelled")
 
 
@@ -25,7 +25,7 @@ class Attempt:
     point: str
     number: int
     job: JobEntry | None
-    state: str
+    state: State
     error: Error | None = None
     result: PointResult | None = None
     """Without its provenance, which is large and seldom wanted."""
@@ -36,7 +36,7 @@ def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) ->
     data = json.loads(path.read_bytes())
     if isinstance(data, dict):
         data.pop("provenance", None)
-    result = wire.decode(PointResult, masked(data))
+    result = migrate_result(wire.decode(PointResult, masked(data)))
     if result.state not in _FINAL:
         raise ValueError("not a result")
     if result.state == "succeeded" and not (result.metrics and isinstance(result.metrics, dict)):
@@ -58,7 +58,7 @@ class AttemptReader:
         run = self._run
         self._ends = {name: end for name in run.jobs if (end := run.end(name))}
         self._unfinished = {(name, point) for name, end in self._ends.items() for point in end.unfinished}
-        return {point: [self._one(point, *made, seen) for made in run.attempts[point]] for point in run.points}
+        return {point: [self._one(point, *made, seen) for made in run.attempts[point]] for point in run.work}
 
     def _one(self, point: str, number: int, job: JobEntry | None, seen: Mapping[str, JobState]) -> Attempt:
         if known := self._known.get((point, number)):
@@ -103,7 +103,7 @@ def best(attempts: list[Attempt]) -> Attempt:
 def failed_rerun(attempts: list[Attempt]) -> Attempt | None:
     """The newest attempt, if it ended without a result although an earlier attempt had succeeded."""
     newest = attempts[-1]
-    return newest if newest.state not in ACTIVE and best(attempts) is not newest else None
+    return newest if newest.state not in ACTIVE_STATES and best(attempts) is not newest else None
 
 
 def summary_of_failure(attempt: Attempt | None) -> dict[str, Any] | None:
@@ -121,4 +121,4 @@ def failure_in_words(summary: Mapping[str, Any]) -> str:
 
 def current(attempts: list[Attempt]) -> Attempt:
     """What stands for the point in a status: a rerun that is under way, else the best."""
-    return attempts[-1] if attempts[-1].state in ACTIVE else best(attempts)
+    return attempts[-1] if attempts[-1].state in ACTIVE_STATES else best(attempts)

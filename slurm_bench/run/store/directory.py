@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 import json
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -15,20 +16,28 @@ from slurm_bench.common import files, locks
 from slurm_bench.common.masking import Mask
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.events import Event
-from slurm_bench.contract.login import Location
+from slurm_bench.contract.login import JobRef, Location
+from slurm_bench.contract.manifest import (
+    FORMAT,
+    JobRecord,
+    Manifest,
+    StoredPoint,
+    StoredSearch,
+    StoredSpec,
+    StoredWork,
+    SubmissionRecord,
+)
 from slurm_bench.contract.paths import MANIFEST, RunPaths
+from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.results import JobEnd, Submitted
-from slurm_bench.contract.search import SearchRecord
+from slurm_bench.contract.search import SearchRecord, Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan import labels
-from slurm_bench.plan.points import Point, matches
-from slurm_bench.run.store.defaults import over_defaults, stored_point
-from slurm_bench.run.store.migration import migrate, without_secrets
+from slurm_bench.plan.points import WorkItem, matches
+from slurm_bench.run.store.migration import fakes_in_plan, migrate_record
+from slurm_bench.run.store.stored_work import over_defaults, restore_work
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing.merge import flatten
-
-FORMAT = 6
-_REQUIRED = ("number", "cluster", "home", "simulated", "deployments", "points", "jobs")
 
 
 @dataclass(frozen=True)
@@ -36,31 +45,35 @@ class Submission:
     """The first submission of a run, or a rerun."""
 
     file: str
-    data: dict[str, Any]
+    """The path of its record, relative to the run directory."""
+    record: SubmissionRecord
     run_path: Path
 
     @property
     def location(self) -> Location | None:
-        """None until a cluster has accepted the submission, and in the runs of earlier releases."""
-        return files.read(Location, RunPaths(self.run_path).location(self.data["number"]))
+        """Where the cluster keeps it. None until a cluster has accepted it, and in runs of earlier releases."""
+        return files.read(Location, RunPaths(self.run_path).location(self.record.number))
 
     @property
-    def home(self) -> str:
+    def remote_dir(self) -> str:
         """The run's folder on the cluster."""
-        if self.data["cluster"].get("scheduler") == "local":
+        if self.cluster.is_local:
             return str(self.run_path)
         location = self.location
-        return location.home if location else str(self.data["home"])
+        return location.remote_dir if location else self.record.remote_dir
 
     @property
-    def earlier_cancels(self) -> list[str]:
-        """The marks of the times that the run was cancelled before this submission began."""
-        return list(self.data.get("earlier_cancels", ()))
+    def scheduler(self) -> SchedulerKind:
+        return scheduler_for(self.cluster, self.record.allocation)
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        """As its submitter had it. `access.route_to` gives the one to connect with."""
-        return ClusterSpec.parse(over_defaults(self.data.get("defaults", {}).get("cluster"), self.data["cluster"]))
+        """The cluster file as the submitter had it. `access.route_to` gives the one that this account connects with."""
+        return ClusterSpec.parse(over_defaults(self.record.defaults.cluster, self.record.cluster))
+
+
+def scheduler_for(cluster: ClusterSpec, allocation: str | None) -> SchedulerKind:
+    return "allocation" if allocation else cluster.scheduler
 
 
 @dataclass(frozen=True)
@@ -76,29 +89,25 @@ class Route:
 
 @dataclass(frozen=True)
 class JobEntry:
+    """A job of the run, with the submission that it belongs to."""
+
     name: str
+    record: JobRecord
     submission: Submission
     attempts: dict[str, int]
-    """Its points, and the attempt that it makes at each."""
-    nodes: int
-    gpus: int
-    is_prefetch: bool = False
+    """The ids of its points and searches, each with the number of the attempt that the job makes."""
     waits_for: str | None = None
-    """The prefetch job that fills the cache for it."""
+    """The name of the prefetch job that fills the cache for it."""
 
 
-def _read_record(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Any:
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except ValueError:
-        data = None
-    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+    if data["format"] > FORMAT:
         raise InputError(f"{path} has format {data['format']}, from a newer slurm-bench. Upgrade to read it.")
-    if not isinstance(data, dict) or any(key not in data for key in _REQUIRED):
-        raise InputError(f"{path} is truncated or damaged. The run's folder in the cluster's workdir has a copy.")
-    return migrate(data)
+    return data
 
 
 def _version_of(path: Path) -> tuple[int, int] | None:
@@ -110,6 +119,10 @@ def _version_of(path: Path) -> tuple[int, int] | None:
 
 
 class RunDirectory:
+    """One copy of a run, read from its manifest, the records of its reruns, and its searches' records."""
+
+    manifest: Manifest
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         if not (self.path / MANIFEST).exists():
@@ -121,18 +134,17 @@ class RunDirectory:
 
     def _read_all(self) -> None:
         self.submissions: list[Submission] = []
-        self.points: dict[str, dict[str, Any]] = {}
-        self.deployments: dict[str, dict[str, Any]] = {}
+        self.work: dict[str, StoredWork] = {}
+        """Every point and search by its id, including the points that the searches chose."""
+        self.deployments: dict[str, StoredSpec] = {}
         self._stored_by: dict[str, Submission] = {}
         self.jobs: dict[str, JobEntry] = {}
         self.attempts: dict[str, list[tuple[int, JobEntry | None]]] = {}
         """By point. An attempt that was reused from another run has no job."""
-        self.searches: dict[str, SearchRecord] = {}
+        self.search_records: dict[str, SearchRecord] = {}
         """The newest record of each search that has begun."""
-        self.found_by: dict[str, str] = {}
-        """The points that the jobs made, and the search of each."""
         self.probes: set[str] = set()
-        """Those of them that are no answer."""
+        """The ids of the searches' trials that are not an answer."""
         self.problems: dict[str, str] = {}
         self.routes: dict[str, Route] = {}
         """Those that have been found, by the submission's file."""
@@ -142,41 +154,40 @@ class RunDirectory:
         """The secrets that an earlier release wrote into the run. Everything that is shown is masked of them."""
         self._mask: Mask | None = None
         self._add(MANIFEST)
-        self.manifest = self.submissions[0].data
         self.reload()
 
     def _add(self, file: str) -> None:
-        data = _read_record(self.path / file)
-        if "secrets" not in data:
-            data, self.stored_secrets = without_secrets(data, self.stored_secrets)
-            self._mask = Mask(self.stored_secrets.values()) if self.stored_secrets else None
-        submission = Submission(file, data, self.path)
+        path, labels = self.path / file, {name: item.label for name, item in self.work.items()}
+        try:
+            data, self.stored_secrets = migrate_record(_read_json(path), labels, self.stored_secrets)
+            record = wire.decode(SubmissionRecord, data)
+            if file == MANIFEST:
+                self.manifest = wire.decode(Manifest, data)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError):
+            advice = "The run's folder in the cluster's workdir has a copy."
+            raise InputError(f"{path} is truncated or damaged. {advice}") from None
+        self._mask = Mask(self.stored_secrets.values()) if self.stored_secrets else None
+        submission = Submission(file, record, self.path)
         self.submissions.append(submission)
-        self.deployments |= data["deployments"]
-        self._label([point for point in data["points"] if "label" not in point])
-        for point in data["points"]:
-            self.points[point["id"]] = point
-            self._stored_by[point["id"]] = submission
-            self.attempts.setdefault(point["id"], [(1, None)] if point["id"] in data.get("reused", ()) else [])
-        waits = {name: job["name"] for job in data["jobs"] for name in job.get("prepares", ())}
-        for job in data["jobs"]:
-            name = job["name"]
-            entry = self.jobs[name] = JobEntry(
-                name, submission, job["attempts"], job["nodes"], job["gpus"], "prepares" in job, waits.get(name)
-            )
-            for point, attempt in job["attempts"].items():
-                self.attempts.setdefault(point, []).append((attempt, entry))
-        for point in data.get("inbox", {}).get("attempts", ()):  # Measured on servers that were already up.
-            entry = self.jobs[data["inbox"]["job"]]
-            entry.attempts[point] = data["inbox"]["attempts"][point]
-            self.attempts[point].append((entry.attempts[point], entry))
+        self.deployments |= record.deployments
+        for item in record.work:
+            search = self.search_of(item.id)  # A trial that is rerun stays its search's.
+            self.work[item.id] = replace(item, search_id=search.id) if search and item.kind == "point" else item
+            self._stored_by[item.id] = submission
+            self.attempts.setdefault(item.id, [(1, None)] if item.id in record.reused else [])
+        waits_for = {name: job.name for job in record.jobs for name in job.prepares or ()}
+        for job in record.jobs:
+            self.jobs[job.name] = JobEntry(job.name, job, submission, {}, waits_for.get(job.name))
+            self._add_attempts(self.jobs[job.name], job.attempts)
+        if record.inbox:
+            self._add_attempts(self.jobs[record.inbox.job], record.inbox.attempts)
 
-    def _label(self, points: list[dict[str, Any]]) -> None:
-        """Before format 4, a record held no labels."""
-        outlines = [labels.Outline(one["variant"], one["swept"], self.deployments[one["servers"]]) for one in points]
-        for point, label in zip(points, labels.labels_of(outlines), strict=True):
-            earlier = self.points.get(point["id"]) or self.points.get(point["parent"], {})
-            point["label"] = earlier.get("label", label)
+    def _add_attempts(self, job: JobEntry, attempts: Mapping[str, int]) -> None:
+        job.attempts.update(attempts)
+        for name, number in attempts.items():
+            self.attempts.setdefault(name, []).append((number, job))
 
     def reload(self) -> None:
         """Take in the reruns that have appeared since, and forget any that was taken back."""
@@ -196,58 +207,83 @@ class RunDirectory:
 
     def _read_searches(self) -> None:
         answers: set[str | None] = set()
-        for search in [name for name, about in self.points.items() if about.get("search")]:
-            for number, job in self.attempts[search]:
-                if record := files.read(SearchRecord, self.paths.search(search, number)):
-                    self.searches[search] = record
-                    self._add_trials(search, record, job)
-                    answers |= {standing.answer for standing in record.standings}
-        # One that was rerun has been measured in full.
-        self.probes = {name for name in self.found_by if name not in answers and len(self.attempts[name]) == 1}
+        for search in [item for item in self.work.values() if isinstance(item, StoredSearch)]:
+            for number, job in self.attempts[search.id]:
+                if record := files.read(SearchRecord, self.paths.search(search.id, number)):
+                    self.search_records[search.id] = record
+                    answers |= {state.answer for state in record.states}
+                    for trial in record.trials:
+                        self._add_trial(trial, search, job)
+        trials = (name for name in self.work if self.search_of(name))
+        # A trial that was rerun has been measured in full, and is no longer a probe.
+        self.probes = {name for name in trials if name not in answers and len(self.attempts[name]) == 1}
 
-    def _add_trials(self, search: str, record: SearchRecord, job: JobEntry | None) -> None:
-        for trial in record.trials:
-            if trial.id not in self.found_by:
-                self.found_by[trial.id] = search
-                own = {"id": trial.id, "digest": trial.digest, "load": trial.load, "parent": None, "search": None}
-                self.points.setdefault(trial.id, {**self.points[search], **own})
-                self._stored_by.setdefault(trial.id, self._stored_by[search])
-                self.attempts.setdefault(trial.id, []).insert(0, (1, job))
+    def _add_trial(self, trial: Trial, search: StoredSearch, job: JobEntry | None) -> None:
+        """Add the point that a search chose. Apart from its load, it has the settings of the search."""
+        if self.search_of(trial.id):
+            return
+        shared = {field.name: getattr(search, field.name) for field in fields(StoredWork)}
+        point = replace(StoredPoint(**shared), id=trial.id, digest=trial.digest, load=trial.load, parent=None)
+        rerun = self.work.get(trial.id)
+        self.work[trial.id] = replace(rerun if isinstance(rerun, StoredPoint) else point, search_id=search.id)
+        self._stored_by.setdefault(trial.id, self._stored_by[search.id])
+        self.attempts.setdefault(trial.id, []).insert(0, (1, job))
+
+    def search_of(self, point: str) -> StoredSearch | None:
+        """Return the search that chose this point, if a search did."""
+        item = self.work.get(point)
+        search = self.work[item.search_id] if isinstance(item, StoredPoint) and item.search_id else None
+        return search if isinstance(search, StoredSearch) else None
 
     @property
     def name(self) -> str:
-        return str(self.manifest["name"])
+        return self.manifest.name
 
     @property
     def simulated(self) -> bool:
-        return bool(self.manifest["simulated"])
+        return self.manifest.simulated
 
     @cached_property
     def swept_images(self) -> dict[tuple[str, str], int]:
         """The place of each in the sweep, by the setting's path and the image's `repr`."""
-        settings = (pair for point in self.manifest["points"] for pair in flatten(point["swept"]).items())
+        settings = (pair for item in self.submissions[0].record.work for pair in flatten(item.swept).items())
         images = dict.fromkeys((path, repr(value)) for path, value in settings if labels.is_image(path))
         return {image: at for at, image in enumerate(images)}
 
     def locked(self) -> AbstractContextManager[None]:
         return locks.locked(self.paths.lock)
 
-    def point(self, name: str) -> Point:
-        """As it was planned."""
-        return stored_point(self.points[name], self._stored_by[name].data)
+    def planned(self, name: str) -> WorkItem:
+        """Return a point or a search as it was planned."""
+        return restore_work(self.work[name], self._stored_by[name].record)
 
     def settings_of(self, name: str) -> dict[str, Any]:
-        """What was set for a point, by dotted path."""
-        about = self.points[name]
-        return flatten({"deployment": self.deployments[about["servers"]], "load": about["load"]})
+        """Return the deployment's and the load's settings of a point, by dotted path."""
+        item = self.work[name]
+        return flatten({"deployment": self.deployments[item.deployment_digest], "load": item.load})
 
     def fakes_of(self, point: str) -> list[str]:
-        """The settings that fake the output of a point's servers, as its job was told. It needs no result."""
+        """Return the settings that fake the output of a point's servers. This works for a point without a result."""
         job = self.attempts[point][-1][1]
         plan = files.read_json(self.paths.job(job.name).plan) if job else None
-        stages = plan.get("stages", ()) if isinstance(plan, dict) else ()
-        own = [stage for stage in stages if any(planned["id"] == point for planned in stage["points"])]
-        return [fake for stage in own for fake in stage.get("fakes", ())]
+        return fakes_in_plan(plan, point) if isinstance(plan, dict) else []
+
+    def next_attempts(self, work: Iterable[WorkItem]) -> dict[str, int]:
+        """Return the number that the next attempt at each of these points or searches gets."""
+        return {item.id: 1 + max((number for number, _ in self.attempts.get(item.id, ())), default=0) for item in work}
+
+    def job_refs(self, names: Iterable[str]) -> list[JobRef]:
+        """Describe these jobs for a request to the login node."""
+        jobs = [self.jobs[name] for name in names if name in self.jobs]
+        submissions = {job.submission.file: job.submission for job in jobs}
+        remote_dirs = {file: submission.remote_dir for file, submission in submissions.items()}
+        refs = []
+        for job in jobs:
+            is_sent = self.paths.job(job.name).submitted.exists()
+            cancels = None if is_sent else job.submission.record.earlier_cancels
+            remote_dir = remote_dirs[job.submission.file]
+            refs.append(JobRef(job.name, remote_dir, job.submission.scheduler, bool(self.end(job.name)), cancels))
+        return refs
 
     def masked(self, data: Any) -> Any:
         """Return text or JSON from the run's files without the secrets that an earlier release left there."""
@@ -274,21 +310,21 @@ class RunDirectory:
             self._unwritten_ends[job] = end
 
     def has_unsent_jobs(self, submission: Submission) -> bool:
-        jobs = (self.paths.job(job["name"]) for job in submission.data["jobs"])
+        jobs = (self.paths.job(job.name) for job in submission.record.jobs)
         return any(job.script.exists() and not job.submitted.exists() and not self.end(job.name) for job in jobs)
 
     def is_cancelled(self, submission: Submission) -> bool:
         """Whether the whole run has been cancelled since the submission began, as far as this copy knows."""
-        return bool(self.paths.cancel_marks() - set(submission.earlier_cancels))
+        return bool(self.paths.cancel_marks() - set(submission.record.earlier_cancels))
 
     def open_jobs(self) -> list[JobEntry]:
         return [job for job in self.jobs.values() if not self.end(job.name)]
 
     def find_points(self, pattern: str) -> list[str]:
         """POINT is an id, a unique prefix, a glob or a label. A probe is found by its whole id alone."""
-        if pattern in self.points:
+        if pattern in self.work:
             return [pattern]
-        return self._find(pattern, [point for point in self.points if point not in self.probes])
+        return self._find(pattern, [point for point in self.work if point not in self.probes])
 
     def find_point(self, pattern: str) -> str:
         first, *others = self.find_points(pattern)
@@ -302,13 +338,13 @@ class RunDirectory:
         else:
             # tp8-c1 means that point, although tp8-c16 starts the same way.
             whole = [point for point in points if point.rpartition("-")[0] == pattern]
-            whole = [point for point in whole if not self.points[point].get("profile")] or whole
+            whole = [point for point in whole if not self.work[point].profile] or whole
             found = whole or [point for point in points if pattern and point.startswith(pattern)]
             if len(found) > 1:
                 raise InputError(
                     f'"{pattern}" could mean {", ".join(found[:6])}. Give more of the id, or "{pattern}*" for all.'
                 )
-        found = found or [point for point in points if matches(self.points[point]["label"], pattern)]
+        found = found or [point for point in points if matches(self.work[point].label, pattern)]
         if not found:
-            raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.points)}')
+            raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.work)}')
         return found

@@ -81,7 +81,7 @@ def of_attempt(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
     """A reused attempt keeps what its job recorded, and has the cluster settings of the run that took it over."""
     job = dict(run.attempts[point]).get(number)
     submission = job.submission if job else run.submissions[0]
-    site = Site(submission.cluster, run.simulated, submission.data.get("pins", {}))
+    site = Site(submission.cluster, run.simulated, pins=submission.record.pins)
     ran = _provenance(run, point, number)
     checkouts = wire.decode(dict[str, Checkout], ran.get("checkouts", {}))
     found = of_site(site, ran.get("images", {}), run, point)

@@ -21,13 +21,13 @@ def workdir_here(cluster: ClusterSpec) -> Path:
 
 def home_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
     """The job writes straight into the run directory only where the nodes are known to see it."""
-    if cluster.scheduler == "local" or (not cluster.ssh and path.is_relative_to(workdir_here(cluster))):
+    if cluster.is_local or (not cluster.ssh and path.is_relative_to(workdir_here(cluster))):
         return str(path)
     return f"{cluster.workdir.rstrip('/')}/runs/{folder_name}"
 
 
 def new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
-    shared = not out and not cluster.ssh and cluster.scheduler == "slurm"
+    shared = not out and not cluster.ssh and not cluster.is_local
     parent = (workdir_here(cluster) if shared else Path.cwd()) / "runs"
     stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     try:
@@ -54,7 +54,7 @@ def check_free(out: Path) -> None:
         raise InputError(f"{out} is a file. Choose another --out.")
     paths, known = RunPaths(out), ownership.Ownership(out)
     taken = [name for folder in ("jobs", "points", "code", "inputs") for name in known.split(folder)[1]]
-    namesakes = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.home_mark]
+    namesakes = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.remote_dir_mark]
     taken += [str(path.relative_to(out)) for path in namesakes if path.exists()]
     taken += [name for name in ownership.FOLDERS if os.path.lexists(out / name) and not (out / name).is_dir()]
     if taken:

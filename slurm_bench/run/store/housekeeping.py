@@ -26,10 +26,10 @@ def check_ended(tracker: Tracker, on_cluster: bool) -> None:
 
 def remove(tracker: Tracker, on_cluster: bool) -> dict[str, list[str]]:
     """Returns each folder that the run was removed from, with the files there that were kept as not the run's."""
-    run, uid = tracker.run, tracker.run.manifest["uid"]
+    run, uid = tracker.run, tracker.run.manifest.uid
     check_ended(tracker, on_cluster)
     elsewhere = {}
-    routes = [(access.route_to(run, submission), submission.home) for submission in run.submissions if on_cluster]
+    routes = [(access.route_to(run, submission), submission.remote_dir) for submission in run.submissions if on_cluster]
     for home in dict.fromkeys(home for route, home in routes if not route.is_owner):
         log.warning("%s on the cluster belongs to another user, and is kept.", home)
     for connection, home in {(connect(route.cluster), home) for route, home in routes if route.is_owner}:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.common import files
 from slurm_bench.common.run_files import run_index
+from slurm_bench.common.run_files.run_index import IndexEntry
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.run.store import folders
@@ -19,13 +20,13 @@ from slurm_bench.run.tracking import access
 from slurm_bench.spec.cluster import ClusterSpec
 
 
-def entries() -> list[dict[str, Any]]:
+def entries() -> list[IndexEntry]:
     """Newest first, without the runs that were moved or deleted."""
     found = sorted(
-        filter(None, map(files.read_json, run_index.folder().glob("*.json"))), key=lambda entry: entry["created"]
+        filter(None, map(run_index.read, run_index.folder().glob("*.json"))), key=lambda entry: entry.created
     )
-    by_path = {entry["path"]: entry for entry in found if os.path.exists(Path(entry["path"], MANIFEST))}
-    return sorted(by_path.values(), key=lambda entry: -entry["created"])
+    by_path = {entry.path: entry for entry in found if os.path.exists(Path(entry.path, MANIFEST))}
+    return sorted(by_path.values(), key=lambda entry: -entry.created)
 
 
 def _workdirs() -> set[Path]:
@@ -36,18 +37,14 @@ def _workdirs() -> set[Path]:
     return {folders.workdir_here(cluster) for cluster in clusters}
 
 
-def with_workdirs() -> list[dict[str, Any]]:
+def with_workdirs() -> list[IndexEntry]:
     """The entries, and then any other run in a workdir of this machine. A run with two folders here is listed once."""
     known = entries()
-    listed = {entry["path"] for entry in known}
+    listed = {entry.path for entry in known}
     others = [entry for workdir in _workdirs() for entry in _runs_in(workdir / "runs", listed)]
-    others = [entry for entry in others if entry["uid"] and _indexed_path(entry["uid"]) not in listed]
-    return [*known, *sorted(others, key=lambda entry: -entry["created"])]
-
-
-def _indexed_path(uid: str) -> str | None:
-    entry = files.read_json(run_index.file_of(uid))
-    return entry["path"] if entry else None
+    uids = {entry.uid for entry in known}
+    others = [entry for entry in others if entry.uid and entry.uid not in uids]
+    return [*known, *sorted(others, key=lambda entry: -entry.created)]
 
 
 def locate(run: str | Path) -> Path:
@@ -60,25 +57,22 @@ def locate(run: str | Path) -> Path:
             return candidate
     known = with_workdirs()
     for key in ("name", "benchmark"):
-        if match := next((entry for entry in known if entry[key] == str(run)), None):
-            return Path(match["path"])
+        if match := next((entry for entry in known if getattr(entry, key) == str(run)), None):
+            return Path(match.path)
     if any(os.path.isdir(folder) and not os.access(folder, os.X_OK) for folder in (path, *path.parents)):
         raise InputError(f"You may not read {run}. Ask its owner for access, or for a copy.")
     if os.path.isdir(path):
         return path
-    hint = suggest(run, [entry["name"] for entry in known[:10]])
+    hint = suggest(run, [entry.name for entry in known[:10]])
     raise InputError(f"{run}: no such run directory, and no run has that name. {hint}".strip())
 
 
-def _runs_in(folder: Path, but: Container[str] = ()) -> list[dict[str, Any]]:
+def _runs_in(folder: Path, but: Container[str] = ()) -> list[IndexEntry]:
     """As entries. A manifest that is damaged names no benchmark."""
     found = []
     for file in sorted(glob.glob(os.path.join(glob.escape(str(folder)), "*", MANIFEST))):
         if (path := str(Path(file).parent.resolve())) not in but:
-            data = files.read_json(Path(file))
-            data = data if isinstance(data, dict) else {}
-            about = {key: data.get(key) for key in ("name", "benchmark", "uid")}
-            found.append({"path": path, "created": data.get("created", 0), **about})
+            found.append(replace(files.read(IndexEntry, Path(file)) or IndexEntry(), path=path))
     return found
 
 
@@ -86,14 +80,14 @@ def runs_of(name: str | Path) -> list[Path]:
     """Newest first. NAME is a benchmark's name, one of its runs, or a folder that holds the runs of one."""
     folder = Path(name).expanduser()
     if os.path.isdir(folder) and not (folder / MANIFEST).exists() and (found := _runs_in(folder)):
-        benchmarks = sorted({entry["benchmark"] for entry in found if entry["benchmark"]})
+        benchmarks = sorted({entry.benchmark for entry in found if entry.benchmark})
         if len(benchmarks) > 1:
             raise InputError(
                 f"{name} holds runs of {markup.some(benchmarks, 8)}. Name one of these, or one of its runs."
             )
     else:
         known = [*entries(), *_runs_in(Path("runs"))]
-        benchmarks = sorted({entry["benchmark"] for entry in known if entry["benchmark"]})
+        benchmarks = sorted({entry.benchmark for entry in known if entry.benchmark})
         benchmark = str(name)
         if benchmark not in benchmarks:
             try:
@@ -102,7 +96,7 @@ def runs_of(name: str | Path) -> list[Path]:
                 raise InputError(
                     f'No benchmark, run or folder is called "{name}". {suggest(name, benchmarks)}'
                 ) from None
-            benchmark = RunDirectory(run).manifest["benchmark"]
+            benchmark = RunDirectory(run).manifest.benchmark
             known += _runs_in(run.resolve().parent)
-        found = [entry for entry in known if entry["benchmark"] == benchmark]
-    return list(dict.fromkeys(Path(entry["path"]) for entry in sorted(found, key=lambda entry: -entry["created"])))
+        found = [entry for entry in known if entry.benchmark == benchmark]
+    return list(dict.fromkeys(Path(entry.path) for entry in sorted(found, key=lambda entry: -entry.created)))

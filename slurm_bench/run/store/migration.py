@@ -1,4 +1,8 @@
-"""Read an earlier format's submission as today's, so that its points rerun with the commands that they had."""
+"""Read the files of earlier formats as today's. No other module on the user's machine knows an earlier format.
+
+Only what is in memory changes, and the files of a run are never rewritten. A migrated point reruns with the commands
+that it had.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +11,70 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.common.masking import MASK
+from slurm_bench.contract.results import PointResult
+from slurm_bench.plan.labels import Outline, labels_of
 from slurm_bench.run.submitting.api_key import without_keys
 from slurm_bench.spec.secrets import SecretCollector
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.stack.engines.sglang import INCREMENTAL
+
+_FLAGS_ADDED_IN_FORMAT_2 = {"sglang": [INCREMENTAL]}
+"""The flags that the planner adds for each engine, and that a run of format 1 did not have."""
 
 
-def migrate(record: dict[str, Any]) -> dict[str, Any]:
-    """Only what is in memory changes. The files of a run are never rewritten."""
+def migrate_record(
+    record: dict[str, Any], labels: Mapping[str, str], known_secrets: Mapping[str, str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return manifest.json or a rerun's record in today's format, and the secrets that the run has stored so far.
+
+    `labels` and `known_secrets` come from the run's earlier records.
+    """
     if record.get("format", 1) < 2:
         _keep_flags_of_format_1(record)
+        # Format 1 recorded no defaults. A test fails if one of the defaults that it had is ever changed.
+        record["defaults"] = {"cluster": {}, "deployments": {}, "points": [{}]}
     if record.get("format", 1) < 6:
         _give_time_its_unit(record)
-    return record
+    secrets = dict(known_secrets)
+    if "secrets" not in record:
+        record, secrets = _without_secrets(record, known_secrets)
+    _add_labels(record, labels)
+    for point in record["points"]:
+        point.setdefault("defaults", 0)
+        point.setdefault("kind", "search" if point.get("search") else "point")
+    cluster = record["cluster"]
+    for job in record["jobs"]:
+        job.setdefault("resource_key", f"{job['nodes']} {job['gpus']}")
+        job.setdefault("sbatch_options", [*({"partition", "account"} & cluster.keys()), *cluster.get("options", ())])
+    return record, secrets
 
 
-def without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+def migrate_result(result: PointResult) -> PointResult:
+    """Give codes to the warnings of a result from before format 6."""
+    if result.warnings and not result.warning_codes:
+        result.warning_codes = ["few_requests" if text.startswith("Too few") else "other" for text in result.warnings]
+    return result
+
+
+def fakes_in_plan(plan: dict[str, Any], point: str) -> list[str]:
+    """Return the `fakes` of the session that measures a point or runs a search, from a plan.json of any format."""
+    sessions = plan["task"].get("sessions", ()) if "task" in plan else plan.get("stages", ())
+    for session in sessions:
+        if any(item["id"] == point for item in (*session["points"], *session.get("searches", ()))):
+            return list(session.get("fakes", ()))
+    return []
+
+
+def _add_labels(record: dict[str, Any], earlier: Mapping[str, str]) -> None:
+    """Before format 4 a record held no labels. A rerun's point takes the label of the point that it repeats."""
+    points = [point for point in record["points"] if "label" not in point]
+    outlines = [Outline(one["variant"], one["swept"], record["deployments"][one["servers"]]) for one in points]
+    for point, label in zip(points, labels_of(outlines), strict=True):
+        point["label"] = earlier.get(point["id"]) or earlier.get(point["parent"], label)
+
+
+def _without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
     """Return a record of an earlier release with references in the place of its secrets, and those beside `known`."""
     collector = SecretCollector(known, reads_variables=False)
     collector.learn([record["deployments"], record])  # As in a new submission, the recipe's secrets are named first.
@@ -49,7 +101,7 @@ def _keep_flags_of_format_1(record: dict[str, Any]) -> None:
         engine = ENGINES[deployment["engine"]["kind"]]
         for part in ("engine", "workers", "prefill", "decode"):
             _leave_false_out(deployment.get(part, {}), engine)
-        for flag in engine.added_in_format_2:
+        for flag in _FLAGS_ADDED_IN_FORMAT_2.get(deployment["engine"]["kind"], ()):
             deployment["engine"].setdefault("args", {}).setdefault(flag, None)
     for point in record["points"]:
         if override := (point["accuracy"] or {}).get("override"):

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
@@ -41,9 +40,6 @@ class Launching:
             raise InputError("--here runs inside an allocation, and this shell is in none. Start one with salloc.")
         return cls(hold_s, os.environ["SLURM_JOB_ID"] if here else None)
 
-    def to_record(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value}
-
     def prepare(self, jobs: Sequence[Job], site: Site, taken: Iterable[str] = ()) -> list[Job]:
         """Refuse what would only fail later. Returns the prefetch jobs that these must wait for."""
         if self.allocation:
@@ -54,14 +50,14 @@ class Launching:
 
 def _check_allocation(number: str, jobs: Sequence[Job], site: Site) -> None:
     cluster = site.cluster
-    if cluster.ssh or cluster.scheduler != "slurm":
+    if cluster.ssh or cluster.is_local:
         raise InputError(f"--here needs a Slurm cluster file without `ssh`, and {cluster.name} is not one.")
     held = connect(cluster).call(login.DescribeAllocation(number))
     if held.state != "RUNNING":
         raise ClusterError(f"The allocation {number} is {held.state.lower()}. Start another with salloc.")
     for job in jobs:
-        has_gpus = job.stages[0].roles[0].hardware.vendor != "none" and cluster.gpu_request != "none"
-        gpus = job.stages[0].gpus_per_node if has_gpus and not site.rehearse else 0
+        has_gpus = job.resources.vendor != "none" and cluster.gpu_request != "none"
+        gpus = job.resources.gpus_per_node if has_gpus else 0
         if job.nodes > held.nodes or gpus > held.gpus_per_node:
             raise InputError(
                 f"The job {job.name} needs {markup.count(job.nodes, 'node')} with {markup.count(gpus, 'GPU')} each, "
@@ -71,7 +67,7 @@ def _check_allocation(number: str, jobs: Sequence[Job], site: Site) -> None:
 
 
 def _check_mounts(jobs: Sequence[Job], site: Site) -> None:
-    mounts = {mount for job in jobs for stage in job.stages for role in stage.roles for mount in role.mounts}
+    mounts = {mount for job in jobs for session in job.sessions for role in session.roles for mount in role.mounts}
     if not mounts or site.rehearse:
         return
     for outside, inside, *_ in (mount.split(":") for mount in sorted(mounts)):

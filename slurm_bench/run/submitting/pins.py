@@ -15,7 +15,6 @@ from slurm_bench.contract.prefetch import COMMIT, Needs, Weights
 from slurm_bench.contract.processes import Image
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import weights
-from slurm_bench.plan.images import image_on
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.site import Site
 from slurm_bench.run.store.directory import JobEntry, RunDirectory
@@ -34,11 +33,10 @@ def at_submission(site: Site, jobs: Sequence[Job]) -> Site:
 
 def _unpinned(site: Site, jobs: Sequence[Job]) -> dict[str, Weights]:
     found: dict[str, Weights] = {}
-    for stage in (stage for job in jobs for stage in job.stages):
-        for role in stage.roles:
+    for session in (session for job in jobs for session in job.sessions):
+        for role, worker in session.workers():
             if any(_MOVES_THE_HUB.search(line) for line in (*site.cluster.setup, *role.setup)):
                 continue  # The job has another cache or hub than the login node would look at.
-            worker = next(process for process in stage.servers if process.role == role.name)
             models = weights.hub_models(role, worker, site)
             found |= {model.weights.repository: model.weights for model in models if model.follows_main}
     return {name: one for name, one in found.items() if name not in site.revisions}
@@ -47,7 +45,7 @@ def _unpinned(site: Site, jobs: Sequence[Job]) -> dict[str, Weights]:
 def _from_the_hub(site: Site, jobs: Sequence[Job]) -> Site:
     """The login node is asked, because it knows both whether the cluster is offline and what its cache holds."""
     cluster = site.cluster
-    if site.rehearse or not (wanted := _unpinned(site, jobs)):
+    if not (wanted := _unpinned(site, jobs)):
         return site
     request = login.ResolveRevisions(cluster.workdir, list(wanted.values()), secrets.variables_for(jobs, site))
     commits = dict(site.revisions)
@@ -69,7 +67,7 @@ def _revisions_of(run: RunDirectory) -> dict[str, str]:
     """The commits that the run pinned or, where it could not, the first that its jobs loaded."""
     commits: dict[str, str] = {}
     for submission in run.submissions:
-        commits = submission.data.get("revisions", {}) | commits
+        commits = submission.record.revisions | commits
     for job in run.jobs:
         for event in events.every(events.Revisions, run.events(job)):
             commits = event.commits | commits
@@ -79,7 +77,7 @@ def _revisions_of(run: RunDirectory) -> dict[str, str]:
 def _from_registries(site: Site, jobs: Sequence[Job]) -> Site:
     """With the digest of each tag that its registry tells. The local cluster's own store is taken as it is."""
     images = [image for job in jobs for image in job.images if image.fetch and not image.digest]
-    if site.cluster.scheduler == "local":
+    if site.cluster.is_local:
         images = [image for image in images if not image.store]
     if not (tags := sorted({image.name for image in images if image.name not in site.identities})):
         return site
@@ -104,8 +102,8 @@ def _from_registries(site: Site, jobs: Sequence[Job]) -> Site:
 def _with_own_images(site: Site, jobs: Sequence[Job]) -> Site:
     """Without the pin of each tag that names an image of the user's own on the login node. All jobs run that image."""
     names = sorted({site.pins.get(image.name, image.name) for job in jobs for image in job.images} & {*site.tags})
-    images = [image for name in names if (image := image_on(site, name, [0])).tag]
-    if not images or site.cluster.scheduler == "local":
+    images = [image for name in names if (image := site.image_on(name, [0])).tag]
+    if not images or site.cluster.is_local:
         return site
     answers = connect(site.cluster).call(login.FindOwnImages(site.cluster.workdir, images))
     for image, own in zip(images, answers, strict=True):
@@ -113,7 +111,7 @@ def _with_own_images(site: Site, jobs: Sequence[Job]) -> Site:
         if own.id:
             pins = {name: pin for name, pin in site.pins.items() if name != tag}
             site = replace(site, pins=pins, identities={**site.identities, tag: own.id})
-            _share(site.cluster, image_on(site, tag, [0]), instead_of=image.name)
+            _share(site.cluster, site.image_on(tag, [0]), instead_of=image.name)
         elif own.nodes:
             site = replace(site, own_on_nodes=site.own_on_nodes | {image.name})
             log.warning(
@@ -152,7 +150,7 @@ def from_earlier(site: Site, run: RunDirectory, jobs: Sequence[JobEntry]) -> Sit
     own: dict[str, str] = {}
     held: set[str] = set()
     for job in jobs:
-        pinned = job.submission.data.get("pins", {})
+        pinned = job.submission.record.pins
         pins |= pinned
         tag_of = {pin: tag for tag, pin in pinned.items()}
         happened, cluster = run.events(job.name), job.submission.cluster

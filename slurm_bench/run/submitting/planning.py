@@ -28,12 +28,12 @@ _NO_HASHES = {"prompts_sha256": None, "trace_sha256": None}
 
 
 def site_for(cluster: ClusterSpec, rehearse: bool) -> Site:
-    if cluster.scheduler == "local" and not cluster.python:
+    if cluster.is_local and not cluster.python:
         cluster = cluster.model_copy(update={"python": sys.executable})
-    return Site(cluster, rehearse)
+    return Site(cluster, rehearse, _script_body(cluster))
 
 
-def script_body(cluster: ClusterSpec) -> str:
+def _script_body(cluster: ClusterSpec) -> str:
     if not cluster.template:
         return shipped.template("job.sh")
     body = yamlio.read_text(cluster.template)
@@ -101,7 +101,7 @@ def plan_for(
     bench = secrets.withdrawn(expand.override(bench, settings), collector)
     site = secrets.site_without_secrets(site, collector)
     cases, inputs = cases_for(bench, settings, run)
-    plan = make_plan(bench, cases, site, script_body(site.cluster), only, settings)
+    plan = make_plan(bench, cases, site, only, settings)
     warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
     return replace(plan, api_key=key, warnings=warnings), inputs
 

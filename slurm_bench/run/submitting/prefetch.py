@@ -14,8 +14,10 @@ from slurm_bench.contract.results import Finding
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import prefetch
 from slurm_bench.plan.jobs import Job, JobNames
+from slurm_bench.plan.resources import Resources
+from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.site import Site
-from slurm_bench.run.submitting import planning, secrets
+from slurm_bench.run.submitting import secrets
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
@@ -38,10 +40,15 @@ def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> d
     return dict(zip(searches, answers, strict=True))
 
 
+def try_resources(cluster: ClusterSpec, wanted: Sequence[Resources]) -> list[login.Verdict]:
+    """Ask Slurm, with `sbatch --test-only`, whether it would accept a job with each of these resources."""
+    scripts = [job_script("doctor", resources, "true\n") for resources in wanted]
+    return connect(cluster).call(login.TryScripts(scripts, wanted[0].option_names))
+
+
 def refusal_of_a_job(site: Site) -> str | None:
     """Slurm's words, if it takes no job without GPUs."""
-    script = prefetch.script_for("prefetch", site, "true\n")
-    (verdict,) = connect(site.cluster).call(login.TryScripts([script]))
+    (verdict,) = try_resources(site.cluster, [prefetch.prefetch_resources(site.cluster)])
     return None if verdict.accepted else f"Slurm refuses a job without GPUs ({verdict.text})"
 
 
@@ -85,18 +92,18 @@ def arrange(jobs: Sequence[Job], site: Site, where: str, taken: Iterable[str] = 
     if not missing or any(finding.ok is False for finding in findings):
         return Arrangement([], findings)
     if where == "job" and not (refusal := refusal_of_a_job(site)):
-        names, body = JobNames([*taken, *(job.name for job in jobs)]), planning.script_body(cluster)
-        return Arrangement([prefetch.job_for(names.new("prefetch"), *group, body) for group in missing], findings)
+        names = JobNames([*taken, *(job.name for job in jobs)])
+        return Arrangement([prefetch.prefetch_job(names.new("prefetch"), *group) for group in missing], findings)
     if where == "job":
         log.warning("%s, so the login node fetches. %s", refusal, INSTEAD_OF_A_JOB)
-    here = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], variables, cluster.scheduler == "local")
+    here = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], variables, cluster.is_local)
     log.warning("Fetching what the cache lacks. Weights may take an hour, and go on from where they are stopped.")
     return Arrangement([], findings + connect(cluster).call(here))
 
 
 def before_the_queue(jobs: Sequence[Job], site: Site, taken: Iterable[str], may_queue: bool) -> list[Job]:
     """The prefetch jobs that these must wait for."""
-    local = site.cluster.scheduler == "local"
+    local = site.cluster.is_local
     for job in jobs:
         if local and job.nodes > 1 and not site.rehearse:
             raise InputError(

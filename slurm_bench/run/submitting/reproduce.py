@@ -39,11 +39,11 @@ def arguments_of(
 
 def commands(run: RunDirectory) -> list[str]:
     """Its submission, and each rerun that made new points. Without a recipe file, a rerun of all that it holds."""
-    if not (arguments := run.manifest.get("arguments")):
+    if not (arguments := run.manifest.arguments):
         return [shlex.join(["slurm-bench", "rerun", run.name, "*", "--wait"])]
     lines = [["submit", *arguments, *(["--rehearse"] if run.simulated else []), "--wait"]]
     for submission in run.submissions[1:]:
-        parents = dict.fromkeys(point["parent"] for point in submission.data["points"] if point["parent"])
-        if parents and (settings := submission.data.get("settings")):
-            lines.append(["rerun", run.manifest["benchmark"], *parents, *_as_flags(settings), "--wait"])
+        parents = dict.fromkeys(item.parent for item in submission.record.work if item.parent)
+        if parents and (settings := submission.record.settings):
+            lines.append(["rerun", run.manifest.benchmark, *parents, *_as_flags(settings), "--wait"])
     return [shlex.join(["slurm-bench", *words]) for words in lines]

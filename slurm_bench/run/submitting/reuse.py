@@ -12,16 +12,15 @@ from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login
 from slurm_bench.contract.identity import CLUSTER_ID, Identity, combined
-from slurm_bench.plan.jobs import build_jobs
-from slurm_bench.plan.planner import Plan
-from slurm_bench.plan.points import Point
-from slurm_bench.plan.sessions import Stage
+from slurm_bench.plan.planner import Plan, build_jobs
+from slurm_bench.plan.points import WorkItem
+from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
 from slurm_bench.run import searches
 from slurm_bench.run.store import fingerprint
 from slurm_bench.run.store.attempts import Attempt, AttemptReader, best
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.submitting import planning, secrets
+from slurm_bench.run.submitting import secrets
 
 log = logging.getLogger("slurm_bench")
 
@@ -30,32 +29,32 @@ log = logging.getLogger("slurm_bench")
 class _Candidate:
     """A planned point for which the earlier run has a result."""
 
-    point: Point
-    stage: Stage
+    point: WorkItem
+    session: ServerSession
     attempt: Attempt
     recorded: Identity | None
 
-    def questions(self, site: Site) -> list[login.IdentityQuestion]:
+    def questions(self) -> list[login.IdentityQuestion]:
         if not self.recorded:
             return []
         setup_env = self.recorded.setup_env
-        return [login.IdentityQuestion(one, setup_env.get(one.process, {})) for one in self.stage.dependencies(site)]
+        return [login.IdentityQuestion(one, setup_env.get(one.process, {})) for one in self.session.dependencies()]
 
 
-def _is_same_measurement(point: Point, earlier: RunDirectory, old: str) -> bool:
-    record = earlier.searches.get(old)
-    if record and not all(standing.answer for standing in record.standings):  # Its rivals may be others now.
+def _is_same_measurement(point: WorkItem, earlier: RunDirectory, old: str) -> bool:
+    record = earlier.search_records.get(old)
+    if record and not all(standing.answer for standing in record.states):  # Its rivals may be others now.
         return False
-    return point.accuracy is None or earlier.point(old).accuracy == point.accuracy
+    return point.accuracy is None or earlier.planned(old).accuracy == point.accuracy
 
 
 def _candidates(plan: Plan, earlier: RunDirectory, made: Mapping[str, list[Attempt]]) -> Iterator[_Candidate]:
-    by_digest = {about["digest"]: point for point, about in earlier.points.items()}
-    for stage in (stage for job in plan.jobs for stage in job.stages):
-        for point, _ in stage.points:
+    by_digest = {about.digest: point for point, about in earlier.work.items()}
+    for session in (session for job in plan.jobs for session in job.sessions):
+        for point in session.work:
             old = by_digest.get(point.digest)
             if old and (attempt := best(made[old])).state == "succeeded" and _is_same_measurement(point, earlier, old):
-                yield _Candidate(point, stage, attempt, fingerprint.recorded(earlier, old, attempt.number))
+                yield _Candidate(point, session, attempt, fingerprint.recorded(earlier, old, attempt.number))
 
 
 class _Present:
@@ -64,13 +63,13 @@ class _Present:
     def __init__(self, plan: Plan, candidates: Sequence[_Candidate]) -> None:
         self._site = plan.site
         cluster = plan.site.cluster
-        self._questions = {candidate.point.id: candidate.questions(plan.site) for candidate in candidates}
+        self._questions = {candidate.point.id: candidate.questions() for candidate in candidates}
         distinct = {repr(question): question for own in self._questions.values() for question in own}
         # Docker and podman keep a store on each node, which the login node cannot see.
-        images = {one.name: one for job in plan.jobs for one in job.images if one.file or cluster.scheduler == "local"}
+        images = {one.name: one for job in plan.jobs for one in job.images if one.file or cluster.is_local}
         variables = secrets.variables_for(plan.jobs, plan.site)
         request = login.ReadIdentities(
-            cluster.workdir, cluster.scheduler, [*distinct.values()], [*images.values()], variables
+            cluster.workdir, cluster.is_local, [*distinct.values()], [*images.values()], variables
         )
         self._found = connect(cluster).call(request) if distinct else login.Identities(None, [], {})
         self._answers = dict(zip(distinct, self._found.servers, strict=True))
@@ -92,7 +91,7 @@ def _unverified_images(
     candidate: _Candidate, site: Site, now: Mapping[str, Any], compared: Mapping[str, Any]
 ) -> list[str]:
     """The images that the point's processes run in, and for which both sides know neither a digest nor an id."""
-    used = {process.image for process in candidate.stage.processes}
+    used = {process.image for process in candidate.session.processes}
     paths = [path.removesuffix(".id") for path in now if path.startswith("images.") and path.endswith(".id")]
     images = [path for path in paths if site.image(path.removeprefix("images.")) in used]
     return [image for image in images if f"{image}.id" not in compared and f"{image}.digest" not in compared]
@@ -115,7 +114,7 @@ def _objection(candidate: _Candidate, present: _Present, site: Site, earlier: Ru
 def _folders(candidate: _Candidate, earlier: RunDirectory) -> dict[str, Path]:
     """The result's folder and, for a search, those of its probes."""
     old = candidate.attempt.point
-    record = earlier.searches.get(old)
+    record = earlier.search_records.get(old)
     trials = {trial.id: earlier.paths.attempt(trial.id, 1) for trial in (record.trials if record else ())}
     own = {candidate.point.id: earlier.paths.attempt(old, candidate.attempt.number)}
     return own | {name: folder for name, folder in trials.items() if folder.exists()}
@@ -140,5 +139,4 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
     for objection, points in refused.items():
         log.warning("Not reused, as %s: %s.", objection, markup.some(points, 5))
     rest = [searches.with_hints(point, earlier, made) for point in plan.points if point.id not in folders]
-    body = planning.script_body(plan.site.cluster)
-    return replace(plan, jobs=build_jobs(rest, plan.benchmark.name, plan.site, body, plan.benchmark.pack)), folders
+    return replace(plan, jobs=build_jobs(rest, plan.benchmark.name, plan.site, plan.benchmark.pack)), folders

@@ -66,8 +66,8 @@ def _specs_of(jobs: Iterable[Job]) -> Iterable[Spec]:
     """The parts of the recipe and of the cluster file that these jobs are made from, each once."""
     specs: list[Spec | None] = []
     for job in jobs:
-        specs += [job.site.cluster, *(stage.target.deployment for stage in job.stages)]
-        specs += [spec for point in job.points for spec in (point.point_load, point.accuracy)]
+        specs += [job.site.cluster, *job.task.deployments]
+        specs += [spec for point in job.points for spec in (point.load, point.accuracy)]
     return {id(spec): spec for spec in specs if spec}.values()
 
 
@@ -118,7 +118,7 @@ def for_rerun(site: Site, run: RunDirectory, is_retry: bool) -> Site:
 
 def require_again(jobs: Sequence[Job], site: Site, run: RunDirectory) -> None:
     """Refuse a rerun, also of a rehearsal, that lacks a secret which the run's earlier jobs were given."""
-    given_before = {name for submission in run.submissions for name in submission.data.get("secrets", ())}
+    given_before = {name for submission in run.submissions for name in submission.record.secrets}
     require([name for name in needed_by(jobs) if name in given_before], site.secrets)
 
 

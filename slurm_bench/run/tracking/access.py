@@ -42,20 +42,20 @@ def own_clusters() -> list[ClusterSpec]:
     for path in sorted(clusters_folder().glob("*.y*ml")):
         with contextlib.suppress(InputError):
             found.append(ClusterSpec.load(path))
-    return [cluster for cluster in found if cluster.scheduler == "slurm"]
+    return [cluster for cluster in found if not cluster.is_local]
 
 
 def is_home(run: RunDirectory) -> bool:
     """Whether this directory is the run's folder on the cluster, and not a copy of it."""
     with contextlib.suppress(OSError):
-        return run.paths.home_mark.read_bytes() == os.fsencode(run.path)
+        return run.paths.remote_dir_mark.read_bytes() == os.fsencode(run.path)
     return False
 
 
 def is_on_this_login_node(run: RunDirectory) -> bool:
     """Whether every job of the run can be looked up with this machine's own Slurm commands."""
     routes = (_known_route(run, submission) for submission in run.submissions)
-    return all(route and route.cluster.scheduler == "slurm" and not route.cluster.ssh for route in routes)
+    return all(route and not route.cluster.is_local and not route.cluster.ssh for route in routes)
 
 
 def route_to(run: RunDirectory, submission: Submission) -> Route:
@@ -70,22 +70,22 @@ def _with_ssh(cluster: ClusterSpec, ssh: SSH | None) -> ClusterSpec:
 
 
 def _was_submitted_from_here(run: RunDirectory, submission: Submission) -> bool:
-    provenance = submission.data.get("provenance", {})
-    is_same_host = provenance.get("host") == platform.node()
-    if provenance.get("account") not in (None, this_account()):
+    submitter = submission.record.submitter
+    is_same_host = submitter.host == platform.node()
+    if submitter.account not in (None, this_account()):
         return False
-    if is_same_host and "account" in provenance:
+    if is_same_host and submitter.account:
         return True
     # A laptop's host name changes with its network, and earlier releases recorded no account.
-    if not run_index.file_of(run.manifest["uid"]).exists():
+    if not run_index.file_of(run.manifest.uid).exists():
         return False
     return is_same_host or bool(submission.cluster.ssh) != has_slurm()
 
 
 def _known_route(run: RunDirectory, submission: Submission) -> Route | None:
     """A route that needs no check."""
-    cluster, home = submission.cluster, submission.home
-    if cluster.scheduler == "local":
+    cluster, home = submission.cluster, submission.remote_dir
+    if cluster.is_local:
         return Route(cluster)
     is_in_this_folder = home == str(run.path) if submission.location else Path(home).name == run.path.name
     if is_in_this_folder and is_home(run) and has_slurm():
@@ -101,7 +101,7 @@ def _known_route(run: RunDirectory, submission: Submission) -> Route | None:
 def _is_same_place(one: Submission, other: Submission) -> bool:
     if one.location and other.location:
         return one.location == other.location
-    return (one.home, one.cluster.name) == (other.home, other.cluster.name)
+    return (one.remote_dir, one.cluster.name) == (other.remote_dir, other.cluster.name)
 
 
 def _candidates(run: RunDirectory, submission: Submission) -> Iterator[tuple[SSH | None, ClusterSpec | None]]:
@@ -132,14 +132,14 @@ def _search(run: RunDirectory, submission: Submission) -> Route:
             continue
         cluster = _with_ssh(recorded, ssh)
         try:
-            found = connect(cluster).call(login.FindRun(submission.home, run.manifest["uid"]))
+            found = connect(cluster).call(login.FindRun(submission.remote_dir, run.manifest.uid))
         except ClusterError as error:
             problems[ssh] = error
             continue
         is_there = found.access in ("own", "readable")
         if found.cluster == wanted if found.cluster and wanted else is_there:
             return _checked_route(submission, cluster, own, found)
-        problems[ssh] = ClusterError(f"{ssh.host if ssh else 'This machine'} does not lead to {submission.home}.")
+        problems[ssh] = ClusterError(f"{ssh.host if ssh else 'This machine'} does not lead to {submission.remote_dir}.")
     advice = (
         f"{run.name} was submitted to {recorded.name} from another account or machine. Write a cluster file of your "
         f"own for it, with `slurm-bench init {recorded.name} --ssh USER@HOST`."
@@ -161,5 +161,7 @@ def _checked_route(
     if found.access != "unreadable":
         return Route(cluster, is_owner=False)
     owner = submission.location.user if submission.location else "its owner"
-    problem = f"You may not read {submission.home} on {cluster.name}. Ask {owner} for access, or for a newer copy."
+    problem = (
+        f"You may not read {submission.remote_dir} on {cluster.name}. Ask {owner} for access, or for a newer copy."
+    )
     return Route(cluster, is_owner=False, problem=problem)

@@ -46,7 +46,7 @@ def enter(tracker: Tracker, name: str, command: Sequence[str]) -> int:
     job, worker = _find(tracker, name)
     cluster, terminal = access.route_to(tracker.run, job.submission).cluster, os.isatty(0) and os.isatty(1)
     connection, step = connect(cluster), []
-    if cluster.scheduler == "slurm":
+    if not cluster.is_local:
         step = connection.call(login.StepCommand(tracker.seen[job.name].id or "", worker.node, terminal))
     # In hexadecimal, the command passes any login shell as it is.
     return connection.interact([*step, *worker.enter, json.dumps(list(command)).encode().hex()], terminal)

@@ -13,8 +13,9 @@ from slurm_bench.cluster.connection import connect
 from slurm_bench.common import files
 from slurm_bench.contract import login
 from slurm_bench.contract.paths import in_run
+from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import ClusterError, ConnectionLost
-from slurm_bench.run.store.attempts import ACTIVE, AttemptReader
+from slurm_bench.run.store.attempts import AttemptReader
 from slurm_bench.run.store.directory import JobEntry, RunDirectory
 from slurm_bench.run.tracking import access
 from slurm_bench.run.tracking.tracker import Tracker, by_connection
@@ -40,7 +41,7 @@ def cancel_points(tracker: Tracker, patterns: Sequence[str]) -> list[str]:
     named = {point for pattern in patterns for point in run.find_points(pattern)}
     active: dict[str, list[str]] = {}
     for point, made in AttemptReader(run).read(tracker.seen).items():
-        if made[-1].state in ACTIVE and made[-1].job:
+        if made[-1].state in ACTIVE_STATES and made[-1].job:
             active.setdefault(made[-1].job.name, []).append(point)
     whole = {name for name, points in active.items() if named >= set(points)}
     for name in active.keys() - whole:
@@ -54,23 +55,17 @@ def _needless_prefetches(run: RunDirectory, cancelled: Collection[str]) -> set[s
     """The prefetch jobs that no job will wait for once these are cancelled."""
     still_open = run.open_jobs()
     awaited = {job.waits_for for job in still_open if job.name not in cancelled}
-    return {job.name for job in still_open if job.is_prefetch} - awaited
+    return {job.name for job in still_open if job.record.is_prefetch} - awaited
 
 
 def _mark_points(run: RunDirectory, job: str, points: list[str]) -> None:
     submission, marks = run.jobs[job].submission, [in_run(job).cancel_of(point) for point in points]
     if marks:
-        store = login.Store(submission.home, dict.fromkeys(map(str, marks), ""))
+        store = login.Store(submission.remote_dir, dict.fromkeys(map(str, marks), ""))
         connect(access.route_to(run, submission).cluster).call(store)
     for mark in marks:
         files.make_folder(run.path / mark.parent)
         (run.path / mark).touch(0o644)
-
-
-def _request(run: RunDirectory, homes: dict[str, str], mark: str | None) -> login.Cancel:
-    ended = {name for name in homes if run.end(name)}
-    unsent = [name for name in homes if name not in ended and not run.submitted(name)]
-    return login.Cancel(homes, sorted(ended), mark, unsent)
 
 
 def _send(run: RunDirectory, jobs: Sequence[JobEntry], mark: str | None) -> dict[str, login.JobState]:
@@ -78,7 +73,7 @@ def _send(run: RunDirectory, jobs: Sequence[JobEntry], mark: str | None) -> dict
     left: dict[str, login.JobState] = {}
     errors: list[ClusterError] = []
     for connection, homes in by_connection(run, jobs, errors).items():
-        request = _request(run, homes, mark)
+        request = login.Cancel(run.job_refs(homes), mark)
         try:
             try:
                 left |= connection.call(request)

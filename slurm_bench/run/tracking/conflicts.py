@@ -64,10 +64,10 @@ def guard(run: RunDirectory, connection: Connection, home: str) -> Guarded:
     for submission in records:
         if submission.file not in theirs or not differs(submission.file):
             continue
-        guarded.keep += [submission.file, str(_IN_RUN.location(submission.data["number"]))]
+        guarded.keep += [submission.file, str(_IN_RUN.location(submission.record.number))]
         guarded.conflicts.append(submission.file)
-        if submission.home != home:  # Another copy of the run gave the same names to other jobs and attempts.
-            for job in submission.data["jobs"]:
-                guarded.keep.append(str(_IN_RUN.job(job["name"]).folder))
-                guarded.keep += [str(_IN_RUN.attempt(*attempt)) for attempt in job["attempts"].items()]
+        if submission.remote_dir != home:  # Another copy of the run gave the same names to other jobs and attempts.
+            for job in submission.record.jobs:
+                guarded.keep.append(str(_IN_RUN.job(job.name).folder))
+                guarded.keep += [str(_IN_RUN.attempt(*attempt)) for attempt in job.attempts.items()]
     return guarded

@@ -64,9 +64,9 @@ def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile
     """The large logs of all jobs in this job's folder on the cluster, by the paths that they would have here."""
     try:
         connection = connect(access.route_to(run, job.submission).cluster)
-        if connection.is_here(job.submission.home, run.path):
+        if connection.is_here(job.submission.remote_dir, run.path):
             return {}
-        listing = connection.call(login.ListFiles(job.submission.home))
+        listing = connection.call(login.ListFiles(job.submission.remote_dir))
     except ClusterError as error:
         log.warning(
             "A log of over %d MiB stays on the cluster, and may be cut or missing. %s", LARGE_BYTES >> 20, error
@@ -83,7 +83,7 @@ def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile
 def by_job(run: RunDirectory) -> dict[str, dict[Path, LogFile]]:
     """Each job's logs by their paths in the run directory, with Slurm's own first."""
     large: dict[Path, LogFile] = {}
-    for job in {job.submission.home: job for job in run.jobs.values()}.values():
+    for job in {job.submission.remote_dir: job for job in run.jobs.values()}.values():
         large |= _left_on_the_cluster(run, job)
     found = {}
     for name in run.jobs:

@@ -12,7 +12,7 @@ from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, E
 from slurm_bench.contract.events import Event
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.paths import in_run
-from slurm_bench.contract.results import Error
+from slurm_bench.contract.results import Error, ErrorKind
 
 QUEUED = {
     "PENDING",
@@ -24,7 +24,7 @@ QUEUED = {
     "SPECIAL_EXIT",
     "UNSUBMITTED",
 }
-_ENDINGS = {
+_ENDINGS: dict[str, tuple[ErrorKind, str]] = {
     "TIMEOUT": ("time_limit", "The job reached Slurm's time limit."),
     "DEADLINE": ("time_limit", "The job could not run before its deadline."),
     "PREEMPTED": ("preempted", "The job was preempted."),
@@ -72,7 +72,7 @@ def explain(remains: Remains) -> Error:
     ended = events.last(events.Ended, remains.happened)
     if ended and ended.error:
         return ended.error
-    if remains.seen.home_is_gone:
+    if remains.seen.remote_dir_is_gone:
         return Fault("moved", "The run's folder on the cluster was moved or deleted before the job ended.").to_error()
     state = _final_state(remains)
     if state == "CANCELLED" and remains.stopped_by:

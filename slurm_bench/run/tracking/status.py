@@ -11,11 +11,12 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
-from slurm_bench.contract.results import Progress
+from slurm_bench.contract.manifest import StoredWork
+from slurm_bench.contract.results import ACTIVE_STATES, Progress, State
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import superseding
 from slurm_bench.run.searches import SearchStatus
-from slurm_bench.run.store.attempts import ACTIVE, Attempt, current, failed_rerun, failure_in_words, summary_of_failure
+from slurm_bench.run.store.attempts import Attempt, current, failed_rerun, failure_in_words, summary_of_failure
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.tracking import outcome
 
@@ -24,7 +25,7 @@ from slurm_bench.run.tracking import outcome
 class JobStatus:
     name: str
     id: str | None
-    state: str
+    state: State
     slurm_state: str | None
     detail: str
     """Why it waits, what it is doing, or its last fault."""
@@ -32,6 +33,8 @@ class JobStatus:
     """Of the log of each process that is still starting."""
     shell: str | None = None
     """The command that leads into it, while it is held after a fault."""
+    phase: str = ""
+    """What a running job is doing, without the counts and the times that `detail` has."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class PointStatus:
     id: str
     variant: str | None
     concurrency: int
-    state: str
+    state: State
     attempts: int
     error: dict[str, Any] | None
     job: str | None
@@ -62,9 +65,9 @@ class PointStatus:
         return str(self.error["message"]) if self.error else ""
 
     @property
-    def standing(self) -> str:
-        """Its state, or that it has been mended."""
-        return "mended" if self.mended_by else self.state
+    def shown_state(self) -> str:
+        """The state that tables show, which is `superseded` once a changed copy has succeeded in its place."""
+        return "superseded" if self.mended_by else self.state
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +80,7 @@ class Status:
 
     run: str
     name: str
-    state: str
+    state: State
     simulated: bool
     jobs: list[JobStatus]
     points: list[PointStatus]
@@ -102,14 +105,14 @@ class Status:
         }
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{n:,} {state}" for state, n in Counter(point.standing for point in self.points).items())
+        counts = ", ".join(f"{n:,} {state}" for state, n in Counter(point.shown_state for point in self.points).items())
         lost = sum(bool(point.failed_rerun) for point in self.points)
         if lost and self.state == "succeeded":
             return f"{self.name}: the rerun of {markup.count(lost, 'point')} failed, and the earlier results stand"
         return f"{self.name}: {self.state}" + (f" ({counts})" if counts else "")
 
     def _repr_html_(self) -> str:
-        jobs = []
+        jobs: list[tuple[str, ...]] = []
         for job in [*self.prefetch, *self.jobs][:50]:
             jobs.append((job.name, job.id or "", job.state, ": ".join(filter(None, (job.detail, job.shell)))))
             jobs += [("", "", process, line) for process, line in job.last_lines.items()]
@@ -118,7 +121,7 @@ class Status:
             if len(self.points) > 200
             else self.points
         )
-        points = [(p.id, p.label, p.concurrency, p.standing, p.attempts, p.problem) for p in shown]
+        points = [(p.id, p.label, p.concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
         searching = [(one.series, one.where, one.bracket, one.message) for one in self.searches[:50]]
         return markup.html_card(
             repr(self),
@@ -153,35 +156,36 @@ def _job(run: RunDirectory, name: str, seen: JobState | None) -> JobStatus:
     if seen.state != "RUNNING":
         return JobStatus(name, seen.id, "running", seen.state, seen.state.lower())
     if seen.progress and (worker := seen.progress.held_for):
-        held = f"held for {markup.duration(run.jobs[name].submission.data['hold_s'])} after a fault"
+        held = f"held for {markup.duration(run.jobs[name].submission.record.hold_s or 0)} after a fault"
         shell = f"slurm-bench shell {shlex.quote(str(run.path))} {name}/{worker}"
         return JobStatus(name, seen.id, "running", seen.state, held, shell=shell)
     lines = seen.progress.last_lines if seen.progress else {}
     shown = {process: markup.printable(line) or "(nothing in its log yet)" for process, line in lines.items()}
-    return JobStatus(name, seen.id, "running", seen.state, _doing(seen.progress), shown)
+    phase = " ".join(filter(None, (seen.progress.phase, seen.progress.point))) if seen.progress else ""
+    return JobStatus(name, seen.id, "running", seen.state, _doing(seen.progress), shown, phase=phase)
 
 
-def _point(about: Mapping[str, Any], made: list[Attempt], place: superseding.Place) -> PointStatus:
+def _point(about: StoredWork, made: list[Attempt], place: superseding.SeriesMembership) -> PointStatus:
     now = current(made)
     return PointStatus(
-        id=about["id"],
-        variant=about["variant"],
-        concurrency=about["load"].get("concurrency", [1])[0],
+        id=about.id,
+        variant=about.variant,
+        concurrency=about.concurrency,
         state=now.state,
         attempts=len(made),
         error=wire.encode(now.error),
         job=now.job.name if now.job else None,
-        parent=about["parent"],
+        parent=about.parent,
         reused=now.job is None,
-        profiled=bool(about.get("profile")),
+        profiled=bool(about.profile),
         label=place.label,
         changed=dict(place.changed),
-        mended_by=None if now.state in ACTIVE else place.mended_by,
+        mended_by=None if now.state in ACTIVE_STATES else place.superseded_by,
         failed_rerun=summary_of_failure(failed_rerun(made)),
     )
 
 
-def _state(jobs: list[JobStatus], points: list[PointStatus]) -> str:
+def _state(jobs: list[JobStatus], points: list[PointStatus]) -> State:
     of_jobs = {job.state for job in jobs}
     if of_jobs & {"pending", "running"}:
         return "pending" if of_jobs == {"pending"} else "running"
@@ -192,10 +196,10 @@ def _state(jobs: list[JobStatus], points: list[PointStatus]) -> str:
 
 
 def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, JobState]) -> Status:
-    jobs = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if not job.is_prefetch]
-    prefetch = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if job.is_prefetch]
-    places = superseding.places(run, attempts)
-    points = [_point(run.points[name], made, places[name]) for name, made in attempts.items() if name not in run.probes]
-    lost = {name for name in run.searches if searches.is_unmet(attempts[name]) and searches.is_outdone(run, name)}
+    jobs = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if not job.record.is_prefetch]
+    prefetch = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if job.record.is_prefetch]
+    places = superseding.memberships(run, attempts)
+    points = [_point(run.work[name], made, places[name]) for name, made in attempts.items() if name not in run.probes]
+    lost = {name for name in run.search_records if searches.is_unmet(attempts[name]) and searches.is_beaten(run, name)}
     state = _state(jobs or prefetch, [point for point in points if point.id not in lost and not point.mended_by])
     return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searches.statuses(run))

@@ -15,7 +15,7 @@ from slurm_bench.common.run_files import removal
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import EXIT_TERMINATED
 from slurm_bench.contract.login import JobState, ListFiles, ListRecords, Query
-from slurm_bench.contract.results import Error, JobEnd, PointResult
+from slurm_bench.contract.results import Error, JobEnd, PointResult, State
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
 from slurm_bench.run.submitting import submit
@@ -48,7 +48,7 @@ def by_connection(
                 raise
             errors.append(error)
         else:
-            groups.setdefault(connect(route.cluster), {}).update(dict.fromkeys(own, submission.home))
+            groups.setdefault(connect(route.cluster), {}).update(dict.fromkeys(own, submission.remote_dir))
     return groups
 
 
@@ -70,26 +70,22 @@ class Tracker:
         self.run.reload()
         for connection, homes in by_connection(self.run, self.run.open_jobs()).items():
             # State first and files second: so a job that is seen to have ended has all its files here.
-            unsent = self._earlier_cancels(homes)
-            seen = connection.call(Query(homes, unsent))
+            refs = self.run.job_refs(homes)
+            unsent = {ref.name for ref in refs if ref.earlier_cancels is not None}
+            seen = connection.call(Query(refs))
             due = always_fetch or time.monotonic() - self._fetched > _FETCH_EVERY_S
             for home in {homes[name] for name, now in seen.items() if self._has_news(name, now, due)}:
                 self._bring(connection, home, progress=progress)
                 self._fetched = time.monotonic()
             self.run.reload()
             seen = {name: now for name, now in seen.items() if name in self.run.jobs}  # Unless it was taken back.
-            for name in sorted(seen, key=lambda name: not self.run.jobs[name].is_prefetch):
+            for name in sorted(seen, key=lambda name: not self.run.jobs[name].record.is_prefetch):
                 now = seen[name]
                 if now.state == "UNSUBMITTED":
                     self._doubt_unsubmitted(name, now, was_submitted=name not in unsent)
                 if now.state in outcome.ENDED or now.left_queue:
                     self.settle(name, now)
             self.seen |= seen
-
-    def _earlier_cancels(self, names: Iterable[str]) -> dict[str, list[str]]:
-        run = self.run
-        jobs = [run.jobs[name] for name in names if name in run.jobs and not run.paths.job(name).submitted.exists()]
-        return {job.name: job.submission.earlier_cancels for job in jobs}
 
     def look_for_reruns(self, strict: bool = False, progress: Progress = lambda name: None) -> list[ClusterError]:
         """Fetch what other copies of the run have submitted or cancelled, even if every job known here has ended.
@@ -134,8 +130,10 @@ class Tracker:
     def _give_way(self, connection: Connection, home: str, conflicting: Collection[str]) -> bool:
         """Take back our reruns that queued no job, where another copy of the run has since used their numbers."""
         run = self.run
-        lost = [one for one in run.submissions[1:] if one.file in conflicting and one.home == home and one.data["jobs"]]
-        lost = [one for one in lost if not any(run.submitted(job["name"]) for job in one.data["jobs"])]
+        lost = [
+            one for one in run.submissions[1:] if one.file in conflicting and one.remote_dir == home and one.record.jobs
+        ]
+        lost = [one for one in lost if not any(run.submitted(job.name) for job in one.record.jobs)]
         whole = connection.call(ListRecords(home)).reruns if lost else {}
         lost = [one for one in lost if one.file in whole]
         for submission in lost:
@@ -185,7 +183,7 @@ class Tracker:
 
     def _disk_lags(self, name: str, seen: JobState, happened: list[events.Event]) -> bool:
         """Slurm says that the supervisor ended by itself, and its last words are not yet to be seen."""
-        if seen.left_queue or seen.home_is_gone or self._lost_its_folder(name):
+        if seen.left_queue or seen.remote_dir_is_gone or self._lost_its_folder(name):
             return False
         if events.last(events.Ended, happened) or events.last(events.Terminated, happened):
             return False
@@ -196,7 +194,7 @@ class Tracker:
 
     def _has_news(self, name: str, now: JobState, due: bool) -> bool:
         written = self.seen[name].written if name in self.seen else 0
-        if now.state == "UNSUBMITTED" or now.home_is_gone:
+        if now.state == "UNSUBMITTED" or now.remote_dir_is_gone:
             return now.is_stored and self._lost_its_folder(name)
         return due or now.state in outcome.ENDED or now.written != written
 
@@ -209,7 +207,9 @@ class Tracker:
             seen.state = "COMPLETING"
             return
         # A result that the job announced and that is not here is a missing file, not an unfinished point.
-        announced = {event.point: event.state for event in events.every(events.PointEnded, happened) if not event.probe}
+        announced = {
+            event.point: event.state for event in events.every(events.PointEnded, happened) if not event.is_trial
+        }
         silent = {point: number for point, number in job.attempts.items() if point not in announced}
         unfinished = [point for point, number in silent.items() if not run.paths.result(point, number).exists()]
         error = ended.error if ended else None
@@ -222,7 +222,7 @@ class Tracker:
             results = [files.read(PointResult, run.paths.result(*attempt)) for attempt in job.attempts.items()]
             announced = {result.id: result.state for result in results if result}
         elif unfinished or not ended:
-            stop = run.paths.stop(job.submission.data["number"])
+            stop = run.paths.stop(job.submission.record.number)
             stopped_by = stop.read_text() if stop.exists() else None
             error = outcome.explain(outcome.Remains(name, seen, latest, _tail(run, name), stopped_by))
         run.record_end(name, JobEnd(_verdict(error, announced.values()), seen.id, seen.state, error, unfinished))
@@ -251,7 +251,7 @@ class Tracker:
         return left
 
 
-def _verdict(error: Error | None, states: Iterable[str]) -> str:
+def _verdict(error: Error | None, states: Iterable[State]) -> State:
     if error:
         return "cancelled" if error.kind == "cancelled" else "failed"
     return "succeeded" if all(state == "succeeded" for state in states) else "failed"

@@ -10,7 +10,7 @@ from itertools import cycle, takewhile
 
 from slurm_bench.contract.search import UNBOUNDED, Drift, Estimate
 from slurm_bench.metrics.distribution import PERCENTILES, Distribution
-from slurm_bench.search.monitor.snapshots import Sighting
+from slurm_bench.search.monitor.snapshots import RequestSnapshot
 
 LATENCIES = ("ttft", "tpot", "e2e")
 _SHARES: dict[str, float | None] = {"mean": None, **{f"p{percentile}": percentile / 100 for percentile in PERCENTILES}}
@@ -93,11 +93,11 @@ class Estimator:
         """How many requests run together."""
         self._is_open = is_open
         self._earlier = drift
-        self._requests: Sequence[Sighting] = ()
-        self._in_flight: Sequence[Sighting] = ()
+        self._requests: Sequence[RequestSnapshot] = ()
+        self._in_flight: Sequence[RequestSnapshot] = ()
         self._kept: dict[tuple[str, int, int], dict[str, Estimate]] = {}
 
-    def see(self, requests: Sequence[Sighting], in_flight: Sequence[Sighting], wave: int) -> None:
+    def see(self, requests: Sequence[RequestSnapshot], in_flight: Sequence[RequestSnapshot], wave: int) -> None:
         """All measured requests so far, in the order of their sends; and all that are in flight, measured or not."""
         self._requests, self._in_flight, self.wave = requests, in_flight, wave
 
@@ -106,7 +106,7 @@ class Estimator:
         """Estimates are renewed after this many requests."""
         return max(min(self.wave, _FEWEST_TO_ESTIMATE), math.ceil(self.wave / _STEPS_A_WAVE))
 
-    def known(self, latency: str) -> Sequence[Sighting]:
+    def known(self, latency: str) -> Sequence[RequestSnapshot]:
         """Slow requests end last, so a request counts only once all before it are known too."""
         count = sum(1 for _ in takewhile(lambda request: request.knows(latency), self._requests))
         return self._requests[: count - count % self._step]
@@ -114,7 +114,7 @@ class Estimator:
     def waves(self, latency: str) -> float:
         return len(self.known(latency)) / self.wave
 
-    def _estimates(self, latency: str, requests: Sequence[Sighting]) -> tuple[dict[str, Estimate], Drift]:
+    def _estimates(self, latency: str, requests: Sequence[RequestSnapshot]) -> tuple[dict[str, Estimate], Drift]:
         values = [ms for request in requests if (ms := request.at_least_ms(latency)) is not None]
         if len(values) < 2:
             return {}, Drift()

@@ -10,14 +10,15 @@ from dataclasses import replace
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import UNBOUNDED, Estimate, WatchOrder
 from slurm_bench.metrics import compute
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.search.monitor.estimates import LATENCIES, Estimator
-from slurm_bench.search.monitor.snapshots import Sighting
+from slurm_bench.search.monitor.snapshots import RequestSnapshot
 
 
 def latencies_of(names: Sequence[str]) -> list[str]:
-    """Those that these figures come from. Empty if any of them needs more."""
-    kinds = {name.partition("_")[0].replace("interactivity", "tpot") for name in names if name != "requests_failed"}
-    return sorted(kinds) if kinds.issubset(LATENCIES) else []
+    """Return the latencies that these metrics are estimated from. It is empty if a metric needs more than those."""
+    latencies = {(name in METRICS and METRICS[name].latency) or "" for name in names if name != "requests_failed"}
+    return sorted(latencies) if latencies.issubset(LATENCIES) else []
 
 
 def _inverse(estimate: Estimate, numerator: float) -> Estimate:
@@ -54,7 +55,7 @@ def _requests_per_s(found: dict[str, Estimate], output_tokens: float, load: Load
 
 
 def _throughputs(
-    found: dict[str, Estimate], requests: Sequence[Sighting], load: LoadPlan, order: WatchOrder
+    found: dict[str, Estimate], requests: Sequence[RequestSnapshot], load: LoadPlan, order: WatchOrder
 ) -> dict[str, Estimate]:
     served = [request for request in requests if not request.failed]
     inputs = [request.input_tokens for request in served if request.input_tokens is not None]
@@ -68,9 +69,9 @@ def _throughputs(
         return {}
     rates = {f"{kind}_tokens_per_s": tokens * pace.value for kind, tokens in each.items()}
     rates |= {f"steady_{kind}_tokens_per_s": rates[f"{kind}_tokens_per_s"] for kind in ("output", "total")}
-    derived = compute.derive(rates, order.gpus, order.dollars_per_hour)
+    derived = compute.add_derived(rates, order.gpus, order.dollars_per_hour)
     scaled = {name: replace(pace, value=value) for name, value in derived.items() if value}
-    costs = {name: _inverse(pace, pace.value * derived[name]) for name in scaled if name.startswith("dollars")}
+    costs = {name: _inverse(pace, pace.value * derived[name]) for name in scaled if METRICS[name].is_inverse}
     return {**scaled, **costs, "requests_per_s": pace}
 
 
@@ -79,8 +80,12 @@ def without_throughputs(found: dict[str, Estimate], but: Sequence[str] = ()) -> 
     return {name: estimate for name, estimate in found.items() if latencies_of([name]) or name in but}
 
 
-def of(
-    estimator: Estimator, requests: Sequence[Sighting], load: LoadPlan, order: WatchOrder, names: Sequence[str] = ()
+def project_metrics(
+    estimator: Estimator,
+    requests: Sequence[RequestSnapshot],
+    load: LoadPlan,
+    order: WatchOrder,
+    names: Sequence[str] = (),
 ) -> dict[str, Estimate]:
     """All that can be told so far. With `names`, it may leave out the rest."""
     failed = {"requests_failed": Estimate(sum(request.failed for request in requests))}

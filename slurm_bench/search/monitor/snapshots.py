@@ -10,7 +10,7 @@ from slurm_bench.metrics.records import Record
 PACE_OVER_CHUNKS = 12
 
 
-class Sighting(NamedTuple):
+class RequestSnapshot(NamedTuple):
     """Its times are in seconds since the epoch."""
 
     due: float
@@ -27,7 +27,7 @@ class Sighting(NamedTuple):
     failed: bool = False
 
     @classmethod
-    def of_record(cls, line: Record) -> Sighting:
+    def of_record(cls, line: Record) -> RequestSnapshot:
         due = line["start"]
         first = None if line["ttft_ms"] is None else due + line["ttft_ms"] / 1000
         counts = line["input_tokens"], line["output_tokens"]

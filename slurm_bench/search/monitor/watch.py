@@ -9,13 +9,13 @@ from itertools import chain, takewhile
 from slurm_bench.contract import search
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.contract.search import Estimate, Reading, WatchOrder
+from slurm_bench.contract.search import Estimate, LoadEstimates, TrialKind, WatchOrder
 from slurm_bench.metrics import compute, intervals, overload
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.search.monitor import projection
 from slurm_bench.search.monitor.estimates import Estimator
-from slurm_bench.search.monitor.snapshots import Sighting
+from slurm_bench.search.monitor.snapshots import RequestSnapshot
 
 GO_ON, FINISH, STOP, CUT = range(4)
 """To finish is to end as a valid load, which is shorter. To stop is to send nothing more, and to cut closes streams."""
@@ -36,13 +36,13 @@ class Watch:
         self._load = load
         self._order = order
         self._estimator = Estimator(bool(load.rate), order.drift if order else {})
-        self._ended: list[Sighting] = []
-        self._requests: list[Sighting] = []
+        self._ended: list[RequestSnapshot] = []
+        self._requests: list[RequestSnapshot] = []
         self._is_precise_yet = False
         self._precision_checked_at = 0
-        self._ended_early_with: Reading | None = None
+        self._ended_early_with: LoadEstimates | None = None
 
-    def see(self, ended: Iterable[Sighting], in_flight: Iterable[Sighting]) -> None:
+    def see(self, ended: Iterable[RequestSnapshot], in_flight: Iterable[RequestSnapshot]) -> None:
         """`ended` are those that are new since the last call."""
         self._take_in(ended, list(in_flight))
         if self._order and self._requests and self._load.is_steady:
@@ -50,13 +50,13 @@ class Watch:
         elif not self._order and self._is_precise():
             self.signal = FINISH
 
-    def conclude(self, ended: Iterable[Sighting]) -> Reading:
+    def conclude(self, ended: Iterable[RequestSnapshot]) -> LoadEstimates:
         """Once every stream has ended. After an early end the server was emptying, so that moment counts."""
         assert self._order
         self._take_in(ended, [])
         return self._ended_early_with or self._reading(self._order, is_whole=True)
 
-    def _take_in(self, ended: Iterable[Sighting], in_flight: list[Sighting]) -> None:
+    def _take_in(self, ended: Iterable[RequestSnapshot], in_flight: list[RequestSnapshot]) -> None:
         self._ended += ended
         measured = (request for request in in_flight if request.is_measured)
         self._requests = sorted(chain(self._ended, measured), key=lambda request: request.due)
@@ -68,15 +68,15 @@ class Watch:
 
     def _figures(self, order: WatchOrder, names: Sequence[str] = ()) -> dict[str, Estimate]:
         """With `names`, only those and only what may decide this load. Else all that can be told."""
-        self._estimator.may_guess = order.purpose == "scout"
-        found = projection.of(self._estimator, self._requests, self._load, order, names)
-        if names or order.purpose == "scout":
+        self._estimator.may_guess = order.kind == TrialKind.COARSE
+        found = projection.project_metrics(self._estimator, self._requests, self._load, order, names)
+        if names or order.kind == TrialKind.COARSE:
             return found
         self._estimator.may_guess = True
         named = {name: found[name] for name in Condition(order.where).names if name in found}
-        return projection.of(self._estimator, self._requests, self._load, order) | named
+        return projection.project_metrics(self._estimator, self._requests, self._load, order) | named
 
-    def _reading(self, order: WatchOrder, is_whole: bool) -> Reading:
+    def _reading(self, order: WatchOrder, is_whole: bool) -> LoadEstimates:
         found, slope = self._figures(order), self._overload()
         if slope:
             firsts = sorted(request.first for request in self._requests if request.first)
@@ -84,16 +84,16 @@ class Watch:
             found = {**projection.without_throughputs(found), "requests_per_s": served}
         elif not (is_whole or self._shows_its_rate()):
             found = projection.without_throughputs(found, but=Condition(order.where).names)
-        return Reading(found, self._estimator.drift, is_whole, falls_behind=bool(slope))
+        return LoadEstimates(found, self._estimator.drift, is_whole, falls_behind=bool(slope))
 
     def _decide(self, order: WatchOrder) -> int:
         names = [name for name in Condition(order.where).names if name not in order.settings]
         found = self._figures(order, names)
         if self._is_lost() or self._has_shown_enough(order, found, names):
             self._ended_early_with = self._reading(order, is_whole=False)
-            return CUT if order.can_cut else STOP
-        is_within = search.excess(order.where, found, order.settings, search.PROBE_ERRORS).most < 0
-        return FINISH if order.purpose == "answer" and is_within and self._is_precise() else GO_ON
+            return CUT if order.can_close_streams else STOP
+        is_within = search.excess(order.where, found, order.settings, search.VERDICT_ERRORS).most < 0
+        return FINISH if order.kind == TrialKind.FULL and is_within and self._is_precise() else GO_ON
 
     def _is_lost(self) -> bool:
         """No later request could make the load a valid one."""
@@ -103,15 +103,15 @@ class Watch:
         return failed > self._load.tolerance.failed_requests * most or is_overloaded
 
     def _has_shown_enough(self, order: WatchOrder, found: dict[str, Estimate], names: Sequence[str]) -> bool:
-        if order.purpose == "answer":
+        if order.kind == TrialKind.FULL:
             return search.excess(order.where, found, order.settings, search.ANSWER_ERRORS).least > 0
-        excess = search.excess(order.where, found, order.settings, search.PROBE_ERRORS)
+        excess = search.excess(order.where, found, order.settings, search.VERDICT_ERRORS)
         if excess.least > 0:
             return True
         if not self._shows_its_rate():
             return False
         is_estimated = all(name in found and found[name].is_two_sided for name in names)
-        if order.purpose == "scout":  # Without a pace it has no throughput, and a peak would go unseen.
+        if order.kind == TrialKind.COARSE:  # Without a pace it has no throughput, and a peak would go unseen.
             paces = self._estimator.latency("tpot").values()
             has_pace = self._estimator.waves("e2e") > 0 or any(pace.is_two_sided for pace in paces)
             if has_pace and (excess.most < 0 or is_estimated):
@@ -129,8 +129,8 @@ class Watch:
         if load.precision and len(known) >= max(_LEAST_REQUESTS, _RECHECK_AFTER * self._precision_checked_at):
             self._precision_checked_at = len(known)
             tally = _tally_of(known, load.is_steady)
-            measured = compute.of(tally, load.concurrency, load.is_open)
-            widths = intervals.of_one_run(tally, measured, load.concurrency, load.is_open)
+            measured = compute.compute_metrics(tally, load.concurrency, load.is_open)
+            widths = intervals.confidence_intervals(tally, measured, load.concurrency, load.is_open)
             self._is_precise_yet = intervals.least_precise(measured, widths) <= load.precision
         return self._is_precise_yet
 
@@ -154,7 +154,7 @@ class Watch:
         )
 
 
-def _tally_of(requests: Iterable[Sighting], is_steady: bool) -> Tally:
+def _tally_of(requests: Iterable[RequestSnapshot], is_steady: bool) -> Tally:
     tally = Tally()
     tally.is_steady = is_steady
     for request in requests:

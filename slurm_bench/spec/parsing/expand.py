@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.contract.ids import whole_sizes_at
-from slurm_bench.errors import FieldError, InputError, dotted
+from slurm_bench.errors import FieldError, InputError, UnknownField, dotted
 from slurm_bench.spec import sizes
 from slurm_bench.spec.base import Spec, as_override, located, plain
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
@@ -62,7 +62,7 @@ def explain(error: FieldError, bench: Benchmark, variant: str | None, settings: 
     at = dotted(error.path).replace("_", "-") + "."
     for path in settings:
         given = path.replace("_", "-") + "."
-        if at.startswith(given) or (given.startswith(at) and "is not a field" in error.problem):
+        if at.startswith(given) or (given.startswith(at) and isinstance(error, UnknownField)):
             return InputError(f"--set {path}: {error}")
     return located(error, bench.source, variant)
 

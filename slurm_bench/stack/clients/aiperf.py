@@ -58,7 +58,7 @@ class AIPerfStack(ClientStack):
         launch = Launch(
             args={
                 "model": target.deployment.model,
-                "tokenizer": target.tokenizer if target.simulated else load.client.tokenizer or target.tokenizer,
+                "tokenizer": load.client.tokenizer or target.tokenizer,
                 "url": target.url,
                 "endpoint-type": "chat" if _is_agentx(load) else load.api,
                 "streaming": True,
@@ -132,8 +132,8 @@ class AIPerfStack(ClientStack):
     def ignored(self, load: PointLoad) -> Sequence[str]:
         return (*self.ignores, "shared_prefix", "warmup") if _is_agentx(load) else self.ignores
 
-    def refuse(self, load: PointLoad) -> None:
-        super().refuse(load)
+    def predict_rejection(self, load: PointLoad) -> None:
+        super().predict_rejection(load)
         assert isinstance(load.client, AIPerf)
         short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
         if short and not load.client.args.get("unsafe-override"):
@@ -143,7 +143,7 @@ class AIPerfStack(ClientStack):
                 "Raise it, or for a trial give the client `unsafe-override: true`.",
             )
 
-    def check(self, load: PointLoad) -> None:
-        super().check(load)
+    def validate(self, load: PointLoad) -> None:
+        super().validate(load)
         if _is_agentx(load) and not load.duration:
             raise FieldError("load.duration", "is missing. AgentX replays its traces for a time, such as 30m.")

@@ -20,7 +20,6 @@ class Target:
     deployment: AnyDeployment
     url: str
     tokenizer: str
-    simulated: bool
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The cluster's `images`."""
     protected: bool = False
@@ -79,13 +78,13 @@ class ClientStack(ABC):
     def ignored(self, load: PointLoad) -> Sequence[str]:
         return self.ignores
 
-    def refuse(self, load: PointLoad) -> None:
+    def predict_rejection(self, load: PointLoad) -> None:
         """Raise `FieldError` for what the client itself is certain to refuse, or would ignore."""
         for name in self.ignored(load):
             if is_given(load, name):
                 raise FieldError(("load", name), f"has no effect with this {load.client.kind} client. Remove it.")
 
-    def check(self, load: PointLoad) -> None:
+    def validate(self, load: PointLoad) -> None:
         if load.window == "steady" and load.client.kind != "builtin":
             problem = (
                 f"is steady, and {load.client.kind} can only measure a whole load. Remove it, or use client: builtin."

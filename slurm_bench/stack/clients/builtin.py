@@ -33,8 +33,8 @@ class BuiltinStack(ClientStack):
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return [*PYTHON, "load"]
 
-    def check(self, load: PointLoad) -> None:
-        super().check(load)
+    def validate(self, load: PointLoad) -> None:
+        super().validate(load)
         _check_trace(load)
         for name in ("isl", "shared_prefix") if load.prompts else ():
             if getattr(load, name):

@@ -1,6 +1,6 @@
 """The engines, by kind."""
 
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.spec.base import by_kind
 from slurm_bench.spec.engines import ENGINE_MODELS
 from slurm_bench.stack.engines.atom import ATOMStack
@@ -20,9 +20,9 @@ def add(engine: EngineStack) -> None:
         ENGINE_MODELS[kind] = model
 
 
-def every_sign() -> Signs:
+def all_diagnostics() -> Diagnostics:
     """For a program that may be any of them."""
-    return sum((engine.signs for engine in ENGINES.values() if engine.signs), Signs())
+    return sum((engine.diagnostics for engine in ENGINES.values() if engine.diagnostics), Diagnostics())
 
 
 add(VLLMStack())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
+from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiling import Routes
 from slurm_bench.errors import FieldError
@@ -34,23 +34,23 @@ _FAKES = ("load-dummy", "fake-eplb", "spec-decode-acceptance-length", "spec-deco
 # It renews its counters every 5 s, so they are not held against a client's own count as `input_tokens` would be.
 _METRICS = MetricNames(
     gauges=[
-        Series("running", "atom:requests_running"),
-        Series("queued", "atom:requests_waiting"),
-        Series("kv_use", "atom:kv_cache_usage_ratio"),
+        PrometheusSeries("running", "atom:requests_running"),
+        PrometheusSeries("queued", "atom:requests_waiting"),
+        PrometheusSeries("kv_use", "atom:kv_cache_usage_ratio"),
     ],
     counters=[
-        Series("preemptions", "atom:preemptions_total"),
-        Series("prefix_hits", "atom:prefix_cache_cached_tokens_total"),
-        Series("prefix_queries", "atom:prefix_cache_full_tokens_total"),
-        Series("external_hits", "atom:lmcache_loaded_tokens_total"),
-        Series("output_tokens", "atom:generation_tokens_total"),
-        Series("requests", "atom:requests_finished_total"),
-        Series("draft_accepted", "atom:mtp_accepted_tokens_total"),
-        Series("draft_tokens", "atom:mtp_draft_tokens_total"),
+        PrometheusSeries("preemptions", "atom:preemptions_total"),
+        PrometheusSeries("prefix_hits", "atom:prefix_cache_cached_tokens_total"),
+        PrometheusSeries("prefix_queries", "atom:prefix_cache_full_tokens_total"),
+        PrometheusSeries("external_hits", "atom:lmcache_loaded_tokens_total"),
+        PrometheusSeries("output_tokens", "atom:generation_tokens_total"),
+        PrometheusSeries("requests", "atom:requests_finished_total"),
+        PrometheusSeries("draft_accepted", "atom:mtp_accepted_tokens_total"),
+        PrometheusSeries("draft_tokens", "atom:mtp_draft_tokens_total"),
     ],
     counters_lag=True,
 )
-SIGNS = Signs(
+DIAGNOSTICS = Diagnostics(
     signatures=[
         Signature("bad_argument", r"exceeds available GPUs"),
         Signature("server_crash", r"run_engine: exception: ", vague=True, ends=True),
@@ -58,7 +58,7 @@ SIGNS = Signs(
         Signature("server_crash", r"Received unexpected SHUTDOWN signal", echo=True),
     ],
     fatal=["run_engine: exception: ", "proc died unexpectedly"],
-    metrics=[_METRICS],
+    metric_names=[_METRICS],
 )
 
 
@@ -69,7 +69,7 @@ def _as_it_spells(flag: str) -> str:
 
 class ATOMStack(EngineStack):
     model = ATOM
-    signs = SIGNS
+    diagnostics = DIAGNOSTICS
     packages = ("atom",)
     simulated_as = "atom"
     vendor = "amd"
@@ -143,7 +143,7 @@ class ATOMStack(EngineStack):
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
         return Routes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=True)
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         workers = role.workers
         if role.spans_nodes:
             limit = role.hardware.gpus_per_node

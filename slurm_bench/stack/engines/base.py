@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.processes import Readiness
 from slurm_bench.contract.profiling import Routes
 from slurm_bench.spec.backends import MoE, Transfer
@@ -24,7 +24,7 @@ KEEP_ALIVE_S = 900
 class EngineStack(ABC):
     model: type[EngineBase]
     """What a recipe says of it."""
-    signs: Signs | None = None
+    diagnostics: Diagnostics | None = None
     """Its log signatures and metric names. With none, it gets every engine's."""
     simulated_as: str | None = None
     """The engine that the simulator plays in its place. With none, it cannot be rehearsed."""
@@ -50,8 +50,6 @@ class EngineStack(ABC):
     """Its health, metrics, version, flush and flush_offloaded paths."""
     dialect = "openai"
     """The API that takes token ids: `openai` for /v1/completions, `generate` for /generate."""
-    added_in_format_2: tuple[str, ...] = ()
-    """Flags that the planner adds, and a run of format 1 did not have. null keeps each out."""
     takes_key = True
     """It can ask for an API key."""
     key_variable: str | None = None
@@ -153,19 +151,19 @@ class EngineStack(ABC):
         """Whether its HTTP port serves only the supervisor, and so can stay on loopback behind our gate."""
         return False
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""
         return []
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         """Raise `FieldError` for the user's settings that the engine itself is certain to refuse."""
         return None
 
-    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+    def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
         """Warnings about this load on this engine. They go into the plan, and into the result."""
         return []
 
-    def refuse_load(self, role: Role, load: PointLoad) -> None:
+    def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
         """Raise `FieldError` for a load that cannot be measured on this engine."""
         return None
 

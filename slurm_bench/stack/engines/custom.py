@@ -40,12 +40,12 @@ class CustomStack(EngineStack):
     def reads_model(self, role: Role) -> bool | None:
         return None if any("{model}" in word for word in _engine(role).command) else False
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         health = (_engine(role).health or "/").strip()
         if "://" in health or not re.fullmatch(r"[!-~]+", health):
             raise FieldError("deployment.engine.health", f'must be a path such as /health, not "{health}".')
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         if not any("{port}" in word for word in _engine(role).command):
             raise FieldError("deployment.engine.command", "must hold {port}: the job chooses a free one.")
         if role.spans_nodes:

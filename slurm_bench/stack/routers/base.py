@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from slurm_bench.contract.diagnostics import Signs
+from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.placeholders import LOOPBACK, host, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.routers import RouterBase
+from slurm_bench.spec.routers import Router, RouterBase
 from slurm_bench.spec.services import Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role
 from slurm_bench.stack.engines import ENGINES
@@ -34,7 +34,6 @@ class Front:
     startup_s: float
     one_host: bool
     key: KeyUse
-    rehearsed: bool
 
     def address(self, node: int) -> str:
         """Where the deployment's other processes reach that node."""
@@ -65,7 +64,7 @@ class RouterStack(ABC):
     version = ""
     """What is installed where the recipe pins nothing."""
     policies: tuple[str, ...]
-    signs = Signs()
+    diagnostics = Diagnostics()
     owned: Mapping[str, str] = {}
     ignores: Mapping[str, str] = {}
     """The fields of its spec that do not reach it, with what to do instead."""
@@ -104,10 +103,14 @@ class RouterStack(ABC):
         """What the engine's Python must have, for the workers and for the router, which then runs as they do."""
         return None
 
+    def rehearsal_settings(self, router: Router) -> dict[str, object]:
+        """Return the fields that must change for the router to work with simulated workers."""
+        return {}
+
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return False
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         """Raise `FieldError` for a setting of the workers that the router cannot serve."""
         return None
 
@@ -116,7 +119,7 @@ class RouterStack(ABC):
             return deployment.engine.kind in self.workers_of
         return not isinstance(deployment, Disaggregated) or deployment.engine.kind == self.engine
 
-    def check(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
+    def validate(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
         if not self.fronts(deployment):
             kind = deployment.engine.kind
             what = f"the prefill and decode of {kind}" if isinstance(deployment, Disaggregated) else f"{kind} workers"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from urllib.parse import quote
 
-from slurm_bench.contract.diagnostics import Signature, Signs
+from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
-from slurm_bench.spec.routers import Dynamo
+from slurm_bench.spec.routers import Dynamo, Router
 from slurm_bench.spec.services import ON_THE_NODE, Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, chosen_on_node, render, use, version_key
 from slurm_bench.stack.engines.dynamo import OWN_IMAGE, VERSION
@@ -64,11 +64,7 @@ def _uses_nats(front: Front) -> bool:
     router, image = _router(front), OWN_IMAGE.search(front.image or "")
     release = version_key(router.version or (image and image[1]) or "") or _ZMQ_BY_DEFAULT_SINCE
     events = router.event_plane or ("nats" if release < _ZMQ_BY_DEFAULT_SINCE else "zmq")
-    return not front.rehearsed and "nats" in (router.request_plane, events)
-
-
-def _request_plane(front: Front) -> str:
-    return "tcp" if front.rehearsed else _router(front).request_plane
+    return "nats" in (router.request_plane, events)
 
 
 def _guarded_services(front: Front) -> list[str]:
@@ -86,12 +82,12 @@ def _env(front: Front, node: int) -> dict[str, str]:
     env = {
         "DYN_LOG": _LOG,
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
-        "DYN_REQUEST_PLANE": _request_plane(front),
+        "DYN_REQUEST_PLANE": _router(front).request_plane,
         "DYN_TCP_RPC_HOST": front.address(node),
         "DYN_TCP_RESPONSE_STREAM_HOST": "lo" if front.one_host else INTERFACE,
         "DYN_EVENT_PLANE_HOST": front.address(node),
     }
-    if plane := "zmq" if front.rehearsed else _router(front).event_plane:
+    if plane := _router(front).event_plane:
         env["DYN_EVENT_PLANE"] = plane
     if _uses_nats(front):
         env["NATS_SERVER"] = "nats://{nats.host}:{nats.port}"
@@ -108,7 +104,7 @@ class DynamoStack(RouterStack):
     workers_of = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
     version = VERSION
     policies = ("round-robin", "random", "power-of-two", "least-loaded", "kv", "device-aware-weighted")
-    signs = Signs(
+    diagnostics = Diagnostics(
         [
             Signature("image", r"No module named '?dynamo", "The engine's Python lacks Dynamo. Read the log's start."),
             Signature("fabric", r"Unable to create lease|Failed to connect to NATS", vague=True),
@@ -132,8 +128,7 @@ class DynamoStack(RouterStack):
     def command(self, front: Front) -> Command:
         router = front.router
         ours = {"http-host": LOOPBACK, "http-port": port(ROUTER, "http"), "router-mode": router.policy}
-        is_another = front.rehearsed and router.version not in (None, self.version)  # Its flags may be gone.
-        argv = ["python3", "-m", "dynamo.frontend", *render(ours if is_another else {**ours, **router.args})]
+        argv = ["python3", "-m", "dynamo.frontend", *render({**ours, **router.args})]
         env = {**_env(front, 0), **_QUIET, "DYN_DISABLE_FRONTEND_ADMIN_API": "1"}
         return Command(argv, Launch(env=env, ports={"http": 1}))
 
@@ -141,7 +136,7 @@ class DynamoStack(RouterStack):
         own = {"DYN_SYSTEM_HOST": member.http_host, "DYN_SYSTEM_PORT": port(member.name, "http")}
         if not front.one_host and member.http_host == LOOPBACK:
             own["DYN_SELF_HOST_METADATA"] = "0"  # The front end reads the model's files itself.
-        return Launch(args={"request-plane": _request_plane(front)}, env=_env(front, member.node) | own)
+        return Launch(args={"request-plane": _router(front).request_plane}, env=_env(front, member.node) | own)
 
     def services(self, front: Front) -> dict[str, Service]:
         image = None if OWN_IMAGE.search(front.image or "") else ON_THE_NODE
@@ -172,15 +167,11 @@ class DynamoStack(RouterStack):
         )
 
     def package(self, front: Front) -> Tool:
-        if front.rehearsed:  # The simulator's workers are written for this release.
-            return Tool(
-                PACKAGE,
-                f"{PACKAGE}=={self.version}",
-                minimum=self.version,
-                pinned=True,
-                pythons="3.13 3.12 3.11 3.10",
-                without=_OF_ITS_PLANNER,
-                program="python3",
-            )
         version = front.router.version
-        return Tool(PACKAGE, f"{PACKAGE}=={version or self.version}", pinned=bool(version), without=_OF_ITS_PLANNER)
+        requirement = f"{PACKAGE}=={version or self.version}"
+        return Tool(PACKAGE, requirement, pinned=bool(version), pythons="3.13 3.12 3.11 3.10", without=_OF_ITS_PLANNER)
+
+    def rehearsal_settings(self, router: Router) -> dict[str, object]:
+        # The simulator's workers are written for one release, which may lack the flags of another.
+        args = {} if router.version in (None, self.version) else {"args": None}
+        return {"version": self.version, "request_plane": "tcp", "event_plane": "zmq", **args}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_bench.contract.diagnostics import Signature, Signs
+from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member
 from slurm_bench.stack.routers.base import Front
@@ -14,7 +14,7 @@ class SGLangRouterStack(GatewayStack):
     engine = "sglang"
     version = "0.3.2"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
-    signs = Signs([Signature("image", r"No module named '?sglang_router")])
+    diagnostics = Diagnostics([Signature("image", r"No module named '?sglang_router")])
     in_engine_image = True
 
     def protection(self, front: Front) -> Launch:

@@ -44,9 +44,9 @@ class VLLMRouterStack(GatewayStack):
             return launch
         launch.env["API_KEY_VALIDATION_URLS"] = ",".join(f"{member.url}/v1/models" for member in judges[:2])
         # An image holds the Rust binary, which reads that variable itself.
-        return launch if front.router.image and not front.rehearsed else launch | keys.patches()
+        return launch if front.router.image else launch | keys.patches()
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         router = role.deployment.router
         if not router or router.image or not self.starts_first(role.deployment):
             return
@@ -79,8 +79,8 @@ class VLLMRouterStack(GatewayStack):
     def bootstraps(self, prefill: Member) -> bool:
         return _transfer(prefill.role.deployment) == "mooncake"
 
-    def check(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
-        warnings = super().check(router, deployment)
+    def validate(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
+        warnings = super().validate(router, deployment)
         old = router.version and version_key(router.version) < version_key(_DISCOVERY_SINCE)
         if old and self.starts_first(deployment):
             problem = (

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from slurm_bench.contract.placeholders import PARTIAL
-from slurm_bench.contract.processes import Entrance, Image
+from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 from slurm_bench.stack import jit_cache
-from slurm_bench.stack.runtimes.base import Container, RuntimeStack, Wrapping, cached, is_file, reference
+from slurm_bench.stack.runtimes.base import Container, RuntimeStack, cached, is_file, reference
 
 _WITH_MOUNT_POINT = ("sh", "-c", 'mkdir -m 1777 "$0" 2>/dev/null; exec "$@"', jit_cache.AITER_TABLES)
 """The container's /tmp is the node's, in which Apptainer makes no mount point. Other users can still write there."""
@@ -23,7 +23,7 @@ class ApptainerStack(RuntimeStack):
             return Image(image, file=image)
         return Image(image, file=_file(image), fetch=["apptainer", "pull", PARTIAL, f"docker://{reference(image)}"])
 
-    def wrap(self, container: Container) -> Wrapping:
+    def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and
         # --rocm would lay the host's ROCm libraries over the image's, so AMD needs no flag.
         argv = ["apptainer", "exec", "--no-eval", "--cleanenv", "--writable-tmpfs"]
@@ -37,4 +37,4 @@ class ApptainerStack(RuntimeStack):
             argv = [*_WITH_MOUNT_POINT, *argv]
         argv += [*container.extra, _file(container.image)]
         # A second container sees the first one's processes, and all its files but those written over the image.
-        return Wrapping(argv, env_prefix="APPTAINERENV_", entrance=Entrance(anew=list(argv)))
+        return [Wrapper("container", argv, env_prefix="APPTAINERENV_")], AttachCommands(start_new=list(argv))

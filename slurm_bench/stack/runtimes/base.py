@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_bench.contract.placeholders import CACHE, gpu_ids, is_path
-from slurm_bench.contract.processes import Entrance, Image
+from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 
 HF_HOME = f"{CACHE}/huggingface"
 """Where a container finds weights, unless it is told another place."""
@@ -29,20 +29,6 @@ class Container:
     """With these, it is a PMIx task for each GPU on each of them."""
 
 
-@dataclass(frozen=True)
-class Wrapping:
-    launcher: list[str] = field(default_factory=list)
-    """What stands before the process's own argv."""
-    cleanup: list[str] = field(default_factory=list)
-    """Removes what would outlive the process."""
-    env_prefix: str = ""
-    """The runtime takes variables under this prefix."""
-    lingers: list[str] = field(default_factory=list)
-    afterwards: list[str] = field(default_factory=list)
-    inherits: list[str] | None = None
-    entrance: Entrance = field(default_factory=Entrance)
-
-
 class RuntimeStack:
     program: str | None = None
     """What must be on the nodes' PATH."""
@@ -55,8 +41,9 @@ class RuntimeStack:
     def prepare(self, image: str) -> Image:
         return Image(image)
 
-    def wrap(self, container: Container) -> Wrapping:
-        return Wrapping()
+    def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
+        """Return the wrappers that run a process in the container, and the commands that open a shell beside it."""
+        return [], AttachCommands()
 
     def gpu_view(self, vendor: str) -> str | None:
         """How its containers number the GPUs. None if the launcher shows them only their own."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.placeholders import gpu_ids
-from slurm_bench.contract.processes import Entrance, Image
-from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack, Wrapping, reference
+from slurm_bench.contract.processes import AttachCommands, Image, Teardown, Wrapper
+from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack, reference
 
 # A container belongs to the daemon, so scancel does not end it. This shell ends it when its standard input
 # closes, which happens however the job dies.
@@ -77,24 +77,24 @@ class DockerStack(RuntimeStack):
             return [*_each("--env", given), "--env-file", placeholders.ENV_FILE]
         return _each("--env", [*given, *container.variables])
 
-    def wrap(self, container: Container) -> Wrapping:
+    def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         name = f"slurm-bench-{placeholders.JOB_ID}-{container.name}"
         shell = ["--entrypoint", "/bin/sh", reference(container.image, self.registry), "-c"]
         argv = [*self.command, "run", "--rm", "--interactive", "--init", "--name", name]
         argv += ["--network", "host", "--ipc", "host", *self.identity(container), *self.limits()]
         argv += [*self._devices(container), *_each("--volume", container.mounts), *self._variables(container)]
-        return Wrapping(
-            launcher=[*argv, *container.extra, *shell, _UNTIL_STDIN_CLOSES, "sh"],
-            cleanup=self.removal(name),
-            lingers=[*self.command, "ps", "--all", "--quiet", "--filter", f"name=^{name}$"],
-            afterwards=self._giving_back(container, shell) if container.root and self.leaves_the_job else [],
-            entrance=Entrance(
-                join=[*self.command, "exec", "--interactive", "--tty", name],
-                # Under the worker's name, so that it is removed as the worker's would be.
-                anew=[*argv, *container.extra, "--tty", *shell, 'exec "$@"', "sh"],
-                terminal_flag="--tty",
-                clear=[*self.command, "rm", name],
-            ),
+        teardown = Teardown(
+            remove=self.removal(name),
+            list_remaining=[*self.command, "ps", "--all", "--quiet", "--filter", f"name=^{name}$"],
+            finalize=self._giving_back(container, shell) if container.root and self.leaves_the_job else [],
+        )
+        launcher = [*argv, *container.extra, *shell, _UNTIL_STDIN_CLOSES, "sh"]
+        return [Wrapper("container", launcher, teardown=teardown)], AttachCommands(
+            join_running=[*self.command, "exec", "--interactive", "--tty", name],
+            # The new container takes the worker's name, so that the worker's teardown removes it too.
+            start_new=[*argv, *container.extra, "--tty", *shell, 'exec "$@"', "sh"],
+            terminal_flag="--tty",
+            remove_stale=[*self.command, "rm", name],
         )
 
     def _giving_back(self, container: Container, shell: list[str]) -> list[str]:

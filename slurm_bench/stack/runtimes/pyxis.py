@@ -4,17 +4,9 @@ from __future__ import annotations
 
 from slurm_bench.contract.environment import TOKEN_VARIABLES
 from slurm_bench.contract.placeholders import GPU_ENV, OUT, PARTIAL
-from slurm_bench.contract.processes import Entrance, Image
+from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 from slurm_bench.stack import steps
-from slurm_bench.stack.runtimes.base import (
-    Container,
-    RuntimeStack,
-    Wrapping,
-    cached,
-    is_file,
-    split_registry,
-    split_version,
-)
+from slurm_bench.stack.runtimes.base import Container, RuntimeStack, cached, is_file, split_registry, split_version
 
 _INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SLURM_*", "SLURMD_*", "ENROOT_*"),
@@ -39,7 +31,7 @@ class PyxisStack(RuntimeStack):
         uri = f"docker://{registry}#{name}" if registry and registry != "docker.io" else f"docker://{name}"
         return Image(image, file=_file(image), fetch=["enroot", "import", "--output", PARTIAL, uri])
 
-    def wrap(self, container: Container) -> Wrapping:
+    def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         options = [
             f"--container-image={_file(container.image)}",
             f"--container-mounts={','.join(container.mounts)}",
@@ -52,16 +44,10 @@ class PyxisStack(RuntimeStack):
         if container.root:
             options.append("--container-remap-root")
         options += container.extra
-        ending = steps.ending(container.name)
-        return Wrapping(
-            # srun sets the GPU variables anew for its step, so ours are put back inside it.
-            launcher=[*steps.srun(container.name, container.nodes, len(container.gpus)), *options, "env", GPU_ENV],
-            cleanup=ending.cleanup,
-            lingers=ending.lingers,
-            inherits=list(_INHERITED),
-            entrance=Entrance(
-                join=["sh", "-c", 'exec enroot exec "$(cat "$0/.pid")" "$@"', OUT, "env", GPU_ENV],
-                anew=[*steps.srun(container.name), *options, "--pty", "env", GPU_ENV],
-                terminal_flag="--pty",
-            ),
+        step = steps.srun(container.name, container.nodes, len(container.gpus))
+        # srun sets the GPU variables anew for its step, so ours are put back inside it.
+        return [step, Wrapper("container", [*options, "env", GPU_ENV], inherits=list(_INHERITED))], AttachCommands(
+            join_running=["sh", "-c", 'exec enroot exec "$(cat "$0/.pid")" "$@"', OUT, "env", GPU_ENV],
+            start_new=[*steps.srun(container.name).words, *options, "--pty", "env", GPU_ENV],
+            terminal_flag="--pty",
         )

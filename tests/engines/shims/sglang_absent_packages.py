@@ -23,7 +23,7 @@ def stand_in(name):
     return Anything(name, (), {})
 
 
-class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class Searcher(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
         if name.partition(".")[0] in PACKAGES and name != "sgl_kernel.scalar_type":
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
@@ -32,4 +32,4 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         module.__getattr__ = stand_in
 
 
-sys.meta_path.append(Finder())
+sys.meta_path.append(Searcher())

@@ -9,7 +9,7 @@ from slurm_bench.common import files
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import events
 from slurm_bench.contract.plan import AccuracyPlan
-from slurm_bench.contract.results import PointResult, Progress, Score
+from slurm_bench.contract.results import Caveat, PointResult, Progress, Score
 from slurm_bench.node.supervisor.measuring.clients import Clients
 
 
@@ -58,20 +58,19 @@ def evaluate(clients: Clients, plan: AccuracyPlan, folder: Path) -> Score:
     return score
 
 
-def apply(result: PointResult, score: Score) -> None:
-    """Put the score in a point's result, which becomes invalid if it is below the floor or missing."""
-    result.accuracy = score
+def with_score(result: PointResult, score: Score) -> PointResult:
+    """Return the result with its accuracy score. It becomes invalid if the score is missing or below the floor."""
+    result = replace(result, accuracy=score)
     if score.skipped:
-        result.warnings.append(f"{score.task} was not run: a simulator knows no answers.")
-        return
+        return result.with_caveats([Caveat("accuracy", f"{score.task} was not run: a simulator knows no answers.")])
     if score.score is None:
         problem = f"{score.task} could not be scored, so the output is unchecked. {score.problem}"
     elif score.min is not None and score.score < score.min:
         problem = f"{score.task} scored {score.score:.3f} ({score.metric}), below the floor of {score.min:g}."
     else:
-        return
+        return result
     if score.min is None:
-        result.warnings.append(problem)
-    elif result.state == "succeeded":
-        result.state = "invalid"
-        result.error = Fault("accuracy", problem).to_error()
+        return result.with_caveats([Caveat("accuracy", problem)])
+    if result.state != "succeeded":
+        return result
+    return replace(result, state="invalid", error=Fault("accuracy", problem).to_error())

@@ -15,7 +15,7 @@ from slurm_bench.contract import agents
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Command, Progress
-from slurm_bench.contract.search import Reading
+from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.node.supervisor.allocation import Launched
 from slurm_bench.node.supervisor.measuring.stalls import StallWatch
 from slurm_bench.node.supervisor.measuring.telemetry import Telemetry
@@ -28,14 +28,16 @@ class PointCancelled(Exception):
 
 
 class Clients:
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: Servers, can_close_streams: bool = True) -> None:
         self.servers = servers
+        self.can_close_streams = can_close_streams
+        """False once these servers have been seen to keep working on requests whose streams were closed."""
         self._allocation = servers.allocation
         self._agents = servers.agents
         self._speaking: tuple[Process, Launched] | None = None
         self.cancel: Path | None = None
         """The file that cancels the point."""
-        self.reading: Reading | None = None
+        self.estimates: LoadEstimates | None = None
         """Of the last load, if it was a search's."""
 
     @cached_property
@@ -44,7 +46,7 @@ class Clients:
 
     def start_early(self, points: Iterable[PointPlan]) -> None:
         """The built-in client starts while the servers load."""
-        if process := next((point.process for point in points if point.process.speaks), None):
+        if process := next((point.process for point in points if point.process.is_builtin_client), None):
             self._running(process)
 
     def _running(self, process: Process) -> Launched:
@@ -80,7 +82,7 @@ class Clients:
             self._allocation.show(now, every_s=0.5)
         if client.child in self._agents.exits:
             raise self._failure(client)
-        self.reading = self._agents.progress[client.child].reading
+        self.estimates = self._agents.progress[client.child].estimates
         return client.command
 
     def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> Command:
@@ -118,14 +120,14 @@ class Clients:
         """The next point gets a new client."""
         self._speaking = None
         self._agents.call(process.node, agents.Stop(client.child))
-        stall_s = self.servers.stage.stall_s
+        stall_s = self.servers.session.stall_s
         return self._fault_of(client, f"stopped running for {stall_s:g} s. The servers are not at fault")
 
     def _failure(self, client: Launched) -> Fault:
         lines = self._allocation.last_words(client)
         self.servers.check_alive()
         fault = self._fault_of(client, describe_exit(self._agents.exits[client.child]))
-        fault = causes.from_output(fault, lines, self.servers.stage.signs.signatures)
+        fault = causes.from_output(fault, lines, self.servers.session.diagnostics.signatures)
         if fault.kind not in ("disk_full", "node_failure"):
             fault.kind = "client"
         return fault

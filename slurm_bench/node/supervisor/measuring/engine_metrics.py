@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slurm_bench.contract.diagnostics import CacheInfo, MetricNames, Series
+from slurm_bench.contract.diagnostics import CacheInfo, MetricNames, PrometheusSeries
 
 Sample = dict[str, Any]
 """By figure: running, queued, kv_use, input_tokens and so on."""
@@ -46,7 +46,7 @@ def _samples(page: str, *names: str | None) -> Iterator[tuple[dict[str, str], fl
             yield dict(re.findall(r'(\w+)="([^"]*)"', labels)), _number(value)
 
 
-def _of_series(page: str, series: Series, rank_label: str) -> dict[str, list[float]]:
+def _of_series(page: str, series: PrometheusSeries, rank_label: str) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     for labels, value in _samples(page, series.name, series.old_name):
         if math.isfinite(value) and series.labels.items() <= labels.items():
@@ -61,7 +61,7 @@ def _by_rank(page: str, names: MetricNames) -> dict[str, Ranks]:
         for rank, values in _of_series(page, series, names.rank_label).items():
             # Counters are split by further labels; gauges are repeated by each TP rank.
             value = max(values) if series in names.gauges else sum(values)
-            figure = ranks.setdefault(series.figure, {})
+            figure = ranks.setdefault(series.metric, {})
             figure[rank] = figure.get(rank, 0) + value
     if names.cache_info and (capacities := _capacities(page, names.cache_info, names.rank_label)):
         ranks["kv_capacity"] = capacities

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,8 @@ from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.contract.diagnostics import LARGER_CACHE
 from slurm_bench.contract.paths import DISTURBED_REQUESTS, REQUESTS
 from slurm_bench.contract.plan import LoadPlan, PointPlan
-from slurm_bench.contract.results import Command, Figures, PointResult, Progress
+from slurm_bench.contract.results import Caveat, Command, Metrics, PointResult, Progress
+from slurm_bench.contract.search import LoadEstimates, WatchOrder
 from slurm_bench.metrics import compute, intervals
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import readers
@@ -31,15 +33,46 @@ from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
 from slurm_bench.node.supervisor.servers.diagnose import with_failed_transfer
 
 _OUTAGE_SHARE = 0.02
+_SOON_IDLE_S = 5
 
 
 class CacheTooSmall(Fault):
     """The servers are well, and a point with shorter requests can follow."""
 
 
+class StopPolicy:
+    """Decides when a measurement's load ends. This policy lets it run to its full length, and a search has its own."""
+
+    def watch_order(self, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder | None:
+        """Return the condition on which the built-in client ends the load early, or None if it must not."""
+        return None
+
+    def with_final_length(self, point: PointPlan, requests: int) -> PointPlan:
+        """Return the point to record and to repeat, now that its first load has ended after this many requests."""
+        return point
+
+
 class Measurement:
-    def __init__(self, clients: Clients, point: PointPlan, scratch: Path | None = None) -> None:
-        """`scratch` takes the records until the load has ended. By default it is the attempt's folder."""
+    """One point's measurement, with all its repeats.
+
+    `scratch` takes the per-request records until the load has ended, and is by default the attempt's folder.
+    `progress` replaces what `status` would show. `on_load_start` is called just before it is sent.
+    """
+
+    def __init__(
+        self,
+        clients: Clients,
+        point: PointPlan,
+        stop: StopPolicy | None = None,
+        scratch: Path | None = None,
+        progress: Progress | None = None,
+        on_load_start: Callable[[PointPlan], None] = lambda point: None,
+    ) -> None:
+        self.estimates: LoadEstimates | None = None
+        """What the client estimated, if the stop policy had it watch the load."""
+        self._stop = stop or StopPolicy()
+        self._progress = progress
+        self._on_load_start = on_load_start
         self._clients = clients
         self._servers = clients.servers
         self._allocation = clients.servers.allocation
@@ -51,8 +84,8 @@ class Measurement:
         self._accepted = self._latest.with_name(".accepted.jsonl")
         self._disturbed = self._latest.with_name(f".{DISTURBED_REQUESTS}.partial")
         self._tally_file = self._latest.with_name(".tally.json")
-        self._notes = [*self._point.notes, *self._servers.caveats]
-        self._repeats: list[Figures] = []
+        self._caveats = [*(Caveat("settings", note) for note in self._point.notes), *self._servers.caveats]
+        self._repeats: list[Metrics] = []
         self._intervals: dict[str, float] = {}
         self._commands: list[Command] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}
@@ -92,7 +125,7 @@ class Measurement:
         began = time.time()
         try:
             for repeat in range(self._load.repeats):
-                if (fault := self._repeat(repeat)) or self._is_over():
+                if (fault := self._repeat(repeat)) or self._stopped_early:
                     break
         finally:
             self._clients.telemetry.close()
@@ -103,9 +136,9 @@ class Measurement:
                     files.access(partial(os.replace, records, files.make_folder(self._folder) / name))
         return self._result(began, fault)
 
-    def _is_over(self) -> bool:
-        """Whether the repeats that are left would add nothing."""
-        return False
+    @property
+    def _stopped_early(self) -> bool:
+        return bool(self.estimates and not self.estimates.ran_to_end)
 
     def _move_latest(self, to: Path) -> None:
         if not files.exists(self._latest):
@@ -131,7 +164,7 @@ class Measurement:
         earlier_loads, seed = history.next_load(self._load, repeat)
         self._seeds.append(seed)
         load = replace(self._load, seed=seed)
-        if self._point.process.speaks:
+        if self._point.process.is_builtin_client:
             tally = self._run_builtin(load, repeat, earlier_loads)
         else:
             tally = self._run_external(load, repeat)
@@ -139,6 +172,8 @@ class Measurement:
         return tally, self._clients.telemetry.finish(tally.start, tally.end)
 
     def _disturbances_of(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
+        if self._servers.is_profiled:  # The profiler itself stalls the servers, and such a point is never ranked.
+            return []
         allocation = self._allocation
         return disturbances.find(tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated)
 
@@ -162,9 +197,10 @@ class Measurement:
             headline = f"The point was disturbed twice: {first[0].what}; and then {remaining[0].what}."
             return tally, readings, Fault("disturbed", headline, hint=disturbances.HINTS[remaining[0].cause])
         if second:
-            self._notes.append(f"Measured twice, and both times {second[0].what}. That is the servers' own latency.")
+            note = f"Measured twice, and both times {second[0].what}. That is the servers' own latency."
         else:
-            self._notes.append(f"Measured again, as the first measurement was disturbed: {first[0].what}.")
+            note = f"Measured again, as the first measurement was disturbed: {first[0].what}."
+        self._caveats.append(Caveat("remeasured", note))
         return tally, readings, self._unseen_outage(tally)
 
     def _unseen_outage(self, tally: Tally) -> Fault | None:
@@ -172,8 +208,8 @@ class Measurement:
 
         Only the built-in client is known not to wait for the disk, and a profiled load is not checked for disturbances.
         """
-        is_profiled = any(process.capture for process in self._servers.stage.servers)
-        if self._point.process.speaks and not is_profiled and not self._servers.is_spent:
+        is_profiled = self._servers.is_profiled
+        if self._point.process.is_builtin_client and not is_profiled and not self._servers.is_spent:
             return None
         outage = self._allocation.agents.outages.longest_between(tally.start, tally.end)
         if not outage or outage.seconds < max(OUTAGE_S, _OUTAGE_SHARE * (tally.end - tally.start)):
@@ -181,54 +217,62 @@ class Measurement:
         self._servers.is_spent |= is_profiled  # Their profiler records only once.
         return Fault("disturbed", f"The point was disturbed: {outage}.")
 
-    def _accept(self, tally: Tally) -> None:
-        """Called with each load that counts, before it is judged."""
-
     def _repeat(self, repeat: int) -> Fault | None:
         """Measure the load once. Returns what makes it invalid, if anything does."""
         tally, readings, disturbed = self._run_undisturbed(repeat)
         self._move_latest(self._accepted)
-        self._accept(tally)
+        if not repeat and not self._stopped_early:
+            self._point = self._stop.with_final_length(
+                replace(self._point, load=self._load), tally.completed + tally.failed
+            )
+            self._load = self._point.load
+            self._clients.telemetry.rename(self._point.id)
         self._clients.telemetry.close()
         load, seen = self._load, readings.of_measured(tally, self._load)
-        self._notes += tally.notes + caveats.of_timing(tally) + caveats.of_missing_warmup(tally, load)
+        self._caveats += [Caveat("load", note) for note in tally.notes]
+        self._caveats += caveats.timing_caveats(tally) + caveats.warmup_caveats(tally, load)
         if tally.failed:
             self._servers.check_alive()
         fault = self._judge(tally, readings, seen)
         fault = disturbed or fault  # A stranger's requests also spoil the counts that the other checks go by.
-        own = compute.of(tally, load.concurrency, load.is_open)
-        measured = compute.derive({**own, **seen}, self._point.gpus, self._dollars_per_hour)
+        own = compute.compute_metrics(tally, load.concurrency, load.is_open)
+        measured = compute.add_derived({**own, **seen}, self._point.gpus, self._dollars_per_hour)
         self._repeats.append(measured)
         self._is_overloaded |= bool(load.rate and compute.queue_growth(tally).is_overload)
         if load.repeats == 1 or load.precision:
-            self._intervals = intervals.of_one_run(tally, measured, load.concurrency, load.is_open)
+            self._intervals = intervals.confidence_intervals(tally, measured, load.concurrency, load.is_open)
         self._requests_by_rank = readings.requests_by_rank
         if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
             return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
         return fault
 
-    def _judge(self, tally: Tally, readings: Readings, seen: Figures) -> Fault | None:
+    def _judge(self, tally: Tally, readings: Readings, seen: Metrics) -> Fault | None:
         load = self._load
+        if self._stopped_early:  # Only the requests that have ended can be judged.
+            fault = validity.judge(tally, replace(load, requests=None)) if tally.ends else None
+            if fault:
+                self._blame_small_cache(tally, readings)
+            return fault
         counter = readings.server_input_tokens if tally.own_input_count else None
         if tally.own_input_count and counter is None:
-            self._notes.append(f"The input token counts are {load.client}'s own: the server gave none to check them.")
+            note = f"The input token counts are {load.client}'s own: the server gave none to check them."
+            self._caveats.append(Caveat("load", note))
         if fault := validity.judge(tally, load, counter):
             self._blame_small_cache(tally, readings)
         fault = fault or validity.judge_transfer(seen, load)
         return fault or validity.judge_load(tally, load, seen, self._dialect.overhead)
 
-    def _caveats(self, metrics: Figures) -> list[str]:
-        of_precision = caveats.of_precision(self._repeats[-1], self._intervals, self._load)
-        return caveats.of_figures(metrics, self._load, self._is_overloaded) + of_precision
-
     def _result(self, began: float, fault: Fault | None) -> PointResult:
         metrics, ci95 = self._repeats[0], self._intervals
         if len(self._repeats) > 1:
-            metrics, ci95 = compute.combine(self._repeats)
+            metrics, ci95 = compute.combine_repeats(self._repeats)
+        if not fault and not self._stopped_early:
+            self._caveats += caveats.metric_caveats(metrics, self._load, self._is_overloaded)
+            self._caveats += caveats.precision_caveats(self._repeats[-1], self._intervals, self._load)
         if not fault:
-            self._notes += self._caveats(metrics) + self._dialect.notes
+            self._caveats += [Caveat("load", note) for note in self._dialect.notes]
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
-        self._notes += own_images.caveats(provenance.images)
+        self._caveats += [Caveat("provenance", note) for note in own_images.caveats(provenance.images)]
         return PointResult(
             id=self._point.id,
             attempt=self._point.attempt,
@@ -240,18 +284,17 @@ class Measurement:
             ci95=ci95,
             repeats=self._repeats if len(self._repeats) > 1 else [],
             requests_by_rank=self._requests_by_rank,
-            fakes=self._servers.stage.fakes,
-            warnings=list(dict.fromkeys(self._notes)),
+            fakes=self._servers.session.fakes,
             started_at=began,
             overloaded=self._is_overloaded,
             disturbances=self._disturbances,
             gpus_held=self._point.gpus_held,
             provenance=replace(provenance, engine=self._servers.version, seed=self._seeds[-1], dialect=self._dialect),
-        )
+        ).with_caveats(self._caveats)
 
     def _blame_small_cache(self, tally: Tally, readings: Readings) -> None:
         """An engine may start with any KV cache, and then refuse or shorten the requests that do not fit it."""
-        load, patterns = self._load, self._servers.stage.signs.does_not_fit
+        load, patterns = self._load, self._servers.session.diagnostics.does_not_fit
         size, worker = readings.smallest_cache or (0, "")
         needed = ((load.isl or 0) + (load.osl or 0)) * load.turns if load.sets_lengths else 0
         refusals = [error for error in tally.errors if any(re.search(pattern, error) for pattern in patterns)]
@@ -275,23 +318,41 @@ class Measurement:
         data_set = str(self._allocation.run.data_set(digest)) if digest else None
         order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
         if load.warmup and not load.is_steady:
-            self._clients.send(self._point.process, order, self._progress("warming up", load.warmup))
+            self._clients.send(self._point.process, order, Progress("warming up", self._point.id, 0, load.warmup))
         self._begin_load()
-        groups_tokens = self._servers.stage.groups_tokens
+        groups_tokens = self._servers.session.groups_tokens
         return self._send(
             replace(order, records=str(self._latest), tally=str(self._tally_file), groups_tokens=groups_tokens)
         )
 
     def _begin_load(self) -> None:
         self._clients.telemetry.begin(self._point.id)
-
-    def _progress(self, phase: str, total: int | None) -> Progress:
-        return Progress(phase, self._point.id, 0, total)
+        self._on_load_start(self._point)
 
     def _send(self, order: LoadOrder) -> Tally:
-        progress = self._progress("measuring", order.load.requests)
-        self._commands.append(self._clients.send(self._point.process, order, progress))
-        return Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
+        """Have the built-in client send the measured load. The stop policy may end the first repeat early."""
+        clients = self._clients
+        can_close_streams = clients.telemetry.sees_requests and clients.can_close_streams
+        watch = None if order.repeat else self._stop.watch_order(self._dollars_per_hour, can_close_streams)
+        progress = self._progress or Progress("measuring", self._point.id, 0, order.load.requests)
+        self._commands.append(clients.send(self._point.process, replace(order, watch=watch), progress))
+        tally = Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
+        if watch:
+            self.estimates = clients.estimates
+        if self._stopped_early:
+            tally.start, tally.end = min(tally.start, tally.opened_at), time.time()
+            if can_close_streams:
+                self._wait_for_closed_streams()
+        return tally
+
+    def _wait_for_closed_streams(self) -> None:
+        """Wait until the workers have dropped the requests whose streams the client closed."""
+        late_s = self._clients.telemetry.wait_until_idle()
+        self._clients.can_close_streams = late_s is not None and late_s < _SOON_IDLE_S
+        if late_s is None:  # The requests would slow every later load.
+            self._servers.is_spent = True
+            note = "The workers held on to the requests that were closed, so they were started again."
+            self._caveats.append(Caveat("load", note))
 
     def _run_external(self, load: LoadPlan, repeat: int) -> Tally:
         point = self._point

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.contract.results import Figures
+from slurm_bench.contract.results import Metrics
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
 
@@ -28,10 +29,10 @@ class Readings:
     before: dict[str, Sample] = field(default_factory=dict)
     """By worker, the last sample of the warm-up."""
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         return {**self._engines(), **self._transfer(), **self._gpus()}
 
-    def of_measured(self, tally: Tally, load: LoadPlan) -> Figures:
+    def of_measured(self, tally: Tally, load: LoadPlan) -> Metrics:
         """The figures without a steady load's warm-up and filler, which the engines' counters hold too."""
         figures, sent = self.figures(), tally.traffic
         if not load.is_steady or not sent["requests"] or not sent["input"]:
@@ -41,7 +42,7 @@ class Readings:
         shares = dict.fromkeys(("kv_transfer_bytes", "kv_transfer_time_s"), tally.input_tokens / sent["input"])
         for name, share in {**shares, "kv_transfers": len(tally.ends) / sent["requests"]}.items():
             if figures[name] is not None:
-                figures[name] = figures[name] * share if name.endswith("_s") else round(figures[name] * share)
+                figures[name] = figures[name] * share if METRICS[name].unit == "s" else round(figures[name] * share)
         if whole_rate and load.sets_lengths and sent["input"] > sent["opening_tokens"]:
             # The other requests are first turns, and all but the first of them find just the shared prefix cached.
             hits = whole_rate * sent["input"] - load.shared_prefix * max(sent["openings"] - 1, 0)
@@ -88,7 +89,7 @@ class Readings:
         samples = [sample for sample in self.during if sources is None or sample["source"] in sources]
         return [sample[name] for sample in samples if sample.get(name) is not None]
 
-    def _engines(self) -> Figures:
+    def _engines(self) -> Metrics:
         readers, writers = self._workers("worker", "prefill"), self._workers("worker", "decode")
         capacities = [self.last[name]["kv_capacity"] for name in writers if "kv_capacity" in self.last.get(name, {})]
         hits = self._grown("prefix_hits", readers)
@@ -122,7 +123,7 @@ class Readings:
         ]
         return [sample["draft_rate"] for sample in renewed[1:] if "draft_rate" in sample]
 
-    def _transfer(self) -> Figures:
+    def _transfer(self) -> Metrics:
         prefills, decodes = self._workers("prefill"), self._workers("decode")
 
         def counted(name: str) -> float | None:
@@ -141,7 +142,7 @@ class Readings:
             "decode_prefill_share": _ratio(computed, self._grown("input_tokens", decodes)),
         }
 
-    def _gpus(self) -> Figures:
+    def _gpus(self) -> Metrics:
         metered = {sample["source"] for sample in self.during if sample.get("power_w") is not None}
         # The power of some of the GPUs would flatter tokens per joule, so it is all of them or nothing.
         whole = metered and len(metered) >= self.gpus

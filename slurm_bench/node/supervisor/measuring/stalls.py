@@ -38,7 +38,7 @@ class StallWatch:
     def __init__(self, servers: Servers, telemetry: Telemetry) -> None:
         self._servers = servers
         self._telemetry = telemetry
-        self._limit_s = servers.stage.stall_s
+        self._limit_s = servers.session.stall_s
         self._tokens, self._blanks, self._beats, self._idle = (_Unchanged(servers.agents.clock) for _ in range(4))
 
     def client_is_frozen(self, said: ClientProgress) -> bool:

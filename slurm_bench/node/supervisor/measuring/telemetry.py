@@ -17,13 +17,13 @@ _STALE_FOR_S = 35
 """An idle SGLang may renew its gauges only every 30 s."""
 
 
-def _read(pages: dict[str, str], worker: str) -> web.Answer:
+def _read(pages: dict[str, str], worker: str) -> web.Response:
     """A page that the worker does not have is not asked for again."""
     url = pages.get(worker)
-    answer = web.request("GET", url, timeout=3) if url else web.Answer(0, "")
+    answer = web.request("GET", url, timeout=3) if url else web.Response(0, "")
     if answer.status == 404:
         pages.pop(worker, None)
-    return answer if answer.status == 200 else web.Answer(answer.status, "")
+    return answer if answer.status == 200 else web.Response(answer.status, "")
 
 
 class Telemetry:
@@ -45,7 +45,7 @@ class Telemetry:
         return {
             (node, self.allocation.placeholders.gpu_ids(node, view, [position])[0])
             for process in self.servers.processes.values()
-            for node, position in process.held
+            for node, position in process.held_gpus
         }
 
     def _is_ours(self, node: int, reading: GpuReading) -> bool:
@@ -68,7 +68,7 @@ class Telemetry:
 
     def sample(self, name: str, live: bool = True) -> Sample:
         """`live` also asks for the load of the moment, where the engine's gauges lag."""
-        known = self.servers.stage.signs.metrics
+        known = self.servers.session.diagnostics.metric_names
         sample = engine_metrics.parse(_read(self._pages, name).text, known)
         if sample and live:
             sample |= engine_metrics.parse_loads(_read(self._loads, name).json(), known)
@@ -92,7 +92,7 @@ class Telemetry:
     def begin(self, point: str) -> None:
         """The samples of a load that was not closed are dropped: it was disturbed, and is being measured again."""
         self._point, self._samples, self._closed = point, [], threading.Event()
-        self.allocation.agents.ask_all(SampleGpus(self.servers.stage.vendor))
+        self.allocation.agents.ask_all(SampleGpus(self.servers.allocation.plan.vendor))
         self._first = self._scrape_all()
         threading.Thread(target=self._keep_scraping, args=(self._closed,), daemon=True).start()
 
@@ -109,7 +109,7 @@ class Telemetry:
 
         Returns how long after their last token they said that they were idle, or None if they never did.
         """
-        deadline = time.monotonic() + self.servers.stage.stall_s
+        deadline = time.monotonic() + self.servers.session.stall_s
         tokens, moved = -1.0, time.monotonic()
         while time.monotonic() < min(deadline, moved + _STALE_FOR_S):
             self._scrape_all()

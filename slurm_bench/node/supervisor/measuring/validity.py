@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.contract.results import Figures
+from slurm_bench.contract.results import Metrics
 from slurm_bench.metrics import steady
 from slurm_bench.metrics.tally import Tally
 
@@ -52,7 +52,7 @@ def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None
     return None
 
 
-def judge_load(tally: Tally, load: LoadPlan, figures: Figures, template_tokens: float) -> Fault | None:
+def judge_load(tally: Tally, load: LoadPlan, figures: Metrics, template_tokens: float) -> Fault | None:
     """Whether the servers were put under the load that the point names. `figures` are those of their telemetry."""
     if not load.sets_lengths:
         return None
@@ -74,7 +74,7 @@ def judge_load(tally: Tally, load: LoadPlan, figures: Figures, template_tokens: 
     return Fault("cache_hits", headline)
 
 
-def judge_transfer(figures: Figures, load: LoadPlan) -> Fault | None:
+def judge_transfer(figures: Metrics, load: LoadPlan) -> Fault | None:
     share, allowed = figures["decode_prefill_share"] or 0, load.tolerance.decode_prefill
     if share <= allowed:
         return None

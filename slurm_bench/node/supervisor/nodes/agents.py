@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from slurm_bench.common import disk, slurm
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents
-from slurm_bench.contract.processes import Ending
+from slurm_bench.contract.processes import Teardown
 from slurm_bench.contract.wire import Request
 from slurm_bench.node.supervisor.nodes.links import Link, node_names, wait_for_controller
 from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S, Outage, Outages
@@ -49,7 +49,7 @@ class Incident(NamedTuple):
 
 
 class Agents:
-    def __init__(self, scheduler: str, nodes: int, time_s: float | None) -> None:
+    def __init__(self, on_slurm: bool, nodes: int, time_s: float | None) -> None:
         self.terminated = False
         self.on_gpus: Callable[[int, list[agents.GpuReading]], None] = lambda node, readings: None
         self.servers: dict[int, str] = {}
@@ -62,7 +62,7 @@ class Agents:
         self.outages = Outages()
         self.temporary: str | None = None
         """The job's temporary folder."""
-        self._containers: dict[int, dict[str, Ending]] = {}
+        self._containers: dict[int, dict[str, Teardown]] = {}
         """By node and process, for when an agent can no longer see to them."""
         self._folders: dict[int, list[str]] = {}
         self._relaunched_since: dict[int, float] = {}
@@ -74,7 +74,7 @@ class Agents:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe to use from a signal handler.
         self.links = [
             Link(name, self.outages, partial(self._handle, node), self._note_return, self.fail)
-            for node, name in enumerate(node_names(nodes) if scheduler == "slurm" else [""] * nodes)
+            for node, name in enumerate(node_names(nodes) if on_slurm else [""] * nodes)
         ]
         for link in self.links:
             link.start()
@@ -177,8 +177,8 @@ class Agents:
         return future
 
     def _note_leftovers(self, node: int, request: Request[T]) -> None:
-        if isinstance(request, agents.Start) and request.ending:
-            self._containers.setdefault(node, {})[request.name] = request.ending
+        if isinstance(request, agents.Start) and request.teardown:
+            self._containers.setdefault(node, {})[request.name] = request.teardown
         elif isinstance(request, agents.MakeTemporary):
             self._folders.setdefault(node, []).append(request.path)
         elif isinstance(request, agents.WriteSecretFile):

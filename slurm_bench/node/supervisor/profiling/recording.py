@@ -22,12 +22,9 @@ from slurm_bench.contract.profiling import (
     RankProfile,
     RoleProfile,
 )
-from slurm_bench.contract.results import PointResult, Progress
-from slurm_bench.metrics.tally import Tally
+from slurm_bench.contract.results import Caveat, PointResult, Progress
 from slurm_bench.node.supervisor.measuring.clients import Clients
-from slurm_bench.node.supervisor.measuring.disturbances import Disturbance
 from slurm_bench.node.supervisor.measuring.measurement import Measurement
-from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.profiling.window import Window, capture_of
 
 _LONGER = "Send more requests, or longer answers, so that the load outlasts the window."
@@ -47,32 +44,27 @@ def over_ranks(leader: Process, ranks: Sequence[RankProfile]) -> RoleProfile:
     return RoleProfile(leader.role, leader.name, ranks[0].on_gpu, len(ranks), total_ms, means, by_requests)
 
 
-class ProfiledMeasurement(Measurement):
-    _window: Window | None = None
+class ProfileRecording:
+    """Measures a point with the profiler's window open, and then collects and reduces the workers' traces."""
 
     def __init__(self, clients: Clients, point: PointPlan) -> None:
-        super().__init__(clients, point)
+        self._clients = clients
+        self._point = point
+        self._servers = clients.servers
+        self._allocation = self._servers.allocation
         self._agents = self._servers.agents
-        self._recording = [process for process in self._servers.stage.servers if process.capture]
+        self._recording = [process for process in self._servers.session.servers if process.capture]
         self._leaders = [process for process in self._recording if process.url]
         self._capture = capture_of(self._leaders[0])
+        self._window: Window | None = None
 
-    def _begin_load(self) -> None:
-        super()._begin_load()
-        is_warm = self._point.process.speaks and not self._load.is_steady
-        warmup = 0 if is_warm else self._load.warmup
-        self._window = Window(self._clients.telemetry, self._leaders, self._load, warmup)
-
-    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[Disturbance]:
-        """The profiler itself stalls the servers, and the figures of a profiled point are not used."""
-        return []
-
-    def _is_over(self) -> bool:
-        return True
+    def _open_window(self, point: PointPlan) -> None:
+        is_warm = point.process.is_builtin_client and not point.load.is_steady
+        self._window = Window(self._clients.telemetry, self._leaders, point.load, 0 if is_warm else point.load.warmup)
 
     def run(self) -> PointResult:
         try:
-            result = super().run()
+            result = Measurement(self._clients, self._point, on_load_start=self._open_window).run()
         except Fault:
             self._servers.is_spent = True  # They may still be recording.
             raise
@@ -80,12 +72,14 @@ class ProfiledMeasurement(Measurement):
             watching = self._window.close() if self._window else None
         assert self._window and watching
         self._agents.result(watching)
+        notes = []
         for leader in self._leaders:
             if first := capture_of(leader).routes.first_step:
                 steps = f"{first} to {first + self._capture.steps}"
-                result.warnings.append(f"{leader.name} recorded its steps {steps}, which may be in the warm-up.")
+                notes.append(f"{leader.name} recorded its steps {steps}, which may be in the warm-up.")
         if self._window.is_short:
-            result.warnings.append("The load has under two waves of requests, so the profile is not of a steady state.")
+            notes.append("The load has under two waves of requests, so the profile is not of a steady state.")
+        result = result.with_caveats(Caveat("profile", note) for note in notes)
         try:
             result.profile = self._collect(self._window)
         except Fault as fault:
@@ -165,7 +159,7 @@ class ProfiledMeasurement(Measurement):
 
     def _keep_traces(self) -> None:
         for process in self._recording:
-            kept = files.make_folder(self._folder / TRACES) / process.name
+            kept = files.make_folder(self._allocation.attempt(self._point) / TRACES) / process.name
             shutil.rmtree(kept, ignore_errors=True)  # From before a requeue.
             files.make_folder(kept)
             for path in self._traces_of(process).glob("[!.]*"):

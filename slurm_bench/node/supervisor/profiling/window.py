@@ -28,7 +28,7 @@ def capture_of(worker: Process) -> Capture:
 class Window:
     def __init__(self, telemetry: Telemetry, leaders: list[Process], load: LoadPlan, warmup: int) -> None:
         """`warmup` is the number of the requests to come that are not the load's own."""
-        self.asked: dict[str, Future[web.Answer]] = {}
+        self.asked: dict[str, Future[web.Response]] = {}
         """The workers that have been told to record."""
         self._telemetry = telemetry
         self._servers = telemetry.servers
@@ -81,7 +81,7 @@ class Window:
     def _served(self, leader: Process) -> float:
         return float(self._telemetry.sample(leader.name, live=False).get("requests", 0))
 
-    def _tell(self, leader: Process, path: str, body: dict[str, Any]) -> Future[web.Answer]:
+    def _tell(self, leader: Process, path: str, body: dict[str, Any]) -> Future[web.Response]:
         url, patience_s = self._servers.urls[leader.name] + path, capture_of(leader).timeout_s
         return self._servers.agents.background(web.request, "POST", url, json.dumps(body).encode(), patience_s)
 

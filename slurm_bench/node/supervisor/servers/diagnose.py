@@ -46,7 +46,7 @@ def diagnose(servers: Servers, trouble: Fault | Exited) -> Fault:
         return _with_fair_blame(servers, trouble)
     age_s = time.monotonic() - servers.began
     stuck = trouble.kind in ("stall", "startup_timeout")
-    snapshots = servers.agents.ask_all(agents.Snapshot(servers.stage.vendor, stacks=stuck))
+    snapshots = servers.agents.ask_all(agents.Snapshot(servers.allocation.plan.vendor, stacks=stuck))
     logs = _latest(servers)
     cause = _cause(servers, trouble, code, _recent(servers, logs))
     _save(servers, logs, servers.agents.gather(snapshots, 1 if trouble.kind == "server_crash" else 12))
@@ -77,7 +77,7 @@ def _with_fair_blame(servers: Servers, fault: Fault) -> Fault:
 
 def with_failed_transfer(servers: Servers, fault: Fault, answers: Iterable[str], failures: float | None) -> Fault:
     """Of requests that failed on servers that live: as a fault of the fabric, if their KV transfers failed."""
-    signatures = servers.stage.signs.signatures
+    signatures = servers.session.diagnostics.signatures
     logged = causes.failed_transfer(_recent(servers, _latest(servers)), signatures)
     answered = causes.failed_transfer([(0, "", answer) for answer in answers], signatures)
     if not (logged or answered or failures):
@@ -102,7 +102,7 @@ def _recent(servers: Servers, logs: Logs) -> list[causes.Line]:
 
 
 def _cause(servers: Servers, trouble: Fault, code: int | None, lines: list[causes.Line]) -> Cause | None:
-    signatures, died = servers.stage.signs.signatures, trouble.kind == "server_crash"
+    signatures, died = servers.session.diagnostics.signatures, trouble.kind == "server_crash"
     if trouble.kind == "stall" and servers.processes[trouble.process or ""].role == "router":
         lines = [line for line in lines if line[1] == trouble.process]  # The workers only wait for it.
     cause = causes.first_cause(lines, signatures, trouble.process, died, code)

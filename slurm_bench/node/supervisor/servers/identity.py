@@ -22,7 +22,7 @@ class IdentityReading:
     def __init__(self, allocation: Allocation, wanted: list[Dependencies]) -> None:
         self._allocation = allocation
         self._wanted = wanted
-        self._cluster = allocation.agents.background(dependencies.of_cluster, allocation.plan.scheduler, os.environ)
+        self._cluster = allocation.agents.background(dependencies.cluster_name, not allocation.on_slurm, os.environ)
         self._asked = self._ask([one.before_start for one in wanted])
 
     def _ask(self, wanted: list[Dependencies]) -> list[Future[Identity]]:

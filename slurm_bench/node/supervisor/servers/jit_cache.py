@@ -11,7 +11,7 @@ from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Checkout, Process
 
 
-class Homes:
+class JitCaches:
     """Each image has its own on each type of GPU. The compilers' own locks do not hold across nodes, so a process
     has a home to itself until its job ends, and takes the first of its role that is free.
     """

@@ -13,9 +13,9 @@ from slurm_bench.common import shell, web
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, events
 from slurm_bench.contract.placeholders import port_name
-from slurm_bench.contract.plan import StagePlan
+from slurm_bench.contract.plan import SessionPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.contract.results import Command, Dialect, Progress
+from slurm_bench.contract.results import Caveat, Command, Dialect, ErrorKind, Progress
 from slurm_bench.node.client import handshake
 from slurm_bench.node.supervisor.allocation import Allocation, Launched
 from slurm_bench.node.supervisor.measuring.prompt_history import PromptHistory
@@ -47,16 +47,16 @@ def flush_cache(url: str, patience_s: float = 2) -> bool:
 
 
 class Servers:
-    def __init__(self, allocation: Allocation, stage: StagePlan) -> None:
+    def __init__(self, allocation: Allocation, session: SessionPlan) -> None:
         self.allocation = allocation
         self.agents = allocation.agents
-        self.stage = stage
-        self.processes = {process.name: process for process in stage.servers}
+        self.session = session
+        self.processes = {process.name: process for process in session.servers}
         self.urls: dict[str, str] = {}
         self.url = ""
         self.version: str | None = None
         self.began = time.monotonic()
-        self._deadline = self.agents.clock() + stage.startup_s
+        self._deadline = self.agents.clock() + session.startup_s
         self.quiet_since = self.began
         """Log lines from before this moment are not the cause of a later fault."""
         self.ready = False
@@ -71,6 +71,10 @@ class Servers:
     @property
     def commands(self) -> list[Command]:
         return [launched.command for launched in self._launched.values()]
+
+    @property
+    def is_profiled(self) -> bool:
+        return any(process.capture for process in self.session.servers)
 
     @property
     def workers(self) -> list[str]:
@@ -90,11 +94,11 @@ class Servers:
         self._check_fabric()
         self.allocation.identity = None
         self.allocation.checkouts = {}  # Should they not be read, the fault is not recorded with earlier ones.
-        self.allocation.checkouts = mounts.read(self.agents, self.stage.servers, not self.allocation.plan.simulated)
+        self.allocation.checkouts = mounts.read(self.agents, self.session.servers, not self.allocation.plan.simulated)
         self._reserve_ports()
         self._launch_unblocked()
         self._find_tools()
-        reading = identity.IdentityReading(self.allocation, self.stage.dependencies)
+        reading = identity.IdentityReading(self.allocation, self.session.dependencies)
         self._await([name for name, process in self.processes.items() if process.is_worker], "starting workers")
         self.allocation.event(events.WorkersReady())
         self._await(list(self.processes), "starting the router")
@@ -104,7 +108,7 @@ class Servers:
     def _check_fabric(self) -> None:
         nodes = self.allocation.placeholders.nodes
         bare = [node.name for node in nodes if not node.fabric.devices]
-        if self.stage.needs_fabric and self.allocation.plan.fabric.check and bare:
+        if self.session.needs_fabric and self.allocation.plan.fabric.check and bare:
             headline = f"MoRI needs RDMA between nodes, and no device is active on {', '.join(bare)}."
             hint = (
                 "Check ibv_devinfo there. The cluster file can name fabric.devices, or skip this with `fabric: none`."
@@ -112,16 +116,18 @@ class Servers:
             raise Fault("fabric", headline, node=bare[0], hint=hint, blames_node=len(bare) < len(nodes))
 
     @property
-    def caveats(self) -> list[str]:
+    def caveats(self) -> list[Caveat]:
         """What every result of these servers must say."""
         dirty = {path: checkout for path, checkout in self.allocation.checkouts.items() if checkout.dirty}
         changes = [f"{path} had uncommitted changes, on {checkout.commit:.10}." for path, checkout in dirty.items()]
-        return changes + identity.caveats(self.stage.dependencies, self.allocation.identity) + self._of_lossy_fabric()
+        changes += identity.caveats(self.session.dependencies, self.allocation.identity)
+        lossy = [Caveat("settings", text) for text in self._of_lossy_fabric()]
+        return [*(Caveat("provenance", text) for text in changes), *lossy]
 
     def _of_lossy_fabric(self) -> list[str]:
         fabric = self.allocation.plan.fabric
         lossy = [node.name for node in self.allocation.placeholders.nodes if node.fabric.traffic_class is None]
-        if not (self.stage.needs_fabric and fabric.check and fabric.needs_class and lossy):
+        if not (self.session.needs_fabric and fabric.check and fabric.needs_class and lossy):
             return []
         return [f"{NO_CLASS} on {', '.join(lossy)}, so MoRI's packets may be dropped under load. {NAME_THE_CLASS}"]
 
@@ -134,20 +140,21 @@ class Servers:
         fill = self.allocation.placeholders
         fill.ports = {name: port for reserved in self.agents.results(asked) for name, port in reserved.items()}
         self.urls = {name: fill.text(process.url) for name, process in self.processes.items() if process.url}
-        self.url = fill.text(self.stage.url)
+        self.url = fill.text(self.session.url)
         self.allocation.event(events.ServersStarting(fill.ports))
 
     def _find_tools(self) -> None:
         """While the weights load, so that a missing program ends the job then, and not after they have."""
-        for process in self.stage.servers:
+        for process in self.session.servers:
             self.allocation.find_tool(process)
         missing = []
-        for point in self.stage.points:
+        points = [*self.session.points, *(search.template for search in self.session.searches)]
+        for point in points:
             try:
                 self.allocation.find_tool(point.stand_in or point.process)
             except Fault as fault:
                 missing.append(fault)
-        if missing and len(missing) == len(self.stage.points):  # Else the other points can still be measured.
+        if missing and len(missing) == len(points):  # Else the other points can still be measured.
             raise missing[0]
 
     def _is_up(self, name: str) -> bool:
@@ -159,13 +166,13 @@ class Servers:
         return not self.processes[name].ready.log_line or self._launched[name].child in self.agents.logged_ready
 
     def _unblocked(self) -> list[Process]:
-        waiting = [process for process in self.stage.servers if process.name not in self._launched]
+        waiting = [process for process in self.session.servers if process.name not in self._launched]
         return [process for process in waiting if all(map(self._is_up, process.needs))]
 
     def _launch_unblocked(self) -> None:
         processes = self._unblocked()
         for process in processes:
-            launched = self._launched[process.name] = self.allocation.start(process, self.stage.signs)
+            launched = self._launched[process.name] = self.allocation.start(process, self.session.diagnostics)
             self.agents.servers[launched.child] = process.name
         doors = self.agents.results(self._launched[process.name].started for process in processes)
         for process, door in zip(processes, doors):
@@ -173,7 +180,7 @@ class Servers:
                 node = self.agents.names[process.node]
                 self.allocation.event(events.WorkerLaunched(process.name, node, shell.own_program("enter", door)))
             pause_s = 0.2 if process.is_worker else 0.02
-            poll = Poll(self.allocation.placeholders, self.stage.startup_s, pause_s, self._stopped)
+            poll = Poll(self.allocation.placeholders, self.session.startup_s, pause_s, self._stopped)
             self._polls[process.name] = self.agents.background(poll.wait, process.ready)
 
     def _await(self, names: list[str], phase: str) -> None:
@@ -188,7 +195,7 @@ class Servers:
             moved = self.agents.until(lambda: any(map(self._is_up, waiting)) or self._unblocked(), patience_s)
             if not moved and self._left_s <= 0:
                 late = next(name for name in (*waiting, *self._launched) if self._is_starting(name))
-                raise Fault("startup_timeout", f"was not ready after {self.stage.startup_s:g} s", process=late)
+                raise Fault("startup_timeout", f"was not ready after {self.session.startup_s:g} s", process=late)
 
     def _last_lines(self) -> dict[str, str]:
         by_node = self.agents.gather(self.agents.ask_all(agents.LatestLines(most=10)), 0.5)
@@ -216,7 +223,7 @@ class Servers:
 
     def dialect(self, wish: handshake.Wish) -> Dialect:
         """How to ask these servers for such a load. The first call is the request that proves them ready."""
-        wish = replace(wish, groups_tokens=self.stage.groups_tokens)
+        wish = replace(wish, groups_tokens=self.session.groups_tokens)
         for known, dialect in self._dialects:
             if known == wish:
                 return dialect
@@ -236,9 +243,11 @@ class Servers:
         entry = next(name for name, url in self.urls.items() if url == self.url)
         deadline = self.agents.clock() + grace_s
         while True:
-            attempt = self.agents.background(handshake.negotiate, self.url, self.stage.model, self.stage.dialect, wish)
-            if not self.agents.until(attempt.done, self.stage.stall_s if self.ready else max(self._left_s, 1)):
-                kind = "stall" if self.ready else "startup_timeout"
+            attempt = self.agents.background(
+                handshake.negotiate, self.url, self.session.model, self.session.dialect, wish
+            )
+            if not self.agents.until(attempt.done, self.session.stall_s if self.ready else max(self._left_s, 1)):
+                kind: ErrorKind = "stall" if self.ready else "startup_timeout"
                 raise Fault(kind, "was healthy, but never answered a first request", process=entry)
             try:
                 return attempt.result()
@@ -265,7 +274,7 @@ class Servers:
     def flush(self) -> bool:
         """Empty the prefix caches, and then those that they offload to. Returns false if any would not."""
         fill = self.allocation.placeholders.text
-        services = [process for process in self.stage.servers if process.role == "service"]
+        services = [process for process in self.session.servers if process.role == "service"]
         stores = {process.name: fill(url) for process in services if (url := process.routes.get("flush"))}
         emptied = True
         for pages in (self.pages("flush"), self.pages("flush_offloaded") | stores):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract.agents import Node
 from slurm_bench.contract.environment import GPU_VARIABLES
 from slurm_bench.contract.placeholders import GPU_ENV, PATTERN
-from slurm_bench.contract.processes import Entrance, Process
+from slurm_bench.contract.processes import AttachCommands, Process, Teardown, Wrapper
 
 
 @dataclass
@@ -82,16 +82,22 @@ class Placeholders:
         def launcher(words: list[str]) -> list[str]:
             return self.words([part for word in words for part in (gpu_env if word == GPU_ENV else [word])], node)
 
-        way_in = planned.entrance
+        def wrapper(one: Wrapper) -> Wrapper:
+            teardown = one.teardown and Teardown(*(self.words(words, node) for words in astuple(one.teardown)))
+            return replace(one, words=launcher(one.words), teardown=teardown)
+
+        way_in = planned.attach
         return replace(
             planned,
-            launcher=launcher(planned.launcher),
-            entrance=way_in
-            and Entrance(launcher(way_in.join), launcher(way_in.anew), way_in.terminal_flag, launcher(way_in.clear)),
+            wrappers=list(map(wrapper, planned.wrappers)),
+            attach=way_in
+            and AttachCommands(
+                launcher(way_in.join_running),
+                launcher(way_in.start_new),
+                way_in.terminal_flag,
+                launcher(way_in.remove_stale),
+            ),
             argv=self.words(planned.argv, node),
             env=env,
-            cleanup=self.words(planned.cleanup, node),
-            lingers=self.words(planned.lingers, node),
-            afterwards=self.words(planned.afterwards, node),
             files={name: self.text(text, node) for name, text in planned.files.items()},
         )

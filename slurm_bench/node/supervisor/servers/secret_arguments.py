@@ -53,7 +53,7 @@ def _interpreter_length(argv: list[str]) -> int:
 def command_for(process: Process) -> list[str]:
     """Return the whole command that starts the process. The simulator fills in its own arguments."""
     launcher = [secret_references.fill(word, os.environ) for word in process.launcher]
-    return launcher + (process.argv if "simulate" in launcher else _filling_itself(process.argv))
+    return launcher + (process.argv if process.wrapper("simulator") else _filling_itself(process.argv))
 
 
 def _filling_itself(argv: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, use, version_key, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.sglang import backends, profiling
-from slurm_bench.stack.engines.sglang.diagnostics import SIGNS
+from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
 
 _SETTINGS_CHECK = """import argparse
 from sglang.srt.server_args import ServerArgs
@@ -101,7 +101,7 @@ def _rendezvous(member: Member, port_purpose: str) -> Launch:
 
 class SGLangStack(EngineStack):
     model = SGLang
-    signs = SIGNS
+    diagnostics = DIAGNOSTICS
     simulated_as = "sglang"
     transfers = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-a2a-backend",)
@@ -131,7 +131,6 @@ class SGLangStack(EngineStack):
     cache_flags = ("hicache-storage-backend",)
     port_purpose = "http"
     """The purpose under which the port of --port is reserved."""
-    added_in_format_2 = (INCREMENTAL,)
     settings_check = _SETTINGS_CHECK
     parser_skips = 3
     packages = ("sglang",)
@@ -216,12 +215,12 @@ class SGLangStack(EngineStack):
         if profile.kind == "rocprof" and (role.workers.pp > 1 or (release_of(role) or _LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         if role.workers.dp == 1 or release_of(role):
             return []
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         router = role.deployment.router
         if role.args.get("api-key") or (router and router.args.get("api-key")):
             _refuse_key(role)
@@ -230,7 +229,7 @@ class SGLangStack(EngineStack):
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
             raise FieldError(role.arg_path("chunked-prefill-size"), problem)
 
-    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+    def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
         native = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
         incremental = role.args.get(INCREMENTAL, release_of(role) >= _INCREMENTAL_SINCE)
         if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT:

@@ -69,11 +69,11 @@ class DynamoSGLangStack(SGLangStack):
     def profile_access(self, role: Role) -> dict[str, Any]:
         return {}
 
-    def check(self, role: Role) -> list[str]:
-        warnings = super().check(role)
+    def validate(self, role: Role) -> list[str]:
+        warnings = super().validate(role)
         if release_of(role) >= (1,) and not dynamo.router_of(role).version:
             warnings.append("Dynamo 1.6 cannot start SGLang 1.0. Unless the image has a later one, set router.version.")
         return warnings
 
-    def check_load(self, role: Role, load: PointLoad) -> list[str]:
+    def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
         return []

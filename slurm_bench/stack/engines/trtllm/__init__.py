@@ -16,7 +16,7 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
-from slurm_bench.stack.engines.trtllm.diagnostics import SIGNS
+from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS
 from slurm_bench.stack.profiling import FOLDER
 
 MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
@@ -43,7 +43,7 @@ def _unknown(key: str) -> str:
 
 class TRTLLMStack(EngineStack):
     model = TRTLLM
-    signs = SIGNS
+    diagnostics = DIAGNOSTICS
     packages = ("tensorrt_llm",)
     simulated_as = "trtllm"
     vendor = "nvidia"
@@ -131,7 +131,7 @@ class TRTLLMStack(EngineStack):
         """Only recent releases have routes for it, and none has under Dynamo."""
         return Routes(first_step=profile.first_step or _FIRST_STEP[role.name])
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         workers, transfer = role.workers, getattr(role.deployment, "transfer", None)
         if workers.dp > 1 and workers.tp > 1:
             problem = "cannot stand beside tp: with attention DP, each of TensorRT-LLM's GPUs is a rank."

@@ -1,25 +1,25 @@
 """TensorRT-LLM's log lines and metrics."""
 
-from slurm_bench.contract.diagnostics import MetricNames, Series, Signature, Signs
+from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 
 _METRICS = MetricNames(
     gauges=[
-        Series("running", "trtllm_num_requests_running"),
-        Series("queued", "trtllm_num_requests_waiting"),
-        Series("kv_use", "trtllm_kv_cache_utilization"),
+        PrometheusSeries("running", "trtllm_num_requests_running"),
+        PrometheusSeries("queued", "trtllm_num_requests_waiting"),
+        PrometheusSeries("kv_use", "trtllm_kv_cache_utilization"),
     ],
     counters=[
-        Series("prefix_hits", "trtllm_prompt_cached_tokens_total"),
-        Series("input_tokens", "trtllm_prompt_tokens_total"),
-        Series("output_tokens", "trtllm_generation_tokens_total"),
-        Series("requests", "trtllm_request_success_total"),
-        Series("draft_accepted", "trtllm_spec_decode_num_accepted_tokens_total"),
-        Series("draft_tokens", "trtllm_spec_decode_num_draft_tokens_total"),
-        Series("onboarded_bytes", "trtllm_kv_cache_onboard_bytes_total"),
+        PrometheusSeries("prefix_hits", "trtllm_prompt_cached_tokens_total"),
+        PrometheusSeries("input_tokens", "trtllm_prompt_tokens_total"),
+        PrometheusSeries("output_tokens", "trtllm_generation_tokens_total"),
+        PrometheusSeries("requests", "trtllm_request_success_total"),
+        PrometheusSeries("draft_accepted", "trtllm_spec_decode_num_accepted_tokens_total"),
+        PrometheusSeries("draft_tokens", "trtllm_spec_decode_num_draft_tokens_total"),
+        PrometheusSeries("onboarded_bytes", "trtllm_kv_cache_onboard_bytes_total"),
     ],
     rank_label="dp_rank",
 )
-SIGNS = Signs(
+DIAGNOSTICS = Diagnostics(
     signatures=[
         Signature(
             "out_of_memory",
@@ -37,5 +37,5 @@ SIGNS = Signs(
     ],
     # Its launcher's ranks outlive the server.
     fatal=["LLM got invalid argument", "Failed to initialize executor on rank", "Executor worker returned error"],
-    metrics=[_METRICS],
+    metric_names=[_METRICS],
 )

@@ -38,6 +38,6 @@ class DynamoTRTLLMStack(TRTLLMStack):
     def flag_for(self, name: str) -> str | None:
         return name if name in (*_FLAGS, "request-plane") or dynamo.is_own_flag(name) else None
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         for flag in (flag for flag in options.FLAGS if role.args.get(flag)):
             raise FieldError(role.arg_path(flag), "is a flag of trtllm-serve, which Dynamo replaces. Remove it.")

@@ -19,7 +19,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, render, use, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, flags, offloading, profiling
-from slurm_bench.stack.engines.vllm.diagnostics import SIGNS
+from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
 
 _SETTINGS_CHECK = """import importlib, sys
 def find(name, *modules):
@@ -54,7 +54,7 @@ _NEEDS = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-outputs"
 
 class VLLMStack(EngineStack):
     model = VLLM
-    signs = SIGNS
+    diagnostics = DIAGNOSTICS
     simulated_as = "vllm"
     transfers: tuple[str, ...] = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-backend", "all2all-backend")
@@ -171,7 +171,7 @@ class VLLMStack(EngineStack):
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
         return profiling.routes(role)
 
-    def check(self, role: Role) -> list[str]:
+    def validate(self, role: Role) -> list[str]:
         workers = role.workers
         if not re.fullmatch(r"\d+\.?\d*", str(role.args.get("kv-offloading-size") or 0)):
             raise FieldError(role.arg_path("kv-offloading-size"), "must be a number of GiB, without a unit.")
@@ -189,7 +189,7 @@ class VLLMStack(EngineStack):
             if value is False and flags.is_unknown_switch(flag) and flag != "api-key"
         ]
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         for flag, value in role.args.items():
             if flags.is_switch(flag) and value is not None and not isinstance(value, bool):
                 raise FieldError(
@@ -212,7 +212,7 @@ class VLLMStack(EngineStack):
             if flags.switch(args, flag) and not args.get(needed):
                 raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
 
-    def refuse_load(self, role: Role, load: PointLoad) -> None:
+    def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
         harmony = re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE)
         if harmony and load.api == "chat" and load.ignore_eos:
             raise FieldError(

@@ -95,11 +95,11 @@ class DynamoVLLMStack(VLLMStack):
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
         return dynamo.profile_routes(super().profile_routes(profile, role))
 
-    def refuse(self, role: Role) -> None:
+    def predict_rejection(self, role: Role) -> None:
         for flag in (flag for flag in _OF_THE_API_SERVER.split() if role.args.get(flag)):
             fix = f"Use {_INSTEAD[flag]}." if flag in _INSTEAD else "Remove it."
             raise FieldError(role.arg_path(flag), f"is a flag of vLLM's own API server, which Dynamo replaces. {fix}")
-        super().refuse(role)
+        super().predict_rejection(role)
 
     def unflushed(self, role: Role) -> str | None:
         """Dynamo's route leaves the connectors out."""

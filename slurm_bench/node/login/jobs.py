@@ -1,0 +1,107 @@
+"""Submit, query and cancel a run's jobs. This is what all schedulers share, and `node/schedulers/` has the rest."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from slurm_bench.common import files, locks
+from slurm_bench.common.run_files import removal
+from slurm_bench.common.workdir import cannot_write
+from slurm_bench.contract import login
+from slurm_bench.contract.environment import Variables
+from slurm_bench.contract.paths import RunPaths
+from slurm_bench.contract.plan import SchedulerKind
+from slurm_bench.contract.results import Progress
+from slurm_bench.node.login import storing
+from slurm_bench.node.schedulers import slurm_commands
+from slurm_bench.node.schedulers.allocation import AllocationScheduler
+from slurm_bench.node.schedulers.base import Scheduler, is_withdrawn
+from slurm_bench.node.schedulers.local import LocalScheduler
+from slurm_bench.node.schedulers.slurm import SlurmScheduler
+
+SCHEDULERS: dict[SchedulerKind, type[Scheduler]] = {
+    "slurm": SlurmScheduler,
+    "allocation": AllocationScheduler,
+    "local": LocalScheduler,
+}
+
+
+def submit(request: login.Submit, env: Variables) -> login.Queued:
+    """Store a submission's files and queue its jobs. If no job could be queued, the files are taken back."""
+    scheduler = SCHEDULERS[request.scheduler](env)
+    run = scheduler.run_paths(request.store.folder)
+    is_new = not run.root.exists()
+    try:
+        with locks.locked(files.make_folder(run.root) / run.submit_lock.name):
+            if request.store.conflicts_with(run.root):
+                return login.Queued({}, login.RERUN_RACE, any_queued=False)
+            queued = _store_and_queue(request, run, scheduler)
+            if not queued.any_queued:
+                with contextlib.suppress(OSError):
+                    _take_back(request.store, run, is_new)
+        if is_new and not queued.any_queued:
+            with contextlib.suppress(OSError):
+                removal.remove_emptied(run.root)
+    except OSError as error:
+        return login.Queued({}, cannot_write(run.root, error), any_queued=False)
+    return queued
+
+
+def _store_and_queue(request: login.Submit, run: RunPaths, scheduler: Scheduler) -> login.Queued:
+    queued, paths = login.Queued({}), [run.job(job.name) for job in request.jobs]
+    try:
+        storing.store_in(run.root, request.store)
+        if scheduler.has_shared_folder:
+            queued = replace(queued, location=storing.settle_in(run, request.number, scheduler.env))
+        unsent = [job for job in paths if not job.submitted.exists() and not job.submitting.exists()]
+        queued.withdrawn.extend(job.name for job in unsent if is_withdrawn(job, request.earlier_cancels))
+        scheduler.submit(request, [job for job in request.jobs if job.name not in queued.withdrawn], queued)
+    except login.Refusal as refusal:
+        if refusal.cause == "limit":
+            return replace(queued, problem=str(refusal), at_limit=True)
+        problem, is_unsure = str(refusal), refusal.cause == "passing"
+    except OSError as error:
+        problem, is_unsure = cannot_write(run.root, error), False
+    else:
+        return queued
+    was_tried = any(job.submitted.exists() or job.submitting.exists() for job in paths)
+    return replace(queued, problem=problem, any_queued=is_unsure or request.has_begun or was_tried)
+
+
+def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
+    if is_new:
+        removal.empty_run(run.root)
+    elif store.record and (run.root / store.record).exists():
+        removal.take_back(run.root, store.record)
+
+
+def _by_scheduler(jobs: list[login.JobRef], env: Variables) -> list[tuple[Scheduler, list[login.JobRef]]]:
+    kinds = dict.fromkeys(job.scheduler for job in jobs)
+    return [(SCHEDULERS[kind](env), [job for job in jobs if job.scheduler == kind]) for kind in kinds]
+
+
+def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
+    """Return each job's state, together with the progress that its folder shows."""
+    found: dict[str, login.JobState] = {}
+    for scheduler, jobs in _by_scheduler(request.jobs, env):
+        found |= scheduler.query(jobs)
+        for job in map(scheduler.job_paths, jobs):
+            state = found[job.name]
+            state.remote_dir_is_gone = not job.folder.parent.parent.exists()
+            state.is_stored = state.state == "UNSUBMITTED" and job.script.exists()
+            with contextlib.suppress(OSError):
+                state.written = job.events.stat().st_size
+                state.progress = files.read(Progress, job.progress)
+    return found
+
+
+def cancel(request: login.Cancel, env: Variables) -> dict[str, login.JobState]:
+    groups = _by_scheduler(request.jobs, env)
+    for scheduler, jobs in groups:
+        scheduler.leave_marks(jobs, request.mark)
+    return {name: state for scheduler, jobs in groups for name, state in scheduler.cancel(jobs).items()}
+
+
+def try_scripts(request: login.TryScripts, env: Variables) -> list[login.Verdict]:
+    return [slurm_commands.try_script(script, request.script_options, env) for script in request.scripts]
