@@ -9,7 +9,7 @@ from html import escape
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Jupyter would otherwise typeset whatever stands between two dollar signs.
 _NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
-SIMULATED = "SIMULATED: this is a rehearsal, and its figures say nothing about any GPU."
+SIMULATED = "SIMULATED: this is a rehearsal, and its metrics say nothing about any GPU."
 
 
 def printable(text: object) -> str:

@@ -27,7 +27,7 @@ _STYLES = {
     "MISS": "red",
     "running": "cyan",
     "cancelled": "yellow",
-    "mended": "yellow",
+    "superseded": "yellow",
 }
 _MOST_DRAWN = 30
 """rich takes half a millisecond a row, so the rest of a longer table is only padded."""

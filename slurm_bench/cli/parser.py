@@ -25,7 +25,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--hold-on-failure": {"metavar": "TIME", "help": "keep a job's nodes this long after its first fault, for `shell`"},
     "--include-invalid": {"action": "store_true", "help": "also use invalid points"},
     "--where": {"metavar": "CONDITION"},
-    "--columns": {"metavar": "A,B", "help": "figures, settings by their paths, or keys such as label"},
+    "--columns": {"metavar": "A,B", "help": "metrics, settings by their paths, or keys such as label"},
     "--json": {"action": "store_true", "help": "print one JSON document"},
 }
 _HOW = "--here --hold-on-failure"
@@ -124,7 +124,7 @@ def _follow(commands: _Group) -> None:
 
 
 def _analyse(commands: _Group) -> None:
-    results = _Command(commands, "analyse:results", "print the figures", "run --json --include-invalid --columns")
+    results = _Command(commands, "analyse:results", "print the metrics", "run --json --include-invalid --columns")
     results.flag("--csv", "print CSV")
     results.flag("--attempts", "every attempt")
     results.flag("--frontier", "only the Pareto frontier")
@@ -172,7 +172,7 @@ def _analyse(commands: _Group) -> None:
     diff.add("a", "RECIPE, RECIPE:VARIANT, RUN or RUN:POINT", metavar="A")
     diff.add("b", "the same", metavar="B")
 
-    check = _Command(commands, "analyse:check", "test stated figures against a run", "run --json")
+    check = _Command(commands, "analyse:check", "test stated metrics against a run", "run --json")
     check.add("claims", "a claims file", metavar="CLAIMS")
 
 

@@ -129,7 +129,7 @@ def router_for(engine: str, name: str | None, roles: Mapping[str, Any], draft: D
     needed = "decode" in roles or roles["workers"].get("count", 1) > 1
     if name:
         title = "The Dynamo front end" if "dynamo" in name else f"The front end {name}"
-        draft.note(f"{title} is replaced by {own if needed else 'the server itself'}, so the figures may differ.")
+        draft.note(f"{title} is replaced by {own if needed else 'the server itself'}, so the metrics may differ.")
     return {"kind": own} if needed else None
 
 
@@ -139,7 +139,7 @@ def dynamo_release(given: object, draft: Draft) -> str | None:
     if not re.fullmatch(r"\d+(\.\d+)+(\.?(dev|post|rc)\d+)?", version):
         draft.note(
             f"The source builds Dynamo at {given}. Here it is the image's, or else {ROUTERS['dynamo'].version}, so "
-            "the figures and the front end's flags may differ. A `setup` line can install that build."
+            "the metrics and the front end's flags may differ. A `setup` line can install that build."
         )
         return None
     if "dev" in version:

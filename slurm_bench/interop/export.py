@@ -56,7 +56,7 @@ def inferencex(row: Result) -> dict[str, Any]:
     point = row.directory.planned(row.id)
     deployment, gpus = point.deployment, row.gpus
     if not gpus:
-        raise InputError(f"{row.id} ran on no GPU, and InferenceX's figures are all per GPU.")
+        raise InputError(f"{row.id} ran on no GPU, and InferenceX's metrics are all per GPU.")
     last = Role(deployment, list(deployment.roles)[-1], HARDWARE["cpu"])
     split = isinstance(deployment, Disaggregated)
     record: dict[str, Any] = {

@@ -158,7 +158,7 @@ class Result(Mapping[str, Any]):
         return markup.html_card(
             f"{self.label} at {self.load_label} ({self.lengths_label}, {self.gpus_label}): {self.state}",
             *map(markup.html_text, [self.id, *self.notes]),
-            markup.html_table(("figure", "", "95% interval", "name"), figures) if figures else "",
+            markup.html_table(("metric", "", "95% interval", "name"), figures) if figures else "",
             simulated=self.simulated,
         )
 
@@ -270,7 +270,7 @@ class Result(Mapping[str, Any]):
     @property
     def remarks(self) -> list[str]:
         """Its notes, without those of errors."""
-        said = [f"The figures are the mean of {self.starts} server starts."] if self.starts > 1 else []
+        said = [f"The metrics are the mean of {self.starts} server starts."] if self.starts > 1 else []
         if self.mended_by:
             said.append(f"It is superseded by {self.mended_by}.")
         if self.changed:

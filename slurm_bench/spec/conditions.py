@@ -36,7 +36,7 @@ def _check_name(name: str) -> None:
         refuse_ambiguous(name)
     except InputError as error:
         raise ValueError(f"cannot be used: {error}") from None
-    raise ValueError(f'names "{name}", which is no figure or setting. {suggest(name, [*METRICS, *NUMBERS, *LABELS])}')
+    raise ValueError(f'names "{name}", which is no metric or setting. {suggest(name, [*METRICS, *NUMBERS, *LABELS])}')
 
 
 def _asks(node: ast.expr) -> bool:
@@ -50,7 +50,7 @@ def _asks(node: ast.expr) -> bool:
 
 def _syntax_hint(text: str) -> str:
     if re.search(r"\d ?(ms|s|%)(\W|$)", text):
-        return "Write plain numbers: the unit is in the figure's name."
+        return "Write plain numbers: the unit is in the metric's name."
     if re.search(r"\d,\d", text):
         return "Write numbers without commas."
     return f"Join comparisons, {_EXAMPLE}, with and, or and not."
@@ -70,7 +70,7 @@ def read(text: str) -> Condition:
     try:
         condition.holds({name: 1.0 for name in condition.names if name in METRICS or name in NUMBERS})
     except (TypeError, ValueError):
-        raise ValueError(f'is "{text[:80]}", which takes a figure for something other than a number.') from None
+        raise ValueError(f'is "{text[:80]}", which takes a metric for something other than a number.') from None
     return condition
 
 

@@ -152,7 +152,7 @@ def test_a_series_that_does_not_reach_the_level_on_either_side_fails_the_gate():
 
     old, new = made_up("old", layouts(), figures), made_up("new", layouts(), lambda point: figures(point, slower=3))
     (line,) = sb.compare(old, new, at="interactivity_p90_tokens_per_s=40", fail_on="3%").regressions
-    assert line.startswith("new TP8") and "it cannot be judged, as old TP8 has no figure there" in line
+    assert line.startswith("new TP8") and "it cannot be judged, as old TP8 has no value there" in line
 
 
 def test_a_point_that_lacks_the_metric_or_fakes_its_output_fails_the_gate():
@@ -169,9 +169,7 @@ def test_a_point_that_lacks_the_metric_or_fakes_its_output_fails_the_gate():
 
 def test_a_gate_that_passes_says_how_large_a_loss_it_could_have_missed():
     code, said = against_the_base(curve, "--fail-on", "3%")
-    assert (
-        code == 0 and "No regression. With 12 figures tested, a loss of up to 7% at one load counts as noise." in said
-    )
+    assert code == 0 and "No regression. With 12 values tested, a loss of up to 7% at one load counts as noise." in said
 
 
 def test_runs_that_share_no_point_say_what_differs():

@@ -126,7 +126,7 @@ def test_the_failure_of_a_mended_point_is_shown():
     run = made_up("lost", bench(), lambda _: None)
     run.rerun(set=simulate("speed=2")).wait(60, progress=False)
     texts = said(run)
-    assert "failed, out_of_memory. It was mended" in texts[0]
+    assert "failed, out_of_memory. A rerun with other settings superseded it" in texts[0]
     assert any("worker-0 ran out of memory." in text for text in texts)
 
 

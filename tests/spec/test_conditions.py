@@ -47,9 +47,9 @@ def test_a_least_throughput_does_not_steer_a_search_but_a_share_of_good_requests
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"search.where": "ttft_p95_ms <= 2000"}, r'"ttft_p95_ms", which is no figure.*Did you mean "ttft_p9'),
+        ({"search.where": "ttft_p95_ms <= 2000"}, r'"ttft_p95_ms", which is no metric.*Did you mean "ttft_p9'),
         ({"search.where": [LIMIT, "tokens_per_s > 5"]}, "ambiguous"),
-        ({"search.where": "ttft_p90_ms <= 2s"}, "the unit is in the figure's name"),
+        ({"search.where": "ttft_p90_ms <= 2s"}, "the unit is in the metric's name"),
         ({"search.where": "ttft_p90_ms <= 2,000"}, "without commas"),
         ({"search.where": "ttft_p90_ms"}, "compares nothing"),
         ({"search.where": "ttft_p90_ms <= '2000'"}, "other than a number"),

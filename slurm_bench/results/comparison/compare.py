@@ -167,7 +167,7 @@ def compare(
 ) -> Comparison:
     """`earlier` holds the rows of the benchmark's earlier runs, oldest first, from which the noise is estimated."""
     if a and b and a.simulated != b.simulated:
-        raise InputError("One of the runs is a rehearsal and the other is real. Their figures cannot be compared.")
+        raise InputError("One of the runs is a rehearsal and the other is real. Their metrics cannot be compared.")
     everything = a + b if b else a
     name = metric or throughput_for(everything)
     find_metric(name)

@@ -89,11 +89,11 @@ class Gate:
         if level.unlike:
             yield f"{where}: it cannot be judged, as {level.unlike}."
         elif old.value is None:
-            yield f"{where}: it cannot be judged, as {level.a} has no figure there: {old.note}"
+            yield f"{where}: it cannot be judged, as {level.a} has no value there: {old.note}"
         elif new.value is None:
             gain = None if new.at_least is None else sign_of(level.metric) * (new.at_least - old.value)
             if gain is None or gain < -self.allowed * old.value:
-                yield f"{where}: {level.a} has a figure there, but {new.note}"
+                yield f"{where}: {level.a} has a value there, but {new.note}"
         elif problem := self._loss(level.change, level.metric, self.points):
             yield f"{where}: {problem}"
 
@@ -104,7 +104,7 @@ class Gate:
             return ""
         sizes = (max(self.allowed, min(margins)), max(margins))
         size = " to ".join(dict.fromkeys(f"{margin:.0%}" for margin in sizes))
-        return f"With {markup.count(self.points, 'figure')} tested, a loss of up to {size} at one load counts as noise."
+        return f"With {markup.count(self.points, 'value')} tested, a loss of up to {size} at one load counts as noise."
 
 
 def judge(allowed: float, tested: Sequence[SeriesComparison] | Sequence[Level]) -> tuple[list[str], list[str]]:

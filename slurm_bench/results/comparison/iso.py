@@ -94,7 +94,7 @@ def targets(at: At, metric: str) -> list[Target]:
         if not (parts := re.fullmatch(r"\s*([^=<>\s]+)\s*=\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*", text)):
             raise InputError(f'--at "{text}": write METRIC=NUMBER, such as interactivity_p90_tokens_per_s=50.')
         if find_metric(parts[1]).higher_is_better is None or parts[1] == metric:
-            raise InputError(f"--at {parts[1]}: name a figure that {metric} is traded against, such as tpot_p90_ms.")
+            raise InputError(f"--at {parts[1]}: name a metric that {metric} is traded against, such as tpot_p90_ms.")
         found.append(Target(parts[1], float(parts[2])))
     return found
 

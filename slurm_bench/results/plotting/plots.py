@@ -64,7 +64,7 @@ def joined_and_apart(rows: Sequence[Result], x: str, y: str) -> tuple[list[Resul
 
 def why_none_stands(rows: Sequence[Result]) -> str:
     if any(row.profiled and row.state == "succeeded" for row in rows):
-        return "Only profiled points have succeeded. Their kernels count, and not their figures."
+        return "Only profiled points have succeeded. Their kernels count, and not their metrics."
     return "No point has succeeded yet."
 
 

@@ -85,11 +85,13 @@ def _all_problems(scope: Scope) -> list[_Problem]:
     planned = [row for row in scope.asked if not is_experiment(row)]
     experiments = [row for row in scope.asked if is_experiment(row)]
     mended, retried = _overcome(scope)
-    kept = "{where}: a rerun ended as {what}. The figures are those of an earlier attempt."
+    kept = "{where}: a rerun ended as {what}. The metrics are those of an earlier attempt."
     return [
         *_problems(planned, scope, Urgency.FAILURE, "{where}: {what}."),
         *_problems(_failed_reruns(scope.asked), scope, Urgency.FAILURE, kept),
-        *_problems(mended, scope, Urgency.WARNING, "{where}: {what}. It was mended with other settings, marked *."),
+        *_problems(
+            mended, scope, Urgency.WARNING, "{where}: {what}. A rerun with other settings superseded it, marked *."
+        ),
         *_problems(retried, scope, Urgency.NOTE, "{where}: {what}. A later attempt succeeded."),
         *_problems(experiments, scope, Urgency.NOTE, "The experiment {where}: {what}."),
     ]

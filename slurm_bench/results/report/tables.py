@@ -21,7 +21,7 @@ _READINGS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", 
 _LOADS = ("concurrency", "rate", "load.concurrency", "load.rate")
 _PHASES = {"startup_s": "Start-up", "load_s": "Load", "idle_s": "Idle"}
 _KEY = (
-    "Total throughput is input plus output. Figures per GPU divide by all the deployment's GPUs. ± is a 95% interval."
+    "Total throughput is input plus output. Metrics per GPU divide by all the deployment's GPUs. ± is a 95% interval."
 )
 
 
@@ -78,7 +78,7 @@ def _by_workload(scope: Scope, names: Sequence[str]) -> list[Block]:
 
 def results(scope: Scope, names: Sequence[str]) -> Section:
     has_struck = any(not row.is_trusted and row["requests"] is not None for row in scope.shown)
-    struck = " The figures of an invalid or profiled point are struck out, and count nowhere." if has_struck else ""
+    struck = " The metrics of an invalid or profiled point are struck out, and count nowhere." if has_struck else ""
     return Section("points", "Results", [Paragraph(_KEY + struck), *_by_workload(scope, names)])
 
 

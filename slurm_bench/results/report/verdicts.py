@@ -174,6 +174,6 @@ def part(pairings: Sequence[Pairing], with_workloads: bool) -> Part:
         summary.append(
             Finding(Urgency.NOTE, f"The comparisons leave out {markup.count(len(unmatched), 'point')}.", section=_ID)
         )
-        reason = "These points have no partner or no such figure, have not ended, or failed on both sides"
+        reason = "These points have no partner or no such metric, have not ended, or failed on both sides"
         blocks += [Heading("Left out"), Paragraph(f"{reason}: {', '.join(unmatched)}.")]
     return Part(summary, [Section(_ID, _TITLE, blocks)])

@@ -40,7 +40,7 @@ def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) ->
     if result.state not in _FINAL:
         raise ValueError("not a result")
     if result.state == "succeeded" and not (result.metrics and isinstance(result.metrics, dict)):
-        raise ValueError("no figures")
+        raise ValueError("no metrics")
     return result
 
 
@@ -116,7 +116,7 @@ def summary_of_failure(attempt: Attempt | None) -> dict[str, Any] | None:
 def failure_in_words(summary: Mapping[str, Any]) -> str:
     outcome = "failed" if summary["state"] == "failed" else f"was {summary['state']}"
     cause = f": {summary['error']['message'].splitlines()[0]}" if summary["error"] else "."
-    return f"Attempt {summary['attempt']} {outcome}{cause} The point keeps the figures of an earlier attempt."
+    return f"Attempt {summary['attempt']} {outcome}{cause} The point keeps the metrics of an earlier attempt."
 
 
 def current(attempts: list[Attempt]) -> Attempt:
