@@ -116,7 +116,7 @@ need_vllm() (
     need_python vllm --no-deps vllm==0.31.0 nixl==1.5.1 nixl-cu12==1.5.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
     need_requirements_of vllm vllm \
         '^(torch|nvidia|flashinfer|pynv|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor|nvtx|apache-tvm)'
-    install -m 644 "$checkout/tests/engines/shims/vllm_cpu_kernels.py" "$(site_packages vllm)"
+    install -m 644 "$checkout/tests/helpers/engines/shims/vllm_cpu_kernels.py" "$(site_packages vllm)"
     printf '[vllm.general_plugins]\ncpu_kernels = vllm_cpu_kernels:register\n' \
         >"$(declare_package vllm vllm_cpu_kernels 1)/entry_points.txt"
 )
@@ -130,7 +130,7 @@ need_sglang() (
     site_packages vllm >"$(site_packages sglang)/vllm.pth"
     need_python sglang --no-warn-conflicts transformers==5.19.0 'meteorjson<4' openai-harmony==0.0.4 apache-tvm-ffi==0.1.11 \
         IPython gguf xxhash zstandard easydict distro scipy python-multipart soundfile nvidia-ml-py orjson triton
-    install -m 644 "$checkout/tests/engines/shims/sglang_absent_packages.py" "$(site_packages sglang)"
+    install -m 644 "$checkout/tests/helpers/engines/shims/sglang_absent_packages.py" "$(site_packages sglang)"
     echo "import sglang_absent_packages" >"$(site_packages sglang)/absent.pth"
     declare_package sglang torchvision 0.28.0 >/dev/null
 )

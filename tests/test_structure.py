@@ -14,7 +14,7 @@ from slurm_bench.common.faults import HINTS
 from slurm_bench.contract import environment
 from slurm_bench.metrics.table import METRICS
 from slurm_bench.node.simulator.settings import OPTIONS
-from tests.support import ROOT, bench, rehearse, tool
+from tests.helpers.support import ROOT, bench, rehearse, tool
 
 PACKAGE = ROOT / "slurm_bench"
 LAYERS = [
@@ -157,3 +157,31 @@ def test_the_docs_name_every_metric_error_kind_field_and_simulator_option():
     )
     assert set(sb.Search.model_fields) <= named("search.md")
     assert set(OPTIONS) <= named("rehearsal.md")
+
+
+def modules_with_tests():
+    return list((ROOT / "tests").rglob("test_*.py"))
+
+
+def test_the_folders_of_the_tests_mirror_those_of_the_package():
+    """The tests on the sandbox and on real engines run the whole product, and have a folder each."""
+    folders = {path.parent.relative_to(ROOT / "tests") for path in modules_with_tests()}
+    assert {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()} == {"sandbox", "engines"}
+
+
+def test_what_tests_share_is_in_the_helpers_folder():
+    shared = {name for path in modules_with_tests() for name in imports(path) if name.startswith("tests.")}
+    assert [name for name in shared if not name.startswith("tests.helpers.")] == []
+
+
+def test_no_test_waits_by_sleeping():
+    def sleeps(path):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        return any(isinstance(node, ast.Attribute) and node.attr == "sleep" for node in nodes)
+
+    assert list(filter(sleeps, modules_with_tests())) == []
+
+
+def test_only_the_rehearsal_changes_the_processes_of_a_planned_job():
+    builders = [*(PACKAGE / "plan/processes").glob("*.py"), *(PACKAGE / "stack").rglob("*.py")]
+    assert [path for path in builders if re.search(r"\.(rehearse|simulated)\b", path.read_text())] == []

@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_bench import submitit_adapter
-from tests.support import plan
+from tests.helpers.support import plan
 
 
 def test_the_header_is_submitits_and_has_no_default_that_would_harm_the_job(monkeypatch):

@@ -21,8 +21,8 @@ from slurm_bench.contract.plan import BenchmarkPlan, JobPlan
 from slurm_bench.node.client.readers import READERS
 from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
-from tests import support
-from tests.sandbox import rig
+from tests.helpers import support
+from tests.helpers.sandbox import rig
 
 STARTUP_S = 7.5
 """Half-way between two of the baseline's health checks, which is its average luck."""

@@ -18,7 +18,7 @@ import psutil
 import slurm_bench as sb
 from slurm_bench.common import files
 from slurm_bench.node.client.words import write_tokenizer
-from tests import support
+from tests.helpers import support
 
 CLIENTS = ("builtin", "aiperf")
 

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests import support
-from tests.results import made_up
+from tests.helpers import made_up, support
 
 
 def cost(*argv: object) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 import slurm_bench as sb
-from tests import support
+from tests.helpers import support
 
 PAIRS = 1000
 TTFT_MS = 10

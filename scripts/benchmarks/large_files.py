@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scripts.benchmarks.commands import cost
 from slurm_bench.cluster import code
-from tests import support
+from tests.helpers import support
 
 _BYTES = 10**9
 _LOAD_WHOLE = "import json, sys; json.load(open(sys.argv[1]))"

@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass
 
 from slurm_bench.node.simulator.caller import Caller
-from tests.engines import recordings
+from tests.helpers.engines import recordings
 
 
 @dataclass

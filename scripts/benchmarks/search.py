@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.results import Metrics
-from tests.search import cases, curves, virtual
-from tests.search.cases import Case, Measured
+from tests.helpers.search import cases, curves, virtual
+from tests.helpers.search.cases import Case, Measured
 
 SERVER_START_S = 330
 _DRAWS = 4

@@ -14,9 +14,9 @@ from typing import Any
 import slurm_bench as sb
 from slurm_bench.common import files, web
 from slurm_bench.node.client.words import write_tokenizer
-from tests import support
-from tests.search import curves, virtual
-from tests.search.cases import MOST, TPOT, TTFT, Case, Measured
+from tests.helpers import support
+from tests.helpers.search import curves, virtual
+from tests.helpers.search.cases import MOST, TPOT, TTFT, Case, Measured
 
 SPEED = 20
 """The simulator runs this many times as fast as the curve."""

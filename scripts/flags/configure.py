@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_SHIMS = Path(__file__).parents[2] / "tests/engines/shims"
+_SHIMS = Path(__file__).parents[2] / "tests/helpers/engines/shims"
 
 
 def verdict(engine: dict[str, Any], command: dict[str, Any]) -> str:

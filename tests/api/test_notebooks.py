@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 import slurm_bench as sb
-from tests.support import ROOT, SMALL
+from tests.helpers.support import ROOT, SMALL
 
 pytestmark = pytest.mark.slow
 

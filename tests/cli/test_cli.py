@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, bench, cli, copy_source, rehearse
+from tests.helpers.support import ROOT, bench, cli, copy_source, rehearse
 
 
 @pytest.mark.slow

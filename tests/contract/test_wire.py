@@ -5,7 +5,8 @@ import pytest
 from slurm_bench.contract import events, login, wire
 from slurm_bench.contract.plan import JobPlan
 from slurm_bench.contract.results import PointResult
-from tests.support import SPLIT, plan
+from slurm_bench.contract.search import LoadEstimates, Trial, TrialKind
+from tests.helpers.support import SPLIT, plan
 
 
 def test_the_supervisor_reads_the_plan_that_the_planner_made():
@@ -31,3 +32,16 @@ def test_events_that_are_damaged_or_from_a_later_release_are_passed_over():
     lines = [{"time": 1, "event": "yet_to_come"}, {"time": 2, "event": "point_ended"}, {"event": "idle"}]
     lines.append({**events.PointStarted("p").to_line(), "time": 3, "yet_to_come": True})
     assert [(event, event.time) for event in events.read(lines)] == [(events.PointStarted("p"), 3)]
+
+
+def test_a_field_is_stored_under_the_key_that_released_runs_have():
+    trial = Trial(4, LoadEstimates(ran_to_end=True), TrialKind.COARSE)
+    stored = json.loads(json.dumps(wire.encode(trial)))
+    assert (stored["purpose"], stored["reading"]["is_whole"]) == ("scout", True)
+    assert wire.decode(Trial, stored).kind is TrialKind.COARSE
+
+
+def test_a_task_of_an_unknown_kind_is_no_plan():
+    stored = wire.encode(plan().jobs[0].for_node())
+    with pytest.raises(ValueError, match="not a JobPlan"):
+        wire.decode(JobPlan, {**stored, "task": {"kind": "later"}})

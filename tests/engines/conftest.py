@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.engines import rig
-from tests.sandbox.rig import Account, cancel_all_jobs
-from tests.sandbox.stranger import Visit
+from tests.helpers.engines import rig
+from tests.helpers.sandbox.rig import Account, cancel_all_jobs
+from tests.helpers.sandbox.stranger import Visit
 
 LOADS = {
     "ids": {"isl": 200, "osl": 8, "concurrency": 2, "requests": 4, "warmup": 1},

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines import rig
+from tests.helpers.engines import rig
 
 
 def examine(user, engine):

@@ -2,11 +2,11 @@
 
 import json
 
-from tests.engines import rig
-from tests.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
-from tests.sandbox.rig import assert_nothing_is_left
-from tests.sandbox.stranger import assert_dynamo_is_closed
-from tests.support import commands_of
+from tests.helpers.engines import rig
+from tests.helpers.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
+from tests.helpers.sandbox.rig import assert_nothing_is_left
+from tests.helpers.sandbox.stranger import assert_dynamo_is_closed
+from tests.helpers.support import commands_of
 
 PREFIX = {"isl": 300, "osl": 16, "shared_prefix": 256, "requests": 6}
 """Between two requests the decode worker makes empty steps, so a response must outlast the profile's window."""

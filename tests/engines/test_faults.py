@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines import recordings, rig
-from tests.sandbox.rig import assert_nothing_is_left, cancel_all_jobs, finish, on_nodes
-from tests.support import events, eventually
+from tests.helpers.engines import recordings, rig
+from tests.helpers.sandbox.rig import assert_nothing_is_left, cancel_all_jobs, finish, on_nodes
+from tests.helpers.support import events, eventually
 
 KEY = "open-sesame-4711"
 LONG = {"isl": 64, "osl": 64, "requests": 1}

@@ -10,10 +10,10 @@ import pytest
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.stack.engines import all_diagnostics
-from tests.engines import recorder, recordings, rig
-from tests.engines.recordings import grown
-from tests.sandbox.stranger import BOOTSTRAP_PORT
-from tests.support import ENVS, events
+from tests.helpers.engines import recorder, recordings, rig
+from tests.helpers.engines.recordings import grown
+from tests.helpers.sandbox.stranger import BOOTSTRAP_PORT
+from tests.helpers.support import ENVS, events
 
 VLLM_BLOCK = 128
 

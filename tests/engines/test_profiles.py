@@ -1,7 +1,7 @@
 """The torch profiler on the real SGLang, in prefill and decode at once. test_dynamo.py profiles vLLM."""
 
-from tests.engines import rig
-from tests.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
+from tests.helpers.engines import rig
+from tests.helpers.engines.traces import STEPS, assert_the_profile_is_that_of_its_traces
 
 LOAD = {"isl": 64, "osl": 8, "concurrency": 2, "requests": 10, "warmup": 1}
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import slurm_bench as sb
-from tests.support import ROOT, SPLIT, by_name, cli, flag, rehearse
+from tests.helpers.support import ROOT, SPLIT, by_name, cli, flag, rehearse
 
 INPUTS = ROOT / "tests" / "interop" / "inputs"
 

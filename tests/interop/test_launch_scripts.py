@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from tests.support import cli
+from tests.helpers.support import cli
 
 VLLM = """\
 #!/bin/bash

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import slurm_bench as sb
-from tests.support import by_name, cli, flag, rehearse
+from tests.helpers.support import by_name, cli, flag, rehearse
 
 BASE = {
     "name": "source",

@@ -15,7 +15,7 @@ from slurm_bench.node.agent import gpus, network, ports
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.node.supervisor.servers import lifecycle
 from slurm_bench.stack.engines import all_diagnostics
-from tests.support import plan
+from tests.helpers.support import plan
 
 
 def test_only_active_devices_are_used_with_the_no_drop_priority():

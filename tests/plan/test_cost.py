@@ -5,7 +5,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.plan import prefetch
-from tests.support import ROOT, SPLIT, bench, cli, plan
+from tests.helpers.support import ROOT, SPLIT, bench, cli, plan
 
 
 @pytest.mark.parametrize(

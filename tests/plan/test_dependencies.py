@@ -8,7 +8,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.plan.site import Site
 from slurm_bench.run.submitting import planning
-from tests.support import bench, plan
+from tests.helpers.support import bench, plan
 
 MODEL, DRAFT = "a" * 40, "b" * 40
 SGLANG_DRAFT = {"speculative-draft-model-path": "org/draft"}

@@ -1,8 +1,8 @@
 import pytest
 
 import slurm_bench as sb
-from tests.results.made_up import NEW, OLD
-from tests.support import SPLIT, bench, cli
+from tests.helpers.made_up import NEW, OLD
+from tests.helpers.support import SPLIT, bench, cli
 
 IMAGE = "deployment.engine.image"
 

@@ -5,7 +5,7 @@ from hypothesis import given, strategies as st
 
 import slurm_bench as sb
 from slurm_bench.plan.points import as_recipe
-from tests.support import SMALL, SPLIT, bench, by_name, plan
+from tests.helpers.support import SMALL, SPLIT, bench, by_name, plan
 
 SETTINGS = st.fixed_dictionaries(
     {

@@ -3,7 +3,7 @@
 import pytest
 
 import slurm_bench as sb
-from tests.support import by_name, flag
+from tests.helpers.support import by_name, flag
 
 
 def job_of(recipe, variant, concurrency):

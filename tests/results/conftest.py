@@ -1,8 +1,6 @@
 import pytest
 
-from tests.support import rehearse, simulate
-
-MARKUP = "=<img src=x onerror=alert(1)>[red]"
+from tests.helpers.support import MARKUP, rehearse, simulate
 
 
 @pytest.fixture(scope="session")

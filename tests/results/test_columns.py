@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import slurm_bench as sb
-from tests.results.made_up import NEW, OLD, curve, layouts, made_up
-from tests.support import ROOT, cli
+from tests.helpers.made_up import NEW, OLD, curve, layouts, made_up
+from tests.helpers.support import ROOT, cli
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.metrics.table import METRICS
-from tests.results.conftest import MARKUP
-from tests.support import bench, cli, rehearse, simulate
+from tests.helpers.support import MARKUP, bench, cli, rehearse, simulate
 
 pytestmark = pytest.mark.slow
 

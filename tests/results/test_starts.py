@@ -3,8 +3,8 @@
 import pytest
 
 import slurm_bench as sb
-from tests.results.made_up import curve, made_up
-from tests.support import bench, cli, rehearse
+from tests.helpers.made_up import curve, made_up
+from tests.helpers.support import bench, cli, rehearse
 
 STARTS = {"load.starts": 3, "load.concurrency": [2, 4]}
 

@@ -8,8 +8,8 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.spec import workload
 from slurm_bench.spec.load import LoadFields
-from tests.results.made_up import curve, made_up
-from tests.support import bench, cli
+from tests.helpers.made_up import curve, made_up
+from tests.helpers.support import bench, cli
 
 LOADS = {"load.concurrency": [4, 16]}
 UNLIKE = [

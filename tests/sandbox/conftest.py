@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.sandbox.containers import Registry
-from tests.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
+from tests.helpers.sandbox.containers import Registry
+from tests.helpers.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox import containers
-from tests.sandbox.containers import IMAGE, allow_sudo, containers_left, engine, seen, submit, use
-from tests.sandbox.rig import SOURCE, STATE, assert_nothing_is_left, on_nodes, slurm
-from tests.support import commands_of, events, eventually, need
+from tests.helpers.sandbox import containers
+from tests.helpers.sandbox.containers import IMAGE, allow_sudo, containers_left, engine, seen, submit, use
+from tests.helpers.sandbox.rig import SOURCE, STATE, assert_nothing_is_left, on_nodes, slurm
+from tests.helpers.support import commands_of, events, eventually, need
 
 pytestmark = pytest.mark.needs("containers")
 

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 
-from tests.sandbox.rig import NUMBER, assert_nothing_is_left, finish, slurm
-from tests.support import SPLIT, events, eventually, simulate
+from tests.helpers.sandbox.rig import NUMBER, assert_nothing_is_left, finish, slurm
+from tests.helpers.support import SPLIT, events, eventually, simulate
 
 
 def verdicts(done):

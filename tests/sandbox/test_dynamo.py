@@ -7,9 +7,19 @@ from pathlib import Path
 import pytest
 
 from slurm_bench.contract.placeholders import API_KEY, OUT, SCRATCH, port
-from tests.sandbox import stranger
-from tests.sandbox.rig import ENDLESS, SHORT, assert_nothing_is_left, slurm
-from tests.support import SPLIT, by_name, commands_of, events, eventually, plan, simulate, temporary_folder, tool
+from tests.helpers.sandbox import stranger
+from tests.helpers.sandbox.rig import ENDLESS, SHORT, assert_nothing_is_left, slurm
+from tests.helpers.support import (
+    SPLIT,
+    by_name,
+    commands_of,
+    events,
+    eventually,
+    plan,
+    simulate,
+    temporary_folder,
+    tool,
+)
 
 pytestmark = pytest.mark.needs("dynamo")
 

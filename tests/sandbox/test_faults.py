@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.sandbox.rig import HANGS_AT_4, SCRIPT, STATE, assert_nothing_is_left, on_nodes, slurm
-from tests.support import ENVS, SPLIT, events, eventually, simulate, temporary_folder
+from tests.helpers.sandbox.rig import HANGS_AT_4, SCRIPT, STATE, assert_nothing_is_left, on_nodes, slurm
+from tests.helpers.support import ENVS, SPLIT, events, eventually, simulate, temporary_folder
 
 TWO_NODES = {
     "deployment.decode.count": 1,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.containers import allow_sudo, containers_left, engine, seen, submit, use
-from tests.sandbox.rig import ENDLESS, SOURCE, assert_nothing_is_left, finish
-from tests.support import SPLIT, events, eventually, in_terminal
+from tests.helpers.sandbox.containers import allow_sudo, containers_left, engine, seen, submit, use
+from tests.helpers.sandbox.rig import ENDLESS, SOURCE, assert_nothing_is_left, finish
+from tests.helpers.support import SPLIT, events, eventually, in_terminal
 
 pytestmark = pytest.mark.needs("containers")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import HANGS_AT_4, SHORT, assert_nothing_is_left, finish, slurm
-from tests.support import ENVS, ROOT, SPLIT, events, eventually, simulate, tool
+from tests.helpers.sandbox.rig import HANGS_AT_4, SHORT, assert_nothing_is_left, finish, slurm
+from tests.helpers.support import ENVS, ROOT, SPLIT, events, eventually, simulate, tool
 
 DEP8 = {"count": 1, "tp": 1, "dp": 8, "ep": 8, "moe": "mori"}
 EXAMPLES = {

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.sandbox.containers import use
-from tests.sandbox.rig import SOURCE, assert_nothing_is_left
-from tests.support import events, eventually, need
+from tests.helpers.sandbox.containers import use
+from tests.helpers.sandbox.rig import SOURCE, assert_nothing_is_left
+from tests.helpers.support import events, eventually, need
 
 pytestmark = pytest.mark.needs("containers", "mpi")
 

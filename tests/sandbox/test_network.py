@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from tests.sandbox import stranger
-from tests.sandbox.rig import ENDLESS, on_nodes
-from tests.support import SPLIT, events, eventually
+from tests.helpers.sandbox import stranger
+from tests.helpers.sandbox.rig import ENDLESS, on_nodes
+from tests.helpers.support import SPLIT, events, eventually
 
 TWO_NODES = {"deployment.workers": {"count": 2, "tp": 8}}
 VLLM_SPLIT = {"deployment": {"prefill": {"tp": 8}, "decode": {"tp": 8}}}

@@ -5,15 +5,14 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.bad_disk import python_with_bad_disk
-from tests.sandbox.containers import seen, submit, use
-from tests.sandbox.rig import NUMBER, SOURCE, STATE, assert_nothing_is_left, on_nodes, pids_on, slurm
-from tests.support import SPLIT, events, eventually, simulate, temporary_folder
+from tests.helpers.bad_disk import python_with_bad_disk
+from tests.helpers.sandbox.containers import seen, submit, use
+from tests.helpers.sandbox.rig import NUMBER, SOURCE, STATE, assert_nothing_is_left, on_nodes, pids_on, slurm
+from tests.helpers.support import SPLIT, events, eventually, let_the_fault_last, simulate, temporary_folder
 
 
 @contextlib.contextmanager
@@ -97,13 +96,13 @@ def test_a_job_outlasts_its_controller_a_silent_node_and_a_failing_disk(login):
     other = eventually(lambda: events(run, "nodes"))[0]["nodes"][1]["name"]
     wait_until_measuring(run, 1)
     with frozen(other):
-        time.sleep(16)
+        let_the_fault_last(16)
     wait_until_measuring(run, 2)
     with cut_off(other):
-        time.sleep(3)
+        let_the_fault_last(3)
     wait_until_measuring(run, 3)
     with unwritable(run / "jobs/small"):
-        time.sleep(3)
+        let_the_fault_last(3)
     (login.home / "disk-fault").write_text("ESTALE")
     eventually((login.home / "disk-fault.seen").exists)
     (login.home / "disk-fault").unlink()

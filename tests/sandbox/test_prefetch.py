@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import hub
-from tests.sandbox.containers import engine, seen, submit, use
-from tests.sandbox.rig import slurm
-from tests.support import events, eventually, tool
+from tests.helpers.sandbox.containers import engine, seen, submit, use
+from tests.helpers.sandbox.rig import slurm
+from tests.helpers.stand_ins import hub
+from tests.helpers.support import events, eventually, tool
 
 pytestmark = pytest.mark.needs("containers", "wheels")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.containers import IMAGE, use
-from tests.sandbox.rig import SOURCE, STATE
+from tests.helpers.sandbox.containers import IMAGE, use
+from tests.helpers.sandbox.rig import SOURCE, STATE
 
 pytestmark = pytest.mark.needs("containers")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import STATE, finish, slurm, submitted
-from tests.support import eventually, program
+from tests.helpers.sandbox.rig import STATE, finish, slurm, submitted
+from tests.helpers.support import eventually, program
 
 SUBMIT = ("submit", "recipe.yaml", "--cluster=site", "--rehearse", "--json")
 HELD = {"hold": True}

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from tests.sandbox.containers import allow_sudo, engine
-from tests.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, finish, slurm, submitted
-from tests.support import ENVS, SPLIT, events, eventually, simulate
+from tests.helpers.sandbox.containers import allow_sudo, engine
+from tests.helpers.sandbox.rig import HANGS_AT_4, assert_nothing_is_left, finish, slurm, submitted
+from tests.helpers.support import ENVS, SPLIT, events, eventually, simulate
 
 pytestmark = pytest.mark.needs("containers")
 

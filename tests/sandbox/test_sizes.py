@@ -3,8 +3,8 @@
 import shutil
 
 from slurm_bench.common import files
-from tests.sandbox.rig import slurm
-from tests.support import SPLIT
+from tests.helpers.sandbox.rig import slurm
+from tests.helpers.support import SPLIT
 
 LINE = "{:099}\n"
 LINES = 700_000

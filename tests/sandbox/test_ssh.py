@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sandbox.rig import HANGS_AT_4, STATE, assert_nothing_is_left, finish, on_nodes, pids_on, submitted
-from tests.support import cli, events, eventually, program, simulate
+from tests.helpers.sandbox.rig import HANGS_AT_4, STATE, assert_nothing_is_left, finish, on_nodes, pids_on, submitted
+from tests.helpers.support import cli, events, eventually, program, simulate
 
 SUBMIT = ("submit", "recipe.yaml", "--cluster=site", "--rehearse", "--json")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from slurm_bench import shipped
-from tests.sandbox.rig import SHORT, STATE, slurm
-from tests.support import SPLIT, events, tool
+from tests.helpers.sandbox.rig import SHORT, STATE, slurm
+from tests.helpers.support import SPLIT, events, tool
 
 pytestmark = pytest.mark.needs("wheels")
 

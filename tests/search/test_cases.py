@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from tests.search import cases, curves, virtual
+from tests.helpers.search import cases, curves, virtual
 
 
 def test_the_curves_that_the_tests_use_are_in_the_tuning_part():

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import slurm_bench as sb
-from tests.results.test_report import opened
-from tests.support import bench, cli, events, eventually, rehearse, simulate
+from tests.helpers.browser import opened
+from tests.helpers.support import bench, cli, events, eventually, rehearse, simulate
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@
 import pytest
 
 from slurm_bench.contract.search import Estimate, LoadEstimates, Trial, TrialKind
-from tests.search import curves
-from tests.search.virtual import Job, Replayed, planned
+from tests.helpers.search import curves
+from tests.helpers.search.virtual import Job, Replayed, planned
 
 LIMIT = "ttft_p50_ms <= 3000"
 

@@ -8,8 +8,8 @@ import pytest
 
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.search import LoadEstimates, Trial, TrialKind
-from tests.search import curves
-from tests.search.virtual import Batching, Job, Replayed, bisected, planned, race
+from tests.helpers.search import curves
+from tests.helpers.search.virtual import Batching, Job, Replayed, bisected, planned, race
 
 CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
 TPOT = "tpot_p50_ms <= 17.8"

@@ -8,8 +8,8 @@ import pytest
 from slurm_bench.contract.results import show
 from slurm_bench.contract.search import TrialKind
 from slurm_bench.search.pruning import Competitor
-from tests.search import curves
-from tests.search.virtual import Job, Replayed, planned, race
+from tests.helpers.search import curves
+from tests.helpers.search.virtual import Job, Replayed, planned, race
 
 CURVE = curves.MEASURED["MiniMax-M2.5, B200, vLLM, 8k/1k"]
 THROUGHPUT = "total_tokens_per_s_per_gpu"

@@ -3,7 +3,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.spec import conditions
-from tests.support import SPLIT, bench, by_name, cli, flag
+from tests.helpers.support import SPLIT, bench, by_name, cli, flag
 
 LIMIT = "ttft_p90_ms <= 2000"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import slurm_bench as sb
-from tests.support import bench
+from tests.helpers.support import bench
 
 
 @pytest.fixture

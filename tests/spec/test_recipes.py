@@ -12,7 +12,7 @@ from slurm_bench import shipped
 from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.parsing.merge import parse_settings
 from slurm_bench.spec.schema import json_schema
-from tests.support import bench, cli, flag
+from tests.helpers.support import bench, cli, flag
 
 RECIPE = """\
 name: demo

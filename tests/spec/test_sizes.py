@@ -6,7 +6,7 @@ import pstats
 import pytest
 
 import slurm_bench as sb
-from tests.support import SPLIT, plan
+from tests.helpers.support import SPLIT, plan
 
 HUGE = 10**9
 SEARCH = {"load.concurrency": None, "search.where": "ttft_p90_ms <= 2000"}

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 
 import slurm_bench as sb
 from slurm_bench.spec.parsing import merge, yamlio
-from tests.support import bench, plan
+from tests.helpers.support import bench, plan
 
 DEP8 = {"tp": 1, "dp": 8, "ep": 8, "moe": "mori", "count": 2, "args": {"max-running-requests": 64}}
 ARGUMENTS = {

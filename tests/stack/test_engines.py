@@ -9,8 +9,8 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.spec.engines import ENGINE_MODELS
 from slurm_bench.stack import engines
-from tests.stack.toy_engine import ToyStack
-from tests.support import bench, plan, rehearse, simulate
+from tests.helpers.stand_ins.toy_engine import ToyStack
+from tests.helpers.support import bench, plan, rehearse, simulate
 
 TOY = {"deployment.engine.kind": "toy"}
 CUSTOM = {"deployment.engine": {"kind": "custom", "command": "serve {port}"}}
