@@ -1,4 +1,4 @@
-"""The errors that slurm-bench raises, and the exit code of each."""
+"""This module defines the errors that slurm-bench raises, and the exit code of each."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class InputError(SlurmBenchError, ValueError):
 
 
 class ClusterError(SlurmBenchError):
-    """The cluster could not be reached, or it refused.
+    """The cluster could not be reached, or refused the request.
 
     Example:
         cluster.submit(bench)  # ClusterError: sbatch refused job tp8: invalid partition specified
@@ -44,15 +44,15 @@ class ClusterError(SlurmBenchError):
 
 
 class ConnectionLost(ClusterError):
-    """The network failed in a way that may pass, so trying again makes sense."""
+    """The network failed in a way that may be temporary, so a retry makes sense."""
 
 
 class NoRsync(ClusterError):
-    """One side has no rsync that can be used."""
+    """This machine or the cluster does not have a usable rsync."""
 
 
 class FieldError(InputError):
-    """A wrong value at a known field. Whoever knows the file adds the line."""
+    """A field has a wrong value. A caller that knows the source file adds the line number to the message."""
 
     def __init__(self, path: FieldPath | str, problem: str) -> None:
         self.path: FieldPath = tuple(path.split(".")) if isinstance(path, str) else path
@@ -60,18 +60,18 @@ class FieldError(InputError):
         super().__init__(f"{dotted(self.path)} {problem}".strip())
 
 
+class UnknownField(FieldError):
+    """A recipe or a cluster file has a key that is not a field."""
+
+
 def dotted(path: FieldPath) -> str:
     return ".".join(map(str, path))
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The sentence that follows a name which is not among `choices`."""
+    """Return the sentence that suggests a correction for a name that is not among `choices`."""
     names = list(choices)
     lowered = {name.lower(): name for name in reversed(names)}
     if close := get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6):
         return f'Did you mean "{lowered[close[0]]}"?'
     return f"Choose from: {markup.some(names, 30)}." if names else ""
-
-
-class UnknownField(FieldError):
-    """A recipe or a cluster file has a key that is not a field."""

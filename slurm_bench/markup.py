@@ -1,4 +1,4 @@
-"""Small pieces of HTML and text for notebooks and messages. Every value is escaped here."""
+"""This module formats small pieces of HTML and text for notebooks and messages. It escapes every value in HTML."""
 
 from __future__ import annotations
 
@@ -13,31 +13,33 @@ SIMULATED = "SIMULATED: this is a rehearsal, and its metrics say nothing about a
 
 
 def printable(text: object) -> str:
-    """Text without the control sequences that would let a log drive the terminal."""
+    """Return the text without the control sequences that would let a log control the terminal."""
     return _CONTROL.sub("", str(text))
 
 
 def some(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names with commas, and end with "..." if there are more."""
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
+    """Return a number with its noun, such as "1 job" or "2,000 jobs"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as in "1 h 5 min 3 s"."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return " ".join(f"{n} {unit}" for n, unit in ((hours, "h"), (minutes, "min"), (rest, "s")) if n) or "0 s"
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(tag: str, cells: Sequence[object]) -> str:
-        return (
-            "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(printable(c))}</{tag}>' for c in cells) + "</tr>"
-        )
+    def html_row(tag: str, values: Sequence[object]) -> str:
+        cells = "".join(f'<{tag} style="text-align:left">{escape(printable(value))}</{tag}>' for value in values)
+        return f"<tr>{cells}</tr>"
 
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+    return f"<table>{html_row('th', header)}{''.join(html_row('td', row) for row in rows)}</table>"
 
 
 def html_text(text: str, tag: str = "p") -> str:
@@ -45,5 +47,6 @@ def html_text(text: str, tag: str = "p") -> str:
 
 
 def html_card(title: str, *parts: str, simulated: bool = False) -> str:
+    """Return a titled block for a notebook. `parts` must already be HTML."""
     banner = f'<p style="background:#b45309;color:#fff;padding:4px 8px">{SIMULATED}</p>' if simulated else ""
     return f"<div {_NO_MATH}>{html_text(title, 'b')}{banner}{''.join(parts)}</div>"

@@ -1,4 +1,4 @@
-"""Find `recipes/` and `templates/`: inside the package when installed, beside it in a checkout."""
+"""This module finds `recipes/` and `templates/`: inside the package when installed, and beside it in a checkout."""
 
 from pathlib import Path
 

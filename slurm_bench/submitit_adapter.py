@@ -1,4 +1,4 @@
-"""Every use of submitit's private hooks. `tests/test_submitit_adapter.py` fails when they move."""
+"""This module holds every use of submitit's private API. `tests/test_submitit_adapter.py` fails if that changes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from submitit.slurm.slurm import SlurmExecutor
 
 
 class _AnywhereExecutor(SlurmExecutor):
-    """Writes sbatch text on a machine that may have no Slurm."""
+    """A `SlurmExecutor` that can generate sbatch scripts on a machine without Slurm."""
 
     @classmethod
     def affinity(cls) -> int:
@@ -24,16 +24,15 @@ _NAMED = ("job_name", "time", "nodes", "partition", "account", "gres", "gpus_per
 
 
 def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
-    """sbatch's options as submitit takes them. None leaves one out."""
+    """Convert sbatch options to submitit's parameters. An option whose value is None is left out."""
     named = {name: options.get(name.replace("_", "-")) for name in _NAMED}
-    rest = {
-        name: value for name, value in options.items() if name.replace("-", "_") not in _NAMED and value is not None
-    }
+    given = {name: value for name, value in options.items() if value is not None}
+    rest = {name: value for name, value in given.items() if name.replace("-", "_") not in _NAMED}
     return {**named, "wckey": None, "additional_parameters": rest}  # Many sites refuse submitit's own wckey.
 
 
 def sbatch_script(options: Mapping[str, Any], body: str) -> str:
-    """submitit's header for these options, and `body` in place of its command."""
+    """Return submitit's #SBATCH header for these options, followed by `body` in place of submitit's command."""
     executor = _AnywhereExecutor(folder=".")
     # submitit always asks for a signal. By default it would end our steps 90 s early; at 0 s Slurm sends none.
     signal = options.get("signal") or "B:USR2@0"

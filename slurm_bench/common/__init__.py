@@ -1,1 +1,1 @@
-"""Code that both the user's machine and the cluster run. It uses only the standard library of Python 3.9."""
+"""This package holds helpers for both the user's machine and the cluster. It needs only Python 3.9."""

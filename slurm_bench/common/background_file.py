@@ -1,4 +1,4 @@
-"""Append to a file from a thread, so that a slow disk never holds up the code that writes."""
+"""This module appends to a file from a thread, so that a slow disk never blocks the code that writes."""
 
 from __future__ import annotations
 
@@ -10,28 +10,30 @@ from collections.abc import Callable
 
 from slurm_bench.common import disk
 
-_MOST_WAITING = 100_000
+_MAX_QUEUED_WRITES = 100_000
+"""The number of writes that may wait for the disk."""
 
 
 class BackgroundFile:
-    """Each write reaches the file in one piece, so that several processes can append whole lines to it.
+    """A file that a background thread appends to.
 
-    `on_error` is called in the thread. `write` waits only once very many writes are waiting for the disk.
+    Each write reaches the file in one piece, so several processes can append whole lines to the same file. `write`
+    blocks only if the queue is full. `on_error` is called in the background thread.
     """
 
     def __init__(self, path: str, on_error: Callable[[OSError], object]) -> None:
         self._path = path
         self._on_error = on_error
         self._descriptor: int | None = None
-        self._waiting: queue.Queue[bytes | None] = queue.Queue(_MOST_WAITING)
-        self._prepare()
-        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._queue: queue.Queue[bytes | None] = queue.Queue(_MAX_QUEUED_WRITES)
+        self._open_at_start()
+        self._thread = threading.Thread(target=self._drain_queue, daemon=True)
         self._thread.start()
 
-    def _prepare(self) -> None:
-        self._opened()
+    def _open_at_start(self) -> None:
+        self._ensure_open()
 
-    def _opened(self) -> int:
+    def _ensure_open(self) -> int:
         if self._descriptor is None:
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         return self._descriptor
@@ -43,13 +45,13 @@ class BackgroundFile:
 
     def write(self, data: bytes) -> None:
         if data:
-            self._waiting.put(data)
+            self._queue.put(data)
 
     def _write_some(self, data: bytes) -> int:
-        return os.write(self._opened(), data)
+        return os.write(self._ensure_open(), data)
 
-    def _keep_writing(self) -> None:
-        while data := self._waiting.get():
+    def _drain_queue(self) -> None:
+        while data := self._queue.get():
             try:
                 while data:
                     data = data[self._write_some(data) :]
@@ -62,31 +64,31 @@ class BackgroundFile:
 
     def close(self) -> None:
         """Wait until everything has been written."""
-        self._waiting.put(None)
+        self._queue.put(None)
         self._thread.join()
 
 
 class BackgroundLog(BackgroundFile):
-    """A log outlasts a disk that fails for a while. `on_error` is called only for a failure that does not pass."""
+    """A log file that survives temporary disk failures. `on_error` is called only if a failure persists."""
 
-    def _prepare(self) -> None:
+    def _open_at_start(self) -> None:
         with contextlib.suppress(OSError):
-            self._opened()
+            self._ensure_open()
 
     def _close_descriptor(self) -> None:
         with contextlib.suppress(OSError):
             super()._close_descriptor()
 
     def write(self, data: bytes) -> None:
-        """Lines are dropped rather than hold up the program, should very many be waiting for the disk."""
+        """Queue the data. If the queue is full, drop the data instead of blocking the program."""
         if data:
             with contextlib.suppress(queue.Full):
-                self._waiting.put_nowait(data)
+                self._queue.put_nowait(data)
 
     def _write_some(self, data: bytes) -> int:
         def attempt() -> int:
             try:
-                return os.write(self._opened(), data)
+                return os.write(self._ensure_open(), data)
             except OSError:
                 self._close_descriptor()  # A stale handle stays stale.
                 raise

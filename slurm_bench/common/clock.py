@@ -1,4 +1,4 @@
-"""Time limits that do not run while the node is frozen."""
+"""This module provides a timeout that does not count the time during which the node is frozen."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import time
 
 
 class Patience:
-    """The time limit of a loop. A turn counts for at most `longest_turn_s`, as the node stood still in a longer one."""
+    """The timeout of a polling loop.
+
+    One iteration counts for at most `longest_turn_s`, because a longer iteration means that the node was frozen.
+    """
 
     def __init__(self, seconds: float, longest_turn_s: float) -> None:
-        self._left_s = seconds
+        self._remaining_s = seconds
         self._longest_turn_s = longest_turn_s
-        self._asked = time.monotonic()
+        self._last_check = time.monotonic()
 
     def is_spent(self) -> bool:
-        before, self._asked = self._asked, time.monotonic()
-        self._left_s -= min(self._asked - before, self._longest_turn_s)
-        return self._left_s < 0
+        """Count the time since the previous call, and return whether the timeout has expired."""
+        before, self._last_check = self._last_check, time.monotonic()
+        self._remaining_s -= min(self._last_check - before, self._longest_turn_s)
+        return self._remaining_s < 0

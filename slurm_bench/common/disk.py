@@ -1,4 +1,4 @@
-"""The errors of a shared disk that may pass, and how long a job waits for that."""
+"""This module classifies the errors of a shared disk, and retries the errors that may be temporary."""
 
 from __future__ import annotations
 
@@ -14,37 +14,40 @@ from slurm_bench.common.faults import Fault
 
 T = TypeVar("T")
 PATIENCE_VARIABLE = "SLURM_BENCH_DISK_PATIENCE"
+"""The variable that overrides how many seconds a job waits for its disk."""
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS)
 BROKEN = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
-_BROKEN_S, _REFUSED_S = 300, 60
-_SAID = re.compile("|".join(os.strerror(number) for number in (errno.EIO, errno.ESTALE)))
-_SAID_REFUSED = re.compile("|".join(os.strerror(number) for number in (*NO_SPACE, *REFUSED)))
+_BROKEN_TIMEOUT_S, _REFUSED_TIMEOUT_S = 300, 60
+"""How long a job waits for a broken disk, and for a disk that is full or unwritable."""
+_BROKEN_MESSAGE = re.compile("|".join(os.strerror(number) for number in (errno.EIO, errno.ESTALE)))
+_REFUSED_MESSAGE = re.compile("|".join(os.strerror(number) for number in (*NO_SPACE, *REFUSED)))
 
 
 def may_pass(error: BaseException) -> bool:
+    """Return whether the error is a disk error that may be temporary."""
     return isinstance(error, OSError) and error.errno in (*NO_SPACE, *REFUSED, *BROKEN)
 
 
 def is_named_in(text: str) -> bool:
-    """Whether a program's output has an error of a broken disk."""
-    return bool(_SAID.search(text))
+    """Return whether a program's output holds the error message of a broken disk."""
+    return bool(_BROKEN_MESSAGE.search(text))
 
 
 def is_refusal_in(text: str) -> bool:
-    """Whether a program's output has an error of a disk that is full or unwritable."""
-    return bool(_SAID_REFUSED.search(text))
+    """Return whether a program's output holds the error message of a full or unwritable disk."""
+    return bool(_REFUSED_MESSAGE.search(text))
 
 
 def patience_s(error: OSError | None = None) -> float:
-    """How long a job waits for a disk that gives this error. Without one, for a disk that does not answer."""
+    """Return how long a job waits for a disk that raises `error`, or, without an error, for a disk that hangs."""
     with contextlib.suppress(KeyError, ValueError):
         return float(os.environ[PATIENCE_VARIABLE])
-    return _REFUSED_S if error and error.errno not in BROKEN else _BROKEN_S
+    return _REFUSED_TIMEOUT_S if error and error.errno not in BROKEN else _BROKEN_TIMEOUT_S
 
 
 def retrying(work: Callable[[], T], should_retry: Callable[[OSError], bool] = may_pass) -> T:
-    """Call `work` until the disk lets it succeed. Raises its last error once the patience for that has run out."""
+    """Call `work` until it succeeds. Raise its last error after `patience_s`, or at once if `should_retry` says no."""
     waited_s, pause_s = 0.0, 0.1
     while True:
         began = time.monotonic()
@@ -60,7 +63,10 @@ def retrying(work: Callable[[], T], should_retry: Callable[[OSError], bool] = ma
 
 
 def as_fault(error: OSError, what: str, node: str | None = None) -> Fault:
-    """`what` is a clause such as `n1 cannot write its logs`. The disk is shared, so no node is blamed."""
+    """Convert a disk error to a fault. The disk is shared, so the fault does not blame the node.
+
+    `what` is a clause for the message, such as `n1 cannot write its logs`.
+    """
     if error.errno in NO_SPACE:
         return Fault("disk_full", f"The disk is full: {what}.", node=node)
     return Fault("disk_failure", f"The disk has failed: {what} ({error.strerror}).", node=node)

@@ -1,4 +1,4 @@
-"""The kinds of fault, and what to do about each."""
+"""This module defines `Fault`, the exception for whatever fails a point, and the advice for each kind of fault."""
 
 from __future__ import annotations
 
@@ -45,11 +45,12 @@ ENDS_JOB: set[ErrorKind] = {
     "moved",
     "cancelled",
 }
+"""The kinds of fault that end the whole job, and not only one point or one server session."""
 
 
 @dataclass(eq=False)
 class Fault(Exception):
-    """An `Error` on its way to a result."""
+    """The exception that becomes a result's `Error`. If `hint` is None, the advice comes from `HINTS`."""
 
     kind: ErrorKind
     headline: str
@@ -60,14 +61,16 @@ class Fault(Exception):
     log: str | None = None
     hint: str | None = None
     blames_node: bool | None = None
-    """Whether a rerun avoids the node, which takes evidence against that node. By default, if the node failed."""
+    """Whether a rerun avoids the node, which needs evidence against that node. None means only for a `node_failure`."""
     tail: list[str] = field(default_factory=list)
+    """The last lines of the log, which the message quotes in place of `line`."""
     port_in_use: bool = False
 
     def __str__(self) -> str:
         return self.headline
 
     def to_finding(self, name: str) -> Finding:
+        """Return the fault as the failed check called `name`."""
         evidence = self.tail[-1:] or filter(None, [self.line])
         return Finding(name, False, " ".join([self.headline, *evidence]), self.hint or HINTS[self.kind])
 

@@ -1,4 +1,4 @@
-"""Files that other machines read while they are written."""
+"""This module reads and writes files safely on a shared disk, where other machines may read them at any moment."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from slurm_bench.contract import events, wire
 
@@ -17,19 +17,18 @@ _caller: Callable[[Callable[[], Any]], Any] | None = None
 
 
 def access_through(caller: Callable[[Callable[[], Any]], Any]) -> None:
-    """Have this process's reads and writes made by `caller`. A job waits for its disk that way; a command does not."""
+    """Route this process's disk calls through `caller`. A job does so to wait for its disk; the CLI does not."""
     global _caller
     _caller = caller
 
 
 def access(work: Callable[[], T]) -> T:
-    """Make a call to the disk. It must be safe to repeat, as in a job it is repeated until the disk works again."""
-    done: T = _caller(work) if _caller else work()
-    return done
+    """Run a disk call. `work` must be safe to repeat, because a job repeats it until the disk works again."""
+    return cast(T, _caller(work)) if _caller else work()
 
 
 def exists(path: Path) -> bool:
-    """Unlike `Path.exists` in newer Pythons, this does not take a failing disk for a missing file."""
+    """Return whether the path exists. Unlike `Path.exists` in newer Pythons, raise the error of a failing disk."""
     try:
         access(path.stat)
     except (FileNotFoundError, NotADirectoryError):
@@ -43,7 +42,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears whole, by rename, or not at all."""
+    """Open a temporary file that atomically replaces `path` if the `with` block succeeds."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
@@ -56,6 +55,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
+    """Write a file atomically. With `durable`, sync the data to the disk before the file appears."""
+
     def attempt() -> None:
         with replacing(path) as file:
             file.write(data)
@@ -67,13 +68,13 @@ def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
 
 
 def json_bytes(data: Any) -> bytes:
-    """Indented for people, unless it is so large that only programs will read it: indenting is ten times slower."""
+    """Encode data as indented JSON. Data too large for people to read stays compact: indenting is ten times slower."""
     compact = json.dumps(data)
     return (compact if len(compact) > 300_000 else json.dumps(data, indent=1)).encode() + b"\n"
 
 
 def valid_json(data: Any, indent: int | None) -> str:
-    """With null for NaN and the infinities, which JSON cannot hold."""
+    """Encode data as JSON, with null in place of NaN and the infinities, which JSON cannot hold."""
     try:
         return json.dumps(data, indent=indent, allow_nan=False)
     except ValueError:
@@ -85,7 +86,7 @@ def write_json(path: Path, data: Any, durable: bool = False) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """The file's content, or None if it is missing or damaged."""
+    """Return the content of a JSON file, or None if the file is missing or damaged."""
     try:
         return json.loads(access(path.read_bytes))
     except (OSError, ValueError):
@@ -93,12 +94,12 @@ def read_json(path: Path) -> Any:
 
 
 def write(path: Path, record: Any, durable: bool = False) -> None:
-    """One of the contract's dataclasses, or a list of them."""
+    """Write one of the contract's dataclasses, or a list of them, as JSON."""
     write_json(path, wire.encode(record), durable)
 
 
 def read(kind: type[T], path: Path) -> T | None:
-    """None if the file is missing or damaged."""
+    """Read a JSON file as a `kind`. Return None if the file is missing or damaged."""
     try:
         return wire.decode(kind, json.loads(access(path.read_bytes)))
     except (OSError, ValueError):
@@ -110,19 +111,21 @@ def read_events(path: Path) -> list[events.Event]:
 
 
 def append_line(path: Path, record: Any) -> None:
-    start = ""
+    """Append a record to a JSONL file."""
+    prefix = ""
 
     def attempt() -> None:
-        nonlocal start
+        nonlocal prefix
         with open(path, "a", encoding="utf-8") as file:
-            line, start = start + json.dumps(record) + "\n", "\n"  # A failed write may leave part of a line.
+            line = prefix + json.dumps(record) + "\n"
+            prefix = "\n"  # A failed write may leave part of a line, so a retry starts on a new line.
             file.write(line)
 
     access(attempt)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole records of a JSONL file that may be missing, or end in the middle of a line."""
+    """Yield the complete records of a JSONL file, which may be missing or may end in the middle of a line."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             try:
@@ -134,15 +137,15 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def sha256(path: Path) -> str:
-    content = hashlib.sha256()
+    digest = hashlib.sha256()
     with path.open("rb") as file:
         while data := file.read(1 << 20):
-            content.update(data)
-    return content.hexdigest()
+            digest.update(data)
+    return digest.hexdigest()
 
 
 def make_folder(path: Path) -> Path:
-    """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
+    """Create a folder and its parents, and return it. Others cannot write to the new folders, whatever the umask."""
     if not access(path.is_dir):
         make_folder(path.parent)
         access(lambda: path.mkdir(0o755, exist_ok=True))

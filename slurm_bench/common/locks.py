@@ -1,10 +1,11 @@
-"""Locks that hold across nodes, also where `flock` is local to a node or fails.
+"""This module provides locks that hold across nodes, even where `flock` is local to a node or fails.
 
-The lock at PATH is a folder, PATH.claim, with one file in it that names the holder. A contender prepares such a folder
-and renames it into place, which the file server refuses while another is there. A dead holder's file is removed by its
-own random name, so two contenders that both find it dead cannot remove each other's claim.
+The lock at PATH is a claim: a folder, PATH.claim, with one file that names the holder. A contender prepares such a
+folder and renames it into place, which the file server refuses while another claim is there. A dead holder's file is
+removed by its random name, so two contenders that both find the holder dead cannot remove each other's claim.
 
-`flock` is taken first where it works, as it wakes a waiting process at once, and earlier releases take only that.
+`flock` is taken first where it works, because it wakes a waiting process at once, and because earlier releases take
+only `flock`.
 """
 
 from __future__ import annotations
@@ -28,13 +29,14 @@ _RENEW_EVERY_S = 5
 _SUSPECT_AFTER_S = 15
 """Slurm is asked about a holder's job only once the claim has not been renewed for this long."""
 _COMMAND_LEASE_S = 60
+"""A holder outside any job counts as dead once it has not renewed its claim for this long."""
 _JOB_LEASE_S = 900
-"""Longer than Slurm lets a node be silent, as the holder may come back until then."""
+"""The lease of a holder in a job. It exceeds the time that Slurm lets a node be silent, as the holder may return."""
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def flock(descriptor: int, how: int) -> bool:
-    """False on a file system without `flock`, whatever its error. Raises `BlockingIOError` as `flock` does."""
+    """Call `flock`. Return False on any error but `BlockingIOError`, as the file system then has no `flock`."""
     try:
         fcntl.flock(descriptor, how)
     except BlockingIOError:
@@ -44,8 +46,8 @@ def flock(descriptor: int, how: int) -> bool:
     return True
 
 
-def _this_host() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+def _host_identity() -> str:
+    """Return a string that is equal for two processes only if a process id means the same to both."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{os.uname().nodename} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -53,8 +55,11 @@ def _this_host() -> str:
         return os.uname().nodename
 
 
-def _start_of(pid: int) -> str | None:
-    """When the process started, which tells it from a later one of the same id. None if it has ended."""
+def _start_time(pid: int) -> str | None:
+    """Return when a process started, which distinguishes it from a later process with the same id.
+
+    Return None if the process has ended, and an empty string if it exists but its start time cannot be read.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return None if fields[0] == b"Z" else fields[19].decode()
@@ -68,6 +73,8 @@ def _start_of(pid: int) -> str | None:
 
 @dataclass(frozen=True)
 class _Holder:
+    """The process that holds a claim, and the Slurm job that the process runs in, if any."""
+
     host: str = ""
     pid: int = 0
     started: str | None = None
@@ -76,30 +83,31 @@ class _Holder:
     restart: str | None = None
 
     @classmethod
-    def of_process(cls, pid: int) -> _Holder:
+    def for_process(cls, pid: int) -> _Holder:
         job = (os.environ.get(f"SLURM_{name}") for name in ("CLUSTER_NAME", "JOB_ID", "RESTART_COUNT"))
-        return cls(_this_host(), pid, _start_of(pid), *job)
+        return cls(_host_identity(), pid, _start_time(pid), *job)
 
     def is_dead(self, silent_s: float) -> bool:
-        """`silent_s` is how long ago the holder last renewed its claim."""
-        own = _Holder.of_process(os.getpid())
-        if self.host == own.host:
-            return _start_of(self.pid) not in ("", self.started)
+        """Return whether the claim may be removed. `silent_s` is the time since the holder last renewed the claim."""
+        current = _Holder.for_process(os.getpid())
+        if self.host == current.host:
+            return _start_time(self.pid) not in ("", self.started)
         if not self.job:
             return silent_s > _COMMAND_LEASE_S
         if silent_s > _JOB_LEASE_S:
             return True
-        if (self.cluster, self.job) == (own.cluster, own.job):
-            return self.restart != own.restart
-        can_ask = own.cluster in (None, self.cluster)
+        if (self.cluster, self.job) == (current.cluster, current.job):
+            return self.restart != current.restart
+        can_ask = current.cluster in (None, self.cluster)
         return can_ask and silent_s > _SUSPECT_AFTER_S and slurm.job_has_ended(self.job)
 
 
-def _folder_of(path: Path) -> Path:
+def _claim_folder(path: Path) -> Path:
     return path.with_name(f"{path.name}.claim")
 
 
 def _clear_if_dead(folder: Path, now: float) -> None:
+    """Remove the claim in `folder` if its holder is dead."""
     with contextlib.suppress(OSError):
         for file in list(folder.iterdir()):
             with file.open("rb") as opened:  # Opening makes NFS fetch the time of the last renewal.
@@ -115,9 +123,9 @@ def _clear_if_dead(folder: Path, now: float) -> None:
 
 class _Claim:
     def __init__(self, path: Path, pid: int) -> None:
-        self._folder = _folder_of(path)
+        self._folder = _claim_folder(path)
         self._name = os.urandom(8).hex()
-        self._holder = _Holder.of_process(pid)
+        self._holder = _Holder.for_process(pid)
         self._released = threading.Event()
 
     def _move_into_place(self, prepared: Path) -> bool:
@@ -126,19 +134,19 @@ class _Claim:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                 raise
-            return (self._folder / self._name).exists()  # NFS repeats a rename whose answer was lost.
+            return (self._folder / self._name).exists()  # NFS repeats a rename whose response was lost.
         return True
 
     def take(self) -> bool:
-        """False if a living process has the lock."""
+        """Try once to take the claim. Return False if a live process holds it."""
         prepared = self._folder.with_name(f"{self._folder.name}-{self._name}")
         try:
             prepared.mkdir()
-            with contextlib.suppress(OSError):  # Whoever shares the folder above must be able to clear a dead claim.
+            with contextlib.suppress(OSError):  # Other users of the parent folder must be able to clear a dead claim.
                 prepared.chmod(prepared.parent.stat().st_mode & 0o2777)
             with open(os.open(prepared / self._name, os.O_WRONLY | os.O_CREAT, 0o644), "w") as file:
                 json.dump(asdict(self._holder), file)
-            now = (prepared / self._name).stat().st_mtime  # By the file server's clock, as renewals are.
+            now = (prepared / self._name).stat().st_mtime  # The file server's clock, which also dates renewals.
             if self._move_into_place(prepared):
                 return True
             _clear_if_dead(self._folder, now)
@@ -169,29 +177,29 @@ class _Claim:
 def locked(path: Path) -> Iterator[None]:
     """Wait for the lock, and hold it within the `with` block."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    own = _Claim(path, os.getpid())
+    lock_claim = _Claim(path, os.getpid())
     try:
         flock(descriptor, fcntl.LOCK_EX)
         pause_s = 0.02
-        while not own.take():
+        while not lock_claim.take():
             time.sleep(pause_s)
             pause_s = min(1.5 * pause_s, 3)
-        own.keep_renewing()
+        lock_claim.keep_renewing()
         yield
     finally:
-        own.release()
+        lock_claim.release()
         os.close(descriptor)
 
 
 def claim(path: Path) -> bool:
-    """Take the lock for as long as this process lives. False if another process has it."""
+    """Take the lock for as long as this process lives. Return False if another process holds it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    own = _Claim(path, os.getpid())
+    lock_claim = _Claim(path, os.getpid())
     with contextlib.suppress(BlockingIOError):
         flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if own.take():
-            own.keep_renewing()
-            atexit.register(own.release)
+        if lock_claim.take():
+            lock_claim.keep_renewing()
+            atexit.register(lock_claim.release)
             return True
     os.close(descriptor)
     return False
@@ -204,18 +212,19 @@ def mark_alive(path: Path, descriptor: int, pid: int) -> None:
 
 
 def mark_alive_without_flock(path: Path, pid: int) -> None:
-    """For a process that has inherited the `flock` on `path`, should the file system have refused that lock."""
+    """Do the same as `mark_alive` for a process that inherited the `flock`, in case the file system refused it."""
     with path.open("rb") as file, contextlib.suppress(BlockingIOError):
         if not flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB):
             _Claim(path, pid).take()
 
 
 def is_alive(path: Path) -> bool:
+    """Return whether a live process holds the lock at `path`."""
     try:
         with path.open("rb") as file:
             if flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB):
                 return False
     except OSError as error:
         return isinstance(error, BlockingIOError)
-    _clear_if_dead(_folder_of(path), time.time())
-    return _folder_of(path).exists()
+    _clear_if_dead(_claim_folder(path), time.time())
+    return _claim_folder(path).exists()

@@ -1,11 +1,11 @@
-"""Keep secrets out of what is written and shown. Any text that a server or a client made may quote one."""
+"""This module masks secrets in what is written and shown. Any output of a server or a client may quote a secret."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -17,9 +17,10 @@ from slurm_bench.contract.environment import SECRETS_VARIABLE
 from slurm_bench.contract.secret_references import CARRIER_PREFIX
 
 MASK = "[secret]"
-_SHORTEST = 6
-"""A shorter value would be found all over a log."""
-_SHORTEST_INHERITED = 12
+_MIN_LENGTH = 6
+"""A shorter secret is not masked, because it would match all over a log."""
+_MIN_INHERITED_LENGTH = 12
+"""The minimum length of an inherited variable's value for it to be masked."""
 _IDENTIFIERS = {
     "id",
     "point",
@@ -37,47 +38,50 @@ _IDENTIFIERS = {
     "cluster.id",
     "cluster.name",
 }
-"""A password may be a plain word, such as the benchmark's name. Masking it in these fields would damage the record."""
+"""The JSON keys whose values are never masked.
+
+A password may be a plain word, such as the benchmark's name, and masking the word here would damage the record.
+"""
 
 
-def matching(env: Mapping[str, str], patterns: Iterable[str]) -> dict[str, str]:
-    wanted = list(patterns)
-    return {name: value for name, value in env.items() if any(fnmatchcase(name, pattern) for pattern in wanted)}
+def matching(env: Mapping[str, str], patterns: Collection[str]) -> dict[str, str]:
+    """Return the variables whose names match any of the glob patterns."""
+    return {name: value for name, value in env.items() if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
-def in_environment(env: Mapping[str, str]) -> Iterator[str]:
-    """The secrets that a job was given, and those that it inherited from the login shell."""
+def _secrets_in_environment(env: Mapping[str, str]) -> Iterator[str]:
+    """Yield the secrets that a job was given, and those that it inherited from the login shell."""
     listed = env.get(SECRETS_VARIABLE, "").split()
     for name, value in env.items():
         is_given = name in listed or name.startswith(CARRIER_PREFIX)
-        if is_given or (len(value) >= _SHORTEST_INHERITED and secret_rule.is_secret(name, value)):
+        if is_given or (len(value) >= _MIN_INHERITED_LENGTH and secret_rule.is_secret(name, value)):
             yield value
         elif "@" in value:
-            yield from (value[found.start : found.end] for found in secret_rule.find_in_text(value))
+            yield from (value[secret.start : secret.end] for secret in secret_rule.find_in_text(value))
 
 
 class Mask:
-    """Replaces these secrets, and any token that has a well-known shape, with `MASK`."""
+    """Replaces the given secrets, and any token that has a well-known format, with `MASK`."""
 
     def __init__(self, values: Iterable[str]) -> None:
-        spellings = {spelled for value in values for spelled in _spellings(value) if len(spelled) >= _SHORTEST}
-        self._texts = sorted(spellings, key=len, reverse=True)
+        spellings = {spelled for value in values for spelled in _spellings(value) if len(spelled) >= _MIN_LENGTH}
+        self._secrets = sorted(spellings, key=len, reverse=True)
 
     def text(self, text: str) -> str:
-        for secret in self._texts:
+        for secret in self._secrets:
             text = text.replace(secret, MASK)
         return re.sub(secret_rule.BY_SHAPE, MASK, text)
 
     def data(self, data: bytes) -> bytes:
-        return re.sub(secret_rule.BY_SHAPE.encode(), MASK.encode(), self._without_known(data))
+        return re.sub(secret_rule.BY_SHAPE.encode(), MASK.encode(), self._mask_known(data))
 
-    def _without_known(self, data: bytes) -> bytes:
-        for secret in self._texts:
+    def _mask_known(self, data: bytes) -> bytes:
+        for secret in self._secrets:
             data = data.replace(os.fsencode(secret), MASK.encode())
         return data
 
     def values(self, value: Any) -> Any:
-        """Mask every text among JSON's values, but for the identifiers by which a run's records are read back."""
+        """Mask every string in a JSON value, except the identifiers by which a run's records are read back."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
@@ -85,15 +89,17 @@ class Mask:
         return [self.values(item) for item in value] if isinstance(value, list) else value
 
     def folder(self, folder: Path) -> None:
-        """Mask the known secrets in the files that someone else's program has left there."""
-        for path in folder.rglob("*") if self._texts else ():
-            if path.is_file() and not path.is_symlink() and self._is_in(path):
+        """Mask the known secrets in the files that a third-party program has written to a folder."""
+        if not self._secrets:
+            return
+        for path in folder.rglob("*"):
+            if path.is_file() and not path.is_symlink() and self._holds_a_secret(path):
                 with path.open("rb") as source, files.replacing(path) as sink:
-                    sink.writelines(map(self._without_known, source))
+                    sink.writelines(map(self._mask_known, source))
 
-    def _is_in(self, path: Path) -> bool:
+    def _holds_a_secret(self, path: Path) -> bool:
         with path.open("rb") as file:
-            return any(self._without_known(line) != line for line in file)
+            return any(self._mask_known(line) != line for line in file)
 
 
 def _is_identifier(key: str, value: Any) -> bool:
@@ -101,16 +107,17 @@ def _is_identifier(key: str, value: Any) -> bool:
 
 
 def _spellings(value: str) -> list[str]:
-    """A program may print a secret inside JSON, as Python's `repr`, as one within the other, or a line at a time."""
+    """Return the forms in which a program may print a secret: plain, JSON, `repr`, doubly quoted, or line by line."""
     once = [value, json.dumps(value)[1:-1], repr(value)[1:-1]]
     return [*(quote(text)[1:-1] for text in once for quote in (json.dumps, repr)), value, *value.splitlines()]
 
 
 @cache
 def of_this_job() -> Mask:
-    return Mask(in_environment(os.environ))
+    """Return the mask for the secrets in this process's environment."""
+    return Mask(_secrets_in_environment(os.environ))
 
 
-def quoted(text: str, most: int) -> str:
-    """The start of what a server said. It is masked first, as the cut could leave half a secret."""
-    return of_this_job().text(text)[:most]
+def quoted(text: str, max_chars: int) -> str:
+    """Return the start of a server's text, for a message. Masking comes first, as the cut could leave half a secret."""
+    return of_this_job().text(text)[:max_chars]

@@ -1,4 +1,4 @@
-"""Carry TCP connections from a listening socket to somewhere else, and with a key only those that present it."""
+"""This module forwards TCP connections from a listening socket to another address, and can require an API key."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_LONGEST_HEAD = 65536
-_HEAD_TIMEOUT_S = 60
+_MAX_HEADER_BYTES = 65536
+_HEADER_TIMEOUT_S = 60
 _UNAUTHORIZED = b'{"error": "Unauthorized. Send the header `Authorization: Bearer KEY`."}'
 
 
-def _read_head(caller: socket.socket) -> bytes:
-    """Read at least the headers of the first HTTP request, unless they are too long or the caller leaves."""
+def _read_headers(client: socket.socket) -> bytes:
+    """Read at least the headers of the first HTTP request, unless they are too long or the client disconnects."""
     received = b""
-    while b"\r\n\r\n" not in received and len(received) < _LONGEST_HEAD:
-        if not (data := caller.recv(_LONGEST_HEAD)):
+    while b"\r\n\r\n" not in received and len(received) < _MAX_HEADER_BYTES:
+        if not (data := client.recv(_MAX_HEADER_BYTES)):
             break
         received += data
     return received
 
 
-def _presents(received: bytes, key: str) -> bool:
+def _has_bearer_token(received: bytes, key: str) -> bool:
     for line in received.partition(b"\r\n\r\n")[0].split(b"\r\n")[1:]:
         name, _, value = line.partition(b":")
         scheme, _, token = value.strip().partition(b" ")
@@ -34,15 +34,19 @@ def _presents(received: bytes, key: str) -> bool:
     return False
 
 
-def _turn_away(caller: socket.socket, status: bytes, body: bytes = b"") -> None:
-    caller.sendall(b"HTTP/1.1 %s\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
-    caller.shutdown(socket.SHUT_WR)
-    while caller.recv(65536):  # Closing with a body still unread would reset the connection, and lose the answer.
+def _reject(client: socket.socket, status: bytes, body: bytes = b"") -> None:
+    client.sendall(b"HTTP/1.1 %s\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
+    client.shutdown(socket.SHUT_WR)
+    while client.recv(65536):  # Closing with a body still unread would reset the connection, and lose the response.
         pass
 
 
 class Relay:
-    """With a `key`, a connection is carried only if its first HTTP request has that bearer token."""
+    """A TCP forwarder that runs in background threads.
+
+    `connect` opens the upstream end of each connection. With a `key`, a connection is forwarded only if its first HTTP
+    request has that bearer token.
+    """
 
     def __init__(self, host: str, port: int, connect: Callable[[], Any], key: str | None = None) -> None:
         self._listener = socket.create_server((host, port), backlog=1024)
@@ -55,36 +59,36 @@ class Relay:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._carry, args=(self._listener.accept()[0],), daemon=True).start()
+                threading.Thread(target=self._forward, args=(self._listener.accept()[0],), daemon=True).start()
 
-    def _carry(self, near: socket.socket) -> None:
-        with near, contextlib.suppress(Exception):
-            far = self._connect_if_admitted(near, self._key) if self._key else self._connect()
-            if far is None:
+    def _forward(self, client: socket.socket) -> None:
+        with client, contextlib.suppress(Exception):
+            upstream = self._connect_if_authorized(client, self._key) if self._key else self._connect()
+            if upstream is None:
                 return
-            with contextlib.closing(far):
-                for end in (near, far):
+            with contextlib.closing(upstream):
+                for end in (client, upstream):
                     if isinstance(end, socket.socket) and end.family != socket.AF_UNIX:
                         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._copy, args=(near, far), daemon=True).start()
-                self._copy(far, near)
+                threading.Thread(target=self._copy, args=(client, upstream), daemon=True).start()
+                self._copy(upstream, client)
 
-    def _connect_if_admitted(self, near: socket.socket, key: str) -> Any:
-        """Return the far end, which has been sent what was read so far, or None if the caller was turned away."""
-        near.settimeout(_HEAD_TIMEOUT_S)
-        received = _read_head(near)
-        if not _presents(received, key):
-            _turn_away(near, b"401 Unauthorized", _UNAUTHORIZED)
+    def _connect_if_authorized(self, client: socket.socket, key: str) -> Any:
+        """Connect upstream and send what has been read so far. Return the connection, or None after a rejection."""
+        client.settimeout(_HEADER_TIMEOUT_S)
+        received = _read_headers(client)
+        if not _has_bearer_token(received, key):
+            _reject(client, b"401 Unauthorized", _UNAUTHORIZED)
             return None
         try:
-            far = self._connect()
+            upstream = self._connect()
         except OSError:
-            _turn_away(near, b"502 Bad Gateway")
+            _reject(client, b"502 Bad Gateway")
             return None
-        near.settimeout(None)
+        client.settimeout(None)
         self.last_used = time.monotonic()
-        far.sendall(received)
-        return far
+        upstream.sendall(received)
+        return upstream
 
     def _copy(self, source: Any, sink: Any) -> None:
         with contextlib.suppress(OSError, EOFError):

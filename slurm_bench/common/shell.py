@@ -1,4 +1,4 @@
-"""Run a short command and never raise."""
+"""This module runs short commands without ever raising, and builds the command lines that several programs share."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ class Output(NamedTuple):
 
     @property
     def complaint(self) -> str:
+        """The last three lines of stderr, or of stdout if stderr is empty, joined into one line."""
         return " ".join((self.err.strip() or self.out.strip()).splitlines()[-3:])
 
 
 def own_program(*argv: str) -> list[str]:
-    """The command for another program of the archive that is running."""
+    """Return the command that starts another program of the code archive that is running."""
     return [sys.executable, "-I", "-S", os.path.abspath(sys.argv[0]), *argv]
 
 
 def step(name: str) -> list[str]:
-    """srun, for one task that shares all that its job has on a node."""
-    alone = ["--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none"]
-    return ["srun", "--overlap", *alone, "--export=ALL", f"--job-name={name}"]
+    """Return the srun prefix for a step of one task, which shares all of its job's resources on a node."""
+    one_task = ["--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none"]
+    return ["srun", "--overlap", *one_task, "--export=ALL", f"--job-name={name}"]
 
 
 def run(argv: Sequence[str], timeout: float | None = 10, **options: Any) -> Output:
-    """Exit code 127 means that the program is missing, and 124 that it took too long."""
+    """Run a command and capture its output. Exit code 127 means that the program is missing, and 124 a timeout."""
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
     try:

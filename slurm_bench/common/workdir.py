@@ -1,4 +1,4 @@
-"""Where the cluster file's paths are on the cluster."""
+"""This module resolves the cluster file's paths on the cluster, and explains why a workdir cannot be used."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ from slurm_bench.contract.environment import Variables
 
 
 def resolve(text: str, env: Variables) -> Path:
-    """`~` and `$USER` are the cluster's, and a relative path starts at home."""
+    """Expand `~` and variables such as `$USER` in a path. A relative path starts at the user's home folder."""
     expanded = re.sub(r"\$\{?(\w+)\}?", lambda match: env.get(match[1], match[0]), text)
     return Path.home() / os.path.expanduser(expanded)
 
 
 def cache_of(workdir: str, env: Variables) -> Path:
+    """Return the path of the workdir's cache."""
     return resolve(workdir, env) / "cache"
 
 
 def cannot_write(folder: Path, error: OSError) -> str:
+    """Return the message for a workdir that could not be written to."""
     return f"Cannot write to the workdir ({folder}): {error.strerror}. Free some space, or set another workdir."
 
 
 def unusable(folder: Path) -> str | None:
-    """Why no job can run there."""
+    """Return the reason why no job can run in the folder, or None if there is no such reason."""
     if "\\" in str(folder.resolve()):
         return f"Slurm cannot write a job's log below {folder}, as the path holds a backslash. Set another workdir."
     return None

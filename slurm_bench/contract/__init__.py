@@ -1,1 +1,4 @@
-"""The data that this machine and the cluster share. It travels with `node/`, so it needs only Python 3.9."""
+"""This package defines the data that the user's machine and the cluster exchange.
+
+The package is shipped to the cluster with `node/`, so it uses only the standard library of Python 3.9.
+"""

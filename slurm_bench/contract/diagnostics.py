@@ -1,4 +1,8 @@
-"""How to read a program: its logs and its metrics. Each engine says this of itself, and it travels in the plan."""
+"""This module describes how to interpret a program's logs and Prometheus metrics.
+
+Each engine and router supplies its `Diagnostics`. They are stored in the plan, so the supervisor needs to know no
+engine.
+"""
 
 from dataclasses import dataclass, field
 from typing import Optional
@@ -8,28 +12,30 @@ from slurm_bench.contract.results import ErrorKind
 
 @dataclass(frozen=True)
 class Signature:
-    """A line of a log, and the kind of fault that it shows."""
+    """A log pattern, and the kind of fault that a matching line shows."""
 
     kind: ErrorKind
     pattern: str
     hint: Optional[str] = None
+    """Advice for the user, in place of the default advice for `kind`."""
     blames_node: bool = False
+    """True if the line is evidence against the node, so that a rerun avoids the node."""
     echo: bool = False
-    """The line follows from another process's death as readily as from a fault of its own."""
+    """True if the line may be only a consequence of another process's death."""
     port_in_use: bool = False
     vague: bool = False
-    """It is a fault of the program's own, and another line may say why."""
+    """True if the line shows that this program failed, but another line may give the reason."""
     ends: bool = False
-    """The program does not outlive it, whatever its other processes go on to print."""
+    """True if the program does not survive the error, whatever its other processes print afterwards."""
     transfer: bool = False
-    """A KV transfer failed, which fails a request and not the program."""
+    """True for a failed KV transfer, which fails a request but not the program."""
     exit_code: Optional[int] = None
-    """It is a cause only of a program that exits so."""
+    """If given, the line counts as a cause only if the program exits with this code."""
 
 
 @dataclass(frozen=True)
 class PrometheusSeries:
-    """A Prometheus series, and the figure that it adds to."""
+    """A Prometheus series called `name`, whose values are multiplied by `scale` and added to our `metric`."""
 
     metric: str
     name: str
@@ -37,6 +43,7 @@ class PrometheusSeries:
     labels: dict[str, str] = field(default_factory=dict)
     """Only the samples that have these labels count."""
     old_name: Optional[str] = None
+    """The name of the series in earlier releases of the engine."""
 
 
 @dataclass(frozen=True)
@@ -45,49 +52,56 @@ class CacheInfo:
 
     name: str
     tokens: str
-    """One rank's tokens."""
+    """The label that holds one rank's capacity in tokens."""
     blocks: str
-    """The blocks of all ranks, in releases without `tokens`."""
+    """The label that holds the number of blocks of all ranks. It is used in releases without the `tokens` label."""
     block_size: str
 
 
 @dataclass(frozen=True)
 class LoadReport:
-    """A JSON page with the load of the moment. Each field holds the key, in one rank, of that figure."""
+    """The layout of an engine's JSON page that reports its current load.
+
+    `running`, `queued` and `kv_use` are the keys of those metrics in one rank's entry.
+    """
 
     ranks: str
     """The key of the list of ranks."""
     running: str
     queued: list[str]
-    """Dotted keys, which are summed."""
+    """Dotted keys, whose values are summed."""
     kv_use: str
 
 
 @dataclass(frozen=True)
 class MetricNames:
+    """The names under which an engine exposes its metrics."""
+
     gauges: list[PrometheusSeries] = field(default_factory=list)
     counters: list[PrometheusSeries] = field(default_factory=list)
     rank_label: str = ""
-    """The label that tells the DP ranks apart."""
+    """The Prometheus label that identifies the DP rank."""
     unlisted_zeros: list[str] = field(default_factory=list)
-    """The figures whose counters appear only once they have counted."""
+    """The metrics whose counters are missing from the page until they are first incremented."""
     cache_info: Optional[CacheInfo] = None
     load_report: Optional[LoadReport] = None
     counters_lag: bool = False
-    """Its counters are renewed only every few seconds, so they cannot be held against a client's own counts."""
+    """True if the counters are updated only every few seconds, so they cannot be checked against a client's counts."""
 
 
 @dataclass(frozen=True)
 class Diagnostics:
+    """The log patterns and metric names of one program, or of several that were added together."""
+
     signatures: list[Signature] = field(default_factory=list)
     fatal: list[str] = field(default_factory=list)
-    """The program is lost once it prints one of these, though its main process may linger for minutes."""
+    """Log patterns after which the program cannot recover, though its main process may linger for minutes."""
     does_not_fit: list[str] = field(default_factory=list)
-    """Its answers to a request that is within the context length, and larger than the KV cache."""
+    """Patterns of the error response to a request that is within the context length but larger than the KV cache."""
     metric_names: list[MetricNames] = field(default_factory=list)
-    """The first that a page has is used."""
+    """Alternative sets of names. The first set that is found on a metrics page is used."""
     compiling: list[str] = field(default_factory=list)
-    """It prints one of these when it compiles a kernel, which holds up the requests that are running."""
+    """Log patterns that show that the program is compiling a kernel, which delays the running requests."""
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":
         return Diagnostics(
@@ -99,6 +113,7 @@ class Diagnostics:
         )
 
 
+# Hints that several signatures share.
 LARGER_CACHE = (
     "Enlarge the KV cache (mem-fraction-static, gpu-memory-utilization, or a flag that fixes its size), "
     "lower the context length, or use more GPUs."

@@ -1,29 +1,28 @@
-"""The variables and exit codes by which a job and its submitter understand each other."""
+"""This module defines the environment variables, exit codes and log markers that a job and its submitter share."""
 
 CACHE_VARIABLE = "SLURM_BENCH_CACHE"
-"""Tells a job where the workdir's cache is, which only the login node can work out."""
+"""The path of the workdir's cache. A job is given the path because only the login node can resolve it."""
 LOGIN_ENV_VARIABLE = "SLURM_BENCH_LOGIN_ENV"
-"""Tells a job, as JSON, what PATH and the other lookup variables were before its setup lines ran."""
+"""The values, as JSON, that PATH and the other lookup variables had before the job's setup lines ran."""
 KEY_VARIABLE = "SLURM_BENCH_API_KEY"
-"""The run's API key, where its servers ask for one."""
+"""The run's API key, if its servers require one."""
 SECRETS_VARIABLE = "SLURM_BENCH_SECRETS"
-"""The names of the variables that hold secrets, for each of our programs in a job."""
+"""The names of the variables that hold secrets. Each of our programs in a job reads this list."""
 GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 EXIT_DISK_FULL = 28
 EXIT_DISK_FAILED = 74
-"""The supervisor's exit code when the disk stayed broken, as it may then be unable to write why it ended."""
+"""The supervisor's exit code if the disk stayed broken, because it may then be unable to record why it ended."""
 EXIT_SETUP = 78
 EXIT_TERMINATED = 143
 SETUP_MARK = "slurm-bench: a setup line of the cluster file failed"
-"""What the job script prints before it exits with EXIT_SETUP. The log outlasts Slurm's memory of the code."""
+"""The job script prints this before it exits with EXIT_SETUP, because Slurm forgets exit codes and the log stays."""
 WORKER_SETUP_MARK = "slurm-bench: a setup line of the recipe failed with exit code"
 
 TOKEN_VARIABLES = ("*_TOKEN", "*_API_KEY")
-"""The login shell's credentials that reach a pyxis container without being named."""
+"""Patterns of the login shell's credentials that are passed to a pyxis container without being listed."""
 PACKAGE_MARK = "slurm-bench: could not install"
-"""Begins the line of a server whose Python lacks a package, and could not be given it."""
-
+"""The start of the line that a server logs if a Python package is missing and could not be installed."""
 
 Variables = dict[str, str]
 """The environment variables of a process."""

@@ -1,4 +1,4 @@
-"""events.jsonl: what happened in a job, one line at a time."""
+"""This module defines events.jsonl, in which a job records what happened, one event on each line."""
 
 import contextlib
 import re
@@ -15,10 +15,10 @@ from slurm_bench.contract.wire import StoredAs
 
 
 class Event:
-    """On disk it is named as its class is, in snake case."""
+    """The base of all events. A subclass's name is written to the file in snake case, so it must never change."""
 
     time: float = 0.0
-    """When it was written. It is set as the line is read."""
+    """When the event was written. `read` sets this attribute."""
 
     @classmethod
     def name(cls) -> str:
@@ -30,6 +30,8 @@ class Event:
 
 @dataclass
 class Started(Event):
+    """The job's supervisor has started. `restart` counts the job's requeues."""
+
     job_id: str
     restart: int = 0
 
@@ -47,7 +49,7 @@ class Images(Event):
 @dataclass
 class Revisions(Event):
     commits: dict[str, str]
-    """The commit that the servers loaded of each Hugging Face repository for which the recipe gives no revision."""
+    """The commit that the servers loaded, for each Hugging Face repository whose revision the recipe leaves open."""
 
 
 @dataclass
@@ -60,28 +62,32 @@ class WorkerLaunched(Event):
     process: str
     node: str
     enter: list[str]
-    """The command that leads into it, on its node."""
+    """The command that attaches to the worker, to be run on the worker's node."""
 
 
 @dataclass
 class PortTaken(Event):
+    """Another process has taken a server's port, so the servers start again on other ports."""
+
     message: str
 
 
 @dataclass
 class WorkersReady(Event):
-    pass
+    """All workers are ready. The router may still be starting."""
 
 
 @dataclass
 class Ready(Event):
+    """All servers are ready, and take requests at `url`."""
+
     url: str
     commands: list[Command] = field(default_factory=list)
 
 
 @dataclass
 class AccuracyStarted(Event):
-    pass
+    """The accuracy evaluation has started."""
 
 
 @dataclass
@@ -96,7 +102,7 @@ class PointStarted(Event):
 
 @dataclass
 class PointDisturbed(Event):
-    """The point is measured again."""
+    """A measurement was disturbed by `what`, so the point is measured again."""
 
     point: str
     what: str
@@ -104,14 +110,14 @@ class PointDisturbed(Event):
 
 @dataclass
 class TemporaryFolder(Event):
-    """Every node of the job has it until the job ends."""
+    """The job's temporary folder has been created. It exists on every node until the job ends."""
 
     path: str
 
 
 @dataclass
 class Outage(Event):
-    """A node, the disk or Slurm's controller works again."""
+    """A node, the disk or Slurm's controller works again, after an outage of this length."""
 
     what: str
     seconds: float
@@ -119,7 +125,7 @@ class Outage(Event):
 
 @dataclass
 class Retry(Event):
-    """An outage has spoiled a start of the servers, an evaluation or a point, which is therefore repeated."""
+    """A server start, an accuracy evaluation or a point failed because of an outage, and is repeated."""
 
     what: str
     point: Optional[str] = None
@@ -134,28 +140,36 @@ class PointEnded(Event):
 
 @dataclass
 class Serving(Event):
+    """A `serve` job accepts connections at this address."""
+
     host: str
     port: int
 
 
 @dataclass
 class Idle(Event):
-    pass
+    """A `serve` job is ending because it has been idle for too long."""
 
 
 @dataclass
 class Fault(Event):
+    """A fault has ended a server session."""
+
     kind: ErrorKind
     message: str
 
 
 @dataclass
 class Terminated(Event):
+    """The job was told to end by a signal, as on a cancel, a time limit or a preemption."""
+
     preempted: bool = False
 
 
 @dataclass
 class Ended(Event):
+    """The supervisor has finished."""
+
     error: Optional[Error] = None
 
 
@@ -164,25 +178,27 @@ _KINDS = {kind.name(): kind for kind in Event.__subclasses__()}
 
 
 def read(lines: Iterable[dict[str, Any]]) -> list[Event]:
-    """A line that is damaged, or from a later release, is passed over."""
-    found = []
+    """Decode the lines of events.jsonl. A line that is damaged, or that a later release wrote, is skipped."""
+    events = []
     for line in lines:
         with contextlib.suppress(KeyError, ValueError):
             event = wire.decode(_KINDS[line["event"]], line)
             event.time = line["time"]
-            found.append(event)
-    return found
+            events.append(event)
+    return events
 
 
 def every(kind: type[E], events: Iterable[Event]) -> list[E]:
+    """Return the events of one class."""
     return [event for event in events if isinstance(event, kind)]
 
 
 def last(kind: type[E], events: Iterable[Event]) -> Optional[E]:
+    """Return the last event of one class, if there is one."""
     return next(reversed(every(kind, events)), None)
 
 
 def since_last_start(events: list[Event]) -> list[Event]:
-    """A requeue makes a job start again."""
-    starts = [at for at, event in enumerate(events) if isinstance(event, Started)]
+    """Return the events since the job's latest start. A job that is requeued starts more than once."""
+    starts = [index for index, event in enumerate(events) if isinstance(event, Started)]
     return events[starts[-1] :] if starts else events

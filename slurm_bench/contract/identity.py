@@ -1,6 +1,7 @@
-"""What a server loads from the cluster's disks, and the identity that was found for each part of it.
+"""This module describes what a server loads from the cluster's disks, and the identity of each part.
 
-A job reads these identities as its servers start. `--reuse` has the login node read them again, with the same code.
+An identity is a commit or a fingerprint. A job reads the identities as its servers start. For `--reuse`, the login node
+reads them again with the same code.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,19 +11,19 @@ from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.processes import ToolSearch
 
 CLUSTER_ID = "cluster.id"
-"""The name of the cluster's own identity: Slurm's ClusterName, or the host name of the local cluster."""
+"""The key of the cluster's identity, which is Slurm's ClusterName, or the host name for the local cluster."""
 ABSENT = "absent"
-"""The identity of a path or model that does not exist, where the servers can do without it."""
+"""The identity of a path or model that does not exist and is not required."""
 LOOKUP_VARIABLES = ("PATH", "PYTHONPATH", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT")
-"""The variables that decide which program and which weights a name stands for."""
+"""The variables that decide which program and which weights a name resolves to."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """A file or a folder, all of whose content counts."""
+    """A file or a folder whose whole content is fingerprinted."""
 
     name: str
-    """Its key in the identity, such as `weights.org/model` or `mounts.~/src/engine`."""
+    """The key in `Identity.parts`, such as `weights.org/model` or `mounts.~/src/engine`."""
     path: str
     required: bool = True
     only_if_code: bool = False
@@ -39,7 +40,7 @@ class HubModel:
     follows_main: bool = False
     """True if the recipe gives no revision, so that the run pins one."""
     expected: Optional[str] = None
-    """The commit that the run has pinned. An engine without a flag for it may load another."""
+    """The commit that the run has pinned. An engine without a flag for the revision may load another commit."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Program:
     name: str
     command: list[str]
     packages: list[str]
-    """The Python packages that hold its code, if the command does not show them."""
+    """The Python packages that hold the server's code, if the command does not show them."""
     tool: Optional[ToolSearch] = None
     has_setup: bool = False
     """True if the recipe's setup lines run first. They may install the program."""
@@ -57,26 +58,26 @@ class Program:
 
 @dataclass(frozen=True)
 class Dependencies:
-    """What the processes of one role, the router or one service load."""
+    """Everything that the processes of one role, the router or one service load."""
 
     process: str
-    """The first of those processes."""
+    """The name of the first process that has these dependencies."""
     nodes: list[int]
     env: dict[str, str]
     locations: list[Location] = field(default_factory=list)
     named_paths: list[str] = field(default_factory=list)
-    """The paths in its flags and setup lines. Those that are scripts, configuration or weights count."""
+    """The paths in the flags and setup lines. Only scripts, configuration files and weights are fingerprinted."""
     models: list[HubModel] = field(default_factory=list)
     program: Optional[Program] = None
 
     @property
     def before_start(self) -> "Dependencies":
-        """The part that can be read while the servers start."""
+        """The dependencies that can be identified while the servers are still starting."""
         return replace(self, models=[], program=None if self._is_installed_late else self.program)
 
     @property
     def after_start(self) -> "Dependencies":
-        """The part that the start itself may download or install."""
+        """The dependencies that the servers may download or install as they start."""
         return replace(self, locations=[], named_paths=[], program=self.program if self._is_installed_late else None)
 
     @property
@@ -86,17 +87,19 @@ class Dependencies:
 
 @dataclass(frozen=True)
 class Identity:
+    """The identities of everything that some servers loaded."""
+
     parts: dict[str, Optional[str]] = field(default_factory=dict)
-    """A commit or a fingerprint for each name. None means that it could not be read."""
+    """A commit or a fingerprint for each name, or None if it could not be read."""
     setup_env: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By process, the lookup variables that setup lines changed. `<<inherited>>` stands for the earlier value."""
+    """The lookup variables that setup lines changed, keyed by process. `<<inherited>>` marks the earlier value."""
 
 
 def combined(identities: list[Identity]) -> Identity:
-    """Merge what several roles or nodes found. Where they disagree, the part lists every value."""
+    """Merge the identities from several roles or nodes. Where they disagree on a part, the part lists every value."""
     values: dict[str, set[Optional[str]]] = {}
     for identity in identities:
         for name, value in identity.parts.items():
             values.setdefault(name, set()).add(value)
-    parts = {name: None if None in found else ", ".join(sorted(map(str, found))) for name, found in values.items()}
+    parts = {name: None if None in seen else ", ".join(sorted(map(str, seen))) for name, seen in values.items()}
     return Identity(parts, {name: env for identity in identities for name, env in identity.setup_env.items()})

@@ -1,4 +1,8 @@
-"""A point's id is made from what it measures, wherever the point is made."""
+"""This module derives a point's id and prompt salt from what the point measures.
+
+The planner and a running search both create points, and must give the same point the same id. A `load` here is a stored
+load: a mapping as a recipe spells it, without the fields that have their default.
+"""
 
 import hashlib
 import json
@@ -9,19 +13,22 @@ from collections.abc import Mapping
 from typing import Any, Optional
 
 HASH_LENGTH = 10
+"""The number of hex digits of a digest that an id contains."""
 WAVES = 10
-"""The requests of a load that names no length, for each stream."""
+"""The default number of requests for each concurrent stream, in a load that does not set its length."""
 LEAST_AT_A_RATE = 100
-"""The fewest requests of a load that gives a rate and no length."""
+"""The minimum number of requests in a load that sets a rate but no length."""
 _TRACE_WARMUP, _RATE_WARMUP = 16, 4
+"""The default number of warm-up requests for a trace, and for a load at a rate."""
 
 
 def digest_of(data: Any) -> str:
+    """Return the SHA-256 of JSON data. The order of keys does not affect the result."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def slug(name: str, limit: int = 40) -> str:
-    """A name that is safe as a file name, a job name and a shell word."""
+    """Return a form of `name` that is safe as a file name, a job name and a shell word."""
     name = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
@@ -37,7 +44,7 @@ def _is_steady_rate(load: dict[str, Any]) -> bool:
 
 
 def default_requests(load: dict[str, Any]) -> Optional[int]:
-    """The measured requests of a stored load that gives no number. None where time or latency decides."""
+    """Return the default number of measured requests, or None if time or latency decides the load's length."""
     if "duration" in load or "trace" in load or _is_steady_rate(load):
         return None
     turns = load.get("turns", 1)
@@ -46,41 +53,42 @@ def default_requests(load: dict[str, Any]) -> Optional[int]:
 
 
 def default_warmup(load: dict[str, Any]) -> int:
-    """The least warm-up of a stored load that gives no number. At a rate, a steady load decides the rest itself."""
-    concurrency = concurrency_of(load)
+    """Return the default minimum number of warm-up requests. A steady load at a rate adds more as it runs."""
     if "trace" in load:
         return _TRACE_WARMUP
     if _is_steady_rate(load):
-        return min(concurrency, _RATE_WARMUP)
-    return concurrency
+        return min(concurrency_of(load), _RATE_WARMUP)
+    return concurrency_of(load)
 
 
 def whole_sizes_at(rate: float) -> dict[str, int]:
-    """The length of a whole load that gives only its rate: a minute of arrivals, and at least 100 requests."""
+    """Return the default sizes of a `window: whole` load at a rate: a minute of arrivals, and at least 100 requests."""
     return {"requests": max(LEAST_AT_A_RATE, math.ceil(60 * rate)), "warmup": _RATE_WARMUP}
 
 
 def sizes_of(load: dict[str, Any]) -> tuple[Optional[int], int]:
-    """The measured requests and the warm-up requests of a stored load."""
+    """Return the number of measured requests and the number of warm-up requests of a stored load."""
     return load.get("requests", default_requests(load)), load.get("warmup", default_warmup(load))
 
 
 def point_digest(servers: str, load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
-    """`servers` is the deployment's digest, and `load` is as a recipe holds it, without its defaults."""
-    counted = {**load, "requests": requests, "warmup": warmup}
-    for name in ("prompts", "trace"):  # The content counts, by its hash, and not where the file lies.
-        counted.pop(name, None)
-    return digest_of([servers, counted])
+    """Return the digest that identifies a point. `servers` is the digest of its deployment."""
+    # A data set is identified by the hash of its content, which the load also holds, and not by its path.
+    without_paths = {name: value for name, value in load.items() if name not in ("prompts", "trace")}
+    return digest_of([servers, {**without_paths, "requests": requests, "warmup": warmup}])
 
 
 def salt_of(load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
-    """What the prompts are drawn from. A search's point learns its length as it runs, so it has a salt of its own."""
+    """Return the salt from which a load's prompts are generated.
+
+    A search's trial learns its length only as it runs, so its load has a `salt` field that replaces the sizes.
+    """
     concurrency = concurrency_of(load)
     if "salt" in load:
         return digest_of([load["salt"], concurrency])[:12]
     sizes = {"concurrency": concurrency, "requests": requests, "warmup": warmup}
-    placeless = {name: value for name, value in load.items() if name != "trace"} | {"prompts": None}
-    return digest_of([placeless, sizes])[:12]
+    without_paths = {name: value for name, value in load.items() if name != "trace"} | {"prompts": None}
+    return digest_of([without_paths, sizes])[:12]
 
 
 def search_id(series: str, digest: str) -> str:

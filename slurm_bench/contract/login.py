@@ -1,4 +1,7 @@
-"""What is asked of the login node, and its answers. Each request is one round trip, and safe to repeat."""
+"""This module defines the requests that the login node serves, and their responses.
+
+Each request takes one round trip and is safe to repeat. `node/login/operations.py` lists the handlers.
+"""
 
 import base64
 from dataclasses import dataclass, field
@@ -14,13 +17,14 @@ from slurm_bench.contract.results import Finding, Progress
 from slurm_bench.contract.wire import Request, StoredAs
 
 ANSWER_MARK = b"\nslurm-bench-answer "
-"""Over SSH, whatever comes before it is a banner."""
+"""The marker that precedes a response over SSH. Any output before the marker is a login banner."""
 RERUN_RACE = "Another copy of this run was rerun at the same moment. Run the command again."
 Cause = Literal["refused", "passing", "no_rsync", "dependency", "limit"]
+"""Why a request was refused. `passing` means a busy controller, and `limit` a limit on the user's queued jobs."""
 
 
 class Refusal(Exception):
-    """Slurm or the login node said no. The cause `passing` is for a controller that is only busy."""
+    """Slurm or the login node refused a request."""
 
     def __init__(self, message: str, cause: Cause = "refused") -> None:
         super().__init__(message)
@@ -29,24 +33,26 @@ class Refusal(Exception):
 
 @dataclass
 class Reply:
-    """What comes back over SSH: a request's answer, or a refusal."""
+    """The envelope that comes back over SSH: a response in `value`, or a refusal in `problem` and `cause`."""
 
     value: Any = None
     problem: Optional[str] = None
     cause: Cause = "refused"
     env: Optional[dict[str, str]] = None
+    """The login shell's variables. Only the first reply has them, and later requests send them back."""
 
 
 @dataclass(frozen=True)
 class Store(Request[None]):
-    """Write the files, given in base64, that the run's folder does not have yet."""
+    """Write the files that the run's folder on the cluster does not have yet."""
 
     folder: str
     contents: dict[str, str]
+    """Each file's content in base64, keyed by its path in the run."""
     record: Optional[str] = None
-    """The file that claims this submission's number."""
+    """The path of the submission's record. Writing the record claims the submission's number."""
     links: dict[str, str] = field(default_factory=dict)
-    """The run's names for files that were uploaded."""
+    """Links to create. Each key is a path in the run, and each value is the path of an uploaded file."""
 
     def conflicts_with(self, run_dir: Path) -> bool:
         """Return whether another copy of the run has already used this submission's number in that folder."""
@@ -59,12 +65,12 @@ class Store(Request[None]):
 class Uploaded:
     path: str
     size: int
-    """How much of it is there."""
+    """The number of bytes that the cluster has so far."""
 
 
 @dataclass(frozen=True)
 class Upload(Request[Uploaded]):
-    """A piece of a file for the cache, in base64. The file is named for its SHA-256."""
+    """Append a piece of a file, given in base64, to the cluster's cache. The file is named for its SHA-256."""
 
     workdir: str
     name: str
@@ -75,16 +81,18 @@ class Upload(Request[Uploaded]):
 
 @dataclass(frozen=True)
 class Provided:
+    """The tool that was found or installed, or else the problem and how to fix it."""
+
     found: Optional[FoundTool]
     problem: str = ""
     fix: str = ""
     elsewhere: bool = False
-    """Only a node can find or install it, as the login node has another architecture."""
+    """True if only a node can find or install the tool, because the login node has another architecture."""
 
 
 @dataclass(frozen=True)
 class Provide(Request[list[Provided]]):
-    """Find or install routers and clients here, where there is a network and no GPU is waiting."""
+    """Find or install routers and clients on the login node, which has network access and keeps no GPU waiting."""
 
     workdir: str
     searches: list[ToolSearch]
@@ -92,29 +100,33 @@ class Provide(Request[list[Provided]]):
 
 @dataclass(frozen=True)
 class Lack:
+    """The part of one `Needs` that is missing from the cluster's cache."""
+
     missing: Needs
     findings: list[Finding]
-    """About the rest."""
+    """The results of checking the images and weights that do not need to be fetched."""
 
 
 @dataclass(frozen=True)
 class FindLacks(Request[list[Lack]]):
+    """Find out what must be prefetched for each `Needs`."""
+
     workdir: str
     needs: list[Needs]
     secrets: dict[str, str]
     has_setup: bool
-    """A job may then have a proxy or a token that the login shell has not."""
+    """True if jobs run setup lines, which may give them a proxy or a token that the login shell does not have."""
 
 
 @dataclass(frozen=True)
 class FetchHere(Request[list[Finding]]):
-    """Prefetch on the login node itself."""
+    """Prefetch on the login node, instead of in a job."""
 
     workdir: str
     needs: list[Needs]
     secrets: dict[str, str]
     has_store: bool
-    """The login node is where the containers run."""
+    """True if the containers run on the login node, so that images can be pulled into its runtime's store."""
 
 
 @dataclass(frozen=True)
@@ -147,12 +159,16 @@ class Location:
 
 @dataclass(frozen=True)
 class Queued:
+    """The outcome of a `Submit` request."""
+
     ids: dict[str, str]
+    """The id of each queued job, keyed by the job's name."""
     problem: Optional[str] = None
-    """What stopped the submission."""
+    """The error that stopped the submission."""
     any_queued: bool = True
+    """False only if it is certain that no job of the submission was queued."""
     at_limit: bool = False
-    """Slurm takes the rest once some of the user's jobs have ended."""
+    """True if the user's job limit was reached. Slurm accepts the other jobs once some have ended."""
     withdrawn: list[str] = field(default_factory=list)
     """The jobs that were cancelled before their turn came, and were never given to Slurm."""
     location: Optional[Location] = None
@@ -160,10 +176,12 @@ class Queued:
 
 @dataclass(frozen=True)
 class HeldAllocation:
+    """An allocation that the user already holds, for `--here`."""
+
     state: str
     nodes: int
     gpus_per_node: int
-    """On the node that has the fewest."""
+    """The number of GPUs on the node that has the fewest."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +191,8 @@ class DescribeAllocation(Request[HeldAllocation]):
 
 @dataclass(frozen=True)
 class Submit(Request[Queued]):
+    """Store a submission's files on the cluster, and queue its jobs."""
+
     store: Store
     workdir: str
     jobs: list[QueueEntry]
@@ -184,21 +204,24 @@ class Submit(Request[Queued]):
     node_command: list[str] = field(default_factory=list)
     """The command that runs the archive of the nodes' code, from the run's folder."""
     number: int = 1
+    """The submission's number in the run."""
     has_begun: bool = False
-    """Some jobs of the submission are known to have been queued, so it is never taken back."""
+    """True if some of the submission's jobs are known to have been queued, so that it must not be rolled back."""
     earlier_cancels: list[str] = field(default_factory=list)
-    """The run's cancel marks from before this submission began. Any other mark withdraws it."""
+    """The run's cancel marks from before this submission began. Any other mark withdraws the submission."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether Slurm would accept a job script, and what sbatch printed."""
+
     accepted: bool
     text: str
 
 
 @dataclass(frozen=True)
 class TryScripts(Request[list[Verdict]]):
-    """`sbatch --test-only`."""
+    """Check job scripts with `sbatch --test-only`."""
 
     scripts: list[str]
     script_options: list[str]
@@ -207,61 +230,68 @@ class TryScripts(Request[list[Verdict]]):
 
 @dataclass
 class JobState:
-    """As Slurm names it, or GONE or UNSUBMITTED."""
+    """What the scheduler and the job's folder currently show about a job."""
 
     state: str
+    """Slurm's name for the state, or GONE or UNSUBMITTED."""
     id: Optional[str] = None
     reason: Optional[str] = None
     code: int = 0
     signal: int = 0
     nodes: str = ""
     left_queue: bool = False
-    """It is known from accounting alone."""
+    """True if the job has left the queue, and only Slurm's accounting still knows it."""
     progress: Optional[Progress] = None
     written: int = 0
-    """The size of its events, which tells when there is something to fetch."""
+    """The size of the job's events.jsonl. A change shows that there is something new to fetch."""
     remote_dir_is_gone: bool = False
-    """The run's folder is not where the job was submitted."""
+    """True if the run's folder is no longer where the job was submitted."""
     is_stored: bool = False
-    """It is UNSUBMITTED, and the cluster has its script."""
+    """True if the job is UNSUBMITTED, but its script is on the cluster."""
 
 
 @dataclass(frozen=True)
 class JobRef:
+    """What the login node needs in order to find a job."""
+
     name: str
     remote_dir: str
     scheduler: SchedulerKind
     has_ended: bool = False
     """Whether this copy of the run has recorded the job's end."""
     earlier_cancels: Optional[list[str]] = None
-    """For a job that may not have been submitted yet: the same as in its `Submit`. None for any other job."""
+    """`Submit.earlier_cancels` for a job that may not have been submitted yet, and None for any other job."""
 
 
 @dataclass(frozen=True)
 class Query(Request[dict[str, JobState]]):
+    """Get the state of each job, keyed by the job's name."""
+
     jobs: list[JobRef]
 
 
 @dataclass(frozen=True)
 class Cancel(Request[dict[str, JobState]]):
-    """The response holds the jobs that are still queued or running, and those whose sbatch has not returned."""
+    """Cancel jobs. The response holds those that are still queued or running, or whose sbatch has not returned."""
 
     jobs: list[JobRef]
     mark: Optional[str] = None
-    """Given when the whole run is cancelled. The mark withdraws every submission that has begun."""
+    """The name of a new cancel mark, if the whole run is cancelled. It withdraws every submission that has begun."""
 
 
 @dataclass(frozen=True)
 class Records:
+    """The rerun records, cancel marks and job folders that a run's folder on the cluster holds."""
+
     reruns: dict[str, str]
-    """The file of each rerun that is whole, and its SHA-256."""
+    """The SHA-256 of each undamaged rerun record, keyed by its path in the run."""
     cancels: list[str]
     job_folders: list[str]
 
 
 @dataclass(frozen=True)
 class ListRecords(Request[Records]):
-    """What any copy of the run has submitted to its folder on the cluster, or cancelled there."""
+    """List what any copy of the run has submitted or cancelled in the run's folder on the cluster."""
 
     folder: str
 
@@ -269,19 +299,21 @@ class ListRecords(Request[Records]):
 @dataclass(frozen=True)
 class FoundRun:
     cluster: Optional[str]
-    """Slurm's own name for the cluster that answered."""
+    """Slurm's name for the cluster that responded."""
     access: Literal["own", "readable", "unreadable", "missing"]
 
 
 @dataclass(frozen=True)
 class FindRun(Request[FoundRun]):
+    """Check whether `folder` holds the run with this `uid`, and what access the user has to it."""
+
     folder: str
     uid: str
 
 
 @dataclass(frozen=True)
 class Remove(Request[Optional[list[str]]]):
-    """Delete a run's files from its folder. The answer lists what was kept, and is None if the run is not there."""
+    """Delete a run's files from its folder. The response lists what was kept, or is None if the run is not there."""
 
     folder: str
     uid: str
@@ -294,10 +326,10 @@ class ReadCheckouts(Request[dict[str, Optional[Checkout]]]):
 
 @dataclass(frozen=True)
 class Revision:
-    """The commit that a branch stands for."""
+    """The commit that a branch of a Hugging Face repository points to, on the Hub and in the cluster's cache."""
 
     on_hub: Optional[str]
-    """None if Hugging Face may not or cannot be asked."""
+    """None if Hugging Face cannot be reached, or must not be contacted."""
     cached: Optional[str]
 
 
@@ -310,22 +342,24 @@ class ResolveRevisions(Request[list[Revision]]):
 
 @dataclass(frozen=True)
 class IdentityQuestion:
+    """One set of dependencies whose identity the login node is to read."""
+
     dependencies: Dependencies
     setup_env: dict[str, str]
-    """What the setup lines did to the lookup variables in an earlier job."""
+    """The changes that the setup lines made to the lookup variables in an earlier job."""
 
 
 @dataclass(frozen=True)
 class Identities:
     cluster: Optional[str]
     servers: list[Identity]
-    """One for each question."""
+    """One identity for each of `ReadIdentities.questions`, in the same order."""
     image_ids: dict[str, Optional[str]]
 
 
 @dataclass(frozen=True)
 class ReadIdentities(Request[Identities]):
-    """What a job that started now would load, as far as the login node can see it."""
+    """Identify what a job would load if it started now, as far as the login node can see."""
 
     workdir: str
     is_local: bool
@@ -336,8 +370,10 @@ class ReadIdentities(Request[Identities]):
 
 @dataclass(frozen=True)
 class OwnImage:
+    """Where the user has built or loaded an image under a tag, which then runs in place of the registry's image."""
+
     id: Optional[str]
-    """The id of the image that the user built or loaded under the tag in the login node's store, if there is one."""
+    """The id of that image in the login node's store, if the store has one."""
     nodes: list[str]
     """The nodes on which a job has found such an image."""
 
@@ -350,7 +386,7 @@ class FindOwnImages(Request[list[OwnImage]]):
 
 @dataclass(frozen=True)
 class ReadPart(Request[str]):
-    """Up to `size` bytes of a file from the offset `start`, compressed with zlib and encoded in base64."""
+    """Read up to `size` bytes of a file from the offset `start`. The response is zlib-compressed, in base64."""
 
     path: str
     start: int
@@ -359,7 +395,7 @@ class ReadPart(Request[str]):
 
 @dataclass(frozen=True)
 class StepCommand(Request[list[str]]):
-    """What runs a command on a node of a running job, from any shell on the login node."""
+    """Get the srun prefix that runs a command on a node of a running job, from any shell on the login node."""
 
     job_id: str
     node: str
@@ -381,12 +417,14 @@ class Listing:
 
 @dataclass(frozen=True)
 class ListFiles(Request[Listing]):
+    """List the files below a folder, without hidden ones. In a run's folder, only what a fetch brings is listed."""
+
     folder: str
 
 
 @dataclass(frozen=True)
 class Checksums(Request[dict[str, str]]):
-    """The SHA-256 of each of these files that exists."""
+    """Get the SHA-256 of each named file that exists."""
 
     folder: str
     names: list[str]
@@ -394,7 +432,7 @@ class Checksums(Request[dict[str, str]]):
 
 @dataclass(frozen=True)
 class BecomeRsync(Request[None]):
-    """After its answer, the channel belongs to rsync."""
+    """Replace the remote process with rsync. After the response, the SSH channel carries rsync's protocol."""
 
     folder: str
     argv: list[str]
@@ -402,7 +440,7 @@ class BecomeRsync(Request[None]):
 
 @dataclass(frozen=True)
 class Said:
-    """What a command printed, or its complaint if it failed."""
+    """A command's output, or its error message if it failed."""
 
     ok: bool
     text: str
@@ -410,6 +448,8 @@ class Said:
 
 @dataclass(frozen=True)
 class Workdir:
+    """The resolved path of the workdir, and either its free space or why it cannot be used."""
+
     path: str
     problem: Optional[str] = None
     free_bytes: int = 0
@@ -417,6 +457,8 @@ class Workdir:
 
 @dataclass(frozen=True)
 class LoginNode:
+    """What a `Survey` found on the login node."""
+
     host: str
     workdir: Workdir
     python: Said
@@ -425,13 +467,15 @@ class LoginNode:
     accounts: Said
     pyxis: bool
     programs: dict[str, Optional[str]]
+    """The path of each requested program, or None if it is not on PATH."""
     paths: dict[str, bool]
+    """Whether each requested path exists."""
     sudo: Optional[Said] = None
 
 
 @dataclass(frozen=True)
 class Survey(Request[LoginNode]):
-    """What `init` and `doctor` want to know."""
+    """Collect the facts about the login node and Slurm that `init` and `doctor` need."""
 
     workdir: str
     python: str

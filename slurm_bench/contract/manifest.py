@@ -1,4 +1,4 @@
-"""The format of manifest.json, and of the record of each rerun in reruns/.
+"""This module defines the format of manifest.json, and of the record of each rerun in reruns/.
 
 Both files hold a `SubmissionRecord`, and manifest.json also holds the fields of `Manifest`. A record is written once
 and never changed. `run/store/migration.py` brings the records of earlier formats into this one as they are read.
@@ -30,12 +30,13 @@ class StoredWork:
     gpus: dict[str, int]
     swept: dict[str, Any]
     derived: dict[str, int]
+    """The settings that were sized for the whole sweep, each with the concurrency that it was sized for."""
     parent: Optional[str]
     """The id of the point or search that `rerun --set` made this one from."""
     defaults: int
-    """The position of its specs' defaults in `Defaults.work`."""
+    """The index in `Defaults.work` of the defaults for this work item's specs."""
     deployment_digest: Annotated[str, StoredAs("servers")]
-    """Its deployment's key in `SubmissionRecord.deployments`."""
+    """The key of the deployment in `SubmissionRecord.deployments`."""
     profile: Optional[StoredSpec] = None
 
     @property
@@ -48,7 +49,7 @@ class StoredPoint(StoredWork):
     """One deployment under one load."""
 
     search_id: Optional[str] = None
-    """For a trial: the search that chose this point. Trials are listed in search.json, and are in no record."""
+    """For a trial: the search that chose this point. Trials are listed in search.json, and not in any record."""
     kind: Literal["point"] = "point"
 
 
@@ -58,7 +59,9 @@ class StoredSearch(StoredWork):
 
     search: StoredSpec = field(default_factory=dict)
     sizes: dict[str, str] = field(default_factory=dict)
+    """The expressions for `requests` and `warmup`, where these depend on the concurrency."""
     series: str = ""
+    """The name with which the ids of the search's trials begin."""
     kind: Literal["search"] = "search"
 
 
@@ -123,9 +126,9 @@ class SubmissionRecord:
     """The run's folder on the cluster, as the cluster file spells it."""
     submitter: Annotated[Submitter, StoredAs("provenance")]
     pins: dict[str, str] = field(default_factory=dict)
-    """Each image tag, with the digest that it stood for."""
+    """Each image tag, with the digest that it resolved to."""
     revisions: dict[str, str] = field(default_factory=dict)
-    """Each Hugging Face repository, with the commit that `main` stood for."""
+    """Each Hugging Face repository, with the commit that `main` resolved to."""
     secrets: list[str] = field(default_factory=list)
     """The names of the secrets that the jobs were given."""
     needs_api_key: Annotated[bool, StoredAs("protected")] = False
@@ -160,7 +163,7 @@ class RecordOutline:
 
 @dataclass(frozen=True)
 class Manifest:
-    """What holds for the whole run, through all its reruns."""
+    """The properties of the whole run, which no rerun changes."""
 
     name: str
     uid: str

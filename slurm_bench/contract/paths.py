@@ -1,4 +1,4 @@
-"""Where everything is in a run directory. With `Path()` as the root, the paths are relative to the run."""
+"""This module defines the layout of a run directory. With `Path()` as the root, the paths are relative to the run."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,7 +9,7 @@ REQUESTS = "requests.jsonl"
 DISTURBED_REQUESTS = "requests-disturbed.jsonl"
 SEARCH = "search.json"
 FETCHED = (MANIFEST, "jobs", "points", "reruns", "locations", "cancels", "inputs", "stop-[0-9]", "stop-[0-9][0-9]")
-"""Patterns for what a fetch brings from the top of the run's folder. The rest there may be the user's."""
+"""Patterns of the top-level names that a fetch copies from the run's folder. Anything else there may be the user's."""
 
 
 class JobPaths:
@@ -25,20 +25,21 @@ class JobPaths:
         self.submitted = folder / "submitted.json"
         self.end = folder / "end.json"
         self.search_states = folder / "standings.json"
-        """What its searches have found, for the other jobs to read."""
+        """What the job's searches have found so far, for the run's other jobs to read."""
         self.checks = folder / "checks.json"
-        """What `doctor --deep` or a prefetch found."""
+        """The findings of `doctor --deep` or of a prefetch."""
         self.inventory = folder / "inventory.json"
         """The files that engines, clients and profilers wrote for the job. The supervisor lists them as it ends."""
         self.cancel = folder / "cancel"
+        """This file exists once the job has been cancelled."""
         self.submitting = folder / ".submitting"
-        """It exists once sbatch has been started for the job, and is locked for as long as that sbatch runs."""
+        """This file exists once sbatch has been started for the job, and is locked while that sbatch runs."""
         self.alive = folder / ".alive"
-        """On the local cluster, the supervisor holds a lock on it."""
+        """On the local cluster, the supervisor holds a lock on this file while it runs."""
         self.done = folder / ".done"
-        """The local queue, or a step of the user's allocation, is done with the job."""
+        """This file exists once the local queue, or a step of the user's allocation, has finished with the job."""
         self.inbox = folder / "inbox"
-        """Where `serve` finds the points that it is to measure."""
+        """The folder in which a `serve` job receives the points that it is to measure."""
         self.logs = folder / "logs"
         self.diagnostics = folder / "diagnostics"
         self.tokenizer = folder / "tokenizer"
@@ -47,9 +48,11 @@ class JobPaths:
         return self.logs / f"{process}.log"
 
     def cancel_of(self, point: str) -> Path:
+        """Return the path of the file that marks one point of the job as cancelled."""
         return self.folder / "cancelled" / point
 
     def files_of(self, process: str) -> Path:
+        """Return the folder for one process's files."""
         return self.folder / "files" / process
 
     def accuracy(self, session: int) -> Path:
@@ -62,14 +65,14 @@ class RunPaths:
         self.jobs = root / "jobs"
         self.inputs = root / "inputs"
         self.cancels = root / "cancels"
-        """Holds an empty file for each time that the whole run was cancelled."""
+        """The folder of cancel marks: one empty file for each time that the whole run was cancelled."""
         self.ledger = root / ".slurm-bench-written"
         self.lock = root / ".lock"
-        """Held by a command from when it decides what to submit until it has submitted it."""
+        """A command holds this lock from when it decides what to submit until it has submitted it."""
         self.submit_lock = root / ".submit.lock"
-        """Held while a submission is stored in this folder, and on the cluster also while its jobs are queued."""
+        """This lock is held while a submission is stored, and on the cluster also while its jobs are being queued."""
         self.remote_dir_mark = root / ".home"
-        """In the run's folder on the cluster, this file holds the folder's own path. A copy thus knows it is one."""
+        """This file holds the path of the run's folder on the cluster, so that a copy can be told from the original."""
         self._jobs: dict[str, JobPaths] = {}
 
     def job(self, name: str) -> JobPaths:
@@ -90,30 +93,32 @@ class RunPaths:
         return self.inputs / f"{digest}.jsonl"
 
     def location(self, submission: int) -> Path:
-        """Where the cluster keeps a submission. The file appears when the cluster accepts the submission."""
+        """Return the file that records where the cluster keeps a submission. It appears once the cluster accepts it."""
         return self.root / f"locations/{submission:04}.json"
 
     def records(self) -> list[Path]:
-        """The files of the reruns, in order."""
-        found = (self.root / "reruns").glob("[0-9][0-9][0-9][0-9]*.json")
-        return sorted(path for path in found if path.stem.isdigit())
+        """Return the record files of the reruns, in order."""
+        candidates = (self.root / "reruns").glob("[0-9][0-9][0-9][0-9]*.json")
+        return sorted(path for path in candidates if path.stem.isdigit())
 
     def cancel_marks(self) -> set[str]:
         return {path.name for path in self.cancels.glob("[0-9a-f]" * 16)}
 
     def stop(self, submission: int) -> Path:
-        """Under fail-fast, it names the point that ended the sweep."""
+        """Return the file that, under `--fail-fast`, names the point that ended the sweep."""
         return self.root / f"stop-{submission}"
 
 
 def is_fetched(name: str) -> bool:
+    """Return whether a fetch copies this top-level name from the run's folder."""
     return any(fnmatchcase(name, pattern) for pattern in FETCHED)
 
 
 def in_run(job: str) -> JobPaths:
-    """A job's paths as messages and requests give them."""
+    """Return a job's paths relative to the run directory, as messages and requests spell them."""
     return JobPaths(Path("jobs", job))
 
 
 def submission_file(number: int) -> str:
+    """Return the path of a submission's record, relative to the run directory."""
     return MANIFEST if number == 1 else f"reruns/{number:04}.json"

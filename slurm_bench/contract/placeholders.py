@@ -1,4 +1,7 @@
-"""What only the node can know stands in the plan as `<<kind:name>>`, and is filled in there."""
+"""This module defines the placeholders for values that are known only on the node, such as addresses and ports.
+
+The planner writes `<<kind:name>>` into the plan, and the job fills in the value.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,25 +11,25 @@ PATTERN = re.compile(r"<<(host|port|gpus|fabric|node|path|secret):([^<>]*)>>")
 
 PYTHON = "<<path:python>>"
 CODE = "<<path:code>>"
-"""The run's own copy of `node/`."""
+"""The run's archive of the code that runs on the nodes."""
 CACHE = "<<path:cache>>"
 HOME = "<<path:home>>"
 CONTAINER_HOME = "<<path:container_home>>"
-"""A folder of the cache that is kept for the image, and that no other process has at the same time."""
+"""The container's home folder, which holds its JIT cache. Each image has its own, used by one process at a time."""
 CONTAINER_SCRATCH = "<<path:container_scratch>>"
-"""A folder in it, to mount where the image is not writable."""
+"""A folder inside `CONTAINER_HOME`, to mount over a path at which the image is not writable."""
 TOKENIZER = "<<path:tokenizer>>"
-"""The one that a rehearsal makes."""
+"""The tokenizer that a rehearsal generates."""
 OUT = "<<path:out>>"
-"""The folder for the process's own files."""
+"""The folder for the process's files."""
 FILES = f"{OUT}/files"
-"""The folder of the recipe's own files."""
+"""The folder for the files that the recipe supplies."""
 SCRATCH = "<<path:scratch>>"
-"""A folder on the first node's own disk, which is removed as the job ends."""
+"""A folder on the first node's local disk, which is removed when the job ends."""
 TOOL = "<<path:tool>>"
-"""The process's tool, once it is found."""
+"""The path of the process's tool, once the tool has been found."""
 PARTIAL = "<<path:partial>>"
-"""Where an image is fetched to, before it is renamed."""
+"""The temporary path to which an image is fetched before it is renamed."""
 
 SEED = "<<node:seed>>"
 """The load's seed, plus the number of the repeat."""
@@ -39,12 +42,12 @@ KFD_GROUP = "<<node:kfd_group>>"
 INFINIBAND = "<<node:infiniband>>"
 IMEX = "<<node:imex>>"
 GROUPS = "<<node:groups>>"
-"""A list: the flag before it is repeated for each item."""
+"""The user's supplementary groups. The flag before this placeholder is repeated for each group."""
 RENDER_NODES = "<<node:render_nodes>>"
-"""A list: the devices of the job's AMD GPUs."""
+"""The devices of the job's AMD GPUs. The flag before this placeholder is repeated for each device."""
 CPUS = "<<node:cpus>>"
 GPU_ENV = "<<node:gpu_env>>"
-"""In a launcher, it becomes the arguments of `env` that set the process's GPU variables."""
+"""In a launcher, this placeholder expands to the arguments of `env` that set the process's GPU variables."""
 
 INTERFACE = "<<fabric:interface>>"
 DEVICES = "<<fabric:devices>>"
@@ -53,15 +56,15 @@ SERVICE_LEVEL = "<<fabric:service_level>>"
 OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
-"""It is filled in as the process starts, like any reference to a secret, so no record holds the key."""
+"""The run's API key. Like any secret, it is filled in only as the process starts, so that no record holds it."""
 ENV_FILE = "<<secret:env-file>>"
-"""The process's variables and secrets, as a file in the agent's memory."""
+"""The path of a file in the agent's memory that holds the process's variables and secrets."""
 
 LOOPBACK = "127.0.0.1"
 
 
 def host(node: int) -> str:
-    """The address at which other nodes reach that node."""
+    """Return the placeholder for the address at which other nodes reach the node with this index."""
     return f"<<host:{node}>>"
 
 
@@ -74,25 +77,25 @@ def port_name(process: str, purpose: str) -> str:
 
 
 def port(process: str, purpose: str) -> str:
-    """The first of the free ports that `process` holds for `purpose`."""
+    """Return the placeholder for the first of the ports that are reserved for `process` and `purpose`."""
     return f"<<port:{port_name(process, purpose)}>>"
 
 
 def gpu_ids(positions: Iterable[int], view: str) -> str:
-    """The job's own GPUs by position. `view` is the field of `NodeGpus` that numbers them."""
+    """Return the placeholder for the ids of the job's GPUs at these positions. `view` names a field of `NodeGpus`."""
     return f"<<gpus:{view}:{','.join(map(str, positions))}>>"
 
 
 def needs_the_node(text: str) -> bool:
-    """True if the text holds a placeholder that only a running job can fill in."""
-    return any(found[1] != "secret" for found in PATTERN.finditer(text))
+    """Return whether the text holds a placeholder that only a running job can fill in."""
+    return any(match[1] != "secret" for match in PATTERN.finditer(text))
 
 
 def is_path(text: str) -> bool:
-    """Whether it is an absolute path, or will be one."""
+    """Return whether the text is an absolute path, or will be one once its placeholders are filled in."""
     return text.startswith(("/", "<<path:"))
 
 
 def with_folders(text: str, cache: Path) -> str:
-    """Fill in the two folders that are known outside a job too."""
+    """Fill in `CACHE` and `HOME`, the two folders that are also known outside a job."""
     return text.replace(CACHE, str(cache)).replace(HOME, str(Path.home()))

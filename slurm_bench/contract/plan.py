@@ -1,4 +1,4 @@
-"""plan.json: all that a job's supervisor is told."""
+"""This module defines plan.json, which holds everything that a job's supervisor needs to know."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Optional, Union
@@ -15,6 +15,8 @@ SchedulerKind = Literal["slurm", "allocation", "local"]
 
 @dataclass(frozen=True)
 class Tolerances:
+    """How far a point may be from what was requested, as fractions, before it is invalid."""
+
     input_tokens: float
     output_tokens: float
     failed_requests: float
@@ -23,7 +25,7 @@ class Tolerances:
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """A point's load with every value resolved. `spec/load.py` says what each means."""
+    """A point's load with every value resolved. `spec/load.py` documents the fields."""
 
     client: str
     concurrency: int
@@ -48,9 +50,10 @@ class LoadPlan:
     tolerance: Tolerances
     processes: Optional[int]
     sets_lengths: bool
-    """False where the lengths come from a data set, so that there is nothing to hold them against."""
+    """False if the lengths come from a data set, so that there are no requested lengths to check the results against.
+    """
     salt: str
-    """Equal loads get equal prompts on every deployment, and different loads on one deployment share none."""
+    """The salt of the prompts. Equal loads get equal prompts on every deployment, and different loads share none."""
     precision: Optional[float] = None
     trace_sha256: Optional[str] = None
     speed: float = 1.0
@@ -61,31 +64,34 @@ class LoadPlan:
 
     @property
     def is_steady(self) -> bool:
-        """Whether other requests keep the load on before, between and after the measured ones."""
+        """True if unmeasured requests sustain the load before, between and after the measured requests."""
         return self.window == "steady"
 
     @property
     def is_open(self) -> bool:
-        """Requests are sent by the clock, and not as others end."""
+        """True for an open loop, in which requests are sent on a schedule and not as earlier requests end."""
         return bool(self.rate or self.trace_sha256)
 
 
 @dataclass(frozen=True)
 class PointPlan:
+    """One load to measure on a session's servers."""
+
     id: str
     gpus: int
     load: LoadPlan
     process: Process
-    """Its client."""
+    """The client that sends the load."""
     needs_accuracy: bool
     notes: list[str]
+    """Warnings that the planner attaches to the point's result."""
     stand_in: Optional[Process] = None
-    """The built-in client, for a rehearsal on nodes that lack the point's own."""
+    """The built-in client, which a rehearsal uses if the nodes do not have the point's client."""
     attempt: int = 1
     needs_new_prompts: bool = False
-    """Its servers have a cache that cannot be emptied, so it must not repeat the prompts of an earlier point."""
+    """True if the servers have a cache that cannot be flushed, so an earlier point's prompts must not be repeated."""
     gpus_held: int = 0
-    """The GPUs of its job, used or not. Its cost counts these."""
+    """The number of GPUs that the job holds, whether used or not. The point's cost is computed from this number."""
 
 
 @dataclass(frozen=True)
@@ -106,27 +112,29 @@ class AccuracyPlan:
     metric: Optional[str]
     override: Optional[dict[str, Any]]
     process: Optional[Process]
-    """None in a rehearsal that has no task to run."""
+    """The process that runs the evaluation. None in a rehearsal that has no task to run."""
 
 
 @dataclass(frozen=True)
 class SessionPlan:
-    """One start of a deployment's servers. A stage without points evaluates accuracy for the one after it."""
+    """One start of a deployment's servers. A session without work items evaluates accuracy for the next session."""
 
     model: str
     dialect: str
+    """The engine's native API: `generate` if it takes token ids at /generate, and otherwise `openai`."""
     url: str
     startup_s: float
     stall_s: float
     needs_fabric: bool
     fakes: list[str]
+    """The settings that make the servers' output wrong on purpose, such as dummy weights."""
     diagnostics: Diagnostics
     servers: list[Process]
     accuracy: Optional[AccuracyPlan]
     points: list[PointPlan]
     searches: list[SearchPlan]
     groups_tokens: bool = False
-    """Whether a chunk of an answer may hold several tokens, as with speculative decoding or `stream-interval`."""
+    """Whether a chunk of a response may hold several tokens, as with speculative decoding or `stream-interval`."""
     dependencies: list[Dependencies] = field(default_factory=list)
 
     @property
@@ -137,14 +145,14 @@ class SessionPlan:
 
 @dataclass(frozen=True)
 class FabricPlan:
-    """The cluster file's. What it leaves out is read from each node."""
+    """The cluster file's `fabric` settings. Any that the file leaves out are discovered on each node."""
 
     devices: list[str]
     traffic_class: Optional[int]
     service_level: Optional[int]
     check: bool
     needs_class: bool = False
-    """Whether a process is told the lossless traffic class."""
+    """Whether any process is given the lossless traffic class."""
 
 
 @dataclass(frozen=True)
@@ -181,15 +189,14 @@ class PreflightPlan:
     needs_fabric: bool
     ports: list[str]
     parsers: list[Process]
-    """Each prints PARSED once it has read an engine's flags, or REFUSED with the reason if it cannot build them."""
+    """Processes that each print PARSED once they have read an engine's flags, or else REFUSED and the reason."""
     diagnostics: Diagnostics
     profilers: list[Process]
-    """Each asks a worker's image for its profiler's version."""
+    """Processes that each print the version of the profiler in a worker's image."""
     kind: Literal["preflight"] = "preflight"
 
 
 TaskPlan = Union[BenchmarkPlan, ServePlan, PrefetchPlan, PreflightPlan]
-
 
 PARSED = "slurm-bench: parsed"
 REFUSED = "slurm-bench: refused: "
@@ -208,6 +215,7 @@ class JobPlan:
     hardware: str
     vendor: str
     secrets: list[str]
+    """The names of the variables that hold secrets."""
     interface: Optional[str]
     fabric: FabricPlan
     discovers_fabric: bool
@@ -220,4 +228,4 @@ class JobPlan:
     submission: int = 1
     fail_fast: bool = False
     hold_s: Optional[float] = None
-    """How long the nodes are kept after the first fault."""
+    """For `--hold-on-failure`: how long the job keeps its nodes after the first fault."""

@@ -1,4 +1,4 @@
-"""What must be in the cluster's cache before a GPU is held."""
+"""This module describes what must be in the cluster's cache before a job takes any GPU."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -18,28 +18,30 @@ class Weights:
     repository: str
     revision: str
     env: dict[str, str]
-    """The engine's own HF_* variables, with paths as they are outside its container."""
+    """The engine's HF_* variables, with paths as they are outside its container."""
     certain: bool
-    """False where the engine may mean something else by the name, or have another source."""
+    """False if the engine may interpret the name differently, or load the model from another source."""
     pinned_from: Optional[str] = None
-    """The branch that `revision` stood for at submission, if the run pinned it."""
+    """The branch that resolved to `revision` at submission, if the run pinned the revision."""
 
     def in_cache(self, cache: Path) -> "Weights":
-        """With this cache folder and the home folder filled into its variables."""
+        """Return a copy whose variables have this cache folder and the user's home folder filled in."""
         return replace(self, env={name: placeholders.with_folders(value, cache) for name, value in self.env.items()})
 
 
 @dataclass(frozen=True)
 class Needs:
+    """Everything that is to be prefetched for a job."""
+
     images: list[Image] = field(default_factory=list)
     weights: list[Weights] = field(default_factory=list)
     tools: list[ToolSearch] = field(default_factory=list)
     container_check: Optional[Process] = None
-    """A container that shows whether the site allows sudo and root, as the cluster file asks."""
+    """A container that tests whether the site allows sudo and root, if the cluster file asks for them."""
     machine: Optional[str] = None
-    """As `uname -m` names it. Another machine would fetch the wrong images and tools."""
+    """The nodes' architecture, as `uname -m` names it. Another architecture would fetch the wrong images and tools."""
     installs: list[Process] = field(default_factory=list)
-    """Each lays a package beside its image's Python, if that lacks it, and ends."""
+    """Processes that each install a package beside an image's Python, if the image does not have it, and then exit."""
 
     @property
     def processes(self) -> list[Process]:

@@ -1,4 +1,4 @@
-"""A deployment is a graph of processes. Any text here may hold placeholders."""
+"""This module describes a deployment as a graph of processes. Any string in these classes may hold placeholders."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Optional, get_args
@@ -9,13 +9,13 @@ from slurm_bench.contract.profiling import Capture
 ROUTER = "router-0"
 """The name of a deployment's router."""
 SETUP_SCRIPT = "setup.sh"
-"""Among a process's files, it holds the recipe's setup lines."""
+"""The file, among a process's `files`, that holds the recipe's setup lines."""
 SETUP_EXPORTS = ".variables-setup"
-"""In a process's folder: the variables that those lines exported."""
+"""The file in a process's folder that holds the variables that the setup lines exported."""
 RECIPE_FILES = "files/"
-"""The start of the names of those that the recipe gave."""
+"""The prefix of the names, among a process's `files`, of the files that the recipe supplies."""
 PACKAGE_RECORD = "package.json"
-"""In a process's folder: the version of the package that was laid beside its Python."""
+"""The file in a process's folder that holds the version of the package that was installed beside its Python."""
 
 
 @dataclass(frozen=True)
@@ -24,38 +24,38 @@ class Tool:
 
     name: str
     requirement: str
-    """What pip installs. With no version in it, the program is only looked for."""
+    """The requirement for pip. If it does not pin a version, the program is only looked for and never installed."""
     minimum: str = "0"
     pinned: bool = False
     path: Optional[str] = None
-    """Where the cluster file says that it is."""
+    """The program's path, if the cluster file gives one."""
     pythons: Optional[str] = None
-    """The versions that it can be installed with, best first, as in "3.12 3.11". By default any."""
+    """The Python versions that the tool can be installed with, best first, as in "3.12 3.11". None means any."""
     without: str = ""
-    """The packages that it asks for and we do without, as in "kubernetes redis"."""
+    """The tool's dependencies that are not installed, as in "kubernetes redis"."""
     program: Optional[str] = None
-    """By default the first word of the process's command."""
+    """The name of the executable. The default is the first word of the process's command."""
     any_version: bool = False
-    """Whether another version will do if this one cannot be installed."""
+    """Whether another version is acceptable if the required one cannot be installed."""
     optional: bool = False
     """Whether the job can do without the tool. An optional tool is used where it is found, and is never installed."""
 
     @property
     def version(self) -> str:
-        """The one that can be installed, if any."""
+        """The version that `requirement` pins, or an empty string."""
         return self.requirement.partition("==")[2]
 
 
 @dataclass(frozen=True)
 class ToolSearch:
-    """Where to look for a tool, and how far to go."""
+    """Where to look for a tool, and whether to install it if it is missing."""
 
     tool: Tool
     program: str
     env: dict[str, str]
     install: bool
     machine: Optional[str] = None
-    """The nodes', as `uname -m` names it, where it is known."""
+    """The nodes' architecture, as `uname -m` names it, if it is known."""
 
 
 @dataclass(frozen=True)
@@ -66,30 +66,31 @@ class FoundTool:
 
 @dataclass(frozen=True)
 class Image:
-    """How a node gets an image: into the runtime's own store, or as a `file` that all nodes share."""
+    """How a node gets an image: into the container runtime's store, or as a `file` that all nodes share."""
 
     name: str
     nodes: list[int] = field(default_factory=list)
     file: Optional[str] = None
     fetch: list[str] = field(default_factory=list)
+    """The command that downloads the image."""
     store: list[str] = field(default_factory=list)
-    """The program, with Docker's commands, that keeps the store."""
+    """The Docker-compatible command that manages the store."""
     reference: str = ""
-    """What the store, and a launcher, call it."""
+    """The name by which the store and a launcher refer to the image."""
     expected_id: Optional[str] = None
-    """The id that it had when earlier points were measured."""
+    """The id that the image had when earlier points were measured."""
     tag: str = ""
-    """The tag under which the store may hold an image of the user's own, which then runs in this one's place."""
+    """The tag under which the store may hold an image that the user built or loaded, which then runs instead."""
 
     @property
     def digest(self) -> Optional[str]:
-        """Its name, if that holds a digest."""
+        """The image's name if the name contains a digest, and otherwise None."""
         return self.name if "@sha256:" in self.name else None
 
 
 @dataclass(frozen=True)
 class FoundImage:
-    """What identifies the image that ran."""
+    """The identity of the image that ran."""
 
     digest: Optional[str] = None
     id: Optional[str] = None
@@ -97,17 +98,18 @@ class FoundImage:
     bytes: Optional[int] = None
     modified: Optional[float] = None
     own_tag: Optional[str] = None
-    """The tag under which the user built or loaded it, if it ran in place of the registry's image."""
+    """The tag under which the user built or loaded the image, if it ran in place of the registry's image."""
 
 
 @dataclass(frozen=True)
 class Checkout:
-    """What a mounted folder or file held."""
+    """The state of a mounted folder or file."""
 
     commit: Optional[str] = None
     dirty: bool = False
     contents: Optional[str] = None
-    """A digest of what differs from the commit, or of all of it if there is none. None for too many files."""
+    """A digest of the uncommitted changes, or of all content if there is no commit. None if there are too many files.
+    """
 
     @property
     def identity(self) -> Optional[str]:
@@ -118,16 +120,17 @@ class Checkout:
 
 @dataclass(frozen=True)
 class AttachCommands:
-    """What stands before a command that is to run beside a worker."""
+    """The command prefixes that run a command in a worker's environment."""
 
     join_running: list[str] = field(default_factory=list)
-    """Into its container, while that lives."""
+    """The prefix that runs a command in the worker's container, while that container is running."""
     start_new: list[str] = field(default_factory=list)
-    """Into a new one like it."""
+    """The prefix that runs a command in a new container like the worker's."""
     terminal_flag: Optional[str] = None
-    """It is left out where there is no terminal."""
+    """The flag to remove from the prefixes if there is no terminal."""
     remove_stale: list[str] = field(default_factory=list)
-    """Removes the remains of its container before a new one, and does nothing to one that runs."""
+    """The command that removes the worker's stopped container before a new one starts. It leaves a running one alone.
+    """
 
 
 @dataclass(frozen=True)
@@ -152,37 +155,41 @@ class Wrapper:
     kind: WrapperKind
     words: list[str]
     name: Optional[str] = None
-    """For a step: the name under which Slurm lists it."""
+    """For a step: the name under which Slurm lists the step."""
     teardown: Optional[Teardown] = None
     env_prefix: str = ""
     """For a container: the prefix under which its runtime takes variables."""
     inherits: Optional[list[str]] = None
-    """For a container: patterns of the job's variables that its runtime may see. None stands for all of them."""
+    """For a container: patterns of the job's variables that its runtime may see. None means all of them."""
 
 
 @dataclass(frozen=True)
 class Roster:
-    """A router's page that lists its workers. It may serve with one, and the load must not begin on half of them."""
+    """A router's page that lists its workers.
+
+    A router may start to serve with one worker, but the load must not begin until all workers have registered.
+    """
 
     url: str
     workers: int
+    """The number of workers that must be listed."""
     entries: str = "workers"
-    """The key of the list."""
+    """The JSON key of the list of workers."""
     identity: str = "url"
-    """The key that tells one worker from another."""
+    """The key in an entry that identifies the worker."""
     where: dict[str, str] = field(default_factory=dict)
-    """Only such entries count."""
+    """Only the entries that have these keys and values count."""
     mark: Optional[str] = "stats"
-    """A page without this key is of a release that keeps no roster."""
+    """A page without this key comes from a release that does not list its workers, and the check then passes."""
     models: Optional[str] = None
-    """A page that lists the model once the router has loaded its tokenizer."""
+    """The URL of a page that lists the model once the router has loaded its tokenizer."""
     routed: Optional[str] = None
-    """A page, in some releases, whose counts of `workers` leave out those that registered and were turned away."""
+    """The URL of a page, in some releases, whose counts of `workers` exclude any that registered but were rejected."""
 
 
 @dataclass(frozen=True)
 class Post:
-    """A request that configures a process. Its body may hold the placeholder of the API key."""
+    """An HTTP POST request that configures a process. The body may hold the placeholder of the API key."""
 
     url: str
     body: dict[str, str] = field(default_factory=dict)
@@ -190,56 +197,60 @@ class Post:
 
 @dataclass(frozen=True)
 class Readiness:
-    """A process is ready once all that is given here holds. With nothing given, it is ready as it starts."""
+    """The conditions under which a process is ready. All must hold, and without any the process is ready at once."""
 
     log_line: Optional[str] = None
-    """A pattern that a line of its log matches."""
+    """A pattern that a line of the process's log must match."""
     tcp: Optional[str] = None
-    """The host:port at which it listens."""
+    """The host:port at which the process must listen."""
     http: list[str] = field(default_factory=list)
-    """URLs, of which one answers 200. Each is asked only where the one before it does not exist."""
+    """Alternative URLs, one of which must return 200. Each is tried only if the one before it does not exist."""
     roster: Optional[Roster] = None
     posts: list[Post] = field(default_factory=list)
-    """They are sent in order once the rest holds, and each must succeed."""
+    """Requests that are sent in order once the other conditions hold. Each must succeed."""
 
 
 @dataclass
 class Process:
+    """One process of a job, such as a worker, a router, a service or a client."""
+
     name: str
     role: str
     node: int
+    """The index of the process's node among the job's nodes."""
     gpus: list[int]
+    """The positions of the process's GPUs among the job's GPUs on that node."""
     argv: list[str]
     env: dict[str, str]
     unset: list[str] = field(default_factory=list)
     ports: dict[str, int] = field(default_factory=dict)
-    """How many consecutive ports it needs, by purpose."""
+    """The number of consecutive ports that the process needs, keyed by purpose."""
     needs: list[str] = field(default_factory=list)
-    """The processes that must be ready before it starts."""
+    """The names of the processes that must be ready before this process starts."""
     ready: Readiness = Readiness()
     files: dict[str, str] = field(default_factory=dict)
-    """Texts that are written into its own folder, which is `placeholders.OUT`, before it starts."""
+    """The files to write into the process's folder, `placeholders.OUT`, before it starts: the text for each name."""
     image: Optional[str] = None
     tool: Optional[Tool] = None
     wrappers: list[Wrapper] = field(default_factory=list)
-    """At most one of each kind, in any order. `launcher` nests them."""
+    """At most one wrapper of each kind, in any order. `launcher` nests them."""
     graceful: bool = False
-    """After healthy work it is asked to end, and not killed."""
+    """True if the process is asked to exit after successful work, instead of being killed."""
     is_builtin_client: bool = False
-    """It takes orders on its standard input, as the built-in client does."""
+    """True for the built-in client, which reads `LoadOrder`s from its standard input."""
     url: Optional[str] = None
     routes: dict[str, Optional[str]] = field(default_factory=dict)
-    """Its health, metrics, loads, version, flush and flush_offloaded paths. A service's are whole URLs."""
+    """The HTTP paths for health, metrics, loads, version, flush and flush_offloaded. A service has whole URLs here."""
     mounted: list[str] = field(default_factory=list)
-    """The recipe's mounts, by their paths on the node."""
+    """The paths on the node that the recipe mounts."""
     attach: Optional[AttachCommands] = None
     capture: Optional[Capture] = None
     spans: list[int] = field(default_factory=list)
-    """The further nodes of a Slurm step with one task for each GPU. It has the same `gpus` on each."""
+    """The other nodes of a Slurm step that has one task for each GPU. The step has the same `gpus` on each node."""
 
     @property
     def launcher(self) -> list[str]:
-        """The words that stand before `argv` on the command line."""
+        """The words that precede `argv` on the command line."""
         nested = sorted(self.wrappers, key=lambda wrapper: get_args(WrapperKind).index(wrapper.kind))
         return [word for wrapper in nested for word in wrapper.words]
 
@@ -252,7 +263,7 @@ class Process:
 
     @property
     def held_gpus(self) -> list[tuple[int, int]]:
-        """The GPUs that it works on, each with its node. A service may see those of the workers, and holds none."""
+        """The (node, GPU) pairs that the process occupies. A service may see the workers' GPUs, but occupies none."""
         return [(node, gpu) for node in self.nodes for gpu in self.gpus if self.role != "service"]
 
     @property
@@ -266,4 +277,4 @@ class Process:
     @property
     def placeholders(self) -> set[str]:
         texts = (*self.launcher, *self.argv, *self.env.values(), *self.files.values())
-        return {found[0] for text in texts for found in placeholders.PATTERN.finditer(text)}
+        return {match[0] for text in texts for match in placeholders.PATTERN.finditer(text)}

@@ -1,41 +1,44 @@
-"""Profiles: how a worker is told to record, and what its traces are reduced to."""
+"""This module describes how a worker is told to record a profile, and the summary that its traces are reduced to."""
 
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
 TRACES = "traces"
-"""The folder that they are written to, in the worker's own."""
+"""The name of the folder, inside a worker's folder, to which traces are written."""
 END_MARK = ".end"
-"""In that folder, it tells a worker under a profiler's program to end."""
+"""A file of this name in the traces folder tells a worker that runs under a profiler's program to exit."""
 KEPT_KERNELS = 200
+"""The number of kernels that a role's summary lists."""
 
 
 @dataclass(frozen=True)
 class Routes:
-    """An engine's side of it."""
+    """How an engine's profiler is started and stopped. `start` and `stop` are HTTP paths."""
 
     start: str = ""
     stop: str = ""
     body: dict[str, Any] = field(default_factory=dict)
-    """Sent to `start`."""
+    """The JSON body of the request to `start`."""
     stops_twice: bool = False
-    """It takes `stop` well, though it has stopped by itself."""
+    """True if the engine tolerates a request to `stop` after the profiler has stopped by itself."""
     counts_requests: bool = False
-    """It does not stop by itself, and is told to once it has served as many requests as there are steps."""
+    """True if the profiler does not stop by itself. It is stopped after `Capture.steps` requests have been served."""
     first_step: Optional[int] = None
-    """It has no routes, and was told at its launch to begin at this step."""
+    """For an engine without these routes: the step at which it was told, at launch, to begin recording."""
 
 
 @dataclass(frozen=True)
 class Capture:
+    """What one worker is to record. `kind` names the profiler."""
+
     kind: str
     steps: int
     timeout_s: float
     files: str
-    """The pattern of those that are reduced."""
+    """The glob pattern of the trace files to reduce."""
     routes: Routes
     program: Optional[str] = None
-    """The profiler's own, which stands in the launcher. It writes as the worker ends."""
+    """The profiler's executable, if one wraps the worker. Such a profiler writes its trace when the worker exits."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,13 @@ class Kernel:
 @dataclass(frozen=True)
 class RankProfile:
     on_gpu: bool
-    """Otherwise the trace holds no kernel, and these are PyTorch's operators, each without those that it calls."""
+    """False if the trace has no GPU kernel. `kernels` then holds PyTorch's operators, each with only its self time."""
     kernels: list[Kernel]
 
 
 @dataclass(frozen=True)
 class RoleProfile:
-    """Counts and times are the means over its ranks."""
+    """The profile of one worker of a role. Counts and times are means over the worker's ranks."""
 
     role: str
     worker: str
@@ -62,9 +65,9 @@ class RoleProfile:
     ranks: int
     total_ms: float
     kernels: list[Kernel]
-    """Those that took longest, in that order."""
+    """The kernels that took the most time, longest first."""
     by_requests: bool = False
-    """Its window was counted in requests, and not in steps."""
+    """True if the profile's window was counted in requests instead of steps."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""result.json, and the small files in which a job's folder says how the job stands."""
+"""This module defines result.json, and the small files in a job's folder that record the job's state."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -56,9 +56,9 @@ WarningCode = Literal[
 ]
 """What a result's warning is about. docs/results.md describes each code."""
 Metrics = dict[str, Any]
-"""By the names in docs/metrics.md. One that was not measured is None."""
+"""Metric values, keyed by the names in docs/metrics.md. A metric that was not measured is None."""
 DEFAULT_BETWEEN_STARTS = 0.02
-"""The standard deviation between starts of the same servers, as a share of a metric, where it is not measured."""
+"""The relative standard deviation of a metric between starts of the same servers, assumed where it is not measured."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,12 @@ class Error:
     process: Optional[str] = None
     node: Optional[str] = None
     line: Optional[str] = None
+    """The log line that shows the cause."""
     log: Optional[str] = None
+    """The path of the log to read."""
     hint: str = ""
     blames_node: bool = False
-    """A rerun avoids the node, and a retry is allowed."""
+    """True if the node is at fault. A rerun then avoids the node, and a retry is allowed."""
     tail: list[str] = field(default_factory=list)
 
 
@@ -103,25 +105,31 @@ class Command:
 
 @dataclass
 class Dialect:
-    """How a server wants to be asked, and how it counts tokens."""
+    """The request format that a server accepts, and how the server counts tokens, as the client's handshake found."""
 
     model: str
     path: str
     ids: bool
+    """Whether prompts are sent as token ids instead of text."""
     ignore_eos: bool
     usage_option: bool
+    """Whether requests ask for token usage in the stream."""
     tokens_per_word: float = 1.0
     overhead: float = 0.0
+    """The number of tokens that the server adds to a prompt, as with a chat template."""
     turn_overhead: float = 0.0
+    """The number of tokens that the server adds for each further turn of a conversation."""
     notes: list[str] = field(default_factory=list)
     running_counts: bool = False
-    """Whether it is asked for the count of tokens so far with every chunk."""
+    """Whether requests ask for the token count so far with every chunk."""
     returns_ids: bool = False
-    """Whether it is asked for the token ids of its answers, which the next turn of a session resends."""
+    """Whether requests ask for the token ids of the response, which the conversation's next turn sends back."""
 
 
 @dataclass(frozen=True)
 class Provenance:
+    """Where, and with what software, a point was measured."""
+
     slurm_bench: str
     job: str
     job_id: str
@@ -135,16 +143,17 @@ class Provenance:
     seed: Optional[int] = None
     dialect: Optional[Dialect] = None
     inherited_env: dict[str, str] = field(default_factory=dict)
-    """What the login shell and `setup` gave to servers outside a container, as far as it may change a figure."""
+    """The variables that may change a metric, and that servers outside a container got from the login shell or `setup`.
+    """
     checkouts: dict[str, Checkout] = field(default_factory=dict)
-    """By the paths that the recipe mounts."""
+    """The state of each path that the recipe mounts."""
     identity: Optional[Identity] = None
-    """Of the weights, the programs, the mounts and the cluster. None if the servers never became ready."""
+    """The identity of the weights, programs, mounts and cluster. None if the servers never became ready."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """An evaluation of accuracy. Without a `score`, it was `skipped` or there is a `problem`."""
+    """The outcome of an accuracy evaluation. If there is no `score`, either `skipped` or `problem` is set."""
 
     task: str
     min: Optional[float]
@@ -160,6 +169,8 @@ class Score:
 
 @dataclass
 class PointResult:
+    """The content of result.json: one attempt at one point."""
+
     id: str
     attempt: int
     state: State
@@ -168,10 +179,12 @@ class PointResult:
     client: Optional[str] = None
     metrics: Metrics = field(default_factory=dict)
     ci95: dict[str, float] = field(default_factory=dict)
+    """The half-width of each metric's 95% confidence interval."""
     repeats: list[Metrics] = field(default_factory=list)
     requests_by_rank: dict[str, dict[str, float]] = field(default_factory=dict)
     accuracy: Optional[Score] = None
     fakes: list[str] = field(default_factory=list)
+    """The settings that made the servers' output wrong on purpose."""
     warnings: list[str] = field(default_factory=list)
     warning_codes: list[WarningCode] = field(default_factory=list)
     """The code of each of `warnings`, in the same order."""
@@ -180,9 +193,9 @@ class PointResult:
     provenance: Optional[Provenance] = None
     profile: Optional[ProfileSummary] = None
     overloaded: bool = False
-    """The servers did not keep up with its rate, so its latencies meet no limit."""
+    """True if the servers did not keep up with the load's rate. The latencies then meet no SLO."""
     disturbances: list[str] = field(default_factory=list)
-    """What disturbed a measurement, so that it was made again."""
+    """The disturbances because of which the measurement was repeated."""
     gpus_held: Optional[int] = None
     format: int = RESULT_FORMAT
 
@@ -191,36 +204,41 @@ class PointResult:
         return list(map(Caveat, self.warning_codes, self.warnings))
 
     def with_caveats(self, caveats: Iterable[Caveat]) -> "PointResult":
-        """Return a copy with these warnings after its own. A warning is never repeated."""
-        every = dict.fromkeys([*self.caveats, *caveats])
-        return replace(self, warnings=[one.message for one in every], warning_codes=[one.code for one in every])
+        """Return a copy with these warnings appended. A warning is never repeated."""
+        unique = dict.fromkeys([*self.caveats, *caveats])
+        return replace(self, warnings=[each.message for each in unique], warning_codes=[each.code for each in unique])
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The content of progress.json: what the job is doing now."""
+
     phase: str
     point: Optional[str] = None
     done: Optional[int] = None
     total: Optional[int] = None
     elapsed_s: Optional[float] = None
     last_lines: dict[str, str] = field(default_factory=dict)
-    """Of the log of each process that is starting."""
+    """The last log line of each process that is starting."""
     held_for: Optional[str] = None
-    """The worker to look at, while the nodes are held after a fault."""
+    """The worker to inspect, while the nodes are held after a fault."""
 
 
 @dataclass(frozen=True)
 class Submitted:
+    """The content of submitted.json, which is written once the job has been queued."""
+
     id: str
     submission: int
     time: float
     queue: Optional[str] = None
-    """What runs it in Slurm's place: a step of the user's own allocation, or the local queue's lock file."""
+    """For a job outside Slurm's queue: the step of the user's allocation that runs it, or the local queue's lock file.
+    """
 
 
 @dataclass(frozen=True)
 class JobEnd:
-    """It is written once the job's files are here, and then the cluster is not needed."""
+    """The content of end.json, written once the job's files are fetched. The cluster is not needed after that."""
 
     state: State
     id: Optional[str] = None
@@ -231,7 +249,7 @@ class JobEnd:
 
 @dataclass(frozen=True)
 class Finding:
-    """One check of `doctor --deep`, or one thing to prefetch. `ok` is None where it could not be made."""
+    """The result of one check of `doctor --deep`, or of prefetching one item. `ok` is None if nothing was checked."""
 
     name: str
     ok: Optional[bool]
@@ -240,7 +258,7 @@ class Finding:
 
 
 def show(value: Any) -> str:
-    """Three significant digits, or all that stand before the point. A missing value is a dash, never 0."""
+    """Format a value with three significant digits, or with its whole integer part. None is a dash, never 0."""
     if value is None:
         return "-"
     if isinstance(value, bool) or not isinstance(value, (int, float)):

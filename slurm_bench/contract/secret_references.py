@@ -1,4 +1,7 @@
-"""`<<secret:NAME>>` stands for a secret in recipes, plans and records. The value travels as a variable of the job."""
+"""This module handles `<<secret:NAME>>`, the reference that replaces a secret in recipes, plans and records.
+
+The secret's value reaches a job only in an environment variable, which is called its carrier.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,8 @@ CARRIER_PREFIX = "BENCH_SECRET_"
 _WITH_API_KEY = re.compile(f"{PATTERN.pattern}|{API_KEY}")
 _SHELL_TOKEN = re.compile(rf"{_WITH_API_KEY.pattern}|(?<!<)<<(?!<)|\$\(|(?<!\S)#|[\\'\"()]")
 _HERE_DOCUMENT = re.compile(r"<<-?[ \t]*(['\"]?)(\w+)\1[^\n]*\n.*?^\t*\2$", re.DOTALL | re.MULTILINE)
-_SPELLED_INSIDE = {'"': "{}", "'": "'\"{}\"'"}
+_EXPANSION_BY_QUOTE = {'"': "{}", "'": "'\"{}\"'"}
+"""How to spell a variable's expansion inside each kind of shell quote."""
 
 
 def reference(name: str) -> str:
@@ -24,25 +28,27 @@ def reference(name: str) -> str:
 
 
 def names_in(text: str) -> list[str]:
+    """Return the names of the secrets that the text refers to, each once."""
     return list(dict.fromkeys(PATTERN.findall(text)))
 
 
 def carriers(values: Mapping[str, str]) -> dict[str, str]:
-    """The variables in which these secrets, given by name, reach a job."""
+    """Return the variables that carry these secrets to a job. `values` is keyed by the secrets' names."""
     return {CARRIER_PREFIX + name: value for name, value in values.items()}
 
 
-def _carrier_of(found: re.Match[str]) -> str:
-    return CARRIER_PREFIX + found[1] if found[1] else KEY_VARIABLE
+def _carrier_name(match: re.Match[str]) -> str:
+    """Return the name of the variable that carries the matched secret or API key."""
+    return CARRIER_PREFIX + match[1] if match[1] else KEY_VARIABLE
 
 
 def carriers_for(texts: Iterable[str]) -> dict[str, str]:
-    """The variables that a process needs to fill in these texts by itself. Their values are still references."""
-    return {_carrier_of(found): found[0] for text in texts for found in _WITH_API_KEY.finditer(text)}
+    """Return the variables that a process needs to fill in these texts itself. The values are still references."""
+    return {_carrier_name(match): match[0] for text in texts for match in _WITH_API_KEY.finditer(text)}
 
 
 def is_in(text: str) -> bool:
-    """True if the text refers to a secret, or to the run's API key."""
+    """Return whether the text refers to a secret, or to the run's API key."""
     return bool(_WITH_API_KEY.search(text))
 
 
@@ -54,51 +60,52 @@ def is_json_object(text: str) -> bool:
 
 
 def fill(text: str, env: Mapping[str, str]) -> str:
-    """Put in each secret and the API key from the job's variables. Inside a JSON object the value is escaped."""
+    """Replace each reference with its value from the job's variables. Inside a JSON object the value is escaped."""
     if not is_in(text):
         return text
     escapes = is_json_object(text)
 
-    def value_of(found: re.Match[str]) -> str:
-        value = env.get(_carrier_of(found), "")
+    def secret_value(match: re.Match[str]) -> str:
+        value = env.get(_carrier_name(match), "")
         return json.dumps(value, ensure_ascii=False)[1:-1] if escapes else value
 
-    return _WITH_API_KEY.sub(value_of, text)
+    return _WITH_API_KEY.sub(secret_value, text)
 
 
 def filled(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with the references in their values replaced, as by `fill`."""
     return {name: fill(value, env) for name, value in variables.items()}
 
 
 def shell_word(text: str) -> str:
     """Quote the text as one word, in which the shell reads each secret from its variable."""
-    return _WITH_API_KEY.sub(lambda found: f"'\"${{{_carrier_of(found)}-}}\"'", shlex.quote(text))
+    return _WITH_API_KEY.sub(lambda match: f"'\"${{{_carrier_name(match)}-}}\"'", shlex.quote(text))
 
 
 def shell_script(script: str) -> str:
     """Quote shell code as one word for `eval`. The code reads each secret from its variable, so a value stays text.
 
-    A here-document may expand no variable, so there the value itself is put in, where the shell does not parse it.
+    A here-document may not expand variables, so there the value itself is inserted, where the shell does not parse it.
     """
     parts, copied = [], 0
-    inside = [""]
+    open_quotes = [""]
     """The quotes and command substitutions that are open, the innermost last."""
     while token := _SHELL_TOKEN.search(script, copied):
         text, end = token[0], token.end()
-        is_code = inside[-1] not in ("'", '"')
-        if found := _WITH_API_KEY.fullmatch(text):
-            text = _SPELLED_INSIDE.get(inside[-1], '"{}"').format(f"${{{_carrier_of(found)}-}}")
+        is_code = open_quotes[-1] not in ("'", '"')
+        if match := _WITH_API_KEY.fullmatch(text):
+            text = _EXPANSION_BY_QUOTE.get(open_quotes[-1], '"{}"').format(f"${{{_carrier_name(match)}-}}")
         elif text.startswith("<<") and is_code and (body := _HERE_DOCUMENT.match(script, token.start())):
             text, end = body[0], body.end()
         elif text == "#" and is_code:
             end = (script + "\n").index("\n", end)
             text = _WITH_API_KEY.sub("", script[token.start() : end])
-        elif text == inside[-1]:
-            inside.pop()
-        elif text == "\\" and inside[-1] != "'":
+        elif text == open_quotes[-1]:
+            open_quotes.pop()
+        elif text == "\\" and open_quotes[-1] != "'":
             text, end = script[token.start() : end + 1], end + 1
-        elif (is_code and text in ("'", '"', "(")) or (text == "$(" and inside[-1] != "'"):
-            inside.append(")" if "(" in text else text)
+        elif (is_code and text in ("'", '"', "(")) or (text == "$(" and open_quotes[-1] != "'"):
+            open_quotes.append(")" if "(" in text else text)
         parts += [script[copied : token.start()], text]
         copied = end
     return shell_word("".join([*parts, script[copied:]]))

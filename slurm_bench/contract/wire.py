@@ -1,10 +1,10 @@
-"""Dataclasses to JSON's values, and back by their annotations."""
+"""This module converts dataclasses to JSON values, and converts them back by their type annotations."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from enum import EnumMeta
 from functools import cache
-from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Generic, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
@@ -12,29 +12,29 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 class Message:
-    """A dataclass that is sent to another program, which knows it by the name of its class."""
+    """A dataclass that is sent to another program, which identifies it by the name of its class."""
 
     def to_wire(self) -> dict[str, Any]:
         return {"kind": type(self).__name__, "fields": encode(self)}
 
 
 class Request(Message, Generic[T]):
-    """A message whose answer is a `T`."""
+    """A message whose response is a `T`."""
 
     def read_answer(self, data: Any) -> T:
+        """Decode the JSON value of the response to this request."""
         (base,) = type(self).__orig_bases__  # type: ignore[attr-defined]
-        answer: T = _decoder(get_args(base)[0])(data)
-        return answer
+        return cast(T, _decoder(get_args(base)[0])(data))
 
 
 def read_message(data: dict[str, Any], kinds: Iterable[type]) -> Any:
-    """The inverse of `to_wire`, for a message of one of these classes."""
+    """Decode what `Message.to_wire` returned, for a message of one of these classes."""
     by_name = {kind.__name__: kind for kind in kinds}
     return decode(by_name[data["kind"]], data["fields"])
 
 
 class StoredAs(str):
-    """In `Annotated`, the JSON key of a field whose name differs from the key that released run directories have."""
+    """A field's JSON key, given in `Annotated` where released run directories use another key than the field's name."""
 
 
 def encode(value: Any) -> Any:
@@ -50,34 +50,35 @@ def encode(value: Any) -> Any:
 
 @cache
 def _names_by_key(kind: Any) -> dict[str, str]:
+    """Return the field names of a dataclass, keyed by their JSON keys."""
     hints = get_type_hints(kind, include_extras=True)
     names = (field.name for field in dataclasses.fields(kind))
     return {str(getattr(hints[name], "__metadata__", [name])[0]): name for name in names}
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """Keys that the class lacks are passed over. Data of another shape raises `ValueError`."""
+    """Build a `kind` from JSON values, and ignore unknown keys. Raise `ValueError` if the data has another shape."""
     try:
-        value: T = _decoder(kind)(data)  # type: ignore[arg-type]
+        return cast(T, _decoder(kind)(data))  # type: ignore[arg-type]
     except (TypeError, AttributeError, KeyError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from None
-    return value
 
 
-def _as_it_is(data: Any) -> Any:
+def _unchanged(data: Any) -> Any:
     return data
 
 
 @cache
 def _decoder(kind: Any) -> Decoder:
+    """Return the function that converts JSON values to the type `kind`."""
     if dataclasses.is_dataclass(kind):
         return _dataclass_decoder(kind)
     if isinstance(kind, EnumMeta):
         return kind
     origin = get_origin(kind)
     parts = [_decoder(part) for part in get_args(kind)] if origin in (Union, list, dict) else []
-    if all(part is _as_it_is for part in parts):
-        return _as_it_is
+    if all(part is _unchanged for part in parts):
+        return _unchanged
     if origin is list:
         return lambda data: [parts[0](item) for item in data]
     if origin is dict:

@@ -1,1 +1,1 @@
-"""Find the cause of a fault in the logs of the processes."""
+"""This package finds the cause of a fault in the logs of a job's processes."""

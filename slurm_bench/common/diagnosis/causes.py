@@ -1,4 +1,4 @@
-"""Read the cause of a fault out of logs. docs/troubleshooting.md gives the rules."""
+"""This module picks the log line that shows the cause of a fault. docs/troubleshooting.md gives the rules."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from slurm_bench.common.diagnosis import log_errors
-from slurm_bench.common.diagnosis.log_errors import Entry
+from slurm_bench.common.diagnosis.log_errors import LogEntry
 from slurm_bench.common.diagnosis.signatures import GENERAL
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract.diagnostics import Signature
 
 Line = tuple[float, str, str]
-"""Its time, its process and its text."""
+"""A log line: its time, the name of its process, and its text."""
 UNKNOWN = Signature("server_crash", "")
-_STRUCK = [code for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV) for code in (-number, 128 + number)]
-"""Exit codes that no printed error leads to. A container's runtime gives the second of each."""
+"""The signature of an error that matches no known pattern."""
+_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)
+_SIGNAL_EXIT_CODES = [code for number in _SIGNALS for code in (-number, 128 + number)]
+"""The exit codes of signals that no logged error leads to. A container runtime reports 128 plus the signal."""
 
 
 class Cause(NamedTuple):
@@ -28,137 +30,128 @@ class Cause(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        """An echo of a crash says no more than that there was one."""
-        known = self.signature
-        return known is not UNKNOWN and not (known.echo and known.kind == "server_crash")
+        """False if no signature matched, or if the line is an echo of a crash, which shows only that one happened."""
+        return self.signature is not UNKNOWN and not (self.signature.echo and self.signature.kind == "server_crash")
 
     def explain(self, fault: Fault) -> Fault:
-        """The fault with this line as its evidence."""
-        known = self.signature
-        return replace(
-            fault, line=self.line, hint=known.hint, blames_node=known.blames_node, port_in_use=known.port_in_use
-        )
+        """Return a copy of the fault with this line as its evidence, and with the signature's advice."""
+        fault = replace(fault, line=self.line, hint=self.signature.hint)
+        return replace(fault, blames_node=self.signature.blames_node, port_in_use=self.signature.port_in_use)
 
 
-def _is_reason(entry: Entry) -> bool:
-    return bool(entry.signature and not (entry.signature.vague or entry.signature.echo))
+def _since_progress(entries: Sequence[LogEntry]) -> Sequence[LogEntry]:
+    """Return the entries after the last sign of progress. The program survived any error before that."""
+    start = max((index + 1 for index, entry in enumerate(entries) if entry.is_progress), default=0)
+    return entries[start:]
 
 
-def _is_echo(entry: Entry) -> bool:
-    return bool(entry.signature and entry.signature.echo)
-
-
-def _since_progress(entries: Sequence[Entry]) -> Sequence[Entry]:
-    outlived = max((at + 1 for at, entry in enumerate(entries) if entry.is_progress), default=0)
-    return entries[outlived:]
-
-
-def _ending(entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry], bool]:
-    """The errors that led up to the program's end, those of the end itself, and whether it announced that end."""
-    for at, entry in enumerate(entries):
+def _split_at_exit(entries: Sequence[LogEntry]) -> tuple[Sequence[LogEntry], Sequence[LogEntry], bool]:
+    """Return the errors that preceded the program's exit, the errors of the exit, and whether it was announced."""
+    for index, entry in enumerate(entries):
         if entry.signature and entry.signature.ends:
-            return _since_progress(entries[:at]), [later for later in entries[at:] if not later.is_progress], True
+            return _since_progress(entries[:index]), [later for later in entries[index:] if not later.is_progress], True
     last = _since_progress(entries)
-    chains = [at for at, entry in enumerate(last) if entry.is_raised and not (entry.is_chained or _is_echo(entry))]
-    begins = max(chains, default=0)
-    return last[:begins], last[begins:], False
+    chains = [index for index, entry in enumerate(last) if entry.is_raised and not (entry.is_chained or entry.is_echo)]
+    last_chain = max(chains, default=0)
+    return last[:last_chain], last[last_chain:], False
 
 
-def _last_word(entries: Sequence[Entry], was_struck: bool) -> Entry | None:
-    """The error that ended one program, or that it is stuck on."""
-    before, final, announced = _ending(entries)
-    if was_struck and not announced:
+def _fatal_error(entries: Sequence[LogEntry], was_signalled: bool) -> LogEntry | None:
+    """Return the error that ended one program, or that the program is stuck on."""
+    before, final, announced = _split_at_exit(entries)
+    if was_signalled and not announced:
         return None
-    if reasons := [entry for entry in final if _is_reason(entry)]:
-        return reasons[0 if announced else -1]  # Once one rank has announced its end, the others follow from it.
-    vague = [entry for entry in final if entry.signature and entry.signature.vague]
+    if reasons := [entry for entry in final if entry.is_reason]:
+        return reasons[0 if announced else -1]  # After one rank announces its exit, later errors are consequences.
+    vague = [entry for entry in final if entry.is_vague]
     unknown = [entry for entry in final if not entry.signature and entry.is_raised]
-    if unknown and not (vague and vague[0].at < unknown[-1].at):
+    if unknown and not (vague and vague[0].position < unknown[-1].position):
         return unknown[-1]
-    choices = (
-        [entry for entry in before if _is_reason(entry)][-1:],
+    fallbacks = (
+        [entry for entry in before if entry.is_reason][-1:],
         [entry for entry in before if not entry.signature and entry.is_raised][-1:],
         vague,
         [entry for entry in (*before, *final) if entry.signature and entry.signature.transfer],
-        [entry for entry in before if entry.signature and entry.signature.vague][-1:],
+        [entry for entry in before if entry.is_vague][-1:],
         [entry for entry in (*before, *final) if not entry.signature][-1:],
         final,
     )
-    return next((choice[0] for choice in choices if choice), None)
+    return next((fallback[0] for fallback in fallbacks if fallback), None)
 
 
-def _in_order(own: Sequence[Signature], code: int | None) -> list[Signature]:
-    """One line may hold both a reason and a heading or an echo."""
-    possible = [known for known in (*own, *GENERAL) if code is None or known.exit_code in (None, code)]
-    return sorted(possible, key=lambda known: (known.echo and not known.transfer, known.vague))
+def _applicable_signatures(engine_signatures: Sequence[Signature], code: int | None) -> list[Signature]:
+    """Return the signatures that fit the exit code. Specific ones come first, as a line may also match a vague one."""
+    possible = [each for each in (*engine_signatures, *GENERAL) if code is None or each.exit_code in (None, code)]
+    return sorted(possible, key=lambda signature: (signature.echo and not signature.transfer, signature.vague))
 
 
-def _weight(entry: Entry, is_culprit: bool, culprit_died: bool, culprit_spoke: bool) -> int | None:
-    """Lowest first, and None for what cannot be the cause."""
-    known = entry.signature
-    if is_culprit and _is_reason(entry):
+def _rank(entry: LogEntry, is_culprit: bool, culprit_died: bool, culprit_logged_error: bool) -> int | None:
+    """Rank a process's fatal error as the cause of the fault. The lowest rank wins, and None rules the error out."""
+    if is_culprit and entry.is_reason:
         return 0
     if is_culprit:
-        return 2 if _is_echo(entry) else 1
-    if not known or (culprit_died and not _is_reason(entry)):
+        return 2 if entry.is_echo else 1
+    if not entry.signature or (culprit_died and not entry.is_reason):
         return None
-    if culprit_died and known.kind == "fabric" and not culprit_spoke:  # The survivors of a kill lose their peer.
-        return None
-    return 0 if _is_reason(entry) else 3
+    if culprit_died and entry.signature.kind == "fabric" and not culprit_logged_error:
+        return None  # When a process is killed, the others report the loss of their peer as a fabric error.
+    return 0 if entry.is_reason else 3
 
 
 def first_cause(
     lines: Iterable[Line],
-    own: Sequence[Signature] = (),
+    engine_signatures: Sequence[Signature] = (),
     culprit: str | None = None,
     culprit_died: bool = False,
     code: int | None = None,
 ) -> Cause | None:
-    """What began it, among the errors that each process ended on. `code` is the culprit's exit code.
+    """Return the error that began a fault, chosen from the errors that the processes ended on, or None.
 
-    `own` holds the signatures of the programs that ran.
+    `engine_signatures` are the signatures of the programs that ran. `culprit` is the process in which the fault was
+    noticed, and `code` is its exit code.
     """
     logs: dict[str, list[Line]] = {}
     for line in lines:
         logs.setdefault(line[1], []).append(line)
-    words = {}
+    fatal_errors = {}
     for process, log in logs.items():
-        exited = code if process == culprit else None
-        # A program that still runs, or whose code is not the one of a signature, did not end on that line.
-        signatures = _in_order(own, (exited or 0) if culprit is not None else None)
+        exit_code = code if process == culprit else None
+        # A signature that names an exit code applies only to a program that has exited with that code.
+        signatures = _applicable_signatures(engine_signatures, (exit_code or 0) if culprit is not None else None)
         entries = list(log_errors.entries([text for _, _, text in log], signatures))
-        if word := _last_word(entries, was_struck=exited in _STRUCK):
-            words[process] = word
-    found = []
-    for process, word in words.items():
-        weight = _weight(word, process == culprit, culprit_died, culprit in words)
-        if weight is not None:
-            cause = Cause(word.signature or UNKNOWN, process, word.text[:500])
-            found.append((weight, logs[process][word.at][0], cause))
-    return min(found, key=lambda weighed: weighed[:2])[2] if found else None
+        if error := _fatal_error(entries, was_signalled=exit_code in _SIGNAL_EXIT_CODES):
+            fatal_errors[process] = error
+    candidates = []
+    for process, error in fatal_errors.items():
+        rank = _rank(error, process == culprit, culprit_died, culprit in fatal_errors)
+        if rank is not None:
+            cause = Cause(error.signature or UNKNOWN, process, error.text[:500])
+            candidates.append((rank, logs[process][error.position][0], cause))
+    return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else None
 
 
-def failed_transfer(lines: Iterable[Line], own: Sequence[Signature]) -> Cause | None:
-    """An engine outlives a failed KV transfer, and its request does not."""
-    transfers = [known for known in (*own, *GENERAL) if known.transfer]
+def failed_transfer(lines: Iterable[Line], engine_signatures: Sequence[Signature]) -> Cause | None:
+    """Return the earliest line that reports a failed KV transfer. Such a failure ends a request, but not the engine."""
+    transfers = [signature for signature in (*engine_signatures, *GENERAL) if signature.transfer]
     for _, process, text in sorted(lines):
-        if known := next((known for known in transfers if re.search(known.pattern, text)), None):
-            return Cause(known, process, text.strip()[:500])
+        for signature in transfers:
+            if re.search(signature.pattern, text):
+                return Cause(signature, process, text.strip()[:500])
     return None
 
 
-def _telling(output: Sequence[str]) -> list[str]:
-    """The last lines. A report of several lines may have pushed the exception out of them, and then it comes first."""
+def _log_tail(output: Sequence[str]) -> list[str]:
+    """Return the last lines of the output, preceded by the last exception if a long report has pushed it out."""
     last = [line for line in output if re.search(r"\w", line)][-5:]
-    raised = [output[entry.at] for entry in log_errors.entries(output, ()) if entry.is_raised][-1:]
+    raised = [output[entry.position] for entry in log_errors.entries(output, ()) if entry.is_raised][-1:]
     return [*(line for line in raised if line not in last), *last]
 
 
-def from_output(fault: Fault, output: Sequence[str], own: Sequence[Signature] = ()) -> Fault:
-    """The fault of a command that failed with this output. It keeps its kind if the output shows no other."""
-    cause = first_cause(((0, "", line) for line in output), own)
+def from_output(fault: Fault, output: Sequence[str], engine_signatures: Sequence[Signature] = ()) -> Fault:
+    """Add the cause from a failed command's output to a fault. The kind changes only if the output shows a cause."""
+    cause = first_cause(((0, "", line) for line in output), engine_signatures)
     if cause is None:
-        return replace(fault, tail=[line[:300] for line in _telling(output)])
+        return replace(fault, tail=[line[:300] for line in _log_tail(output)])
     if cause.signature.vague and fault.hint:  # The caller knows what was tried, and the line gives no reason.
         return replace(fault, line=cause.line)
     return cause.explain(replace(fault, kind=cause.signature.kind))

@@ -1,4 +1,4 @@
-"""The log lines that any program may print. An engine's own lines come with the plan."""
+"""This module lists the log patterns of faults that any program may print. An engine's patterns come with the plan."""
 
 from slurm_bench.contract.diagnostics import GPU_IS_TAKEN, Signature
 from slurm_bench.contract.environment import PACKAGE_MARK, WORKER_SETUP_MARK
@@ -18,7 +18,7 @@ GENERAL = (
         "Take an image that has it, pin a release that pip can find, or name an index with PIP_INDEX_URL in env.",
         ends=True,
     ),
-    # Space. A quota and the workdir are the same on every node, and a line without a path may mean either.
+    # Disk space. A quota and the workdir are the same on every node, and a line without a path may mean either.
     Signature(
         "out_of_memory",
         rf"/dev/shm.*{_FULL}|{_FULL}.*/dev/shm|Error while creating shared memory segment|insufficient shared memory",
@@ -62,7 +62,7 @@ GENERAL = (
         "Offline, the cache must hold every file of the model. Download them all, or name a folder in the cluster's "
         "models.",
     ),
-    # What a site forbids
+    # Site restrictions
     Signature(
         "bad_argument",
         r"sudo: (a password is required|a terminal is required|sorry, you must have a tty)|is not in the sudoers"
@@ -79,7 +79,7 @@ GENERAL = (
         r"PermissionError: .*'(/usr/|/opt/|/app/|/root/|/sgl-workspace/)",
         "The engine writes where only root may. Set `container_root: true` in the cluster file.",
     ),
-    # Docker, podman, pyxis, enroot and Apptainer. They give an image's faults and a node's under the same headings.
+    # Docker, podman, pyxis, enroot and Apptainer. They use the same headings for image faults and node faults.
     Signature("image", r"failed to execute: |executable file .*not found|exec: .*(no such file|permission denied)"),
     Signature("image", r"nvidia-container-cli: (requirement|ldcache|mount) error", _WRONG_BUILD),
     Signature("image", r"Can't find a (valid )?SQUASHFS superblock|image format not recognized|invalid tar header"),
@@ -130,7 +130,7 @@ GENERAL = (
     Signature("fabric", r"NCCL error.*(unhandled system|internal) error|DeepEP (error: )?.*timeout", vague=True),
     Signature("fabric", r"DistNetworkError: .*timed out|DistStoreError: Timed out", vague=True),
     Signature("fabric", r"nccl(System|Remote)Error|NCCL error.*remote process exited", echo=True),
-    # The end of a process
+    # Crashes, stalls, and the errors that follow from them
     Signature(
         "server_crash",
         r"[Aa]ddress already in use|EADDRINUSE|port .{0,40}is not available",
@@ -150,4 +150,4 @@ GENERAL = (
 )
 
 COMPILING = [r"start build \[\w+\]", r"finish build \[\w+\]", r"Loading JIT ops"]
-"""How AITER and FlashInfer, which several engines use, say that they compile a kernel."""
+"""The lines that AITER and FlashInfer, which several engines use, print when they compile a kernel."""

@@ -1,1 +1,1 @@
-"""Track which files a run wrote, so that no other file is ever overwritten or deleted."""
+"""This package tracks which files a run wrote, so that no other file is ever overwritten or deleted."""

@@ -1,4 +1,7 @@
-"""The files that other programs wrote for a job. Their names cannot be known in advance, so the job lists them."""
+"""This module lists the files that engines, clients and profilers wrote for a job.
+
+The names of these files cannot be known in advance, so the job records them in inventory.json as it ends.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +24,26 @@ JOB_OUTPUTS = ("files", "accuracy", "tokenizer")
 
 
 @dataclass
-class Planned:
-    """What a job's plan and its inbox name, in any format that a release has written."""
+class PlannedFiles:
+    """The names in a job's plan and inbox that determine which files the job writes."""
 
     processes: set[str] = field(default_factory=set)
     process_files: set[str] = field(default_factory=set)
     """The files that the supervisor writes for a server, relative to the job's folder."""
     clients: set[str] = field(default_factory=set)
     attempts: set[tuple[str, int]] = field(default_factory=set)
+    """The id and the attempt number of each work item."""
 
     def is_output_folder(self, name: str) -> bool:
-        """Whether a folder of this name, in one of the job's attempts, is a client's or a profiler's."""
+        """Return whether a client or a profiler writes to a folder of this name in one of the job's attempts."""
         return name == TRACES or name in self.clients or re.sub(r"-\d+$", "", name) in self.clients
 
 
-def read_planned(job: JobPaths) -> Planned:
-    planned = Planned()
+def read_planned(job: JobPaths) -> PlannedFiles:
+    """Read the names from a job's plan and inbox. Every JSON object is inspected, so any release's format works."""
+    planned = PlannedFiles()
 
-    def note(part: dict[str, Any]) -> dict[str, Any]:
+    def collect(part: dict[str, Any]) -> dict[str, Any]:
         if "argv" in part and "name" in part:
             planned.processes.add(part["name"])
             planned.process_files.update(f"files/{part['name']}/{name}" for name in part.get("files") or ())
@@ -50,18 +55,18 @@ def read_planned(job: JobPaths) -> Planned:
 
     for path in (job.plan, *job.inbox.glob("*.json")):
         with contextlib.suppress(OSError, ValueError):
-            json.loads(path.read_bytes(), object_hook=note)
+            json.loads(path.read_bytes(), object_hook=collect)
     return planned
 
 
-def probes_of(job: JobPaths) -> set[str]:
-    """The points that the job began or ended. They include the probes that its searches made up."""
+def logged_points(job: JobPaths) -> set[str]:
+    """Return the ids of the points that the job started or ended, which include the trials of its searches."""
     kinds = (events.PointStarted, events.PointEnded)
     return {event.point for event in files.read_events(job.events) if isinstance(event, kinds)}
 
 
 def walk(root: Path, folder: str) -> Iterator[str]:
-    """The files and symbolic links below `folder`, relative to `root`. No link is followed."""
+    """Yield the files and symbolic links below `folder`, relative to `root`. No link is followed."""
     try:
         with os.scandir(root / folder) as listing:
             entries = list(listing)
@@ -80,8 +85,8 @@ def write(job: JobPaths) -> None:
     run, planned = RunPaths(job.folder.parent.parent), read_planned(job)
     with contextlib.suppress(OSError):  # Without the list, files are told apart by their times.
         folders = [job.folder / name for name in JOB_OUTPUTS]
-        probes = probes_of(job) - {point for point, _ in planned.attempts}
-        for point, number in planned.attempts | {(probe, 1) for probe in probes}:
+        trials = logged_points(job) - {point for point, _ in planned.attempts}
+        for point, number in planned.attempts | {(trial, 1) for trial in trials}:
             folders += [path for path in run.attempt(point, number).glob("*") if planned.is_output_folder(path.name)]
         names = [name for folder in folders for name in walk(run.root, str(folder.relative_to(run.root)))]
         files.write_json(job.inventory, sorted(names))

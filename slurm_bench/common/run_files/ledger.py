@@ -1,7 +1,7 @@
-"""The list of files that commands have written into one copy of a run, beyond those that its records name.
+"""This module keeps the ledger, which lists the files written into one copy of a run that its records do not name.
 
-It holds reports, attempts that were taken over from another run, and the files of a submission that has no record yet.
-A file is listed before it is written, so a command that is killed leaves nothing that is unaccounted for.
+These are reports, attempts that were reused from another run, and the files of a submission that has no record yet. A
+file is listed before it is written, so a command that is killed leaves no file unaccounted for.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ class Ledger:
     names: set[str] = field(default_factory=set)
     """Paths relative to the run directory."""
     checksums: dict[str, set[str]] = field(default_factory=dict)
-    """Files that a user may edit, with the SHA-256 of each version that we wrote. An edited one is the user's."""
+    """Files that a user may edit, with the SHA-256 of each version that we wrote. An edited file is the user's."""
     is_users_folder: bool = False
-    """The run directory existed before the run did."""
+    """True if the run directory existed before the run did."""
 
 
 def read(root: Path) -> Ledger:

@@ -1,4 +1,4 @@
-"""Delete what a run has written, and nothing else. Its folders may also hold files of the user's."""
+"""This module deletes what a run has written, and nothing else. The run's folders may also hold the user's files."""
 
 from __future__ import annotations
 
@@ -32,70 +32,73 @@ def _delete(root: Path, names: Iterable[str]) -> None:
 
 
 def _remove_empty_folders(root: Path, ownership: Ownership, folder: str) -> None:
-    """A job makes some folders that it never writes to, such as that of a client which failed to start."""
+    """Remove the folders that a job created but never wrote to, such as that of a client that failed to start."""
     for path, _, _ in os.walk(root / folder, topdown=False):
         if ownership.made_folder(os.path.relpath(path, root)):
             with contextlib.suppress(OSError):
                 os.rmdir(path)
 
 
-def _real_folders(root: Path) -> list[str]:
+def _non_symlink_folders(root: Path) -> list[str]:
     return [name for name in FOLDERS if not (root / name).is_symlink()]
 
 
-def _bookkeeping(root: Path) -> set[str]:
+def _lock_and_ledger_names(root: Path) -> set[str]:
     paths = RunPaths(root)
     return {paths.lock.name, paths.submit_lock.name, paths.ledger.name, *filter(is_claim, os.listdir(root))}
 
 
 def empty_run(root: Path) -> None:
-    """Delete the run's files but for its locks and its ledger, as the caller may hold a lock. No link is followed."""
+    """Delete the run's files, except its locks and its ledger, as the caller may hold a lock. No link is followed."""
     ownership = Ownership(root)
-    own = [name for folder in _real_folders(root) for name in ownership.split(folder)[0]]
-    own += filter(ownership.owns, set(os.listdir(root)) - _bookkeeping(root))
-    for folder in {"jobs", "points"}.intersection(_real_folders(root)):
+    owned = [name for folder in _non_symlink_folders(root) for name in ownership.split(folder)[0]]
+    owned += filter(ownership.owns, set(os.listdir(root)) - _lock_and_ledger_names(root))
+    for folder in {"jobs", "points"}.intersection(_non_symlink_folders(root)):
         _remove_empty_folders(root, ownership, folder)
-    _delete(root, own)
+    _delete(root, owned)
 
 
 def remove_emptied(root: Path) -> list[str]:
-    """Finish what `empty_run` began, once no lock is held. Returns what is left in the folder."""
+    """Finish what `empty_run` began, once no lock is held. Return the names of what remains in the folder."""
     if not root.exists() or (root / MANIFEST).exists():
         return []
     ownership = Ownership(root)
-    for name in filter(ownership.owns, _bookkeeping(root)):
+    for name in filter(ownership.owns, _lock_and_ledger_names(root)):
         if is_claim(name):
             shutil.rmtree(root / name, ignore_errors=True)
         else:
             (root / name).unlink(missing_ok=True)
-    left = _what_is_left(root)
-    if not left and not ownership.ledger.is_users_folder and not os.path.ismount(root):
+    remaining = _list_remaining(root)
+    if not remaining and not ownership.ledger.is_users_folder and not os.path.ismount(root):
         root.rmdir()
-    return left
+    return remaining
 
 
 def remove_run(root: Path) -> list[str]:
-    """Returns what is left in the folder."""
+    """Delete a run, and return the names of what remains in its folder."""
     empty_run(root)
     return remove_emptied(root)
 
 
-def _what_is_left(root: Path) -> list[str]:
-    """Each file in the run's own folders, and only the name of any other folder, which may be vast."""
-    left = []
+def _list_remaining(root: Path) -> list[str]:
+    """List each file in the run's folders, but only the name of any other folder, which may be huge."""
+    remaining = []
     for name in sorted(os.listdir(root)):
-        inside = sorted(inventory.walk(root, name)) if name in _real_folders(root) else []
-        left += inside or [name]
-    return left
+        inside = sorted(inventory.walk(root, name)) if name in _non_symlink_folders(root) else []
+        remaining += inside or [name]
+    return remaining
 
 
 def take_back(root: Path, record: str) -> None:
-    """Delete a submission of which no job was queued. If it is the first one, the run is emptied."""
+    """Roll back a submission of which no job was queued, given the path of its record.
+
+    Rolling back the first submission empties the run.
+    """
     if record == MANIFEST:
         empty_run(root)
         return
-    data, ownership = wire.decode(RecordOutline, files.read_json(root / record)), Ownership(root)
-    own = [name for job in data.jobs for name in ownership.split(f"jobs/{job.name}")[0]]
+    outline, ownership = wire.decode(RecordOutline, files.read_json(root / record)), Ownership(root)
+    owned = [name for job in outline.jobs for name in ownership.split(f"jobs/{job.name}")[0]]
     # The record goes first here, so that no reader finds a submission whose jobs have lost their files.
-    _delete(root, [record, str(RunPaths(Path()).location(data.number))])
-    _delete(root, own)
+    _delete(root, [record, str(RunPaths(Path()).location(outline.number))])
+    _delete(root, owned)

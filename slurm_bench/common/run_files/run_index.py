@@ -1,4 +1,7 @@
-"""Where an account keeps the names of its runs. The login node lists the runs that reach it over SSH there too."""
+"""This module keeps an account's index of runs, through which a run is found by its name.
+
+The login node keeps such an index too, of the runs that reach it over SSH.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,7 @@ def folder(env: Mapping[str, str] = os.environ) -> Path:
 
 
 def file_of(uid: str, env: Mapping[str, str] = os.environ) -> Path:
+    """Return the path of a run's index entry."""
     return folder(env) / f"{uid}.json"
 
 
@@ -38,6 +42,7 @@ def read(file: Path) -> IndexEntry | None:
 
 
 def remember(path: Path, manifest: Manifest, env: Mapping[str, str] = os.environ) -> None:
+    """Add the run at `path` to the index, or replace its entry."""
     entry = IndexEntry(str(path), manifest.name, manifest.benchmark, manifest.created, manifest.fingerprint)
     with contextlib.suppress(OSError):  # Without an index, a run is still found by its path.
         files.make_folder(folder(env))
