@@ -1,4 +1,4 @@
-"""What a plan's jobs can cost, and whether they ask Slurm for enough."""
+"""This module bounds what a plan's jobs can cost, and warns if they ask Slurm for too little."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _NVLINK_RACKS = ("gb200", "gb300")
 
 
-def idle_gpus(jobs: Sequence[Job]) -> list[str]:
-    """Say which job holds the most GPUs that no worker uses, if any job holds such."""
+def idle_gpus_note(jobs: Sequence[Job]) -> list[str]:
+    """Return a sentence about the job that holds the most unused GPUs, or nothing if all GPUs are used."""
     job = max(jobs, key=lambda job: job.gpus_held - job.gpus)
     if job.gpus_held <= job.gpus:
         return []
@@ -26,15 +26,14 @@ def idle_gpus(jobs: Sequence[Job]) -> list[str]:
 
 
 def gpu_hours_max(jobs: Sequence[Job], retries: int) -> float | None:
-    """If every job ran to its time limit, as often as it may be retried. None if one has no limit."""
-    hours = sum(gpus * job.resources.time_limit_s / 3600 for job in jobs if (gpus := job.resources.gpus_held)) * (
-        1 + retries
-    )
+    """Return the GPU-hours if every job and retry ran to its time limit, or None if a job has no limit."""
+    requests = [job.resources for job in jobs if job.resources.gpus_held]
+    hours = sum(request.gpus_held * request.time_limit_s / 3600 for request in requests) * (1 + retries)
     return round(float(hours), 3) if math.isfinite(hours) else None
 
 
-def _least_s(load: PointLoad) -> float:
-    """How long it takes on servers that answer at once."""
+def _minimum_duration_s(load: PointLoad) -> float:
+    """Return how long a load would take on servers that respond instantly."""
     if load.precision or load.trace:
         return 0
     requests = load.request_limit or (math.inf if load.duration else min(LEAST_AT_A_RATE, WAVES * load.concurrency))
@@ -45,32 +44,33 @@ def _least_s(load: PointLoad) -> float:
 
 
 def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
-    found = []
+    """Return warnings about time limits that are too short, and about missing requests for memory or a segment."""
+    messages = []
     for job in jobs:
-        least_s = sum(_least_s(point.load) for point in job.points if isinstance(point, Point))
+        minimum_s = sum(_minimum_duration_s(point.load) for point in job.points if isinstance(point, Point))
         limit_s = job.resources.time_limit_s
-        if least_s >= limit_s:
-            found.append(
-                f"The loads of the job {job.name} take at least {markup.duration(least_s)}, and its time limit is "
+        if minimum_s >= limit_s:
+            messages.append(
+                f"The loads of the job {job.name} take at least {markup.duration(minimum_s)}, and its time limit is "
                 f"{markup.duration(limit_s)}. Raise timeouts.job, or shorten them."
             )
         startup_s = max(session.timeouts.startup for session in job.sessions)
         if limit_s < startup_s and not job.site.rehearse:
-            found.append(
+            messages.append(
                 f"A job's time limit is {markup.duration(limit_s)}, and its servers may take "
                 f"{markup.duration(startup_s)} to start. Raise timeouts.job or the cluster's time, or lower "
                 "timeouts.startup."
             )
-    found = list(dict.fromkeys(found))
+    messages = list(dict.fromkeys(messages))
     if cluster.is_local or not canonical(cluster):  # With no cluster file there is nothing to correct.
-        return found
+        return messages
     on_gpus = [job for job in jobs if job.resources.gpus_held]
     if any(not any(map(job.resources.options.get, _MEMORY_OPTIONS)) for job in on_gpus):
-        found.append(
+        messages.append(
             "The jobs ask for no memory, and Slurm's default is often too little to load a model. "
             "Set memory_gb_per_gpu, or exclusive, in the cluster file."
         )
-    racked = [job for job in on_gpus if job.nodes > 1 and job.resources.hardware_name in _NVLINK_RACKS]
-    if any(not job.resources.options["segment"] for job in racked):
-        found.append("A job's nodes may land in different NVLink domains. Set `segment: true` in the cluster file.")
-    return found
+    in_nvlink_racks = [job for job in on_gpus if job.nodes > 1 and job.resources.hardware_name in _NVLINK_RACKS]
+    if any(not job.resources.options["segment"] for job in in_nvlink_racks):
+        messages.append("A job's nodes may land in different NVLink domains. Set `segment: true` in the cluster file.")
+    return messages

@@ -1,4 +1,4 @@
-"""List what a stage's servers load from the cluster's disks, so that a result can record the identity of each part."""
+"""This module lists what a session's servers load from the cluster's disks, so that a result can identify each part."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, Location, Program
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
 from slurm_bench.plan import weights
-from slurm_bench.plan.site import Site, at_home
+from slurm_bench.plan.site import Site, expand_home
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_of
 
@@ -20,15 +20,21 @@ _HOME = re.compile(r"^(\$HOME|\$\{HOME\})")
 
 
 def _paths_in(texts: Iterable[str]) -> list[str]:
-    found = (path for text in texts for is_written, path in _PATH.findall(text) if not is_written)
-    return list(dict.fromkeys(at_home(_HOME.sub("~", path)) for path in found))
+    """Return the absolute paths that these command lines mention, except those that output is redirected to."""
+    paths = (path for text in texts for is_written, path in _PATH.findall(text) if not is_written)
+    return list(dict.fromkeys(expand_home(_HOME.sub("~", path)) for path in paths))
 
 
 def _is_known_before_the_job(text: str) -> bool:
+    """Return whether a text has no placeholders other than the home and cache folders."""
     return not placeholders.PATTERN.search(text.replace(placeholders.HOME, "").replace(placeholders.CACHE, ""))
 
 
 def _program(name: str, process: Process, wrapper: Sequence[str] = (), packages: Sequence[str] = ()) -> Program | None:
+    """Describe the program of a server that runs outside a container.
+
+    Return None if it has an image or is simulated.
+    """
     if process.image or process.wrapper("simulator"):
         return None
     tool = None
@@ -45,10 +51,13 @@ def _program(name: str, process: Process, wrapper: Sequence[str] = (), packages:
     return Program(name, command, list(packages), tool, has_setup=SETUP_SCRIPT in process.files)
 
 
-def _of_processes(
-    processes: Sequence[Process], program: Program | None, mounts: Sequence[str], lines: Sequence[str], site: Site
+def _process_dependencies(
+    processes: Sequence[Process], program: Program | None, mounts: Sequence[str], preamble: Sequence[str], site: Site
 ) -> Dependencies:
-    """`mounts` are the recipe's, and `lines` are the setup lines and wrapper that precede the command."""
+    """Return what a group of like processes loads.
+
+    `mounts` are the recipe's mounts, and `preamble` has the setup lines and the wrapper that precede the command.
+    """
     first, cluster = processes[0], site.cluster
     locations = [Location(f"mounts.{path}", path) for path in first.mounted]
     if first.image:
@@ -56,11 +65,11 @@ def _of_processes(
         locations += [Location(f"mounts.{path}", path, only_if_code=True) for path in shared]
     # A program's own scripts are part of its identity already.
     words = [word for word in first.argv[1:] if not word.endswith((".py", ".sh"))] if program else first.argv
-    inside = _paths_in([*lines, *words, first.env.get("LD_PRELOAD", "")])
+    seen_by_process = _paths_in([*preamble, *words, first.env.get("LD_PRELOAD", "")])
     every_mount = [*cluster.mounts, *mounts]
-    named = [path for path in (weights.outside(path, first, every_mount) for path in inside) if path]
+    named_paths = [path for path in (weights.host_path(path, first, every_mount) for path in seen_by_process) if path]
     for entry in first.env.get("PYTHONPATH", "").split(":"):
-        if first.image and (path := weights.outside(entry, first, list(cluster.mounts))):
+        if first.image and (path := weights.host_path(entry, first, list(cluster.mounts))):
             locations.append(Location(f"files.{path}", path, required=False))
     env = {name: value for name, value in first.env.items() if name in LOOKUP_VARIABLES}
     for name in ("PATH", "PYTHONPATH"):  # An entry in the job's own folder holds the recipe's files.
@@ -71,37 +80,38 @@ def _of_processes(
         nodes=sorted({node for process in processes for node in process.nodes}),
         env=env,
         locations=locations,
-        named_paths=[*named, *_paths_in(cluster.setup)],
+        named_paths=[*named_paths, *_paths_in(cluster.setup)],
         program=program,
     )
 
 
-def _of_role(role: Role, workers: Sequence[Process], site: Site) -> Dependencies:
+def _role_dependencies(role: Role, servers: Sequence[Process], site: Site) -> Dependencies:
+    workers = [process for process in servers if process.role == role.name]
     first = workers[0]
     program = _program("engine", first, role.wrapper, engine_of(role.deployment).packages)
-    found = _of_processes(workers, program, role.mounts, [*role.setup, *role.wrapper], site)
+    dependencies = _process_dependencies(workers, program, role.mounts, [*role.setup, *role.wrapper], site)
     folders = list(weights.folders(role, first, site))
-    counted = {at_home(folder.path) for folder in folders}
+    counted = {expand_home(folder.path) for folder in folders}
     return replace(
-        found,
-        locations=[*folders, *found.locations],
-        named_paths=[path for path in found.named_paths if at_home(path) not in counted],
+        dependencies,
+        locations=[*folders, *dependencies.locations],
+        named_paths=[path for path in dependencies.named_paths if expand_home(path) not in counted],
         models=list(weights.hub_models(role, first, site)),
     )
 
 
-def dependencies_of(roles: Sequence[Role], servers: Sequence[Process], site: Site) -> list[Dependencies]:
-    """One entry for each role, each service, and the router."""
-    found = [_of_role(role, [process for process in servers if process.role == role.name], site) for role in roles]
+def list_dependencies(roles: Sequence[Role], servers: Sequence[Process], site: Site) -> list[Dependencies]:
+    """Return one entry for each role, for each service and for the router."""
+    dependencies = [_role_dependencies(role, servers, site) for role in roles]
     services: dict[str, list[Process]] = {}
     for process in servers:
         if process.role == "router":
-            found.append(_of_processes([process], _program("router", process), (), (), site))
+            dependencies.append(_process_dependencies([process], _program("router", process), (), (), site))
         elif process.role == "service":
             services.setdefault(process.name.rpartition("-")[0], []).append(process)
     for name, processes in services.items():
-        given = roles[0].deployment.services.get(name)
-        mounts, setup = (given.mounts, given.setup) if given else ((), ())
+        service = roles[0].deployment.services.get(name)
+        mounts, setup = (service.mounts, service.setup) if service else ((), ())
         program = _program(f"services.{name}", processes[0])
-        found.append(_of_processes(processes, program, mounts, setup, site))
-    return found
+        dependencies.append(_process_dependencies(processes, program, mounts, setup, site))
+    return dependencies

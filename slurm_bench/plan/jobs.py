@@ -1,4 +1,4 @@
-"""A job is the resources that it asks for, and the task that it runs on them."""
+"""A job consists of the resources that it asks for, and the task that it runs on them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from slurm_bench.plan.sbatch import job_script
 from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
 from slurm_bench.stack.base import AnyDeployment, KeyUse
-from slurm_bench.stack.jit_cache import TELLING_VARIABLES
+from slurm_bench.stack.jit_cache import RECORDED_VARIABLES
 from slurm_bench.version import VERSION
 
 
@@ -28,7 +28,7 @@ class Task(ABC):
     """What a job does. The tasks of prefetch and of `doctor --deep` are in `prefetch.py` and `preflight.py`."""
 
     sessions: Sequence[ServerSession] = ()
-    """The starts of servers that the task makes, in order."""
+    """The task's server sessions, in the order in which it runs them."""
 
     @property
     def processes(self) -> list[Process]:
@@ -41,7 +41,7 @@ class Task(ABC):
 
     @property
     def needs_api_key(self) -> bool:
-        is_required = any(session.target.protected for session in self.sessions)
+        is_required = any(session.target.requires_key for session in self.sessions)
         return is_required or any(API_KEY in process.placeholders for process in self.processes)
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Job:
     @property
     def gpus(self) -> int:
         """The number of GPUs that the job's largest deployment uses. A rehearsal asks Slurm for none of them."""
-        return max((sum(len(one.held_gpus) for one in session.servers) for session in self.sessions), default=0)
+        return max((sum(len(server.held_gpus) for server in session.servers) for session in self.sessions), default=0)
 
     @property
     def gpus_held(self) -> int:
@@ -119,7 +119,7 @@ class Job:
     def processes(self) -> list[dict[str, Any]]:
         """Every process as `plan --json` shows it, with its role, node, gpus, argv and env."""
         workers = {process.name for process in self.task.processes if process.is_worker}
-        return [_described(process, workers) for process in self.task.processes]
+        return [_process_as_json(process, workers) for process in self.task.processes]
 
     @property
     def images(self) -> list[Image]:
@@ -131,16 +131,16 @@ class Job:
         return [self.site.image_on(image, sorted(users)) for image, users in nodes.items()]
 
     def for_node(self, attempts: Mapping[str, int] | None = None) -> JobPlan:
-        """Return the content of plan.json. `attempts` has the attempt number of each item, which is 1 by default."""
+        """Return the content of plan.json. `attempts` has each work item's attempt number, which is 1 by default."""
         cluster, task = self.site.cluster, self.task.for_node(attempts or {})
         processes = [process for process in self.task.processes if not process.is_builtin_client]
-        wanted = {name for process in processes for name in process.placeholders}
+        placeholders = {name for process in processes for name in process.placeholders}
         fabric = FabricPlan(
             devices=list(cluster.fabric.devices),
             traffic_class=cluster.fabric.traffic_class,
             service_level=cluster.fabric.service_level,
             check=cluster.fabric.check,
-            needs_class=TRAFFIC_CLASS in wanted,
+            needs_class=TRAFFIC_CLASS in placeholders,
         )
         return JobPlan(
             version=VERSION,
@@ -154,15 +154,15 @@ class Job:
             secrets=[*cluster.secrets, KEY_VARIABLE] if self.task.needs_api_key else list(cluster.secrets),
             interface=cluster.interface,
             fabric=fabric,
-            discovers_fabric=self.nodes > 1 or isinstance(task, PreflightPlan) or bool(wanted & OF_FABRIC),
-            makes_tokenizer=TOKENIZER in wanted,
+            discovers_fabric=self.nodes > 1 or isinstance(task, PreflightPlan) or bool(placeholders & OF_FABRIC),
+            makes_tokenizer=TOKENIZER in placeholders,
             price_per_gpu_hour=cluster.price_per_gpu_hour,
             images=self.images,
-            telling_variables=list(TELLING_VARIABLES),
+            telling_variables=list(RECORDED_VARIABLES),
         )
 
 
-def _described(process: Process, workers: Container[str]) -> dict[str, Any]:
+def _process_as_json(process: Process, workers: Container[str]) -> dict[str, Any]:
     """Return a process as JSON, without its empty fields and with its wrappers rendered."""
     always = ("name", "role", "node", "gpus", "argv", "env")
     data = {
@@ -176,13 +176,14 @@ def _described(process: Process, workers: Container[str]) -> dict[str, Any]:
 
 
 class JobNames:
-    """They differ in more than case, which macOS's file system does not see."""
+    """Hands out job names that differ in more than case, because macOS's file system ignores case."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = {name.lower() for name in taken}
         self._numbers: dict[str, int] = {}
 
     def new(self, label: str) -> str:
+        """Return `label`, with a number appended if that name is taken."""
         name = label
         while name.lower() in self._taken:
             self._numbers[label] = self._numbers.get(label, 1) + 1

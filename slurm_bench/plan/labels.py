@@ -1,4 +1,4 @@
-"""A series' label, as an engineer would write it: `1P2D`, `TP8`, `DEP8`, and only what differs from the others."""
+"""This module labels each series as an engineer would, such as `1P2D TP8`, with only what differs from the others."""
 
 from __future__ import annotations
 
@@ -14,16 +14,21 @@ from slurm_bench.spec.workload import ALONG_A_SERIES
 
 _ROLES = ("workers", "prefill", "decode")
 LAYOUT = tuple(f"deployment.{role}.{name}" for role in _ROLES for name in ("count", "tp", "dp", "ep", "pp"))
-_SPEAK_FOR_THEMSELVES = re.compile(
+"""The settings that `1P2D` and `TP8` summarize."""
+_SELF_EXPLANATORY = re.compile(
     r"deployment\.(model|hardware|precision|(engine|transfer|router|\w+\.moe)(\.kind)?|\w+\.image)|load\.client(\.kind)?"
 )
+"""The settings whose value appears in a label without the setting's name."""
 _HASH = re.compile(r"(?<![0-9a-z])([0-9a-f]{7})[0-9a-f]{9,}(?![0-9a-z])")
-_SHORT = 20
-_LONGEST = 32
+"""A long hexadecimal hash. A label keeps its first seven digits."""
+_SHORTEN_ABOVE = 20
+"""If one of a setting's values is longer than this, the parts that all the values share are dropped."""
+_MAX_LENGTH = 32
+"""The length to which a value is truncated."""
 
 
 class Outline(NamedTuple):
-    """What a point's label is made from."""
+    """The facts about a point from which its label is made."""
 
     variant: str | None
     swept: Mapping[str, Any]
@@ -31,6 +36,7 @@ class Outline(NamedTuple):
 
 
 def _parallelism(workers: Mapping[str, Any]) -> str:
+    """Return a worker's parallelism in the usual shorthand, such as `TP8`, `DEP8` or `TP4PP2`."""
     tp, dp, ep, pp = (workers.get(name, 1) for name in ("tp", "dp", "ep", "pp"))
     pipeline = f"PP{pp}" if pp > 1 else ""
     if ep > 1 and (tp, dp) in ((ep, 1), (1, ep)):
@@ -40,7 +46,7 @@ def _parallelism(workers: Mapping[str, Any]) -> str:
 
 
 def layout_of(deployment: Mapping[str, Any]) -> tuple[str, str]:
-    """The numbers of prefill and decode workers, if it has such, and how each worker is split."""
+    """Return a deployment's worker counts and its parallelism, such as ("1P2D", "TP8") or ("", "2xTP4")."""
     if "prefill" not in deployment:
         workers = deployment.get("workers", {})
         count = workers.get("count", 1)
@@ -51,41 +57,42 @@ def layout_of(deployment: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def is_image(path: str) -> bool:
+    """Return whether the setting at this dotted path is a container image."""
     return path.endswith(".image") and ".args." not in path
 
 
 def _spellings(path: str, value: Any) -> list[str]:
-    """The shortest first."""
+    """Return up to three ways to write a setting's value, with the shortest first."""
     if not isinstance(value, str):
         return ["none" if value is None else json.dumps(value, separators=(",", ":"), ensure_ascii=False)]
-    whole = _HASH.sub(r"\1", secret_references.PATTERN.sub(r"$\1", value))
-    name = whole.rstrip("/").rpartition("/")[2]
+    full = _HASH.sub(r"\1", secret_references.PATTERN.sub(r"$\1", value))
+    name = full.rstrip("/").rpartition("/")[2]
     if not is_image(path):
-        return [name, whole] if path.endswith(("model", "model-path", "prompts", "trace")) else [whole]
+        return [name, full] if path.endswith(("model", "model-path", "prompts", "trace")) else [full]
     name = re.sub(r"\.(sqsh|sif)$", "", name).replace("@sha256:", "@")
     tag = re.split("[:@]", name, maxsplit=1)[-1]
-    return [tag, name, whole]
+    return [tag, name, full]
 
 
 def _without_common_parts(texts: Sequence[str]) -> list[str]:
     parts = [re.split(r"[-_+]", text) for text in texts]
     common = set(parts[0]).intersection(*parts)
-    shorter = ["-".join(part for part in own if part not in common) for own in parts]
+    shorter = ["-".join(part for part in text_parts if part not in common) for text_parts in parts]
     return shorter if all(shorter) and len(set(shorter)) == len(texts) else list(texts)
 
 
 def shortened(path: str, values: Sequence[Any]) -> list[str]:
-    """A setting's distinct values, each in as few characters as tell it from the others."""
+    """Return a setting's distinct values, each shortened as far as it stays distinct from the others."""
     spellings = [_spellings(path, value) for value in values]
-    attempts = ([own[min(at, len(own) - 1)] for own in spellings] for at in range(3))
-    texts = next((texts for texts in attempts if len(set(texts)) == len(texts)), [own[0] for own in spellings])
-    if max(map(len, texts)) > _SHORT and not any(text.startswith("$") for text in texts):
+    candidates = ([forms[min(index, len(forms) - 1)] for forms in spellings] for index in range(3))
+    texts = next((texts for texts in candidates if len(set(texts)) == len(texts)), [forms[0] for forms in spellings])
+    if max(map(len, texts)) > _SHORTEN_ABOVE and not any(text.startswith("$") for text in texts):
         texts = _without_common_parts(texts)
-    return [text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..." for text in texts]
+    return [text if len(text) <= _MAX_LENGTH else f"{text[: _MAX_LENGTH - 3]}..." for text in texts]
 
 
-def _name_of(path: str, among: Collection[str]) -> str:
-    """Its last part; and its role too, where that is not plain."""
+def _setting_name(path: str, among: Collection[str]) -> str:
+    """Return the last part of a setting's path, with its role or section where `among` makes it ambiguous."""
     steps = path.split(".")
     if steps[1:2] in (["prefill"], ["decode"]):
         return f"{steps[1]}.{steps[-1]}"
@@ -94,36 +101,38 @@ def _name_of(path: str, among: Collection[str]) -> str:
 
 
 def _word(path: str, text: str, among: Collection[str]) -> str:
-    is_plain = _SPEAK_FOR_THEMSELVES.fullmatch(path) and text != "none"
-    return text if is_plain else f"{_name_of(path, among)}={text}"
+    """Return `name=value`, or only the value if that explains itself."""
+    is_plain = _SELF_EXPLANATORY.fullmatch(path) and text != "none"
+    return text if is_plain else f"{_setting_name(path, among)}={text}"
 
 
 def words(settings: Mapping[str, Any]) -> list[str]:
-    """Settings that stand alone, such as those that a rerun changed."""
+    """Return the label words for settings that are not part of a sweep, such as those that a rerun changed."""
     return [_word(path, shortened(path, [value])[0], settings) for path, value in settings.items()]
 
 
 def _swept_words(sweeps: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Return, for each series, the words for the swept settings in which the series differ."""
     paths = dict.fromkeys(path for swept in sweeps for path in swept if path not in LAYOUT)
-    found: list[list[str]] = [[] for _ in sweeps]
+    words_by_series: list[list[str]] = [[] for _ in sweeps]
     for path in paths:
         values = {repr(swept[path]): swept[path] for swept in sweeps if path in swept}
         if len(values) == 1 and all(path in swept for swept in sweeps):
             continue
         texts = dict(zip(values, shortened(path, list(values.values())), strict=True))
-        for own, swept in zip(found, sweeps, strict=True):
+        for series_words, swept in zip(words_by_series, sweeps, strict=True):
             if path in swept:
-                own.append(_word(path, texts[repr(swept[path])], paths))
-    return found
+                series_words.append(_word(path, texts[repr(swept[path])], paths))
+    return words_by_series
 
 
-def _unless_named(word: str, variant: str | None) -> str:
-    """A variant called dep8-mtp needs no DEP8."""
-    said = re.findall(r"[a-z]+\d+|\d+p\d+d", (variant or "").lower())
-    return "" if any(part in said for part in re.findall(r"[a-z]+\d+$|\d+p\d+d", word.lower())) else word
+def _unless_in_variant(word: str, variant: str | None) -> str:
+    """Return the word, or nothing if the variant's name already has it. A variant `dep8-mtp` needs no `DEP8`."""
+    named = re.findall(r"[a-z]+\d+|\d+p\d+d", (variant or "").lower())
+    return "" if any(part in named for part in re.findall(r"[a-z]+\d+$|\d+p\d+d", word.lower())) else word
 
 
-def _numbered(labels: Iterable[str]) -> list[str]:
+def _number_duplicates(labels: Iterable[str]) -> list[str]:
     seen: Counter[str] = Counter()
     numbered = []
     for label in labels:
@@ -140,7 +149,7 @@ class _Series(NamedTuple):
 
 
 def labels_of(outlines: Sequence[Outline]) -> list[str]:
-    """One for each outline. Those of one series have the same, and no two series have."""
+    """Return a label for each outline. Points of one series share their label, and no two series do."""
     sweeps: dict[_Series, dict[str, Any]] = {}
     keys = []
     for outline in outlines:
@@ -151,9 +160,9 @@ def labels_of(outlines: Sequence[Outline]) -> list[str]:
     splits_differ = len({series.split for series in sweeps}) > 1
     labels = []
     for series, others in zip(sweeps, _swept_words(list(sweeps.values())), strict=True):
-        counts = _unless_named(series.counts, series.variant) if counts_differ else ""
-        split = _unless_named(series.split, series.variant) if splits_differ else ""
+        counts = _unless_in_variant(series.counts, series.variant) if counts_differ else ""
+        split = _unless_in_variant(series.split, series.variant) if splits_differ else ""
         label = " ".join(filter(None, [counts, series.variant, split, *others]))
         labels.append(label or f"{series.counts} {series.split}".strip())
-    by_series = dict(zip(sweeps, _numbered(labels), strict=True))
+    by_series = dict(zip(sweeps, _number_duplicates(labels), strict=True))
     return [by_series[key] for key in keys]

@@ -1,4 +1,4 @@
-"""A job as a map of nodes and GPUs by role."""
+"""This module draws which process runs on each node and GPU of a job."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ _COLOURS = {"worker": "#0f766e", "prefill": "#1d4ed8", "decode": "#7e22ce"}
 
 
 def rows(session: ServerSession) -> list[tuple[str, list[str], list[str]]]:
-    """For each node: its name, the process on each GPU (empty if none), and the processes that need no GPU."""
+    """Return for each node its name, the process on each GPU (empty if none), and the processes without a GPU."""
     result = []
     for node in range(session.nodes):
         here = [process for process in session.servers if node in process.nodes]
         owners = {gpu: process.name for process in here if process.held_gpus for gpu in process.gpus}
         others = [process.name for process in here if not process.held_gpus] + (["client"] if node == 0 else [])
-        result.append(
-            (f"node {node}", [owners.get(gpu, "") for gpu in range(session.roles[0].hardware.gpus_per_node)], others)
-        )
+        by_gpu = [owners.get(gpu, "") for gpu in range(session.roles[0].hardware.gpus_per_node)]
+        result.append((f"node {node}", by_gpu, others))
     return result
 
 

@@ -1,4 +1,4 @@
-"""The plan: everything that will run, known before anything is submitted."""
+"""This module builds the `Plan`, which holds everything that will run and is known before anything is submitted."""
 
 from __future__ import annotations
 
@@ -39,25 +39,25 @@ class Plan:
     jobs: list[Job]
     warnings: list[str]
     api_key: str | None = field(default=None, compare=False)
-    """The recipe's `api-key`, which no point or job holds."""
+    """The recipe's `api-key`. It is kept here because no point or job may hold it."""
 
     @property
     def gpu_hours_max(self) -> float | None:
-        """The most that it can cost: every job to its time limit, with its retries. None if a job has no limit."""
+        """The cost if every job and retry runs to its time limit, or None if a job has no limit."""
         return cost.gpu_hours_max(self.jobs, self.benchmark.retries)
 
     @property
     def cost_line(self) -> str:
-        """That in words, or nothing if it holds no GPU."""
+        """`gpu_hours_max` as a sentence for the user. It is empty if the plan holds no GPU."""
         hours, price = self.gpu_hours_max, self.site.cluster.price_per_gpu_hour
         if hours is None:
             return "Its jobs have no time limit, so nothing bounds its cost."
         dollars = f", or ${hours * price:,.0f}" if price else ""
         bound = f"At most {hours:,.6g} GPU-hours{dollars}, if every job runs to its time limit."
-        return " ".join([bound, *cost.idle_gpus(self.jobs)]) if hours else ""
+        return " ".join([bound, *cost.idle_gpus_note(self.jobs)]) if hours else ""
 
     def to_dict(self) -> dict[str, Any]:
-        """What `slurm-bench plan --json` prints."""
+        """Return the data that `slurm-bench plan --json` prints."""
         job_of = {point.id: job for job in self.jobs for point in job.points}
         return {
             "name": self.benchmark.name,
@@ -66,34 +66,34 @@ class Plan:
             "gpu_hours_max": self.gpu_hours_max,
             "points": [
                 {
-                    "id": p.id,
-                    "variant": p.variant,
-                    "label": p.label,
-                    "concurrency": p.concurrency,
-                    "isl": p.load.isl,
-                    "osl": p.load.osl,
-                    "rate": p.load.rate,
-                    "start": p.load.start or 1,
-                    "window": p.load.window,
-                    "gpus": sum(p.gpus.values()),
-                    "gpus_held": job_of[p.id].gpus_held,
-                    "swept": p.swept,
-                    "job": job_of[p.id].name,
-                    "search": canonical(p.search) if isinstance(p, PlannedSearch) else None,
-                    "profile": p.profile and canonical(p.profile),
+                    "id": item.id,
+                    "variant": item.variant,
+                    "label": item.label,
+                    "concurrency": item.concurrency,
+                    "isl": item.load.isl,
+                    "osl": item.load.osl,
+                    "rate": item.load.rate,
+                    "start": item.load.start or 1,
+                    "window": item.load.window,
+                    "gpus": sum(item.gpus.values()),
+                    "gpus_held": job_of[item.id].gpus_held,
+                    "swept": item.swept,
+                    "job": job_of[item.id].name,
+                    "search": canonical(item.search) if isinstance(item, PlannedSearch) else None,
+                    "profile": item.profile and canonical(item.profile),
                 }
-                for p in self.points
+                for item in self.points
             ],
             "jobs": [
                 {
-                    "name": j.name,
-                    "nodes": j.nodes,
-                    "gpus": j.gpus,
-                    "gpus_held": j.gpus_held,
-                    "script": j.script,
-                    "processes": j.processes,
+                    "name": job.name,
+                    "nodes": job.nodes,
+                    "gpus": job.gpus,
+                    "gpus_held": job.gpus_held,
+                    "script": job.script,
+                    "processes": job.processes,
                 }
-                for j in self.jobs
+                for job in self.jobs
             ],
         }
 
@@ -101,7 +101,8 @@ class Plan:
         searches = sum(isinstance(item, PlannedSearch) for item in self.points)
         points = len(self.points) - searches
         parts = [markup.count(points, "point")] if points or not searches else []
-        parts += [markup.count(searches, "search", "searches")] if searches else []
+        if searches:
+            parts.append(markup.count(searches, "search", "searches"))
         return f"{self.benchmark.name}: {' and '.join(parts)} in {markup.count(len(self.jobs), 'job')}"
 
     def _repr_html_(self) -> str:
@@ -110,6 +111,7 @@ class Plan:
 
 
 def check_cluster(cluster: ClusterSpec) -> None:
+    """Raise an error that points into the cluster file if its sbatch options or its GPU type are invalid."""
     known = [*HARDWARE, *cluster.hardware_types]
     try:
         check_options(cluster.options, "options")
@@ -122,7 +124,7 @@ def check_cluster(cluster: ClusterSpec) -> None:
 
 
 class _VariantError(FieldError):
-    """A mistake in one variant's settings."""
+    """A `FieldError` that knows its variant, so that `make_plan` can point at the right line of the recipe."""
 
     variant: str | None = None
 
@@ -146,37 +148,39 @@ def build_jobs(
     taken: Iterable[str] = (),
     avoid: Sequence[str] = (),
 ) -> list[Job]:
-    """Group points and searches into jobs: one for each start of a deployment, or with `pack` one for each size.
+    """Group points and searches into jobs: one for each server session, or with `pack` one for each size.
 
     `taken` are job names that the run has used already, and `avoid` are nodes that the jobs must not get.
     """
-    by_start: dict[Hashable, list[WorkItem]] = {}
+    by_session: dict[Hashable, list[WorkItem]] = {}
     for item in work:
-        by_start.setdefault((item.deployment_digest, item.accuracy, item.profile, item.load.start or 1), []).append(
-            item
-        )
+        session_key = (item.deployment_digest, item.accuracy, item.profile, item.load.start or 1)
+        by_session.setdefault(session_key, []).append(item)
     by_job: dict[Hashable, list[ServerSession]] = {}
     names, jobs = JobNames(taken), []
     try:
-        for start, items in by_start.items():
+        for key, items in by_session.items():
             variant = items[0].variant
             sessions = plan_sessions(items, site)
             size = (sessions[0].nodes, sessions[0].gpus_per_node, sessions[0].deployment.hardware)
-            by_job.setdefault(size if pack else start, []).extend(sessions)
+            by_job.setdefault(size if pack else key, []).extend(sessions)
         for sessions in by_job.values():
             variant = next(item.variant for session in sessions for item in session.work)
             jobs.append(build_job(names.new(slug(variant or title)), title, BenchmarkTask(sessions), avoid))
     except FieldError as error:
-        known = _VariantError(error.path, error.problem)
-        known.variant = variant
-        raise known from None
+        variant_error = _VariantError(error.path, error.problem)
+        variant_error.variant = variant
+        raise variant_error from None
     return jobs
 
 
 def make_plan(
     bench: Benchmark, cases: Sequence[Case], site: Site, only: Sequence[str], settings: Mapping[str, Any]
 ) -> Plan:
-    """Plan a benchmark's expanded cases on a site. `settings` are those of `--set`, and serve only to locate errors."""
+    """Plan a benchmark's expanded cases on a site.
+
+    `only` has the patterns of `--only`. `settings` has the values of `--set`, which serve only to locate errors.
+    """
     check_cluster(site.cluster)
     work, warnings = resolve(cases, bench, site, settings)
     work, repeats = select(work, only)

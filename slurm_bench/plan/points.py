@@ -1,4 +1,4 @@
-"""The planned work of a run: points, each with one fixed load, and searches, which choose their loads in the job."""
+"""A run's work items are points, each with one fixed load, and searches, which choose their loads in the job."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class WorkItem:
 
     id: str
     digest: str
+    """The hash of the settings that determine the measurement. The id ends with a part of it."""
     variant: str | None
     deployment: AnyDeployment
     deployment_digest: str
@@ -38,12 +39,13 @@ class WorkItem:
     """The number of GPUs of each role."""
     profile: Profile | None = None
     swept: dict[str, Any] = field(default_factory=dict)
+    """The values that the sweep chose for this item, by dotted path."""
     derived: dict[str, int] = field(default_factory=dict)
     """The settings that were sized for the whole sweep, each with the concurrency that it was sized for."""
     parent: str | None = None
     """The id of the item that `rerun --set` made this one from."""
     label: str = field(default="", compare=False)
-    """The label of its series, such as `1P2D TP8`."""
+    """The label of the item's series, such as `1P2D TP8`."""
 
     @property
     def concurrency(self) -> int:
@@ -63,62 +65,64 @@ class PlannedSearch(WorkItem):
     sizes: dict[str, str]
     """The expressions of `requests` and `warmup`, where these depend on the concurrency."""
     series: str = field(compare=False)
-    """The name with which the ids of its trials begin: its variant, or else the benchmark's name."""
+    """The prefix of the trials' ids: the search's variant, or else the benchmark's name."""
     hints: Sequence[Trial] = field(default=(), compare=False)
-    """Earlier results of the same deployment, from which it chooses its first load."""
+    """Earlier results of the same deployment, from which the search chooses its first load."""
     resumed_trials: Sequence[Trial] = field(default=(), compare=False)
     """The trials of an earlier attempt that was cut short."""
     prunable: bool = field(default=True, compare=False)
-    """Whether it may stop once another layout is clearly better."""
+    """True if the search may stop once a competing layout is clearly better."""
 
 
 def series_of(name: str, swept: Mapping[str, Any]) -> str:
-    """A point's variant, and all that the sweep set. Unlike its label, this does not depend on the other points."""
-    own = list(ALONG_A_SERIES)
+    """Return a series key from a variant's name and the swept settings. Unlike a label, it ignores the other points."""
+    omitted = list(ALONG_A_SERIES)
     words = [name]
     if "deployment.prefill.count" in swept and "deployment.decode.count" in swept:
         words.append(f"{swept['deployment.prefill.count']}P{swept['deployment.decode.count']}D")
-        own += ["deployment.prefill.count", "deployment.decode.count"]
-    return " ".join(
-        [*words, *(f"{path.rpartition('.')[2]}={value}" for path, value in swept.items() if path not in own)]
-    )
+        omitted += ["deployment.prefill.count", "deployment.decode.count"]
+    words += [f"{path.rpartition('.')[2]}={value}" for path, value in swept.items() if path not in omitted]
+    return " ".join(words)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A name may itself hold a glob's brackets."""
+    """Return whether a name matches a glob pattern or equals it. A name may itself contain brackets."""
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _matching(points: Sequence[WorkItem], pattern: str) -> set[int]:
-    """Their positions. Labels count only where no variant or id matches."""
-    found = {at for at, p in enumerate(points) if matches(p.variant or "", pattern) or matches(p.id, pattern)}
-    found = found or {at for at, point in enumerate(points) if matches(point.label, pattern)}
-    if not found:
+def _matching_indices(points: Sequence[WorkItem], pattern: str) -> set[int]:
+    """Return the indices of the points that match a pattern. Labels count only if no variant or id matches."""
+    indices = {i for i, p in enumerate(points) if matches(p.variant or "", pattern) or matches(p.id, pattern)}
+    indices = indices or {i for i, point in enumerate(points) if matches(point.label, pattern)}
+    if not indices:
         names = dict.fromkeys(name for point in points for name in (point.variant, point.label) if name)
         raise InputError(f'--only "{pattern}" matches no variant, label or point id. {suggest(pattern, names)}')
-    return found
+    return indices
 
 
 def select(points: Sequence[WorkItem], only: Sequence[str]) -> tuple[list[WorkItem], list[str]]:
-    """The points that `only` matches, equal ones once, and a warning for each variant that repeats another."""
-    wanted = {at for pattern in only for at in _matching(points, pattern)}
+    """Return the points that `only` matches, without duplicates, and a warning for each variant that repeats another.
+
+    An empty `only` selects every point. Raise `InputError` for a pattern that matches none.
+    """
+    wanted = {index for pattern in only for index in _matching_indices(points, pattern)}
     kept: dict[str, WorkItem] = {}
-    warnings: dict[str, None] = {}
-    for at, point in enumerate(points):
-        if only and at not in wanted:
+    warnings = []
+    for index, point in enumerate(points):
+        if only and index not in wanted:
             continue
         first = kept.setdefault(point.digest, point)
         if first.variant != point.variant:
-            warnings[f"Variant {point.variant} repeats points of {first.variant}; they are measured once."] = None
+            warnings.append(f"Variant {point.variant} repeats points of {first.variant}; they are measured once.")
         if point.accuracy and not first.accuracy:
             kept[point.digest] = replace(first, accuracy=point.accuracy)
-    return list(kept.values()), list(warnings)
+    return list(kept.values()), list(dict.fromkeys(warnings))
 
 
-def _must_be_sized_anew(path: str, sized_for: int, settings: Mapping[str, Any]) -> bool:
-    """A buffer that was sized for the sweep stays as it was, unless a change outgrows or reshapes it."""
-    wanted = listed(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
-    if isinstance(wanted, list) and any(isinstance(level, int) and level > sized_for for level in wanted):
+def _needs_resizing(path: str, sized_for: int, settings: Mapping[str, Any]) -> bool:
+    """Return whether changed `settings` outgrow or reshape a MoE buffer. `sized_for` is its planned concurrency."""
+    levels = listed(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
+    if isinstance(levels, list) and any(isinstance(level, int) and level > sized_for for level in levels):
         return True
     role = path.removesuffix("moe.max_tokens_per_rank")
     return any(key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings)
@@ -127,9 +131,10 @@ def _must_be_sized_anew(path: str, sized_for: int, settings: Mapping[str, Any]) 
 def as_recipe(
     point: WorkItem, name: str, settings: Mapping[str, Any] | None = None, all_starts: bool = True
 ) -> Benchmark:
-    """The one-point benchmark that gives this point again, or its changed copy.
+    """Return a benchmark that plans exactly this point again.
 
-    Without `all_starts`, a point that is one of several server starts is given alone.
+    `settings` are the changes that the caller is about to apply. A derived setting that they invalidate is left out, so
+    that it is derived again. With `all_starts` false, a point that is one of several server starts is planned alone.
     """
     data = {
         "name": point.variant or name,
@@ -144,5 +149,5 @@ def as_recipe(
         data = merge.apply({**data, "search": canonical(point.search)}, {**sizes, f"load.{point.search.axis}": None})
     if all_starts:
         data = merge.apply(data, {"load.start": None})
-    resized = [path for path, level in point.derived.items() if _must_be_sized_anew(path, level, settings or {})]
+    resized = [path for path, level in point.derived.items() if _needs_resizing(path, level, settings or {})]
     return Benchmark.parse(merge.apply(data, dict.fromkeys(resized)))

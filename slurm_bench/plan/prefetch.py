@@ -1,4 +1,4 @@
-"""What a job would download, and the job without GPUs that does so in its place."""
+"""This module lists what a job would download, and plans the job without GPUs that downloads it beforehand."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.weights import to_fetch
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import AnyDeployment
-from slurm_bench.stack.hardware import find_hardware, machine_of
+from slurm_bench.stack.hardware import cpu_architecture, find_hardware
 
 _ADDRESS = re.compile(r"<<(host|port):[^<>]*>>")
 _WRITE_TO_THE_CACHE = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
@@ -48,8 +48,9 @@ def prefetch_resources(cluster: ClusterSpec, hardware_name: str | None = None) -
 
 
 def prefetch_job(name: str, needs: Needs, waiting: Sequence[Job]) -> Job:
+    """Build the job that fetches `needs` for the `waiting` jobs."""
     site = waiting[0].site
-    if not site.cluster.prefetch_options:  # The job then runs on the same kind of node as those that wait for it.
+    if not site.cluster.prefetch_options:  # The job then runs on the same kind of node as the waiting jobs.
         needs = replace(needs, machine=None)
     resources = prefetch_resources(site.cluster, waiting[0].resources.hardware_name)
     return Job(name, "slurm-bench", resources, PrefetchTask(needs, waiting), site)
@@ -59,22 +60,24 @@ def nodes_machine(job: Job) -> str | None:
     """Return the CPU architecture of the job's nodes. A rehearsal runs on the cluster's, whatever its recipe is for."""
     cluster = job.site.cluster
     name = cluster.hardware if job.site.rehearse else job.resources.hardware_name
-    return machine_of(find_hardware(name, cluster)) if name and not cluster.is_local else None
+    return cpu_architecture(find_hardware(name, cluster)) if name and not cluster.is_local else None
 
 
 def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
-    wanted, machine = {}, nodes_machine(job)
+    """Return the programs that the job runs outside a container, each with how to look for it."""
+    searches, machine = {}, nodes_machine(job)
     for process in job.task.processes:
-        if not process.tool or process.tool in wanted:
+        if not process.tool or process.tool in searches:
             continue
         if process.tool.optional and process.tool.version:
             continue
         env = {name: value for name, value in process.env.items() if not placeholders.needs_the_node(value)}
-        wanted[process.tool] = ToolSearch(process.tool, process.program, env, install, machine)
-    return list(wanted.values())
+        searches[process.tool] = ToolSearch(process.tool, process.program, env, install, machine)
+    return list(searches.values())
 
 
 def _container_check(job: Job) -> Process | None:
+    """Return a container that tests whether the site allows sudo or root, if the cluster file asks for either."""
     cluster = job.site.cluster
     image = next((process.image for process in job.task.processes if process.is_worker and process.image), None)
     if not image or not (cluster.sudo or cluster.container_root):
@@ -82,8 +85,11 @@ def _container_check(job: Job) -> Process | None:
     return job.site.finish(Process("trial", "worker", 0, [], list(_WRITE_TO_THE_CACHE), {}, image=image), {})
 
 
-def _installs(job: Job) -> list[Process]:
-    """A router that runs in the engine's Python has no GPUs, so it can lay the package there for all."""
+def _package_installers(job: Job) -> list[Process]:
+    """Return the processes that install a router's package into the cache, and then exit.
+
+    Each is a copy of a router that runs in the engine's Python. It needs no GPU, and the workers use what it installs.
+    """
     installs = {}
     for router in job.task.processes:
         if router.role == "router" and router.wrapper("package"):
@@ -94,14 +100,17 @@ def _installs(job: Job) -> list[Process]:
 
 
 def needs_of(job: Job, tools: list[ToolSearch]) -> Needs:
-    """`tools` are those of its own that the login node could not provide."""
+    """Return what must be in the cache before the job starts.
+
+    `tools` are those that the login node could not provide.
+    """
     workers = [pair for session in job.sessions for pair in session.workers()]
-    weights = [found for role, worker in workers for found in to_fetch(role, worker, job.site)]
+    weights = {repr(model): model for role, worker in workers for model in to_fetch(role, worker, job.site)}
     return Needs(
         images=[replace(image, nodes=[0]) for image in job.images],
-        weights=list({repr(found): found for found in weights}.values()),
+        weights=list(weights.values()),
         tools=tools,
         container_check=_container_check(job),
         machine=nodes_machine(job),
-        installs=_installs(job),
+        installs=_package_installers(job),
     )

@@ -1,4 +1,4 @@
-"""The short job of `doctor --deep`: each engine reads its flags and builds its configuration, and stops there."""
+"""This module plans the short job of `doctor --deep`, in which each engine only builds its configuration."""
 
 from __future__ import annotations
 
@@ -35,22 +35,24 @@ os._exit(0)
 
 
 def settings_check(engine: EngineStack) -> list[str]:
-    """The command that stands before the engine's flags. `node/supervisor/preflight.py` reads what it prints."""
+    """Return the command that tries the flags that follow it. `node/supervisor/preflight.py` reads its output."""
     return ["python3", "-c", f"{engine.settings_check}{_RUN_CHECK}"]
 
 
 def _in_place_of(worker: Process, name: str, argv: list[str]) -> Process:
     """Return a process that runs `argv` on one node, in the worker's container and after its setup lines."""
-    wrappers = [steps.srun(worker.name) if one.kind == "step" else one for one in worker.wrappers]
-    wrappers = [wrapper for wrapper in wrappers if wrapper.kind != "profiler"]
+    wrappers = [wrapper for wrapper in worker.wrappers if wrapper.kind != "profiler"]
+    wrappers = [steps.srun(worker.name) if wrapper.kind == "step" else wrapper for wrapper in wrappers]
     return replace(worker, name=name, node=0, spans=[], argv=argv, wrappers=wrappers, capture=None)
 
 
 def _distinct(processes: Iterable[Process]) -> list[Process]:
-    return list({repr([one.argv, one.image, one.files, one.mounted]): one for one in processes}.values())
+    by_content = {repr([process.argv, process.image, process.files, process.mounted]): process for process in processes}
+    return list(by_content.values())
 
 
-def _parsers(jobs: Sequence[Job]) -> list[Process]:
+def _settings_checks(jobs: Sequence[Job]) -> list[Process]:
+    """Return a process for each distinct worker, which tries the worker's flags without starting a server."""
     parsers = []
     for job in jobs:
         for session in job.sessions:
@@ -63,7 +65,8 @@ def _parsers(jobs: Sequence[Job]) -> list[Process]:
     return _distinct(parsers)
 
 
-def _profilers(jobs: Sequence[Job]) -> list[Process]:
+def _profiler_checks(jobs: Sequence[Job]) -> list[Process]:
+    """Return a process for each distinct profiled worker, which prints the profiler's version."""
     return _distinct(
         _in_place_of(process, f"{program}-in-{job.name}-{process.role}", [program, "--version"])
         for job in jobs
@@ -76,6 +79,7 @@ def _profilers(jobs: Sequence[Job]) -> list[Process]:
 class PreflightTask(Task):
     checks: PreflightPlan
     checked: Sequence[ServerSession]
+    """The sessions whose settings are checked. None of them is started."""
 
     @property
     def processes(self) -> list[Process]:
@@ -96,17 +100,16 @@ def preflight_job(jobs: Sequence[Job], site: Site) -> Job:
         resources = max(sessions, key=lambda session: session.gpus_per_node).resources
     else:
         resources = Resources(site.cluster, site.cluster.hardware or "cpu")
-        resources = replace(
-            resources, gpus_per_node=1 if resources.hardware and resources.hardware.gpus_per_node else 0
-        )
+        if resources.hardware and resources.hardware.gpus_per_node:
+            resources = replace(resources, gpus_per_node=1)
     servers = [process for session in sessions for process in session.servers]
     checks = PreflightPlan(
         gpus=resources.gpus_per_node,
         nodes=max((session.nodes for session in sessions), default=1),
         needs_fabric=any(session.needs_fabric for session in sessions),
         ports=sorted({port_name(process.name, purpose) for process in servers for purpose in process.ports}),
-        parsers=_parsers(jobs),
+        parsers=_settings_checks(jobs),
         diagnostics=all_diagnostics(),
-        profilers=_profilers(jobs),
+        profilers=_profiler_checks(jobs),
     )
     return Job("doctor", "doctor", replace(resources, nodes=1, time_s=1800), PreflightTask(checks, sessions), site)

@@ -1,4 +1,4 @@
-"""Which workers record a profile, and with what."""
+"""This module decides which workers record a profile, and checks that they can."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from slurm_bench.stack.routers import engine_of
 
 
 def check(profile: Profile, load: PointLoad, roles: Sequence[Role]) -> None:
+    """Raise `FieldError` if the profile cannot be recorded on this deployment under this load."""
     deployment, vendor = roles[0].deployment, PROFILERS[profile.kind].vendor
     engine = engine_of(deployment)
-    for name in (name for name in profile.roles if name not in deployment.roles):
+    if name := next((name for name in profile.roles if name not in deployment.roles), None):
         raise FieldError("profile.roles", f"names {name}, and the deployment has {' and '.join(deployment.roles)}.")
     if not engine.profilers:
         raise FieldError("profile", f"needs an engine that can be told to record, and {deployment.engine.kind} cannot.")
@@ -28,32 +29,29 @@ def check(profile: Profile, load: PointLoad, roles: Sequence[Role]) -> None:
     if load.repeats > 1:
         raise FieldError("load.repeats", "cannot stand beside a profile, which has one window. Remove it.")
     for role in roles:
-        if records(profile, role):
-            engine.check_profile(profile, role)
+        if _is_profiled(profile, role):
+            engine.validate_profile(profile, role)
 
 
-def records(profile: Profile, role: Role) -> bool:
+def _is_profiled(profile: Profile, role: Role) -> bool:
     return not profile.roles or role.key in profile.roles
 
 
-def prepared(deployment: AnyDeployment, profile: Profile, roles: Sequence[Role]) -> AnyDeployment:
-    """With the flags that the user could have given too, and that the rest of the deployment must know of."""
+def with_key_flags(deployment: AnyDeployment, profile: Profile, roles: Sequence[Role]) -> AnyDeployment:
+    """Return the deployment with the API key flags that its profiling routes need.
+
+    The flags are added as if the recipe had given them, because the rest of the deployment must know about them.
+    """
     engine = engine_of(deployment)
-    return deployment.with_(
-        {f"{role.key}.args": engine.profile_access(role) for role in roles if records(profile, role)}
-    )
+    changes = {f"{role.key}.args": engine.profile_key_flags(role) for role in roles if _is_profiled(profile, role)}
+    return deployment.with_(changes)
 
 
-def capture_of(member: Member, profile: Profile | None) -> Capture | None:
-    if not profile or not records(profile, member.role) or member.worker != f"{member.role.name}-0":
+def plan_capture(member: Member, profile: Profile | None) -> Capture | None:
+    """Return what this member records, or None. Only the first worker of each profiled role records."""
+    if not profile or not _is_profiled(profile, member.role) or member.worker != f"{member.role.name}-0":
         return None
-    profiler, engine = PROFILERS[profile.kind], engine_of(member.role.deployment)
-    program = next(iter(profiler.command), None)
-    return Capture(
-        profile.kind,
-        profile.steps,
-        profile.timeout,
-        profiler.files,
-        engine.profile_routes(profile, member.role),
-        program,
-    )
+    profiler = PROFILERS[profile.kind]
+    routes = engine_of(member.role.deployment).profile_routes(profile, member.role)
+    program = profiler.command[0] if profiler.command else None
+    return Capture(profile.kind, profile.steps, profile.timeout, profiler.files, routes, program)

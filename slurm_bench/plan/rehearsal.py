@@ -22,7 +22,7 @@ from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.servers import ServerPlanner
 from slurm_bench.plan.resolve import roles_of
 from slurm_bench.plan.sessions import ServerSession
-from slurm_bench.plan.site import at_home
+from slurm_bench.plan.site import expand_home
 from slurm_bench.spec.load import AIPerf, BuiltinClient, CustomClient
 from slurm_bench.stack.base import PYTHON, Member, Role
 from slurm_bench.stack.clients import CLIENTS
@@ -46,18 +46,18 @@ class _RehearsedJob(Job):
 
 
 class _RehearsedSession(ServerSession):
-    """The simulator loads no weights, so nothing is fetched or pinned, and a path that is missing is no error."""
+    """The simulator loads no weights, so nothing is fetched or pinned, and a missing path is not an error."""
 
     def workers(self) -> Iterator[tuple[Role, Process]]:
         return iter(())
 
     def dependencies(self) -> list[Dependencies]:
-        found = []
-        for one in super().dependencies():
-            on_disk = [location for location in one.locations if is_path(at_home(location.path))]
+        relaxed = []
+        for entry in super().dependencies():
+            on_disk = [location for location in entry.locations if is_path(expand_home(location.path))]
             locations = [replace(location, required=False) for location in on_disk]
-            found.append(replace(one, locations=locations, named_paths=[], models=[]))
-        return found
+            relaxed.append(replace(entry, locations=locations, named_paths=[], models=[]))
+        return relaxed
 
 
 def _simulated_session(real: ServerSession) -> ServerSession:
@@ -67,14 +67,14 @@ def _simulated_session(real: ServerSession) -> ServerSession:
     session.point_plans = dict(real.point_plans)
     for item in real.work:
         if not isinstance(item.load.client, BuiltinClient):
-            session.point_plans[item.id] = _with_other_client(item, session)
+            session.point_plans[item.id] = _plan_external_client(item, session)
     if real.accuracy:
         session.accuracy_process = _optional_tool(accuracy_process(real.accuracy, session.target, real.site))
     return session
 
 
 def _without_evaluations(sessions: list[ServerSession]) -> list[ServerSession]:
-    """Skip each accuracy task but the user's own, since the simulator knows no answers."""
+    """Skip every accuracy task except the user's own, because the simulator cannot solve a real task."""
     for session, following in zip_longest(sessions, sessions[1:]):
         if session.accuracy and not session.accuracy.include_path:
             session.accuracy_process = None
@@ -84,6 +84,7 @@ def _without_evaluations(sessions: list[ServerSession]) -> list[ServerSession]:
 
 
 def _simulated_servers(session: ServerSession) -> list[Process]:
+    """Plan the session's servers again, with the simulator in place of each program that cannot run for real."""
     deployment, site = session.deployment, session.site
     changes: dict[str, object] = {f"{part}.setup": None for part in ("engine", *deployment.roles)}
     router = ROUTERS[deployment.router.kind] if deployment.router else None
@@ -106,7 +107,8 @@ def _simulated_servers(session: ServerSession) -> list[Process]:
         elif process.role == "router" and router and router.simulated_as:
             process.wrappers, process.tool = [_simulator({"proxy": router.simulated_as})], None
         elif process.role == "router" and package:
-            process.wrappers, process.tool = [one for one in process.wrappers if one.kind != "package"], package
+            process.wrappers = [wrapper for wrapper in process.wrappers if wrapper.kind != "package"]
+            process.tool = package
         process.tool = process.tool and replace(process.tool, any_version=True)
     return servers
 
@@ -143,11 +145,11 @@ def _simulate_service(process: Process, host: str) -> None:
     process.ready = Readiness(tcp=process.ready.tcp, http=process.ready.http)
 
 
-def _with_other_client(item: WorkItem, session: ServerSession) -> PointPlan:
-    """Plan a point whose client is not the built-in one. The built-in client stands in where that one cannot run."""
+def _plan_external_client(item: WorkItem, session: ServerSession) -> PointPlan:
+    """Plan a point whose client is not the built-in one. The built-in client replaces a client that cannot run."""
     load, kind = item.load, item.load.client.kind
-    if instead := CLIENTS[kind].stand_in(load):
-        plan = session.plan_point(item, instead)
+    if builtin_load := CLIENTS[kind].rehearsal_load(load):
+        plan = session.plan_point(item, builtin_load)
         return replace(plan, notes=[*plan.notes, f"In this rehearsal the built-in client stands in for {kind}."])
     if isinstance(load.client, AIPerf):
         load = load.with_({"client.tokenizer": None})
@@ -158,4 +160,5 @@ def _with_other_client(item: WorkItem, session: ServerSession) -> PointPlan:
 
 
 def _optional_tool(client: Process) -> Process:
+    """Return the client such that any installed version of its program will do, and a missing one is no error."""
     return replace(client, tool=client.tool and replace(client.tool, any_version=True, optional=True))

@@ -1,4 +1,4 @@
-"""From cases to points: every derived setting resolved and checked, and an id made from the content."""
+"""This module turns a sweep's cases into work items. It derives and checks their settings, and hashes them into ids."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from slurm_bench.stack.hardware import find_hardware
 from slurm_bench.stack.routers import engine_of
 
 _PATCHES = ("mounts", "setup", "wrapper")
-_GIVEN_TO_ROLES = ("args", "env", "image", *_PATCHES)
+_INHERITED_BY_ROLES = ("args", "env", "image", *_PATCHES)
 
 
 def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
@@ -31,28 +31,28 @@ def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     return [Role(deployment, key, hardware, cluster.images, cluster.env) for key in deployment.roles]
 
 
-def _as_words(value: Any, is_command_line: bool) -> Any:
-    """On a command line, a number is the same as its text, and a list of one is the same as its member."""
+def _normalize(value: Any, is_command_line: bool) -> Any:
+    """Return one spelling for values that give the same command: a number and its text, or an item and a list of it."""
     if is_command_line and isinstance(value, list) and len(value) == 1:
         (value,) = value
     return str(value) if type(value) in (int, float) else value
 
 
-def _hashed(roles: Sequence[Role]) -> dict[str, Any]:
-    """A deployment in the one spelling that is hashed. Defaults are left out, so that new fields change no id."""
+def _hash_input(roles: Sequence[Role]) -> dict[str, Any]:
+    """Return a deployment in the canonical form that is hashed. Defaults are left out, so new fields change no id."""
     data = canonical(roles[0].deployment)
     for label in ("precision", "model_prefix"):
         data.pop(label, None)
-    data["engine"] = {key: value for key, value in data["engine"].items() if key not in _GIVEN_TO_ROLES}
+    data["engine"] = {key: value for key, value in data["engine"].items() if key not in _INHERITED_BY_ROLES}
     for role in roles:
         engine = engine_of(role.deployment)
-        args = {flag: _as_words(value, engine.takes_only_flags) for flag, value in engine.spelled(role.args).items()}
+        args = {flag: _normalize(value, engine.takes_only_flags) for flag, value in engine.spelled(role.args).items()}
         patches = {name: getattr(role, name) for name in _PATCHES if getattr(role, name)}
         data[role.key] = {**canonical(role.workers), "args": args, "env": role.env, "image": role.image, **patches}
     return data
 
 
-def _digest(deployment_digest: str, item: Case | WorkItem) -> str:
+def _item_digest(deployment_digest: str, item: Case | WorkItem) -> str:
     load = item.load
     digest = point_digest(deployment_digest, canonical(load), load.request_limit, load.warmup_requests)
     if item.profile:
@@ -64,10 +64,11 @@ def _digest(deployment_digest: str, item: Case | WorkItem) -> str:
 
 def digest_on(cluster: ClusterSpec, item: WorkItem) -> str:
     """Return the digest that the item would get if it were planned now."""
-    return _digest(digest_of(_hashed(roles_of(item.deployment, cluster))), item)
+    return _item_digest(digest_of(_hash_input(roles_of(item.deployment, cluster))), item)
 
 
 def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
+    """Return the deployment with its GPU type, KV transfer and router filled in where the recipe names none."""
     cluster = site.cluster
     name = deployment.hardware or cluster.hardware or ("cpu" if cluster.is_local else None)
     if name is None:
@@ -90,16 +91,15 @@ def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
 
 @dataclass(frozen=True)
 class _Resolved:
-    """A deployment, as far as it has been resolved."""
+    """A deployment whose defaults are filled in."""
 
     roles: list[Role]
-    digest: str
     derived: dict[str, int]
+    """The settings that `sized_for` has derived, each with the concurrency that it was sized for."""
 
-    @classmethod
-    def of(cls, deployment: AnyDeployment, cluster: ClusterSpec, derived: dict[str, int]) -> _Resolved:
-        roles = roles_of(deployment, cluster)
-        return cls(roles, digest_of(_hashed(roles)), derived)
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(_hash_input(self.roles))
 
     @property
     def deployment(self) -> AnyDeployment:
@@ -112,6 +112,7 @@ class _Resolved:
         return {role.name: role.workers.count * role.workers.gpus for role in self.roles}
 
     def sized_for(self, concurrency: int, cluster: ClusterSpec) -> _Resolved:
+        """Return the deployment with its MoE dispatch buffers sized for this concurrency, unless the recipe did so."""
         engine = engine_of(self.deployment)
         settings = {}
         for role in self.roles:
@@ -121,110 +122,110 @@ class _Resolved:
         if not settings:
             return self
         derived = {f"deployment.{path}": concurrency for path in settings}
-        return self.of(self.deployment.with_(settings), cluster, derived)
+        return _Resolved(roles_of(self.deployment.with_(settings), cluster), derived)
 
 
 class _Resolver:
-    """Cases that are alike share one deployment object, and each such object is resolved once."""
+    """Resolves cases in two passes, because MoE buffers depend on the highest concurrency of the whole sweep.
+
+    Cases with the same deployment share one deployment object, so each object is resolved once and cached by its `id`.
+    """
 
     def __init__(self, name: str, site: Site) -> None:
-        self.warnings: dict[str, None] = {}
+        self.warnings: list[str] = []
         self._name = name
         self._site = site
-        self._completed: dict[int, _Resolved] = {}
+        self._unsized: dict[int, _Resolved] = {}
         self._sized: dict[int, _Resolved] = {}
-        self._highest: dict[str, int] = {}
-        """The highest concurrency of each deployment."""
+        self._max_concurrency: dict[str, int] = {}
+        """The highest concurrency of each deployment, by its digest before sizing."""
 
-    def note(self, case: Case) -> None:
-        if id(case.deployment) not in self._completed:
+    def register(self, case: Case) -> None:
+        """Fill in the defaults of the case's deployment, and record its concurrency. This is the first pass."""
+        if id(case.deployment) not in self._unsized:
             deployment = _with_defaults(case.deployment, self._site)
-            self._completed[id(case.deployment)] = _Resolved.of(deployment, self._site.cluster, {})
-        digest = self._completed[id(case.deployment)].digest
-        self._highest[digest] = max(self._highest.get(digest, 0), case.load.concurrency)
+            self._unsized[id(case.deployment)] = _Resolved(roles_of(deployment, self._site.cluster), {})
+        digest = self._unsized[id(case.deployment)].digest
+        self._max_concurrency[digest] = max(self._max_concurrency.get(digest, 0), case.load.concurrency)
 
     def work_item(self, case: Case) -> WorkItem:
-        """Once every case has been noted."""
-        servers = self._servers(case)
-        self._warn(checks.check_load(case.load, case.accuracy, servers.roles))
-        self._foresee(rejections.check_load, case.load, case.accuracy, servers.roles)
-        self._foresee(no_effect.check_load, case.load)
-        self._warn(case.warnings)
-        digest, series = _digest(servers.digest, case), case.variant or self._name
+        """Check a case, and return its point or search. Every case must have been registered before."""
+        resolved = self._sized_deployment(case)
+        self.warnings += checks.check_load(case.load, case.accuracy, resolved.roles)
+        self._predict(rejections.check_load, case.load, case.accuracy, resolved.roles)
+        self._predict(no_effect.check_load, case.load)
+        self.warnings += case.warnings
+        digest, series = _item_digest(resolved.digest, case), case.variant or self._name
         if case.search:
             searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
         if case.profile:
-            profiling.check(case.profile, case.load, servers.roles)
-            self._foresee(no_effect.check_profile, case.profile, servers.roles)
+            profiling.check(case.profile, case.load, resolved.roles)
+            self._predict(no_effect.check_profile, case.profile, resolved.roles)
         point = Point(
             id=point_id(series, case.load.concurrency, digest),
             digest=digest,
             variant=case.variant,
-            deployment=servers.deployment,
-            deployment_digest=servers.digest,
+            deployment=resolved.deployment,
+            deployment_digest=resolved.digest,
             load=case.load,
             accuracy=case.accuracy,
             timeouts=case.timeouts,
-            gpus=servers.gpus,
+            gpus=resolved.gpus,
             profile=case.profile,
             swept=case.swept,
-            derived=servers.derived,
+            derived=resolved.derived,
         )
         if not case.search:
             return point
         shared: dict[str, Any] = vars(point) | {"id": search_id(series, digest)}
         return PlannedSearch(**shared, search=case.search, sizes=case.sizes, series=series)
 
-    def _servers(self, case: Case) -> _Resolved:
+    def _sized_deployment(self, case: Case) -> _Resolved:
         if id(case.deployment) not in self._sized:
             cluster = self._site.cluster
-            completed = self._completed[id(case.deployment)]
-            sized = self._sized[id(case.deployment)] = completed.sized_for(self._highest[completed.digest], cluster)
-            self._warn(checks.check_deployment(sized.roles, cluster))
-            self._foresee(no_effect.check_deployment, completed.roles)
-            self._foresee(rejections.check_deployment, sized.roles, cluster)
+            unsized = self._unsized[id(case.deployment)]
+            sized = unsized.sized_for(self._max_concurrency[unsized.digest], cluster)
+            self._sized[id(case.deployment)] = sized
+            self.warnings += checks.check_deployment(sized.roles, cluster)
+            self._predict(no_effect.check_deployment, unsized.roles)
+            self._predict(rejections.check_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
-    def _warn(self, warnings: Sequence[str]) -> None:
-        self.warnings |= dict.fromkeys(warnings)
-
-    def _foresee(self, refuse: Callable[..., None], *arguments: object) -> None:
-        """Raise a refusal. For a stored point it is only a warning."""
+    def _predict(self, check: Callable[..., None], *arguments: object) -> None:
+        """Run a check whose `FieldError` is only a warning when stored points are rerun unchanged."""
         try:
-            refuse(*arguments)
+            check(*arguments)
         except FieldError as error:
             if not self._site.repeating:
                 raise
-            self._warn([str(error)])
+            self.warnings.append(str(error))
 
 
 def resolve(
     cases: Sequence[Case], bench: Benchmark, site: Site, settings: Mapping[str, Any]
 ) -> tuple[list[WorkItem], list[str]]:
-    """A point for every case, and warnings. Equal points are all still there; `select` keeps the first."""
+    """Return a work item for every case, and the warnings. Duplicates remain until `select` removes them."""
     resolver = _Resolver(bench.name, site)
     points = []
     try:
         for case in cases:
-            resolver.note(case)
+            resolver.register(case)
         for case in cases:
             points.append(resolver.work_item(case))
     except FieldError as error:
         raise explain(error, bench, case.variant, settings) from None
-    return _labelled(_without_clashes(points)), list(resolver.warnings)
+    return _with_labels(_with_unique_ids(points)), list(dict.fromkeys(resolver.warnings))
 
 
-def _labelled(points: list[WorkItem]) -> list[WorkItem]:
+def _with_labels(points: list[WorkItem]) -> list[WorkItem]:
     deployments = {point.deployment_digest: point.deployment for point in points}
-    written = {servers: canonical(deployment) for servers, deployment in deployments.items()}
-    found = labels.labels_of(
-        [labels.Outline(point.variant, point.swept, written[point.deployment_digest]) for point in points]
-    )
-    return [replace(point, label=label) for point, label in zip(points, found, strict=True)]
+    as_data = {digest: canonical(deployment) for digest, deployment in deployments.items()}
+    outlines = [labels.Outline(point.variant, point.swept, as_data[point.deployment_digest]) for point in points]
+    return [replace(point, label=label) for point, label in zip(points, labels.labels_of(outlines), strict=True)]
 
 
-def _without_clashes(points: list[WorkItem]) -> list[WorkItem]:
-    """Where the short hashes of different points are alike, those points carry the whole hash."""
+def _with_unique_ids(points: list[WorkItem]) -> list[WorkItem]:
+    """Extend the ids of different points to the whole hash where their short hashes collide."""
     digests: dict[str, set[str]] = {}
     for point in points:
         digests.setdefault(point.id.lower(), set()).add(point.digest)

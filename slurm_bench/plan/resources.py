@@ -1,4 +1,4 @@
-"""What a job asks the scheduler for. `sbatch.py` renders it as #SBATCH lines, which nothing reads back."""
+"""This module works out what a job asks the scheduler for. `sbatch.py` renders it as #SBATCH lines."""
 
 from __future__ import annotations
 
@@ -15,23 +15,25 @@ from slurm_bench.spec.cluster import ClusterSpec, Hardware
 from slurm_bench.spec.values import slurm_seconds
 from slurm_bench.stack.hardware import find_hardware
 
-_OWNED = {
+_PLANNER_OPTIONS = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "array"), "The layout comes from the recipe."),
     **dict.fromkeys(("output", "error", "chdir", "export", "wrap", "wait"), "The job needs its own value."),
 }
+"""The sbatch options that a cluster file may not set, each with the reason."""
 
 
 def check_options(options: Mapping[str, Any], field: str) -> None:
+    """Raise `FieldError` for an sbatch option that the cluster file may not give. `field` is its section there."""
     for name, value in options.items():
-        if name in _OWNED:
-            raise FieldError((field, name), f"is set by the planner. {_OWNED[name]}")
+        if name in _PLANNER_OPTIONS:
+            raise FieldError((field, name), f"is set by the planner. {_PLANNER_OPTIONS[name]}")
         if name.startswith("-") or len(name) == 1:
             raise FieldError((field, name), "is a short option. Write its long name.")
-        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", "".join(map(str, _values(value)))):
+        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", "".join(map(str, _as_list(value)))):
             raise FieldError((field, name), "must be one line of text, since it goes on an #SBATCH line.")
 
 
-def _values(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -44,7 +46,7 @@ class Resources:
     gpus_per_node: int = 0
     """The number of GPUs that the job uses on its fullest node."""
     time_s: float | None = None
-    """The recipe's time limit. Without one, the cluster file's holds."""
+    """The recipe's time limit. With None, the cluster file's applies."""
     avoided_nodes: Sequence[str] = ()
 
     @property
@@ -93,7 +95,7 @@ class Resources:
         options = {"partition": cluster.partition, "account": cluster.account, "time": minutes(cluster.time)}
         options |= {"nodes": self.nodes, "segment": self.nodes if cluster.segment else None, **self._per_node_options()}
         for name, value in cluster.options.items():
-            options[name] = (value or None) if isinstance(value, bool | None) else ",".join(map(str, _values(value)))
+            options[name] = (value or None) if isinstance(value, bool | None) else ",".join(map(str, _as_list(value)))
         if options.get("mem-per-cpu") or options.get("mem-per-gpu"):
             options["mem"] = None  # sbatch takes only one of the three.
         if options.get("cpus-per-gpu"):
@@ -110,7 +112,7 @@ class Resources:
 
     @property
     def key(self) -> str:
-        """A hash that is equal for jobs that ask Slurm for the same."""
+        """A hash that is equal for jobs with the same sbatch options."""
         return digest_of(self.options)
 
     @property

@@ -1,4 +1,4 @@
-"""The batch script of a job."""
+"""This module renders a job's batch script."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from slurm_bench.submitit_adapter import sbatch_script
 from slurm_bench.version import VERSION
 
 NODE_ARCHIVE = f"node-{VERSION}.pyz"
-"""The run's own copy of `node/`."""
+"""The file name of the run's copy of the `node/` code."""
 
 
 def shell_path(path: str) -> str:
-    """Quoted for a shell, which still expands a leading ~."""
+    """Quote a path for a shell, such that a leading ~ is still expanded."""
     return "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
 
 
 def setup_lines(cluster: ClusterSpec) -> list[str]:
+    """Return the shell lines that apply the cluster file's `env` and `setup`."""
     variables = cluster.env.items()
     exports = [f"unset {name}" if value is None else f"export {name}={shell_word(value)}" for name, value in variables]
     if any(map(secret_references.is_in, cluster.setup)):
@@ -32,15 +33,12 @@ def setup_lines(cluster: ClusterSpec) -> list[str]:
 
 
 def _masked_setup(cluster: ClusterSpec) -> list[str]:
-    """The user's lines could print a secret, as under `set -x`, so their output goes through a filter."""
+    """Return the setup lines with a filter on their output, because they could print a secret, as under `set -x`."""
     lines = setup_lines(cluster)
     if not cluster.setup:
         return lines
-    body = (
-        shipped.template("masked-setup.sh")
-        .rstrip()
-        .replace("{{ secrets }}", "|".join((*SHELL_PATTERNS, *cluster.secrets)))
-    )
+    secrets = "|".join((*SHELL_PATTERNS, *cluster.secrets))
+    body = shipped.template("masked-setup.sh").rstrip().replace("{{ secrets }}", secrets)
     before, _, after = body.partition("\n{{ setup }}\n")
     return [before, *lines, after]
 

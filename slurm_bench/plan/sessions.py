@@ -10,7 +10,7 @@ from slurm_bench.contract.ids import salt_of
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, SearchPlan, SessionPlan, Tolerances
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiling
-from slurm_bench.plan.dependencies import dependencies_of
+from slurm_bench.plan.dependencies import list_dependencies
 from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
@@ -41,12 +41,12 @@ class ServerSession:
     timeouts: Timeouts
     servers: list[Process]
     target: Target
-    """What the clients are pointed at."""
+    """The URL and the tokenizer that the clients use."""
     key: KeyUse
     profile: Profile | None = None
     work: list[WorkItem] = field(default_factory=list)
     point_plans: dict[str, PointPlan] = field(default_factory=dict)
-    """The load and the client of each item of `work`, by its id. For a search they are those of its upper bound."""
+    """The load and the client of each item of `work`, by id. A search has those of its upper bound."""
     accuracy: Accuracy | None = None
     accuracy_process: Process | None = None
 
@@ -93,7 +93,7 @@ class ServerSession:
 
     def dependencies(self) -> list[Dependencies]:
         """Return what the servers load from the cluster's disks."""
-        return dependencies_of(self.roles, self.servers, self.site)
+        return list_dependencies(self.roles, self.servers, self.site)
 
     def for_node(self, attempts: Mapping[str, int]) -> SessionPlan:
         """Return the session as plan.json holds it. `attempts` has the attempt number of each item that is rerun."""
@@ -155,7 +155,7 @@ def plan_servers(
 ) -> ServerSession:
     """Plan a session that starts the deployment's servers, and has no work yet."""
     if profile:
-        deployment = profiling.prepared(deployment, profile, roles_of(deployment, site.cluster))
+        deployment = profiling.with_key_flags(deployment, profile, roles_of(deployment, site.cluster))
         # No token arrives while a trace is written, and that must not count as a stall.
         timeouts = timeouts.with_(stall=max(timeouts.stall, profile.timeout))
     roles = roles_of(deployment, site.cluster)

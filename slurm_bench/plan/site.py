@@ -1,4 +1,4 @@
-"""A cluster as one submission uses it, and the last steps that every process goes through."""
+"""A `Site` is a cluster together with the choices of one submission, such as its pinned images and models."""
 
 from __future__ import annotations
 
@@ -16,29 +16,30 @@ from slurm_bench.stack.runtimes.base import RuntimeStack, reference
 
 @dataclass(frozen=True)
 class Site:
-    """A cluster as one submission uses it."""
-
     cluster: ClusterSpec
     rehearse: bool
     """Whether the jobs are rehearsed. They are planned without containers, and then `rehearsal.py` transforms them."""
     script_body: str = ""
     """The template of the batch script."""
     pins: Mapping[str, str] = field(default_factory=dict)
-    """Images, and the digests that they stand for in this run."""
+    """The name with a digest to which this run has pinned each image."""
     identities: Mapping[str, str] = field(default_factory=dict)
-    """Images, and the ids that they had on this cluster when earlier points were measured."""
+    """The id that each image had on this cluster when earlier points were measured."""
     revisions: Mapping[str, str] = field(default_factory=dict)
-    """Hugging Face repositories, and the commit that `main` stands for in this run."""
+    """The commit to which this run has pinned `main` of each Hugging Face repository."""
     tags: Mapping[str, str] = field(default_factory=dict)
-    """The pinned images that give way to an image of the user's own, each with the tag that it would have."""
+    """The original tag of each pinned image. An image that the user built under that tag runs in its place."""
     own_on_nodes: frozenset[str] = frozenset()
-    """The pinned images that are known to give way on some node."""
+    """The pinned images that an image of the user's own is known to replace on some node."""
     repeating: bool = False
-    """Stored points are planned again as they are. An earlier release took them, so they are not refused now."""
+    """True if stored points are rerun unchanged.
+
+    An earlier release accepted them, so predicted rejections only warn.
+    """
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values that were taken out of the recipe, the cluster file and `--set`, by name."""
     serving: bool = False
-    """The points are measured on servers that `serve` has started, without knowing their clients."""
+    """True if the points are measured on servers that `serve` started without knowing their clients."""
 
     @property
     def runtime(self) -> str:
@@ -46,15 +47,18 @@ class Site:
 
     @property
     def stack(self) -> RuntimeStack:
+        """The container runtime."""
         return RUNTIMES[self.runtime](self.cluster.sudo)
 
     def model_path(self, model: str) -> str:
-        return at_home(self.cluster.models.get(model, model))
+        """Return the cluster's local copy of a model if the cluster file lists one, or else the model's name."""
+        return expand_home(self.cluster.models.get(model, model))
 
     def image(self, name: str | None) -> str | None:
+        """Return the image that runs for a name, after aliases and pinning. Return None if no containers are used."""
         if name is None or self.runtime == "none":
             return None
-        name = at_home(self.cluster.images.get(name, name))
+        name = expand_home(self.cluster.images.get(name, name))
         return self.pins.get(name, name)
 
     def finish(
@@ -65,31 +69,35 @@ class Site:
         paths: Sequence[str] = (),
         mounts: Sequence[str] = (),
     ) -> Process:
-        """Lay the cluster's and the user's variables over ours, and put the process in its container."""
-        narrows = process.gpus and not process.spans  # A step's tasks have all of each node's.
-        visible = self.stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if narrows else {}
-        env = {**process.env, **carriers_for(process.argv), **self.cluster.env, **user_env, **visible}
+        """Apply the cluster's and the user's variables over the planner's, and put the process in its container.
+
+        This is the last step for every process. A value of None in `user_env` unsets the variable. `paths` and `mounts`
+        are passed to `in_container`.
+        """
+        has_own_gpus = process.gpus and not process.spans  # The tasks of an MPI step see all the GPUs of their node.
+        gpu_env = self.stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if has_own_gpus else {}
+        env = {**process.env, **carriers_for(process.argv), **self.cluster.env, **user_env, **gpu_env}
         process.env = {name: value for name, value in env.items() if value is not None}
         process.unset = [name for name, value in env.items() if value is None]
         if not process.image:
             return process
-        mounts = [":".join(map(at_home, mount.split(":"))) for mount in mounts]
+        mounts = [":".join(map(expand_home, mount.split(":"))) for mount in mounts]
         return in_container(process, self.stack, self.cluster, vendor, paths, mounts)
 
     def image_on(self, name: str, nodes: list[int]) -> Image:
         """Return how these nodes get the image. An image that the recipe names by digest is never replaced."""
         image = self.stack.prepare(name)
         tag = self.tags.get(name, "") if image.digest else name
-        return replace(
-            image, nodes=nodes, expected_id=self.identities.get(name), tag=reference(tag) if image.store else ""
-        )
+        store_tag = reference(tag) if image.store else ""
+        return replace(image, nodes=nodes, expected_id=self.identities.get(name), tag=store_tag)
 
     def tool(self, tool: Tool | None, image: str | None) -> Tool | None:
+        """Return the tool with its path from the cluster file. Return None in a container, whose image must have it."""
         if tool is None or image:
             return None
         return replace(tool, path=self.cluster.programs.get(tool.name))
 
 
-def at_home(path: str) -> str:
-    """No shell sees these paths, so ~ is left for the node to fill in."""
+def expand_home(path: str) -> str:
+    """Replace a leading ~ by a placeholder that the node fills in, because no shell will see this path."""
     return HOME + path[1:] if path.startswith("~/") else path

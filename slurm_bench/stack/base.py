@@ -1,4 +1,4 @@
-"""The words that the stack shares: flags, launches, roles and their members."""
+"""This module has the types that all stacks share (`Role`, `Member`, `Launch`), and helpers for command-line flags."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
+from slurm_bench import shipped
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.errors import FieldError, FieldPath
@@ -18,33 +20,35 @@ from slurm_bench.spec.parsing import merge
 
 AnyDeployment = Aggregated | Disaggregated
 PYTHON = (placeholders.PYTHON, "-I", "-S", placeholders.CODE)
-"""Runs `node/` on the node."""
+"""The command that runs slurm-bench's own `node/` code on a compute node."""
 KEY_FLAGS = ("api-key", "admin-api-key")
+"""The flags whose value is an API key."""
+read_template = cache(shipped.template)
 
 
 class KeyUse(Enum):
-    """Where a deployment asks for the job's API key."""
+    """Whether, and where, a deployment requires the job's API key."""
 
     REQUIRED = auto()
-    """On every route but health and metrics."""
+    """Every route requires the key, except health and metrics."""
     NOT_BY_SERVERS = auto()
-    """The engine or the router cannot carry a key with inference requests. Whatever else can ask for it does."""
+    """The engine or the router cannot pass a key with inference requests. Other routes require it where they can."""
     NOT_BY_CLIENT = auto()
-    """A custom client may send no key with any request. Whatever can tell that client from others asks for it."""
+    """A custom client may send no key at all. Servers that can distinguish that client require it of other callers."""
     OFF = auto()
     """The recipe says `api-key: false`."""
 
 
 @dataclass
 class Launch:
-    """The flags, variables and ports of one process, as the parts of the stack add to them."""
+    """The flags, environment variables, ports and files of one process. In `a | b`, the settings of `b` win."""
 
     args: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
-    """How many consecutive ports it needs, by purpose."""
+    """The number of consecutive ports that the process needs, by purpose."""
     files: dict[str, str] = field(default_factory=dict)
-    """Texts to write for it, by their names in the folder `placeholders.OUT`."""
+    """The contents of the files that are written for the process, by their names in `placeholders.OUT`."""
 
     def __or__(self, other: Launch) -> Launch:
         return Launch(
@@ -54,18 +58,19 @@ class Launch:
 
 @dataclass(frozen=True)
 class Role:
-    """One role of a deployment, with the engine's settings laid under its own."""
+    """One role of a deployment. Its properties combine the engine's settings with the role's, which take precedence."""
 
     deployment: AnyDeployment
     key: str
-    """workers, prefill or decode."""
+    """The role's key in the recipe: `workers`, `prefill` or `decode`."""
     hardware: Hardware
     aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The cluster's `images`."""
+    """The image aliases from the cluster file's `images`."""
     cluster_env: Mapping[str, str | None] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
+        """The role's name in process names and results: `worker`, `prefill` or `decode`."""
         return "worker" if self.key == "workers" else self.key
 
     @property
@@ -86,10 +91,9 @@ class Role:
 
     @property
     def mounts(self) -> list[str]:
-        """The role's own replaces the engine's at the same place in the container."""
-        return list(
-            {mount.split(":")[1]: mount for mount in (*self.deployment.engine.mounts, *self.workers.mounts)}.values()
-        )
+        """The engine's and the role's mounts. The role's wins where both have the same path in the container."""
+        by_target = {mount.split(":")[1]: mount for mount in (*self.deployment.engine.mounts, *self.workers.mounts)}
+        return list(by_target.values())
 
     @property
     def setup(self) -> list[str]:
@@ -105,36 +109,43 @@ class Role:
         return [flag for flag in KEY_FLAGS if self.args.get(flag)]
 
     def has_variable(self, name: str) -> bool:
-        """Whether the recipe or the cluster file turns this variable on."""
+        """Return whether the recipe or the cluster file turns this environment variable on."""
         return str({**self.cluster_env, **self.env}.get(name) or "0").lower() not in ("0", "false")
 
     @property
     def spans_nodes(self) -> bool:
+        """True if one worker needs more GPUs than a node has."""
         return 0 < self.hardware.gpus_per_node < self.workers.gpus
 
     def path(self, *inner: str) -> FieldPath:
+        """Return the path of one of the role's fields in the recipe, for a `FieldError`."""
         return ("deployment", self.key, *inner)
 
     def arg_path(self, flag: str) -> FieldPath:
+        """Return where the recipe gives a flag: in the role's `args`, or else in the engine's."""
         return self.path("args", flag) if flag in self.workers.args else ("deployment", "engine", "args", flag)
 
     def env_path(self, name: str) -> FieldPath:
+        """Return where the recipe gives a variable: in the role's `env`, or else in the engine's."""
         return self.path("env", name) if name in self.workers.env else ("deployment", "engine", "env", name)
 
 
 @dataclass(frozen=True)
 class Member:
-    """One process of a worker. A worker that spans nodes has one on each, and the first serves requests."""
+    """One process of a worker. A multi-node worker has one member per node, and its first member serves requests."""
 
     role: Role
     worker: str
+    """The worker's name, such as `prefill-0`."""
     rank: int
+    """The index of this member's node among the worker's `nodes`."""
     nodes: tuple[int, ...]
     gpus: tuple[int, ...]
+    """The member's GPUs, as positions among those that the job has on its node."""
     address: str = LOOPBACK
-    """Where its other ranks, and the workers with which it exchanges KV cache, reach it."""
+    """The address at which the worker's other ranks, and its KV transfer peers, reach this member."""
     http_host: str = LOOPBACK
-    """Where its HTTP server listens."""
+    """The address on which the member's HTTP server listens."""
     key: KeyUse = KeyUse.OFF
 
     @property
@@ -155,15 +166,16 @@ class Member:
 
 
 def overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags over flags. JSON arguments merge, whether they were written as mappings or as text."""
+    """Return `base` with the flags of `over` applied. JSON values are merged, whether they are mappings or text."""
     result = dict(base)
     for name, value in over.items():
-        under, above = as_mapping(result.get(name)), as_mapping(value)
-        result[name] = merge.merge(under, above, free=True) if under and above else value
+        old_json, new_json = as_mapping(result.get(name)), as_mapping(value)
+        result[name] = merge.merge(old_json, new_json, free=True) if old_json and new_json else value
     return result
 
 
 def as_mapping(value: Any) -> dict[str, Any]:
+    """Return a flag's value as a dict, parsing it if it is JSON text. Any other value gives an empty dict."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
             value = json.loads(value)
@@ -173,6 +185,7 @@ def as_mapping(value: Any) -> dict[str, Any]:
 
 
 def render(args: Mapping[str, Any]) -> list[str]:
+    """Turn flags into command-line words. True gives a bare flag, and None, False or an empty list gives nothing."""
     argv: list[str] = []
     for name, value in args.items():
         if value is None or value is False or value == []:
@@ -189,52 +202,61 @@ def render(args: Mapping[str, Any]) -> list[str]:
 
 
 def ports_as_numbers(text: str) -> str:
-    """JSON in which a port, once it is filled in, is a number."""
+    """Remove the quotes around port placeholders in JSON, so that each port becomes a number once it is filled in."""
     return re.sub(r'"(<<port:[^<>]*>>)"', r"\1", text)
 
 
 def as_file(options: Any) -> str:
-    """JSON, which is YAML too, and which the simulator can read."""
+    """Return the text of a configuration file.
+
+    It is JSON, which is valid YAML too, and which the simulator can read.
+    """
     return ports_as_numbers(json.dumps(options, indent=2, ensure_ascii=False)) + "\n"
 
 
-def refuse_camel_case(args: Mapping[str, Any], at: FieldPath) -> None:
-    """No flag of the programs that we know has a capital. A short option may, and so may a key inside JSON."""
+def reject_camel_case(args: Mapping[str, Any], at: FieldPath) -> None:
+    """Raise `FieldError` for a flag with a capital letter, which none of the known programs has.
+
+    Short options and keys inside JSON may have capitals. `at` is the recipe section that holds `args`.
+    """
     for flag, value in args.items():
         name, dot, keys = flag.partition(".")
         if value is None or name.startswith("-") or name == name.lower():
             continue
-        meant = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
-        raise FieldError((*at, "args", flag), f'is not how flags are spelled. Did you mean "{meant}{dot}{keys}"?')
+        kebab_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
+        raise FieldError((*at, "args", flag), f'is not how flags are spelled. Did you mean "{kebab_case}{dot}{keys}"?')
 
 
-def refuse_owned(args: Iterable[str], owned: Mapping[str, str], at: FieldPath) -> None:
+def reject_owned_flags(args: Iterable[str], owned: Mapping[str, str], at: FieldPath) -> None:
+    """Raise `FieldError` if the recipe gives a flag that only the planner may set."""
     for flag in args:
         if flag in owned:
             raise FieldError((*at, "args", flag), f"is set by the planner. {owned[flag]}")
 
 
-def use(field: str, *flags: str) -> dict[str, str]:
-    """The entries of an `owned` table for flags that have a field of their own."""
-    return dict.fromkeys(flags, f"Use the field `{field}` instead.")
+def owned_flags(on_node: Sequence[str] = (), **by_field: Sequence[str]) -> dict[str, str]:
+    """Build a stack's `owned` table, which maps each flag that only the planner may set to advice for the user.
 
-
-def chosen_on_node(*flags: str) -> dict[str, str]:
-    return dict.fromkeys(flags, "Remove it: addresses, ranks and free ports are chosen when the job starts.")
+    Each keyword names a recipe field, and lists the flags that follow from that field. `on_node` lists the flags for
+    addresses, ranks and ports, which are chosen when the job starts.
+    """
+    advice = {flag: f"Use the field `{name}` instead." for name, flags in by_field.items() for flag in flags}
+    return advice | dict.fromkeys(on_node, "Remove it: addresses, ranks and free ports are chosen when the job starts.")
 
 
 def fill(command: Sequence[str], values: Mapping[str, object]) -> list[str]:
-    """A user's command with its `{name}`s filled in. Other braces are left alone."""
-    slot = re.compile(r"\{(" + "|".join(map(re.escape, values)) + r")\}")
-    return [slot.sub(lambda match: str(values[match[1]]), word) for word in command]
+    """Return a user's command with each `{name}` replaced by its value. Other braces are left alone."""
+    variable = re.compile(r"\{(" + "|".join(map(re.escape, values)) + r")\}")
+    return [variable.sub(lambda match: str(values[match[1]]), word) for word in command]
 
 
 def whole(value: object) -> int | None:
-    """A flag's value as a number, reading vLLM's 32k and 32K too."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(value))
+    """Return a flag's value as an integer, or None if it is not a number. vLLM's suffixes, as in 32k, are accepted."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(value))
     scale = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-    return int(float(found[1]) * scale[found[2]]) if found else None
+    return int(float(match[1]) * scale[match[2]]) if match else None
 
 
 def version_key(version: str) -> tuple[int, ...]:
+    """Return the first three numbers of a version, for comparing versions."""
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])

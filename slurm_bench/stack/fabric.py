@@ -1,4 +1,4 @@
-"""The variables that tie a process to its node's network. The node fills in what it finds."""
+"""These environment variables bind a process to its node's network. The node fills in their placeholders."""
 
 from slurm_bench.contract.placeholders import DEVICES, INTERFACE, SERVICE_LEVEL, TRAFFIC_CLASS
 

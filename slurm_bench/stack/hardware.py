@@ -1,32 +1,27 @@
-"""The GPU types that need no entry in a cluster file."""
+"""This module lists the GPU types that are known without an entry in the cluster file."""
 
 from __future__ import annotations
-
-from typing import Literal
 
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.cluster import ClusterSpec, Hardware
 
-_TABLE: dict[str, tuple[Literal["amd", "nvidia"], str, int, int, Literal["amd64", "arm64"]]] = {
-    "mi300x": ("amd", "gfx942", 192, 8, "amd64"),
-    "mi325x": ("amd", "gfx942", 256, 8, "amd64"),
-    "mi355x": ("amd", "gfx950", 288, 8, "amd64"),
-    "h100": ("nvidia", "sm_90", 80, 8, "amd64"),
-    "h200": ("nvidia", "sm_90", 141, 8, "amd64"),
-    "b200": ("nvidia", "sm_100", 180, 8, "amd64"),
-    "b300": ("nvidia", "sm_103", 288, 8, "amd64"),
-    "rtx6000pro": ("nvidia", "sm_120", 96, 8, "amd64"),
-    "gb200": ("nvidia", "sm_100", 186, 4, "arm64"),
-    "gb300": ("nvidia", "sm_103", 288, 4, "arm64"),
-}
 HARDWARE = {
-    name: Hardware(vendor=vendor, architecture=architecture, memory_gb=memory, gpus_per_node=gpus, cpu=cpu)
-    for name, (vendor, architecture, memory, gpus, cpu) in _TABLE.items()
-} | {"cpu": Hardware(vendor="none", gpus_per_node=0)}
+    "mi300x": Hardware(vendor="amd", architecture="gfx942", memory_gb=192, gpus_per_node=8, cpu="amd64"),
+    "mi325x": Hardware(vendor="amd", architecture="gfx942", memory_gb=256, gpus_per_node=8, cpu="amd64"),
+    "mi355x": Hardware(vendor="amd", architecture="gfx950", memory_gb=288, gpus_per_node=8, cpu="amd64"),
+    "h100": Hardware(vendor="nvidia", architecture="sm_90", memory_gb=80, gpus_per_node=8, cpu="amd64"),
+    "h200": Hardware(vendor="nvidia", architecture="sm_90", memory_gb=141, gpus_per_node=8, cpu="amd64"),
+    "b200": Hardware(vendor="nvidia", architecture="sm_100", memory_gb=180, gpus_per_node=8, cpu="amd64"),
+    "b300": Hardware(vendor="nvidia", architecture="sm_103", memory_gb=288, gpus_per_node=8, cpu="amd64"),
+    "rtx6000pro": Hardware(vendor="nvidia", architecture="sm_120", memory_gb=96, gpus_per_node=8, cpu="amd64"),
+    "gb200": Hardware(vendor="nvidia", architecture="sm_100", memory_gb=186, gpus_per_node=4, cpu="arm64"),
+    "gb300": Hardware(vendor="nvidia", architecture="sm_103", memory_gb=288, gpus_per_node=4, cpu="arm64"),
+    "cpu": Hardware(vendor="none", gpus_per_node=0),
+}
 
 
 def find_hardware(name: str, cluster: ClusterSpec) -> Hardware:
-    """The GPU type as this cluster has it."""
+    """Return a GPU type with the cluster's number of GPUs per node. Raise `FieldError` if the name is unknown."""
     known = {**HARDWARE, **cluster.hardware_types}
     if name not in known:
         hint = f"{suggest(name, known)} A cluster file can add one under hardware_types."
@@ -37,6 +32,6 @@ def find_hardware(name: str, cluster: ClusterSpec) -> Hardware:
     return hardware
 
 
-def machine_of(hardware: Hardware) -> str | None:
-    """As `uname -m` names it. A node without GPUs may be of any kind."""
+def cpu_architecture(hardware: Hardware) -> str | None:
+    """Return the nodes' architecture as `uname -m` prints it, or None for nodes without GPUs, which may have any."""
     return None if hardware.vendor == "none" else {"amd64": "x86_64", "arm64": "aarch64"}[hardware.cpu]

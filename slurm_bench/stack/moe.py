@@ -1,4 +1,4 @@
-"""The MoE backends, by kind: what is true of each whichever engine uses it. Their flags are the engines'."""
+"""This module describes each MoE backend, whichever engine uses it. The flags that select one are in `engines/`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from slurm_bench.stack.base import Role
 
 class MoEStack:
     title: str
+    """The backend's name in messages."""
     vendor: str | None = None
+    """The GPU vendor that the backend requires, or None if it runs on any."""
     needs_fabric = False
+    """True if a multi-node job must have RDMA."""
     env: dict[str, str] = {}
 
     def validate(self, moe: MoE, role: Role) -> list[str]:
-        """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""
+        """Raise `FieldError` if the role cannot use this backend. Return any warnings."""
         if role.workers.ep == 1:
             width = role.workers.tp * role.workers.dp
             fix = f"Set ep: {width}." if width > 1 else "Give the worker several GPUs, and set ep."
@@ -47,7 +50,7 @@ class MegaMoEStack(MoEStack):
         warnings = super().validate(moe, role)
         tokens = moe.max_tokens_per_rank or 1
         if role.hardware.vendor == "amd":
-            if tokens & (tokens - 1):
+            if tokens.bit_count() != 1:
                 raise FieldError(role.path("moe", "max_tokens_per_rank"), "must be a power of two for MegaMoE on AMD.")
             warnings.append(f"MegaMoE on {role.deployment.hardware} needs a recent image.")
         elif not (role.hardware.architecture or "sm_10").startswith("sm_10"):
@@ -58,6 +61,6 @@ class MegaMoEStack(MoEStack):
 MOE_BACKENDS: dict[str, MoEStack] = {"mori": MoRIStack(), "megamoe": MegaMoEStack(), "deepep": DeepEPStack()}
 
 
-def mode(chosen: str | None, role: Role) -> str:
-    """The kernels that suit the role, unless the recipe chose."""
-    return chosen or ("high_throughput" if role.name == "prefill" else "low_latency")
+def mode(requested: str | None, role: Role) -> str:
+    """Return the kernel mode that the recipe requests, or else the one that suits the role."""
+    return requested or ("high_throughput" if role.name == "prefill" else "low_latency")

@@ -1,4 +1,4 @@
-"""The profilers that a recipe can name: how each one is started, and which files it writes."""
+"""This module says how each profiler that a recipe can name is started, and which files it writes."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from slurm_bench.contract.placeholders import OUT
 from slurm_bench.contract.profiling import TRACES
 
 FOLDER = f"{OUT}/{TRACES}"
+"""The folder to which a worker writes its traces."""
 
 
 class ProfilerStack:
     vendor: str | None = None
     files = "**/*.trace*.json*"
-    """Those that `node/traces/` reduces."""
+    """The glob pattern of the traces that the job summarizes."""
     command: tuple[str, ...] = ()
-    """It stands before the engine's."""
+    """The words that precede the engine's command. PyTorch's profiler, which is the default, needs none."""
 
 
 class NsysStack(ProfilerStack):
@@ -23,7 +24,7 @@ class NsysStack(ProfilerStack):
     files = "*.sqlite"
     command = (
         *("nsys", "profile", "--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none"),
-        "--cuda-graph-trace=node",  # Or a decode step would be one graph, with no kernels.
+        "--cuda-graph-trace=node",  # Otherwise a decode step would be one graph, with no kernels.
         "--trace-fork-before-exec=true",
         *("--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
         *("--export=sqlite", "--force-overwrite=true", f"--output={FOLDER}/trace-%h-%p"),

@@ -1,4 +1,4 @@
-"""The KV transfers, by kind: what is true of each whichever engine uses it. Their flags are the engines'."""
+"""This module describes each KV transfer, whichever engine uses it. The flags that select one are in `engines/`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from slurm_bench.stack import fabric
 @dataclass(frozen=True)
 class TransferStack:
     title: str
+    """The transfer's name in messages."""
     vendor: str | None = None
+    """The GPU vendor that the transfer requires, or None if it runs on any."""
     needs_fabric: bool = False
+    """True if a multi-node job must have RDMA."""
     env: dict[str, str] = field(default_factory=dict)
 
 
@@ -23,3 +26,4 @@ TRANSFERS = {
     "ucx": TransferStack("UCX"),
 }
 DEFAULT_TRANSFER = {"amd": "mori", "nvidia": "nixl", "none": "nixl"}
+"""The usual kind of transfer for each GPU vendor."""

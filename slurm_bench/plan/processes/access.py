@@ -1,4 +1,4 @@
-"""Who can reach a deployment: which processes listen on loopback, and where the API key is asked for."""
+"""This module decides which processes listen only on loopback, and which require the API key. See docs/network.md."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from slurm_bench.stack.routers import ROUTERS, engine_of
 
 
 def sends_key(load: PointLoad) -> bool:
-    """Whether the client is known to send the key. A custom one is, if its recipe mentions the key."""
+    """Return whether the load's client is known to send the key. A custom client is if its recipe mentions the key."""
     client = load.client
     if not isinstance(client, CustomClient):
         return True
@@ -23,41 +23,39 @@ def sends_key(load: PointLoad) -> bool:
 
 
 def key_use(roles: Sequence[Role], clients_send_key: bool) -> KeyUse:
-    """A key that the recipe asks for is always required. The default key is required wherever it can work."""
+    """Decide where the key is required: always if the recipe asks for one, and otherwise wherever it can work."""
     deployment = roles[0].deployment
     router = deployment.router
-    said = [role.args.get("api-key") for role in roles] + [router.args.get("api-key") if router else None]
-    if any(said):
+    key_settings = [role.args.get("api-key") for role in roles] + [router.args.get("api-key") if router else None]
+    if any(key_settings):
         return KeyUse.REQUIRED
-    if any(value is False for value in said):
+    if any(value is False for value in key_settings):
         return KeyUse.OFF
     if not clients_send_key:
         return KeyUse.NOT_BY_CLIENT
-    is_carried = all(map(engine_of(deployment).takes_default_key, roles))
-    if is_carried and (not router or ROUTERS[router.kind].passes_key(deployment)):
+    engine_takes_key = all(map(engine_of(deployment).takes_default_key, roles))
+    if engine_takes_key and (not router or ROUTERS[router.kind].passes_key(deployment)):
         return KeyUse.REQUIRED
     return KeyUse.NOT_BY_SERVERS
 
 
 def with_access(member: Member, use: KeyUse, one_host: bool) -> Member:
-    """The member with its key, and with its node's address wherever another node must reach it."""
+    """Return the member with its use of the key, and with its node's address wherever another node must reach it."""
     role = member.role
     member = replace(member, key=KeyUse.OFF if role.args.get("api-key") is False else use)
     if one_host:
         return member
-    engine, outward = engine_of(role.deployment), host(member.node)
-    is_split = isinstance(role.deployment, Disaggregated)
-    shares_cache = (
-        is_split or role.deployment.services or any(flag.startswith(engine.cache_flags) for flag in role.args)
-    )
+    engine, node_address = engine_of(role.deployment), host(member.node)
+    is_disaggregated = isinstance(role.deployment, Disaggregated)
+    has_cache_flag = any(flag.startswith(engine.kv_sharing_flags) for flag in role.args)
+    shares_cache = is_disaggregated or role.deployment.services or has_cache_flag
     is_gated = engine.is_gated(role) and use is not KeyUse.OFF
     # The router, the clients and the supervisor are all on the first node.
-    is_called_from_afar = member.node > 0 and engine.serves(member) and not is_gated
-    return replace(
-        member,
-        address=outward if member.spans_nodes or shares_cache else LOOPBACK,
-        http_host=outward if is_called_from_afar or (is_split and engine.peers_use_http_host(role)) else LOOPBACK,
-    )
+    has_remote_callers = member.node > 0 and engine.serves(member) and not is_gated
+    has_http_peers = is_disaggregated and engine.peers_use_http_host(role)
+    address = node_address if member.spans_nodes or shares_cache else LOOPBACK
+    http_host = node_address if has_remote_callers or has_http_peers else LOOPBACK
+    return replace(member, address=address, http_host=http_host)
 
 
 def _gate_name(node: int) -> str:
@@ -65,6 +63,7 @@ def _gate_name(node: int) -> str:
 
 
 def is_behind_gate(member: Member, one_host: bool) -> bool:
+    """Return whether the member serves on loopback on another node than the supervisor, which then needs a gate."""
     engine = engine_of(member.role.deployment)
     return not one_host and member.node > 0 and member.http_host == LOOPBACK and engine.serves(member)
 
@@ -74,11 +73,11 @@ def gate_url(member: Member) -> str:
 
 
 def gates(members: Iterable[Member]) -> list[Process]:
-    """One process on each node of these members, through which the supervisor reaches their loopback ports."""
-    found: dict[int, Process] = {}
+    """Return a gate for each node of these members. A gate relays the supervisor's requests to loopback ports."""
+    by_node: dict[int, Process] = {}
     for member in members:
         name, argv = _gate_name(member.node), [*PYTHON, "gate", host(member.node)]
-        gate = found.setdefault(member.node, Process(name, "gate", member.node, [], argv, {KEY_VARIABLE: API_KEY}))
+        gate = by_node.setdefault(member.node, Process(name, "gate", member.node, [], argv, {KEY_VARIABLE: API_KEY}))
         gate.argv.append(f"{port(name, member.name)}:{port(member.name, 'http')}")
         gate.ports[member.name] = 1
-    return list(found.values())
+    return list(by_node.values())

@@ -1,4 +1,4 @@
-"""Put a process in its container: its mounts, its variables, and for a worker a place for its kernels."""
+"""This module puts a process in its container, with its mounts, its variables and, for a worker, a JIT cache."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from slurm_bench.contract.processes import SETUP_SCRIPT, Process, Wrapper
 from slurm_bench.errors import InputError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack import jit_cache
+from slurm_bench.stack.base import read_template
 from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack
 
 
 def on_host(path: str, mounts: Sequence[str]) -> str | None:
-    """Where a path of the container is outside it, if one of the mounts holds it."""
+    """Return the host path of a path in the container, or None if none of the mounts contains it."""
     for mount in mounts:
         outside, inside = (side.rstrip("/") for side in mount.split(":")[:2])
         if f"{path}/".startswith(f"{inside}/"):
@@ -22,13 +23,16 @@ def on_host(path: str, mounts: Sequence[str]) -> str | None:
     return None
 
 
-def _mounts(process: Process, cluster: ClusterSpec, vendor: str, paths: Sequence[str], own: Sequence[str]) -> list[str]:
-    wanted = [*paths, SCRATCH, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
+def _mounts(
+    process: Process, cluster: ClusterSpec, vendor: str, paths: Sequence[str], recipe_mounts: Sequence[str]
+) -> list[str]:
+    needed = [*paths, SCRATCH, process.env.get("HF_HOME", ""), process.env.get("HF_HUB_CACHE", "")]
     if process.is_worker:
-        wanted.append(OUT)
-    replaced = {mount.split(":")[1] for mount in own}
-    mounts = [*(mount for mount in cluster.mounts if mount.split(":")[1] not in replaced), *own, f"{CACHE}:{CACHE}"]
-    for path in filter(is_path, wanted):
+        needed.append(OUT)
+    replaced = {mount.split(":")[1] for mount in recipe_mounts}
+    mounts = [mount for mount in cluster.mounts if mount.split(":")[1] not in replaced]
+    mounts += [*recipe_mounts, f"{CACHE}:{CACHE}"]
+    for path in filter(is_path, needed):
         if on_host(path, mounts) is None:
             mounts.append(f"{path}:{path}")
     if process.is_worker and vendor == "amd":
@@ -44,12 +48,15 @@ def in_container(
     paths: Sequence[str],
     mounts: Sequence[str],
 ) -> Process:
-    """`paths` are mounted where they are, and `mounts` are the recipe's."""
+    """Return the process wrapped in its container.
+
+    Each of `paths` is mounted at the same path inside the container. `mounts` are the recipe's `host:container` pairs.
+    """
     assert process.image
     env = {**process.env}
     env.setdefault("HF_HOME", HF_HOME)
     if process.is_worker and "HOME" in env:
-        env[jit_cache.OWN_HOME] = "1"
+        env[jit_cache.USER_HOME_VARIABLE] = "1"
     for name, value in env.items():
         if cluster.sudo and "\n" in value:
             raise InputError(f"The variable {name} holds a line break, which cannot pass through sudo. Remove it.")
@@ -74,5 +81,5 @@ def in_container(
     if process.is_worker:
         contained.attach = attach
         contained.wrappers.append(Wrapper("jit_cache", list(jit_cache.LAUNCHER)))
-        contained.files = {**process.files, jit_cache.SCRIPT: jit_cache.script()}
+        contained.files = {**process.files, jit_cache.SCRIPT: read_template(jit_cache.SCRIPT)}
     return contained

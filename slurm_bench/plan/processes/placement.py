@@ -1,4 +1,4 @@
-"""Put workers on nodes and GPUs."""
+"""This module assigns workers to nodes and GPUs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from slurm_bench.stack.base import Member, Role
 
 
 def place(roles: Sequence[Role]) -> list[Member]:
-    """The processes of every worker, in the order of the roles. The largest go first, each where it first fits."""
+    """Return the members of every worker, in the order of the roles.
+
+    The largest workers are placed first, each on the first node with enough free GPUs. Raise `FieldError` for a
+    multi-node worker that does not fill whole nodes.
+    """
     per_node = roles[0].hardware.gpus_per_node
-    used: list[int] = []
+    used_gpus: list[int] = []
     members: dict[str, list[Member]] = {role.key: [] for role in roles}
     for role in sorted(roles, key=lambda role: -role.workers.gpus):
         size = role.workers.gpus if per_node else 0
-        span = -(-size // per_node) if per_node else 1
-        if span > 1 and size % per_node:
+        if role.spans_nodes and size % per_node != 0:
             largest = max(("tp", "dp", "pp"), key=lambda name: getattr(role.workers, name))
             raise FieldError(
                 role.path(largest),
@@ -25,17 +28,19 @@ def place(roles: Sequence[Role]) -> list[Member]:
                 f"Use at most {per_node}, or a multiple of it.",
             )
         count = role.workers.count
+        span = size // per_node if role.spans_nodes else 1
         sizes.check_role(role.path("count"), processes=count * span, gpus=count * role.workers.gpus)
         for index in range(count):
             name = f"{role.name}-{index}"
             if span > 1:
-                nodes = tuple(range(len(used), len(used) + span))
-                used += [per_node] * span
+                nodes = tuple(range(len(used_gpus), len(used_gpus) + span))
+                used_gpus += [per_node] * span
                 members[role.key] += [Member(role, name, rank, nodes, tuple(range(per_node))) for rank in range(span)]
                 continue
-            node = next((node for node, taken in enumerate(used) if taken + size <= per_node), len(used))
-            if node == len(used):
-                used.append(0)
-            members[role.key].append(Member(role, name, 0, (node,), tuple(range(used[node], used[node] + size))))
-            used[node] += size
+            node = next((node for node, taken in enumerate(used_gpus) if taken + size <= per_node), len(used_gpus))
+            if node == len(used_gpus):
+                used_gpus.append(0)
+            gpus = tuple(range(used_gpus[node], used_gpus[node] + size))
+            members[role.key].append(Member(role, name, 0, (node,), gpus))
+            used_gpus[node] += size
     return [member for role in roles for member in members[role.key]]

@@ -1,4 +1,4 @@
-"""The exact command of every server: services, workers and router, inside their containers if any."""
+"""This module builds the server processes of a deployment: its workers, services and router."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from slurm_bench.stack import fabric, steps
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_file
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_of
-from slurm_bench.stack.routers.base import URL, Front
+from slurm_bench.stack.routers.base import URL, RouterContext
 from slurm_bench.stack.transfers import TRANSFERS
 
-_OF_THE_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_", "PIP_")
-"""The starts of the variables that a router needs to run in the engine's Python."""
+_PYTHON_ENV_PREFIXES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_", "PIP_")
+"""Prefixes of the engine's variables that a router needs in order to run in the engine's Python."""
 
 
-def _when_healthy(process: Process) -> Readiness:
+def _health_check(process: Process) -> Readiness:
     paths = filter(None, (process.routes["health"], process.routes.get("fallback")))
     return Readiness(http=[f"{process.url}{path}" for path in paths])
 
@@ -51,21 +51,20 @@ class ServerPlanner:
         self._model_path = site.model_path(deployment.model)
         self._key = key
         placed = place(roles)
-        self._networked = any(member.node for member in placed)
-        self.one_host = not self._networked or site.cluster.is_local
+        self._is_multi_node = any(member.node for member in placed)
+        self.one_host = not self._is_multi_node or site.cluster.is_local
         self.members = [access.with_access(member, key, self.one_host) for member in placed]
-        self._front = self._front_of()
-        self._stack = ROUTERS[deployment.router.kind] if deployment.router else None
-        self.router_services = self._stack.services(self._front) if self._stack and self._front else {}
-        self.package = self._stack.package(self._front) if self._stack and self._front else None
-        self.variables = template_variables.TemplateVariables(
-            {**self.router_services, **deployment.services}, bool(deployment.engine.files), self.one_host
-        )
+        self._context = self._router_context()
+        self._router = ROUTERS[deployment.router.kind] if deployment.router else None
+        self.router_services = self._router.services(self._context) if self._router and self._context else {}
+        self.package = self._router.package(self._context) if self._router and self._context else None
+        services = {**self.router_services, **deployment.services}
+        self.variables = template_variables.TemplateVariables(services, bool(deployment.engine.files), self.one_host)
 
-    def _front_of(self) -> Front | None:
+    def _router_context(self) -> RouterContext | None:
         if not self._deployment.router:
             return None
-        return Front(
+        return RouterContext(
             router=self._deployment.router,
             deployment=self._deployment,
             serving=list(filter(self._engine.serves, self.members)),
@@ -76,36 +75,39 @@ class ServerPlanner:
         )
 
     def processes(self) -> list[Process]:
-        """The router, if there is one, is the last."""
+        """Return all the server processes. The first is a worker, and the router is the last if there is one."""
         started = [member for member in self.members if member.rank == 0 or not self._engine.spans_by_mpi]
         workers = [self._worker(member) for member in started]
-        credentials = self._stack.credentials(self._front) if self._stack and self._front else {}
+        credentials = self._router.credentials(self._context) if self._router and self._context else {}
         services = service_processes(self.variables, credentials, self._roles[0], workers, self._site)
         gates = access.gates(member for member in started if access.is_behind_gate(member, self.one_host))
-        return [*workers, *services, *gates, *self._router()]
+        return [*workers, *services, *gates, *self._router_processes()]
 
-    def _sockets(self, member: Member) -> dict[str, str]:
-        """The interface on which the collectives of a worker's ranks listen."""
+    def _socket_env(self, member: Member) -> dict[str, str]:
+        """Return the variables that select the network interface for the collectives of a worker's ranks."""
         if member.address == LOOPBACK and not self._site.cluster.is_local:
             return dict.fromkeys(fabric.SOCKETS, "lo")
-        return dict(fabric.SOCKETS) if self._networked else {}
+        return dict(fabric.SOCKETS) if self._is_multi_node else {}
 
     def _launch(self, member: Member) -> Launch:
+        """Combine a worker's settings from all sources, in the order that `EngineStack` describes."""
         role, engine, deployment = member.role, self._engine, self._deployment
-        launch = Launch(env=self._sockets(member))
+        launch = Launch(env=self._socket_env(member))
         launch |= engine.launch(member, self._model_path, self._startup_s)
-        for flags in engine.pins(role, self._model_path, self._site.revisions).values():
+        for flags in engine.revision_flags(role, self._model_path, self._site.revisions).values():
             launch |= Launch(args=flags)
         if isinstance(deployment, Disaggregated) and deployment.transfer:
-            launch |= Launch(env=TRANSFERS[deployment.transfer.kind].env) | engine.transfer(deployment.transfer, member)
+            launch |= Launch(env=TRANSFERS[deployment.transfer.kind].env)
+            launch |= engine.transfer_launch(deployment.transfer, member)
         if role.workers.moe:
-            launch |= Launch(env=MOE_BACKENDS[role.workers.moe.kind].env) | engine.moe(role.workers.moe, role)
-        if self._stack and self._front:
-            launch |= self._stack.for_worker(self._front, member)
-        if self._profile and profiling.capture_of(member, self._profile):
+            launch |= Launch(env=MOE_BACKENDS[role.workers.moe.kind].env) | engine.moe_launch(role.workers.moe, role)
+        if self._router and self._context:
+            launch |= self._router.worker_launch(self._context, member)
+        if self._profile and profiling.plan_capture(member, self._profile):
             launch |= engine.profile_launch(self._profile, role)
-        protection = engine.protection(member)  # Its flags stand before the recipe's, and replace its `api-key: true`.
-        return engine.with_given(launch | protection, engine.spelled(role.args), member) | protection
+        # The key's flags are applied twice: to come before the recipe's flags, and to replace its `api-key: true`.
+        api_key = engine.api_key_launch(member)
+        return engine.with_user_args(launch | api_key, engine.spelled(role.args), member) | api_key
 
     def _worker(self, member: Member) -> Process:
         role, engine, site = member.role, self._engine, self._site
@@ -113,25 +115,25 @@ class ServerPlanner:
             problem = f"is missing, and {site.cluster.name} runs {site.runtime}. Name one."
             raise FieldError("deployment.engine.image", problem)
         launch = self._launch(member)
-        words, files = engine.arguments(launch)
+        words, files = engine.render_args(launch)
         argv = [*engine.program(member, self._model_path), *words]
         process = Process(member.name, role.name, member.node, list(member.gpus), argv, launch.env, ports=launch.ports)
         process.image = site.image(role.image)
         process.graceful = True
         process.files = launch.files | files
-        process.capture = profiling.capture_of(member, self._profile)
+        process.capture = profiling.plan_capture(member, self._profile)
         process.attach = AttachCommands()
         if engine.serves(member):
             process.url = access.gate_url(member) if access.is_behind_gate(member, self.one_host) else member.url
             process.routes = dict(engine.routes_for(role))
-            process.ready = engine.readiness(member) or _when_healthy(process)
+            process.ready = engine.readiness(member) or _health_check(process)
         env = role.env
         if engine.spans_by_mpi and member.spans_nodes:
             process.spans = list(member.nodes[1:])
-            env = {**env, steps.TASKS_VARIABLE: "1", **dict.fromkeys(steps.OF_ONE_TASK)}
-        process = self._finished(process, env, role)
+            env = {**env, steps.TASKS_VARIABLE: "1", **dict.fromkeys(steps.PER_TASK_VARIABLES)}
+        process = self._finalize(process, env, role)
         if process.spans:
-            self._make_a_step(process, role)
+            self._run_as_mpi_step(process, role)
         if role.wrapper:
             process.wrappers.append(Wrapper("user", role.wrapper))
         wrappers.add_profiler(process)
@@ -139,6 +141,7 @@ class ServerPlanner:
         return process
 
     def _recipe_files(self, node: int) -> dict[str, str]:
+        """Return the recipe's `engine.files`, with their template variables filled in for this node."""
         files = {}
         for name, content in self._deployment.engine.files.items():
             if isinstance(content, str):
@@ -147,8 +150,11 @@ class ServerPlanner:
                 files[RECIPE_FILES + name] = self.variables.fill(as_file(content), node)
         return files
 
-    def _finished(self, process: Process, env: Mapping[str, str | None], like: Role | None) -> Process:
-        """With its slots filled, and in its container. `like` is the role whose mounts, setup and Python it has."""
+    def _finalize(self, process: Process, env: Mapping[str, str | None], base_role: Role | None) -> Process:
+        """Fill in the process's template variables, apply the recipe's `env`, and put it in its container.
+
+        `base_role` is the role whose mounts, setup lines and Python the process uses. A standalone router has none.
+        """
 
         def filled(text: str) -> str:
             return self.variables.fill(text, process.node)
@@ -157,23 +163,24 @@ class ServerPlanner:
         process.env = {name: filled(value) for name, value in process.env.items()}
         process.files = {name: filled(text) for name, text in process.files.items()}
         process.needs += dict.fromkeys(
-            self.variables.process_of(name, node) for name in self.variables.services for node in process.nodes
+            self.variables.process_name(name, node) for name in self.variables.services for node in process.nodes
         )
         env = {name: value and filled(value) for name, value in env.items()}
-        env |= {name: value for name, value in process.env.items() if value == API_KEY}  # No other would be let in.
-        if not like:
+        env |= {name: value for name, value in process.env.items() if value == API_KEY}  # No other key would work.
+        if not base_role:
             return self._site.finish(process, env, paths=[OUT] if process.files else [])
         process.files |= self._recipe_files(process.node)
-        process.mounted = [mount.partition(":")[0] for mount in like.mounts]
+        process.mounted = [mount.partition(":")[0] for mount in base_role.mounts]
         paths = [self._model_path, OUT, *([CODE] if self.package else ())]
-        paths += [SCRATCH] if any(SCRATCH in value for value in process.env.values()) else []
-        wrappers.add_setup(process, [self.variables.fill_script(line, process.node) for line in like.setup])
-        process = self._site.finish(process, env, like.hardware.vendor, paths, like.mounts)
+        if any(SCRATCH in value for value in process.env.values()):
+            paths.append(SCRATCH)
+        wrappers.add_setup(process, [self.variables.fill_script(line, process.node) for line in base_role.setup])
+        process = self._site.finish(process, env, base_role.hardware.vendor, paths, base_role.mounts)
         if self.package:
             wrappers.add_package(process, self.package)
         return process
 
-    def _make_a_step(self, process: Process, role: Role) -> None:
+    def _run_as_mpi_step(self, process: Process, role: Role) -> None:
         if process.image and not self._site.stack.starts_tasks:
             problem = f"makes a worker across nodes, whose MPI tasks {self._site.runtime} cannot start."
             field = "dp" if role.workers.dp > 1 else "tp"
@@ -181,25 +188,25 @@ class ServerPlanner:
         if not process.image:
             process.wrappers.append(steps.srun(process.name, process.nodes, len(process.gpus)))
 
-    def _router(self) -> list[Process]:
-        front, stack, site, first = self._front, self._stack, self._site, self._roles[0]
-        if not (front and stack):
+    def _router_processes(self) -> list[Process]:
+        """Return the router's process in a list, which is empty for a deployment without a router."""
+        context, stack, site, first = self._context, self._router, self._site, self._roles[0]
+        if not (context and stack):
             return []
-        router, command = front.router, stack.command(front)
+        router, command = context.router, stack.command(context)
         bundled = stack.in_engine_image and self._deployment.engine.kind == stack.engine and not router.version
-        like = first if self.package and not router.image else None
-        image = site.image(router.image or (first.image if bundled or like else None))
-        process = Process(
-            ROUTER, "router", 0, [], command.argv, command.launch.env, ports=command.launch.ports, image=image
-        )
+        base_role = first if self.package and not router.image else None
+        image = site.image(router.image or (first.image if bundled or base_role else None))
+        process = Process(ROUTER, "router", 0, [], command.argv, command.launch.env, image=image)
+        process.ports = command.launch.ports
         process.files = command.launch.files
         process.url = URL
         process.routes = {"health": "/health"}
-        process.ready = replace(_when_healthy(process), roster=stack.roster(front))
+        process.ready = replace(_health_check(process), roster=stack.roster(context))
         if not stack.starts_first(self._deployment):
-            process.needs = [member.name for member in front.serving]
-        shared = {name: value for name, value in first.env.items() if like and name.startswith(_OF_THE_PYTHON)}
-        process = self._finished(process, {**shared, **router.env}, like)
-        process.tool = site.tool(stack.tool(front), image)
+            process.needs = [member.name for member in context.serving]
+        python_env = {name: value for name, value in first.env.items() if name.startswith(_PYTHON_ENV_PREFIXES)}
+        process = self._finalize(process, {**python_env, **router.env} if base_role else router.env, base_role)
+        process.tool = site.tool(stack.tool(context), image)
         wrappers.add_modules(process)
         return [process]

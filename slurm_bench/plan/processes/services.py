@@ -1,4 +1,4 @@
-"""The processes of a deployment's services."""
+"""This module builds the processes of a deployment's services, such as a KV store or etcd."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from slurm_bench.contract.placeholders import OUT, SCRATCH, port
 from slurm_bench.contract.processes import Process, Readiness, Tool
 from slurm_bench.plan.processes import wrappers
-from slurm_bench.plan.processes.template_variables import TemplateVariables, needs_of, ports_of
+from slurm_bench.plan.processes.template_variables import TemplateVariables, required_services, service_ports
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.services import ON_THE_NODE
 from slurm_bench.stack.base import Role, render
@@ -18,7 +18,7 @@ from slurm_bench.stack.routers.base import Credentials
 def service_processes(
     variables: TemplateVariables,
     credentials: Mapping[str, Credentials],
-    first: Role,
+    first_role: Role,
     workers: Sequence[Process],
     site: Site,
 ) -> list[Process]:
@@ -28,11 +28,11 @@ def service_processes(
     processes = []
     for name, service in variables.services.items():
         for node in nodes if service.per_node else [0]:
-            gpus = sorted(gpu for holder, gpu in held if holder == node and service.sees_gpus)
+            gpus = sorted(gpu for gpu_node, gpu in held if gpu_node == node and service.sees_gpus)
             process = _process(name, node, gpus, variables)
             if name in credentials:
                 _add_credentials(process, credentials[name], variables.fill("http://{host}:{port}", node, name))
-            processes.append(_finished(process, name, variables, first, site))
+            processes.append(_finalize(process, name, variables, first_role, site))
     return processes
 
 
@@ -43,10 +43,10 @@ def _process(name: str, node: int, gpus: list[int], variables: TemplateVariables
         return variables.fill(f"http://{{host}}:{{port}}{page}" if page.startswith("/") else page, node, name)
 
     argv = [variables.fill(word, node, name) for word in service.command]
-    process = Process(variables.process_of(name, node), "service", node, gpus, argv, {}, graceful=True)
+    process = Process(variables.process_name(name, node), "service", node, gpus, argv, {}, graceful=True)
     process.mounted = [mount.partition(":")[0] for mount in service.mounts]
-    process.ports = dict.fromkeys(ports_of(service), 1)
-    process.needs = [variables.process_of(other, node) for other in needs_of(name, service)]
+    process.ports = dict.fromkeys(service_ports(service), 1)
+    process.needs = [variables.process_name(other, node) for other in required_services(name, service)]
     process.routes = {"flush": url(service.flush)} if service.flush else {}
     if service.health or service.ready_line:
         process.ready = Readiness(service.ready_line, http=[url(service.health)] if service.health else [])
@@ -61,12 +61,13 @@ def _add_credentials(process: Process, credentials: Credentials, url: str) -> No
     process.ready = replace(process.ready, posts=[replace(post, url=url + post.url) for post in credentials.posts])
 
 
-def _finished(process: Process, name: str, variables: TemplateVariables, first: Role, site: Site) -> Process:
+def _finalize(process: Process, name: str, variables: TemplateVariables, first_role: Role, site: Site) -> Process:
+    """Give a service's process its image, setup lines and variables. The image defaults to the first role's."""
     service, node = variables.services[name], process.node
-    process.image = None if service.image == ON_THE_NODE else site.image(service.image or first.image)
-    if not service.setup:  # Which may install it.
+    process.image = None if service.image == ON_THE_NODE else site.image(service.image or first_role.image)
+    if not service.setup:  # Setup lines may install the program, so it cannot be looked for earlier.
         process.tool = site.tool(Tool(service.command[0], service.command[0]), process.image)
     wrappers.add_setup(process, [variables.fill(line, node, name) for line in service.setup])
     env = {variable: value and variables.fill(value, node, name) for variable, value in service.env.items()}
-    uses_scratch = SCRATCH in str([process.argv, process.files, env])
-    return site.finish(process, env, first.hardware.vendor, [OUT, SCRATCH] if uses_scratch else [OUT], service.mounts)
+    paths = [OUT, SCRATCH] if SCRATCH in str([process.argv, process.files, env]) else [OUT]
+    return site.finish(process, env, first_role.hardware.vendor, paths, service.mounts)

@@ -1,4 +1,4 @@
-"""What is refused before the queue, and what only earns a warning."""
+"""These checks raise `FieldError` for what cannot be planned, even in a rerun, and return warnings for the unusual."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
-from slurm_bench.stack.base import Role, refuse_owned, whole
+from slurm_bench.stack.base import Role, reject_owned_flags, whole
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe import MOE_BACKENDS
@@ -21,21 +21,22 @@ from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _TASK_TOKENS = 48
+"""The length of the longest task of `content: tasks`."""
 _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNORECASE)
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
-    """Raise `FieldError` for what cannot work, and return the warnings."""
+    """Raise `FieldError` for a deployment that cannot work, and return its warnings."""
     deployment = roles[0].deployment
     engine, kind = engine_of(deployment), deployment.engine.kind
-    if roles[0].hardware.vendor != "none":
-        able = " or ".join(name for name, other in ENGINES.items() if other.vendor in (None, roles[0].hardware.vendor))
-        _check_vendor(kind, engine.vendor, roles[0], ("deployment", "engine"), able)
-    refuse_owned(deployment.engine.args, engine.owned, ("deployment", "engine"))
+    if (vendor := roles[0].hardware.vendor) != "none":
+        engines = " or ".join(name for name, other in ENGINES.items() if other.vendor in (None, vendor))
+        _check_vendor(kind, engine.vendor, roles[0], ("deployment", "engine"), engines)
+    reject_owned_flags(deployment.engine.args, engine.owned, ("deployment", "engine"))
     nodes = 1 + max(member.node for member in place(roles))
     warnings = []
     for role in roles:
-        refuse_owned(role.workers.args, engine.owned, role.path())
+        reject_owned_flags(role.workers.args, engine.owned, role.path())
         warnings += _check_role(role, cluster) + engine.validate(role)
         warnings += [f"{fake} makes the output wrong on purpose." for fake in engine.fakes(role)]
     if isinstance(deployment, Disaggregated) and deployment.transfer:
@@ -45,45 +46,45 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
-        refuse_owned(deployment.router.args, router.owned, ("deployment", "router"))
+        reject_owned_flags(deployment.router.args, router.owned, ("deployment", "router"))
         warnings += router.validate(deployment.router, deployment)
     _check_keys(roles)
     if cluster.nodes and nodes > cluster.nodes:
-        raise FieldError(
-            roles[-1].path("count"), f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
-        )
+        problem = f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
+        raise FieldError(roles[-1].path("count"), problem)
     return warnings
 
 
 def _check_transfer(transfer: str, deployment: Disaggregated) -> None:
-    kind, has = deployment.engine.kind, engine_of(deployment).transfers
-    if not has:
-        able = " or ".join(name for name, other in ENGINES.items() if other.transfers)
-        raise FieldError("deployment.engine", f"is {kind}; prefill and decode need {able}.")
-    if transfer not in has:
-        behind = (
-            f" behind {deployment.router.kind}" if deployment.router and transfer in ENGINES[kind].transfers else ""
-        )
-        raise FieldError("deployment.transfer", f"is {transfer}, which {kind} lacks{behind}. Use {' or '.join(has)}.")
+    kind, kinds = deployment.engine.kind, engine_of(deployment).transfers
+    if not kinds:
+        engines = " or ".join(name for name, other in ENGINES.items() if other.transfers)
+        raise FieldError("deployment.engine", f"is {kind}; prefill and decode need {engines}.")
+    if transfer not in kinds:
+        router = deployment.router
+        behind = f" behind {router.kind}" if router and transfer in ENGINES[kind].transfers else ""
+        raise FieldError("deployment.transfer", f"is {transfer}, which {kind} lacks{behind}. Use {' or '.join(kinds)}.")
 
 
 def _check_keys(roles: Sequence[Role]) -> None:
+    """Raise `FieldError` if the recipe asks for an API key that the engine or the router cannot take."""
     deployment = roles[0].deployment
     router = deployment.router
-    keyless = router.kind if router and not ROUTERS[router.kind].takes_key else deployment.engine.kind
-    places = [role.arg_path(flag) for role in roles for flag in role.key_flags]
-    places += [("deployment", "router", "args", "api-key")] if router and router.args.get("api-key") else []
-    if places and not (engine_of(deployment).takes_key and keyless == deployment.engine.kind):
-        raise FieldError(places[0], f"cannot work, as {keyless} takes no API key. Remove it.")
+    paths = [role.arg_path(flag) for role in roles for flag in role.key_flags]
+    if router and router.args.get("api-key"):
+        paths.append(("deployment", "router", "args", "api-key"))
+    keyless_router = router.kind if router and not ROUTERS[router.kind].takes_key else None
+    if paths and (keyless_router or not engine_of(deployment).takes_key):
+        program = keyless_router or deployment.engine.kind
+        raise FieldError(paths[0], f"cannot work, as {program} takes no API key. Remove it.")
 
 
 def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
     workers = role.workers
-    if (workers.tp * workers.dp) % workers.ep:
-        width = workers.tp * workers.dp
-        raise FieldError(
-            role.path("ep"), f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp)."
-        )
+    width = workers.tp * workers.dp
+    if width % workers.ep != 0:
+        problem = f"is {workers.ep}, which does not divide the worker's {width} GPUs (tp × dp)."
+        raise FieldError(role.path("ep"), problem)
     for name, value in role.env.items():
         at = role.env_path(name)
         if name in _GPU_VARIABLES and value is not None:
@@ -96,24 +97,27 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
     _check_vendor(backend.title, backend.vendor, role, role.path("moe"), "deepep or megamoe")
     engine = engine_of(role.deployment)
     if not engine.moe_flags:
-        able = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
-        raise FieldError(role.path("moe"), f"needs the engine {able}. Put another engine's flags in args.")
+        engines = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
+        raise FieldError(role.path("moe"), f"needs the engine {engines}. Put another engine's flags in args.")
     warnings = backend.validate(workers.moe, role)
-    planned = engine.moe(workers.moe, role).args
+    planned = engine.moe_launch(workers.moe, role).args
     for flag in engine.moe_flags:
-        wanted = planned.get(flag)
-        if wanted and not str(role.args.get(flag) or wanted).startswith(wanted.split("_")[0]):
+        # A value such as `deepep_low_latency` is a backend and a mode. The recipe may change only the mode.
+        planned_backend = (planned.get(flag) or "").partition("_")[0]
+        if role.args.get(flag) and not str(role.args[flag]).startswith(planned_backend):
             raise FieldError(role.arg_path(flag), f"contradicts moe: {workers.moe.kind}. Remove one of them.")
     return warnings
 
 
-def _check_vendor(title: str, vendor: str | None, role: Role, at: FieldPath, instead: str) -> None:
+def _check_vendor(title: str, vendor: str | None, role: Role, at: FieldPath, alternative: str) -> None:
     if vendor not in (None, role.hardware.vendor):
-        has = f"{role.deployment.hardware} ({role.hardware.vendor.upper()})"
-        raise FieldError(at, f"is {title}, which runs on {str(vendor).upper()} GPUs and not on {has}. Use {instead}.")
+        hardware = f"{role.deployment.hardware} ({role.hardware.vendor.upper()})"
+        problem = f"is {title}, which runs on {str(vendor).upper()} GPUs and not on {hardware}. Use {alternative}."
+        raise FieldError(at, problem)
 
 
 def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[str]:
+    """Raise `FieldError` if prefill and decode set one of `flags` differently. Warn if only one of them sets it."""
     warnings = []
     for flag in flags:
         first, second = (role.args.get(flag) or None for role in (prefill, decode))
@@ -127,17 +131,19 @@ def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[
 
 
 def context_of(role: Role) -> int | None:
+    """Return the context length that the recipe gives the role, or None if it gives none."""
     flag = engine_of(role.deployment).context_flag
     return whole(role.args.get(flag)) if flag else None
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
+    """Raise `FieldError` for a load that cannot be sent to this deployment, and return its warnings."""
     client, engine = CLIENTS[load.client.kind], engine_of(roles[0].deployment)
     client.validate(load)
     if isinstance(load.client, Program):
-        refuse_owned(load.client.args, client.owned, ("load", "client"))
+        reject_owned_flags(load.client.args, client.owned, ("load", "client"))
     if accuracy and accuracy.override:
-        refuse_owned(accuracy.override.args, engine.owned, ("accuracy", "override"))
+        reject_owned_flags(accuracy.override.args, engine.owned, ("accuracy", "override"))
     if load.isl and load.shared_prefix >= max(1, load.isl * load.range_ratio):
         raise FieldError("load.shared_prefix", f"must be less than the shortest input; isl is {load.isl}.")
     if engine.context_flag and load.isl and load.osl:
@@ -149,7 +155,7 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
                 problem = f"is {context}, a context length below {what} = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
     warnings = caveats(load, roles)
-    if accuracy and accuracy.task == "gsm8k" and accuracy.min and _thinks_aloud(roles[0]):
+    if accuracy and accuracy.task == "gsm8k" and accuracy.min and _is_reasoning_model(roles[0]):
         warnings.append(
             "lm-eval's gsm8k cuts off a model that thinks aloud, and scores the first number that it marks. "
             "Use the task gsm8k_reasoning, with more max_tokens."
@@ -157,27 +163,30 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
     return warnings
 
 
-def _thinks_aloud(role: Role) -> bool:
+def _is_reasoning_model(role: Role) -> bool:
     return bool(role.args.get("reasoning-parser") or _REASONING_MODELS.search(role.deployment.model))
 
 
 def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
-    """What a reader of the figures must know too, so it stands in the plan and in the result."""
+    """Return the warnings that a reader of the metrics also needs. They appear in the plan and in the result."""
     engine = engine_of(roles[0].deployment)
-    found = [warning for role in roles for warning in engine.load_warnings(role, load)]
+    notes = [warning for role in roles for warning in engine.load_warnings(role, load)]
     client = CLIENTS[load.client.kind]
-    if client.synthetic(load) and load.content == "random" and any(engine.draft_tokens(role.args) for role in roles):
-        found.append(
+    is_random = client.has_synthetic_prompts(load) and load.content == "random"
+    if is_random and any(engine.draft_tokens(role.args) for role in roles):
+        notes.append(
             "Speculative decoding is measured on random prompts, where the acceptance of drafts says little about "
             "real traffic. With the built-in client, give it your own load.prompts, or `content: tasks`."
         )
     if load.content == "tasks" and (load.isl or 0) * load.range_ratio - load.shared_prefix < _TASK_TOKENS:
-        found.append(f"A task takes up to {_TASK_TOKENS} tokens, and is cut short in these prompts. Raise load.isl.")
-    for cache in () if client.varies_prompts(load) else unflushed_caches(roles):
-        found.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
-    return list(dict.fromkeys(found))
+        notes.append(f"A task takes up to {_TASK_TOKENS} tokens, and is cut short in these prompts. Raise load.isl.")
+    if not client.varies_prompts(load):
+        for cache in unflushed_caches(roles):
+            notes.append(f"{cache} cannot be emptied between points, so prompts that come again may be found in it.")
+    return list(dict.fromkeys(notes))
 
 
 def unflushed_caches(roles: Sequence[Role]) -> list[str]:
+    """Return the names of the caches that cannot be flushed between points, in the roles that prefill."""
     engine = engine_of(roles[0].deployment)
-    return [cache for role in roles if role.name != "decode" and (cache := engine.unflushed(role))]
+    return [cache for role in roles if role.name != "decode" and (cache := engine.unflushed_cache(role))]

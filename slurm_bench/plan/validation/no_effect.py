@@ -1,8 +1,8 @@
-"""Refuse the settings that would change nothing, and the loads that cannot be measured. Each raises `FieldError`."""
+"""These checks raise `FieldError` for settings that would change nothing, and for loads that cannot be measured."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.base import Spec, canonical
@@ -12,39 +12,33 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import ROUTERS, engine_of
 
-_ONE_ANSWER = "Every request must have one answer for its tokens to be timed. Remove it, and raise the concurrency."
+_ONE_RESPONSE = "Every request must have one answer for its tokens to be timed. Remove it, and raise the concurrency."
 _FROM_THE_LOAD = "The load writes that field of each request. Remove it."
 _BODY_FIELDS: dict[str, tuple[Sequence[object], str]] = {
-    **dict.fromkeys(("n", "best_of"), ([1], _ONE_ANSWER)),
+    **dict.fromkeys(("n", "best_of"), ([1], _ONE_RESPONSE)),
     **dict.fromkeys(("use_beam_search", "echo"), ([False], "The answer's tokens could not be timed. Remove it.")),
     "stream": ([True], "Only a streamed answer has a TTFT. Remove it."),
     **dict.fromkeys(("prompt", "messages", "input_ids"), ([], _FROM_THE_LOAD)),
 }
-"""The fields of `extra_body` that would spoil a measurement: their harmless values, and what to do about any other."""
+"""The fields of `extra_body` that would spoil a measurement, each with its harmless values and with advice."""
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 
 
-def _parts(role: Role) -> Iterator[tuple[FieldPath, Spec, str, Mapping[str, str]]]:
-    """Each part of the deployment, the program that it configures, and the part's fields that this program ignores."""
-    deployment, engine = role.deployment, engine_of(role.deployment)
-    if moe := role.workers.moe:
-        yield role.path("moe"), moe, deployment.engine.kind, engine.ignores(moe)
-    if isinstance(deployment, Disaggregated) and deployment.transfer:
-        yield (
-            ("deployment", "transfer"),
-            deployment.transfer,
-            deployment.engine.kind,
-            engine.ignores(deployment.transfer),
-        )
-    if router := deployment.router:
-        yield ("deployment", "router"), router, router.kind, ROUTERS[router.kind].ignores
+def _check_fields(part: Spec, at: FieldPath, program: str, ignored: Mapping[str, str]) -> None:
+    for name in canonical(part):
+        if name in ignored:
+            raise FieldError((*at, name), f"has no effect on {program}. {ignored[name]}")
 
 
 def check_deployment(roles: Sequence[Role]) -> None:
+    deployment, engine = roles[0].deployment, engine_of(roles[0].deployment)
     for role in roles:
-        for path, part, program, ignored in _parts(role):
-            for name in ignored.keys() & canonical(part).keys():
-                raise FieldError((*path, name), f"has no effect on {program}. {ignored[name]}")
+        if moe := role.workers.moe:
+            _check_fields(moe, role.path("moe"), deployment.engine.kind, engine.ignored_fields(moe))
+        if isinstance(deployment, Disaggregated) and (transfer := deployment.transfer):
+            _check_fields(transfer, ("deployment", "transfer"), deployment.engine.kind, engine.ignored_fields(transfer))
+        if router := deployment.router:
+            _check_fields(router, ("deployment", "router"), router.kind, ROUTERS[router.kind].ignored_fields)
 
 
 def check_profile(profile: Profile, roles: Sequence[Role]) -> None:

@@ -1,4 +1,4 @@
-"""Settings that an engine, a router or a client is certain to refuse, hours from now. Each raises `FieldError`."""
+"""These checks raise `FieldError` for settings that an engine, router or client would reject after the queue."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from slurm_bench.plan.validation.checks import context_of
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
-from slurm_bench.stack.base import Role, refuse_camel_case
+from slurm_bench.stack.base import Role, reject_camel_case
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.routers import ROUTERS, engine_of
 
@@ -21,48 +21,43 @@ from slurm_bench.stack.routers import ROUTERS, engine_of
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
     deployment = roles[0].deployment
     for role in roles:
-        _of_role(role)
+        _check_role(role)
         variable = engine_of(deployment).key_variable
         if variable and (role.env.get(variable) or cluster.env.get(variable) or variable in cluster.secrets):
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
             problem = f"{source} {variable}, a key that the client would not know. Remove it, and give `api-key`."
             raise FieldError(role.env_path(variable)[:-1], problem)
-    if any(map(template_variables.are_named, roles)):
+    if any(map(template_variables.may_use_variables, roles)):
         template_variables.check(roles, ServerPlanner(roles, Site(cluster, rehearse=False), 0).variables)
     if deployment.router:
-        refuse_camel_case(deployment.router.args, ("deployment", "router"))
+        reject_camel_case(deployment.router.args, ("deployment", "router"))
         for role in roles:
             ROUTERS[deployment.router.kind].predict_rejection(role)
 
 
-def _of_role(role: Role) -> None:
-    if engine_of(role.deployment).spells_flags:
+def _check_role(role: Role) -> None:
+    if engine_of(role.deployment).has_kebab_case_flags:
         for flag, value in role.args.items():
-            refuse_camel_case({flag: value}, role.arg_path(flag)[:-2])
+            reject_camel_case({flag: value}, role.arg_path(flag)[:-2])
     engine_of(role.deployment).predict_rejection(role)
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
     CLIENTS[load.client.kind].predict_rejection(load)
     if isinstance(load.client, Program) and load.client.kind != "custom":
-        refuse_camel_case(load.client.args, ("load", "client"))
+        reject_camel_case(load.client.args, ("load", "client"))
     for role in roles:
         engine_of(role.deployment).predict_load_rejection(role, load)
-        fixed = engine_of(role.deployment).capacity(role.args)
-        if fixed and load.isl and fixed[1] <= load.isl:
-            flag, tokens = fixed
-            problem = f"is {tokens}, a KV cache that cannot hold one prompt of {load.isl} tokens. Raise it."
-            raise FieldError(role.arg_path(flag), problem)
         if accuracy:
-            _of_accuracy(accuracy, role)
+            _check_accuracy(accuracy, role)
 
 
-def _of_accuracy(accuracy: Accuracy, role: Role) -> None:
-    refuse_camel_case(accuracy.args, ("accuracy",))
+def _check_accuracy(accuracy: Accuracy, role: Role) -> None:
+    reject_camel_case(accuracy.args, ("accuracy",))
     if accuracy.override:
         role = replace(role, deployment=role.deployment.with_({f"{role.key}.args": dict(accuracy.override.args)}))
         try:
-            _of_role(role)
+            _check_role(role)
         except FieldError as error:
             raise FieldError(("accuracy", "override", *error.path[-2:]), error.problem) from None
     flag = engine_of(role.deployment).context_flag

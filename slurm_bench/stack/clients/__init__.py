@@ -1,4 +1,4 @@
-"""The clients, by kind."""
+"""This package has a `ClientStack` for each load generator, registered under the `kind` that recipes use."""
 
 from slurm_bench.stack.clients.aiperf import AIPerfStack
 from slurm_bench.stack.clients.base import ClientStack

@@ -1,4 +1,4 @@
-"""aiperf."""
+"""This module builds the command of aiperf, for synthetic loads and for its AgentX scenario."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from slurm_bench.contract.placeholders import OUT, SEED, is_path
 from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import AIPerf, PointLoad
-from slurm_bench.stack.base import Launch, chosen_on_node, use
-from slurm_bench.stack.clients.base import ClientStack, Target, goodput_limits
+from slurm_bench.stack.base import Launch, owned_flags
+from slurm_bench.stack.clients.base import ClientStack, Target, goodput_slos
 
-_POOL, _LARGEST_POOL = 2500, 65_000
+_DEFAULT_CONNECTIONS = 2500
+"""The size of aiperf's connection pool. A higher concurrency raises it, up to `_MAX_CONNECTIONS`."""
+_MAX_CONNECTIONS = 65_000
 _SHORTEST_AGENTX_S = 900
-_PATIENCE = {
-    # It allows 300 s to prepare a data set, and AgentX's traces take up to a quarter of an hour.
+"""The shortest duration that aiperf accepts for AgentX."""
+_TIMEOUTS = {
+    # aiperf allows 300 s to prepare a data set, and AgentX's traces take up to a quarter of an hour.
     "AIPERF_DATASET_CONFIGURATION_TIMEOUT": "1800",
     "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": "1800",
     # In milliseconds. A busy server may leave a long prompt unread for longer than the default of 30 s.
     "AIPERF_HTTP_TCP_USER_TIMEOUT": "900000",
 }
-_GOODPUT = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
+_GOODPUT_NAMES = {"ttft_ms": "time_to_first_token", "tpot_ms": "inter_token_latency", "e2e_ms": "request_latency"}
 
 
 def _is_agentx(load: PointLoad) -> bool:
@@ -35,16 +38,16 @@ def _arrivals(load: PointLoad) -> dict[str, object]:
 
 
 class AIPerfStack(ClientStack):
-    lacks = ("prompts", "turns", "range_ratio")
+    unsupported_fields = ("prompts", "turns", "range_ratio")
     reads_key_variable = False
-    owned = {
-        **use("concurrency", "concurrency"),
-        **use("isl", "isl", "synthetic-input-tokens-mean"),
-        **use("osl", "osl", "output-tokens-mean"),
-        **use("requests", "request-count"),
-        **use("extra_body", "extra-inputs"),
-        **chosen_on_node("url", "artifact-dir", "output-artifact-dir"),
-    }
+    owned = owned_flags(
+        concurrency=["concurrency"],
+        isl=["isl", "synthetic-input-tokens-mean"],
+        osl=["osl", "output-tokens-mean"],
+        requests=["request-count"],
+        extra_body=["extra-inputs"],
+        on_node=["url", "artifact-dir", "output-artifact-dir"],
+    )
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return ["aiperf", "profile"]
@@ -67,18 +70,18 @@ class AIPerfStack(ClientStack):
                 "benchmark-duration": load.duration,
                 "request-rate": load.rate,
                 **_arrivals(load),
-                "goodput": " ".join(goodput_limits(load, _GOODPUT)) or None,
+                "goodput": " ".join(goodput_slos(load, _GOODPUT_NAMES)) or None,
                 "random-seed": SEED,
                 "artifact-dir": OUT,
                 "ui-type": "none",
-                # The job samples the GPUs and the engines itself, alike for every client.
+                # The job samples the GPUs and the engines itself, in the same way for every client.
                 "no-gpu-telemetry": not load.client.args.get("gpu-telemetry"),
                 "no-server-metrics": not load.client.args.get("server-metrics"),
             },
-            env=dict(_PATIENCE),
+            env=dict(_TIMEOUTS),
         )
-        if load.concurrency > _POOL:  # Or requests would wait for a connection, and that would count as TTFT.
-            launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency, _LARGEST_POOL))
+        if load.concurrency > _DEFAULT_CONNECTIONS:  # Waiting for a free connection would count as TTFT.
+            launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency, _MAX_CONNECTIONS))
         body = dict(load.extra_body)
         if _is_agentx(load):
             launch.args |= {
@@ -97,18 +100,18 @@ class AIPerfStack(ClientStack):
                 "num-prefix-prompts": 1 if load.shared_prefix else None,
                 "request-count": load.request_limit,
                 "warmup-request-count": load.warmup_requests or None,
-                # With fewer prompts than requests it would repeat them, and hit the prefix cache.
+                # With fewer prompts than requests, aiperf would repeat them, and hit the prefix cache.
                 "num-dataset-entries": (load.request_limit or 100 * load.concurrency) + load.warmup_requests,
             }
         launch.args["extra-inputs"] = json.dumps(body) if body else None
         return launch
 
-    def unset(self, launch: Launch) -> tuple[str, ...]:
-        # Offline, it looks for the tokenizer in Hugging Face's cache only, and fails on a folder.
+    def unset_variables(self, launch: Launch) -> tuple[str, ...]:
+        # In offline mode, aiperf looks for the tokenizer in Hugging Face's cache only, and fails on a folder.
         in_folder = is_path(str(launch.args["tokenizer"]))
         return ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") if in_folder else ()
 
-    def stand_in(self, load: PointLoad) -> PointLoad | None:
+    def rehearsal_load(self, load: PointLoad) -> PointLoad | None:
         if not _is_agentx(load):
             return None
         return load.with_(
@@ -129,14 +132,14 @@ class AIPerfStack(ClientStack):
     def varies_prompts(self, load: PointLoad) -> bool:
         return not _is_agentx(load)
 
-    def ignored(self, load: PointLoad) -> Sequence[str]:
-        return (*self.ignores, "shared_prefix", "warmup") if _is_agentx(load) else self.ignores
+    def ignored_fields(self, load: PointLoad) -> Sequence[str]:
+        return (*self.always_ignored, "shared_prefix", "warmup") if _is_agentx(load) else self.always_ignored
 
     def predict_rejection(self, load: PointLoad) -> None:
         super().predict_rejection(load)
         assert isinstance(load.client, AIPerf)
-        short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
-        if short and not load.client.args.get("unsafe-override"):
+        is_too_short = _is_agentx(load) and load.duration and load.duration < _SHORTEST_AGENTX_S
+        if is_too_short and not load.client.args.get("unsafe-override"):
             raise FieldError(
                 "load.duration",
                 f"is {load.duration:g} s, and aiperf refuses AgentX for under {_SHORTEST_AGENTX_S} s. "

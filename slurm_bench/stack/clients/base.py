@@ -1,4 +1,4 @@
-"""What the planner asks of a client."""
+"""This module defines the interface through which the planner starts and checks a load generator."""
 
 from __future__ import annotations
 
@@ -15,91 +15,101 @@ from slurm_bench.stack.base import AnyDeployment, Launch
 
 @dataclass(frozen=True)
 class Target:
-    """What a client is pointed at."""
+    """The deployment to which a client sends its requests."""
 
     deployment: AnyDeployment
     url: str
     tokenizer: str
+    """The folder or repository from which the client loads the model's tokenizer."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """The cluster's `images`."""
-    protected: bool = False
-    """The servers ask for an API key."""
+    """The image aliases from the cluster file's `images`."""
+    requires_key: bool = False
+    """True if the servers require the API key."""
 
     @property
     def engine_image(self) -> str | None:
         return self.deployment.engine.image or next(iter(self.deployment.roles.values())).image
 
 
-def is_given(load: PointLoad, name: str) -> bool:
+def is_set(load: PointLoad, name: str) -> bool:
+    """Return whether a field of the load differs from its default."""
     return bool(getattr(load, name) != PointLoad.model_fields[name].default)
 
 
 class ClientStack(ABC):
-    lacks: tuple[str, ...] = ()
-    """The fields of a load that it cannot honour."""
-    lacks_unless_ours: tuple[str, ...] = ("precision", "trace", "speed", "block_size", "time_unit", "content")
-    ignores: tuple[str, ...] = ("session_header",)
-    """The fields of a load that would change nothing that it sends."""
+    unsupported_fields: tuple[str, ...] = ()
+    """The fields of a load that this client cannot honour."""
+    builtin_only_fields: tuple[str, ...] = ("precision", "trace", "speed", "block_size", "time_unit", "content")
+    """Further unsupported fields, which only the built-in client has."""
+    always_ignored: tuple[str, ...] = ("session_header",)
+    """The fields of a load that never change what this client sends."""
     owned: Mapping[str, str] = {}
+    """The flags that only the planner may set, each with advice for a recipe that gives it."""
     engine: str | None = None
-    """The engine whose image holds it."""
+    """The engine whose package and image contain this client."""
     reads_key_variable = True
-    """It sends OPENAI_API_KEY. Otherwise it takes the key as --api-key."""
+    """True if the client takes the API key from OPENAI_API_KEY. Otherwise it is given --api-key."""
 
     @abstractmethod
-    def program(self, load: PointLoad, target: Target) -> list[str]: ...
+    def program(self, load: PointLoad, target: Target) -> list[str]:
+        """Return the words of the command that come before the flags."""
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
+        """Return the flags and variables that make the client send this load."""
         return Launch()
 
-    def unset(self, launch: Launch) -> tuple[str, ...]:
-        """The cluster's variables that it must not get."""
+    def unset_variables(self, launch: Launch) -> tuple[str, ...]:
+        """Return the variables that must be removed from the client's environment."""
         return ()
 
     def tool(self, client: Any) -> Tool | None:
-        return None
+        """Return the program that the node must find or install if the client runs outside a container."""
+        return Tool(self.engine, self.engine) if self.engine else None
 
-    def stand_in(self, load: PointLoad) -> PointLoad | None:
-        """What the built-in client sends in a rehearsal, where this one needs weights or a data set."""
-        return None
+    def rehearsal_load(self, load: PointLoad) -> PointLoad | None:
+        """Return the load that the built-in client sends in a rehearsal, or None if this client can run in one.
+
+        A client cannot run in a rehearsal if it needs the model's files or a data set.
+        """
+        return load.with_(client="builtin") if self.engine else None
 
     def sets_lengths(self, load: PointLoad) -> bool:
-        """False where the lengths come from a data set, so that there is nothing to hold them against."""
+        """Return whether the load sets the token counts. Lengths from a data set have no target to check against."""
         return not (load.prompts or load.trace)
 
-    def synthetic(self, load: PointLoad) -> bool:
-        """Whether the prompts are random tokens or words."""
+    def has_synthetic_prompts(self, load: PointLoad) -> bool:
+        """Return whether the prompts are random tokens or words."""
         return self.sets_lengths(load) or bool(load.trace)
 
     def varies_prompts(self, load: PointLoad) -> bool:
-        """Whether it can be made to send prompts that the servers have not seen."""
+        """Return whether the client can be made to send prompts that the servers have not seen."""
         return True
 
-    def ignored(self, load: PointLoad) -> Sequence[str]:
-        return self.ignores
+    def ignored_fields(self, load: PointLoad) -> Sequence[str]:
+        """Return the fields that would have no effect on this load."""
+        return self.always_ignored
 
     def predict_rejection(self, load: PointLoad) -> None:
-        """Raise `FieldError` for what the client itself is certain to refuse, or would ignore."""
-        for name in self.ignored(load):
-            if is_given(load, name):
+        """Raise `FieldError` for what the client would reject or ignore. An unchanged rerun only warns of it."""
+        for name in self.ignored_fields(load):
+            if is_set(load, name):
                 raise FieldError(("load", name), f"has no effect with this {load.client.kind} client. Remove it.")
 
     def validate(self, load: PointLoad) -> None:
-        if load.window == "steady" and load.client.kind != "builtin":
-            problem = (
-                f"is steady, and {load.client.kind} can only measure a whole load. Remove it, or use client: builtin."
-            )
+        """Raise `FieldError` if the load cannot be planned for this client, which is always an error."""
+        kind = load.client.kind
+        if load.window == "steady" and kind != "builtin":
+            problem = f"is steady, and {kind} can only measure a whole load. Remove it, or use client: builtin."
             raise FieldError("load.window", problem)
-        for name in (*self.lacks, *self.lacks_unless_ours):
-            if is_given(load, name):
-                raise FieldError(
-                    ("load", name), f"cannot be given to {load.client.kind}. Remove it, or use client: builtin."
-                )
-        for name in ("isl", "osl") if self.sets_lengths(load) else ():
-            if getattr(load, name) is None:
+        for name in (*self.unsupported_fields, *self.builtin_only_fields):
+            if is_set(load, name):
+                raise FieldError(("load", name), f"cannot be given to {kind}. Remove it, or use client: builtin.")
+        for name in ("isl", "osl"):
+            if getattr(load, name) is None and self.sets_lengths(load):
                 raise FieldError(("load", name), "is missing. Add the length in tokens.")
 
 
-def goodput_limits(load: PointLoad, names: Mapping[str, str]) -> list[str]:
-    limits = load.goodput.to_dict() if load.goodput else {}
-    return [f"{names[limit]}:{value:g}" for limit, value in limits.items()]
+def goodput_slos(load: PointLoad, names: Mapping[str, str]) -> list[str]:
+    """Return the load's goodput SLOs as `name:value` words. `names` has the client's name for each metric."""
+    slos = load.goodput.to_dict() if load.goodput else {}
+    return [f"{names[metric]}:{value:g}" for metric, value in slos.items()]

@@ -1,4 +1,4 @@
-"""The user's own client."""
+"""This module runs the user's own client command, with the load's values filled into its template variables."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from slurm_bench.stack.clients.base import ClientStack, Target
 
 
 class CustomStack(ClientStack):
-    lacks = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body", "burstiness")
+    unsupported_fields = ("prompts", "turns", "shared_prefix", "range_ratio", "extra_body", "burstiness")
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, CustomClient)
@@ -34,17 +34,18 @@ class CustomStack(ClientStack):
         }
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
 
-    def ignored(self, load: PointLoad) -> Sequence[str]:
-        """A rate or a duration reaches the command only through its placeholder."""
+    def ignored_fields(self, load: PointLoad) -> Sequence[str]:
+        """A rate or a duration has an effect only if the command contains its template variable."""
         assert isinstance(load.client, CustomClient)
         command = " ".join(load.client.command)
-        return [*self.ignores, "arrival", *(name for name in ("rate", "duration") if f"{{{name}}}" not in command)]
+        unused = [name for name in ("rate", "duration") if f"{{{name}}}" not in command]
+        return [*self.always_ignored, "arrival", *unused]
 
     def tool(self, client: CustomClient) -> Tool | None:
         program = client.command[0]
         return None if "{" in program else Tool(program, program)
 
-    def synthetic(self, load: PointLoad) -> bool:
+    def has_synthetic_prompts(self, load: PointLoad) -> bool:
         return False
 
     def sets_lengths(self, load: PointLoad) -> bool:

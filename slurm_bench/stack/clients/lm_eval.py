@@ -1,4 +1,4 @@
-"""lm-eval, the client that measures accuracy."""
+"""This module builds the command of lm-eval, the client that measures accuracy."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GSM8K_REASONING = {
     "output_type": "generate_until",
     "doc_to_text": "Problem: {{question}}\nWork it out, and finish with a line of the form `#### <number>`.\nSolution:",
     "doc_to_target": "{{answer}}",
-    # A model that thinks aloud may recite the examples, so no text ends its answer, and its last number counts.
+    # A reasoning model may recite the few-shot examples, so there is no stop string, and the last number counts.
     "generation_kwargs": {"until": [], "do_sample": False, "temperature": 0.0},
     "filter_list": [
         {
@@ -43,14 +43,14 @@ _GSM8K_REASONING = {
     ],
     "metadata": {"version": 1},
 }
-_OWN_TASKS = {"gsm8k_reasoning": _GSM8K_REASONING}
+_SHIPPED_TASKS = {"gsm8k_reasoning": _GSM8K_REASONING}
 
 
 def files(accuracy: Accuracy) -> dict[str, str]:
-    """A task of ours, as the file that is written into the evaluation's folder. JSON is YAML too."""
-    if accuracy.task not in _OWN_TASKS or accuracy.include_path:
+    """Return the definition file of a task that slurm-bench ships, by name. It is JSON, which is valid YAML too."""
+    if accuracy.task not in _SHIPPED_TASKS or accuracy.include_path:
         return {}
-    return {f"{accuracy.task}.yaml": json.dumps(_OWN_TASKS[accuracy.task], indent=2)}
+    return {f"{accuracy.task}.yaml": json.dumps(_SHIPPED_TASKS[accuracy.task], indent=2)}
 
 
 def command(accuracy: Accuracy, target: Target) -> list[str]:
@@ -63,7 +63,7 @@ def command(accuracy: Accuracy, target: Target) -> list[str]:
         "timeout": 3600,
         "tokenized_requests": False,
         "tokenizer_backend": "none",
-        "max_length": 1_000_000,  # Or it would cut long prompts; the server knows its own limit.
+        "max_length": 1_000_000,  # Otherwise lm-eval truncates long prompts. The server enforces its context length.
     }
     args = {
         "model": "local-chat-completions" if chat else "local-completions",

@@ -1,43 +1,42 @@
-"""SGLang's serving benchmark."""
+"""This module builds the command of SGLang's serving benchmark."""
 
 from __future__ import annotations
 
 from slurm_bench.contract.placeholders import OUT, SEED
-from slurm_bench.contract.processes import Tool
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad, SGLangBench
-from slurm_bench.stack.base import Launch, chosen_on_node, use
+from slurm_bench.stack.base import Launch, owned_flags
 from slurm_bench.stack.clients.base import ClientStack, Target
 from slurm_bench.stack.engines.sglang import release
 from slurm_bench.stack.routers import engine_of
 
 
 def _module(version: tuple[int, ...]) -> str:
+    """Return the benchmark's Python module in this release of SGLang."""
     if version > (1, 0, 1):
         return "sglang.benchmark.server_traffic"
     return "sglang.benchmark.serving" if version >= (1,) else "sglang.bench_serving"
 
 
 class SGLangBenchStack(ClientStack):
-    lacks = ("prompts", "turns", "duration", "shared_prefix", "arrival", "burstiness")
+    unsupported_fields = ("prompts", "turns", "duration", "shared_prefix", "arrival", "burstiness")
     engine = "sglang"
-    owned = {
-        **use("concurrency", "max-concurrency"),
-        **use("isl", "random-input-len"),
-        **use("osl", "random-output-len"),
-        **use("requests", "num-prompts"),
-        **use("range_ratio", "random-range-ratio"),
-        **chosen_on_node("base-url", "host", "port", "output-file"),
-    }
+    owned = owned_flags(
+        concurrency=["max-concurrency"],
+        isl=["random-input-len"],
+        osl=["random-output-len"],
+        requests=["num-prompts"],
+        range_ratio=["random-range-ratio"],
+        on_node=["base-url", "host", "port", "output-file"],
+    )
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         assert isinstance(load.client, SGLangBench)
-        own = load.client.image
-        found = release(own or target.engine_image, target.aliases, None if own else target.deployment.engine)
-        return ["python3", "-m", load.client.module or _module(found)]
-
-    def tool(self, client: SGLangBench) -> Tool:
-        return Tool("sglang", "sglang")
+        if load.client.image:
+            version = release(load.client.image, target.aliases)
+        else:
+            version = release(target.engine_image, target.aliases, target.deployment.engine)
+        return ["python3", "-m", load.client.module or _module(version)]
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
         native = engine_of(target.deployment).dialect == "generate" and load.api == "completions"
@@ -65,6 +64,3 @@ class SGLangBenchStack(ClientStack):
                 "output-file": f"{OUT}/sglang-bench.jsonl",
             }
         )
-
-    def stand_in(self, load: PointLoad) -> PointLoad:
-        return load.with_(client="builtin")

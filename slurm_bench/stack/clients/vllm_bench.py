@@ -1,12 +1,11 @@
-"""`vllm bench serve`, in Python and in Rust."""
+"""This module builds the command of `vllm bench serve`, in its Python and Rust versions."""
 
 from __future__ import annotations
 
 from slurm_bench.contract.placeholders import OUT, SEED
-from slurm_bench.contract.processes import Tool
-from slurm_bench.spec.load import PointLoad, VLLMBench
-from slurm_bench.stack.base import Launch, chosen_on_node, use
-from slurm_bench.stack.clients.base import ClientStack, Target, goodput_limits
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import Launch, owned_flags
+from slurm_bench.stack.clients.base import ClientStack, Target, goodput_slos
 
 
 def _burstiness(load: PointLoad) -> float | str | None:
@@ -16,22 +15,19 @@ def _burstiness(load: PointLoad) -> float | str | None:
 
 
 class VLLMBenchStack(ClientStack):
-    # Its range ratio spreads lengths to both sides, which is not what range_ratio means.
-    lacks = ("prompts", "turns", "duration", "range_ratio")
+    # vLLM's --random-range-ratio spreads lengths to both sides, which is not what range_ratio means.
+    unsupported_fields = ("prompts", "turns", "duration", "range_ratio")
     engine = "vllm"
-    owned = {
-        **use("concurrency", "max-concurrency"),
-        **use("isl", "random-input-len"),
-        **use("osl", "random-output-len"),
-        **use("requests", "num-prompts"),
-        **chosen_on_node("base-url", "host", "port", "result-dir", "result-filename"),
-    }
+    owned = owned_flags(
+        concurrency=["max-concurrency"],
+        isl=["random-input-len"],
+        osl=["random-output-len"],
+        requests=["num-prompts"],
+        on_node=["base-url", "host", "port", "result-dir", "result-filename"],
+    )
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return ["vllm", "bench", "serve"]
-
-    def tool(self, client: VLLMBench) -> Tool:
-        return Tool("vllm", "vllm")
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
         chat = load.api == "chat"
@@ -54,7 +50,7 @@ class VLLMBenchStack(ClientStack):
                 "burstiness": _burstiness(load),
                 "ignore-eos": load.ignore_eos,
                 "extra-body": dict(load.extra_body) or None,
-                "goodput": goodput_limits(load, {"ttft_ms": "ttft", "tpot_ms": "tpot", "e2e_ms": "e2el"}),
+                "goodput": goodput_slos(load, {"ttft_ms": "ttft", "tpot_ms": "tpot", "e2e_ms": "e2el"}),
                 "seed": SEED,
                 "disable-tqdm": True,
                 "save-result": True,
@@ -64,12 +60,9 @@ class VLLMBenchStack(ClientStack):
             }
         )
 
-    def stand_in(self, load: PointLoad) -> PointLoad:
-        return load.with_(client="builtin")
-
 
 class VLLMRustBenchStack(VLLMBenchStack):
-    """The binary is inside the package and not on PATH. With this variable, `vllm` replaces itself by it."""
+    """The Rust binary is inside the package and not on PATH. With VLLM_USE_RUST_BENCH, `vllm` executes it."""
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
         return Launch(args=super().launch(load, target).args, env={"VLLM_USE_RUST_BENCH": "1"})

@@ -1,4 +1,4 @@
-"""The engines, by kind."""
+"""This package has an `EngineStack` for each inference engine, registered under the `kind` that recipes use."""
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.spec.base import by_kind
@@ -14,14 +14,14 @@ ENGINES: dict[str, EngineStack] = {}
 
 
 def add(engine: EngineStack) -> None:
-    """From now on a recipe can name it."""
+    """Register an engine, so that recipes can name it."""
     for kind, model in by_kind(engine.model).items():
         ENGINES[kind] = engine
         ENGINE_MODELS[kind] = model
 
 
 def all_diagnostics() -> Diagnostics:
-    """For a program that may be any of them."""
+    """Return the log patterns and metric names of all engines together, for a program that may be any of them."""
     return sum((engine.diagnostics for engine in ENGINES.values() if engine.diagnostics), Diagnostics())
 
 

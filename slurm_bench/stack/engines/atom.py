@@ -1,4 +1,4 @@
-"""AMD's ATOM."""
+"""This module starts and checks workers of AMD's ATOM engine."""
 
 from __future__ import annotations
 
@@ -12,26 +12,17 @@ from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import ATOM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import (
-    Launch,
-    Member,
-    Role,
-    as_mapping,
-    chosen_on_node,
-    ports_as_numbers,
-    render,
-    use,
-    whole,
-)
+from slurm_bench.stack.base import Launch, Member, Role, as_mapping, owned_flags, ports_as_numbers, render, whole
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.profiling import FOLDER
 
 _CONFIG = "kv-transfer-config"
 _NEGATABLE = ("enable-prefix-caching", "enable-chunked-prefill")
+"""The switches that have a `--no-` form."""
 _UNDERSCORED = (*_NEGATABLE, "kv-cache-dtype", "load-dummy", "online-quant-config")
-"""Older releases take these only with underscores."""
+"""The flags that older releases accept only with underscores."""
 _FAKES = ("load-dummy", "fake-eplb", "spec-decode-acceptance-length", "spec-decode-acceptance-rate")
-# It renews its counters every 5 s, so they are not held against a client's own count as `input_tokens` would be.
+# ATOM refreshes its counters only every 5 s. There is no `input_tokens`, which would be checked against the client's.
 _METRICS = MetricNames(
     gauges=[
         PrometheusSeries("running", "atom:requests_running"),
@@ -62,7 +53,7 @@ DIAGNOSTICS = Diagnostics(
 )
 
 
-def _as_it_spells(flag: str) -> str:
+def _atom_spelling(flag: str) -> str:
     name = flag.removeprefix("no-")
     return flag.removesuffix(name) + name.replace("-", "_") if name in _UNDERSCORED else flag
 
@@ -75,14 +66,14 @@ class ATOMStack(EngineStack):
     vendor = "amd"
     takes_key = False
     transfers = ("mooncake",)
-    owned = {
-        **use("model", "model", "served-model-name"),
-        **use("tp", "tensor-parallel-size", "-tp", "tp"),
-        **use("dp", "data-parallel-size", "-dp", "dp", "enable-dp-attention"),
-        **use("pp", "pipeline-parallel-size", "-pp", "pp"),
-        **use("ep", "enable-expert-parallel"),
-        **chosen_on_node("host", "port", "server-port"),
-    }
+    owned = owned_flags(
+        model=["model", "served-model-name"],
+        tp=["tensor-parallel-size", "-tp", "tp"],
+        dp=["data-parallel-size", "-dp", "dp", "enable-dp-attention"],
+        pp=["pipeline-parallel-size", "-pp", "pp"],
+        ep=["enable-expert-parallel"],
+        on_node=["host", "port", "server-port"],
+    )
     default_router = "atomesh"
     context_flag = "max-model-len"
     must_agree = ("block-size", "kv-cache-dtype")
@@ -113,22 +104,22 @@ class ATOMStack(EngineStack):
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
         return super().spelled(args) | {f"no-{flag}": True for flag in _NEGATABLE if args.get(flag) is False}
 
-    def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
-        """An offloaded cache stands beside the transfer, and not in its place."""
-        ours, theirs = launch.args.get(_CONFIG), as_mapping(given.get(_CONFIG))
-        whole_launch = super().with_given(launch, given, member)
-        if ours and theirs.get("kv_connector", "mooncake") != "mooncake":
-            parts = theirs.get("connectors") or [theirs]
-            transfer: dict[str, Any] = next((part for part in parts if part.get("kv_connector") == "mooncake"), {})
-            others = [part for part in parts if part is not transfer]
-            whole_launch.args[_CONFIG] = {"kv_connector": "multi", "connectors": [transfer | ours, *others]}
-        return whole_launch
+    def with_user_args(self, launch: Launch, user_args: Mapping[str, Any], member: Member) -> Launch:
+        """Combine the recipe's offloading connector with the KV transfer, which it would otherwise replace."""
+        transfer_config, user_config = launch.args.get(_CONFIG), as_mapping(user_args.get(_CONFIG))
+        merged = super().with_user_args(launch, user_args, member)
+        if transfer_config and user_config.get("kv_connector", "mooncake") != "mooncake":
+            parts = user_config.get("connectors") or [user_config]
+            mooncake: dict[str, Any] = next((part for part in parts if part.get("kv_connector") == "mooncake"), {})
+            others = [part for part in parts if part is not mooncake]
+            merged.args[_CONFIG] = {"kv_connector": "multi", "connectors": [mooncake | transfer_config, *others]}
+        return merged
 
-    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
-        words = render({_as_it_spells(flag): value for flag, value in launch.args.items()})
+    def render_args(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        words = render({_atom_spelling(flag): value for flag, value in launch.args.items()})
         return list(map(ports_as_numbers, words)), {}
 
-    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+    def transfer_launch(self, transfer: Transfer, member: Member) -> Launch:
         config = {
             "kv_role": "kv_producer" if member.role.name == "prefill" else "kv_consumer",
             "kv_connector": "mooncake",
@@ -155,13 +146,13 @@ class ATOMStack(EngineStack):
             raise FieldError(role.path("ep"), f"must be 1 or {width}: ATOM spreads experts over all GPUs or none.")
         return []
 
-    def unflushed(self, role: Role) -> str | None:
+    def unflushed_cache(self, role: Role) -> str | None:
         return None if self.spelled(role.args).get("no-enable-prefix-caching") else "ATOM's prefix cache"
 
-    def repositories(self, role: Role) -> dict[str, str | None]:
+    def draft_models(self, role: Role) -> dict[str, str | None]:
         return {draft: None} if (draft := role.args.get("draft-model")) else {}
 
-    def reads_model(self, role: Role) -> bool | None:
+    def loads_weights(self, role: Role) -> bool | None:
         return not role.args.get("load-dummy")
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:

@@ -1,4 +1,8 @@
-"""What the planner asks of an engine."""
+"""The interface through which the planner starts, configures and checks an inference engine.
+
+To add an engine, subclass `EngineStack` and register an instance in `engines/__init__.py`. Only `model` and `program`
+are required, and every other member has a default. `atom.py` is a complete engine in one file.
+"""
 
 from __future__ import annotations
 
@@ -18,197 +22,237 @@ from slurm_bench.stack.base import Launch, Member, Role, render, whole
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
 KEEP_ALIVE_S = 900
-"""The engines close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request then fails."""
+"""The HTTP keep-alive timeout that engines are given.
+
+By default they close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request would then fail.
+"""
 
 
 class EngineStack(ABC):
+    """Everything that the planner knows about one engine. The methods are pure, and one instance serves all recipes.
+
+    A worker's command line is built in these steps, each of which can override the ones before:
+
+    1. `launch` gives the flags that follow from the layout: the model, the ports and the parallelism.
+    2. `revision_flags`, `transfer_launch`, `moe_launch` and `profile_launch` add to them where they apply.
+    3. `with_user_args` applies the recipe's `args`, once `spelled` has normalized them.
+    4. `api_key_launch` adds the API key.
+    5. `render_args` turns the flags into words, which follow `program`.
+
+    There are two kinds of check, and both raise `FieldError`. `validate` is for a deployment that cannot be planned,
+    and what it raises is always an error. `predict_rejection` is for one that can be planned, but that the engine would
+    reject. What it raises is an error for a new point, and only a warning when a stored point is rerun unchanged,
+    because an earlier release of slurm-bench may have run that point.
+    """
+
     model: type[EngineBase]
-    """What a recipe says of it."""
+    """The pydantic model of the recipe's `engine` section. Its `kind` is the name that recipes use."""
     diagnostics: Diagnostics | None = None
-    """Its log signatures and metric names. With none, it gets every engine's."""
+    """The engine's log patterns and Prometheus metric names. With None, those of all known engines are tried."""
     simulated_as: str | None = None
-    """The engine that the simulator plays in its place. With none, it cannot be rehearsed."""
-    spells_flags = True
-    """Its flags are known to be in lower case, with dashes."""
-    takes_only_flags = True
-    """All of its `args` go on the command line, and none into a file of options."""
-    moe_flags: tuple[str, ...] = ()
-    """The flags that choose a MoE backend. With none, it takes no `moe`."""
-    owned: Mapping[str, str] = {}
-    """Flags that the planner sets, and what to do instead of giving them."""
-    default_router = "vllm-router"
-    transfers: tuple[str, ...] = ()
-    """The kinds of KV transfer that it has. With none, it has no prefill and decode."""
+    """The engine that the simulator imitates in a rehearsal. With None, this engine cannot be rehearsed."""
     vendor: str | None = None
-    """Whose GPUs it needs."""
-    spans_by_mpi = False
-    """A worker across nodes is one Slurm step with a task for each GPU, and not a process on each node."""
-    context_flag: str | None = None
-    must_agree: tuple[str, ...] = ()
-    """Flags that prefill and decode must have the same value for."""
-    routes: Mapping[str, str] = {}
-    """Its health, metrics, version, flush and flush_offloaded paths."""
-    dialect = "openai"
-    """The API that takes token ids: `openai` for /v1/completions, `generate` for /generate."""
-    takes_key = True
-    """It can ask for an API key."""
-    key_variable: str | None = None
-    """The variable from which it reads an API key."""
-    cache_flags: tuple[str, ...] = ()
-    """The starts of the flags with which an aggregated worker may share its KV cache with other nodes."""
-    settings_check: str | None = None
-    """Python for the engine's own environment. It defines `parse(argv)` and `configure(parsed)`."""
-    parser_skips = 0
-    """How many words of the engine's argv stand before what that parser reads."""
+    """The GPU vendor that the engine requires, or None if it runs on any."""
     packages: tuple[str, ...] = ()
-    """The Python packages that hold its code. Outside a container, a result records a fingerprint of them."""
-    profilers: tuple[str, ...] = ()
-    """The kinds for which it can open a window."""
+    """The Python packages that hold the engine's code. Outside a container, a result records a fingerprint of them."""
+
+    # The command line
+    owned: dict[str, str] = {}
+    """The flags that only the planner may set, each with advice for a recipe that gives it. See `owned_flags`."""
+    has_kebab_case_flags = True
+    """True if all flags are in lower case with dashes, so that a flag with a capital can be reported as a typo."""
+    takes_only_flags = True
+    """True if all of `args` goes on the command line, and nothing into a configuration file."""
+    spans_by_mpi = False
+    """True if a multi-node worker is one Slurm step with an MPI task per GPU, instead of one process per node."""
 
     @abstractmethod
     def program(self, member: Member, model_path: str) -> list[str]:
-        """The command, before its flags."""
-
-    def router_for(self, split: bool) -> str:
-        """For prefill and decode, or for several workers of one role."""
-        return self.default_router
+        """Return the words of the command that come before the flags, such as `vllm serve MODEL`."""
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
+        """Return the flags, variables and ports that follow from the layout. `startup_s` is the startup timeout."""
         return Launch(ports={"http": 1})
 
-    def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
-        """The user's args, laid over ours."""
-        return launch | Launch(args=dict(given))
+    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """Normalize the recipe's `args` to those that change the command. The result is hashed into point ids.
 
-    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
-        """The words after `program`, and the files that they name. `launch` holds our args and the user's."""
+        A null is dropped, and does not remove the planner's flag of that name. Points with equal ids thus run alike.
+        """
+        return {flag: value for flag, value in args.items() if value is not None and value is not False}
+
+    def with_user_args(self, launch: Launch, user_args: Mapping[str, Any], member: Member) -> Launch:
+        """Return the planner's launch with the recipe's normalized `args` applied on top."""
+        return launch | Launch(args=dict(user_args))
+
+    def render_args(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """Return the words that follow `program`, and the contents of any files that they refer to, by name."""
         return render(launch.args), {}
 
+    # The HTTP server
+    routes: Mapping[str, str] = {}
+    """The engine's URL paths, by purpose: health, fallback, metrics, loads, version, flush and flush_offloaded."""
+    dialect = "openai"
+    """The API to which token ids are sent: `openai` for /v1/completions, or `generate` for /generate."""
+    default_router = "vllm-router"
+
+    def routes_for(self, role: Role) -> Mapping[str, str | None]:
+        """Return the role's `routes`. Override this where they depend on the recipe."""
+        return self.routes
+
+    def router_for(self, is_disaggregated: bool) -> str:
+        """Return the kind of router for a deployment that has several workers and names no router."""
+        return self.default_router
+
     def serves(self, member: Member) -> bool:
-        """Whether it takes requests."""
+        """Return whether this process of a worker accepts requests."""
         return member.rank == 0
 
     def readiness(self, member: Member) -> Readiness | None:
-        """How a worker shows that it is ready, if not by its health route."""
+        """Return how to detect that the worker is ready, or None to poll its health route."""
         return None
 
-    def default_transfer(self, prefill: Role) -> str:
-        usual = DEFAULT_TRANSFER[prefill.hardware.vendor]
-        return usual if usual in self.transfers or not self.transfers else self.transfers[0]
-
-    def transfer(self, transfer: Transfer, member: Member) -> Launch:
-        """For an engine that has `transfers`."""
-        raise NotImplementedError
-
-    def moe(self, moe: MoE, role: Role) -> Launch:
-        """For an engine that has `moe_flags`."""
-        raise NotImplementedError
-
-    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
-        """The fields of a MoE or transfer backend that do not reach this engine, with what to do instead."""
-        return {"timeout": "Only SGLang has such a limit. Remove it."}
-
-    def groups_tokens(self, role: Role) -> bool:
-        """Whether a chunk of an answer may hold several tokens."""
-        return bool(self.draft_tokens(role.args)) or (whole(role.args.get("stream-interval")) or 1) > 1
-
-    def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
-        """The dispatch buffer that the sweep's highest concurrency needs, unless the engine sizes its own."""
-        return None
-
-    def profile_launch(self, profile: Profile, role: Role) -> Launch:
-        """For an engine that has `profilers`."""
-        raise NotImplementedError
-
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
-        raise NotImplementedError
-
-    def profile_access(self, role: Role) -> dict[str, Any]:
-        """The key flags without which it would refuse those routes."""
-        return {}
-
-    def check_profile(self, profile: Profile, role: Role) -> None:
-        """Raise `FieldError` for a profile that it would refuse."""
-        return None
-
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's flags that change the command. Ours stay where they say null, so equal points run alike."""
-        return {flag: value for flag, value in args.items() if value is not None and value is not False}
+    # The API key and network access, which docs/network.md explains
+    takes_key = True
+    """True if the engine can require an API key."""
+    key_variable: str | None = None
+    """The environment variable from which the engine reads an API key. A recipe may not set it."""
+    kv_sharing_flags: tuple[str, ...] = ()
+    """Prefixes of the flags with which an aggregated worker may share its KV cache with other nodes."""
 
     def takes_default_key(self, role: Role) -> bool:
-        """Whether it is known to work with an API key, so that it gets one that the recipe did not ask for."""
+        """Return whether the role is known to work with an API key, and so gets one even if the recipe is silent."""
         return False
 
-    def protection(self, member: Member) -> Launch:
-        """What makes the member ask for the API key, as far as `member.key` and the engine allow."""
+    def api_key_launch(self, member: Member) -> Launch:
+        """Return the settings that make the process require the API key, as far as `member.key` asks for that."""
         return keys.as_flags(member.role.key_flags)
 
     def peers_use_http_host(self, role: Role) -> bool:
-        """Whether prefill and decode may reach each other at the address of this role's HTTP server."""
+        """Return whether prefill and decode may contact each other at the address of this role's HTTP server."""
         return True
 
     def is_gated(self, role: Role) -> bool:
-        """Whether its HTTP port serves only the supervisor, and so can stay on loopback behind our gate."""
+        """Return whether only the supervisor calls the HTTP port, which can then stay on loopback behind a gate."""
         return False
 
+    # KV transfer and MoE backends
+    transfers: tuple[str, ...] = ()
+    """The kinds of KV transfer that the engine supports. An engine with none cannot be disaggregated."""
+    must_agree: tuple[str, ...] = ()
+    """The flags that must have the same value for prefill and decode."""
+    moe_flags: tuple[str, ...] = ()
+    """The flags that select a MoE backend. An engine with none does not accept the recipe's `moe`."""
+
+    def default_transfer(self, prefill: Role) -> str:
+        """Return the kind of KV transfer for a disaggregated deployment that names none."""
+        usual = DEFAULT_TRANSFER[prefill.hardware.vendor]
+        return usual if usual in self.transfers or not self.transfers else self.transfers[0]
+
+    def transfer_launch(self, transfer: Transfer, member: Member) -> Launch:
+        """Return the settings for a KV transfer. An engine that has `transfers` must implement this."""
+        raise NotImplementedError
+
+    def moe_launch(self, moe: MoE, role: Role) -> Launch:
+        """Return the settings for a MoE backend. An engine that has `moe_flags` must implement this."""
+        raise NotImplementedError
+
+    def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
+        """Return the dispatch buffer size for the sweep's highest concurrency, or None to leave it to the engine."""
+        return None
+
+    def ignored_fields(self, backend: MoE | Transfer) -> Mapping[str, str]:
+        """Return the fields of a MoE or transfer backend that have no effect on this engine, each with advice."""
+        return {"timeout": "Only SGLang has such a limit. Remove it."}
+
+    # Profiling
+    profilers: tuple[str, ...] = ()
+    """The kinds of profiler that the engine can start and stop. With any, implement the next two methods."""
+
+    def profile_launch(self, profile: Profile, role: Role) -> Launch:
+        """Return the settings that prepare a worker to record a profile."""
+        raise NotImplementedError
+
+    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+        """Return how the supervisor starts and stops the recording."""
+        raise NotImplementedError
+
+    def profile_key_flags(self, role: Role) -> dict[str, Any]:
+        """Return the API key flags without which the engine would refuse its profiling routes."""
+        return {}
+
+    # Checks
+    context_flag: str | None = None
+    """The flag that sets the context length. The planner checks its value against each load."""
+    settings_check: str | None = None
+    """Python source that `doctor --deep` runs in the engine's environment, to try the flags without loading weights.
+
+    It must define `parse(argv)` and `configure(parsed)`.
+    """
+    parser_skips = 0
+    """The number of leading words of the command that `settings_check` is not given."""
+
     def validate(self, role: Role) -> list[str]:
-        """Raise `FieldError` for what cannot work. Return warnings for what is only unusual."""
+        """Raise `FieldError` if the role cannot be planned, which is always an error. Return any warnings."""
         return []
 
+    def validate_profile(self, profile: Profile, role: Role) -> None:
+        """Raise `FieldError` if the role cannot record this profile, which is always an error."""
+        return None
+
     def predict_rejection(self, role: Role) -> None:
-        """Raise `FieldError` for the user's settings that the engine itself is certain to refuse."""
+        """Raise `FieldError` for `args` that the engine is certain to reject. An unchanged rerun only warns of it."""
+        return None
+
+    def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
+        """Raise `FieldError` for a load that the engine cannot serve. An unchanged rerun only warns of it."""
         return None
 
     def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
-        """Warnings about this load on this engine. They go into the plan, and into the result."""
+        """Return warnings about this load on this engine. They appear in the plan and in the result."""
         return []
 
-    def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
-        """Raise `FieldError` for a load that cannot be measured on this engine."""
-        return None
-
     def context_needed(self, role: Role, isl: int, osl: int) -> int:
-        """The least that its context flag may be for such a request."""
+        """Return the smallest value of `context_flag` that admits a request of these lengths."""
         return isl + osl
 
-    def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
-        """The flag that fixes the KV cache in tokens, and its value."""
-        return None
+    # The models that a worker loads
+    def loads_weights(self, role: Role) -> bool | None:
+        """Return whether the role loads the weights of the deployment's model, or None if that is unknown."""
+        return role.args.get("load-format") != "dummy"
 
-    def routes_for(self, role: Role) -> Mapping[str, str | None]:
-        return self.routes
-
-    def unflushed(self, role: Role) -> str | None:
-        """The cache that none of its routes empties, if it has one."""
-        return None
-
-    def repositories(self, role: Role) -> dict[str, str | None]:
-        """What else it loads from Hugging Face, such as a draft model, with the revision of each."""
-        return {}
-
-    def given_revision(self, role: Role) -> str | None:
-        """The revision of the deployment's model that the recipe gives."""
+    def model_revision(self, role: Role) -> str | None:
+        """Return the revision that the recipe gives for the deployment's model."""
         return role.args.get("revision")
 
-    def tokenizers(self, role: Role) -> dict[str, str | None]:
-        """The folders or repositories from which it loads a tokenizer or a configuration, with the revision of each."""
+    def draft_models(self, role: Role) -> dict[str, str | None]:
+        """Return the other models whose weights the role loads, each with the revision that the recipe gives."""
         return {}
 
-    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-        """For each repository in `commits` that it can be held to, the flags that make it load that commit.
+    def tokenizers(self, role: Role) -> dict[str, str | None]:
+        """Return the folders or repositories of a separate tokenizer or configuration, each with its revision."""
+        return {}
+
+    def revision_flags(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """Return, by repository, the flags that make the engine load the commit that the run has pinned in `commits`.
 
         A repository is left out if the recipe gives its revision, or if the flag would apply to another one too.
         """
         return {}
 
-    def reads_model(self, role: Role) -> bool | None:
-        """Whether it loads the weights of the deployment's model. None where that cannot be known."""
-        return role.args.get("load-format") != "dummy"
-
+    # Settings that affect how a measurement is taken or read
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
-        """Speculated tokens per step; 0 without speculative decoding."""
+        """Return the number of speculated tokens per step, which is 0 without speculative decoding."""
         return 0
 
+    def groups_tokens(self, role: Role) -> bool:
+        """Return whether a chunk of a streamed response may hold several tokens."""
+        return bool(self.draft_tokens(role.args)) or (whole(role.args.get("stream-interval")) or 1) > 1
+
+    def unflushed_cache(self, role: Role) -> str | None:
+        """Return the name, as a warning shows it, of a cache that no route can flush between points."""
+        return None
+
     def fakes(self, role: Role) -> list[str]:
-        """The settings that make the output wrong on purpose."""
+        """Return the role's settings that make the output wrong on purpose, such as dummy weights."""
         return []

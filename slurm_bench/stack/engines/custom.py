@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server, from the user's own command."""
+"""This module runs any OpenAI-compatible server from the user's own command."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _engine(role: Role) -> CustomEngine:
 class CustomStack(EngineStack):
     model = CustomEngine
     simulated_as = "custom"
-    spells_flags = False
+    has_kebab_case_flags = False
 
     def program(self, member: Member, model_path: str) -> list[str]:
         values = {"model": model_path, "host": member.http_host, "port": port(member.name, "http")}
@@ -32,12 +32,12 @@ class CustomStack(EngineStack):
         return {"health": "/health", "fallback": "/v1/models", "metrics": "/metrics"}
 
     def groups_tokens(self, role: Role) -> bool:
-        return True  # Nothing is known of it.
+        return True  # How a custom engine streams is unknown.
 
-    def unflushed(self, role: Role) -> str | None:
+    def unflushed_cache(self, role: Role) -> str | None:
         return "A custom engine's prefix cache"
 
-    def reads_model(self, role: Role) -> bool | None:
+    def loads_weights(self, role: Role) -> bool | None:
         return None if any("{model}" in word for word in _engine(role).command) else False
 
     def predict_rejection(self, role: Role) -> None:
@@ -50,7 +50,6 @@ class CustomStack(EngineStack):
             raise FieldError("deployment.engine.command", "must hold {port}: the job chooses a free one.")
         if role.spans_nodes:
             limit = role.hardware.gpus_per_node
-            raise FieldError(
-                role.path("tp"), f"needs more than a node's {limit} GPUs; a custom engine cannot span nodes."
-            )
+            problem = f"needs more than a node's {limit} GPUs; a custom engine cannot span nodes."
+            raise FieldError(role.path("tp"), problem)
         return []

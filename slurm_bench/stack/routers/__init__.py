@@ -1,4 +1,4 @@
-"""The routers, by kind."""
+"""This package has a `RouterStack` for each router, registered under the `kind` that recipes use."""
 
 from slurm_bench.stack.base import AnyDeployment
 from slurm_bench.stack.engines import ENGINES
@@ -20,9 +20,10 @@ ROUTERS: dict[str, RouterStack] = {
 
 
 def engine_behind(router: str | None, engine: str) -> EngineStack:
-    """The engine, as its workers are started behind that router."""
-    return (ROUTERS[router].workers_of if router else {}).get(engine, ENGINES[engine])
+    """Return the stack that starts this kind of engine behind this kind of router. Dynamo has its own for each."""
+    return (ROUTERS[router].worker_stacks if router else {}).get(engine, ENGINES[engine])
 
 
 def engine_of(deployment: AnyDeployment) -> EngineStack:
+    """Return the stack that starts the deployment's workers."""
     return engine_behind(deployment.router.kind if deployment.router else None, deployment.engine.kind)

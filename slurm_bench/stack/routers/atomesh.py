@@ -1,10 +1,10 @@
-"""atomesh, which comes in ATOM's images."""
+"""This module starts atomesh, the router that comes in ATOM's images."""
 
 from __future__ import annotations
 
 from slurm_bench.contract.processes import Tool
 from slurm_bench.stack.base import AnyDeployment, Launch
-from slurm_bench.stack.routers.base import Front
+from slurm_bench.stack.routers.base import RouterContext
 from slurm_bench.stack.routers.gateway import GatewayStack
 
 
@@ -16,11 +16,11 @@ class AtomeshStack(GatewayStack):
     simulated_as = "atomesh"
     takes_key = False
 
-    def launch(self, front: Front) -> Launch:
-        return super().launch(front) | Launch(args={"backend": "atom", "disable-health-check": True})
+    def launch(self, context: RouterContext) -> Launch:
+        return super().launch(context) | Launch(args={"backend": "atom", "disable-health-check": True})
 
-    def fronts(self, deployment: AnyDeployment) -> bool:
+    def supports(self, deployment: AnyDeployment) -> bool:
         return deployment.engine.kind == self.engine
 
-    def tool(self, front: Front) -> Tool:
+    def tool(self, context: RouterContext) -> Tool:
         return Tool("atomesh", "atomesh")

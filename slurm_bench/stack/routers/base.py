@@ -1,10 +1,10 @@
-"""What the planner asks of a router."""
+"""This module defines the interface through which the planner starts and checks a router."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.placeholders import LOOPBACK, host, port
@@ -18,89 +18,95 @@ from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
 
 URL = f"http://{LOOPBACK}:{port(ROUTER, 'http')}"
-"""Only the clients call a router, and they run on its node."""
+"""The router's URL. It is on loopback, because only the clients call the router and they run on its node."""
 
 
 @dataclass(frozen=True)
-class Front:
-    """A router, and what it stands in front of."""
+class RouterContext:
+    """The recipe's router, and what its stack needs to know about the workers behind it."""
 
     router: RouterBase
     deployment: AnyDeployment
     serving: Sequence[Member]
-    """The workers' processes that take requests."""
+    """The workers' processes that accept requests."""
     image: str | None
-    """The first role's, as it runs."""
+    """The image in which the first role runs, after aliases and pinning."""
     startup_s: float
     one_host: bool
+    """True if all processes can reach each other on loopback."""
     key: KeyUse
 
     def address(self, node: int) -> str:
-        """Where the deployment's other processes reach that node."""
+        """Return the address at which the deployment's other processes reach a node."""
         return LOOPBACK if self.one_host else host(node)
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """What makes one of a router's own services ask for the job's key."""
+    """The settings that make one of a router's services, such as etcd, require the job's API key."""
 
-    launch: Launch = field(default_factory=Launch)
+    launch: Launch
     posts: Sequence[Post] = ()
-    """Requests to send once it is up. Their URLs are paths."""
+    """The requests to send once the service is up. Their URLs are only paths."""
 
 
 @dataclass(frozen=True)
-class Command:
+class RouterCommand:
     argv: list[str]
-    launch: Launch = field(default_factory=Launch)
-    """Its variables, ports and files."""
+    launch: Launch
+    """The router's variables, ports and files. Its flags are already in `argv`."""
 
 
 class RouterStack(ABC):
     engine: str | None = None
-    """The engine whose prefill and decode it can front."""
-    workers_of: Mapping[str, EngineStack] = {}
-    """The engines that it starts in a way of its own. With any, it fronts no other."""
+    """The engine whose prefill and decode workers this router can route between."""
+    worker_stacks: Mapping[str, EngineStack] = {}
+    """The engines whose workers this router starts in a special way. If there are any, it supports no others."""
     version = ""
-    """What is installed where the recipe pins nothing."""
+    """The release that is installed if the recipe pins none."""
     policies: tuple[str, ...]
     diagnostics = Diagnostics()
     owned: Mapping[str, str] = {}
-    ignores: Mapping[str, str] = {}
-    """The fields of its spec that do not reach it, with what to do instead."""
+    """The flags that only the planner may set, each with advice for a recipe that gives it."""
+    ignored_fields: Mapping[str, str] = {}
+    """The fields of the recipe's `router` that have no effect on this router, each with advice."""
     in_engine_image = False
+    """True if the images of `engine` contain this router."""
     simulated_as: str | None = None
-    """Where a rehearsal cannot have the real one: what the simulator plays in its place."""
+    """The router that the simulator imitates in a rehearsal. With None, the real router runs."""
     takes_key = True
+    """True if the router can work with an API key."""
 
     @abstractmethod
-    def command(self, front: Front) -> Command: ...
+    def command(self, context: RouterContext) -> RouterCommand:
+        """Return the router's whole command, including the recipe's `router.args`."""
 
-    def for_worker(self, front: Front, member: Member) -> Launch:
-        """What a worker must be told of it."""
+    def worker_launch(self, context: RouterContext, member: Member) -> Launch:
+        """Return the settings that a worker needs in order to work behind this router."""
         return Launch()
 
-    def services(self, front: Front) -> dict[str, Service]:
-        """What it and the workers need. The recipe's own of the same name replaces each."""
+    def services(self, context: RouterContext) -> dict[str, Service]:
+        """Return the services that the router and its workers need. A recipe's service of the same name wins."""
         return {}
 
-    def credentials(self, front: Front) -> dict[str, Credentials]:
-        """For those of its `services` that the recipe has not replaced."""
+    def credentials(self, context: RouterContext) -> dict[str, Credentials]:
+        """Return the credentials of each of the `services` that the recipe has not replaced."""
         return {}
 
     def passes_key(self, deployment: AnyDeployment) -> bool:
-        """Whether its requests reach the workers with the API key."""
+        """Return whether the router sends the API key with its requests to the workers."""
         return self.takes_key
 
-    def roster(self, front: Front) -> Roster | None:
+    def roster(self, context: RouterContext) -> Roster | None:
+        """Return the page that lists the router's workers, so that the load can wait until all have registered."""
         return None
 
-    def tool(self, front: Front) -> Tool | None:
-        """What it runs outside a container."""
+    def tool(self, context: RouterContext) -> Tool | None:
+        """Return the program that the node must find or install if the router runs outside a container."""
         return None
 
-    def package(self, front: Front) -> Tool | None:
-        """What the engine's Python must have, for the workers and for the router, which then runs as they do."""
+    def package(self, context: RouterContext) -> Tool | None:
+        """Return a package that the engine's Python needs. The router then runs in the workers' environment."""
         return None
 
     def rehearsal_settings(self, router: Router) -> dict[str, object]:
@@ -108,22 +114,25 @@ class RouterStack(ABC):
         return {}
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
+        """Return whether the router starts without waiting for the workers, which then register with it."""
         return False
 
     def predict_rejection(self, role: Role) -> None:
-        """Raise `FieldError` for a setting of the workers that the router cannot serve."""
+        """Raise `FieldError` for a worker setting that the router cannot serve. An unchanged rerun only warns."""
         return None
 
-    def fronts(self, deployment: AnyDeployment) -> bool:
-        if self.workers_of:
-            return deployment.engine.kind in self.workers_of
+    def supports(self, deployment: AnyDeployment) -> bool:
+        """Return whether this router can route to the deployment's workers."""
+        if self.worker_stacks:
+            return deployment.engine.kind in self.worker_stacks
         return not isinstance(deployment, Disaggregated) or deployment.engine.kind == self.engine
 
     def validate(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
-        if not self.fronts(deployment):
-            kind = deployment.engine.kind
-            what = f"the prefill and decode of {kind}" if isinstance(deployment, Disaggregated) else f"{kind} workers"
-            instead = ENGINES[kind].router_for(isinstance(deployment, Disaggregated))
+        """Raise `FieldError` if the router cannot be planned, which is always an error. Return any warnings."""
+        if not self.supports(deployment):
+            kind, is_disaggregated = deployment.engine.kind, isinstance(deployment, Disaggregated)
+            what = f"the prefill and decode of {kind}" if is_disaggregated else f"{kind} workers"
+            instead = ENGINES[kind].router_for(is_disaggregated)
             raise FieldError("deployment.router", f"is {router.kind}, which cannot front {what}. Use {instead}.")
         if not router.policy or router.policy in self.policies:
             return []

@@ -1,4 +1,4 @@
-"""NVIDIA Dynamo's front end, and how it and its workers find each other."""
+"""This module starts NVIDIA Dynamo's front end, and the services through which it finds its workers."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from urllib.parse import quote
 from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
-from slurm_bench.spec.routers import Dynamo, Router
+from slurm_bench.spec.routers import Router
 from slurm_bench.spec.services import ON_THE_NODE, Service
-from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, chosen_on_node, render, use, version_key
-from slurm_bench.stack.engines.dynamo import OWN_IMAGE, VERSION
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, owned_flags, render, version_key
+from slurm_bench.stack.engines.dynamo import RUNTIME_IMAGE, VERSION, router_spec
 from slurm_bench.stack.engines.sglang.dynamo import DynamoSGLangStack
 from slurm_bench.stack.engines.trtllm.dynamo import DynamoTRTLLMStack
 from slurm_bench.stack.engines.vllm.dynamo import DynamoVLLMStack
-from slurm_bench.stack.routers.base import URL, Command, Credentials, Front, RouterStack
+from slurm_bench.stack.routers.base import URL, Credentials, RouterCommand, RouterContext, RouterStack
 
 PACKAGE = "ai-dynamo"
-_OF_ITS_PLANNER = "aisimulate kubernetes"
-"""Neither the front end nor a worker imports these."""
+_SKIPPED_REQUIREMENTS = "aisimulate kubernetes"
+"""The requirements of Dynamo's planner component. Neither the front end nor a worker imports them."""
 _ZMQ_BY_DEFAULT_SINCE = (1, 3)
 _ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --logger zap
     --listen-client-urls http://{host}:{port} --advertise-client-urls http://{host}:{port}
@@ -27,7 +27,7 @@ _ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --
 _NATS = "nats-server --addr {host} --port {port} --jetstream --store_dir {scratch}/nats-{port}"
 _CREDENTIALS = {
     "etcd": Credentials(
-        # In seconds. A session would expire after 5 idle minutes, which is less than large weights take to load.
+        # In seconds. An etcd login would expire after 5 idle minutes, which is less than large weights take to load.
         Launch(env={"ETCD_AUTH_TOKEN_TTL": str(365 * 24 * 3600)}),
         [
             Post("/v3/auth/user/add", {"name": "root", "password": API_KEY}),
@@ -44,64 +44,64 @@ _CREDENTIALS = {
         )
     ),
 }
-_SIGN_IN = {"etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": API_KEY}, "nats": {"NATS_AUTH_TOKEN": API_KEY}}
-_TURNED_AWAY = "Rejected incompatible workers"
-_QUIET = {"DYN_LOG": "warn,request_span=warn"}
-"""Or the front end logs eight lines for each request."""
-_LOG = (
+_LOGIN_ENV = {
+    "etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": API_KEY},
+    "nats": {"NATS_AUTH_TOKEN": API_KEY},
+}
+_WORKERS_REJECTED = "Rejected incompatible workers"
+_FRONT_END_LOGGING = {"DYN_LOG": "warn,request_span=warn"}
+"""Without this filter, the front end logs eight lines for each request."""
+_LOG_FILTER = (
     "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn,request_span=warn,"
     "tower_http::trace::on_failure=off"
 )
-"""Without a line for each request, or an error for each time that a starting worker is asked for its health."""
+"""This filter drops the line for each request, and the error for each health check of a worker that is starting."""
 
 
-def _router(front: Front) -> Dynamo:
-    assert isinstance(front.router, Dynamo)
-    return front.router
-
-
-def _uses_nats(front: Front) -> bool:
-    router, image = _router(front), OWN_IMAGE.search(front.image or "")
+def _uses_nats(context: RouterContext) -> bool:
+    router, image = router_spec(context.deployment), RUNTIME_IMAGE.search(context.image or "")
     release = version_key(router.version or (image and image[1]) or "") or _ZMQ_BY_DEFAULT_SINCE
     events = router.event_plane or ("nats" if release < _ZMQ_BY_DEFAULT_SINCE else "zmq")
     return "nats" in (router.request_plane, events)
 
 
-def _guarded_services(front: Front) -> list[str]:
-    """A service that the recipe brings in the place of ours has whatever credentials the recipe gives it."""
-    env = front.serving[0].role.env
+def _guarded_services(context: RouterContext) -> list[str]:
+    """Return the services that require the API key. One that the recipe replaces keeps the recipe's credentials."""
+    env = context.serving[0].role.env
     needed = {
-        "etcd": not front.one_host and not env.get("ETCD_ENDPOINTS"),
-        "nats": _uses_nats(front) and not env.get("NATS_SERVER"),
+        "etcd": not context.one_host and not env.get("ETCD_ENDPOINTS"),
+        "nats": _uses_nats(context) and not env.get("NATS_SERVER"),
     }
-    ours = [name for name, is_needed in needed.items() if is_needed and name not in front.deployment.services]
-    return [] if front.key is KeyUse.OFF else ours
+    planned = [name for name, is_needed in needed.items() if is_needed and name not in context.deployment.services]
+    return [] if context.key is KeyUse.OFF else planned
 
 
-def _env(front: Front, node: int) -> dict[str, str]:
+def _env(context: RouterContext, node: int) -> dict[str, str]:
+    """Return the variables that the front end and the workers on this node have in common."""
+    router = router_spec(context.deployment)
     env = {
-        "DYN_LOG": _LOG,
+        "DYN_LOG": _LOG_FILTER,
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
-        "DYN_REQUEST_PLANE": _router(front).request_plane,
-        "DYN_TCP_RPC_HOST": front.address(node),
-        "DYN_TCP_RESPONSE_STREAM_HOST": "lo" if front.one_host else INTERFACE,
-        "DYN_EVENT_PLANE_HOST": front.address(node),
+        "DYN_REQUEST_PLANE": router.request_plane,
+        "DYN_TCP_RPC_HOST": context.address(node),
+        "DYN_TCP_RESPONSE_STREAM_HOST": "lo" if context.one_host else INTERFACE,
+        "DYN_EVENT_PLANE_HOST": context.address(node),
     }
-    if plane := _router(front).event_plane:
-        env["DYN_EVENT_PLANE"] = plane
-    if _uses_nats(front):
+    if router.event_plane:
+        env["DYN_EVENT_PLANE"] = router.event_plane
+    if _uses_nats(context):
         env["NATS_SERVER"] = "nats://{nats.host}:{nats.port}"
-    for name in _guarded_services(front):
-        env |= _SIGN_IN[name]
-    if not front.one_host:  # Its files are watched by inotify, which does not see another host's writes.
+    for name in _guarded_services(context):
+        env |= _LOGIN_ENV[name]
+    if not context.one_host:  # File discovery uses inotify, which does not see another host's writes.
         return {**env, "ETCD_ENDPOINTS": "http://{etcd.host}:{etcd.port}"}
-    # A folder for each start, or the workers of the one before would still be listed.
+    # Each server session gets a new folder. Otherwise the previous session's workers would still be listed.
     folder = f"{SCRATCH}/discovery-{port(ROUTER, 'http')}"
     return {**env, "DYN_DISCOVERY_BACKEND": "file", "DYN_STORE_KV": "file", "DYN_FILE_KV": folder}
 
 
 class DynamoStack(RouterStack):
-    workers_of = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
+    worker_stacks = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
     version = VERSION
     policies = ("round-robin", "random", "power-of-two", "least-loaded", "kv", "device-aware-weighted")
     diagnostics = Diagnostics(
@@ -110,66 +110,69 @@ class DynamoStack(RouterStack):
             Signature("fabric", r"Unable to create lease|Failed to connect to NATS", vague=True),
             Signature(
                 "bad_argument",
-                _TURNED_AWAY,
+                _WORKERS_REJECTED,
                 "Dynamo takes only workers whose model files and settings agree. Compare what each node has.",
             ),
         ],
-        fatal=[_TURNED_AWAY],
+        fatal=[_WORKERS_REJECTED],
     )
-    ignores = {"request_timeout": "Its front end sets no limit on a request. Remove it."}
-    owned = {
-        **use("policy", "router-mode"),
-        **use("request_plane", "request-plane"),
-        **use("event_plane", "event-plane"),
-        **chosen_on_node("http-host", "http-port", "discovery-backend", "store-kv"),
-    }
+    ignored_fields = {"request_timeout": "Its front end sets no limit on a request. Remove it."}
+    owned = owned_flags(
+        policy=["router-mode"],
+        request_plane=["request-plane"],
+        event_plane=["event-plane"],
+        on_node=["http-host", "http-port", "discovery-backend", "store-kv"],
+    )
     takes_key = False
 
-    def command(self, front: Front) -> Command:
-        router = front.router
-        ours = {"http-host": LOOPBACK, "http-port": port(ROUTER, "http"), "router-mode": router.policy}
-        argv = ["python3", "-m", "dynamo.frontend", *render({**ours, **router.args})]
-        env = {**_env(front, 0), **_QUIET, "DYN_DISABLE_FRONTEND_ADMIN_API": "1"}
-        return Command(argv, Launch(env=env, ports={"http": 1}))
+    def command(self, context: RouterContext) -> RouterCommand:
+        router = context.router
+        flags = {"http-host": LOOPBACK, "http-port": port(ROUTER, "http"), "router-mode": router.policy}
+        argv = ["python3", "-m", "dynamo.frontend", *render({**flags, **router.args})]
+        env = {**_env(context, 0), **_FRONT_END_LOGGING, "DYN_DISABLE_FRONTEND_ADMIN_API": "1"}
+        return RouterCommand(argv, Launch(env=env, ports={"http": 1}))
 
-    def for_worker(self, front: Front, member: Member) -> Launch:
-        own = {"DYN_SYSTEM_HOST": member.http_host, "DYN_SYSTEM_PORT": port(member.name, "http")}
-        if not front.one_host and member.http_host == LOOPBACK:
-            own["DYN_SELF_HOST_METADATA"] = "0"  # The front end reads the model's files itself.
-        return Launch(args={"request-plane": _router(front).request_plane}, env=_env(front, member.node) | own)
+    def worker_launch(self, context: RouterContext, member: Member) -> Launch:
+        env = {"DYN_SYSTEM_HOST": member.http_host, "DYN_SYSTEM_PORT": port(member.name, "http")}
+        if not context.one_host and member.http_host == LOOPBACK:
+            env["DYN_SELF_HOST_METADATA"] = "0"  # The front end reads the model's files itself.
+        args = {"request-plane": router_spec(context.deployment).request_plane}
+        return Launch(args, _env(context, member.node) | env)
 
-    def services(self, front: Front) -> dict[str, Service]:
-        image = None if OWN_IMAGE.search(front.image or "") else ON_THE_NODE
-        found = {}
-        if not front.one_host:
-            found["etcd"] = Service.parse({"command": _ETCD, "image": image, "health": "/health"})
-        if _uses_nats(front):
-            found["nats"] = Service.parse({"command": _NATS, "image": image})
-        return found
+    def services(self, context: RouterContext) -> dict[str, Service]:
+        image = None if RUNTIME_IMAGE.search(context.image or "") else ON_THE_NODE
+        services = {}
+        if not context.one_host:
+            services["etcd"] = Service.parse({"command": _ETCD, "image": image, "health": "/health"})
+        if _uses_nats(context):
+            services["nats"] = Service.parse({"command": _NATS, "image": image})
+        return services
 
-    def credentials(self, front: Front) -> dict[str, Credentials]:
-        return {name: _CREDENTIALS[name] for name in _guarded_services(front)}
+    def credentials(self, context: RouterContext) -> dict[str, Credentials]:
+        return {name: _CREDENTIALS[name] for name in _guarded_services(context)}
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return True
 
-    def roster(self, front: Front) -> Roster:
-        """Its health page answers 200 with no worker at all."""
+    def roster(self, context: RouterContext) -> Roster:
+        """Count the registered instances, because the health page returns 200 even without any worker."""
         return Roster(
             f"{URL}/health",
-            len(front.serving),
+            len(context.serving),
             entries="instances",
             identity="instance_id",
             where={"endpoint": "generate"},
             mark=None,
             models=f"{URL}/v1/models",
-            routed=f"{URL}/v1/models/{quote(front.deployment.model)}/ready",
+            routed=f"{URL}/v1/models/{quote(context.deployment.model)}/ready",
         )
 
-    def package(self, front: Front) -> Tool:
-        version = front.router.version
+    def package(self, context: RouterContext) -> Tool:
+        version = context.router.version
         requirement = f"{PACKAGE}=={version or self.version}"
-        return Tool(PACKAGE, requirement, pinned=bool(version), pythons="3.13 3.12 3.11 3.10", without=_OF_ITS_PLANNER)
+        return Tool(
+            PACKAGE, requirement, pinned=bool(version), pythons="3.13 3.12 3.11 3.10", without=_SKIPPED_REQUIREMENTS
+        )
 
     def rehearsal_settings(self, router: Router) -> dict[str, object]:
         # The simulator's workers are written for one release, which may lack the flags of another.

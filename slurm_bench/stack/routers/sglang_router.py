@@ -1,11 +1,11 @@
-"""sglang-router."""
+"""This module starts sglang-router."""
 
 from __future__ import annotations
 
 from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member
-from slurm_bench.stack.routers.base import Front
+from slurm_bench.stack.routers.base import RouterContext
 from slurm_bench.stack.routers.gateway import GatewayStack
 
 
@@ -17,8 +17,8 @@ class SGLangRouterStack(GatewayStack):
     diagnostics = Diagnostics([Signature("image", r"No module named '?sglang_router")])
     in_engine_image = True
 
-    def protection(self, front: Front) -> Launch:
+    def api_key_launch(self, context: RouterContext) -> Launch:
         return keys.as_flags(["api-key"])
 
-    def bootstraps(self, prefill: Member) -> bool:
+    def needs_bootstrap_port(self, prefill: Member) -> bool:
         return True

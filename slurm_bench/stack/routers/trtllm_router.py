@@ -1,4 +1,4 @@
-"""TensorRT-LLM's own proxy for prefill and decode."""
+"""This module starts `trtllm-serve disaggregated`, TensorRT-LLM's proxy for prefill and decode."""
 
 from __future__ import annotations
 
@@ -9,50 +9,49 @@ from slurm_bench.contract.placeholders import LOOPBACK, OUT, port
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.parsing import merge
-from slurm_bench.stack.base import AnyDeployment, Launch, as_file, chosen_on_node, render, use
-from slurm_bench.stack.engines.trtllm import MPIRUN, ON_THIS_NODE, options
-from slurm_bench.stack.routers.base import Command, Front, RouterStack
+from slurm_bench.stack.base import AnyDeployment, Launch, as_file, owned_flags, render
+from slurm_bench.stack.engines.trtllm import LOCAL_MPI_ENV, MPIRUN, options
+from slurm_bench.stack.routers.base import RouterCommand, RouterContext, RouterStack
 
 _FILE = "proxy.yaml"
 _FLAGS = ("log-level", "schedule-style", "metadata-server-config-file")
-"""All else in `args` goes into its file."""
+"""The entries of `args` that are command-line flags. All others go into the proxy's configuration file."""
 
 
-def _servers(front: Front, role: str) -> dict[str, Any]:
-    urls = [member.url.removeprefix("http://") for member in front.serving if member.role.name == role]
-    policy = {"router": {"type": front.router.policy}} if front.router.policy else {}
+def _servers(context: RouterContext, role: str) -> dict[str, Any]:
+    urls = [member.url.removeprefix("http://") for member in context.serving if member.role.name == role]
+    policy = {"router": {"type": context.router.policy}} if context.router.policy else {}
     return {"num_instances": len(urls), "urls": urls, **policy}
 
 
 class TRTLLMRouterStack(RouterStack):
     engine = "trtllm"
     policies = ("round_robin", "load_balancing", "kv_cache_aware", "conversation")
-    owned = {
-        **use("request_timeout", "request-timeout"),
-        **chosen_on_node("hostname", "port", "config", "config-file"),
-    }
+    owned = owned_flags(request_timeout=["request-timeout"], on_node=["hostname", "port", "config", "config-file"])
     in_engine_image = True
     simulated_as = "trtllm-router"
     takes_key = False
 
-    def command(self, front: Front) -> Command:
-        given = front.router.args
-        ours = {
-            "context_servers": _servers(front, "prefill"),
-            "generation_servers": _servers(front, "decode"),
+    def command(self, context: RouterContext) -> RouterCommand:
+        user_args = context.router.args
+        config = {
+            "context_servers": _servers(context, "prefill"),
+            "generation_servers": _servers(context, "decode"),
             "hostname": LOOPBACK,
             "port": port(ROUTER, "http"),
         }
-        rest = options.nested({name: value for name, value in given.items() if name not in (*_FLAGS, "api-key")})
+        user_config = options.nested(
+            {name: value for name, value in user_args.items() if name not in (*_FLAGS, "api-key")}
+        )
         flags = {
             "config_file": f"{OUT}/{_FILE}",
-            "request_timeout": math.ceil(front.router.request_timeout),  # Both are 180 s by default.
-            "server_start_timeout": math.ceil(front.startup_s),
-            **{name.replace("-", "_"): given.get(name) for name in _FLAGS},
+            "request_timeout": math.ceil(context.router.request_timeout),  # Both timeouts are 180 s by default.
+            "server_start_timeout": math.ceil(context.startup_s),
+            **{name.replace("-", "_"): user_args.get(name) for name in _FLAGS},
         }
-        files = {_FILE: as_file(merge.merge(ours, rest, free=True))}
-        launch = Launch(env=dict(ON_THIS_NODE), ports={"http": 1}, files=files)
-        return Command([*MPIRUN, "trtllm-serve", "disaggregated", *render(flags)], launch)
+        files = {_FILE: as_file(merge.merge(config, user_config, free=True))}
+        launch = Launch(env=dict(LOCAL_MPI_ENV), ports={"http": 1}, files=files)
+        return RouterCommand([*MPIRUN, "trtllm-serve", "disaggregated", *render(flags)], launch)
 
-    def fronts(self, deployment: AnyDeployment) -> bool:
-        return isinstance(deployment, Disaggregated) and super().fronts(deployment)
+    def supports(self, deployment: AnyDeployment) -> bool:
+        return isinstance(deployment, Disaggregated) and super().supports(deployment)

@@ -1,4 +1,4 @@
-"""The container runtimes, by name."""
+"""This package has a `RuntimeStack` for each container runtime, registered under the name that cluster files use."""
 
 from slurm_bench.stack.runtimes.apptainer import ApptainerStack
 from slurm_bench.stack.runtimes.base import RuntimeStack

@@ -1,18 +1,17 @@
-"""Apptainer."""
+"""This module runs a process in an Apptainer container."""
 
 from __future__ import annotations
 
 from slurm_bench.contract.placeholders import PARTIAL
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 from slurm_bench.stack import jit_cache
-from slurm_bench.stack.runtimes.base import Container, RuntimeStack, cached, is_file, reference
+from slurm_bench.stack.runtimes.base import Container, RuntimeStack, image_file, is_file, reference
 
 _WITH_MOUNT_POINT = ("sh", "-c", 'mkdir -m 1777 "$0" 2>/dev/null; exec "$@"', jit_cache.AITER_TABLES)
-"""The container's /tmp is the node's, in which Apptainer makes no mount point. Other users can still write there."""
+"""A command prefix that creates AITER's folder, writable for other users too.
 
-
-def _file(image: str) -> str:
-    return image if is_file(image) else cached(image, ".sif")
+The container's /tmp is the node's, and Apptainer does not create mount points there.
+"""
 
 
 class ApptainerStack(RuntimeStack):
@@ -21,11 +20,12 @@ class ApptainerStack(RuntimeStack):
     def prepare(self, image: str) -> Image:
         if is_file(image):
             return Image(image, file=image)
-        return Image(image, file=_file(image), fetch=["apptainer", "pull", PARTIAL, f"docker://{reference(image)}"])
+        fetch = ["apptainer", "pull", PARTIAL, f"docker://{reference(image)}"]
+        return Image(image, file=image_file(image, ".sif"), fetch=fetch)
 
     def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         # Without --no-eval a shell inside would expand $(...) in variables. The host's /dev is shared, and
-        # --rocm would lay the host's ROCm libraries over the image's, so AMD needs no flag.
+        # --rocm would mount the host's ROCm libraries over the image's, so AMD needs no flag.
         argv = ["apptainer", "exec", "--no-eval", "--cleanenv", "--writable-tmpfs"]
         if container.root:
             argv.append("--fakeroot")
@@ -35,6 +35,6 @@ class ApptainerStack(RuntimeStack):
             argv += ["--bind", mount]
         if jit_cache.AMD_MOUNT in container.mounts:
             argv = [*_WITH_MOUNT_POINT, *argv]
-        argv += [*container.extra, _file(container.image)]
+        argv += [*container.extra, image_file(container.image, ".sif")]
         # A second container sees the first one's processes, and all its files but those written over the image.
         return [Wrapper("container", argv, env_prefix="APPTAINERENV_")], AttachCommands(start_new=list(argv))

@@ -1,4 +1,4 @@
-"""What the planner asks of a container runtime. The base is runtime `none`: programs come from PATH."""
+"""This module defines the interface of a container runtime, and helpers that parse image names."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from slurm_bench.contract.placeholders import CACHE, gpu_ids, is_path
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 
 HF_HOME = f"{CACHE}/huggingface"
-"""Where a container finds weights, unless it is told another place."""
+"""The Hugging Face cache that a container uses, unless the user sets another."""
 
 
 @dataclass(frozen=True)
@@ -20,25 +20,29 @@ class Container:
     vendor: str
     gpus: tuple[int, ...]
     variables: tuple[str, ...]
-    """The names to pass in. Values, secrets among them, travel in the environment and on no command line."""
+    """The names of the variables to pass in. Their values, which include secrets, are on no command line."""
     mounts: tuple[str, ...]
     extra: tuple[str, ...]
+    """The cluster file's `runtime_args`."""
     root: bool = False
-    """It runs as root."""
+    """True if the process runs as root."""
     nodes: tuple[int, ...] = ()
-    """With these, it is a PMIx task for each GPU on each of them."""
+    """The nodes of a multi-node MPI worker, which runs one PMIx task per GPU on each. Otherwise empty."""
 
 
 class RuntimeStack:
+    """A container runtime. This base class is the runtime `none`, under which programs come from PATH."""
+
     program: str | None = None
-    """What must be on the nodes' PATH."""
+    """The program that must be on the nodes' PATH."""
     starts_tasks = False
-    """Its containers can be the tasks of a PMIx step."""
+    """True if the runtime's containers can be the tasks of a PMIx step."""
 
     def __init__(self, sudo: bool = False) -> None:
         self.sudo = sudo
 
     def prepare(self, image: str) -> Image:
+        """Return how a node fetches this image, and where it keeps it."""
         return Image(image)
 
     def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
@@ -46,11 +50,11 @@ class RuntimeStack:
         return [], AttachCommands()
 
     def gpu_view(self, vendor: str) -> str | None:
-        """How its containers number the GPUs. None if the launcher shows them only their own."""
+        """Return the field of `NodeGpus` that numbers a container's GPUs, or None if it sees only its own."""
         return "visible"
 
     def gpu_env(self, vendor: str, gpus: tuple[int, ...], contained: bool) -> dict[str, str | None]:
-        """Show a process its own GPUs. None removes a variable."""
+        """Return the variables that restrict a process to its GPUs. A value of None removes the variable."""
         if vendor == "none":
             return {}
         view = self.gpu_view(vendor) if contained else "visible"
@@ -67,16 +71,23 @@ class RuntimeStack:
 
 
 def is_file(image: str) -> bool:
+    """Return whether an image is a file, and not a name in a registry."""
     return is_path(image) or image.endswith((".sqsh", ".sif"))
 
 
-def cached(image: str, suffix: str) -> str:
+def image_file(image: str, suffix: str) -> str:
+    """Return the file that holds an image: the image itself if it is a file, or else its copy in the cache."""
+    if is_file(image):
+        return image
     readable = re.sub(r"[^\w.-]+", "-", image)[-80:]
     return f"{CACHE}/images/{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}{suffix}"
 
 
 def split_registry(image: str) -> tuple[str | None, str]:
-    """`nvcr.io/nvidia/x:1` and enroot's `nvcr.io#nvidia/x:1` are both (`nvcr.io`, `nvidia/x:1`)."""
+    """Split an image into its registry, if it names one, and the rest.
+
+    Both `nvcr.io/nvidia/x:1` and enroot's `nvcr.io#nvidia/x:1` give (`nvcr.io`, `nvidia/x:1`).
+    """
     first, slash, rest = image.removeprefix("docker://").replace("#", "/", 1).partition("/")
     if slash and ("." in first or ":" in first or first == "localhost"):
         return first, rest
@@ -84,16 +95,18 @@ def split_registry(image: str) -> tuple[str | None, str]:
 
 
 def reference(image: str, default_registry: str | None = None) -> str:
+    """Return an image's name as Docker spells it."""
     registry, name = split_registry(image)
     return "/".join(part for part in (registry or default_registry, name) if part)
 
 
 def split_version(image: str) -> tuple[str, str]:
-    """The repository without its registry, and the digest or else the tag."""
+    """Return an image's repository without the registry, and its digest or else its tag."""
     name, _, digest = split_registry(image)[1].partition("@")
     repository, _, tag = name.partition(":")
     return repository, digest or tag or "latest"
 
 
 def at_digest(image: str, digest: str) -> str:
+    """Return the name of an image with this digest in place of its tag."""
     return "/".join(filter(None, (split_registry(image)[0], split_version(image)[0]))) + f"@{digest}"

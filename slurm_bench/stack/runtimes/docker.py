@@ -1,4 +1,4 @@
-"""Docker and podman."""
+"""This module runs a process in a Docker or podman container."""
 
 from __future__ import annotations
 
@@ -12,81 +12,83 @@ from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack, re
 # A container belongs to the daemon, so scancel does not end it. This shell ends it when its standard input
 # closes, which happens however the job dies.
 _UNTIL_STDIN_CLOSES = 'exec 3<&0; "$@" </dev/null & p=$!; { cat <&3; kill -9 $p; } >/dev/null 2>&1 & wait $p'
-_GIVE_BACK = 'chown -hR "$(stat -c %u:%g "$1")" "$@"'
-"""The first folder is the user's, whichever id that has in a container."""
-_MENDING_PODMAN = 'case $("$@" 2>&1) in *"podman system migrate"*) podman system migrate && "$@";; esac'
-"""Once Slurm has killed all its processes, podman refuses every command on the node until it is told this one."""
+_CHOWN_TO_USER = 'chown -hR "$(stat -c %u:%g "$1")" "$@"'
+"""A script that gives folders to the owner of the first one. That is the user, whatever their id in the container."""
+_RETRY_AFTER_MIGRATE = 'case $("$@" 2>&1) in *"podman system migrate"*) podman system migrate && "$@";; esac'
+"""Once Slurm has killed all of podman's processes, podman refuses every command until `system migrate` has run."""
 
 
 class DockerStack(RuntimeStack):
     program: str = "docker"
-    registry: str | None = None
+    default_registry: str | None = None
+    has_daemon = True
+    """True if root starts each container, outside the job's cgroup and without the user's rights, as sudo does."""
 
     @property
     def command(self) -> list[str]:
         return ["sudo", "-n", self.program] if self.sudo else [self.program]
 
-    @property
-    def leaves_the_job(self) -> bool:
-        """Root starts the container, outside the job's cgroup and with none of the user's rights."""
-        return True
-
     def prepare(self, image: str) -> Image:
-        name = reference(image, self.registry)
+        name = reference(image, self.default_registry)
         return Image(image, fetch=[*self.command, "pull", name], store=self.command, reference=name)
 
     def gpu_view(self, vendor: str) -> str | None:
         return "contained" if vendor == "amd" else None
 
-    def identity(self, container: Container) -> list[str]:
+    def user_flags(self, container: Container) -> list[str]:
         user = "0:0" if container.root else f"{placeholders.UID}:{placeholders.GID}"
         return ["--user", user, "--group-add", placeholders.GROUPS]  # --user drops the groups.
 
-    def amd(self) -> list[str]:
-        # The render group has another number in every image, so the device's own is added.
+    def amd_flags(self) -> list[str]:
+        # The render group has another number in every image, so the group of /dev/kfd is added by number.
         groups = ["--group-add", "video", "--group-add", placeholders.KFD_GROUP]
         return ["--device", "/dev/kfd", "--device", placeholders.RENDER_NODES, *groups]
 
-    def nvidia(self, gpus: tuple[int, ...]) -> list[str]:
+    def nvidia_flags(self, gpus: tuple[int, ...]) -> list[str]:
         # The value is CSV, so a list of devices needs its own quotes.
         return ["--gpus", f'"device={gpu_ids(gpus, "physical")}"']
 
-    def limits(self) -> list[str]:
+    def limit_flags(self) -> list[str]:
         ulimits = ["--ulimit", "memlock=-1", "--ulimit", "stack=67108864", "--ulimit", "nofile=1048576"]
         return [*ulimits, "--cpuset-cpus", placeholders.CPUS]
 
-    def removal(self, name: str) -> list[str]:
+    def remove_command(self, name: str) -> list[str]:
         return [*self.command, "rm", "--force", name]
 
-    def _devices(self, container: Container) -> list[str]:
+    def _device_flags(self, container: Container) -> list[str]:
         if not container.gpus:
             return []
         argv = ["--cap-add", "SYS_PTRACE", "--cap-add", "IPC_LOCK", "--security-opt", "seccomp=unconfined"]
         argv += ["--device", placeholders.INFINIBAND]
         if container.vendor == "amd":
-            argv += self.amd()
+            argv += self.amd_flags()
         elif container.vendor == "nvidia":
-            argv += [*self.nvidia(container.gpus), "--device", placeholders.IMEX]
+            argv += [*self.nvidia_flags(container.gpus), "--device", placeholders.IMEX]
         return argv
 
-    def _variables(self, container: Container) -> list[str]:
+    def _env_flags(self, container: Container) -> list[str]:
         # The image has no account for the user's id, and Python asks for a name and a home.
-        own = {"HOME": placeholders.CONTAINER_HOME, "USER": placeholders.USER}
-        given = [f"{name}={value}" for name, value in own.items() if name not in container.variables]
-        if self.sudo:  # It empties the environment, and logs what it is told to keep.
-            return [*_each("--env", given), "--env-file", placeholders.ENV_FILE]
-        return _each("--env", [*given, *container.variables])
+        defaults = {"HOME": placeholders.CONTAINER_HOME, "USER": placeholders.USER}
+        assignments = [f"{name}={value}" for name, value in defaults.items() if name not in container.variables]
+        if self.sudo:  # sudo clears the environment, and logs any variable that it is told to keep.
+            return [*_repeat_flag("--env", assignments), "--env-file", placeholders.ENV_FILE]
+        return _repeat_flag("--env", [*assignments, *container.variables])
 
     def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         name = f"slurm-bench-{placeholders.JOB_ID}-{container.name}"
-        shell = ["--entrypoint", "/bin/sh", reference(container.image, self.registry), "-c"]
+        shell = ["--entrypoint", "/bin/sh", reference(container.image, self.default_registry), "-c"]
         argv = [*self.command, "run", "--rm", "--interactive", "--init", "--name", name]
-        argv += ["--network", "host", "--ipc", "host", *self.identity(container), *self.limits()]
-        argv += [*self._devices(container), *_each("--volume", container.mounts), *self._variables(container)]
+        argv += ["--network", "host", "--ipc", "host", *self.user_flags(container), *self.limit_flags()]
+        argv += [
+            *self._device_flags(container),
+            *_repeat_flag("--volume", container.mounts),
+            *self._env_flags(container),
+        ]
+        is_host_root = container.root and (self.has_daemon or self.sudo)
         teardown = Teardown(
-            remove=self.removal(name),
+            remove=self.remove_command(name),
             list_remaining=[*self.command, "ps", "--all", "--quiet", "--filter", f"name=^{name}$"],
-            finalize=self._giving_back(container, shell) if container.root and self.leaves_the_job else [],
+            finalize=self._chown_command(container, shell) if is_host_root else [],
         )
         launcher = [*argv, *container.extra, *shell, _UNTIL_STDIN_CLOSES, "sh"]
         return [Wrapper("container", launcher, teardown=teardown)], AttachCommands(
@@ -97,46 +99,43 @@ class DockerStack(RuntimeStack):
             remove_stale=[*self.command, "rm", name],
         )
 
-    def _giving_back(self, container: Container, shell: list[str]) -> list[str]:
-        """What root wrote into the run and the cache becomes the user's."""
+    def _chown_command(self, container: Container, shell: list[str]) -> list[str]:
+        """Return the command that gives the user the files that root wrote into the run and the cache."""
         run = [*self.command, "run", "--rm", "--network", "host", "--user", "0:0"]
-        run += [*_each("--volume", container.mounts), *container.extra]
-        return [*run, *shell, _GIVE_BACK, "sh", placeholders.OUT, placeholders.CONTAINER_HOME, HF_HOME]
+        run += [*_repeat_flag("--volume", container.mounts), *container.extra]
+        return [*run, *shell, _CHOWN_TO_USER, "sh", placeholders.OUT, placeholders.CONTAINER_HOME, HF_HOME]
 
 
 class PodmanStack(DockerStack):
-    """Without sudo it has no daemon: the container stays in the job, and its root is the user."""
+    """Podman has no daemon. Without sudo, a container stays inside the job, and its root is the user."""
 
     program = "podman"
-    registry = "docker.io"  # With a short name it would stop to ask which registry is meant.
-
-    @property
-    def leaves_the_job(self) -> bool:
-        return self.sudo
+    has_daemon = False
+    default_registry = "docker.io"  # Given a short name, podman would stop to ask which registry is meant.
 
     def gpu_view(self, vendor: str) -> str | None:
         if not self.sudo:
             return "visible"
         return "contained" if vendor == "amd" else "physical"
 
-    def identity(self, container: Container) -> list[str]:
-        # So the whole image is writable, and what is written outside it is the user's.
-        return super().identity(container) if self.sudo else ["--user", "0:0", "--group-add", "keep-groups"]
+    def user_flags(self, container: Container) -> list[str]:
+        # A rootless container's root can write to the whole image, and its files on the host belong to the user.
+        return super().user_flags(container) if self.sudo else ["--user", "0:0", "--group-add", "keep-groups"]
 
-    def amd(self) -> list[str]:
+    def amd_flags(self) -> list[str]:
         # keep-groups holds the user's groups, and allows no other.
-        return super().amd() if self.sudo else ["--device", "/dev/kfd", "--device", "/dev/dri"]
+        return super().amd_flags() if self.sudo else ["--device", "/dev/kfd", "--device", "/dev/dri"]
 
-    def nvidia(self, gpus: tuple[int, ...]) -> list[str]:
+    def nvidia_flags(self, gpus: tuple[int, ...]) -> list[str]:
         return ["--device", "nvidia.com/gpu=all"]
 
-    def limits(self) -> list[str]:
-        return ["--ulimit", "host"]  # Without root it cannot raise them.
+    def limit_flags(self) -> list[str]:
+        return ["--ulimit", "host"]  # Rootless podman cannot raise the limits.
 
-    def removal(self, name: str) -> list[str]:
-        remove = [*self.command, "rm", "--force", "--time", "0", name]  # Or it would ask first, and wait 10 s.
-        return remove if self.sudo else ["sh", "-c", _MENDING_PODMAN, "sh", *remove]
+    def remove_command(self, name: str) -> list[str]:
+        remove = [*self.command, "rm", "--force", "--time", "0", name]  # By default podman waits 10 s to kill.
+        return remove if self.sudo else ["sh", "-c", _RETRY_AFTER_MIGRATE, "sh", *remove]
 
 
-def _each(flag: str, values: Iterable[str]) -> list[str]:
+def _repeat_flag(flag: str, values: Iterable[str]) -> list[str]:
     return [word for value in values for word in (flag, value)]

@@ -1,7 +1,8 @@
-"""SGLang."""
+"""This package starts and checks SGLang workers."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +15,11 @@ from slurm_bench.spec.engines import Program, SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, use, version_key, whole
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, owned_flags, version_key, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
-from slurm_bench.stack.engines.sglang import backends, profiling
+from slurm_bench.stack.engines.sglang import backends
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.profiling import FOLDER
 
 _SETTINGS_CHECK = """import argparse
 from sglang.srt.server_args import ServerArgs
@@ -38,32 +40,38 @@ INCREMENTAL = "incremental-streaming-output"
 _INCREMENTAL_SINCE = (0, 5, 12)
 _DRAFT_REVISION_SINCE = (0, 5, 12)
 _LATEST = (1, 1)
-_LONG_OUTPUT = 1024
+"""The release that the tag `latest` is taken to be."""
+_LONG_OUTPUT_TOKENS = 1024
+"""The output length from which streaming that is not incremental gets a warning."""
 _DP_PORTS = 16
-_DERIVED_PORTS_START = 233
+"""The number of ports that are reserved for the sockets of DP attention."""
+_DP_PORT_OFFSET = 233
+"""How far above --port SGLang puts the sockets of DP attention if it has no --dist-init-addr."""
+_DP_ATTENTION_FLAGS = ("enable-dp-attention", "attn-dp-size", "attention-data-parallel-size")
 _GRPC_FLAGS = ("grpc-port", "grpc-mode", "smg-grpc-mode")
+_PROFILER_ACTIVITIES = {"torch": ["CPU", "GPU"], "nsys": ["CUDA_PROFILER"], "rocprof": ["ROCPROF"]}
 
 
 def release(image: str | None, aliases: Mapping[str, str], engine: Program | None = None) -> tuple[int, ...]:
-    """From the recipe's word for it, else from the name of the image that runs, or of its alias. Empty if unknown."""
+    """Return SGLang's release from `engine.version`, the image's name or its alias. It is empty if unknown."""
     if isinstance(engine, SGLang) and engine.version:
         return version_key(engine.version)
     for name in (aliases.get(image or "", ""), image or ""):
         if name.endswith("lmsysorg/sglang:latest"):
             return _LATEST
-        if found := re.search(r"sglang[a-z-]*[:_+-]v?(\d+\.\d+\.\d+)", name):
-            return version_key(found[1])
+        if match := re.search(r"sglang[a-z-]*[:_+-]v?(\d+\.\d+\.\d+)", name):
+            return version_key(match[1])
     return ()
 
 
-def release_of(role: Role) -> tuple[int, ...]:
+def detect_release(role: Role) -> tuple[int, ...]:
     return release(role.image, role.aliases, role.deployment.engine)
 
 
 def _dp_attention(role: Role) -> dict[str, Any]:
     if role.workers.dp == 1:
         return {}
-    if release_of(role) >= (1,):
+    if detect_release(role) >= (1,):
         return {"attn-dp-size": role.workers.dp}
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
 
@@ -72,9 +80,9 @@ def _has_several_tokenizers(role: Role) -> bool:
     return (whole(role.args.get("tokenizer-worker-num")) or 1) > 1
 
 
-def _refuse_key(role: Role) -> None:
-    """Raise `FieldError` for a setting beside which SGLang does not start with an API key."""
-    if _has_several_tokenizers(role) and () < release_of(role) < (1,):
+def _check_api_key_works(role: Role) -> None:
+    """Raise `FieldError` for a setting with which SGLang does not start if it is given an API key."""
+    if _has_several_tokenizers(role) and () < detect_release(role) < (1,):
         problem = "is above 1, and SGLang before 1.0 then refuses an API key. Remove it or api-key, or use SGLang 1.0."
         raise FieldError(role.arg_path("tokenizer-worker-num"), problem)
     if role.args.get("grpc-port"):
@@ -82,18 +90,21 @@ def _refuse_key(role: Role) -> None:
 
 
 def _rendezvous(member: Member, port_purpose: str) -> Launch:
-    """Where the ranks meet. DP attention's sockets there unpickle what arrives, so they leave a node only if needed."""
+    """Return the settings through which a worker's ranks find each other.
+
+    DP attention's sockets unpickle whatever arrives, so they are reachable from other nodes only if they must be.
+    """
     if member.spans_nodes:
-        # SGLang 1.0 turns other hosts away from those sockets. Earlier releases ignore both variables.
+        # SGLang 1.0 refuses other hosts on these sockets. Earlier releases ignore both variables.
         peers = ",".join([LOOPBACK, *map(host, member.nodes)])
         env = {"SGLANG_ZMQ_ALLOWED_PEERS": peers, "SGLANG_ZMQ_SOURCE_IP": host(member.node)}
         leader = host(member.nodes[0])
     elif member.role.workers.dp == 1:
         return Launch()
     elif member.role.name == "prefill" and member.address != LOOPBACK:
-        # Prefill takes the host of --dist-init-addr for that of its bootstrap server, which other nodes must reach.
-        # Without the flag, the sockets are on loopback, at a fixed distance from --port.
-        return Launch(ports={port_purpose: _DERIVED_PORTS_START + _DP_PORTS})
+        # Prefill also binds its bootstrap server to the host of --dist-init-addr, and other nodes must reach it.
+        # Without the flag, the sockets are on loopback, at a fixed offset from --port.
+        return Launch(ports={port_purpose: _DP_PORT_OFFSET + _DP_PORTS})
     else:
         env, leader = {}, LOOPBACK
     return Launch({"dist-init-addr": f"{leader}:{port(member.worker, 'dist')}"}, env, {"dist": _DP_PORTS})
@@ -105,18 +116,19 @@ class SGLangStack(EngineStack):
     simulated_as = "sglang"
     transfers = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-a2a-backend",)
-    owned = {
-        **use("model", "model", "model-path", "served-model-name"),
-        **use("tp", "tp", "tp-size", "tensor-parallel-size"),
-        **use("dp", "dp", "dp-size", "data-parallel-size", "enable-dp-attention"),
-        **use("dp", "attn-dp-size", "attention-data-parallel-size"),
-        **use("pp", "pp", "pp-size", "pipeline-parallel-size"),
-        **use("ep", "ep", "ep-size", "expert-parallel-size"),
-        **use("prefill", "disaggregation-mode"),
-        **use("transfer", "disaggregation-transfer-backend"),
-        **chosen_on_node("host", "port", "nccl-port", "dist-init-addr", "nccl-init-addr", "nnodes", "node-rank"),
-        **chosen_on_node("disaggregation-bootstrap-port", "base-gpu-id"),
-    }
+    owned = owned_flags(
+        model=["model", "model-path", "served-model-name"],
+        tp=["tp", "tp-size", "tensor-parallel-size"],
+        dp=["dp", "dp-size", "data-parallel-size", *_DP_ATTENTION_FLAGS],
+        pp=["pp", "pp-size", "pipeline-parallel-size"],
+        ep=["ep", "ep-size", "expert-parallel-size"],
+        prefill=["disaggregation-mode"],
+        transfer=["disaggregation-transfer-backend"],
+        on_node=[
+            *("host", "port", "nccl-port", "dist-init-addr", "nccl-init-addr", "nnodes", "node-rank"),
+            *("disaggregation-bootstrap-port", "base-gpu-id"),
+        ],
+    )
     default_router = "sglang-router"
     context_flag = "context-length"
     must_agree = ("page-size", "kv-cache-dtype")
@@ -127,14 +139,16 @@ class SGLangStack(EngineStack):
         "version": "/get_server_info",
         "flush": "/flush_cache",
     }
+    storage_flush_route = "/hicache/storage-backend/clear"
+    """The route that empties HiCache's storage backend."""
     dialect = "generate"
-    cache_flags = ("hicache-storage-backend",)
+    kv_sharing_flags = ("hicache-storage-backend",)
     port_purpose = "http"
-    """The purpose under which the port of --port is reserved."""
+    """The name under which the value of --port is reserved in `Launch.ports`."""
     settings_check = _SETTINGS_CHECK
     parser_skips = 3
     packages = ("sglang",)
-    profilers = tuple(profiling.ACTIVITIES)
+    profilers = tuple(_PROFILER_ACTIVITIES)
 
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "sglang.launch_server"]
@@ -147,21 +161,21 @@ class SGLangStack(EngineStack):
         if not self.takes_key or any(map(role.args.get, _GRPC_FLAGS)) or role.has_variable("SGLANG_GRPC_PORT"):
             return False
         if role.name != "worker" and role.has_variable("SGLANG_RUST_SERVER"):
-            return False  # That server also holds the bootstrap routes, to which the ranks send no key.
+            return False  # The Rust server also holds the bootstrap routes, to which the ranks send no key.
         # A --config file may set the number of tokenizer workers.
-        return release_of(role) >= (1,) or not (_has_several_tokenizers(role) or role.args.get("config"))
+        return detect_release(role) >= (1,) or not (_has_several_tokenizers(role) or role.args.get("config"))
 
-    def protection(self, member: Member) -> Launch:
+    def api_key_launch(self, member: Member) -> Launch:
         flags = [*(["api-key"] if member.key is KeyUse.REQUIRED else []), *member.role.key_flags]
         calls_prefill = flags and member.role.name == "decode"
         return keys.as_flags(flags) | (keys.patches() if calls_prefill else Launch())
 
     def peers_use_http_host(self, role: Role) -> bool:
-        """Prefill's bootstrap server listens there."""
+        """Prefill's bootstrap server listens on the same address as its HTTP server."""
         return role.name == "prefill"
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
-        workers, spans = member.role.workers, member.spans_nodes
+        workers = member.role.workers
         launch = Launch(
             args={
                 "model-path": model_path,
@@ -178,10 +192,10 @@ class SGLangStack(EngineStack):
             env={"SGLANG_HOST_IP": member.address, "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
             ports={"http": 1, self.port_purpose: 1, "nccl": 1},
         )
-        if release_of(member.role) >= _INCREMENTAL_SINCE:
-            launch.args[INCREMENTAL] = True  # Or each chunk of /generate repeats the whole answer so far.
+        if detect_release(member.role) >= _INCREMENTAL_SINCE:
+            launch.args[INCREMENTAL] = True  # Otherwise each chunk of /generate repeats the whole response so far.
         launch |= _rendezvous(member, self.port_purpose)
-        if spans:
+        if member.spans_nodes:
             launch.args |= {"nnodes": len(member.nodes), "node-rank": member.rank}
         if member.role.name != "worker":
             launch.args["disaggregation-mode"] = member.role.name
@@ -190,94 +204,99 @@ class SGLangStack(EngineStack):
             launch.ports["bootstrap"] = 1
         return launch
 
-    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+    def transfer_launch(self, transfer: Transfer, member: Member) -> Launch:
         return backends.transfer(transfer)
 
-    def moe(self, moe: MoE, role: Role) -> Launch:
+    def moe_launch(self, moe: MoE, role: Role) -> Launch:
         return backends.moe(moe, role)
 
-    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
+    def ignored_fields(self, backend: MoE | Transfer) -> Mapping[str, str]:
         return backends.ignored(backend)
 
     def moe_tokens_per_rank(self, moe: MoE, role: Role, concurrency: int) -> int | None:
         return backends.tokens_per_rank(moe, role, concurrency)
 
     def profile_launch(self, profile: Profile, role: Role) -> Launch:
-        return profiling.launch(profile)
+        watchdog_s = max(300, math.ceil(profile.timeout))  # SGLang writes the trace in the middle of a step.
+        return Launch({"watchdog-timeout": watchdog_s}, {"SGLANG_TORCH_PROFILER_DIR": FOLDER})
 
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
-        return profiling.routes(profile)
+        body = {"num_steps": profile.steps, "activities": _PROFILER_ACTIVITIES[profile.kind], "with_stack": False}
+        return Routes("/start_profile", "/stop_profile", body, stops_twice=False)
 
-    def profile_access(self, role: Role) -> dict[str, Any]:
-        return {"admin-api-key": True} if (release_of(role) or _LATEST) >= (1,) else {}
+    def profile_key_flags(self, role: Role) -> dict[str, Any]:
+        return {"admin-api-key": True} if self.takes_key and (detect_release(role) or _LATEST) >= (1,) else {}
 
-    def check_profile(self, profile: Profile, role: Role) -> None:
-        if profile.kind == "rocprof" and (role.workers.pp > 1 or (release_of(role) or _LATEST) < (1,)):
+    def validate_profile(self, profile: Profile, role: Role) -> None:
+        if profile.kind == "rocprof" and (role.workers.pp > 1 or (detect_release(role) or _LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
 
     def validate(self, role: Role) -> list[str]:
-        if role.workers.dp == 1 or release_of(role):
+        if role.workers.dp == 1 or detect_release(role):
             return []
         return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
 
     def predict_rejection(self, role: Role) -> None:
         router = role.deployment.router
         if role.args.get("api-key") or (router and router.args.get("api-key")):
-            _refuse_key(role)
+            _check_api_key_works(role)
         chunk, page = whole(role.args.get("chunked-prefill-size")), whole(role.args.get("page-size"))
         if chunk and page and chunk % page and role.name != "decode":
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
             raise FieldError(role.arg_path("chunked-prefill-size"), problem)
 
     def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
-        native = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
-        incremental = role.args.get(INCREMENTAL, release_of(role) >= _INCREMENTAL_SINCE)
-        if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT:
+        sends_ids = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
+        native = sends_ids and self.dialect == "generate"
+        incremental = role.args.get(INCREMENTAL, detect_release(role) >= _INCREMENTAL_SINCE)
+        if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT_TOKENS:
             return [
                 "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
                 f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has."
             ]
         return []
 
-    def capacity(self, args: Mapping[str, Any]) -> tuple[str, int] | None:
-        tokens = whole(args.get("max-total-tokens"))
-        return ("max-total-tokens", tokens) if tokens else None
+    def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
+        tokens = whole(role.args.get("max-total-tokens"))
+        if tokens and load.isl and tokens <= load.isl:
+            problem = f"is {tokens}, a KV cache that cannot hold one prompt of {load.isl} tokens. Raise it."
+            raise FieldError(role.arg_path("max-total-tokens"), problem)
 
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
-        stores = role.args.get("hicache-storage-backend")
-        return {**self.routes, "flush_offloaded": "/hicache/storage-backend/clear"} if stores else self.routes
+        storage = role.args.get("hicache-storage-backend")
+        return {**self.routes, "flush_offloaded": self.storage_flush_route} if storage else self.routes
 
-    def repositories(self, role: Role) -> dict[str, str | None]:
+    def draft_models(self, role: Role) -> dict[str, str | None]:
         draft = role.args.get("speculative-draft-model-path") or role.args.get("speculative-draft-model")
         return {draft: role.args.get("speculative-draft-model-revision")} if draft else {}
 
     def tokenizers(self, role: Role) -> dict[str, str | None]:
         tokenizer = role.args.get("tokenizer-path")
-        return {str(tokenizer): self.given_revision(role)} if tokenizer else {}
+        return {str(tokenizer): self.model_revision(role)} if tokenizer else {}
 
-    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    def revision_flags(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         """`--revision` also applies to a tokenizer's repository and, in older releases, to the draft model's."""
-        drafts = {name: revision for name, revision in self.repositories(role).items() if not is_path(str(name))}
-        if role.args.get("config") or (drafts and release_of(role) < _DRAFT_REVISION_SINCE):
+        drafts = {name: revision for name, revision in self.draft_models(role).items() if not is_path(str(name))}
+        if role.args.get("config") or (drafts and detect_release(role) < _DRAFT_REVISION_SINCE):
             return {}
-        if role.args.get("speculative-draft-model-revision") and set(self.repositories(role)) <= {model_path}:
+        if role.args.get("speculative-draft-model-revision") and set(self.draft_models(role)) <= {model_path}:
             return {}  # A draft that comes with the model must have the model's revision.
-        found: dict[str, dict[str, Any]] = {}
+        pinned: dict[str, dict[str, Any]] = {}
         shares_revision = any(name != model_path and not is_path(name) for name in self.tokenizers(role))
-        if model_path in commits and not self.given_revision(role) and not shares_revision:
-            found[model_path] = {"revision": commits[model_path]}
+        if model_path in commits and not self.model_revision(role) and not shares_revision:
+            pinned[model_path] = {"revision": commits[model_path]}
         for name, revision in drafts.items():
-            if not revision and name in commits and (name != model_path or found):
-                found.setdefault(name, {})["speculative-draft-model-revision"] = commits[name]
-        return found
+            if not revision and name in commits and (name != model_path or pinned):
+                pinned.setdefault(name, {})["speculative-draft-model-revision"] = commits[name]
+        return pinned
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         return backends.draft_tokens(args)
 
     def fakes(self, role: Role) -> list[str]:
         flags = (("ep-dispatch-algorithm", "fake"), ("load-format", "dummy"))
-        found = [f"--{flag} {value}" for flag, value in flags if role.args.get(flag) == value]
-        names = ("SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS")
-        return found + [
-            f"{name}={role.env[name]}" for name in names if role.env.get(name) not in (None, "", "0", "-1", "false")
-        ]
+        fakes = [f"--{flag} {value}" for flag, value in flags if role.args.get(flag) == value]
+        for name in ("SGLANG_SIMULATE_ACC_LEN", "SGLANG_SIMULATE_UNIFORM_EXPERTS"):
+            if role.env.get(name) not in (None, "", "0", "-1", "false"):
+                fakes.append(f"{name}={role.env[name]}")
+        return fakes

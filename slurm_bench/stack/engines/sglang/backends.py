@@ -1,4 +1,4 @@
-"""How SGLang is told its KV transfer and its MoE backend."""
+"""This module translates a recipe's KV transfer and MoE backend into SGLang's flags and variables."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from slurm_bench.stack.base import Launch, Role, whole
 from slurm_bench.stack.moe import mode
 
 _PREFILL_TOKENS = 8192
+"""The smallest dispatch buffer of a role that prefills, in tokens per rank."""
 
 
-def transfer(chosen: Transfer) -> Launch:
-    seconds = str(round(chosen.timeout))
+def transfer(backend: Transfer) -> Launch:
+    seconds = str(round(backend.timeout))
     launch = Launch(
-        args={"disaggregation-transfer-backend": chosen.kind},
+        args={"disaggregation-transfer-backend": backend.kind},
         env={"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": seconds, "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": seconds},
     )
-    launch.args["disaggregation-ib-device"] = None if isinstance(chosen, NIXL) else DEVICES  # UCX chooses NIXL's.
-    if isinstance(chosen, MoRI):
-        launch.env["SGLANG_MORI_QP_PER_TRANSFER"] = str(chosen.queue_pairs)
-        launch.env["SGLANG_MORI_NUM_WORKERS"] = str(chosen.threads)
+    launch.args["disaggregation-ib-device"] = None if isinstance(backend, NIXL) else DEVICES  # UCX picks for NIXL.
+    if isinstance(backend, MoRI):
+        launch.env["SGLANG_MORI_QP_PER_TRANSFER"] = str(backend.queue_pairs)
+        launch.env["SGLANG_MORI_NUM_WORKERS"] = str(backend.threads)
     return launch
 
 
-def ignored(chosen: MoE | Transfer) -> dict[str, str]:
-    if isinstance(chosen, MoRIMoE) and chosen.mode == "low_latency":
+def ignored(backend: MoE | Transfer) -> dict[str, str]:
+    """Return the backend's fields that have no effect on SGLang, each with advice."""
+    if isinstance(backend, MoRIMoE) and backend.mode == "low_latency":
         return {"mode": "Remove it. To try SGLang's own low-latency path, put `deepep-mode: low_latency` in args."}
     return {"backend": "It is vLLM's moe_backend. Remove it.", "read_mode": "Only vLLM has that choice. Remove it."}
 
@@ -39,27 +41,28 @@ def draft_tokens(args: Mapping[str, Any]) -> int:
     return whole(args.get("speculative-num-steps")) or 3
 
 
-def tokens_per_rank(chosen: MoE, role: Role, concurrency: int) -> int | None:
+def tokens_per_rank(backend: MoE, role: Role, concurrency: int) -> int | None:
+    """Return the size of the MoE dispatch buffer that this concurrency needs, or None to keep SGLang's default."""
     if role.name == "decode":
         tokens = math.ceil(concurrency / role.workers.dp) * (draft_tokens(role.args) + 1)
-    elif isinstance(chosen, DeepEP):
+    elif isinstance(backend, DeepEP):
         return None
     else:
         chunk = whole(role.args.get("chunked-prefill-size")) or 0
         tokens = max(_PREFILL_TOKENS, math.ceil(chunk / role.workers.dp))
-    if isinstance(chosen, DeepEP):  # SGLang's default is 128, and it refuses more than 1024.
+    if isinstance(backend, DeepEP):  # SGLang's default is 128, and it refuses more than 1024.
         return min(1024, math.ceil(tokens / 128) * 128)
-    if isinstance(chosen, MegaMoE):
+    if isinstance(backend, MegaMoE):
         return max(128, 1 << (tokens - 1).bit_length())
     return tokens
 
 
-def moe(chosen: MoE, role: Role) -> Launch:
-    if isinstance(chosen, MoRIMoE):
-        return _mori(chosen.max_tokens_per_rank or _PREFILL_TOKENS, role)
-    if isinstance(chosen, MegaMoE):
-        return _megamoe(chosen.max_tokens_per_rank or _PREFILL_TOKENS, role)
-    return _deepep(chosen, role)
+def moe(backend: MoE, role: Role) -> Launch:
+    if isinstance(backend, MoRIMoE):
+        return _mori(backend.max_tokens_per_rank or _PREFILL_TOKENS, role)
+    if isinstance(backend, MegaMoE):
+        return _megamoe(backend.max_tokens_per_rank or _PREFILL_TOKENS, role)
+    return _deepep(backend, role)
 
 
 def _mori(tokens: int, role: Role) -> Launch:
@@ -71,7 +74,7 @@ def _mori(tokens: int, role: Role) -> Launch:
     threshold = 2 * tokens if role.name == "decode" else min(1024, tokens // 2)
     launch.env["SGLANG_MORI_DISPATCH_INTER_KERNEL_SWITCH_THRESHOLD"] = str(threshold)
     if role.name == "decode":
-        # It captures graphs up to its largest batch, and each must fit the buffer.
+        # SGLang captures CUDA graphs up to its largest batch, and each of them must fit the buffer.
         steps = draft_tokens(role.args) + 1
         launch.args["max-running-requests"] = max(1, tokens // steps) * role.workers.dp
     else:
@@ -87,9 +90,9 @@ def _megamoe(tokens: int, role: Role) -> Launch:
     return Launch(args={"moe-a2a-backend": "megamoe"}, env=env)
 
 
-def _deepep(chosen: DeepEP, role: Role) -> Launch:
-    kernels = "auto" if role.name == "worker" and not chosen.mode else mode(chosen.mode, role)
+def _deepep(backend: DeepEP, role: Role) -> Launch:
+    kernels = "auto" if role.name == "worker" and not backend.mode else mode(backend.mode, role)
     launch = Launch(args={"moe-a2a-backend": "deepep", "deepep-mode": kernels.replace("high_throughput", "normal")})
-    if chosen.max_tokens_per_rank:
-        launch.env["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(chosen.max_tokens_per_rank)
+    if backend.max_tokens_per_rank:
+        launch.env["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(backend.max_tokens_per_rank)
     return launch

@@ -1,4 +1,4 @@
-"""SGLang's log lines and metrics."""
+"""This module lists SGLang's Prometheus metrics, and the log patterns that identify its failures."""
 
 from slurm_bench.contract.diagnostics import (
     GPU_IS_TAKEN,
@@ -75,7 +75,7 @@ DIAGNOSTICS = Diagnostics(
         ),
         Signature("model", r"Cannot find model module"),
         Signature("stall", r"watchdog timeout \(.*(soft=False)", ends=True),
-        # A request that its client gave up ends in a KVTransferError too.
+        # A request that its client aborted ends in a KVTransferError too.
         *(
             Signature("fabric", rf"{words}(?!.*Aborted by AbortReq)", echo=True, transfer=True)
             for words in _TRANSFER_FAILURES

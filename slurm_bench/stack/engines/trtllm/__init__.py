@@ -1,4 +1,4 @@
-"""TensorRT-LLM."""
+"""This package starts and checks TensorRT-LLM workers."""
 
 from __future__ import annotations
 
@@ -13,30 +13,32 @@ from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import TRTLLM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, chosen_on_node, render, use, whole
+from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, owned_flags, render, whole
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
 from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS
 from slurm_bench.stack.profiling import FOLDER
 
 MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
-"""Its Python starts MPI as it is imported, and under Slurm that fails without a launcher."""
-ON_THIS_NODE = {
+"""The launcher of a one-node worker. TensorRT-LLM starts MPI on import, which fails under Slurm without a launcher."""
+LOCAL_MPI_ENV = {
     **dict.fromkeys(("OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm"), "^slurm"),
     **dict.fromkeys(("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"),
 }
-"""Or mpirun would start it on the job's first node, and bind it to one core."""
+"""Without these variables, mpirun would start the worker on the job's first node and bind it to one core."""
 _TRANSCEIVER = "cache_transceiver_config"
 _LAYERS = "TLLM_OVERRIDE_LAYER_NUM"
 _HAS_61_LAYERS = re.compile(r"dsr1|deepseek.?(r1|v3)|kimi.?k2", re.IGNORECASE)
+"""The models for which overriding the number of layers with 61 changes nothing."""
 _FIRST_STEP = {"prefill": 10, "decode": 100, "worker": 100}
+"""The engine step at which a profile starts by default, for each role."""
 
 
-def _backend(role: Role) -> str:
+def _transceiver_backend(role: Role) -> str:
     return str(options.section(role.args, _TRANSCEIVER).get("backend", "")).lower()
 
 
-def _unknown(key: str) -> str:
+def _unknown_option_warning(key: str) -> str:
     close = "".join(f' Did you mean "{name}"?' for name in get_close_matches(key, options.OPTIONS, n=1, cutoff=0.8))
     return f"{key} is not an option that TensorRT-LLM is known to have, and one that it lacks stops it.{close}"
 
@@ -51,22 +53,21 @@ class TRTLLMStack(EngineStack):
     spans_by_mpi = True
     takes_only_flags = False
     transfers = ("nixl", "ucx", "mooncake")
-    owned = {
-        **use("model", "model", "model-path", "served-model-name"),
-        **use("tp", "tensor-parallel-size", "tp-size"),
-        **use("dp", "enable-attention-dp"),
-        **use("pp", "pipeline-parallel-size", "pp-size"),
-        **use("ep", "moe-expert-parallel-size", "ep-size", "expert-parallel-size"),
-        **use("prefill", "disaggregation-mode"),
-        **chosen_on_node("host", "port"),
-        **dict.fromkeys(("config", "extra-llm-api-options", "extra-engine-args"), "Put that file's keys in args."),
-    }
+    owned = owned_flags(
+        model=["model", "model-path", "served-model-name"],
+        tp=["tensor-parallel-size", "tp-size"],
+        dp=["enable-attention-dp"],
+        pp=["pipeline-parallel-size", "pp-size"],
+        ep=["moe-expert-parallel-size", "ep-size", "expert-parallel-size"],
+        prefill=["disaggregation-mode"],
+        on_node=["host", "port"],
+    ) | dict.fromkeys(("config", "extra-llm-api-options", "extra-engine-args"), "Put that file's keys in args.")
     context_flag = "max-seq-len"
     routes = {"health": "/health", "metrics": "/prometheus/metrics", "version": "/version"}
     profilers = ("torch", "nsys")
 
-    def router_for(self, split: bool) -> str:
-        return "trtllm-router" if split else self.default_router
+    def router_for(self, is_disaggregated: bool) -> str:
+        return "trtllm-router" if is_disaggregated else self.default_router
 
     def launcher(self, member: Member) -> list[str]:
         return ["trtllm-llmapi-launch"] if member.spans_nodes else list(MPIRUN)
@@ -94,30 +95,31 @@ class TRTLLMStack(EngineStack):
             },
             env={
                 "TRTLLM_EPLB_SHM_NAME": f"moe_shared_{JOB_ID}_{port(member.name, 'http')}",
-                **({} if member.spans_nodes else ON_THIS_NODE),
+                **({} if member.spans_nodes else LOCAL_MPI_ENV),
             },
             ports={"http": 1},
         )
 
     def flag_for(self, name: str) -> str | None:
-        """How the command line spells it, if it is no option."""
+        """Return the command-line spelling of an entry of `args`, or None if it belongs in the options file."""
         return options.FLAGS.get(name)
 
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Its own files turn CUDA graphs off with null, so that is kept, as false."""
+        """Keep a null `cuda-graph-config` as false, because TensorRT-LLM's own files turn CUDA graphs off with null."""
         graphs = {options.GRAPHS: False} if args.get(options.GRAPHS, True) is None else {}
         given = {flag: value for flag, value in args.items() if value is not None and flag not in KEY_FLAGS}
         return given | graphs
 
-    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+    def render_args(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         flags = {flag: value for name, value in launch.args.items() if (flag := self.flag_for(name))}
         rest = {name: value for name, value in launch.args.items() if not self.flag_for(name)}
         return render(flags), {options.FILE: as_file(options.nested(rest))}
 
     def default_transfer(self, prefill: Role) -> str:
-        return _backend(prefill) if _backend(prefill) in self.transfers else "nixl"
+        backend = _transceiver_backend(prefill)
+        return backend if backend in self.transfers else "nixl"
 
-    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+    def transfer_launch(self, transfer: Transfer, member: Member) -> Launch:
         return Launch(args={"cache-transceiver-config": {"backend": transfer.kind.upper()}})
 
     def profile_launch(self, profile: Profile, role: Role) -> Launch:
@@ -128,7 +130,7 @@ class TRTLLMStack(EngineStack):
         return Launch(env=env)
 
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
-        """Only recent releases have routes for it, and none has under Dynamo."""
+        """Record from a fixed step. Only recent releases have profiling routes, and none has them behind Dynamo."""
         return Routes(first_step=profile.first_step or _FIRST_STEP[role.name])
 
     def validate(self, role: Role) -> list[str]:
@@ -139,38 +141,39 @@ class TRTLLMStack(EngineStack):
         for flag in ("context-parallel-size", "cp-size"):
             if (whole(role.args.get(flag)) or 1) > 1:
                 raise FieldError(role.arg_path(flag), "adds GPUs that tp, dp and pp do not count. Remove it.")
-        if transfer and _backend(role) in set(self.transfers) - {transfer.kind}:
-            problem = f"is {transfer.kind}, and {role.name}'s {_TRANSCEIVER} has the backend {_backend(role).upper()}."
+        if transfer and (backend := _transceiver_backend(role)) in self.transfers and backend != transfer.kind:
+            problem = f"is {transfer.kind}, and {role.name}'s {_TRANSCEIVER} has the backend {backend.upper()}."
             raise FieldError("deployment.transfer", f"{problem} Remove one of them.")
-        keys = (options.key_of(flag).partition(".")[0] for flag in self.spelled(role.args) if not self.flag_for(flag))
-        return [_unknown(key) for key in keys if key not in options.OPTIONS]
+        paths = [options.option_path(flag) for flag in self.spelled(role.args) if not self.flag_for(flag)]
+        keys = [path.partition(".")[0] for path in paths]
+        return [_unknown_option_warning(key) for key in keys if key not in options.OPTIONS]
 
     def context_needed(self, role: Role, isl: int, osl: int) -> int:
         return isl + (1 if role.name == "prefill" else osl)
 
-    def unflushed(self, role: Role) -> str | None:
+    def unflushed_cache(self, role: Role) -> str | None:
         reuses = options.section(role.args, "kv_cache_config").get("enable_block_reuse", True)
         return "TensorRT-LLM's prefix cache" if reuses else None
 
-    def given_revision(self, role: Role) -> str | None:
+    def model_revision(self, role: Role) -> str | None:
         return options.nested(role.args).get("revision")
 
     def tokenizers(self, role: Role) -> dict[str, str | None]:
-        given = options.nested(role.args)
-        return {str(given["tokenizer"]): given.get("tokenizer_revision")} if given.get("tokenizer") else {}
+        settings = options.nested(role.args)
+        return {str(settings["tokenizer"]): settings.get("tokenizer_revision")} if settings.get("tokenizer") else {}
 
-    def repositories(self, role: Role) -> dict[str, str | None]:
+    def draft_models(self, role: Role) -> dict[str, str | None]:
         config = options.section(role.args, "speculative_config")
         draft = config.get("speculative_model") or config.get("speculative_model_dir")
         return {draft: None} if draft else {}
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         config = options.section(args, "speculative_config")
-        return whole(config.get("max_draft_len") or config.get("num_nextn_predict_layers")) or int(bool(config))
+        return whole(config.get("max_draft_len") or config.get("num_nextn_predict_layers")) or (1 if config else 0)
 
     def fakes(self, role: Role) -> list[str]:
-        found = ["load_format dummy"] if str(role.args.get("load-format")).lower() == "dummy" else []
+        fakes = ["load_format dummy"] if str(role.args.get("load-format")).lower() == "dummy" else []
         names = ["TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"]
         if not (role.env.get(_LAYERS) == "61" and _HAS_61_LAYERS.search(role.deployment.model)):
             names.append(_LAYERS)
-        return found + [f"{name}={role.env[name]}" for name in names if role.env.get(name) not in (None, "", "0")]
+        return fakes + [f"{name}={role.env[name]}" for name in names if role.env.get(name) not in (None, "", "0")]

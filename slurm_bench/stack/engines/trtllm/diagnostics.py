@@ -1,4 +1,4 @@
-"""TensorRT-LLM's log lines and metrics."""
+"""This module lists TensorRT-LLM's Prometheus metrics, and the log patterns that identify its failures."""
 
 from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 
@@ -35,7 +35,7 @@ DIAGNOSTICS = Diagnostics(
         Signature("server_crash", r"Failed to initialize executor on rank", vague=True, ends=True),
         Signature("server_crash", r"Executor worker returned error|MPI_ABORT was invoked", echo=True, ends=True),
     ],
-    # Its launcher's ranks outlive the server.
+    # The launcher's MPI ranks outlive the server, so only the log shows that it has failed.
     fatal=["LLM got invalid argument", "Failed to initialize executor on rank", "Executor worker returned error"],
     metric_names=[_METRICS],
 )

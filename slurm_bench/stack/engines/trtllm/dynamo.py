@@ -1,4 +1,4 @@
-"""TensorRT-LLM as a worker of Dynamo."""
+"""This module starts TensorRT-LLM as a Dynamo worker."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from slurm_bench.stack.engines import dynamo
 from slurm_bench.stack.engines.trtllm import TRTLLMStack, options
 
 _PUBLISH = "publish-events-and-metrics"
-"""The one spelling that every release takes."""
+"""The flag that turns KV events on, in the one spelling that every release accepts."""
 _FLAGS = (_PUBLISH, "publish-kv-events", "publish-metrics", "kv-block-size", "conversation-affinity", "modality")
 
 
-class DynamoTRTLLMStack(TRTLLMStack):
+class DynamoTRTLLMStack(dynamo.DynamoWorker, TRTLLMStack):
     routes = dynamo.ROUTES
 
     def program(self, member: Member, model_path: str) -> list[str]:
@@ -26,18 +26,12 @@ class DynamoTRTLLMStack(TRTLLMStack):
         return [*self.launcher(member), "python3", "-m", "dynamo.trtllm", *render(flags)]
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
-        publishes = dynamo.reports_cache(member.role) and "publish-kv-events" not in member.role.args
+        publishes = dynamo.publishes_kv_events(member.role) and "publish-kv-events" not in member.role.args
         return super().launch(member, model_path, startup_s) | Launch(args={_PUBLISH: publishes})
 
-    def peers_use_http_host(self, role: Role) -> bool:
-        return not dynamo.can_close_system_port(role)
-
-    def is_gated(self, role: Role) -> bool:
-        return dynamo.can_close_system_port(role)
-
     def flag_for(self, name: str) -> str | None:
-        return name if name in (*_FLAGS, "request-plane") or dynamo.is_own_flag(name) else None
+        return name if name in (*_FLAGS, "request-plane") or dynamo.is_dynamo_flag(name) else None
 
     def predict_rejection(self, role: Role) -> None:
-        for flag in (flag for flag in options.FLAGS if role.args.get(flag)):
+        if flag := next(filter(role.args.get, options.FLAGS), None):
             raise FieldError(role.arg_path(flag), "is a flag of trtllm-serve, which Dynamo replaces. Remove it.")

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's settings. A recipe has them all in `args`: a few are flags, and the rest go into its YAML file."""
+"""This module sorts TensorRT-LLM's `args` into the few command-line flags and the options of its YAML file."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _FLAGS = """
     no-telemetry server_role telemetry tool_parser video_pruning_rate
 """
 FLAGS = {flag.replace("_", "-"): flag for flag in _FLAGS.split()}
-"""The flags of `trtllm-serve` that are no option, by their names in `args`."""
+"""The flags of `trtllm-serve` that have no equivalent in the options file, keyed by their names in `args`."""
 SHORTHANDS = {
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "kv_cache_dtype": "kv_cache_config.dtype",
     "hf_revision": "revision",
 }
-"""Flags that stand for an option of another name."""
+"""The flags that set an option of another name."""
 _OPTIONS = """
     allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
     batch_wait_timeout_ms cache_transceiver_config checkpoint_format context_parallel_size cp_config cuda_graph_config
@@ -45,18 +45,18 @@ _OPTIONS = """
     use_cute_dsl_blockscaling_mm
 """
 OPTIONS = frozenset(_OPTIONS.split())
-"""From its makers' reference files and recipes. Each release adds some, so another is only warned of."""
+"""The options in NVIDIA's reference files and recipes. Each release adds some, so an unknown one is only a warning."""
 
 
-def key_of(flag: str) -> str:
-    """The option's dotted path."""
+def option_path(flag: str) -> str:
+    """Return the dotted path in the options file that an entry of `args` sets."""
     name, dot, rest = flag.partition(".")
     name = name.replace("-", "_")
     return SHORTHANDS.get(name, name) + dot + rest
 
 
-def _typed(value: Any) -> Any:
-    """`args` keeps a number as it was typed, and a pasted string has only text."""
+def _parse_value(value: Any) -> Any:
+    """Parse text as JSON if possible. `args` keeps a number as it was typed, and a pasted command has only text."""
     if isinstance(value, str) and not as_mapping(value):
         with contextlib.suppress(ValueError):
             return json.loads(value)
@@ -64,15 +64,16 @@ def _typed(value: Any) -> Any:
 
 
 def nested(args: Mapping[str, Any]) -> dict[str, Any]:
-    """As the file has them."""
+    """Return `args` as the nested mapping that the options file holds."""
     options: dict[str, Any] = {}
     for flag, value in args.items():
         if flag == GRAPHS and value is False:
-            options[key_of(flag)] = None
+            options[option_path(flag)] = None
         elif value is not None:
-            options = merge.merge(options, merge.nest(key_of(flag), _typed(value)), free=True)
+            options = merge.merge(options, merge.nest(option_path(flag), _parse_value(value)), free=True)
     return options
 
 
 def section(args: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return one top-level section of the options file, such as `kv_cache_config`."""
     return as_mapping(nested(args).get(name))

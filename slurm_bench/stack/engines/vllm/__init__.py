@@ -1,4 +1,4 @@
-"""vLLM."""
+"""This package starts and checks vLLM workers."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from slurm_bench.spec.engines import VLLM
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, chosen_on_node, render, use, whole
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, owned_flags, render, whole
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
-from slurm_bench.stack.engines.vllm import backends, flags, offloading, profiling
+from slurm_bench.stack.engines.vllm import backends, flags, offloading
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.profiling import FOLDER
 
 _SETTINGS_CHECK = """import importlib, sys
 def find(name, *modules):
@@ -43,13 +44,14 @@ def configure(parsed):
     find("validate_parsed_serve_args", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")(parsed)
     AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
 """
-_AT_MOST = (
+_UPPER_BOUNDS = (
     ("max-num-seqs", "max-num-batched-tokens"),
     ("max-num-active-seqs", "max-num-seqs"),
     ("long-prefill-token-threshold", "max-model-len"),
 )
-"""Pairs in which the first may not be above the second."""
-_NEEDS = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-outputs", "enable-log-requests"))
+"""Pairs of flags in which the first may not exceed the second."""
+_PREREQUISITES = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-outputs", "enable-log-requests"))
+"""Pairs of flags in which the first needs the second."""
 
 
 class VLLMStack(EngineStack):
@@ -58,25 +60,27 @@ class VLLMStack(EngineStack):
     simulated_as = "vllm"
     transfers: tuple[str, ...] = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-backend", "all2all-backend")
-    owned = {
-        **use("model", "model", "served-model-name"),
-        **use("tp", "tensor-parallel-size", "-tp", "tp"),
-        **use("dp", "data-parallel-size", "-dp", "dp"),
-        **use("pp", "pipeline-parallel-size", "-pp", "pp"),
-        **use("ep", "enable-expert-parallel", "-ep"),
-        **chosen_on_node("host", "port", "nnodes", "node-rank", "master-addr", "master-port", "headless"),
-        **chosen_on_node(*(f"data-parallel-{end}" for end in ("size-local", "start-rank", "address", "rpc-port"))),
-    }
+    owned = owned_flags(
+        model=["model", "served-model-name"],
+        tp=["tensor-parallel-size", "-tp", "tp"],
+        dp=["data-parallel-size", "-dp", "dp"],
+        pp=["pipeline-parallel-size", "-pp", "pp"],
+        ep=["enable-expert-parallel", "-ep"],
+        on_node=[
+            *("host", "port", "nnodes", "node-rank", "master-addr", "master-port", "headless"),
+            *(f"data-parallel-{suffix}" for suffix in ("size-local", "start-rank", "address", "rpc-port")),
+        ],
+    )
     context_flag = "max-model-len"
     must_agree = ("block-size", "kv-cache-dtype")
     routes = {
         "health": "/health",
         "metrics": "/metrics",
         "version": "/version",
-        "flush": "/reset_prefix_cache?reset_external=true",  # An offloaded cache is emptied only so.
+        "flush": "/reset_prefix_cache?reset_external=true",  # The parameter also empties an offloaded cache.
     }
     key_variable = "VLLM_API_KEY"
-    cache_flags = (offloading.CONFIG,)
+    kv_sharing_flags = (offloading.CONFIG,)
     settings_check = _SETTINGS_CHECK
     parser_skips = 2
     packages = ("vllm",)
@@ -86,28 +90,28 @@ class VLLMStack(EngineStack):
         return ["vllm", "serve", model_path]
 
     def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        return flags.spelled(args)
+        return flags.normalize(args)
 
-    def arguments(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
-        return render(flags.merged(launch.args)), {}
+    def render_args(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        return render(flags.merge_dotted(launch.args)), {}
 
-    def with_given(self, launch: Launch, given: Mapping[str, Any], member: Member) -> Launch:
-        return offloading.beside_transfer(launch, given, member.role)
+    def with_user_args(self, launch: Launch, user_args: Mapping[str, Any], member: Member) -> Launch:
+        return offloading.with_user_args(launch, user_args, member.role)
 
     def takes_default_key(self, role: Role) -> bool:
         return self.takes_key
 
-    def protection(self, member: Member) -> Launch:
+    def api_key_launch(self, member: Member) -> Launch:
         if member.key is KeyUse.OFF or not self.takes_key or not self.serves(member):
             return Launch(args={"api-key": None})
         launch = Launch(args={"api-key": None}, env={"VLLM_API_KEY": API_KEY} if member.key is KeyUse.REQUIRED else {})
-        if member.role.has_variable("VLLM_USE_RUST_FRONTEND"):  # It loads no middleware.
+        if member.role.has_variable("VLLM_USE_RUST_FRONTEND"):  # The Rust front end loads no middleware.
             return launch
-        # The flag may be repeated. With its dashes, it stands beside the recipe's own `middleware`.
+        # vLLM accepts the flag twice. The dashes in this key keep it from replacing the recipe's `middleware`.
         return launch | keys.middleware(member.key) | Launch(args={"--middleware": keys.MIDDLEWARE})
 
     def peers_use_http_host(self, role: Role) -> bool:
-        """NIXL's side channel has an address of its own."""
+        """Over NIXL, peers use the side channel's address and not the HTTP server's."""
         return not (isinstance(role.deployment, Disaggregated) and isinstance(role.deployment.transfer, NIXL))
 
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
@@ -138,11 +142,11 @@ class VLLMStack(EngineStack):
         if not member.spans_nodes:
             return launch
         if len(member.gpus) % (workers.tp * workers.pp) == 0:
-            local = len(member.gpus) // (workers.tp * workers.pp)
+            local_ranks = len(member.gpus) // (workers.tp * workers.pp)
             launch.args |= {
-                "data-parallel-size-local": local,
+                "data-parallel-size-local": local_ranks,
                 # On the leader, a start rank would switch vLLM to its hybrid load balancing.
-                "data-parallel-start-rank": member.rank * local or None,
+                "data-parallel-start-rank": member.rank * local_ranks or None,
                 "data-parallel-address": leader,
             }
         else:
@@ -155,33 +159,49 @@ class VLLMStack(EngineStack):
             launch.ports["master"] = 1
         return launch
 
-    def transfer(self, transfer: Transfer, member: Member) -> Launch:
+    def transfer_launch(self, transfer: Transfer, member: Member) -> Launch:
         return backends.transfer(transfer, member)
 
-    def moe(self, moe: MoE, role: Role) -> Launch:
+    def moe_launch(self, moe: MoE, role: Role) -> Launch:
         return backends.moe(moe, role)
 
-    def ignores(self, backend: MoE | Transfer) -> Mapping[str, str]:
+    def ignored_fields(self, backend: MoE | Transfer) -> Mapping[str, str]:
         buffer = "vLLM sizes that buffer from max-num-batched-tokens. Set that flag instead."
-        return {**super().ignores(backend), "max_tokens_per_rank": buffer}
+        return {**super().ignored_fields(backend), "max_tokens_per_rank": buffer}
 
     def profile_launch(self, profile: Profile, role: Role) -> Launch:
-        return profiling.launch(profile, role)
+        """Set the profile's length at launch, because older releases ignore the body of /start_profile."""
+        # vLLM writes the trace in the middle of a step.
+        env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(max(300, math.ceil(profile.timeout)))}
+        window = {} if self.profile_routes(profile, role).counts_requests else {"max_iterations": profile.steps}
+        if profile.kind == "nsys":
+            env["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+            return Launch({"profiler-config": {"profiler": "cuda", **window}}, env)
+        config = {
+            "profiler": "torch",
+            "torch_profiler_dir": FOLDER,
+            **window,
+            "ignore_frontend": True,
+            "torch_profiler_with_stack": False,
+            "torch_profiler_dump_cuda_time_total": False,
+        }
+        return Launch({"profiler-config": config}, env)
 
     def profile_routes(self, profile: Profile, role: Role) -> Routes:
-        return profiling.routes(role)
+        """Count prefill's window in requests. The empty steps while its KV caches are read would use the window up."""
+        return Routes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=role.name == "prefill")
 
     def validate(self, role: Role) -> list[str]:
         workers = role.workers
         if not re.fullmatch(r"\d+\.?\d*", str(role.args.get("kv-offloading-size") or 0)):
             raise FieldError(role.arg_path("kv-offloading-size"), "must be a number of GiB, without a unit.")
         if workers.ep not in (1, width := workers.tp * workers.dp):
-            raise FieldError(
-                role.path("ep"), f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all."
-            )
-        rank, node = workers.tp * workers.pp, role.hardware.gpus_per_node
-        if node and workers.gpus > node and node % rank and rank % node:
-            raise FieldError(role.path("tp"), f"makes DP ranks of {rank} GPUs, which do not fit nodes of {node}.")
+            problem = f"must be 1 or {width}: vLLM spreads experts over all of tp × dp or not at all."
+            raise FieldError(role.path("ep"), problem)
+        rank_gpus, node_gpus = workers.tp * workers.pp, role.hardware.gpus_per_node
+        if role.spans_nodes and node_gpus % rank_gpus != 0 and rank_gpus % node_gpus != 0:
+            problem = f"makes DP ranks of {rank_gpus} GPUs, which do not fit nodes of {node_gpus}."
+            raise FieldError(role.path("tp"), problem)
         return backends.warnings(role) + [
             f"{flag} is false, but is not known to have a --no- form, so it is left out. "
             f"Write `no-{flag}: true` if this vLLM has one, or else null."
@@ -192,74 +212,77 @@ class VLLMStack(EngineStack):
     def predict_rejection(self, role: Role) -> None:
         for flag, value in role.args.items():
             if flags.is_switch(flag) and value is not None and not isinstance(value, bool):
-                raise FieldError(
-                    role.arg_path(flag), f"is {value!r}, and takes no value. Write true or false, unquoted."
-                )
-        args = flags.spelled(role.args)
-        for smaller, larger in _AT_MOST:
+                problem = f"is {value!r}, and takes no value. Write true or false, unquoted."
+                raise FieldError(role.arg_path(flag), problem)
+        args = flags.normalize(role.args)
+        for smaller, larger in _UPPER_BOUNDS:
             low, high = whole(args.get(smaller)), whole(args.get(larger))
             if low and high and low > high:
                 problem = f"is {low}, above {larger} ({high}), which vLLM refuses. Lower it, or raise {larger}."
                 raise FieldError(role.arg_path(smaller), problem)
         batch, context = whole(args.get("max-num-batched-tokens")), whole(args.get("max-model-len"))
-        if flags.switch(args, "enable-chunked-prefill") is False and batch and context and batch < context:
+        if flags.switch_state(args, "enable-chunked-prefill") is False and batch and context and batch < context:
             raise FieldError(
                 role.arg_path("max-num-batched-tokens"),
                 f"is {batch}, below max-model-len ({context}), which vLLM refuses when chunked prefill is off. "
                 "Raise it, lower max-model-len, or leave chunked prefill on.",
             )
-        for flag, needed in _NEEDS if "config" not in args else ():  # A --config file may hold the other.
-            if flags.switch(args, flag) and not args.get(needed):
+        for flag, needed in _PREREQUISITES:
+            may_be_set = args.get(needed) or "config" in args  # A --config file may hold the flag.
+            if flags.switch_state(args, flag) and not may_be_set:
                 raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
 
     def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
-        harmony = re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE)
-        if harmony and load.api == "chat" and load.ignore_eos:
+        is_gpt_oss = re.search(
+            "gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE
+        )
+        if is_gpt_oss and load.api == "chat" and load.ignore_eos:
             raise FieldError(
                 "load.ignore_eos",
                 "makes vLLM fail or withhold gpt-oss's tokens past the end of its turn, on chat. "
                 "Set ignore_eos: false and widen tolerance.output_tokens, or use api: completions.",
             )
 
-    def unflushed(self, role: Role) -> str | None:
+    def unflushed_cache(self, role: Role) -> str | None:
         return "LMCacheConnectorV1's cache" if "LMCacheConnectorV1" in offloading.connectors(role) else None
 
-    def repositories(self, role: Role) -> dict[str, str | None]:
-        config = flags.config(role.args, "speculative-config")
+    def draft_models(self, role: Role) -> dict[str, str | None]:
+        config = flags.json_value(role.args, "speculative-config")
         draft = config.get("model") or role.args.get("spec-model")
         return {draft: config.get("revision")} if draft else {}
 
     def tokenizers(self, role: Role) -> dict[str, str | None]:
-        revision = self.given_revision(role)
+        revision = self.model_revision(role)
         revisions = {"tokenizer": role.args.get("tokenizer-revision") or revision, "hf-config-path": revision}
-        return {str(role.args[flag]): own for flag, own in revisions.items() if role.args.get(flag)}
+        return {str(role.args[flag]): commit for flag, commit in revisions.items() if role.args.get(flag)}
 
-    def pins(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-        args, found = role.args, dict[str, dict[str, Any]]()
-        if args.get("config"):  # That file may give revisions.
-            return found
-        speculation = flags.config(args, "speculative-config")
-        if model_path in commits and not self.given_revision(role) and not args.get("hf-config-path"):
-            found[model_path] = {"revision": commits[model_path]}
+    def revision_flags(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        args = role.args
+        if args.get("config"):  # A --config file may give revisions.
+            return {}
+        pinned: dict[str, dict[str, Any]] = {}
+        speculation = flags.json_value(args, "speculative-config")
+        if model_path in commits and not self.model_revision(role) and not args.get("hf-config-path"):
+            pinned[model_path] = {"revision": commits[model_path]}
             if args.get("tokenizer") not in (None, model_path) and not args.get("tokenizer-revision"):
-                found[model_path]["tokenizer-revision"] = "main"  # It would default to the model's commit.
+                pinned[model_path]["tokenizer-revision"] = "main"  # The default is the model's commit.
         # MTP loads its layers from the model's own repository, under the draft model's revision.
         is_mtp = "mtp" in str(speculation.get("method"))
         draft = str(speculation.get("model") or (model_path if is_mtp else ""))
-        if draft in commits and not speculation.get("revision") and (draft != model_path or found):
-            found.setdefault(draft, {})["speculative-config.revision"] = commits[draft]
-        return found
+        if draft in commits and not speculation.get("revision") and (draft != model_path or pinned):
+            pinned.setdefault(draft, {})["speculative-config.revision"] = commits[draft]
+        return pinned
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
-        config = flags.config(args, "speculative-config")
+        config = flags.json_value(args, "speculative-config")
         count = whole(config.get("num_speculative_tokens") or args.get("spec-tokens"))
-        # Without a count, vLLM takes the draft model's own.
-        return count or int(bool(config or args.get("spec-method") or args.get("spec-model")))
+        # Without a count, vLLM takes the draft model's default.
+        return count or (1 if config or args.get("spec-method") or args.get("spec-model") else 0)
 
     def fakes(self, role: Role) -> list[str]:
-        found = ["--load-format dummy"] if role.args.get("load-format") == "dummy" else []
-        if flags.config(role.args, "speculative-config").get("rejection_sample_method") == "synthetic":
-            found.append("rejection_sample_method synthetic")
+        fakes = ["--load-format dummy"] if role.args.get("load-format") == "dummy" else []
+        if flags.json_value(role.args, "speculative-config").get("rejection_sample_method") == "synthetic":
+            fakes.append("rejection_sample_method synthetic")
         if strategy := role.env.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
-            found.append(f"VLLM_MOE_ROUTING_SIMULATION_STRATEGY={strategy}")
-        return found
+            fakes.append(f"VLLM_MOE_ROUTING_SIMULATION_STRATEGY={strategy}")
+        return fakes

@@ -1,4 +1,4 @@
-"""How vLLM is told its KV transfer and its MoE backend."""
+"""This module translates a recipe's KV transfer and MoE backend into vLLM's flags and variables."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ def _connector(name: str, member: Member, **extra: object) -> dict[str, Any]:
     return {"kv-transfer-config": {**config, "kv_connector_extra_config": extra} if extra else config}
 
 
-def transfer(chosen: Transfer, member: Member) -> Launch:
-    if isinstance(chosen, MoRI):
-        return _mori(chosen, member)
-    if isinstance(chosen, NIXL):
+def transfer(backend: Transfer, member: Member) -> Launch:
+    if isinstance(backend, MoRI):
+        return _mori(backend, member)
+    if isinstance(backend, NIXL):
         return Launch(
             args=_connector("NixlConnector", member),
             env={
@@ -36,7 +36,7 @@ def transfer(chosen: Transfer, member: Member) -> Launch:
     )
 
 
-def _mori(chosen: MoRI, member: Member) -> Launch:
+def _mori(backend: MoRI, member: Member) -> Launch:
     # Each rank adds its index to the handshake and notify ports. Peers are told only the leader's.
     ranks = member.role.workers.gpus
     return Launch(
@@ -48,9 +48,9 @@ def _mori(chosen: MoRI, member: Member) -> Launch:
             http_port=port(member.worker, "http"),
             handshake_port=port(member.worker, "handshake"),
             notify_port=port(member.worker, "notify"),
-            read_mode=chosen.read_mode,
-            qp_per_transfer=chosen.queue_pairs,
-            num_workers=chosen.threads,
+            read_mode=backend.read_mode,
+            qp_per_transfer=backend.queue_pairs,
+            num_workers=backend.threads,
         ),
         # The router puts each side's address in the request id, which must arrive unchanged.
         env={"VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"},
@@ -58,27 +58,27 @@ def _mori(chosen: MoRI, member: Member) -> Launch:
     )
 
 
-def moe(chosen: MoE, role: Role) -> Launch:
-    if isinstance(chosen, MoRIMoE):
-        return Launch(args={"all2all-backend": f"mori_{mode(chosen.mode, role)}"}, env={"VLLM_ROCM_USE_AITER": "1"})
-    if not isinstance(chosen, MegaMoE):
-        return Launch(args={"all2all-backend": f"deepep_{mode(chosen.mode, role)}"})
+def moe(backend: MoE, role: Role) -> Launch:
+    if isinstance(backend, MoRIMoE):
+        return Launch(args={"all2all-backend": f"mori_{mode(backend.mode, role)}"}, env={"VLLM_ROCM_USE_AITER": "1"})
+    if not isinstance(backend, MegaMoE):
+        return Launch(args={"all2all-backend": f"deepep_{mode(backend.mode, role)}"})
     if role.args.get("moe-backend"):
         return Launch()
     amd = role.hardware.vendor == "amd"
-    backend = chosen.backend or ("aiter_mega_moe" if amd else "deep_gemm_mega_moe")
-    return Launch(args={"kernel-config": {"moe_backend": backend}}, env={"VLLM_ROCM_USE_AITER": "1"} if amd else {})
+    kernel = backend.backend or ("aiter_mega_moe" if amd else "deep_gemm_mega_moe")
+    return Launch(args={"kernel-config": {"moe_backend": kernel}}, env={"VLLM_ROCM_USE_AITER": "1"} if amd else {})
 
 
 def warnings(role: Role) -> list[str]:
-    found = []
+    messages = []
     workers, deployment = role.workers, role.deployment
     if isinstance(workers.moe, MegaMoE) and role.hardware.vendor == "amd" and workers.tp > 1:
-        found.append("vLLM's MegaMoE on AMD is known to work only with tp: 1.")
+        messages.append("vLLM's MegaMoE on AMD is known to work only with tp: 1.")
     over_mori = isinstance(deployment, Disaggregated) and isinstance(deployment.transfer, MoRI)
     if over_mori and workers.gpus > role.hardware.gpus_per_node:
-        found.append(
+        messages.append(
             f"A {role.name} worker spans nodes, and vllm-router tells MoRI's peers only its first node. "
             "The KV transfer may fail: try one point first."
         )
-    return found
+    return messages

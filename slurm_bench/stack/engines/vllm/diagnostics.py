@@ -1,4 +1,4 @@
-"""vLLM's log lines and metrics."""
+"""This module lists vLLM's Prometheus metrics, and the log patterns that identify its failures."""
 
 from slurm_bench.contract.diagnostics import (
     KILLED,

@@ -1,4 +1,4 @@
-"""How vLLM reads its flags: `--no-` forms, and the dotted spelling of JSON."""
+"""This module reads flags as vLLM does, with their `--no-` forms and the dotted spelling of JSON values."""
 
 from __future__ import annotations
 
@@ -34,15 +34,16 @@ _NEGATABLE = """
     trust-request-mm-kwargs use-fp64-gumbel use-replayssm use-tqdm-on-load
 """
 NEGATABLE = frozenset(_NEGATABLE.split())
-"""The switches that have a `--no-` form. `scripts/check-flags` holds both tables to the makers' parsers."""
+"""The switches that have a `--no-` form. `scripts/check-flags` checks this table and `PLAIN` against vLLM's parser."""
 PLAIN = frozenset(
     ("aggregate-engine-logging", "data-parallel-multi-port-external-lb", "disable-log-stats", "grpc", "headless")
 )
-"""The switches that have none, and are off when they are left out."""
-_SHORT = {"-sc": "speculative-config", "-cc": "compilation-config", "-ac": "attention-config"}
+"""The switches that have no `--no-` form, and are off if they are left out."""
+_SHORT_NAMES = {"-sc": "speculative-config", "-cc": "compilation-config", "-ac": "attention-config"}
 
 
-def spelled(args: Mapping[str, Any]) -> dict[str, Any]:
+def normalize(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags that change vLLM's command. A false switch becomes its `--no-` form if it has one."""
     flags: dict[str, Any] = {}
     for flag, value in args.items():
         if "." in flag and isinstance(value, bool):
@@ -55,7 +56,7 @@ def spelled(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def opposite(flag: str) -> str:
-    """Recent releases also take `disable-x` for `no-enable-x`, and `enable-x` for `no-disable-x`."""
+    """Return `disable-x` for `enable-x` and the reverse. Recent releases accept these in place of the `--no-` forms."""
     word, _, rest = flag.partition("-")
     return {"enable": f"disable-{rest}", "disable": f"enable-{rest}"}.get(word, "")
 
@@ -65,16 +66,17 @@ def is_switch(flag: str) -> bool:
 
 
 def is_unknown_switch(flag: str) -> bool:
+    """Return whether a flag that is set to false is in neither table, so that it is unknown how to turn it off."""
     known = is_switch(flag) or opposite(flag) in NEGATABLE
     return not known and "." not in flag and not flag.startswith("no-")
 
 
-def _long(flag: str) -> str:
-    return _SHORT.get(flag, flag)
+def _long_name(flag: str) -> str:
+    return _SHORT_NAMES.get(flag, flag)
 
 
 def _as_json(keys: str, value: Any) -> dict[str, Any]:
-    """What `--flag.keys value` stands for."""
+    """Return the mapping that `--flag.keys value` means."""
     if keys.endswith("+"):
         return merge.nest(keys.removesuffix("+"), str(value).split(","))
     try:
@@ -83,29 +85,29 @@ def _as_json(keys: str, value: Any) -> dict[str, Any]:
         return merge.nest(keys, value)
 
 
-def merged(args: Mapping[str, Any]) -> dict[str, Any]:
-    """vLLM lets a dotted flag replace the whole JSON flag of that name, so where both stand they become one."""
-    whole = {_long(flag): flag for flag, value in args.items() if as_mapping(value)}
+def merge_dotted(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge dotted flags into the JSON flag of the same name, which vLLM would otherwise let them replace."""
+    json_flags = {_long_name(flag): flag for flag, value in args.items() if as_mapping(value)}
     flags = dict(args)
     for flag, value in args.items():
         name, _, keys = flag.partition(".")
-        if keys and _long(name) in whole:
+        if keys and _long_name(name) in json_flags:
             del flags[flag]
-            flags = overlay(flags, {whole[_long(name)]: _as_json(keys, value)})
+            flags = overlay(flags, {json_flags[_long_name(name)]: _as_json(keys, value)})
     return flags
 
 
-def config(args: Mapping[str, Any], wanted: str) -> dict[str, Any]:
-    """The keys of a JSON flag, in whichever way they were spelled."""
-    found: dict[str, Any] = {}
-    for flag, value in spelled(args).items():
+def json_value(args: Mapping[str, Any], wanted: str) -> dict[str, Any]:
+    """Return the value of the JSON flag `wanted`, whether it is given whole, as dotted flags or by its short name."""
+    options: dict[str, Any] = {}
+    for flag, value in normalize(args).items():
         name, _, keys = flag.partition(".")
-        if _long(name) == wanted:
-            found = merge.merge(found, _as_json(keys, value) if keys else as_mapping(value), free=True)
-    return {key.replace("-", "_"): value for key, value in found.items()}
+        if _long_name(name) == wanted:
+            options = merge.merge(options, _as_json(keys, value) if keys else as_mapping(value), free=True)
+    return {key.replace("-", "_"): value for key, value in options.items()}
 
 
-def switch(args: Mapping[str, Any], name: str) -> bool | None:
-    """Whether a switch is on. The last spelling wins, and with none the engine decides."""
-    said = [flag == name for flag in spelled(args) if flag in (name, f"no-{name}", opposite(name))]
-    return said[-1] if said else None
+def switch_state(args: Mapping[str, Any], name: str) -> bool | None:
+    """Return whether a switch is on. Its last spelling wins, and None means that vLLM's default applies."""
+    states = [flag == name for flag in normalize(args) if flag in (name, f"no-{name}", opposite(name))]
+    return states[-1] if states else None

@@ -1,4 +1,4 @@
-"""An offloaded cache beside a KV transfer. vLLM has one connector, so the two become parts of a MultiConnector."""
+"""This module joins KV cache offloading and a KV transfer in a MultiConnector, as vLLM takes only one connector."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from slurm_bench.stack.base import Launch, Role
 from slurm_bench.stack.engines.vllm import flags
 
 CONFIG = "kv-transfer-config"
-_SHORTHAND = ("kv-offloading-size", "kv-offloading-backend")
-_OFFLOADING = ("Offload", "Store", "LMCache", "FlexKV", "HF3FS", "DynamoConnector")
+_SIZE_FLAG, _BACKEND_FLAG = "kv-offloading-size", "kv-offloading-backend"
+_OFFLOADING_WORDS = ("Offload", "Store", "LMCache", "FlexKV", "HF3FS", "DynamoConnector")
+"""A connector offloads if its name contains one of these words."""
 _MULTI = "MultiConnector"
 
 
 def _offloads(config: Mapping[str, Any]) -> bool:
-    return any(word in str(config.get("kv_connector")) for word in _OFFLOADING)
+    return any(word in str(config.get("kv_connector")) for word in _OFFLOADING_WORDS)
 
 
-def _parts(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _split_connectors(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the connectors in a `kv-transfer-config`: the parts of a MultiConnector, or else the single one."""
     if config.get("kv_connector") != _MULTI:
         return [dict(config)] if config else []
     extra = config.get("kv_connector_extra_config")
@@ -27,12 +29,12 @@ def _parts(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [part for part in listed if isinstance(part, dict)] if isinstance(listed, list) else []
 
 
-def _of_shorthand(role: Role) -> list[dict[str, Any]]:
-    """What vLLM makes of --kv-offloading-size. It would put that in the place of the transfer's connector."""
-    size = role.args.get(_SHORTHAND[0])
+def _implied_connectors(role: Role) -> list[dict[str, Any]]:
+    """Return the connector that vLLM creates for --kv-offloading-size, which would replace the transfer's."""
+    size = role.args.get(_SIZE_FLAG)
     if not size:
         return []
-    if role.args.get(_SHORTHAND[1]) == "lmcache":
+    if role.args.get(_BACKEND_FLAG) == "lmcache":
         return [{"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}]
     name = "SimpleCPUOffloadConnector" if role.env.get("VLLM_USE_SIMPLE_KV_OFFLOAD") == "1" else "OffloadingConnector"
     extra = {"cpu_bytes_to_use": int(float(size) * 2**30)}
@@ -40,28 +42,31 @@ def _of_shorthand(role: Role) -> list[dict[str, Any]]:
 
 
 def connectors(role: Role) -> list[str]:
-    """The names of those that offload."""
-    parts = _parts(flags.config(role.args, CONFIG)) + _of_shorthand(role)
+    """Return the names of the role's offloading connectors."""
+    parts = _split_connectors(flags.json_value(role.args, CONFIG)) + _implied_connectors(role)
     return [part["kv_connector"] for part in parts if _offloads(part)]
 
 
-def beside_transfer(launch: Launch, given: Mapping[str, Any], role: Role) -> Launch:
-    ours = launch.args.get(CONFIG)
-    if not ours or not connectors(role):
-        return launch | Launch(args=dict(given))
-    config = flags.config(given, CONFIG)
-    parts = _parts(config) + _of_shorthand(role)
+def with_user_args(launch: Launch, user_args: Mapping[str, Any], role: Role) -> Launch:
+    """Apply the recipe's `args`, and keep the planner's transfer connector next to any offloading connector."""
+    transfer = launch.args.get(CONFIG)
+    if not transfer or not connectors(role):
+        return launch | Launch(args=dict(user_args))
+    config = flags.json_value(user_args, CONFIG)
+    parts = _split_connectors(config) + _implied_connectors(role)
     if all(map(_offloads, parts)):
-        parts.insert(0, ours)  # A request loads from the first that has its blocks.
+        parts.insert(0, transfer)  # A request loads from the first connector that has its blocks.
     else:
-        parts = [part if _offloads(part) else _with_ours(part, ours) for part in parts]
+        parts = [part if _offloads(part) else _with_transfer_settings(part, transfer) for part in parts]
     outer = config if config.get("kv_connector") == _MULTI else {}
-    whole = {"kv_connector": _MULTI, "kv_role": ours["kv_role"], **outer}
-    whole = merge.merge(whole, {"kv_connector_extra_config": {"connectors": parts}}, free=True)
-    rest = {flag: value for flag, value in given.items() if flag.partition(".")[0] not in (CONFIG, *_SHORTHAND)}
-    return Launch({**launch.args, CONFIG: whole}, launch.env, launch.ports, launch.files) | Launch(args=rest)
+    combined = {"kv_connector": _MULTI, "kv_role": transfer["kv_role"], **outer}
+    combined = merge.merge(combined, {"kv_connector_extra_config": {"connectors": parts}}, free=True)
+    consumed = (CONFIG, _SIZE_FLAG, _BACKEND_FLAG)
+    rest = {flag: value for flag, value in user_args.items() if flag.partition(".")[0] not in consumed}
+    return Launch({**launch.args, CONFIG: combined}, launch.env, launch.ports, launch.files) | Launch(args=rest)
 
 
-def _with_ours(part: dict[str, Any], ours: dict[str, Any]) -> Any:
-    is_same = part.get("kv_connector") in (None, ours["kv_connector"])
-    return merge.merge(ours, part, free=True) if is_same else part
+def _with_transfer_settings(part: dict[str, Any], transfer: dict[str, Any]) -> Any:
+    """Add the planner's settings to one of the recipe's connectors, if that one is the transfer's."""
+    is_same = part.get("kv_connector") in (None, transfer["kv_connector"])
+    return merge.merge(transfer, part, free=True) if is_same else part
