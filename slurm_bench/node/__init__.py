@@ -1,1 +1,1 @@
-"""All that runs on the cluster. It uses the standard library of Python 3.9 and nothing else."""
+"""This package holds the programs that run on the cluster. They use only the standard library of Python 3.9."""

@@ -1,4 +1,4 @@
-"""The entry point of the archive that each run carries: `python3 node.pyz COMMAND`."""
+"""This is the entry point of the code archive that each run carries: `python3 node.pyz COMMAND ARGUMENTS`."""
 
 from __future__ import annotations
 
@@ -21,17 +21,24 @@ _COMMANDS = {
     "with-package": "prefetch.packages",
     "gate": "access.gate",
 }
+"""The module, under `slurm_bench.node`, whose `main` runs each command."""
 
 
 def _forget_login_session() -> None:
-    """Its folder is on the login node alone, and enroot and podman fail where it is missing."""
+    """Unset the login session's variables if `XDG_RUNTIME_DIR` cannot be written on this node.
+
+    That folder exists only on the login node, and enroot and podman fail where it is missing.
+    """
     if not os.access(os.environ.get("XDG_RUNTIME_DIR", ""), os.W_OK):
         for name in ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"):
             os.environ.pop(name, None)
 
 
 class _ArchiveImporter(zipimport.zipimporter):
-    """The standard importer compiles each module twice: once to run it, and once only to learn its file name."""
+    """A zip importer that compiles each module once.
+
+    The standard importer compiles a module twice: once to run it, and once only to learn its file name.
+    """
 
     def get_filename(self, fullname: str) -> str:
         path = os.path.join(self.archive, *fullname.split("."))
@@ -39,7 +46,10 @@ class _ArchiveImporter(zipimport.zipimporter):
 
 
 def _import_program(command: str) -> ModuleType:
-    """Every process of a job compiles its modules from the archive while GPUs wait, so this avoids needless work."""
+    """Import the module of a command as fast as possible.
+
+    Every process of a job compiles its modules from the archive while the GPUs wait.
+    """
     hooks = list(sys.path_hooks)
     sys.path_hooks.insert(0, _ArchiveImporter)
     gc.disable()

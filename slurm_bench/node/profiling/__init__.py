@@ -1,1 +1,1 @@
-"""Reduce a profiler's trace to the time in each kernel."""
+"""This package reduces a profiler's trace to the number of calls and the time of each kernel."""

@@ -1,4 +1,4 @@
-"""`reduce KIND FILE` prints the ranks in a trace."""
+"""The command `reduce KIND FILE` prints, as JSON, the kernel totals of each rank in a profiler's trace."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_bench.contract import wire
 
 _READERS = {"torch": "torch_trace", "nsys": "nsys_export", "rocprof": "rocprof_csv"}
-"""Only one is imported, as a node's Python may have been built without SQLite."""
+"""The reader module for each profiler. Only one is imported, as a node's Python may lack SQLite."""
 
 
 def main(argv: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""rocprofv3's kernel trace. One file is one process."""
+"""Read kernel times from the CSV trace of rocprofv3. One file holds one process."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from slurm_bench.node.profiling.totals import Totals
 
 
 def read(path: Path) -> list[RankProfile]:
+    """Return the kernel totals of the file's one rank, or an empty list if the trace has no kernel."""
     kernels = Totals()
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
         for row in csv.DictReader(file):

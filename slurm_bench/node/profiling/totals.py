@@ -1,4 +1,4 @@
-"""Add up calls and times by name."""
+"""Add up the calls and the time of each kernel in a trace."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from slurm_bench.contract.profiling import Kernel, RankProfile
 
-_NAME_CHARS = 500
+_MAX_NAME_LENGTH = 500
 
 
 class Totals:
@@ -18,7 +18,8 @@ class Totals:
         return bool(self._calls)
 
     def add(self, name: str, microseconds: float, calls: int = 1) -> None:
-        name = name[:_NAME_CHARS]
+        """Add to a kernel's totals. Kernels whose names differ only after `_MAX_NAME_LENGTH` count as one."""
+        name = name[:_MAX_NAME_LENGTH]
         self._calls[name] += calls
         self._microseconds[name] += microseconds
 

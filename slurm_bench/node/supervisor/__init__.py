@@ -1,1 +1,1 @@
-"""The main process of a job: it starts the servers, measures the points, and names what went wrong."""
+"""The supervisor is the main process of a job: it starts the servers, measures the points and diagnoses faults."""

@@ -1,8 +1,7 @@
-"""What every part of the supervisor shares: the plan, the job's folder, its nodes and their agents."""
+"""`Allocation` holds what every part of the supervisor shares: the plan, the job's folder, its nodes and agents."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
@@ -33,9 +32,8 @@ from slurm_bench.contract.processes import (
     Wrapper,
 )
 from slurm_bench.contract.profiling import TRACES
-from slurm_bench.contract.results import Command, Progress, Provenance, Submitted
+from slurm_bench.contract.results import Command, ErrorKind, Progress, Provenance, Submitted
 from slurm_bench.node.client.words import write_tokenizer
-from slurm_bench.node.supervisor.nodes import temporary
 from slurm_bench.node.supervisor.nodes.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.nodes.disk_watch import DiskWatch
 from slurm_bench.node.supervisor.nodes.outages import Outage
@@ -44,25 +42,37 @@ from slurm_bench.node.supervisor.servers.jit_cache import JitCaches
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from slurm_bench.node.supervisor.servers.process_files import ProcessFiles
 
-_STEP_PATIENCE_S = 300
+_AGENT_START_TIMEOUT_S = 300
+"""The least time that every node's agent gets to start."""
 
 
 @dataclass(frozen=True)
 class Launched:
+    """A process that an agent has been asked to start."""
+
     child: int
-    """The number by which its agent knows it."""
+    """The id by which the agent knows the process."""
     command: Command
     started: Future[str | None]
-    """The path of its door, if it has one."""
+    """Resolves once the process has started, to the path of its `AttachInfo`, or to None if it has none."""
 
 
 class Allocation:
+    """The running job, through which processes are started and events are recorded.
+
+    A node is identified by its index. Node 0 runs the supervisor, the router and the client.
+    """
+
     def __init__(self, paths: JobPaths, plan: JobPlan) -> None:
         self.paths = paths
         self.plan = plan
         self.run = RunPaths(paths.folder.parent.parent)
         self.on_slurm = plan.scheduler != "local"
-        self.id = self._job_id()
+        if self.on_slurm:
+            self.id = os.environ["SLURM_JOB_ID"]
+        else:
+            submitted = files.read(Submitted, paths.submitted)
+            self.id = submitted.id if submitted else "local"
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
         self.mask = masking.of_this_job()
@@ -81,23 +91,19 @@ class Allocation:
             }
         )
         self.checkouts: dict[str, Checkout] = {}
-        """Of the servers that were started last."""
+        """The state of each path that the most recently started servers mount."""
         self.identity: Identity | None = None
-        """Of those servers too, once they are ready."""
+        """The identity of the most recently started servers. None until they are ready."""
         self._images: dict[str, FoundImage] = {}
-        self._ready: dict[tuple[str, int], agents.ReadyImage] = {}
-        self._homes = JitCaches(self.cache, plan.hardware)
+        self._node_images: dict[tuple[str, int], agents.ReadyImage] = {}
+        """The fetched images, keyed by image name and node."""
+        self._jit_caches = JitCaches(self.cache, plan.hardware)
         self._tools: dict[Tool, FoundTool] = {}
-        self._shown = 0.0
-        self._slurm = self.agents.background(shell.run, ["srun", "--version"]) if self.on_slurm else None
-
-    def _job_id(self) -> str:
-        if self.on_slurm:
-            return os.environ["SLURM_JOB_ID"]
-        submitted = files.read(Submitted, self.paths.submitted)
-        return submitted.id if submitted else "local"
+        self._shown_at = 0.0
+        self._slurm_version = self.agents.background(shell.run, ["srun", "--version"]) if self.on_slurm else None
 
     def event(self, event: events.Event) -> None:
+        """Append an event, with any secrets masked, to the job's events.jsonl."""
         files.append_line(self.paths.events, self.mask.values(event.to_line()))
 
     def _record_outage(self, outage: Outage) -> None:
@@ -105,33 +111,52 @@ class Allocation:
             self.agents.background(self.event, events.Outage(outage.what, round(outage.seconds, 1)))
 
     def show(self, progress: Progress, every_s: float = 0) -> None:
-        if time.monotonic() - self._shown >= every_s:
-            self.check_in_place()
-            self._shown = time.monotonic()
+        """Publish the progress that `status` shows, unless the last update was under `every_s` seconds ago."""
+        if time.monotonic() - self._shown_at >= every_s:
+            self.check_not_moved()
+            self._shown_at = time.monotonic()
             self.disk.show(progress)
 
-    def log(self, process: str) -> str:
-        """As a message names it."""
+    def log_path(self, process: str) -> str:
+        """Return the path of a process's log relative to the run directory, as error messages show it."""
         return str(in_run(self.paths.name).log(process))
 
-    def attempt(self, point: PointPlan) -> Path:
+    def attribute(self, fault: Fault, process: Process) -> Fault:
+        """Return a copy of the fault that names the process, with its role, node and log."""
+        node = self.agents.names[process.node]
+        return replace(fault, role=process.role, process=process.name, node=node, log=self.log_path(process.name))
+
+    def process_fault(self, kind: ErrorKind, process: Process, what: str, hint: str | None = None) -> Fault:
+        """Return a fault of the process, with the headline `PROCESS on NODE WHAT.`"""
+        headline = f"{process.name} on {self.agents.names[process.node]} {what}."
+        return self.attribute(Fault(kind, headline, hint=hint), process)
+
+    def attempt_folder(self, point: PointPlan) -> Path:
         return self.run.attempt(point.id, point.attempt)
 
-    def check_in_place(self) -> None:
-        """Every process has the run's path, and none could write its results once that is wrong."""
+    def check_not_moved(self) -> None:
+        """Raise a fault if the run directory was moved or deleted.
+
+        Every process was given the old path, so none could write its results any more.
+        """
         if not files.exists(self.paths.folder):
             raise Fault("moved", f"The run directory {self.run.root} was moved or deleted while its job ran.")
 
-    def slurm_view(self) -> str:
+    def describe_slurm_job(self) -> str:
+        """Return the output of `scontrol show job`, or an empty string outside Slurm."""
         return shell.run(["scontrol", "--oneliner", "show", "job", self.id], 2).out if self.on_slurm else ""
 
     def check_still_running(self) -> None:
-        """Slurm signals every process at once, so a server's end may only be the first sign of the job's."""
-        view = self.slurm_view()
-        if self.agents.terminated or re.search(r"JobState=(?!RUNNING)|PreemptTime=\d", view):
+        """Raise `Terminated` if the job is being cancelled or preempted, or has otherwise ended.
+
+        Slurm signals all processes at once, so a server's exit may only be the first sign that the whole job is ending.
+        """
+        description = self.describe_slurm_job()
+        if self.agents.terminated or re.search(r"JobState=(?!RUNNING)|PreemptTime=\d", description):
             raise Terminated
 
-    def meet_nodes(self) -> None:
+    def connect_nodes(self) -> None:
+        """Wait for every agent, learn each node's address, GPUs and fabric, and make the job's folders."""
         plan = self.plan
         job_env = {name: value for name, value in os.environ.items() if self.on_slurm and name.startswith("SLURM_")}
         fabric = plan.fabric if plan.discovers_fabric else None
@@ -146,17 +171,20 @@ class Allocation:
             if not node.address:
                 headline = f"{node.name} has no IPv4 address on the interface {plan.interface}."
                 raise Fault("fabric", headline, node=node.name)
-        folder = self.placeholders.values[placeholders.SCRATCH] = temporary.make(self.agents)
+        folder = self.placeholders.values[placeholders.SCRATCH] = self.process_files.make_temporary_folder()
         self.event(events.TemporaryFolder(folder))
 
     def _await_agents(self, hellos: dict[int, Future[agents.Node]]) -> None:
-        """A node gets as long as Slurm gives it, where that is longer than usual."""
-        if self.agents.until(lambda: all_done(hellos.values()), _STEP_PATIENCE_S):
+        """Wait until every agent has replied, or raise a fault that names the first that has not.
+
+        The timeout is extended to Slurm's own timeout for a node, where that is longer.
+        """
+        if self.agents.until(lambda: all_done(hellos.values()), _AGENT_START_TIMEOUT_S):
             return
-        patience_s = max(_STEP_PATIENCE_S, slurm.node_timeout_s())
-        if not self.agents.until(lambda: all_done(hellos.values()), patience_s - _STEP_PATIENCE_S):
+        timeout_s = max(_AGENT_START_TIMEOUT_S, slurm.node_timeout_s())
+        if not self.agents.until(lambda: all_done(hellos.values()), timeout_s - _AGENT_START_TIMEOUT_S):
             late = next(node for node, hello in hellos.items() if not hello.done())
-            raise self.agents.links[late].no_step_started(patience_s)
+            raise self.agents.links[late].start_timeout_fault(timeout_s)
 
     def _make_folders(self) -> None:
         files.make_folder(self.paths.logs)
@@ -166,15 +194,18 @@ class Allocation:
             write_tokenizer(files.make_folder(self.paths.tokenizer))
 
     def fetch_images(self) -> None:
-        """All at once. A shared file is imported by one node, while the others wait on its lock."""
-        asked: dict[tuple[str, int], Future[agents.ReadyImage]] = {}
+        """Fetch all images on all nodes in parallel, and check that the nodes hold the same ones.
+
+        An image file on the shared disk is imported by one node, while the others wait for its lock.
+        """
+        replies: dict[tuple[str, int], Future[agents.ReadyImage]] = {}
         for image in self.plan.images:
             self.show(Progress(f"fetching {image.name}"))
             file = image.file and self.placeholders.text(image.file)
             request = agents.GetImage(replace(image, file=file), str(self.cache))
-            asked |= {(image.name, node): self.agents.ask(node, request) for node in image.nodes}
-        self._ready = dict(zip(asked, self.agents.results(asked.values())))
-        for (name, _), ready in self._ready.items():
+            replies |= {(image.name, node): self.agents.ask(node, request) for node in image.nodes}
+        self._node_images = dict(zip(replies, self.agents.results(replies.values())))
+        for (name, _), ready in self._node_images.items():
             if self._images.setdefault(name, ready.found).id != ready.found.id:
                 hint = "Build, load or pull the same image on every node, or name the registry's by its digest."
                 raise Fault("image", f"The nodes hold different images under the name {name}.", hint=hint)
@@ -182,7 +213,10 @@ class Allocation:
             self.event(events.Images(self._images))
 
     def find_tool(self, process: Process) -> FoundTool | None:
-        """Raises a fault of the kind `image` if the process needs a tool that cannot be had."""
+        """Return the tool that the process runs, if it has one, installing it if necessary.
+
+        Raise a fault of the kind `image` if the tool can be neither found nor installed.
+        """
         if not process.tool:
             return None
         if process.tool not in self._tools:
@@ -190,30 +224,31 @@ class Allocation:
             self._tools[process.tool] = self.agents.call(process.node, agents.FindTool(search, str(self.cache)))
         return self._tools[process.tool]
 
-    def _in_container(self, planned: Process, name: str, fill: Placeholders) -> Process:
-        ready = self._ready.get((name, planned.node), agents.ReadyImage(FoundImage()))
-        home = self._homes.of(planned, ready.found.id or name, self.checkouts)
+    def _fill_for_container(self, planned: Process, image_name: str, fill: Placeholders) -> Process:
+        """Return the process with its JIT cache and the other placeholders filled in.
+
+        If the node knows the image by another name than the plan does, the container's commands get that name.
+        """
+        ready = self._node_images.get((image_name, planned.node), agents.ReadyImage(FoundImage()))
+        home = self._jit_caches.claim(planned, ready.found.id or image_name, self.checkouts)
         scratch = files.make_folder(home / "scratch")
-        own = {placeholders.CONTAINER_HOME: home, placeholders.CONTAINER_SCRATCH: scratch}
-        process = fill.with_values(own).process(planned)
+        values = {placeholders.CONTAINER_HOME: home, placeholders.CONTAINER_SCRATCH: scratch}
+        process = fill.with_values(values).process(planned)
         if ready.run_as:
-            reference = next(image.reference for image in self.plan.images if image.name == name)
+            reference = next(image.reference for image in self.plan.images if image.name == image_name)
             container = process.wrapper("container")
             assert container and container.teardown
-            for words in (
-                container.words,
-                container.teardown.finalize,
-                process.attach.start_new if process.attach else [],
-            ):
+            start_new = process.attach.start_new if process.attach else []
+            for words in (container.words, container.teardown.finalize, start_new):
                 words[:] = [ready.run_as if word == reference else word for word in words]
         return process
 
-    def _prepared(self, planned: Process, out: Path, seed: int) -> Process:
-        """With its placeholders filled in, its files written and its program found."""
+    def _prepare(self, planned: Process, out: Path, seed: int) -> Process:
+        """Return the process with its placeholders filled in and its tool found, and write its files to `out`."""
         tool = self.find_tool(planned)
-        own = {placeholders.OUT: out, placeholders.SEED: seed, placeholders.TOOL: tool and tool.path}
-        fill = self.placeholders.with_values(own)
-        process = self._in_container(planned, planned.image, fill) if planned.image else fill.process(planned)
+        values = {placeholders.OUT: out, placeholders.SEED: seed, placeholders.TOOL: tool and tool.path}
+        fill = self.placeholders.with_values(values)
+        process = self._fill_for_container(planned, planned.image, fill) if planned.image else fill.process(planned)
         for name, text in process.files.items():
             files.make_folder((out / name).parent)
             self.process_files.write(out / name, text, process.nodes)
@@ -229,11 +264,16 @@ class Allocation:
     def start(
         self, planned: Process, diagnostics: Diagnostics | None = None, out: Path | None = None, seed: int = 0
     ) -> Launched:
-        """`out` is a client's folder, in which it runs. `diagnostics` say how to read a server's log."""
+        """Ask the agent of the process's node to start it, without waiting for the reply.
+
+        `diagnostics` holds the patterns to look for in a server's log. `out` is a client's output folder, which is also
+        its working directory, and `seed` is that client's seed.
+        """
         folder = out or self.paths.files_of(planned.name)
-        process = self._prepared(planned, folder, seed)
-        container, step = process.wrapper("container") or Wrapper("container", []), process.wrapper("step")
-        order = agents.Start(
+        process = self._prepare(planned, folder, seed)
+        container = process.wrapper("container") or Wrapper("container", [])
+        step = process.wrapper("step")
+        request = agents.Start(
             child=self.agents.new_id(),
             name=process.name,
             argv=secret_arguments.command_for(process),
@@ -252,7 +292,7 @@ class Allocation:
             ready_line=process.ready.log_line,
             attach=process.attach,
             folder=str(folder),
-            defaults=temporary.variables(process, self.agents.temporary),
+            defaults=self.process_files.temporary_variables(process),
         )
         command = Command(
             name=process.name,
@@ -264,48 +304,51 @@ class Allocation:
             argv=process.argv,
             env=process.env,
         )
-        return Launched(order.child, command, self.agents.ask(process.node, order))
+        return Launched(request.child, command, self.agents.ask(process.node, request))
 
-    def run_to_end(self, process: Process, patience_s: float) -> tuple[Launched, int | None]:
-        """With its exit code, or None if it still runs."""
+    def run_to_end(self, process: Process, timeout_s: float) -> tuple[int | None, list[str]]:
+        """Run a process on the first node, and return its exit code and the last lines of its log.
+
+        After `timeout_s` seconds the process is stopped, and the exit code is None.
+        """
         launched = self.start(process)
         self.agents.result(launched.started)
-        self.agents.until(lambda: launched.child in self.agents.exits, patience_s)
-        return launched, self.agents.exits.get(launched.child)
+        self.agents.until(lambda: launched.child in self.agents.exits, timeout_s)
+        return self.agents.exits.get(launched.child), self.stop_and_read_log(launched)
 
-    def last_words(self, launched: Launched) -> list[str]:
-        """End a process on the first node, and return the last lines of its log."""
+    def stop_and_read_log(self, launched: Launched) -> list[str]:
+        """Stop a process on the first node, and return the last lines of its log."""
         lines = self.agents.call(0, agents.LatestLines()).get(launched.command.name, [])
         self.agents.call(0, agents.Stop(launched.child))
         return [line.text for line in lines if line.text.strip()]
 
     @property
     def packages(self) -> dict[str, str]:
-        """The versions of those that the router's Python has, or was given."""
+        """The version of each package that was found in the router's Python, or was installed for it."""
         return dict(files.read_json(self.paths.files_of(ROUTER) / PACKAGE_RECORD) or {})
 
     def provenance(self, commands: list[Command]) -> Provenance:
-        slurm = None
-        with contextlib.suppress(IndexError):
-            slurm = self._slurm.result().out.split()[-1] if self._slurm else None
+        """Return the provenance for a result that these commands have produced."""
+        version_words = self._slurm_version.result().out.split() if self._slurm_version else []
         tools = {tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()}
         return Provenance(
             slurm_bench=self.plan.version,
             job=self.paths.name,
             job_id=self.id,
-            slurm=slurm,
+            slurm=version_words[-1] if version_words else None,
             nodes=self.agents.names,
             drivers=sorted({node.driver for node in self.placeholders.nodes if node.driver}),
             images=self._images,
             tools={**tools, **self.packages},
             commands=commands,
-            inherited_env=self._inherited_by(commands),
+            inherited_env=self._inherited_env(commands),
             checkouts=self.checkouts,
             identity=self.identity,
         )
 
-    def _inherited_by(self, commands: list[Command]) -> dict[str, str]:
-        bare = [command for command in commands if not command.image and command.role != "client"]
-        telling = masking.matching(os.environ, self.plan.telling_variables)
-        inherited = [name for name in telling if name not in GPU_VARIABLES and any(name not in c.env for c in bare)]
-        return {name: telling[name] for name in sorted(inherited)}
+    def _inherited_env(self, commands: list[Command]) -> dict[str, str]:
+        """Return the job's variables that may affect a metric and reach a server outside a container."""
+        on_host = [command for command in commands if not command.image and command.role != "client"]
+        relevant = masking.matching(os.environ, self.plan.telling_variables)
+        inherited = [name for name in relevant if any(name not in command.env for command in on_host)]
+        return {name: relevant[name] for name in sorted(inherited) if name not in GPU_VARIABLES}

@@ -1,4 +1,4 @@
-"""The job's main process: it runs each stage, gives every point a result, and leaves nothing behind."""
+"""The supervisor's entry point runs the job's task, gives every point a result, and frees the nodes."""
 
 from __future__ import annotations
 
@@ -47,10 +47,11 @@ def _run_task(allocation: Allocation, records: Records) -> None:
 
 
 def _run_benchmark(allocation: Allocation, records: Records, sessions: list[SessionPlan]) -> None:
+    """Run the server sessions in order. Work that has a result from before a requeue is skipped."""
     allocation.fetch_images()
     score = None
     for number, session in enumerate(sessions):
-        # A session without work evaluates accuracy for the next one, and is needed only if that one is.
+        # A session without work evaluates accuracy for the next session, and is needed only if that has work left.
         if all(map(records.has_result, session.work or sessions[number + 1].work)):
             continue
         work = [
@@ -64,13 +65,13 @@ def _run_benchmark(allocation: Allocation, records: Records, sessions: list[Sess
 
 
 def _supervise(allocation: Allocation, records: Records) -> Fault | None:
-    """The fault that ended the job, if any. Raises `Terminated` if it was told to end."""
+    """Run the job, and return the fault that ended it, if any. Raise `Terminated` if the job was told to end."""
     try:
-        records.keep_room()
+        records.reserve_disk_space()
         allocation.event(events.Started(allocation.id, restart=int(os.environ.get("SLURM_RESTART_COUNT", 0))))
         records.check_not_stopped()
         allocation.show(Progress("starting"))
-        allocation.meet_nodes()
+        allocation.connect_nodes()
         _run_task(allocation, records)
     except Fault as fault:
         allocation.check_still_running()
@@ -80,8 +81,8 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
     except Exception as error:
         if allocation.agents.terminated:
             raise Terminated from None
-        if isinstance(error, OSError) and (error.errno in disk.NO_SPACE or allocation.disk.may_pass(error)):
-            return allocation.disk.fault or allocation.disk.explain(error)
+        if isinstance(error, OSError) and (error.errno in disk.NO_SPACE or allocation.disk.is_transient(error)):
+            return allocation.disk.fault or allocation.disk.to_fault(error)
         with contextlib.suppress(OSError):
             traceback.print_exc()
         return Fault("unknown", f"The supervisor failed: {type(error).__name__}: {error}")
@@ -89,17 +90,22 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
 
 
 def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> int:
-    """Free the nodes first, and write afterwards."""
+    """Free the nodes, then record how the job ended, and return its exit code.
+
+    After a fault, every work item that has no result yet fails with that fault.
+    """
     allocation.agents.close()
     allocation.disk.close()
     allocation.process_files.replace_links()
     try:
         with contextlib.suppress(OSError):
-            allocation.check_in_place()
+            allocation.check_not_moved()
     except Fault as moved:
-        return _finish_moved(moved)
+        with contextlib.suppress(OSError):  # The working directory has moved with the run, and is the only way to it.
+            files.append_line(JobPaths(Path()).events, events.Ended(moved.to_error()).to_line())
+        return 1
     with contextlib.suppress(OSError):
-        records.free_room()
+        records.release_disk_space()
     with contextlib.suppress(OSError):
         allocation.event(events.Ended(fault.to_error() if fault else records.last_error))
     if not fault:
@@ -111,34 +117,33 @@ def _finish(allocation: Allocation, records: Records, fault: Fault | None) -> in
 
 
 def _abandon(allocation: Allocation, fault: Fault) -> None:
-    """Free the nodes of a job whose disk hangs. The reason is recorded if that one file can still be written."""
+    """Free the nodes of a job whose disk hangs. The fault is recorded if the event log can still be written."""
     writing = allocation.agents.background(allocation.event, events.Ended(fault.to_error()))
     allocation.agents.close()
     wait([writing], 1)
 
 
-def _finish_moved(moved: Fault) -> int:
-    """The working directory has moved with the run, and is the only way to it."""
-    with contextlib.suppress(OSError):
-        files.append_line(JobPaths(Path()).events, events.Ended(moved.to_error()).to_line())
-    return 1
-
-
 def _finish_terminated(allocation: Allocation, records: Records) -> int:
-    """No result is written: Slurm may requeue the job, and then its points run again."""
-    view = allocation.agents.background(allocation.slurm_view)
+    """Free the nodes of a job that was told to end, and return its exit code.
+
+    No result is written, because Slurm may requeue the job, and then its unfinished points run again.
+    """
+    description = allocation.agents.background(allocation.describe_slurm_job)
     allocation.agents.close()
     allocation.disk.close()
     allocation.process_files.replace_links()
     with contextlib.suppress(OSError):
-        records.free_room()
+        records.release_disk_space()
     with contextlib.suppress(OSError):
-        allocation.event(events.Terminated(preempted=bool(re.search(r"PreemptTime=\d", view.result()))))
+        allocation.event(events.Terminated(preempted=bool(re.search(r"PreemptTime=\d", description.result()))))
     return EXIT_TERMINATED
 
 
-def _stand_in_for_slurm(allocation: Allocation) -> None:
-    """A job that is not one of Slurm's is cancelled by a file, which cannot hit a stranger."""
+def _watch_cancel_file(allocation: Allocation) -> None:
+    """Terminate the job once its cancel file appears.
+
+    A job outside Slurm's queue is cancelled by a file, which unlike a signal cannot hit an unrelated process.
+    """
     while not os.path.exists(allocation.paths.cancel):
         time.sleep(0.1)
     allocation.agents.terminate()
@@ -152,7 +157,7 @@ def main(argv: list[str]) -> int:
         alive = files.access(lambda: os.open(paths.alive, os.O_RDWR | os.O_CREAT, 0o644))
         locks.mark_alive(paths.alive, alive, os.getpid())
     if allocation.plan.scheduler != "slurm":
-        threading.Thread(target=_stand_in_for_slurm, args=(allocation,), daemon=True).start()
+        threading.Thread(target=_watch_cancel_file, args=(allocation,), daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, allocation.agents.terminate)
     records = Records(allocation)

@@ -1,4 +1,4 @@
-"""The job without GPUs that fills the cache for those that wait on it."""
+"""Run the prefetch job, which has no GPUs and fills the cluster's cache for the jobs that depend on it."""
 
 from __future__ import annotations
 
@@ -16,55 +16,56 @@ from slurm_bench.contract.results import Finding, Progress
 from slurm_bench.node.prefetch.cache import Cache
 from slurm_bench.node.supervisor.allocation import Allocation
 
-_TRIAL_S = 900
+_TIMEOUT_S = 900
+"""How long the container check, or the installation of the router's packages, may take."""
 
 
 def run(allocation: Allocation, needs: Needs) -> None:
+    """Fetch all that `needs` lists, with the weights last, and write a finding for each item."""
     cache = Cache(allocation.cache, os.environ)
-    found: list[Finding] = []
+    findings: list[Finding] = []
 
     def add(finding: Finding) -> None:
-        found.append(replace(finding, detail=allocation.mask.text(finding.detail)))
-        files.write(allocation.paths.checks, found)
+        findings.append(replace(finding, detail=allocation.mask.text(finding.detail)))
+        files.write(allocation.paths.checks, findings)
 
-    def fetch(some: Needs) -> None:
-        for finding in cache.fetch(some, lambda name: allocation.show(Progress(f"fetching {name}")), has_store=True):
+    def fetch(subset: Needs) -> None:
+        for finding in cache.fetch(subset, lambda name: allocation.show(Progress(f"fetching {name}")), has_store=True):
             add(finding)
 
-    def wait_for(some: Needs) -> None:
-        allocation.agents.result(allocation.agents.background(fetch, some))
+    def wait_for(subset: Needs) -> None:
+        allocation.agents.result(allocation.agents.background(fetch, subset))
 
     wait_for(replace(needs, weights=[]))
-    fits = needs.machine in (None, platform.machine())
+    is_same_architecture = needs.machine in (None, platform.machine())
     for process in needs.processes:  # Before the weights, which may take an hour.
         if process is needs.container_check:
-            add(_try(allocation, process))
-        elif fits:
-            add(_install(allocation, process))
+            add(_check_container(allocation, process))
+        elif is_same_architecture:
+            add(_install_packages(allocation, process))
         mark = cache.done_mark(process)
         files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
     wait_for(Needs(weights=needs.weights))
 
 
-def _install(allocation: Allocation, process: Process) -> Finding:
+def _install_packages(allocation: Allocation, process: Process) -> Finding:
+    """Run the process that installs the router's packages. Raise a fault if the installer itself fails."""
     allocation.fetch_images()
-    launched, code = allocation.run_to_end(process, _TRIAL_S)
-    lines = allocation.last_words(launched)
+    code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     if code == 0:
-        return Finding(
-            "packages", True, ", ".join(f"{name} {version}" for name, version in allocation.packages.items()), ""
-        )
+        versions = ", ".join(f"{name} {version}" for name, version in allocation.packages.items())
+        return Finding("packages", True, versions, "")
     fault = causes.from_output(Fault("image", "The router's package could not be installed."), lines)
     if any(PACKAGE_MARK in line for line in lines):
         raise fault
-    # A setup line may need a GPU.
+    # A setup line may have failed because it needs a GPU, which this job does not have.
     return Finding("packages", None, f"not installed: {''.join(lines[-1:])}", "The GPU job will install them itself.")
 
 
-def _try(allocation: Allocation, trial: Process) -> Finding:
+def _check_container(allocation: Allocation, process: Process) -> Finding:
+    """Check that a container starts and can write to the cache. Raise a fault if it cannot."""
     allocation.fetch_images()
-    launched, code = allocation.run_to_end(trial, _TRIAL_S)
-    lines = allocation.last_words(launched)
+    code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     if code == 0:
         return Finding("container", True, "it starts as the cluster file asks, and can write to the cache", "")
     fault = Fault(

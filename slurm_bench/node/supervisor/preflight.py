@@ -1,4 +1,4 @@
-"""`doctor --deep`: what can only be checked from inside a job. It loads no weights."""
+"""Run the checks of `doctor --deep`, which can only be made from inside a job. No weights are loaded."""
 
 from __future__ import annotations
 
@@ -14,99 +14,102 @@ from slurm_bench.contract.plan import PARSED, REFUSED, PreflightPlan
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Finding
 from slurm_bench.node.supervisor.allocation import Allocation
-from slurm_bench.node.supervisor.servers import mounts
-from slurm_bench.node.supervisor.servers.lifecycle import NAME_THE_CLASS, NO_CLASS
+from slurm_bench.node.supervisor.servers.identity import read_mounts
+from slurm_bench.node.supervisor.servers.lifecycle import NO_TRAFFIC_CLASS, TRAFFIC_CLASS_HINT
 
-_PATIENCE_S = 300
-
-
-def run(allocation: Allocation, wanted: PreflightPlan) -> None:
-    found = []
-    for finding in _findings(allocation, wanted):
-        found.append(replace(finding, fix="") if finding.ok else finding)
-        files.write(allocation.paths.checks, found)
+_TIMEOUT_S = 300
+"""How long an engine's flag parser, or a profiler's version command, may run."""
 
 
-def _findings(allocation: Allocation, wanted: PreflightPlan) -> Iterator[Finding]:
-    yield _shared_disk(allocation)
+def run(allocation: Allocation, plan: PreflightPlan) -> None:
+    """Run every check, and write the findings to the job's folder after each one."""
+    findings = []
+    for finding in _run_checks(allocation, plan):
+        findings.append(replace(finding, fix="") if finding.ok else finding)
+        files.write(allocation.paths.checks, findings)
+
+
+def _run_checks(allocation: Allocation, plan: PreflightPlan) -> Iterator[Finding]:
+    yield _check_shared_disk(allocation)
     fill = allocation.placeholders
     for node in fill.nodes:
-        if wanted.gpus:
-            yield _gpus(node, wanted.gpus)
+        if plan.gpus:
+            yield _check_gpus(node, plan.gpus)
         if allocation.plan.fabric.check:
-            yield _fabric(node, wanted.needs_fabric)
+            yield _check_fabric(node, plan.needs_fabric)
         if allocation.plan.fabric.check and allocation.plan.fabric.needs_class:
-            yield _traffic_class(node)
-    fill.ports = dict.fromkeys(wanted.ports, 20000)
-    fill.nodes = fill.nodes * wanted.nodes  # Every address in the flags is this node's.
+            yield _check_traffic_class(node)
+    fill.ports = dict.fromkeys(plan.ports, 20000)
+    fill.nodes = fill.nodes * plan.nodes  # The flags may name any node of the deployment. This node fills in for all.
     allocation.fetch_images()
-    allocation.checkouts = mounts.read(allocation.agents, [*wanted.parsers, *wanted.profilers], must_exist=True)
-    for process in wanted.profilers:
-        yield _profiler(allocation, process)
-    for process in wanted.parsers:
-        yield from _settings(allocation, process, wanted)
+    allocation.checkouts = read_mounts(allocation.agents, [*plan.parsers, *plan.profilers], must_exist=True)
+    for process in plan.profilers:
+        yield _check_profiler(allocation, process)
+    for process in plan.parsers:
+        yield from _check_engine_flags(allocation, process, plan)
 
 
-def _shared_disk(allocation: Allocation) -> Finding:
+def _check_shared_disk(allocation: Allocation) -> Finding:
     names = allocation.agents.names
-    asked = allocation.agents.ask_all(agents.Exists(str(allocation.paths.plan)))
-    blind = [names[node] for node, sees in asked.items() if not allocation.agents.result(sees)]
-    detail = f"not seen from {', '.join(blind)}" if blind else f"seen from {', '.join(names)}"
-    return Finding("shared disk", not blind, detail, "Put workdir on a file system that all nodes share.")
+    replies = allocation.agents.ask_all(agents.Exists(str(allocation.paths.plan)))
+    missing_on = [names[node] for node, reply in replies.items() if not allocation.agents.result(reply)]
+    detail = f"not seen from {', '.join(missing_on)}" if missing_on else f"seen from {', '.join(names)}"
+    return Finding("shared disk", not missing_on, detail, "Put workdir on a file system that all nodes share.")
 
 
-def _gpus(node: agents.Node, wanted: int) -> Finding:
-    have = len(node.gpus.visible)
-    detail = f"{node.name}: {have} of {wanted} allocated, driver {node.driver or 'not found'}"
-    return Finding("GPUs", have >= wanted if have else None, detail, "Check gpu_request and gpus_per_node.")
+def _check_gpus(node: agents.Node, wanted: int) -> Finding:
+    allocated = len(node.gpus.visible)
+    detail = f"{node.name}: {allocated} of {wanted} allocated, driver {node.driver or 'not found'}"
+    return Finding("GPUs", allocated >= wanted if allocated else None, detail, "Check gpu_request and gpus_per_node.")
 
 
-def _fabric(node: agents.Node, needed: bool) -> Finding:
+def _check_fabric(node: agents.Node, needed: bool) -> Finding:
     devices = node.fabric.devices
     detail = f"{node.name}: {devices or 'no active RDMA device'}, interface {node.fabric.interface}"
     fix = "Check ibv_devinfo there. The cluster file can name fabric.devices, or say `fabric: none`."
     return Finding("fabric", bool(devices) if devices or needed else None, detail, fix)
 
 
-def _traffic_class(node: agents.Node) -> Finding:
-    found = node.fabric
-    if found.traffic_class is None:
-        return Finding("traffic class", None, f"{NO_CLASS} on {node.name}", NAME_THE_CLASS)
-    return Finding(
-        "traffic class", True, f"{node.name}: {found.traffic_class}, service level {found.service_level}", ""
-    )
+def _check_traffic_class(node: agents.Node) -> Finding:
+    fabric = node.fabric
+    if fabric.traffic_class is None:
+        return Finding("traffic class", None, f"{NO_TRAFFIC_CLASS} on {node.name}", TRAFFIC_CLASS_HINT)
+    detail = f"{node.name}: {fabric.traffic_class}, service level {fabric.service_level}"
+    return Finding("traffic class", True, detail, "")
 
 
-def _profiler(allocation: Allocation, process: Process) -> Finding:
+def _check_profiler(allocation: Allocation, process: Process) -> Finding:
+    """Check that a worker's image has the profiler, by asking for its version."""
     fix = "Take an image that has it, install it with `setup`, or profile with torch."
     try:
-        launched, code = allocation.run_to_end(process, _PATIENCE_S)
+        code, output = allocation.run_to_end(process, _TIMEOUT_S)
     except Fault as fault:
         if fault.kind != "image":
             raise
         return Finding(process.name, False, fault.headline, fix)
-    lines = [line.strip() for line in allocation.last_words(launched)]
-    said = next((line for line in lines if "version" in line), "") if code == 0 else "".join(lines[-1:])
-    return Finding(process.name, None if code is None else code == 0, said, fix)
+    lines = [line.strip() for line in output]
+    detail = next((line for line in lines if "version" in line), "") if code == 0 else "".join(lines[-1:])
+    return Finding(process.name, None if code is None else code == 0, detail, fix)
 
 
-def _settings(allocation: Allocation, process: Process, wanted: PreflightPlan) -> Iterator[Finding]:
-    launched, code = allocation.run_to_end(process, _PATIENCE_S)
-    lines = allocation.last_words(launched)
+def _check_engine_flags(allocation: Allocation, process: Process, plan: PreflightPlan) -> Iterator[Finding]:
+    """Check that the engine parses a worker's flags, and that it can build its configuration from them."""
+    code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     name = f"flags of {process.name}"
     if PARSED in lines:
         yield Finding(name, True, "the engine's own parser takes them", "")
         name = f"configuration of {process.name}"
     if code is None:
-        yield Finding(name, None, f"the engine did not finish in {_PATIENCE_S} s", "")
+        yield Finding(name, None, f"the engine did not finish in {_TIMEOUT_S} s", "")
     elif code == 0:
         yield Finding(name, True, "the engine builds it", "")
     else:
-        yield _failure(name, lines, wanted)
+        yield _explain_failure(name, lines, plan)
 
 
-def _failure(name: str, lines: list[str], wanted: PreflightPlan) -> Finding:
-    error = causes.from_output(Fault("unknown", ""), lines, wanted.diagnostics.signatures).to_error()
+def _explain_failure(name: str, lines: list[str], plan: PreflightPlan) -> Finding:
+    """Return the finding for an engine that exited with an error. It is undecided if the cause is unclear."""
+    error = causes.from_output(Fault("unknown", ""), lines, plan.diagnostics.signatures).to_error()
     line = error.line or "".join(lines[-1:])
     if error.kind == "model" or WORKER_SETUP_MARK in line:
         return Finding(name, False, line, error.hint)

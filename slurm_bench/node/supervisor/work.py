@@ -33,7 +33,7 @@ class Work(ABC):
     def __init__(self, records: Records, plan: PointPlan | SearchPlan, template: PointPlan) -> None:
         self.plan = plan
         self.template = template
-        """A point whose client, and whose kind of load, all of the item's points have."""
+        """A point that has the same client and the same kind of load as all of the item's points."""
         self.is_done = False
         self._records = records
 
@@ -55,6 +55,8 @@ class Work(ABC):
 
 
 class FixedPoint(Work):
+    """A work item that consists of one point."""
+
     def __init__(self, records: Records, point: PointPlan) -> None:
         super().__init__(records, point, point)
 
@@ -102,7 +104,7 @@ class WorkQueue:
 
 
 class Inbox(WorkQueue):
-    """Keeps the servers up while they are used, and hands out the points that are dropped in the job's inbox."""
+    """The queue of `serve`: it keeps the servers up until they are idle, and hands out points from the job's inbox."""
 
     survives_faults = False
     _servers: Servers
@@ -117,13 +119,13 @@ class Inbox(WorkQueue):
     def open(self, servers: Servers) -> None:
         self._servers = servers
         servers.dialect(Wish())
-        entry = urlsplit(servers.url)
-        address = (entry.hostname or "", entry.port or 0)
-        # The servers' entry is on loopback. Users reach it through a relay, which asks for the key and sees idleness.
-        outward = servers.allocation.placeholders.text(host(0))
+        endpoint = urlsplit(servers.url)
+        address = (endpoint.hostname or "", endpoint.port or 0)
+        # The endpoint is on loopback. Users reach it through a relay, which checks the API key and tracks idle time.
+        public_host = servers.allocation.placeholders.text(host(0))
         key = os.environ[KEY_VARIABLE] if KEY_VARIABLE in servers.allocation.plan.secrets else None
-        self._relay = Relay(outward, 0, lambda: socket.create_connection(address), key)
-        servers.allocation.event(events.Serving(outward, self._relay.port))
+        self._relay = Relay(public_host, 0, lambda: socket.create_connection(address), key)
+        servers.allocation.event(events.Serving(public_host, self._relay.port))
 
     def next_item(self) -> Work | None:
         assert self._relay
@@ -135,10 +137,10 @@ class Inbox(WorkQueue):
                 allocation.event(events.Idle())
                 return None
             allocation.agents.pause(0.1)
-            orders = files.access(lambda: set(allocation.paths.inbox.glob("[0-9]*.json")))
-            for order in sorted(orders - self._seen):
-                self._seen.add(order)
-                self._items += (FixedPoint(self._records, point) for point in files.read(list[PointPlan], order) or [])
+            paths = files.access(lambda: set(allocation.paths.inbox.glob("[0-9]*.json")))
+            for path in sorted(paths - self._seen):
+                self._seen.add(path)
+                self._items += (FixedPoint(self._records, point) for point in files.read(list[PointPlan], path) or [])
         return item
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""Measure one point on running servers, and decide whether the measurement is valid."""
+"""This package measures one point on running servers, and decides whether the measurement is valid."""

@@ -1,4 +1,4 @@
-"""Run lm-eval against the servers, and hold its score to the floor."""
+"""Run lm-eval against the servers, and check its score against `accuracy.min`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from slurm_bench.node.supervisor.measuring.clients import Clients
 
 
 def read_score(folder: Path, plan: AccuracyPlan) -> Score:
+    """Return the score in lm-eval's latest report. Raise a fault if the report does not have the plan's metric."""
     reports = sorted(folder.rglob("results_*.json"))
     report = (files.read_json(reports[-1]) if reports else None) or {}
     scores = report.get("results", {}).get(plan.task, {})
@@ -21,31 +22,27 @@ def read_score(folder: Path, plan: AccuracyPlan) -> Score:
     names = [name for name in numbers if "," in name and "_stderr" not in name]
     name = next((name for name in names if plan.metric in (None, name, name.partition(",")[0])), None)
     if name is None:
-        has = ", ".join(names) or "nothing"
-        raise Fault("client", f"lm-eval reported no {plan.metric or 'score'} for {plan.task}. It has: {has}.")
-    error = scores.get(name.replace(",", "_stderr,", 1))
-    return Score(
-        plan.task,
-        plan.min,
-        plan.override,
-        score=scores[name],
-        metric=name,
-        stderr=error if isinstance(error, float) else None,
-        samples=report.get("n-samples", {}).get(plan.task, {}).get("effective"),
-    )
+        available = ", ".join(names) or "nothing"
+        raise Fault("client", f"lm-eval reported no {plan.metric or 'score'} for {plan.task}. It has: {available}.")
+    reported_stderr = scores.get(name.replace(",", "_stderr,", 1))
+    stderr = reported_stderr if isinstance(reported_stderr, float) else None
+    samples = report.get("n-samples", {}).get(plan.task, {}).get("effective")
+    return Score(plan.task, plan.min, plan.override, score=scores[name], metric=name, stderr=stderr, samples=samples)
 
 
 def unscored(plan: AccuracyPlan, fault: Fault) -> Score:
+    """Return the record of an evaluation that a fault has left without a score."""
     return Score(plan.task, plan.min, plan.override, problem=fault.to_error().message)
 
 
 def evaluate(clients: Clients, plan: AccuracyPlan, folder: Path) -> Score:
+    """Run lm-eval in `folder` and return its score. If lm-eval itself fails, the score records the problem."""
     if plan.process is None:
         return Score(plan.task, plan.min, plan.override, skipped=True)
     allocation = clients.servers.allocation
     allocation.event(events.AccuracyStarted())
     try:
-        clients.telemetry.begin("accuracy")
+        clients.telemetry.begin()
         command = clients.run(plan.process, folder, Progress(f"evaluating {plan.task}"))
         score = replace(read_score(folder, plan), argv=command.argv)
     except Fault as fault:
@@ -53,7 +50,7 @@ def evaluate(clients: Clients, plan: AccuracyPlan, folder: Path) -> Score:
             raise
         score = unscored(plan, fault)
     finally:
-        clients.telemetry.close()
+        clients.telemetry.close("accuracy")
     allocation.event(events.AccuracyEnded(score.score))
     return score
 

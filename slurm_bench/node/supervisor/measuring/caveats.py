@@ -1,9 +1,10 @@
-"""What a valid measurement must still tell its user. Each is the result of a choice that only the user can make."""
+"""Work out the warnings that a valid result must carry. Each follows from a choice that only the user can make."""
 
 from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Iterator
 
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Caveat, Metrics
@@ -11,41 +12,35 @@ from slurm_bench.metrics import intervals
 from slurm_bench.metrics.tally import Tally
 
 _FEWEST_FOR_PERCENTILES = 10
+"""With fewer requests than this in a repeat, p90 and p99 get a warning."""
 _BURST_FACTOR, _BURST_MS = 1.5, 50
+"""The opening burst shows if its highest TTFT reaches this multiple of the later median, plus this margin."""
 _HELD_BACK_MS = 20
+"""A request that was sent later than this after its arrival time counts as held back by the client."""
 
 
 def timing_caveats(tally: Tally) -> list[Caveat]:
-    """Where the times of arrival are not those at which the tokens were made."""
-    found = []
+    """Return warnings for signs that tokens did not reach the client when they were generated."""
+    messages = []
     if tally.arrived_whole:
-        found.append(
-            Caveat(
-                "timing",
-                "The answers arrived whole, as from a proxy that buffers them, so TTFT, TPOT and ITL cannot be known.",
-            )
+        messages.append(
+            "The answers arrived whole, as from a proxy that buffers them, so TTFT, TPOT and ITL cannot be known."
         )
     elif tally.bunched > tally.timed / 2:
-        found.append(
-            Caveat(
-                "timing",
-                "The chunks arrived in bunches, as from a proxy that buffers them. TPOT and ITL allow for that, "
-                "and TTFT is the time to the first bunch.",
-            )
+        messages.append(
+            "The chunks arrived in bunches, as from a proxy that buffers them. TPOT and ITL allow for that, "
+            "and TTFT is the time to the first bunch."
         )
     if tally.doubtful > 0.1 * tally.completed:
-        found.append(
-            Caveat(
-                "timing",
-                f"TTFT may be too low: {tally.doubtful} of {tally.completed} answers began with an event without text, "
-                "and the counts do not show whether it was a token.",
-            )
+        messages.append(
+            f"TTFT may be too low: {tally.doubtful} of {tally.completed} answers began with an event without text, "
+            "and the counts do not show whether it was a token."
         )
-    return found
+    return [Caveat("timing", message) for message in messages]
 
 
 def warmup_caveats(tally: Tally, load: LoadPlan) -> list[Caveat]:
-    """With `warmup: 0`, a steady load measures its own opening burst. It says so if that shows."""
+    """Return a warning if a steady load with `warmup: 0` shows its opening burst in TTFT."""
     if not load.is_steady or load.warmup or load.is_open:
         return []
     ttfts = [ttft for _, ttft in sorted(zip(tally.dues, tally.ttft)) if not math.isnan(ttft)]
@@ -56,29 +51,20 @@ def warmup_caveats(tally: Tally, load: LoadPlan) -> list[Caveat]:
     return [Caveat("load", message)]
 
 
-def _arrival_caveats(figures: Metrics, load: LoadPlan, overloaded: bool) -> list[Caveat]:
-    found = []
+def _arrival_caveats(metrics: Metrics, load: LoadPlan, overloaded: bool) -> Iterator[Caveat]:
+    """Yield the warnings for an open-loop load whose arrivals the servers or the client did not keep up with."""
     if overloaded:
-        found.append(
-            Caveat(
-                "overloaded",
-                f"Overloaded: {figures['requests_per_s']:.3g} of the {load.rate:g} requests/s were served. Latency "
-                "grew for as long as the load ran, so this point meets no limit on it.",
-            )
-        )
-    if (figures["send_lag_max_ms"] or 0) > _HELD_BACK_MS and (figures["concurrency_peak"] or 0) >= load.concurrency:
-        found.append(
-            Caveat(
-                "load",
-                f"Requests waited in the client, as load.concurrency allows {load.concurrency} in flight. "
-                "That time is in their latency.",
-            )
-        )
-    return found
+        cause = f"Overloaded: {metrics['requests_per_s']:.3g} of the {load.rate:g} requests/s were served."
+        effect = "Latency grew for as long as the load ran, so this point meets no limit on it."
+        yield Caveat("overloaded", f"{cause} {effect}")
+    if (metrics["send_lag_max_ms"] or 0) > _HELD_BACK_MS and (metrics["concurrency_peak"] or 0) >= load.concurrency:
+        cause = f"Requests waited in the client, as load.concurrency allows {load.concurrency} in flight."
+        yield Caveat("load", f"{cause} That time is in their latency.")
 
 
-def precision_caveats(figures: Metrics, widths: dict[str, float], load: LoadPlan) -> list[Caveat]:
-    reached = intervals.least_precise(figures, widths) if load.precision else 0
+def precision_caveats(metrics: Metrics, ci95: dict[str, float], load: LoadPlan) -> list[Caveat]:
+    """Return a warning if the confidence intervals are wider than `load.precision` asks for."""
+    reached = intervals.least_precise(metrics, ci95) if load.precision else 0
     if not load.precision or reached <= load.precision:
         return []
     known = f"to {reached:.1%}" if reached < math.inf else "to no stated precision"
@@ -86,20 +72,19 @@ def precision_caveats(figures: Metrics, widths: dict[str, float], load: LoadPlan
     return [Caveat("load", message)]
 
 
-def metric_caveats(figures: Metrics, load: LoadPlan, overloaded: bool = False) -> list[Caveat]:
-    found = _arrival_caveats(figures, load, overloaded) if load.is_open else []
-    requests, mean = figures["requests"] / load.repeats, figures["concurrency_mean"] or load.concurrency
+def metric_caveats(metrics: Metrics, load: LoadPlan, overloaded: bool = False) -> list[Caveat]:
+    """Return warnings about overload, a concurrency that was not held, failures and too few requests."""
+    caveats = list(_arrival_caveats(metrics, load, overloaded)) if load.is_open else []
+    requests = metrics["requests"] / load.repeats
+    in_flight = metrics["concurrency_mean"] or load.concurrency
     is_long = not load.is_open and load.sets_lengths and requests >= 8 * load.concurrency
-    if is_long and not load.is_steady and mean < 0.8 * load.concurrency:
-        found.append(
-            Caveat(
-                "load", f"Concurrency {load.concurrency} was not held: {mean:.1f} requests were in flight on average."
-            )
-        )
-    if failures := figures.get("kv_transfer_failures"):
-        found.append(Caveat("failures", f"{failures:.0f} KV transfers failed."))
-    if failed := figures["requests_failed"]:
-        found.append(Caveat("failures", f"{failed} requests failed, and are in no latency."))
+    if is_long and not load.is_steady and in_flight < 0.8 * load.concurrency:
+        message = f"Concurrency {load.concurrency} was not held: {in_flight:.1f} requests were in flight on average."
+        caveats.append(Caveat("load", message))
+    if failures := metrics.get("kv_transfer_failures"):
+        caveats.append(Caveat("failures", f"{failures:.0f} KV transfers failed."))
+    if failed := metrics["requests_failed"]:
+        caveats.append(Caveat("failures", f"{failed} requests failed, and are in no latency."))
     if requests < _FEWEST_FOR_PERCENTILES:
-        found.append(Caveat("few_requests", f"Too few requests for p90 and p99: under {_FEWEST_FOR_PERCENTILES}."))
-    return found
+        caveats.append(Caveat("few_requests", f"Too few requests for p90 and p99: under {_FEWEST_FOR_PERCENTILES}."))
+    return caveats

@@ -1,4 +1,4 @@
-"""Run the clients of one start of the servers, and watch them for a stall."""
+"""Run load clients against one start of the servers, and watch for stalls while they run."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import Command, Progress
 from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.node.supervisor.allocation import Launched
+from slurm_bench.node.supervisor.measuring.prompt_history import PromptHistory
 from slurm_bench.node.supervisor.measuring.stalls import StallWatch
 from slurm_bench.node.supervisor.measuring.telemetry import Telemetry
 from slurm_bench.node.supervisor.servers.diagnose import describe_exit
@@ -24,7 +25,7 @@ from slurm_bench.node.supervisor.servers.lifecycle import Servers
 
 
 class PointCancelled(Exception):
-    """The user has cancelled the point whose load is running."""
+    """Raised when the user has cancelled the point whose load is running."""
 
 
 class Clients:
@@ -32,101 +33,106 @@ class Clients:
         self.servers = servers
         self.can_close_streams = can_close_streams
         """False once these servers have been seen to keep working on requests whose streams were closed."""
+        self.history = PromptHistory()
         self._allocation = servers.allocation
         self._agents = servers.agents
-        self._speaking: tuple[Process, Launched] | None = None
-        self.cancel: Path | None = None
-        """The file that cancels the point."""
+        self._builtin: tuple[Process, Launched] | None = None
+        """The planned process of the built-in client that is running, and its launch."""
+        self.cancel_file: Path | None = None
+        """The file whose appearance cancels the current point."""
         self.estimates: LoadEstimates | None = None
-        """Of the last load, if it was a search's."""
+        """The built-in client's estimates from the last load, if that was a search's trial."""
 
     @cached_property
     def telemetry(self) -> Telemetry:
         return Telemetry(self.servers)
 
     def start_early(self, points: Iterable[PointPlan]) -> None:
-        """The built-in client starts while the servers load."""
+        """Start the built-in client if any of the points uses it, so that it gets ready while weights load."""
         if process := next((point.process for point in points if point.process.is_builtin_client), None):
-            self._running(process)
+            self._ensure_builtin(process)
 
-    def _running(self, process: Process) -> Launched:
-        """One process serves every point that plans the same command."""
-        if self._speaking:
-            planned, launched = self._speaking
+    def _ensure_builtin(self, process: Process) -> Launched:
+        """Return the built-in client, starting it unless it already runs with the same planned command."""
+        if self._builtin:
+            planned, launched = self._builtin
             if planned == process and launched.child not in self._agents.exits:
                 return launched
             self._agents.call(process.node, agents.Stop(launched.child))
-        self._speaking = process, self._allocation.start(process)
-        return self._speaking[1]
+        self._builtin = process, self._allocation.start(process)
+        return self._builtin[1]
 
     def send(self, process: Process, order: agents.LoadOrder, progress: Progress) -> Command:
-        """Have the built-in client send one load, to its end."""
-        client = self._running(process)
+        """Have the built-in client send one load, wait until the load ends, and return the client's command.
+
+        Raise a fault if the client fails or the servers stall, and `PointCancelled` if the user cancels the point.
+        """
+        client = self._ensure_builtin(process)
         self._agents.result(client.started)  # An order that overtook the start would be lost.
         self._agents.progress[client.child] = agents.ClientProgress()
         self._agents.call(process.node, agents.Tell(client.child, order))
         self._allocation.show(progress)
-        watch = StallWatch(self.servers, self.telemetry)
+        watch = StallWatch(self.telemetry)
 
         def is_over() -> bool:
             return client.child in self._agents.exits or self._agents.progress[client.child].finished
 
         while not self._agents.until(is_over, 0.25):
-            self._check_wanted()
-            said = self._agents.progress[client.child]
-            if watch.client_is_frozen(said):
-                raise self._frozen(process, client)
-            watch.check_tokens(said)
-            is_warming = said.is_warming and order.records and not order.watch
-            now = Progress("warming up", progress.point) if is_warming else replace(progress, done=said.done)
-            self._allocation.show(now, every_s=0.5)
+            self._check_not_cancelled()
+            report = self._agents.progress[client.child]
+            if watch.client_is_frozen(report):
+                raise self._stop_frozen(process, client)
+            watch.check_tokens(report)
+            is_warming = report.is_warming and order.records and not order.watch
+            shown = Progress("warming up", progress.point) if is_warming else replace(progress, done=report.done)
+            self._allocation.show(shown, every_s=0.5)
         if client.child in self._agents.exits:
-            raise self._failure(client)
+            raise self._diagnose_exit(process, client)
         self.estimates = self._agents.progress[client.child].estimates
         return client.command
 
     def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> Command:
-        """Run a program of someone else's to its end, watching the engines' counters for a stall."""
+        """Run an external client in the folder `out` until it exits, and return its command.
+
+        Stalls are detected from the engines' counters. Secrets in the client's files are masked, even if it fails.
+        """
         shutil.rmtree(out, ignore_errors=True)  # From before a requeue.
         client = self._allocation.start(process, out=files.make_folder(out), seed=seed)
         try:
             self._agents.result(client.started)
         except Fault as fault:
-            fault.kind = "client" if fault.kind == "image" else fault.kind
+            if fault.kind == "image":
+                fault.kind = "client"
             raise
         self._allocation.show(progress)
-        watch = StallWatch(self.servers, self.telemetry)
+        watch = StallWatch(self.telemetry)
         try:
             while not self._agents.until(lambda: client.child in self._agents.exits, 0.25):
-                self._check_wanted()
+                self._check_not_cancelled()
                 watch.check_engines()
         finally:
             self._agents.gather({0: self._agents.background(self._allocation.mask.folder, out)}, 600)
         if self._agents.exits[client.child] != 0:
-            raise self._failure(client)
+            raise self._diagnose_exit(process, client)
         self._agents.call(process.node, agents.Stop(client.child))
         return client.command
 
-    def _check_wanted(self) -> None:
-        if self.cancel and files.exists(self.cancel):
+    def _check_not_cancelled(self) -> None:
+        if self.cancel_file and files.exists(self.cancel_file):
             raise PointCancelled
 
-    def _fault_of(self, client: Launched, what: str) -> Fault:
-        name, node = client.command.name, client.command.node
-        headline = f"{name} on {node} {what}."
-        return Fault("client", headline, role="client", process=name, node=node, log=self._allocation.log(name))
-
-    def _frozen(self, process: Process, client: Launched) -> Fault:
-        """The next point gets a new client."""
-        self._speaking = None
+    def _stop_frozen(self, process: Process, client: Launched) -> Fault:
+        """Stop a frozen built-in client, so that the next point gets a new one, and return its fault."""
+        self._builtin = None
         self._agents.call(process.node, agents.Stop(client.child))
-        stall_s = self.servers.session.stall_s
-        return self._fault_of(client, f"stopped running for {stall_s:g} s. The servers are not at fault")
+        what = f"stopped running for {self.servers.session.stall_s:g} s. The servers are not at fault"
+        return self._allocation.process_fault("client", process, what)
 
-    def _failure(self, client: Launched) -> Fault:
-        lines = self._allocation.last_words(client)
+    def _diagnose_exit(self, process: Process, client: Launched) -> Fault:
+        """Return the fault of a client that has exited. If a server has died, raise that fault instead."""
+        lines = self._allocation.stop_and_read_log(client)
         self.servers.check_alive()
-        fault = self._fault_of(client, describe_exit(self._agents.exits[client.child]))
+        fault = self._allocation.process_fault("client", process, describe_exit(self._agents.exits[client.child]))
         fault = causes.from_output(fault, lines, self.servers.session.diagnostics.signatures)
         if fault.kind not in ("disk_full", "node_failure"):
             fault.kind = "client"

@@ -1,4 +1,4 @@
-"""Find what disturbed a measurement. docs/measuring.md has the rules."""
+"""Detect what disturbed a measurement. docs/measuring.md has the rules."""
 
 from __future__ import annotations
 
@@ -23,21 +23,28 @@ HINTS: dict[Cause, str] = {
     "stall": "Read the servers' logs for that moment. Then rerun.",
 }
 _PAUSE_SHARE, _STALL_SHARE = 0.005, 0.02
-"""A pause, or a stall, that is a smaller share of the point moves no metric by 1%, or 2%."""
+"""Pauses and stalls are ignored up to these shares of the point, as they move no metric by 1% and 2%."""
 _LONG_PAUSE_S = 5
-"""Such a pause spoils the highest latencies, however long the point is."""
+"""A pause of more seconds than this distorts the tail latencies, however long the point is."""
 _STALL_S, _STALL_FACTOR = 1, 5
+"""A wait is a stall if it exceeds the usual wait both by this many seconds and by this factor."""
 _HABITUAL_FROM = 3
-_PROBE_TOKENS, _TOKEN_SHARE = 16, 0.01
-"""A router's health checks may be counted as requests, but have next to no tokens."""
-_OWN_TEST_REQUESTS = 2
+"""From this many stalls in one measurement, the servers count as slow and not as disturbed."""
+_HEALTH_CHECK_TOKENS, _TOKEN_SHARE = 16, 0.01
+"""The tolerance for traffic that is not ours: tokens for each extra request, and a share of our own.
+
+A router's health checks may be counted as requests, but have next to no tokens.
+"""
+_CLIENT_TEST_REQUESTS = 2
+"""The requests that an external client may send beyond the load and its warm-up."""
 _BUSY_CORE, _LAG_MS = 0.85, 20
+"""The client is the bottleneck above this share of a core, or if its median lag in reading chunks is higher."""
 
 
 class Disturbance(NamedTuple):
     cause: Cause
     what: str
-    """The rest of a sentence that begins with `The measurement was disturbed:`."""
+    """A description that completes the sentence `The measurement was disturbed: ...`."""
 
 
 class _Traffic(NamedTuple):
@@ -46,25 +53,26 @@ class _Traffic(NamedTuple):
     output: float
 
 
-def _ours(tally: Tally, load: LoadPlan) -> _Traffic | None:
-    """The most that the servers can have counted of our own requests. None if the client does not tell."""
+def _our_traffic(tally: Tally, load: LoadPlan) -> _Traffic | None:
+    """Return an upper bound on our own traffic as the servers count it, or None if that is not known."""
     if sent := tally.traffic:
         return _Traffic(sent["requests"], math.inf if sent["unknown_input"] else sent["input"], sent["output"])
     if load.client == "custom" or not (load.sets_lengths and load.isl and load.osl):
         return None
-    requests = len(tally.ends) + load.warmup + _OWN_TEST_REQUESTS
+    requests = len(tally.ends) + load.warmup + _CLIENT_TEST_REQUESTS
     longest_input = max(load.isl + tally.slack, *tally.inputs, 0)
     return _Traffic(requests, requests * longest_input, requests * load.osl)
 
 
-def _strangers(tally: Tally, load: LoadPlan, readings: Readings) -> Iterator[Disturbance]:
-    ours = _ours(tally, load)
+def _foreign_traffic(tally: Tally, load: LoadPlan, readings: Readings) -> Iterator[Disturbance]:
+    """Yield a disturbance if the servers counted more requests or tokens than we sent."""
+    ours = _our_traffic(tally, load)
     if not ours:
         return
     requests, inputs, outputs = readings.server_traffic
     extra_requests = (requests or 0) - ours.requests
-    # Without a request of theirs to show for it, the difference may be in how an engine counts tokens.
-    slack = _PROBE_TOKENS * extra_requests if extra_requests > 0 else 2 * ours.requests + _PROBE_TOKENS
+    # Without any extra request, the difference may be in how an engine counts tokens.
+    slack = _HEALTH_CHECK_TOKENS * extra_requests if extra_requests > 0 else 2 * ours.requests + _HEALTH_CHECK_TOKENS
     for side, counted, sent in (("input", inputs, ours.input), ("output", outputs, ours.output)):
         if counted is not None and counted > sent * (1 + _TOKEN_SHARE) + slack:
             counts = f"{counted:,.0f} {side} tokens where ours had {sent:,.0f}"
@@ -78,53 +86,57 @@ def _strangers(tally: Tally, load: LoadPlan, readings: Readings) -> Iterator[Dis
         yield Disturbance("strangers", f"someone else sent requests ({counts})")
 
 
-def _waits(tally: Tally, load: LoadPlan) -> Iterator[tuple[float, float]]:
-    """The start and end of each wait for a token that is far longer than is usual in this load."""
-    served = sorted((at for at, ttft in enumerate(tally.ttft) if not math.isnan(ttft)), key=tally.dues.__getitem__)
+def _long_waits(tally: Tally, load: LoadPlan) -> Iterator[tuple[float, float]]:
+    """Yield the start and end of each wait for a token that is far longer than is usual in this load."""
+    served = [index for index, ttft in enumerate(tally.ttft) if not math.isnan(ttft)]
+    served.sort(key=tally.dues.__getitem__)
     if not served or not tally.has_starts:
         return
     # A long prompt holds up its own first token, and every other stream.
-    factor = _STALL_FACTOR * max(tally.inputs) / max(statistics.median(tally.inputs[at] for at in served), 1)
-    usual_gap_s = sorted(tally.longest_gaps[at] for at in served)[len(served) // 4]
-    usual_ttft_s = statistics.median(tally.ttft[at] for at in served) / 1000
+    factor = _STALL_FACTOR * max(tally.inputs) / max(statistics.median(tally.inputs[index] for index in served), 1)
+    usual_gap_s = sorted(tally.longest_gaps[index] for index in served)[len(served) // 4]
+    usual_ttft_s = statistics.median(tally.ttft[index] for index in served) / 1000
     is_burst = not load.is_open and not (load.is_steady and load.warmup)
-    for place, at in enumerate(served):
-        if (gap_s := tally.longest_gaps[at]) > max(_STALL_S + usual_gap_s, factor * usual_gap_s):
-            yield tally.gap_ends[at] - gap_s, tally.gap_ends[at]
-        is_our_burst = load.trace_sha256 or (is_burst and place < load.concurrency)
-        if (ttft_s := tally.ttft[at] / 1000) > max(_STALL_S + usual_ttft_s, factor * usual_ttft_s) and not is_our_burst:
-            yield tally.dues[at], tally.dues[at] + ttft_s
+    for position, index in enumerate(served):
+        if (gap_s := tally.longest_gaps[index]) > max(_STALL_S + usual_gap_s, factor * usual_gap_s):
+            yield tally.gap_ends[index] - gap_s, tally.gap_ends[index]
+        is_our_burst = load.trace_sha256 or (is_burst and position < load.concurrency)
+        ttft_s = tally.ttft[index] / 1000
+        if not is_our_burst and ttft_s > max(_STALL_S + usual_ttft_s, factor * usual_ttft_s):
+            yield tally.dues[index], tally.dues[index] + ttft_s
 
 
 def _stalls_s(tally: Tally, load: LoadPlan) -> list[float]:
-    """The longest wait of each episode. Waits that overlap are one episode."""
+    """Return the longest wait of each stall, in seconds. Waits that overlap belong to one stall."""
     episodes: list[float] = []
     until = -math.inf
-    for start, end in sorted(_waits(tally, load)):
+    for start, end in sorted(_long_waits(tally, load)):
         if start > until:
             episodes.append(0)
         episodes[-1], until = max(episodes[-1], end - start), max(until, end)
     return episodes
 
 
-def _reported(tally: Tally, incidents: Sequence[Incident]) -> Iterator[Disturbance]:
-    own = [Incident("pause", start + seconds, seconds, "the client") for start, seconds in tally.pauses]
-    during = [one for one in (*incidents, *own) if one.at >= tally.start and one.at - one.seconds <= tally.end]
+def _from_incidents(tally: Tally, incidents: Sequence[Incident]) -> Iterator[Disturbance]:
+    """Yield the pauses, silences and kernel compilations during the load that were long enough to matter."""
+    client_pauses = [Incident("pause", start + seconds, seconds, "the client") for start, seconds in tally.pauses]
+    since_start = [incident for incident in (*incidents, *client_pauses) if incident.at >= tally.start]
+    during = [incident for incident in since_start if incident.at - incident.seconds <= tally.end]
     least_s = _PAUSE_SHARE * (tally.end - tally.start)
-    pauses = [one for one in during if one.cause == "pause"]
+    pauses = [incident for incident in during if incident.cause == "pause"]
     if sum(pause.seconds for pause in pauses) > least_s or any(pause.seconds > _LONG_PAUSE_S for pause in pauses):
         longest = max(pauses, key=lambda pause: pause.seconds)
         yield Disturbance("pause", f"{longest.what} did not run for {longest.seconds:.1f} s")
-    for silence in (one for one in during if one.cause == "silence"):
-        if silence.seconds > min(least_s, _LONG_PAUSE_S):
-            yield Disturbance("silence", f"{silence.what} for {silence.seconds:.1f} s")
-    kernels = [one for one in during if one.cause == "kernel"]
+    for incident in during:
+        if incident.cause == "silence" and incident.seconds > min(least_s, _LONG_PAUSE_S):
+            yield Disturbance("silence", f"{incident.what} for {incident.seconds:.1f} s")
+    kernels = [incident for incident in during if incident.cause == "kernel"]
     ttfts_s = [ttft / 1000 for ttft in tally.ttft if not math.isnan(ttft)]
     if kernels and ttfts_s and max(*tally.longest_gaps, max(ttfts_s) - min(ttfts_s)) > least_s:
         yield Disturbance("kernel", kernels[0].what)
 
 
-def _client(tally: Tally) -> Iterator[Disturbance]:
+def _client_bottleneck(tally: Tally) -> Iterator[Disturbance]:
     lag_ms = summary(tally.lag)["p50"] or 0
     ttft_ms = statistics.median([ttft for ttft in tally.ttft if not math.isnan(ttft)] or [0])
     if tally.cpu_share > _BUSY_CORE:
@@ -136,18 +148,22 @@ def _client(tally: Tally) -> Iterator[Disturbance]:
 def find(
     tally: Tally, load: LoadPlan, readings: Readings, incidents: Sequence[Incident], simulated: bool = False
 ) -> list[Disturbance]:
-    """All that disturbed one load. A stall comes last, as any other cause explains it."""
-    found = [*_strangers(tally, load, readings), *_reported(tally, incidents)]
-    if not simulated:  # A simulator answers faster than any GPU, and shares the client's cores.
-        found += _client(tally)
+    """Return everything that disturbed one load. A stall comes last, because any other cause would explain it."""
+    detected = [*_foreign_traffic(tally, load, readings), *_from_incidents(tally, incidents)]
+    if not simulated:  # A simulator responds faster than any GPU, and shares the client's cores.
+        detected += _client_bottleneck(tally)
     stalls_s = _stalls_s(tally, load)
     is_habit = len(stalls_s) >= _HABITUAL_FROM or readings.figures()["preemptions"]
     if not is_habit and sum(stalls_s) > _STALL_SHARE * (tally.end - tally.start) > 0:
-        found.append(Disturbance("stall", f"requests waited {max(stalls_s):.1f} s for a token, far longer than others"))
-    return found
+        what = f"requests waited {max(stalls_s):.1f} s for a token, far longer than others"
+        detected.append(Disturbance("stall", what))
+    return detected
 
 
-def that_remain(first: Sequence[Disturbance], second: Sequence[Disturbance]) -> list[Disturbance]:
-    """What makes the second measurement invalid. A server that stalled in both is slow, and not disturbed."""
-    stalled_before = any(one.cause == "stall" for one in first)
-    return [one for one in second if one.cause != "stall" or not stalled_before]
+def remaining_after_retry(first: Sequence[Disturbance], second: Sequence[Disturbance]) -> list[Disturbance]:
+    """Return the disturbances that make the second measurement invalid.
+
+    A stall does not if the first measurement had one too: such servers are slow, and not disturbed.
+    """
+    stalled_before = any(disturbance.cause == "stall" for disturbance in first)
+    return [disturbance for disturbance in second if disturbance.cause != "stall" or not stalled_before]

@@ -1,4 +1,4 @@
-"""Read what one worker says of itself, by the names that its engine gives in the plan."""
+"""Parse a worker's Prometheus metrics and load report, using the metric names that the plan gives for its engine."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ from typing import Any
 from slurm_bench.contract.diagnostics import CacheInfo, MetricNames, PrometheusSeries
 
 Sample = dict[str, Any]
-"""By figure: running, queued, kv_use, input_tokens and so on."""
+"""One reading of a worker or a GPU, keyed by our metric names: running, queued, kv_use, input_tokens and so on."""
 Ranks = dict[str, float]
+"""The value of one metric on each DP rank."""
 
 
-def parse(page: str, known: Sequence[MetricNames]) -> Sample:
-    """One worker's figures, over all its DP ranks."""
-    for names in known:
-        if ranks := _by_rank(page, names):
-            return {
-                **dict.fromkeys(names.unlisted_zeros, 0.0),
-                **_over_ranks(ranks),
-                **({"lags": 1} if names.counters_lag else {}),
-            }
+def parse(page: str, engines: Sequence[MetricNames]) -> Sample:
+    """Return a worker's metrics over all its DP ranks. The first of `engines` whose names are on the page is used."""
+    for names in engines:
+        if ranks := _metrics_by_rank(page, names):
+            sample: Sample = dict.fromkeys(names.unlisted_zeros, 0.0) | _combine_ranks(ranks)
+            if names.counters_lag:
+                sample["lags"] = 1
+            return sample
     return {}
 
 
-def _over_ranks(ranks: dict[str, Ranks]) -> Sample:
-    sample: Sample = {figure: sum(values.values()) for figure, values in ranks.items()}
+def _combine_ranks(ranks: dict[str, Ranks]) -> Sample:
+    sample: Sample = {metric: sum(values.values()) for metric, values in ranks.items()}
     if "kv_use" in ranks:
         sample["kv_use"] = max(ranks["kv_use"].values())
     if "draft_rate" in ranks:
@@ -39,38 +39,42 @@ def _over_ranks(ranks: dict[str, Ranks]) -> Sample:
     return {**sample, "requests_by_rank": ranks.get("requests", {})}
 
 
-def _samples(page: str, *names: str | None) -> Iterator[tuple[dict[str, str], float]]:
-    """The labels and the value of each line of a series."""
+def _series_lines(page: str, *names: str | None) -> Iterator[tuple[dict[str, str], float]]:
+    """Yield the labels and the value of each line that belongs to one of the named series."""
     for name in filter(None, names):
         for labels, value in re.findall(rf"\n{re.escape(name)}(?:\{{(.*)\}})? (\S+)", page):
             yield dict(re.findall(r'(\w+)="([^"]*)"', labels)), _number(value)
 
 
-def _of_series(page: str, series: PrometheusSeries, rank_label: str) -> dict[str, list[float]]:
+def _series_by_rank(page: str, series: PrometheusSeries, rank_label: str) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
-    for labels, value in _samples(page, series.name, series.old_name):
+    for labels, value in _series_lines(page, series.name, series.old_name):
         if math.isfinite(value) and series.labels.items() <= labels.items():
             values.setdefault(labels.get(rank_label) or "0", []).append(value * series.scale)
     return values
 
 
-def _by_rank(page: str, names: MetricNames) -> dict[str, Ranks]:
+def _metrics_by_rank(page: str, names: MetricNames) -> dict[str, Ranks]:
     page = "\n" + page
     ranks: dict[str, Ranks] = {}
     for series in (*names.gauges, *names.counters):
-        for rank, values in _of_series(page, series, names.rank_label).items():
+        for rank, values in _series_by_rank(page, series, names.rank_label).items():
             # Counters are split by further labels; gauges are repeated by each TP rank.
             value = max(values) if series in names.gauges else sum(values)
-            figure = ranks.setdefault(series.metric, {})
-            figure[rank] = figure.get(rank, 0) + value
+            totals = ranks.setdefault(series.metric, {})
+            totals[rank] = totals.get(rank, 0) + value
     if names.cache_info and (capacities := _capacities(page, names.cache_info, names.rank_label)):
         ranks["kv_capacity"] = capacities
     return ranks
 
 
 def _capacities(page: str, info: CacheInfo, rank_label: str) -> Ranks:
-    """The engine's own figure, which allows for hybrid models, and else its blocks."""
-    caches = {labels.get(rank_label) or "0": labels for labels, _ in _samples(page, info.name)}
+    """Return each rank's KV cache capacity in tokens, or nothing if that is unknown for any rank.
+
+    The engine's own token count is preferred, because it allows for hybrid models. The fallback is its number of
+    blocks.
+    """
+    caches = {labels.get(rank_label) or "0": labels for labels, _ in _series_lines(page, info.name)}
     capacities = {}
     for rank, labels in caches.items():
         tokens = _number(labels.get(info.tokens))
@@ -87,20 +91,21 @@ def _number(text: str | None) -> float:
         return math.nan
 
 
-def _at(rank: Any, path: str) -> Any:
+def _lookup(rank: Any, path: str) -> Any:
+    """Return the value at a dotted path in a rank's load report, or 0 if it is missing."""
     for key in path.split("."):
         rank = (rank or {}).get(key)
     return rank or 0
 
 
-def parse_loads(page: dict[str, Any], known: Sequence[MetricNames]) -> Sample:
-    """An engine's gauges may change only when it logs. This report is of the moment."""
-    for report in filter(None, (names.load_report for names in known)):
+def parse_loads(page: dict[str, Any], engines: Sequence[MetricNames]) -> Sample:
+    """Return the metrics in a worker's load report, which is current while gauges may change only as it logs."""
+    for report in filter(None, (names.load_report for names in engines)):
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
             ranks = page[report.ranks]
             return {
                 "running": sum(rank[report.running] for rank in ranks),
-                "queued": sum(_at(rank, path) for rank in ranks for path in report.queued),
+                "queued": sum(_lookup(rank, path) for rank in ranks for path in report.queued),
                 "kv_use": max(rank[report.kv_use] for rank in ranks),
             }
     return {}

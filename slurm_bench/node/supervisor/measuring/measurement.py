@@ -1,4 +1,4 @@
-"""Measure one point on warm servers, with whichever client it names."""
+"""Measure one point on servers that are ready, with the built-in client or an external one."""
 
 from __future__ import annotations
 
@@ -30,14 +30,16 @@ from slurm_bench.node.supervisor.measuring import caveats, disturbances, validit
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
-from slurm_bench.node.supervisor.servers.diagnose import with_failed_transfer
+from slurm_bench.node.supervisor.servers.diagnose import blame_failed_transfer
 
 _OUTAGE_SHARE = 0.02
+"""An outage that lasts for a smaller share of the load than this is ignored."""
 _SOON_IDLE_S = 5
+"""Streams may be closed early only if the workers report being idle within this time of their last token."""
 
 
 class CacheTooSmall(Fault):
-    """The servers are well, and a point with shorter requests can follow."""
+    """Raised when a request does not fit the KV cache. The servers are healthy, so other points can follow."""
 
 
 class StopPolicy:
@@ -55,8 +57,9 @@ class StopPolicy:
 class Measurement:
     """One point's measurement, with all its repeats.
 
-    `scratch` takes the per-request records until the load has ended, and is by default the attempt's folder.
-    `progress` replaces what `status` would show. `on_load_start` is called just before it is sent.
+    `scratch` is the folder that holds the per-request records until the load has ended, by default the attempt's
+    folder. `progress` replaces what `status` would show. `on_load_start` is called just before each measured load is
+    sent.
     """
 
     def __init__(
@@ -76,14 +79,17 @@ class Measurement:
         self._clients = clients
         self._servers = clients.servers
         self._allocation = clients.servers.allocation
-        self._point = self._as_it_can_run(point)
+        self._point = self._with_available_client(point)
         self._load = self._point.load
         self._dialect = self._servers.dialect(Wish.of(self._load))
-        self._latest = (scratch or self._folder) / f".{REQUESTS}.partial"
-        """The records of the load that is running. They are accepted once it is known to be undisturbed."""
-        self._accepted = self._latest.with_name(".accepted.jsonl")
-        self._disturbed = self._latest.with_name(f".{DISTURBED_REQUESTS}.partial")
-        self._tally_file = self._latest.with_name(".tally.json")
+        self._current = (scratch or self._folder) / f".{REQUESTS}.partial"
+        """The request records of the running load.
+
+        They are moved to `_accepted`, or to `_disturbed` if the load is measured again.
+        """
+        self._accepted = self._current.with_name(".accepted.jsonl")
+        self._disturbed = self._current.with_name(f".{DISTURBED_REQUESTS}.partial")
+        self._tally_file = self._current.with_name(".tally.json")
         self._caveats = [*(Caveat("settings", note) for note in self._point.notes), *self._servers.caveats]
         self._repeats: list[Metrics] = []
         self._intervals: dict[str, float] = {}
@@ -95,9 +101,10 @@ class Measurement:
 
     @property
     def _folder(self) -> Path:
-        return self._allocation.attempt(self._point)
+        return self._allocation.attempt_folder(self._point)
 
-    def _as_it_can_run(self, point: PointPlan) -> PointPlan:
+    def _with_available_client(self, point: PointPlan) -> PointPlan:
+        """Return the point, with the built-in client in a rehearsal that lacks the planned one."""
         if not point.stand_in:
             return point
         try:
@@ -116,21 +123,21 @@ class Measurement:
         return price and price * self._point.gpus_held
 
     def run(self) -> PointResult:
-        """A fault that leaves nothing to judge is raised."""
-        self._servers.quiet_since = time.monotonic()
-        for stale in (self._accepted, self._latest, self._disturbed, self._folder / REQUESTS):  # From before a requeue.
-            files.remove(stale)
+        """Return the point's result, which may be invalid. Raise a fault that leaves the point without metrics."""
+        self._servers.logs_since = time.monotonic()
+        for stale in (self._accepted, self._current, self._disturbed, self._folder / REQUESTS):
+            files.remove(stale)  # From before a requeue.
         files.make_folder(self._accepted.parent)
         self._allocation.event(events.PointStarted(self._point.id))
         began = time.time()
         try:
             for repeat in range(self._load.repeats):
-                if (fault := self._repeat(repeat)) or self._stopped_early:
+                if (fault := self._measure_repeat(repeat)) or self._stopped_early:
                     break
         finally:
-            self._clients.telemetry.close()
+            self._clients.telemetry.close(self._point.id)
             files.remove(self._tally_file)
-            self._move_latest(self._accepted)
+            self._move_records(self._accepted)
             for records, name in ((self._accepted, REQUESTS), (self._disturbed, DISTURBED_REQUESTS)):
                 if files.exists(records):
                     files.access(partial(os.replace, records, files.make_folder(self._folder) / name))
@@ -140,25 +147,26 @@ class Measurement:
     def _stopped_early(self) -> bool:
         return bool(self.estimates and not self.estimates.ran_to_end)
 
-    def _move_latest(self, to: Path) -> None:
-        if not files.exists(self._latest):
+    def _move_records(self, target: Path) -> None:
+        """Move the current request records to the end of the file `target`."""
+        if not files.exists(self._current):
             return
-        if not files.exists(to):
-            return files.access(lambda: os.replace(self._latest, to))
-        size = files.access(to.stat).st_size
+        if not files.exists(target):
+            return files.access(lambda: os.replace(self._current, target))
+        size = files.access(target.stat).st_size
 
         def append() -> None:
-            with self._latest.open("rb") as latest, to.open("ab") as kept:
-                kept.truncate(size)  # An earlier try may have failed half-way.
-                shutil.copyfileobj(latest, kept)
+            with self._current.open("rb") as source, target.open("ab") as output:
+                output.truncate(size)  # An earlier try may have failed half-way.
+                shutil.copyfileobj(source, output)
 
         files.access(append)
-        files.remove(self._latest)
+        files.remove(self._current)
 
     def _run_load(self, repeat: int) -> tuple[Tally, Readings]:
         """Send the load once, with prompts that the servers have not cached."""
         self._allocation.agents.wait_out_outages()
-        history = self._servers.history
+        history = self._clients.history
         if self._servers.flush() and not self._point.needs_new_prompts:
             history.clear()
         earlier_loads, seed = history.next_load(self._load, repeat)
@@ -168,31 +176,34 @@ class Measurement:
             tally = self._run_builtin(load, repeat, earlier_loads)
         else:
             tally = self._run_external(load, repeat)
-        self._allocation.agents.wait_out_outages()  # A node tells of a pause only once it runs again.
+        self._allocation.agents.wait_out_outages()  # A node reports a pause only once it runs again.
         return tally, self._clients.telemetry.finish(tally.start, tally.end)
 
-    def _disturbances_of(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
+    def _find_disturbances(self, tally: Tally, readings: Readings) -> list[disturbances.Disturbance]:
         if self._servers.is_profiled:  # The profiler itself stalls the servers, and such a point is never ranked.
             return []
         allocation = self._allocation
         return disturbances.find(tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated)
 
     def _run_undisturbed(self, repeat: int) -> tuple[Tally, Readings, Fault | None]:
-        """Send the load, and once more if something disturbed it. The fault is that of a second disturbance."""
+        """Send the load, and send it once more if it was disturbed.
+
+        Return the last measurement, with a fault if that was disturbed too.
+        """
         tally, readings = self._run_load(repeat)
-        first = self._disturbances_of(tally, readings)
+        first = self._find_disturbances(tally, readings)
         if tally.failed and validity.judge(tally, self._load):
             return tally, readings, None
-        if not first or self._servers.is_spent:
-            return tally, readings, self._unseen_outage(tally)
-        self._move_latest(self._disturbed)
+        if not first or self._servers.needs_restart:
+            return tally, readings, self._outage_fault(tally)
+        self._move_records(self._disturbed)
         self._disturbances.append(first[0].what)
         self._allocation.event(events.PointDisturbed(self._point.id, first[0].what))
-        if any(one.cause == "client" for one in first) and not self._load.processes:
+        if any(disturbance.cause == "client" for disturbance in first) and not self._load.processes:
             self._load = replace(self._load, processes=2 * tally.processes)
         tally, readings = self._run_load(repeat)
-        second = self._disturbances_of(tally, readings)
-        if remaining := disturbances.that_remain(first, second):
+        second = self._find_disturbances(tally, readings)
+        if remaining := disturbances.remaining_after_retry(first, second):
             self._disturbances.append(remaining[0].what)
             headline = f"The point was disturbed twice: {first[0].what}; and then {remaining[0].what}."
             return tally, readings, Fault("disturbed", headline, hint=disturbances.HINTS[remaining[0].cause])
@@ -201,66 +212,67 @@ class Measurement:
         else:
             note = f"Measured again, as the first measurement was disturbed: {first[0].what}."
         self._caveats.append(Caveat("remeasured", note))
-        return tally, readings, self._unseen_outage(tally)
+        return tally, readings, self._outage_fault(tally)
 
-    def _unseen_outage(self, tally: Tally) -> Fault | None:
-        """The fault of a load that a long outage has overlapped, where its own records cannot show the effect.
+    def _outage_fault(self, tally: Tally) -> Fault | None:
+        """Return a fault if a long outage overlapped a load whose records cannot show the effect.
 
         Only the built-in client is known not to wait for the disk, and a profiled load is not checked for disturbances.
         """
         is_profiled = self._servers.is_profiled
-        if self._point.process.is_builtin_client and not is_profiled and not self._servers.is_spent:
+        if self._point.process.is_builtin_client and not is_profiled and not self._servers.needs_restart:
             return None
         outage = self._allocation.agents.outages.longest_between(tally.start, tally.end)
         if not outage or outage.seconds < max(OUTAGE_S, _OUTAGE_SHARE * (tally.end - tally.start)):
             return None
-        self._servers.is_spent |= is_profiled  # Their profiler records only once.
+        if is_profiled:  # The profiler records only once for each start of the servers.
+            self._servers.needs_restart = True
         return Fault("disturbed", f"The point was disturbed: {outage}.")
 
-    def _repeat(self, repeat: int) -> Fault | None:
-        """Measure the load once. Returns what makes it invalid, if anything does."""
+    def _measure_repeat(self, repeat: int) -> Fault | None:
+        """Measure one repeat of the load, and return the fault that makes it invalid, if any."""
         tally, readings, disturbed = self._run_undisturbed(repeat)
-        self._move_latest(self._accepted)
+        self._move_records(self._accepted)
         if not repeat and not self._stopped_early:
-            self._point = self._stop.with_final_length(
-                replace(self._point, load=self._load), tally.completed + tally.failed
-            )
+            requests = tally.completed + tally.failed
+            self._point = self._stop.with_final_length(replace(self._point, load=self._load), requests)
             self._load = self._point.load
-            self._clients.telemetry.rename(self._point.id)
-        self._clients.telemetry.close()
-        load, seen = self._load, readings.of_measured(tally, self._load)
+        self._clients.telemetry.close(self._point.id)
+        load, telemetry = self._load, readings.measured_metrics(tally, self._load)
         self._caveats += [Caveat("load", note) for note in tally.notes]
         self._caveats += caveats.timing_caveats(tally) + caveats.warmup_caveats(tally, load)
         if tally.failed:
             self._servers.check_alive()
-        fault = self._judge(tally, readings, seen)
-        fault = disturbed or fault  # A stranger's requests also spoil the counts that the other checks go by.
-        own = compute.compute_metrics(tally, load.concurrency, load.is_open)
-        measured = compute.add_derived({**own, **seen}, self._point.gpus, self._dollars_per_hour)
+        fault = self._judge(tally, readings, telemetry)
+        fault = disturbed or fault  # Another client's requests also distort the counts that the other checks use.
+        client_metrics = compute.compute_metrics(tally, load.concurrency, load.is_open)
+        measured = compute.add_derived({**client_metrics, **telemetry}, self._point.gpus, self._dollars_per_hour)
         self._repeats.append(measured)
-        self._is_overloaded |= bool(load.rate and compute.queue_growth(tally).is_overload)
+        if load.rate and compute.queue_growth(tally).is_overload:
+            self._is_overloaded = True
         if load.repeats == 1 or load.precision:
             self._intervals = intervals.confidence_intervals(tally, measured, load.concurrency, load.is_open)
         self._requests_by_rank = readings.requests_by_rank
         if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
-            return with_failed_transfer(self._servers, fault, tally.errors, seen["kv_transfer_failures"])
+            return blame_failed_transfer(self._servers, fault, tally.errors, telemetry["kv_transfer_failures"])
         return fault
 
-    def _judge(self, tally: Tally, readings: Readings, seen: Metrics) -> Fault | None:
+    def _judge(self, tally: Tally, readings: Readings, telemetry: Metrics) -> Fault | None:
+        """Return the fault of the first validity check that the load fails, if any."""
         load = self._load
         if self._stopped_early:  # Only the requests that have ended can be judged.
             fault = validity.judge(tally, replace(load, requests=None)) if tally.ends else None
             if fault:
-                self._blame_small_cache(tally, readings)
+                self._check_cache_size(tally, readings)
             return fault
-        counter = readings.server_input_tokens if tally.own_input_count else None
-        if tally.own_input_count and counter is None:
+        server_tokens = readings.server_input_tokens if tally.own_input_count else None
+        if tally.own_input_count and server_tokens is None:
             note = f"The input token counts are {load.client}'s own: the server gave none to check them."
             self._caveats.append(Caveat("load", note))
-        if fault := validity.judge(tally, load, counter):
-            self._blame_small_cache(tally, readings)
-        fault = fault or validity.judge_transfer(seen, load)
-        return fault or validity.judge_load(tally, load, seen, self._dialect.overhead)
+        if fault := validity.judge(tally, load, server_tokens):
+            self._check_cache_size(tally, readings)
+        fault = fault or validity.judge_transfer(telemetry, load)
+        return fault or validity.judge_load(tally, load, telemetry, self._dialect.overhead)
 
     def _result(self, began: float, fault: Fault | None) -> PointResult:
         metrics, ci95 = self._repeats[0], self._intervals
@@ -292,8 +304,11 @@ class Measurement:
             provenance=replace(provenance, engine=self._servers.version, seed=self._seeds[-1], dialect=self._dialect),
         ).with_caveats(self._caveats)
 
-    def _blame_small_cache(self, tally: Tally, readings: Readings) -> None:
-        """An engine may start with any KV cache, and then refuse or shorten the requests that do not fit it."""
+    def _check_cache_size(self, tally: Tally, readings: Readings) -> None:
+        """Raise `CacheTooSmall` if the size of the KV cache explains why the load is invalid.
+
+        An engine may start with a KV cache of any size, and then refuse or shorten the requests that do not fit.
+        """
         load, patterns = self._load, self._servers.session.diagnostics.does_not_fit
         size, worker = readings.smallest_cache or (0, "")
         needed = ((load.isl or 0) + (load.osl or 0)) * load.turns if load.sets_lengths else 0
@@ -302,18 +317,16 @@ class Measurement:
             return
         process = self._servers.processes[worker]
         node = self._allocation.agents.names[process.node]
-        raise CacheTooSmall(
-            "out_of_memory",
-            f"A request does not fit the KV cache, which on {worker} on {node} holds {size:,.0f} tokens.",
-            role=process.role,
-            process=worker,
-            node=node,
-            line=refusals[0] if refusals else f"ISL + OSL is {needed:,}.",
-            log=self._allocation.log(worker),
-            hint=LARGER_CACHE,
-        )
+        headline = f"A request does not fit the KV cache, which on {worker} on {node} holds {size:,.0f} tokens."
+        line = refusals[0] if refusals else f"ISL + OSL is {needed:,}."
+        fault = CacheTooSmall("out_of_memory", headline, line=line, hint=LARGER_CACHE)
+        raise self._allocation.attribute(fault, process)
 
     def _run_builtin(self, load: LoadPlan, repeat: int, earlier_loads: int) -> Tally:
+        """Send the load with the built-in client. The stop policy may end the first repeat early.
+
+        A load that is not steady gets its warm-up as a separate load.
+        """
         digest = load.prompts_sha256 or load.trace_sha256
         data_set = str(self._allocation.run.data_set(digest)) if digest else None
         order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
@@ -321,20 +334,11 @@ class Measurement:
             self._clients.send(self._point.process, order, Progress("warming up", self._point.id, 0, load.warmup))
         self._begin_load()
         groups_tokens = self._servers.session.groups_tokens
-        return self._send(
-            replace(order, records=str(self._latest), tally=str(self._tally_file), groups_tokens=groups_tokens)
-        )
-
-    def _begin_load(self) -> None:
-        self._clients.telemetry.begin(self._point.id)
-        self._on_load_start(self._point)
-
-    def _send(self, order: LoadOrder) -> Tally:
-        """Have the built-in client send the measured load. The stop policy may end the first repeat early."""
+        order = replace(order, records=str(self._current), tally=str(self._tally_file), groups_tokens=groups_tokens)
         clients = self._clients
-        can_close_streams = clients.telemetry.sees_requests and clients.can_close_streams
-        watch = None if order.repeat else self._stop.watch_order(self._dollars_per_hour, can_close_streams)
-        progress = self._progress or Progress("measuring", self._point.id, 0, order.load.requests)
+        can_close_streams = clients.telemetry.reports_running_requests and clients.can_close_streams
+        watch = None if repeat else self._stop.watch_order(self._dollars_per_hour, can_close_streams)
+        progress = self._progress or Progress("measuring", self._point.id, 0, load.requests)
         self._commands.append(clients.send(self._point.process, replace(order, watch=watch), progress))
         tally = Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
         if watch:
@@ -345,26 +349,31 @@ class Measurement:
                 self._wait_for_closed_streams()
         return tally
 
+    def _begin_load(self) -> None:
+        self._clients.telemetry.begin()
+        self._on_load_start(self._point)
+
     def _wait_for_closed_streams(self) -> None:
         """Wait until the workers have dropped the requests whose streams the client closed."""
         late_s = self._clients.telemetry.wait_until_idle()
         self._clients.can_close_streams = late_s is not None and late_s < _SOON_IDLE_S
         if late_s is None:  # The requests would slow every later load.
-            self._servers.is_spent = True
+            self._servers.needs_restart = True
             note = "The workers held on to the requests that were closed, so they were started again."
             self._caveats.append(Caveat("load", note))
 
     def _run_external(self, load: LoadPlan, repeat: int) -> Tally:
+        """Send the load with an external client, and read the files that it has written."""
         point = self._point
         out = self._folder / (f"{load.client}-{repeat + 1}" if load.repeats > 1 else load.client)
         self._begin_load()
         progress = Progress(f"running {load.client}", point.id)
         began = time.time()
         self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
-        agents, ran = self._allocation.agents, (began, time.time())
-        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._latest, ran)
+        agents, interval = self._allocation.agents, (began, time.time())
+        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._current, interval)
         try:
             return agents.result(reading)
         except readers.Unreadable as error:
             headline = f"{load.client} left no result that can be read: {error}."
-            raise Fault("client", headline, role="client", log=self._allocation.log(point.process.name)) from None
+            raise Fault("client", headline, role="client", log=self._allocation.log_path(point.process.name)) from None

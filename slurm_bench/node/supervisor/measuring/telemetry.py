@@ -1,4 +1,4 @@
-"""The engines' Prometheus metrics and the GPUs' readings, sampled while a load runs."""
+"""Sample the engines' Prometheus metrics and the GPUs' readings while a load runs."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
 
 _STALE_FOR_S = 35
-"""An idle SGLang may renew its gauges only every 30 s."""
+"""How long a worker's gauges may be out of date. An idle SGLang may update them only every 30 s."""
 
 
-def _read(pages: dict[str, str], worker: str) -> web.Response:
-    """A page that the worker does not have is not asked for again."""
-    url = pages.get(worker)
-    answer = web.request("GET", url, timeout=3) if url else web.Response(0, "")
-    if answer.status == 404:
-        pages.pop(worker, None)
-    return answer if answer.status == 200 else web.Response(answer.status, "")
+def _fetch(urls: dict[str, str], worker: str) -> web.Response:
+    """Fetch a worker's URL. The text is empty on any error, and after a 404 the URL is removed from `urls`."""
+    url = urls.get(worker)
+    response = web.request("GET", url, timeout=3) if url else web.Response(0, "")
+    if response.status == 404:
+        urls.pop(worker, None)
+    return response if response.status == 200 else web.Response(response.status, "")
 
 
 class Telemetry:
@@ -31,17 +31,20 @@ class Telemetry:
         self.servers = servers
         self.allocation = servers.allocation
         self.latest: dict[str, Sample] = {}
-        self._pages = servers.pages("metrics")
-        self._loads = servers.pages("loads")
+        """The latest sample of each worker. It is empty if the worker did not respond."""
+        self._metrics_urls = servers.route_urls("metrics")
+        self._load_urls = servers.route_urls("loads")
         self._samples: list[Sample] = []
-        self._point: str | None = None
+        self._is_recording = False
         self._first: dict[str, Sample] = {}
+        """The sample of each worker from just before the current load."""
         self._closed = threading.Event()
-        self._ours = self._in_use("visible")
-        self._addresses = self._in_use("pci")
+        self._gpu_ids = self._gpus_in_use("visible")
+        self._gpu_addresses = self._gpus_in_use("pci")
         self.allocation.agents.on_gpus = self._on_gpus
 
-    def _in_use(self, view: str) -> set[tuple[int, str]]:
+    def _gpus_in_use(self, view: str) -> set[tuple[int, str]]:
+        """Return the node and the id of each GPU that the servers use. `view` is a field of `NodeGpus`."""
         return {
             (node, self.allocation.placeholders.gpu_ids(node, view, [position])[0])
             for process in self.servers.processes.values()
@@ -50,111 +53,108 @@ class Telemetry:
 
     def _is_ours(self, node: int, reading: GpuReading) -> bool:
         if reading.pci and self.allocation.placeholders.nodes[node].gpus.pci:
-            return (node, reading.pci) in self._addresses
-        return bool({(node, reading.gpu), (node, reading.uuid)} & self._ours)
+            return (node, reading.pci) in self._gpu_addresses
+        return bool({(node, reading.gpu), (node, reading.uuid)} & self._gpu_ids)
 
     def _on_gpus(self, node: int, readings: list[GpuReading]) -> None:
         for reading in readings:
-            if self._point and self._is_ours(node, reading):
-                self._samples.append(
-                    {
-                        "time": time.time(),
-                        "source": f"{self.allocation.agents.names[node]}/gpu{reading.gpu}",
-                        "power_w": reading.power_w,
-                        "memory_mib": reading.memory_mib,
-                        "use_percent": reading.use_percent,
-                    }
-                )
+            if self._is_recording and self._is_ours(node, reading):
+                source = f"{self.allocation.agents.names[node]}/gpu{reading.gpu}"
+                sample = {name: getattr(reading, name) for name in ("power_w", "memory_mib", "use_percent")}
+                self._samples.append({"time": time.time(), "source": source, **sample})
 
     def sample(self, name: str, live: bool = True) -> Sample:
-        """`live` also asks for the load of the moment, where the engine's gauges lag."""
-        known = self.servers.session.diagnostics.metric_names
-        sample = engine_metrics.parse(_read(self._pages, name).text, known)
+        """Return a worker's current metrics.
+
+        With `live`, the worker's load report replaces gauges that the engine updates only with a delay.
+        """
+        metric_names = self.servers.session.diagnostics.metric_names
+        sample = engine_metrics.parse(_fetch(self._metrics_urls, name).text, metric_names)
         if sample and live:
-            sample |= engine_metrics.parse_loads(_read(self._loads, name).json(), known)
+            sample |= engine_metrics.parse_loads(_fetch(self._load_urls, name).json(), metric_names)
         return sample
 
     def _scrape(self, name: str) -> None:
-        sample = self.latest[name] = self.sample(name, live=bool(self._point))
-        if sample and self._point:
+        sample = self.latest[name] = self.sample(name, live=self._is_recording)
+        if sample and self._is_recording:
             self._samples.append({"time": time.time(), "source": name, **sample})
 
     def _scrape_all(self) -> dict[str, Sample]:
         agents = self.allocation.agents
-        agents.results(agents.background(self._scrape, name) for name in list(self._pages))
+        agents.results(agents.background(self._scrape, name) for name in list(self._metrics_urls))
         return dict(self.latest)
 
     def _keep_scraping(self, closed: threading.Event) -> None:
         while not closed.wait(1):
-            for name in list(self._pages):
+            for name in list(self._metrics_urls):
                 self._scrape(name)
 
-    def begin(self, point: str) -> None:
-        """The samples of a load that was not closed are dropped: it was disturbed, and is being measured again."""
-        self._point, self._samples, self._closed = point, [], threading.Event()
-        self.allocation.agents.ask_all(SampleGpus(self.servers.allocation.plan.vendor))
+    def begin(self) -> None:
+        """Start sampling for a load.
+
+        If the previous load was not closed, its samples are dropped: it was disturbed, and is being measured again.
+        """
+        self._is_recording, self._samples, self._closed = True, [], threading.Event()
+        self.allocation.agents.ask_all(SampleGpus(self.allocation.plan.vendor))
         self._first = self._scrape_all()
         threading.Thread(target=self._keep_scraping, args=(self._closed,), daemon=True).start()
 
-    def rename(self, point: str) -> None:
-        self._point = point
-
     @property
-    def sees_requests(self) -> bool:
-        """Whether every worker says how many requests it holds."""
+    def reports_running_requests(self) -> bool:
+        """Whether every worker reports how many requests it is running."""
         return all("running" in self.latest.get(name, {}) for name in self.servers.workers)
 
     def wait_until_idle(self) -> float | None:
-        """Streams have been closed, and the workers may still be at them.
+        """Wait until the workers have stopped working on requests whose streams were closed.
 
-        Returns how long after their last token they said that they were idle, or None if they never did.
+        Return how many seconds after their last token they reported being idle, or None if they never did.
         """
         deadline = time.monotonic() + self.servers.session.stall_s
-        tokens, moved = -1.0, time.monotonic()
-        while time.monotonic() < min(deadline, moved + _STALE_FOR_S):
+        tokens, last_token_at = -1.0, time.monotonic()
+        while time.monotonic() < min(deadline, last_token_at + _STALE_FOR_S):
             self._scrape_all()
-            before, (tokens, busy) = tokens, self.activity()
+            before, tokens = tokens, self.token_count()
             if tokens != before:
-                moved = time.monotonic()
-            elif not busy:
-                return time.monotonic() - moved
-            self.allocation.agents.pause(0.02 if time.monotonic() < moved + 1 else 0.5)
+                last_token_at = time.monotonic()
+            elif not self.busy_workers():
+                return time.monotonic() - last_token_at
+            self.allocation.agents.pause(0.02 if time.monotonic() < last_token_at + 1 else 0.5)
         return None
 
-    def close(self) -> None:
-        """Stop sampling, and write the samples to the job's telemetry.jsonl."""
+    def close(self, point_id: str) -> None:
+        """Stop sampling, and append the samples to the job's telemetry.jsonl under this id."""
         self._closed.set()
-        point, self._point = self._point, None
+        if not self._is_recording:
+            return
+        self._is_recording = False
         with contextlib.suppress(OSError):
-            for sample in self._samples if point else ():
+            for sample in self._samples:
                 kept = {name: value for name, value in sample.items() if name not in ("requests_by_rank", "lags")}
-                files.append_line(self.allocation.paths.telemetry, {"point": point, **kept})
+                files.append_line(self.allocation.paths.telemetry, {"point": point_id, **kept})
 
-    def activity(self) -> tuple[float, bool]:
-        """A count that grows while any worker makes tokens, and whether one has work or has stopped answering."""
-        samples = list(self.latest.items())
-        tokens = sum(
-            sample.get(name, 0) for _, sample in samples for name in ("input_tokens", "output_tokens", "live_tokens")
-        )
-        return tokens, bool(self.busy_workers())
+    def token_count(self) -> float:
+        """Return a count that grows for as long as any worker processes tokens."""
+        counters = ("input_tokens", "output_tokens", "live_tokens")
+        return sum(sample.get(name, 0) for sample in list(self.latest.values()) for name in counters)
 
     def is_making_tokens(self, over_s: float) -> bool:
         self._scrape_all()
-        before, _ = self.activity()
+        before = self.token_count()
         self.allocation.agents.pause(over_s)
         self._scrape_all()
-        return self.activity()[0] > before
+        return self.token_count() > before
 
     def busy_workers(self) -> list[str]:
+        """Return the workers that have stopped responding, or if there are none, those with requests."""
         latest = list(self.latest.items())
         silent = [name for name, sample in latest if not sample and self._first.get(name)]
         return silent or [name for name, sample in latest if sample.get("running") or sample.get("queued")]
 
     def finish(self, start: float, end: float) -> Readings:
-        """The samples of the load that ran from `start` to `end`."""
+        """Take a last sample, and return the readings of the load that was measured from `start` to `end`."""
         last = self._scrape_all()
         self._closed.set()
-        roles = {name: self.servers.processes[name].role for name in self._pages}
+        roles = {name: self.servers.processes[name].role for name in self._metrics_urls}
         before = {sample["source"]: sample for sample in self._samples if sample["time"] < start}
         during = [sample for sample in self._samples if start <= sample["time"] <= end]
-        return Readings(roles, self._first, last, during, len(self._ours), before)
+        return Readings(roles, self._first, last, during, len(self._gpu_ids), before)

@@ -1,1 +1,1 @@
-"""Talk to the agents on the job's nodes, and wait out outages of a node, the disk or Slurm."""
+"""This package talks to the agents on the job's nodes, and waits out outages of a node, the disk or Slurm."""

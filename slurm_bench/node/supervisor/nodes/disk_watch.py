@@ -20,15 +20,17 @@ from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
 
 T = TypeVar("T")
 _WRITE_EVERY_S = 2
-_LAST_WORDS_S = 10
+"""The longest time between two writes of the progress file."""
+_ABANDON_AFTER_S = 10
+"""How long the main thread gets to end the job by itself, once the job has given up on a stalled disk."""
 
 
 class DiskWatch:
-    """Writes the job's progress from a thread, again and again, which also shows whether the disk works."""
+    """Retries and times the job's disk calls, and keeps rewriting its progress file, which also tests the disk."""
 
     def __init__(self, agents: Agents, root: Path, progress_file: Path) -> None:
         self.fault: Fault | None = None
-        """Set once the job has given up on the disk."""
+        """The disk's fault, once the job has given up on the disk."""
         self._agents = agents
         self._outages = agents.outages
         self._root = root
@@ -37,12 +39,15 @@ class DiskWatch:
         self._due = threading.Event()
         self._closed = False
         self._calls: dict[int, float] = {}
-        """When each thread that is in a call to the disk made that call, by the clock `awake_s`."""
+        """The start time of each ongoing disk call, by thread id and on the clock `Outages.awake_s`."""
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
 
     def start(self, abandon: Callable[[Fault], object]) -> None:
-        """`abandon` ends the job from another thread, when the main one may never return from a call to the disk."""
-        files.access_through(self.patiently)
+        """Route this process's file access through `call_with_retries`, and start the background threads.
+
+        `abandon` must end the job from another thread. It is called if the main thread is stuck in a disk call.
+        """
+        files.access_through(self.call_with_retries)
         self._writer.start()
         threading.Thread(target=self._keep_watching, args=(abandon,), daemon=True).start()
 
@@ -55,12 +60,15 @@ class DiskWatch:
         self._due.set()
         self._writer.join(OUTAGE_S)
 
-    def may_pass(self, error: OSError) -> bool:
-        """Outside the run directory, a disk that is full or unwritable is the caller's to explain."""
-        is_in_run = not error.filename or str(error.filename).startswith(str(self._root))
-        return disk.may_pass(error) and (is_in_run or error.errno in disk.BROKEN or bool(self._outages.current))
+    def is_transient(self, error: OSError) -> bool:
+        """Return whether the error is a disk outage that the job should wait out.
 
-    def patiently(self, work: Callable[[], T]) -> T:
+        A full or unwritable disk outside the run directory does not count, and is left for the caller to explain.
+        """
+        is_in_run = not error.filename or str(error.filename).startswith(str(self._root))
+        return disk.may_pass(error) and (is_in_run or error.errno in disk.BROKEN or self._outages.any_ongoing)
+
+    def call_with_retries(self, work: Callable[[], T]) -> T:
         """Call `work`, which must be safe to repeat, until the disk lets it succeed or the job gives up on the disk."""
         thread = threading.get_ident()
         if thread in self._calls:
@@ -74,7 +82,7 @@ class DiskWatch:
                 del self._calls[thread]
 
         def should_retry(error: OSError) -> bool:
-            if self.fault or not self.may_pass(error):
+            if self.fault or not self.is_transient(error):
                 return False
             self._outages.begin(thread, f"the disk failed ({error.strerror})")
             return not self._agents.terminated
@@ -82,18 +90,18 @@ class DiskWatch:
         try:
             return disk.retrying(attempt, should_retry)
         except OSError as error:
-            if self.may_pass(error) and not self._agents.terminated:
-                self._give_up(self.explain(error))
+            if self.is_transient(error) and not self._agents.terminated:
+                self._give_up(self.to_fault(error))
             raise
         finally:
             self._outages.end(thread)
 
-    def explain(self, error: OSError) -> Fault:
+    def to_fault(self, error: OSError) -> Fault:
         node = self._agents.names[0]
         return disk.as_fault(error, f"{node} cannot write to {self._root}", node)
 
     def wait_until_it_works(self) -> None:
-        """Also waits out any other outage. Raises the fault of one that lasts."""
+        """Wait until the disk works and any other outage has ended. Raise a fault if one lasts."""
         self._write_progress()
         self._agents.wait_out_outages()
 
@@ -112,10 +120,12 @@ class DiskWatch:
             self._write_progress()
 
     def _stalled_s(self) -> float:
+        """Return for how long the oldest ongoing disk call has been running."""
         now = self._outages.awake_s()
         return now - min(list(self._calls.values()), default=now)
 
     def _keep_watching(self, abandon: Callable[[Fault], object]) -> None:
+        """Record a stalled disk call as an outage, and end the process if the stall lasts too long."""
         limit_s = max(disk.patience_s(), OUTAGE_S)
         while (stalled_s := self._stalled_s()) <= limit_s:
             if stalled_s > OUTAGE_S:
@@ -126,6 +136,6 @@ class DiskWatch:
         node = self._agents.names[0]
         fault = Fault("disk_failure", f"The disk of {self._root} has not answered {node} for {limit_s:g} s.", node=node)
         self._give_up(fault)
-        time.sleep(min(_LAST_WORDS_S, limit_s))
+        time.sleep(min(_ABANDON_AFTER_S, limit_s))
         abandon(fault)
         os._exit(EXIT_DISK_FAILED)

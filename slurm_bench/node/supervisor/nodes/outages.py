@@ -1,4 +1,4 @@
-"""Keep track of what a job waits out: a silent node, a controller that is down, and a disk that fails or stalls."""
+"""Track the outages that a job waits out: a silent node, a Slurm controller that is down, and a failing disk."""
 
 from __future__ import annotations
 
@@ -8,64 +8,69 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 OUTAGE_S = 2
-"""A node or a disk that has not answered for this long has an outage."""
+"""A node or a disk that has not responded for this many seconds has an outage."""
 
 
 class Outage(NamedTuple):
     what: str
-    """A clause such as `n2 was silent`."""
+    """A description of the outage, as a clause such as `n2 was silent`."""
     seconds: float
     ended: float
-    """By `time.monotonic`."""
+    """When the outage ended, by `time.monotonic`."""
 
     def __str__(self) -> str:
         return f"{self.what} for {self.seconds:.0f} s"
 
 
 class Outages:
-    """Also the clocks that time limits go by, so that an outage is never taken for a server's stall or slow start.
+    """The job's ongoing and past outages, and two clocks that leave them out.
 
-    Some thread must read a clock more often than every `OUTAGE_S`. A longer gap means that this process was frozen.
+    Timeouts use these clocks, so that an outage is never mistaken for a server's stall or slow start. Some thread must
+    read a clock more often than every `OUTAGE_S`, because a longer gap is taken to mean that this process was frozen.
     """
 
     def __init__(self) -> None:
         self.on_end: Callable[[Outage], None] = lambda outage: None
         self._lock = threading.Lock()
-        self._read = time.monotonic()
+        self._last_read = time.monotonic()
         self._awake_s = self._working_s = 0.0
-        self._open: dict[Hashable, tuple[str, float]] = {}
+        self._ongoing: dict[Hashable, tuple[str, float]] = {}
+        """The description and the start time of each ongoing outage, by the key that its reporter chose."""
         self._past: list[Outage] = []
 
     def _advance(self) -> None:
         with self._lock:
-            before, self._read = self._read, time.monotonic()
-            passed_s = self._read - before
+            before, self._last_read = self._last_read, time.monotonic()
+            passed_s = self._last_read - before
             if passed_s < OUTAGE_S:
                 self._awake_s += passed_s
-                self._working_s += 0 if self._open else passed_s
+                if not self._ongoing:
+                    self._working_s += passed_s
 
     def awake_s(self) -> float:
-        """A clock that stands still while the supervisor is frozen."""
+        """Return the time on a clock that stands still while the supervisor is frozen."""
         self._advance()
         return self._awake_s
 
     def working_s(self) -> float:
-        """A clock that also stands still during any outage."""
+        """Return the time on a clock that stands still while the supervisor is frozen and during any outage."""
         self._advance()
         return self._working_s
 
     def begin(self, key: Hashable, what: str, ago_s: float = 0) -> None:
-        """Does nothing if the outage of that key has already begun."""
+        """Record that an outage began `ago_s` seconds ago, unless one with this key is already ongoing."""
         self._advance()
-        self._open.setdefault(key, (what, time.monotonic() - ago_s))
+        self._ongoing.setdefault(key, (what, time.monotonic() - ago_s))
 
     def end(self, key: Hashable) -> Outage | None:
-        """The outage of that key, if there was one."""
-        if key not in self._open:
+        """End and return the ongoing outage with this key, if there is one."""
+        if key not in self._ongoing:
             return None
         self._advance()
-        found = self._open.pop(key, None)
-        return self.add(found[0], time.monotonic() - found[1]) if found else None
+        if not (ongoing := self._ongoing.pop(key, None)):
+            return None
+        what, began = ongoing
+        return self.add(what, time.monotonic() - began)
 
     def add(self, what: str, seconds: float) -> Outage:
         """Record an outage that has just ended."""
@@ -75,15 +80,15 @@ class Outages:
         return outage
 
     @property
-    def current(self) -> str | None:
-        return next((what for what, _ in list(self._open.values())), None)
+    def any_ongoing(self) -> bool:
+        return bool(self._ongoing)
 
     def since(self, moment: float) -> Outage | None:
-        """The last outage, if it ended after `moment`."""
+        """Return the latest outage if it ended after `moment`, which is a `time.monotonic` value."""
         return next((outage for outage in self._past[-1:] if outage.ended >= moment), None)
 
     def longest_between(self, start: float, end: float) -> Outage | None:
-        """The longest outage that overlaps these times, which are in seconds since the epoch."""
+        """Return the longest outage that overlaps the interval, which is in seconds since the epoch."""
         shift_s = time.time() - time.monotonic()
-        during = [one for one in self._past if start <= one.ended + shift_s <= end + one.seconds]
-        return max(during, key=lambda outage: outage.seconds, default=None)
+        overlapping = [past for past in self._past if start <= past.ended + shift_s <= end + past.seconds]
+        return max(overlapping, key=lambda outage: outage.seconds, default=None)

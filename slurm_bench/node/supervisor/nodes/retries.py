@@ -10,7 +10,8 @@ from slurm_bench.contract.results import Error
 from slurm_bench.node.supervisor.allocation import Allocation
 from slurm_bench.node.supervisor.nodes.outages import Outage
 
-_MOST_RETRIES = 3
+_MAX_RETRIES = 3
+"""How often one point may be repeated because of outages."""
 _NEVER_FROM_OUTAGES = (
     "out_of_memory",
     "bad_argument",
@@ -21,6 +22,7 @@ _NEVER_FROM_OUTAGES = (
     "moved",
     "cancelled",
 )
+"""The kinds of error that are never retried, whatever outage came before them."""
 
 
 class Retries:
@@ -28,41 +30,48 @@ class Retries:
         self._allocation = allocation
         self._healthy_at = time.monotonic()
         self._reasons: dict[str | None, list[str]] = {}
-        self._last_excuse: Outage | None = None
+        """The cause of each retry, by point id. The key None is for failures outside any point."""
+        self._last_outage: Outage | None = None
+        """The outage for which the latest retry was granted."""
 
-    def servers_were_healthy(self, moment: float) -> None:
-        """A server may fail some time after an outage, so only an outage before this moment explains nothing."""
+    def mark_healthy(self, moment: float) -> None:
+        """Note that the servers were healthy at `moment`, so that earlier outages explain no failure.
+
+        Any later outage may, because a server can fail some time after an outage has ended.
+        """
         self._healthy_at = moment
 
-    def allows(self, error: Error, point: str | None, *, on_same_servers: bool = False) -> bool:
-        """Waits for any outage to end, and raises the fault of one that does not.
+    def allows(self, error: Error, point_id: str | None, *, on_same_servers: bool = False) -> bool:
+        """Return whether an outage explains the error, and if so record the retry.
 
-        One outage allows one retry on the same servers, and one on new ones.
+        This first waits for any outage to end, and raises the fault of one that lasts. One outage allows one retry on
+        the same servers, and one on new servers.
         """
-        earlier = self._reasons.setdefault(point, [])
-        if error.kind in _NEVER_FROM_OUTAGES or len(earlier) == _MOST_RETRIES:
-            return False
+        earlier = self._reasons.setdefault(point_id, [])
         allocation = self._allocation
-        if allocation.disk.fault:
+        if error.kind in _NEVER_FROM_OUTAGES or len(earlier) == _MAX_RETRIES or allocation.disk.fault:
             return False
         allocation.disk.wait_until_it_works()
         outage = allocation.agents.outages.since(self._healthy_at)
-        if on_same_servers and outage is self._last_excuse:
+        if on_same_servers and outage is self._last_outage:
             outage = None
-        if not outage and (earlier or not _names_the_disk(error)):
+        if not outage and (earlier or not _mentions_disk_error(error)):
             return False
-        self._last_excuse = outage
+        self._last_outage = outage
         cause = str(outage or "the disk failed")
         earlier.append(cause)
-        allocation.event(events.Retry(f"{cause}. " + error.message.partition("\n")[0], point))
+        allocation.event(events.Retry(f"{cause}. " + error.message.partition("\n")[0], point_id))
         return True
 
-    def reasons(self, point: str) -> list[str]:
-        """The outages for which this point was measured again."""
-        return list(dict.fromkeys(self._reasons.get(point, ())))
+    def reasons(self, point_id: str) -> list[str]:
+        """Return descriptions of the outages for which the point was measured again."""
+        return list(dict.fromkeys(self._reasons.get(point_id, ())))
 
 
-def _names_the_disk(error: Error) -> bool:
-    """The supervisor may have missed a failure that was brief, on another node, or in one folder alone."""
-    is_clients = error.role == "client" or error.kind == "disk_failure"
-    return disk.is_named_in(error.message) or (is_clients and disk.is_refusal_in(error.message))
+def _mentions_disk_error(error: Error) -> bool:
+    """Return whether the error's message shows a disk error.
+
+    The supervisor may have missed a disk failure that was brief, on another node, or limited to one folder.
+    """
+    is_client_or_disk = error.role == "client" or error.kind == "disk_failure"
+    return disk.is_named_in(error.message) or (is_client_or_disk and disk.is_refusal_in(error.message))

@@ -1,1 +1,1 @@
-"""Record the workers' kernels while a point is measured."""
+"""This package records the workers' kernels with a profiler while a point is measured."""

@@ -1,4 +1,4 @@
-"""Measure a point while its workers record their kernels, and reduce what they wrote."""
+"""Measure a point while its workers are profiled, and reduce their traces to the time in each kernel."""
 
 from __future__ import annotations
 
@@ -25,13 +25,16 @@ from slurm_bench.contract.profiling import (
 from slurm_bench.contract.results import Caveat, PointResult, Progress
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.measurement import Measurement
-from slurm_bench.node.supervisor.profiling.window import Window, capture_of
+from slurm_bench.node.supervisor.profiling.window import Window, get_capture
 
-_LONGER = "Send more requests, or longer answers, so that the load outlasts the window."
+_LONGER_LOAD_HINT = "Send more requests, or longer answers, so that the load outlasts the window."
 
 
 def over_ranks(leader: Process, ranks: Sequence[RankProfile]) -> RoleProfile:
-    """A process without kernels, such as a front end, is no rank of a worker that has some."""
+    """Return a role's profile: the longest kernels, with their calls and times averaged over the ranks.
+
+    If any rank has GPU kernels, processes without them, such as a front end, are not counted as ranks.
+    """
     ranks = [rank for rank in ranks if rank.on_gpu] or ranks
     sums: dict[str, Kernel] = {}
     for kernel in (kernel for rank in ranks for kernel in rank.kernels):
@@ -53,20 +56,24 @@ class ProfileRecording:
         self._servers = clients.servers
         self._allocation = self._servers.allocation
         self._agents = self._servers.agents
-        self._recording = [process for process in self._servers.session.servers if process.capture]
-        self._leaders = [process for process in self._recording if process.url]
-        self._capture = capture_of(self._leaders[0])
+        self._profiled = [process for process in self._servers.session.servers if process.capture]
+        """All processes that run under the profiler."""
+        self._leaders = [process for process in self._profiled if process.url]
+        """The profiled processes that serve HTTP. A worker that spans nodes has only one."""
+        self._capture = get_capture(self._leaders[0])
         self._window: Window | None = None
 
-    def _open_window(self, point: PointPlan) -> None:
+    def _watch_for_window(self, point: PointPlan) -> None:
+        """Start waiting for the moment to open the window. Called just before the load is sent."""
         is_warm = point.process.is_builtin_client and not point.load.is_steady
         self._window = Window(self._clients.telemetry, self._leaders, point.load, 0 if is_warm else point.load.warmup)
 
     def run(self) -> PointResult:
+        """Return the point's result with its profile. The point fails if no profile could be collected."""
         try:
-            result = Measurement(self._clients, self._point, on_load_start=self._open_window).run()
+            result = Measurement(self._clients, self._point, on_load_start=self._watch_for_window).run()
         except Fault:
-            self._servers.is_spent = True  # They may still be recording.
+            self._servers.needs_restart = True  # The workers may still be recording.
             raise
         finally:
             watching = self._window.close() if self._window else None
@@ -74,7 +81,7 @@ class ProfileRecording:
         self._agents.result(watching)
         notes = []
         for leader in self._leaders:
-            if first := capture_of(leader).routes.first_step:
+            if first := get_capture(leader).routes.first_step:
                 steps = f"{first} to {first + self._capture.steps}"
                 notes.append(f"{leader.name} recorded its steps {steps}, which may be in the warm-up.")
         if self._window.is_short:
@@ -85,23 +92,21 @@ class ProfileRecording:
         except Fault as fault:
             if fault.kind != "profile":
                 raise
-            self._servers.is_spent = True
+            self._servers.needs_restart = True
             result.state, result.error = "failed", result.error or fault.to_error()
         return result
 
     def _fault(self, process: Process, what: str, hint: str | None = None) -> Fault:
-        node, log = self._agents.names[process.node], self._allocation.log(process.name)
-        return Fault(
-            "profile", f"{process.name} on {node} {what}.", process.role, process.name, node, log=log, hint=hint
-        )
+        return self._allocation.process_fault("profile", process, what, hint)
 
-    def _traces_of(self, process: Process) -> Path:
+    def _trace_folder(self, process: Process) -> Path:
         return self._allocation.paths.files_of(process.name) / TRACES
 
-    def _find(self, process: Process) -> list[str]:
-        return self._agents.call(process.node, agents.FindTraces(str(self._traces_of(process)), self._capture.files))
+    def _find_traces(self, process: Process) -> list[str]:
+        return self._agents.call(process.node, agents.FindTraces(str(self._trace_folder(process)), self._capture.files))
 
     def _collect(self, window: Window) -> ProfileSummary:
+        """Have the workers write their traces, reduce the traces, and keep them with the point."""
         self._allocation.show(Progress("writing the traces of", self._point.id))
         try:
             self._stop_recording(window)
@@ -113,54 +118,61 @@ class ProfileRecording:
             self._keep_traces()
 
     def _stop_recording(self, window: Window) -> None:
-        """A worker writes within its step, so it has finished once it answers anything that waits for a step."""
-        routes, asked = self._capture.routes, {}
-        told = [leader for leader in self._leaders if routes.start]
-        for leader in told:
-            if leader.name not in window.asked:
-                raise self._fault(leader, "recorded nothing: the load ended before it was steady", _LONGER)
-            if not (answer := self._agents.result(window.asked[leader.name])).is_success:
-                raise self._fault(leader, f"would not record: {answer.status or ''} {quoted(answer.text, 200)}")
-            path = routes.stop if routes.stops_twice or not self._find(leader) else leader.routes["flush"]
-            url = f"{self._servers.urls[leader.name]}{path}"
-            asked[leader.name] = self._agents.background(web.request, "POST", url, None, self._capture.timeout_s)
-        for leader, answer in zip(told, self._agents.results(asked.values())):
-            if not answer.status:
-                raise self._late(leader)
+        """Wait until every worker that was told to record has written its trace.
 
-    def _late(self, process: Process) -> Fault:
+        A worker writes within an engine step, so it has finished once it responds to any request that waits for a step.
+        That is the stop request, or a cache flush if the engine has already stopped by itself and would not accept a
+        second stop.
+        """
+        routes, responses = self._capture.routes, {}
+        with_routes = [leader for leader in self._leaders if routes.start]
+        for leader in with_routes:
+            if leader.name not in window.asked:
+                raise self._fault(leader, "recorded nothing: the load ended before it was steady", _LONGER_LOAD_HINT)
+            if not (response := self._agents.result(window.asked[leader.name])).is_success:
+                raise self._fault(leader, f"would not record: {response.status or ''} {quoted(response.text, 200)}")
+            path = routes.stop if routes.stops_twice or not self._find_traces(leader) else leader.routes["flush"]
+            url = f"{self._servers.urls[leader.name]}{path}"
+            responses[leader.name] = self._agents.background(web.request, "POST", url, None, self._capture.timeout_s)
+        for leader, response in zip(with_routes, self._agents.results(responses.values())):
+            if not response.status:
+                raise self._timeout_fault(leader)
+
+    def _timeout_fault(self, process: Process) -> Fault:
         hint = "Raise profile.timeout, or lower profile.steps."
         return self._fault(process, f"had not written its trace after {self._capture.timeout_s:g} s", hint)
 
     def _end_workers(self) -> None:
+        """End the workers, because an external profiler writes its trace only as its worker exits."""
         self._servers.release()
-        for process in self._recording:
-            (self._traces_of(process) / END_MARK).touch(0o644)
+        for process in self._profiled:
+            (self._trace_folder(process) / END_MARK).touch(0o644)
         if not self._agents.until(lambda: not self._still_running(), self._capture.timeout_s):
-            raise self._late(self._still_running()[0])
+            raise self._timeout_fault(self._still_running()[0])
 
     def _still_running(self) -> list[Process]:
-        return [process for process in self._recording if not self._servers.has_ended(process.name)]
+        return [process for process in self._profiled if not self._servers.has_ended(process.name)]
 
     def _reduce(self) -> list[RoleProfile]:
-        asked = [
-            self._agents.ask(process.node, agents.ReduceTraces(self._capture.kind, self._find(process)))
-            for process in self._recording
+        replies = [
+            self._agents.ask(process.node, agents.ReduceTraces(self._capture.kind, self._find_traces(process)))
+            for process in self._profiled
         ]
-        found = list(zip(self._recording, self._agents.results(asked)))
+        reduced = list(zip(self._profiled, self._agents.results(replies)))
         roles = []
         for role in dict.fromkeys(leader.role for leader in self._leaders):
             leader = next(leader for leader in self._leaders if leader.role == role)
-            ranks = [rank for process, own in found if process.role == leader.role for rank in own]
+            ranks = [rank for process, process_ranks in reduced if process.role == role for rank in process_ranks]
             if not ranks:
-                raise self._fault(leader, "wrote no trace with a kernel in it", f"Read the log. {_LONGER}")
+                raise self._fault(leader, "wrote no trace with a kernel in it", f"Read the log. {_LONGER_LOAD_HINT}")
             roles.append(over_ranks(leader, ranks))
         return roles
 
     def _keep_traces(self) -> None:
-        for process in self._recording:
-            kept = files.make_folder(self._allocation.attempt(self._point) / TRACES) / process.name
-            shutil.rmtree(kept, ignore_errors=True)  # From before a requeue.
-            files.make_folder(kept)
-            for path in self._traces_of(process).glob("[!.]*"):
-                os.replace(path, kept / path.name)
+        """Move each worker's traces into the point's attempt folder."""
+        for process in self._profiled:
+            destination = files.make_folder(self._allocation.attempt_folder(self._point) / TRACES) / process.name
+            shutil.rmtree(destination, ignore_errors=True)  # From before a requeue.
+            files.make_folder(destination)
+            for path in self._trace_folder(process).glob("[!.]*"):
+                os.replace(path, destination / path.name)

@@ -1,1 +1,1 @@
-"""Start and stop the servers of a deployment, and diagnose their faults."""
+"""This package starts and stops the servers of a deployment, and diagnoses their faults."""

@@ -1,4 +1,4 @@
-"""The homes in which containers keep their compiled kernels from run to run."""
+"""Assign each container a JIT cache: a home folder that keeps its compiled kernels from run to run."""
 
 from __future__ import annotations
 
@@ -12,30 +12,36 @@ from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Checkout,
 
 
 class JitCaches:
-    """Each image has its own on each type of GPU. The compilers' own locks do not hold across nodes, so a process
-    has a home to itself until its job ends, and takes the first of its role that is free.
+    """The JIT caches that this job has claimed. There are separate caches for each image and type of GPU.
+
+    The compilers' locks do not hold across nodes, so a process has a cache to itself until its job ends. It takes the
+    first cache of its role that is free.
     """
 
     def __init__(self, cache: Path, hardware: str) -> None:
         self._folder = cache / "homes"
         self._hardware = hardware
-        self._taken: dict[tuple[str, str], Path] = {}
+        self._claimed: dict[tuple[str, str], Path] = {}
 
-    def of(self, process: Process, image_id: str, checkouts: Mapping[str, Checkout]) -> Path:
-        """What a patch installs or compiles there must never reach the stock engine, or another state of the patch."""
+    def claim(self, process: Process, image_id: str, checkouts: Mapping[str, Checkout]) -> Path:
+        """Return the JIT cache of a process. A patched engine gets a separate cache for each state of its patch.
+
+        What a patch installs or compiles must never reach the stock engine, or another state of the patch.
+        """
+        key = image_id
         if process.mounted or SETUP_SCRIPT in process.files:
-            given = [text for name, text in process.files.items() if name.startswith(RECIPE_FILES)]
-            image_id += str([process.files.get(SETUP_SCRIPT), *given, *map(checkouts.get, process.mounted)])
-        if (image_id, process.name) not in self._taken:
-            self._taken[image_id, process.name] = self._take(process.role, image_id)
-        return self._taken[image_id, process.name]
+            recipe_files = [text for name, text in process.files.items() if name.startswith(RECIPE_FILES)]
+            key += str([process.files.get(SETUP_SCRIPT), *recipe_files, *map(checkouts.get, process.mounted)])
+        if (key, process.name) not in self._claimed:
+            self._claimed[key, process.name] = self._claim_free(process.role, key)
+        return self._claimed[key, process.name]
 
-    def _take(self, role: str, image_id: str) -> Path:
-        folder = files.make_folder(self._folder / f"{self._hardware}-{digest_of(image_id)[:16]}")
-        homes = (folder / f"{role}-{number}" for number in itertools.count())
-        ours = set(self._taken.values())
-        return next(home for home in homes if home not in ours and _claim(home))
+    def _claim_free(self, role: str, key: str) -> Path:
+        folder = files.make_folder(self._folder / f"{self._hardware}-{digest_of(key)[:16]}")
+        candidates = (folder / f"{role}-{number}" for number in itertools.count())
+        ours = set(self._claimed.values())
+        return next(cache for cache in candidates if cache not in ours and _try_lock(cache))
 
 
-def _claim(home: Path) -> bool:
-    return files.access(lambda: locks.claim(home.with_suffix(".lock")))
+def _try_lock(cache: Path) -> bool:
+    return files.access(lambda: locks.claim(cache.with_suffix(".lock")))

@@ -18,12 +18,16 @@ class Placeholders:
     nodes: list[Node] = field(default_factory=list)
     ports: dict[str, int] = field(default_factory=dict)
     values: dict[str, object] = field(default_factory=dict)
-    """By placeholder, for those that are the same on every node."""
+    """The value of each placeholder that is the same on every node."""
 
     def with_values(self, values: Mapping[str, object]) -> Placeholders:
         return replace(self, values={**self.values, **values})
 
     def gpu_ids(self, node: int, view: str, positions: list[int]) -> list[str]:
+        """Return the ids of the job's GPUs at these positions on a node.
+
+        `view` is the field of `NodeGpus` whose numbering is used. Raise a fault if the node has too few GPUs.
+        """
         allocated: list[str] = getattr(self.nodes[node].gpus, view)
         if not allocated:
             return [str(position) for position in positions]
@@ -34,10 +38,10 @@ class Placeholders:
             raise Fault("bad_argument", headline, node=name, hint=hint)
         return [allocated[position] for position in positions]
 
-    def _value(self, found: re.Match[str], node: int) -> object:
-        kind, name = found.groups()
-        if found[0] in self.values:
-            return self.values[found[0]]
+    def _value(self, match: re.Match[str], node: int) -> object:
+        kind, name = match.groups()
+        if match[0] in self.values:
+            return self.values[match[0]]
         if kind == "host":
             return self.nodes[int(name)].address
         if kind == "port":
@@ -50,29 +54,41 @@ class Placeholders:
         if kind == "node":
             name, _, other = name.partition(":")
             return getattr(self.nodes[int(other or node)], name)
-        return found[0]  # The agent fills it in.
+        return match[0]  # The agent fills it in.
 
     def text(self, template: str, node: int = 0) -> str:
-        def spelled(found: re.Match[str]) -> str:
-            value = self._value(found, node)
+        """Return the template with its placeholders filled in for a node."""
+
+        def substitute(match: re.Match[str]) -> str:
+            value = self._value(match, node)
             return "" if value is None else str(value)
 
-        return PATTERN.sub(spelled, template)
+        return PATTERN.sub(substitute, template)
 
     def words(self, templates: list[str], node: int = 0) -> list[str]:
-        """The flag before a placeholder stands once for each of its values, and not at all if the node has none."""
+        """Return the words of a command line with their placeholders filled in for a node.
+
+        If a word is a single placeholder, the flag before it is repeated for each item of a list, and dropped if the
+        node has no value.
+        """
         words: list[str] = []
         for template in templates:
             whole = PATTERN.fullmatch(template)
             value = self._value(whole, node) if whole else None
-            if whole and (isinstance(value, list) or value in (None, "")):
+            if isinstance(value, list):
                 flag = words.pop()
-                words += [word for item in (value if isinstance(value, list) else ()) for word in (flag, str(item))]
+                words += [word for item in value for word in (flag, str(item))]
+            elif whole and value in (None, ""):
+                words.pop()
             else:
                 words.append(self.text(template, node))
         return words
 
     def process(self, planned: Process) -> Process:
+        """Return a copy of the process with the placeholders in its commands, variables and files filled in.
+
+        A variable whose placeholders have no value on the node is left out.
+        """
         node = planned.node
         filled = {name: self.text(value, node) for name, value in planned.env.items()}
         env = {name: value for name, value in filled.items() if value or not planned.env[name]}
@@ -82,22 +98,14 @@ class Placeholders:
         def launcher(words: list[str]) -> list[str]:
             return self.words([part for word in words for part in (gpu_env if word == GPU_ENV else [word])], node)
 
-        def wrapper(one: Wrapper) -> Wrapper:
-            teardown = one.teardown and Teardown(*(self.words(words, node) for words in astuple(one.teardown)))
-            return replace(one, words=launcher(one.words), teardown=teardown)
+        def filled_wrapper(wrapper: Wrapper) -> Wrapper:
+            teardown = wrapper.teardown and Teardown(*(self.words(words, node) for words in astuple(wrapper.teardown)))
+            return replace(wrapper, words=launcher(wrapper.words), teardown=teardown)
 
-        way_in = planned.attach
-        return replace(
-            planned,
-            wrappers=list(map(wrapper, planned.wrappers)),
-            attach=way_in
-            and AttachCommands(
-                launcher(way_in.join_running),
-                launcher(way_in.start_new),
-                way_in.terminal_flag,
-                launcher(way_in.remove_stale),
-            ),
-            argv=self.words(planned.argv, node),
-            env=env,
-            files={name: self.text(text, node) for name, text in planned.files.items()},
-        )
+        wrappers = list(map(filled_wrapper, planned.wrappers))
+        if attach := planned.attach:
+            join, start, remove = map(launcher, (attach.join_running, attach.start_new, attach.remove_stale))
+            attach = AttachCommands(join, start, attach.terminal_flag, remove)
+        argv = self.words(planned.argv, node)
+        files = {name: self.text(text, node) for name, text in planned.files.items()}
+        return replace(planned, wrappers=wrappers, attach=attach, argv=argv, env=env, files=files)

@@ -1,4 +1,8 @@
-"""Write the files that a process is given, so that none of them puts a secret on the shared disk."""
+"""Provide the files that a process is given, and the job's private temporary folder.
+
+No secret is written to the shared disk. The private folder keeps processes away from other users' lock files and
+sockets in /tmp.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slurm_bench.common import files
+from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, secret_references
+from slurm_bench.contract.processes import Process
 from slurm_bench.node.supervisor.nodes.agents import Agents
 
+_MAX_TEMPORARY_PATH = 36
+"""The path of a Unix socket has at most 107 bytes, and engines add about 70 to the temporary folder's path."""
 _IN_MEMORY = "/dev/shm"
-"""Every container runtime shows it to the container as it is on the node."""
+"""The folder for files with secrets. Every container runtime shares the node's /dev/shm with the container."""
 
 
 def _link(path: Path, target: Path) -> None:
@@ -22,13 +30,40 @@ def _link(path: Path, target: Path) -> None:
 
 
 class ProcessFiles:
-    """A file with a secret links into each node's memory while the job runs, and holds references afterwards."""
-
-    def __init__(self, on_nodes: Agents) -> None:
-        self._agents = on_nodes
+    def __init__(self, node_agents: Agents) -> None:
+        self._agents = node_agents
         self._linked: dict[Path, str] = {}
+        """The text, with references in place of the secrets, of each file that is currently a link."""
+        self._temporary_folder: str | None = None
+
+    def make_temporary_folder(self) -> str:
+        """Make the temporary folder and return its path. The agents remove it as they exit.
+
+        The path is the same on every node, which a step that spans nodes needs.
+        """
+        name = f"sb-{os.urandom(4).hex()}"
+        parents = dict.fromkeys([os.environ.get("TMPDIR", "").rstrip("/"), "/tmp", "/var/tmp", "/dev/shm"])
+        paths = [f"{parent}/{name}" for parent in parents if os.path.isabs(parent)]
+        for path in paths:
+            is_short = len(os.fsencode(path)) <= _MAX_TEMPORARY_PATH
+            if is_short and all(self._agents.results(self._agents.ask_all(agents.MakeTemporary(path)).values())):
+                self._temporary_folder = path
+                return path
+        headline = f"No temporary folder could be made on all nodes. Tried: {', '.join(paths)}."
+        hint = "Set TMPDIR in the cluster file's `setup` to a short path that is writable on every node."
+        raise Fault("disk_full", headline, hint=hint)
+
+    def temporary_variables(self, process: Process) -> dict[str, str]:
+        """Return the variables that point a process outside a container to the temporary folder.
+
+        A container gets these variables from its plan instead, because they must not reach the container runtime.
+        """
+        if not self._temporary_folder or process.image or "TMPDIR" in process.env:
+            return {}
+        return dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._temporary_folder)
 
     def write(self, path: Path, text: str, nodes: Iterable[int]) -> None:
+        """Write a process's file. If it refers to a secret, `path` becomes a link into each node's memory."""
         if not secret_references.is_in(text):
             return files.write_bytes(path, text.encode())
         memory = _IN_MEMORY if os.path.isdir(_IN_MEMORY) else tempfile.gettempdir()
@@ -39,6 +74,7 @@ class ProcessFiles:
         self._linked[path] = text
 
     def replace_links(self) -> None:
+        """Replace each link by a file that has references in place of the secrets, as the job ends."""
         for path, text in self._linked.items():
             with contextlib.suppress(OSError):
                 files.write_bytes(path, text.encode())

@@ -32,18 +32,23 @@ else:
         sys.path[0] = os.path.dirname(os.path.realpath(how))
     runpy.run_path(how, run_name="__main__")
 """
+"""A Python program that fills in the secrets in its arguments, and then runs them as `python` would."""
 # pip names a script's interpreter in the first line, or in the second where its path is long or holds a space.
-_THROUGH_ITS_PYTHON = """program=$(command -v "$1")
+_RUN_WITH_SHEBANG = """program=$(command -v "$1")
 { read -r first; read -r second; } 2>/dev/null <"$program"
 case $first in '#!'*python*) shift; exec ${first#??} -c "$0" "$program" "$@" ;; esac
 case $second in "'''exec' "*python*)
     shift; second=${second#* }; eval "exec ${second%% \\"\\$0\\"*}"' -c "$0" "$program" "$@"' ;;
 esac
 exec """
+"""The start of a shell script that runs `_FILL_AND_RUN` with the interpreter of a Python script.
+
+Any other program is run by the command that is appended to the final `exec`.
+"""
 
 
 def _interpreter_length(argv: list[str]) -> int:
-    """How many words at the start of a Python command are the interpreter and its own options."""
+    """Return how many words at the start of a Python command are the interpreter and its options."""
     length = 1
     while length < len(argv) and argv[length].startswith("-") and argv[length] not in ("-m", "-c"):
         length += 2 if argv[length] in ("-X", "-W") else 1
@@ -53,14 +58,15 @@ def _interpreter_length(argv: list[str]) -> int:
 def command_for(process: Process) -> list[str]:
     """Return the whole command that starts the process. The simulator fills in its own arguments."""
     launcher = [secret_references.fill(word, os.environ) for word in process.launcher]
-    return launcher + (process.argv if process.wrapper("simulator") else _filling_itself(process.argv))
+    return launcher + (process.argv if process.wrapper("simulator") else _with_deferred_secrets(process.argv))
 
 
-def _filling_itself(argv: list[str]) -> list[str]:
+def _with_deferred_secrets(argv: list[str]) -> list[str]:
+    """Return a command that runs `argv`, and fills in its secrets only once it has started."""
     if not any(map(secret_references.is_in, argv)):
         return argv
     if re.fullmatch(r"python[\d.]*", os.path.basename(argv[0])):
         length = _interpreter_length(argv)
         return [*argv[:length], "-c", _FILL_AND_RUN, *argv[length:]]
-    as_it_is = " ".join(map(secret_references.shell_word, argv))
-    return ["/bin/sh", "-c", _THROUGH_ITS_PYTHON + as_it_is, _FILL_AND_RUN, *argv]
+    plain_command = " ".join(map(secret_references.shell_word, argv))
+    return ["/bin/sh", "-c", _RUN_WITH_SHEBANG + plain_command, _FILL_AND_RUN, *argv]
