@@ -1,4 +1,4 @@
-"""The commands that read results."""
+"""Handle the commands that analyse results: `results`, `best`, `report`, `compare`, `history`, `diff` and `check`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ def results(options: Namespace) -> None:
     rows = sb.Run.open(options.run).results(options.attempts, options.probes)
     columns.chosen(rows, options.columns)  # A filter may leave no row to check the names against.
     if options.frontier:
-        unranked = choosing.not_ranked(choosing.asked_for(rows, options.where))
-        views.not_ranked([row for row in unranked if not (options.include_invalid and row.state == "invalid")], True)
+        unranked = choosing.not_ranked(choosing.not_ruled_out(rows, options.where))
+        views.not_ranked([row for row in unranked if not columns.shows_metrics(row, options.include_invalid)], True)
     rows = rows if options.where is None else rows.where(options.where)
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if not (options.json or options.csv):
@@ -44,22 +44,22 @@ def _best_as_json(where: str, rankings: list[choosing.Ranking]) -> dict[str, Any
 def best(options: Namespace) -> int:
     run = sb.Run.open(options.run)
     rows = run.results()
-    limits = choosing.searched_for(rows) if options.where is None else [choosing.read(options.where).text]
+    slos = choosing.searched_slos(rows) if options.where is None else [choosing.parse_condition(options.where).text]
     maximize = choosing.objective(rows, options.maximize)
-    found = {where: choosing.rankings(rows, where, maximize) for where in limits or [""]}
+    by_slo = {where: choosing.rankings(rows, where, maximize) for where in slos or [""]}
     searches = run.status(refresh=False).searches
-    unranked = choosing.not_ranked(choosing.asked_for(rows, options.where))
+    unranked = choosing.not_ranked(choosing.not_ruled_out(rows, options.where))
     if options.json:
         views.not_ranked(unranked, stderr=True)
-        each = [_best_as_json(where, rankings) for where, rankings in found.items()]
-        output.as_json({**each[0], "maximize": maximize, "limits": each, "searches": list(map(asdict, searches))})
+        per_slo = [_best_as_json(where, rankings) for where, rankings in by_slo.items()]
+        output.as_json({**per_slo[0], "maximize": maximize, "limits": per_slo, "searches": list(map(asdict, searches))})
     else:
         output.banner(rows.simulated)
-        for where, rankings in found.items():
+        for where, rankings in by_slo.items():
             search_views.best(rows, rankings, where, maximize)
-            search_views.standings([search for search in searches if search.where == where])
+            search_views.statuses([search for search in searches if search.where == where])
         views.not_ranked(unranked)
-    return int(not all(any(ranking.by_series for ranking in rankings) for rankings in found.values()))
+    return 0 if all(any(ranking.by_series for ranking in rankings) for rankings in by_slo.values()) else 1
 
 
 def report(options: Namespace) -> None:
@@ -85,7 +85,7 @@ def report(options: Namespace) -> None:
 
 
 def compare(options: Namespace) -> int:
-    found = sb.compare(
+    comparison = sb.compare(
         options.run,
         options.other,
         variants=options.variants,
@@ -95,28 +95,28 @@ def compare(options: Namespace) -> int:
         at=options.at,
         fail_on=options.fail_on,
     )
-    if found.why_empty:
-        raise sb.InputError(found.why_empty)
+    if comparison.why_empty:
+        raise sb.InputError(comparison.why_empty)
     if options.json:
-        output.as_json(found.to_dict())
+        output.as_json(comparison.to_dict())
     else:
-        comparison_views.comparison(found)
-    return int(bool(found.regressions))
+        comparison_views.comparison(comparison)
+    return 1 if comparison.regressions else 0
 
 
 def history(options: Namespace) -> None:
-    found = sb.history(options.name, options.metric)
+    timeline = sb.history(options.name, options.metric)
     if options.json:
-        output.as_json(found.to_dict())
+        output.as_json(timeline.to_dict())
     else:
-        comparison_views.history(found)
+        comparison_views.history(timeline)
 
 
 def diff(options: Namespace) -> None:
-    found = sb.diff(options.a, options.b)
+    differing = sb.diff(options.a, options.b)
     if options.json:
-        return output.as_json([{"path": path, "a": a, "b": b} for path, (a, b) in found.items()])
-    output.say("\n".join(differences.in_words(found)) or "No setting differs.")
+        return output.as_json([{"path": path, "a": a, "b": b} for path, (a, b) in differing.items()])
+    output.say("\n".join(differences.in_words(differing)) or "No setting differs.")
 
 
 def check(options: Namespace) -> int:
@@ -128,4 +128,4 @@ def check(options: Namespace) -> int:
         for verdict in verdicts:
             output.say(f"{'ok  ' if verdict.ok else 'MISS'} {verdict.claim}", "green" if verdict.ok else "red")
             output.say(f"     {verdict.message}")
-    return int(not all(verdict.ok for verdict in verdicts))
+    return 0 if all(verdict.ok for verdict in verdicts) else 1

@@ -1,4 +1,4 @@
-"""Comparisons and histories, as the terminal shows them."""
+"""Print comparisons and histories in the terminal."""
 
 from __future__ import annotations
 
@@ -11,42 +11,44 @@ if TYPE_CHECKING:
     from slurm_bench import Comparison, History
 
 
-def _contest(contest: SeriesComparison, shared: list[str]) -> None:
-    output.say(f"\n{contest.heading}", "bold")
-    header, rows = contest.table()
-    headings = [title.replace(" (", "\n").replace(")", "").replace(" p", "\np") for title in header[1:]]
+def _series_comparison(comparison: SeriesComparison, shared: list[str]) -> None:
+    """Print one table with its verdict, except for the `shared` lines, which are printed once after all tables."""
+    title, header, rows = comparison.table()
+    output.say(f"\n{title}", "bold")
+    headings = [text.replace(" (", "\n").replace(")", "").replace(" p", "\np") for text in header[1:]]
     output.table([header[0].replace("concurrency", "conc"), *headings], rows, left=0)
-    output.say("\n".join(line for line in contest.verdict if line not in shared))
+    output.say("\n".join(line for line in comparison.verdict if line not in shared))
 
 
-def comparison(found: Comparison) -> None:
-    output.banner(found.simulated)
-    shared = shared_findings(found.contests)
-    for contest in () if found.levels else found.contests:
-        _contest(contest, shared)
-    for table, notes in found.level_tables():
+def comparison(comparison: Comparison) -> None:
+    output.banner(comparison.simulated)
+    shared = shared_findings(comparison.contests)
+    if comparison.levels:  # Iso comparisons replace the load-by-load tables, and each names its own source of noise.
+        shared = [line for line in shared if all(line != item.noise_from for item in comparison.contests)]
+    else:
+        for item in comparison.contests:
+            _series_comparison(item, shared)
+    for table, notes in comparison.iso_tables():
         output.say(f"\n{table.title}", "bold")
         output.table(table.header, table.rows, left=2)
         output.say("\n".join(notes))
-    if found.levels:  # Each level has said what it took for the noise.
-        shared = [line for line in shared if all(line != contest.noise_from for contest in found.contests)]
     if shared:
         output.say("\n" + "\n".join(shared))
-    for profile in found.profiles:
+    for profile in comparison.profiles:
         views.kernel_table(profile.table())
         output.say("\n".join(profile.caveats))
-    for sentence in found.left_out:
+    for sentence in comparison.left_out:
         output.say(f"\n{sentence}")
-    if found.gate:
-        output.say("\n" + "\n  ".join(found.gate), "red" if found.regressions else "green")
+    if comparison.gate:
+        output.say("\n" + "\n  ".join(comparison.gate), "red" if comparison.regressions else "green")
 
 
-def history(found: History) -> None:
-    output.banner(found.simulated)
-    output.say(found.title, "bold")
-    output.table(*found.table(), left=3)
-    for event in found.events:
+def history(history: History) -> None:
+    output.banner(history.simulated)
+    output.say(history.title, "bold")
+    output.table(*history.table(), left=3)
+    for event in history.events:
         output.say(f"\n{event.headline}", "bold")
         output.say("\n".join(f"  {line}" for line in (*event.moves, *event.differs)))
-    if found.verdict:
-        output.say("\n" + "\n".join(found.verdict))
+    if history.verdict:
+        output.say("\n" + "\n".join(history.verdict))

@@ -1,4 +1,4 @@
-"""`import` and `export`."""
+"""Handle `import` and `export`, which exchange recipes and results with other tools."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from slurm_bench.run.store import outputs
 
 
 def import_(options: Namespace) -> int:
-    done = sb.import_file(
+    imported = sb.import_file(
         options.file,
         key=options.key,
         out=options.out,
@@ -22,21 +22,22 @@ def import_(options: Namespace) -> int:
         replace_dynamo=options.replace_dynamo,
     )
     if options.json:
-        output.as_json(done.to_dict())
+        output.as_json(imported.to_dict())
     else:
-        lines = [
-            *(f"Note: {note}" for note in done.notes),
-            *(f"Skipped {entry.name}: {entry.reason}" for entry in done.skipped),
-        ]
-        output.say("\n".join([*lines, *(f"Wrote {path}" for path in (*done.recipes, *done.clusters))]))
-    if not done.recipes and not done.clusters:
-        output.complain(f"{options.file}: nothing could be imported.")
+        lines = [f"Note: {note}" for note in imported.notes]
+        lines += [f"Skipped {entry.name}: {entry.reason}" for entry in imported.skipped]
+        lines += [f"Wrote {path}" for path in (*imported.recipes, *imported.clusters)]
+        output.say("\n".join(lines))
+    if not imported.recipes and not imported.clusters:
+        output.error(f"{options.file}: nothing could be imported.")
         return 1
     return 0
 
 
 def export(options: Namespace) -> None:
-    if options.recipe == bool(options.format) or options.recipe != bool(options.point):
+    is_recipe = options.recipe and options.point and not options.format
+    is_results = options.format and not options.recipe and not options.point
+    if not (is_recipe or is_results):
         raise sb.InputError("Write `export --recipe RUN POINT`, or `export --format inferencex RUN`.")
     run = sb.Run.open(options.run)
     if options.recipe:

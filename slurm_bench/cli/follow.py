@@ -1,8 +1,11 @@
-"""The commands that follow a run."""
+"""Handle the commands that follow a run: `status`, `wait`, `logs`, `fetch`, `shell` and `cancel`."""
 
 from __future__ import annotations
 
+import itertools
+import json
 from argparse import Namespace
+from collections.abc import Iterable
 
 import slurm_bench as sb
 from slurm_bench import markup
@@ -10,23 +13,25 @@ from slurm_bench.cli import output, search_views, views
 from slurm_bench.results import searches
 
 
-def _show(now: sb.Status, as_json: bool) -> int:
+def _show(status: sb.Status, as_json: bool) -> int:
+    """Print a status, and return the exit code: 1 if the run has ended without success."""
     if as_json:
-        output.as_json(now.to_dict())
+        output.as_json(status.to_dict())
     else:
-        views.status(now)
-    return int(now.done and now.state != "succeeded")
+        views.status(status)
+    return int(status.done and status.state != "succeeded")
 
 
-def finish(run: sb.Run, now: sb.Status, as_json: bool) -> int:
-    if as_json or not now.points:
-        return _show(now, as_json)
+def finish(run: sb.Run, status: sb.Status, as_json: bool) -> int:
+    """Print the results of a run that has been waited for, and return the exit code."""
+    if as_json or not status.points:
+        return _show(status, as_json)
     rows = run.results()
     views.results(rows, errors=False)
-    search_views.questions(searches.questions(run.refreshed(), rows) if now.searches else [])
-    output.say(repr(now), "bold")
-    views.advice(now)
-    return int(now.state != "succeeded")
+    search_views.rankings(searches.rank_searches(run.refreshed(), rows) if status.searches else [])
+    output.say(repr(status), "bold")
+    views.advice(status)
+    return int(status.state != "succeeded")
 
 
 def status(options: Namespace) -> int:
@@ -56,10 +61,45 @@ def fetch(options: Namespace) -> None:
 
         left = run.fetch(options.large, progress=progress)
     if options.json:
-        about = {"fetched": sorted(fetched), "left": left, "conflicts": run.conflicts}
-        output.as_json({**run.status(refresh=False).to_dict(), **about})
+        outcome = {"fetched": sorted(fetched), "left": left, "conflicts": run.conflicts}
+        output.as_json({**run.status(refresh=False).to_dict(), **outcome})
     output.say(f"Fetched {markup.count(len(fetched), 'file')} into {run.path}", stderr=options.json)
     if left:
-        output.say(
-            f"Left {markup.count(len(left), 'large file')}, such as {left[0]}. --large brings them.", stderr=True
-        )
+        files = markup.count(len(left), "large file")
+        output.say(f"Left {files}, such as {left[0]}. --large brings them.", stderr=True)
+
+
+def _logs_as_json(chunks: Iterable[tuple[str, str]]) -> None:
+    """Print one object that maps each log's path to its text."""
+    separator = "{"
+    for path, group in itertools.groupby(chunks, key=lambda chunk: chunk[0]):
+        output.verbatim(f'{separator}{json.dumps(path)}: "')
+        for _, text in group:
+            output.verbatim(json.dumps(text)[1:-1])
+        output.verbatim('"')
+        separator = ", "
+    output.verbatim("{}\n" if separator == "{" else "}\n")
+
+
+def _logs_as_text(chunks: Iterable[tuple[str, str]]) -> None:
+    shown = ""
+    for path, group in itertools.groupby(chunks, key=lambda chunk: chunk[0]):
+        output.say(f"==> {path} <==", "bold")
+        for _, text in group:
+            shown = text.replace("\r\n", "\n").replace("\r", "\n")
+            output.verbatim(markup.printable(shown))
+            output.flush()
+        if not shown.endswith("\n"):
+            output.verbatim("\n")
+    if not shown:
+        output.say("There are no such logs yet.", stderr=True)
+
+
+def logs(options: Namespace) -> None:
+    """Print each chunk as it is read, because a log may be larger than the machine's memory."""
+    run = sb.Run.open(options.run)
+    chunks = run.follow_logs(options.pattern, options.lines, wait=options.follow and not options.json)
+    if options.json:
+        _logs_as_json(chunks)
+    else:
+        _logs_as_text(chunks)

@@ -1,4 +1,4 @@
-"""The commands that list runs, and remove them."""
+"""Handle `list` and `rm`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from slurm_bench.spec.cluster import clusters_folder
 
 
 def _described(what: str) -> list[dict[str, Any]]:
+    """Return the name and the description of each shipped recipe, or of each of the user's clusters."""
     if what == "recipes":
         recipes = shipped.recipes().items()
         return [{"name": name, "description": sb.Benchmark.from_yaml(path).description} for name, path in recipes]
@@ -25,7 +26,7 @@ def _described(what: str) -> list[dict[str, Any]]:
 
 
 def _last_known_status(run: sb.Run) -> sb.Status:
-    """Only this machine's own Slurm is asked, so a listing never waits for SSH or a password."""
+    """Return a run's status. Only this machine's Slurm is asked, so a listing never waits for SSH or a password."""
     status = run.status(refresh=False)
     if not status.done and access.is_on_this_login_node(run.directory):
         with contextlib.suppress(sb.ClusterError):
@@ -33,7 +34,7 @@ def _last_known_status(run: sb.Run) -> sb.Status:
     return status
 
 
-def _of_run(run: sb.Run) -> dict[str, Any]:
+def _run_summary(run: sb.Run) -> dict[str, Any]:
     status, directory = _last_known_status(run), run.directory
     return {
         "name": status.name,
@@ -54,7 +55,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
 
 
 def list_(options: Namespace) -> None:
-    rows = list(map(_of_run, sb.runs())) if options.what == "runs" else _described(options.what)
+    rows = list(map(_run_summary, sb.runs())) if options.what == "runs" else _described(options.what)
     if options.json:
         output.as_json(rows)
     elif options.what != "runs":
@@ -65,7 +66,8 @@ def list_(options: Namespace) -> None:
         output.say("No runs yet. `slurm-bench list recipes` shows what there is to submit.")
 
 
-def _agrees(run: sb.Run, on_cluster: bool) -> bool:
+def _confirm_removal(run: sb.Run, on_cluster: bool) -> bool:
+    """Ask the user to confirm the removal. Raise `InputError` if there is no terminal to ask at."""
     if not sys.stdin.isatty():
         raise sb.InputError(f"{run.path} is not removed, as there is no terminal to ask at. Add --yes.")
     also = ", and its copy on the cluster with any traces that were not fetched" if on_cluster else ""
@@ -73,7 +75,7 @@ def _agrees(run: sb.Run, on_cluster: bool) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _what_was_removed(run: sb.Run, folder: str) -> str:
+def _describe_removal(run: sb.Run, folder: str) -> str:
     if kept := run.kept.get(folder):
         return f"Removed the run's files from {folder}. These are not the run's, and are kept: {markup.some(kept, 8)}."
     if folder == str(run.path) and run.path.exists():
@@ -83,10 +85,10 @@ def _what_was_removed(run: sb.Run, folder: str) -> str:
 
 def rm(options: Namespace) -> int:
     run = sb.Run.open(options.run)
-    confirm = None if options.yes else lambda: _agrees(run, options.on_cluster)
+    confirm = None if options.yes else lambda: _confirm_removal(run, options.on_cluster)
     removed = run.remove(on_cluster=options.on_cluster, confirm=confirm)
     if options.json:
         output.as_json({"removed": removed, **({"kept": run.kept} if run.kept else {})})
-    lines = [_what_was_removed(run, folder) for folder in removed]
+    lines = [_describe_removal(run, folder) for folder in removed]
     output.say("\n".join(lines) or "Nothing is removed.", stderr=options.json)
-    return int(not removed)
+    return 0 if removed else 1

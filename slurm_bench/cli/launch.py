@@ -1,4 +1,4 @@
-"""The commands that start jobs, and `plan`."""
+"""Handle the commands that plan or start jobs: `plan`, `submit`, `rerun`, `profile` and `serve`."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from slurm_bench.spec.parsing.merge import parse_settings
 def plan(options: Namespace) -> None:
     bench = sb.Benchmark.from_yaml(options.recipe)
     cluster = sb.Cluster.load(options.cluster) if options.cluster else sb.Cluster()
-    made = cluster.plan(bench, only=options.only, set=parse_settings(options.set), rehearse=options.rehearse)
+    planned = cluster.plan(bench, only=options.only, set=parse_settings(options.set), rehearse=options.rehearse)
     if options.json:
-        output.as_json(made.to_dict())
+        output.as_json(planned.to_dict())
     else:
-        views.plan(made, options.brief)
-    for warning in made.warnings:
+        views.plan(planned, options.brief)
+    for warning in planned.warnings:
         output.say(f"Warning: {warning}", "yellow", stderr=True)
 
 
-def _queued(run: sb.Run, options: Namespace) -> sb.Status:
+def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
+    """Print which jobs were queued and how to follow them, and return the run's status."""
     status = run.status(refresh=False)
     if not options.wait and options.json:
         output.as_json(status.to_dict())
@@ -48,8 +49,8 @@ def _queued(run: sb.Run, options: Namespace) -> sb.Status:
     return status
 
 
-def _code_of_queued(status: sb.Status) -> int:
-    """What a submit limit has held back never runs without a `wait`, so a script must hear of it."""
+def _exit_code_after_queueing(status: sb.Status) -> int:
+    """Return an error code if a submit limit has held a job back, since that job never runs without a `wait`."""
     return sb.ClusterError.exit_code if any(job.state == "pending" and not job.id for job in status.jobs) else 0
 
 
@@ -66,8 +67,8 @@ def submit(options: Namespace) -> int:
         hold_on_failure=options.hold_on_failure,
         here=options.here,
     )
-    status = _queued(run, options)
-    return follow.finish(run, run.wait(), options.json) if options.wait else _code_of_queued(status)
+    status = _report_queued(run, options)
+    return follow.finish(run, run.wait(), options.json) if options.wait else _exit_code_after_queueing(status)
 
 
 def rerun(options: Namespace) -> int:
@@ -78,22 +79,22 @@ def rerun(options: Namespace) -> int:
         hold_on_failure=options.hold_on_failure,
         here=options.here,
     )
-    return _resubmitted(run, options)
+    return _report_resubmitted(run, options)
 
 
 def profile(options: Namespace) -> int:
     run, roles = sb.Run.open(options.run), options.roles.split(",") if options.roles else ()
-    return _resubmitted(
-        run.profile(options.point, kind=options.kind, roles=roles, steps=options.steps, here=options.here), options
-    )
+    run = run.profile(options.point, kind=options.kind, roles=roles, steps=options.steps, here=options.here)
+    return _report_resubmitted(run, options)
 
 
-def _resubmitted(run: sb.Run, options: Namespace) -> int:
-    said = f"Rerunning {markup.some(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
-    output.say(said, stderr=True)
-    status = _queued(run, options)
+def _report_resubmitted(run: sb.Run, options: Namespace) -> int:
+    """Report what was resubmitted, wait if asked to, and return the exit code, for which only those points count."""
+    message = f"Rerunning {markup.some(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
+    output.say(message, stderr=True)
+    status = _report_queued(run, options)
     if not options.wait:
-        return _code_of_queued(status)
+        return _exit_code_after_queueing(status)
     code = follow.finish(run, run.wait(), options.json)
     newest = {row.id: row.state for row in run.results(attempts=True)}
     states = [newest[point] for point in run.resubmitted if point in newest]  # A search that succeeded has no row.
@@ -101,14 +102,27 @@ def _resubmitted(run: sb.Run, options: Namespace) -> int:
 
 
 def _interrupt(*_: object) -> NoReturn:
-    """A closing terminal signals more than once, and the second must not cut the clean-up short."""
+    """Turn a signal into `KeyboardInterrupt`. A closing terminal signals again, which must not abort the teardown."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
+def _announce(endpoint: sb.Endpoint, options: Namespace) -> None:
+    """Print where the deployment is served, and how to stop it."""
+    if options.json:
+        location = {"url": endpoint.url, "model": endpoint.model, "run": str(endpoint.run.path)}
+        output.as_json({**location, "simulated": options.rehearse, "api_key": endpoint.api_key})
+    output.banner(options.rehearse, options.json)
+    how_to_stop = f"Ctrl-C frees the GPUs, as does {options.idle} without a request."
+    output.say(f"{endpoint.model} is at {endpoint.url}/v1\n{how_to_stop}", stderr=options.json)
+    if endpoint.api_key and not options.json:
+        output.say(f"Requests need the header `Authorization: Bearer {endpoint.api_key}`.")
+    output.flush()
+
+
 def serve(options: Namespace) -> int:
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # However we are ended, the GPUs are freed.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # Each of these must free the GPUs.
         signal.signal(number, _interrupt)
     bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
     with cluster.serve(
@@ -121,25 +135,7 @@ def serve(options: Namespace) -> int:
         rehearse=options.rehearse,
     ) as endpoint:
         try:
-            if options.json:
-                output.as_json(
-                    {
-                        "url": endpoint.url,
-                        "model": endpoint.model,
-                        "run": str(endpoint.run.path),
-                        "simulated": options.rehearse,
-                        "api_key": endpoint.api_key,
-                    }
-                )
-            output.banner(options.rehearse, options.json)
-            output.say(
-                f"{endpoint.model} is at {endpoint.url}/v1\n"
-                f"Ctrl-C frees the GPUs, as does {options.idle} without a request.",
-                stderr=options.json,
-            )
-            if endpoint.api_key and not options.json:
-                output.say(f"Requests need the header `Authorization: Bearer {endpoint.api_key}`.")
-            output.flush()
+            _announce(endpoint, options)
             job = endpoint.run.wait(progress=False, until=lambda status: False).jobs[0]
         except KeyboardInterrupt:
             output.say("Freeing the GPUs.", stderr=True)

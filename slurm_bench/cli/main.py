@@ -1,4 +1,4 @@
-"""`slurm-bench`. Nothing heavy is imported until a command runs."""
+"""Run the `slurm-bench` command. Nothing heavy is imported until the arguments have been parsed."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from slurm_bench.errors import SlurmBenchError
 
 
 def _collect_rarely() -> None:
-    """Otherwise a quarter of a short command's time goes on looking for garbage among the imported classes."""
+    """Collect garbage rarely. Otherwise a quarter of a short command's time goes on scanning the imported classes."""
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code. `argv` defaults to the process's arguments."""
     _collect_rarely()
     parser = build_parser()
     options, extra = parser.parse_known_args(argv)
@@ -32,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command is None:
         parser.print_help()
         return 2
-    output = importlib.import_module("slurm_bench.cli.output")
+    from slurm_bench.cli import output  # This loads rich, which --help does not need.
+
     output.route_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Some login nodes have an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -42,13 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return int(code or 0)
     except SlurmBenchError as error:
-        output.complain(error)
+        output.error(error)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # `| head` has had enough.
+    except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        output.complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        output.error(f"{error.filename}: {error.strerror}." if error.filename else error)
         return 2

@@ -1,4 +1,4 @@
-"""Printing. Whatever the user or a log wrote is shown as text, never as markup."""
+"""Print text, tables and JSON. Whatever the user or a log wrote is shown as plain text, never as markup."""
 
 from __future__ import annotations
 
@@ -29,8 +29,9 @@ _STYLES = {
     "cancelled": "yellow",
     "superseded": "yellow",
 }
+"""The style of a table's cell that holds exactly this word."""
 _MOST_DRAWN = 30
-"""rich takes half a millisecond a row, so the rest of a longer table is only padded."""
+"""How many rows of a table rich draws. It takes half a millisecond a row, so further rows are only padded."""
 
 
 def console(stderr: bool = False) -> Console:
@@ -38,7 +39,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: object = "", style: str | None = None, stderr: bool = False) -> None:
-    """Wrapped at spaces only, so that paths and ids can still be copied."""
+    """Print text, wrapped at spaces only, so that paths and ids can still be copied."""
     screen = console(stderr)
     lines = []
     for line in markup.printable(text).split("\n"):
@@ -53,6 +54,7 @@ def say(text: object = "", style: str | None = None, stderr: bool = False) -> No
 
 
 def verbatim(text: str) -> None:
+    """Write text to stdout as it is, without wrapping or a newline."""
     sys.stdout.write(text)
 
 
@@ -60,7 +62,8 @@ def flush() -> None:
     sys.stdout.flush()
 
 
-def complain(problem: object) -> None:
+def error(problem: object) -> None:
+    """Print an error to stderr, with secrets hidden."""
     # A message may quote a line of the user's file. What follows `--set HF_TOKEN: ` is the problem, and no value.
     *setting, text = re.split(r"^(--set \S+: )", str(problem))
     problem = "".join(setting) + secrets.hidden(text)
@@ -75,28 +78,29 @@ def as_json(document: Any) -> None:
 
 
 def banner(simulated: bool, stderr: bool = False) -> None:
+    """Print the warning that the results are simulated, if they are."""
     if simulated:
         say(markup.SIMULATED, "bold yellow", stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns are text, and the rest numbers. A heading may have several lines.
+    """Print a table. The first `left` columns are text, and the rest are numbers. A heading may have several lines.
 
-    Where the screen is too narrow, the first column gets a line of its own: an id or a figure is never cut.
-    Columns that still find no room follow as a table of their own.
+    If the screen is too narrow, the first column gets a line of its own, because an id or a value is never cut. Columns
+    that still do not fit follow as a second table.
     """
     screen = console()
     cells = [[markup.printable(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(cell_len, [*title.split("\n"), *below])) for title, *below in zip(header, *cells, strict=True)]
     columns = [
-        Column(title, justify="left" if at < left else "right", width=width, no_wrap=True)
-        for at, (title, width) in enumerate(zip(header, widths, strict=True))
+        Column(title, justify="left" if index < left else "right", width=width, no_wrap=True)
+        for index, (title, width) in enumerate(zip(header, widths, strict=True))
     ]
     if sum(widths[1:]) + len(widths) > screen.width and len(widths) > max(left, 1) + 2:
         return _in_halves(header, cells, left)
     gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= screen.width else 1
     stacked = sum(widths) + len(widths) - 1 > screen.width
-    first = int(stacked)
+    first = 1 if stacked else 0
     lines = _lines(screen, columns[first:], [row[first:] for row in cells], gap)
     if stacked:
         names = [""] * (len(lines) - len(cells)) + [f"{row[0]}\n" for row in cells]
@@ -108,6 +112,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
 
 
 def _in_halves(header: Sequence[str], cells: list[list[str]], left: int) -> None:
+    """Print a wide table as two, which both have its first column."""
     middle = max(left, (len(header) + 2) // 2)
     table(header[:middle], [row[:middle] for row in cells], left)
     say()
@@ -115,7 +120,7 @@ def _in_halves(header: Sequence[str], cells: list[list[str]], left: int) -> None
 
 
 def _lines(screen: Console, columns: list[Column], cells: list[list[str]], gap: int) -> list[Text]:
-    """The lines of the headings, and then one for each row."""
+    """Return the lines of the headings, and then one line for each row."""
     drawn = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False)
     for row in cells[:_MOST_DRAWN]:
         drawn.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
@@ -142,4 +147,5 @@ class _Warnings(logging.Handler):
 
 
 def route_warnings() -> None:
+    """Print the library's log messages to stderr, in yellow."""
     logging.getLogger("slurm_bench").handlers = [_Warnings()]

@@ -1,4 +1,4 @@
-"""The commands and their arguments."""
+"""Define the commands and their arguments."""
 
 from __future__ import annotations
 
@@ -24,12 +24,16 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--here": {"action": "store_true", "help": "run in the allocation that this shell is in, without the queue"},
     "--hold-on-failure": {"metavar": "TIME", "help": "keep a job's nodes this long after its first fault, for `shell`"},
     "--include-invalid": {"action": "store_true", "help": "also use invalid points"},
+    "points": {"metavar": "POINT", "nargs": "*", "help": "an id, a unique prefix, a label or a glob"},
     "--where": {"metavar": "CONDITION"},
+    "--at": {"metavar": "METRIC=VALUE", "action": "append", "default": []},
     "--columns": {"metavar": "A,B", "help": "metrics, settings by their paths, or keys such as label"},
     "--json": {"action": "store_true", "help": "print one JSON document"},
 }
-_HOW = "--here --hold-on-failure"
+"""The settings of the arguments that several commands take."""
+_JOB_OPTIONS = "--here --hold-on-failure"
 _PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster", "out", "models", "root", "reuse")
+"""The arguments for which a shell completes file names."""
 _COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
 
 
@@ -46,7 +50,11 @@ class _Group:
 
 
 class _Command:
-    """`handler` is module:function, and the function's name is the command's."""
+    """One command, which is added to `group` when it is created.
+
+    `handler` is `module:function` within `slurm_bench.cli`, and the function's name is the command's name. `shared`
+    lists the arguments of `_SHARED` that the command takes, separated by spaces.
+    """
 
     def __init__(self, group: _Group, handler: str, summary: str, shared: str) -> None:
         name, description = handler.partition(":")[2].rstrip("_"), f"{summary[0].upper()}{summary[1:]}."
@@ -57,6 +65,7 @@ class _Command:
             self.add(argument)
 
     def add(self, names: str, text: str | None = None, **settings: Any) -> None:
+        """Add an argument. `names` are separated by spaces, `text` is its help, and `settings` go to argparse."""
         settings = {**_SHARED.get(names, {}), **settings}
         if text:
             settings["help"] = text
@@ -73,14 +82,13 @@ def _launch(commands: _Group) -> None:
     plan = _Command(commands, "launch:plan", "show the points, nodes and exact commands", f"{choice} --cluster")
     plan.flag("--brief", "leave out the commands and the sbatch text")
 
-    submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_HOW}")
+    submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_JOB_OPTIONS}")
     submit.add("--cluster", required=True)
     submit.add("--reuse", "take over the points that this run has measured", metavar="RUN")
     submit.flag("--fail-fast", "cancel the rest at the first point that does not succeed")
 
     summary = "run points again; by default all that did not succeed"
-    rerun = _Command(commands, "launch:rerun", summary, f"run --set --cluster --wait --json {_HOW}")
-    rerun.add("points", "an id, a unique prefix, a label or a glob", nargs="*", metavar="POINT")
+    _Command(commands, "launch:rerun", summary, f"run --set --cluster --wait --json {_JOB_OPTIONS} points")
 
     profile = _Command(commands, "launch:profile", "run a point again under a profiler", "run --wait --json --here")
     profile.add("point", "an id, or a unique prefix", metavar="POINT")
@@ -100,7 +108,7 @@ def _follow(commands: _Group) -> None:
     wait = _Command(commands, "follow:wait", "follow a run to its end, fetching as it goes", "run --json")
     wait.add("--timeout", "give up after this long; the jobs go on", type=float, metavar="SECONDS")
 
-    logs = _Command(commands, "logs:logs", "print a run's logs", "run --json")
+    logs = _Command(commands, "follow:logs", "print a run's logs", "run --json")
     logs.add("pattern", "a job, point, role or process, such as decode-1", nargs="?", metavar="NAME")
     logs.flag("-f --follow", "keep printing until the run ends")
     logs.add("-n --lines", "the last N lines of each log; 0 for all", type=int, default=100, metavar="N")
@@ -112,8 +120,7 @@ def _follow(commands: _Group) -> None:
     shell.add("process", "such as decode-0, or JOB/decode-0", metavar="PROCESS")
     shell.add("words", "after --, what to run in place of a shell", nargs=argparse.REMAINDER, metavar="COMMAND")
 
-    cancel = _Command(commands, "follow:cancel", "cancel a run, or some points; finished ones are kept", "run --json")
-    cancel.add("points", "an id, a unique prefix, a label or a glob", nargs="*", metavar="POINT")
+    _Command(commands, "follow:cancel", "cancel a run, or some points; finished ones are kept", "run --json points")
 
     remove = _Command(commands, "housekeeping:rm", "delete a run that has ended", "run --json")
     remove.flag("--on-cluster", "also its copy on the cluster")
@@ -140,13 +147,7 @@ def _analyse(commands: _Group) -> None:
     report.add("-o --out", "by default report.html in the first run; - for stdout", metavar="FILE")
     report.add("--format", "md is for a pull request, and is printed; by default as FILE ends", choices=["html", "md"])
     report.add("--where", "only the points that meet it, and the best of them")
-    report.add(
-        "--at",
-        "rank the series at a level, such as tpot_p90_ms=25",
-        metavar="METRIC=VALUE",
-        action="append",
-        default=[],
-    )
+    report.add("--at", "rank the series at a level, such as tpot_p90_ms=25")
     report.add("--price", "give the costs at this price per GPU-hour", metavar="DOLLARS", type=float)
     report.flag("--history", "of all the runs of this benchmark, or in this folder")
 
@@ -158,8 +159,7 @@ def _analyse(commands: _Group) -> None:
         "--metric", "what decides the winner; by default total throughput per GPU, or at a rate p90 TTFT and TPOT"
     )
     compare.add("--by", "old against new for each layout, such as deployment.engine.image", metavar="PATH")
-    level = "at an equal interactivity or latency, such as tpot_p90_ms=25"
-    compare.add("--at", level, metavar="METRIC=VALUE", action="append", default=[])
+    compare.add("--at", "at an equal interactivity or latency, such as tpot_p90_ms=25")
     compare.add(
         "--fail-on", "exit 1 on a loss beyond this and the noise, or a point that cannot be judged", metavar="PERCENT"
     )
@@ -202,15 +202,14 @@ def _setup(commands: _Group) -> None:
 
 
 def _exchange(commands: _Group) -> None:
-    bring = _Command(
-        commands, "exchange:import_", "turn a launch script, or another tool's files, into recipes", "--json"
-    )
-    bring.add("file", "a script, an engine's --config file, or a file of InferenceX or srt-slurm", metavar="FILE")
-    bring.add("--key", "only the entries that match", metavar="GLOB")
-    bring.add("--out", "where to write; by default here", default=".")
-    bring.add("--models", "InferenceX's per-model flags", metavar="FILE")
-    bring.add("--root", "a checkout that holds the recipes or scripts that it names", metavar="DIR", action="append")
-    bring.flag("--replace-dynamo", "use the engine's own router in the place of Dynamo")
+    summary = "turn a launch script, or another tool's files, into recipes"
+    import_ = _Command(commands, "exchange:import_", summary, "--json")
+    import_.add("file", "a script, an engine's --config file, or a file of InferenceX or srt-slurm", metavar="FILE")
+    import_.add("--key", "only the entries that match", metavar="GLOB")
+    import_.add("--out", "where to write; by default here", default=".")
+    import_.add("--models", "InferenceX's per-model flags", metavar="FILE")
+    import_.add("--root", "a checkout that holds the recipes or scripts that it names", metavar="DIR", action="append")
+    import_.flag("--replace-dynamo", "use the engine's own router in the place of Dynamo")
 
     export = _Command(commands, "exchange:export", "write a point's recipe, or results for InferenceX", "run --json")
     export.add("point", "with --recipe", nargs="?", metavar="POINT")

@@ -1,4 +1,4 @@
-"""Searches and their answers, as the terminal shows them."""
+"""Print searches, their answers and the best points in the terminal."""
 
 from __future__ import annotations
 
@@ -8,55 +8,58 @@ from typing import TYPE_CHECKING
 from slurm_bench import markup
 from slurm_bench.cli import output
 from slurm_bench.contract.results import show
-from slurm_bench.results import choosing, columns, searches as answers
+from slurm_bench.results import choosing, columns, searches, wording
 from slurm_bench.results.comparison import point_comparison
-from slurm_bench.results.plotting import plots
 
 if TYPE_CHECKING:
     from slurm_bench import Results
     from slurm_bench.run.searches import SearchStatus
 
 
-def standings(searches: Sequence[SearchStatus]) -> None:
-    for search in searches:
-        stands = search.message if search.ending else search.bracket
+def statuses(all_searches: Sequence[SearchStatus]) -> None:
+    """Print a line for each search: its answer and how it ended, or its bracket so far."""
+    for search in all_searches:
+        state = search.message if search.ending else search.bracket
         answer = f"The answer is {search.answer}. " if search.answer else ""
-        output.say(f"{search.series}, {search.where}, after {markup.count(search.probes, 'probe')}: {answer}{stands}")
+        output.say(f"{search.series}, {search.where}, after {markup.count(search.probes, 'probe')}: {answer}{state}")
 
 
-def questions(asked: Sequence[answers.Question]) -> None:
-    for question in asked:
-        output.say(f"\n{question.title}", "bold")
-        output.say("\n".join(question.verdict))
-        for entry in question.entries:
-            found = f"{entry.row.load_label}, after " if entry.row else "after "
-            output.say(f"  {entry.search.series}, {found}{markup.count(entry.search.probes, 'probe')}. {entry.outcome}")
+def rankings(by_slo: Sequence[searches.SearchRanking]) -> None:
+    """Print the best layout for each SLO, and a line on each layout's search."""
+    for ranking in by_slo:
+        output.say(f"\n{ranking.title}", "bold")
+        output.say("\n".join(ranking.verdict))
+        for entry in ranking.entries:
+            load = f"{entry.row.load_label}, " if entry.row else ""
+            probes = markup.count(entry.search.probes, "probe")
+            output.say(f"  {entry.search.series}, {load}after {probes}. {entry.outcome}")
 
 
-def best(rows: Results, rankings: Sequence[choosing.Ranking], where: str, maximize: str) -> None:
+def best(rows: Results, by_workload: Sequence[choosing.Ranking], where: str, maximize: str) -> None:
+    """Print the output of `best` for one condition: each workload's best point, or why there is none."""
     heading = f"The best within {where}" if where else "The best"
-    if not rankings:
+    if not by_workload:
         output.say(heading, "bold")
-        has_figures = any(row.is_trusted and row[maximize] is not None for row in rows)
-        output.say(choosing.why_none(rows, where) if has_figures else plots.why_missing(rows, maximize))
-    for ranking in rankings:
-        output.say(f"\n{heading}, for {ranking.title}" if len(rankings) > 1 else heading, "bold")
-        _ranking(ranking, where, maximize)
+        is_measured = any(row.is_trusted and row[maximize] is not None for row in rows)
+        output.say(choosing.why_none_meets(rows, where) if is_measured else wording.why_missing(rows, maximize))
+    for ranking in by_workload:
+        output.say(f"\n{heading}, for {ranking.title}" if len(by_workload) > 1 else heading, "bold")
+        _best_of_workload(ranking, where, maximize)
 
 
-def _ranking(ranking: choosing.Ranking, where: str, maximize: str) -> None:
+def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> None:
     if not ranking.by_series:
         output.say("No point meets it." if where else f"Every point is overloaded, and so has no {maximize}.")
-        if where and (near := choosing.nearest(ranking.rows, where)):
-            output.say(f"The nearest is {answers.sentence(near, maximize, where)}")
+        if where and (near := choosing.nearest_miss(ranking.rows, where)):
+            output.say(f"The nearest is {searches.describe_point(near, maximize, where)}")
         return
     winner, *others = ranking.by_series
-    output.say(answers.sentence(winner, maximize, where))
+    output.say(searches.describe_point(winner, maximize, where))
     if tied := [row.label for row in others if point_comparison.is_tied(winner, row, maximize)]:
         output.say(f"Too close to call against {markup.some(tied, 5)}.")
     for note in winner.notes:
         output.say(f"  {note}")
-    names = answers.Question(where or "true", maximize, []).figures
+    names = searches.reported_metrics(maximize, where)
     lines = [
         (row.label, row.id, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
         for row in ranking.by_series

@@ -1,4 +1,4 @@
-"""The commands that set a cluster, an editor or a shell up."""
+"""Handle the commands that set things up: `init`, `doctor`, `prefetch`, `schema` and `completion`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from slurm_bench.spec.secrets import hidden
 
 def init(options: Namespace) -> None:
     base = sb.Cluster.load(options.cluster) if options.cluster else sb.Cluster()
-    name = options.name or (
-        options.ssh.rpartition("@")[2].partition(".")[0].partition(":")[0] if options.ssh else base.name
-    )
+    default_name = options.ssh.rpartition("@")[2].partition(".")[0].partition(":")[0] if options.ssh else base.name
+    name = options.name or default_name
     given = {"name": name, "ssh.host": options.ssh, "partition": options.partition, "workdir": options.workdir}
     path = Path(options.out or clusters_folder() / f"{name}.yaml").expanduser()
     if options.out != "-" and path.exists() and not options.force:
@@ -33,35 +32,33 @@ def init(options: Namespace) -> None:
     path.write_text(text, encoding="utf-8")
     if options.json:
         output.as_json({"path": str(path), "cluster": hidden(sb.Cluster.load(path).to_dict())})
-    output.say(
-        f"{text}\nWrote {path}\nNext: slurm-bench doctor --cluster {shlex.quote(options.out or name)}",
-        stderr=options.json,
-    )
+    next_step = f"slurm-bench doctor --cluster {shlex.quote(options.out or name)}"
+    output.say(f"{text}\nWrote {path}\nNext: {next_step}", stderr=options.json)
 
 
 def doctor(options: Namespace) -> int:
-    checks = sb.Cluster.load(options.cluster).doctor(
-        options.recipe, only=options.only, set=parse_settings(options.set), deep=options.deep
-    )
+    cluster = sb.Cluster.load(options.cluster)
+    checks = cluster.doctor(options.recipe, only=options.only, set=parse_settings(options.set), deep=options.deep)
     return _report(checks, all(check.ok is not False for check in checks), "not checked", options.json)
 
 
 def prefetch(options: Namespace) -> int:
-    checks = sb.Cluster.load(options.cluster).prefetch(
-        options.recipe, only=options.only, set=parse_settings(options.set)
-    )
+    cluster = sb.Cluster.load(options.cluster)
+    checks = cluster.prefetch(options.recipe, only=options.only, set=parse_settings(options.set))
     if not checks:
         output.say("The recipe needs nothing that could be fetched.", stderr=options.json)
     return _report(checks, all(check.ok for check in checks), "left", options.json)
 
 
 def _report(checks: list[sb.Check], passed: bool, undecided: str, as_json: bool) -> int:
+    """Print the checks, and return the exit code. `undecided` is the word for a check whose `ok` is None."""
     if as_json:
         output.as_json({"ok": passed, "checks": [asdict(check) for check in checks]})
-    for check in () if as_json else checks:
-        word, style = {True: ("ok", None), False: ("FAIL", "red"), None: (undecided, "yellow")}[check.ok]
-        output.say(f"{word:4} {check.name}: {check.detail}" + (f"\n     {check.fix}" if check.fix else ""), style)
-    return int(not passed)
+    else:
+        for check in checks:
+            word, style = {True: ("ok", None), False: ("FAIL", "red"), None: (undecided, "yellow")}[check.ok]
+            output.say(f"{word:4} {check.name}: {check.detail}" + (f"\n     {check.fix}" if check.fix else ""), style)
+    return 0 if passed else 1
 
 
 def schema(options: Namespace) -> None:

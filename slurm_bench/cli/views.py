@@ -1,4 +1,4 @@
-"""Plans, statuses and results, as the terminal shows them."""
+"""Print plans, statuses and results in the terminal."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 
 def _command(process: Process, rehearse: bool) -> str:
-    """One flag a line, ready to paste into a shell."""
+    """Format a process's command with one flag on each line, ready to paste into a shell."""
     lines = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
     for words in ([] if rehearse else process.launcher, process.argv):
-        for at, word in enumerate(words):
-            if at == 0 or word.startswith("--") or len(lines[-1]) + len(word) > 70:
+        for index, word in enumerate(words):
+            if index == 0 or word.startswith("--") or len(lines[-1]) + len(word) > 70:
                 lines.append(shlex.quote(word))
             else:
                 lines[-1] += f" {shlex.quote(word)}"
@@ -37,7 +37,7 @@ def _command(process: Process, rehearse: bool) -> str:
 
 
 def _distinct(processes: Iterable[Process]) -> Iterable[Process]:
-    """Each process once. A sweep has thousands of equal clients in a row."""
+    """Return each process once. A sweep has thousands of equal clients in a row, so repeats are skipped first."""
     return {repr(process): process for process, _ in itertools.groupby(processes)}.values()
 
 
@@ -56,7 +56,7 @@ _WINDOWS = {
 }
 
 
-def _load_of(point: WorkItem) -> str:
+def _planned_load(point: WorkItem) -> str:
     if not isinstance(point, PlannedSearch):
         rate = point.load.rate
         return f"{rate:g}/s, up to {point.concurrency}" if rate else str(point.concurrency)
@@ -69,47 +69,48 @@ def _planned_name(point: WorkItem) -> str:
     return f"{point.id} (profiled)" if point.profile else point.id
 
 
+def _gpu_range(owner: str, owners: list[str]) -> str:
+    """Return the GPUs of one process, such as "0-3". `owners` names the process on each GPU of a node."""
+    first, count = owners.index(owner), owners.count(owner)
+    return f"{first}-{first + count - 1}" if count > 1 else str(first)
+
+
 def plan(plan: Plan, brief: bool) -> None:
     output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
     if plan.cost_line:
         output.say(plan.cost_line)
     rows = [
-        (_planned_name(p), p.label, job.name, _load_of(p), show(p.load.isl), show(p.load.osl))
+        (_planned_name(p), p.label, job.name, _planned_load(p), show(p.load.isl), show(p.load.osl))
         for job in plan.jobs
         for p in job.points
     ]
     output.table(("point", "series", "job", "conc", "ISL", "OSL"), rows, left=3)
     searches = [item.search for item in plan.points if isinstance(item, PlannedSearch)]
-    asked = ((search.maximize, where) for search in searches for where in search.where)
     windows = {point.load.window for point in plan.points}
     lines = [_WINDOWS[window] for window in sorted(windows)]
-    lines += [f"It searches for the most {maximize} where {where}." for maximize, where in dict.fromkeys(asked)]
+    lines += dict.fromkeys(f"It searches for the most {s.maximize} where {slo}." for s in searches for slo in s.where)
     for job in plan.jobs:
         lines.append(f"\n{nodemap.title(job)}")
         for name, owners, others in (row for session in job.sessions for row in nodemap.rows(session)):
-            spans = [(owner, owners.index(owner), owners.count(owner)) for owner in dict.fromkeys(owners)]
-            used = [
-                f"{owner or 'free'} [GPU {first}{f'-{first + n - 1}' if n > 1 else ''}]" for owner, first, n in spans
-            ]
+            used = [f"{owner or 'free'} [GPU {_gpu_range(owner, owners)}]" for owner in dict.fromkeys(owners)]
             lines.append(f"  {name}: {', '.join([*used, *others])}")
     output.say("\n".join(lines))
-    for job in () if brief else plan.jobs:
+    if brief:
+        return
+    for job in plan.jobs:
         parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
         for process in _distinct(job.task.processes):
             parts += _described(process, plan.site.rehearse)
         output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
 
 
-def _grouped(said: Iterable[tuple[str, str]]) -> None:
-    """Each message once, after the points that it is about."""
-    about: dict[str, list[str]] = {}
-    for point, message in said:
-        about.setdefault(message, []).append(point)
-    for message, points in list(about.items())[:50]:
-        more = f" and {len(points) - 1} more" if len(points) > 1 else ""
-        output.say(f"{points[0]}{more}: {message}")
-    if len(about) > 50:
-        output.say(f"... and {len(about) - 50} more; --json has them all.")
+def _print_grouped(messages: Iterable[tuple[str, str]]) -> None:
+    """Print each distinct message of these (point, message) pairs once, after the points that it concerns."""
+    groups = list(grouped(messages, lambda pair: pair[1]).values())
+    for (point, message), *others in groups[:50]:
+        output.say(f"{point} and {len(others)} more: {message}" if others else f"{point}: {message}")
+    if len(groups) > 50:
+        output.say(f"... and {len(groups) - 50} more; --json has them all.")
 
 
 def _remark(point: PointStatus) -> str:
@@ -123,7 +124,7 @@ def _remark(point: PointStatus) -> str:
 
 
 def _by_series(points: list[PointStatus]) -> list[PointStatus]:
-    order = {label: at for at, label in enumerate(dict.fromkeys(point.label for point in points))}
+    order = {label: index for index, label in enumerate(dict.fromkeys(point.label for point in points))}
     return sorted(points, key=lambda point: (order[point.label], point.concurrency))
 
 
@@ -132,11 +133,8 @@ def status(status: Status) -> None:
     output.say(repr(status), "bold")
     if not status.done or not status.points:
         jobs = [*status.prefetch, *status.jobs]
-        output.table(
-            ("job", "id", "state", ""),
-            [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in jobs],
-            left=4,
-        )
+        job_rows = [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in jobs]
+        output.table(("job", "id", "state", ""), job_rows, left=4)
         for job in jobs:
             if job.shell:
                 output.verbatim(f"Get into {job.name} with:\n  {markup.printable(job.shell)}\n")
@@ -149,20 +147,22 @@ def status(status: Status) -> None:
             for p in _by_series(status.points)
         ]
         output.table(("point", "series", "state", "", "conc", "attempts"), rows, left=4)
-        _grouped((p.id, f"Run with {' '.join(labels.words(p.changed))}.") for p in status.points if p.changed)
-    search_views.standings(status.searches)
+        _print_grouped((p.id, f"Run with {' '.join(labels.words(p.changed))}.") for p in status.points if p.changed)
+    search_views.statuses(status.searches)
     advice(status)
 
 
 def advice(status: Status) -> None:
+    """Print the problems of the points that are not superseded, and the command that reruns the failed ones."""
     failed = [point for point in status.points if point.error and not point.mended_by]
-    _grouped((point.id, point.problem) for point in status.points if point.problem and not point.mended_by)
+    _print_grouped((point.id, point.problem) for point in status.points if point.problem and not point.mended_by)
     if any(point.error and point.error["kind"] != "limit" for point in failed):
         output.say("To run them again:")
         output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
 
 
 def not_ranked(rows: Sequence[Result], stderr: bool = False) -> None:
+    """Print which points a ranking leaves out because they have no result."""
     if rows:
         names = markup.some([f"{row.id} ({row.state})" for row in rows], 5)
         output.say(f"This leaves out {markup.count(len(rows), 'point')} without a result: {names}.", "yellow", stderr)
@@ -178,6 +178,7 @@ def _name(row: Result, attempts: bool) -> str:
 
 
 def _transfers(rows: list[Result], attempts: bool) -> None:
+    """Print the KV transfers of disaggregated points, if any were measured."""
     lines = [
         (
             _name(row, attempts),
@@ -195,7 +196,7 @@ def _transfers(rows: list[Result], attempts: bool) -> None:
 
 
 def kernel_table(table: profiling.Table) -> None:
-    """A kernel's name may be a page of C++ templates, so it alone is cut to the screen."""
+    """Print a table of kernels. A kernel's name may be a page of C++ templates, so the names are cut to the screen."""
     others = list(zip(table.header, *table.rows, strict=True))[1:]
     room = max(20, output.console().width - sum(2 + max(map(len, column)) for column in others))
     output.say(f"\n{table.title}", "bold")
@@ -203,9 +204,9 @@ def kernel_table(table: profiling.Table) -> None:
     output.table(table.header, [[name, *row[1:]] for name, row in zip(names, table.rows, strict=True)])
 
 
-def _figures(row: Result, names: list[str], include_invalid: bool) -> list[str]:
-    """The state stands in place of figures that cannot be trusted."""
-    if columns.shows_figures(row, include_invalid):
+def _cells(row: Result, names: list[str], include_invalid: bool) -> list[str]:
+    """Return a row's cells. Untrusted metrics are left empty, except for the first, which shows the row's state."""
+    if columns.shows_metrics(row, include_invalid):
         return [columns.cell(row, name) for name in names]
     instead = iter(["profiled" if row.state == "succeeded" else row.state])
     return [next(instead, "") if name in METRICS or name == "accuracy" else columns.cell(row, name) for name in names]
@@ -218,15 +219,19 @@ def results(
     chosen: str | None = None,
     include_invalid: bool = False,
 ) -> None:
+    """Print a table for each series and workload, then the kernels of any profiles, and then the points' notes.
+
+    `attempts` numbers each row's attempt, `errors` includes errors among the notes, and `chosen` is `--columns`.
+    """
     names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
     titles = workloads.titles(results, ignoring=["window", "arrival"])
     tables = grouped(results, lambda row: (row.label, titles[id(row)], row.window))
-    for (label, shape, window), rows in tables.items():
+    for (label, workload, window), rows in tables.items():
         sizes = list(dict.fromkeys(row.gpus_label for row in rows))
         shown = list(dict.fromkeys(["gpus", *names])) if len(sizes) > 1 else names
-        output.say(f"\n{label}: {shape}, {' or '.join(sizes)}, {window} window", "bold")
-        lines = [(_name(row, attempts), row.concurrency, *_figures(row, shown, include_invalid)) for row in rows]
+        output.say(f"\n{label}: {workload}, {' or '.join(sizes)}, {window} window", "bold")
+        lines = [(_name(row, attempts), row.concurrency, *_cells(row, shown, include_invalid)) for row in rows]
         output.table(("point", "conc", *map(columns.heading, shown)), lines)
         if chosen is None:
             _transfers(rows, attempts)
@@ -234,4 +239,4 @@ def results(
         kernel_table(table)
     output.say("" if results else results.why_empty or "No results.")
     notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))
-    _grouped((row.id + (" *" if row.changed else ""), note) for row, note in notes)
+    _print_grouped((row.id + (" *" if row.changed else ""), note) for row, note in notes)

@@ -1,1 +1,1 @@
-"""What was measured: metric definitions, tables, comparisons, plots and the report."""
+"""Read what a run measured, and turn it into tables, rankings, comparisons, histories, plots and the report."""

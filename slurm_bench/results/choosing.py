@@ -1,10 +1,9 @@
-"""The rows that meet a condition, and the best of them."""
+"""Select the rows that match a filter or meet a condition, and rank them to find the best."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from slurm_bench import markup
@@ -14,28 +13,29 @@ from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import LATENCY_METRICS, METRICS
 from slurm_bench.plan.points import matches
-from slurm_bench.results.columns import value_of
-from slurm_bench.results.frontier import throughput_for
-from slurm_bench.results.plotting import plots
-from slurm_bench.results.result import Result
+from slurm_bench.results import wording
+from slurm_bench.results.columns import get_value
+from slurm_bench.results.frontier import default_throughput
+from slurm_bench.results.result import Result, grouped, series_key
 from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import conditions
 from slurm_bench.spec.conditions import find_metric
 
 
-def read(text: str) -> Condition:
+def parse_condition(text: str) -> Condition:
+    """Parse a condition. Raise `InputError` if it is not valid."""
     try:
         return conditions.read(text)
     except ValueError as error:
         raise InputError(f"The condition {error}") from None
 
 
-def _own(row: Result, key: str) -> Any:
+def _key_or_setting(row: Result, key: str) -> Any:
     return row[key] if key in row else row.settings.get(key)
 
 
 def check_filter(rows: Sequence[Result], key: str, want: Any) -> None:
-    """Refuses what no row could ever match."""
+    """Raise `InputError` for a filter that no row could ever match."""
     if key not in rows[0] and not any(key in row.settings for row in rows):
         raise InputError(f'Results have no "{key}". {suggest(key, [*rows[0], *rows[0].settings])}')
     if isinstance(want, str) and (key in METRICS or key in conditions.NUMBERS):
@@ -43,32 +43,33 @@ def check_filter(rows: Sequence[Result], key: str, want: Any) -> None:
         raise InputError(f'{key} is a number, so the text "{want}" matches no row. Use where("{key} {comparison}").')
 
 
-def has(row: Result, key: str, want: Any) -> bool:
-    """`want` is a value, a list of values, or a glob."""
-    value = _own(row, key)
+def matches_filter(row: Result, key: str, want: Any) -> bool:
+    """Return whether the row's key or setting matches `want`, which is a value, a list of values or a glob."""
+    value = _key_or_setting(row, key)
     if isinstance(want, str) and isinstance(value, str):
         return matches(value, want)
     return bool(value in want if isinstance(want, list | tuple | set | range) else value == want)
 
 
-def why_none_has(rows: Sequence[Result], key: str, want: Any) -> str:
-    values = list(dict.fromkeys(show(_own(row, key)) for row in rows))
+def why_none_matches(rows: Sequence[Result], key: str, want: Any) -> str:
+    values = list(dict.fromkeys(show(_key_or_setting(row, key)) for row in rows))
     return f"No row has {key} {want!r}. They have {markup.some(values, 10)}."
 
 
 def _judged(row: Result, name: str) -> Any:
-    return row.judged(name) if name in METRICS else value_of(row, name)
+    return row.judged(name) if name in METRICS else get_value(row, name)
 
 
 def meeting(rows: Sequence[Result], text: str) -> list[Result]:
-    condition = read(text)
+    """Return the rows that meet a condition. Raise `InputError` if the condition cannot be evaluated for them."""
+    condition = parse_condition(text)
     values = [{name: _judged(row, name) for name in condition.names} for row in rows]
-    for path in filter(conditions.is_path, condition.names if rows else ()):
-        if all(own[path] is None for own in values):
-            known = dict.fromkeys(name for row in rows for name in row.settings)
-            raise InputError(f'The condition names "{path}", which no point has. {suggest(path, known)}')
+    unset = [name for name in condition.names if conditions.is_path(name) and all(v[name] is None for v in values)]
+    if rows and unset:
+        known = dict.fromkeys(name for row in rows for name in row.settings)
+        raise InputError(f'The condition names "{unset[0]}", which no point has. {suggest(unset[0], known)}')
     try:
-        return [row for row, own in zip(rows, values, strict=True) if condition.holds(own)]
+        return [row for row, row_values in zip(rows, values, strict=True) if condition.holds(row_values)]
     except (TypeError, ValueError):
         raise InputError(f'The condition "{text}" takes text for a number, or a number for text.') from None
 
@@ -77,16 +78,16 @@ def _searches(rows: Sequence[Result]) -> list[StoredSpec]:
     return list({id(row.stored_search): row.stored_search.search for row in rows if row.stored_search}.values())
 
 
-def searched_for(rows: Sequence[Result]) -> list[str]:
-    """The limits of the searches that the rows come from."""
+def searched_slos(rows: Sequence[Result]) -> list[str]:
+    """Return the SLOs of the searches that the rows come from."""
     return list(dict.fromkeys(where for search in _searches(rows) for where in search["where"]))
 
 
 def objective(rows: Sequence[Result], maximize: str | None) -> str:
-    """By default what the rows' search maximized, or else the throughput."""
+    """Return the metric to rank by: `maximize`, else what the rows' search maximized, else the throughput."""
     if maximize is None:
         searched = (search["maximize"] for search in _searches(rows) if "maximize" in search)
-        return next(searched, throughput_for(rows))
+        return next(searched, default_throughput(rows))
     if find_metric(maximize).higher_is_better is False:
         raise InputError(f"Less {maximize} is better, so it cannot be maximized. Put a limit on it in the condition.")
     return maximize
@@ -94,66 +95,66 @@ def objective(rows: Sequence[Result], maximize: str | None) -> str:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The answer for one workload."""
+    """The best points of one workload."""
 
     title: str
     rows: list[Result]
     """The points that were ranked."""
     by_series: list[Result]
-    """The best point of each series that meets the condition, the best first."""
+    """The best point of each series among those that meet the condition. The best series comes first."""
 
 
-def _is_asked_for(row: Result, condition: Condition) -> bool:
-    """Whether the row's settings leave the condition open. `isl == 1024` rules out other lengths by settings alone."""
-    values = {name: None if name in METRICS else value_of(row, name) for name in condition.names}
+def _may_meet(row: Result, condition: Condition) -> bool:
+    """Return whether the row's settings allow the condition to hold. `isl == 1024` rules out other lengths."""
+    values = {name: None if name in METRICS else get_value(row, name) for name in condition.names}
     return condition.excess(values, values).least < 0
 
 
-def asked_for(rows: Sequence[Result], where: str | None) -> list[Result]:
-    """The rows that a condition does not rule out by their settings, whatever their figures."""
+def not_ruled_out(rows: Sequence[Result], where: str | None) -> list[Result]:
+    """Return the rows that a condition does not rule out by their settings alone, whatever their metrics are."""
     if not where:
         return list(rows)
-    meeting(rows, where)  # It refuses a condition that cannot be evaluated.
-    condition = read(where)
-    return [row for row in rows if _is_asked_for(row, condition)]
+    meeting(rows, where)  # Raises if the condition cannot be evaluated.
+    condition = parse_condition(where)
+    return [row for row in rows if _may_meet(row, condition)]
 
 
 def rankings(rows: Sequence[Result], where: str | None, maximize: str) -> list[Ranking]:
-    """One ranking for each workload that has a result and that the condition asks about."""
+    """Return a ranking for each workload that has a result, and that the condition does not rule out."""
     trusted = [row for row in rows if row.is_trusted and not row.probe and row[maximize] is not None]
     met = {id(row) for row in (meeting(trusted, where) if where else trusted) if row.judged(maximize) is not None}
-    found = []
-    for group in by_workload(asked_for(trusted, where), [maximize, *(read(where).names if where else ())]):
-        best: dict[tuple[Path, str], Result] = {}
-        for row in sorted((row for row in group.rows if id(row) in met), key=lambda row: -row[maximize]):
-            best.setdefault((row.directory.path, row.label), row)
-        found.append(Ranking(group.title, group.rows, list(best.values())))
-    return found
+    ranked = []
+    for group in by_workload(
+        not_ruled_out(trusted, where), [maximize, *(parse_condition(where).names if where else ())]
+    ):
+        best_first = sorted((row for row in group.rows if id(row) in met), key=lambda row: -row[maximize])
+        ranked.append(Ranking(group.title, group.rows, [best for best, *_ in grouped(best_first, series_key).values()]))
+    return ranked
 
 
 def not_ranked(rows: Sequence[Result]) -> list[Result]:
-    """The points without a result. One of them might have been the best."""
+    """Return the points that have no result. One of them might have been the best."""
     return [row for row in rows if row.state != "succeeded" and not (row.probe or row.profiled)]
 
 
-def why_none(rows: Sequence[Result], where: str) -> str:
-    """Why no row meets the condition."""
-    names = read(where).names
+def why_none_meets(rows: Sequence[Result], where: str) -> str:
+    """Explain why no row meets the condition."""
+    names = parse_condition(where).names
     if LATENCY_METRICS.intersection(names) and {row.overloaded for row in rows if row.is_trusted} == {True}:
         return f"No point meets {where}: each was overloaded, and so meets no limit on latency. Lower the rate."
     for name in names:
-        if all(value_of(row, name) is None for row in rows):
-            return f"No point meets {where}: {plots.why_missing(rows, name)}"
-    near = nearest(rows, where) if names and all(name in METRICS for name in names) else None
+        if all(get_value(row, name) is None for row in rows):
+            return f"No point meets {where}: {wording.why_missing(rows, name)}"
+    near = nearest_miss(rows, where) if names and all(name in METRICS for name in names) else None
     if not near:
         return f"No point meets {where}."
-    figures = ", ".join(f"{name} {show(near[name])}" for name in names)
-    return f"No point meets {where}. The nearest is {near.label} at {near.load_label}, with {figures}."
+    values = ", ".join(f"{name} {show(near[name])}" for name in names)
+    return f"No point meets {where}. The nearest is {near.label} at {near.load_label}, with {values}."
 
 
-def nearest(rows: Sequence[Result], where: str) -> Result | None:
-    """The succeeded row that misses the condition by least."""
-    condition = read(where)
+def nearest_miss(rows: Sequence[Result], where: str) -> Result | None:
+    """Return the succeeded row that misses the condition by the least."""
+    condition = parse_condition(where)
 
     def miss(row: Result) -> float:
         values = {name: _judged(row, name) for name in condition.names}

@@ -1,8 +1,9 @@
-"""Test stated figures against a run."""
+"""Check stated values of metrics, which a claims file lists, against a run. This implements `slurm-bench check`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -35,9 +36,9 @@ class Claim(Spec):
     variant: Line | None = None
     gpus: Whole | None = None
     where: Annotated[Line, AfterValidator(lambda text: conditions.read(text).text)] | None = None
-    """The point that bears the claim out must meet this too."""
+    """A condition that the point which supports the claim must meet too."""
     every: bool = False
-    """All the points that it covers must, and not just one."""
+    """Whether all the points that the claim covers must meet it, and not just one."""
 
     @model_validator(mode="after")
     def _check(self) -> Claim:
@@ -54,6 +55,7 @@ class Claim(Spec):
 
     @property
     def slack(self) -> float:
+        """The tolerance that applies: the given one, else 5% around a `value`, and none around `min` and `max`."""
         if self.tolerance is not None:
             return self.tolerance
         return 0.05 if self.value else 0
@@ -88,56 +90,54 @@ class Verdict:
 
 
 def read_claims(path: str | Path) -> list[tuple[Claim, str]]:
-    """Each claim, with its place in the file."""
+    """Return each claim of a file, with its location for error messages. Raise `InputError` for a bad file."""
     data, source = yamlio.read(path)
-    wrapped = isinstance(data, dict) and set(data) == {"claims"}
-    listed, at = (data["claims"], ("claims",)) if wrapped else (data, ())
+    is_wrapped = isinstance(data, dict) and set(data) == {"claims"}
+    listed, prefix = (data["claims"], ("claims",)) if is_wrapped else (data, ())
     try:
         if isinstance(listed, dict):
-            return [(Claim.parse(listed, at), source.locate((*at, "metric")))]
+            return [(Claim.parse(listed, prefix), source.locate((*prefix, "metric")))]
         if not isinstance(listed, list) or not listed:
             raise FieldError("claims", "must be a list of claims, each with a metric and a value.")
-        return [(Claim.parse(item, (*at, n)), source.locate((*at, n, "metric"))) for n, item in enumerate(listed)]
+        return [
+            (Claim.parse(item, (*prefix, n)), source.locate((*prefix, n, "metric"))) for n, item in enumerate(listed)
+        ]
     except FieldError as error:
         raise located(error, source) from None
 
 
-def _state_of(row: Result) -> str:
-    return "overloaded" if row.overloaded and row.is_trusted else str(row.state)
-
-
-def _other_kinds(claim: Claim, judged: Result, rows: Results) -> str:
-    """The hint that the claim may mean another kind of throughput. The point that was judged is tried first."""
+def _throughput_hint(claim: Claim, judged: Result, rows: Results) -> str:
+    """Return a hint if the claim would hold for another kind of throughput. The judged point is tried first."""
     if not claim.metric.startswith(KINDS) or "_per_s" not in claim.metric:
         return ""
     others = [f"{kind}_tokens_per_s{end}" for end in ("", "_per_gpu") for kind in ("total", "output", "input")]
-    for row, name in ((row, name) for row in (judged, *rows) for name in others):
+    for row, name in product((judged, *rows), others):
         if name != claim.metric and claim.holds_for(row[name]):
-            found = f"{name}, which is {show(row[name])}" + ("" if row is judged else f" at {row.id}")
-            return f" It would hold for {found}: the claim may mean that kind of throughput."
+            evidence = f"{name}, which is {show(row[name])}" + ("" if row is judged else f" at {row.id}")
+            return f" It would hold for {evidence}: the claim may mean that kind of throughput."
     return ""
 
 
-def judge(claim: Claim, place: str, results: Results) -> list[Verdict]:
-    """A verdict for each workload that the claim covers. `place` is where the claim stands in its file."""
-    wanted = {
-        key: value
-        for key in ("isl", "osl", "concurrency", "variant", "gpus")
-        if (value := getattr(claim, key)) is not None
-    }
-    named = results.filter(profiled=False, **wanted)
+def judge(claim: Claim, location: str, results: Results) -> list[Verdict]:
+    """Return a verdict for each workload that the claim covers. `location` is the claim's, from `read_claims`.
+
+    Raises `InputError` if the claim covers several lengths.
+    """
+    selectors = {key: getattr(claim, key) for key in ("isl", "osl", "concurrency", "variant", "gpus")}
+    wanted = {key: value for key, value in selectors.items() if value is not None}
+    covered = results.filter(profiled=False, **wanted)
     title = claim.name or str(claim)
-    if not named:
+    if not covered:
         which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
         return [Verdict(title, False, None, None, results.simulated, f"Not measured: no point has {which}.")]
     names = [claim.metric, *(conditions.read(claim.where).names if claim.where else ())]
-    asked = {id(row) for row in choosing.asked_for(named, claim.where)}
-    groups = by_workload(named, names)
+    asked = {id(row) for row in choosing.not_ruled_out(covered, claim.where)}
+    groups = by_workload(covered, names)
     groups = [group for group in groups if any(id(row) in asked for row in group.rows)] or groups
-    # Faked output bears out only a claim that covers nothing else.
+    # A point with faked output supports a claim only if the claim covers no real point.
     groups = [group for group in groups if not any(row.fakes for row in group.rows)] or groups
     if len({group.rows[0].lengths_label for group in groups}) > 1:
-        raise InputError(f"{place}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
+        raise InputError(f"{location}the claim is ambiguous: the run has several lengths. Give its isl and osl.")
     if len(groups) == 1:
         return [_verdict(claim, title, Results(groups[0].rows))]
     return [_verdict(claim, f"{title} ({group.title})", Results(group.rows)) for group in groups]
@@ -147,7 +147,8 @@ def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
     rows = covered.succeeded().filter(lambda row: row.judged(claim.metric) is not None)
     unmeasured = covered.filter(lambda row: row.state != "succeeded" or row.judged(claim.metric) is None)
     if not rows or (claim.every and unmeasured):
-        why = f"{unmeasured[0].id} is {_state_of(unmeasured[0])}, and has no trusted {claim.metric}"
+        state = "overloaded" if unmeasured[0].overloaded and unmeasured[0].is_trusted else unmeasured[0].state
+        why = f"{unmeasured[0].id} is {state}, and has no trusted {claim.metric}"
         return Verdict(title, False, None, None, covered.simulated, f"Not measured: {why}.")
     target = claim.value or claim.min or claim.max or 0
     meeting = {row.id for row in (rows.where(claim.where) if claim.where else rows)}
@@ -158,7 +159,8 @@ def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
     row = min(rows, key=distance)
     if claim.every:  # The point that misses by most or, if none misses, the one with the least to spare.
         worst = max(rows, key=distance)
-        row = worst if any(distance(worst)[:2]) or claim.value else row
+        if claim.value or worst.id not in meeting or not claim.holds_for(worst[claim.metric]):
+            row = worst
     measured = row[claim.metric]
     ok = claim.holds_for(measured) and row.id in meeting
     message = (
@@ -168,6 +170,6 @@ def _verdict(claim: Claim, title: str, covered: Results) -> Verdict:
     if row.id not in meeting:
         message += f" It does not meet {claim.where}."
     elif not ok:
-        message += _other_kinds(claim, row, rows.filter(id=meeting))
+        message += _throughput_hint(claim, row, rows.filter(id=meeting))
     message += "".join(f" {fake} fakes the output." for fake in row.fakes)
     return Verdict(title, ok, row.id, measured, row.simulated, message)

@@ -1,4 +1,4 @@
-"""The columns of a table of results: which there are, which a run shows by default, and their headings."""
+"""Choose the columns of a table of results, and format their cells and headings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from slurm_bench.spec import conditions
 from slurm_bench.spec.conditions import refuse_ambiguous
 
 Names = str | Sequence[str]
-"""A list, or text with commas between the names."""
+"""The names of columns: a list, or one string with commas between them."""
 _ALWAYS = ("output_tokens_per_s", "total_tokens_per_s", TTFT, TPOT)
 _DEFAULT = (
     "output_tokens_per_s",
@@ -28,8 +28,9 @@ _DEFAULT = (
     "total_tokens_per_dollar",
     "accuracy",
 )
+"""The default columns. Those that are not in `_ALWAYS` are shown only if some row has a value."""
 _TITLES = {"isl": "ISL", "osl": "OSL", "gpus": "GPUs", "id": "Point", "rate": "Rate (requests/s)"}
-_SHORTER = (
+_ABBREVIATIONS = (
     (" throughput", ""),
     ("Interactivity", "Interact."),
     ("End-to-end latency", "E2E"),
@@ -38,10 +39,11 @@ _SHORTER = (
     ("tokens/", "tok/"),
     ("requests/", "req/"),
 )
+"""The replacements that shorten a title for the terminal."""
 
 
-def value_of(row: Result, name: str) -> Any:
-    """A figure, another key of the row, or a setting by its path."""
+def get_value(row: Result, name: str) -> Any:
+    """Return a metric, another key of the row, or a setting by its dotted path."""
     if conditions.is_path(name):
         point = row.directory.planned(row.id)
         return conditions.setting(name, point.deployment, point.load)
@@ -49,10 +51,10 @@ def value_of(row: Result, name: str) -> Any:
 
 
 def check_name(rows: Sequence[Result], name: str, kind: str) -> None:
-    """`kind` is what the user has asked for: a column, or a path."""
+    """Raise `InputError` if the rows have no such key or setting. The message calls it a `kind`: column or path."""
     if not rows or name in rows[0]:
         return
-    if conditions.is_path(name) and any(value_of(row, name) is not None for row in rows):
+    if conditions.is_path(name) and any(get_value(row, name) is not None for row in rows):
         return
     paths = dict.fromkeys(path for row in rows for path in row.settings)
     if endings := [path for path in paths if path.endswith(f".{name}")]:
@@ -61,13 +63,10 @@ def check_name(rows: Sequence[Result], name: str, kind: str) -> None:
     raise InputError(f'"{name}" is not a {kind} of these results. {suggest(name, [*rows[0], *paths])}')
 
 
-def default(rows: Sequence[Result]) -> list[str]:
-    return [name for name in _DEFAULT if name in _ALWAYS or any(value_of(row, name) is not None for row in rows)]
-
-
 def chosen(rows: Sequence[Result], names: Names | None) -> list[str]:
+    """Return the columns that `names` asks for, or the default ones. Raise `InputError` for an unknown name."""
     if names is None:
-        return default(rows)
+        return [name for name in _DEFAULT if name in _ALWAYS or any(get_value(row, name) is not None for row in rows)]
     listed = [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
     if not listed:
         raise InputError("Name at least one column, such as label,concurrency,ttft_p90_ms.")
@@ -76,22 +75,22 @@ def chosen(rows: Sequence[Result], names: Names | None) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
-def shows_figures(row: Result, include_invalid: bool) -> bool:
+def shows_metrics(row: Result, include_invalid: bool) -> bool:
     return row.is_trusted or (include_invalid and row.state == "invalid")
 
 
 def records(rows: Sequence[Result], names: Names, include_invalid: bool = False) -> list[dict[str, Any]]:
-    """Such a table may lack the state, so the figures of a point that cannot be trusted are left empty."""
+    """Return each row with only these columns. They may not include the state, so untrusted metrics are left empty."""
     listed = chosen(rows, names)
 
     def value(row: Result, name: str) -> Any:
-        return value_of(row, name) if shows_figures(row, include_invalid) or name not in METRICS else None
+        return get_value(row, name) if shows_metrics(row, include_invalid) or name not in METRICS else None
 
     return [{name: value(row, name) for name in listed} for row in rows]
 
 
 def cell(row: Result, name: str) -> str:
-    value = value_of(row, name)
+    value = get_value(row, name)
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     return str(value) if conditions.is_path(name) and value is not None else show(value)
@@ -104,11 +103,11 @@ def title(name: str) -> str:
 
 
 def heading(name: str) -> str:
-    """The title in a few short lines, for the terminal."""
+    """Return the column's title in a few short lines, for the terminal."""
     if conditions.is_path(name):
         return name.replace(".", ".\n", 2)
     text = title(name)
-    for long, short in _SHORTER:
+    for long, short in _ABBREVIATIONS:
         text = text.replace(long, short)
     words, _, unit = text.removesuffix(")").partition(" (")
     return "\n".join(filter(None, [*textwrap.wrap(words, 10, break_long_words=False), unit]))

@@ -1,4 +1,4 @@
-"""Results as flat rows, and as pandas frames."""
+"""Flatten results, their requests and their telemetry into records and pandas data frames."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ _NESTED = (
     "disturbances",
     "failed_rerun",
 )
-_OWN_COLUMNS = ("load.concurrency", "load.isl", "load.osl", "load.requests")
+"""The keys of a row whose values are not scalars. A flat row leaves them out, or has a summary in their place."""
+_ALREADY_KEYS = ("load.concurrency", "load.isl", "load.osl", "load.requests")
+"""The settings that every row already has as a key."""
 
 
 class MissingExtra(SlurmBenchError, ImportError):
     exit_code = 2
 
 
-def optional(module: str) -> Any:
+def import_extra(module: str) -> Any:
+    """Import a module of the `analysis` extra. Raise `MissingExtra` if it is not installed."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -49,60 +52,59 @@ def optional(module: str) -> Any:
         ) from None
 
 
-def default_of(path: str, settings: dict[str, Any]) -> Any:
-    """The value of a setting that the recipe left out, where it has one."""
+def default_setting(path: str, settings: dict[str, Any]) -> Any:
+    """Return the default of a setting that the recipe left out, or None. `settings` are the point's other settings."""
     parts = path.split(".")
     if path == "load.window":
         return "whole"  # A stored load names its window only if it is steady.
     if parts[0] == "load" and len(parts) == 2 and parts[1] in Load.model_fields:
         default = plain(Load.model_fields[parts[1]].default)
     elif len(parts) == 3 and parts[1] in ("workers", "prefill", "decode") and parts[2] in Workers.model_fields:
-        split = any(key.startswith("deployment.transfer.") for key in settings)
-        default = Workers.model_fields[parts[2]].default if split == (parts[1] != "workers") else None
+        is_disaggregated = any(key.startswith("deployment.transfer.") for key in settings)
+        roles = ("prefill", "decode") if is_disaggregated else ("workers",)
+        default = Workers.model_fields[parts[2]].default if parts[1] in roles else None
     else:
         default = "builtin" if path == "load.client.kind" else None
     return None if isinstance(default, dict) else default
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """The settings that are not the same everywhere, with each one's value."""
-    paths = dict.fromkeys(path for own in settings for path in own)
-    values = {path: [own[path] if path in own else default_of(path, own) for own in settings] for path in paths}
+    """Return the settings that are not the same in all these mappings, each with its value in every mapping."""
+    paths = dict.fromkeys(path for side in settings for path in side)
+    values = {
+        path: [side[path] if path in side else default_setting(path, side) for side in settings] for path in paths
+    }
     return {path: column for path, column in values.items() if any(value != column[0] for value in column)}
 
 
 def flat_rows(rows: Sequence[Result]) -> list[dict[str, Any]]:
-    varying = {
-        path: column for path, column in differing([row.settings for row in rows]).items() if path not in _OWN_COLUMNS
-    }
+    """Return each row as a record of scalars, with a column for each setting that varies and for each interval."""
+    varying = differing([row.settings for row in rows])
     intervals = list(dict.fromkeys(name for row in rows for name in row.ci95))
-    flat = []
-    for at, row in enumerate(rows):
+    records = []
+    for index, row in enumerate(rows):
         error, accuracy = row.error or {}, row.accuracy or {}
-        own = row.to_dict()
-        head = {key: own.pop(key) for key in LEADING_KEYS}
-        flat.append(
-            {
-                **head,
-                **{
-                    path: json.dumps(column[at]) if isinstance(column[at], list) else column[at]
-                    for path, column in varying.items()
-                },
-                **{key: value for key, value in own.items() if key not in _NESTED},
-                **{f"{name}_ci95": row.ci95.get(name) for name in intervals},
-                "accuracy": accuracy.get("score"),
-                "error_kind": error.get("kind"),
-                "error_message": error.get("message"),
-                "changed": row.change,
-                "fakes": "; ".join(row.fakes),
-                "warnings": " ".join(row.warnings),
-            }
-        )
-    return flat
+        record = {key: row[key] for key in LEADING_KEYS}
+        for path, column in varying.items():
+            if path not in _ALREADY_KEYS:
+                record[path] = json.dumps(column[index]) if isinstance(column[index], list) else column[index]
+        record |= {key: value for key, value in row.to_dict().items() if key not in _NESTED}
+        record |= {f"{name}_ci95": row.ci95.get(name) for name in intervals}
+        record |= {
+            "accuracy": accuracy.get("score"),
+            "error_kind": error.get("kind"),
+            "error_message": error.get("message"),
+            "changed": row.change,
+            "fakes": "; ".join(row.fakes),
+            "warnings": " ".join(row.warnings),
+        }
+        records.append(record)
+    return records
 
 
 def as_frame(rows: list[dict[str, Any]], columns: Sequence[str]) -> pandas.DataFrame:
-    return cast("pandas.DataFrame", optional("pandas").DataFrame(rows, columns=None if rows else list(columns)))
+    """Return a data frame of these records. `columns` is used only if there are none."""
+    return cast("pandas.DataFrame", import_extra("pandas").DataFrame(rows, columns=None if rows else list(columns)))
 
 
 def points(rows: Sequence[Result]) -> pandas.DataFrame:
@@ -110,7 +112,7 @@ def points(rows: Sequence[Result]) -> pandas.DataFrame:
     return frame.astype({name: float for name in METRICS if frame[name].isna().all()})
 
 
-def _about(row: Result) -> dict[str, Any]:
+def _identifying_keys(row: Result) -> dict[str, Any]:
     return {key: row[key] for key in ("run", "id", "attempt", "variant", "label", "concurrency", "simulated")}
 
 
@@ -120,30 +122,27 @@ def request_records(row: Result) -> list[dict[str, Any]]:
 
 def requests(rows: Sequence[Result]) -> pandas.DataFrame:
     starts = [start for row in rows for start in row.each_start]
-    records = [{**_about(row), **record} for row in starts for record in request_records(row)]
+    records = [{**_identifying_keys(row), **record} for row in starts for record in request_records(row)]
     return as_frame(records, ["id", "start", "ttft_ms", "tpot_ms", "e2e_ms"])
 
 
 def samples(rows: Sequence[Result]) -> list[dict[str, Any]]:
+    """Return a record for each metric of each telemetry sample that was taken while one of these points ran."""
     by_file: dict[Any, dict[str, Result]] = {}
     for row in (start for point in rows for start in point.each_start):
         if row.job:
             by_file.setdefault(row.directory.paths.job(row.job).telemetry, {})[row.id] = row
     return [
         {
-            **_about(wanted[sample["point"]]),
+            **_identifying_keys(by_id[sample["point"]]),
             "time": sample["time"],
             "source": sample["source"],
             "metric": name,
             "value": value,
         }
-        for path, wanted in by_file.items()
+        for path, by_id in by_file.items()
         for sample in files.read_lines(path)
-        if sample.get("point") in wanted
+        if sample.get("point") in by_id
         for name, value in sample.items()
         if name not in ("point", "time", "source") and value is not None
     ]
-
-
-def telemetry(rows: Sequence[Result]) -> pandas.DataFrame:
-    return as_frame(samples(rows), ["id", "time", "source", "metric", "value"])

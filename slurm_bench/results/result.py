@@ -1,4 +1,4 @@
-"""One row of results: an attempt at a point."""
+"""Define `Result`, one row of results: an attempt at a point, with its metrics and settings."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from slurm_bench.run.store.attempts import Attempt, failure_in_words, summary_of
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.workload import SAMPLE_SIZE, Workload, level_of, workload_of
 
+Item = TypeVar("Item")
 Key = TypeVar("Key")
 LEADING_KEYS = ("id", "variant", "concurrency", "isl", "osl", "state", "simulated", "gpus")
 """The keys of a row that come before its metrics."""
@@ -45,15 +46,15 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
-def _image_of(deployment: Mapping[str, Any]) -> str | None:
-    """Prefill's and then decode's, where they differ."""
+def _image_label(deployment: Mapping[str, Any]) -> str | None:
+    """Return the deployment's image. If prefill and decode have different images, return both, with prefill's first."""
     roles = ("prefill", "decode") if "prefill" in deployment else ("workers",)
     images = (deployment.get(role, {}).get("image") or deployment["engine"].get("image") for role in roles)
     return ", ".join(dict.fromkeys(filter(None, images))) or None
 
 
 class Result(Mapping[str, Any]):
-    """A point's figures, by key or as attributes. A figure that was not measured is None.
+    """One point's metrics, by key or as attributes. A metric that was not measured is None.
 
     Example:
         best = max(run.results().succeeded(), key=lambda result: result.output_tokens_per_s)
@@ -64,7 +65,7 @@ class Result(Mapping[str, Any]):
         self,
         directory: RunDirectory,
         attempt: Attempt,
-        place: SeriesMembership | None = None,
+        membership: SeriesMembership | None = None,
         failed_rerun: Attempt | None = None,
         starts: Sequence[Result] = (),
     ) -> None:
@@ -72,11 +73,11 @@ class Result(Mapping[str, Any]):
         self.stored_attempt = attempt
         self.rerun_that_failed = failed_rerun
         self._starts = starts
-        self.membership = place = place or membership_of(directory, attempt.point)
+        self.membership = membership or membership_of(directory, attempt.point)
         self.point = point = directory.work[attempt.point]
-        """The point or the search as the run's record has it."""
+        """The point or the search, as the run's manifest stores it."""
         self.stored_search = point if isinstance(point, StoredSearch) else directory.search_of(point.id)
-        """The search that this row stands for, or that chose this point."""
+        """The search that this row represents, or that chose this point."""
         load, deployment = point.load, directory.deployments[point.deployment_digest]
         result = attempt.result or PointResult(attempt.point, attempt.number, attempt.state, directory.simulated)
         self.caveats = result.caveats
@@ -113,12 +114,12 @@ class Result(Mapping[str, Any]):
         self.probe = attempt.point in directory.probes
         self.profiled = bool(point.profile)
         self.profile: dict[str, Any] | None = wire.encode(result.profile)
-        self.label = place.label
+        self.label = self.membership.label
         self.started = timestamp(result.started_at) if result.started_at else None
         self.cluster = (attempt.job.submission if attempt.job else directory.submissions[0]).cluster.name
-        self.image = _image_of(deployment)
-        self.changed = dict(place.changed)
-        self.mended_by = place.superseded_by
+        self.image = _image_label(deployment)
+        self.changed = dict(self.membership.changed)
+        self.mended_by = self.membership.superseded_by
         self.window: str = load.get("window", "whole")
         self.overloaded = result.overloaded
         self.disturbances = result.disturbances
@@ -150,39 +151,45 @@ class Result(Mapping[str, Any]):
 
     def _repr_html_(self) -> str:
         widths = {name: f"± {show(width)}" for name, width in self["ci95"].items()}
-        figures = [
-            (about.label, show(self[name]), widths.get(name, ""), name)
-            for name, about in METRICS.items()
+        lines = [
+            (metric.label, show(self[name]), widths.get(name, ""), name)
+            for name, metric in METRICS.items()
             if self[name] is not None
         ]
         return markup.html_card(
             f"{self.label} at {self.load_label} ({self.lengths_label}, {self.gpus_label}): {self.state}",
             *map(markup.html_text, [self.id, *self.notes]),
-            markup.html_table(("metric", "", "95% interval", "name"), figures) if figures else "",
+            markup.html_table(("metric", "", "95% interval", "name"), lines) if lines else "",
             simulated=self.simulated,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """One row of `slurm-bench results --json`."""
+        """Return one row of `slurm-bench results --json`."""
         fields = vars(self)
         return {key: fields[key] for key in LEADING_KEYS} | self.metrics | {key: fields[key] for key in _TRAILING_KEYS}
 
     @property
     def is_trusted(self) -> bool:
-        """Whether its figures stand: it succeeded, and no profiler slowed it."""
+        """Whether the row's metrics can be trusted: the point succeeded, and no profiler slowed it."""
         return self.state == "succeeded" and not self.profiled
 
     def judged(self, name: str) -> Any:
-        """A key's value for a limit or a ranking. An overloaded point's latencies only say how long it ran."""
+        """Return the value that SLOs and rankings use.
+
+        For the latencies of an overloaded point this is None, because they only reflect how long the point ran.
+        """
         return None if self.overloaded and name in LATENCY_METRICS else self[name]
 
     def workload(self, metrics: Collection[str] = (), fakes: Collection[str] | None = None) -> Workload:
-        """What a point must share with this one to be ranked against it by these metrics."""
+        """Return what another point must share with this one to be ranked against it by these metrics.
+
+        `fakes`, if given, is used in place of the fakes that the row has recorded.
+        """
         return workload_of(self.point.load, self.model, fakes or self.fakes, self.simulated, metrics)
 
     @property
     def each_start(self) -> Sequence[Result]:
-        """The rows whose mean it is, one for each server start. A point of one start gives only itself."""
+        """The rows that this row is the mean of, one for each server start. With one start, that is the row itself."""
         return self._starts or [self]
 
     @property
@@ -192,7 +199,7 @@ class Result(Mapping[str, Any]):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What the recipe set, by dotted path."""
+        """The settings that the recipe gave this point, by dotted path."""
         settings = self.directory.settings_of(self.id) | {"load.concurrency": self.concurrency}
         settings.pop("load.salt", None)
         settings.pop("load.start", None)
@@ -200,30 +207,30 @@ class Result(Mapping[str, Any]):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """Commands, environment, images, versions, nodes and seed."""
+        """How the point was run: its commands, environment, images, versions, nodes and seed."""
         stored = self.directory.masked(files.read_json(self.folder / RESULT))
         return dict(stored.get("provenance") or {}) if isinstance(stored, dict) else {}
 
     @property
     def series(self) -> str:
-        """Its variant, and all that the sweep set. `label` is the short form."""
+        """The long name of the row's series: its variant and all its swept values. `label` is the short name."""
         return series_of(self.variant or self.directory.manifest.benchmark, self.swept)
 
     @property
     def load_label(self) -> str:
-        """Its concurrency, its rate or the speed of its trace, in words."""
+        """The point's concurrency, rate or trace speed, in words."""
         if "trace" in self.point.load:
             return f"trace speed {self.point.load.get('speed', 1):g}"
         return f"{self.rate:g} requests/s" if self.rate else f"concurrency {self.concurrency}"
 
     @property
     def is_search(self) -> bool:
-        """Whether the row stands for a search that has not succeeded, and not for a point."""
+        """Whether the row represents a search that has not succeeded, rather than a point."""
         return isinstance(self.point, StoredSearch)
 
     @cached_property
     def _trial_id(self) -> str:
-        """The row's own id, or the id of the search's trial that this point only measures with a larger sample."""
+        """The row's id or, if the point only repeats a search's trial with another sample size, that trial's id."""
         parent = self.directory.work.get(self.parent or "")
         if not parent or not self.directory.search_of(parent.id) or self.profiled:
             return self.id
@@ -239,78 +246,79 @@ class Result(Mapping[str, Any]):
 
     @property
     def slos(self) -> list[str]:
-        """The limits that it answers. The row of a search that has not succeeded stands for all of its limits."""
+        """The SLOs for which this point is the answer. The row of a search that has not succeeded has all its SLOs."""
         return list(self.point.search["where"]) if isinstance(self.point, StoredSearch) else self.answered_slos
 
     @property
     def search_precision(self) -> float:
-        """The share by which a search's answer may fall short of the best load; 0 for any other point."""
+        """The fraction by which a search's answer may fall short of the best load. It is 0 for any other point."""
         search = self.directory.search_of(self._trial_id) if self.answered_slos else None
         planned = self.directory.planned(search.id) if search else None
         return planned.search.precision if isinstance(planned, PlannedSearch) else 0
 
     @property
-    def is_an_extra(self) -> bool:
-        """Whether `rerun --set` added it to what the recipe planned, and it stands for no planned point."""
-        return bool(self.parent) and not self.membership.supersedes_error and not self.answered_slos
-
-    @property
     def change(self) -> str:
-        """What `rerun --set` changed in it, if anything."""
+        """The settings that `rerun --set` changed in this point, in words, or an empty string."""
         return " ".join(labels.words(self.changed))
 
     @property
     def notes(self) -> list[str]:
-        """What must be said wherever its figures are shown."""
-        said = [self.error["message"].partition("\n")[0]] if self.error else []
+        """The sentences that must be shown wherever the row's metrics are: its errors, and then its remarks."""
+        errors = [self.error["message"].partition("\n")[0]] if self.error else []
         if self.failed_rerun:
-            said.append(failure_in_words(self.failed_rerun))
-        return said + self.remarks
+            errors.append(failure_in_words(self.failed_rerun))
+        return errors + self.remarks
 
     @property
     def remarks(self) -> list[str]:
-        """Its notes, without those of errors."""
-        said = [f"The metrics are the mean of {self.starts} server starts."] if self.starts > 1 else []
+        """The row's notes without its errors."""
+        remarks = [f"The metrics are the mean of {self.starts} server starts."] if self.starts > 1 else []
         if self.mended_by:
-            said.append(f"It is superseded by {self.mended_by}.")
+            remarks.append(f"It is superseded by {self.mended_by}.")
         if self.changed:
-            said.append(f"Run with {self.change}.")
+            remarks.append(f"Run with {self.change}.")
         if self.profiled:
-            said.append("Profiled, which slows the servers. `fetch --large` brings its traces.")
+            remarks.append("Profiled, which slows the servers. `fetch --large` brings its traces.")
         if self["total_tokens_per_dollar"] and (self.gpus_held or 0) > self.gpus:
-            said.append(f"Its cost counts the {self.gpus_held} GPUs that the job held, of which it used {self.gpus}.")
-        said += [f"{fake} fakes the output." for fake in self.fakes]
+            remarks.append(
+                f"Its cost counts the {self.gpus_held} GPUs that the job held, of which it used {self.gpus}."
+            )
+        remarks += [f"{fake} fakes the output." for fake in self.fakes]
         if (accuracy := self.accuracy) and accuracy["score"] is not None:
             override = f", with the override {json.dumps(accuracy['override'])}" if accuracy["override"] else ""
-            said.append(f"{accuracy['task']} scored {accuracy['score']:.3f}{override}.")
-        return [*said, *(["Reused from an earlier run."] if self.reused else []), *self.warnings]
+            remarks.append(f"{accuracy['task']} scored {accuracy['score']:.3f}{override}.")
+        return [*remarks, *(["Reused from an earlier run."] if self.reused else []), *self.warnings]
 
     @property
     def gpus_label(self) -> str:
-        """The GPU count that must stand beside any figure."""
+        """The GPU count in words, which must be shown beside any metric."""
         return markup.count(self.gpus, "GPU")
 
     @property
     def lengths_label(self) -> str:
-        """The lengths that must stand beside any figure."""
+        """The input and output lengths in words, which must be shown beside any metric."""
         return f"ISL {self.isl or 'varies'}, OSL {self.osl or 'varies'}"
 
 
-def grouped(rows: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
-    """In the order of each group's first row."""
-    groups: dict[Key, list[Result]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Group items by a key. The groups are in the order of their first items."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
-def by_load(rows: Iterable[Result]) -> list[Result]:
+def series_key(row: Result) -> tuple[Path, str]:
+    """Return a key that is equal for the rows of one series of one run."""
+    return row.directory.path, row.label
+
+
+def sorted_by_load(rows: Iterable[Result]) -> list[Result]:
     return sorted(rows, key=lambda row: level_of(row.point.load))
 
 
-def in_order(rows: Iterable[Result]) -> list[Result]:
-    """By series as the recipe has them, then by lengths, then by load."""
-    series = grouped(rows, lambda row: row.label).values()
-    return [
-        row for own in series for line in grouped(own, lambda row: row.lengths_label).values() for row in by_load(line)
-    ]
+def sorted_for_display(rows: Iterable[Result]) -> list[Result]:
+    """Sort rows by series in the recipe's order, then by lengths, then by load."""
+    all_series = grouped(rows, lambda row: row.label).values()
+    curves = [curve for series in all_series for curve in grouped(series, lambda row: row.lengths_label).values()]
+    return [row for curve in curves for row in sorted_by_load(curve)]

@@ -1,4 +1,4 @@
-"""For each limit of a run's searches: the best layout, and how the others ended."""
+"""Rank the layouts of a run's searches for each SLO, and say how each search ended."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from slurm_bench.contract.results import show
 from slurm_bench.contract.search import SearchRecord
 from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison.point_comparison import noise_between
-from slurm_bench.results.result import Result
+from slurm_bench.results.result import Result, grouped
 from slurm_bench.results.workloads import by_workload
 from slurm_bench.run import searches
 from slurm_bench.run.searches import SearchStatus
@@ -18,39 +18,49 @@ from slurm_bench.run.store.attempts import Attempt
 from slurm_bench.run.store.directory import RunDirectory
 
 
-def figures_of(row: Result, names: Sequence[str]) -> str:
-    def one(name: str) -> str:
-        width = f" ± {show(row['ci95'][name])}" if name in row["ci95"] else ""
-        return f"{METRICS[name].words} {show(row[name])}{width} {METRICS[name].unit}".strip()
-
-    return ", ".join(one(name) for name in dict.fromkeys(names) if name in METRICS)
+def _with_interval(row: Result, name: str) -> str:
+    width = f" ± {show(row.ci95[name])}" if name in row.ci95 else ""
+    return f"{METRICS[name].words} {show(row[name])}{width} {METRICS[name].unit}".strip()
 
 
-def sentence(row: Result, maximize: str, where: str | None) -> str:
-    names = [maximize, *(Condition(where).names if where else ())]
-    return f"{row.label} at {row.load_label} ({row.lengths_label}, {row.gpus_label}): {figures_of(row, names)}."
+def reported_metrics(maximize: str, where: str | None) -> list[str]:
+    """Return the metric that is maximized, and then the metrics that the SLO `where` names."""
+    constrained = Condition(where).names if where else []
+    return list(dict.fromkeys([maximize, *(name for name in constrained if name in METRICS)]))
+
+
+def describe_point(row: Result, maximize: str, where: str | None) -> str:
+    """Return a sentence that names a point, with its values of the maximized metric and of the SLO's metrics."""
+    values = ", ".join(_with_interval(row, name) for name in reported_metrics(maximize, where))
+    return f"{row.label} at {row.load_label} ({row.lengths_label}, {row.gpus_label}): {values}."
+
+
+def placeholder_row(run: RunDirectory, search: str) -> Result:
+    """Return a row that has a search's planned settings and no metrics. A search that was pruned has no other row."""
+    return Result(run, Attempt(search, 1, None, "pending"))
 
 
 @dataclass(frozen=True)
-class Entry:
+class LayoutSearch:
+    """One layout's search for one SLO."""
+
     search: SearchStatus
     record: SearchRecord
     row: Result | None
-    """The answer's."""
+    """The row of the search's answer, if it has one."""
 
     @property
     def outcome(self) -> str:
-        search = self.search
-        return search.message if search.ending else f"It has not ended: {search.bracket}."
+        return self.search.message if self.search.ending else f"It has not ended: {self.search.bracket}."
 
 
 @dataclass(frozen=True)
-class Question:
-    """One limit, among layouts of the same workload. The best comes first."""
+class SearchRanking:
+    """The searches of competing layouts for one SLO and one workload, with the best layout first."""
 
     where: str
     maximize: str
-    entries: list[Entry]
+    entries: list[LayoutSearch]
     workload: str = ""
     """The title of the workload, if the run's searches have several."""
 
@@ -59,42 +69,36 @@ class Question:
         return f"The best within {self.where}" + (f", for {self.workload}" if self.workload else "")
 
     @property
-    def figures(self) -> list[str]:
-        return list(dict.fromkeys([self.maximize, *(name for name in Condition(self.where).names if name in METRICS)]))
-
-    @property
     def verdict(self) -> list[str]:
-        best, *others = (entry.row for entry in self.entries)
+        """The sentences that name the best layout, and say how certain that is."""
+        best, *others = self.entries
         is_open = any(not entry.search.ending for entry in self.entries)
-        if not best:
+        if not best.row:
             return ["There is no answer yet." if is_open else "No answer was found."]
-        said = [sentence(best, self.maximize, self.where)]
-        if tied := [row.label for row in others if row and self._is_tied(best, row)]:
-            said.append(f"Too close to call against {', '.join(tied)}.")
-        return said + (["Some searches have not ended, and may do better."] if is_open else [])
+        sentences = [describe_point(best.row, self.maximize, self.where)]
+        if tied := [row.label for other in others if (row := other.row) and self._is_tied(best.row, row, other.search)]:
+            sentences.append(f"Too close to call against {', '.join(tied)}.")
+        return sentences + (["Some searches have not ended, and may do better."] if is_open else [])
 
-    def _is_tied(self, best: Result, other: Result) -> bool:
-        """Within the noise, or within what the other's bracket leaves open."""
-        noise = noise_between(best, other, self.maximize)
-        search = next(entry.search for entry in self.entries if entry.row is other)
+    def _is_tied(self, best: Result, other: Result, search: SearchStatus) -> bool:
+        """Return whether `other` could equal `best`, given the noise and the untried loads in its search's bracket."""
         level = other.rate or other.concurrency
-        room = search.over / level if search.over and search.ending == "limit" and search.over > level + 1 else 1
-        return bool(best[self.maximize] - other[self.maximize] * room <= noise)
+        headroom = search.over / level if search.over and search.ending == "limit" and search.over > level + 1 else 1
+        return bool(best[self.maximize] - other[self.maximize] * headroom <= noise_between(best, other, self.maximize))
 
 
-def questions(run: RunDirectory, rows: Sequence[Result]) -> list[Question]:
+def rank_searches(run: RunDirectory, rows: Sequence[Result]) -> list[SearchRanking]:
+    """Return a ranking for each SLO, maximized metric and workload of the run's searches."""
     by_id = {row.id: row for row in rows if row.state == "succeeded"}
     statuses = searches.statuses(run)
-    # A search that was pruned has no row, so each search's workload is read from its planned point.
-    planned = {search.id: Result(run, Attempt(search.id, 1, None, "pending")) for search in statuses}
-    members = [*planned.values(), *(row for row in rows if row.search in planned)]
-    groups = by_workload(members, [name for one in statuses for name in (one.maximize, *Condition(one.where).names)])
+    planned = {search.id: placeholder_row(run, search.id) for search in statuses}
+    metrics = [name for search in statuses for name in reported_metrics(search.maximize, search.where)]
+    groups = by_workload([*planned.values(), *(row for row in rows if row.search in planned)], metrics)
     titles = {row.id: group.title if len(groups) > 1 else "" for group in groups for row in group.rows}
-    grouped: dict[tuple[str, str, str], list[Entry]] = {}
-    for search in statuses:
-        entry = Entry(search, run.search_records[search.id], by_id.get(search.answer or ""))
-        grouped.setdefault((search.where, search.maximize, titles[search.id]), []).append(entry)
-    return [
-        Question(where, name, sorted(entries, key=lambda entry: -(entry.row[name] or 0) if entry.row else 1), title)
-        for (where, name, title), entries in grouped.items()
+    entries = [
+        LayoutSearch(search, run.search_records[search.id], by_id.get(search.answer or "")) for search in statuses
     ]
+    competing = grouped(entries, lambda entry: (entry.search.where, entry.search.maximize, titles[entry.search.id]))
+    for group in competing.values():  # The best answer comes first, and the searches without an answer last.
+        group.sort(key=lambda entry: -(entry.row[entry.search.maximize] or 0) if entry.row else 1)
+    return [SearchRanking(where, name, group, title) for (where, name, title), group in competing.items()]

@@ -1,4 +1,4 @@
-"""Join the results of a point that `load.starts` had measured on several server starts into one row."""
+"""Merge the results of a point that `load.starts` measured on several server starts into one row."""
 
 from __future__ import annotations
 
@@ -12,27 +12,29 @@ from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.result import Result, grouped
 
 _WORST_FIRST = ("failed", "invalid", "running", "pending", "cancelled")
+"""The order in which the state of a start that has not succeeded becomes the state of the merged row."""
 
 
-def _same_but_for_the_start(row: Result) -> Hashable:
+def _point_key(row: Result) -> Hashable:
+    """Return a key that is equal for the rows of points that differ only in their server start."""
     load = row.point.load
     if "start" not in load:
         return id(row)
     return row.point.deployment_digest, json.dumps({**load, "start": None}, sort_keys=True)
 
 
-def _joined(rows: list[Result]) -> Result:
+def _merge(rows: list[Result]) -> Result:
     if len(rows) == 1:
         return rows[0]
     rows.sort(key=lambda row: row.point.load["start"])
-    if unfinished := [row for row in rows if row.state != "succeeded"]:
-        worst = min(unfinished, key=lambda row: _WORST_FIRST.index(row.state))
-        if len(unfinished) == len(rows):
+    if unsuccessful := [row for row in rows if row.state != "succeeded"]:
+        worst = min(unsuccessful, key=lambda row: _WORST_FIRST.index(row.state))
+        if len(unsuccessful) == len(rows):
             return worst
-        done = f"{len(rows) - len(unfinished)} of its {len(rows)} server starts succeeded."
+        progress = f"{len(rows) - len(unsuccessful)} of its {len(rows)} server starts succeeded."
         attempt = worst.stored_attempt
         result = attempt.result or PointResult(attempt.point, attempt.number, attempt.state, worst.simulated)
-        result = result.with_caveats([Caveat("failures", f"{done} `results --attempts` has their metrics.")])
+        result = result.with_caveats([Caveat("failures", f"{progress} `results --attempts` has their metrics.")])
         return Result(worst.directory, replace(attempt, result=result), worst.membership)
     first = rows[0]
     assert first.stored_attempt.result
@@ -43,7 +45,7 @@ def _joined(rows: list[Result]) -> Result:
         first.stored_attempt.result,
         metrics=means,
         ci95=widths,
-        disturbances=[one for row in rows for one in row.disturbances],
+        disturbances=[disturbance for row in rows for disturbance in row.disturbances],
         overloaded=any(row.overloaded for row in rows),
     ).with_caveats(caveat for row in rows for caveat in row.caveats)
     failed_rerun = next(filter(None, (row.rerun_that_failed for row in rows)), None)
@@ -51,5 +53,8 @@ def _joined(rows: list[Result]) -> Result:
 
 
 def joined(rows: Sequence[Result]) -> list[Result]:
-    """One row for each point of a run. It has the starts' mean if all have succeeded, or else the worst state."""
-    return [_joined(own) for own in grouped(rows, _same_but_for_the_start).values()]
+    """Return one row for each point of a run.
+
+    The row has the mean of the point's starts if all of them have succeeded. Otherwise it has the worst state.
+    """
+    return [_merge(group) for group in grouped(rows, _point_key).values()]

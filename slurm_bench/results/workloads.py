@@ -10,7 +10,6 @@ from typing import Any
 
 from slurm_bench.results import frames
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec.workload import Workload
 
 _ARRIVALS = {
     "closed": "fixed concurrency",
@@ -26,11 +25,11 @@ class WorkloadGroup:
 
     title: str
     """The lengths, and whatever else sets this workload apart from the others."""
-    workload: Workload
     rows: list[Result]
 
 
 def _in_words(name: str, value: Any, row: Result) -> str:
+    """Describe one part of a workload, such as its window, for a title. `row` is any row of that workload."""
     if name == "fakes":
         return f"faked by {' and '.join(value)}" if value else "real output"
     if name == "simulated":
@@ -45,30 +44,30 @@ def _in_words(name: str, value: Any, row: Result) -> str:
         kind = name.removesuffix("_sha256")
         return f"{PurePath(row.point.load[kind]).name} ({value[:7]})" if value else f"no {kind} file"
     if value is None:
-        value = frames.default_of(f"load.{name}", {})
+        value = frames.default_setting(f"load.{name}", {})
     return f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def by_workload(
     rows: Sequence[Result], metrics: Collection[str] = (), ignoring: Collection[str] = ()
 ) -> list[WorkloadGroup]:
-    """The rows of each workload, in the order of their first rows.
+    """Group rows by their workload, in the order of each group's first row.
 
-    `metrics` are those that will be ranked, and `ignoring` names the parts of a workload that may differ.
+    `metrics` are the metrics that will be ranked, and `ignoring` names the parts of a workload that may differ.
     """
-    # A point without a result has recorded no fakes, so it takes those of the other points of its servers.
+    # A point without a result has recorded no fakes, so it takes the fakes of other points of its deployment.
     fakes = {row.point.deployment_digest: row.fakes for row in rows if row.fakes}
     groups = grouped(rows, lambda row: row.workload(metrics, fakes.get(row.point.deployment_digest)).without(*ignoring))
-    parts = [workload.to_dict() for workload in groups]
-    names = dict.fromkeys(name for own in parts for name in own if name not in ("isl", "osl"))
-    differing = [name for name in names if any(own.get(name) != parts[0].get(name) for own in parts)]
-    found = []
-    for (workload, members), own in zip(groups.items(), parts, strict=True):
-        words = [_in_words(name, own.get(name), members[0]) for name in differing]
-        found.append(WorkloadGroup(", ".join([members[0].lengths_label, *words]), workload, members))
-    return found
+    workloads = [workload.to_dict() for workload in groups]
+    names = dict.fromkeys(name for workload in workloads for name in workload if name not in ("isl", "osl"))
+    differing = [name for name in names if any(other.get(name) != workloads[0].get(name) for other in workloads)]
+    titled = []
+    for members, workload in zip(groups.values(), workloads, strict=True):
+        words = [_in_words(name, workload.get(name), members[0]) for name in differing]
+        titled.append(WorkloadGroup(", ".join([members[0].lengths_label, *words]), members))
+    return titled
 
 
 def titles(rows: Sequence[Result], metrics: Collection[str] = (), ignoring: Collection[str] = ()) -> dict[int, str]:
-    """The title of each row's workload, by the row's `id()`."""
+    """Return the title of each row's workload, by the row's `id()`. The arguments are those of `by_workload`."""
     return {id(row): group.title for group in by_workload(rows, metrics, ignoring) for row in group.rows}

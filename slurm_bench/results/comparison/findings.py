@@ -1,166 +1,148 @@
-"""Put a comparison into words: who wins where, what differs, and what to bear in mind."""
+"""Write the sentences of a series comparison: who wins at which load, what differs, and the caveats.
+
+Throughout, `points` are the compared points of one series pair, workload and metric, in ascending order of load.
+"""
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import METRICS
-from slurm_bench.results.comparison.point_comparison import Pair, alike
-from slurm_bench.results.result import Result
+from slurm_bench.results.comparison.point_comparison import ComparedPoints, PointComparison, is_close
+from slurm_bench.results.result import Result, grouped
+from slurm_bench.results.wording import at_loads, without_numbers
 from slurm_bench.run.store.attempts import failure_in_words
 
-Labels = Mapping[str, str]
-"""The names of the arms `a` and `b`."""
-_OTHER = {"a": "b", "b": "a"}
-_FULL = 0.9
-OVERLOADED = "is overloaded"
+Names = Mapping[str, str]
+"""The names of the two series, by their sides "a" and "b"."""
+_KV_CACHE_FULL = 0.9
+"""The fraction in use from which a KV cache counts as full."""
 
 
-class Match(NamedTuple):
-    pair: Pair
-    rows: Mapping[str, Result]
-
-
-def at_loads(loads: Sequence[str]) -> str:
-    """Such as "at concurrency 8, 32" or "at 2 requests/s, 4 requests/s"."""
-    first, *others = dict.fromkeys(loads)
-    return "at " + markup.some([first, *(other.removeprefix("concurrency ") for other in others)], 8)
-
-
-def _short_of_cache(loser: Result, winner: Result) -> Iterator[str]:
+def _kv_pressure_evidence(loser: Result, winner: Result) -> Iterator[str]:
     for name, words in (("preemptions", "{} preemptions against {}"), ("queue_max", "a queue of up to {} against {}")):
         if None not in (loser[name], winner[name]) and loser[name] > winner[name]:
             yield words.format(show(loser[name]), show(winner[name]))
     use, other_use = loser["kv_use_max"] or 0, winner["kv_use_max"]
-    if use >= _FULL and other_use is not None and use > other_use and not alike(use, other_use):
+    if use >= _KV_CACHE_FULL and other_use is not None and use > other_use and not is_close(use, other_use):
         yield f"{use:.0%} of it in use against {other_use:.0%}"
 
 
-def _cause(match: Match, lost: str, labels: Labels) -> str | None:
-    if match.pair.forfeit:
-        return f"{labels[lost]} {match.pair.forfeit} there."
-    loser, winner = match.rows[lost], match.rows[_OTHER[lost]]
+def _cause_of_loss(point: ComparedPoints, lost: str, won: str, names: Names) -> str | None:
+    """Explain why the side `lost` loses at this load, if it forfeits or has the smaller KV cache."""
+    if point.outcome.forfeit:
+        return f"{names[lost]} {point.outcome.forfeit} there."
+    loser, winner = point.rows[lost], point.rows[won]
     small, large = loser["kv_capacity_tokens"], winner["kv_capacity_tokens"]
     if not (small and large and small < 0.95 * large):
         return None
-    sizes = f"{labels[lost]} has the smaller KV cache, {small:,.0f} tokens against {large:,.0f}"
-    if evidence := ", ".join(_short_of_cache(loser, winner)):
+    sizes = f"{names[lost]} has the smaller KV cache, {small:,.0f} tokens against {large:,.0f}"
+    if evidence := ", ".join(_kv_pressure_evidence(loser, winner)):
         return f"{sizes}, and is short of it there: {evidence}."
     return f"{sizes}, though nothing shows that this is why."
 
 
-def crossovers(matches: Sequence[Match], labels: Labels) -> list[dict[str, Any]]:
-    decided = [(match.pair.winner, match) for match in matches if match.pair.winner]
+def find_crossovers(points: Sequence[ComparedPoints], names: Names) -> list[dict[str, Any]]:
+    """Return the places where the winner changes from one load to the next. Ties between them are skipped."""
+    decided = [(point.outcome.winner, point) for point in points if point.outcome.winner]
     return [
         {
-            "below": before.pair.concurrency,
-            "concurrency": after.pair.concurrency,
-            "loads": [before.pair.load, after.pair.load],
-            "loser": labels[won],
-            "winner": labels[wins],
-            "cause": _cause(after, won, labels),
+            "below": before.outcome.concurrency,
+            "concurrency": after.outcome.concurrency,
+            "loads": [before.outcome.load, after.outcome.load],
+            "loser": names[old_winner],
+            "winner": names[new_winner],
+            "cause": _cause_of_loss(after, old_winner, new_winner, names),
         }
-        for (won, before), (wins, after) in pairwise(decided)
-        if won != wins
+        for (old_winner, before), (new_winner, after) in pairwise(decided)
+        if old_winner != new_winner
     ]
 
 
-def verdict(matches: Sequence[Match], labels: Labels, crossings: Sequence[dict[str, Any]], metric: str) -> list[str]:
-    pairs = [match.pair for match in matches]
-    found = [
-        f"Crossover: {crossing['loser']} wins at {crossing['loads'][0]}, and {crossing['winner']} from "
-        f"{crossing['loads'][1].removeprefix('concurrency ')}. {crossing['cause'] or ''}".strip()
-        for crossing in crossings
+def describe_forfeits(outcomes: Sequence[PointComparison], names: Names) -> list[str]:
+    """Return a phrase for each way in which a series forfeits, such as "TP8 is overloaded at 4 requests/s"."""
+    forfeited = [outcome for outcome in outcomes if outcome.winner and outcome.forfeit]
+    groups = grouped(forfeited, lambda outcome: f"{names['b' if outcome.winner == 'a' else 'a']} {outcome.forfeit}")
+    return [f"{phrase} {at_loads([outcome.load for outcome in group])}" for phrase, group in groups.items()]
+
+
+def describe_winners(
+    outcomes: Sequence[PointComparison], names: Names, crossovers: Sequence[dict[str, Any]], metric: str
+) -> list[str]:
+    """Return the sentences that say which series wins at which loads, or why neither does."""
+    sentences = [
+        f"Crossover: {crossover['loser']} wins at {crossover['loads'][0]}, and {crossover['winner']} from "
+        f"{crossover['loads'][1].removeprefix('concurrency ')}. {crossover['cause'] or ''}".strip()
+        for crossover in crossovers
     ]
-    winners = [pair.winner for pair in pairs if pair.winner]
-    undecided = [pair for pair in pairs if not pair.winner and not pair.unlike]
-    unknown = [pair.load for pair in undecided if pair.changes[metric].noise is None and pair.changes[metric].a]
-    if winners and not crossings:
-        found.append(
-            f"{labels[winners[0]]} wins at {len(winners)} of {markup.count(len(pairs), 'load')}, and loses at none."
-        )
-    if not winners and len(unknown) < len(undecided):
-        where = "" if len(undecided) == len(pairs) else f" {at_loads([pair.load for pair in undecided])}"
-        found.append(f"No change{where} is larger than its noise.")
-    forfeits: dict[str, list[str]] = {}
-    for pair in pairs:
-        if pair.winner and pair.forfeit:
-            forfeits.setdefault(f"{labels[_OTHER[pair.winner]]} {pair.forfeit}", []).append(pair.load)
-    found += [f"{what} {at_loads(loads)}, which counts as a loss." for what, loads in forfeits.items()]
-    found += dict.fromkeys(f"No winner is named, as {pair.unlike}." for pair in pairs if pair.unlike)
-    if unknown:
-        found.append(
-            f"No winner is named {at_loads(unknown)}: the noise is not known. "
+    winners = [outcome.winner for outcome in outcomes if outcome.winner]
+    undecided = [outcome for outcome in outcomes if not outcome.winner and not outcome.unlike]
+    unknown_noise = [outcome.load for outcome in undecided if outcome.changes[metric].has_unknown_noise]
+    if winners and not crossovers:
+        loads = markup.count(len(outcomes), "load")
+        sentences.append(f"{names[winners[0]]} wins at {len(winners)} of {loads}, and loses at none.")
+    if not winners and len(unknown_noise) < len(undecided):
+        where = "" if len(undecided) == len(outcomes) else f" {at_loads([outcome.load for outcome in undecided])}"
+        sentences.append(f"No change{where} is larger than its noise.")
+    sentences += [f"{phrase}, which counts as a loss." for phrase in describe_forfeits(outcomes, names)]
+    sentences += dict.fromkeys(f"No winner is named, as {outcome.unlike}." for outcome in outcomes if outcome.unlike)
+    if unknown_noise:
+        sentences.append(
+            f"No winner is named {at_loads(unknown_noise)}: the noise is not known. "
             "It takes two waves of requests, or load.repeats for a reading of the servers'."
         )
-    return found
+    return sentences
 
 
-def of_settings(settings: Mapping[str, list[Any]]) -> list[str]:
+def describe_settings(settings: Mapping[str, list[Any]]) -> list[str]:
     return [f"{path}: {json.dumps(a)} in A, {json.dumps(b)} in B." for path, (a, b) in settings.items()]
 
 
-def differences(matches: Sequence[Match], labels: Labels, settings: Mapping[str, list[Any]]) -> list[str]:
-    found = of_settings(settings)
-    for a, b in (match.rows.values() for match in matches):
+def describe_differences(points: Sequence[ComparedPoints], names: Names) -> Iterator[str]:
+    """Yield what else sets the sides apart: the searches' answers, telemetry, fakes, reruns and reused results."""
+    for a, b in (point.rows.values() for point in points):
         if a.answered_slos and b.answered_slos:
-            found.append(
-                f"Each is its search's answer within {a.answered_slos[0]}: {a.load_label} in A, {b.load_label} in B."
-            )
-    for pair in [match.pair for match in matches if match.pair.telemetry][-1:]:
-        found += [
-            f"{METRICS[name].label} at {pair.load}: {show(a)} in A, {show(b)} in B."
-            for name, (a, b) in pair.telemetry.items()
-            if a is not None and b is not None
-        ]
-    for arm, label in labels.items():
-        fakes = dict.fromkeys(fake for match in matches for fake in match.rows[arm].fakes)
-        found += [f"In {label}, {fake} fakes the output." for fake in fakes]
-        rows = [match.rows[arm] for match in matches]
-        if not all(row.changed == rows[0].changed for row in rows):
-            extras = [row for row in rows if row.changed and not row.membership.supersedes_error]
-            found += [f"{label} at {row.load_label} was run with {row.change}." for row in extras]
-        found += setbacks(label, rows)
+            yield f"Each is its search's answer within {a.answered_slos[0]}: {a.load_label} in A, {b.load_label} in B."
+    if highest := next((point.outcome for point in reversed(points) if point.outcome.telemetry), None):
+        for metric, (old, new) in highest.telemetry.items():
+            if old is not None and new is not None:
+                yield f"{METRICS[metric].label} at {highest.load}: {show(old)} in A, {show(new)} in B."
+    for side, name in names.items():
+        rows = [point.rows[side] for point in points]
+        yield from dict.fromkeys(f"In {name}, {fake} fakes the output." for row in rows for fake in row.fakes)
+        if any(row.changed != rows[0].changed for row in rows):
+            changed = [row for row in rows if row.changed and not row.membership.supersedes_error]
+            yield from (f"{name} at {row.load_label} was run with {row.change}." for row in changed)
+        yield from hidden_failures(name, rows)
         if reused := [row.load_label for row in rows if row.reused]:
-            found.append(f"{label} {at_loads(reused)} was reused from an earlier run, and not measured again.")
-    counted = [row for match in matches if not match.pair.forfeit for row in match.rows.values()]
-    return found + [f"{row.id} is invalid." for row in counted if row.state == "invalid"]
+            yield f"{name} {at_loads(reused)} was reused from an earlier run, and not measured again."
+    counted = [row for point in points if not point.outcome.forfeit for row in point.rows.values()]
+    yield from (f"{row.id} is invalid." for row in counted if row.state == "invalid")
 
 
-def setbacks(name: str, rows: Sequence[Result]) -> list[str]:
-    """What a series' figures do not show: a failure that a changed copy has mended, or a rerun that failed."""
-    found = []
+def hidden_failures(name: str, rows: Sequence[Result]) -> Iterator[str]:
+    """Yield the failures that a series' metrics do not show: points that were superseded, and reruns that failed."""
     for row in rows:
-        if row.membership.supersedes_error:
-            kind = row.membership.supersedes_error
-            found.append(f"{name} at {row.load_label} failed as planned ({kind}), and ran with {row.change}.")
+        if kind := row.membership.supersedes_error:
+            yield f"{name} at {row.load_label} failed as planned ({kind}), and ran with {row.change}."
         if row.failed_rerun:
-            found.append(f"{name} at {row.load_label}: {failure_in_words(row.failed_rerun)}")
-    return found
+            yield f"{name} at {row.load_label}: {failure_in_words(row.failed_rerun)}"
 
 
-def kind_of(warning: str) -> str:
-    """Equal for warnings that differ only in their numbers."""
-    return re.sub(r"[-+]?\d[\d,.]*", "", warning)
-
-
-def caveats(matches: Sequence[Match], labels: Labels, metric: str) -> list[str]:
-    """The points' own warnings. Those that differ only in their numbers are given once, as at the highest load."""
-    found = []
-    for arm, label in labels.items():
+def describe_caveats(points: Sequence[ComparedPoints], names: Names) -> Iterator[str]:
+    """Yield the points' warnings. Warnings that differ only in their numbers are quoted once, from the highest load."""
+    for side, name in names.items():
         kinds: dict[str, dict[str, str]] = {}
-        for match in matches:
-            for caveat in match.rows[arm].caveats:
-                if caveat.code != "few_requests" or METRICS[metric].statistic in ("p90", "p99"):
-                    kinds.setdefault(kind_of(caveat.message), {})[match.pair.load] = caveat.message
-        for warnings in kinds.values():
-            *others, highest = warnings
+        for point in points:
+            for caveat in point.rows[side].caveats:
+                if caveat.code != "few_requests" or METRICS[point.metric].statistic in ("p90", "p99"):
+                    kinds.setdefault(without_numbers(caveat.message), {})[point.outcome.load] = caveat.message
+        for message_by_load in kinds.values():
+            *others, highest = message_by_load
             likewise = f" Likewise {at_loads(others)}." if others else ""
-            found.append(f"{label} at {highest}: {warnings[highest]}{likewise}")
-    return found
+            yield f"{name} at {highest}: {message_by_load[highest]}{likewise}"

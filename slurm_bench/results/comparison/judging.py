@@ -1,4 +1,4 @@
-"""The metrics that a point is judged by. They are those that its load leaves for the server to decide."""
+"""Choose the metrics by which a point is judged: the ones that its load leaves for the servers to determine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from slurm_bench.spec.workload import is_open_loop
 
 
 def is_paced(row: Result) -> bool:
-    """Whether the point's throughput is only the load that it was offered.
+    """Return whether the point's throughput is only the load that it was offered.
 
     That is so at a rate and under a trace, unless the servers fell behind or a search chose the rate.
     """
@@ -16,12 +16,12 @@ def is_paced(row: Result) -> bool:
 
 
 def follows_the_offered_load(metric: str) -> bool:
-    """Whether a paced point has the same value of this metric however fast its servers are."""
+    """Return whether a paced point has the same value of this metric however fast its servers are."""
     return metric not in LATENCY_METRICS and METRICS[metric].higher_is_better is not None
 
 
-def latencies_of(row: Result) -> list[str]:
-    """TTFT and TPOT, as far as the point has them. A response that was not streamed has only its end-to-end latency."""
+def latency_metrics(row: Result) -> list[str]:
+    """Return TTFT and TPOT, as far as the point has them. Without streaming, it has only its end-to-end latency."""
     if not row["requests"]:
         return [TTFT]
     return [name for name in (TTFT, TPOT) if row[name] is not None] or [E2E]

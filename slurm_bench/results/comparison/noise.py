@@ -1,4 +1,4 @@
-"""How far two figures can differ by chance: within one server start, and from one start to the next.
+"""Compute how far two values of a metric can differ by chance: within one server start, and between starts.
 
 docs/comparing.md describes the method.
 """
@@ -15,19 +15,21 @@ from itertools import pairwise
 from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS
 
 ONE_SIDE = 0.025
-"""The chance that noise alone takes a figure out of one side of its 95% interval."""
+"""The chance that noise alone takes a value beyond one given end of its 95% interval."""
 _WEIGHT_OF_THE_DEFAULT = 10
-"""Beside an estimate from earlier runs, the default counts as this many degrees of freedom."""
+"""When the default is blended with an estimate from earlier runs, it counts as this many degrees of freedom."""
 _FREEDOM_OF_A_GAP = 0.6
-"""Neighbouring gaps share a run, so each is worth less than one degree of freedom."""
+"""The degrees of freedom that each gap adds. This is less than 1, because neighbouring gaps share a run."""
 _OUTLYING_GAP = 5
-"""A gap of this many times the median gap is a real change or a bad night, and is not noise."""
+"""A gap of more than this many times the median gap is a real change or an outlier run, and is not noise."""
 _ENOUGH_GAPS = 4
+"""The fewest gaps between successive runs from which the noise is estimated."""
 _AS_GOOD_AS_NORMAL = 200
+"""Above this many degrees of freedom, the normal distribution is used in place of Student's."""
 
 
 def _upper_tail(t: float, freedom: int) -> float:
-    """The share of Student's distribution above `t`, by the finite series for whole degrees of freedom."""
+    """Return the probability that Student's t exceeds `t`, by the finite series for whole degrees of freedom."""
     angle = math.atan(t / math.sqrt(freedom))
     is_odd = freedom % 2 == 1
     term = math.cos(angle) if is_odd else 1.0
@@ -41,7 +43,10 @@ def _upper_tail(t: float, freedom: int) -> float:
 
 @cache
 def deviations(chance: float, freedom: int | None = None) -> float:
-    """How many standard deviations noise exceeds with this chance. `freedom` is None if the deviation is known."""
+    """Return the one-sided critical value: the number of standard deviations that noise exceeds with this chance.
+
+    `freedom` is the degrees of freedom of an estimated deviation, or None if the deviation is known.
+    """
     low = statistics.NormalDist().inv_cdf(1 - chance)
     if freedom is None or freedom > _AS_GOOD_AS_NORMAL:
         return low
@@ -54,20 +59,23 @@ def deviations(chance: float, freedom: int | None = None) -> float:
 
 @dataclass(frozen=True)
 class StartNoise:
-    """The standard deviation of a figure between server starts, as a share of the figure."""
+    """The standard deviation of a metric between server starts, as a fraction of the metric's value."""
 
     deviation: float
     freedom: int | None
     """The degrees of freedom of the estimate, or None for the default."""
     source: str
-    """`default`, `starts` or `history`."""
+    """Where the deviation comes from: `default`, `starts` or `history`."""
 
 
 DEFAULT = StartNoise(DEFAULT_BETWEEN_STARTS, None, "default")
 
 
 def from_starts(points: Iterable[Sequence[float]], freedom: int) -> StartNoise | None:
-    """Pool the scatter of points that were each measured on several starts. None if they say too little."""
+    """Pool the variances of points that were each measured on several starts. Return None if there are too few.
+
+    `points` holds, for each point, the value that each of its starts gave.
+    """
     variances = [statistics.variance(map(math.log, values)) for values in points if len(values) > 1 and min(values) > 0]
     if freedom < 2 or not variances:
         return None
@@ -75,14 +83,14 @@ def from_starts(points: Iterable[Sequence[float]], freedom: int) -> StartNoise |
 
 
 def gaps_of(values: Sequence[float]) -> list[float]:
-    """The relative change from each run to the next."""
+    """Return the gaps of a time series: the absolute log ratio between each run's value and the next run's."""
     return [abs(math.log(new / old)) for old, new in pairwise(values) if old > 0 and new > 0]
 
 
 def from_gaps(gaps: Sequence[float], assumed: float = DEFAULT_BETWEEN_STARTS) -> StartNoise:
-    """Estimate the scatter between runs from the gaps between neighbours, which a few real changes hardly move.
+    """Estimate the deviation between runs from the gaps between neighbours, which a few real changes hardly move.
 
-    A few runs can be alike by luck, so an estimate below `assumed` is weighed against it.
+    A few runs can be alike by luck, so an estimate below `assumed` is blended with `assumed`.
     """
     if len(gaps) < _ENOUGH_GAPS:
         return StartNoise(assumed, None, "default")
@@ -98,33 +106,33 @@ def from_gaps(gaps: Sequence[float], assumed: float = DEFAULT_BETWEEN_STARTS) ->
 
 @dataclass(frozen=True)
 class Spread:
-    """All that makes the ratio of two figures uncertain."""
+    """The sources of uncertainty in the ratio of A's value to B's."""
 
     a: float | None
     b: float | None
-    """The half-width of each figure's 95% interval within its server starts, if it is known."""
+    """The half-width of each side's 95% interval within its server starts, if it is known."""
     starts: StartNoise = DEFAULT
     weight: float = math.sqrt(2)
-    """How many times the deviation between starts reaches the ratio. It is 0 if both figures come from one start."""
+    """The factor by which the deviation between starts enters the ratio. It is 0 if both values come from one start."""
     precision: float = 0
-    """The share by which a search's answer may fall short of the best load."""
+    """The fraction by which a search's answer may fall short of the best load."""
 
     @property
     def is_known(self) -> bool:
         return self.a is not None and self.b is not None
 
     def margin(self, a: float, b: float, points: int = 1, series: int = 1) -> float:
-        """The largest change from `a` towards `b`, as a share of `a`, that noise alone explains.
+        """Return the largest change from `a` towards `b`, as a fraction of `a`, that noise alone explains.
 
-        A gate tests many `points` on many `series` at once, and so needs a wider margin for each to be as sure.
+        A gate tests many `points` of many `series` at once, and needs a wider margin for the same overall confidence.
         """
-        between = deviations(ONE_SIDE / series, self.starts.freedom) * self.starts.deviation * self.weight
+        between_starts = deviations(ONE_SIDE / series, self.starts.freedom) * self.starts.deviation * self.weight
         widened = deviations(ONE_SIDE / points) / deviations(ONE_SIDE)
-        first, second = (self.a or 0) * widened, (self.b or 0) * widened
-        of_difference = math.hypot(first / a, second / a, between * math.hypot(1, b / a) / math.sqrt(2))
+        width_a, width_b = (self.a or 0) * widened, (self.b or 0) * widened
+        of_difference = math.hypot(width_a / a, width_b / a, between_starts * math.hypot(1, b / a) / math.sqrt(2))
         if b <= 0:
             return of_difference + self.precision
-        # A figure that has grown severalfold has an interval that has grown with it, which must not hide the change.
-        reach = math.hypot(first / a, second / b, between)
-        of_ratio = math.expm1(min(reach, 10)) if b > a else -math.expm1(-reach)
+        # When a value has grown severalfold, its interval has grown with it, and that must not hide the change.
+        log_margin = math.hypot(width_a / a, width_b / b, between_starts)
+        of_ratio = math.expm1(min(log_margin, 10)) if b > a else -math.expm1(-log_margin)
         return min(of_difference, of_ratio) + self.precision

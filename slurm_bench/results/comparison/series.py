@@ -1,8 +1,9 @@
-"""Which series a comparison holds against which."""
+"""Choose the pairs of series that a comparison compares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from slurm_bench import markup
@@ -10,10 +11,11 @@ from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import matches
 from slurm_bench.results import columns, frames
-from slurm_bench.results.result import Result, grouped
+from slurm_bench.results.result import Result, grouped, series_key
 from slurm_bench.spec.workload import ALONG_A_SERIES, Workload
 
-_OF_THE_LAYOUT = ("variant", "label", "gpus", *labels.LAYOUT)
+_LAYOUT_PATHS = ("variant", "label", "gpus", *labels.LAYOUT)
+"""The values of `--by` that themselves change the layout, so that the two series of a pair cannot share one."""
 
 
 class Series(NamedTuple):
@@ -22,7 +24,7 @@ class Series(NamedTuple):
 
     @property
     def typical(self) -> Result:
-        """A row with the series' own settings."""
+        """A row that represents the series' settings: if possible, one that `rerun --set` has not changed."""
         return min(self.rows, key=lambda row: bool(row.changed))
 
     @property
@@ -31,61 +33,73 @@ class Series(NamedTuple):
 
 
 SeriesPair = tuple[Series, Series]
+"""The series of side A, which is the baseline, and the series of side B."""
 
 
-def _series(rows: Sequence[Result], with_run: bool = False) -> list[Series]:
+def choose_pairs(
+    a: Sequence[Result], b: Sequence[Result] | None, variants: Sequence[str], by: str | None
+) -> list[SeriesPair]:
+    """Return the series pairs that the options of `compare` ask for. Raise `InputError` for invalid options."""
+    if len(variants) not in (0, 2):
+        raise InputError("Name two variants, or none.")
+    if variants and by:
+        raise InputError("--variants and --by each choose the two sides. Give one of them.")
+    if variants:
+        old, new = _find_by_name(variants[0], a), _find_by_name(variants[1], a if b is None else b)
+        return list(product(old, new)) if len(old) == 1 or len(new) == 1 else _nearest_pairs(old, new)
+    if by:
+        return _pairs_by_setting([*a, *(b or ())], by)
+    return _pairs_within_run(a) if b is None else _pairs_across_runs(a, b)
+
+
+def baseline_rows(
+    a: Sequence[Result], b: Sequence[Result] | None, variants: Sequence[str], by: str | None
+) -> Sequence[Result]:
+    """Return the rows of side A that a gate must account for, even if their series is in no pair."""
+    if by:
+        return next(iter(grouped([*a, *(b or ())], lambda row: columns.cell(row, by)).values()), [])
+    return a if b is not None and not variants else ()
+
+
+def _split(rows: Sequence[Result], with_run: bool = False) -> list[Series]:
+    """Split rows into series. Their names include the run's with `with_run`, or if the rows are of several runs."""
     with_run = with_run or len({row.directory.path for row in rows}) > 1
-    groups = grouped(rows, lambda row: (row.directory.path, row.label)).values()
-    return [Series(f"{own[0].run} {own[0].label}" if with_run else own[0].label, own) for own in groups]
+    groups = grouped(rows, series_key).values()
+    return [Series(f"{group[0].run} {group[0].label}" if with_run else group[0].label, group) for group in groups]
 
 
 def _distance(a: Series, b: Series) -> int:
-    deployments = [
-        {path: value for path, value in arm.typical.settings.items() if path not in ALONG_A_SERIES} for arm in (a, b)
+    """Count the settings in which two series differ. The variant's name counts as one."""
+    settings = [
+        {path: value for path, value in row.settings.items() if path not in ALONG_A_SERIES} | {"variant": row.variant}
+        for row in (a.typical, b.typical)
     ]
-    return len(frames.differing(deployments)) + int(a.typical.variant != b.typical.variant)
+    return len(frames.differing(settings))
 
 
-def _nearest(first: Sequence[Series], second: Sequence[Series], same_layout: bool = False) -> list[SeriesPair]:
-    """The pairs in which each is the other's likeliest partner."""
-    candidates = [(a, b) for a in first for b in second if not same_layout or a.layout == b.layout]
-    distances = [_distance(*duel) for duel in candidates]
+def _nearest_pairs(old: Sequence[Series], new: Sequence[Series], same_layout: bool = False) -> list[SeriesPair]:
+    """Return the pairs in which each series is the other's nearest by `_distance`."""
+    candidates = [(a, b, _distance(a, b)) for a, b in product(old, new) if not same_layout or a.layout == b.layout]
     least: dict[int, int] = {}
-    for duel, distance in zip(candidates, distances, strict=True):
-        least |= {id(arm): min(distance, least.get(id(arm), distance)) for arm in duel}
-    pairs = zip(candidates, distances, strict=True)
-    return [duel for duel, distance in pairs if all(least[id(arm)] == distance for arm in duel)]
+    for a, b, distance in candidates:
+        least |= {id(series): min(distance, least.get(id(series), distance)) for series in (a, b)}
+    return [(a, b) for a, b, distance in candidates if least[id(a)] == least[id(b)] == distance]
 
 
-def _called(name: str, series: Sequence[Series]) -> list[Series]:
-    """By label, by the long name of a series, by variant, or else by a glob on labels."""
+def _find_by_name(name: str, rows: Sequence[Result]) -> list[Series]:
+    """Find series by their label, else by their long name, else by their variant, else by a glob on their labels."""
+    candidates = _split(rows)
     for key in ("label", "series", "variant"):
-        if found := [arm for arm in series if getattr(arm.typical, key) == name]:
-            return found
-    if found := [arm for arm in series if matches(arm.typical.label, name)]:
-        return found
-    known = dict.fromkeys(word for arm in series for word in (arm.typical.label, arm.typical.variant) if word)
-    raise InputError(f'There is no variant or label "{name}". {suggest(name, known)}')
+        if named := [series for series in candidates if getattr(series.typical, key) == name]:
+            return named
+    if named := [series for series in candidates if matches(series.typical.label, name)]:
+        return named
+    words = (word for series in candidates for word in (series.typical.label, series.typical.variant) if word)
+    raise InputError(f'There is no variant or label "{name}". {suggest(name, dict.fromkeys(words))}')
 
 
-def named(a: Sequence[Result], b: Sequence[Result] | None, names: Sequence[str]) -> list[SeriesPair]:
-    first, second = _called(names[0], _series(a)), _called(names[1], _series(a if b is None else b))
-    if len(first) == len(second) == 1:
-        return [(first[0], second[0])]
-    return (
-        [(one, other) for one in first for other in second]
-        if 1 in map(len, (first, second))
-        else _nearest(first, second)
-    )
-
-
-def old_side(rows: Sequence[Result], path: str) -> list[Result]:
-    """The rows that have the first value at `path`."""
-    return next(iter(grouped(rows, lambda row: columns.cell(row, path)).values()), [])
-
-
-def by_path(rows: Sequence[Result], path: str) -> list[SeriesPair]:
-    """The first value at `path` is the old one, and every other is held against it."""
+def _pairs_by_setting(rows: Sequence[Result], path: str) -> list[SeriesPair]:
+    """Pair the series that have the first value of the setting `path` with the nearest series of each other value."""
     columns.check_name(rows, path, "path")
     sides = grouped(rows, lambda row: columns.cell(row, path))
     if len(sides) < 2:
@@ -93,55 +107,49 @@ def by_path(rows: Sequence[Result], path: str) -> list[SeriesPair]:
         hint = f"These differ: {markup.some(varying, 8)}." if varying else "No setting of the deployment differs."
         raise InputError(f"{path} is {next(iter(sides), 'not set')} at every point, so there is no old and new. {hint}")
     several_runs = len({row.directory.path for row in rows}) > 1
-    old, *others = (_series(own, several_runs) for own in sides.values())
-    duels = [duel for new in others for duel in _nearest(old, new, same_layout=path not in _OF_THE_LAYOUT)]
-    return [_told_apart(duel, path) for duel in duels]
+    old, *others = (_split(side, several_runs) for side in sides.values())
+    pairs = [pair for new in others for pair in _nearest_pairs(old, new, same_layout=path not in _LAYOUT_PATHS)]
+    return [(_with_setting(a, path), _with_setting(b, path)) if a.name == b.name else (a, b) for a, b in pairs]
 
 
-def _told_apart(duel: SeriesPair, path: str) -> SeriesPair:
-    if duel[0].name != duel[1].name:
-        return duel
-    a, b = (
-        Series(f"{arm.name} {labels.words({path: columns.value_of(arm.typical, path)})[0]}", arm.rows) for arm in duel
-    )
-    return a, b
+def _with_setting(series: Series, path: str) -> Series:
+    """Add the value of a setting to the series' name."""
+    return Series(f"{series.name} {labels.words({path: columns.get_value(series.typical, path)})[0]}", series.rows)
 
 
-def against_the_first(rows: Sequence[Result]) -> list[SeriesPair]:
-    """Each series against the first that shares a workload with it.
+def _pairs_within_run(rows: Sequence[Result]) -> list[SeriesPair]:
+    """Pair each series with the first that shares a workload with it.
 
-    The first series that fakes its output is held against the first real one, which shows what the fake changes.
+    The first series that fakes its output is paired with the first real one, which shows what the fake changes.
     """
-    series = _series(rows)
-    first_of: dict[Workload, Series] = {}
-    duels = []
-    for arm in series:
-        exact = dict.fromkeys(row.workload().without("model", "window") for row in arm.rows)
+    all_series = _split(rows)
+    first_with: dict[Workload, Series] = {}
+    pairs = []
+    for series in all_series:
+        exact = dict.fromkeys(row.workload().without("model", "window") for row in series.rows)
         workloads = [*exact, *(workload.without("fakes") for workload in exact)]
-        if first := next((first_of[workload] for workload in workloads if workload in first_of), None):
-            duels.append((first, arm))
+        if first := next((first_with[workload] for workload in workloads if workload in first_with), None):
+            pairs.append((first, series))
         for workload in workloads:
-            first_of.setdefault(workload, arm)
-    return duels or [(series[0], other) for other in series[1:]]
+            first_with.setdefault(workload, series)
+    return pairs or [(all_series[0], other) for other in all_series[1:]]
 
 
-def across(a: Sequence[Result], b: Sequence[Result]) -> list[SeriesPair]:
-    """Each series against its namesake in the other run. Where none has one, all against all."""
-    first, second = _series(a, with_run=True), _series(b, with_run=True)
-    duels = []
-    for one in first:
-        kin = [other for other in second if other.typical.series == one.typical.series]
-        kin = kin or [other for other in second if other.typical.membership.series == one.typical.membership.series]
-        alike = [other for other in kin or second if other.typical.label == one.typical.label]
-        duels += [(one, other) for other in alike or kin]
-    return list(map(_with_engines, duels or [(one, other) for one in first for other in second]))
+def _pairs_across_runs(a: Sequence[Result], b: Sequence[Result]) -> list[SeriesPair]:
+    """Pair each series with the one of the same name in the other run. If none has one, pair all with all."""
+    olds, news = _split(a, with_run=True), _split(b, with_run=True)
+    pairs = []
+    for old in olds:
+        related = [new for new in news if new.typical.series == old.typical.series]
+        related = related or [new for new in news if new.typical.membership.series == old.typical.membership.series]
+        same_label = [new for new in related or news if new.typical.label == old.typical.label]
+        pairs += [(old, new) for new in same_label or related]
+    return [(_with_engine(old, new), _with_engine(new, old)) for old, new in pairs or product(olds, news)]
 
 
-def _with_engines(duel: SeriesPair) -> SeriesPair:
-    """A label tells series apart only within its run, so two runs' series are also named by their engines."""
-    if duel[0].typical.engine == duel[1].typical.engine:
-        return duel
-    a, b = (
-        arm if arm.typical.engine in arm.name else Series(f"{arm.name} {arm.typical.engine}", arm.rows) for arm in duel
-    )
-    return a, b
+def _with_engine(series: Series, other: Series) -> Series:
+    """Add the engine to the series' name if `other` has another. A label distinguishes series only within one run."""
+    engine = series.typical.engine
+    if engine == other.typical.engine or engine in series.name:
+        return series
+    return Series(f"{series.name} {engine}", series.rows)

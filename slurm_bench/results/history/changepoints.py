@@ -1,4 +1,4 @@
-"""Find the change points of a figure that is measured again and again. docs/comparing.md describes the method."""
+"""Find the change points of a time series by binary segmentation. docs/comparing.md describes the method."""
 
 from __future__ import annotations
 
@@ -11,40 +11,49 @@ from typing import NamedTuple
 from slurm_bench.results.comparison import noise
 
 LASTING = 3
-"""How many runs in a row make a change last."""
-_SMALLEST = 0.02
+"""A change counts as lasting once it has held for this many runs in a row."""
+_SMALLEST_CHANGE = 0.02
+"""The smallest relative change that is reported."""
 _FALSE_ALARMS = 0.03
-"""The share of unchanged histories that may show a change, whatever their number of points and runs."""
+"""The fraction of unchanged histories that may show a change, whatever their number of points and runs."""
 _SPIKE = 3.5
-"""A run that lies this many standard deviations from its neighbours on both sides is a bad night."""
+"""A run that lies this many standard deviations from the median of the runs around it is an outlier."""
 _FLOOR = 1e-3
-"""A figure of zero counts as this share of the largest, so that it has a logarithm."""
+"""A value of zero counts as this fraction of the largest value, so that it has a logarithm."""
 
 
 class Step(NamedTuple):
+    """A step in a time series: the index of its first value, and the medians before and after it."""
+
     at: int
     before: float
     after: float
     is_lasting: bool
-    """If not, it is too near the end to tell."""
+    """False if the step is too near the end of the time series to know whether it lasts."""
 
 
 def _without_spikes(logs: Sequence[float], deviation: float) -> list[int]:
-    """The positions of the runs that are not among one or two bad nights. The median of five keeps a real step."""
+    """Return the indices of the runs that are not outliers.
+
+    Each run is compared with the median of the five around it, which finds one or two bad runs but keeps a real step.
+    """
     kept = list(range(len(logs)))
 
-    def is_spike(at: int) -> bool:
-        reach = min(LASTING - 1, at, len(kept) - 1 - at)
-        usual = median(logs[other] for other in kept[at - reach : at + reach + 1])
-        return abs(logs[kept[at]] - usual) > _SPIKE * deviation
+    def is_spike(index: int) -> bool:
+        reach = min(LASTING - 1, index, len(kept) - 1 - index)
+        usual = median(logs[other] for other in kept[index - reach : index + reach + 1])
+        return abs(logs[kept[index]] - usual) > _SPIKE * deviation
 
     while spikes := set(filter(is_spike, range(len(kept)))):
-        kept = [position for at, position in enumerate(kept) if at not in spikes]
+        kept = [position for index, position in enumerate(kept) if index not in spikes]
     return kept
 
 
 def _splits(sums: Sequence[float], start: int, end: int, least_score: float) -> Iterator[int]:
-    """Split where the means before and after differ most, if they differ enough, and go on within both parts."""
+    """Yield the index where the means before and after differ most, if they differ enough, and recurse on both parts.
+
+    `sums` are the prefix sums of the values, and only the values from `start` to `end` are searched.
+    """
 
     def score(at: int) -> float:
         before, after = at - start, end - at
@@ -58,20 +67,24 @@ def _splits(sums: Sequence[float], start: int, end: int, least_score: float) -> 
         yield from _splits(sums, best, end, least_score)
 
 
-def find(values: Sequence[float], scatter: noise.StartNoise, tracks: int = 1, precision: float = 0) -> list[Step]:
-    """The change points of one of a history's `tracks`. A change must also exceed a search's `precision`."""
+def find(values: Sequence[float], scatter: noise.StartNoise, series_count: int = 1, precision: float = 0) -> list[Step]:
+    """Return the steps in one time series.
+
+    `series_count` is the number of time series in the history, for which the test is widened. A step must also exceed
+    `precision`, which is that of the search if the values are a search's answers.
+    """
     if len(values) < 2 or max(values) <= 0:
         return []
     floor = _FLOOR * max(values)
     logs = [math.log(max(value, floor)) for value in values]
     kept = _without_spikes(logs, scatter.deviation)
-    chance = _FALSE_ALARMS / 2 / tracks / (len(kept) - 1)
+    chance = _FALSE_ALARMS / 2 / series_count / (len(kept) - 1)
     least_score = noise.deviations(chance, scatter.freedom) * scatter.deviation
-    sums = [0.0, *accumulate(logs[at] for at in kept)]
+    sums = [0.0, *accumulate(logs[index] for index in kept)]
     edges = [0, *_splits(sums, 0, len(kept), least_score), len(kept)]
-    levels = [median(values[at] for at in kept[start:end]) for start, end in pairwise(edges)]
+    medians = [median(values[index] for index in kept[start:end]) for start, end in pairwise(edges)]
     return [
         Step(kept[edge], before, after, len(values) - kept[edge] >= LASTING)
-        for edge, (before, after) in zip(edges[1:], pairwise(levels), strict=False)
-        if abs(after - before) > max(_SMALLEST, precision) * before
+        for edge, (before, after) in zip(edges[1:], pairwise(medians), strict=False)
+        if abs(after - before) > max(_SMALLEST_CHANGE, precision) * before
     ]

@@ -1,4 +1,4 @@
-"""A history as a plot: a line for each point, with a ring where a change began."""
+"""Plot a history, with a line for each time series and a ring at each change point."""
 
 from __future__ import annotations
 
@@ -13,52 +13,56 @@ if TYPE_CHECKING:
     from slurm_bench.results.history.history import History
     from slurm_bench.results.history.time_series import TimeSeries
 
-HIGHEST = "The highest loads, and changes"
+DEFAULT_VIEW = "The highest loads, and changes"
+"""The name of the view that a history's chart opens with."""
 
 
-def marks_of(track: TimeSeries, history: History) -> list[str]:
-    """For each run, the change that began in it. A failure has no figure, so it is marked at the run before."""
+def change_labels(series: TimeSeries, history: History) -> list[str]:
+    """Return a label for each run in which a change began, and "" for the others.
+
+    A run in which the point failed has no value to mark, so its label goes to the last run that has one.
+    """
     marks = [""] * len(history.runs)
-    position = {(night.run, night.started): at for at, night in enumerate(history.runs)}
-    for shift in track.changes:
-        at = position[shift.run, shift.started]
-        while track.values[at] is None:
-            at -= 1
-        word = f"then {shift}" if shift.after is None else str(shift).partition(",")[0]
-        marks[at] = word if shift.lasting else f"{word}?"
+    position = {(ref.run, ref.started): index for index, ref in enumerate(history.runs)}
+    for change in series.changes:
+        index = position[change.run, change.started]
+        while series.values[index] is None:
+            index -= 1
+        word = f"then {change}" if change.after is None else str(change).partition(",")[0]
+        marks[index] = word if change.lasting else f"{word}?"
     return marks
 
 
-def name_of(track: TimeSeries, history: History) -> str:
-    """The track's series and load, and its workload if the history has several."""
-    has_several = any(other.shape != track.shape for other in history.series)
-    return ", ".join([track.label, track.load, *([track.shape] if has_several else [])])
+def legend_name(series: TimeSeries, history: History) -> str:
+    """Return the legend's name of a time series: its label and load, and its workload if the history has several."""
+    has_several = any(other.shape != series.shape for other in history.series)
+    return ", ".join([series.label, series.load, *([series.shape] if has_several else [])])
 
 
 def shown_first(history: History) -> list[TimeSeries]:
-    """The highest load of each series. A change at another load is added if the highest load does not show one."""
-    highest = {(track.label, track.shape): track for track in history.series}
+    """Return the highest load of each series, and its other loads that changed if the highest load did not."""
+    highest = {(series.label, series.shape): series for series in history.series}
 
-    def is_shown(track: TimeSeries) -> bool:
-        top = highest[track.label, track.shape]
-        return track is top or bool(track.changes and not top.changes)
+    def is_shown(series: TimeSeries) -> bool:
+        top = highest[series.label, series.shape]
+        return series is top or bool(series.changes and not top.changes)
 
     return list(filter(is_shown, history.series))
 
 
-def _trace(track: TimeSeries, history: History, colour: str, views: list[str]) -> dict[str, Any]:
-    marks = marks_of(track, history)
+def _trace(series: TimeSeries, history: History, colour: str, views: list[str]) -> dict[str, Any]:
+    marks = change_labels(series, history)
     return {
         "type": "scatter",
         "mode": "lines+markers+text",
-        "name": plots.text(name_of(track, history)),
-        "x": [night.started for night in history.runs],
-        "y": track.values,
+        "name": plots.escaped(legend_name(series, history)),
+        "x": [ref.started for ref in history.runs],
+        "y": series.values,
         "text": marks,
         "textposition": "top right",
         "textfont": {"color": colour},
         "cliponaxis": False,
-        "hovertext": [plots.text(night.run) for night in history.runs],
+        "hovertext": [plots.escaped(ref.run) for ref in history.runs],
         "hovertemplate": "%{fullData.name}<br>%{hovertext}<br>%{y:,.4~r}<extra></extra>",
         "line": {"color": colour, "width": 2},
         "marker": {
@@ -67,24 +71,24 @@ def _trace(track: TimeSeries, history: History, colour: str, views: list[str]) -
             "opacity": 1,
             "line": {"width": [2 if mark else 0 for mark in marks]},
         },
-        "visible": True if HIGHEST in views else "legendonly",
+        "visible": True if DEFAULT_VIEW in views else "legendonly",
         "meta": {"views": views},
     }
 
 
 def draw(history: History) -> Any:
-    lines = dict.fromkeys((track.label, track.shape) for track in history.series)
-    colours = {line: PALETTE[at % len(PALETTE)] for at, line in enumerate(lines)}
-    shapes = list(dict.fromkeys(track.shape for track in history.series))
+    lines = dict.fromkeys((series.label, series.shape) for series in history.series)
+    colours = {line: PALETTE[index % len(PALETTE)] for index, line in enumerate(lines)}
+    shapes = list(dict.fromkeys(series.shape for series in history.series))
     first = set(map(id, shown_first(history)))
     traces = []
-    for track in history.series:
-        line = track.label, track.shape
-        view = f"{track.load[0].upper()}{track.load[1:]}" + (f", {track.shape}" if len(shapes) > 1 else "")
-        traces.append(_trace(track, history, colours[line], [HIGHEST, view] if id(track) in first else [view]))
-    figure = frames.optional("plotly.graph_objects").Figure(traces)
-    about = METRICS[history.metric]
-    figure.update_layout(xaxis={"title": "Submitted (UTC)"}, yaxis={"title": about.label})
+    for series in history.series:
+        line = series.label, series.shape
+        view = f"{series.load[0].upper()}{series.load[1:]}" + (f", {series.shape}" if len(shapes) > 1 else "")
+        traces.append(_trace(series, history, colours[line], [DEFAULT_VIEW, view] if id(series) in first else [view]))
+    figure = frames.import_extra("plotly.graph_objects").Figure(traces)
+    metric = METRICS[history.metric]
+    figure.update_layout(xaxis={"title": "Submitted (UTC)"}, yaxis={"title": metric.label})
     return plots.titled(
-        figure, plots.text(f"{about.title} of {history.name}"), plots.text("; ".join(shapes)), history.simulated
+        figure, plots.escaped(f"{metric.title} of {history.name}"), plots.escaped("; ".join(shapes)), history.simulated
     )

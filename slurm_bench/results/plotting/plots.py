@@ -1,4 +1,4 @@
-"""Figures against each other and against the load, drawn with plotly."""
+"""Plot metrics against each other or against the load, with plotly."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from html import escape
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.metrics.table import METRICS, Metric, Requirement
-from slurm_bench.results import frames
-from slurm_bench.results.frontier import unbeaten
-from slurm_bench.results.plotting.trace_styles import Line, lines_of
+from slurm_bench.metrics.table import Metric
+from slurm_bench.results import frames, wording
+from slurm_bench.results.frontier import non_dominated
+from slurm_bench.results.plotting.trace_styles import StyledSeries, style_series
 from slurm_bench.results.result import Result
 from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec.conditions import find_metric
@@ -22,79 +22,55 @@ LOADS = {
     "rate": Metric("Rate", "requests/s"),
     "speed": Metric("Trace speed", "times real time"),
 }
-_REQUIREMENTS: dict[Requirement | None, str] = {
-    "goodput": "It needs load.goodput.",
-    "price": "It needs the cluster's price_per_gpu_hour.",
-    "power": "It needs the GPUs' power readings.",
-    "gpus": "It needs a deployment with GPUs.",
-}
+"""The load levels that an axis can show in place of a metric."""
 DOMINATED = "a hollow point is beaten on both axes by another of its series, and is not joined"
 _MOST_NUMBERED = 80
+"""With more points than this, a plot does not write each point's load beside it."""
 _MOST_TICKS = 14
+"""With more load levels than this, the load axis has plotly's ticks instead of one tick for each level."""
 _HEIGHT = 480
 _LEGEND_ROW = 20
 _LEGEND_CHARACTERS = 90
+"""The plot's height and a legend row's height in pixels, and the characters that fit in one legend row."""
 
 
-def load_for(rows: Sequence[Result]) -> str:
-    """The key of `LOADS` that says how hard these rows drove the servers."""
+def load_key(rows: Sequence[Result]) -> str:
+    """Return the key of `LOADS` in which these rows' load level is given."""
     if rows and all("trace" in row.point.load for row in rows):
         return "speed"
     return "rate" if rows and all(row.rate for row in rows) else "concurrency"
 
 
-def level_on(row: Result, axis: str) -> Any:
-    """The row's value on an axis, which is a metric or a key of `LOADS`."""
+def axis_value(row: Result, axis: str) -> Any:
+    """Return the row's value on an axis, which is a metric or a key of `LOADS`."""
     return row.point.load.get("speed", 1) if axis == "speed" else row[axis]
 
 
-def joined_and_apart(rows: Sequence[Result], x: str, y: str) -> tuple[list[Result], list[Result]]:
-    """The points of one series that its line joins, in the line's order, and the dominated ones that it leaves out.
+def split_dominated(rows: Sequence[Result], x: str, y: str) -> tuple[list[Result], list[Result]]:
+    """Split one series into the points that its line joins, in the line's order, and the dominated points.
 
-    The line is the frontier that `compare --at` reads. Against the load, or a metric of which neither more nor less
-    is better, no point beats another, and all are joined.
+    The line is the frontier that `compare --at` reads. If an axis is the load, or a metric of which neither more nor
+    less is better, no point dominates another, and all are joined.
     """
-    drawn = [row for row in rows if level_on(row, x) is not None and row[y] is not None]
+    drawn = [row for row in rows if axis_value(row, x) is not None and row[y] is not None]
     if x in LOADS or any(find_metric(name).higher_is_better is None for name in (x, y)):
         return drawn, []
-    joined = unbeaten(drawn, x, y)
+    joined = non_dominated(drawn, x, y)
     on_the_line = set(map(id, joined))
     return joined, [row for row in drawn if id(row) not in on_the_line]
 
 
-def why_none_stands(rows: Sequence[Result]) -> str:
-    if any(row.profiled and row.state == "succeeded" for row in rows):
-        return "Only profiled points have succeeded. Their kernels count, and not their metrics."
-    return "No point has succeeded yet."
-
-
-def why_missing(rows: Sequence[Result], name: str) -> str:
-    if not any(row.is_trusted for row in rows):
-        return why_none_stands(rows)
-    if name == "accuracy":
-        return "accuracy was not measured. It needs accuracy in the recipe, and a real run."
-    requirement = METRICS[name].needs if name in METRICS else None
-    return f"{name} was not measured. {_REQUIREMENTS.get(requirement, '')}".strip()
-
-
-def why_nothing(rows: Sequence[Result], *names: str) -> str:
-    """Why no row has all these figures, if none has."""
-    if any(all(row[name] is not None for name in names) for row in rows):
-        return ""
-    missing = (why_missing(rows, name) for name in names if all(row[name] is None for row in rows))
-    return next(missing, f"No point has both {' and '.join(names)}.")
-
-
-def text(value: object) -> str:
-    """plotly reads a few HTML tags in its labels."""
+def escaped(value: object) -> str:
+    """Escape text for plotly, which interprets a few HTML tags in its labels."""
     return escape(str(value), quote=False)
 
 
-def _in_the_middle(figure: Any, words: str, **style: Any) -> None:
+def _annotate_centre(figure: Any, words: str, **style: Any) -> None:
     figure.add_annotation(text=words, xref="paper", yref="paper", x=0.5, y=0.5, showarrow=False, **style)
 
 
 def titled(figure: Any, title: str, subtitle: str, simulated: bool) -> Any:
+    """Give a figure its title and the common style, and a watermark if it shows a rehearsal. Return the figure."""
     figure.update_layout(
         template="plotly_white",
         title=f"{'SIMULATED: ' if simulated else ''}{title}<br><sup>{subtitle}</sup>",
@@ -103,105 +79,97 @@ def titled(figure: Any, title: str, subtitle: str, simulated: bool) -> Any:
         margin={"t": 70, "r": 20},
     )
     if simulated:
-        _in_the_middle(figure, "SIMULATED", opacity=0.1, font={"size": 64, "color": "#b45309"})
+        _annotate_centre(figure, "SIMULATED", opacity=0.1, font={"size": 64, "color": "#b45309"})
     return figure
 
 
 def with_legend_below(figure: Any) -> Any:
-    """The figure grows by the legend's height, so the plot keeps its size."""
+    """Move the legend below the plot. The figure grows by the legend's height, so that the plot keeps its size."""
     names = [trace.name for trace in figure.data if trace.showlegend is not False]
-    in_a_row = max(1, _LEGEND_CHARACTERS // (8 + max(map(len, names), default=0)))
-    legend = _LEGEND_ROW * math.ceil(len(names) / in_a_row)
+    per_row = max(1, _LEGEND_CHARACTERS // (8 + max(map(len, names), default=0)))
+    legend_height = _LEGEND_ROW * math.ceil(len(names) / per_row)
     return figure.update_layout(
-        height=_HEIGHT + legend,
-        margin={"b": 70 + legend},
+        height=_HEIGHT + legend_height,
+        margin={"b": 70 + legend_height},
         legend={"orientation": "h", "x": 0, "y": -0.16, "yanchor": "top", "traceorder": "normal"},
     )
 
 
-def footnotes(rows: Sequence[Result]) -> list[str]:
-    """What must stay with a picture of these rows, wherever it is pasted."""
-    changes = dict.fromkeys(row.change for row in rows if row.changed)
-    fakes = dict.fromkeys(fake for row in rows for fake in row.fakes)
-    notes = [f"* run with {markup.some(list(changes), 2)}"] if changes else []
-    return notes + [f"{fake} fakes the output" for fake in fakes]
-
-
 def _hover(row: Result) -> str:
     state = "overloaded" if row.overloaded else row.state
-    lines = [
-        row.label,
-        f"{row.id} ({state})",
-        f"{row.load_label}, {row.lengths_label}, {row.gpus_label}",
-        *footnotes([row]),
-    ]
-    return "<br>".join(map(text, lines))
+    lines = [row.label, f"{row.id} ({state})", f"{row.load_label}, {row.lengths_label}, {row.gpus_label}"]
+    return "<br>".join(map(escaped, lines + wording.footnotes([row])))
 
 
-def _hover_template(across: str, up: str) -> str:
-    return f"%{{hovertext}}<br>{up}: %{{y:,.4~r}}<br>{across}: %{{x:,.4~r}}<extra></extra>"
-
-
-def number_of(row: Result, numbered: bool = True) -> str:
-    """The text beside a point: its load, and a star if `rerun --set` changed its settings."""
+def point_label(row: Result, numbered: bool = True) -> str:
+    """Return the text beside a point: its load level if `numbered`, and a star if `rerun --set` changed it."""
     level = f"{row.rate:g}/s" if row.rate else str(row.concurrency)
     if "trace" in row.point.load:
-        level = f"{level_on(row, 'speed'):g}x"
+        level = f"{axis_value(row, 'speed'):g}x"
     return (level if numbered else "") + ("*" if row.changed else "")
 
 
-def trace_of(line: Line, x: str, y: str, numbered: bool) -> dict[str, Any]:
-    """`numbered` writes each point's load beside it."""
-    rows = line.rows
-    symbols = [line.symbol if row.state == "succeeded" else "x" for row in rows]
+def series_trace(series: StyledSeries, x: str, y: str, numbered: bool) -> dict[str, Any]:
+    """Return a series as a plotly trace. `numbered` writes each point's load level beside it."""
+    rows = series.rows
+    symbols = [series.symbol if row.state == "succeeded" else "x" for row in rows]
     return {
         "type": "scatter",
         "mode": "lines+markers+text",
-        "name": text(line.name),
-        "legendgroup": text(line.name),
-        "x": [level_on(row, x) for row in rows],
+        "name": escaped(series.name),
+        "legendgroup": escaped(series.name),
+        "x": [axis_value(row, x) for row in rows],
         "y": [row[y] for row in rows],
         "connectgaps": True,
         "cliponaxis": False,
-        "text": [number_of(row, numbered) for row in rows],
-        "textposition": "top right" if line.dash == "solid" else "bottom left",
-        "textfont": {"color": line.colour},
+        "text": [point_label(row, numbered) for row in rows],
+        "textposition": "top right" if series.dash == "solid" else "bottom left",
+        "textfont": {"color": series.colour},
         "hovertext": list(map(_hover, rows)),
-        "line": {"color": line.colour, "dash": line.dash, "width": 2},
-        "marker": {"size": 8, "color": line.colour, "symbol": symbols, "line": {"color": line.colour}},
+        "line": {"color": series.colour, "dash": series.dash, "width": 2},
+        "marker": {"size": 8, "color": series.colour, "symbol": symbols, "line": {"color": series.colour}},
     }
 
 
-def _traces_of(line: Line, x: str, y: str, numbered: bool) -> list[dict[str, Any]]:
-    """The series' line, and its dominated points as hollow markers that share the line's entry in the legend."""
-    joined, apart = joined_and_apart(line.rows, x, y)
-    traces = [trace_of(replace(line, rows=joined), x, y, numbered)] if joined else []
-    if apart:
-        hollow = trace_of(replace(line, rows=apart, symbol=f"{line.symbol}-open"), x, y, numbered)
+def _line_and_dominated(series: StyledSeries, x: str, y: str, numbered: bool) -> list[dict[str, Any]]:
+    """Return a series' line, and its dominated points as hollow markers that share the line's entry in the legend."""
+    joined, dominated = split_dominated(series.rows, x, y)
+    traces = [series_trace(replace(series, rows=joined), x, y, numbered)] if joined else []
+    if dominated:
+        hollow = series_trace(replace(series, rows=dominated, symbol=f"{series.symbol}-open"), x, y, numbered)
         traces.append(hollow | {"mode": "markers+text", "showlegend": not joined})
     return traces
 
 
 def load_axis(rows: Sequence[Result]) -> dict[str, Any]:
-    load = load_for(rows)
-    levels = sorted({level_on(row, load) for row in rows})
+    load = load_key(rows)
+    levels = sorted({axis_value(row, load) for row in rows})
     return {"type": "log", "tickvals": levels if len(levels) <= _MOST_TICKS else None}
 
 
 def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
-    across, up = LOADS.get(x) or find_metric(x), find_metric(y)
-    drawn = [row for row in rows if level_on(row, x) is not None and row[y] is not None]
+    """Return a figure of the metric `y` against `x`, which is a metric or a key of `LOADS`.
+
+    If there is nothing to draw, the figure says why. `why_empty` is the reason, if the caller already knows it.
+    """
+    x_axis, y_axis = LOADS.get(x) or find_metric(x), find_metric(y)
+    drawn = [row for row in rows if axis_value(row, x) is not None and row[y] is not None]
     numbered = x not in LOADS and len(drawn) <= _MOST_NUMBERED
-    traces = [trace for line in lines_of(drawn, metrics=[x, y]) for trace in _traces_of(line, x, y, numbered)]
-    figure = frames.optional("plotly.graph_objects").Figure(traces)
-    figure.update_traces(hovertemplate=_hover_template(across.label, up.label))
-    figure.update_xaxes(load_axis(drawn) if x in LOADS else {"rangemode": "tozero"}, title=across.label)
-    figure.update_yaxes(title=up.label, rangemode="tozero")
-    notes = [markup.some([group.title for group in by_workload(drawn, [x, y])], 4), *footnotes(drawn)]
+    traces = [
+        trace for series in style_series(drawn, metrics=[x, y]) for trace in _line_and_dominated(series, x, y, numbered)
+    ]
+    figure = frames.import_extra("plotly.graph_objects").Figure(traces)
+    values = f"{y_axis.label}: %{{y:,.4~r}}<br>{x_axis.label}: %{{x:,.4~r}}"
+    figure.update_traces(hovertemplate=f"%{{hovertext}}<br>{values}<extra></extra>")
+    figure.update_xaxes(load_axis(drawn) if x in LOADS else {"rangemode": "tozero"}, title=x_axis.label)
+    figure.update_yaxes(title=y_axis.label, rangemode="tozero")
+    notes = [markup.some([group.title for group in by_workload(drawn, [x, y])], 4), *wording.footnotes(drawn)]
     if any("lines" not in trace["mode"] for trace in traces):
         notes.append(DOMINATED)
     if not drawn:
-        notes = [why_empty or why_nothing(rows, *([y] if x in LOADS else [x, y]))]
-        _in_the_middle(figure, text(notes[0]))
+        notes = [why_empty or wording.why_none_has_all(rows, *([y] if x in LOADS else [x, y]))]
+        _annotate_centre(figure, escaped(notes[0]))
     simulated = any(row.simulated for row in rows)
-    return with_legend_below(titled(figure, f"{up.title} against {across.words}", text("; ".join(notes)), simulated))
+    return with_legend_below(
+        titled(figure, f"{y_axis.title} against {x_axis.words}", escaped("; ".join(notes)), simulated)
+    )

@@ -1,25 +1,27 @@
-"""Rows as the lines of a plot. A layout has one colour in all runs, and a run or an image has a line style."""
+"""Name and style the series of a plot. A layout has one colour in all runs, and a run or an image has a line style."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from operator import itemgetter
 
 from slurm_bench.plan import labels
 from slurm_bench.results import workloads
-from slurm_bench.results.result import Result, by_load, grouped
+from slurm_bench.results.result import Result, grouped, series_key, sorted_by_load
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#6b7280", "#9a9a00")
-"""The first six can be told apart with the common kinds of colour blindness."""
+"""The colours of series. The first six can be distinguished with the common kinds of colour blindness."""
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _SYMBOLS = ("circle", "square", "triangle-up", "triangle-down", "pentagon", "hexagram", "cross")
 
 
 @dataclass(frozen=True)
-class Line:
+class StyledSeries:
+    """The rows of one series and workload, with their name in the legend and their style."""
+
     name: str
     colour: str
     dash: str
@@ -28,7 +30,7 @@ class Line:
 
 
 class SeriesNames:
-    """Names that tell the series of these rows apart. A label alone does that only within one run."""
+    """Names that distinguish the series of these rows. A label alone does that only within one run."""
 
     def __init__(self, rows: Sequence[Result]) -> None:
         runs = {row.directory.path: row.run for row in rows}
@@ -41,26 +43,21 @@ class SeriesNames:
         self._also_named = differing if self.several_runs else []
 
     def label(self, row: Result) -> str:
-        """The row's label, with its engine and its hardware where the runs differ in those."""
+        """Return the row's label, with its engine and its hardware if the runs differ in those."""
         more = [row[key] for key in self._also_named if row[key] not in row.label.lower()]
         return " ".join([row.label, *more])
 
     def run(self, row: Result) -> str:
-        """The shortest name that tells the row's run from the others."""
+        """Return the shortest name that distinguishes the row's run from the others."""
         return self._short_runs[row.directory.path]
 
     def full(self, row: Result) -> str:
-        """The series' name within a sentence."""
+        """Return the name of the row's series for use in a sentence, with its run if there are several."""
         return f"{self.label(row)} in {self._runs[row.directory.path]}" if self.several_runs else self.label(row)
 
 
-def series_key(row: Result) -> tuple[Path, str]:
-    """Equal for the rows of one series of one run."""
-    return row.directory.path, row.label
-
-
 def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
-    """What sets its series apart, as the swept images and all the rest."""
+    """Split what distinguishes a row's series into its swept images, which come second, and everything else."""
     swept = flatten(row.swept) if not row.changed else {}
     images = tuple(value for path, value in swept.items() if labels.is_image(path))
     if not images:
@@ -70,32 +67,41 @@ def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
 
 
 def _numbers(keys: Sequence[Hashable]) -> list[int]:
-    order = {key: at for at, key in enumerate(dict.fromkeys(keys))}
+    """Number the distinct keys in the order in which they first appear, and return each key's number."""
+    order = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     return [order[key] for key in keys]
 
 
-def lines_of(rows: Sequence[Result], name_workloads: bool = True, metrics: Sequence[str] = ()) -> list[Line]:
-    """One line for each series and workload. The last run or image is drawn solid, as it is usually the new one.
+def style_series(
+    rows: Sequence[Result], name_workloads: bool = True, metrics: Sequence[str] = ()
+) -> list[StyledSeries]:
+    """Name and style each series and workload. The last run or image is drawn solid, as it is usually the new one.
 
     Without `name_workloads`, a series looks the same under each workload, for plots that show one at a time.
+    `metrics` are the metrics that will be drawn, which can affect what counts as one workload.
     """
     titles, names = workloads.titles(rows, metrics), SeriesNames(rows)
     groups = list(grouped(rows, lambda row: (series_key(row), titles[id(row)])).values())
-    firsts = [min(group, key=lambda row: bool(row.changed)) for group in groups]
     name_workloads = name_workloads and len(set(titles.values())) > 1
-    named = [titles[id(row)] if name_workloads else "" for row in firsts]
-    apart = [_layout_and_images(row) for row in firsts]
-    layouts = [(layout, row.engine, row.hardware) for row, (layout, _) in zip(firsts, apart, strict=True)]
-    colours = _numbers(list(zip(layouts, named, strict=True)))
-    styles = _numbers([(row.directory.path, images) for row, (_, images) in zip(firsts, apart, strict=True)])
-    if not any(colours):
+    legends, colour_keys, style_keys = [], [], []
+    for group in groups:
+        row = min(group, key=lambda row: bool(row.changed))
+        workload = titles[id(row)] if name_workloads else ""
+        layout, images = _layout_and_images(row)
+        run = names.run(row) if names.several_runs else ""
+        legends.append(", ".join(filter(None, [names.label(row), run, workload, row.gpus_label])))
+        colour_keys.append((layout, row.engine, row.hardware, workload))
+        style_keys.append((row.directory.path, images))
+    colours, styles = _numbers(colour_keys), _numbers(style_keys)
+    if not any(colours):  # With only one layout, colour is free to distinguish the runs or images too.
         colours = styles
-    lines = []
-    for group, row, workload, colour, style in zip(groups, firsts, named, colours, styles, strict=True):
-        name = ", ".join(
-            filter(None, [names.label(row), names.run(row) if names.several_runs else "", workload, row.gpus_label])
-        )
+    styled = []
+    for colour, style, name, group in sorted(zip(colours, styles, legends, groups, strict=True), key=itemgetter(0)):
         age = max(styles) - style
         symbol = _SYMBOLS[(age + colour // len(PALETTE)) % len(_SYMBOLS)]
-        lines.append(Line(name, PALETTE[colour % len(PALETTE)], _DASHES[age % len(_DASHES)], symbol, by_load(group)))
-    return [line for _, line in sorted(zip(colours, lines, strict=True), key=lambda pair: pair[0])]
+        styled.append(
+            StyledSeries(
+                name, PALETTE[colour % len(PALETTE)], _DASHES[age % len(_DASHES)], symbol, sorted_by_load(group)
+            )
+        )
+    return styled

@@ -23,11 +23,12 @@ from slurm_bench.results.report import (
 )
 from slurm_bench.results.report.model import FrontierCharts, Part, Report, Section
 from slurm_bench.results.report.pairings import pairings
-from slurm_bench.results.report.scope import Runs, Scope, narrowed, rows_of
-from slurm_bench.results.table import Results
+from slurm_bench.results.report.scope import Runs, Scope, narrowed
 
-_RUNS_OF_A_HISTORY = 3
+_FEWEST_RUNS_FOR_A_HISTORY = 3
+"""From this many runs of one benchmark, a report includes their history even without `--history`."""
 _MOST_RUNS_IN_DETAIL = 4
+"""With more runs than this, a report with a history covers only the last two in detail."""
 
 
 @dataclass(frozen=True)
@@ -41,73 +42,64 @@ class Request:
     price: float | None = None
 
 
-def _priced(runs: Runs, price: float | None) -> Runs:
-    if price is None:
-        return runs
-    pricing.check(price, rows_of(runs))
-    return [(run, Results(pricing.repriced(row, price) for row in rows)) for run, rows in runs]
-
-
 def _history(runs: Runs, is_asked_for: bool, where: str | None) -> History | None:
     names = {run.manifest.benchmark for run, _ in runs}
-    if is_asked_for or (len(runs) >= _RUNS_OF_A_HISTORY and len(names) == 1):
+    if is_asked_for or (len(runs) >= _FEWEST_RUNS_FOR_A_HISTORY and len(names) == 1):
         return history(runs[0][0].manifest.benchmark, narrowed(runs, where), None)
     return None
 
 
-def _in_detail(runs: Runs, found: History | None, is_asked_for: bool) -> Runs:
-    """Of a long history, only the last two runs are given in detail."""
-    if not found or not (is_asked_for or len(runs) > _MOST_RUNS_IN_DETAIL):
+def _in_detail(runs: Runs, timeline: History | None, is_asked_for: bool) -> Runs:
+    """Return the runs that the report covers in detail. Of a long history, these are only the last two."""
+    if not timeline or not (is_asked_for or len(runs) > _MOST_RUNS_IN_DETAIL):
         return runs
     by_path = {str(run.path): (run, rows) for run, rows in runs}
-    return [by_path[night.path] for night in found.runs[-2:]]
+    return [by_path[ref.path] for ref in timeline.runs[-2:]]
 
 
-def _about(scope: Scope, found: History | None, all_runs: int, price: float | None) -> list[str]:
+def _about(scope: Scope, timeline: History | None, all_runs: int, price: float | None) -> list[str]:
+    """Return the opening sentences: what was measured, and what the report leaves out."""
     setups = dict.fromkeys(f"{row.model} on {row.hardware} with {row.engine}" for row in scope.asked)
     states = Counter(row.state for row in scope.shown)
-    said = [f"{'; '.join(setups)}."] if setups else []
-    if found:
-        said.append(found.title)
+    sentences = [f"{'; '.join(setups)}."] if setups else []
+    if timeline:
+        sentences.append(timeline.title)
     if len(scope.runs) < all_runs:
-        said.append(f"All but the history is about {' and '.join(run.name for run, _ in scope.runs)}.")
-    said.append(f"Points: {', '.join(f'{number:,} {state}' for state, number in states.items()) or 'none'}.")
+        sentences.append(f"All but the history is about {' and '.join(run.name for run, _ in scope.runs)}.")
+    sentences.append(f"Points: {', '.join(f'{number:,} {state}' for state, number in states.items()) or 'none'}.")
     if price is not None:
-        said.append(f"Costs are at ${price:g} per GPU-hour, for all the GPUs that each job held.")
-    return [*said, *scope.left_out]
+        sentences.append(f"Costs are at ${price:g} per GPU-hour, for all the GPUs that each job held.")
+    return [*sentences, *scope.left_out]
 
 
 def _frontier(scope: Scope, targets: Sequence[iso.Target], first: str | None) -> Section:
-    """`first` is the title of the workload that the charts open with."""
+    """Return the section with the frontier charts. `first` is the title of the workload that they open with."""
     trusted = [replace(group, rows=[row for row in group.rows if row.is_trusted]) for group in scope.shown_workloads]
     trusted.sort(key=lambda group: group.title != first)
-    charts = FrontierCharts(
-        "results", [group for group in trusted if group.rows], targets, scope.where, scope.ranked_by
-    )
-    return Section("frontier", "Frontier", [charts] if charts.workloads else [])
-
-
-def _columns(scope: Scope, request: Request) -> list[str]:
-    names = columns.chosen(scope.asked, request.columns)
-    return [*names, *tables.COSTS] if request.price is not None and request.columns is None else names
+    groups = [group for group in trusted if group.rows]
+    charts = FrontierCharts("results", groups, targets, scope.where, scope.ranked_by)
+    return Section("frontier", "Frontier", [charts] if groups else [])
 
 
 def report_of(runs: Runs, request: Request) -> Report:
-    """Raises `InputError` for a column, condition, level or price that can give nothing."""
-    where = None if request.where is None else choosing.read(request.where).text
-    runs = _priced(runs, request.price)
-    found = _history(runs, request.history, where)
-    scope = Scope(_in_detail(runs, found, request.history), where)
+    """Build the model of a report. Raise `InputError` for a column, condition, target or price that gives nothing."""
+    where = None if request.where is None else choosing.parse_condition(request.where).text
+    runs = runs if request.price is None else pricing.reprice(runs, request.price)
+    timeline = _history(runs, request.history, where)
+    scope = Scope(_in_detail(runs, timeline, request.history), where)
     scope.check()
-    targets, names = iso.targets(request.at, scope.throughput), _columns(scope, request)
-    levelled = iso_ranking.part(scope, targets)
+    targets = iso.parse_targets(request.at, scope.throughput)
+    names = columns.chosen(scope.asked, request.columns)
+    if request.price is not None and request.columns is None:
+        names += tables.COSTS
+    at_targets = iso_ranking.part(scope, targets)
     compared = pairings(scope, request.at)
     parts = [
-        over_time.part(found, scope.asked) if found else Part(),
+        over_time.part(timeline, scope.asked) if timeline else Part(),
         searches.part(scope),
-        Part(levelled.findings),
+        Part(at_targets.findings),
         headlines.part(scope),
-        Part(sections=[_frontier(scope, targets, verdicts.worst_workload(compared)), *levelled.sections]),
+        Part(sections=[_frontier(scope, targets, verdicts.worst_workload(compared)), *at_targets.sections]),
         problems.failures(scope),
         verdicts.part(compared, with_workloads=len(scope.workloads) > 1),
         Part(sections=[tables.results(scope, names)]),
@@ -122,9 +114,9 @@ def report_of(runs: Runs, request: Request) -> Report:
         reproducing.section(scope),
     ]
     return Report(
-        title=found.name if found else ", ".join(run.name for run, _ in runs),
+        title=timeline.name if timeline else ", ".join(run.name for run, _ in runs),
         banner=markup.SIMULATED if any(run.simulated for run, _ in scope.runs) else "",
-        about=_about(scope, found, len(runs), request.price),
-        summary=sorted((one for part in parts for one in part.findings), key=lambda finding: finding.urgency),
+        about=_about(scope, timeline, len(runs), request.price),
+        summary=sorted((finding for part in parts for finding in part.findings), key=lambda finding: finding.urgency),
         sections=[section for section in sections if section.blocks],
     )

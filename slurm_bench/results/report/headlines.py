@@ -1,4 +1,4 @@
-"""The answer for each workload of a sweep: the two ends of its frontier, and its cheapest point."""
+"""Write the summary's headline for each workload of a sweep: the two ends of its frontier, and its cheapest point."""
 
 from __future__ import annotations
 
@@ -10,85 +10,84 @@ from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import INTERACTIVITY, METRICS, PERCENTILE, TTFT
 from slurm_bench.results import choosing
 from slurm_bench.results.comparison import judging, point_comparison
-from slurm_bench.results.plotting.trace_styles import SeriesNames, series_key
+from slurm_bench.results.plotting.trace_styles import SeriesNames
 from slurm_bench.results.report.model import Finding, Part, Urgency
 from slurm_bench.results.report.scope import Scope, is_experiment
-from slurm_bench.results.report.wording import amount
-from slurm_bench.results.result import Result, grouped
+from slurm_bench.results.result import Result, grouped, series_key
+from slurm_bench.results.wording import with_unit
 from slurm_bench.spec.workload import level_of
 
 _PER_DOLLAR = "total_tokens_per_dollar"
 
 
-def _figure(row: Result, name: str) -> str:
+def _value_in_words(row: Result, name: str) -> str:
     if name == _PER_DOLLAR:
         total, output = (show(row[f"dollars_per_million_{kind}_tokens"]) for kind in ("total", "output"))
         return f"a million total tokens for ${total}, or a million output tokens for ${output}"
-    return amount(row[name], name) + (f" ({PERCENTILE})" if name == INTERACTIVITY else "")
+    return with_unit(row[name], name) + (f" ({PERCENTILE})" if name == INTERACTIVITY else "")
 
 
 def _best(rows: Sequence[Result], name: str, beside: str, names: SeriesNames) -> str | None:
-    """The point with the most of a metric, and the series whose best points are within the noise of it."""
+    """Describe the point with the most of `name`, with its value of `beside` and the series that tie with it."""
     measured = [row for row in rows if row.judged(name) is not None]
-    each = [max(own, key=itemgetter(name)) for own in grouped(measured, series_key).values()]
-    if not each:
+    if not measured:
         return None
-    best, *others = sorted(each, key=itemgetter(name), reverse=True)
-    about = [
-        best.gpus_label,
-        f"run with {best.change}" if best.changed else "",
-        "overloaded" if best.overloaded else "",
-    ]
-    other_figure = f", at {_figure(best, beside)}" if best.judged(beside) is not None else ""
+    best_by_series = [max(series, key=itemgetter(name)) for series in grouped(measured, series_key).values()]
+    best, *others = sorted(best_by_series, key=itemgetter(name), reverse=True)
+    changed = f", run with {best.change}" if best.changed else ""
+    overloaded = ", overloaded" if best.overloaded else ""
+    point = f"{names.full(best)} at {best.load_label} ({best.gpus_label}{changed}{overloaded})"
+    also = f", at {_value_in_words(best, beside)}" if best.judged(beside) is not None else ""
     tied = [names.full(row) for row in others if point_comparison.is_tied(best, row, name)]
-    rivals = ""
-    if tied:
-        listed = ", ".join(tied[:3]) + (f" and {len(tied) - 3} more" if len(tied) > 3 else "")
-        rivals = f" Too close to call against {listed}."
-    point = f"{names.full(best)} at {best.load_label} ({', '.join(filter(None, about))})"
-    return f"{point} gives {_figure(best, name)}{other_figure}.{rivals}"
+    listed = ", ".join(tied[:3]) + (f" and {len(tied) - 3} more" if len(tied) > 3 else "")
+    return f"{point} gives {_value_in_words(best, name)}{also}." + (
+        f" Too close to call against {listed}." if tied else ""
+    )
 
 
-def _quickest(rows: Sequence[Result], name: str, names: SeriesNames) -> str | None:
-    """The point with the least of a latency, and the series that are within the noise of it."""
+def _lowest_latency(rows: Sequence[Result], name: str, names: SeriesNames) -> str | None:
+    """Describe the point with the least of the latency `name`, and the series that tie with it."""
     measured = sorted((row for row in rows if row.judged(name) is not None), key=itemgetter(name))
     if not measured:
         return None
     best, *others = measured
-    tied = [
-        names.full(row) for row in others if row[name] - best[name] <= point_comparison.noise_between(best, row, name)
-    ]
-    rivals = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
-    point = f"{names.full(best)} ({best.gpus_label}) with {amount(best[name], name)}"
-    return f"Lowest {METRICS[name].title} at {best.load_label}: {point}.{rivals}"
+    tied = [names.full(row) for row in others if point_comparison.is_tied(best, row, name)]
+    ties = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
+    point = f"{names.full(best)} ({best.gpus_label}) with {with_unit(best[name], name)}"
+    return f"Lowest {METRICS[name].title} at {best.load_label}: {point}.{ties}"
 
 
-def _at_the_highest_pace(rows: Sequence[Result], scope: Scope) -> list[str]:
-    """At a rate or under a trace, throughput is only the offered load, so the series are told apart by latency."""
+def _latencies_at_the_highest_load(rows: Sequence[Result], scope: Scope) -> list[str]:
+    """Rank paced points by their latencies at the highest load, since their throughput is only the offered load."""
     highest = max(level_of(row.point.load)[:2] for row in rows)
-    there = [row for row in rows if level_of(row.point.load)[:2] == highest]
-    return list(filter(None, (_quickest(there, name, scope.names) for name in judging.latencies_of(there[0]))))
+    at_highest = [row for row in rows if level_of(row.point.load)[:2] == highest]
+    return list(
+        filter(
+            None, (_lowest_latency(at_highest, name, scope.names) for name in judging.latency_metrics(at_highest[0]))
+        )
+    )
 
 
 def _extremes(rows: Sequence[Result], scope: Scope) -> list[str]:
+    """Return the headline's sentences for the points of one workload."""
     if paced := [row for row in rows if judging.is_paced(row)]:
         cheapest = _best(paced, _PER_DOLLAR, TTFT, scope.names)
-        return [*_at_the_highest_pace(paced, scope), *([f"Cheapest: {cheapest}"] if cheapest else [])]
-    asked = [("Most total throughput", scope.throughput, INTERACTIVITY)]
+        return [*_latencies_at_the_highest_load(paced, scope), *([f"Cheapest: {cheapest}"] if cheapest else [])]
+    superlatives = [("Most total throughput", scope.throughput, INTERACTIVITY)]
     if len(rows) > 1:
-        asked.append(("Most interactive", INTERACTIVITY, scope.throughput))
-    asked.append(("Cheapest", _PER_DOLLAR, INTERACTIVITY))
-    found = {opening: _best(rows, name, beside, scope.names) for opening, name, beside in asked}
-    return [f"{opening}: {sentence}" for opening, sentence in found.items() if sentence]
+        superlatives.append(("Most interactive", INTERACTIVITY, scope.throughput))
+    superlatives.append(("Cheapest", _PER_DOLLAR, INTERACTIVITY))
+    sentences = {opening: _best(rows, name, beside, scope.names) for opening, name, beside in superlatives}
+    return [f"{opening}: {sentence}" for opening, sentence in sentences.items() if sentence]
 
 
 def _contenders(rows: Sequence[Result], scope: Scope) -> list[Result]:
-    """A search gives its own answer, unless the user has asked with another condition."""
+    """Return the rows that can take a headline. Searches have their own headline, unless the user gave a condition."""
     return [row for row in rows if row.is_trusted and (scope.where or not row.search)]
 
 
 def part(scope: Scope) -> Part:
-    """An experiment has its own verdict against the point that it changed, and so takes no headline from the recipe."""
+    """Return the headlines. An experiment takes one only if no planned point can, as it has a verdict of its own."""
     if scope.asked and not scope.asked.succeeded():
         return Part([Finding(Urgency.WARNING, scope.asked.succeeded().why_empty)])
     has_real = any(row.is_trusted and not row.simulated for row in scope.asked)
@@ -99,7 +98,7 @@ def part(scope: Scope) -> Part:
         heading = f"{group.title}, within {scope.where}" if scope.where else group.title
         rows = _contenders(shown.rows, scope)
         if scope.where and not rows:
-            findings.append(Finding(Urgency.ANSWER, choosing.why_none(group.rows, scope.where), heading=heading))
-        elif said := _extremes([row for row in rows if not is_experiment(row)] or rows, scope):
-            findings.append(Finding(Urgency.ANSWER, said[0], said[1:], heading))
+            findings.append(Finding(Urgency.ANSWER, choosing.why_none_meets(group.rows, scope.where), heading=heading))
+        elif sentences := _extremes([row for row in rows if not is_experiment(row)] or rows, scope):
+            findings.append(Finding(Urgency.ANSWER, sentences[0], sentences[1:], heading))
     return Part(findings)

@@ -1,4 +1,4 @@
-"""Rank the series of each workload at an equal interactivity or latency, as `compare --at` reads them."""
+"""Rank the series of each workload at an equal interactivity or latency, interpolated as in `compare --at`."""
 
 from __future__ import annotations
 
@@ -12,74 +12,69 @@ from slurm_bench.results.comparison import iso
 from slurm_bench.results.comparison.iso import Reading, Target
 from slurm_bench.results.comparison.series import Series
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator
-from slurm_bench.results.plotting import plots
-from slurm_bench.results.plotting.trace_styles import series_key
 from slurm_bench.results.report.model import Block, Finding, Heading, Part, Section, Table, Urgency
 from slurm_bench.results.report.scope import Scope
-from slurm_bench.results.report.wording import amount
-from slurm_bench.results.result import grouped
+from slurm_bench.results.result import grouped, series_key
+from slurm_bench.results.wording import why_none_has_all, with_unit
 from slurm_bench.results.workloads import WorkloadGroup
 
 _ID = "levels"
 
 
-class _Standing(NamedTuple):
+class _Entry(NamedTuple):
     series: Series
     reading: Reading
 
 
-def _standings(group: WorkloadGroup, target: Target, scope: Scope) -> list[_Standing]:
-    """The best series comes first, and those that cannot be read at the level come last."""
-    series = grouped([row for row in group.rows if row.is_trusted], series_key).values()
-    arms = [Series(scope.names.full(rows[0]), rows) for rows in series]
-    found = [_Standing(arm, iso.read(arm.rows, target, scope.throughput)) for arm in arms]
-    return sorted(found, key=lambda one: (one.reading.value is None, -(one.reading.value or 0)))
+def _rank(group: WorkloadGroup, target: Target, scope: Scope) -> list[_Entry]:
+    """Read each series at the target. The best comes first, and the series that have no value there come last."""
+    groups = grouped([row for row in group.rows if row.is_trusted], series_key).values()
+    all_series = [Series(scope.names.full(rows[0]), rows) for rows in groups]
+    entries = [_Entry(series, iso.read_frontier(series.rows, target, scope.throughput)) for series in all_series]
+    return sorted(entries, key=lambda entry: (entry.reading.value is None, -(entry.reading.value or 0)))
 
 
-def _finding(standings: Sequence[_Standing], target: Target, title: str, scope: Scope) -> Finding:
-    metric, (best, *others) = scope.throughput, standings
+def _finding(ranking: Sequence[_Entry], target: Target, title: str, scope: Scope) -> Finding:
+    metric, (best, *others) = scope.throughput, ranking
     if best.reading.value is None:
         return Finding(Urgency.ANSWER, "No series was measured on both sides of this level.", (), title, _ID)
     noise = StartNoiseEstimator(scope.asked, scope.earlier_than(best.series.rows))
-    read = [one.series for one in others if one.reading.value is not None]
-    tied = [arm.name for arm in read if not iso.level(best.series, arm, title, target, metric, noise).winner]
+    with_value = [entry.series for entry in others if entry.reading.value is not None]
+    comparisons = [iso.compare_at(best.series, other, title, target, metric, noise) for other in with_value]
+    tied = [comparison.b for comparison in comparisons if not comparison.winner]
     details = [f"Too close to call against {', '.join(tied)}."] if tied else []
-    details += [
-        f"{one.series.name} gives at least {amount(one.reading.at_least, metric)}: all its points beat the level."
-        for one in others
-        if (one.reading.at_least or 0) > best.reading.value
-    ]
-    if unread := len(others) - len(read):
-        details.append(f"{unread} of {len(standings)} series cannot be read at this level.")
-    text = f"{best.series.name} gives the most: {amount(best.reading.value, metric)}, {best.reading.note}"
+    for series, reading in others:
+        if (reading.at_least or 0) > best.reading.value:
+            bound = with_unit(reading.at_least, metric)
+            details.append(f"{series.name} gives at least {bound}: all its points beat the level.")
+    if without_value := len(others) - len(with_value):
+        details.append(f"{without_value} of {len(ranking)} series cannot be read at this level.")
+    text = f"{best.series.name} gives the most: {with_unit(best.reading.value, metric)}, {best.reading.note}"
     return Finding(Urgency.ANSWER, text, details, title, _ID)
 
 
-def _table(standings: Sequence[_Standing], metric: str) -> Table:
-    rows = [[one.series.name, show(one.reading.value), one.reading.note] for one in standings]
-    return Table.of_texts(["Series", METRICS[metric].label, "Reading"], rows, "explained")
-
-
-def _refusal(target: Target, standings: Sequence[_Standing], scope: Scope) -> InputError:
+def _refusal(target: Target, ranking: Sequence[_Entry], scope: Scope) -> InputError:
     opening = f"--at {target.metric}={target.value:g} can give nothing"
-    if why := plots.why_nothing(scope.asked.succeeded() or scope.asked, target.metric, scope.throughput):
+    if why := why_none_has_all(scope.asked.succeeded() or scope.asked, target.metric, scope.throughput):
         return InputError(f"{opening}. {why}")
-    notes = dict.fromkeys(f"{one.series.name}: {one.reading.note}" for one in standings)
+    notes = dict.fromkeys(f"{entry.series.name}: {entry.reading.note}" for entry in ranking)
     return InputError("\n  ".join([f"{opening}: no series was measured on both sides of that level.", *notes]))
 
 
 def part(scope: Scope, targets: Sequence[Target]) -> Part:
-    """Raises `InputError` for a level at which no series can be read."""
+    """Return the rankings at all the targets. Raise `InputError` for a target at which no series has a value."""
     findings = []
     blocks: list[Block] = []
+    header = ["Series", METRICS[scope.throughput].label, "Reading"]
     for target in targets:
-        each = {group.title: _standings(group, target, scope) for group in scope.workloads}
-        everyone = [one for standings in each.values() for one in standings]
-        if all(one.reading.value is None for one in everyone):
-            raise _refusal(target, everyone, scope)
-        for workload, standings in each.items():
-            if standings:
-                title = f"{workload}, at {METRICS[target.metric].words} = {amount(target.value, target.metric)}"
-                findings.append(_finding(standings, target, title, scope))
-                blocks += [Heading(title), _table(standings, scope.throughput)]
+        rankings = {group.title: _rank(group, target, scope) for group in scope.workloads}
+        entries = [entry for ranking in rankings.values() for entry in ranking]
+        if all(entry.reading.value is None for entry in entries):
+            raise _refusal(target, entries, scope)
+        for workload, ranking in rankings.items():
+            if ranking:
+                title = f"{workload}, at {METRICS[target.metric].words} = {with_unit(target.value, target.metric)}"
+                findings.append(_finding(ranking, target, title, scope))
+                rows = [[entry.series.name, show(entry.reading.value), entry.reading.note] for entry in ranking]
+                blocks += [Heading(title), Table.from_texts(header, rows, "explained")]
     return Part(findings, [Section(_ID, "At equal levels", blocks)])

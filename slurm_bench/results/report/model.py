@@ -1,4 +1,4 @@
-"""What a report says, as data. The page and the Markdown only lay it out, so they cannot disagree.
+"""Define what a report says, as data. The HTML page and the Markdown only lay it out, so they cannot disagree.
 
 Every string here is plain text, which each template escapes in its own way.
 """
@@ -13,7 +13,7 @@ from typing import ClassVar
 from slurm_bench.results.comparison.iso import Target
 from slurm_bench.results.history.history import History
 from slurm_bench.results.result import Result
-from slurm_bench.results.searches import Question
+from slurm_bench.results.searches import SearchRanking
 from slurm_bench.results.workloads import WorkloadGroup
 
 
@@ -73,7 +73,7 @@ class Cell:
     interval: str = ""
     remark: str = ""
     is_struck: bool = False
-    """Whether the figure cannot be trusted. The page sorts such a row last."""
+    """Whether the value cannot be trusted. It is struck out, and the page sorts its row last."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Row:
     cells: Sequence[Cell]
     tooltip: str = ""
     shares: Mapping[str, float] = field(default_factory=dict)
-    """Parts of a whole that the cells give as numbers, and that the page also draws as a bar."""
+    """The fractions of a whole that the cells give as numbers, and that the page also draws as a bar."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Table:
     """The table's class in the page's style sheet."""
 
     @classmethod
-    def of_texts(cls, header: Sequence[str], rows: Iterable[Iterable[str]], style: str = "") -> Table:
+    def from_texts(cls, header: Sequence[str], rows: Iterable[Iterable[str]], style: str = "") -> Table:
         return cls(header, [Row([Cell(text) for text in row]) for row in rows], style)
 
 
@@ -104,7 +104,7 @@ class FrontierCharts:
     kind: ClassVar[str] = "charts"
     id: str
     workloads: Sequence[WorkloadGroup]
-    """Only points whose figures can be trusted."""
+    """The workloads, with only the points whose metrics can be trusted."""
     targets: Sequence[Target]
     condition: str | None
     ranked_by: Sequence[str]
@@ -117,11 +117,11 @@ class FrontierCharts:
 
 @dataclass(frozen=True)
 class ProbeCharts:
-    """A search's probes against its limit."""
+    """The probes of competing searches against their SLO."""
 
     kind: ClassVar[str] = "charts"
     id: str
-    question: Question
+    ranking: SearchRanking
     simulated: bool
     colours: Mapping[str, str]
     """The colour that each label has in the frontier's chart."""
@@ -139,7 +139,7 @@ class HistoryChart:
 
 @dataclass(frozen=True)
 class PointCommands:
-    """What ran for each point, by the point's name. It is too long for paper or a pull request, which say so."""
+    """The commands that ran for each point, as (name, commands). They are too long for print and for Markdown."""
 
     kind: ClassVar[str] = "commands"
     points: Sequence[tuple[str, str]]
@@ -168,7 +168,7 @@ class Part:
 class Report:
     title: str
     banner: str
-    """The warning that a rehearsal's report carries, or nothing."""
+    """The warning that a rehearsal's report carries, or an empty string."""
     about: Sequence[str]
     """Sentences on what was measured, and on what the report leaves out."""
     summary: Sequence[Finding]

@@ -1,4 +1,4 @@
-"""Choose which series a report holds against which, and compare them."""
+"""Choose which series a report compares with which, and compare them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from enum import Enum, auto
 from slurm_bench.plan import labels
 from slurm_bench.results.comparison import iso
 from slurm_bench.results.comparison.compare import Comparison, compare
-from slurm_bench.results.plotting.trace_styles import series_key
 from slurm_bench.results.report.scope import Scope, is_experiment, planned_label
-from slurm_bench.results.result import grouped
+from slurm_bench.results.result import grouped, series_key
 from slurm_bench.results.table import Results
 from slurm_bench.spec.parsing.merge import flatten
 
@@ -31,23 +30,26 @@ class Pairing:
 
 
 def _compared(scope: Scope, at: iso.At, a: Results, b: Results | None = None, by: str | None = None) -> Comparison:
-    """Load by load, and also at the levels. `compare` names the points without a partner only if it has no level."""
-    found = compare(a, b, by=by, earlier=scope.earlier_than(b or a))
+    """Compare load by load, and also at the targets `at`.
+
+    This takes two calls, because `compare` names the unmatched points only if it is given no target.
+    """
+    by_load = compare(a, b, by=by, earlier=scope.earlier_than(b or a))
     if not at:
-        return found
-    at_levels = compare(a, b, by=by, at=at, earlier=scope.earlier_than(b or a))
-    return replace(found, levels=at_levels.levels, why_empty=at_levels.why_empty and found.why_empty)
+        return by_load
+    at_targets = compare(a, b, by=by, at=at, earlier=scope.earlier_than(b or a))
+    return replace(by_load, levels=at_targets.levels, why_empty=at_targets.why_empty and by_load.why_empty)
 
 
 def _within(scope: Scope, at: iso.At, rows: Results) -> Pairing:
-    """Old against new where layouts were run with several images, and else each series against the first."""
+    """Compare one run's series: old against new if layouts ran with several images, else each against the first."""
     if len({row.image for row in rows}) > 1:
-        found = _compared(scope, at, rows, by="image")
-        compared = {name for contest in found.contests for name in (contest.a, contest.b)}
+        comparison = _compared(scope, at, rows, by="image")
+        compared = {name for item in comparison.contests for name in (item.a, item.b)}
         is_swept = any(labels.is_image(path) for row in rows for path in flatten(row.swept))
         if (compared and is_swept) or compared == {row.label for row in rows}:
             is_one_engine = len({row.engine for row in rows}) == 1
-            return Pairing(Relation.SUCCESSOR if is_one_engine else Relation.ALTERNATIVE, found)
+            return Pairing(Relation.SUCCESSOR if is_one_engine else Relation.ALTERNATIVE, comparison)
     return Pairing(Relation.ALTERNATIVE, _compared(scope, at, rows))
 
 
@@ -60,20 +62,20 @@ def _across(scope: Scope, at: iso.At, old: Results, new: Results) -> Pairing:
 
 
 def _experiments(scope: Scope, at: iso.At, rows: Results) -> Iterator[Pairing]:
-    """Each changed copy against the series that it was made from. That series' other loads need no partner."""
-    for own in grouped(filter(is_experiment, rows), series_key).values():
-        origin = planned_label(own[0])
+    """Compare each experiment with the series that it was copied from. That series' other loads need no partner."""
+    for experiment in grouped(filter(is_experiment, rows), series_key).values():
+        origin = planned_label(experiment[0])
         if original := [row for row in rows if row.label == origin]:
-            found = _compared(scope, at, Results([*original, *own]))
-            yield Pairing(Relation.EXPERIMENT, replace(found, unmatched=[]))
+            comparison = _compared(scope, at, Results([*original, *experiment]))
+            yield Pairing(Relation.EXPERIMENT, replace(comparison, unmatched=[]))
 
 
 def pairings(scope: Scope, at: iso.At) -> list[Pairing]:
-    """Later runs against the first, or the series of a lone run against each other; and then the experiments."""
-    planned = [own for _, rows in scope.runs if (own := rows.filter(lambda row: not is_experiment(row)))]
-    found = [_across(scope, at, planned[0], other) for other in planned[1:]]
+    """Compare later runs with the first, or the series of a single run with each other. Then add the experiments."""
+    planned = [kept for _, rows in scope.runs if (kept := rows.filter(lambda row: not is_experiment(row)))]
+    chosen = [_across(scope, at, planned[0], other) for other in planned[1:]]
     if len(planned) == 1:
         swept = planned[0].filter(search=None)  # A search ranks its layouts itself.
         if len({row.label for row in swept}) > 1:
-            found.append(_within(scope, at, swept))
-    return found + [one for _, rows in scope.runs for one in _experiments(scope, at, rows)]
+            chosen.append(_within(scope, at, swept))
+    return chosen + [pairing for _, rows in scope.runs for pairing in _experiments(scope, at, rows)]

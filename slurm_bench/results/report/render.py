@@ -22,11 +22,11 @@ from slurm_bench.results.report.model import Report
 
 
 class _Verbatim(str):
-    """Markdown that is ready, and is not escaped again."""
+    """Text that is already Markdown, and must not be escaped again."""
 
 
 def _inline(value: object) -> _Verbatim:
-    """Text that Markdown shows as it is, within a line."""
+    """Escape text so that Markdown shows it unchanged within a line."""
     if isinstance(value, _Verbatim):
         return value
     text = " ".join(markup.printable(value).split())
@@ -35,12 +35,12 @@ def _inline(value: object) -> _Verbatim:
 
 
 def _line(value: object) -> _Verbatim:
-    """The same at the start of a line, where a sign or a number could open a list or a quotation."""
+    """Escape text for the start of a line, where a sign or a number could also open a list or a quotation."""
     return _Verbatim(re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))", r"\1\\", _inline(value)))
 
 
 def _code_block(text: str, language: str) -> _Verbatim:
-    """The fence is longer than any that the text holds."""
+    """Return a fenced code block, whose fence is longer than any run of backticks in the text."""
     text = markup.printable(text)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return _Verbatim(f"{fence}{language}\n{text}\n{fence}")
@@ -50,7 +50,8 @@ def _printable(value: object) -> object:
     return value if isinstance(value, Markup) else markup.printable(value)
 
 
-def _filled(form: str, finalize: Callable[[object], object], **context: Any) -> bytes:
+def _render_template(form: str, finalize: Callable[[object], object], **context: Any) -> bytes:
+    """Render the template of the format `form`. `finalize` is applied to every value that the template prints."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(shipped.template),
         autoescape=form == "html",
@@ -66,22 +67,22 @@ def _filled(form: str, finalize: Callable[[object], object], **context: Any) -> 
 
 
 def _as_json(value: object, **_: object) -> str:
-    """Mappings keep their order, which is that of the controls' options."""
+    """Encode dataclasses as JSON. Keys are not sorted, because their order is the order of a control's options."""
 
-    def fields(one: Any) -> dict[str, Any]:
-        return {field.name: getattr(one, field.name) for field in dataclasses.fields(one)}
+    def fields(instance: Any) -> dict[str, Any]:
+        return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
 
     return json.dumps(value, default=fields, separators=(",", ":"))
 
 
 def _page(report: Report, path: Path) -> dict[Path, bytes]:
     try:
-        drawn = {block.id: charts.board_of(block) for block in report.charts}
-        plotly, why_no_charts = frames.optional("plotly.offline").get_plotlyjs() if drawn else "", ""
+        drawn = {block.id: charts.build_group(block) for block in report.charts}
+        plotly, why_no_charts = frames.import_extra("plotly.offline").get_plotlyjs() if drawn else "", ""
     except frames.MissingExtra as error:
         drawn, plotly, why_no_charts = {}, "", f"The charts are left out. {error}"
     context = {"boards": drawn, "plotly": plotly, "why_no_charts": why_no_charts, "dominated": plots.DOMINATED}
-    return {path: _filled("html", _printable, report=report, **context)}
+    return {path: _render_template("html", _printable, report=report, **context)}
 
 
 def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
@@ -90,17 +91,20 @@ def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
     why_no_charts = ""
     try:
         for block in report.charts:
-            for picture in pictures.pictures_of(block):
+            for picture in pictures.draw(block):
                 file = path.with_name(f"{path.stem}-chart-{len(contents) + 1}.png")
                 contents[file] = picture.png
                 links[block.id].append((picture.description, _Verbatim(quote(file.name))))
     except frames.MissingExtra as error:
         why_no_charts = f"The chart is left out. {error}"
-    return contents | {path: _filled("md", _inline, report=report, links=links, why_no_charts=why_no_charts)}
+    return contents | {path: _render_template("md", _inline, report=report, links=links, why_no_charts=why_no_charts)}
 
 
 def format_of(path: Path, asked: str | None) -> str:
-    """The format that the user asked for, or else the one that the file's name implies."""
+    """Return the format that the user asked for, else the one that the file's name implies.
+
+    Raises `InputError` for a format that a report cannot have.
+    """
     if path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir():
         raise InputError(
             f"{path}: a report is HTML or Markdown. Open the HTML in a browser to print it or save a chart."
@@ -113,5 +117,5 @@ def format_of(path: Path, asked: str | None) -> str:
 
 
 def files_of(report: Report, form: str, path: Path) -> dict[Path, bytes]:
-    """The content of the report at `path`, and that of the charts which Markdown links to."""
+    """Return the content of each file to write: the report at `path`, and the charts that Markdown links to."""
     return _page(report, path) if form == "html" else _markdown(report, path)

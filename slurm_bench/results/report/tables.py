@@ -1,35 +1,49 @@
-"""The report's tables of figures: results, telemetry, accuracy, kernels and GPU time."""
+"""Build the report's tables of results, telemetry, accuracy, kernels and GPU time."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 
 from slurm_bench import markup
+from slurm_bench.contract import events
 from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import METRICS, TELEMETRY
-from slurm_bench.results import columns, gputime, profiling
+from slurm_bench.results import columns, profiling
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import Block, Cell, Heading, Paragraph, Row, Section, Table
 from slurm_bench.results.report.pairings import Pairing
 from slurm_bench.results.report.scope import Scope
-from slurm_bench.results.report.wording import is_unanswered_search
 from slurm_bench.results.result import Result
+from slurm_bench.run.store.directory import RunDirectory
 
 COSTS = ("dollars_per_million_total_tokens", "dollars_per_million_output_tokens")
-_READINGS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
-_LOADS = ("concurrency", "rate", "load.concurrency", "load.rate")
-_PHASES = {"startup_s": "Start-up", "load_s": "Load", "idle_s": "Idle"}
+_TELEMETRY_COLUMNS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
+_LOAD_COLUMNS = ("concurrency", "rate", "load.concurrency", "load.rate")
+_PHASES = ("Start-up", "Load", "Idle")
+_PHASE_AFTER = {
+    events.Started: "Idle",
+    events.Nodes: "Start-up",
+    events.ServersStarting: "Start-up",
+    events.Ready: "Idle",
+    events.PointStarted: "Load",
+    events.PointEnded: "Idle",
+    events.AccuracyStarted: "Load",
+    events.AccuracyEnded: "Idle",
+    events.Fault: "Idle",
+}
+"""The phase of a job that each event begins. Warm-up and accuracy count as load."""
 _KEY = (
     "Total throughput is input plus output. Metrics per GPU divide by all the deployment's GPUs. ± is a 95% interval."
 )
 
 
 def _remark(row: Result) -> str:
-    """What stands beside a row's label."""
+    """Return the remark that is shown beside a row's label."""
     applies = {
         row.state: row.state != "succeeded",
-        "search without an answer": is_unanswered_search(row),
+        "search without an answer": row.is_search,
         f"* {row.change}": row.changed,
         "a rerun did not succeed": row.failed_rerun,
         "overloaded": row.overloaded,
@@ -41,10 +55,10 @@ def _remark(row: Result) -> str:
 
 
 def _cell(row: Result, name: str) -> Cell:
-    if name in _LOADS and is_unanswered_search(row):
-        return Cell("-")
+    if name in _LOAD_COLUMNS and row.is_search:
+        return Cell("-")  # The load of a search without an answer is only its upper bound.
     if name == "speed":
-        return Cell(show(plots.level_on(row, name)))
+        return Cell(show(plots.axis_value(row, name)))
     if name not in METRICS or row[name] is None:
         return Cell(columns.cell(row, name))
     has_interval = name in row.ci95 and row[name] and row.is_trusted
@@ -53,7 +67,7 @@ def _cell(row: Result, name: str) -> Cell:
 
 
 def _table(rows: Sequence[Result], names: Sequence[str], scope: Scope) -> Table:
-    settings = list(dict.fromkeys(["concurrency", plots.load_for(rows), "gpus"]))
+    settings = list(dict.fromkeys(["concurrency", plots.load_key(rows), "gpus"]))
     listed = [*settings, *(name for name in names if name not in ("label", *settings))]
     with_run = scope.names.several_runs
 
@@ -83,53 +97,63 @@ def results(scope: Scope, names: Sequence[str]) -> Section:
 
 
 def telemetry(scope: Scope, in_results: Sequence[str]) -> Section:
-    names = [name for name in _READINGS if name not in in_results and any(row[name] is not None for row in scope.shown)]
+    """Return the section with the telemetry metrics that are not already among the columns `in_results`."""
+    names = [
+        name
+        for name in _TELEMETRY_COLUMNS
+        if name not in in_results and any(row[name] is not None for row in scope.shown)
+    ]
     return Section("telemetry", "Telemetry", _by_workload(scope, names) if names else [])
 
 
 def accuracy(scope: Scope) -> Section:
     def cells(row: Result) -> tuple[str, ...]:
-        found = row.accuracy or {}
-        score = "not run in a rehearsal" if found.get("skipped") else show(found["score"])
-        servers = f"override: {json.dumps(found['override'])}" if found.get("override") else "as timed"
-        metric, floor, samples = (show(found.get(key)) for key in ("metric", "min", "samples"))
-        return scope.names.full(row), found["task"], metric, score, floor, samples, servers
+        outcome = row.accuracy or {}
+        score = "not run in a rehearsal" if outcome.get("skipped") else show(outcome["score"])
+        servers = f"override: {json.dumps(outcome['override'])}" if outcome.get("override") else "as timed"
+        metric, floor, samples = (show(outcome.get(key)) for key in ("metric", "min", "samples"))
+        return scope.names.full(row), outcome["task"], metric, score, floor, samples, servers
 
     rows = dict.fromkeys(cells(row) for row in scope.asked if row.accuracy)
     header = ["Deployment", "Task", "Metric", "Score", "Floor", "Samples", "Servers"]
-    return Section("accuracy", "Accuracy", [Table.of_texts(header, rows, "explained")] if rows else [])
+    return Section("accuracy", "Accuracy", [Table.from_texts(header, rows, "explained")] if rows else [])
 
 
 def profiles(scope: Scope, pairings: Sequence[Pairing]) -> Section:
+    compared = [(profile.table(), profile.caveats) for pairing in pairings for profile in pairing.comparison.profiles]
     blocks: list[Block] = []
-    for table in profiling.tables(scope.asked):
-        blocks += [Heading(table.title), Table.of_texts(table.header, table.rows, "kernels")]
-    for contest in (one for pairing in pairings for one in pairing.comparison.profiles):
-        table = contest.table()
-        blocks += [Heading(table.title), Table.of_texts(table.header, table.rows, "kernels")]
-        blocks += map(Paragraph, contest.caveats)
-    if blocks:
-        blocks.insert(
-            0,
-            Paragraph(
-                f"Each table has the top {profiling.SHOWN}. In Python, results.kernels() has all that were kept."
-            ),
-        )
-    return Section("kernels", "Kernels", blocks)
+    for table, caveats in [(table, []) for table in profiling.tables(scope.asked)] + compared:
+        blocks += [
+            Heading(table.title),
+            Table.from_texts(table.header, table.rows, "kernels"),
+            *map(Paragraph, caveats),
+        ]
+    key = Paragraph(f"Each table has the top {profiling.SHOWN}. In Python, results.kernels() has all that were kept.")
+    return Section("kernels", "Kernels", [key, *blocks] if blocks else [])
+
+
+def _time_spent(run: RunDirectory, job: str) -> tuple[float | None, dict[str, float]]:
+    """Return a job's seconds in the queue, and its seconds in each phase. A job that has not started has neither."""
+    happened = events.since_last_start(run.events(job))
+    if not happened:
+        return None, {}
+    seconds, phase = dict.fromkeys(_PHASES, 0.0), "Idle"
+    for event, following in pairwise(happened):
+        phase = _PHASE_AFTER.get(type(event), phase)
+        seconds[phase] += following.time - event.time
+    submitted = run.submitted(job)
+    return (max(0.0, happened[0].time - submitted.time) if submitted else None), seconds
 
 
 def gpu_time(scope: Scope) -> Section:
     rows = []
     for run, _ in scope.runs:
-        for job in run.jobs:
-            spent = gputime.breakdown(run, job)
-            held = sum(spent[phase] or 0 for phase in _PHASES)
-            numbers = [
-                *(spent[key] for key in ("gpus", "queue_s", *_PHASES)),
-                held * spent["gpus"] / 3600 if held else None,
-            ]
+        for job, entry in run.jobs.items():
+            queued, seconds = _time_spent(run, job)
+            gpus, held = entry.record.gpus, sum(seconds.values())
+            numbers = [gpus, queued, *map(seconds.get, _PHASES), held * gpus / 3600 if held else None]
             name = f"{run.name} {job}" if len(scope.runs) > 1 else job
-            shares = {title: spent[phase] / held for phase, title in _PHASES.items()} if held else {}
+            shares = {phase: spent / held for phase, spent in seconds.items()} if held else {}
             rows.append(Row([Cell(name), *(Cell(show(number)) for number in numbers)], shares=shares))
-    header = ["Job", "GPUs", "Queue (s)", *(f"{title} (s)" for title in _PHASES.values()), "GPU hours"]
+    header = ["Job", "GPUs", "Queue (s)", *(f"{phase} (s)" for phase in _PHASES), "GPU hours"]
     return Section("gpu-time", "Where the GPU time went", [Table(header, rows)] if rows else [])
