@@ -1,1 +1,1 @@
-"""The objects that users hold. They tie the stages together, so that no stage has to import a later one."""
+"""This layer holds the objects that users work with. They tie the layers together, so that none imports a later one."""

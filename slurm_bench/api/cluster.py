@@ -1,4 +1,4 @@
-"""`sb.Cluster`."""
+"""This module defines `sb.Cluster`, through which benchmarks are planned, checked and submitted."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from submitit import Executor
 
 from slurm_bench.api import doctor, endpoint, executor
 from slurm_bench.api.doctor import Check
-from slurm_bench.api.run import Run, as_list
+from slurm_bench.api.run import Run, as_list, log
 from slurm_bench.cluster import survey
 from slurm_bench.plan.planner import Plan
-from slurm_bench.run.submitting import new_run, planning, prefetch, reproduce, reuse as reusing, submit
-from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting import new_run, planning, prefetch, reproduce, reuse as reusing
+from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.load import Load
 from slurm_bench.stack.base import AnyDeployment
 
 Recipe = Benchmark | str | Path
+"""A `Benchmark`, the path of a recipe file, or the name of a shipped recipe."""
 
 
 def _benchmark(recipe: Recipe) -> Benchmark:
@@ -29,7 +31,7 @@ def _benchmark(recipe: Recipe) -> Benchmark:
 
 
 class Cluster(ClusterSpec):
-    """Where jobs run. Its fields are those of a cluster file.
+    """A Slurm cluster, or this machine, on which jobs run. Its fields are those of a cluster file.
 
     Example:
         cluster = sb.Cluster.load("mi355x")
@@ -44,7 +46,19 @@ class Cluster(ClusterSpec):
         set: Mapping[str, Any] | None = None,
         rehearse: bool = False,
     ) -> Plan:
-        """Everything that `submit` would run. The cluster is not contacted.
+        """Return everything that `submit` would run, without contacting the cluster.
+
+        Args:
+            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
+            only: One or more ids, variants, labels or globs. Only the points that match are planned.
+            set: Settings that override the recipe's, keyed by dotted path.
+            rehearse: Whether to plan a rehearsal, in which simulated servers replace the engines.
+
+        Returns:
+            The plan, with its points, jobs and warnings.
+
+        Raises:
+            InputError: The recipe or an argument is wrong, or the recipe does not fit this cluster.
 
         Example:
             cluster.plan(bench, only="dep8*", set={"load.osl": 128})
@@ -63,22 +77,40 @@ class Cluster(ClusterSpec):
         hold_on_failure: float | str | None = None,
         here: bool = False,
     ) -> Run:
-        """Queue the benchmark's jobs, and return at once. `reuse` takes over the points that an earlier run measured.
+        """Queue the benchmark's jobs, and return without waiting for them.
 
-        `hold_on_failure` keeps a job's nodes that long after its first fault. `here` runs the jobs one after another
-        in the allocation that this process is in.
+        If the same submission was interrupted earlier, this call finishes it, and submits no job twice.
+
+        Args:
+            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
+            only: One or more ids, variants, labels or globs. Only the points that match are submitted.
+            set: Settings that override the recipe's, keyed by dotted path.
+            out: The run directory. The default is a new folder under `runs/`.
+            rehearse: Whether to run simulated servers in place of the engines.
+            reuse: An earlier run. Its successful points are copied and not measured again, if their environment is
+                verified to be the same.
+            hold_on_failure: How long a job keeps its nodes after its first fault, so that `Run.shell` can attach. It is
+                a number of seconds, or a text such as `"30m"`.
+            here: Whether to run the jobs one after another in the Slurm allocation that this process is in.
+
+        Returns:
+            The new run.
+
+        Raises:
+            InputError: The recipe or an argument is wrong, a secret is not exported, or `out` is in use.
+            ClusterError: The cluster cannot be reached, refuses a job, or cannot get an image, model or tool.
 
         Example:
             run = cluster.submit(bench, rehearse=True, out="runs/first-try")
         """
-        launching, recipe = Launching.of(hold_on_failure, here), _benchmark(bench)
+        launching, recipe = LaunchOptions.parse(hold_on_failure, here), _benchmark(bench)
         plan, inputs = planning.plan_to_run(recipe, planning.site_for(self, rehearse), as_list(only), set)
         reused: dict[str, Path] = {}
         if reuse is not None:
             plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
         for warning in plan.warnings:
-            submit.log.warning("%s", warning)
-        arguments = reproduce.arguments_of(recipe, self, as_list(only), set or {})
+            log.warning("%s", warning)
+        arguments = reproduce.submit_arguments(recipe, self, as_list(only), set or {})
         new = replace(NewRun.from_plan(plan), inputs=inputs, reused=reused, launching=launching, arguments=arguments)
         return Run(new_run.create(new, Path(out) if out else None))
 
@@ -94,15 +126,36 @@ class Cluster(ClusterSpec):
         rehearse: bool = False,
         progress: bool = True,
     ) -> endpoint.Endpoint:
-        """Bring a deployment up, and return once it answers. It ends when closed, or after `idle` without a request.
+        """Start a deployment's servers, and return once they respond to requests.
+
+        Args:
+            deployment: A deployment, or a recipe in any form that `submit` takes.
+            only: One or more ids, variants, labels or globs that choose one deployment of a recipe.
+            set: Settings that override the recipe's, keyed by dotted path.
+            idle: The time without a request after which the job ends, in seconds or as a text such as `"15m"`.
+            port: The port on this machine's loopback that leads to the servers. With 0, a free one is chosen.
+            out: The run directory. The default is a new folder under `runs/`.
+            rehearse: Whether to run simulated servers in place of the engines.
+            progress: Whether to show the job's progress while the servers start.
+
+        Returns:
+            The endpoint. Closing it, or leaving its `with` block, frees the GPUs.
+
+        Raises:
+            InputError: The recipe or an argument is wrong, several deployments match, or the port cannot be used.
+            ClusterError: The cluster cannot be reached, or refuses the job.
+            SlurmBenchError: The job ended before the servers were ready.
 
         Example:
             with cluster.serve(bench.deployment) as endpoint:
                 print(endpoint.chat("Hello"))
         """
-        what = deployment if isinstance(deployment, AnyDeployment) else _benchmark(deployment)
-        site = planning.site_for(self, rehearse)
-        return endpoint.serve(what, site, as_list(only), set or {}, idle, port, Path(out) if out else None, progress)
+        if isinstance(deployment, AnyDeployment):
+            # A bare deployment has no sweep to size its buffers for, so they are sized for 256 streams.
+            deployment = Benchmark(name="serve", deployment=deployment, load=Load(isl=1, osl=1, concurrency=(256,)))
+        bench = _benchmark(deployment)
+        plan, _ = planning.plan_to_run(bench, planning.site_for(self, rehearse), as_list(only), set)
+        return endpoint.serve(bench.name, plan, idle, port, Path(out) if out else None, progress)
 
     def doctor(
         self,
@@ -112,37 +165,72 @@ class Cluster(ClusterSpec):
         set: Mapping[str, Any] | None = None,
         deep: bool = False,
     ) -> list[Check]:
-        """Check the cluster, and a benchmark against it. `deep` also runs one short job.
+        """Check the cluster's settings and, if a benchmark is given, its images, models, tools and job sizes.
+
+        Args:
+            bench: A recipe in any form that `submit` takes. Without it, only the cluster is checked.
+            only: One or more ids, variants, labels or globs. Only the points that match are checked.
+            set: Settings that override the recipe's, keyed by dotted path.
+            deep: Whether to also run one short job, which checks a node and has the engine parse its flags.
+
+        Returns:
+            One `Check` for each finding. A failed check is returned, and raises no error.
+
+        Raises:
+            InputError: The cluster file or the recipe is wrong.
+            ClusterError: The cluster cannot be reached.
 
         Example:
             [check for check in cluster.doctor(bench) if check.ok is False]
         """
         if bench is None:
             return doctor.examine(self, None, deep, None)
-        to_run = self._to_run(bench, only, set) if deep else None
-        return doctor.examine(self, self.plan(bench, only=only, set=set), deep, to_run)
+        pinned_plan = self._pinned_plan(bench, only, set) if deep else None
+        return doctor.examine(self, self.plan(bench, only=only, set=set), deep, pinned_plan)
 
     def prefetch(
         self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None
     ) -> list[Check]:
-        """Fetch the images, weights and tools that the benchmark needs, without a GPU, and wait for them.
+        """Download the images, weights and tools that a benchmark needs, without a GPU, and wait for them.
+
+        Args:
+            bench: A recipe in any form that `submit` takes.
+            only: One or more ids, variants, labels or globs. Only the points that match are prepared.
+            set: Settings that override the recipe's, keyed by dotted path.
+
+        Returns:
+            A `Check` for each image, model and tool. A download that failed is returned, and raises no error.
+
+        Raises:
+            InputError: The recipe is wrong, or a secret is not exported.
+            ClusterError: The cluster cannot be reached.
 
         Example:
             all(check.ok for check in cluster.prefetch(bench))
         """
-        plan = self._to_run(bench, only, set)
+        plan = self._pinned_plan(bench, only, set)
         where = "login" if self.is_local or self.prefetch_on == "login" else "job"
         arranged = prefetch.arrange(plan.jobs, plan.site, where)
-        in_jobs = doctor.findings_of(arranged.jobs, plan) if arranged.jobs else ()
+        in_jobs = doctor.run_check_jobs(arranged.jobs, plan) if arranged.jobs else ()
         return [*map(doctor.as_check, arranged.findings), *in_jobs]
 
-    def _to_run(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:
+    def _pinned_plan(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:
+        """Return the plan for a real run, with its images and models pinned."""
         return planning.plan_to_run(_benchmark(bench), planning.site_for(self, False), as_list(only), settings)[0]
 
     def executor(self, *, gpus: int = 0) -> Executor:
-        """A submitit executor for your own functions, with this cluster's partition, account, time and set-up.
+        """Return a submitit executor for your own functions, with this cluster's partition, account, time and setup.
 
-        Each job gets one node and `gpus` of its GPUs, and runs the Python that made it, outside any container.
+        Each job gets one node, and runs the Python that submitted it, outside any container. The cluster's secrets are
+        exported in this process, because submitit passes its environment to the jobs.
+
+        Args:
+            gpus: The number of GPUs that each job gets.
+
+        Raises:
+            InputError: `gpus` is not a whole number of 0 or more, a secret is not exported, or the cluster is reached
+                over SSH.
+            ClusterError: This machine has no `srun`.
 
         Example:
             cluster.executor(gpus=1).submit(socket.gethostname).result()
@@ -150,7 +238,10 @@ class Cluster(ClusterSpec):
         return executor.for_cluster(self, gpus)
 
     def describe(self) -> str:
-        """The text of a cluster file, completed from what the login node shows.
+        """Return the text of a cluster file, completed with what Slurm and the login node report.
+
+        Raises:
+            ClusterError: The cluster cannot be reached.
 
         Example:
             print(sb.Cluster(name="mi355x", ssh=sb.SSH(host="mi355x-login")).describe())

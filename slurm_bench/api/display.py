@@ -1,4 +1,4 @@
-"""Live progress, in place: in a notebook, in a terminal, or line by line into a pipe."""
+"""Show the progress of a run while it is waited for: in place in a notebook or terminal, or line by line in a pipe."""
 
 from __future__ import annotations
 
@@ -12,22 +12,24 @@ from slurm_bench import markup
 from slurm_bench.run.tracking.status import Status
 
 Show = Callable[[Status, str], None]
-"""Takes a status, and a note on the connection or the fetch."""
-_MOST_JOBS = 12
-_MOST_PROCESSES = 8
+"""A function that displays a status, with a note about the connection or the file that is being fetched."""
+_MAX_JOBS = 12
+"""The most jobs, and the most searches, that get a line."""
+_MAX_PROCESSES = 8
+"""The most starting processes of one job whose last log line is shown."""
 
 
 def _lines(status: Status) -> dict[str, str]:
-    """Each under a key that stays the same while only counts, times and log lines change."""
+    """Return the lines that show a status. A line keeps its key while only counts, times and log text change."""
     active = [job for job in (*status.prefetch, *status.jobs) if job.state in ("running", "pending")]
     head = repr(status) + (" [simulated]" if status.simulated else "")
     lines = {head: head}
-    for job in sorted(active, key=lambda job: job.state != "running")[:_MOST_JOBS]:
+    for job in sorted(active, key=lambda job: job.state != "running")[:_MAX_JOBS]:
         line = f"  {job.name} ({job.id or 'no id'}): {job.detail}"
         lines[f"{job.name} {job.id} {job.phase or job.detail}"] = line
-        for process, said in list(job.last_lines.items())[:_MOST_PROCESSES]:
-            lines[f"{job.name}/{process}"] = f"    {process}: {said}"
-    for search in [search for search in status.searches if not search.ending][:_MOST_JOBS]:
+        for process, last_line in list(job.last_lines.items())[:_MAX_PROCESSES]:
+            lines[f"{job.name}/{process}"] = f"    {process}: {last_line}"
+    for search in [search for search in status.searches if not search.ending][:_MAX_JOBS]:
         line = f"  {search.series}, {search.where}: {search.bracket}"
         lines[line] = line
     return lines
@@ -38,10 +40,10 @@ def _in_notebook(shell: Any) -> Show:
     handle = display({"text/plain": ""}, raw=True, display_id=True)
     shown: Status | None = None
 
-    def after_cell(ran: Any) -> None:
-        """A cell that ends in `wait()` shows what that returns, so the live copy goes."""
+    def after_cell(execution: Any) -> None:
+        """Clear the live display if the cell ends in `wait()`, because the notebook then shows the same status."""
         shell.events.unregister("post_run_cell", after_cell)
-        if ran and shown is not None and ran.result is shown:
+        if execution and shown is not None and execution.result is shown:
             handle.update({"text/plain": ""}, raw=True)
 
     shell.events.register("post_run_cell", after_cell)
@@ -57,15 +59,15 @@ def _in_notebook(shell: Any) -> Show:
 
 
 def _into_pipe() -> Show:
-    said: dict[str, tuple[str, float]] = {}
+    printed: dict[str, tuple[str, float]] = {}
 
     def show(status: Status, note: str) -> None:
         noted = {note: note} if note and not note.startswith("fetching") else {}
-        for phase, line in (_lines(status) | noted).items():
-            # A new phase is told at once, and what only goes on every ten seconds.
-            before, when = said.get(phase, ("", 0.0))
+        for key, line in (_lines(status) | noted).items():
+            # A new phase is printed at once, and progress within a phase at most every ten seconds.
+            before, when = printed.get(key, ("", 0.0))
             if line != before and time.monotonic() - when > 10:
-                said[phase] = line, time.monotonic()
+                printed[key] = line, time.monotonic()
                 print(markup.printable(line), file=sys.stderr, flush=True)
 
     return show
@@ -73,6 +75,7 @@ def _into_pipe() -> Show:
 
 @contextlib.contextmanager
 def live(enabled: bool) -> Iterator[Show]:
+    """Yield the `Show` function that suits where this process runs. Unless `enabled`, the function does nothing."""
     shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if not enabled:
         yield lambda status, note: None

@@ -1,4 +1,4 @@
-"""`sb.Endpoint`: a deployment that is up, behind a local URL."""
+"""This module defines `sb.Endpoint`: a running deployment that is reached through a local URL."""
 
 from __future__ import annotations
 
@@ -17,24 +17,28 @@ from slurm_bench.contract import events, wire
 from slurm_bench.contract.login import Store
 from slurm_bench.contract.manifest import InboxRecord
 from slurm_bench.contract.paths import in_run, submission_file
+from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import InputError, SlurmBenchError
 from slurm_bench.plan.jobs import Job, ServeTask
-from slurm_bench.plan.planner import build_job
+from slurm_bench.plan.planner import Plan, build_job
 from slurm_bench.plan.sessions import plan_servers
-from slurm_bench.plan.site import Site
 from slurm_bench.results.table import Results
-from slurm_bench.run.datasets import sending
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import new_record, write_inputs, write_submission
 from slurm_bench.run.submitting import api_key, new_run, planning, submit
 from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Load
-from slurm_bench.stack.base import AnyDeployment
 
 
 class Endpoint:
-    """Warm servers. `url` is on this machine's loopback, and takes OpenAI's API under /v1.
+    """A deployment whose servers are running, as `Cluster.serve` returns it.
+
+    Attributes:
+        url: The address on this machine's loopback. It serves OpenAI's API under /v1.
+        model: The model name that requests must give.
+        api_key: The bearer token that requests need, or None if the deployment has `api-key: false`.
+        run: The run that holds the serving job and the results of `measure`.
 
     Example:
         with cluster.serve(deployment) as endpoint:
@@ -47,34 +51,54 @@ class Endpoint:
         self.url = f"http://127.0.0.1:{relay.port}"
         self.model = job.sessions[0].deployment.model
         self.api_key = api_key
-        """The bearer token that requests need, unless the deployment has `api-key: false`."""
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 256, **options: Any) -> str:
-        """The model's answer to a prompt, or to a list of messages.
+        """Send one chat completion request, and return the text of the model's response.
+
+        Args:
+            messages: A user's prompt, or a list of messages with `role` and `content`.
+            max_tokens: The most tokens to generate.
+            **options: Further fields of the request's body, such as `temperature`.
+
+        Raises:
+            SlurmBenchError: The servers cannot be reached, or respond with an HTTP error.
 
         Example:
             endpoint.chat("Name three colours.", temperature=0)
         """
         import requests
 
-        said = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        body = {"model": self.model, "messages": said, "max_tokens": max_tokens, "stream": False, **options}
+        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        body = {"model": self.model, "messages": conversation, "max_tokens": max_tokens, "stream": False, **options}
         with requests.Session() as session:
             session.trust_env = False  # No proxy for loopback.
             if self.api_key:
                 session.headers["Authorization"] = f"Bearer {self.api_key}"
             try:
-                answer = session.post(f"{self.url}/v1/chat/completions", json=body, timeout=(10, 3600))
+                response = session.post(f"{self.url}/v1/chat/completions", json=body, timeout=(10, 3600))
             except requests.RequestException:
                 raise SlurmBenchError(
                     f"{self.url} does not answer. The job may have ended: see {self.run!r}.status()."
                 ) from None
-        if not answer.ok:
-            raise SlurmBenchError(f"The server answered {answer.status_code}: {answer.text[:300]}")
-        return str(answer.json()["choices"][0]["message"]["content"] or "")
+        if not response.ok:
+            raise SlurmBenchError(f"The server answered {response.status_code}: {response.text[:300]}")
+        return str(response.json()["choices"][0]["message"]["content"] or "")
 
     def measure(self, load: Load) -> Results:
-        """Measure a load. The client runs beside the servers, so the tunnel is not in the figures.
+        """Measure a load on the running servers, and wait for the results.
+
+        The client runs beside the servers, so the SSH tunnel does not affect the metrics.
+
+        Args:
+            load: The load to send. Each of its levels gives one point, which is added to `run`.
+
+        Returns:
+            The results of this call's points. A point that failed is a row with an error.
+
+        Raises:
+            InputError: The load is wrong, sets `starts`, or needs a client image that the job did not fetch.
+            ClusterError: The cluster cannot be reached.
+            SlurmBenchError: The serving job has ended.
 
         Example:
             endpoint.measure(sb.Load(isl=8192, osl=1024, concurrency=64)).to_pandas()
@@ -89,34 +113,33 @@ class Endpoint:
             raise SlurmBenchError(f"The servers are gone: {self.run!r} has ended.")
         planned = [point for job in plan.jobs for point in job.sessions[0].point_plans.values()]
         fetched = {process.image for process in self._job.task.processes}
-        for point in planned:
-            if point.process.image not in (None, *fetched):
-                raise InputError(
-                    f"The client's image {point.process.image} was not fetched when the servers started. "
-                    "Use submit for it."
-                )
+        if missing := [point.process.image for point in planned if point.process.image not in (None, *fetched)]:
+            raise InputError(
+                f"The client's image {missing[0]} was not fetched when the servers started. Use submit for it."
+            )
         directory = RunDirectory(self.run.path)
         with directory.locked():
             directory.reload()
-            home, number = directory.submissions[0].remote_dir, len(directory.submissions) + 1
+            remote_dir, number = directory.submissions[0].remote_dir, len(directory.submissions) + 1
             attempts = directory.next_attempts(plan.points)
-            record = new_record(number, site, home, plan.points, [], attempts)
+            record = new_record(number, site, remote_dir, plan.points, [], attempts)
             write_inputs(directory.path, inputs)
             write_submission(directory.path, replace(record, inbox=InboxRecord(self._job.name, attempts)), [])
-            small, links = sending.send_large(directory, site.cluster, home)
-            contents = submit.encoded(directory, [*small, directory.path / submission_file(number)])
-            # The order goes last, since the job starts on it at once.
-            order = in_run(self._job.name).inbox / f"{number:04}.json"
+            small, links = submit.upload_data_sets(directory, site.cluster, remote_dir)
+            contents = submit.encode_files(directory, [*small, directory.path / submission_file(number)])
+            # The inbox file is stored last, because the job starts measuring as soon as that file appears.
+            inbox_file = in_run(self._job.name).inbox / f"{number:04}.json"
             numbered = [replace(point, attempt=attempts[point.id]) for point in planned]
-            contents[str(order)] = submit.encode(files.json_bytes(wire.encode(numbered)))
-            connect(site.cluster).call(Store(home, contents, links=links))
-        self.run.wait(
-            progress=self._progress, until=lambda now: all(p.state not in ("pending", "running") for p in now.points)
-        )
+            contents[str(inbox_file)] = submit.encode(files.json_bytes(wire.encode(numbered)))
+            connect(site.cluster).call(Store(remote_dir, contents, links=links))
+        self.run.wait(progress=self._progress, until=lambda now: all(p.state not in ACTIVE_STATES for p in now.points))
         return self.run.results(attempts=True).filter(lambda row: attempts.get(row.id) == row.attempt)
 
     def close(self) -> None:
-        """Free the GPUs.
+        """Close the local port and cancel the serving job, which frees the GPUs.
+
+        Raises:
+            ClusterError: Slurm does not confirm that the job is cancelled.
 
         Example:
             endpoint.close()
@@ -137,23 +160,11 @@ class Endpoint:
         return markup.html_card(f"{self.model} at {self.url}", simulated=self._job.site.rehearse)
 
 
-def serve(
-    what: AnyDeployment | Benchmark,
-    site: Site,
-    only: Sequence[str],
-    settings: Mapping[str, Any],
-    idle: float | str,
-    port: int,
-    out: Path | None,
-    progress: bool,
-) -> Endpoint:
-    # A bare deployment has no sweep to size its buffers for, so they are sized for 256 streams.
-    bench = (
-        what
-        if isinstance(what, Benchmark)
-        else Benchmark(name="serve", deployment=what, load=Load(isl=1, osl=1, concurrency=(256,)))
-    )
-    plan, _ = planning.plan_to_run(bench, site, only, settings)
+def serve(name: str, plan: Plan, idle: float | str, port: int, out: Path | None, progress: bool) -> Endpoint:
+    """Submit a job that serves the plan's one deployment, and wait until the servers are ready.
+
+    `name` is the benchmark's name for the run. `Cluster.serve` describes the other arguments and the errors.
+    """
     site = plan.site
     if len({point.deployment_digest for point in plan.points}) > 1:
         raise InputError(
@@ -164,7 +175,7 @@ def serve(
     except InputError:
         raise InputError(f'The idle time-out must be seconds, or a time such as 90s or 15m, not "{idle}".') from None
     point = plan.points[0]
-    job = build_job("serve", bench.name, ServeTask([plan_servers(point.deployment, point.timeouts, site)], idle_s))
+    job = build_job("serve", name, ServeTask([plan_servers(point.deployment, point.timeouts, site)], idle_s))
     key = api_key.resolve(plan.api_key) if job.task.needs_api_key else None
     serving: list[events.Serving] = []
     try:
@@ -173,7 +184,7 @@ def serve(
         raise InputError(f"Port {port} cannot be used on this machine: {error}. Choose another.") from None
     with contextlib.ExitStack() as undo:
         undo.callback(relay.close)
-        directory = new_run.create(NewRun(bench.name, site, [job], api_key=key), out)
+        directory = new_run.create(NewRun(name, site, [job], api_key=key), out)
         run = Run(directory)
         undo.callback(run.cancel)
 

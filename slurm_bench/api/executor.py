@@ -1,4 +1,4 @@
-"""A submitit executor that asks for what the cluster file says."""
+"""Build the submitit executor of `Cluster.executor` from a cluster file."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from slurm_bench.spec.secrets import SecretCollector
 
 
 def for_cluster(cluster: ClusterSpec, gpus: int) -> Executor:
+    """Return an executor whose jobs get one node and `gpus` GPUs. `Cluster.executor` describes the errors."""
     check_cluster(cluster)
     if type(gpus) is not int or gpus < 0:
         raise InputError(f"gpus must be a whole number, 0 or more, not {gpus!r}.")

@@ -1,4 +1,4 @@
-"""The names that `import slurm_bench` offers. Type checkers take `X as X` for a re-export."""
+"""This module lists the names that `import slurm_bench` offers. Type checkers read `X as X` as a re-export."""
 
 from slurm_bench.api.analysis import compare as compare, diff as diff, history as history, report as report
 from slurm_bench.api.cluster import Cluster as Cluster

@@ -1,4 +1,4 @@
-"""`sb.Run`."""
+"""This module defines `sb.Run`, through which a submitted benchmark is followed, read, rerun and cancelled."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from slurm_bench.api import display
+from slurm_bench.cluster.transfer import Progress
 from slurm_bench.errors import ClusterError, ConnectionLost, InputError, SlurmBenchError
 from slurm_bench.interop import export
 from slurm_bench.results import claims, reading
 from slurm_bench.results.table import Results
 from slurm_bench.run.rerunning import rerun
 from slurm_bench.run.store import housekeeping, index
-from slurm_bench.run.store.attempts import AttemptReader
+from slurm_bench.run.store.attempts import AttemptReader, Attempts
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.submitting.secrets import MissingSecret
 from slurm_bench.run.tracking import access, attach, cancelling, status
 from slurm_bench.run.tracking.logs import Follower
@@ -28,15 +29,13 @@ from slurm_bench.run.tracking.tracker import Tracker
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 
-if TYPE_CHECKING:
-    from slurm_bench.cluster.transfer import Progress
-
 log = logging.getLogger("slurm_bench")
 _PATIENCE_S = 24 * 3600
+"""How long `wait` keeps trying to reach a cluster that has stopped responding."""
 
 
 class WaitTimeout(SlurmBenchError, TimeoutError):
-    pass
+    """The timeout of `Run.wait` passed before the run ended."""
 
 
 def as_list(given: str | Sequence[str]) -> list[str]:
@@ -55,15 +54,23 @@ class Run:
     def __init__(self, directory: RunDirectory) -> None:
         self._directory, self._tracker, self._reader = directory, Tracker(directory), AttemptReader(directory)
         self.resubmitted: list[str] = []
-        """The points that the last `rerun` submitted."""
+        """The ids of the points that the last `rerun` submitted."""
         self.kept: dict[str, list[str]] = {}
-        """By folder, the files that `remove` left because the run did not write them."""
+        """The files that `remove` kept because the run did not write them, keyed by folder."""
         self._lacks_a_secret = False
-        self._told_of: set[str] = set()
+        """True once an automatic retry has failed for a missing secret. No further retry is tried."""
+        self._reported_holds: set[str] = set()
+        """The held jobs that `wait` has already reported."""
 
     @classmethod
     def open(cls, run: Run | str | Path) -> Run:
-        """Open a run by its directory or its name.
+        """Open an existing run, without contacting the cluster.
+
+        Args:
+            run: A run directory, a run's name, or a benchmark's name for its newest run. A `Run` is returned as it is.
+
+        Raises:
+            InputError: There is no such run, or its manifest is unreadable, damaged or from a newer release.
 
         Example:
             sb.Run.open("dsr1-20261225-101500")
@@ -87,16 +94,19 @@ class Run:
 
     @property
     def directory(self) -> RunDirectory:
-        """Its records, as they are here."""
+        """The run's records as they are on this machine, without a refresh from the cluster."""
         return self._directory
 
     @property
     def conflicts(self) -> list[str]:
-        """The results and records that a fetch has kept as they are here, though the cluster has another version."""
+        """The results and records that a fetch kept as they are here, although the cluster has a different version."""
         return list(self._tracker.conflicts)
 
     def refreshed(self) -> RunDirectory:
-        """The directory, brought up to date if the cluster answers. What is already here reads without it."""
+        """Fetch the run's new files, and return its records.
+
+        If the cluster cannot be reached, a warning is logged, and the records hold what was fetched earlier.
+        """
         try:
             self._tracker.refresh(always_fetch=True)
         except (ClusterError, PermissionError) as error:
@@ -104,7 +114,13 @@ class Run:
         return self._directory
 
     def status(self, refresh: bool = True) -> Status:
-        """The state of every job and point. Without `refresh`, the cluster is not asked.
+        """Return the state of the run, and of every job, point and search.
+
+        Args:
+            refresh: Whether to query the cluster first. Without it, the last known state is returned.
+
+        Raises:
+            ClusterError: Some jobs have not ended, and their cluster cannot be reached.
 
         Example:
             run.status().state
@@ -112,27 +128,47 @@ class Run:
         if refresh:
             self._tracker.refresh()
             self._look_for_reruns()
-        return status.build(self._directory, self._reader.read(self._tracker.seen), self._tracker.seen)
+        return status.build(self._directory, self._attempts(), self._tracker.job_states)
+
+    def _attempts(self) -> Attempts:
+        return self._reader.read(self._tracker.job_states)
 
     def _look_for_reruns(self, progress: Progress = lambda name: None) -> None:
-        """A run that has ended still reads without the cluster."""
+        """Fetch the reruns that other copies of the run have submitted.
+
+        An unreachable cluster gives at most a warning, so that a run that has ended can be read without it.
+        """
         known = set(self._directory.jobs)
-        for error in self._tracker.look_for_reruns(progress=progress)[:1]:
-            if not isinstance(error, access.NoRoute):
-                log.warning("Any rerun from another copy of the run is not shown. %s", error)
+        errors = self._tracker.look_for_reruns(progress=progress)
+        if errors and not isinstance(errors[0], access.NoRoute):
+            log.warning("Any rerun from another copy of the run is not shown. %s", errors[0])
         if self._directory.jobs.keys() - known:
             self._tracker.refresh(progress)
 
     def wait(
         self, timeout: float | None = None, *, progress: bool = True, until: Callable[[Status], object] | None = None
     ) -> Status:
-        """Follow the run to its end, fetching as it goes. Interrupting it leaves the jobs running.
+        """Wait until the run ends, and fetch its files as they appear. An interruption leaves the jobs running.
+
+        While it waits, this call also submits the jobs that are not queued yet, and makes the recipe's `retries`.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+            progress: Whether to show the live progress.
+            until: A function that gets the status after each poll. The wait ends early when it returns a true value.
+
+        Returns:
+            The last status. A run that failed is returned, and raises no error.
+
+        Raises:
+            TimeoutError: The timeout has passed. The jobs go on. The error is also a `SlurmBenchError`.
+            ClusterError: The cluster cannot be reached at the start, or has stopped responding for a day.
 
         Example:
             assert run.wait().state == "succeeded"
         """
-        began, heard, now = time.monotonic(), None, self.status(refresh=False)
-        # Often at first, then ever more gently on Slurm's controller.
+        began, last_contact, now = time.monotonic(), None, self.status(refresh=False)
+        # Polls slow down while no job changes its state, to spare Slurm's controller.
         shortest, longest = (0.1, 0.5) if self._directory.submissions[-1].cluster.is_local else (1.0, 15.0)
         pause = shortest
         try:
@@ -141,20 +177,20 @@ class Run:
                     note, before = "", [job.state for job in now.jobs]
                     try:
                         now = self._poll(lambda name: show(now, f"fetching {name}"))  # noqa: B023
-                        heard = time.monotonic()
+                        last_contact = time.monotonic()
                     except ConnectionLost as error:
-                        # A cluster that has never answered is an error. One that stops answering is waited for.
-                        if time.monotonic() - (heard or began) > (_PATIENCE_S if heard else 5):
+                        # A cluster that has never responded is an error. One that stops responding is waited for.
+                        if time.monotonic() - (last_contact or began) > (_PATIENCE_S if last_contact else 5):
                             raise
                         note = f"{str(error).splitlines()[0]} Trying again."
                     show(now, note)
                     if not note and (now.done or (until and until(now))):
                         return now
-                    left = float("inf") if timeout is None else began + timeout - time.monotonic()
-                    if left <= 0:
+                    remaining_s = float("inf") if timeout is None else began + timeout - time.monotonic()
+                    if remaining_s <= 0:
                         raise WaitTimeout(f"{self.name} is still {now.state} after {timeout:g} s. Its jobs go on.")
                     pause = shortest if before != [job.state for job in now.jobs] else min(pause * 1.1, longest)
-                    time.sleep(min(pause, left))
+                    time.sleep(min(pause, remaining_s))
         except KeyboardInterrupt:
             if not until:
                 log.warning(
@@ -165,24 +201,24 @@ class Run:
             raise
 
     def _poll(self, progress: Progress) -> Status:
-        directory = self._directory
-        self._tracker.refresh(progress)
-        if any(seen.state == "UNSUBMITTED" and not directory.end(name) for name, seen in self._tracker.seen.items()):
-            self._tracker.send_unsent()
-            self._tracker.refresh(progress)
-        made = self._reader.read(self._tracker.seen) if directory.manifest.retries else {}
-        if made and any(
-            rerun.deserves_retry(directory, made[point]) for point in rerun.unfinished_points(directory, made)
-        ):
+        """Do one step of `wait`: refresh, submit unsent jobs and retries, and return the new status."""
+        directory, tracker = self._directory, self._tracker
+        tracker.refresh(progress)
+        if any(job.state == "UNSUBMITTED" and not directory.end(name) for name, job in tracker.job_states.items()):
+            tracker.send_unsent()
+            tracker.refresh(progress)
+        if directory.manifest.retries and not self._lacks_a_secret:
             self._retry()
         if not directory.open_jobs():
             self._look_for_reruns(progress)
         now = self.status(refresh=False)
-        self._tell_of_holds(now)
+        self._report_holds(now)
         return now
 
     def _retry(self) -> None:
-        if self._lacks_a_secret:
+        """Rerun the points that failed through the cluster's fault and have retries left, if there are any."""
+        run, attempts = self._directory, self._attempts()
+        if not any(rerun.deserves_retry(run, attempts[point]) for point in rerun.unfinished_points(run, attempts)):
             return
         try:
             retried = rerun.rerun(self._tracker, rerun.RerunRequest(is_retry=True))
@@ -192,15 +228,27 @@ class Run:
         else:
             log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
 
-    def _tell_of_holds(self, now: Status) -> None:
+    def _report_holds(self, now: Status) -> None:
+        """Log how to attach to each job that is held after a fault, once for each job."""
         for job in now.jobs:
-            if job.shell and job.name not in self._told_of:
-                self._told_of.add(job.name)
+            if job.shell and job.name not in self._reported_holds:
+                self._reported_holds.add(job.name)
                 causes = [point.error["message"] for point in now.points if point.job == job.name and point.error]
                 log.warning("%s is %s. %s\nGet in with:\n  %s", job.name, job.detail, "".join(causes[:1]), job.shell)
 
     def fetch(self, large: bool = False, *, progress: Progress = lambda name: None) -> list[str]:
-        """Bring the run's files here. Returns the traces, profiles and files over 64 MiB that only `large` brings.
+        """Copy the run's new files from the cluster into the run directory.
+
+        Args:
+            large: Whether to also fetch traces, profiles and files over 64 MiB.
+            progress: A function that is called with the name of each file as it is fetched.
+
+        Returns:
+            The large files that are still only on the cluster.
+
+        Raises:
+            ClusterError: The cluster cannot be reached.
+            InputError: The run directory is read-only.
 
         Example:
             run.fetch(large=True)
@@ -208,10 +256,19 @@ class Run:
         return self._tracker.fetch(large, progress)
 
     def cancel(self, points: str | Sequence[str] = (), *more: str) -> Status:
-        """Cancel these points, or every job that has not ended. Finished points are kept.
+        """Cancel some points, or the whole run. The results of finished points are kept.
 
-        Without points it also withdraws whatever is being submitted, from any copy of the run. It raises
-        `ClusterError` if Slurm does not confirm that the jobs are cancelled.
+        Args:
+            points: One or more ids, unique prefixes, labels or globs. Without any, every job that has not ended is
+                cancelled, and any submission that is under way from any copy of the run is withdrawn.
+            *more: Further points, in the same forms.
+
+        Returns:
+            The status after the cancellation.
+
+        Raises:
+            InputError: A name matches no point, or is ambiguous.
+            ClusterError: The cluster cannot be reached, or Slurm does not confirm that the jobs are cancelled.
 
         Example:
             run.cancel()
@@ -223,9 +280,19 @@ class Run:
         return self.status(refresh=False)
 
     def remove(self, *, on_cluster: bool = False, confirm: Callable[[], bool] | None = None) -> list[str]:
-        """Delete a run that has ended, and with `on_cluster` its copy there. Returns the folders that held it.
+        """Delete a run that has ended. Only the files that the run wrote are deleted, and `kept` lists the others.
 
-        Only the files that the run wrote are deleted. `kept` then lists the others, by folder.
+        Args:
+            on_cluster: Whether to also delete the run's folder on the cluster.
+            confirm: A function that is called once the run is known to have ended. If it returns false, nothing is
+                deleted.
+
+        Returns:
+            The folders that the run was removed from.
+
+        Raises:
+            InputError: A job of the run has not ended.
+            ClusterError: The cluster is needed and cannot be reached.
 
         Example:
             run.remove(on_cluster=True)
@@ -237,12 +304,25 @@ class Run:
         return list(removed)
 
     def shell(self, process: str, command: Sequence[str] = ()) -> int:
-        """Open a shell beside a running worker, or run a command there. Returns its exit code.
+        """Open a shell, or run a command, on the node of a running worker and in its container.
+
+        Args:
+            process: The worker, such as `"decode-0"`, or a role for its first worker. If several jobs have such a
+                worker, write `"JOB/decode-0"`.
+            command: The command and its arguments. Without it, an interactive shell is opened.
+
+        Returns:
+            The exit code of the shell or the command.
+
+        Raises:
+            InputError: No running worker has that name, or several have.
+            ClusterError: The cluster cannot be reached.
 
         Example:
             run.shell("decode-0", ["rocm-smi"])
         """
-        return attach.enter(self._tracker, process, shlex.split(command) if isinstance(command, str) else command)
+        argv = shlex.split(command) if isinstance(command, str) else command
+        return attach.run_beside_worker(self._tracker, process, argv)
 
     def profile(
         self,
@@ -253,19 +333,35 @@ class Run:
         steps: int | None = None,
         here: bool = False,
     ) -> Run:
-        """Measure a point again under a profiler, as a new point that names it as its parent.
+        """Measure a point again under a profiler, as a new point that names the original as its parent.
+
+        The profiled point is measured once, without an accuracy check.
+
+        Args:
+            point: The id, unique prefix or label of one point.
+            kind: The profiler: `torch` (the default), `nsys` or `rocprof`.
+            roles: The roles whose first worker is recorded: `workers`, `prefill` or `decode`. The default is all.
+            steps: The number of engine steps to record. The default is 20.
+            here: Whether to run the job in the Slurm allocation that this process is in.
+
+        Returns:
+            This run, without waiting for the job.
+
+        Raises:
+            InputError: `point` does not select exactly one point, or the point cannot be profiled in this way.
+            ClusterError: The cluster cannot be reached, or refuses the job.
 
         Example:
             run.profile("dep8-c512", roles=["decode"]).wait()
             run.results().kernels()
         """
-        found = self.refreshed().find_point(point)
+        point_id = self.refreshed().find_point(point)
         given = {"kind": kind, "roles": roles, "steps": steps}
         profile = {name: value for name, value in given.items() if value not in (None, (), [])}
         settings = {"profile": profile, "accuracy": None, "load.repeats": None, "load.precision": None}
-        if self._directory.planned(found).load.start:
+        if self._directory.planned(point_id).load.start:
             settings["load.starts"] = None
-        return self.rerun(found, set=settings, here=here)
+        return self.rerun(point_id, set=settings, here=here)
 
     def rerun(
         self,
@@ -276,32 +372,67 @@ class Run:
         hold_on_failure: float | str | None = None,
         here: bool = False,
     ) -> Run:
-        """Submit these points again, or all that did not succeed. A setting that changes a point makes a new one.
+        """Submit points again, as the run recorded them or with changed settings.
+
+        An unchanged point gets a new attempt. A setting that changes what is measured makes a new point, which names
+        the original as its `parent`. If the original had not succeeded, and the new point succeeds with the same
+        workload and load level, the new point supersedes the original: it takes the original's place in the results,
+        and the original no longer fails the run. `run/rerunning/superseding.py` has the whole rule.
+
+        Args:
+            points: One or more ids, unique prefixes, labels or globs. The default is every point that has not succeeded
+                and is not superseded. A point that is still queued or running is skipped.
+            *more: Further points, in the same forms.
+            set: Settings to change, keyed by dotted path, under `deployment`, `load`, `accuracy`, `timeouts`, `search`
+                or `profile`.
+            cluster: The cluster to run on, or its name or file. By default each point goes where it last ran.
+            hold_on_failure: How long a job keeps its nodes after its first fault, so that `shell` can attach. It is a
+                number of seconds, or a text such as `"30m"`.
+            here: Whether to run the jobs one after another in the Slurm allocation that this process is in.
+
+        Returns:
+            This run, without waiting for the jobs. `resubmitted` lists the points that were queued.
+
+        Raises:
+            InputError: A point or a setting is wrong, a secret is not exported, or the run directory is read-only.
+            ClusterError: The cluster cannot be reached, or refuses a job.
 
         Example:
             run.rerun("dep8-c512", set={"deployment.decode.args.mem-fraction-static": 0.8}).wait()
         """
         target = cluster if cluster is None or isinstance(cluster, ClusterSpec) else ClusterSpec.load(cluster)
-        launching = Launching.of(hold_on_failure, here)
+        launching = LaunchOptions.parse(hold_on_failure, here)
         request = rerun.RerunRequest([*as_list(points), *more], set or {}, target, launching)
         self.resubmitted = rerun.rerun(self._tracker, request)
         return self
 
     def results(self, attempts: bool = False, probes: bool = False) -> Results:
-        """For each point its newest attempt that succeeded, else its newest; or with `attempts`, all of them.
+        """Fetch the run's new results, and return them. Without the cluster, those fetched earlier are returned.
 
-        A search is there as its answers, and with `probes` as all that it sent. Until it succeeds it has a row too.
-        The server starts of `load.starts` are one row, unless `attempts` is given.
-        A point that has been mended gives way to its changed copy. Rows are in the order of their series and load.
+        Args:
+            attempts: Whether to give a row for every attempt, including those of superseded points. By default a point
+                has one row, from its newest attempt that succeeded or else its newest. The server starts of
+                `load.starts` are then joined into one row, and a superseded point gives way to its changed copy.
+            probes: Whether to include every trial of a search. By default a search gives only its answers. Until a
+                search has succeeded, it also has a row of its own.
+
+        Returns:
+            The rows, in the order of their series and load.
 
         Example:
             run.results().plot()
         """
-        directory = self.refreshed()
-        return Results(reading.rows_of(directory, self._reader.read(self._tracker.seen), attempts, probes))
+        return Results(reading.rows_of(self.refreshed(), self._attempts(), attempts, probes))
 
     def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
-        """The logs of a job, point, role or process, by path. `lines` keeps only the end of each.
+        """Return the text of logs, keyed by their paths in the run directory, with secrets masked.
+
+        Args:
+            pattern: The name of a job, point, role or process, or a glob. The default is all logs.
+            lines: How many lines to keep from the end of each log. The default is all.
+
+        Raises:
+            InputError: `lines` is negative, or the run has ended and nothing matches the pattern.
 
         Example:
             run.logs("decode-1", lines=50)
@@ -309,14 +440,22 @@ class Run:
         texts: dict[str, list[str]] = {}
         for path, text in self.follow_logs(pattern, lines, wait=False):
             texts.setdefault(path, []).append(text)
-        return {path: "".join(own) for path, own in texts.items()}
+        return {path: "".join(parts) for path, parts in texts.items()}
 
     def follow_logs(
         self, pattern: str | None = None, lines: int | None = None, *, wait: bool = True
     ) -> Iterator[tuple[str, str]]:
-        """Yield (path, new lines) until the run ends. With `wait=False`, stop at the end of what is written now.
+        """Yield (path, new lines) as logs grow, until the run ends.
 
-        Unlike `logs`, this holds only a few megabytes at a time, however large the logs are.
+        Unlike `logs`, this holds only a few megabytes in memory at a time, however large the logs are.
+
+        Args:
+            pattern: The name of a job, point, role or process, or a glob. The default is all logs.
+            lines: How many of the existing lines of each log to begin with. The default is all.
+            wait: Whether to wait for more text. Without it, the iteration stops at the end of what is written now.
+
+        Raises:
+            InputError: `lines` is negative, or the run has ended and nothing matches the pattern.
 
         Example:
             for path, text in run.follow_logs("prefill"):
@@ -329,7 +468,13 @@ class Run:
         yield from follower.news(to_the_end=True)
 
     def recipe(self, point: str) -> Benchmark:
-        """The one-point benchmark that reproduces a point.
+        """Return the one-point benchmark that reproduces a point.
+
+        Args:
+            point: The id, unique prefix or label of one point.
+
+        Raises:
+            InputError: `point` does not select exactly one point.
 
         Example:
             run.recipe("dep8-c512").to_yaml("dep8-c512.yaml")
@@ -337,7 +482,16 @@ class Run:
         return export.recipe(self._directory, point)
 
     def check(self, path: str | Path) -> list[claims.Verdict]:
-        """Test the figures that a claims file states. A claim gets a verdict for each workload that it covers.
+        """Test the metrics that a claims file states against the run's results.
+
+        Args:
+            path: The YAML file of claims, which docs/results.md describes.
+
+        Returns:
+            A verdict for each claim and each workload that it covers. A claim that does not hold raises no error.
+
+        Raises:
+            InputError: The file cannot be read, or a claim is malformed or ambiguous.
 
         Example:
             run.check("claims.yaml")
@@ -346,7 +500,7 @@ class Run:
         return [verdict for claim, where in stated for verdict in claims.judge(claim, where, results)]
 
     def to_inferencex(self) -> list[dict[str, Any]]:
-        """The succeeded points, with the fields and definitions of InferenceX's results.
+        """Return a record for each point that succeeded, with the fields and definitions of InferenceX's results.
 
         Example:
             json.dump(run.to_inferencex(), file)
@@ -364,11 +518,13 @@ class Run:
 def runs() -> list[Run]:
     """Return the runs that were submitted from this machine, newest first.
 
+    On a login node, the runs in its workdirs are included. A run that cannot be read is left out.
+
     Example:
         sb.runs()[0].wait()  # after the kernel has restarted
     """
-    found = []
-    for entry in sorted(index.with_workdirs(), key=lambda entry: -entry.created):
+    opened = []
+    for entry in sorted(index.all_entries(), key=lambda entry: -entry.created):
         with contextlib.suppress(InputError):
-            found.append(Run(RunDirectory(Path(entry.path))))
-    return found
+            opened.append(Run(RunDirectory(Path(entry.path))))
+    return opened

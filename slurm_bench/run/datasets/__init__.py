@@ -1,1 +1,1 @@
-"""The user's prompts and traces: read in whichever form they come, and stored in one."""
+"""Read the user's prompts and traces in any supported format, and store them in one canonical form."""

@@ -1,4 +1,4 @@
-"""What a plan must say of its data sets."""
+"""Check a plan against its data sets: warn of likely problems, and refuse what is certain to fail."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from slurm_bench.plan.validation.checks import context_of
 from slurm_bench.run.datasets.stored import DataSet
 
 
-def _of_file(data: DataSet) -> Iterator[str]:
+def _check_file(data: DataSet) -> Iterator[str]:
+    """Yield a warning for each kind of content that was ignored or estimated when the data set was read."""
     name, survey = data.origin.path.name, data.survey
     if survey.unused:
         yield f"{name}: these fields are not used: {markup.some([field[:40] for field in survey.unused], 10)}."
@@ -25,7 +26,8 @@ def _of_file(data: DataSet) -> Iterator[str]:
         yield f"{name}: each output length is reckoned from the recorded answer, at 4 bytes a token."
 
 
-def _of_context(data: DataSet, point: WorkItem, plan: Plan) -> Iterator[str]:
+def _check_context_length(data: DataSet, point: WorkItem, plan: Plan) -> Iterator[str]:
+    """Warn if the longest request exceeds the context length. Raise `InputError` if the point is certain to fail."""
     load, (tokens, line) = point.load, data.survey.longest
     context = min(filter(None, map(context_of, roles_of(point.deployment, plan.site.cluster))), default=math.inf)
     if tokens <= context:
@@ -41,7 +43,8 @@ def _of_context(data: DataSet, point: WorkItem, plan: Plan) -> Iterator[str]:
     yield problem
 
 
-def _of_time(data: DataSet, point: WorkItem, limit_s: float) -> Iterator[str]:
+def _check_replay_time(data: DataSet, point: WorkItem, limit_s: float) -> Iterator[str]:
+    """Warn if replaying a trace exceeds the job's time limit. Raise `InputError` if the whole trace is replayed."""
     load, survey = point.load, data.survey
     share = min(1, (load.requests or survey.requests) / survey.requests)
     takes_s = min(share * survey.span_s / load.speed, load.duration or math.inf) * load.repeats
@@ -57,10 +60,11 @@ def _of_time(data: DataSet, point: WorkItem, limit_s: float) -> Iterator[str]:
 
 
 def warnings(plan: Plan, data_sets: Mapping[str, DataSet]) -> list[str]:
-    """Raises `InputError` for what is certain to fail."""
-    found = [warning for data in data_sets.values() for warning in _of_file(data)]
-    for job in plan.jobs if data_sets else ():
+    """Return the warnings about a plan's data sets. Raise `InputError` for what is certain to fail."""
+    messages = [warning for data in data_sets.values() for warning in _check_file(data)]
+    for job in plan.jobs:
         for point in job.points:
             if data := data_sets.get(point.load.data_set_sha256 or ""):
-                found += [*_of_context(data, point, plan), *_of_time(data, point, job.resources.time_limit_s)]
-    return list(dict.fromkeys(found))
+                messages += _check_context_length(data, point, plan)
+                messages += _check_replay_time(data, point, job.resources.time_limit_s)
+    return list(dict.fromkeys(messages))

@@ -1,4 +1,4 @@
-"""Stream the records of a data set, each with its line."""
+"""Stream the records of a data set from a JSON array, JSON Lines or CSV, each with its line number."""
 
 from __future__ import annotations
 
@@ -14,53 +14,60 @@ from slurm_bench.errors import InputError
 from slurm_bench.spec.parsing import yamlio
 
 Records = Iterator[tuple[int, Any]]
+"""Pairs of a line number and the record that is on that line."""
 
 
 @dataclass
 class Survey:
-    """What reading a data set has shown."""
+    """The statistics that are collected while a data set is read."""
 
     requests: int = 0
     unused: dict[str, None] = field(default_factory=dict)
-    """The fields that change nothing that is sent."""
+    """The names of the records' fields that have no effect on the requests, as an ordered set."""
     left_out: int = 0
+    """The number of records that gave no request."""
     is_estimated: bool = False
-    """Some output lengths are reckoned from an answer's text."""
+    """True if some output lengths are estimated from the text of a recorded response."""
     longest: tuple[int, int] = (0, 0)
-    """The most tokens of one request, and its line."""
+    """The token count of the longest request, and its line number."""
     span_s: float = 0
+    """For a trace: the time from the first request to the last."""
 
 
-def length(name: str, value: Any, least: int = 1) -> int:
+def parse_length(name: str, value: Any, minimum: int = 1) -> int:
+    """Return the value of the field `name` as a token count. Raise `ValueError` unless it is an integer in range."""
     if isinstance(value, float) and value.is_integer():  # As pandas writes a column that has a gap.
         value = int(value)
-    if type(value) is not int or not least <= value <= 10**7:
+    if type(value) is not int or not minimum <= value <= 10**7:
         given = "not given" if value is None else f"{json.dumps(value):.40}"
         kind = ", which is text" if isinstance(value, str) else ""
-        raise ValueError(f'"{name}" is {given}{kind}; it must be a whole number from {least} to 10,000,000')
+        raise ValueError(f'"{name}" is {given}{kind}; it must be a whole number from {minimum} to 10,000,000')
     return value
 
 
-def records(path: Path, tables: bool = False) -> Records:
-    """Of a JSON array or of JSON Lines. With `tables`, any other file is CSV."""
+def read_records(path: Path, accepts_csv: bool = False) -> Records:
+    """Yield the records of a JSON array or of JSON Lines. With `accepts_csv`, any other file is read as CSV.
+
+    Raises `InputError` if the file cannot be read or parsed.
+    """
     try:
         with yamlio.open_text(path) as file:
             start = file.tell()
             first = file.read(4096).lstrip()[:1]
             file.seek(start)
             if first == "[":
-                yield from _of_array(file, path)
-            elif tables and first != "{":
-                yield from _of_table(file, path)
+                yield from _read_array(file, path)
+            elif accepts_csv and first != "{":
+                yield from _read_csv(file, path)
             else:
-                yield from _of_lines(file, path)
+                yield from _read_lines(file, path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path}: not UTF-8 text. Save the file as UTF-8, and not compressed.") from None
 
 
-def _of_array(file: IO[str], path: Path) -> Records:
+def _read_array(file: IO[str], path: Path) -> Records:
     reader = ArrayReader(file)
     try:
         reader.skip_past(r"\[")
@@ -72,7 +79,7 @@ def _of_array(file: IO[str], path: Path) -> Records:
         raise InputError(f"{path}:{reader.line}: not a JSON array: {problem}.") from None
 
 
-def _of_lines(file: IO[str], path: Path) -> Records:
+def _read_lines(file: IO[str], path: Path) -> Records:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ITEM_CHARS), ""), 1):
         if len(line) == MAX_ITEM_CHARS:
             raise InputError(f"{path}:{number}: the line is over {MAX_ITEM_CHARS:,} characters long.")
@@ -85,7 +92,7 @@ def _of_lines(file: IO[str], path: Path) -> Records:
             raise InputError(f"{path}:{number}: the line is not JSON: {getattr(error, 'msg', error)}.") from None
 
 
-def _of_table(file: IO[str], path: Path) -> Records:
+def _read_csv(file: IO[str], path: Path) -> Records:
     rows, names = csv.reader(file), list[str]()
     try:
         for row in rows:

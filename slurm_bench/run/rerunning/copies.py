@@ -22,8 +22,9 @@ log = logging.getLogger("slurm_bench")
 def replan(run: RunDirectory, points: Sequence[str], site: Site, settings: Mapping[str, Any]) -> list[WorkItem]:
     """Return the points and searches to submit for these stored ones, each checked against the cluster.
 
-    Settings that change what is measured give a new point, whose `parent` is the stored one. Settings that do not, such
-    as timeouts, keep the point's id, so the rerun is another attempt at it.
+    Settings that change what is measured give a changed copy: a new point whose `parent` is the stored one, and which
+    may later supersede it (see `superseding.py`). Other settings, such as timeouts, keep the point's id, so the rerun
+    is another attempt at it. If the run already has the changed copy, the rerun is another attempt at that copy.
     """
     makes_copies = any(path.startswith(("deployment", "load", "profile")) for path in settings)
     site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
@@ -57,10 +58,11 @@ def _ids_by_digest(run: RunDirectory, stored: WorkItem, cluster: ClusterSpec) ->
 
 
 def _as_copy_of(stored: WorkItem, new: WorkItem, run: RunDirectory, settings: Mapping[str, Any]) -> WorkItem:
+    """Return the newly planned item `new` as a changed copy, with `stored` as its parent and the parent's label."""
     parent = stored.id
     if stored.load.start and new.load.start:  # With `load.starts`, each start of the copy descends from that start.
         wanted = (stored.deployment_digest, {**run.work[stored.id].load, "start": new.load.start})
-        parent = next((one.id for one in run.work.values() if (one.deployment_digest, one.load) == wanted), parent)
+        parent = next((item.id for item in run.work.values() if (item.deployment_digest, item.load) == wanted), parent)
     changed = {path: value for path, value in merge.without_marks(settings).items() if path.startswith("deployment")}
     swept, derived = stored.swept | changed | new.swept, stored.derived | new.derived
     return replace(new, variant=stored.variant, label=stored.label, parent=parent, swept=swept, derived=derived)

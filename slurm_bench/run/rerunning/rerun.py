@@ -22,11 +22,11 @@ from slurm_bench.plan.planner import build_jobs
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import copies, superseding
 from slurm_bench.run.store import folders
-from slurm_bench.run.store.attempts import Attempt, AttemptReader, best
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import new_record, write_submission
 from slurm_bench.run.submitting import api_key, pins, planning, secrets, submit
-from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.tracking import access
 from slurm_bench.run.tracking.tracker import Tracker
 from slurm_bench.spec.base import as_override
@@ -35,29 +35,34 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.secrets import SecretCollector
 
 log = logging.getLogger("slurm_bench")
-Attempts = Mapping[str, list[Attempt]]
 
 
 @dataclass(frozen=True)
 class RerunRequest:
+    """What to rerun, and how."""
+
     patterns: Sequence[str] = ()
     """The points to rerun. Without any, every unfinished point is rerun."""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of `--set`, keyed by dotted path."""
     cluster: ClusterSpec | None = None
-    """By default each point goes back to the cluster on which it last ran."""
-    launching: Launching = field(default_factory=Launching)
+    """The cluster to rerun on. By default each point goes back to the cluster on which it last ran."""
+    launching: LaunchOptions = field(default_factory=LaunchOptions)
     is_retry: bool = False
     """True for the automatic retry after a fault of the cluster."""
 
 
 def rerun(tracker: Tracker, request: RerunRequest) -> list[str]:
-    """Submit a rerun, and return the ids of the points and searches that it queued."""
+    """Submit a rerun, and return the ids of the points and searches that it queued.
+
+    Points that go to different clusters get one submission for each cluster. Raises `InputError` if a setting cannot be
+    changed by a rerun, or if the run directory is read-only or has a damaged record.
+    """
     run = tracker.run
-    for path in request.settings:
-        if path.split(".")[0] not in POINT_FIELDS:
-            raise InputError(
-                f"--set {path}: a rerun can change deployment, load, accuracy, timeouts, search and profile."
-            )
+    if fixed := [path for path in request.settings if path.split(".")[0] not in POINT_FIELDS]:
+        raise InputError(
+            f"--set {fixed[0]}: a rerun can change deployment, load, accuracy, timeouts, search and profile."
+        )
     if not os.access(run.path, os.W_OK):
         raise InputError(f"You may not write to {run.path}. Copy the run directory, and rerun the copy.")
     # Any cancel that is not among these came after the rerun began, and withdraws it.
@@ -70,7 +75,7 @@ def rerun(tracker: Tracker, request: RerunRequest) -> list[str]:
         tracker.refresh()
         if run.problems:
             raise InputError(next(iter(run.problems.values())))
-        attempts = AttemptReader(run).read(tracker.seen)
+        attempts = AttemptReader(run).read(tracker.job_states)
         clusters: list[ClusterSpec] = []
         by_cluster: dict[int, list[str]] = {}
         for point in dict.fromkeys(named or _choose_points(run, attempts, request)):
@@ -80,19 +85,23 @@ def rerun(tracker: Tracker, request: RerunRequest) -> list[str]:
                 clusters.append(cluster)
             by_cluster.setdefault(clusters.index(cluster), []).append(point)
         queued = []
-        for at, points in by_cluster.items():
-            queued += _submit(tracker, attempts, points, clusters[at], request, sorted(earlier_cancels))
+        for position, points in by_cluster.items():
+            queued += _submit(tracker, attempts, points, clusters[position], request, sorted(earlier_cancels))
         return queued
 
 
 def unfinished_points(run: RunDirectory, attempts: Attempts) -> list[str]:
     """Return the points and searches that have not succeeded. Superseded points and a search's probes do not count."""
-    settled = run.probes | superseding.superseded_points(run, attempts).keys()
-    return [point for point, own in attempts.items() if best(own).state != "succeeded" and point not in settled]
+    exempt = run.probes | superseding.superseded_points(run, attempts).keys()
+    return [point for point, tried in attempts.items() if best(tried).state != "succeeded" and point not in exempt]
 
 
 def _choose_points(run: RunDirectory, attempts: Attempts, request: RerunRequest) -> list[str]:
-    """Return the points of a rerun that names none."""
+    """Return the points of a rerun that names none, which are the unfinished points.
+
+    Without `--set`, two kinds are left out: a point whose replacement is still queued or running, and a search that
+    found no load within its SLO. An automatic retry takes only the points that failed through the cluster's fault.
+    """
     points = unfinished_points(run, attempts)
     if request.settings:
         return points
@@ -124,11 +133,11 @@ def _submit(
     request: RerunRequest,
     earlier_cancels: list[str],
 ) -> list[str]:
-    """Plan, record and send the rerun of these points on one cluster."""
+    """Plan, record and send the rerun of these points on one cluster. Return the ids that were queued."""
     run = tracker.run
     earlier = [attempt for point in points for attempt in attempts[point]]
-    ran_in = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
-    site = pins.from_earlier(planning.site_for(cluster, run.simulated), run, list(ran_in.values()))
+    earlier_jobs = {attempt.job.name: attempt.job for attempt in earlier if attempt.job}
+    site = pins.pin_for_rerun(planning.site_for(cluster, run.simulated), run, list(earlier_jobs.values()))
     keys: set[str] = set()
     collector = SecretCollector()
     settings = collector.withdraw(api_key.without_keys(as_override(request.settings), keys))
@@ -145,12 +154,12 @@ def _submit(
         return []
 
     avoided = _blamed_nodes(earlier, cluster)
-    taken = {*run.jobs, *tracker.names_on_cluster, *(path.name for path in run.paths.jobs.glob("*"))}
-    unpinned = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken, avoided)
-    secrets.require_again(unpinned, site, run)
-    site = pins.at_submission(site, unpinned)
-    jobs = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken, avoided)
-    jobs += request.launching.prepare(jobs, site, taken)
+    taken_names = {*run.jobs, *tracker.names_on_cluster, *(path.name for path in run.paths.jobs.glob("*"))}
+    unpinned = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken_names, avoided)
+    secrets.require_for_rerun(unpinned, site, run)
+    site = pins.pin_for_submission(site, unpinned)
+    jobs = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken_names, avoided)
+    jobs += request.launching.prepare(jobs, site, taken_names)
 
     number = run.submissions[-1].record.number + 1
     record = replace(
@@ -168,10 +177,10 @@ def _submit(
         if (run.path / submission_file(number)).exists():
             raise ClusterError(login.RERUN_RACE)
         write_submission(run.path, record, jobs)
-    # The rerun is sent from a new reader, so that one which the cluster refuses leaves no trace in ours.
+    # The rerun is sent from a new RunDirectory, so that a rerun which the cluster refuses leaves no trace in `run`.
     fresh = RunDirectory(run.path)
     fresh.given_secrets = run.given_secrets = {**run.given_secrets, **site.secrets}
-    (submission,) = [one for one in fresh.submissions if one.record.number == number]
+    (submission,) = [stored for stored in fresh.submissions if stored.record.number == number]
     withdrawn = submit.send(fresh, submission, key)
     run.reload()
     dropped = {item.id for job in jobs if job.name in withdrawn for item in job.points}
@@ -179,10 +188,10 @@ def _submit(
 
 
 def _remote_dir_on(run: RunDirectory, cluster: ClusterSpec) -> str:
-    """The folder that the run already has on the cluster, so that every copy of the run finds the rerun there."""
-    if not cluster.ssh and not cluster.is_local and access.is_home(run):
+    """Return the run's folder on a cluster. An existing one is preferred, so that every copy finds the rerun there."""
+    if not cluster.ssh and not cluster.is_local and access.is_remote_dir(run):
         return str(run.path)
-    reached = [(one, route) for one in run.submissions if (route := run.routes.get(one.file))]
+    reached = [(earlier, route) for earlier in run.submissions if (route := run.routes.get(earlier.file))]
     for submission, route in reversed(reached):
         is_same = (route.cluster.ssh, route.cluster.workdir) == (cluster.ssh, cluster.workdir)
         if cluster.ssh and is_same and route.is_owner:
@@ -190,12 +199,12 @@ def _remote_dir_on(run: RunDirectory, cluster: ClusterSpec) -> str:
     name = f"{slug(run.name)}-{run.manifest.uid}"
     if not all(route.is_owner for _, route in reached):  # The workdir may be shared with the owner of the run.
         name += f"-{access.this_account()[:4]}"
-    return folders.home_for(cluster, run.path, name)
+    return folders.remote_dir_for(cluster, run.path, name)
 
 
 def _blamed_nodes(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]:
-    """The nodes of this cluster that an earlier attempt blamed."""
+    """Return the nodes of this cluster that the errors of earlier attempts blame. The rerun avoids them."""
     if cluster.is_local:
         return []
-    errors = [made.error for made in earlier if made.job and made.job.submission.cluster.name == cluster.name]
+    errors = [tried.error for tried in earlier if tried.job and tried.job.submission.cluster.name == cluster.name]
     return sorted({error.node for error in errors if error and error.blames_node and error.node})

@@ -10,6 +10,10 @@ original's place in the original's series. A superseded point no longer fails th
 is not submitted by a plain `rerun`. In JSON, its `mended_by` names the point that superseded it. Every other copy is an
 experiment, and gets a series of its own.
 
+For example, point A runs out of memory, and a rerun with a lower memory fraction makes the copy B. While B is queued or
+running, A is still failed. Once B succeeds, B supersedes A. If A had succeeded, or if B had another concurrency, B
+would be an experiment and both would stay in the results.
+
 Nothing of this is stored. It depends on the results, so it is computed whenever a run is read.
 """
 
@@ -23,16 +27,16 @@ from slurm_bench.contract.manifest import StoredSearch, StoredWork
 from slurm_bench.contract.results import ACTIVE_STATES, ErrorKind, State
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import series_of
-from slurm_bench.run.store.attempts import Attempt, best
+from slurm_bench.run.store.attempts import Attempts, best
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import ALONG_A_SERIES, SAMPLE_SIZE, level_of, workload_of
 
-Attempts = Mapping[str, list[Attempt]]
 _MAY_DIFFER = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
 """The parts of a workload that a replacement may change, because changing them is a common cure for a failure."""
 _SAMPLE_SIZE_PATHS = tuple(f"load.{name}" for name in SAMPLE_SIZE)
 _BOOKKEEPING_PATHS = ("load.salt", "load.start", "load.prompts_sha256", "load.trace_sha256")
+"""Settings that are never listed among the changes that a rerun made."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,9 @@ class Family:
     """The state of each member, from the original to the newest replacement."""
 
     def _newest(self, *states: State) -> str | None:
-        return next(
-            (name for name in reversed(self.states) if name != self.original and self.states[name] in states), None
-        )
+        """Return the newest replacement that is in one of these states."""
+        replacements = (name for name in reversed(self.states) if name != self.original)
+        return next((name for name in replacements if self.states[name] in states), None)
 
     @property
     def successor(self) -> str | None:
@@ -74,11 +78,12 @@ def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork) -> 
     if not are_searches and level_of(copy.load) != level_of(parent.load):
         return False
     # A copy with dummy weights, for example, cannot replace a point with real ones.
-    return set(run.fakes_of(copy.id)) <= set(run.fakes_of(parent.id))
+    return set(run.faking_settings(copy.id)) <= set(run.faking_settings(parent.id))
 
 
 def find_families(run: RunDirectory, attempts: Attempts) -> list[Family]:
-    states = {name: best(own).state for name, own in attempts.items()}
+    """Return a family for each unsuccessful point that has at least one replacement."""
+    states = {name: best(tried).state for name, tried in attempts.items()}
     family_of: dict[str, Family] = {}
     for copy in run.work.values():  # A parent always comes before its copies.
         parent = run.work.get(copy.parent or "")
@@ -117,7 +122,7 @@ class SeriesMembership:
 
 def memberships(run: RunDirectory, attempts: Attempts) -> dict[str, SeriesMembership]:
     """Return the series of every point and search of a run."""
-    found: dict[str, SeriesMembership] = {}
+    by_id: dict[str, SeriesMembership] = {}
     original_of: dict[str, str] = {}
     for family in find_families(run, attempts):
         successor, error = family.successor, best(attempts[family.original]).error
@@ -125,15 +130,15 @@ def memberships(run: RunDirectory, attempts: Attempts) -> dict[str, SeriesMember
             if state == "succeeded" and name != successor:
                 continue  # An earlier replacement that also succeeded becomes an experiment.
             original_of[name] = family.original
-            found[name] = replace(
+            by_id[name] = replace(
                 membership_of(run, name, family.original),
                 superseded_by=successor if name in family.unsuccessful else None,
                 supersedes_error=error.kind if error and name == successor else None,
             )
-    for name in attempts.keys() - found.keys():
+    for name in attempts.keys() - by_id.keys():
         search = run.search_of(name)  # A trial is in the series of its search.
-        found[name] = membership_of(run, name, original_of.get(search.id) if search else None)
-    return found
+        by_id[name] = membership_of(run, name, original_of.get(search.id) if search else None)
+    return by_id
 
 
 def membership_of(run: RunDirectory, point: str, in_place_of: str | None = None) -> SeriesMembership:
@@ -148,10 +153,12 @@ def membership_of(run: RunDirectory, point: str, in_place_of: str | None = None)
 
 
 def _makes_a_series(path: str) -> bool:
+    """Return whether a change of this setting puts a point in a new series."""
     return path not in _SAMPLE_SIZE_PATHS and not path.startswith("search.")
 
 
 def _first_ancestor(run: RunDirectory, item: StoredWork) -> StoredWork:
+    """Follow the `parent` links back to the work item that is not a copy of another."""
     while item.parent and item.parent in run.work:
         item = run.work[item.parent]
     return item
@@ -160,10 +167,11 @@ def _first_ancestor(run: RunDirectory, item: StoredWork) -> StoredWork:
 def _changed_settings(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
     """Return what reruns have changed in a point. A trial also has the changes that were made to its search."""
     search = run.search_of(_first_ancestor(run, item).id)
-    return (_changes_since_first(run, search) if search else {}) | _changes_since_first(run, item)
+    return (_changes_from_ancestor(run, search) if search else {}) | _changes_from_ancestor(run, item)
 
 
-def _changes_since_first(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
+def _changes_from_ancestor(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
+    """Return the settings in which a copy differs from its first ancestor, except those that vary along a series."""
     if not item.parent:
         return {}
     before, after = _settings(run, _first_ancestor(run, item)), _settings(run, item)

@@ -1,4 +1,8 @@
-"""The state of each attempt and each point, from the files that are here and what the cluster last said."""
+"""Work out the state of each attempt at a point or a search.
+
+An attempt is one try at measuring a work item. The first submission makes attempt 1, and each unchanged rerun makes the
+next. An attempt's state comes from its result.json or, if that file does not exist, from the state of its job.
+"""
 
 from __future__ import annotations
 
@@ -17,27 +21,37 @@ from slurm_bench.run.store.directory import JobEntry, RunDirectory
 from slurm_bench.run.store.migration import migrate_result
 from slurm_bench.run.tracking import outcome
 
-_FINAL = ("succeeded", "invalid", "failed", "cancelled")
+_FINAL_STATES = ("succeeded", "invalid", "failed", "cancelled")
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """One try at measuring a point or running a search."""
+
     point: str
     number: int
     job: JobEntry | None
+    """The job that makes the attempt. None if the result was reused from another run."""
     state: State
     error: Error | None = None
     result: PointResult | None = None
-    """Without its provenance, which is large and seldom wanted."""
+    """The content of result.json without the provenance, which is large and seldom needed."""
+
+
+Attempts = Mapping[str, list[Attempt]]
+"""The attempts at each point and search of a run, oldest first, keyed by the id of the point or search."""
 
 
 def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) -> PointResult:
-    """Raises `FileNotFoundError` if there is none, and `ValueError` if it is damaged."""
+    """Return the content of a result.json without its provenance. `masked` removes secrets from the raw JSON.
+
+    Raises `FileNotFoundError` if the file does not exist, and `ValueError` if it is damaged.
+    """
     data = json.loads(path.read_bytes())
     if isinstance(data, dict):
         data.pop("provenance", None)
     result = migrate_result(wire.decode(PointResult, masked(data)))
-    if result.state not in _FINAL:
+    if result.state not in _FINAL_STATES:
         raise ValueError("not a result")
     if result.state == "succeeded" and not (result.metrics and isinstance(result.metrics, dict)):
         raise ValueError("no metrics")
@@ -45,80 +59,89 @@ def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) ->
 
 
 class AttemptReader:
-    """Results never change, so each is read once."""
+    """Reads the attempts of a run from its directory. Results never change, so each result file is read only once."""
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
-        self._known: dict[tuple[str, int], Attempt] = {}
-        self._ends: dict[str, JobEnd] = {}
+        self._with_result: dict[tuple[str, int], Attempt] = {}
+        self._job_states: Mapping[str, JobState] = {}
+        self._job_ends: dict[str, JobEnd] = {}
         self._unfinished: set[tuple[str, str]] = set()
-        """Jobs that have ended, and the points that they left."""
+        """A (job name, point id) pair for each point that an ended job left without a result."""
 
-    def read(self, seen: Mapping[str, JobState]) -> dict[str, list[Attempt]]:
-        run = self._run
-        self._ends = {name: end for name in run.jobs if (end := run.end(name))}
-        self._unfinished = {(name, point) for name, end in self._ends.items() for point in end.unfinished}
-        return {point: [self._one(point, *made, seen) for made in run.attempts[point]] for point in run.work}
+    def read(self, job_states: Mapping[str, JobState]) -> dict[str, list[Attempt]]:
+        """Return the attempts at every point and search, oldest first.
 
-    def _one(self, point: str, number: int, job: JobEntry | None, seen: Mapping[str, JobState]) -> Attempt:
-        if known := self._known.get((point, number)):
+        `job_states` holds Slurm's last known state of each job. A job that is not in it and has not ended is pending.
+        """
+        run, self._job_states = self._run, job_states
+        self._job_ends = {name: end for name in run.jobs if (end := run.end(name))}
+        self._unfinished = {(name, point) for name, end in self._job_ends.items() for point in end.unfinished}
+        return {point: [self._read_attempt(point, *entry) for entry in run.attempts[point]] for point in run.work}
+
+    def _read_attempt(self, point: str, number: int, job: JobEntry | None) -> Attempt:
+        if known := self._with_result.get((point, number)):
             return known
         try:
             result = read_result(self._run.paths.result(point, number), self._run.masked)
         except FileNotFoundError:
-            return self._without_result(point, number, job, seen)
+            return self._without_result(point, number, job)
         except (OSError, ValueError):
-            return _unreadable(point, number, job, "is truncated or damaged")
-        attempt = self._known[point, number] = Attempt(point, number, job, result.state, result.error, result)
+            return _unreadable_attempt(point, number, job, "is truncated or damaged")
+        attempt = self._with_result[point, number] = Attempt(point, number, job, result.state, result.error, result)
         return attempt
 
-    def _without_result(self, point: str, number: int, job: JobEntry | None, seen: Mapping[str, JobState]) -> Attempt:
+    def _without_result(self, point: str, number: int, job: JobEntry | None) -> Attempt:
         if job and self._run.paths.job(job.name).cancel_of(point).exists():
             return Attempt(point, number, job, "cancelled", Fault("cancelled", POINT_CANCELLED).to_error())
-        if job and job.name not in self._ends:
-            return Attempt(point, number, job, "running" if _is_running(point, seen.get(job.name)) else "pending")
-        if job and (job.name, point) in self._unfinished and (error := self._ends[job.name].error):
+        if job and job.name not in self._job_ends:
+            return Attempt(point, number, job, _active_state(point, self._job_states.get(job.name)))
+        if job and (job.name, point) in self._unfinished and (error := self._job_ends[job.name].error):
             return Attempt(point, number, job, "cancelled" if error.kind == "cancelled" else "failed", error)
-        return _unreadable(point, number, job, "is missing")
+        return _unreadable_attempt(point, number, job, "is missing")
 
 
-def _is_running(point: str, job: JobState | None) -> bool:
-    """Until its first load begins, a job is starting the servers that all its points wait for."""
+def _active_state(point: str, job: JobState | None) -> State:
+    """Return the state of a point without a result, whose job has not ended.
+
+    Until its first load begins, a job is starting the servers that all its points need, so all count as running.
+    """
     if job is None or job.state in outcome.QUEUED:
-        return False
-    return job.progress is None or job.progress.point in (None, point)
+        return "pending"
+    return "running" if job.progress is None or job.progress.point in (None, point) else "pending"
 
 
-def _unreadable(point: str, number: int, job: JobEntry | None, problem: str) -> Attempt:
+def _unreadable_attempt(point: str, number: int, job: JobEntry | None, problem: str) -> Attempt:
     hint = "`slurm-bench fetch RUN` restores it if the cluster still has it; else rerun the point."
     fault = Fault("unknown", f"{RunPaths(Path()).result(point, number)} {problem}.", hint=hint)
     return Attempt(point, number, job, "failed", fault.to_error())
 
 
 def best(attempts: list[Attempt]) -> Attempt:
-    """The newest that succeeded, else the newest."""
+    """Return the attempt that counts for a point: the newest that succeeded or, if none did, the newest."""
     return next((attempt for attempt in reversed(attempts) if attempt.state == "succeeded"), attempts[-1])
 
 
 def failed_rerun(attempts: list[Attempt]) -> Attempt | None:
-    """The newest attempt, if it ended without a result although an earlier attempt had succeeded."""
+    """Return the newest attempt if it ended without success although an earlier attempt had succeeded."""
     newest = attempts[-1]
     return newest if newest.state not in ACTIVE_STATES and best(attempts) is not newest else None
 
 
 def summary_of_failure(attempt: Attempt | None) -> dict[str, Any] | None:
-    """A failed rerun as the JSON of `status` and `results` holds it."""
+    """Return a failed rerun in the form that the JSON of `status` and `results` has under `failed_rerun`."""
     if attempt is None:
         return None
     return {"attempt": attempt.number, "state": attempt.state, "error": wire.encode(attempt.error)}
 
 
 def failure_in_words(summary: Mapping[str, Any]) -> str:
-    outcome = "failed" if summary["state"] == "failed" else f"was {summary['state']}"
+    """Return the message that describes a failed rerun, given its JSON summary."""
+    verb = "failed" if summary["state"] == "failed" else f"was {summary['state']}"
     cause = f": {summary['error']['message'].splitlines()[0]}" if summary["error"] else "."
-    return f"Attempt {summary['attempt']} {outcome}{cause} The point keeps the metrics of an earlier attempt."
+    return f"Attempt {summary['attempt']} {verb}{cause} The point keeps the metrics of an earlier attempt."
 
 
-def current(attempts: list[Attempt]) -> Attempt:
-    """What stands for the point in a status: a rerun that is under way, else the best."""
+def current_attempt(attempts: list[Attempt]) -> Attempt:
+    """Return the attempt that a status shows for a point: a queued or running rerun, or else the best attempt."""
     return attempts[-1] if attempts[-1].state in ACTIVE_STATES else best(attempts)

@@ -1,4 +1,8 @@
-"""Read a run directory. The manifest and each rerun are written once, and never changed."""
+"""Read a run directory: its submissions, points, searches and jobs.
+
+The manifest and the record of each rerun are written once and never changed. A run can have several copies, such as one
+on a laptop and one in the cluster's workdir. The copy on the cluster is called the run's `remote_dir`.
+"""
 
 from __future__ import annotations
 
@@ -45,13 +49,16 @@ class Submission:
     """The first submission of a run, or a rerun."""
 
     file: str
-    """The path of its record, relative to the run directory."""
+    """The path of the submission's record, relative to the run directory."""
     record: SubmissionRecord
     run_path: Path
 
     @property
     def location(self) -> Location | None:
-        """Where the cluster keeps it. None until a cluster has accepted it, and in runs of earlier releases."""
+        """Where the cluster keeps the submission.
+
+        None until a cluster has accepted it, and in runs of earlier releases.
+        """
         return files.read(Location, RunPaths(self.run_path).location(self.record.number))
 
     @property
@@ -68,23 +75,27 @@ class Submission:
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        """The cluster file as the submitter had it. `access.route_to` gives the one that this account connects with."""
+        """The cluster file as the submitter had it.
+
+        `access.route_to` gives the settings that this account connects with.
+        """
         return ClusterSpec.parse(over_defaults(self.record.defaults.cluster, self.record.cluster))
 
 
 def scheduler_for(cluster: ClusterSpec, allocation: str | None) -> SchedulerKind:
+    """Return what runs the jobs: the user's own allocation if `--here` named one, or else the cluster's scheduler."""
     return "allocation" if allocation else cluster.scheduler
 
 
 @dataclass(frozen=True)
 class Route:
-    """How this account reaches a submission."""
+    """How this account reaches the cluster of a submission. `tracking/access.py` finds routes."""
 
     cluster: ClusterSpec
     is_owner: bool = True
-    """The account on the cluster is the one that the submission belongs to."""
+    """True if the route logs in to the cluster as the user who owns the submission."""
     problem: str | None = None
-    """Why the run's folder there cannot be used, although the cluster answers."""
+    """Why the run's folder on the cluster cannot be used, although the cluster is reachable."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +106,13 @@ class JobEntry:
     record: JobRecord
     submission: Submission
     attempts: dict[str, int]
-    """The ids of its points and searches, each with the number of the attempt that the job makes."""
+    """The ids of the job's points and searches, each with the number of the attempt that the job makes."""
     waits_for: str | None = None
-    """The name of the prefetch job that fills the cache for it."""
+    """The name of the prefetch job that must fill the cache before this job starts."""
 
 
 def _read_json(path: Path) -> Any:
+    """Return the JSON of a submission's record. Raise `InputError` if it is unreadable or has a newer format."""
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:
@@ -110,12 +122,13 @@ def _read_json(path: Path) -> Any:
     return data
 
 
-def _version_of(path: Path) -> tuple[int, int] | None:
+def _file_version(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and modification time, or None if the file does not exist."""
     try:
-        about = path.stat()
+        stat = path.stat()
     except FileNotFoundError:
         return None
-    return about.st_size, about.st_mtime_ns
+    return stat.st_size, stat.st_mtime_ns
 
 
 class RunDirectory:
@@ -129,37 +142,43 @@ class RunDirectory:
             raise InputError(f"{path} is not a run directory: its {MANIFEST} is missing.")
         self.paths = RunPaths(self.path)
         self.given_secrets: dict[str, str] = {}
-        """The secrets with which this process submitted the run, for its held-back jobs and its retries."""
+        """The secrets with which this process submitted the run. Its unsent jobs and its retries need them."""
         self._read_all()
 
     def _read_all(self) -> None:
+        """Discard everything that was read so far, and read the directory from the start."""
         self.submissions: list[Submission] = []
         self.work: dict[str, StoredWork] = {}
         """Every point and search by its id, including the points that the searches chose."""
         self.deployments: dict[str, StoredSpec] = {}
         self._stored_by: dict[str, Submission] = {}
+        """The submission whose record holds the newest version of each work item."""
         self.jobs: dict[str, JobEntry] = {}
         self.attempts: dict[str, list[tuple[int, JobEntry | None]]] = {}
-        """By point. An attempt that was reused from another run has no job."""
+        """The number and the job of each attempt, keyed by work item. An attempt reused from another run has no job."""
         self.search_records: dict[str, SearchRecord] = {}
         """The newest record of each search that has begun."""
         self.probes: set[str] = set()
         """The ids of the searches' trials that are not an answer."""
         self.problems: dict[str, str] = {}
+        """An error message for each rerun whose record cannot be read, keyed by the record's file."""
         self.routes: dict[str, Route] = {}
-        """Those that have been found, by the submission's file."""
+        """The routes that `access.route_to` has found so far, keyed by the submission's file."""
         self._versions: dict[Path, tuple[int, int]] = {}
+        """The size and modification time that each rerun's record had when it was read."""
         self._unwritten_ends: dict[str, JobEnd] = {}
+        """The job ends that could not be written, because the directory is read-only."""
         self.stored_secrets: dict[str, str] = {}
-        """The secrets that an earlier release wrote into the run. Everything that is shown is masked of them."""
+        """The secrets that an earlier release wrote into the run's files. They are masked in all output."""
         self._mask: Mask | None = None
-        self._add(MANIFEST)
+        self._add_submission(MANIFEST)
         self.reload()
 
-    def _add(self, file: str) -> None:
-        path, labels = self.path / file, {name: item.label for name, item in self.work.items()}
+    def _add_submission(self, file: str) -> None:
+        """Read the record of one submission, and add its work items, jobs and attempts to the run."""
+        path, known_labels = self.path / file, {name: item.label for name, item in self.work.items()}
         try:
-            data, self.stored_secrets = migrate_record(_read_json(path), labels, self.stored_secrets)
+            data, self.stored_secrets = migrate_record(_read_json(path), known_labels, self.stored_secrets)
             record = wire.decode(SubmissionRecord, data)
             if file == MANIFEST:
                 self.manifest = wire.decode(Manifest, data)
@@ -173,7 +192,7 @@ class RunDirectory:
         self.submissions.append(submission)
         self.deployments |= record.deployments
         for item in record.work:
-            search = self.search_of(item.id)  # A trial that is rerun stays its search's.
+            search = self.search_of(item.id)  # A trial that is rerun still belongs to its search.
             self.work[item.id] = replace(item, search_id=search.id) if search and item.kind == "point" else item
             self._stored_by[item.id] = submission
             self.attempts.setdefault(item.id, [(1, None)] if item.id in record.reused else [])
@@ -190,15 +209,15 @@ class RunDirectory:
             self.attempts.setdefault(name, []).append((number, job))
 
     def reload(self) -> None:
-        """Take in the reruns that have appeared since, and forget any that was taken back."""
-        versions = {path: version for path in self.paths.records() if (version := _version_of(path))}
+        """Read the reruns and search records that are new, and forget any rerun whose record has been removed."""
+        versions = {path: version for path in self.paths.records() if (version := _file_version(path))}
         if not self._versions.items() <= versions.items():
             return self._read_all()
         for path, version in versions.items():
             if path not in self._versions:
                 file = f"reruns/{path.name}"
                 try:
-                    self._add(file)
+                    self._add_submission(file)
                     self._versions[path] = version
                     self.problems.pop(file, None)
                 except InputError as error:
@@ -206,6 +225,7 @@ class RunDirectory:
         self._read_searches()
 
     def _read_searches(self) -> None:
+        """Read each search.json, add its trials to the run as points, and work out which of them are probes."""
         answers: set[str | None] = set()
         for search in [item for item in self.work.values() if isinstance(item, StoredSearch)]:
             for number, job in self.attempts[search.id]:
@@ -230,7 +250,7 @@ class RunDirectory:
         self.attempts.setdefault(trial.id, []).insert(0, (1, job))
 
     def search_of(self, point: str) -> StoredSearch | None:
-        """Return the search that chose this point, if a search did."""
+        """Return the search that chose this point, or None if the point is not a trial."""
         item = self.work.get(point)
         search = self.work[item.search_id] if isinstance(item, StoredPoint) and item.search_id else None
         return search if isinstance(search, StoredSearch) else None
@@ -245,12 +265,13 @@ class RunDirectory:
 
     @cached_property
     def swept_images(self) -> dict[tuple[str, str], int]:
-        """The place of each in the sweep, by the setting's path and the image's `repr`."""
+        """The position of each image in the run's sweep, keyed by the setting's path and the image's `repr`."""
         settings = (pair for item in self.submissions[0].record.work for pair in flatten(item.swept).items())
         images = dict.fromkeys((path, repr(value)) for path, value in settings if labels.is_image(path))
-        return {image: at for at, image in enumerate(images)}
+        return {image: position for position, image in enumerate(images)}
 
     def locked(self) -> AbstractContextManager[None]:
+        """Return the lock that a command holds from when it decides what to submit until it has submitted it."""
         return locks.locked(self.paths.lock)
 
     def planned(self, name: str) -> WorkItem:
@@ -262,7 +283,7 @@ class RunDirectory:
         item = self.work[name]
         return flatten({"deployment": self.deployments[item.deployment_digest], "load": item.load})
 
-    def fakes_of(self, point: str) -> list[str]:
+    def faking_settings(self, point: str) -> list[str]:
         """Return the settings that fake the output of a point's servers. This works for a point without a result."""
         job = self.attempts[point][-1][1]
         plan = files.read_json(self.paths.job(job.name).plan) if job else None
@@ -290,17 +311,20 @@ class RunDirectory:
         return self._mask.values(data) if self._mask else data
 
     def events(self, job: str) -> list[Event]:
+        """Return the events that a job's supervisor has logged, as far as they have been fetched."""
         return events.read(map(self.masked, files.read_lines(self.paths.job(job).events)))
 
     def submitted(self, job: str) -> Submitted | None:
+        """Return the record that the scheduler accepted a job, or None if this copy has no such record."""
         return files.read(Submitted, self.paths.job(job).submitted)
 
     def end(self, job: str) -> JobEnd | None:
+        """Return how a job ended, or None if this copy has not recorded its end."""
         end = files.read(JobEnd, self.paths.job(job).end) or self._unwritten_ends.get(job)
         return wire.decode(JobEnd, self.masked(wire.encode(end))) if end and self._mask else end
 
     def record_end(self, job: str, end: JobEnd) -> None:
-        """In a directory that is someone else's, the end is only remembered."""
+        """Write a job's end.json. If the directory is read-only, as another user's is, keep the end in memory."""
         try:
             files.make_folder(self.paths.job(job).folder)
             files.write(self.paths.job(job).end, end)
@@ -310,41 +334,43 @@ class RunDirectory:
             self._unwritten_ends[job] = end
 
     def has_unsent_jobs(self, submission: Submission) -> bool:
+        """Return whether the submission has jobs that are written here, and have neither been queued nor ended."""
         jobs = (self.paths.job(job.name) for job in submission.record.jobs)
         return any(job.script.exists() and not job.submitted.exists() and not self.end(job.name) for job in jobs)
 
     def is_cancelled(self, submission: Submission) -> bool:
-        """Whether the whole run has been cancelled since the submission began, as far as this copy knows."""
+        """Return whether the whole run has been cancelled since the submission began, as far as this copy knows."""
         return bool(self.paths.cancel_marks() - set(submission.record.earlier_cancels))
 
     def open_jobs(self) -> list[JobEntry]:
+        """Return the jobs whose end this copy has not recorded."""
         return [job for job in self.jobs.values() if not self.end(job.name)]
 
     def find_points(self, pattern: str) -> list[str]:
-        """POINT is an id, a unique prefix, a glob or a label. A probe is found by its whole id alone."""
+        """Return the ids of the points that an id, a unique prefix, a glob or a label selects.
+
+        A probe is found only by its whole id. Raises `InputError` if nothing matches, or if a prefix is ambiguous.
+        """
         if pattern in self.work:
             return [pattern]
-        return self._find(pattern, [point for point in self.work if point not in self.probes])
+        points = [point for point in self.work if point not in self.probes]
+        if any(char in pattern for char in "*?["):
+            by_id = [point for point in points if fnmatchcase(point, pattern)]
+        else:
+            # tp8-c1 means that point, although tp8-c16 starts the same way.
+            exact = [point for point in points if point.rpartition("-")[0] == pattern]
+            unprofiled = [point for point in exact if not self.work[point].profile]
+            by_id = unprofiled or exact or [point for point in points if pattern and point.startswith(pattern)]
+            if len(by_id) > 1:
+                examples = ", ".join(by_id[:6])
+                raise InputError(f'"{pattern}" could mean {examples}. Give more of the id, or "{pattern}*" for all.')
+        if matching := by_id or [point for point in points if matches(self.work[point].label, pattern)]:
+            return matching
+        raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.work)}')
 
     def find_point(self, pattern: str) -> str:
+        """Return the id of the one point that `pattern` selects. Raise `InputError` if it selects none or several."""
         first, *others = self.find_points(pattern)
         if others:
             raise InputError(f'"{pattern}" matches {len(others) + 1} points. Name one, such as {first}.')
         return first
-
-    def _find(self, pattern: str, points: list[str]) -> list[str]:
-        if any(char in pattern for char in "*?["):
-            found = [point for point in points if fnmatchcase(point, pattern)]
-        else:
-            # tp8-c1 means that point, although tp8-c16 starts the same way.
-            whole = [point for point in points if point.rpartition("-")[0] == pattern]
-            whole = [point for point in whole if not self.work[point].profile] or whole
-            found = whole or [point for point in points if pattern and point.startswith(pattern)]
-            if len(found) > 1:
-                raise InputError(
-                    f'"{pattern}" could mean {", ".join(found[:6])}. Give more of the id, or "{pattern}*" for all.'
-                )
-        found = found or [point for point in points if matches(self.work[point].label, pattern)]
-        if not found:
-            raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.work)}')
-        return found

@@ -1,17 +1,17 @@
-"""What produced a result, beyond its recipe: the cluster and its settings, the images, the weights and the programs.
+"""Compute the environment fingerprint of a result: what produced the result, apart from its recipe.
 
-Each is a mapping from dotted paths to values, so that it can be shown beside the recipe's own settings.
+A fingerprint holds the cluster's *settings*, and the *identities* (digests, commits and hashes) of the cluster, images,
+weights and programs. It maps dotted paths to values, so that it can be shown beside the recipe's settings.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.common import files
 from slurm_bench.contract import wire
 from slurm_bench.contract.identity import CLUSTER_ID, Identity
-from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.plan.labels import is_image
 from slurm_bench.plan.site import Site
@@ -20,9 +20,9 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing.merge import flatten
 
-SeenImages = Mapping[str, Mapping[str, str | None]]
+ImageIdentities = Mapping[str, Mapping[str, str | None]]
 """The `id`, `digest` and `own_tag` of each of a site's images, where they are known."""
-_TELLING = (
+_SETTINGS_THAT_AFFECT_RESULTS = (
     "env",
     "mounts",
     "setup",
@@ -34,77 +34,84 @@ _TELLING = (
     "fabric",
     "price_per_gpu_hour",
 )
+"""The fields of a cluster file that belong to the fingerprint."""
 
 
-def _of_cluster(cluster: ClusterSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the aliases that the recipe names count."""
-    given, named = canonical(cluster), " ".join(map(str, recipe.values()))
-    settings = {"name": cluster.name} | {name: given[name] for name in _TELLING if given.get(name)}
+def _cluster_settings(cluster: ClusterSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the cluster's part of a fingerprint. Of its model and image aliases, only those in the recipe count."""
+    given, recipe_text = canonical(cluster), " ".join(map(str, recipe.values()))
+    settings = {"name": cluster.name} | {name: given[name] for name in _SETTINGS_THAT_AFFECT_RESULTS if given.get(name)}
     for kind, aliases in (("models", cluster.models), ("images", cluster.images)):
-        settings[kind] = {name: target for name, target in aliases.items() if name in named}
+        settings[kind] = {name: target for name, target in aliases.items() if name in recipe_text}
     return flatten({"cluster": settings})
 
 
-def _image_names(recipe: Mapping[str, Any]) -> Iterator[str]:
-    return (name for path, name in recipe.items() if is_image(path))
-
-
 def _digest(pinned: str) -> str | None:
+    """Return the digest of an image reference such as `repo@sha256:...`, or None if the reference has none."""
     return pinned.partition("@")[2] or None
 
 
-def of_site(site: Site, images: SeenImages, run: RunDirectory, point: str) -> dict[str, Any]:
-    """The cluster's settings and the images that the run's point gets on this site."""
+def site_fingerprint(site: Site, images: ImageIdentities, run: RunDirectory, point: str) -> dict[str, Any]:
+    """Return the cluster settings and the image identities that a point of the run gets on this site."""
     recipe = run.settings_of(point)
-    found = _of_cluster(site.cluster, recipe)
-    for name in _image_names(recipe):
-        if image := site.image(name):
-            seen = images.get(image, {})
-            pinned = None if seen.get("own_tag") or image in site.own_on_nodes else _digest(image)
-            found[f"images.{name}.digest"] = pinned or _digest(seen.get("digest") or "")
-            found[f"images.{name}.id"] = seen.get("id")
-    return found
+    fingerprint = _cluster_settings(site.cluster, recipe)
+    for path, name in recipe.items():
+        if is_image(path) and (image := site.image(name)):
+            identity = images.get(image, {})
+            pinned = None if identity.get("own_tag") or image in site.own_on_nodes else _digest(image)
+            fingerprint[f"images.{name}.digest"] = pinned or _digest(identity.get("digest") or "")
+            fingerprint[f"images.{name}.id"] = identity.get("id")
+    return fingerprint
 
 
 def _provenance(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
-    stored = run.masked(files.read_json(run.paths.attempt(point, number) / RESULT))
+    stored = run.masked(files.read_json(run.paths.result(point, number)))
     return (stored.get("provenance") or {}) if isinstance(stored, dict) else {}
 
 
-def recorded(run: RunDirectory, point: str, number: int) -> Identity | None:
-    """What the attempt's job found as its servers started. Earlier releases recorded nothing."""
+def recorded_identity(run: RunDirectory, point: str, number: int) -> Identity | None:
+    """Return the identities that an attempt's job recorded as its servers started. Earlier releases recorded none."""
     stored = _provenance(run, point, number).get("identity")
     return wire.decode(Identity, stored) if stored else None
 
 
 def of_attempt(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
-    """A reused attempt keeps what its job recorded, and has the cluster settings of the run that took it over."""
+    """Return the environment fingerprint of one attempt at a point.
+
+    A reused attempt keeps the identities that its job recorded, and has the cluster settings of the run that reused it.
+    """
     job = dict(run.attempts[point]).get(number)
     submission = job.submission if job else run.submissions[0]
     site = Site(submission.cluster, run.simulated, pins=submission.record.pins)
-    ran = _provenance(run, point, number)
-    checkouts = wire.decode(dict[str, Checkout], ran.get("checkouts", {}))
-    found = of_site(site, ran.get("images", {}), run, point)
-    found |= {f"checkouts.{path}": checkout.identity for path, checkout in checkouts.items()}
-    return found | wire.decode(Identity, ran.get("identity") or {}).parts
+    provenance = _provenance(run, point, number)
+    checkouts = wire.decode(dict[str, Checkout], provenance.get("checkouts", {}))
+    fingerprint = site_fingerprint(site, provenance.get("images", {}), run, point)
+    fingerprint |= {f"checkouts.{path}": checkout.identity for path, checkout in checkouts.items()}
+    return fingerprint | wire.decode(Identity, provenance.get("identity") or {}).parts
 
 
 def is_setting(path: str) -> bool:
-    """True for a field of the cluster file. Unlike an identity, a setting that one side lacks is a difference."""
+    """Return whether a path is a field of the cluster file, and not an identity.
+
+    A setting that only one side has is a difference. An identity that only one side recorded is not.
+    """
     return path.startswith("cluster.") and path != CLUSTER_ID
 
 
-def _known(value: Any) -> Any:
-    """A side that stands for several points has a list of values, with None for the points that recorded nothing."""
+def _known_value(value: Any) -> Any:
+    """Return a side's value without the unknown entries.
+
+    A side that summarises several points has a list of values, with None for the points that recorded nothing.
+    """
     if not isinstance(value, list):
         return value
-    values = [one for one in value if one]
+    values = [entry for entry in value if entry]
     return values[0] if len(values) == 1 else values
 
 
 def comparable(sides: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The sides with their settings, and with one value for each identity that all of them know."""
-    columns = {path: [_known(side.get(path)) for side in sides] for path in sides[0] if not is_setting(path)}
+    """Reduce fingerprints to what can be compared: each side's settings, and the identities that every side knows."""
+    columns = {path: [_known_value(side.get(path)) for side in sides] for path in sides[0] if not is_setting(path)}
     known = {path: column for path, column in columns.items() if all(column)}
     for path in list(known):
         kind, _, name = path.partition(".")
@@ -115,7 +122,7 @@ def comparable(sides: list[dict[str, Any]]) -> list[dict[str, Any]]:
             if mount not in known or (_differ(known[mount]) and _differ(commits)):
                 known[mount] = commits
     settings = [{path: value for path, value in side.items() if is_setting(path)} for side in sides]
-    return [own | {path: column[at] for path, column in known.items()} for at, own in enumerate(settings)]
+    return [side | {path: column[index] for path, column in known.items()} for index, side in enumerate(settings)]
 
 
 def _differ(column: list[Any]) -> bool:

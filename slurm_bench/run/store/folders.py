@@ -16,19 +16,28 @@ from slurm_bench.spec.cluster import ClusterSpec
 
 
 def workdir_here(cluster: ClusterSpec) -> Path:
+    """Return the cluster's workdir as a path on this machine, with `~` and variables expanded."""
     return workdir.resolve(cluster.workdir, dict(os.environ)).resolve()
 
 
-def home_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
-    """The job writes straight into the run directory only where the nodes are known to see it."""
+def remote_dir_for(cluster: ClusterSpec, path: Path, folder_name: str) -> str:
+    """Return the folder on the cluster to which the jobs of the run directory `path` write.
+
+    That is the run directory itself only if the nodes are known to see it, and otherwise `runs/FOLDER_NAME` in the
+    workdir.
+    """
     if cluster.is_local or (not cluster.ssh and path.is_relative_to(workdir_here(cluster))):
         return str(path)
     return f"{cluster.workdir.rstrip('/')}/runs/{folder_name}"
 
 
 def new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
-    shared = not out and not cluster.ssh and not cluster.is_local
-    parent = (workdir_here(cluster) if shared else Path.cwd()) / "runs"
+    """Create and return a run directory: `out` if it is given, or else `runs/NAME-DATE-TIME`.
+
+    `runs/` is in the workdir on a login node, and in the current folder anywhere else.
+    """
+    is_in_workdir = not out and not cluster.ssh and not cluster.is_local
+    parent = (workdir_here(cluster) if is_in_workdir else Path.cwd()) / "runs"
     stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     try:
         if out:
@@ -40,22 +49,25 @@ def new_folder(cluster: ClusterSpec, name: str, out: Path | None) -> Path:
                 break
         return path
     except OSError as error:
-        kind, what = (ClusterError, "workdir") if shared else (InputError, "run directory")
-        raise kind(f"Cannot write to the {what} ({out or parent}): {error.strerror}.") from None
+        error_type, what = (ClusterError, "workdir") if is_in_workdir else (InputError, "run directory")
+        raise error_type(f"Cannot write to the {what} ({out or parent}): {error.strerror}.") from None
 
 
 def check_free(out: Path) -> None:
-    """Refuse a folder in which a run would write over something. What a killed submission left there is no obstacle."""
+    """Raise `InputError` if a new run in `out` would overwrite something.
+
+    Leftovers of a killed submission do not count.
+    """
     if (out / MANIFEST).exists():
         raise InputError(f"{out} already holds a run. Choose another --out, or use `slurm-bench rerun {out}`.")
     if not out.exists():
         return
     if not out.is_dir():
         raise InputError(f"{out} is a file. Choose another --out.")
-    paths, known = RunPaths(out), ownership.Ownership(out)
-    taken = [name for folder in ("jobs", "points", "code", "inputs") for name in known.split(folder)[1]]
-    namesakes = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.remote_dir_mark]
-    taken += [str(path.relative_to(out)) for path in namesakes if path.exists()]
+    paths, owned = RunPaths(out), ownership.Ownership(out)
+    taken = [name for folder in ("jobs", "points", "code", "inputs") for name in owned.split(folder)[1]]
+    reserved = [*paths.records(), *out.glob("locations/[0-9]*.json"), paths.stop(1), paths.remote_dir_mark]
+    taken += [str(path.relative_to(out)) for path in reserved if path.exists()]
     taken += [name for name in ownership.FOLDERS if os.path.lexists(out / name) and not (out / name).is_dir()]
     if taken:
         raise InputError(f"{out} holds {taken[0]}, where a run would write its own files. Choose another --out.")

@@ -15,6 +15,7 @@ log = logging.getLogger("slurm_bench")
 
 
 def check_ended(tracker: Tracker, on_cluster: bool) -> None:
+    """Refresh the run, and raise `InputError` if one of its jobs has not ended."""
     if on_cluster:  # Another copy of the run may have jobs that write there.
         tracker.look_for_reruns(strict=True)
     tracker.refresh()
@@ -25,16 +26,21 @@ def check_ended(tracker: Tracker, on_cluster: bool) -> None:
 
 
 def remove(tracker: Tracker, on_cluster: bool) -> dict[str, list[str]]:
-    """Returns each folder that the run was removed from, with the files there that were kept as not the run's."""
+    """Delete the run's files here and, with `on_cluster`, in its folders on the cluster.
+
+    Returns each folder that the run was removed from, with the files there that were kept because they are the user's.
+    """
     run, uid = tracker.run, tracker.run.manifest.uid
     check_ended(tracker, on_cluster)
-    elsewhere = {}
-    routes = [(access.route_to(run, submission), submission.remote_dir) for submission in run.submissions if on_cluster]
-    for home in dict.fromkeys(home for route, home in routes if not route.is_owner):
-        log.warning("%s on the cluster belongs to another user, and is kept.", home)
-    for connection, home in {(connect(route.cluster), home) for route, home in routes if route.is_owner}:
-        if not connection.is_here(home, run.path) and (kept := connection.call(login.Remove(home, uid))) is not None:
-            elsewhere[home] = kept
+    kept_there = {}
+    submissions = run.submissions if on_cluster else []
+    routes = [(access.route_to(run, submission), submission.remote_dir) for submission in submissions]
+    for remote_dir in dict.fromkeys(remote_dir for route, remote_dir in routes if not route.is_owner):
+        log.warning("%s on the cluster belongs to another user, and is kept.", remote_dir)
+    for connection, folder in {(connect(route.cluster), remote_dir) for route, remote_dir in routes if route.is_owner}:
+        kept = None if connection.is_here(folder, run.path) else connection.call(login.Remove(folder, uid))
+        if kept is not None:
+            kept_there[folder] = kept
     kept_here = removal.remove_run(run.path)
     run_index.forget(run.path, uid)
-    return {str(run.path): kept_here, **elsewhere}
+    return {str(run.path): kept_here, **kept_there}

@@ -1,6 +1,6 @@
-"""Read the files of earlier formats as today's. No other module on the user's machine knows an earlier format.
+"""Convert the files of earlier formats to the current one. No other module on the user's machine knows those formats.
 
-Only what is in memory changes, and the files of a run are never rewritten. A migrated point reruns with the commands
+The conversion happens in memory, and the files of a run are never rewritten. A migrated point reruns with the commands
 that it had.
 """
 
@@ -35,7 +35,7 @@ def migrate_record(
         # Format 1 recorded no defaults. A test fails if one of the defaults that it had is ever changed.
         record["defaults"] = {"cluster": {}, "deployments": {}, "points": [{}]}
     if record.get("format", 1) < 6:
-        _give_time_its_unit(record)
+        _add_unit_to_time(record)
     secrets = dict(known_secrets)
     if "secrets" not in record:
         record, secrets = _without_secrets(record, known_secrets)
@@ -67,15 +67,18 @@ def fakes_in_plan(plan: dict[str, Any], point: str) -> list[str]:
 
 
 def _add_labels(record: dict[str, Any], earlier: Mapping[str, str]) -> None:
-    """Before format 4 a record held no labels. A rerun's point takes the label of the point that it repeats."""
+    """Add the labels that records before format 4 lack. A rerun's point gets the label of the point it repeats."""
     points = [point for point in record["points"] if "label" not in point]
-    outlines = [Outline(one["variant"], one["swept"], record["deployments"][one["servers"]]) for one in points]
+    outlines = [Outline(point["variant"], point["swept"], record["deployments"][point["servers"]]) for point in points]
     for point, label in zip(points, labels_of(outlines), strict=True):
         point["label"] = earlier.get(point["id"]) or earlier.get(point["parent"], label)
 
 
 def _without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return a record of an earlier release with references in the place of its secrets, and those beside `known`."""
+    """Replace the secrets in a record of an earlier release with references.
+
+    Returns the cleaned record, and the values of its secrets together with those in `known`.
+    """
     collector = SecretCollector(known, reads_variables=False)
     collector.learn([record["deployments"], record])  # As in a new submission, the recipe's secrets are named first.
     cleaned = collector.withdraw(record)
@@ -88,28 +91,29 @@ def _without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[
     return cleaned, collector.values
 
 
-def _give_time_its_unit(record: dict[str, Any]) -> None:
-    """Before format 6 the cluster's `time` was stored as a number of seconds, which would now be read as minutes."""
+def _add_unit_to_time(record: dict[str, Any]) -> None:
+    """Add `s` to the cluster's `time`. Before format 6 it was a number of seconds, which would now mean minutes."""
     for cluster in (record["cluster"], record.get("defaults", {}).get("cluster", {})):
         if "time" in cluster:
             cluster["time"] = f"{cluster['time']}s"
 
 
 def _keep_flags_of_format_1(record: dict[str, Any]) -> None:
+    """Rewrite the engine flags in a record of format 1, so that they give the command lines that they gave then."""
     deployments = record["deployments"] = without_keys(record["deployments"], set())
     for deployment in deployments.values():
         engine = ENGINES[deployment["engine"]["kind"]]
         for part in ("engine", "workers", "prefill", "decode"):
-            _leave_false_out(deployment.get(part, {}), engine)
+            _replace_false_with_null(deployment.get(part, {}), engine)
         for flag in _FLAGS_ADDED_IN_FORMAT_2.get(deployment["engine"]["kind"], ()):
             deployment["engine"].setdefault("args", {}).setdefault(flag, None)
     for point in record["points"]:
         if override := (point["accuracy"] or {}).get("override"):
-            _leave_false_out(override, ENGINES[deployments[point["servers"]]["engine"]["kind"]])
+            _replace_false_with_null(override, ENGINES[deployments[point["servers"]]["engine"]["kind"]])
 
 
-def _leave_false_out(part: dict[str, Any], engine: EngineStack) -> None:
-    """In format 1, false left a flag out. Where it now does more, null says what it did."""
+def _replace_false_with_null(part: dict[str, Any], engine: EngineStack) -> None:
+    """Replace `false` with null in the flags where `false` now emits an argument. In format 1, it left the flag out."""
     for flag, value in part.get("args", {}).items():
         if value is False and engine.spelled({flag: False}):
             part["args"][flag] = None

@@ -1,4 +1,4 @@
-"""Files that a command writes into a run directory under a name of its own choosing, such as a report."""
+"""Choose, check and record the files that commands such as `report` write into a run directory."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from slurm_bench.errors import InputError
 
 
 def report_path(folder: Path, suffix: str) -> Path:
-    """Where a report goes in a folder: `report.SUFFIX`, or `report-2.SUFFIX` and so on if that name is the user's.
+    """Return the path for a report: `report.SUFFIX`, or `report-2.SUFFIX` and so on if that name is taken by the user.
 
-    A name is the user's if the file, or a chart that would go with it, exists and is not as we last wrote it.
+    A name is taken if the file, or a chart that would go with it, exists and is not as slurm-bench last wrote it.
     """
     ownership = Ownership(folder)
 
@@ -43,5 +43,5 @@ def refuse_a_record(path: Path) -> None:
 
 
 def record(folder: Path, contents: Mapping[Path, bytes]) -> None:
-    """Note files that are about to be written into the folder, so that a later report or `rm` knows them as ours."""
+    """Record the checksums of files that are about to be written, so that a later report or `rm` knows them as ours."""
     ledger.add_checksums(folder, {path: hashlib.sha256(content).hexdigest() for path, content in contents.items()})

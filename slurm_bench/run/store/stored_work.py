@@ -21,7 +21,9 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
 
 _PLAIN_FIELDS = ("id", "digest", "variant", "label", "deployment_digest", "gpus", "swept", "derived", "parent")
+"""The fields of a work item that are stored as they are."""
 _SPECS: dict[str, type[Spec]] = {"load": PointLoad, "accuracy": Accuracy, "timeouts": Timeouts, "profile": Profile}
+"""The fields of a work item that hold a spec, each with the class that parses the stored form."""
 
 
 def store_work(
@@ -29,23 +31,23 @@ def store_work(
 ) -> tuple[list[StoredPoint | StoredSearch], dict[str, StoredSpec], Defaults]:
     """Return the `work`, the `deployments` and the `defaults` of a record."""
     deployments = {item.deployment_digest: item.deployment for item in work}
-    defaults = Defaults(left_out(cluster), {digest: left_out(one) for digest, one in deployments.items()}, [])
+    defaults = Defaults(left_out(cluster), {digest: left_out(spec) for digest, spec in deployments.items()}, [])
     stored: list[StoredPoint | StoredSearch] = []
     for item in work:
         specs: dict[str, Spec | None] = {name: getattr(item, name) for name in _SPECS}
         if isinstance(item, PlannedSearch):
             specs["search"] = item.search
-        own_defaults = {name: left_out(spec) for name, spec in specs.items() if spec}
-        if own_defaults not in defaults.work:
-            defaults.work.append(own_defaults)
+        item_defaults = {name: left_out(spec) for name, spec in specs.items() if spec}
+        if item_defaults not in defaults.work:
+            defaults.work.append(item_defaults)
         fields = {name: getattr(item, name) for name in _PLAIN_FIELDS}
         fields |= {name: canonical(spec) if spec else None for name, spec in specs.items()}
-        fields["defaults"] = defaults.work.index(own_defaults)
+        fields["defaults"] = defaults.work.index(item_defaults)
         if isinstance(item, PlannedSearch):
             stored.append(StoredSearch(**fields, sizes=item.sizes, series=item.series))
         else:
             stored.append(StoredPoint(**fields))
-    return stored, {digest: canonical(one) for digest, one in deployments.items()}, defaults
+    return stored, {digest: canonical(spec) for digest, spec in deployments.items()}, defaults
 
 
 def restore_work(stored: StoredWork, record: SubmissionRecord) -> WorkItem:
@@ -64,4 +66,5 @@ def restore_work(stored: StoredWork, record: SubmissionRecord) -> WorkItem:
 
 
 def over_defaults(defaults: StoredSpec | None, given: StoredSpec) -> Any:
+    """Return a stored spec merged over the defaults that were recorded with it."""
     return merge.merge(defaults, given, free=True)

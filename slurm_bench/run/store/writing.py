@@ -52,7 +52,7 @@ def new_record(
         submitter=Submitter(VERSION, platform.python_version(), platform.node(), access.this_account()),
         pins=dict(site.pins),
         revisions=dict(site.revisions),
-        secrets=list(secrets.values_of(secrets.needed_by(jobs), site.secrets)),
+        secrets=list(secrets.look_up(secrets.needed_by(jobs), site.secrets)),
         needs_api_key=any(job.task.needs_api_key for job in jobs),
     )
 
@@ -73,7 +73,7 @@ def _job_record(job: Job, attempts: Mapping[str, int]) -> JobRecord:
 def write_submission(
     path: Path, record: SubmissionRecord, jobs: Sequence[Job], manifest: Manifest | None = None
 ) -> None:
-    """Write the jobs' files, and last the record that makes them part of the run. The first one needs `manifest`."""
+    """Write the jobs' files, and last the record that adds them to the run. A first submission needs `manifest`."""
     paths, record_file = RunPaths(path), path / submission_file(record.number)
     job_files = [file for job in jobs for file in (paths.job(job.name).script, paths.job(job.name).plan)]
     ledger.add(files.make_folder(path), [record_file, *job_files])
@@ -95,6 +95,7 @@ def write_submission(
 
 
 def write_inputs(path: Path, inputs: Inputs) -> None:
+    """Copy into the run directory the data sets that it does not have yet."""
     for digest, data in inputs.items():
         if not (file := RunPaths(path).data_set(digest)).exists():
             files.make_folder(file.parent)

@@ -1,4 +1,4 @@
-"""How a submission's jobs are to be run, apart from what they measure."""
+"""Hold the options that say how a submission's jobs are run, and check the jobs before they are queued."""
 
 from __future__ import annotations
 
@@ -21,17 +21,26 @@ log = logging.getLogger("slurm_bench")
 
 
 class _Hold(Spec):
+    """Parses `--hold-on-failure` in the same way as a duration in a recipe."""
+
     hold_on_failure: Seconds | None = None
 
 
 @dataclass(frozen=True)
-class Launching:
+class LaunchOptions:
+    """The options `--hold-on-failure` and `--here`, which do not affect what the jobs measure."""
+
     hold_s: float | None = None
+    """How long a job keeps its nodes after its first fault, so that the user can attach to them."""
     allocation: str | None = None
-    """The user's own, in which they run without the queue."""
+    """With `--here`: the id of the user's Slurm allocation, in which the jobs run without queueing."""
 
     @classmethod
-    def of(cls, hold_on_failure: float | str | None, here: bool) -> Launching:
+    def parse(cls, hold_on_failure: float | str | None, here: bool) -> LaunchOptions:
+        """Return the options for these arguments.
+
+        Raise `InputError` for a bad duration, or `here` outside an allocation.
+        """
         try:
             hold_s = _Hold.parse({"hold_on_failure": hold_on_failure}).hold_on_failure
         except FieldError as error:
@@ -40,33 +49,38 @@ class Launching:
             raise InputError("--here runs inside an allocation, and this shell is in none. Start one with salloc.")
         return cls(hold_s, os.environ["SLURM_JOB_ID"] if here else None)
 
-    def prepare(self, jobs: Sequence[Job], site: Site, taken: Iterable[str] = ()) -> list[Job]:
-        """Refuse what would only fail later. Returns the prefetch jobs that these must wait for."""
+    def prepare(self, jobs: Sequence[Job], site: Site, taken_names: Iterable[str] = ()) -> list[Job]:
+        """Refuse jobs that would only fail later, and return the prefetch jobs that the others must wait for.
+
+        `taken_names` holds the job names that a prefetch job must not get.
+        """
         if self.allocation:
             _check_allocation(self.allocation, jobs, site)
         _check_mounts(jobs, site)
-        return prefetch.before_the_queue(jobs, site, taken, may_queue=not self.allocation)
+        return prefetch.prepare_submission(jobs, site, taken_names, may_queue=not self.allocation)
 
 
-def _check_allocation(number: str, jobs: Sequence[Job], site: Site) -> None:
+def _check_allocation(job_id: str, jobs: Sequence[Job], site: Site) -> None:
+    """Raise an error unless the user's allocation is running and is large enough for each job."""
     cluster = site.cluster
     if cluster.ssh or cluster.is_local:
         raise InputError(f"--here needs a Slurm cluster file without `ssh`, and {cluster.name} is not one.")
-    held = connect(cluster).call(login.DescribeAllocation(number))
+    held = connect(cluster).call(login.DescribeAllocation(job_id))
     if held.state != "RUNNING":
-        raise ClusterError(f"The allocation {number} is {held.state.lower()}. Start another with salloc.")
+        raise ClusterError(f"The allocation {job_id} is {held.state.lower()}. Start another with salloc.")
     for job in jobs:
         has_gpus = job.resources.vendor != "none" and cluster.gpu_request != "none"
         gpus = job.resources.gpus_per_node if has_gpus else 0
         if job.nodes > held.nodes or gpus > held.gpus_per_node:
             raise InputError(
                 f"The job {job.name} needs {markup.count(job.nodes, 'node')} with {markup.count(gpus, 'GPU')} each, "
-                f"and the allocation {number} has {held.nodes} with {held.gpus_per_node}. "
+                f"and the allocation {job_id} has {held.nodes} with {held.gpus_per_node}. "
                 "Take a larger one, or choose variants with --only."
             )
 
 
 def _check_mounts(jobs: Sequence[Job], site: Site) -> None:
+    """Raise `InputError` for a recipe's mount that cannot work, and warn of one that is not on the login node."""
     mounts = {mount for job in jobs for session in job.sessions for role in session.roles for mount in role.mounts}
     if not mounts or site.rehearse:
         return
@@ -77,8 +91,8 @@ def _check_mounts(jobs: Sequence[Job], site: Site) -> None:
                 "engine would be measured. Name a `runtime` in the cluster file, or mount the path where it is."
             )
     paths = sorted({mount.partition(":")[0] for mount in mounts})
-    for path, found in connect(site.cluster).call(login.ReadCheckouts(paths)).items():
-        if not found and path.startswith("~"):
+    for path, checkout in connect(site.cluster).call(login.ReadCheckouts(paths)).items():
+        if not checkout and path.startswith("~"):
             raise InputError(f"{path} is to be mounted, and {site.cluster.name} has no such path. Copy it there.")
-        if not found:
+        if not checkout:
             log.warning("%s is to be mounted, and is not on the login node. The nodes must have it.", path)

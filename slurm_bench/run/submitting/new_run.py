@@ -1,4 +1,7 @@
-"""Start a run: choose its folder, write its manifest, and send its jobs to the cluster."""
+"""Start a run: choose its folder, write its manifest, and send its jobs to the cluster.
+
+If a submission is interrupted, the same command finds the run again by its fingerprint and finishes the submission.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,11 @@ from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import WorkItem
 from slurm_bench.plan.prefetch import PrefetchTask
 from slurm_bench.plan.site import Site
-from slurm_bench.run.store import folders
+from slurm_bench.run.store import folders, index
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import new_record, write_inputs, write_submission
-from slurm_bench.run.submitting import api_key, resuming, submit
-from slurm_bench.run.submitting.launching import Launching
+from slurm_bench.run.submitting import api_key, submit
+from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.submitting.planning import Inputs
 
 log = logging.getLogger("slurm_bench")
@@ -35,7 +38,7 @@ log = logging.getLogger("slurm_bench")
 
 @dataclass(frozen=True)
 class NewRun:
-    """All that the first submission of a run consists of."""
+    """Everything that the first submission of a run consists of."""
 
     benchmark: str
     site: Site
@@ -44,8 +47,9 @@ class NewRun:
     inputs: Inputs = field(default_factory=dict)
     reused: Mapping[str, Path] = field(default_factory=dict)
     """The points that no job measures, each with the folder of an earlier run's result."""
-    launching: Launching = field(default_factory=Launching)
+    launching: LaunchOptions = field(default_factory=LaunchOptions)
     arguments: list[str] | None = None
+    """The arguments with which `slurm-bench submit` plans the same run. None if a program built the benchmark."""
     api_key: str | None = None
     retries: int = 0
     max_parallel: int | None = None
@@ -59,6 +63,7 @@ class NewRun:
         return replace(run, max_parallel=bench.max_parallel, fail_fast=bench.fail_fast, pack=bench.pack)
 
     def record(self, remote_dir: str, jobs: Sequence[Job]) -> SubmissionRecord:
+        """Return the submission's record. `jobs` are this run's jobs, with any prefetch jobs that were added."""
         return replace(
             new_record(1, self.site, remote_dir, self.work, jobs, {}),
             max_parallel=self.max_parallel,
@@ -70,7 +75,7 @@ class NewRun:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash that is equal for two submissions only if either one may stand in for the other."""
+        """A hash of the submission. Two submissions with the same hash are interchangeable."""
         record = wire.encode(self.record("", self.jobs))
         # An image's tag may have moved since the interruption, and the same command must still finish the run.
         for key in ("created", "provenance", "pins", "revisions", "secrets"):
@@ -84,18 +89,48 @@ def create(new: NewRun, out: Path | None = None) -> RunDirectory:
     """Start a run in `out`, or in a new folder. If the same submission was interrupted earlier, finish that one."""
     out = out.expanduser().resolve() if out else None
     key = api_key.resolve(new.api_key) if any(job.task.needs_api_key for job in new.jobs) else None
-    if run := resuming.find_interrupted(new.fingerprint, new.benchmark, out):
+    if run := _find_interrupted(new, out):
         log.warning("Carrying on with the interrupted submission in %s.", run.path)
     else:
         run = _create_directory(new, out)
     run.given_secrets |= new.site.secrets
     if new.jobs:
-        with _gone_if_emptied(run.path), run.locked():
+        with _removed_if_rolled_back(run.path), run.locked():
             submit.send(run, run.submissions[0], key)
     return run
 
 
+def _find_interrupted(new: NewRun, out: Path | None) -> RunDirectory | None:
+    """Return the run that the same submission began, if some of its jobs were never queued and it was not cancelled.
+
+    An interrupted run with other settings is left alone. It gives a warning, or an `InputError` if `out` names it.
+    """
+    fingerprint = new.fingerprint
+    if out:
+        paths = [out]
+    else:
+        entries = [entry for entry in index.entries() if entry.benchmark == new.benchmark]
+        paths = [Path(entry.path) for entry in entries if entry.fingerprint == fingerprint or entry is entries[0]]
+    runs = []
+    for path in paths:
+        with contextlib.suppress(InputError):
+            runs.append(RunDirectory(path))
+    runs = [run for run in runs if run.has_unsent_jobs(run.submissions[0]) and not run.is_cancelled(run.submissions[0])]
+    same = next((run for run in runs if run.manifest.fingerprint == fingerprint), None)
+    if same or not runs:
+        return same
+    message = (
+        f"{runs[0].path} holds an interrupted submission with other settings, and some of its jobs may be queued. "
+        f"`slurm-bench wait` finishes it as it was, and `slurm-bench cancel` ends it."
+    )
+    if out:
+        raise InputError(f"{message} For the new settings, choose another --out.")
+    log.warning("%s", message)
+    return None
+
+
 def _create_directory(new: NewRun, out: Path | None) -> RunDirectory:
+    """Check the jobs against the cluster, and then create the run directory with all its files."""
     if out:
         folders.check_free(out)
     jobs = list(new.jobs)
@@ -105,7 +140,7 @@ def _create_directory(new: NewRun, out: Path | None) -> RunDirectory:
     path = folders.new_folder(new.site.cluster, new.benchmark, out).resolve()
     if existed and not RunPaths(path).ledger.exists():
         ledger.mark_users_folder(path)
-    with _gone_if_emptied(path), locks.locked(RunPaths(path).lock):
+    with _removed_if_rolled_back(path), locks.locked(RunPaths(path).lock):
         if out:
             folders.check_free(path)
             removal.empty_run(path)  # A submission that was killed before it wrote its manifest has left files.
@@ -114,8 +149,9 @@ def _create_directory(new: NewRun, out: Path | None) -> RunDirectory:
 
 
 def _write_files(new: NewRun, path: Path, jobs: Sequence[Job]) -> None:
+    """Write the reused results, the data sets, the jobs and the manifest. If the disk fails, delete them again."""
     uid = os.urandom(4).hex()
-    record = new.record(folders.home_for(new.site.cluster, path, f"{slug(path.name)}-{uid}"), jobs)
+    record = new.record(folders.remote_dir_for(new.site.cluster, path, f"{slug(path.name)}-{uid}"), jobs)
     manifest = Manifest(path.name, uid, new.benchmark, record.created, record.simulated, new.retries, new.pack)
     manifest = replace(manifest, fingerprint=new.fingerprint, arguments=new.arguments)
     # The index comes first, so that the same command finds the run as soon as it has a manifest.
@@ -130,13 +166,17 @@ def _write_files(new: NewRun, path: Path, jobs: Sequence[Job]) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             removal.empty_run(path)
-        kind, what = (ClusterError, "workdir") if record.remote_dir == str(path) else (InputError, "run directory")
-        raise kind(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
+        is_in_workdir = record.remote_dir == str(path)
+        error_type, what = (ClusterError, "workdir") if is_in_workdir else (InputError, "run directory")
+        raise error_type(f"Cannot write to the {what} ({path}): {error.strerror}. Free some space.") from None
 
 
 @contextlib.contextmanager
-def _gone_if_emptied(path: Path) -> Iterator[None]:
-    """A run that is taken back leaves its lock behind, which can be deleted only after it is released."""
+def _removed_if_rolled_back(path: Path) -> Iterator[None]:
+    """Delete the run directory if the block fails and has emptied it.
+
+    A submission that is rolled back leaves its lock behind, which can be deleted only after it is released.
+    """
     try:
         yield
     except SlurmBenchError:

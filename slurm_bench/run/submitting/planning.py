@@ -1,4 +1,4 @@
-"""The planner is pure. This reads the files that it needs: the job script's body, and data sets."""
+"""Call the planner. Because the planner is pure, the job template and the data sets are read here."""
 
 from __future__ import annotations
 
@@ -23,17 +23,19 @@ from slurm_bench.spec.parsing import expand, yamlio
 from slurm_bench.spec.secrets import SecretCollector
 
 Inputs = dict[str, stored.DataSet]
-"""By their hashes."""
+"""The data sets of a plan, keyed by their hashes."""
 _NO_HASHES = {"prompts_sha256": None, "trace_sha256": None}
 
 
 def site_for(cluster: ClusterSpec, rehearse: bool) -> Site:
+    """Return the site for a cluster, with its job template read and nothing pinned yet."""
     if cluster.is_local and not cluster.python:
         cluster = cluster.model_copy(update={"python": sys.executable})
     return Site(cluster, rehearse, _script_body(cluster))
 
 
 def _script_body(cluster: ClusterSpec) -> str:
+    """Return the job template. Raise `InputError` if the user's one lacks the supervisor line or holds a secret."""
     if not cluster.template:
         return shipped.template("job.sh")
     body = yamlio.read_text(cluster.template)
@@ -41,10 +43,10 @@ def _script_body(cluster: ClusterSpec) -> str:
         raise InputError(
             f"{cluster.template}: a job template must hold {{{{ supervisor }}}}, the line that runs the job."
         )
-    if found := secret_rule.find_in_text(body):
-        line = body.count("\n", 0, found[0].start) + 1
+    if leaks := secret_rule.find_in_text(body):
+        line = body.count("\n", 0, leaks[0].start) + 1
         raise InputError(
-            f"{cluster.template}:{line}: the template holds the secret {found[0].name}, and job scripts are stored. "
+            f"{cluster.template}:{line}: the template holds the secret {leaks[0].name}, and job scripts are stored. "
             "Move that line to the cluster file's `setup`, from which secrets are taken out."
         )
     return body
@@ -53,37 +55,38 @@ def _script_body(cluster: ClusterSpec) -> str:
 def _with_data_set(
     load: PointLoad, bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None
 ) -> tuple[PointLoad, stored.DataSet]:
-    field = "trace" if load.trace else "prompts"
+    """Read a load's prompts or trace, and return the load with the data set's hash filled in, and the data set.
+
+    A rerun reads the copy in `run`, unless `settings` names a new file. Raises `InputError` if the file does not have
+    the hash that the load records.
+    """
+    field, hash_field = ("trace", "trace_sha256") if load.trace else ("prompts", "prompts_sha256")
     name, is_set = getattr(load, field), f"load.{field}" in settings
-    pinned = None if is_set else getattr(load, f"{field}_sha256")
-    beside = Path(name).expanduser() if is_set else bench.source.find(name)
-    path = run.data_set(pinned) if run and pinned else beside
+    pinned = None if is_set else getattr(load, hash_field)
+    original = Path(name).expanduser() if is_set else bench.source.find(name)
+    path = run.data_set(pinned) if run and pinned else original
     if load.trace and "block_size" not in load.model_fields_set:
-        load = load.with_(block_size=stored.block_size_of(path))
+        load = load.with_(block_size=stored.detect_block_size(path))
     if load.trace and run and pinned:
         if load.time_unit:
             raise InputError("load.time_unit cannot change the run's copy of a trace. Also set load.trace to the file.")
         load = load.with_(time_unit="ms")
-    data = stored.read(stored.Origin.of(path, load))
+    data = stored.read(path, load)
     if pinned not in (None, data.digest):
-        raise InputError(
-            f"{name} has changed since load.{field}_sha256 was recorded. Restore it, or remove that field."
-        )
+        raise InputError(f"{name} has changed since load.{hash_field} was recorded. Restore it, or remove that field.")
     # The stored copy is in milliseconds, so its hash says all that the unit did.
-    return load.model_copy(update={**_NO_HASHES, f"{field}_sha256": data.digest, "time_unit": None}), data
+    return load.model_copy(update={**_NO_HASHES, hash_field: data.digest, "time_unit": None}), data
 
 
-def cases_for(
-    bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None = None
-) -> tuple[list[expand.Case], Inputs]:
-    """`run` has its own copies of the data sets."""
+def _expand(bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None) -> tuple[list[expand.Case], Inputs]:
+    """Expand a benchmark's sweep into cases, and read the data sets that their loads name."""
     cases, inputs = expand.expand(bench, settings), {}
-    for at, case in enumerate(cases):
+    for position, case in enumerate(cases):
         if case.load.prompts or case.load.trace:
             load, data = _with_data_set(case.load, bench, settings, run)
-            cases[at], inputs[data.digest] = replace(case, load=load), data
+            cases[position], inputs[data.digest] = replace(case, load=load), data
         elif case.load.data_set_sha256:
-            cases[at] = replace(case, load=case.load.model_copy(update=_NO_HASHES))
+            cases[position] = replace(case, load=case.load.model_copy(update=_NO_HASHES))
     return cases, inputs
 
 
@@ -94,13 +97,18 @@ def plan_for(
     settings: Mapping[str, Any] | None = None,
     run: RunPaths | None = None,
 ) -> tuple[Plan, Inputs]:
+    """Plan a benchmark without contacting the cluster, and return the plan and its data sets.
+
+    The API key and all other secrets are taken out first. `only` and `settings` are those of `--only` and `--set`. A
+    rerun gives `run`, which has its own copies of the data sets.
+    """
     bench, settings, key = api_key.withdraw(bench, settings or {})
-    collector = SecretCollector(secrets.values_of(site.cluster.secrets, {}) | dict(site.secrets))
+    collector = SecretCollector(secrets.look_up(site.cluster.secrets, {}) | dict(site.secrets))
     collector.learn([settings, bench.to_dict(), site.cluster.to_dict()])
     settings = collector.withdraw(settings)
-    bench = secrets.withdrawn(expand.override(bench, settings), collector)
+    bench = secrets.spec_without_secrets(expand.override(bench, settings), collector)
     site = secrets.site_without_secrets(site, collector)
-    cases, inputs = cases_for(bench, settings, run)
+    cases, inputs = _expand(bench, settings, run)
     plan = make_plan(bench, cases, site, only, settings)
     warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
     return replace(plan, api_key=key, warnings=warnings), inputs
@@ -109,8 +117,7 @@ def plan_for(
 def plan_to_run(
     bench: Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any] | None
 ) -> tuple[Plan, Inputs]:
-    """With each image's tag and each model pinned to what it stands for now."""
-    planned = plan_for(bench, site, only, settings)
-    site = planned[0].site
-    pinned = pins.at_submission(site, planned[0].jobs)
-    return planned if pinned == site else plan_for(bench, pinned, only, settings)
+    """Plan a benchmark for submission, with each image tag and model pinned to its current digest or commit."""
+    plan, inputs = plan_for(bench, site, only, settings)
+    pinned = pins.pin_for_submission(plan.site, plan.jobs)
+    return (plan, inputs) if pinned == plan.site else plan_for(bench, pinned, only, settings)

@@ -1,10 +1,14 @@
-"""Before the queue: refuse what would only fail later, and see to every download without holding a GPU."""
+"""Get the images, weights and tools of a submission into the cluster's cache without holding a GPU.
+
+The downloads happen in prefetch jobs or on the login node. What cannot be fetched is refused before any job is queued.
+"""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login, secret_references
@@ -21,23 +25,25 @@ from slurm_bench.run.submitting import secrets
 from slurm_bench.spec.cluster import ClusterSpec
 
 log = logging.getLogger("slurm_bench")
-INSTEAD_OF_A_JOB = "Set `prefetch_on: login`, or name a partition that allows one in `prefetch_options`."
+NO_PREFETCH_JOB_ADVICE = "Set `prefetch_on: login`, or name a partition that allows one in `prefetch_options`."
 
 
-@dataclass
-class Arrangement:
-    jobs: list[Job] = field(default_factory=list)
-    """Those without GPUs, that are yet to fetch what is missing."""
-    findings: list[Finding] = field(default_factory=list)
-    """About all else."""
+class Arrangement(NamedTuple):
+    """The outcome of `arrange`."""
+
+    jobs: list[Job]
+    """The prefetch jobs, not yet submitted, that will fetch what is missing."""
+    findings: list[Finding]
+    """The outcome for each tool, image and model that needs no prefetch job."""
 
 
 def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> dict[Tool, login.Provided]:
+    """Find the routers and clients that the jobs need on the login node. With `install`, install the missing ones."""
     searches = {search.tool: search for job in jobs for search in prefetch.tools_of(job, install)}
     variables = secrets.variables_for(jobs, jobs[0].site) if jobs else {}
     filled = [replace(search, env=secret_references.filled(search.env, variables)) for search in searches.values()]
-    answers = connect(cluster).call(login.Provide(cluster.workdir, filled))
-    return dict(zip(searches, answers, strict=True))
+    responses = connect(cluster).call(login.Provide(cluster.workdir, filled))
+    return dict(zip(searches, responses, strict=True))
 
 
 def try_resources(cluster: ClusterSpec, wanted: Sequence[Resources]) -> list[login.Verdict]:
@@ -46,22 +52,23 @@ def try_resources(cluster: ClusterSpec, wanted: Sequence[Resources]) -> list[log
     return connect(cluster).call(login.TryScripts(scripts, wanted[0].option_names))
 
 
-def refusal_of_a_job(site: Site) -> str | None:
-    """Slurm's words, if it takes no job without GPUs."""
+def prefetch_job_refusal(site: Site) -> str | None:
+    """Return a message with Slurm's reason if it refuses a job without GPUs, or None if it accepts one."""
     (verdict,) = try_resources(site.cluster, [prefetch.prefetch_resources(site.cluster)])
     return None if verdict.accepted else f"Slurm refuses a job without GPUs ({verdict.text})"
 
 
-def _tool_finding(tool: Tool, answer: login.Provided, cluster: ClusterSpec) -> Finding:
-    if answer.found:
-        return Finding(tool.name, True, answer.found.path, "")
+def _tool_finding(tool: Tool, provided: login.Provided, cluster: ClusterSpec) -> Finding:
+    if provided.found:
+        return Finding(tool.name, True, provided.found.path, "")
     if cluster.setup:
-        return Finding(tool.name, None, answer.problem, f"{answer.fix} The job will look again, after its setup lines.")
-    return Finding(tool.name, False, answer.problem, f"{answer.fix} If only the nodes have it, use a `setup` line.")
+        fix = f"{provided.fix} The job will look again, after its setup lines."
+        return Finding(tool.name, None, provided.problem, fix)
+    return Finding(tool.name, False, provided.problem, f"{provided.fix} If only the nodes have it, use a `setup` line.")
 
 
-def _by_needs(pairs: Iterable[tuple[Needs, list[Job]]]) -> list[tuple[Needs, list[Job]]]:
-    """Jobs that need the same wait for the same prefetch, so one that fails costs no other job its turn."""
+def _group_by_needs(pairs: Iterable[tuple[Needs, list[Job]]]) -> list[tuple[Needs, list[Job]]]:
+    """Group the jobs that need the same downloads. Each group gets a prefetch job, so one failure affects no other."""
     groups: dict[str, tuple[Needs, list[Job]]] = {}
     for needs, jobs in pairs:
         if needs:
@@ -69,48 +76,55 @@ def _by_needs(pairs: Iterable[tuple[Needs, list[Job]]]) -> list[tuple[Needs, lis
     return list(groups.values())
 
 
-def arrange(jobs: Sequence[Job], site: Site, where: str, taken: Iterable[str] = ()) -> Arrangement:
-    """`where` is as the cluster file's `prefetch_on`. It also makes the connection, before anything is written."""
+def arrange(jobs: Sequence[Job], site: Site, where: str, taken_names: Iterable[str] = ()) -> Arrangement:
+    """Find what the cache lacks for these jobs, and fetch it on the login node or plan prefetch jobs for it.
+
+    `where` is `job`, `login` or `none`, like the cluster file's `prefetch_on`. `taken_names` holds the job names that
+    are in use. Even with `none` this connects to the cluster, so a connection fails before anything is written.
+    """
     cluster = site.cluster
     secrets.require_for(jobs, site)
     variables = secrets.variables_for(jobs, site)
     provided = provide_tools(jobs, cluster, install=True)
-    foreign = {tool for tool, answer in provided.items() if answer.elsewhere}
-    findings = [_tool_finding(tool, answer, cluster) for tool, answer in provided.items() if tool not in foreign]
+    node_only = {tool for tool, status in provided.items() if status.elsewhere}
+    findings = [_tool_finding(tool, status, cluster) for tool, status in provided.items() if tool not in node_only]
     if where == "none":
         return Arrangement([], findings)
-    wanted = _by_needs(
-        (prefetch.needs_of(job, [search for search in prefetch.tools_of(job) if search.tool in foreign]), [job])
+    wanted = _group_by_needs(
+        (prefetch.needs_of(job, [search for search in prefetch.tools_of(job) if search.tool in node_only]), [job])
         for job in jobs
     )
     if not wanted:
         return Arrangement([], findings)
-    asked = login.FindLacks(cluster.workdir, [needs for needs, _ in wanted], variables, bool(cluster.setup))
-    lacks = connect(cluster).call(asked)
+    request = login.FindLacks(cluster.workdir, [needs for needs, _ in wanted], variables, bool(cluster.setup))
+    lacks = connect(cluster).call(request)
     findings = list(dict.fromkeys([*findings, *(finding for lack in lacks for finding in lack.findings)]))
-    missing = _by_needs((lack.missing, waiting) for lack, (_, waiting) in zip(lacks, wanted, strict=True))
+    missing = _group_by_needs((lack.missing, waiting) for lack, (_, waiting) in zip(lacks, wanted, strict=True))
     if not missing or any(finding.ok is False for finding in findings):
         return Arrangement([], findings)
-    if where == "job" and not (refusal := refusal_of_a_job(site)):
-        names = JobNames([*taken, *(job.name for job in jobs)])
+    if where == "job" and not (refusal := prefetch_job_refusal(site)):
+        names = JobNames([*taken_names, *(job.name for job in jobs)])
         return Arrangement([prefetch.prefetch_job(names.new("prefetch"), *group) for group in missing], findings)
     if where == "job":
-        log.warning("%s, so the login node fetches. %s", refusal, INSTEAD_OF_A_JOB)
-    here = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], variables, cluster.is_local)
+        log.warning("%s, so the login node fetches. %s", refusal, NO_PREFETCH_JOB_ADVICE)
+    fetch = login.FetchHere(cluster.workdir, [needs for needs, _ in missing], variables, cluster.is_local)
     log.warning("Fetching what the cache lacks. Weights may take an hour, and go on from where they are stopped.")
-    return Arrangement([], findings + connect(cluster).call(here))
+    return Arrangement([], findings + connect(cluster).call(fetch))
 
 
-def before_the_queue(jobs: Sequence[Job], site: Site, taken: Iterable[str], may_queue: bool) -> list[Job]:
-    """The prefetch jobs that these must wait for."""
-    local = site.cluster.is_local
-    for job in jobs:
-        if local and job.nodes > 1 and not site.rehearse:
-            raise InputError(
-                f"The job {job.name} needs {job.nodes} nodes, and local is one. Choose a cluster, or --rehearse."
-            )
-    where = site.cluster.prefetch_on
-    arranged = arrange(jobs, site, "none" if local or (where == "job" and not may_queue) else where, taken)
+def prepare_submission(jobs: Sequence[Job], site: Site, taken_names: Iterable[str], may_queue: bool) -> list[Job]:
+    """Check that the jobs can run and get their downloads, and return the prefetch jobs that they must wait for.
+
+    Without `may_queue`, as under `--here`, no prefetch job is made. Raises `ClusterError` if something cannot be
+    fetched.
+    """
+    is_local, where = site.cluster.is_local, site.cluster.prefetch_on
+    if is_local and not site.rehearse and (job := next((job for job in jobs if job.nodes > 1), None)):
+        raise InputError(
+            f"The job {job.name} needs {job.nodes} nodes, and local is one. Choose a cluster, or --rehearse."
+        )
+    jobs_fetch_for_themselves = is_local or (where == "job" and not may_queue)
+    arranged = arrange(jobs, site, "none" if jobs_fetch_for_themselves else where, taken_names)
     for finding in arranged.findings:
         if finding.ok is False:
             raise ClusterError(f"{finding.detail}\n  {finding.fix}")

@@ -1,4 +1,4 @@
-"""The commands that give a run again."""
+"""Build the command lines that reproduce a run."""
 
 from __future__ import annotations
 
@@ -18,27 +18,33 @@ from slurm_bench.spec.secrets import hidden
 
 
 def _as_flags(settings: Mapping[str, Any]) -> list[str]:
-    """JSON is YAML too. The command goes into pull requests, so it holds no secret."""
+    """Return settings as `--set` arguments, with the values in JSON, which is valid YAML.
+
+    Secrets are hidden, because the commands are pasted into pull requests.
+    """
     shown = hidden(api_key.without_keys(as_override(settings), set()))
     texts = {path: json.dumps(value, ensure_ascii=False, separators=(", ", ": ")) for path, value in shown.items()}
     return [word for path, text in texts.items() for word in ("--set", f"{path}={text}")]
 
 
-def arguments_of(
+def submit_arguments(
     bench: Benchmark, cluster: ClusterSpec, only: Sequence[str], settings: Mapping[str, Any]
 ) -> list[str] | None:
-    """Those of `submit` that choose the points and the cluster. A benchmark that a program made has none."""
+    """Return the arguments of `submit` that choose the points and the cluster, or None if there is no recipe file."""
     if not (file := bench.source.file):
         return None
     recipe = Path(file).stem if Path(file) in shipped.recipes().values() else file
     is_known_by_name = not cluster.source.file or Path(cluster.source.file).parent == clusters_folder()
-    where = Path(cluster.source.file or cluster.name).stem if is_known_by_name else cluster.source.file
-    chosen = [word for pattern in only for word in ("--only", pattern)]
-    return [recipe, "--cluster", where, *chosen, *_as_flags(settings)]
+    cluster_argument = Path(cluster.source.file or cluster.name).stem if is_known_by_name else cluster.source.file
+    only_flags = [word for pattern in only for word in ("--only", pattern)]
+    return [recipe, "--cluster", cluster_argument, *only_flags, *_as_flags(settings)]
 
 
 def commands(run: RunDirectory) -> list[str]:
-    """Its submission, and each rerun that made new points. Without a recipe file, a rerun of all that it holds."""
+    """Return the command for the run's submission, and one for each rerun that made new points.
+
+    A run without a recipe file gets one command, which reruns all its points.
+    """
     if not (arguments := run.manifest.arguments):
         return [shlex.join(["slurm-bench", "rerun", run.name, "*", "--wait"])]
     lines = [["submit", *arguments, *(["--rehearse"] if run.simulated else []), "--wait"]]

@@ -1,4 +1,8 @@
-"""Take over the points that another run has measured, where all that produced them is verified to be the same."""
+"""Implement `--reuse`: take over another run's results, where the environment is verified to be the same.
+
+A result is reused only if its point has the same digest, and if its environment fingerprint equals the one that a job
+would get now.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
 from slurm_bench.run import searches
 from slurm_bench.run.store import fingerprint
-from slurm_bench.run.store.attempts import Attempt, AttemptReader, best
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.submitting import secrets
 
@@ -32,57 +36,69 @@ class _Candidate:
     point: WorkItem
     session: ServerSession
     attempt: Attempt
+    """The earlier run's successful attempt."""
     recorded: Identity | None
+    """The identities that the attempt's job recorded. None for a run of an earlier release."""
 
     def questions(self) -> list[login.IdentityQuestion]:
+        """Return what the login node must look up to verify the recorded identities."""
         if not self.recorded:
             return []
-        setup_env = self.recorded.setup_env
-        return [login.IdentityQuestion(one, setup_env.get(one.process, {})) for one in self.session.dependencies()]
+        envs = self.recorded.setup_env
+        return [login.IdentityQuestion(needs, envs.get(needs.process, {})) for needs in self.session.dependencies()]
 
 
-def _is_same_measurement(point: WorkItem, earlier: RunDirectory, old: str) -> bool:
-    record = earlier.search_records.get(old)
-    if record and not all(standing.answer for standing in record.states):  # Its rivals may be others now.
+def _is_same_measurement(point: WorkItem, earlier: RunDirectory, old_id: str) -> bool:
+    """Return whether an earlier work item with the same digest also has what the digest does not cover.
+
+    The accuracy check must be the same, if one is asked for. A search must have an answer for each SLO, because one
+    that was pruned may now compete with other layouts.
+    """
+    record = earlier.search_records.get(old_id)
+    if record and not all(state.answer for state in record.states):
         return False
-    return point.accuracy is None or earlier.planned(old).accuracy == point.accuracy
+    return point.accuracy is None or earlier.planned(old_id).accuracy == point.accuracy
 
 
-def _candidates(plan: Plan, earlier: RunDirectory, made: Mapping[str, list[Attempt]]) -> Iterator[_Candidate]:
-    by_digest = {about.digest: point for point, about in earlier.work.items()}
+def _candidates(plan: Plan, earlier: RunDirectory, attempts: Attempts) -> Iterator[_Candidate]:
+    by_digest = {item.digest: item.id for item in earlier.work.values()}
     for session in (session for job in plan.jobs for session in job.sessions):
         for point in session.work:
-            old = by_digest.get(point.digest)
-            if old and (attempt := best(made[old])).state == "succeeded" and _is_same_measurement(point, earlier, old):
-                yield _Candidate(point, session, attempt, fingerprint.recorded(earlier, old, attempt.number))
+            attempt = best(attempts[by_digest[point.digest]]) if point.digest in by_digest else None
+            if attempt and attempt.state == "succeeded" and _is_same_measurement(point, earlier, attempt.point):
+                recorded = fingerprint.recorded_identity(earlier, attempt.point, attempt.number)
+                yield _Candidate(point, session, attempt, recorded)
 
 
-class _Present:
-    """What the candidates' jobs would get if they ran now. The login node is asked once for all of them."""
+class _CurrentEnvironment:
+    """The environment that the candidates' jobs would get if they ran now, from one request to the login node."""
 
     def __init__(self, plan: Plan, candidates: Sequence[_Candidate]) -> None:
         self._site = plan.site
         cluster = plan.site.cluster
         self._questions = {candidate.point.id: candidate.questions() for candidate in candidates}
-        distinct = {repr(question): question for own in self._questions.values() for question in own}
+        distinct = {repr(question): question for questions in self._questions.values() for question in questions}
         # Docker and podman keep a store on each node, which the login node cannot see.
-        images = {one.name: one for job in plan.jobs for one in job.images if one.file or cluster.is_local}
+        images = {image.name: image for job in plan.jobs for image in job.images if image.file or cluster.is_local}
         variables = secrets.variables_for(plan.jobs, plan.site)
         request = login.ReadIdentities(
             cluster.workdir, cluster.is_local, [*distinct.values()], [*images.values()], variables
         )
-        self._found = connect(cluster).call(request) if distinct else login.Identities(None, [], {})
-        self._answers = dict(zip(distinct, self._found.servers, strict=True))
+        self._identities = connect(cluster).call(request) if distinct else login.Identities(None, [], {})
+        self._by_question = dict(zip(distinct, self._identities.servers, strict=True))
 
-    def of(self, candidate: _Candidate, earlier: RunDirectory) -> dict[str, Any]:
-        images = {name: {"id": found} for name, found in self._found.image_ids.items()}
-        answers = [self._answers[repr(question)] for question in self._questions[candidate.point.id]]
-        of_site = fingerprint.of_site(self._site, images, earlier, candidate.attempt.point)
-        return of_site | combined(answers).parts | {CLUSTER_ID: self._found.cluster}
+    def fingerprint_for(self, candidate: _Candidate, earlier: RunDirectory) -> dict[str, Any]:
+        images = {name: {"id": image_id} for name, image_id in self._identities.image_ids.items()}
+        servers = [self._by_question[repr(question)] for question in self._questions[candidate.point.id]]
+        from_site = fingerprint.site_fingerprint(self._site, images, earlier, candidate.attempt.point)
+        return from_site | combined(servers).parts | {CLUSTER_ID: self._identities.cluster}
 
 
 def _unverified(then: Mapping[str, Any], now: Mapping[str, Any], compared: Mapping[str, Any]) -> list[str]:
-    """The identities, other than those of images, that one side lacks or could not read."""
+    """Return the paths of the identities, other than those of images, that one side lacks or could not read.
+
+    `then` and `now` are the two fingerprints, and `compared` holds the paths that both of them know.
+    """
     paths = (path for path in {**then, **now} if not path.startswith(("images.", "checkouts.")))
     return [path for path in paths if not fingerprint.is_setting(path) and path not in compared]
 
@@ -90,19 +106,21 @@ def _unverified(then: Mapping[str, Any], now: Mapping[str, Any], compared: Mappi
 def _unverified_images(
     candidate: _Candidate, site: Site, now: Mapping[str, Any], compared: Mapping[str, Any]
 ) -> list[str]:
-    """The images that the point's processes run in, and for which both sides know neither a digest nor an id."""
+    """Return the images that the point's processes run in, and that could be compared by neither digest nor id."""
     used = {process.image for process in candidate.session.processes}
     paths = [path.removesuffix(".id") for path in now if path.startswith("images.") and path.endswith(".id")]
     images = [path for path in paths if site.image(path.removeprefix("images.")) in used]
     return [image for image in images if f"{image}.id" not in compared and f"{image}.digest" not in compared]
 
 
-def _objection(candidate: _Candidate, present: _Present, site: Site, earlier: RunDirectory) -> str | None:
-    """Why the result cannot be reused, as a clause for the message. None if it can."""
+def _why_not_reusable(candidate: _Candidate, now: dict[str, Any], site: Site, earlier: RunDirectory) -> str | None:
+    """Return why the result cannot be reused, as a clause for the warning, or None if it can be.
+
+    `now` is the environment fingerprint that the point would get if it ran now.
+    """
     if not candidate.recorded:
         return f"{earlier.name} is from a release that did not record which weights and engine it measured"
     then = fingerprint.of_attempt(earlier, candidate.attempt.point, candidate.attempt.number)
-    now = present.of(candidate, earlier)
     old, new = fingerprint.comparable([then, now])
     if changed := sorted(path for path in old | new if old.get(path) != new.get(path)):
         return f"{', '.join(changed)} changed since {earlier.name}"
@@ -111,32 +129,35 @@ def _objection(candidate: _Candidate, present: _Present, site: Site, earlier: Ru
     return None
 
 
-def _folders(candidate: _Candidate, earlier: RunDirectory) -> dict[str, Path]:
-    """The result's folder and, for a search, those of its probes."""
-    old = candidate.attempt.point
-    record = earlier.search_records.get(old)
+def _result_folders(candidate: _Candidate, earlier: RunDirectory) -> dict[str, Path]:
+    """Return the folders to copy, by point id: the result's folder and, for a search, those of its trials."""
+    old_id = candidate.attempt.point
+    record = earlier.search_records.get(old_id)
     trials = {trial.id: earlier.paths.attempt(trial.id, 1) for trial in (record.trials if record else ())}
-    own = {candidate.point.id: earlier.paths.attempt(old, candidate.attempt.number)}
-    return own | {name: folder for name, folder in trials.items() if folder.exists()}
+    result = {candidate.point.id: earlier.paths.attempt(old_id, candidate.attempt.number)}
+    return result | {name: folder for name, folder in trials.items() if folder.exists()}
 
 
 def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
-    """The plan without jobs for the points that `earlier` has measured, and the folders of those results."""
+    """Return the plan without jobs for the points that `earlier` has measured, and the folders of those results.
+
+    Each point that has a result and cannot be reused is named in a warning.
+    """
     if earlier.simulated != plan.site.rehearse:
         kinds = ("is a rehearsal", "a real run") if earlier.simulated else ("is a real run", "a rehearsal")
         log.warning("Nothing is reused: %s %s, and this is %s.", earlier.name, *kinds)
         return plan, {}
-    made = AttemptReader(earlier).read({})
-    candidates = list(_candidates(plan, earlier, made))
-    present = _Present(plan, candidates)
+    attempts = AttemptReader(earlier).read({})
+    candidates = list(_candidates(plan, earlier, attempts))
+    current = _CurrentEnvironment(plan, candidates)
     folders: dict[str, Path] = {}
     refused: dict[str, list[str]] = {}
     for candidate in candidates:
-        if objection := _objection(candidate, present, plan.site, earlier):
-            refused.setdefault(objection, []).append(candidate.point.id)
+        if reason := _why_not_reusable(candidate, current.fingerprint_for(candidate, earlier), plan.site, earlier):
+            refused.setdefault(reason, []).append(candidate.point.id)
         else:
-            folders |= _folders(candidate, earlier)
-    for objection, points in refused.items():
-        log.warning("Not reused, as %s: %s.", objection, markup.some(points, 5))
-    rest = [searches.with_hints(point, earlier, made) for point in plan.points if point.id not in folders]
+            folders |= _result_folders(candidate, earlier)
+    for reason, points in refused.items():
+        log.warning("Not reused, as %s: %s.", reason, markup.some(points, 5))
+    rest = [searches.with_hints(point, earlier, attempts) for point in plan.points if point.id not in folders]
     return replace(plan, jobs=build_jobs(rest, plan.benchmark.name, plan.site, plan.benchmark.pack)), folders

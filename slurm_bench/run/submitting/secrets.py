@@ -1,4 +1,7 @@
-"""The secrets of a submission: which ones its jobs need, and where their values come from."""
+"""Work out which secrets the jobs of a submission need, and where their values come from.
+
+A run stores only references such as `<<secret:HF_TOKEN>>`. The values reach the jobs in environment variables.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class MissingSecret(InputError):
     """A job needs a secret that is neither given nor exported."""
 
 
-def withdrawn(spec: S, collector: SecretCollector) -> S:
+def spec_without_secrets(spec: S, collector: SecretCollector) -> S:
     """Return the recipe or cluster with references in the place of its secrets, which go to `collector`."""
     data = spec.to_dict()
     cleaned = collector.withdraw(data)
@@ -45,9 +48,9 @@ def _without_secret_arguments(cluster: ClusterSpec) -> ClusterSpec:
     moved: dict[str, str] = {}
     for word in cluster.runtime_args:
         is_value = words[-1:] in (["-e"], ["--env"])
-        found = re.fullmatch(r"(\w+)=(.*)" if is_value else r"(?:--env=|-e)(\w+)=(.*)", word)
-        if found and secret_references.is_in(word):
-            moved[found[1]] = found[2]
+        match = re.fullmatch(r"(\w+)=(.*)" if is_value else r"(?:--env=|-e)(\w+)=(.*)", word)
+        if match and secret_references.is_in(word):
+            moved[match[1]] = match[2]
             words = words[:-1] if is_value else words
         else:
             words.append(word)
@@ -57,13 +60,13 @@ def _without_secret_arguments(cluster: ClusterSpec) -> ClusterSpec:
 
 
 def site_without_secrets(site: Site, collector: SecretCollector) -> Site:
-    """Return the site with a clean cluster, and with the values of all that `collector` has taken so far."""
-    cluster = _without_secret_arguments(withdrawn(site.cluster, collector))
+    """Return the site with references in its cluster file, and with every value that `collector` has taken."""
+    cluster = _without_secret_arguments(spec_without_secrets(site.cluster, collector))
     return replace(site, cluster=cluster, secrets=dict(collector.values))
 
 
-def _specs_of(jobs: Iterable[Job]) -> Iterable[Spec]:
-    """The parts of the recipe and of the cluster file that these jobs are made from, each once."""
+def _job_specs(jobs: Iterable[Job]) -> Iterable[Spec]:
+    """Return the parts of the recipe and of the cluster file that these jobs are made from, each once."""
     specs: list[Spec | None] = []
     for job in jobs:
         specs += [job.site.cluster, *job.task.deployments]
@@ -72,17 +75,18 @@ def _specs_of(jobs: Iterable[Job]) -> Iterable[Spec]:
 
 
 def needed_by(jobs: Iterable[Job]) -> list[str]:
-    """The names of the secrets that these jobs refer to."""
-    return secret_references.names_in(str([plain(spec) for spec in _specs_of(jobs)]))
+    """Return the names of the secrets that these jobs refer to."""
+    return secret_references.names_in(str([plain(spec) for spec in _job_specs(jobs)]))
 
 
-def values_of(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
-    """Look up each secret in `given`, and then in the environment. One that neither has is left out."""
+def look_up(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
+    """Return the value of each secret from `given`, or else from the environment. A secret in neither is left out."""
     return {name: value for name in names if (value := given.get(name) or os.environ.get(name))}
 
 
 def require(names: Collection[str], given: Mapping[str, str]) -> None:
-    if missing := [name for name in names if name not in values_of(names, given)]:
+    """Raise `MissingSecret` if any of these secrets is neither in `given` nor in the environment."""
+    if missing := [name for name in names if name not in look_up(names, given)]:
         secret, it = ("secret", "it") if len(missing) == 1 else ("secrets", "them")
         raise MissingSecret(
             f"The jobs need the {secret} {markup.some(missing, 20)}, and a run stores no secret. "
@@ -101,40 +105,48 @@ def require_listed(cluster: ClusterSpec, simulated: bool) -> None:
 
 
 def require_for(jobs: Sequence[Job], site: Site) -> None:
-    """Refuse jobs whose secrets are not at hand. A rehearsal does without them."""
+    """Raise `MissingSecret` if a secret that these jobs need is not available. A rehearsal needs none."""
     require_listed(site.cluster, site.rehearse)
     if not site.rehearse:
         require(needed_by(jobs), site.secrets)
 
 
 def for_rerun(site: Site, run: RunDirectory, is_retry: bool) -> Site:
-    """Add the values that a rerun has beside `--set` and the environment.
+    """Return the site with the secret values that a rerun has in addition to `--set` and the environment.
 
-    An automatic retry has those that this process submitted the run with. A run of an earlier release holds its own.
+    An automatic retry has the values that this process submitted the run with. A run of an earlier release has the
+    values that are stored in its files.
     """
     stored = {name: value for name, value in run.stored_secrets.items() if not os.environ.get(name)}
     return replace(site, secrets={**stored, **(run.given_secrets if is_retry else {}), **site.secrets})
 
 
-def require_again(jobs: Sequence[Job], site: Site, run: RunDirectory) -> None:
+def require_for_rerun(jobs: Sequence[Job], site: Site, run: RunDirectory) -> None:
     """Refuse a rerun, also of a rehearsal, that lacks a secret which the run's earlier jobs were given."""
     given_before = {name for submission in run.submissions for name in submission.record.secrets}
     require([name for name in needed_by(jobs) if name in given_before], site.secrets)
 
 
 def variables(cluster: ClusterSpec, names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
-    """The variables that take the cluster's listed secrets, and the secrets `names`, to the login node or a job."""
-    return values_of(cluster.secrets, {}) | secret_references.carriers(values_of(names, given))
+    """Return the environment variables that carry the cluster's listed secrets, and the secrets `names`, to a job.
+
+    The login node gets the same variables.
+    """
+    return look_up(cluster.secrets, {}) | secret_references.carriers(look_up(names, given))
 
 
 def variables_for(jobs: Iterable[Job], site: Site) -> dict[str, str]:
+    """Return the environment variables that carry the secrets of these jobs."""
     return variables(site.cluster, needed_by(jobs), site.secrets)
 
 
 def warnings(jobs: Sequence[Job]) -> list[str]:
-    """Name each secret in a user's own command. Only a Python program can be given one off its command line."""
-    found: dict[str, None] = {}
-    for spec in _specs_of(jobs):
+    """Return a warning for each secret in a user's own command, where other users of the node may read it.
+
+    Only for a Python program can a secret argument be kept off the command line.
+    """
+    messages: list[str] = []
+    for spec in _job_specs(jobs):
         if not secret_references.names_in(str(data := plain(spec))):
             continue
         settings = flatten(data)
@@ -142,11 +154,11 @@ def warnings(jobs: Sequence[Job]) -> list[str]:
             owner, _, field = path.partition("args.")[0].rstrip(".").rpartition(".")
             is_custom = settings.get(f"{owner}.{field}.kind".lstrip(".")) == "custom"
             if field in ("command", "wrapper", "runtime_args") or (is_custom and "args." in path):
-                found |= dict.fromkeys(_visible(name, path) for name in secret_references.names_in(str(value)))
-    return list(found)
+                messages += [_command_line_warning(name, path) for name in secret_references.names_in(str(value))]
+    return list(dict.fromkeys(messages))
 
 
-def _visible(name: str, path: str) -> str:
+def _command_line_warning(name: str, path: str) -> str:
     unless = "" if path.endswith(("wrapper", "runtime_args")) else ", unless the program is written in Python"
     return (
         f"{path} puts the secret {name} on a command line, which other users of the node can read{unless}. "

@@ -1,4 +1,7 @@
-"""Send a submission that is written in the run directory to the cluster. Sending it again is safe."""
+"""Send a submission that is written in the run directory to the cluster. Sending it again is safe.
+
+Small files travel with the request. A large data set is uploaded once into the cluster's cache, and runs link to it.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,6 @@ from slurm_bench.contract.paths import JobPaths, submission_file
 from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.plan.sbatch import NODE_ARCHIVE
-from slurm_bench.run.datasets import sending
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
 from slurm_bench.run.submitting import api_key, secrets
 from slurm_bench.run.tracking import access, outcome
@@ -27,29 +29,68 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
 
 log = logging.getLogger("slurm_bench")
+_SMALL_DATA_SET_BYTES = 1 << 20
+"""A data set up to this size travels with the submission, and costs no extra round trip."""
+_CHUNK_BYTES = 16 << 20
+"""How much of a large data set is uploaded in one request."""
 
 
 def encode(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def encoded(run: RunDirectory, paths: Sequence[Path]) -> dict[str, str]:
+def encode_files(run: RunDirectory, paths: Sequence[Path]) -> dict[str, str]:
+    """Return the content of each file in base64, keyed by its path relative to the run directory."""
     return {str(path.relative_to(run.path)): encode(path.read_bytes()) for path in paths}
 
 
+def upload_data_sets(run: RunDirectory, cluster: ClusterSpec, remote_dir: str) -> tuple[list[Path], dict[str, str]]:
+    """Upload the run's large data sets to the cluster's cache.
+
+    Returns the small data sets, which the caller must send itself, and the cache path that each large one must link to.
+    """
+    if connect(cluster).is_here(remote_dir, run.path):
+        return [], {}
+    data_sets = sorted(run.paths.inputs.glob("[0-9a-f]" * 64 + ".jsonl"))
+    large = [path for path in data_sets if path.stat().st_size > _SMALL_DATA_SET_BYTES]
+    links = {str(path.relative_to(run.path)): _upload(path, cluster) for path in large}
+    return [path for path in data_sets if path not in large], links
+
+
+def _upload(path: Path, cluster: ClusterSpec) -> str:
+    """Upload a file to the cache, and return its path there. An interrupted upload resumes where it stopped."""
+    size = path.stat().st_size
+
+    def send_chunk(offset: int, chunk: bytes) -> login.Uploaded:
+        return connect(cluster).call(login.Upload(cluster.workdir, path.name, size, offset, encode(chunk)))
+
+    uploaded = send_chunk(0, b"")
+    if uploaded.size < size:
+        log.warning("Sending a data set to the cluster, once: %s MB.", f"{(size - uploaded.size) / 1e6:,.0f}")
+    with path.open("rb") as file:
+        while uploaded.size < size:
+            file.seek(uploaded.size)
+            uploaded = send_chunk(uploaded.size, file.read(_CHUNK_BYTES))
+    return uploaded.path
+
+
 def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, jobs: Sequence[str]) -> login.Store:
-    numbers = [earlier.record.number for earlier in run.submissions]
-    earlier = [number for number in numbers if number < submission.record.number]
+    """Return the request that stores what these jobs need in the run's folder on the cluster.
+
+    It holds the records of this submission and the earlier ones, the cancel marks, the data sets, the nodes' code, and
+    the scripts and plans of the jobs that are not queued yet.
+    """
+    earlier = [other.record.number for other in run.submissions if other.record.number < submission.record.number]
     paths = [run.path / submission.file, *(run.path / submission_file(number) for number in earlier)]
     paths += filter(Path.exists, map(run.paths.location, earlier))
     paths += [run.paths.cancels / mark for mark in run.paths.cancel_marks()]
-    small, links = sending.send_large(run, cluster, submission.remote_dir)
+    small, links = upload_data_sets(run, cluster, submission.remote_dir)
     shipped = [*small, *(run.path / "code").glob("[!.]*")]
     paths += [path for path in shipped if ownership.is_shipped_with_jobs(str(path.relative_to(run.path)))]
     for job in map(run.paths.job, jobs):
         if not job.submitted.exists():
             paths += filter(Path.exists, [job.script, job.plan])
-    return login.Store(submission.remote_dir, encoded(run, paths), submission.file, links)
+    return login.Store(submission.remote_dir, encode_files(run, paths), submission.file, links)
 
 
 def _queue_entry(job: JobPaths, entry: JobEntry) -> login.QueueEntry:
@@ -59,10 +100,13 @@ def _queue_entry(job: JobPaths, entry: JobEntry) -> login.QueueEntry:
 
 
 def send(run: RunDirectory, submission: Submission, key: str | None = None, again: bool = False) -> list[str]:
-    """Store and submit in one round trip. A submission that the cluster refuses outright is taken back.
+    """Store a submission on the cluster and queue its jobs in one round trip. Return the jobs that a cancel withdrew.
 
-    What a limit on the number of jobs holds back stays unsent, for `wait` to try `again`.
-    Returns the jobs that were withdrawn by a cancel.
+    `key` is the API key, if the jobs need one. Jobs that Slurm's limit on submitted jobs holds back stay unsent, with a
+    warning. `wait` sends them later with `again`, which suppresses that warning.
+
+    Raises `ClusterError` if the cluster refuses for any other reason. If no job was queued at all, the submission is
+    also removed from the run directory.
     """
     cluster, record = access.route_to(run, submission).cluster, submission.record
     names = [job.name for job in record.jobs if not run.end(job.name)]
@@ -87,9 +131,9 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
             node_command=[submission.cluster.python or "python3", "-I", "-S", f"code/{NODE_ARCHIVE}"],
             number=record.number,
             has_begun=has_begun,
-            earlier_cancels=submission.record.earlier_cancels,
+            earlier_cancels=record.earlier_cancels,
         )
-        answer = connect(cluster).call(request)
+        response = connect(cluster).call(request)
     except ConnectionLost as error:
         raise ConnectionLost(f"{error}\n  Run the same command again: no job is submitted twice.") from None
     except KeyboardInterrupt:
@@ -99,35 +143,31 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
             *[shlex.quote(str(run.path))] * 2,
         )
         raise
-    if answer.problem and not (answer.any_queued or has_begun):
-        _take_back(run, store)
-        raise ClusterError(answer.problem)
-    _record_answer(run, submission, answer)
-    rest = f"{len(answer.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
-    if answer.problem and not answer.at_limit:
-        raise ClusterError(f"{answer.problem}\n  {rest}")
-    if answer.problem and not again:
-        log.warning("%s\n  %s", answer.problem, rest)
-    return answer.withdrawn
+    if response.problem and not (response.any_queued or has_begun):
+        # If the run directory is the run's folder on the cluster, the login node has already removed the submission.
+        if (run.path / submission.file).exists() and not store.conflicts_with(run.path):
+            removal.take_back(run.path, submission.file)
+        raise ClusterError(response.problem)
+    _record_response(run, submission, response)
+    rest = f"{len(response.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
+    if response.problem and not response.at_limit:
+        raise ClusterError(f"{response.problem}\n  {rest}")
+    if response.problem and not again:
+        log.warning("%s\n  %s", response.problem, rest)
+    return response.withdrawn
 
 
-def _record_answer(run: RunDirectory, submission: Submission, answer: login.Queued) -> None:
+def _record_response(run: RunDirectory, submission: Submission, response: login.Queued) -> None:
+    """Write down where the cluster keeps the submission, each queued job's id, and each withdrawn job's end."""
     number = submission.record.number
-    if answer.location and not submission.location:
+    if response.location and not submission.location:
         files.make_folder(run.paths.location(number).parent)
-        files.write(run.paths.location(number), answer.location)
-    for name, job_id in answer.ids.items():
+        files.write(run.paths.location(number), response.location)
+    for name, job_id in response.ids.items():
         if not run.submitted(name):
             files.write(run.paths.job(name).submitted, Submitted(job_id, number, time.time()))
-    for name in answer.withdrawn:
+    for name in response.withdrawn:
         points = list(run.jobs[name].attempts)
         run.record_end(name, JobEnd("cancelled", None, "CANCELLED", outcome.withdrawn(), points))
-    if answer.withdrawn:
-        log.warning("A cancel came during the submission, and withdrew %s.", markup.count(len(answer.withdrawn), "job"))
-
-
-def _take_back(run: RunDirectory, store: login.Store) -> None:
-    """If the run directory is the cluster's own folder, the login node's half has already done it."""
-    assert store.record
-    if (run.path / store.record).exists() and not store.conflicts_with(run.path):
-        removal.take_back(run.path, store.record)
+    if count := len(response.withdrawn):
+        log.warning("A cancel came during the submission, and withdrew %s.", markup.count(count, "job"))

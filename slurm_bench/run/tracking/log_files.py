@@ -1,4 +1,4 @@
-"""Where each log of a run is read: in the run directory, or on the cluster if it is too large to be fetched."""
+"""Locate the logs of a run. A log is read in the run directory, or on the cluster if it is too large to be fetched."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from slurm_bench.cluster.connection import Connection, connect
 from slurm_bench.cluster.transfer import LARGE_BYTES
@@ -20,20 +20,13 @@ from slurm_bench.run.tracking import access
 log = logging.getLogger("slurm_bench")
 
 
-class LogFile(Protocol):
-    block_bytes: ClassVar[int]
-    """The most that is read at once."""
-
-    @property
-    def size(self) -> int: ...
-
-    def read(self, start: int, size: int) -> bytes: ...
-
-
 @dataclass(frozen=True)
 class LocalLog:
+    """A log in the run directory."""
+
     path: Path
     block_bytes: ClassVar[int] = 1 << 20
+    """The most that is read at once."""
 
     @property
     def size(self) -> int:
@@ -47,6 +40,8 @@ class LocalLog:
 
 @dataclass(frozen=True)
 class ClusterLog:
+    """A log that is read on the cluster, one request for each block."""
+
     connection: Connection
     path: str
     size: int
@@ -56,12 +51,18 @@ class ClusterLog:
         return zlib.decompress(base64.b64decode(self.connection.call(login.ReadPart(self.path, start, size))))
 
 
+LogFile = LocalLog | ClusterLog
+
+
 def _is_log(path: Path, job: JobPaths) -> bool:
     return path == job.slurm_log or (path.parent == job.logs and path.suffix == ".log")
 
 
-def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile]:
-    """The large logs of all jobs in this job's folder on the cluster, by the paths that they would have here."""
+def _large_files_on_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile]:
+    """Return the files in the job's `remote_dir` that are too large to be fetched and are not complete here.
+
+    The files of the other jobs in that folder are included. Each is keyed by the path that it would have here.
+    """
     try:
         connection = connect(access.route_to(run, job.submission).cluster)
         if connection.is_here(job.submission.remote_dir, run.path):
@@ -72,25 +73,24 @@ def _left_on_the_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile
             "A log of over %d MiB stays on the cluster, and may be cut or missing. %s", LARGE_BYTES >> 20, error
         )
         return {}
-    found: dict[Path, LogFile] = {}
+    large: dict[Path, LogFile] = {}
     for file in listing.files:
         path = run.path / file.name
         if file.size > LARGE_BYTES and not (path.exists() and path.stat().st_size >= file.size):
-            found[path] = ClusterLog(connection, f"{listing.path}/{file.name}", file.size)
-    return found
+            large[path] = ClusterLog(connection, f"{listing.path}/{file.name}", file.size)
+    return large
 
 
 def by_job(run: RunDirectory) -> dict[str, dict[Path, LogFile]]:
-    """Each job's logs by their paths in the run directory, with Slurm's own first."""
+    """Return each job's logs, keyed by their paths in the run directory, with slurm.log first."""
     large: dict[Path, LogFile] = {}
     for job in {job.submission.remote_dir: job for job in run.jobs.values()}.values():
-        large |= _left_on_the_cluster(run, job)
-    found = {}
+        large |= _large_files_on_cluster(run, job)
+    logs_by_job = {}
     for name in run.jobs:
         paths = run.paths.job(name)
-        logs: dict[Path, LogFile] = {
-            path: LocalLog(path) for path in (paths.slurm_log, *paths.logs.glob("*.log")) if path.exists()
-        }
+        local = [paths.slurm_log, *paths.logs.glob("*.log")]
+        logs: dict[Path, LogFile] = {path: LocalLog(path) for path in local if path.exists()}
         logs |= {path: file for path, file in large.items() if _is_log(path, paths)}
-        found[name] = {path: logs[path] for path in sorted(logs, key=lambda path: (len(path.parts), path))}
-    return found
+        logs_by_job[name] = {path: logs[path] for path in sorted(logs, key=lambda path: (len(path.parts), path))}
+    return logs_by_job

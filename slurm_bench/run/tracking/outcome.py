@@ -1,4 +1,4 @@
-"""Why a job ended, from whatever is left: its own last words, Slurm's state, or Slurm's line in its log."""
+"""Explain why a job ended, from the supervisor's last events, Slurm's state, or the lines in slurm.log."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ QUEUED = {
     "SPECIAL_EXIT",
     "UNSUBMITTED",
 }
-_ENDINGS: dict[str, tuple[ErrorKind, str]] = {
+"""The states of a job that has not started. All but UNSUBMITTED are Slurm's."""
+_ENDED_BY_SLURM: dict[str, tuple[ErrorKind, str]] = {
     "TIMEOUT": ("time_limit", "The job reached Slurm's time limit."),
     "DEADLINE": ("time_limit", "The job could not run before its deadline."),
     "PREEMPTED": ("preempted", "The job was preempted."),
@@ -34,22 +35,25 @@ _ENDINGS: dict[str, tuple[ErrorKind, str]] = {
     "CANCELLED": ("cancelled", "The job was cancelled."),
     "REVOKED": ("cancelled", "The job was revoked."),
 }
-ENDED = {*_ENDINGS, "COMPLETED", "FAILED", "GONE"}
-"""Every other state, COMPLETING and those yet to be invented too, means that the job may still hold its nodes."""
+"""The states in which Slurm ended a job, each with its error kind and message."""
+ENDED = {*_ENDED_BY_SLURM, "COMPLETED", "FAILED", "GONE"}
+"""The final states. In any other, including COMPLETING and states of future Slurms, a job may still hold its nodes."""
 _LOGGED = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "JOB REQUEUE": "PREEMPTED"}
+"""The state for each reason in Slurm's log line `JOB ... CANCELLED AT ... DUE TO reason`."""
 
 
 @dataclass(frozen=True)
 class Remains:
-    """What a job has left."""
+    """The evidence that an ended job has left behind."""
 
     job: str
-    seen: JobState
-    happened: list[Event]
-    """Since it last started."""
+    job_state: JobState
+    job_events: list[Event]
+    """The supervisor's events since the job last started."""
     log: str
+    """The end of the job's slurm.log."""
     stopped_by: str | None = None
-    """The point that ended the sweep, under fail-fast."""
+    """The id of the point whose failure ended the sweep, under fail-fast."""
 
     @property
     def lines(self) -> list[str]:
@@ -57,51 +61,55 @@ class Remains:
 
     @property
     def nodes(self) -> list[str]:
-        if met := events.last(events.Nodes, self.happened):
-            return [node.name for node in met.nodes]
-        return [self.seen.nodes] if self.seen.nodes else []
+        """The job's nodes as the supervisor listed them, or else Slurm's node list as one entry."""
+        if event := events.last(events.Nodes, self.job_events):
+            return [node.name for node in event.nodes]
+        return [self.job_state.nodes] if self.job_state.nodes else []
 
     @property
     def only_node(self) -> str | None:
+        """The name of the job's node, if the job had exactly one."""
         names = self.nodes
         return names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]+", names[0]) else None
 
 
 def explain(remains: Remains) -> Error:
-    """The error of the points that the job left without a result."""
-    ended = events.last(events.Ended, remains.happened)
+    """Return the error for the points that the job left without a result."""
+    ended = events.last(events.Ended, remains.job_events)
     if ended and ended.error:
         return ended.error
-    if remains.seen.remote_dir_is_gone:
+    if remains.job_state.remote_dir_is_gone:
         return Fault("moved", "The run's folder on the cluster was moved or deleted before the job ended.").to_error()
     state = _final_state(remains)
     if state == "CANCELLED" and remains.stopped_by:
         return Fault("cancelled", f"Cancelled by fail-fast, as {remains.stopped_by} did not succeed.").to_error()
-    fault = _ended_by_slurm(state, remains) if state in _ENDINGS else _ended_by_itself(remains)
+    fault = _ended_by_slurm(state, remains) if state in _ENDED_BY_SLURM else _ended_by_itself(remains)
     return replace(fault, log=str(in_run(remains.job).slurm_log) if remains.log else None).to_error()
 
 
 def deleted(job: str) -> Error:
+    """Return the error of a job whose folder was deleted."""
     return Fault("moved", f"{in_run(job).folder} was deleted, so nothing tells how the job ended.").to_error()
 
 
 def withdrawn() -> Error:
+    """Return the error of a job that was cancelled before it was submitted."""
     return Fault("cancelled", "The job was cancelled before it was submitted.").to_error()
 
 
 def _final_state(remains: Remains) -> str:
-    """Slurm's own, or where it has forgotten the job, the one that the job's files show."""
-    if remains.seen.state in _ENDINGS:
-        return remains.seen.state
-    if said := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", remains.log):
-        return _LOGGED.get(said[-1], "CANCELLED")
-    if terminated := events.last(events.Terminated, remains.happened):
+    """Return Slurm's final state of the job or, if Slurm has forgotten the job, the state that the job's files show."""
+    if remains.job_state.state in _ENDED_BY_SLURM:
+        return remains.job_state.state
+    if reasons := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", remains.log):
+        return _LOGGED.get(reasons[-1], "CANCELLED")
+    if terminated := events.last(events.Terminated, remains.job_events):
         return "PREEMPTED" if terminated.preempted else "CANCELLED"
-    return remains.seen.state
+    return remains.job_state.state
 
 
 def _ended_by_slurm(state: str, remains: Remains) -> Fault:
-    kind, headline = _ENDINGS[state]
+    kind, headline = _ENDED_BY_SLURM[state]
     if kind == "out_of_memory":
         return Fault(kind, headline, hint="Raise the cluster's memory_gb_per_gpu.")
     if kind != "node_failure":
@@ -114,28 +122,28 @@ def _ended_by_slurm(state: str, remains: Remains) -> Fault:
 def _failed_node(remains: Remains) -> str | None:
     if named := re.findall(r"Node failure on ([\w.-]+)", remains.log):
         return str(named[-1])
-    # A supervisor that outlives another node says so. One that said nothing went down with its own.
-    if events.last(events.Nodes, remains.happened) and not events.last(events.Terminated, remains.happened):
+    # A supervisor logs its termination if another node fails. If it logged none, the node that it ran on failed.
+    if events.last(events.Nodes, remains.job_events) and not events.last(events.Terminated, remains.job_events):
         return remains.nodes[0]
     return remains.only_node
 
 
 def _ended_by_itself(remains: Remains) -> Fault:
-    seen = remains.seen
-    if seen.state == "GONE" and not remains.happened and not remains.log:
-        return Fault(
-            "cancelled", "The job left the queue without starting: it was cancelled, or could not be launched."
-        )
-    if seen.code == EXIT_DISK_FULL:
+    """Return the fault of a job that Slurm did not end, and whose supervisor reported no error."""
+    job = remains.job_state
+    if job.state == "GONE" and not remains.job_events and not remains.log:
+        message = "The job left the queue without starting: it was cancelled, or could not be launched."
+        return Fault("cancelled", message)
+    if job.code == EXIT_DISK_FULL:
         return Fault("disk_full", "The disk of the workdir is full.", node=remains.only_node)
-    if seen.code == EXIT_DISK_FAILED:
+    if job.code == EXIT_DISK_FAILED:
         return Fault("disk_failure", "The disk of the workdir failed, or did not answer.")
-    if seen.code == EXIT_SETUP or SETUP_MARK in remains.log:
+    if job.code == EXIT_SETUP or SETUP_MARK in remains.log:
         hint = "Correct `setup` in the cluster file."
         return Fault("bad_argument", "The job's setup failed.", tail=remains.lines[-3:], hint=hint)
-    if not remains.happened:
+    if not remains.job_events:
         fault = causes.from_output(Fault("unknown", "The job ended before its supervisor started."), remains.lines)
         hint = "Check that the nodes share the workdir, and have Python 3.9 or newer (`python:` in the cluster file)."
         return replace(fault, hint=None if fault.kind == "disk_full" else hint)
-    how = f"was killed by signal {seen.signal}" if seen.signal else "vanished: it was killed, or its node failed"
+    how = f"was killed by signal {job.signal}" if job.signal else "vanished: it was killed, or its node failed"
     return causes.from_output(Fault("unknown", f"The job's supervisor {how}."), remains.lines[-5:])

@@ -1,4 +1,4 @@
-"""A run at one moment."""
+"""Build the status of a run: a snapshot of its jobs, points and searches."""
 
 from __future__ import annotations
 
@@ -16,29 +16,33 @@ from slurm_bench.contract.results import ACTIVE_STATES, Progress, State
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import superseding
 from slurm_bench.run.searches import SearchStatus
-from slurm_bench.run.store.attempts import Attempt, current, failed_rerun, failure_in_words, summary_of_failure
+from slurm_bench.run.store.attempts import Attempt, current_attempt, failed_rerun, failure_in_words, summary_of_failure
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.tracking import outcome
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """The state of one job."""
+
     name: str
     id: str | None
     state: State
     slurm_state: str | None
     detail: str
-    """Why it waits, what it is doing, or its last fault."""
+    """Why the job is waiting, what it is doing, or the error that it ended with."""
     last_lines: dict[str, str] = field(default_factory=dict)
-    """Of the log of each process that is still starting."""
+    """The last log line of each process that is still starting."""
     shell: str | None = None
-    """The command that leads into it, while it is held after a fault."""
+    """The command that attaches to the job, while it is held after a fault."""
     phase: str = ""
     """What a running job is doing, without the counts and the times that `detail` has."""
 
 
 @dataclass(frozen=True)
 class PointStatus:
+    """The state of one point or search."""
+
     id: str
     variant: str | None
     concurrency: int
@@ -47,19 +51,20 @@ class PointStatus:
     error: dict[str, Any] | None
     job: str | None
     parent: str | None
+    """The id of the point that `rerun --set` made this point from."""
     reused: bool
     profiled: bool = False
     label: str = ""
     changed: dict[str, Any] = field(default_factory=dict)
-    """What `rerun --set` changed in it."""
+    """The settings that `rerun --set` changed in this point."""
     mended_by: str | None = None
-    """The changed copy that succeeded in its place."""
+    """The id of the changed copy that superseded this point. `rerunning/superseding.py` has the rule."""
     failed_rerun: dict[str, Any] | None = None
     """The newest attempt, if it did not succeed although an earlier one had."""
 
     @property
     def problem(self) -> str:
-        """Its error, or that of its failed rerun."""
+        """The error message of the point's failed rerun, or else of the point. It is empty if there is none."""
         if self.failed_rerun:
             return failure_in_words(self.failed_rerun)
         return str(self.error["message"]) if self.error else ""
@@ -87,28 +92,28 @@ class Status:
     prefetch: list[JobStatus] = field(default_factory=list)
     """The jobs without GPUs that fetch images, weights and tools for `jobs`."""
     searches: list[SearchStatus] = field(default_factory=list)
-    """For each layout and limit, once its search has begun."""
+    """One entry for each layout and SLO whose search has begun."""
 
     @property
     def done(self) -> bool:
         """Whether every job has ended."""
-        return self.state not in ("pending", "running")
+        return self.state not in ACTIVE_STATES
 
     def to_dict(self) -> dict[str, Any]:
-        """What `slurm-bench status --json` prints."""
+        """Return the JSON document that `slurm-bench status --json` prints."""
         return {
             **vars(self),
             "jobs": [asdict(job) for job in self.jobs],
             "prefetch": [asdict(job) for job in self.prefetch],
             "searches": [asdict(search) for search in self.searches],
-            "points": [dict(vars(p)) for p in self.points],
+            "points": [dict(vars(point)) for point in self.points],
         }
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n:,} {state}" for state, n in Counter(point.shown_state for point in self.points).items())
-        lost = sum(bool(point.failed_rerun) for point in self.points)
-        if lost and self.state == "succeeded":
-            return f"{self.name}: the rerun of {markup.count(lost, 'point')} failed, and the earlier results stand"
+        failures = sum(bool(point.failed_rerun) for point in self.points)
+        if failures and self.state == "succeeded":
+            return f"{self.name}: the rerun of {markup.count(failures, 'point')} failed, and the earlier results stand"
         return f"{self.name}: {self.state}" + (f" ({counts})" if counts else "")
 
     def _repr_html_(self) -> str:
@@ -116,13 +121,11 @@ class Status:
         for job in [*self.prefetch, *self.jobs][:50]:
             jobs.append((job.name, job.id or "", job.state, ": ".join(filter(None, (job.detail, job.shell)))))
             jobs += [("", "", process, line) for process, line in job.last_lines.items()]
-        shown = (
-            sorted(self.points, key=lambda point: point.state == "succeeded")[:200]
-            if len(self.points) > 200
-            else self.points
-        )
+        shown = self.points
+        if len(shown) > 200:
+            shown = sorted(shown, key=lambda point: point.state == "succeeded")[:200]
         points = [(p.id, p.label, p.concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
-        searching = [(one.series, one.where, one.bracket, one.message) for one in self.searches[:50]]
+        searching = [(search.series, search.where, search.bracket, search.message) for search in self.searches[:50]]
         return markup.html_card(
             repr(self),
             markup.html_table(("job", "id", "state", ""), jobs),
@@ -132,74 +135,83 @@ class Status:
         )
 
 
-def _doing(progress: Progress | None) -> str:
+def _describe_progress(progress: Progress | None) -> str:
     if progress is None:
         return "starting"
     words = [progress.phase, progress.point]
     if progress.done is not None:
         words.append(f"{progress.done}/{progress.total}" if progress.total else str(progress.done))
-    doing = " ".join(filter(None, words))
-    return doing if progress.elapsed_s is None else f"{doing}, for {markup.duration(progress.elapsed_s)}"
+    activity = " ".join(filter(None, words))
+    return activity if progress.elapsed_s is None else f"{activity}, for {markup.duration(progress.elapsed_s)}"
 
 
-def _job(run: RunDirectory, name: str, seen: JobState | None) -> JobStatus:
+def _job_status(run: RunDirectory, name: str, live: JobState | None) -> JobStatus:
+    """Return the status of one job. `live` is what the cluster last reported about the job, if it has been asked."""
     if end := run.end(name):
         return JobStatus(name, end.id, end.state, end.slurm_state, end.error.message if end.error else "")
-    if seen is None:
+    if live is None:
         submitted = run.submitted(name)
         return JobStatus(name, submitted.id if submitted else None, "pending", None, "")
-    if seen.state == "UNSUBMITTED":
+    if live.state == "UNSUBMITTED":
         return JobStatus(name, None, "pending", None, "not submitted yet; `wait` submits it")
-    if seen.state in outcome.QUEUED:
-        detail = "queued" if seen.reason in (None, "", "None") else f"queued: {seen.reason}"
-        return JobStatus(name, seen.id, "pending", seen.state, detail)
-    if seen.state != "RUNNING":
-        return JobStatus(name, seen.id, "running", seen.state, seen.state.lower())
-    if seen.progress and (worker := seen.progress.held_for):
+    if live.state in outcome.QUEUED:
+        detail = "queued" if live.reason in (None, "", "None") else f"queued: {live.reason}"
+        return JobStatus(name, live.id, "pending", live.state, detail)
+    if live.state != "RUNNING":
+        return JobStatus(name, live.id, "running", live.state, live.state.lower())
+    if live.progress and (worker := live.progress.held_for):
         held = f"held for {markup.duration(run.jobs[name].submission.record.hold_s or 0)} after a fault"
         shell = f"slurm-bench shell {shlex.quote(str(run.path))} {name}/{worker}"
-        return JobStatus(name, seen.id, "running", seen.state, held, shell=shell)
-    lines = seen.progress.last_lines if seen.progress else {}
+        return JobStatus(name, live.id, "running", live.state, held, shell=shell)
+    lines = live.progress.last_lines if live.progress else {}
     shown = {process: markup.printable(line) or "(nothing in its log yet)" for process, line in lines.items()}
-    phase = " ".join(filter(None, (seen.progress.phase, seen.progress.point))) if seen.progress else ""
-    return JobStatus(name, seen.id, "running", seen.state, _doing(seen.progress), shown, phase=phase)
+    phase = " ".join(filter(None, (live.progress.phase, live.progress.point))) if live.progress else ""
+    return JobStatus(name, live.id, "running", live.state, _describe_progress(live.progress), shown, phase=phase)
 
 
-def _point(about: StoredWork, made: list[Attempt], place: superseding.SeriesMembership) -> PointStatus:
-    now = current(made)
+def _point_status(item: StoredWork, attempts: list[Attempt], membership: superseding.SeriesMembership) -> PointStatus:
+    attempt = current_attempt(attempts)
     return PointStatus(
-        id=about.id,
-        variant=about.variant,
-        concurrency=about.concurrency,
-        state=now.state,
-        attempts=len(made),
-        error=wire.encode(now.error),
-        job=now.job.name if now.job else None,
-        parent=about.parent,
-        reused=now.job is None,
-        profiled=bool(about.profile),
-        label=place.label,
-        changed=dict(place.changed),
-        mended_by=None if now.state in ACTIVE_STATES else place.superseded_by,
-        failed_rerun=summary_of_failure(failed_rerun(made)),
+        id=item.id,
+        variant=item.variant,
+        concurrency=item.concurrency,
+        state=attempt.state,
+        attempts=len(attempts),
+        error=wire.encode(attempt.error),
+        job=attempt.job.name if attempt.job else None,
+        parent=item.parent,
+        reused=attempt.job is None,
+        profiled=bool(item.profile),
+        label=membership.label,
+        changed=dict(membership.changed),
+        mended_by=None if attempt.state in ACTIVE_STATES else membership.superseded_by,
+        failed_rerun=summary_of_failure(failed_rerun(attempts)),
     )
 
 
-def _state(jobs: list[JobStatus], points: list[PointStatus]) -> State:
-    of_jobs = {job.state for job in jobs}
-    if of_jobs & {"pending", "running"}:
-        return "pending" if of_jobs == {"pending"} else "running"
-    states = {point.state for point in points} or of_jobs
+def _run_state(jobs: list[JobStatus], points: list[PointStatus]) -> State:
+    """Return the state of the whole run. Once the jobs have ended it follows from the points, if there are any."""
+    job_states = {job.state for job in jobs}
+    if job_states & {"pending", "running"}:
+        return "pending" if job_states == {"pending"} else "running"
+    states = {point.state for point in points} or job_states
     if states <= {"succeeded"}:
         return "succeeded"
     return "cancelled" if states <= {"succeeded", "cancelled"} else "failed"
 
 
-def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], seen: Mapping[str, JobState]) -> Status:
-    jobs = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if not job.record.is_prefetch]
-    prefetch = [_job(run, name, seen.get(name)) for name, job in run.jobs.items() if job.record.is_prefetch]
-    places = superseding.memberships(run, attempts)
-    points = [_point(run.work[name], made, places[name]) for name, made in attempts.items() if name not in run.probes]
-    lost = {name for name in run.search_records if searches.is_unmet(attempts[name]) and searches.is_beaten(run, name)}
-    state = _state(jobs or prefetch, [point for point in points if point.id not in lost and not point.mended_by])
+def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], states: Mapping[str, JobState]) -> Status:
+    """Return the status of a run from its attempts and the last known states of its jobs.
+
+    Two kinds of unsuccessful work do not fail the run: a superseded point, and a search that met no SLO where a
+    competing layout did.
+    """
+    jobs = [_job_status(run, name, states.get(name)) for name, job in run.jobs.items() if not job.record.is_prefetch]
+    prefetch = [_job_status(run, name, states.get(name)) for name, job in run.jobs.items() if job.record.is_prefetch]
+    series = superseding.memberships(run, attempts)
+    shown = [name for name in attempts if name not in run.probes]
+    points = [_point_status(run.work[name], attempts[name], series[name]) for name in shown]
+    unmet = [name for name in run.search_records if searches.is_unmet(attempts[name])]
+    beaten = {name for name in unmet if searches.is_beaten(run, name)}
+    state = _run_state(jobs or prefetch, [point for point in points if point.id not in beaten and not point.mended_by])
     return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searches.statuses(run))
