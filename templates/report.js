@@ -1,4 +1,4 @@
-// Draws the boards of slurm_bench/results/report/boards.py on the screen, on paper and as files, and sorts tables.
+// Draws the charts of slurm_bench/results/report/charts.py on the screen, on paper and as files, and sorts tables.
 const SLIDE = {width: 1280, height: 720};
 const PAPER = {width: 680, height: 360, smallHeight: 230};  // In pixels. It fits A4 and Letter.
 const DASHES = {dash: "7 4", dot: "2 3", dashdot: "8 3 2 3", longdash: "13 4", longdashdot: "13 3 2 3"};

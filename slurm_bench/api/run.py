@@ -226,7 +226,8 @@ class Run:
             self._lacks_a_secret = True
             log.warning("Nothing is retried. %s", error)
         else:
-            log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried) or "elsewhere")
+            if retried:
+                log.warning("Retrying %s: the fault was not the recipe's.", ", ".join(retried))
 
     def _report_holds(self, now: Status) -> None:
         """Log how to attach to each job that is held after a fault, once for each job."""

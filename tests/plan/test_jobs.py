@@ -1,6 +1,7 @@
 """A job's resources, its task, its wrappers, and its rehearsal."""
 
 import math
+from itertools import pairwise
 
 import pytest
 
@@ -52,3 +53,9 @@ def test_a_rehearsal_keeps_the_workers_commands_and_asks_for_no_gpu():
     assert [worker.argv for worker in simulated] == [worker.argv for worker in real_workers]
     assert {wrapper.kind for worker in simulated for wrapper in worker.wrappers} == {"simulator"}
     assert (real.resources.gpus_held, rehearsed.resources.gpus_held, rehearsed.gpus_held) == (24, 0, 24)
+
+
+def test_a_container_mounts_each_folder_once():
+    (worker,) = plan(runtime="docker").jobs[0].sessions[0].servers
+    mounts = [word for flag, word in pairwise(worker.launcher) if flag == "--volume"]
+    assert len(mounts) == len(set(mounts)) > 1

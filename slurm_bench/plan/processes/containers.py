@@ -32,7 +32,7 @@ def _mounts(
     replaced = {mount.split(":")[1] for mount in recipe_mounts}
     mounts = [mount for mount in cluster.mounts if mount.split(":")[1] not in replaced]
     mounts += [*recipe_mounts, f"{CACHE}:{CACHE}"]
-    for path in filter(is_path, needed):
+    for path in dict.fromkeys(filter(is_path, needed)):
         if on_host(path, mounts) is None:
             mounts.append(f"{path}:{path}")
     if process.is_worker and vendor == "amd":

@@ -19,9 +19,6 @@ from slurm_bench.results.table import Results
 from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.workload import OF_THE_SERVERS
 
-_JSON_KEYS = {"series_comparisons": "contests", "iso_comparisons": "levels"}
-"""The fields of `Comparison` that have another name in JSON."""
-
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -75,7 +72,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `slurm-bench compare --json` prints."""
-        return {_JSON_KEYS.get(name, name): value for name, value in asdict(self).items()}
+        return asdict(self)
 
     def __repr__(self) -> str:
         lines = [markup.SIMULATED] if self.simulated else []

@@ -141,7 +141,7 @@ def _submit(
     keys: set[str] = set()
     collector = SecretCollector()
     settings = collector.withdraw(api_key.without_keys(as_override(request.settings), keys))
-    key = api_key.resolve(keys.pop()) if keys else None
+    key = api_key.resolve(api_key.only_key(keys)) if keys else None
     site = secrets.for_rerun(secrets.site_without_secrets(site, collector), run, request.is_retry)
 
     work = []

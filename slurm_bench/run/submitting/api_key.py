@@ -57,10 +57,13 @@ def withdraw(bench: Benchmark, settings: Mapping[str, Any]) -> tuple[Benchmark, 
     if in_recipe:
         source, bench = bench.source, Benchmark.parse(data)
         bench._source = source
-    given = in_settings or in_recipe
+    return bench, dict(settings), only_key(in_settings or in_recipe)
+
+
+def only_key(given: set[str]) -> str | None:
     if len(given) > 1:
         raise InputError(f"api-key has {len(given)} different values, and one run has one key. Keep one.")
-    return bench, dict(settings), next(iter(given), None)
+    return next(iter(given), None)
 
 
 def resolve(given: str | None) -> str:

@@ -188,7 +188,7 @@ def test_a_limit_gives_the_best_point_within_it_and_hides_no_regression():
     best, texts = run.results().best(limit), texts_of(sb.report(run, format="md", where=limit))
     assert f"leaves out {24 - len(run.results().where(limit))} of 24 points" in texts[2]
     assert texts[3].startswith(f"Regression: {LAST}")
-    assert f"{best.label} at {best.load}" in line_with("Most total throughput", texts)
+    assert f"{best.label} at {best.load_label}" in line_with("Most total throughput", texts)
     assert LAST not in texts  # None of its points is a row of the results.
 
 

@@ -1,10 +1,12 @@
 """`api-key` protects the servers, reaches every client, and is written nowhere."""
 
+import shutil
+
 import pytest
 import requests
 
 import slurm_bench as sb
-from tests.helpers.support import SPLIT, bench, cli, plan, rehearse
+from tests.helpers.support import RELEASED, SPLIT, bench, cli, plan, rehearse
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +61,11 @@ def test_a_key_that_cannot_work_is_refused_before_a_run_is_made(changes, message
     with pytest.raises(sb.InputError, match=message):
         rehearse(changes)
     assert not list(tmp_path.rglob("manifest.json"))
+
+
+@pytest.mark.slow
+def test_a_rerun_refuses_two_keys_as_a_submission_does():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-2", "run"))
+    keys = {"deployment.prefill.args.api-key": "one-key", "deployment.decode.args.api-key": "another-key"}
+    with pytest.raises(sb.InputError, match="2 different values"):
+        run.rerun("*", set=keys)

@@ -122,7 +122,7 @@ def _from_incidents(tally: Tally, incidents: Sequence[Incident]) -> Iterator[Dis
     client_pauses = [Incident("pause", start + seconds, seconds, "the client") for start, seconds in tally.pauses]
     since_start = [incident for incident in (*incidents, *client_pauses) if incident.at >= tally.start]
     during = [incident for incident in since_start if incident.at - incident.seconds <= tally.end]
-    least_s = _PAUSE_SHARE * (tally.end - tally.start)
+    least_s = _PAUSE_SHARE * max(0, tally.end - tally.start)  # A load without requests has no start and no end.
     pauses = [incident for incident in during if incident.cause == "pause"]
     if sum(pause.seconds for pause in pauses) > least_s or any(pause.seconds > _LONG_PAUSE_S for pause in pauses):
         longest = max(pauses, key=lambda pause: pause.seconds)

@@ -6,8 +6,9 @@ import pytest
 
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.common.faults import Fault
+from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import readers
-from slurm_bench.node.supervisor.measuring import validity
+from slurm_bench.node.supervisor.measuring import disturbances, validity
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from tests.helpers.support import SPLIT, cli, planned_load, rehearse, simulate
 
@@ -102,3 +103,7 @@ def test_a_configuration_that_pydantic_refuses_is_quoted_with_its_reason():
     ]
     cause = causes.first_cause([(0, "worker-0", line) for line in lines])
     assert cause.signature.kind == "bad_argument" and cause.line.endswith("max_model_len (100000) is too long.")
+
+
+def test_a_load_without_requests_was_not_disturbed_and_is_left_to_the_validity_checks():
+    assert disturbances.find(Tally(), planned_load(), Readings({}, {}, {}, [], 0), []) == []
