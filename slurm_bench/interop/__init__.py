@@ -1,1 +1,1 @@
-"""Import and export of other tools' files."""
+"""This layer imports other tools' files as recipes, and exports points and results in other formats."""

@@ -1,213 +1,197 @@
-"""A recipe in the making, and what the importers share."""
+"""Collect the variants of an imported recipe, check that they can be planned, and write what they share only once."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_bench.contract import secret_references
+from slurm_bench.errors import FieldError, InputError
+from slurm_bench.plan.resolve import resolve
+from slurm_bench.plan.site import Site
 from slurm_bench.run.submitting import api_key
+from slurm_bench.spec.benchmark import Benchmark
+from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.parsing.expand import expand
 from slurm_bench.spec.secrets import SecretCollector, hidden
-from slurm_bench.stack.base import as_mapping
-from slurm_bench.stack.engines import ENGINES
-from slurm_bench.stack.hardware import HARDWARE
-from slurm_bench.stack.routers import ROUTERS, engine_behind
 
-_ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "atom": "atom"}
-"""By a part of the name that another tool gives it."""
-_FOR_DYNAMO = ("skip-tokenizer-init", "publish-events-and-metrics")
+ROLES = ("workers", "prefill", "decode")
+_FREE_FORM_FIELDS = ("args", "env", "files")
+"""The mappings whose keys the user chooses."""
+_IDENTIFIED_BY = {"router": "kind", "client": "kind", "accuracy": "task", "store": "command", "lmcache": "command"}
+"""The key field of each of these sections. Variants share a section only if they agree on its key field."""
+_MAX_PLAN_ATTEMPTS = 8
+"""How often a variant is planned, with one more refused flag dropped each time, before it is skipped."""
 
 
 class Unsupported(Exception):
-    """An entry that cannot run here, and why."""
+    """Raised for an entry that slurm-bench cannot run. The message gives the reason."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
 
 
 @dataclass
 class Draft:
-    """Each variant is whole, with its own deployment and load. The writer finds what they share."""
+    """A recipe that is being imported, with notes for the user on whatever was dropped or changed."""
 
     name: str
     replace_dynamo: bool = False
-    """The engine's own router stands in its place."""
+    """Whether to use the engine's usual router instead of Dynamo."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each variant is complete, with a full deployment and load. `to_recipe` factors out what they share."""
     notes: dict[str, None] = field(default_factory=dict)
-    skipped: list[tuple[str, str]] = field(default_factory=list)
+    """The notes, as an ordered set."""
+    skipped: list[Skipped] = field(default_factory=list)
     secrets: SecretCollector = field(default_factory=SecretCollector)
+    _variant_by_point: dict[str, str] = field(default_factory=dict)
+    """The name of the first variant that has each point, keyed by the point's digest."""
 
     def note(self, text: str) -> None:
         self.notes[" ".join(hidden(text).split())] = None
 
+    def note_unread(self, prefix: str, data: Mapping[str, Any], read: Collection[str] = ()) -> None:
+        """Note each key of `data` that is not among those `read`, so that nothing is dropped silently."""
+        for key in data:
+            if key not in read:
+                value = json.dumps(hidden(data[key], str(key)), ensure_ascii=False)
+                shown = value if len(value) <= 400 else f"{value[:400]}..."
+                self.note(f"{prefix}{key} has no equivalent, and is not carried over: {shown}")
+
+    @contextlib.contextmanager
+    def skip_on_error(self, name: str) -> Iterator[None]:
+        """Record the entry `name` as skipped if reading it fails, so that the other entries are still imported."""
+        try:
+            yield
+        except (Unsupported, InputError) as reason:
+            self.skipped.append(Skipped(name, hidden(str(reason))))
+        except KeyError as missing:
+            self.skipped.append(Skipped(name, f"it has no {missing}"))
+        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            self.skipped.append(Skipped(name, f"a value is not of the expected type: {error}"))
+
     def without_secrets(self, data: dict[str, Any]) -> dict[str, Any]:
-        """Return a variant or a cluster with references in the place of its secrets, and note each."""
+        """Return a variant or a cluster with its secrets replaced by references, and note each secret."""
         keys: set[str] = set()
-        self.secrets.learn(api_key.without_keys(data, keys))
-        cleaned: dict[str, Any] = self.secrets.withdraw(api_key.without_keys(data, keys))
+        keyless = api_key.without_keys(data, keys)
+        self.secrets.learn(keyless)
+        cleaned: dict[str, Any] = self.secrets.withdraw(keyless)
         if keys:
             self.note("The value of --api-key is left out. A random key is used.")
         for name in secret_references.names_in(str(cleaned)):
             self.note(f"The secret {name} is left out. Export {name} before you submit.")
         return cleaned
 
-    def leftovers(self, where: str, data: Mapping[str, Any], used: Iterable[str] = ()) -> None:
-        """Name whatever the importer did not read, so that nothing is dropped silently."""
-        for key in (key for key in data if key not in set(used)):
-            value = json.dumps(hidden(data[key], str(key)), ensure_ascii=False)
-            self.note(
-                f"{where}{key} has no equivalent, and is not carried over: "
-                f"{value[:400]}{'...' if len(value) > 400 else ''}"
-            )
-
     def add(self, name: str, variant: dict[str, Any]) -> None:
-        """Variants that differ only in concurrency become one, unless MoRI's buffers would then be sized otherwise."""
+        """Check a variant and add it, with a number after its name if the name is taken.
 
-        def apart_from_concurrency(whole: dict[str, Any]) -> dict[str, Any]:
-            return {**whole, "load": {**whole["load"], "concurrency": None}}
-
+        Variants of one name that differ only in concurrency are joined, unless they have a `moe` backend: MoRI's
+        buffers are sized from the concurrencies. Raises `Unsupported` if the variant cannot be planned.
+        """
+        variant = without_empty_fields(self.without_secrets(variant))
+        digests = self._plan_dropping_refused_flags(variant)
+        if twin := next(filter(None, map(self._variant_by_point.get, digests)), None):
+            cause = "as what sets them apart is not carried over"
+            self.note(f"{name} repeats points of {twin}, {cause}. They are measured once.")
+        self._variant_by_point |= dict.fromkeys(digests - self._variant_by_point.keys(), name)
+        _move_shared_to_engine(variant["deployment"])
+        variant = without_empty_fields(variant)
         unique, number = name, 1
-        while known := self.variants.get(unique):
-            if apart_from_concurrency(known) == apart_from_concurrency(variant) and "'moe'" not in str(variant):
-                known["load"]["concurrency"] = sorted({*known["load"]["concurrency"], *variant["load"]["concurrency"]})
+        while other := self.variants.get(unique):
+            if _without_concurrency(other) == _without_concurrency(variant) and "'moe'" not in str(variant):
+                other["load"]["concurrency"] = sorted({*other["load"]["concurrency"], *variant["load"]["concurrency"]})
                 return
             number += 1
             unique = f"{name}-{number}"
         self.variants[unique] = variant
 
+    def _plan_dropping_refused_flags(self, variant: dict[str, Any]) -> set[str]:
+        """Return the digests of a variant's points. A role's flag or variable that is refused is removed in place."""
+        for _ in range(_MAX_PLAN_ATTEMPTS):
+            try:
+                bench = Benchmark.parse({"name": self.name, **variant})
+                points = resolve(expand(bench, {}), bench, Site(_cluster_for(bench), rehearse=False), {})[0]
+                return {point.digest for point in points}
+            except InputError as error:
+                cause = error.__context__ if isinstance(error.__context__, FieldError) else error
+                path = cause.path if isinstance(cause, FieldError) else ()
+                if len(path) != 4 or path[1] not in ROLES or path[2] not in ("args", "env"):
+                    raise Unsupported(str(error)) from None
+                value = variant["deployment"][path[1]][path[2]].pop(path[3])
+                self.note(f"{path[3]} ({value}) is dropped: {error}")
+        raise Unsupported("too many of its flags are refused")
 
-def engine_of(framework: object) -> str:
-    for part, kind in _ENGINES.items():
-        if part in str(framework).lower():
-            return kind
-    raise Unsupported(f"its engine is {framework}, and only SGLang, vLLM, TensorRT-LLM and ATOM can be run")
-
-
-def hardware_of(label: object) -> str:
-    for name in sorted(HARDWARE, key=len, reverse=True):
-        if name != "cpu" and name in str(label).lower():
-            return name
-    raise Unsupported(f"its hardware, {label}, is not a known GPU type")
-
-
-def own_args(
-    args: Mapping[str, Any], engine: str, router: str | None, workers: dict[str, Any], draft: Draft
-) -> dict[str, Any]:
-    """The flags that stay flags. Those that the planner sets are named in a note, and MoRI becomes a field."""
-    kept: dict[str, Any] = {}
-    for name, value in args.items():
-        if name in engine_behind(router, engine).owned or name in ("disaggregation-mode", "data-parallel-hybrid-lb"):
-            draft.note(f"--{name} (here {json.dumps(value)}) is set by the planner, from the recipe's fields.")
-        elif router != "dynamo" and (name in _FOR_DYNAMO or name.startswith("dyn-")):
-            draft.note(f"--{name} ({json.dumps(value)}) is dropped: it serves a Dynamo front end.")
-        elif engine == "trtllm":
-            kept |= ENGINES[engine].spelled({name: value})
-        elif value is False or value is None:
-            draft.note(f"--{name} is {json.dumps(value)} in the source, and so is not passed.")
-        elif engine != "sglang" and "${{" not in str(value):
-            kept[name] = as_mapping(value) or value
-        else:
-            kept[name] = value
-    if kept.get("moe-a2a-backend") == "mori" and workers.get("ep", 1) > 1:
-        del kept["moe-a2a-backend"]
-        workers["moe"] = "mori"
-        draft.note("--moe-a2a-backend mori became `moe: mori`, which sizes MoRI's buffers from the sweep.")
-    return kept
+    def to_recipe(self) -> dict[str, Any]:
+        """Return the recipe as plain data, with the shared settings at the top and only differences in `variants`."""
+        variants = list(self.variants.values())
+        base = without_empty_fields(_shared_settings(variants))
+        first, deployment = variants[0]["deployment"], base.setdefault("deployment", {})
+        deployment.setdefault("model", first["model"])
+        deployment["engine"] = {"kind": first["engine"]["kind"], **deployment.get("engine", {})}
+        base.setdefault("load", {})
+        recipe = {"name": self.name, **base}
+        if len(variants) > 1:
+            recipe["variants"] = {name: _differences(variant, base) for name, variant in self.variants.items()}
+        return recipe
 
 
-def router_kind(name: str | None, draft: Draft) -> str | None:
-    """Ours for another tool's front end, if that is kept."""
-    if "dynamo" in (name or ""):
-        return None if draft.replace_dynamo else "dynamo"
-    return name if name in ROUTERS else None
+def _without_concurrency(variant: dict[str, Any]) -> dict[str, Any]:
+    return {**variant, "load": {**variant["load"], "concurrency": None}}
 
 
-def router_for(engine: str, name: str | None, roles: Mapping[str, Any], draft: Draft) -> dict[str, Any] | None:
-    if kind := router_kind(name, draft):
-        return {"kind": kind}
-    own = ENGINES[engine].router_for("decode" in roles)
-    needed = "decode" in roles or roles["workers"].get("count", 1) > 1
-    if name:
-        title = "The Dynamo front end" if "dynamo" in name else f"The front end {name}"
-        draft.note(f"{title} is replaced by {own if needed else 'the server itself'}, so the metrics may differ.")
-    return {"kind": own} if needed else None
+def without_empty_fields(data: Any, key: str = "") -> Any:
+    """Return data without its null and empty fields. Roles and the contents of free-form mappings are kept."""
+    if not isinstance(data, dict) or key in _FREE_FORM_FIELDS:
+        return data
+    pairs = ((name, without_empty_fields(value, name)) for name, value in data.items())
+    return {name: value for name, value in pairs if value not in (None, {}, []) or name in ROLES}
 
 
-def dynamo_release(given: object, draft: Draft) -> str | None:
-    """The source's, if pip can install it."""
-    version = str(given).removeprefix("v")
-    if not re.fullmatch(r"\d+(\.\d+)+(\.?(dev|post|rc)\d+)?", version):
-        draft.note(
-            f"The source builds Dynamo at {given}. Here it is the image's, or else {ROUTERS['dynamo'].version}, so "
-            "the metrics and the front end's flags may differ. A `setup` line can install that build."
-        )
-        return None
-    if "dev" in version:
-        draft.note(f"Dynamo {version} is a nightly. Name NVIDIA's index with PIP_EXTRA_INDEX_URL in the cluster's env.")
-    return version
+def _move_shared_to_engine(deployment: dict[str, Any]) -> None:
+    """Move the flags, variables and wrapper that all roles have in common to the engine."""
+    roles = [deployment[role] for role in ROLES if role in deployment]
+    for part in ("args", "env"):
+        per_role = [role.get(part, {}) for role in roles]
+        shared = {key: value for key, value in per_role[0].items() if all(role.get(key) == value for role in per_role)}
+        deployment["engine"] = {**deployment["engine"], part: {**deployment["engine"].get(part, {}), **shared}}
+        for role, settings in zip(roles, per_role, strict=True):
+            role[part] = {name: value for name, value in settings.items() if name not in shared}
+    if len({str(role.get("wrapper")) for role in roles}) == 1 and len(roles) > 1:
+        for role in roles:
+            deployment["engine"]["wrapper"] = role.pop("wrapper", None)
 
 
-def layout_of(args: Mapping[str, Any], engine: str, count: int, draft: Draft) -> dict[str, Any]:
-    """The workers that `count` servers with these flags are."""
-
-    def size(short: str, word: str) -> int:
-        return int(
-            next((args[name] for name in (f"{word}-parallel-size", f"{short}-size", short) if args.get(name)), 1)
-        )
-
-    tp, dp, pp = size("tp", "tensor"), size("dp", "data"), size("pp", "pipeline")
-    if engine == "vllm":
-        return layout(count, tp, dp, pp, tp * dp if args.get("enable-expert-parallel") else 1)
-    if engine == "trtllm":
-        ranks = tp if args.get("enable-attention-dp") else 1
-        if args.get("enable-attention-dp") and tp == 1:
-            draft.note("Attention DP is off for a worker of one GPU, which is one rank either way.")
-        return layout(count, tp // ranks, ranks, pp, size("ep", "moe-expert"))
-    if engine == "atom":
-        ranks = tp * dp if args.get("enable-dp-attention") else dp
-        return layout(count, tp * dp // ranks, ranks, pp, tp * dp if args.get("enable-expert-parallel") else 1)
-    replicas, dp = dp, size("attn-dp", "attention-data")
-    if dp == 1 and args.get("enable-dp-attention"):  # Before 1.0, this turned the replicas into DP ranks.
-        dp, replicas = replicas, 1
-    if replicas > 1:
-        draft.note(f"Data parallelism without DP attention is {replicas} replicas, so they became workers.")
-    return layout(count * replicas, tp // dp, dp, pp, size("ep", "expert"))  # SGLang's tp counts the DP ranks too.
+def _cluster_for(bench: Benchmark) -> ClusterSpec:
+    """Return a cluster to check a recipe on. If the recipe names no hardware, choose a type that can run it."""
+    if bench.deployment.hardware:
+        return ClusterSpec()
+    on_amd = bench.deployment.engine.kind == "atom" or "mori" in str(bench.deployment.to_dict())
+    return ClusterSpec(hardware="mi355x" if on_amd else "h100")
 
 
-def transfer_of(args: Mapping[str, Any], engine: str) -> str | None:
-    """From a prefill worker's flags. None leaves it to them."""
-    if engine in ("trtllm", "atom"):
-        return None
-    if engine == "sglang":  # Mooncake is SGLang's own default.
-        named = str(args.get("disaggregation-transfer-backend", "mooncake"))
-    else:
-        named = str(args.get("kv-transfer-config") or "nixl").replace("MooncakeStore", "Store")
-    for kind in ("nixl", "mori", "mooncake"):
-        if kind in named.lower():
-            return kind
-    raise Unsupported(f"its KV transfer, {named[:80]}, is not MoRI, NIXL or Mooncake")
+def _shared_settings(parts: Sequence[dict[str, Any]], free: bool = False) -> dict[str, Any]:
+    """Return the settings that all `parts` have. In a `free` (free-form) mapping, only whole values are shared."""
+    common = {}
+    for key, first in parts[0].items():
+        if all(key in part and part[key] == first for part in parts):
+            common[key] = first
+        elif not free and all(isinstance(part.get(key), dict) for part in parts):
+            inner = _shared_settings([part[key] for part in parts], key in _FREE_FORM_FIELDS)
+            if key not in _IDENTIFIED_BY or _IDENTIFIED_BY[key] in inner:
+                common[key] = inner
+    return common
 
 
-def layout(count: int, tp: int, dp: int, pp: int, ep: int) -> dict[str, Any]:
+def _differences(variant: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in which a variant differs from the base."""
     return {
-        name: value for name, value in {"count": count, "tp": tp, "dp": dp, "pp": pp, "ep": ep}.items() if value != 1
-    }
-
-
-def gpus_of(deployment: Mapping[str, Any]) -> int:
-    roles = (deployment[key] for key in ("workers", "prefill", "decode") if key in deployment)
-    return sum(role.get("count", 1) * role.get("tp", 1) * role.get("dp", 1) * role.get("pp", 1) for role in roles)
-
-
-def agentx(duration_s: object, draft: Draft) -> dict[str, Any]:
-    draft.note(
-        "The agentic load runs as aiperf's AgentX scenario with its default traces. The source's script sets more."
-    )
-    # InferenceX starts each trace a quarter to three quarters in, and tolerates a tenth of the requests failing.
-    args = {"trajectory-start-min-ratio": 0.25, "trajectory-start-max-ratio": 0.75, "failed-request-threshold": 0.1}
-    return {
-        "client": {"kind": "aiperf", "scenario": "agentx", "args": args},
-        "api": "chat",
-        "duration": duration_s or "1h",
-        "tolerance": {"failed_requests": 0.1},
+        key: _differences(value, base[key]) if isinstance(base.get(key), dict) and isinstance(value, dict) else value
+        for key, value in variant.items()
+        if key not in base or value != base[key]
     }

@@ -1,4 +1,4 @@
-"""A point as a recipe, and a result as InferenceX records it."""
+"""Export a point as a recipe, and a result as a record in InferenceX's format."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.routers.dynamo import PACKAGE
 
 _STATISTICS = {"mean": "mean", "p50": "median", "std": "std", "p90": "p90", "p99": "p99"}
+"""InferenceX's name for each statistic. `_LATENCIES` has its name for each latency."""
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
 
 
 def recipe(run: RunDirectory, pattern: str) -> Benchmark:
+    """Return a recipe that reproduces the point that matches `pattern`, using the run's copy of its data set."""
     point = run.planned(run.find_point(pattern))
     bench = as_recipe(point, run.manifest.benchmark)
     load = point.load
@@ -31,6 +33,7 @@ def recipe(run: RunDirectory, pattern: str) -> Benchmark:
 
 
 def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:
+    """Return InferenceX's fields for one role's parallelism. Only multi-node records have a `prefix`."""
     # InferenceX's tp is all the GPUs of a pipeline stage, with DP attention or without.
     layout = {
         "tp": workers.tp * workers.dp,
@@ -40,9 +43,9 @@ def _layout(workers: Workers, prefix: str = "") -> dict[str, Any]:
         "ep": workers.ep,
         "dp_attention": "true" if workers.dp > 1 else "false",
     }
-    return {
-        prefix + name: value for name, value in ({**layout, "num_workers": workers.count} if prefix else layout).items()
-    }
+    if prefix:
+        layout["num_workers"] = workers.count
+    return {prefix + name: value for name, value in layout.items()}
 
 
 def _framework(deployment: AnyDeployment) -> str:
@@ -52,38 +55,38 @@ def _framework(deployment: AnyDeployment) -> str:
     return f"{engine}-disagg" if isinstance(deployment, Disaggregated) else engine
 
 
-def inferencex(row: Result) -> dict[str, Any]:
-    point = row.directory.planned(row.id)
-    deployment, gpus = point.deployment, row.gpus
+def inferencex(result: Result) -> dict[str, Any]:
+    """Return a result with the fields of InferenceX's process_result.py. Raises `InputError` if it used no GPU."""
+    point = result.directory.planned(result.id)
+    deployment, gpus = point.deployment, result.gpus
     if not gpus:
-        raise InputError(f"{row.id} ran on no GPU, and InferenceX's metrics are all per GPU.")
-    last = Role(deployment, list(deployment.roles)[-1], HARDWARE["cpu"])
-    split = isinstance(deployment, Disaggregated)
+        raise InputError(f"{result.id} ran on no GPU, and InferenceX's metrics are all per GPU.")
+    decode_role = Role(deployment, list(deployment.roles)[-1], HARDWARE["cpu"])
     record: dict[str, Any] = {
         "hw": deployment.hardware,
-        "conc": row.concurrency,
-        "image": last.image,
+        "conc": result.concurrency,
+        "image": decode_role.image,
         "model": deployment.model,
         "infmax_model_prefix": deployment.model_prefix,
         "framework": _framework(deployment),
         "precision": deployment.precision,
-        "spec_decoding": "mtp" if ENGINES[deployment.engine.kind].draft_tokens(last.args) else "none",
-        "disagg": split,
+        "spec_decoding": "mtp" if ENGINES[deployment.engine.kind].draft_tokens(decode_role.args) else "none",
+        "disagg": isinstance(deployment, Disaggregated),
         "recipe_fingerprint": point.deployment_digest,
-        "isl": row.isl,
-        "osl": row.osl,
-        "simulated": row.simulated,
-        **({"fakes": row.fakes} if row.fakes else {}),
+        "isl": result.isl,
+        "osl": result.osl,
+        "simulated": result.simulated,
+        **({"fakes": result.fakes} if result.fakes else {}),
     }
     if router := deployment.router:
         name, package = ("dynamo-router", PACKAGE) if isinstance(router, Dynamo) else (router.kind, router.kind)
-        record["router"] = {"name": name, "version": row.provenance.get("tools", {}).get(package) or router.version}
+        record["router"] = {"name": name, "version": result.provenance.get("tools", {}).get(package) or router.version}
     if isinstance(deployment, Disaggregated):
         prefill, decode = point.gpus["prefill"], point.gpus["decode"]
         record |= {"kv_p2p_transfer": deployment.transfer and deployment.transfer.kind, "is_multinode": True}
         record |= _layout(deployment.prefill, "prefill_") | _layout(deployment.decode, "decode_")
-    elif deployment.workers.count > 1 or (row.job and row.directory.jobs[row.job].record.nodes > 1):
-        # It records several aggregated workers as prefill workers, with no decode side.
+    elif deployment.workers.count > 1 or (result.job and result.directory.jobs[result.job].record.nodes > 1):
+        # InferenceX records several aggregated workers as prefill workers, with no decode side.
         prefill, decode = gpus, 0
         record |= {"is_multinode": True, **_layout(deployment.workers, "prefill_"), **_layout(Workers(), "decode_")}
         record |= {"decode_tp": 0, "decode_ep": 0, "decode_num_workers": 0}
@@ -93,13 +96,13 @@ def inferencex(row: Result) -> dict[str, Any]:
     if record["is_multinode"]:
         record |= {"num_prefill_gpu": prefill, "num_decode_gpu": decode}
     record |= {
-        "tput_per_gpu": row["total_tokens_per_s"] / gpus,
-        "output_tput_per_gpu": row["output_tokens_per_s"] / (decode or gpus),
-        "input_tput_per_gpu": row["input_tokens_per_s"] / prefill,
+        "tput_per_gpu": result["total_tokens_per_s"] / gpus,
+        "output_tput_per_gpu": result["output_tokens_per_s"] / (decode or gpus),
+        "input_tput_per_gpu": result["input_tokens_per_s"] / prefill,
     }
     for ours, theirs in _STATISTICS.items():
         for latency, name in _LATENCIES.items():
-            if (value := row[f"{latency}_{ours}_ms"]) is not None:
+            if (value := result[f"{latency}_{ours}_ms"]) is not None:
                 record[f"{theirs}_{name}"] = value / 1000
                 if latency == "tpot" and value:
                     record[f"{theirs}_intvty"] = 1000 / value

@@ -1,1 +1,1 @@
-"""What the user describes: frozen models, and the recipes and cluster files that hold them."""
+"""This layer defines what the user describes, as frozen models, and reads them from recipes and cluster files."""

@@ -1,4 +1,4 @@
-"""How the KV cache moves from prefill to decode, and how tokens reach their experts."""
+"""Define the backends that transfer the KV cache from prefill to decode, and those that dispatch tokens to experts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from slurm_bench.spec.values import Count, Line, Seconds
 class TransferBase(Spec):
     kind: str
     timeout: Seconds = 3600
-    """How long SGLang's prefill and decode wait for each other's side of a request."""
+    """For SGLang: how long a prefill worker and a decode worker wait for each other during one request."""
 
 
 class MoRI(TransferBase):
@@ -23,9 +23,11 @@ class MoRI(TransferBase):
 
     kind: Literal["mori"] = "mori"
     queue_pairs: Count = 4
+    """The number of RDMA queue pairs that each transfer uses."""
     threads: Count = 4
+    """The number of MoRI's transfer threads."""
     read_mode: bool = True
-    """In vLLM: decode reads the cache, instead of prefill writing it."""
+    """For vLLM: if true, decode reads the KV cache from prefill. If false, prefill writes the cache to decode."""
 
 
 class NIXL(TransferBase):
@@ -61,7 +63,10 @@ class UCX(TransferBase):
 class MoEBase(Spec):
     kind: str
     max_tokens_per_rank: Count | None = None
-    """The size of SGLang's dispatch buffer. By default it is derived from the role and the whole sweep."""
+    """For SGLang: the size of each rank's dispatch buffer, in tokens.
+
+    By default it is derived from the worker's role and from the whole sweep.
+    """
 
 
 class MoRIMoE(MoEBase):
@@ -73,7 +78,7 @@ class MoRIMoE(MoEBase):
 
     kind: Literal["mori"] = "mori"
     mode: Literal["high_throughput", "low_latency"] | None = None
-    """vLLM's kernels. By default high_throughput for prefill, else low_latency."""
+    """For vLLM: which dispatch kernels to use. The default is high_throughput for prefill, else low_latency."""
 
 
 class MegaMoE(MoEBase):
@@ -85,7 +90,7 @@ class MegaMoE(MoEBase):
 
     kind: Literal["megamoe"] = "megamoe"
     backend: Line | None = None
-    """vLLM's `moe_backend`. By default deep_gemm_mega_moe on NVIDIA and aiter_mega_moe on AMD."""
+    """For vLLM: the `moe_backend`. The default is deep_gemm_mega_moe on NVIDIA and aiter_mega_moe on AMD."""
 
 
 class DeepEP(MoEBase):
@@ -97,7 +102,7 @@ class DeepEP(MoEBase):
 
     kind: Literal["deepep"] = "deepep"
     mode: Literal["high_throughput", "low_latency"] | None = None
-    """By default high_throughput for prefill and low_latency for decode."""
+    """Which dispatch kernels to use. The default is high_throughput for prefill and low_latency for decode."""
 
 
 Transfer = Annotated[MoRI | NIXL | Mooncake | UCX, one_of(MoRI, NIXL, Mooncake, UCX)]

@@ -1,4 +1,8 @@
-"""What all specs share: they are frozen, refuse unknown fields by name, and turn back into plain data."""
+"""Define the base class of all specs, and the conversions of a spec to plain data.
+
+A spec is a frozen pydantic model of something that the user describes. Plain data is what YAML or JSON can hold: dicts,
+lists and scalars.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, WrapValidator, model_validator
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, suggest
@@ -15,9 +19,12 @@ from slurm_bench.spec.parsing import merge, yamlio
 from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")
+F = TypeVar("F", bound="FileSpec")
 
 
 class Spec(BaseModel):
+    """A frozen model that refuses unknown fields, and reports a mistake as a `FieldError` with the field's path."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
 
     if not TYPE_CHECKING:  # Editors keep the signature that they derive from the fields.
@@ -26,11 +33,11 @@ class Spec(BaseModel):
             try:
                 super().__init__(**fields)
             except ValidationError as error:
-                raise next(_problems(error)) from None
+                raise _first_field_error(error) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _known_fields(cls, data: Any) -> Any:
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
         fields = _defaults(cls)
@@ -42,7 +49,7 @@ class Spec(BaseModel):
 
     @classmethod
     def parse(cls: type[S], data: Any, at: FieldPath = ()) -> S:
-        """Build the spec from plain data. A mistake is a `FieldError` whose path starts with `at`."""
+        """Build the spec from plain data. Raises `FieldError`, whose path starts with `at`, for a wrong value."""
         if isinstance(data, cls):
             return data
         if not isinstance(data, Mapping):
@@ -53,17 +60,17 @@ class Spec(BaseModel):
             raise FieldError((*at, *error.path), error.problem) from None
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that were given, as plain data in the form that a recipe holds."""
-        return self._written([name for name in _defaults(type(self)) if name in self.model_fields_set], plain)
+        """Return the fields that were given explicitly, as plain data in the form that a recipe uses."""
+        return self._dump_fields([name for name in _defaults(type(self)) if name in self.model_fields_set], plain)
 
-    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
-        """These fields as plain data, with any others that are needed to read the data back."""
+    def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """Return the named fields, each passed through `convert`, and any others that parsing the result needs."""
         return {name: convert(getattr(self, name)) for name in _defaults(type(self)) if name in names or name == "kind"}
 
     def with_(self: S, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> S:
-        """A changed copy. Keywords replace fields, and `settings` sets dotted paths.
+        """Return a changed copy. Keyword arguments replace fields, and `settings` sets dotted paths.
 
-        In `settings` a mapping merges with what is there, and an object takes its place.
+        In `settings`, a mapping is merged into the current value, and an object replaces the current value.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
@@ -71,6 +78,7 @@ class Spec(BaseModel):
         return self.parse(merge.apply({**self.to_dict(), **plain(fields)}, as_override(settings or {})))
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """Yield the fields that were given explicitly, with their secrets redacted."""
         for name, default in _defaults(type(self)).items():
             is_named_by_class = name == "kind" and getattr(self, name) == default
             if name in self.model_fields_set and not is_named_by_class:
@@ -83,12 +91,32 @@ class Spec(BaseModel):
         return markup.html_card(type(self).__name__, markup.html_text(shown, "pre"))
 
 
+class FileSpec(Spec):
+    """A spec that can be read from a file, and remembers the file so that errors can name a line."""
+
+    _source: yamlio.Source = PrivateAttr(default_factory=yamlio.Source)
+
+    @property
+    def source(self) -> yamlio.Source:
+        """The file that this spec was read from, if any, and the line of each field."""
+        return self._source
+
+    @classmethod
+    def _from_file(cls: type[F], data: Any, source: yamlio.Source) -> F:
+        try:
+            spec = cls.parse(data)
+        except FieldError as error:
+            raise located(error, source) from None
+        spec._source = source
+        return spec
+
+
 @cache
 def _defaults(model: type[Spec]) -> dict[str, Any]:
     return {name: field.default for name, field in model.model_fields.items()}
 
 
-def _as_data(value: Any, of_spec: Callable[[Spec], dict[str, Any]]) -> Any:
+def _as_data(value: Any, convert_spec: Callable[[Spec], dict[str, Any]]) -> Any:
     if isinstance(value, TimeLimit):
         return value.text
     if value is None or isinstance(value, str | int):
@@ -96,57 +124,64 @@ def _as_data(value: Any, of_spec: Callable[[Spec], dict[str, Any]]) -> Any:
     if isinstance(value, float):
         return float(value)
     if isinstance(value, Spec):
-        return of_spec(value)
+        return convert_spec(value)
     if isinstance(value, Mapping):
-        return {key: _as_data(item, of_spec) for key, item in value.items()}
+        return {key: _as_data(item, convert_spec) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_as_data(item, of_spec) for item in value]
+        return [_as_data(item, convert_spec) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def plain(value: Any) -> Any:
-    """Plain data, in which each spec is the fields that were given."""
+    """Convert a value to plain data. Each spec in it becomes a dict of the fields that were given explicitly."""
     return _as_data(value, lambda spec: spec.to_dict())
 
 
 def as_override(value: Any) -> Any:
-    """Plain data to lay over a recipe. Each spec in it is marked to replace what is below it."""
+    """Convert a value to plain data for merging into a recipe. Each spec in it is marked to replace, not to merge."""
     return _as_data(value, lambda spec: {merge.REPLACE: True, **spec.to_dict()})
 
 
 def canonical(spec: Spec) -> dict[str, Any]:
-    """The fields that differ from their defaults, whether or not they were given.
+    """Return the fields that differ from their defaults, whether or not they were given explicitly.
 
-    Equal specs have equal canonical forms however they were written, so point ids and manifests are made from this.
+    Equal specs have equal canonical forms however they were written, so point ids and manifests use this form.
     """
     names = [name for name, default in _defaults(type(spec)).items() if getattr(spec, name) != default]
-    return spec._written(names, lambda value: _as_data(value, canonical))
+    return spec._dump_fields(names, lambda value: _as_data(value, canonical))
 
 
 def left_out(spec: Spec) -> dict[str, Any]:
-    """The defaults that `canonical` leaves out. Laid under it, they keep its meaning should a default ever change."""
-    found: dict[str, Any] = {}
+    """Return the default values that `canonical` omits.
+
+    They are stored with the canonical form, so that it keeps its meaning if a later release changes a default.
+    """
+    omitted: dict[str, Any] = {}
     for name, default in _defaults(type(spec)).items():
         value = getattr(spec, name)
         if isinstance(value, Spec):
-            found[name] = left_out(value)
+            omitted[name] = left_out(value)
         elif isinstance(value, Mapping) and any(isinstance(item, Spec) for item in value.values()):
-            found[name] = {key: left_out(item) for key, item in value.items()}
+            omitted[name] = {key: left_out(item) for key, item in value.items()}
         elif value is not None and (name == "kind" or value == default):
-            found[name] = plain(value)
-    return found
+            omitted[name] = plain(value)
+    return omitted
 
 
 def by_kind(*models: type[Spec]) -> dict[str, type[Spec]]:
+    """Return the models keyed by the default of their `kind` field."""
     return {model.model_fields["kind"].default: model for model in models}
 
 
 def one_of(*models: type[Spec]) -> WrapValidator:
-    return one_in(by_kind(*models))
+    return one_of_kinds(by_kind(*models))
 
 
-def one_in(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
-    """A field that holds one of several kinds: `mori` is short for `{kind: mori}`."""
+def one_of_kinds(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
+    """Return a validator that picks a field's model by its `kind`. `mori` is short for `{kind: mori}`.
+
+    `kinds` is read at each validation, so a kind that is added later is accepted too.
+    """
 
     def choose(value: Any, _: object) -> Any:
         if isinstance(value, tuple(kinds.values())):
@@ -165,22 +200,22 @@ def one_in(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
     return WrapValidator(choose)
 
 
-def _problems(error: ValidationError) -> Iterator[FieldError]:
-    for item in error.errors():
-        path = tuple(part for part in item["loc"] if part != "[key]")
-        cause = item.get("ctx", {}).get("error")
-        if isinstance(cause, FieldError):
-            yield FieldError((*path, *cause.path), cause.problem)
-        elif cause is not None:
-            yield FieldError(path, str(cause))
-        elif item["type"] == "missing":
-            yield FieldError(path, "is missing. Add it.")
-        else:
-            wanted = _WANTED.get(item["type"]) or item["msg"].removeprefix("Input should be ").split(", unable")[0]
-            yield FieldError(path, f"must be {wanted}, not {str(plain(item['input']))[:60]!r}.")
+def _first_field_error(error: ValidationError) -> FieldError:
+    """Translate the first of pydantic's errors into a `FieldError` with a message for the user."""
+    details = error.errors()[0]
+    path = tuple(part for part in details["loc"] if part != "[key]")
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        return FieldError((*path, *cause.path), cause.problem)
+    if cause is not None:
+        return FieldError(path, str(cause))
+    if details["type"] == "missing":
+        return FieldError(path, "is missing. Add it.")
+    expected = _EXPECTED.get(details["type"]) or details["msg"].removeprefix("Input should be ").split(", unable")[0]
+    return FieldError(path, f"must be {expected}, not {str(plain(details['input']))[:60]!r}.")
 
 
-_WANTED = {
+_EXPECTED = {
     **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "a whole number"),
     **dict.fromkeys(("float_parsing", "float_type"), "a number"),
     **dict.fromkeys(("bool_parsing", "bool_type"), "true or false"),
@@ -189,8 +224,10 @@ _WANTED = {
     "string_type": "text",
     "too_short": "a list with at least one value",
 }
+"""What a value should have been, in the words of our messages, keyed by the type of pydantic's error."""
 
 
 def located(error: FieldError, source: yamlio.Source, variant: str | None = None) -> InputError:
+    """Return the error with the file and line of its field in front, and the variant's name at the end."""
     within = f" (variant {variant})" if variant else ""
     return InputError(f"{source.locate(error.path, variant)}{error}{within}")

@@ -1,4 +1,4 @@
-"""A benchmark: a deployment, its load, and the variations of both."""
+"""Define a benchmark: a deployment, its load, and the variants and sweep that vary them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec.base import Spec, as_override, located, plain
+from slurm_bench.spec.base import FileSpec, Spec, as_override, plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
 from slurm_bench.spec.parsing import expressions, extends, merge, overrides, yamlio
@@ -19,29 +19,28 @@ from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
 
 POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
-
-
-def _axis(given: Any) -> Any:
-    return as_override(listed(given))
+"""The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
+_Variant = Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]
+_SweepValues = Annotated[list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(listed(given)))]
 
 
 class Timeouts(Spec):
-    """How long to wait, each in seconds or as 90s, 20m or 2h.
+    """A benchmark's time limits. Each is a number of seconds, or a time such as 90s, 20m or 2h.
 
     Example:
         sb.Timeouts(startup="20m", stall=120, job="2h")
     """
 
     startup: Seconds = 3600
-    """From starting the servers to their first answer."""
+    """How long the servers may take from their launch to their first response."""
     stall: Seconds = 600
-    """With requests in flight and no token."""
+    """How long requests may be in flight without any token arriving."""
     job: Seconds | None = None
-    """The time limit of each deployment's job. By default the cluster's `time`."""
+    """The time limit of each deployment's job. The default is the cluster's `time`."""
 
 
 def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
-    """A benchmark's data with one dotted path set, in its variants and its sweep too."""
+    """Return a benchmark's plain data with one dotted path set, in a way that no variant or sweep overrides."""
     field, _, rest = path.partition(".")
     if field == "sweep" and rest:
         axes = {**data.get("sweep", {}), rest: value}
@@ -50,13 +49,13 @@ def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]
         return {**data, "variants": overrides.merge_variants(data.get("variants", {}), merge.nest(path, value)[field])}
     changed = merge.apply(data, {path: value})
     if field in POINT_FIELDS and data.get("variants"):
-        changed["variants"] = overrides.variants_under(data["variants"], changed, {path: value})
+        changed["variants"] = overrides.override_variants(data["variants"], changed, {path: value})
     if field in POINT_FIELDS and data.get("sweep"):
-        changed["sweep"] = overrides.sweep_under(data["sweep"], changed, {path: value})
+        changed["sweep"] = overrides.override_sweep(data["sweep"], changed, {path: value})
     return changed
 
 
-class Benchmark(Spec):
+class Benchmark(FileSpec):
     """Everything that one submission measures. A recipe is this object in YAML.
 
     Example:
@@ -69,29 +68,33 @@ class Benchmark(Spec):
     """
 
     name: Line
+    """The name of the benchmark. The name of each run starts with it."""
     description: Line | None = None
+    """One line that says what the benchmark measures."""
     deployment: Deployment
+    """The model, the engine and the workers to start."""
     load: Load
+    """The requests to send to the deployment."""
     accuracy: Accuracy | None = None
+    """An lm-eval task to run against the servers that are then timed."""
     timeouts: Timeouts = Timeouts()
+    """Time limits for the servers' startup, for stalled requests and for the whole job."""
     search: Search | None = None
+    """Search for the highest load that meets an SLO, instead of measuring fixed points."""
     profile: ProfileField | None = None
-    variants: Annotated[
-        Mapping[Line, Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]], Frozen
-    ] = EMPTY
-    """Named overrides. A mapping merges with the rest of the benchmark, and an object replaces its counterpart."""
-    sweep: Annotated[Mapping[Line, Annotated[list[Any], Field(min_length=1), BeforeValidator(_axis)]], Frozen] = EMPTY
-    """Dotted paths and their values. Every combination is measured."""
+    """Profile the workers' kernels at every point. `torch` is short for `{kind: torch}`."""
+    variants: Annotated[Mapping[Line, _Variant], Frozen] = EMPTY
+    """Named overrides, each of which is measured. A mapping merges with the benchmark, and an object replaces."""
+    sweep: Annotated[Mapping[Line, _SweepValues], Frozen] = EMPTY
+    """Lists of values keyed by a dotted path, such as `deployment.workers.tp`. Every combination is measured."""
     max_parallel: Count | None = None
-    """The most jobs that run at once."""
+    """The maximum number of jobs that run at once. By default there is no limit."""
     retries: Whole = 0
-    """How often `wait` resubmits a point after a fault that is not the recipe's."""
+    """How many times `wait` resubmits a point after a node failure, a preemption or a broken container runtime."""
     fail_fast: bool = False
     """Cancel the rest of the sweep at the first point that does not succeed."""
     pack: bool = False
-    """Run deployments of the same size one after another in one allocation."""
-
-    _source: yamlio.Source = PrivateAttr(default_factory=yamlio.Source)
+    """Run deployments of the same size one after another in one allocation. Their `timeouts.job` add up."""
 
     @model_validator(mode="after")
     def _check_variations(self) -> Benchmark:
@@ -103,22 +106,18 @@ class Benchmark(Spec):
             if path.split(".")[0] not in POINT_FIELDS:
                 raise FieldError(("sweep", path), f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}.")
         for field in (*POINT_FIELDS, "variants", "sweep"):
-            expressions.evaluate(plain(getattr(self, field)), None, (field,))
+            expressions.evaluate(plain(getattr(self, field)), names=None, path=(field,))  # Checks only the syntax.
         for field in ("max_parallel", "retries"):
             if expressions.is_expression(getattr(self, field)):
                 raise FieldError(field, "holds for the whole sweep, so it cannot be an expression.")
         return self
 
-    @property
-    def source(self) -> yamlio.Source:
-        """The file and lines that this was read from, if any."""
-        return self._source
-
     def with_(self, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> Benchmark:
-        """A changed copy. Keywords replace fields, and `settings` sets dotted paths.
+        """Return a changed copy. Keyword arguments replace fields, and `settings` sets dotted paths.
 
-        Both win over the benchmark's variants and sweep, as `--set` does. Variants or a sweep that are given in the
-        same call are laid over the keywords. The files that the recipe named are still looked for beside it.
+        Both take precedence over the benchmark's variants and sweep, as `--set` does. Variants or a sweep that are
+        given in the same call take precedence over the keyword arguments. Files that the recipe named are still looked
+        up relative to the recipe.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
@@ -134,31 +133,29 @@ class Benchmark(Spec):
             for path, value in as_override(settings).items():
                 data = _with_setting(data, path, value)
             changed = self.parse(data)
-        added = changed._data_sets() - self._data_sets()
+        added = changed._data_set_files() - self._data_set_files()
         changed._source = yamlio.Source(folder=self._source.folder, named_later=self._source.named_later | added)
         return changed
 
-    def _data_sets(self) -> set[str]:
+    def _data_set_files(self) -> set[str]:
+        """Return the names of all prompt and trace files, including those in the variants and the sweep."""
         given = [value for path, value in flatten(self.to_dict()).items() if path.endswith(FILE_SETTINGS)]
         return {str(name) for value in given if value for name in listed(value)}
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Benchmark:
-        """Read a recipe: a file, or the name of a shipped one. It is laid over those that it `extends`.
+        """Read a recipe from a file, or a shipped recipe by its name, and merge it over the recipes that it `extends`.
+
+        Raises `InputError`, with the file and line, if the recipe is not valid.
 
         Example:
             sb.Benchmark.from_yaml("dsr1-fp4-mi355x-disagg")
         """
         data, source = extends.read(extends.find_recipe(path))
-        try:
-            bench = cls.parse(data)
-        except FieldError as error:
-            raise located(error, source) from None
-        bench._source = source
-        return bench
+        return cls._from_file(data, source)
 
     def to_yaml(self, path: str | Path | None = None) -> str:
-        """The recipe as text, which is also written to `path` if there is one.
+        """Return the recipe as YAML text, and also write the text to `path` if one is given.
 
         Example:
             bench.to_yaml("my-recipe.yaml")

@@ -1,4 +1,4 @@
-"""The cluster file: where jobs go, and how that site wants them."""
+"""Define the cluster file, which says where jobs run and how the site wants them submitted."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, PrivateAttr, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, model_validator
 
 from slurm_bench.errors import FieldError, InputError, suggest
-from slurm_bench.spec.base import Spec, located
+from slurm_bench.spec.base import FileSpec, Spec
 from slurm_bench.spec.deployment import HardwareName
 from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.parsing.expressions import is_expression
@@ -37,17 +37,22 @@ C = TypeVar("C", bound="ClusterSpec")
 
 
 class SSH(Spec):
-    """How to reach the login node. Whatever is left out comes from ~/.ssh/config.
+    """How to reach the login node. Settings that are omitted come from ~/.ssh/config.
 
     Example:
         sb.Cluster(name="mi355x", ssh=sb.SSH(host="mi355x-login"))
     """
 
     host: Line
+    """The login node's host name, or a `Host` alias from ~/.ssh/config."""
     user: Line | None = None
+    """The user name on the login node."""
     port: Count | None = None
+    """The SSH port of the login node."""
     identity_file: Line | None = None
+    """The path of a private key on this machine."""
     known_hosts: Line | None = None
+    """The path of a known_hosts file on this machine, against which the login node's key is checked."""
 
 
 class Hardware(Spec):
@@ -58,27 +63,35 @@ class Hardware(Spec):
     """
 
     vendor: Literal["amd", "nvidia", "none"]
+    """The GPU's vendor, or `none` for nodes without GPUs."""
     architecture: Line | None = None
+    """The GPU's architecture, such as gfx950 or sm_90."""
     memory_gb: Positive | None = None
+    """The memory of one GPU, in GB."""
     gpus_per_node: Whole = 8
+    """The number of GPUs in one node."""
     cpu: Literal["amd64", "arm64"] = "amd64"
+    """The CPU architecture of the nodes."""
 
 
 class Fabric(Spec):
-    """RDMA settings. Whatever is left out is discovered on each node.
+    """The settings of the RDMA network. Settings that are omitted are discovered on each node.
 
     Example:
         sb.Fabric(devices=["rdma0", "rdma1"], traffic_class=104, service_level=3)
     """
 
     devices: Lines = ()
+    """The RDMA devices to use, as `ibv_devinfo` names them."""
     traffic_class: Whole | None = None
+    """The traffic class of MoRI's RDMA traffic. By default it is read from `nicctl`."""
     service_level: Whole | None = None
+    """The service level of MoRI's RDMA traffic. By default it is read from `nicctl`."""
     check: bool = True
-    """False skips discovery. `fabric: none` is short for that."""
+    """Whether to discover and check the RDMA devices. `fabric: none` is short for `fabric: {check: false}`."""
 
 
-def _fabric(value: Any) -> Any:
+def _parse_fabric(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lower() not in ("none", "auto"):
@@ -86,80 +99,103 @@ def _fabric(value: Any) -> Any:
     return {"check": value.lower() == "auto"}
 
 
-def _mount(mount: str) -> str:
+def _parse_mount(mount: str) -> str:
     if not re.fullmatch(r"/[^:,]*(:/[^:,]*(:r[ow])?)?", mount):
         raise ValueError(f'must be /host/path:/container/path, with :ro if read-only and no commas, not "{mount}".')
     return mount if ":" in mount else f"{mount}:{mount}"
 
 
-def _either(model: type[Spec]) -> WithJsonSchema:
+def _text_or_mapping_schema(model: type[Spec]) -> WithJsonSchema:
     return WithJsonSchema({"type": ["string", "object"], "propertyNames": {"enum": list(model.model_fields)}})
 
 
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _List = BeforeValidator(listed)
+_BareHost = BeforeValidator(lambda value: {"host": value} if isinstance(value, str) else value)
 _Aliases = Annotated[Mapping[Line, Line], Frozen]
 
 
-class ClusterSpec(Spec):
+class ClusterSpec(FileSpec):
+    """The settings of a cluster file: how to reach the cluster, what to ask of Slurm, and how to run containers."""
+
     name: Line = "cluster"
+    """The name of the cluster. In a cluster file, the default is the file's name."""
     scheduler: Literal["slurm", "local"] = "slurm"
-    ssh: Annotated[SSH, BeforeValidator(lambda v: {"host": v} if isinstance(v, str) else v), _either(SSH)] | None = None
+    """`slurm`, or `local` to run the jobs on this machine without Slurm."""
+    ssh: Annotated[SSH, _BareHost, _text_or_mapping_schema(SSH)] | None = None
+    """How to reach the login node: a host name, or a mapping. Without it, Slurm's commands run on this machine."""
     workdir: Line = "~/slurm-bench"
-    """On a file system that the login node and the nodes share."""
+    """The folder for runs and caches. It must be on a file system that the login node and the nodes share."""
     partition: Line | None = None
+    """The Slurm partition to submit to."""
     account: Line | None = None
+    """The Slurm account to charge."""
     time: SlurmTime = TimeLimit(4 * 3600)
-    """The time limit of a job whose recipe sets none. A bare number is minutes, as in Slurm; it is held in seconds."""
+    """The time limit of a job whose recipe sets none, such as 4h.
+
+    A bare number is read as minutes, as in Slurm. In Python, the attribute holds seconds.
+    """
     hardware: HardwareName | None = None
+    """The cluster's GPU type, such as mi355x. A recipe for another type is refused."""
     hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = EMPTY
+    """GPU types that are not built in, by name."""
     gpus_per_node: Whole | None = None
+    """The number of GPUs in one node. The default comes from the GPU type."""
     nodes: Count | None = None
-    """The most nodes that one job can have. A larger layout is refused at plan time."""
+    """The maximum number of nodes of one job. A larger layout is refused at plan time."""
     gpu_request: Annotated[Literal["gres", "gpus-per-node", "none"], _Lower] = "gres"
+    """The sbatch option that requests GPUs: --gres, --gpus-per-node, or none."""
     gpu_type: Line | None = None
-    """Slurm's name for the GPUs, as in --gres=gpu:mi355x:8."""
+    """Slurm's name for the GPUs, such as mi355x in --gres=gpu:mi355x:8."""
     cpus_per_gpu: Count = 8
+    """The number of CPUs that a job requests for each GPU."""
     memory_gb_per_gpu: Count | None = None
+    """The host memory, in GB, that a job requests for each GPU. By default Slurm decides."""
     exclusive: bool = False
+    """Request whole nodes. Otherwise a job requests, on each node, the GPUs that its fullest node needs."""
     segment: bool = False
-    """Keep each job's nodes in one NVLink domain, with --segment."""
+    """Keep each job's nodes in one NVLink domain, by passing --segment to sbatch."""
     options: Args = EMPTY
-    """More sbatch options."""
+    """Extra sbatch options, such as `{qos: high}`."""
     prefetch_on: Annotated[Literal["job", "login", "none"], _Lower] = "job"
-    """Where `submit` fetches missing images, weights and tools. With none, the GPU jobs do."""
+    """Where `submit` fetches missing images, weights and tools.
+
+    `job` uses a job without GPUs, and `login` the login node. With `none`, each GPU job fetches what it needs.
+    """
     prefetch_options: Args = EMPTY
-    """sbatch options for the job without GPUs that does so, laid over `options`."""
+    """sbatch options for the prefetch job, such as `{partition: cpu}`. They are merged over `options`."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
+    """The container runtime. With `none`, programs come from PATH and images are ignored."""
     runtime_args: Lines = ()
-    """More arguments for the container runtime."""
+    """Extra arguments for the container runtime."""
     container_root: bool = False
     """Run the workers as root in their containers."""
     sudo: bool = False
     """Run Docker or podman with `sudo -n`."""
-    mounts: Annotated[tuple[Annotated[Line, AfterValidator(_mount)], ...], _List] = ()
+    mounts: Annotated[tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], _List] = ()
+    """Paths to mount into the containers, each as /host/path:/container/path, with :ro if read-only."""
     models: _Aliases = EMPTY
-    """Model names, and their paths on the nodes."""
+    """Model aliases: each maps a model's name in a recipe to its path on the nodes."""
     images: _Aliases = EMPTY
-    """Image names, and the image or file to use for each."""
+    """Image aliases: each maps an image's name in a recipe to the image or image file to use."""
     programs: _Aliases = EMPTY
-    """Where a router, a service's program, aiperf or lm-eval is on the nodes, if not on PATH."""
+    """The paths on the nodes of programs that are not on PATH: a router, a service's program, aiperf or lm-eval."""
     env: Env = EMPTY
+    """Environment variables for every process of a job."""
     secrets: Annotated[tuple[Variable, ...], _List] = ()
-    """Variables that are read from the submitter's environment and written nowhere."""
+    """The names of variables to pass from the submitter's environment to the job. Their values are never stored."""
     setup: Annotated[tuple[Text, ...], _List] = ()
-    """Shell lines that run at the start of the job."""
+    """Shell lines that run at the start of each job, such as `module load rocm`."""
     python: Line | None = None
-    """Python 3.9 or newer on the nodes. By default python3."""
+    """The Python interpreter on the nodes, version 3.9 or newer. The default is python3."""
     interface: Line | None = None
-    """The network interface between nodes. By default that of the default route."""
-    fabric: Annotated[Fabric, BeforeValidator(_fabric), _either(Fabric)] = Fabric()
+    """The network interface between nodes. The default is the interface of the default route."""
+    fabric: Annotated[Fabric, BeforeValidator(_parse_fabric), _text_or_mapping_schema(Fabric)] = Fabric()
+    """The settings of the RDMA network, or `none` to skip its discovery and its check."""
     price_per_gpu_hour: Positive | None = None
-    """In dollars."""
+    """The price of one GPU for one hour, in dollars, for the cost metrics."""
     template: Line | None = None
-    """A file on this machine to use in place of the job script's body."""
-
-    _source: yamlio.Source = PrivateAttr(default_factory=yamlio.Source)
+    """A file on this machine that replaces the body of the job script. It must contain `{{ supervisor }}`."""
 
     @property
     def is_local(self) -> bool:
@@ -182,41 +218,35 @@ class ClusterSpec(Spec):
                 raise FieldError(path, "cannot be an expression: those belong in recipes.")
         return self
 
-    @property
-    def source(self) -> yamlio.Source:
-        """The file and lines that this was read from, if any."""
-        return self._source
-
     @classmethod
     def load(cls: type[C], name: str | Path) -> C:
-        """Read a cluster file: a path, a name under ~/.config/slurm-bench/clusters, or `local`.
+        """Read a cluster file, given its path or its name under ~/.config/slurm-bench/clusters.
+
+        The name `local` needs no file, and means this machine without Slurm. Raises `InputError` if the file is missing
+        or not valid.
 
         Example:
             sb.Cluster.load("mi355x")
         """
         if str(name) == "local":
             return cls(name="local", scheduler="local")
-        known = {path.stem: path for path in sorted(clusters_folder().glob("*.y*ml"))}
+        saved = {path.stem: path for path in sorted(clusters_folder().glob("*.y*ml"))}
         path = Path(name).expanduser()
-        if str(name) in known and not path.is_file():
-            path = known[str(name)]
+        if str(name) in saved and not path.is_file():
+            path = saved[str(name)]
         elif not path.exists():
             raise InputError(
                 f"{name}: no such cluster file, here or in {clusters_folder()}. "
-                f"{suggest(name, [*known, 'local'])} `slurm-bench init` writes one."
+                f"{suggest(name, [*saved, 'local'])} `slurm-bench init` writes one."
             )
         data, source = yamlio.read(path)
         if isinstance(data, dict):
             data = {"name": path.stem, **data}
             if isinstance(data.get("template"), str):
                 data["template"] = str(path.resolve().parent / Path(data["template"]).expanduser())
-        try:
-            cluster = cls.parse(data)
-        except FieldError as error:
-            raise located(error, source) from None
-        cluster._source = source
-        return cluster
+        return cls._from_file(data, source)
 
 
 def clusters_folder() -> Path:
+    """Return the folder in which cluster files are looked up by name."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "slurm-bench" / "clusters"

@@ -1,4 +1,7 @@
-"""The names that a condition may use, and the mistakes that are found before any figure is known."""
+"""Validate the conditions that users write, such as an SLO, and look up the metrics and settings that they name.
+
+The checks here need no measurement. `contract.conditions` evaluates a condition once the metrics are known.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +14,22 @@ from slurm_bench.contract.conditions import Condition
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import KINDS, METRICS, RISE_WITH_LOAD, Metric
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.parsing.expressions import inside
+from slurm_bench.spec.parsing.expressions import strip_braces
 from slurm_bench.spec.parsing.pasted import flag_name
 from slurm_bench.spec.values import json_value
 
 NUMBERS = ("concurrency", "rate", "isl", "osl", "gpus")
+"""The numeric properties of a point that a condition may name, besides metrics and dotted paths."""
 LABELS = (
     *("id", "label", "variant", "state", "model", "hardware", "engine", "image", "client"),
     *("run", "cluster", "started", "simulated", "probe", "accuracy", "window", "overloaded"),
 )
+"""The descriptive properties of a point that a condition may name. An SLO may not use them."""
 _EXAMPLE = "such as ttft_p90_ms <= 2000"
 
 
 def is_path(name: str) -> bool:
+    """Return whether a name in a condition is a dotted path to a setting, such as `deployment.workers.tp`."""
     return name.startswith(("deployment.", "load."))
 
 
@@ -39,12 +45,12 @@ def _check_name(name: str) -> None:
     raise ValueError(f'names "{name}", which is no metric or setting. {suggest(name, [*METRICS, *NUMBERS, *LABELS])}')
 
 
-def _asks(node: ast.expr) -> bool:
-    """Whether it is true or false, and not a number."""
+def _is_boolean(node: ast.expr) -> bool:
+    """Return whether an expression evaluates to true or false, and not to a number."""
     if isinstance(node, ast.BoolOp):
-        return all(map(_asks, node.values))
+        return all(map(_is_boolean, node.values))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-        return _asks(node.operand)
+        return _is_boolean(node.operand)
     return isinstance(node, ast.Compare) or getattr(node, "id", None) in ("simulated", "probe", "overloaded")
 
 
@@ -57,15 +63,18 @@ def _syntax_hint(text: str) -> str:
 
 
 def read(text: str) -> Condition:
-    """Raises `ValueError`, with the rest of a sentence that begins with where the text stood."""
-    plain = inside(text).replace("≤", "<=").replace("≥", ">=")
+    """Parse and validate a condition.
+
+    Raises `ValueError` with a message that lacks its subject. The caller puts the field or flag in front.
+    """
+    normalized = strip_braces(text).replace("≤", "<=").replace("≥", ">=")
     try:
-        condition = Condition(plain)
+        condition = Condition(normalized)
     except ValueError as error:
         raise ValueError(f'cannot be "{text[:80]}": {error}. {_syntax_hint(text)}') from None
     for name in condition.names:
         _check_name(name)
-    if not _asks(condition.tree):
+    if not _is_boolean(condition.tree):
         raise ValueError(f'is "{text[:80]}", which compares nothing. Write a condition, {_EXAMPLE}.')
     try:
         condition.holds({name: 1.0 for name in condition.names if name in METRICS or name in NUMBERS})
@@ -74,8 +83,8 @@ def read(text: str) -> Condition:
     return condition
 
 
-def _asks_for_more_load(clause: Condition) -> bool:
-    """Whether it is met more easily when every throughput grows."""
+def _favors_more_load(clause: Condition) -> bool:
+    """Return whether a clause becomes easier to meet when the load and every throughput double."""
     rising = [name for name in clause.names if name in RISE_WITH_LOAD or name in ("concurrency", "rate")]
     before = dict.fromkeys(clause.names, 1.0)
     after = {**before, **dict.fromkeys(rising, 2.0)}
@@ -83,27 +92,30 @@ def _asks_for_more_load(clause: Condition) -> bool:
 
 
 def monotone_clauses(condition: Condition) -> str:
-    """The clauses that bound the load from above, or nothing if there is none."""
-    kept = [clause for clause in condition.clauses if not _asks_for_more_load(clause)]
+    """Return the clauses that bound the load from above, as one condition, or "" if none of them names a metric."""
+    kept = [clause for clause in condition.clauses if not _favors_more_load(clause)]
     if not any(name in METRICS for clause in kept for name in clause.names):
         return ""
     return condition.text if len(kept) == len(condition.clauses) else " and ".join(f"({c.text})" for c in kept)
 
 
 def thresholds(condition: Condition) -> dict[str, float]:
-    """The figures that it compares with a number, and those numbers."""
-    found = {}
+    """Return each metric that a condition compares with a constant, and that constant."""
+    by_metric = {}
     for node in ast.walk(condition.tree):
         sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
-        figures = [side.id for side in sides if isinstance(side, ast.Name) and side.id in METRICS]
+        metrics = [side.id for side in sides if isinstance(side, ast.Name) and side.id in METRICS]
         numbers = [side for side in sides if not any(expressions.names_in(side))]
-        if figures and numbers:
-            found[figures[0]] = expressions.value_of(numbers[-1], {})
-    return found
+        if metrics and numbers:
+            by_metric[metrics[0]] = expressions.value_of(numbers[-1], {})
+    return by_metric
 
 
 def setting(path: str, deployment: Spec, load: Spec) -> Any:
-    """The value at a dotted path, with defaults. In `args`, an underscore stands for a hyphen."""
+    """Return the value at a dotted path, which may be a default, or None if there is no such setting.
+
+    In `args`, an underscore in the path also matches a hyphen. A path to a whole spec gives the spec's `kind`.
+    """
     root, *steps = path.split(".")
     value: Any = deployment if root == "deployment" else load
     for step in steps:
@@ -117,9 +129,9 @@ def setting(path: str, deployment: Spec, load: Spec) -> Any:
 
 
 def refuse_ambiguous(name: str) -> None:
-    if re.search(r"tok|throughput|tps|tput", name, re.IGNORECASE) and not re.search(
-        "|".join(KINDS) + r"|inter|\.", name, re.IGNORECASE
-    ):
+    """Raise `InputError` if a name is a throughput that does not say whether input, output or all tokens count."""
+    counts_tokens = re.search(r"tok|throughput|tps|tput", name, re.IGNORECASE)
+    if counts_tokens and not re.search("|".join(KINDS) + r"|inter|\.", name, re.IGNORECASE):
         kinds = ", ".join(f"{kind}_tokens_per_s" for kind in KINDS)
         raise InputError(
             f'"{name}" is ambiguous: it does not say which tokens count. Choose {kinds}, or one of them _per_gpu.'

@@ -1,4 +1,4 @@
-"""A deployment: a model, an engine, and the workers that serve it."""
+"""Define a deployment: a model, an engine, and the workers that serve the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Engine, Mounts, Setup
 from slurm_bench.spec.routers import Router
 from slurm_bench.spec.services import Services
-from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, known
+from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, require_number
 
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
 
@@ -26,64 +26,71 @@ class Workers(Spec):
     """
 
     count: Count = 1
+    """The number of workers."""
     tp: Count = 1
+    """The tensor-parallel size of one worker, or of one DP rank if `dp` is above 1."""
     dp: Count = 1
-    """Data-parallel attention inside one worker."""
+    """The number of data-parallel attention ranks inside one worker."""
     pp: Count = 1
+    """The pipeline-parallel size."""
     ep: Count = 1
-    """The expert-parallel width."""
+    """The expert-parallel size. "DEP8" is `dp: 8, ep: 8` in every engine."""
     moe: MoE | None = None
+    """The MoE backend: mori, megamoe or deepep. It needs `ep` above 1."""
     image: Line | None = None
-    """Replaces the engine's image for this role."""
+    """The container image of this role, which replaces the engine's `image`."""
     args: Args = EMPTY
-    """Laid over the engine's args."""
+    """Engine flags for this role, which are merged over the engine's `args`."""
     env: Env = EMPTY
+    """Environment variables for this role, which are merged over the engine's `env`."""
     mounts: Mounts = ()
-    """Beside the engine's."""
+    """Mounts for this role, which are added to the engine's `mounts`."""
     setup: Setup = ()
-    """After the engine's."""
+    """Shell lines for this role, which run after the engine's `setup`."""
     wrapper: Command | None = None
-    """Replaces the engine's."""
+    """The command that starts this role's workers, which replaces the engine's `wrapper`."""
 
     @property
     def gpus(self) -> int:
-        """The GPUs of one worker."""
-        return known("tp", self.tp) * known("dp", self.dp) * known("pp", self.pp)
+        """The number of GPUs of one worker."""
+        return require_number("tp", self.tp) * require_number("dp", self.dp) * require_number("pp", self.pp)
 
 
 class DeploymentBase(Spec):
     model: Line
     """A Hugging Face name, a path on the nodes, or an alias from the cluster's `models`."""
     hardware: HardwareName | None = None
-    """The GPU type, such as mi355x, or cpu. By default the cluster's."""
+    """The GPU type, such as mi355x, or cpu. The default is the cluster's `hardware`."""
     precision: Line | None = None
-    """A label for exports, such as fp8. It changes nothing that runs."""
+    """The model's precision, such as fp8. It is only a label for exports, and changes nothing that runs."""
     model_prefix: Line | None = None
-    """Another such label: InferenceX's short name for the model, such as dsr1."""
+    """InferenceX's short name for the model, such as dsr1. It is only a label for exports."""
     engine: Engine
+    """The inference engine, with the image and flags that all workers share. `vllm` is short for `{kind: vllm}`."""
     router: Router | None = None
-    """By default the engine's own router, wherever there is more than one worker."""
+    """The router in front of the workers. If there are several workers, the default is the engine's usual router."""
     services: Services = EMPTY
-    """Side processes, by name."""
+    """Side processes that the workers need, such as a KV store, by name."""
 
 
 class Aggregated(DeploymentBase):
-    """Workers that each do both prefill and decode.
+    """A deployment in which every worker does both prefill and decode.
 
     Example:
         sb.Aggregated(model="Qwen/Qwen3-8B", hardware="h100", engine=sb.VLLM(), workers=sb.Workers(tp=2))
     """
 
     workers: Workers = Workers()
+    """The number of workers and their parallelism."""
 
     @property
     def roles(self) -> dict[str, Workers]:
-        """The workers, by the name of their field."""
+        """The workers of each role, keyed by the name of the role's field."""
         return {"workers": self.workers}
 
 
 class Disaggregated(DeploymentBase):
-    """Prefill workers and decode workers, behind a router.
+    """A deployment with separate prefill workers and decode workers, behind a router.
 
     Example:
         sb.Disaggregated(model="deepseek-ai/DeepSeek-R1", hardware="mi355x", engine=sb.SGLang(),
@@ -91,39 +98,46 @@ class Disaggregated(DeploymentBase):
     """
 
     prefill: Workers = Workers()
+    """The workers that process the prompts."""
     decode: Workers = Workers()
+    """The workers that generate the output tokens."""
     transfer: Transfer | None = None
-    """By default MoRI on AMD and NIXL on NVIDIA; for ATOM, Mooncake."""
+    """The KV transfer backend. The default is MoRI on AMD, NIXL on NVIDIA, and Mooncake for ATOM."""
 
     @property
     def roles(self) -> dict[str, Workers]:
-        """The workers, by the name of their field."""
+        """The workers of each role, keyed by the name of the role's field."""
         return {"prefill": self.prefill, "decode": self.decode}
 
-    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
-        """The roles are always written, since they are what makes the deployment disaggregated."""
-        return super()._written([*names, "prefill", "decode"], convert)
+    def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """Always include both roles, because their presence is what marks the data as disaggregated."""
+        return super()._dump_fields([*names, "prefill", "decode"], convert)
 
 
 def parse_deployment(data: Any, at: FieldPath = ()) -> Aggregated | Disaggregated:
+    """Build an aggregated or a disaggregated deployment, depending on the fields that `data` has.
+
+    Raises `FieldError`, whose path starts with `at`, for a wrong value.
+    """
     if isinstance(data, Aggregated | Disaggregated):
         return data
     if not isinstance(data, Mapping):
         return Aggregated.parse(data, at)
     fields = [*Disaggregated.model_fields, "workers"]
     for key in data:
+        if key in Workers.model_fields and key not in fields:
+            raise UnknownField((*at, key), "is not a field. It belongs under workers, prefill or decode.")
         if key not in fields:
-            hint = (
-                "It belongs under workers, prefill or decode." if key in Workers.model_fields else suggest(key, fields)
-            )
-            raise UnknownField((*at, key), f"is not a field. {hint}")
-    split = [key for key in ("prefill", "decode", "transfer") if key in data]
-    if split and "workers" in data:
-        raise FieldError((*at, split[0]), "cannot stand beside workers. Give workers, or prefill and decode.")
-    for role in ("prefill", "decode") if split else ():
+            raise UnknownField((*at, key), f"is not a field. {suggest(key, fields)}")
+    disaggregating = next((key for key in ("prefill", "decode", "transfer") if key in data), None)
+    if not disaggregating:
+        return Aggregated.parse(data, at)
+    if "workers" in data:
+        raise FieldError((*at, disaggregating), "cannot stand beside workers. Give workers, or prefill and decode.")
+    for role in ("prefill", "decode"):
         if role not in data:
-            raise FieldError((*at, role), f"is missing: a deployment with {split[0]} needs prefill and decode.")
-    return Disaggregated.parse(data, at) if split else Aggregated.parse(data, at)
+            raise FieldError((*at, role), f"is missing: a deployment with {disaggregating} needs prefill and decode.")
+    return Disaggregated.parse(data, at)
 
 
 Deployment = Annotated[Aggregated | Disaggregated, BeforeValidator(lambda data: parse_deployment(data))]

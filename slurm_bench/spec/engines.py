@@ -1,4 +1,4 @@
-"""The programs that serve a model."""
+"""Define the inference engines, and the fields that they share with routers and external clients."""
 
 from __future__ import annotations
 
@@ -7,72 +7,75 @@ import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from slurm_bench.errors import FieldError
-from slurm_bench.spec.base import Spec, by_kind, one_in
-from slurm_bench.spec.values import EMPTY, Args, Env, Json, Line, Text, listed
+from slurm_bench.spec.base import Spec, by_kind, one_of_kinds
+from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Text, listed
 
 
-def _words(command: Any) -> Any:
+def _split_command(command: Any) -> Any:
     try:
         return shlex.split(command) if isinstance(command, str) else command
     except ValueError as error:
         raise ValueError(f"cannot be split into arguments: {error}. Close the quote, or write a list.") from None
 
 
-def _version(version: str) -> str:
+def _parse_version(version: str) -> str:
     if not re.fullmatch(r"v?\d+(\.\d+)*[\w.+]*", version):
         raise ValueError(f'must be a version such as 0.1.15, not "{version}".')
     return version.removeprefix("v")
 
 
-def _mount(mount: str) -> str:
+def _parse_mount(mount: str) -> str:
     if not re.fullmatch(r"~?/[^:,]*(:~?/[^:,]*(:r[ow])?)?", mount):
         form = "/path/on/the/nodes:/path/in/the/container, or begin with ~/, with :ro if read-only and no commas"
         raise ValueError(f'must be {form}, not "{mount}".')
     return mount if ":" in mount else f"{mount}:{mount}"
 
 
-def _file_names(files: Mapping[str, Any]) -> Mapping[str, Any]:
+def _check_file_names(files: Mapping[str, Any]) -> Mapping[str, Any]:
     for name in files:
         if not re.fullmatch(r"(\w[\w.+-]{0,99}/)*\w[\w.+-]{0,99}", name):
-            raise FieldError(
-                (name,), "is not a name such as store.json: use letters, digits, and . _ - / between them."
-            )
+            problem = "is not a name such as store.json: use letters, digits, and . _ - / between them."
+            raise FieldError((name,), problem)
         if any(other.startswith(f"{name}/") for other in files):
             raise FieldError((name,), "is both a file and a folder. Rename one.")
     return files
 
 
-Files = Annotated[Json, AfterValidator(_file_names)]
-Command = Annotated[
-    tuple[Text, ...], Field(min_length=1), BeforeValidator(_words), WithJsonSchema({"type": ["array", "string"]})
-]
-Version = Annotated[Text, AfterValidator(_version)]
-_OneOrMore = WithJsonSchema({"type": ["array", "string"]})
-Mounts = Annotated[tuple[Annotated[Line, AfterValidator(_mount)], ...], BeforeValidator(listed), _OneOrMore]
-Setup = Annotated[tuple[Text, ...], BeforeValidator(listed), _OneOrMore]
+Files = Annotated[Json, AfterValidator(_check_file_names)]
+Command = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_split_command), LIST_OR_TEXT]
+Version = Annotated[Text, AfterValidator(_parse_version)]
+Mounts = Annotated[tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], BeforeValidator(listed), LIST_OR_TEXT]
+Setup = Annotated[tuple[Text, ...], BeforeValidator(listed), LIST_OR_TEXT]
 
 
 class Program(Spec):
+    """The fields that engines, routers and external clients have in common."""
+
     kind: str
     image: Line | None = None
-    """Container image, or an alias from the cluster's `images`."""
+    """The container image, or an alias from the cluster's `images`."""
     args: Args = EMPTY
-    """Flags: true is a bare flag, null leaves it out, false turns it off, a list is several values, a mapping JSON."""
+    """Command-line flags, as a mapping or as text pasted from a command line.
+
+    In a mapping, true gives a bare flag, null omits the flag, and false turns it off. A list gives several values, and
+    a nested mapping is passed as JSON.
+    """
     env: Env = EMPTY
+    """Environment variables for the program. No shell expands their values."""
 
 
 class EngineBase(Program):
     mounts: Mounts = ()
-    """Folders or files of the cluster, such as a patched checkout, and where the container has each."""
+    """Folders or files to mount, such as a patched checkout, each as /path/on/the/nodes:/path/in/the/container."""
     setup: Setup = ()
-    """Shell lines that run in the container, before the engine."""
+    """Shell lines that run in the container before the engine starts. Variables that they export reach the engine."""
     wrapper: Command | None = None
-    """A command to start the engine with, such as numactl."""
+    """A command that is put in front of the engine's command, such as `numactl -m 0,1`."""
     files: Files = EMPTY
-    """Texts by name, written into the folder `{files}` of each worker. A mapping is written as JSON."""
+    """File contents by file name, written into each worker's `{files}` folder. A mapping is written as JSON."""
 
 
 class VLLM(EngineBase):
@@ -94,11 +97,14 @@ class SGLang(EngineBase):
 
     kind: Literal["sglang"] = "sglang"
     version: Version | None = None
-    """The release that runs, where the image's tag does not say. SGLang 1.0 changed the flags of DP attention."""
+    """The SGLang release in the image, if the image's tag does not show it.
+
+    The release matters because SGLang 1.0 changed the flags for DP attention.
+    """
 
 
 class TRTLLM(EngineBase):
-    """TensorRT-LLM, started as `trtllm-serve`. `args` holds its YAML options and its flags alike.
+    """TensorRT-LLM, started as `trtllm-serve`. `args` holds both its YAML options and its command-line flags.
 
     Example:
         sb.TRTLLM(image="tensorrt-llm.sqsh", args={"max_seq_len": 9216, "kv_cache_config": {"dtype": "fp8"}})
@@ -118,7 +124,7 @@ class ATOM(EngineBase):
 
 
 class CustomEngine(EngineBase):
-    """Any OpenAI-compatible server. No shell runs the command; `{model}`, `{host}` and `{port}` are filled in.
+    """Any OpenAI-compatible server, started by a command of your own.
 
     Example:
         sb.CustomEngine(command="transformers serve {model} --host {host} --port {port}")
@@ -126,10 +132,11 @@ class CustomEngine(EngineBase):
 
     kind: Literal["custom"] = "custom"
     command: Command
+    """The command that starts the server. `{model}`, `{host}` and `{port}` are filled in, and no shell is used."""
     health: Line | None = None
-    """A path that answers 200 once the server is up. By default /health, or /v1/models where that is missing."""
+    """A URL path that returns 200 once the server is up. The default is /health, or /v1/models if that is missing."""
 
 
 ENGINE_MODELS = by_kind(VLLM, SGLang, TRTLLM, ATOM, CustomEngine)
-"""`stack.engines.add` adds to it."""
-Engine = Annotated[VLLM | SGLang | TRTLLM | ATOM | CustomEngine, one_in(ENGINE_MODELS)]
+"""The model of each engine that a recipe can name, by kind. `stack.engines.add` registers more."""
+Engine = Annotated[VLLM | SGLang | TRTLLM | ATOM | CustomEngine, one_of_kinds(ENGINE_MODELS)]

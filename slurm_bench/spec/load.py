@@ -1,4 +1,4 @@
-"""The load on a deployment, the client that sends it, and the accuracy that it must keep."""
+"""Define the load on a deployment, the clients that can send it, and the accuracy check."""
 
 from __future__ import annotations
 
@@ -23,34 +23,31 @@ from slurm_bench.spec.values import (
     Seconds,
     Share,
     Whole,
-    known,
     listed,
+    require_number,
 )
 
 FILE_SETTINGS = ("load.prompts", "load.trace")
-"""They name a file on this machine."""
-_LEAST_STREAMS, _MOST_STREAMS, _SECONDS_IN_FLIGHT = 1024, 65_536, 32
+"""The settings whose value is the name of a file on this machine."""
+_MIN_DEFAULT_CAP, _MAX_DEFAULT_CAP, _SECONDS_IN_FLIGHT = 1024, 65_536, 32
+"""An open-loop load's default concurrency cap lies between these bounds, and holds this many seconds of arrivals."""
 
 
 def streams_for_rate(rate: float | None) -> int:
-    """The default cap on requests in flight, for a load that is sent by the clock. A trace has no `rate`."""
-    wanted: int = 2 ** math.ceil(math.log2(max(_LEAST_STREAMS, _SECONDS_IN_FLIGHT * (rate or 0))))
-    return min(wanted, _MOST_STREAMS)
+    """Return the default cap on requests in flight for an open-loop load. For a trace, `rate` is None."""
+    cap: int = 2 ** math.ceil(math.log2(max(_MIN_DEFAULT_CAP, _SECONDS_IN_FLIGHT * (rate or 0))))
+    return min(cap, _MAX_DEFAULT_CAP)
 
 
 def default_window(load: Mapping[str, Any]) -> str:
-    """The window of a load, as a recipe holds it, that names none."""
+    """Return the measurement window of a load that does not set one. The load is plain data, as in a recipe."""
     client = load.get("client") or "builtin"
     kind = client.get("kind") if isinstance(client, Mapping) else client
     return "steady" if str(kind).lower() == "builtin" and not load.get("trace") else "whole"
 
 
-def with_window(load: Any) -> Any:
-    return {"window": default_window(load), **load} if isinstance(load, dict) else load
-
-
 class BuiltinClient(Spec):
-    """slurm-bench's own client, the default. It needs nothing installed.
+    """The client that is built into slurm-bench. It is the default, and needs nothing installed.
 
     Example:
         sb.Load(isl=1024, osl=128, concurrency=4096, client=sb.BuiltinClient(processes=8))
@@ -58,7 +55,7 @@ class BuiltinClient(Spec):
 
     kind: Literal["builtin"] = "builtin"
     processes: Count | None = None
-    """By default one for every 256 streams, up to half the cores."""
+    """The number of client processes. The default is one for every 256 concurrent requests, up to half the cores."""
 
 
 class AIPerf(Program):
@@ -70,9 +67,11 @@ class AIPerf(Program):
 
     kind: Literal["aiperf"] = "aiperf"
     version: Version | None = None
+    """The aiperf release to run."""
     scenario: Literal["synthetic", "agentx"] = "synthetic"
+    """`synthetic` sends generated prompts, and `agentx` replays the AgentX traces."""
     tokenizer: Line | None = None
-    """By default the model's."""
+    """The tokenizer that aiperf uses. The default is the model's tokenizer."""
 
 
 class VLLMBench(Program):
@@ -104,7 +103,7 @@ class SGLangBench(Program):
 
     kind: Literal["sglang-bench"] = "sglang-bench"
     module: Line | None = None
-    """By default the one that the image's release has."""
+    """The Python module to run. The default is the benchmark module of the SGLang release in the image."""
 
 
 class CustomClient(Program):
@@ -116,6 +115,7 @@ class CustomClient(Program):
 
     kind: Literal["custom"] = "custom"
     command: Command
+    """The client's command. Template variables such as `{url}`, `{concurrency}` and `{out}` are filled in."""
 
 
 Client = Annotated[
@@ -125,126 +125,149 @@ Client = Annotated[
 
 
 class Goodput(Spec):
-    """The limits that a request must meet to count towards goodput.
+    """The SLOs that a request must meet to count towards goodput.
 
     Example:
         sb.Goodput(ttft_ms=200, tpot_ms=25)
     """
 
     ttft_ms: Positive | None = None
+    """The maximum time to first token, in milliseconds."""
     tpot_ms: Positive | None = None
+    """The maximum time per output token, in milliseconds."""
     e2e_ms: Positive | None = None
+    """The maximum end-to-end latency, in milliseconds."""
 
 
 class Tolerance(Spec):
-    """How far a point may be from what was asked, as fractions, before it is invalid.
+    """How far a measurement may deviate from the requested load before its point is invalid. All are fractions.
 
     Example:
         sb.Tolerance(output_tokens=0.5)  # for a server that cannot ignore the end of text
     """
 
     input_tokens: Fraction = 0.02
+    """How far the input length that the server reports may deviate from the requested length."""
     output_tokens: Fraction = 0.02
+    """How far the output length that the server reports may deviate from the requested length."""
     failed_requests: Fraction = 0.0
+    """The fraction of the requests that may fail."""
     decode_prefill: Fraction = 0.05
-    """The share of the prompts' tokens that decode workers may compute themselves."""
+    """The fraction of the prompt tokens that decode workers may compute themselves, and not receive from prefill."""
 
 
 class LoadFields(Spec):
-    """What a recipe's load and a point's have in common."""
+    """The fields that a recipe's `Load` and a single point's `PointLoad` have in common."""
 
     isl: Count | None = None
-    """Input tokens per request, as the server counts them."""
+    """The input sequence length: tokens per prompt, as the server counts them."""
     osl: Count | None = None
-    """Output tokens per request."""
+    """The output sequence length: tokens per response."""
     concurrency: Any
     window: Literal["steady", "whole"] | None = None
-    """`steady` measures only while the load is fully on. `whole` starts all streams at once, and counts the drain.
+    """Which requests are measured.
 
-    The default is `steady` with the built-in client, and `whole` with any other client and for a trace.
+    `steady` measures only while the full load is on the servers. `whole` starts all streams at once, and includes the
+    drain at the end. The default is `steady` with the built-in client, and `whole` with any other client and for a
+    trace.
     """
     requests: Count | None = None
-    """The measured requests. By default 10 × concurrency; at a rate, enough for a steady state."""
+    """The number of requests to measure. The default is 10 × concurrency, or at a rate enough for a steady state."""
     warmup: Whole | None = None
-    """Requests that are sent first and are not measured. By default one per stream."""
+    """The number of requests that are sent first and are not measured. The default is the concurrency."""
     duration: Seconds | None = None
-    """Send nothing new after this long."""
+    """Start no new measured request or session after this time."""
     precision: Share | None = None
-    """End once throughput and TPOT are known this well. `requests` or `duration` is then the most."""
+    """Stop once the 95% confidence intervals of throughput and TPOT are this narrow, such as 2%.
+
+    `requests` or `duration` is then an upper bound.
+    """
     rate: Positive | None = None
-    """Requests per second. Latency then counts from the scheduled send."""
+    """Send this many requests per second, as an open loop. Latency then counts from the scheduled send time."""
     arrival: Literal["poisson", "constant"] = "poisson"
+    """With a `rate`: whether the gaps between requests are random (`poisson`) or equal (`constant`)."""
     burstiness: Positive = 1.0
-    """The shape of the gamma distribution of the gaps between requests. 1 is Poisson, and less is burstier."""
+    """With a `rate`: the shape of the gamma distribution of the gaps. 1 is Poisson, and less is burstier."""
     content: Literal["random", "tasks"] = "random"
-    """What synthetic prompts hold. `tasks` end in a real request, so that speculative decoding drafts real text."""
+    """What synthetic prompts contain.
+
+    With `tasks`, each prompt ends in a real request, so that speculative decoding drafts real text.
+    """
     range_ratio: Fraction = 1.0
-    """Lengths are drawn evenly between this fraction of isl and osl, and the whole."""
+    """Vary the lengths uniformly between this fraction of `isl` and `osl` and their full values."""
     shared_prefix: Whole = 0
-    """How many of the input tokens all requests have in common."""
+    """The number of leading input tokens that all requests have in common."""
     turns: Count = 1
-    """Requests per session. Each turn resends the conversation and adds isl tokens."""
+    """The number of requests per session. Each turn resends the conversation and adds `isl` tokens."""
     session_header: Line = "X-Session-ID"
+    """The HTTP header that carries a session's id."""
     prompts: Line | None = None
-    """A file on this machine, in place of synthetic prompts: ShareGPT, JSON Lines or a JSON array."""
+    """A file of prompts on this machine, to send instead of synthetic ones: ShareGPT, JSON Lines or a JSON array."""
     prompts_sha256: Line | None = None
-    """Filled in by the planner, so that a point is tied to the file's content."""
+    """The hash of the `prompts` file. The planner fills it in, to tie a point to the file's content."""
     trace: Line | None = None
-    """A Mooncake or BurstGPT trace on this machine, which is replayed by its own times and lengths."""
+    """A Mooncake, Bailian or BurstGPT trace on this machine, to replay with its recorded times and lengths."""
     trace_sha256: Line | None = None
+    """The hash of the `trace` file. The planner fills it in, to tie a point to the file's content."""
     time_unit: Literal["s", "ms"] | None = None
-    """The unit of the trace's timestamps. By default that of its format."""
+    """The unit of the trace's timestamps. The default depends on the trace's format."""
     speed: Positive = 1.0
-    """At 2, the trace's gaps are half as long."""
+    """How fast to replay the trace. At 2, the gaps between its requests are half as long."""
     block_size: Count = 512
-    """The tokens that each of the trace's hashes stands for."""
+    """The number of tokens that each of the trace's `hash_ids` represents."""
     api: Literal["completions", "chat"] = "completions"
+    """The OpenAI-compatible API to call."""
     ignore_eos: bool = True
+    """Ask the server to ignore the end-of-sequence token, so that every response has `osl` tokens."""
     extra_body: Json = EMPTY
-    """Added to every request."""
+    """Fields to add to the JSON body of every request."""
     seed: Whole = 0
+    """The random seed of the prompts. Equal loads get equal prompts on every deployment."""
     salt: Line | None = None
-    """Filled in by a search, so that its answer is sent the same prompts again."""
+    """Filled in by a search, so that a rerun of its answer is sent the same prompts."""
     repeats: Count = 1
-    """Measure the point this many times on the same running servers."""
+    """Measure each point this many times on the same running servers."""
     starts: Count = 1
-    """Measure the point on this many server starts, which shows how far one start differs from the next."""
+    """Measure each point on this many separate server starts, to show the variation between starts."""
     start: Count | None = None
-    """Filled in by the planner: which of those starts a point is."""
+    """Filled in by the planner: which of the `starts` this point measures, counting from 1."""
     goodput: Goodput | None = None
+    """The SLOs that a request must meet to count towards goodput."""
     tolerance: Tolerance = Tolerance()
+    """How far the measurement may deviate from this load before the point is invalid."""
     client: Client = BuiltinClient()
+    """The program that sends the load. `aiperf` is short for `{kind: aiperf}`."""
 
     @property
-    def _streams(self) -> int:
+    def _first_concurrency(self) -> int:
         raise NotImplementedError
 
     @property
     def data_set_sha256(self) -> str | None:
-        """Of its prompts, or its trace."""
+        """The hash of the load's prompts file or trace file, if it has one."""
         return self.prompts_sha256 or self.trace_sha256
 
     @property
     def request_limit(self) -> int | None:
-        """The number of measured requests of a point, or None where that is known only once it runs."""
-        known("turns", self.turns)
-        return known("requests", self.requests) or default_requests(self._outline)
+        """The number of measured requests of a point, or None if that is known only once the point runs."""
+        require_number("turns", self.turns)
+        return require_number("requests", self.requests) or default_requests(self._sizing_fields)
 
     @property
     def warmup_requests(self) -> int:
-        """The least number of warm-up requests of a point."""
-        return default_warmup(self._outline) if self.warmup is None else known("warmup", self.warmup)
+        """The minimum number of warm-up requests of a point."""
+        return default_warmup(self._sizing_fields) if self.warmup is None else require_number("warmup", self.warmup)
 
     @property
-    def _outline(self) -> dict[str, Any]:
-        """The fields that decide the default length, as a manifest holds them."""
+    def _sizing_fields(self) -> dict[str, Any]:
+        """The fields that determine the default numbers of requests, in the form that a manifest stores."""
         window = self.window or default_window({"client": self.client.kind, "trace": self.trace})
-        given = {name: getattr(self, name) for name in ("duration", "rate", "trace", "turns")}
-        return {"concurrency": [self._streams], "window": window, **{k: v for k, v in given.items() if v}}
+        given = {name: value for name in ("duration", "rate", "trace", "turns") if (value := getattr(self, name))}
+        return {"concurrency": [self._first_concurrency], "window": window, **given}
 
 
 class Load(LoadFields):
-    """What is sent to the deployment. Each concurrency is one point.
+    """The requests that are sent to the deployment. Each value of `concurrency` is measured as one point.
 
     Example:
         sb.Load(isl=8192, osl=1024, concurrency=[64, 128, 256], requests="${{ 4 * concurrency }}")
@@ -256,37 +279,40 @@ class Load(LoadFields):
         BeforeValidator(listed),
         WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
     ] = (1,)
-    """Requests in flight. With a rate or a trace it is the most that may be, and by default 1,024 or more."""
+    """The number of requests in flight, or a list of such numbers with one point for each.
+
+    With a `rate` or a `trace` it is a cap on the requests in flight, and its default is 1,024 or more.
+    """
 
     @property
-    def _streams(self) -> int:
-        return known("concurrency", self.concurrency[0])
+    def _first_concurrency(self) -> int:
+        return require_number("concurrency", self.concurrency[0])
 
 
-def _only(levels: Any) -> Any:
+def _unwrap_single(levels: Any) -> Any:
     return levels[0] if isinstance(levels, list) and len(levels) == 1 else levels
 
 
 class PointLoad(LoadFields):
-    """The load of one point: one concurrency, and no expression."""
+    """The load of one point. It has a single concurrency, and its expressions have been evaluated."""
 
-    concurrency: Annotated[Count, BeforeValidator(_only)] = 1
+    concurrency: Annotated[Count, BeforeValidator(_unwrap_single)] = 1
     window: Literal["steady", "whole"] = "whole"
-    """A recipe's default has been filled in. A stored load that names no window was measured whole."""
+    """Expanding a recipe always sets the window. A stored load without one was measured with a whole window."""
 
     @property
-    def _streams(self) -> int:
+    def _first_concurrency(self) -> int:
         return self.concurrency
 
-    def _written(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
-        """A recipe holds the concurrency as a list."""
-        data = super()._written(names, convert)
+    def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """Write the concurrency as a list, as a recipe does."""
+        data = super()._dump_fields(names, convert)
         if "concurrency" in data:
             data["concurrency"] = [self.concurrency]
         return data
 
     def as_recipe(self) -> dict[str, Any]:
-        """The shortest load of a recipe that gives this point again."""
+        """Return the shortest `load` section of a recipe that reproduces this point."""
         data = canonical(self)
         data.pop("window", None)
         if self.rate or self.trace:
@@ -295,34 +321,49 @@ class PointLoad(LoadFields):
 
 
 class ServerOverride(Spec):
+    """Engine settings that apply only during the accuracy check."""
+
     args: Args = EMPTY
+    """Engine flags to change for the accuracy check."""
     env: Env = EMPTY
+    """The engine's environment variables to change for the accuracy check."""
 
 
 class Accuracy(Spec):
-    """An lm-eval task that the timed servers must pass.
+    """An accuracy check: an lm-eval task that runs against the servers that are then timed.
 
     Example:
         sb.Accuracy(task="gsm8k_reasoning", min=0.91, max_tokens=16384, override={"args": {"context-length": 20480}})
     """
 
     task: Line
-    """One of lm-eval's, one in `include_path`, or ours: gsm8k_reasoning."""
+    """The name of a task: one of lm-eval's, one in `include_path`, or slurm-bench's gsm8k_reasoning."""
     min: Fraction | None = None
-    """A lower score makes the deployment's points invalid."""
+    """The minimum score. A lower score makes the deployment's points invalid. Without it, the score is only shown."""
     metric: Line | None = None
-    """By default the first that the task reports, such as exact_match,strict-match."""
+    """The metric to score, such as exact_match,strict-match. The default is the first that the task reports."""
     limit: Count | None = None
+    """The maximum number of questions to ask. The default is all of the task's questions."""
     fewshot: Whole | None = None
+    """The number of few-shot examples in each prompt. The default is set by the task."""
     concurrency: Count = 32
+    """The number of requests in flight."""
     max_tokens: Count = 2048
+    """The maximum number of tokens in one response."""
     tries: Count = 1
-    """How often a question is sent before its failure ends the evaluation."""
+    """How many times a question is sent before its failure ends the evaluation."""
     api: Literal["completions", "chat"] = "chat"
+    """The OpenAI-compatible API to call."""
     include_path: Line | None = None
     """A folder on the cluster with tasks of your own."""
     override: ServerOverride | None = None
-    """Server settings for the evaluation alone. It then gets a start of its own, and the score says so."""
+    """Engine settings for the evaluation only.
+
+    The evaluation then gets a separate server start, and the override is shown with the score.
+    """
     image: Line | None = None
+    """The container image in which lm-eval runs."""
     args: Args = EMPTY
+    """Extra flags for lm-eval."""
     env: Env = EMPTY
+    """Environment variables for lm-eval."""

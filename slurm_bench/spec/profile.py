@@ -1,44 +1,43 @@
-"""A profile: a window of a point's load, in which the workers' kernels are recorded."""
+"""Define a profile, which records the workers' kernels during a part of a point's load."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator
 
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.values import Count, Seconds, listed
+from slurm_bench.spec.values import LIST_OR_TEXT, Count, Seconds, listed
 
-_SPELLINGS = {"worker": "workers", "rocprofv3": "rocprof"}
-_Spelled = BeforeValidator(lambda name: _SPELLINGS.get(name, name) if isinstance(name, str) else name)
+_ALIASES = {"worker": "workers", "rocprofv3": "rocprof"}
+_ResolveAlias = BeforeValidator(lambda name: _ALIASES.get(name, name) if isinstance(name, str) else name)
 
 
 class Profile(Spec):
-    """Record the workers' kernels for some steps of steady load. The point is marked, as its figures are slowed.
+    """Record the workers' kernels for a number of engine steps under steady load.
+
+    The profiler slows the servers, so the point is marked as profiled.
 
     Example:
         bench.with_(profile=sb.Profile(kind="torch", roles=["decode"], steps=20))
     """
 
-    kind: Annotated[Literal["torch", "nsys", "rocprof"], _Spelled] = "torch"
+    kind: Annotated[Literal["torch", "nsys", "rocprof"], _ResolveAlias] = "torch"
+    """The profiler: PyTorch's, NVIDIA's Nsight Systems (`nsys`), or AMD's rocprofv3 (`rocprof`)."""
     roles: Annotated[
-        tuple[Annotated[Literal["workers", "prefill", "decode"], _Spelled], ...],
+        tuple[Annotated[Literal["workers", "prefill", "decode"], _ResolveAlias], ...],
         BeforeValidator(listed),
         AfterValidator(lambda roles: tuple(sorted(set(roles), reverse=True))),
-        WithJsonSchema({"type": ["array", "string"]}),
+        LIST_OR_TEXT,
     ] = ()
-    """By default all. The first worker of each is recorded."""
+    """The roles to profile. The default is all roles. Only the first worker of each role is recorded."""
     steps: Count = 20
-    """Of the engine: each is one batch."""
+    """The number of engine steps to record. Each step is one batch."""
     first_step: Count | None = None
-    """For TensorRT-LLM, whose window is set at its launch. By default 100, and for prefill 10."""
+    """For TensorRT-LLM, which needs it at launch: the first step to record. The default is 100, or 10 for prefill."""
     timeout: Seconds = 1800
-    """How long the workers get to write their traces."""
+    """How long the workers may take to write their profiler traces."""
 
 
-def _mapping(given: Any) -> Any:
-    return {"kind": given} if isinstance(given, str) else given
-
-
-ProfileField = Annotated[Profile, BeforeValidator(_mapping)]
-"""`torch` is short for `{kind: torch}`."""
+ProfileField = Annotated[Profile, BeforeValidator(lambda given: {"kind": given} if isinstance(given, str) else given)]
+"""The type of a benchmark's `profile`, where `torch` is short for `{kind: torch}`."""

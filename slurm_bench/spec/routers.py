@@ -1,4 +1,4 @@
-"""The routers that stand in front of several workers."""
+"""Define the routers, which distribute requests among several workers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from slurm_bench.spec.values import Line, Seconds
 
 class RouterBase(Program):
     version: Version | None = None
-    """The release to run. Without it, any recent enough one that is installed will do."""
+    """The router's release. If it is omitted, any installed release that is recent enough is used."""
     policy: Line | None = None
+    """How the router chooses a worker, in the router's own terms, such as random. The default is round robin."""
     request_timeout: Seconds = 14400
+    """How long the router lets one request take. Dynamo does not have this setting."""
 
 
 class SGLangRouter(RouterBase):
@@ -39,7 +41,7 @@ class VLLMRouter(RouterBase):
 
 
 class Dynamo(RouterBase):
-    """NVIDIA Dynamo's front end. The workers are started as Dynamo's, and `policy` is its routing mode.
+    """NVIDIA Dynamo's front end. The engines are started as Dynamo workers, and `policy` sets the routing mode.
 
     Example:
         sb.Dynamo(policy="kv", version="1.6.1")
@@ -47,10 +49,11 @@ class Dynamo(RouterBase):
 
     kind: Literal["dynamo"] = "dynamo"
     request_plane: Literal["tcp", "nats", "http"] = "tcp"
+    """The transport for requests between the front end and the workers."""
     event_plane: Literal["zmq", "nats"] | None = None
-    """By default the release's own."""
+    """The transport for the workers' events. The default depends on the Dynamo release."""
     kv_events: bool | None = None
-    """Whether the workers report what they have cached. By default they do for the policy kv."""
+    """Whether the workers publish what their KV caches hold. By default they do if the `policy` is kv."""
 
     @field_validator("policy")
     @classmethod

@@ -1,4 +1,4 @@
-"""JSON Schemas, so that editors complete and check recipes and cluster files."""
+"""Generate JSON Schemas, with which editors complete and check recipes and cluster files."""
 
 from __future__ import annotations
 
@@ -12,51 +12,53 @@ from slurm_bench.spec.cluster import ClusterSpec
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
-class _Quiet(GenerateJsonSchema):
+class _QuietGenerator(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # An empty `args` needs no default.
 
 
-def _loosen(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:
-    """Allow what the loader allows beyond the models: short forms, and null for nothing."""
+def _allow_short_forms(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:
+    """Return a schema that also allows what the loader allows: `mori` for `{kind: mori}`, and null for a mapping.
+
+    `kinds` holds the schemas of the models that are chosen by their `kind`, keyed by the model's name.
+    """
     if isinstance(node, list):
-        return [_loosen(item, kinds) for item in node]
+        return [_allow_short_forms(item, kinds) for item in node]
     if not isinstance(node, dict):
         return node
-    result = {key: _loosen(value, kinds) for key, value in node.items()}
+    result = {key: _allow_short_forms(value, kinds) for key, value in node.items()}
     options = [kinds.get(option.get("$ref", "").rpartition("/")[2]) for option in result.get("anyOf", ())]
-    if short := [
-        option["properties"]["kind"]["const"]
-        for option in options
-        if option and option.get("required", []) in ([], ["kind"])
-    ]:
-        result["anyOf"].append({"enum": short})
+    need_only_kind = [option for option in options if option and option["required"] == ["kind"]]
+    if need_only_kind:
+        result["anyOf"].append({"enum": [option["properties"]["kind"]["const"] for option in need_only_kind]})
     if result.get("type") == "object" and "properties" not in result:
         result["type"] = ["object", "null"]
     return result
 
 
 def json_schema(what: str | None = None) -> dict[str, Any]:
-    """The schema of a `recipe`, of a `cluster` file, or with None of either."""
+    """Return the schema of a "recipe" or of a "cluster" file. With None, return one that accepts either."""
     if what is None:
         parts = {name: json_schema(name) for name in ("recipe", "cluster")}
         shared = {name: body for part in parts.values() for name, body in part.pop("$defs").items()}
         either = [{key: value for key, value in part.items() if key != "$schema"} for part in parts.values()]
         return {"$schema": _DIALECT, "title": "A slurm-bench recipe or cluster file", "$defs": shared, "anyOf": either}
-    schema = (Benchmark if what == "recipe" else ClusterSpec).model_json_schema(schema_generator=_Quiet)
-    kinds = {
-        name: body for name, body in schema["$defs"].items() if "const" in body.get("properties", {}).get("kind", {})
-    }
+    schema = (Benchmark if what == "recipe" else ClusterSpec).model_json_schema(schema_generator=_QuietGenerator)
+    models = schema["$defs"]
+    kinds = {name: body for name, body in models.items() if "const" in body.get("properties", {}).get("kind", {})}
     for body in kinds.values():
         body["required"] = ["kind", *body.get("required", ())]
     if what == "recipe":
         schema["properties"]["profile"]["anyOf"].append({"$ref": "#/$defs/Profile/properties/kind"})
-    whole = {"$schema": _DIALECT, **_loosen(schema, kinds), "title": f"A slurm-bench {what}"}
-    return _extensible(whole) if what == "recipe" else whole
+    document = {"$schema": _DIALECT, **_allow_short_forms(schema, kinds), "title": f"A slurm-bench {what}"}
+    return _allow_extends(document) if what == "recipe" else document
 
 
-def _extensible(schema: dict[str, Any]) -> dict[str, Any]:
-    """A recipe that extends another may leave out any field, so only its own names are checked."""
+def _allow_extends(schema: dict[str, Any]) -> dict[str, Any]:
+    """Add `extends` to a recipe's schema.
+
+    A recipe that extends another may omit any field, so only its top-level field names are checked.
+    """
     names: dict[str, Any] = {name: {} for name in schema["properties"]}
     extends = {"type": ["string", "array"], "description": "A recipe to lay this one over, or a list of them."}
-    alone = {key: schema.pop(key) for key in ("properties", "required")}
-    return {**schema, "properties": {**names, "extends": extends}, "if": {"required": ["extends"]}, "else": alone}
+    standalone = {key: schema.pop(key) for key in ("properties", "required")}
+    return {**schema, "properties": {**names, "extends": extends}, "if": {"required": ["extends"]}, "else": standalone}

@@ -1,4 +1,4 @@
-"""Side processes that the workers need, such as a KV store."""
+"""Define services: side processes that the workers need, such as a KV store."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from slurm_bench.spec.engines import Command, Mounts, Setup
 from slurm_bench.spec.values import EMPTY, Env, Frozen, Line, Lines
 
 ON_THE_NODE = "none"
-"""As a service's image."""
-_TAKEN = ("worker", "prefill", "decode", "router", "client", "accuracy")
+"""The `image` of a service that runs directly on the node, outside any container."""
+_ROLE_NAMES = ("worker", "prefill", "decode", "router", "client", "accuracy")
 
 
-def _name(name: str) -> str:
-    if name in _TAKEN:
+def _check_name(name: str) -> str:
+    if name in _ROLE_NAMES:
         raise ValueError("is the name of a role. Choose another.")
     if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
         raise ValueError("is not a name for a service: use up to 40 small letters, digits, - and _.")
     return name
 
 
-def _page(page: str) -> str:
-    if not re.fullmatch(r"(/|http://)[!-~]*", page):
-        raise ValueError(f'must be a path such as /health, or http://{{host}}:{{http_port}}/health, not "{page}".')
-    return page
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"(/|http://)[!-~]*", url):
+        raise ValueError(f'must be a path such as /health, or http://{{host}}:{{http_port}}/health, not "{url}".')
+    return url
 
 
-def _pattern(pattern: str) -> str:
+def _check_regex(pattern: str) -> str:
     try:
         re.compile(pattern.encode())
     except re.error as error:
@@ -39,36 +39,44 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
-Page = Annotated[Line, AfterValidator(_page)]
+_Url = Annotated[Line, AfterValidator(_check_url)]
 
 
 class Service(Spec):
-    """A process that is started before the workers, and is watched, logged and ended with them.
+    """A side process that starts before the workers, and is monitored, logged and stopped with them.
 
-    `{host}`, `{port}` and any `{NAME_port}` in it are filled in. Others name them as `{store.host}` and `{store.port}`.
+    In its settings, `{host}`, `{port}` and any `{NAME_port}` are filled in. Other processes refer to a service named
+    `store` as `{store.host}` and `{store.port}`.
 
     Example:
         sb.Service(command="mooncake_master --port {port} --metrics_port {metrics_port}")
     """
 
     command: Command
+    """The command that starts the service. No shell is used."""
     image: Line | None = None
-    """By default the engine's. With `none` it runs on the node itself."""
+    """The container image. The default is the engine's image. With `none`, the service runs directly on the node."""
     env: Env = EMPTY
+    """Environment variables for the service."""
     mounts: Mounts = ()
+    """Folders or files to mount, each as /path/on/the/nodes:/path/in/the/container."""
     setup: Setup = ()
+    """Shell lines that run before the service's command."""
     needs: Lines = ()
-    """Services that must be ready first, beside those that it names."""
+    """Services that must be ready before this one starts, besides those whose host or ports it refers to."""
     per_node: bool = False
-    """One runs on every node, and a worker gets that of its own. Otherwise one runs, on the first node."""
+    """Run a copy on every node, where each worker uses its node's copy. Otherwise one copy runs on the first node."""
     sees_gpus: bool = False
-    """It is shown the GPUs of its node's workers."""
-    health: Page | None = None
-    """A page that answers 200 once it is ready. Without this or `ready_line`, it is ready once `{port}` listens."""
-    ready_line: Annotated[Line, AfterValidator(_pattern)] | None = None
-    """A pattern that its log matches once it is ready."""
-    flush: Page | None = None
-    """A page that empties its cache. It gets a POST before each point."""
+    """Make the GPUs of the workers on the same node visible to the service."""
+    health: _Url | None = None
+    """A URL, or a path at `{port}`, that returns 200 once the service is ready.
+
+    Without `health` or `ready_line`, the service is ready once `{port}` accepts connections.
+    """
+    ready_line: Annotated[Line, AfterValidator(_check_regex)] | None = None
+    """A regular expression that matches the service's log once the service is ready."""
+    flush: _Url | None = None
+    """A URL, or a path at `{port}`, that empties the service's cache. It gets a POST before each point."""
 
 
-Services = Annotated[Mapping[Annotated[str, AfterValidator(_name)], Service], Frozen]
+Services = Annotated[Mapping[Annotated[str, AfterValidator(_check_name)], Service], Frozen]

@@ -1,4 +1,8 @@
-"""The largest benchmark that is planned. Each size is checked by arithmetic, before the work that it would cause."""
+"""Refuse a benchmark that is too large to plan.
+
+Each size is computed by arithmetic before the planning work that it would cause, so the refusal is quick. Every check
+raises `FieldError`.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,16 @@ from slurm_bench.spec.load import BuiltinClient, PointLoad
 from slurm_bench.spec.search import MOST_STREAMS
 
 MAX_SERVER_STARTS = 10_000
-"""Each start is a job, and by default Slurm holds no more jobs than this."""
+"""Each server start is a job, and by default Slurm holds no more jobs than this."""
 MAX_WORKERS = 50_000
-"""Over all server starts. The plan holds the command of each worker on each of its nodes."""
-MAX_OF_A_LOAD = {"concurrency": MOST_STREAMS, "repeats": 1000, "starts": 1000}
+"""The limit on workers over all server starts. A plan holds a command for each worker on each of its nodes."""
+_LOAD_LIMITS = {"concurrency": MOST_STREAMS, "repeats": 1000, "starts": 1000}
 MAX_CLIENT_PROCESSES = 1024
 MAX_SERVICES = 100
-MAX_PROCESSES_OF_A_ROLE = 2048
-MAX_GPUS_OF_A_ROLE = 32_768
-_GPUS_OF_A_NODE = 8
+MAX_PROCESSES_PER_ROLE = 2048
+MAX_GPUS_PER_ROLE = 32_768
+_GPUS_PER_NODE = 8
+"""Towards `MAX_WORKERS`, a large worker counts once for every this many GPUs."""
 
 
 def check_points(points: int) -> None:
@@ -29,6 +34,7 @@ def check_points(points: int) -> None:
 
 
 def check_sweep(sweep: Mapping[str, Sized]) -> None:
+    """Refuse a sweep whose deployment settings alone would need too many server starts."""
     _check_starts(math.prod(len(values) for path, values in sweep.items() if path.startswith("deployment")), "sweep")
 
 
@@ -39,29 +45,33 @@ def _check_starts(starts: int, field: str) -> None:
 
 
 def check_load(load: PointLoad) -> None:
-    given = [(name, getattr(load, name), most) for name, most in MAX_OF_A_LOAD.items()]
+    given = [(name, getattr(load, name), limit) for name, limit in _LOAD_LIMITS.items()]
     if isinstance(load.client, BuiltinClient) and load.client.processes:
         given.append(("client.processes", load.client.processes, MAX_CLIENT_PROCESSES))
-    for name, value, most in given:
-        if value > most:
-            raise FieldError(f"load.{name}", f"is {value:,}; the limit is {most:,}. Give a smaller number.")
+    for name, value, limit in given:
+        if value > limit:
+            raise FieldError(f"load.{name}", f"is {value:,}; the limit is {limit:,}. Give a smaller number.")
 
 
 def check_role(field: FieldPath, processes: int, gpus: int) -> None:
-    for found, most, unit in ((processes, MAX_PROCESSES_OF_A_ROLE, "processes"), (gpus, MAX_GPUS_OF_A_ROLE, "GPUs")):
-        if found > most:
-            raise FieldError(field, f"and the worker's size make {found:,} {unit}; the limit is {most:,}. Use fewer.")
+    """Refuse a role that has too many processes or GPUs in total. `field` is the setting that the error names."""
+    for size, limit, unit in ((processes, MAX_PROCESSES_PER_ROLE, "processes"), (gpus, MAX_GPUS_PER_ROLE, "GPUs")):
+        if size > limit:
+            raise FieldError(field, f"and the worker's size make {size:,} {unit}; the limit is {limit:,}. Use fewer.")
 
 
 class ServerTally:
-    """Counts a benchmark's server starts and their workers as they are found, and refuses the first one too many."""
+    """Counts a benchmark's server starts and workers as they are expanded, and raises once a limit is exceeded."""
 
     def __init__(self) -> None:
         self._starts = 0
         self._workers = 0
 
     def add(self, deployment: Aggregated | Disaggregated, counts: Mapping[str, int], starts: int, field: str) -> None:
-        """`counts` replace the deployment's own counts of workers. `field` is the setting that an error names."""
+        """Count `starts` more server starts of a deployment.
+
+        `counts` overrides the deployment's worker counts, by dotted path. `field` is the setting that an error names.
+        """
         if len(deployment.services) > MAX_SERVICES:
             problem = f"has {len(deployment.services):,} entries; the limit is {MAX_SERVICES}."
             raise FieldError("deployment.services", f"{problem} For a copy on each node, set `per_node`.")
@@ -69,7 +79,7 @@ class ServerTally:
         _check_starts(self._starts, field)
         for role, workers in deployment.roles.items():
             count = counts.get(f"deployment.{role}.count", workers.count)
-            self._workers += starts * count * math.ceil(workers.gpus / _GPUS_OF_A_NODE)
+            self._workers += starts * count * math.ceil(workers.gpus / _GPUS_PER_NODE)
         # One deployment that is too large by itself gets the planner's message, which names its role.
         if self._workers > MAX_WORKERS and self._starts > 1:
             problem = f"brings the benchmark to {self._workers:,} workers or more over all its server starts"

@@ -1,4 +1,4 @@
-"""The kinds of value that fields take, and the forms in which people type them."""
+"""Define the types of the specs' fields. Each type validates a value and accepts the forms in which people write it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pydantic import (
 from slurm_bench.contract import placeholders, secret_references
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.parsing.expressions import is_expression
-from slurm_bench.spec.parsing.pasted import as_args, flag_name, parsed_json
+from slurm_bench.spec.parsing.pasted import flag_name, parse_args, parsed_json
 from slurm_bench.spec.parsing.yamlio import Typed
 
 N = TypeVar("N")
@@ -29,7 +29,7 @@ _EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{\{.*\}\}"}
 
 
 class FrozenDict(dict[str, Any]):
-    """A mapping inside a frozen spec."""
+    """A dict that cannot be changed, for the mappings inside a frozen spec."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a spec cannot be changed in place; use .with_(...) for a changed copy")
@@ -46,8 +46,11 @@ class FrozenDict(dict[str, Any]):
 EMPTY = FrozenDict()
 
 
-def text(value: Any) -> Any:
-    """Numbers, booleans and paths as the text that was typed. Other types are left for pydantic to refuse."""
+def _as_text(value: Any) -> Any:
+    """Return a number, boolean or path as the text that the user typed, and check that a process can be given it.
+
+    Values of other types are returned unchanged, for pydantic to refuse.
+    """
     if isinstance(value, bool):
         return "true" if value else "false"
     if not isinstance(value, str | int | float | os.PathLike):
@@ -55,14 +58,14 @@ def text(value: Any) -> Any:
     result = str(value)
     if re.search("[\0\ud800-\udfff]", result):
         raise ValueError("holds a NUL or a broken character, which no process can be given.")
-    if found := placeholders.PATTERN.search(secret_references.PATTERN.sub("", result)):
-        raise ValueError(f"holds {found[0]}, a form that is reserved for values filled in on the node.")
+    if placeholder := placeholders.PATTERN.search(secret_references.PATTERN.sub("", result)):
+        raise ValueError(f"holds {placeholder[0]}, a form that is reserved for values filled in on the node.")
     if len(result) > 120_000:
         raise ValueError("is longer than the 120,000 characters that one argument may have. Put it in a file.")
     return result
 
 
-def _line(value: str) -> str:
+def _check_line(value: str) -> str:
     if not value.strip():
         raise ValueError("is empty.")
     if re.search(r"[\x00-\x1f\x7f]", value):
@@ -70,55 +73,58 @@ def _line(value: str) -> str:
     return value
 
 
-def _number(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+def _validate_number(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Validate a number with pydantic's `handler`. An expression passes unchecked, and a boolean is refused."""
     if is_expression(value):
         return value
     value = value.value if isinstance(value, Typed) else value
     if isinstance(value, bool):
-        raise ValueError(f"must be a number, not {text(value)}.")
+        raise ValueError(f"must be a number, not {_as_text(value)}.")
     return handler(value)
 
 
-def _seconds(value: Any) -> Any:
+def _parse_seconds(value: Any) -> Any:
+    """Convert a time such as 90s, 1h30m or 1:30:00 to seconds. Numbers and expressions are returned unchanged."""
     if not isinstance(value, str) or isinstance(value, Typed) or is_expression(value):
         return value
-    spelled = value.strip().lower().replace(" ", "")
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", spelled):
+    compact = value.strip().lower().replace(" ", "")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", compact):
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     part = r"(\d+(?:\.\d+)?)(ms|min|[smhd]|$)"
-    if not re.fullmatch(f"(?:{part})+", spelled):
+    if not re.fullmatch(f"(?:{part})+", compact):
         raise ValueError(f'must be seconds, or a time such as 90s, 20m, 2h or 1:30:00, not "{value}".')
     units = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, spelled))
+    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, compact))
 
 
 class TimeLimit(int):
-    """A job's time limit in seconds. It is written with its unit, since Slurm reads a bare number as minutes."""
+    """A job's time limit, in seconds."""
 
     @property
     def text(self) -> str:
-        size, unit = next((size, unit) for size, unit in ((3600, "h"), (60, "m"), (1, "s")) if self % size == 0)
-        return f"{self // size}{unit}"
+        """The limit with a unit, such as 4h. A bare number would be read back as minutes, as in Slurm."""
+        unit_s, unit = next((unit_s, unit) for unit_s, unit in ((3600, "h"), (60, "m"), (1, "s")) if self % unit_s == 0)
+        return f"{self // unit_s}{unit}"
 
 
 def slurm_seconds(text: str) -> int | None:
-    """Read a time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None if it has none of them."""
-    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
-    if not found:
+    """Return the seconds of a time in one of Slurm's forms (M, M:S, H:M:S, D-H, D-H:M, D-H:M:S), or else None."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if not match:
         return None
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def _time_limit(value: Any) -> TimeLimit:
+def _parse_time_limit(value: Any) -> TimeLimit:
     if isinstance(value, TimeLimit):
         return value
-    spelled = str(value).strip()
-    if re.fullmatch(r"\d+\.\d*", spelled):
-        spelled += "m"
+    written = str(value).strip()
+    if re.fullmatch(r"\d+\.\d*", written):
+        written += "m"
     try:
-        seconds = slurm_seconds(spelled) or _seconds(spelled)
+        seconds = slurm_seconds(written) or _parse_seconds(written)
     except ValueError:
         seconds = None
     if not isinstance(seconds, int | float) or seconds <= 0:
@@ -127,6 +133,7 @@ def _time_limit(value: Any) -> TimeLimit:
 
 
 def percent(value: Any) -> Any:
+    """Convert text such as "5%" to a fraction. Any other value is returned unchanged."""
     if not isinstance(value, str) or not value.strip().endswith("%"):
         return value
     if not re.fullmatch(r"\d+\.?\d*|\.\d+", number := value.strip()[:-1].strip()):
@@ -134,14 +141,14 @@ def percent(value: Any) -> Any:
     return float(number) / 100
 
 
-def _share(value: float) -> float:
+def _check_share(value: float) -> float:
     if not 0 < value < 1:
         raise ValueError(f"must be above 0% and below 100%, written as 5% or 0.05, not {value:g}.")
     return value
 
 
 def json_value(value: Any) -> Any:
-    """A value on its way into JSON, where `0.60` is a number."""
+    """Return a value as JSON holds it, so that YAML's `0.60` is a number. Raises `ValueError` if JSON cannot."""
     if isinstance(value, Typed):
         return value.value
     if isinstance(value, Mapping):
@@ -152,87 +159,98 @@ def json_value(value: Any) -> Any:
         raise ValueError("must be a finite number.")
     if value is None or isinstance(value, bool | int | float):
         return value
-    if not isinstance(result := text(value), str):
+    if not isinstance(result := _as_text(value), str):
         raise ValueError(f"must be text, a number, true, false, a list or a mapping, not {type(value).__name__}.")
     return result
 
 
-def _argument(value: Any) -> Any:
+def _flag_value(value: Any) -> Any:
+    """Return the value to store for a flag. A number keeps the user's spelling, and JSON text becomes a mapping."""
     if isinstance(value, Typed) and not isinstance(value.value, bool):
         return str(value)
-    return [_argument(item) for item in value] if isinstance(value, list | tuple) else json_value(parsed_json(value))
+    return [_flag_value(item) for item in value] if isinstance(value, list | tuple) else json_value(parsed_json(value))
 
 
-def _unmarked(given: Any) -> Any:
-    """`replace: true` belongs to the recipe's own sections, and would reach the program as one more setting."""
-    for key, value in given.items() if isinstance(given, Mapping) else ():
+def _refuse_replace_mark(given: Any) -> Any:
+    """Refuse `replace: true` at any depth of a free-form mapping, such as `args`.
+
+    The mark has a meaning only in a recipe's sections. Here it would reach the program as one more setting.
+    """
+    if not isinstance(given, Mapping):
+        return given
+    for key, value in given.items():
         if key == "replace" and value is True:
             raise ValueError("cannot hold `replace: true`. Set the keys that you do not want to null.")
-        _unmarked(value)
+        _refuse_replace_mark(value)
     return given
 
 
-def _args(given: Any) -> Any:
+def _normalize_args(given: Any) -> Any:
+    """Return `args` keyed by normalized flag names. They may be given as a mapping or as a pasted command line."""
     if isinstance(given, str):
-        given = as_args(given)
+        given = parse_args(given)
     if not isinstance(given, Mapping):
         return given
     args: dict[str, Any] = {}
-    for key, value in _unmarked(given).items():
+    for key, value in _refuse_replace_mark(given).items():
         name = flag_name(key)
         if not re.fullmatch(r"-?[A-Za-z0-9][\w.+-]*", name):
             raise FieldError((key,), "is not the name of a flag. Write `name: value`, or `name: true` for a bare flag.")
         if name in args:
             raise FieldError((key,), f"is a duplicate: another spelling of {name} is already given. Keep one.")
         try:
-            args[name] = _argument(value)
+            args[name] = _flag_value(value)
         except ValueError as error:
             raise FieldError((key,), str(error)) from None
     return args
 
 
-def _variable(name: str) -> str:
+def _check_variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("is not the name of a variable: use letters, digits and _.")
     return name
 
 
-def known(name: str, value: N) -> N:
-    """A number to compute with. In a recipe it may still be an expression."""
+def require_number(name: str, value: N) -> N:
+    """Return the value of the field `name`, to compute with. Raises `FieldError` if it is still an expression."""
     if is_expression(value):
         raise FieldError(name, f"is {value}, which has a value only at a point. Ask one of cluster.plan(bench).points.")
     return value
 
 
 def listed(value: Any) -> Any:
-    """One value where a list is expected is a list of one."""
+    """Wrap a single value in a list, and convert an array to a list. Any other value is returned unchanged."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
-def _schema(kind: str, **bounds: float) -> WithJsonSchema:
+def _number_schema(kind: str, **bounds: float) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": kind, **bounds}, _EXPRESSION_SCHEMA]})
 
 
-# In a recipe any number may be an expression. The planner sees only points, where none is left.
-_Number = WrapValidator(_number)
-Count = Annotated[int, Field(ge=1, le=10**9), _Number, _schema("integer", minimum=1)]
-Whole = Annotated[int, Field(ge=0, le=2**53), _Number, _schema("integer", minimum=0)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number, _schema("number", exclusiveMinimum=0)]
-Fraction = Annotated[float, Field(ge=0, le=1), _Number, _schema("number", minimum=0, maximum=1)]
-Share = Annotated[
-    float, BeforeValidator(percent), AfterValidator(_share), WithJsonSchema({"type": ["number", "string"]})
-]
-Seconds = Annotated[Positive, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
-SlurmTime = Annotated[float, PlainValidator(_time_limit), WithJsonSchema({"type": ["number", "string"]})]
-Text = Annotated[str, BeforeValidator(text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Line = Annotated[Text, AfterValidator(_line)]
-Lines = Annotated[tuple[Line, ...], BeforeValidator(listed), WithJsonSchema({"type": ["array", "string"]})]
-Variable = Annotated[str, AfterValidator(_variable)]
+LIST_OR_TEXT = WithJsonSchema({"type": ["array", "string"]})
+"""The JSON Schema of a list that may also be written as one string."""
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+# In a recipe any number may be an expression. The planner sees only points, whose expressions have been evaluated.
+_Number = WrapValidator(_validate_number)
+Count = Annotated[int, Field(ge=1, le=10**9), _Number, _number_schema("integer", minimum=1)]
+Whole = Annotated[int, Field(ge=0, le=2**53), _Number, _number_schema("integer", minimum=0)]
+"""An integer that may be zero, unlike a `Count`."""
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number, _number_schema("number", exclusiveMinimum=0)]
+Fraction = Annotated[float, Field(ge=0, le=1), _Number, _number_schema("number", minimum=0, maximum=1)]
+Share = Annotated[float, BeforeValidator(percent), AfterValidator(_check_share), _NUMBER_OR_TEXT]
+"""A fraction strictly between 0 and 1, which may be written as a percentage."""
+Seconds = Annotated[Positive, BeforeValidator(_parse_seconds), _NUMBER_OR_TEXT]
+SlurmTime = Annotated[float, PlainValidator(_parse_time_limit), _NUMBER_OR_TEXT]
+Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Line = Annotated[Text, AfterValidator(_check_line)]
+"""Text that is not empty and has no line break."""
+Lines = Annotated[tuple[Line, ...], BeforeValidator(listed), LIST_OR_TEXT]
+Variable = Annotated[str, AfterValidator(_check_variable_name)]
 Frozen = AfterValidator(FrozenDict)
-Env = Annotated[Mapping[Variable, Text | None], BeforeValidator(_unmarked), Frozen]
+Env = Annotated[Mapping[Variable, Text | None], BeforeValidator(_refuse_replace_mark), Frozen]
 Args = Annotated[
-    Mapping[str, Any], BeforeValidator(_args), Frozen, WithJsonSchema({"type": ["object", "string", "null"]})
+    Mapping[str, Any], BeforeValidator(_normalize_args), Frozen, WithJsonSchema({"type": ["object", "string", "null"]})
 ]
-Json = Annotated[Mapping[str, Any], BeforeValidator(json_value), BeforeValidator(_unmarked), Frozen]
+Json = Annotated[Mapping[str, Any], BeforeValidator(json_value), BeforeValidator(_refuse_replace_mark), Frozen]

@@ -1,7 +1,7 @@
-"""The one definition of a workload. Only points of the same workload are ranked against each other.
+"""Define what a workload is. Only points with the same workload are ranked against each other.
 
-Every field of a load belongs to its workload unless a list below says otherwise. So a field that is added to the load
-keeps unlike points apart without any change here.
+Every field of a load belongs to its workload unless a tuple below excludes it. So a new field of the load separates
+points that differ in it, without any change here.
 """
 
 from __future__ import annotations
@@ -15,50 +15,47 @@ from slurm_bench.contract.ids import concurrency_of
 from slurm_bench.spec.load import LoadFields
 
 LEVEL = ("concurrency", "rate", "speed")
-"""How hard the servers are driven. Points that differ only in these fields lie on one curve."""
+"""The fields that set the load level. Points that differ only in these fields lie on one curve."""
 SAMPLE_SIZE = ("requests", "warmup", "duration", "precision", "repeats", "starts", "start", "seed", "salt")
-"""How much is measured, and on which random sample of the requests."""
+"""The fields that set how many requests are measured, and which random sample of requests is sent."""
 _METHOD = ("client", "tolerance", "goodput", "session_header")
-"""Who sends the requests, and how the responses are judged."""
+"""The fields that set which client sends the requests, and how the responses are judged."""
 _FILE_NAMES = ("prompts", "trace")
-"""A data set counts by the hash of its content, wherever the file lies."""
+"""The names of data set files. A workload includes the hash of the file's content instead."""
 FIELDS = tuple(name for name in LoadFields.model_fields if name not in (*LEVEL, *SAMPLE_SIZE, *_METHOD, *_FILE_NAMES))
+"""The fields of a load that belong to its workload."""
 OF_THE_SERVERS = ("model", "fakes", "simulated")
-"""The parts of a workload that are not fields of the load."""
+"""The parts of a workload that describe the servers, and so are not fields of the load."""
 ALONG_A_SERIES = ("load.isl", "load.osl", "load.concurrency", "load.rate")
-"""A series is the points that differ only in these settings. Tables and plots give them beside the series' label."""
+"""The settings that vary within one series. Tables and plots show them next to the series' label."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the servers were asked to do, whatever the deployment and the level of the load."""
+    """What the servers were asked to do, independent of the deployment and of the load level."""
 
     parts: tuple[tuple[str, str], ...]
-    """The name and the value, as JSON, of each part that does not have its default."""
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Workload:
-        return cls(tuple((name, json.dumps(values[name], sort_keys=True)) for name in sorted(values)))
+    """The name and the JSON-encoded value of each part. Most load fields are omitted if they have their default."""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: json.loads(value) for name, value in self.parts}
 
     def without(self, *names: str) -> Workload:
-        """The same workload for a comparison in which these parts may differ."""
+        """Return the workload without the named parts, for a comparison in which those parts may differ."""
         return Workload(tuple(part for part in self.parts if part[0] not in names))
 
 
 def level_of(load: Mapping[str, Any]) -> tuple[float, float, int]:
-    """The rate, the trace's speed and the concurrency of a stored load, in the order in which points are sorted."""
+    """Return a stored load's rate, trace speed and concurrency. Points are sorted by this tuple."""
     return load.get("rate") or 0, load.get("speed", 1), concurrency_of(load)
 
 
 def is_open_loop(load: Mapping[str, Any]) -> bool:
-    """Whether a stored load sends its requests by the clock, however fast the servers answer."""
+    """Return whether a stored load sends its requests on a schedule, however fast the servers respond."""
     return "rate" in load or "trace" in load
 
 
-def _arrival_of(load: Mapping[str, Any]) -> str:
+def _arrival_process(load: Mapping[str, Any]) -> str:
     if "rate" in load:
         return str(load.get("arrival", "poisson"))
     return "trace" if "trace" in load else "closed"
@@ -71,20 +68,23 @@ def workload_of(
     simulated: bool = False,
     metrics: Collection[str] = (),
 ) -> Workload:
-    """The workload of a load as a manifest stores it, which is without its defaults.
+    """Return the workload of a load as a manifest stores it, that is, without its default values.
 
-    `metrics` are those that will be ranked. Goodput under other limits is another metric, so its limits then count.
+    `fakes` are the settings that make a measurement unreal, such as dummy weights. `metrics` are the metrics that will
+    be ranked. If goodput is among them, the goodput SLOs become part of the workload, because goodput under other SLOs
+    is a different metric.
     """
     names = list(FIELDS)
     if "trace" in load:
         names += ["requests", "duration"]  # They choose the part of the trace that is replayed.
     if not any(name in load for name in ("isl", *_FILE_NAMES)):
-        names.append("client")  # The client brings prompts of its own.
+        names.append("client")  # The client supplies the prompts.
     if "goodput_requests_per_s" in metrics:
         names.append("goodput")
     values = {name: load[name] for name in names if name in load}
     values["window"] = load.get("window", "whole")
-    values["arrival"] = _arrival_of(load)
+    values["arrival"] = _arrival_process(load)
     if "client" in values:
         values["client"] = {key: values["client"].get(key) for key in ("kind", "scenario", "command", "args")}
-    return Workload.of({**values, "model": model, "fakes": sorted(fakes), "simulated": simulated})
+    values |= {"model": model, "fakes": sorted(fakes), "simulated": simulated}
+    return Workload(tuple((name, json.dumps(values[name], sort_keys=True)) for name in sorted(values)))

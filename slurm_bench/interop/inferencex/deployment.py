@@ -1,13 +1,13 @@
-"""The deployment that a row of a master file describes."""
+"""Build the deployment that a row of an InferenceX master file describes."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.interop import draft as shared, offloading
+from slurm_bench.interop import offloading, translate
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.interop.inferencex import models
-from slurm_bench.interop.inferencex.master import Sources, concurrencies, settings_of
+from slurm_bench.interop.inferencex.master import Sources, additional_settings, concurrencies
 from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.values import json_value
 from slurm_bench.stack.base import version_key
@@ -16,12 +16,14 @@ from slurm_bench.stack.routers import ROUTERS
 from slurm_bench.stack.transfers import TRANSFERS
 
 WORKER_KEYS = ("num-worker", "tp", "ep", "pp", "dp-attn", "dcp-size", "pcp-size", "additional-settings")
-_MOST_MEMORY_MIB = 2_861_022
-"""What InferenceX counts of a node's, at most."""
-_UNKNOWN_MEMORY_MIB = 2**19
+_MAX_MEMORY_MIB = 2_861_022
+"""InferenceX counts at most this much of a node's host memory."""
+_DEFAULT_MEMORY_MIB = 2**19
+"""The host memory that is assumed for a runner that runners.yaml does not describe."""
 
 
 def _layout(given: dict[str, Any], engine: str, draft: Draft) -> dict[str, Any]:
+    """Convert InferenceX's `num-worker`, `tp`, `ep`, `pp` and `dp-attn` into a role's count and parallel sizes."""
     count, tp, ep, pp = (int(given.get(name) or 1) for name in ("num-worker", "tp", "ep", "pp"))
     if (pcp := int(given.get("pcp-size") or 1)) > 1 and engine != "sglang":
         raise Unsupported("vLLM's prefill context parallelism (pcp-size) adds GPUs that a layout cannot express")
@@ -36,45 +38,43 @@ def _layout(given: dict[str, Any], engine: str, draft: Draft) -> dict[str, Any]:
     if engine in ("vllm", "atom") and 1 < ep < tp * dp:
         draft.note(f"ep {ep} became {tp * dp}: {engine} spreads experts over all of a worker's GPUs.")
         ep = tp * dp
-    return shared.layout(count, tp, dp, pp, ep)
+    return translate.layout(count, tp, dp, pp, ep)
 
 
 def _router(
     given: dict[str, Any], engine: str, transfer: str | None, roles: dict[str, Any], draft: Draft
 ) -> dict[str, Any] | None:
-    router = shared.router_for(engine, given.get("name"), roles, draft)
-    if not router or not shared.router_kind(given.get("name"), draft):
+    router = translate.choose_router(engine, given.get("name"), roles, draft)
+    if not router or not translate.router_kind(given.get("name"), draft):
         return router
     version = str(given.get("version") or "")
     if router["kind"] == "dynamo":
-        return {**router, "version": shared.dynamo_release(version, draft) if version else None}
-    if router["kind"] == "atomesh":  # It is the image's.
+        return {**router, "version": translate.dynamo_version(version, draft) if version else None}
+    if router["kind"] == "atomesh":  # It comes with ATOM's image, so it gets no version.
         return {**router, "policy": "random"}
-    if (
-        not version[:1].isdigit()
-        or "." not in version
-        or (transfer == "mori" and engine == "vllm" and version_key(version) < (0, 1, 15))
-    ):
-        draft.note(
-            f"{router['kind']} {version} is not a release that can front this, "
-            f"so {ROUTERS[router['kind']].version} is pinned."
-        )
-        version = ROUTERS[router["kind"]].version
+    is_release = version[:1].isdigit() and "." in version
+    if not is_release or (transfer == "mori" and engine == "vllm" and version_key(version) < (0, 1, 15)):
+        pinned = ROUTERS[router["kind"]].version
+        draft.note(f"{router['kind']} {version} is not a release that can front this, so {pinned} is pinned.")
+        version = pinned
     policy = "consistent_hash" if router["kind"] == "vllm-router" else "random"
     draft.note(f"The router's policy lives in a shell script. It is set to {policy} here.")
     return {**router, "version": version, "policy": policy}
 
 
-def _flags_of(entry: dict[str, Any], row: dict[str, Any], agentic: bool, sources: Sources) -> dict[str, Any] | None:
-    """Such a file serves one engine's multi-node script for AMD."""
-    engine = shared.engine_of(entry["framework"])
-    if "prefill" not in row or HARDWARE[shared.hardware_of(entry["runner"])].vendor != "amd":
+def _model_flags(entry: dict[str, Any], row: dict[str, Any], agentic: bool, sources: Sources) -> dict[str, Any] | None:
+    """Return the model's entry in the models file, or None if the file does not apply to this row.
+
+    A models file belongs to one engine's multi-node launch script for AMD.
+    """
+    engine = translate.engine_kind(entry["framework"])
+    if "prefill" not in row or HARDWARE[translate.hardware_name(entry["runner"])].vendor != "amd":
         return None
-    flags = models.find(sources.atom_models if engine == "atom" else sources.models, entry["model"], agentic)
-    return flags if flags and models.engine_of(flags) == engine else None
+    flags = models.find_flags(sources.atom_models if engine == "atom" else sources.models, entry["model"], agentic)
+    return flags if flags and models.detect_engine(flags) == engine else None
 
 
-def _context_parallel(given: dict[str, Any], role: str, engine: str, draft: Draft) -> dict[str, Any]:
+def _context_parallel_args(given: dict[str, Any], role: str, engine: str, draft: Draft) -> dict[str, Any]:
     args = {}
     if int(given.get("dcp-size") or 1) > 1:
         args["dcp-size" if engine == "sglang" else "decode-context-parallel-size"] = given["dcp-size"]
@@ -85,6 +85,7 @@ def _context_parallel(given: dict[str, Any], role: str, engine: str, draft: Draf
 
 
 def _note_gaps(row: dict[str, Any], flags: dict[str, Any] | None, draft: Draft) -> None:
+    """Note the settings that are not imported because InferenceX keeps them outside the files that were read."""
     if flags:
         draft.note(
             "Variables that live only in InferenceX's shell scripts (env.sh) are not carried over, but for MoRI's."
@@ -100,7 +101,7 @@ def _note_gaps(row: dict[str, Any], flags: dict[str, Any] | None, draft: Draft) 
             "Add them before you measure."
         )
     read = ("PREFILL_NODES", "DECODE_NODES", "PREFILL_IMAGE", "DECODE_IMAGE", *(["DECODE_MTP_SIZE"] if flags else ()))
-    draft.leftovers("The setting ", settings_of(row), read)
+    draft.note_unread("The setting ", additional_settings(row), read)
 
 
 def _transfer(entry: dict[str, Any], row: dict[str, Any], draft: Draft) -> str | None:
@@ -114,47 +115,55 @@ def _transfer(entry: dict[str, Any], row: dict[str, Any], draft: Draft) -> str |
 def _offloading(
     entry: dict[str, Any], row: dict[str, Any], share: float, workers: dict[str, Any], sources: Sources, draft: Draft
 ) -> dict[str, Any]:
-    """`share` is of the memory that falls to the worker's GPUs."""
+    """Return the settings of a row's offloaded cache.
+
+    The cache gets the fraction `share` of the host memory that corresponds to the worker's GPUs.
+    """
     backend = str((row.get("kv-offload-backend") or {}).get("name"))
-    per_node = HARDWARE[shared.hardware_of(entry["runner"])].gpus_per_node
-    gpus = min(shared.gpus_of({"workers": {**workers, "count": 1}}), per_node)
+    per_node = HARDWARE[translate.hardware_name(entry["runner"])].gpus_per_node
+    gpus = min(translate.count_gpus({"workers": {**workers, "count": 1}}), per_node)
     memory_mib = json_value(sources.runners.get(entry["runner"], {}).get("available-cpu-dram-mib"))
-    size_gb = int(min(memory_mib or _UNKNOWN_MEMORY_MIB, _MOST_MEMORY_MIB) * 2**20 * share * gpus / per_node / 1e9)
+    size_gb = int(min(memory_mib or _DEFAULT_MEMORY_MIB, _MAX_MEMORY_MIB) * 2**20 * share * gpus / per_node / 1e9)
     sized = "from runners.yaml" if memory_mib else "for a node of 512 GiB"
-    sized = "by SGLang's default" if backend == "hicache" else sized
+    if backend == "hicache":
+        sized = "by SGLang's default"
     draft.note(f"The {backend} cache is on, and sized {sized}. The source's script sizes and tunes it for each model.")
-    return offloading.by_name(backend, shared.engine_of(entry["framework"]), size_gb, gpus)
+    return offloading.cache_settings(backend, translate.engine_kind(entry["framework"]), size_gb, gpus)
 
 
-def deployment_of(
+def read_deployment(
     entry: dict[str, Any], row: dict[str, Any], scenario: dict[str, Any], sources: Sources, draft: Draft
 ) -> dict[str, Any]:
-    engine, extra, agentic = shared.engine_of(entry["framework"]), settings_of(row), "isl" not in scenario
-    split = "decode" in row and row["decode"].get("num-worker", 1) != 0
-    parts = {"prefill": row["prefill"], "decode": row["decode"]} if split else {"workers": row.get("prefill", row)}
-    front = row.get("router") or entry.get("router") or ({"name": "dynamo"} if "dynamo" in entry["framework"] else {})
-    flags = _flags_of(entry, row, agentic, sources)
-    mtp = int(extra.get("DECODE_MTP_SIZE", row.get("spec-decoding", "none") != "none"))
+    """Return a row's deployment as plain data, without the model, hardware and image, which its entry gives."""
+    engine, extra, agentic = translate.engine_kind(entry["framework"]), additional_settings(row), "isl" not in scenario
+    is_disaggregated = "decode" in row and row["decode"].get("num-worker", 1) != 0
+    if is_disaggregated:
+        parts = {"prefill": row["prefill"], "decode": row["decode"]}
+    else:
+        parts = {"workers": row.get("prefill", row)}
+    router = row.get("router") or entry.get("router") or ({"name": "dynamo"} if "dynamo" in entry["framework"] else {})
+    flags = _model_flags(entry, row, agentic, sources)
+    mtp = int(extra.get("DECODE_MTP_SIZE", 0 if row.get("spec-decoding", "none") == "none" else 1))
     roles = {}
     for role, given in parts.items():
         if given is not row:
-            draft.leftovers(f"{role}.", given, WORKER_KEYS)
+            draft.note_unread(f"{role}.", given, WORKER_KEYS)
         workers = _layout(given, engine, draft)
-        args, env = models.settings(flags, role, workers, mtp, max(concurrencies(row)), agentic, draft)
-        args |= _context_parallel(given, role, engine, draft)
-        kept = shared.own_args(args, engine, shared.router_kind(front.get("name"), draft), workers, draft)
+        args, env = models.role_settings(flags, role, workers, mtp, max(concurrencies(row)), agentic, draft)
+        args |= _context_parallel_args(given, role, engine, draft)
+        kept = translate.user_args(args, engine, translate.router_kind(router.get("name"), draft), workers, draft)
         roles[role] = {**workers, "args": kept, "env": env, "image": extra.get(f"{role.upper()}_IMAGE")}
     _note_gaps(row, flags, draft)
-    transfer = _transfer(entry, row, draft) if split else None
-    made = {
+    transfer = _transfer(entry, row, draft) if is_disaggregated else None
+    deployment = {
         "engine": {"kind": engine},
         **roles,
         "transfer": transfer,
-        "router": _router(front, engine, transfer, roles, draft),
+        "router": _router(router, engine, transfer, roles, draft),
     }
     if row.get("kv-offloading", "none") == "none":
-        return made
+        return deployment
     first = next(iter(roles))  # Only prefill offloads.
     cache = _offloading(entry, row, float(scenario.get("dram-utilization") or 0.8), roles[first], sources, draft)
     cache[first] = {part: cache["engine"].pop(part, {}) for part in ("args", "env")}
-    return dict(merge.merge(made, cache, free=True))
+    return dict(merge.merge(deployment, cache, free=True))

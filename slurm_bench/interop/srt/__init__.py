@@ -1,4 +1,4 @@
-"""Read srt-slurm's recipes and its cluster file."""
+"""Import srt-slurm's recipes and its cluster file. In this package, `config` is one expanded srt-slurm recipe."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from slurm_bench.interop.draft import Draft
 from slurm_bench.interop.srt import load
-from slurm_bench.interop.srt.deployment import deployment_of
+from slurm_bench.interop.srt.deployment import DeploymentReader
 
 
 def is_recipe(data: Any) -> bool:
@@ -16,17 +16,20 @@ def is_recipe(data: Any) -> bool:
     return isinstance(body, dict) and bool(body.keys() & {"resources", "backend", "roles"})
 
 
-def checkouts_of(recipe: Path, roots: Sequence[Path]) -> list[Path]:
-    """Where its set-up script may be: in a folder above it, or in one that the user named."""
+def candidate_checkouts(recipe: Path, roots: Sequence[Path]) -> list[Path]:
+    """Return the folders that may hold a recipe's set-up script: those above the recipe, and those from `--root`."""
     return [*recipe.resolve().parents, *roots]
 
 
-def servers(config: dict[str, Any], checkouts: Sequence[Path], draft: Draft) -> dict[str, Any]:
-    return {"deployment": deployment_of(config, checkouts, draft), "timeouts": load.timeouts(config, draft)}
+def server_sections(config: dict[str, Any], checkouts: Sequence[Path], draft: Draft) -> dict[str, Any]:
+    """Return the `deployment` and `timeouts` sections for an srt-slurm recipe."""
+    deployment = DeploymentReader(config, checkouts, draft).read()
+    return {"deployment": deployment, "timeouts": load.read_timeouts(config, draft)}
 
 
 def variant(config: dict[str, Any], checkouts: Sequence[Path], draft: Draft) -> dict[str, Any]:
-    made = {**servers(config, checkouts, draft), **load.load(config, draft)}
-    if "accuracy" in made:
-        load.fit_answers(made["accuracy"], made["deployment"], draft)
-    return made
+    """Return a complete variant for an srt-slurm recipe, with its load and any accuracy check."""
+    sections = {**server_sections(config, checkouts, draft), **load.read_load(config, draft)}
+    if "accuracy" in sections:
+        load.fit_max_tokens(sections["accuracy"], sections["deployment"], draft)
+    return sections

@@ -1,11 +1,11 @@
-"""Read srtslurm.yaml."""
+"""Import srtslurm.yaml, srt-slurm's cluster file."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from slurm_bench.interop.draft import Draft
-from slurm_bench.interop.srt.sections import time_of
+from slurm_bench.interop.srt.document import with_time_unit
 
 
 def is_cluster(data: Any) -> bool:
@@ -15,7 +15,8 @@ def is_cluster(data: Any) -> bool:
 
 
 def cluster(data: dict[str, Any], draft: Draft) -> dict[str, Any]:
-    same = {
+    """Return the settings of a cluster file, as plain data, for the contents of an srtslurm.yaml."""
+    renamed = {
         "default_account": "account",
         "default_partition": "partition",
         "gpus_per_node": "gpus_per_node",
@@ -26,14 +27,8 @@ def cluster(data: dict[str, Any], draft: Draft) -> dict[str, Any]:
         "output_dir": "workdir",
         "default_bash_preamble": "setup",
     }
-    read = (
-        "cluster",
-        "default_time_limit",
-        "use_gpus_per_node_directive",
-        "default_sbatch_directives",
-        "default_mounts",
-    )
-    draft.leftovers("", data, (*same, *read))
+    converted = ("default_time_limit", "use_gpus_per_node_directive", "default_sbatch_directives", "default_mounts")
+    draft.note_unread("", data, ("cluster", *renamed, *converted))
     draft.note("The source does not name the GPU type. Add `hardware:`.")
     if data.get("default_bash_preamble"):
         draft.note(
@@ -42,12 +37,12 @@ def cluster(data: dict[str, Any], draft: Draft) -> dict[str, Any]:
     return {
         "name": data.get("cluster") or draft.name,
         "runtime": "pyxis",
-        "time": time_of(data.get("default_time_limit")),
+        "time": with_time_unit(data.get("default_time_limit")),
         "gpu_request": "gpus-per-node" if data.get("use_gpus_per_node_directive", True) else "none",
-        **{ours: data.get(theirs) for theirs, ours in same.items()},
+        **{ours: data.get(theirs) for theirs, ours in renamed.items()},
         "options": {
             name: True if value == "" else value
             for name, value in (data.get("default_sbatch_directives") or {}).items()
         },
-        "mounts": [f"{outside}:{inside}" for outside, inside in (data.get("default_mounts") or {}).items()],
+        "mounts": [f"{host}:{container}" for host, container in (data.get("default_mounts") or {}).items()],
     }

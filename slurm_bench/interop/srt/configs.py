@@ -1,4 +1,4 @@
-"""The set-up scripts and other files that srt-slurm mounts at /configs. They go into the recipe."""
+"""Copy the set-up scripts and other files that srt-slurm mounts at /configs into the recipe's `engine.files`."""
 
 from __future__ import annotations
 
@@ -10,41 +10,48 @@ from typing import Any
 from slurm_bench.interop.draft import Draft
 from slurm_bench.spec.parsing import yamlio
 
-_MENTION = re.compile(r"(?<![\w/.}])/configs/((?:\w[\w.+-]*/)*\w[\w.+-]*)")
-_LARGEST_BYTES = 100_000
+_CONFIGS_PATH = re.compile(r"(?<![\w/.}])/configs/((?:\w[\w.+-]*/)*\w[\w.+-]*)")
+_MAX_FILE_BYTES = 100_000
+"""A larger file is not copied into the recipe."""
 
 
-class Configs:
+class ConfigFiles:
+    """Collects in `files` the contents of the /configs files that a recipe refers to."""
+
     def __init__(self, checkouts: Sequence[Path], draft: Draft) -> None:
         self.files: dict[str, str] = {}
         self._folders = [checkout / "configs" for checkout in checkouts]
         self._draft = draft
 
-    def _take(self, name: str) -> bool:
-        """With the files that it names in turn. Only those within a `configs` folder are read."""
+    def _copy(self, name: str) -> bool:
+        """Copy a file and the files that it refers to, and return whether it was copied.
+
+        Only files inside a checkout's `configs` folder are read.
+        """
         if name in self.files:
             return True
         for folder in self._folders:
             path = folder / name
             if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
-                if path.stat().st_size > _LARGEST_BYTES:
+                if path.stat().st_size > _MAX_FILE_BYTES:
                     return False
-                self.files[name] = ""
-                self.files[name] = self.carried(yamlio.read_text(path))
+                self.files[name] = ""  # Ends the recursion if files refer to each other.
+                self.files[name] = self.rewrite_paths(yamlio.read_text(path))
                 return True
         return False
 
-    def carried(self, value: Any) -> Any:
-        """A setting, with the recipe's own copy of each such file that it names."""
+    def rewrite_paths(self, value: Any) -> Any:
+        """Return a setting in which each /configs path points to the recipe's copy of the file, if it has one."""
         if not isinstance(value, str) or "/configs/" not in value:
             return value
-        return _MENTION.sub(lambda found: f"{{files}}/{found[1]}" if self._take(found[1]) else found[0], value)
+        return _CONFIGS_PATH.sub(lambda match: f"{{files}}/{match[1]}" if self._copy(match[1]) else match[0], value)
 
-    def setup(self, script: str | None) -> list[str]:
+    def setup_lines(self, script: str | None) -> list[str]:
+        """Copy a set-up script, and return the `setup` lines that run it."""
         if not script:
             return []
         for name in (script, f"patches/{script}"):
-            if _MENTION.fullmatch(f"/configs/{name}") and self._take(name):
+            if _CONFIGS_PATH.fullmatch(f"/configs/{name}") and self._copy(name):
                 self._draft.note(
                     f"The set-up script {script} is in engine.files, and runs before each server. Read it first. "
                     "If it installs packages, set `container_root: true` in the cluster file."

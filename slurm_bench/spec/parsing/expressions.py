@@ -1,4 +1,4 @@
-"""`${{ ... }}` in a recipe: arithmetic over a point's load and layout."""
+"""Evaluate the `${{ ... }}` expressions of a recipe, which do arithmetic on a point's load and layout."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import Any
 from slurm_bench.contract import expressions
 from slurm_bench.errors import FieldError, FieldPath, suggest
 
-_OF_A_ROLE = ("count", "tp", "dp", "pp", "ep", "gpus")
+_ROLE_FIELDS = ("count", "tp", "dp", "pp", "ep", "gpus")
 NAMES = (
     *("concurrency", "isl", "osl"),
-    *(f"{role}.{field}" for role in ("workers", "prefill", "decode") for field in _OF_A_ROLE),
+    *(f"{role}.{field}" for role in ("workers", "prefill", "decode") for field in _ROLE_FIELDS),
 )
+"""The names that an expression may use."""
 _EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}", re.DOTALL)
 
 
@@ -23,8 +24,8 @@ def is_expression(value: object) -> bool:
     return isinstance(value, str) and "${{" in value
 
 
-def inside(text: str) -> str:
-    """Without the braces, if they are around all of it."""
+def strip_braces(text: str) -> str:
+    """Return text without the `${{` and `}}` that enclose all of it, if there are any."""
     whole = _EXPRESSION.fullmatch(text.strip())
     return (whole[1] if whole else text).strip()
 
@@ -38,13 +39,17 @@ def _parse(text: str) -> ast.expr:
     return tree
 
 
-def with_layout(text: str, names: Mapping[str, Any]) -> str:
-    """An expression in which the layout's names are numbers, for a job that knows only the load's."""
+def substitute_layout(text: str, names: Mapping[str, Any]) -> str:
+    """Replace names such as `decode.count` in an expression with their values. A job knows only the load's names."""
     return re.sub(r"\b(workers|prefill|decode)\.\w+", lambda name: str(names[name[0]]), text)
 
 
 def evaluate(data: Any, names: Mapping[str, Any] | None, path: FieldPath = ()) -> Any:
-    """`data` with its expressions replaced by their values. With `names` None, only the syntax is checked."""
+    """Return `data` with its expressions replaced by their values. If `names` is None, only check their syntax.
+
+    Text that is exactly one expression takes the type of its value. Raises `FieldError` with a path that starts with
+    `path`.
+    """
     if isinstance(data, dict):
         return {key: evaluate(value, names, (*path, key)) for key, value in data.items()}
     if isinstance(data, list):
@@ -59,9 +64,10 @@ def evaluate(data: Any, names: Mapping[str, Any] | None, path: FieldPath = ()) -
         if names is None:
             return data
         parts[1::2] = [expressions.value_of(tree, names) for tree in trees]
-    except FieldError:  # Of a field that it uses.
+    except FieldError:  # The mistake is in a field that the expression refers to.
         raise
     except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
         problem = f"has an expression that cannot be used, {data[:80]}: {error}"
         raise FieldError(path, problem if problem.endswith("?") else problem + ".") from None
-    return parts[1] if len(parts) == 3 and not (parts[0] + parts[2]).strip() else "".join(map(str, parts))
+    is_one_expression = len(parts) == 3 and not (parts[0] + parts[2]).strip()
+    return parts[1] if is_one_expression else "".join(map(str, parts))

@@ -1,4 +1,4 @@
-"""What a search makes of a recipe's load and worker counts, before they become a case."""
+"""Derive a search's load and its worker counts from a recipe, before the search becomes a case."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.load import streams_for_rate
-from slurm_bench.spec.parsing.expressions import evaluate, inside, is_expression, with_layout
+from slurm_bench.spec.parsing.expressions import evaluate, is_expression, strip_braces, substitute_layout
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import listed
 
-_FOLLOW_THE_CONCURRENCY = ("requests", "warmup")
+_MIN_REQUEST_COUNTS = {"requests": 1, "warmup": 0}
+"""The load's fields that may depend on a search's concurrency, and the smallest valid value of each."""
 
 
-def at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
-    """The load that the servers are sized for."""
+def load_at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
+    """Return the load at the search's highest concurrency or rate. The servers are sized for this load."""
     if not isinstance(load, dict):
         raise FieldError("load", "must be a mapping with isl and osl.")
     if "rate" in load:
@@ -31,34 +32,36 @@ def at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
     return {**load, "concurrency": streams, "rate": search.rate.max}
 
 
-def sizes(search: Search, load: dict[str, Any], at_least: Mapping[str, Any]) -> dict[str, str]:
-    """The expressions that the job works out for each concurrency. `at_least` holds the lowest."""
+def size_expressions(search: Search, load: dict[str, Any], names: Mapping[str, Any]) -> dict[str, str]:
+    """Return the expressions for `requests` and `warmup`, which the job evaluates at each concurrency.
+
+    `names` has the values at the search's lowest concurrency, where each expression is checked.
+    """
     if search.rate:
         return {}
-    found = {name: load[name] for name in _FOLLOW_THE_CONCURRENCY if is_expression(load.get(name))}
-    for name, text in found.items():
-        least = evaluate(text, at_least, ("load", name))
-        if not isinstance(least, int | float) or least < (name == "requests"):
-            raise FieldError(("load", name), f"is {least!r} at the search's lowest concurrency.")
-    return {name: with_layout(inside(text), at_least) for name, text in found.items()}
+    texts = {name: load[name] for name in _MIN_REQUEST_COUNTS if is_expression(load.get(name))}
+    for name, text in texts.items():
+        lowest = evaluate(text, names, ("load", name))
+        if not isinstance(lowest, int | float) or lowest < _MIN_REQUEST_COUNTS[name]:
+            raise FieldError(("load", name), f"is {lowest!r} at the search's lowest concurrency.")
+    return {name: substitute_layout(strip_braces(text), names) for name, text in texts.items()}
 
 
-def filling(deployment: Aggregated | Disaggregated, gpus: int) -> list[dict[str, int]]:
-    """Every count of workers that uses exactly these GPUs, as settings."""
+def worker_counts_filling(deployment: Aggregated | Disaggregated, gpus: int) -> list[dict[str, int]]:
+    """Return every set of worker counts that uses exactly `gpus` GPUs, as settings keyed by dotted path."""
     if isinstance(deployment, Aggregated):
         count, rest = divmod(gpus, deployment.workers.gpus)
         return [] if rest else [{"deployment.workers.count": count}]
-    found = []
+    splits = []
     for prefills in range(1, gpus // deployment.prefill.gpus + 1):
         decodes, rest = divmod(gpus - prefills * deployment.prefill.gpus, deployment.decode.gpus)
         if decodes and not rest:
-            found.append({"deployment.prefill.count": prefills, "deployment.decode.count": decodes})
-    # The best split is seldom a lopsided one, and the sooner it is found the sooner the others stop.
-    return sorted(
-        found, key=lambda counts: abs(counts["deployment.prefill.count"] * deployment.prefill.gpus - gpus / 2)
-    )
+            splits.append((prefills, decodes))
+    # The best split is seldom a lopsided one, and the sooner it is found, the sooner the others are pruned.
+    splits.sort(key=lambda split: abs(split[0] * deployment.prefill.gpus - gpus / 2))
+    return [{"deployment.prefill.count": prefills, "deployment.decode.count": decodes} for prefills, decodes in splits]
 
 
-def unfilled(deployment: Aggregated | Disaggregated, gpus: int) -> FieldError:
-    each = " and ".join(f"{workers.gpus} ({role})" for role, workers in deployment.roles.items())
-    return FieldError("search.gpus", f"is {gpus}, which no count of workers fills: each takes {each}.")
+def unfillable_error(deployment: Aggregated | Disaggregated, gpus: int) -> FieldError:
+    worker_sizes = " and ".join(f"{workers.gpus} ({role})" for role, workers in deployment.roles.items())
+    return FieldError("search.gpus", f"is {gpus}, which no count of workers fills: each takes {worker_sizes}.")

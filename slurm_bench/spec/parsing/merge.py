@@ -1,4 +1,4 @@
-"""Deep merges and dotted paths, on the plain data of a recipe."""
+"""Merge overrides into the plain data of a recipe, and convert between nested mappings and dotted paths."""
 
 from __future__ import annotations
 
@@ -10,51 +10,57 @@ from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.parsing.pasted import args_if_readable, flag_name, parsed_json
 
 REPLACE = "replace"
-"""A mapping with `replace: true` takes the place of the one below it, and does not merge. Objects are written so."""
+"""A mapping with the mark `replace: true` replaces the base value instead of merging. Specs get this mark."""
 _REPLACED_BY_KIND = ("transfer", "router", "moe", "client")
-_SHORT_FORMS = ("engine", "profile", *_REPLACED_BY_KIND)
-_FREE_FORMS = ("args", "env", "extra_body", "options", "files")
+"""The fields in which an override with a different `kind` discards the settings of the base."""
+_SHORT_FORM_FIELDS = ("engine", "profile", *_REPLACED_BY_KIND)
+"""The fields in which `mori` is short for `{kind: mori}`."""
+_FREE_FORM_FIELDS = ("args", "env", "extra_body", "options", "files")
+"""The mappings whose keys the user chooses."""
 
 
 def merge(base: Any, override: Any, key: str = "", free: bool = False, keeps_null: bool = False) -> Any:
-    """`override` laid over `base`. Mappings merge, all else replaces, and null resets a field.
+    """Return `override` merged over `base`. Mappings merge, all other values replace, and null resets a field.
 
-    `free` is true inside the user's own mappings, where keys mean nothing to us and null is a value.
-    `keeps_null` is for overrides that are themselves laid over something later.
+    `key` is the name of the field that holds both values. `free` is true inside a free-form mapping, where keys have no
+    special meaning and null is a value. `keeps_null` preserves nulls and `replace` marks, for a result that will itself
+    be used as an override.
     """
-    if not free and key == "args":
+    is_args = key == "args" and not free
+    if is_args:
         base, override = args_if_readable(base), args_if_readable(override)
-        if isinstance(base, str) and override is not None:  # Or its flags would vanish without a word.
+        if isinstance(base, str) and override is not None:  # Keep unparsable text, so that validation reports it.
             return base
-    if not free and key in _SHORT_FORMS:
+    if not free and key in _SHORT_FORM_FIELDS:
         base, override = ({"kind": side} if isinstance(side, str) else side for side in (base, override))
     if not isinstance(override, Mapping):
         return override
     result = dict(base) if isinstance(base, Mapping) else {}
-    if not free and key == "args":
+    if is_args:
         result = {flag_name(name): parsed_json(value) for name, value in result.items()}
-    if not free and key not in _FREE_FORMS:
-        result, override = _what_stays(result, override, key, keeps_null)
-    inside = free or key in _FREE_FORMS
-    given = set(map(flag_name, override)) if key == "args" else set()
+    is_free_form = free or key in _FREE_FORM_FIELDS
+    if not is_free_form:
+        result, override = _drop_replaced(result, override, key, keeps_null)
+    given = set(map(flag_name, override)) if is_args else set()
     for name, value in override.items():
-        if key == "args" and not free:
+        if is_args:
             name, value = flag_name(name), parsed_json(value)
-            if (opposite := name.removeprefix("no-") if name.startswith("no-") else f"no-{name}") not in given:
+            opposite = name.removeprefix("no-") if name.startswith("no-") else f"no-{name}"
+            if opposite not in given:
                 result.pop(opposite, None)
-        if value is None and not (inside or keeps_null):
+        if value is None and not (is_free_form or keeps_null):
             result.pop(name, None)
             continue
-        was_reset = keeps_null and not inside and name not in _FREE_FORMS and result.get(name, {}) is None
+        was_reset = keeps_null and not is_free_form and name not in _FREE_FORM_FIELDS and result.get(name, {}) is None
         below = {REPLACE: True} if was_reset and isinstance(value, Mapping) else result.get(name)
-        result[name] = merge(below, value, name, inside, keeps_null)
+        result[name] = merge(below, value, name, is_free_form, keeps_null)
     return result
 
 
-def _what_stays(
+def _drop_replaced(
     base: dict[str, Any], override: Mapping[str, Any], key: str, keeps_mark: bool
 ) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """The fields of `base` that `override` is laid over, and `override` without its `replace` mark."""
+    """Return the fields of `base` that survive `override`, and `override` without its `replace` mark."""
     is_other_kind = key in _REPLACED_BY_KIND and override.get("kind", base.get("kind")) != base.get("kind")
     if override.get(REPLACE) is True:
         fields = {name: value for name, value in override.items() if name != REPLACE}
@@ -69,7 +75,7 @@ def _what_stays(
 
 
 def nest(path: str, value: Any) -> dict[str, Any]:
-    """`a.b`, 1 becomes `{a: {b: 1}}`."""
+    """Return a value nested under a dotted path: `nest("a.b", 1)` is `{"a": {"b": 1}}`."""
     names = path.split(".")
     if not all(names):
         raise InputError(f'"{path}" is not a dotted path such as load.concurrency.')
@@ -79,6 +85,7 @@ def nest(path: str, value: Any) -> dict[str, Any]:
 
 
 def apply(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `data` with each setting merged in at its dotted path, in order."""
     result = dict(data)
     for path, value in settings.items():
         result = merge(result, nest(path, value))
@@ -86,7 +93,7 @@ def apply(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any
 
 
 def compose(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """One nested override with the effect of these overrides, in their order. Their keys may be dotted paths."""
+    """Return one nested override with the effect of applying `layers` in order. Their keys may be dotted paths."""
     result: dict[str, Any] = {}
     for layer in layers:
         for path, value in layer.items():
@@ -94,16 +101,16 @@ def compose(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def at(data: Any, path: str) -> Any:
-    """The value at a dotted path, or None."""
+def value_at(data: Any, path: str) -> Any:
+    """Return the value at a dotted path, or None."""
     for name in path.split("."):
         data = data.get(name, data.get(flag_name(name))) if isinstance(data, Mapping) else None
     return data
 
 
 def without_marks(value: Any, key: str = "") -> Any:
-    """An override as it is shown to the user: without the `replace` marks."""
-    if not isinstance(value, Mapping) or key in _FREE_FORMS:
+    """Return an override without its `replace` marks, for showing to the user."""
+    if not isinstance(value, Mapping) or key in _FREE_FORM_FIELDS:
         return value
     return {
         name: without_marks(item, name.rpartition(".")[2])
@@ -113,6 +120,7 @@ def without_marks(value: Any, key: str = "") -> Any:
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the leaves of nested mappings, keyed by their dotted paths."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
@@ -120,7 +128,7 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
-    """`PATH=VALUE` strings, as `--set` takes them."""
+    """Parse the `PATH=VALUE` arguments of `--set`. Each value is read as YAML."""
     settings = {}
     for assignment in assignments:
         path, equals, value = assignment.partition("=")

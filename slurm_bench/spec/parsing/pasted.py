@@ -1,4 +1,4 @@
-"""Flags as a command line has them. They are only split into words: nothing is expanded or run."""
+"""Parse flags that were pasted from a command line. The text is only split into words, and never expanded or run."""
 
 from __future__ import annotations
 
@@ -11,27 +11,29 @@ from typing import Any
 from slurm_bench.spec.parsing import yamlio
 
 _EXPRESSION = re.compile(r"(\$\{\{.*?\}\})", re.DOTALL)
-_HIDDEN = "\U000f0000"
-_CONTINUED = re.compile(r"\\\n|(?<!\S)\\(?=\s|$)")
-"""YAML may have folded the line break that followed the backslash."""
+_EXPRESSION_MARK = "\U000f0000"
+"""A private-use character that replaces each expression while the text is split."""
+_LINE_CONTINUATION = re.compile(r"\\\n|(?<!\S)\\(?=\s|$)")
+"""A backslash that continues a line. YAML may have folded the line break after it into a space."""
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
 
 
 def flag_name(key: object) -> str:
-    """`max_model_len` and `--max-model-len` are both `max-model-len`. A short option keeps its dash."""
+    """Normalize a flag's name: `max_model_len` and `--max-model-len` give `max-model-len`. `-tp` keeps its dash."""
     head, dot, rest = str(key).strip().removeprefix("--").partition(".")
     return head.replace("_", "-") + dot + rest
 
 
-def words_of(text: str) -> list[str]:
-    """An expression stays whole."""
+def split_words(text: str) -> list[str]:
+    """Split text into words as a shell does, without splitting `${{ ... }}` expressions. Comment lines are dropped."""
     expressions = iter(_EXPRESSION.findall(text))
-    lines = _EXPRESSION.sub(_HIDDEN, text).replace("\u00a0", " ").split("\n")
+    lines = _EXPRESSION.sub(_EXPRESSION_MARK, text).replace("\u00a0", " ").split("\n")
+    without_comments = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
     try:
-        words = shlex.split(_CONTINUED.sub("", "\n".join(line for line in lines if not line.lstrip().startswith("#"))))
+        words = shlex.split(_LINE_CONTINUATION.sub("", without_comments))
     except ValueError as error:
         raise ValueError(f"cannot be split into words: {error}. Close the quote.") from None
-    return [re.sub(_HIDDEN, lambda _: next(expressions, ""), word) for word in words]
+    return [re.sub(_EXPRESSION_MARK, lambda _: next(expressions, ""), word) for word in words]
 
 
 def is_flag(word: str) -> bool:
@@ -39,7 +41,7 @@ def is_flag(word: str) -> bool:
 
 
 def parsed_json(value: Any) -> Any:
-    """Text that holds a JSON object, as that mapping, so that both spellings merge and hash alike."""
+    """Parse text that holds a JSON object, so that it merges and hashes like a mapping. Other values pass through."""
     if not isinstance(value, str) or not value.lstrip().startswith("{"):
         return value
     try:
@@ -49,18 +51,19 @@ def parsed_json(value: Any) -> Any:
 
 
 def _word_value(word: str) -> Any:
-    """A number is read as YAML reads it. `true` stays text, since the flag was given it as a value."""
+    """Read a word as a number by YAML's rules, or as a JSON object. `true` stays text, to be passed as a value."""
     number = yamlio.scalar(word)
     return number if type(number) in (int, float) else parsed_json(word)
 
 
-def _value(words: list[str]) -> Any:
+def _flag_value(words: list[str]) -> Any:
+    """Return a flag's value from the words after it: True for no word, a scalar for one, and a list for several."""
     values = [_word_value(word) for word in words]
     return values[0] if len(values) == 1 else values or True
 
 
 def flags_in(words: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Each flag's name, and its value as `args` would hold it. Words before the first flag are passed over."""
+    """Yield each flag's name, and its value as `args` would hold it. Words before the first flag are skipped."""
     flags: list[tuple[str, list[str]]] = [("", [])]
     for word in words:
         if is_flag(word):
@@ -68,11 +71,12 @@ def flags_in(words: Iterable[str]) -> Iterator[tuple[str, Any]]:
             flags.append((flag_name(name), [value] if equals else []))
         else:
             flags[-1][1].append(word)
-    return ((name, _value(values)) for name, values in flags[1:])
+    return ((name, _flag_value(values)) for name, values in flags[1:])
 
 
-def as_args(text: str) -> dict[str, Any]:
-    words = words_of(text)
+def parse_args(text: str) -> dict[str, Any]:
+    """Return pasted flags as an `args` mapping. Raises `ValueError` if the text holds anything but flags."""
+    words = split_words(text)
     for word in words:
         if re.match("[\u2013\u2014][A-Za-z-]|[\u2018\u201c]", word):
             raise ValueError(f"holds {word}, with a dash or a quote that an editor has changed. Type it anew.")
@@ -88,8 +92,8 @@ def as_args(text: str) -> dict[str, Any]:
 
 
 def args_if_readable(given: Any) -> Any:
-    """Text that cannot be read is left for the field to refuse, which knows its line."""
+    """Parse pasted flags if possible. Invalid text is returned as is, for validation to report with its line."""
     try:
-        return as_args(given) if isinstance(given, str) else given
+        return parse_args(given) if isinstance(given, str) else given
     except ValueError:
         return given

@@ -1,4 +1,4 @@
-"""Read and write YAML so that what the user typed survives, with the line of every field."""
+"""Read and write YAML. Reading preserves how the user spelled each value, and records the line of every field."""
 
 from __future__ import annotations
 
@@ -23,17 +23,18 @@ _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
 _TOO_MANY = f"holds more than {MAX_VALUES:,} values once its aliases are expanded."
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\Z", re.ASCII)
 _TAG = "tag:yaml.org,2002:"
-_PASTED = {
+_PASTE_MISTAKES = {
     r"^ *\u00a0": "this line is indented with a no-break space. Use plain spaces.",
     r"^[ -]*\w[\w.-]*:\u00a0": "a no-break space follows the colon. Use a plain space.",
     r"^```": "this line is a Markdown code fence. Remove it.",
 }
+"""Patterns that show up in text copied from a web page or a chat, with the message for each."""
 
 
 class Typed(str):
-    """An unquoted number or boolean that Python would spell differently: `0.10`, `1e5`, `True`.
+    """An unquoted number or boolean that Python would spell differently, such as `0.10`, `1e5` or `True`.
 
-    A field that wants text takes it as typed; a field that wants the value takes `value`.
+    A text field takes the string as the user typed it. A numeric or boolean field takes `value`.
     """
 
     @property
@@ -49,22 +50,27 @@ class Typed(str):
 
 @dataclass(frozen=True)
 class Source:
-    """Where a spec was read from. It takes no part in equality."""
+    """The file that a spec was read from. All sources compare equal, so they do not affect the equality of specs."""
 
     file: str = field(default="", compare=False)
     lines: dict[FieldPath, int] = field(default_factory=dict, compare=False, repr=False)
+    """The line number of each field."""
     folder: Path = field(default=Path(), compare=False)
+    """The folder against which the spec's relative file names are resolved."""
     named_later: frozenset[str] = field(default=frozenset(), compare=False)
-    """Files that a program added to the spec since."""
+    """File names that `with_` or `--set` added after reading. They are relative to the current folder."""
     inherited: dict[FieldPath, str] = field(default_factory=dict, compare=False, repr=False)
-    """The `file:line` of each field of the files that it extends."""
+    """The `file:line` of each field in the recipes that this one extends."""
 
     def find(self, name: str) -> Path:
-        """A file that the spec names."""
+        """Return the path of a file that the spec names."""
         return (Path() if name in self.named_later else self.folder) / Path(name).expanduser()
 
     def locate(self, path: FieldPath, variant: str | None = None) -> str:
-        """`file:line: ` for the nearest thing to `path` that the file holds."""
+        """Return the prefix `file:line: ` for a field, or for its nearest enclosing field that the file has.
+
+        The sweep and the named variant are searched first. The prefix is empty if the spec was not read from a file.
+        """
         if not self.file:
             return ""
         path = tuple(map(_line_key, path))
@@ -79,11 +85,12 @@ class Source:
 
 
 def _line_key(key: str | int) -> str:
+    """Normalize one key of a path, so that `--max-model-len` and `max_model_len` find the same line."""
     return str(key).lstrip("-").replace("_", "-")
 
 
 def scalar(text: str) -> Any:
-    """The value of an unquoted word."""
+    """Return the value of an unquoted YAML scalar. Unlike in YAML 1.1, words such as `no` and `on` stay text."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text in ("true", "false"):
@@ -98,13 +105,13 @@ def scalar(text: str) -> Any:
     return text
 
 
-def _refusal(name: str, at: Any, problem: str) -> InputError:
-    """`at` is an event or a node."""
+def _error_at(name: str, at: Any, problem: str) -> InputError:
+    """Return an error for the file `name`, with the line of `at`, which is a PyYAML event or node."""
     return InputError(f"{name}:{at.start_mark.line + 1}: {problem}")
 
 
 class _Composer(Composer, BaseResolver):
-    """PyYAML's composer in Python, whose depth can be bounded, over its quicker parser in C where there is one."""
+    """PyYAML's Python composer with limits on depth and size, on top of the faster C parser if that is available."""
 
     def __init__(self, text: str, name: str) -> None:
         Composer.__init__(self)
@@ -116,19 +123,19 @@ class _Composer(Composer, BaseResolver):
         self._nodes = 0
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        return ""  # Our own rules read the scalars, so only a tag that was written counts.
+        return ""  # `scalar` decides the type of a scalar, so only explicit tags are kept.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
         self._nodes += 1
         if self._depth > MAX_DEPTH:
-            raise _refusal(self._name, event, _TOO_DEEP)
+            raise _error_at(self._name, event, _TOO_DEEP)
         if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
-            raise _refusal(self._name, event, _TOO_MANY)
+            raise _error_at(self._name, event, _TOO_MANY)
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets a name be used again, and PyYAML does not.
         elif event.anchor not in self.anchors:
-            raise _refusal(self._name, event, f"the alias *{event.anchor} names no anchor. If it is text, quote it.")
+            raise _error_at(self._name, event, f"the alias *{event.anchor} names no anchor. If it is text, quote it.")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -136,7 +143,7 @@ class _Composer(Composer, BaseResolver):
 
 
 class _Reader:
-    """Builds plain data from the nodes, and notes the line of each key."""
+    """Builds plain data from PyYAML's nodes, and records the line of each key."""
 
     def __init__(self, name: str, repeated_keys: list[str] | None) -> None:
         self.name = name
@@ -144,70 +151,75 @@ class _Reader:
         self.lines: dict[FieldPath, int] = {}
         self.values = 0
 
-    def document(self, text: str) -> Any:
+    def read_document(self, text: str) -> Any:
         composer = _Composer(text, self.name)
-        found = None
+        document = None
         while composer.check_node():
             start = composer.peek_event()
             data = self.value(composer.get_node(), ())
-            if data is not None and found is not None:
-                raise _refusal(self.name, start, "a second YAML document starts here. Keep one per file.")
-            found = found if data is None else data
-        return found
+            if document is None:
+                document = data
+            elif data is not None:
+                raise _error_at(self.name, start, "a second YAML document starts here. Keep one per file.")
+        return document
 
     def value(self, node: Any, path: FieldPath) -> Any:
         self.values += 1
         if len(path) > MAX_DEPTH:
-            raise _refusal(self.name, node, _TOO_DEEP)
+            raise _error_at(self.name, node, _TOO_DEEP)
         if self.values > MAX_VALUES:
-            raise _refusal(self.name, node, _TOO_MANY)
+            raise _error_at(self.name, node, _TOO_MANY)
         if node.tag and not re.fullmatch(_TAG + "(str|int|float|bool|null|map|seq)", node.tag):
-            raise _refusal(self.name, node, f"the tag {node.tag} is not supported. If it is text, quote it.")
+            raise _error_at(self.name, node, f"the tag {node.tag} is not supported. If it is text, quote it.")
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style or node.tag == _TAG + "str" else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*path, at)) for at, item in enumerate(node.value)]
-        return self.mapping(node, path)
+        return self.read_mapping(node, path)
 
-    def mapping(self, node: yaml.MappingNode, path: FieldPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+    def read_mapping(self, node: yaml.MappingNode, path: FieldPath) -> dict[str, Any]:
+        explicit: dict[str, Any] = {}
         inherited: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 problem = f"a key in {dotted(path) or 'the file'} is not text. Quote values that hold {{ }}."
-                raise _refusal(self.name, key, problem)
+                raise _error_at(self.name, key, problem)
             data = self.value(value, (*path, key.value))
             if key.value == "<<":
-                inherited = {**self.parents(key, data), **inherited}
+                inherited = {**self.merged_parents(key, data), **inherited}
             else:
-                self.note(key, (*path, key.value), repeated=key.value in own)
-                own[key.value] = data
-        return {**inherited, **own}
+                self.record_line(key, (*path, key.value), repeated=key.value in explicit)
+                explicit[key.value] = data
+        return {**inherited, **explicit}
 
-    def parents(self, key: yaml.Node, data: Any) -> dict[str, Any]:
+    def merged_parents(self, key: yaml.Node, data: Any) -> dict[str, Any]:
+        """Return the fields that a `<<` merge key brings in. The first of several mappings takes precedence."""
         parents = data if isinstance(data, list) else [data]
         if not all(isinstance(parent, dict) for parent in parents):
-            raise _refusal(self.name, key, "<< takes a mapping, or a list of them.")
+            raise _error_at(self.name, key, "<< takes a mapping, or a list of them.")
         return dict(ChainMap(*parents))
 
-    def note(self, key: yaml.Node, path: FieldPath, repeated: bool) -> None:
+    def record_line(self, key: yaml.Node, path: FieldPath, repeated: bool) -> None:
         where = tuple(map(_line_key, path))
         line = key.start_mark.line + 1
         if repeated:
             problem = f"{dotted(path)} is a duplicate key (first on line {self.lines[where]})."
             if self.repeated_keys is None:
-                raise _refusal(self.name, key, f"{problem} Keep one.")
+                raise _error_at(self.name, key, f"{problem} Keep one.")
             self.repeated_keys.append(f"line {line}: {problem} The last one is used.")
         self.lines[where] = line
 
 
 def parse(text: str, name: str, repeated_keys: list[str] | None = None) -> tuple[Any, Source]:
-    """Parse one document. A repeated key is an error, unless there is a list to note it in."""
+    """Parse one YAML document, and return its data and source. `name` is the file that errors name.
+
+    A repeated key raises `InputError`. If `repeated_keys` is a list, a note is appended to it instead.
+    """
     # `${{ max(1, x) }}` is not a valid plain scalar inside [ ] or { }, so its syntax is hidden from the parser.
-    hidden = re.sub(r"\$\{\{.{0,1000}?\}\}", lambda match: match[0].translate(_HIDE), text, flags=re.DOTALL)
+    masked = re.sub(r"\$\{\{.{0,1000}?\}\}", lambda match: match[0].translate(_HIDE), text, flags=re.DOTALL)
     reader = _Reader(name, repeated_keys)
     try:
-        data = reader.document(hidden)
+        data = reader.read_document(masked)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         rows = text.split("\n")
@@ -216,10 +228,11 @@ def parse(text: str, name: str, repeated_keys: list[str] | None = None) -> tuple
         raise InputError(f"{name}:{line + 1}: not valid YAML: {error.problem}. Check indents and quotes.") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
-    return (data if hidden == text else _reveal(data)), Source(name, reader.lines)
+    return (data if masked == text else _reveal(data)), Source(name, reader.lines)
 
 
 _HIDE = {ord(char): 0xF0000 + ord(char) for char in "{}[],"}
+"""Maps YAML's flow punctuation to private-use characters. `_REVEAL` maps it back."""
 _REVEAL = {hidden: plain for plain, hidden in _HIDE.items()}
 
 
@@ -253,10 +266,11 @@ def read_text(path: str | Path) -> str:
 
 
 def read(path: str | Path, repeated_keys: list[str] | None = None) -> tuple[Any, Source]:
+    """Read and parse a YAML file that must not be empty. `repeated_keys` is as for `parse`."""
     text = read_text(path)
-    for pattern, problem in _PASTED.items():
-        if found := re.search(pattern, text, re.MULTILINE):
-            line = text.count("\n", 0, found.start()) + 1
+    for pattern, problem in _PASTE_MISTAKES.items():
+        if match := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, match.start()) + 1
             raise InputError(f"{path}:{line}: {problem}")
     data, source = parse(text, str(path), repeated_keys)
     if data is None:
@@ -265,6 +279,8 @@ def read(path: str | Path, repeated_keys: list[str] | None = None) -> tuple[Any,
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML without anchors, and with indented lists."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -301,4 +317,5 @@ _Dumper.add_representer(dict, _represent_mapping)
 
 
 def dump(data: Any) -> str:
+    """Return plain data as YAML that `parse` reads back to the same data."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
