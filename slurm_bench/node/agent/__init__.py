@@ -1,1 +1,1 @@
-"""One on each node: its processes, GPUs, network, ports and images."""
+"""The agent runs on each node of a job, and manages that node's processes, GPUs, ports and images."""

@@ -1,6 +1,7 @@
-"""`enter DOOR ORDER`: become a shell beside a worker, or run a command there.
+"""`enter INFO COMMAND` opens a shell, or runs a command, in a worker's environment. `slurm-bench shell` uses it.
 
-DOOR is a file in the agent's memory, which only the user can open, since the worker's variables hold secrets.
+INFO is the path of an `AttachInfo` file. The file is in the agent's memory, where only the user can open it, because
+the worker's variables hold secrets. COMMAND is a JSON list in hexadecimal, and an empty list asks for a shell.
 """
 
 from __future__ import annotations
@@ -13,32 +14,34 @@ from pathlib import Path
 from slurm_bench.common import files, shell
 from slurm_bench.contract.agents import AttachInfo
 
-_START = """for file in "$0"/.variables-*; do if [ -r "$file" ]; then command . "$file"; fi; done
+_START_SCRIPT = """for file in "$0"/.variables-*; do if [ -r "$file" ]; then command . "$file"; fi; done
 if [ $# = 0 ]; then set -- "$(command -v bash || echo sh)"; fi
 exec "$@"
 """
+"""A script that loads the variables saved in the worker's folder, `$0`, and then runs the command or a shell."""
 
 
-def _way_in(door: AttachInfo) -> list[str]:
-    entrance = door.attach
-    if not entrance.join_running:
-        return entrance.start_new
-    if not shell.run([*_without_terminal(entrance.join_running, door), "true"], 30, env=door.env).code:
-        return entrance.join_running
+def _command_prefix(info: AttachInfo) -> list[str]:
+    """Return the words that run a command in the worker's container, or in a new one if that container has exited."""
+    commands = info.attach
+    if not commands.join_running:
+        return commands.start_new
+    if not shell.run([*_without_terminal(commands.join_running, info), "true"], 30, env=info.env).code:
+        return commands.join_running
     print("The worker's container has ended. This is a new one like it, before any setup line.", file=sys.stderr)
-    if entrance.remove_stale:
-        shell.run(entrance.remove_stale, 30, env=door.env)
-    return entrance.start_new
+    if commands.remove_stale:
+        shell.run(commands.remove_stale, 30, env=info.env)
+    return commands.start_new
 
 
-def _without_terminal(words: list[str], door: AttachInfo) -> list[str]:
-    return [word for word in words if word != door.attach.terminal_flag]
+def _without_terminal(words: list[str], info: AttachInfo) -> list[str]:
+    return [word for word in words if word != info.attach.terminal_flag]
 
 
 def main(argv: list[str]) -> int:
-    door, command = files.read(AttachInfo, Path(argv[0])), json.loads(bytes.fromhex(argv[1]))
-    if door is None:
+    info, command = files.read(AttachInfo, Path(argv[0])), json.loads(bytes.fromhex(argv[1]))
+    if info is None:
         sys.exit("The worker's job has ended.")
-    way = _way_in(door) if sys.stdin.isatty() else _without_terminal(_way_in(door), door)
-    words = [*way, "/bin/sh", "-c", _START, door.folder, *command]
-    os.execvpe(words[0], words, {**door.env, "TERM": os.environ.get("TERM", "dumb")})
+    prefix = _command_prefix(info) if sys.stdin.isatty() else _without_terminal(_command_prefix(info), info)
+    words = [*prefix, "/bin/sh", "-c", _START_SCRIPT, info.folder, *command]
+    os.execvpe(words[0], words, {**info.env, "TERM": os.environ.get("TERM", "dumb")})

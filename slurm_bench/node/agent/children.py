@@ -1,4 +1,4 @@
-"""A process that an agent has started, and its log."""
+"""Run one of the agent's child processes, write its log, and notify the supervisor of what the log shows."""
 
 from __future__ import annotations
 
@@ -17,30 +17,28 @@ from slurm_bench.common import disk, slurm
 from slurm_bench.common.background_file import BackgroundLog
 from slurm_bench.common.masking import Mask, quoted
 from slurm_bench.contract import agents, secret_references, wire
-from slurm_bench.node.agent.endings import send
+from slurm_bench.node.agent.endings import send_signal
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
 
 
 class Child:
     def __init__(
-        self, order: agents.Start, env: dict[str, str], mask: Mask, say: Callable[[agents.Notice], None]
+        self, order: agents.Start, env: dict[str, str], mask: Mask, notify: Callable[[agents.Notice], None]
     ) -> None:
-        self.name = order.name
-        self.teardown = order.teardown
-        self.graceful = order.graceful
         self.stopping = False
+        """True once the agent has begun to stop the process. Its exit is then not reported."""
         self.order = order
         self.env = env
         self._mask = mask
-        self._say = say
+        self._notify = notify
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
         self._compiling = re.compile("|".join(order.compiling).encode()) if order.compiling else None
-        self._awaited = re.compile(order.ready_line.encode()) if order.ready_line else None
+        self._ready_line = re.compile(order.ready_line.encode()) if order.ready_line else None
         self._lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self._muted = False
-        self._writing = threading.Lock()
-        self._log = BackgroundLog(order.log, self._log_failed)  # A full pipe would stop the engine.
+        self._log_lock = threading.Lock()
+        self._log = BackgroundLog(order.log, self._report_log_error)  # A full pipe would block the engine.
         try:
             self.popen = subprocess.Popen(
                 order.argv,
@@ -55,29 +53,35 @@ class Child:
         except OSError:
             self._log.close()
             raise
-        self.pump = threading.Thread(target=self._pump, daemon=True)
-        self.pump.start()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self.output_reader = threading.Thread(target=self._read_output, daemon=True)
+        self.output_reader.start()
+        threading.Thread(target=self._report_exit, daemon=True).start()
 
-    def latest_lines(self, most: int | None) -> list[agents.LogLine]:
+    def latest_lines(self, limit: int | None) -> list[agents.LogLine]:
+        """Return the last `limit` lines of output, or all that are kept in memory if `limit` is None."""
         now = time.time()
-        lines = list(self._lines.copy())[-(most or 0) :]
+        lines = list(self._lines.copy())[-(limit or 0) :]
         return [agents.LogLine(now - when, line.decode(errors="replace").rstrip()) for when, line in lines]
 
-    def tell(self, order: agents.LoadOrder) -> None:
+    def send_order(self, order: agents.LoadOrder) -> None:
+        """Write a load, with its secrets filled in, to the standard input of the built-in client."""
         assert self.popen.stdin
         with contextlib.suppress(OSError):
             data = memoryview(secret_references.fill(json.dumps(wire.encode(order)), os.environ).encode() + b"\n")
             while data:
                 data = data[self.popen.stdin.write(data) :]
 
-    def ask_to_end(self) -> None:
-        """An engine's processes take each other's end for a crash, and a healthy run's log must not say so."""
+    def terminate(self) -> None:
+        """Stop logging, and send SIGTERM to the process group.
+
+        An engine's processes report each other's exit as a crash, which must not appear in the log of a healthy run.
+        """
         self._record(b"slurm-bench: the work is done, and this process is ended. Its log stops here.\n")
         self._muted = True
-        send([-self.popen.pid], signal.SIGTERM)
+        send_signal([-self.popen.pid], signal.SIGTERM)
 
-    def _pump(self) -> None:
+    def _read_output(self) -> None:
+        """Mask the secrets in the process's output and record it, until the pipe closes."""
         assert self.popen.stdout
         rest = b""
         while data := self.popen.stdout.read(65536):
@@ -87,42 +91,44 @@ class Child:
             self._record(data[:end])
             rest = data[end:]
         self._record(rest)
-        with self._writing:
+        with self._log_lock:
             self._muted = True
         self._log.close()
 
     def _record(self, data: bytes) -> None:
+        """Log a chunk of output, and report client progress, readiness, fatal errors and kernel compilation in it."""
         now = time.time()
-        kept = []
+        log_lines = []
         for line in data.splitlines(keepends=True):
             if self.order.takes_orders and line.startswith(_CLIENT_MARK):
                 progress = wire.decode(agents.ClientProgress, json.loads(line[len(_CLIENT_MARK) :]))
-                self._say(agents.ChildSpoke(self.order.child, progress))
+                self._notify(agents.ChildSpoke(self.order.child, progress))
                 continue
-            kept.append(line)
+            log_lines.append(line)
             self._lines.append((now, line[:2000]))
-            if self._awaited and self._awaited.search(line):
-                self._awaited = None
-                self._say(agents.ChildReady(self.order.child))
+            if self._ready_line and self._ready_line.search(line):
+                self._ready_line = None
+                self._notify(agents.ChildReady(self.order.child))
         if self._fatal and not self.stopping and self._fatal.search(data):
-            # After its traceback.
-            threading.Timer(0.3, self._say, [agents.ChildEnded(self.order.child, None)]).start()
-        if self._compiling and (found := next(filter(self._compiling.search, kept), None)):
-            self._say(agents.KernelBuilt(self.name, quoted(found.decode(errors="replace").strip(), 200)))
-        with self._writing:
+            # The delay lets the traceback arrive first.
+            threading.Timer(0.3, self._notify, [agents.ChildEnded(self.order.child, None)]).start()
+        if self._compiling and (jit_line := next(filter(self._compiling.search, log_lines), None)):
+            self._notify(agents.KernelBuilt(self.order.name, quoted(jit_line.decode(errors="replace").strip(), 200)))
+        with self._log_lock:
             if not self._muted:
-                self._log.write(b"".join(kept))
+                self._log.write(b"".join(log_lines))
 
-    def _log_failed(self, error: OSError) -> None:
+    def _report_log_error(self, error: OSError) -> None:
         if disk.may_pass(error):
-            self._say(agents.LogFailed(error.errno or 0))
+            self._notify(agents.LogFailed(error.errno or 0))
 
-    def _watch(self) -> None:
+    def _report_exit(self) -> None:
+        """Wait for the process to exit, and report the exit unless the agent caused it."""
         code = self.popen.wait()
-        self.pump.join(0.2)  # Its own children may hold the pipe open.
+        self.output_reader.join(0.2)  # The process's descendants may hold the pipe open.
         if self.stopping:
             return
         if code and self.order.step and slurm.step_never_started(line.text for line in self.latest_lines(None)):
-            self._say(agents.StepNotLaunched(self.order.child, code))
+            self._notify(agents.StepNotLaunched(self.order.child, code))
         else:
-            self._say(agents.ChildEnded(self.order.child, code))
+            self._notify(agents.ChildEnded(self.order.child, code))

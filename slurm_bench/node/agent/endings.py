@@ -1,4 +1,4 @@
-"""End processes, and the containers and Slurm steps that would outlive them, and see that they are gone."""
+"""Tear down processes, and the containers and Slurm steps that would outlive them, and verify that they are gone."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from slurm_bench.contract.processes import Teardown
 from slurm_bench.node.agent import temporary
 
 PATIENCE_S = 60
+"""How long a process, container or step may take to disappear after it was killed."""
 
 
 def descendants(roots: Iterable[int]) -> list[int]:
-    """The living processes below `roots`, or in their sessions."""
-    wanted = set(roots)
+    """Return the ids of the live processes that descend from `roots` or belong to their sessions."""
+    if not os.path.isdir("/proc"):
+        return []
     children: dict[int, list[int]] = {}
-    for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
+    for entry in os.listdir("/proc"):
         with contextlib.suppress(OSError, ValueError):
             pid = int(entry)
             state, parent, _, session = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:4]
@@ -35,7 +37,7 @@ def descendants(roots: Iterable[int]) -> list[int]:
                 for owner in {int(parent), int(session)} - {pid}:
                     children.setdefault(owner, []).append(pid)
     found: dict[int, None] = {}
-    queue = list(wanted)
+    queue = list(set(roots))
     while queue:
         for pid in children.pop(queue.pop(), ()):
             found[pid] = None
@@ -43,49 +45,54 @@ def descendants(roots: Iterable[int]) -> list[int]:
     return list(found)
 
 
-def send(pids: Iterable[int], number: int) -> None:
-    """A negative id is a process group."""
+def send_signal(pids: Iterable[int], signal_number: int) -> None:
+    """Send a signal to each process that still exists. A negative id means a process group."""
     for pid in pids:
         with contextlib.suppress(OSError):
-            os.kill(pid, number)
+            os.kill(pid, signal_number)
 
 
-def kill_all(living: Callable[[], list[int]]) -> bool:
-    """A process gives its GPU memory back only when it is gone, and the next start needs that memory."""
+def kill_all(list_alive: Callable[[], list[int]]) -> bool:
+    """Kill the processes that `list_alive` returns until none is left. Return False if one survives `PATIENCE_S`.
+
+    The wait is needed because a process frees its GPU memory only when it is gone, and the next server needs that
+    memory.
+    """
     patience = Patience(PATIENCE_S, longest_turn_s=1)
-    while alive := living():
+    while alive := list_alive():
         if patience.is_spent():
             return False
-        send(alive, signal.SIGKILL)
+        send_signal(alive, signal.SIGKILL)
         time.sleep(0.01)
     return True
 
 
-def would_not_end(what: str) -> Fault:
-    """Something that survives SIGKILL is stuck in the node's kernel, driver or container runtime."""
+def unkillable_fault(what: str) -> Fault:
+    """Return the fault for something that survives SIGKILL: it is stuck in the node's kernel, driver or runtime."""
     return Fault("node_failure", f"{what} is still there {PATIENCE_S} s after it was killed.", blames_node=True)
 
 
-def _clear_container(ending: Teardown) -> Fault | None:
+def _remove_container(teardown: Teardown) -> Fault | None:
+    """Remove a container and wait until it is gone. Return a fault if it stays."""
     patience, pause_s = Patience(PATIENCE_S, longest_turn_s=40), 0.05
     while True:
-        shell.run(ending.remove, 20)
-        left = shell.run(ending.list_remaining, 20)
-        if not left.out.strip() and left.code != 124:  # A runtime that refuses to answer has started nothing.
+        shell.run(teardown.remove, 20)
+        remaining = shell.run(teardown.list_remaining, 20)
+        if not remaining.out.strip() and remaining.code != 124:  # A runtime that returns an error has started nothing.
             break
         if patience.is_spent():
-            return would_not_end("A container")
+            return unkillable_fault("A container")
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 2)
-    if ending.finalize:
-        shell.run(ending.finalize, 30)
+    if teardown.finalize:
+        shell.run(teardown.finalize, 30)
     return None
 
 
-def _steps_named(names: list[str]) -> list[str] | None:
-    """The ids of the job's steps of these names. None if the controller does not answer."""
-    asked = ["squeue", "--noheader", "--steps", f"--jobs={os.environ.get('SLURM_JOB_ID')}", "--format=%i %j"]
-    done = shell.run(asked, 60)
+def _find_steps(names: list[str]) -> list[str] | None:
+    """Return the ids of the job's steps that have these names, or None if Slurm's controller does not respond."""
+    command = ["squeue", "--noheader", "--steps", f"--jobs={os.environ.get('SLURM_JOB_ID')}", "--format=%i %j"]
+    done = shell.run(command, 60)
     if done.code not in (0, 127) and "Invalid job id" not in done.err:
         return None
     rows = (line.strip().partition(" ") for line in done.out.splitlines())
@@ -93,13 +100,16 @@ def _steps_named(names: list[str]) -> list[str] | None:
 
 
 def _cancel_steps(names: list[str]) -> Fault | None:
-    """All of a node's steps are asked about and cancelled together, as a site may limit a user's calls to Slurm."""
+    """Cancel the named steps and wait until they are gone. Return a fault if one stays or the controller stays down.
+
+    All of a node's steps are queried and cancelled together, because a site may limit a user's calls to Slurm.
+    """
     patience, pause_s = Patience(PATIENCE_S, longest_turn_s=5), 0.1
-    for_controller = Patience(slurm.CONTROLLER_PATIENCE_S, longest_turn_s=65)
+    controller_patience = Patience(slurm.CONTROLLER_PATIENCE_S, longest_turn_s=65)
     cancelled: set[str] = set()
-    while names and (steps := _steps_named(names)) != []:
+    while names and (steps := _find_steps(names)) != []:
         if steps is None:
-            if for_controller.is_spent():
+            if controller_patience.is_spent():
                 return Fault("slurm", f"Slurm's controller has not answered for {slurm.CONTROLLER_PATIENCE_S} s.")
         elif patience.is_spent():
             hint = "Rerun. No node is avoided, as Slurm does not say where a step is stuck."
@@ -113,21 +123,24 @@ def _cancel_steps(names: list[str]) -> Fault | None:
 
 
 def clear(leftovers: Leftovers) -> Fault | None:
-    """End the containers and steps. Returns the fault of one that would not end."""
+    """Remove the containers and cancel the steps. Return the first fault, or None if all of them are gone."""
     with ThreadPoolExecutor(16) as pool:
         steps = pool.submit(_cancel_steps, leftovers.steps)
-        return next(filter(None, [*pool.map(_clear_container, leftovers.containers), steps.result()]), None)
+        return next(filter(None, [*pool.map(_remove_container, leftovers.containers), steps.result()]), None)
 
 
-def clear_for_good(leftovers: Leftovers, living: Callable[[], list[int]]) -> bool:
-    """As the job ends. The folders also go first, in case Slurm kills this process while it waits."""
+def tear_down_node(leftovers: Leftovers, list_alive: Callable[[], list[int]]) -> bool:
+    """Remove all containers, steps, processes and private folders as the job ends. Return whether that succeeded.
+
+    The folders are removed both first and last, because Slurm may kill this process while it waits.
+    """
     temporary.remove(leftovers.folders)
     fault = clear(leftovers)
-    is_gone = kill_all(living)
+    is_gone = kill_all(list_alive)
     temporary.remove(leftovers.folders)
     return is_gone and not fault
 
 
 def main(argv: list[str]) -> int:
-    """Clear up on a node whose agent was killed with its guard."""
-    return int(not clear_for_good(wire.decode(Leftovers, json.load(sys.stdin)), list))
+    """Run the `clear` command, which tears down a node whose agent and guard were both killed."""
+    return 0 if tear_down_node(wire.decode(Leftovers, json.load(sys.stdin)), lambda: []) else 1

@@ -1,4 +1,4 @@
-"""Which GPUs the job has on this node, and their power, memory and use."""
+"""Find the job's GPUs on this node, and sample their power, memory and utilization."""
 
 from __future__ import annotations
 
@@ -20,18 +20,16 @@ from slurm_bench.common import shell
 from slurm_bench.contract.agents import GpuReading, NodeGpus
 from slurm_bench.node.agent import amd
 
-_NVIDIA = [
-    "nvidia-smi",
-    "--query-gpu=index,uuid,power.draw,memory.used,utilization.gpu",
-    "--format=csv,noheader,nounits",
-]
+_NVIDIA_FIELDS = "index,uuid,power.draw,memory.used,utilization.gpu"
+_NVIDIA_SMI = ["nvidia-smi", f"--query-gpu={_NVIDIA_FIELDS}", "--format=csv,noheader,nounits", "--loop-ms=1000"]
 _AMD_SMI = ["amd-smi", "metric", "--power", "--usage", "--mem-usage", "--json"]
 _ROCM_SMI = ["rocm-smi", "--showpower", "--showuse", "--showbus", "--showmeminfo", "vram", "--json"]
 _CPU_SHARE = 0.007
+"""The share of one core that polling AMD's tools may use."""
 
 
 def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
-    """The job's GPUs, and for AMD's their render nodes."""
+    """Return the job's GPUs, and on AMD also the paths of their render nodes."""
 
     def first_set(*names: str) -> list[str]:
         value = next(filter(None, map(os.environ.get, names)), "")
@@ -39,27 +37,30 @@ def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
 
     names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if vendor == "amd" else ()
     visible = first_set(*names, "CUDA_VISIBLE_DEVICES")
-    held = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
-    return amd.locate(held, amd.within_reach()) if vendor == "amd" else (held, [])
+    job_gpus = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
+    return amd.locate(job_gpus, amd.within_reach()) if vendor == "amd" else (job_gpus, [])
 
 
-def _number(value: Any) -> float | None:
-    found = re.match(r"\s*\d+(\.\d+)?", str(value.get("value") if isinstance(value, dict) else value))
-    return float(found[0]) if found else None
+def _parse_number(value: Any) -> float | None:
+    """Return the number that a tool's value starts with, or None for a value such as "N/A"."""
+    match = re.match(r"\s*\d+(\.\d+)?", str(value.get("value") if isinstance(value, dict) else value))
+    return float(match[0]) if match else None
 
 
 def parse_nvidia(line: str) -> list[GpuReading]:
+    """Return the reading in one line of nvidia-smi's output, or an empty list if the line is not a reading."""
     cells = [cell.strip() for cell in line.split(",")]
     if len(cells) != 5 or not cells[0].isdigit():
         return []
     index, uuid, power, memory, use = cells
-    return [GpuReading(index, _number(power), _number(memory), _number(use), uuid)]
+    return [GpuReading(index, _parse_number(power), _parse_number(memory), _parse_number(use), uuid)]
 
 
 def parse_amd_smi(text: str) -> list[GpuReading]:
     def find(gpu: dict[str, Any], section: str, *keys: str) -> float | None:
+        """Return the first number that the GPU's `section` has under one of `keys`."""
         values = gpu[section] if isinstance(gpu.get(section), dict) else {}
-        return next((number for key in keys if (number := _number(values.get(key))) is not None), None)
+        return next((number for key in keys if (number := _parse_number(values.get(key))) is not None), None)
 
     data = json.loads(text)
     return [
@@ -75,7 +76,8 @@ def parse_amd_smi(text: str) -> list[GpuReading]:
 
 def parse_rocm_smi(text: str) -> list[GpuReading]:
     def find(card: dict[str, Any], part: str) -> float | None:
-        return next((number for key in card if part in key and (number := _number(card[key])) is not None), None)
+        """Return the card's first number whose key contains `part`."""
+        return next((number for key in card if part in key and (number := _parse_number(card[key])) is not None), None)
 
     readings = []
     for name, card in json.loads(text[text.index("{") :]).items():
@@ -89,7 +91,7 @@ def parse_rocm_smi(text: str) -> list[GpuReading]:
 
 @cache
 def _amd_smi_addresses() -> dict[str, str]:
-    """By amd-smi's number. Its metrics do not say them."""
+    """Return each GPU's PCI address by its amd-smi index. The output of `amd-smi metric` does not have them."""
     listed = shell.run(["amd-smi", "list", "--json"], 20).out
     try:
         return {str(gpu["gpu"]): gpu["bdf"].lower() for gpu in json.loads(listed)}
@@ -102,10 +104,10 @@ def _read_amd_smi(text: str) -> list[GpuReading]:
 
 
 class Sampler:
-    """Reports readings about once a second, or as often as a tool allows within 1% of a core."""
+    """Reports GPU readings about once a second, or less often if the vendor's tool would use over 1% of a core."""
 
     def __init__(self, vendor: str, report: Callable[[list[GpuReading]], None]) -> None:
-        self._report, self._stopped, self._wanted = report, threading.Event(), threading.Event()
+        self._report, self._stopped, self._requested = report, threading.Event(), threading.Event()
         if vendor == "nvidia" and shutil.which("nvidia-smi"):
             threading.Thread(target=self._follow_nvidia, daemon=True).start()
         elif vendor == "amd":
@@ -113,16 +115,17 @@ class Sampler:
 
     def _follow_nvidia(self) -> None:
         while not self._stopped.is_set():
-            command = [*_NVIDIA, "--loop-ms=1000"]
             with subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+                _NVIDIA_SMI, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
             ) as smi:
                 for line in smi.stdout or ():
                     self._report(parse_nvidia(line))
             self._stopped.wait(1)
 
     def _poll_amd(self) -> None:
-        tools = [tool for tool in ((_AMD_SMI, _read_amd_smi), (_ROCM_SMI, parse_rocm_smi)) if shutil.which(tool[0][0])]
+        """Poll amd-smi or rocm-smi, and switch to the other tool whenever the output cannot be parsed."""
+        candidates = ((_AMD_SMI, _read_amd_smi), (_ROCM_SMI, parse_rocm_smi))
+        tools = [(command, parse) for command, parse in candidates if shutil.which(command[0])]
         while tools and not self._stopped.is_set():
             command, parse = tools[0]
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
@@ -130,29 +133,33 @@ class Sampler:
                 self._report(parse(shell.run(command, 20).out))
             except (ValueError, KeyError, TypeError, AttributeError):
                 tools.append(tools.pop(0))
-            cost = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-            if self._wanted.wait(min(max(1.0, cost / _CPU_SHARE), 120)):
-                self._wanted.clear()
+            cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+            if self._requested.wait(min(max(1.0, cpu_s / _CPU_SHARE), 120)):
+                self._requested.clear()
                 self._stopped.wait(0.5)
 
-    def soon(self) -> None:
-        """A load has just begun: do not let it pass without a reading."""
-        self._wanted.set()
+    def sample_soon(self) -> None:
+        """Take the next reading early, so that a load which has just begun gets at least one."""
+        self._requested.set()
 
     def stop(self) -> None:
         self._stopped.set()
 
 
-def driver(vendor: str) -> str | None:
+def driver_version(vendor: str) -> str | None:
+    """Return the version of the GPU driver, or None if it cannot be read."""
     source = {"amd": "/sys/module/amdgpu/version", "nvidia": "/sys/module/nvidia/version"}.get(vendor, "")
     with contextlib.suppress(OSError):
         return Path(source).read_text().strip()
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    found = re.match(r"[\d.]+$", shell.run(query).out, re.MULTILINE) if vendor == "nvidia" else None
-    return found[0] if found else None
+    match = re.match(r"[\d.]+$", shell.run(query).out, re.MULTILINE) if vendor == "nvidia" else None
+    return match[0] if match else None
 
 
-def state(vendor: str, timeout: float) -> str:
-    """What a person would look at after a fault."""
-    tool = next(filter(shutil.which, {"amd": ("rocm-smi",), "nvidia": ("nvidia-smi",)}.get(vendor, ())), None)
-    return "".join(shell.run([tool], timeout)[1:]) if tool else "No GPU tool is on PATH.\n"
+def describe_state(vendor: str, timeout: float) -> str:
+    """Return the output of nvidia-smi or rocm-smi, for the diagnostics of a fault."""
+    tool = {"amd": "rocm-smi", "nvidia": "nvidia-smi"}.get(vendor)
+    if not (tool and shutil.which(tool)):
+        return "No GPU tool is on PATH.\n"
+    done = shell.run([tool], timeout)
+    return done.out + done.err

@@ -1,6 +1,7 @@
-"""One agent runs on each node, under srun. It takes orders on standard input and answers on standard output.
+"""The agent serves the supervisor's requests on one node. Each node of a job runs one agent, under srun.
 
-So it needs no port and no password, and it ends when the supervisor does.
+Requests arrive on standard input, and responses and notices leave on standard output. The agent therefore needs no port
+and no password, and it exits when the supervisor does.
 """
 
 from __future__ import annotations
@@ -25,137 +26,139 @@ from typing import IO, Any, NoReturn
 from slurm_bench.common import disk, masking, shell
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, placeholders, secret_references, wire
-from slurm_bench.contract.processes import FoundTool
+from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.secret_references import CARRIER_PREFIX
-from slurm_bench.node.agent import gpus, identifying, network, ports, profiling, secret_files
+from slurm_bench.node.agent import gpus, network, ports, profiling
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.family import Family
-from slurm_bench.node.identity import checkouts
+from slurm_bench.node.agent.process_tree import ProcessTree
+from slurm_bench.node.identity import checkouts, dependencies, setup_env
 from slurm_bench.node.prefetch import images, tools
 
 _REFUSAL_PATIENCE_S = 10
-_REPEATABLE = (agents.GetImage, agents.FindTool, agents.ReadCheckout, agents.FindTraces, agents.ReduceTraces)
-"""The requests that use the shared disk, and are tried again while it fails."""
+"""How long a request is retried on a disk that is full or unwritable."""
+_RETRIED_REQUESTS = (agents.GetImage, agents.FindTool, agents.ReadCheckout, agents.FindTraces, agents.ReduceTraces)
+"""The requests that use the shared disk, and are retried while that disk fails."""
 
 
 class Agent:
     def __init__(self) -> None:
-        self.family = Family()
+        self.processes = ProcessTree()
         self.ports = ports.Ports()
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
+        """The values of the job's secrets, by variable name. Every child gets them."""
         self.job_env: dict[str, str] = {}
+        """The supervisor's SLURM_* variables. They are empty on the local cluster."""
         self.mask = masking.of_this_job()
         self._memory_files: dict[str, IO[bytes]] = {}
-        self._writing = threading.Lock()
-        self._looking = threading.Lock()
-        self._looked = time.monotonic()
+        self._stdout_lock = threading.Lock()
+        self._pause_lock = threading.Lock()
+        self._last_pause_check = time.monotonic()
         self._handlers: dict[type, Callable[[Any], Any]] = {
             agents.Hello: self.hello,
-            agents.Ping: lambda request: self._tell_of_pause(),
-            agents.MakeTemporary: lambda request: self.family.make_folder(request.path),
+            agents.Ping: lambda request: self._report_pause(),
+            agents.MakeTemporary: lambda request: self.processes.make_folder(request.path),
             agents.ReservePorts: self.reserve_ports,
-            agents.GetImage: self.get_image,
-            agents.FindTool: self.find_tool,
+            agents.GetImage: lambda request: images.prepare(request.image, Path(request.cache)),
+            agents.FindTool: lambda request: tools.find(request.search, request.cache, os.environ),
             agents.Start: self.start,
             agents.StartAgain: self.start_again,
-            agents.WriteSecretFile: partial(secret_files.write, self.family),
-            agents.Tell: self.tell,
+            agents.WriteSecretFile: self.write_secret_file,
+            agents.Tell: lambda request: self.processes.children[request.child].send_order(request.order),
             agents.HeldByStranger: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
             agents.Snapshot: self.snapshot,
             agents.SampleGpus: self.sample_gpus,
-            agents.Exists: self.exists,
+            agents.Exists: lambda request: os.path.exists(request.path),
             agents.Stop: self.stop,
             agents.ReadCheckout: lambda request: checkouts.read(request.path, os.environ),
-            agents.ReadIdentity: identifying.read,
-            agents.FindTraces: profiling.traces_in,
-            agents.ReduceTraces: profiling.reduce,
+            agents.ReadIdentity: _read_identity,
+            agents.FindTraces: profiling.find_traces,
+            agents.ReduceTraces: profiling.reduce_traces,
         }
 
-    def say(self, notice: agents.Notice) -> None:
-        with self._writing, contextlib.suppress(OSError):
+    def notify(self, notice: agents.Notice) -> None:
+        """Send a response or another notice to the supervisor."""
+        with self._stdout_lock, contextlib.suppress(OSError):
             sys.stdout.write(json.dumps(notice.to_wire()) + "\n")
             sys.stdout.flush()
 
-    def answer(self, number: int, message: dict[str, Any]) -> None:
+    def handle(self, request_id: int, message: dict[str, Any]) -> None:
+        """Run one request and send its response. An exception is sent as a fault, with secrets masked."""
         try:
             request = wire.read_message(message, self._handlers)
-            handle = partial(self._handlers[type(request)], request)
-            self.say(
-                agents.Reply(number, _outlasting_the_disk(handle) if isinstance(request, _REPEATABLE) else handle())
-            )
+            handler = partial(self._handlers[type(request)], request)
+            value = _retry_on_disk_errors(handler) if isinstance(request, _RETRIED_REQUESTS) else handler()
+            self.notify(agents.Reply(request_id, value))
         except Exception as error:
-            self.say(agents.Reply(number, fault=self.mask.values(wire.encode(_as_fault(error)))))
+            self.notify(agents.Reply(request_id, fault=self.mask.values(wire.encode(_as_fault(error)))))
 
     def hello(self, request: agents.Hello) -> agents.Node:
+        """Store the job's secrets and Slurm variables, and return a description of this node."""
         self.secrets = {name: os.environ[name] for name in request.secrets if name in os.environ}
         self.job_env = request.job_env
         name = socket.gethostname()
         interface, address = network.LOOPBACK
         if request.job_env:
             name = os.environ.get("SLURMD_NODENAME", name)
-            interface, address = network.locate(request.interface)
-        held, render_nodes = gpus.allocated(request.vendor)
+            interface, address = network.choose_interface(request.interface)
+        job_gpus, render_nodes = gpus.allocated(request.vendor)
         return agents.Node(
             name=name,
             address=address,
-            fabric=network.discover(interface, request.fabric),
-            gpus=held,
-            driver=gpus.driver(request.vendor),
+            fabric=network.discover_fabric(interface, request.fabric),
+            gpus=job_gpus,
+            driver=gpus.driver_version(request.vendor),
             uid=os.getuid(),
             gid=os.getgid(),
-            user=_user(),
+            user=_user_name(),
             kfd_group=os.stat("/dev/kfd").st_gid if os.path.exists("/dev/kfd") else None,
-            infiniband=_if_there("/dev/infiniband"),
-            imex=_if_there("/dev/nvidia-caps-imex-channels"),
+            infiniband=_path_if_exists("/dev/infiniband"),
+            imex=_path_if_exists("/dev/nvidia-caps-imex-channels"),
             groups=sorted(set(os.getgroups()) - {os.getgid()}),
             render_nodes=render_nodes,
             cpus=",".join(map(str, sorted(os.sched_getaffinity(0)))) if request.job_env else None,
         )
 
     def reserve_ports(self, request: agents.ReservePorts) -> dict[str, int]:
+        """Release all earlier reservations, and return the first port of a new range for each name."""
         self.ports.release()
         return {name: self.ports.reserve(count) for name, count in request.counts.items()}
 
-    def get_image(self, request: agents.GetImage) -> agents.ReadyImage:
-        return images.prepare(request.image, Path(request.cache))
-
-    def find_tool(self, request: agents.FindTool) -> FoundTool:
-        return tools.find(request.search, request.cache, os.environ)
-
-    def _inherited(self, order: agents.Start) -> dict[str, str]:
+    def _inherited_env(self, order: agents.Start) -> dict[str, str]:
+        """Return the environment that a child starts from, before its planned variables and secrets are added."""
         env = {name: value for name, value in os.environ.items() if not name.startswith(CARRIER_PREFIX)}
-        if order.argv[0] == "srun":  # A step within a step must see the job's variables, and not this step's.
+        if order.argv[0] == "srun":  # A nested step needs the job's Slurm variables, not those of the agent's step.
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")} | self.job_env
         if order.inherits is not None:
             env = masking.matching(env, order.inherits)
         env |= order.defaults
         return {name: value for name, value in env.items() if name not in order.unset} | {"PYTHONUNBUFFERED": "1"}
 
-    def _in_memory(self, name: str, text: str) -> str:
-        """The path of a file that lasts until another of that name is made."""
+    def _write_to_memory(self, name: str, text: str) -> str:
+        """Write `text` to a file in memory, and return its path. The file lasts until `name` is used again."""
         file = self._memory_files[name] = open(os.memfd_create(name), "wb", buffering=0)  # noqa: SIM115
         file.write(os.fsencode(text))
         return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     def start(self, order: agents.Start) -> str | None:
-        given = secret_references.filled(order.env, os.environ) | self.secrets
-        env = self._inherited(order) | {order.env_prefix + name: value for name, value in given.items()}
+        """Start a child. Return the path of its `AttachInfo` file, or None if no shell can attach to the child."""
+        planned_env = secret_references.filled(order.env, os.environ) | self.secrets
+        env = self._inherited_env(order) | {order.env_prefix + name: value for name, value in planned_env.items()}
         paths = {}
         if placeholders.ENV_FILE in order.argv:
-            variables = "".join(f"{name}={value}\n" for name, value in given.items())
-            paths[placeholders.ENV_FILE] = self._in_memory(f"variables of {order.name}", variables)
+            variables = "".join(f"{name}={value}\n" for name, value in planned_env.items())
+            paths[placeholders.ENV_FILE] = self._write_to_memory(f"variables of {order.name}", variables)
         self._launch(order, [paths.get(word, word) for word in order.argv], env)
         if not (order.attach and hasattr(os, "memfd_create")):
             return None
-        entrance = replace(order.attach, start_new=[paths.get(word, word) for word in order.attach.start_new])
-        door = agents.AttachInfo(entrance, env, order.folder)
-        return self._in_memory(f"door of {order.name}", json.dumps(wire.encode(door)))
+        commands = replace(order.attach, start_new=[paths.get(word, word) for word in order.attach.start_new])
+        info = agents.AttachInfo(commands, env, order.folder)
+        return self._write_to_memory(f"attach info of {order.name}", json.dumps(wire.encode(info)))
 
     def _launch(self, order: agents.Start, argv: list[str], env: dict[str, str]) -> None:
         try:
-            self.family.add(order.child, lambda: Child(replace(order, argv=argv), env, self.mask, self.say))
+            self.processes.add(order.child, lambda: Child(replace(order, argv=argv), env, self.mask, self.notify))
         except (FileNotFoundError, PermissionError) as error:
             if error.filename != order.argv[0]:
                 raise
@@ -164,84 +167,105 @@ class Agent:
             raise Fault("image", headline, hint=hint) from None
 
     def start_again(self, request: agents.StartAgain) -> None:
-        self.family.start_again(request.child, lambda old: Child(old.order, old.env, self.mask, self.say))
+        self.processes.start_again(request.child, lambda old: Child(old.order, old.env, self.mask, self.notify))
 
-    def tell(self, request: agents.Tell) -> None:
-        self.family.members[request.child].tell(request.order)
+    def write_secret_file(self, request: agents.WriteSecretFile) -> None:
+        """Write a recipe's file that holds a secret to the node's memory. The run directory only links to it."""
+        path = Path(request.path)
+        if not self.processes.make_folder(str(path.parent)):
+            headline = f"The private folder {path.parent} cannot be made for a file with a secret."
+            raise Fault("unknown", headline, hint=f"Check that {path.parent.parent} is writable on the node.")
+        path.write_bytes(os.fsencode(secret_references.fill(request.text, os.environ)))
 
     def held_by_stranger(self, request: agents.HeldByStranger) -> bool:
-        return ports.held_by_stranger(request.port, None if request.contained else self.family.pids())
+        return ports.held_by_stranger(request.port, None if request.contained else self.processes.pids())
 
     def latest_lines(self, request: agents.LatestLines) -> dict[str, list[agents.LogLine]]:
-        return {child.name: child.latest_lines(request.most) for child in list(self.family.members.values())}
+        return {child.order.name: child.latest_lines(request.most) for child in list(self.processes.children.values())}
 
     def snapshot(self, request: agents.Snapshot) -> str:
-        parts = ["GPU state", gpus.state(request.vendor, 5 if request.stacks else 0.7)]
+        """Return the state of the GPUs and the processes as text, for the diagnostics of a fault."""
+        parts = ["GPU state", gpus.describe_state(request.vendor, 5 if request.stacks else 0.7)]
         parts.append("Processes (id, state, waiting in, name)")
-        pids = self.family.pids()
+        pids = self.processes.pids()
         for pid in pids:
             with contextlib.suppress(OSError):
                 head, _, rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
                 waiting_in = Path(f"/proc/{pid}/wchan").read_text()
                 parts.append(f"{pid} {rest.split()[0]} {waiting_in} {head.partition('(')[2]}")
         if request.stacks and shutil.which("py-spy"):
-            parts += _stacks(pids)
+            parts += _dump_stacks(pids)
         return self.mask.text("\n".join(parts))
 
     def sample_gpus(self, request: agents.SampleGpus) -> None:
         if self.sampler:
-            self.sampler.soon()
+            self.sampler.sample_soon()
         else:
-            self.sampler = gpus.Sampler(request.vendor, lambda readings: self.say(agents.GpusRead(readings)))
-
-    def exists(self, request: agents.Exists) -> bool:
-        return os.path.exists(request.path)
+            self.sampler = gpus.Sampler(request.vendor, lambda readings: self.notify(agents.GpusRead(readings)))
 
     def stop(self, request: agents.Stop) -> None:
-        if fault := self.family.stop(request.child, request.grace_s):
+        if fault := self.processes.stop(request.child, request.grace_s):
             raise fault
 
-    def _tell_of_pause(self) -> None:
-        with self._looking:
-            before, self._looked = self._looked, time.monotonic()
-            if (late_s := self._looked - before - agents.BEAT_S) > agents.PAUSE_S:
-                self.say(agents.NodePaused(late_s))
+    def _report_pause(self) -> None:
+        """Notify the supervisor if the agent has not run for a while, which means that its node was paused."""
+        with self._pause_lock:
+            before, self._last_pause_check = self._last_pause_check, time.monotonic()
+            if (late_s := self._last_pause_check - before - agents.BEAT_S) > agents.PAUSE_S:
+                self.notify(agents.NodePaused(late_s))
 
-    def beat(self) -> None:
-        while self.family.is_guarded:
-            self._tell_of_pause()
-            self.say(agents.Beat())
+    def send_heartbeats(self) -> None:
+        """Send heartbeats for as long as the guard process lives, and then shut the agent down."""
+        while self.processes.is_guarded:
+            self._report_pause()
+            self.notify(agents.Beat())
             time.sleep(agents.BEAT_S)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def leave(self, *_: object) -> NoReturn:
+    def shut_down(self, *_: object) -> NoReturn:
+        """Tear down everything that the agent started, and exit. This is also the handler of SIGTERM and SIGINT."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self.sampler:
             self.sampler.stop()
-        self.family.leave()
+        self.processes.shut_down()
         os._exit(0)
 
 
-def _outlasting_the_disk(work: Callable[[], Any]) -> Any:
-    """A disk that is full or unwritable gets less time than a broken one, as that is more often the user's mistake."""
+def _read_identity(request: agents.ReadIdentity) -> Identity:
+    """Return the identity of what a server loads on this node, and how setup lines changed its environment."""
+    wanted, cache = request.dependencies, Path(request.cache)
+    process_env = setup_env.expand_folders(wanted.env, cache)
+    exports = setup_env.read_exports(Path(request.folder)) if wanted.program and wanted.program.has_setup else {}
+    changes = setup_env.find_changes(os.environ, process_env, exports)
+    env = setup_env.apply_changes({**os.environ, **setup_env.at_login(os.environ), **process_env}, changes)
+    parts = dependencies.Reader(cache, env, asks_the_hub=False).read(wanted)
+    return Identity(parts, {wanted.process: changes} if changes else {})
+
+
+def _retry_on_disk_errors(work: Callable[[], Any]) -> Any:
+    """Call `work`, and retry it while the disk fails.
+
+    A disk that is full or unwritable gets less time than a broken one, because that is more often the user's mistake.
+    """
     until = time.monotonic() + min(_REFUSAL_PATIENCE_S, disk.patience_s())
     return disk.retrying(
         work, lambda error: error.errno in disk.BROKEN or (disk.may_pass(error) and time.monotonic() < until)
     )
 
 
-def _if_there(path: str) -> str | None:
+def _path_if_exists(path: str) -> str | None:
     return path if os.path.exists(path) else None
 
 
-def _user() -> str:
+def _user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
         return str(os.getuid())
 
 
-def _stacks(pids: list[int]) -> Iterator[str]:
+def _dump_stacks(pids: list[int]) -> Iterator[str]:
+    """Yield py-spy's stack dump of each process. Processes that are not reached within 5 s are skipped."""
     deadline = time.monotonic() + 5
     for pid in pids:
         if time.monotonic() < deadline:
@@ -263,9 +287,9 @@ def main(argv: list[str]) -> int:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
     agent = Agent()
-    signal.signal(signal.SIGTERM, agent.leave)
-    signal.signal(signal.SIGINT, agent.leave)
-    threading.Thread(target=agent.beat, daemon=True).start()
+    signal.signal(signal.SIGTERM, agent.shut_down)
+    signal.signal(signal.SIGINT, agent.shut_down)
+    threading.Thread(target=agent.send_heartbeats, daemon=True).start()
     for line in sys.stdin:
-        threading.Thread(target=agent.answer, args=json.loads(line), daemon=True).start()
-    agent.leave()
+        threading.Thread(target=agent.handle, args=json.loads(line), daemon=True).start()
+    agent.shut_down()

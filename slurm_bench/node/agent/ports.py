@@ -1,4 +1,4 @@
-"""Free ports, and who is listening on one."""
+"""Reserve free ports, and check whether an unrelated process listens on a port."""
 
 from __future__ import annotations
 
@@ -10,46 +10,49 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-# Below the range from which Linux gives ports to outgoing connections.
-_FIRST, _LAST, _BLOCK = 20000, 32000, 16
+_FIRST, _LAST = 20000, 32000
+"""The range of ports to reserve from. It is below the ephemeral ports that Linux gives to outgoing connections."""
+_BLOCK = 16
+"""Ports are claimed in aligned blocks of this size."""
 _LISTEN = "0A"
+"""The state of a listening socket in /proc/net/tcp."""
 
 
 class Ports:
     def __init__(self) -> None:
-        self._claims: list[socket.socket] = []
-        self._taken: set[int] = set()
+        self._claims: dict[int, socket.socket] = {}
 
     def reserve(self, count: int) -> int:
-        """The first of `count` consecutive ports that are free, and that no other job of ours will choose."""
+        """Return the first of `count` consecutive free ports, which no other slurm-bench job will choose."""
         for _ in range(2000):
             first = random.randrange(_FIRST, _LAST - count, _BLOCK)
-            if all(map(self._claim, range(first, first + count, _BLOCK))) and all(
-                map(_is_free, range(first, first + count))
-            ):
+            ports = range(first, first + count)
+            if all(map(self._claim, ports[::_BLOCK])) and all(map(_is_free, ports)):
                 return first
         raise OSError(f"no {count} free ports between {_FIRST} and {_LAST}")
 
     def _claim(self, block: int) -> bool:
-        # An engine binds its port minutes later. An abstract socket holds our claim until then, and dies with us.
-        if block in self._taken:
+        """Claim the block that starts at the port `block`. Return False if it is already claimed.
+
+        An engine binds its port only minutes later. On Linux an abstract socket holds the claim until then, and
+        disappears with this process.
+        """
+        if block in self._claims:
             return False
+        claim = socket.socket(socket.AF_UNIX)
         if sys.platform == "linux":
-            claim = socket.socket(socket.AF_UNIX)
             try:
                 claim.bind(f"\0slurm-bench-ports-{block}")
             except OSError:
                 claim.close()
                 return False
-            self._claims.append(claim)
-        self._taken.add(block)
+        self._claims[block] = claim
         return True
 
     def release(self) -> None:
-        for claim in self._claims:
+        for claim in self._claims.values():
             claim.close()
         self._claims.clear()
-        self._taken.clear()
 
 
 def _is_free(port: int) -> bool:
@@ -61,17 +64,21 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def held_by_stranger(port: int, ours: Iterable[int] | None) -> bool:
-    """Whether something else listens on `port`. With `ours` None (a container), only its user can be told."""
+def held_by_stranger(port: int, job_pids: Iterable[int] | None) -> bool:
+    """Return whether a process that is not the job's listens on `port`.
+
+    `job_pids` are the job's processes. Pass None if they are not known, as for a server in a container. Only the user
+    who owns the listening socket is checked then.
+    """
     listeners = {}
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
             for row in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
                 if row[3] == _LISTEN and int(row[1].rpartition(":")[2], 16) == port:
                     listeners[f"socket:[{row[9]}]"] = int(row[7])
-    if ours is None:
+    if job_pids is None:
         return any(user not in (0, os.getuid()) for user in listeners.values())
-    for pid in ours:
+    for pid in job_pids:
         try:
             descriptors = os.listdir(f"/proc/{pid}/fd")
         except PermissionError:

@@ -1,7 +1,7 @@
-"""Fingerprint a file or a folder quickly, and alike on every machine that sees it.
+"""Fingerprint a file or a folder quickly, with the same result on every machine that sees it.
 
-A small file counts by its content. A large one counts by its size, its modification time in whole seconds and three
-samples, so a folder of 700 GB costs some tens of MB of reading. Inodes are left out, as they differ by mount.
+A small file is hashed whole. A large one is identified by its size, its modification time in whole seconds and three
+samples, so a folder of 700 GB costs some tens of MB of reading. Inodes are left out, because they differ by mount.
 """
 
 from __future__ import annotations
@@ -18,24 +18,27 @@ from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.paths import MANIFEST
 
 _MOST_FILES = 50_000
+"""A folder with more files than this has no fingerprint."""
 _MOST_FILES_READ = 10_000
-"""In a folder with more files, only sizes and modification times count."""
+"""In a folder with more files than this, only sizes and modification times are used."""
 _SMALL_BYTES = 1 << 20
+"""Files up to this size are hashed whole."""
 _SAMPLE_BYTES = 64 << 10
+"""The size of the samples from the start, the middle and the end of a larger file."""
 _BY_PRODUCTS = (".git", ".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", "__pycache__")
-_BY_PRODUCT_ENDINGS = (".egg-info", ".log", ".lock", ".swp")
+_BY_PRODUCT_SUFFIXES = (".egg-info", ".log", ".lock", ".swp")
 
 
-def short(data: object) -> str:
+def short_digest(data: object) -> str:
     return digest_of(data)[:16]
 
 
 def _size_and_time(path: Path) -> str:
-    about = path.stat()
-    return f"{about.st_size} {int(about.st_mtime)}"
+    status = path.stat()
+    return f"{status.st_size} {int(status.st_mtime)}"
 
 
-def _state(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     size = path.stat().st_size
     if size <= _SMALL_BYTES:
         return files.sha256(path)
@@ -48,43 +51,46 @@ def _state(path: Path) -> str:
 
 
 def _is_by_product(name: str) -> bool:
-    return name in _BY_PRODUCTS or name.endswith(_BY_PRODUCT_ENDINGS) or name.startswith(".nfs")
+    return name in _BY_PRODUCTS or name.endswith(_BY_PRODUCT_SUFFIXES) or name.startswith(".nfs")
 
 
-def _files_in(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Links are followed. `above` holds the real paths of the enclosing folders, so that a loop of links ends."""
+def _files_in(folder: Path, ancestors: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Yield the files below `folder` that belong in its fingerprint. Links are followed.
+
+    `ancestors` holds the real paths of the enclosing folders, so that a loop of links ends.
+    """
     real = os.path.realpath(folder)
-    if real in above:
+    if real in ancestors:
         return
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing if not _is_by_product(entry.name)}
-    if MANIFEST in entries and ("jobs" in entries or "points" in entries):  # One of our own run directories.
+    if MANIFEST in entries and ("jobs" in entries or "points" in entries):  # This is a run directory.
         return
-    if above and "pyvenv.cfg" in entries:  # A virtual environment inside a checkout counts by what is installed.
+    if ancestors and "pyvenv.cfg" in entries:  # A nested virtual environment is identified by its install records.
         yield from folder.glob("lib/python*/site-packages/*.dist-info/RECORD")
         return
     for name, entry in entries.items():
         if entry.is_dir():
-            yield from _files_in(folder / name, (*above, real))
+            yield from _files_in(folder / name, (*ancestors, real))
         elif entry.is_file():
             yield folder / name
 
 
-def states_of(paths: Iterable[Path]) -> list[str]:
-    """The state of each file. They are read side by side, because a network file system answers slowly."""
+def hash_files(paths: Iterable[Path]) -> list[str]:
+    """Return the hash of each file. Files are read in parallel, because a network file system has a high latency."""
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(_state, paths))
+        return list(pool.map(_hash_file, paths))
 
 
 def of_path(path: Path) -> str | None:
-    """None if the path is missing, cannot be read, or holds too many files."""
+    """Return the fingerprint of a file or a folder, or None if it is missing, unreadable or holds too many files."""
     try:
         if not path.is_dir():
-            return short(_state(path)) if path.is_file() else None
-        found = sorted(islice(_files_in(path), _MOST_FILES + 1))
-        if len(found) > _MOST_FILES:
+            return short_digest(_hash_file(path)) if path.is_file() else None
+        paths = sorted(islice(_files_in(path), _MOST_FILES + 1))
+        if len(paths) > _MOST_FILES:
             return None
-        states = states_of(found) if len(found) <= _MOST_FILES_READ else map(_size_and_time, found)
-        return short([[str(file.relative_to(path)), state] for file, state in zip(found, states)])
+        states = hash_files(paths) if len(paths) <= _MOST_FILES_READ else map(_size_and_time, paths)
+        return short_digest([[str(file.relative_to(path)), state] for file, state in zip(paths, states)])
     except OSError:
         return None

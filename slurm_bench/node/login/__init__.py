@@ -1,1 +1,1 @@
-"""What runs on the login node: submit, query, survey and install."""
+"""This package serves requests on the login node: it stores runs, manages their jobs and inspects the cluster."""

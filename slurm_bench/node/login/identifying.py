@@ -1,20 +1,20 @@
-"""Tell, before the queue, which weights, programs and images a job would get."""
+"""Find out on the login node, before a job is queued, which weights, programs and images it would get."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from slurm_bench.common.workdir import cache_of
-from slurm_bench.contract import login, placeholders
+from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.prefetch import Weights
 
-# The functions import what they use, because every poll of the queue loads this module.
+# The imports are inside the functions, because every poll of the queue loads this module.
 
 
 def resolve_revisions(request: login.ResolveRevisions, env: Variables) -> list[login.Revision]:
+    """Return each model's commit on Hugging Face, and its commit in the cluster's cache."""
     from slurm_bench.node.prefetch import hub
 
     def resolve(weights: Weights) -> login.Revision:
@@ -26,20 +26,21 @@ def resolve_revisions(request: login.ResolveRevisions, env: Variables) -> list[l
 
 
 def read_identities(request: login.ReadIdentities, env: Variables) -> login.Identities:
+    """Return the current identities of the cluster, the servers' dependencies and the images, for `--reuse`."""
     from slurm_bench.node.identity import dependencies, setup_env
     from slurm_bench.node.prefetch import images
 
     cache = cache_of(request.workdir, env)
 
     def read(question: login.IdentityQuestion) -> Identity:
-        own = setup_env.filled(question.dependencies.env, cache)
-        after_setup = setup_env.with_changes({**env, **request.secrets, **own}, question.setup_env)
+        process_env = setup_env.expand_folders(question.dependencies.env, cache)
+        after_setup = setup_env.apply_changes({**env, **request.secrets, **process_env}, question.setup_env)
         return Identity(dependencies.Reader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
 
-    here = [replace(one, file=one.file and placeholders.with_folders(one.file, cache)) for one in request.images]
+    expanded = [images.expand_path(image, cache) for image in request.images]
     with ThreadPoolExecutor(4) as pool:
         return login.Identities(
             cluster=dependencies.cluster_name(request.is_local, env),
             servers=list(pool.map(read, request.questions)),
-            image_ids={image.name: images.present_id(image) for image in here},
+            image_ids={image.name: images.current_id(image) for image in expanded},
         )

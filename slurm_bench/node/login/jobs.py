@@ -1,4 +1,4 @@
-"""Submit, query and cancel a run's jobs. This is what all schedulers share, and `node/schedulers/` has the rest."""
+"""Submit, query and cancel a run's jobs. The parts that depend on the scheduler are in `node/schedulers/`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ SCHEDULERS: dict[SchedulerKind, type[Scheduler]] = {
 
 
 def submit(request: login.Submit, env: Variables) -> login.Queued:
-    """Store a submission's files and queue its jobs. If no job could be queued, the files are taken back."""
+    """Store a submission's files and queue its jobs. If no job could be queued, the files are removed again."""
     scheduler = SCHEDULERS[request.scheduler](env)
     run = scheduler.run_paths(request.store.folder)
     is_new = not run.root.exists()
@@ -39,7 +39,7 @@ def submit(request: login.Submit, env: Variables) -> login.Queued:
             queued = _store_and_queue(request, run, scheduler)
             if not queued.any_queued:
                 with contextlib.suppress(OSError):
-                    _take_back(request.store, run, is_new)
+                    _roll_back(request.store, run, is_new)
         if is_new and not queued.any_queued:
             with contextlib.suppress(OSError):
                 removal.remove_emptied(run.root)
@@ -49,59 +49,63 @@ def submit(request: login.Submit, env: Variables) -> login.Queued:
 
 
 def _store_and_queue(request: login.Submit, run: RunPaths, scheduler: Scheduler) -> login.Queued:
+    """Return what was queued. A refusal or a disk error is not raised, but returned as the `problem`."""
     queued, paths = login.Queued({}), [run.job(job.name) for job in request.jobs]
     try:
         storing.store_in(run.root, request.store)
         if scheduler.has_shared_folder:
-            queued = replace(queued, location=storing.settle_in(run, request.number, scheduler.env))
-        unsent = [job for job in paths if not job.submitted.exists() and not job.submitting.exists()]
-        queued.withdrawn.extend(job.name for job in unsent if is_withdrawn(job, request.earlier_cancels))
+            queued = replace(queued, location=storing.record_location(run, request.number, scheduler.env))
+        unsubmitted = [job for job in paths if not job.submitted.exists() and not job.submitting.exists()]
+        queued.withdrawn.extend(job.name for job in unsubmitted if is_withdrawn(job, request.earlier_cancels))
         scheduler.submit(request, [job for job in request.jobs if job.name not in queued.withdrawn], queued)
     except login.Refusal as refusal:
         if refusal.cause == "limit":
             return replace(queued, problem=str(refusal), at_limit=True)
-        problem, is_unsure = str(refusal), refusal.cause == "passing"
+        problem, may_be_queued = str(refusal), refusal.cause == "passing"
     except OSError as error:
-        problem, is_unsure = cannot_write(run.root, error), False
+        problem, may_be_queued = cannot_write(run.root, error), False
     else:
         return queued
     was_tried = any(job.submitted.exists() or job.submitting.exists() for job in paths)
-    return replace(queued, problem=problem, any_queued=is_unsure or request.has_begun or was_tried)
+    return replace(queued, problem=problem, any_queued=may_be_queued or request.has_begun or was_tried)
 
 
-def _take_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
+def _roll_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
+    """Remove the files of a submission that queued no job. `is_new` is true if it created the run's folder."""
     if is_new:
         removal.empty_run(run.root)
     elif store.record and (run.root / store.record).exists():
         removal.take_back(run.root, store.record)
 
 
-def _by_scheduler(jobs: list[login.JobRef], env: Variables) -> list[tuple[Scheduler, list[login.JobRef]]]:
+def _group_by_scheduler(jobs: list[login.JobRef], env: Variables) -> list[tuple[Scheduler, list[login.JobRef]]]:
     kinds = dict.fromkeys(job.scheduler for job in jobs)
     return [(SCHEDULERS[kind](env), [job for job in jobs if job.scheduler == kind]) for kind in kinds]
 
 
 def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
     """Return each job's state, together with the progress that its folder shows."""
-    found: dict[str, login.JobState] = {}
-    for scheduler, jobs in _by_scheduler(request.jobs, env):
-        found |= scheduler.query(jobs)
+    states: dict[str, login.JobState] = {}
+    for scheduler, jobs in _group_by_scheduler(request.jobs, env):
+        states |= scheduler.query(jobs)
         for job in map(scheduler.job_paths, jobs):
-            state = found[job.name]
+            state = states[job.name]
             state.remote_dir_is_gone = not job.folder.parent.parent.exists()
             state.is_stored = state.state == "UNSUBMITTED" and job.script.exists()
             with contextlib.suppress(OSError):
                 state.written = job.events.stat().st_size
                 state.progress = files.read(Progress, job.progress)
-    return found
+    return states
 
 
 def cancel(request: login.Cancel, env: Variables) -> dict[str, login.JobState]:
-    groups = _by_scheduler(request.jobs, env)
+    """Write the cancel marks of all jobs, then cancel the jobs, and return those that could not be cancelled."""
+    groups = _group_by_scheduler(request.jobs, env)
     for scheduler, jobs in groups:
-        scheduler.leave_marks(jobs, request.mark)
+        scheduler.write_cancel_marks(jobs, request.mark)
     return {name: state for scheduler, jobs in groups for name, state in scheduler.cancel(jobs).items()}
 
 
 def try_scripts(request: login.TryScripts, env: Variables) -> list[login.Verdict]:
+    """Return whether Slurm would accept each job script. Nothing is queued."""
     return [slurm_commands.try_script(script, request.script_options, env) for script in request.scripts]

@@ -1,4 +1,4 @@
-"""The login node's answer to each request of `contract/login.py`."""
+"""Map each request of `contract/login.py` to its handler on the login node, and define the simple handlers."""
 
 from __future__ import annotations
 
@@ -23,31 +23,35 @@ from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.node.identity import checkouts
-from slurm_bench.node.login import identifying, jobs, prefetch, storing, uploads
+from slurm_bench.node.login import identifying, jobs, prefetch, storing
 from slurm_bench.node.schedulers import allocation, slurm_commands
 
 
 def login_environment() -> Variables:
-    """The variables of a login shell, whichever shell that is. Slurm is often on PATH only there."""
+    """Return the variables of the user's login shell, because Slurm is often on PATH only there.
+
+    If sbatch is not on that shell's PATH, bash's login environment is read instead.
+    """
     env = dict(os.environ)
-    packed = 'base64.b64encode(b"\\0".join(map(b"=".join, os.environb.items()))).decode()'
-    dump = f"{sys.executable} -I -c 'import os, base64; print(); print(\"ENV\", {packed})'\n"
+    encoded_env = 'base64.b64encode(b"\\0".join(map(b"=".join, os.environb.items()))).decode()'
+    dump = f"{sys.executable} -I -c 'import os, base64; print(); print(\"ENV\", {encoded_env})'\n"
     for program in dict.fromkeys((env.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell, "/bin/bash")):
-        # A dash before its name is the one way to ask for a login shell that every shell understands.
+        # A dash before argv[0] is the only way to request a login shell that all shells support.
         out = shell.run(["-" + os.path.basename(program)], 20, executable=program, input=dump).out
-        if found := re.search(r"^ENV (\S+)$", out, re.MULTILINE):
-            env = dict(os.fsdecode(pair).partition("=")[::2] for pair in base64.b64decode(found[1]).split(b"\0"))
+        if match := re.search(r"^ENV (\S+)$", out, re.MULTILINE):
+            env = dict(os.fsdecode(pair).partition("=")[::2] for pair in base64.b64decode(match[1]).split(b"\0"))
             if shutil.which("sbatch", path=env.get("PATH")):
                 break
     return env
 
 
 def step_command(request: login.StepCommand, env: Variables) -> list[str]:
+    """Return the `srun` prefix that runs a command on a node of a running job, from any shell on the login node."""
     srun, *options = shell.step("slurm-bench-shell")
     options += [f"--jobid={request.job_id}", f"--nodelist={request.node}", "--quiet"]
     if request.terminal:
         options.append("--pty")
-    dropped = [word for name in env.keys() - slurm_commands.clean(env).keys() for word in ("-u", name)]
+    dropped = [word for name in env.keys() - slurm_commands.clean_env(env).keys() for word in ("-u", name)]
     needed = [f"{name}={env[name]}" for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env]
     return ["env", *dropped, *needed, shutil.which(srun, path=env.get("PATH")) or srun, *options]
 
@@ -57,6 +61,10 @@ def read_checkouts(request: login.ReadCheckouts, env: Variables) -> dict[str, Ch
 
 
 def _walk(directory: str, prefix: str, is_run: bool = False) -> Iterator[login.ListedFile]:
+    """Yield the regular files below `directory` that are not hidden, with `prefix` before each name.
+
+    With `is_run`, `directory` is the top of a run's folder, and entries that a fetch does not bring are skipped.
+    """
     with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
             name = prefix + entry.name
@@ -70,8 +78,8 @@ def _walk(directory: str, prefix: str, is_run: bool = False) -> Iterator[login.L
 
 
 def list_files(request: login.ListFiles, env: Variables) -> login.Listing:
-    home = str(resolve(request.folder, env))
-    return login.Listing(home, list(_walk(home, "", os.path.exists(os.path.join(home, MANIFEST)))))
+    folder = str(resolve(request.folder, env))
+    return login.Listing(folder, list(_walk(folder, "", os.path.exists(os.path.join(folder, MANIFEST)))))
 
 
 def read_part(request: login.ReadPart, env: Variables) -> str:
@@ -81,11 +89,12 @@ def read_part(request: login.ReadPart, env: Variables) -> str:
 
 
 def checksums(request: login.Checksums, env: Variables) -> dict[str, str]:
-    home = resolve(request.folder, env)
-    return {name: files.sha256(home / name) for name in request.names if (home / name).is_file()}
+    folder = resolve(request.folder, env)
+    return {name: files.sha256(folder / name) for name in request.names if (folder / name).is_file()}
 
 
-def _try_workdir(folder: Path) -> login.Workdir:
+def _check_workdir(folder: Path) -> login.Workdir:
+    """Write a test file to the workdir, and return its free space or the reason why it cannot be used."""
     if problem := unusable(folder):
         return login.Workdir(str(folder), problem)
     try:
@@ -99,10 +108,11 @@ def _try_workdir(folder: Path) -> login.Workdir:
 
 
 def survey(request: login.Survey, env: Variables) -> login.LoginNode:
-    workdir = _try_workdir(resolve(request.workdir, env))
-    env = slurm_commands.clean(env)
+    """Return what `init` and `doctor` need to know about the login node, Slurm and the workdir."""
+    workdir = _check_workdir(resolve(request.workdir, env))
+    env = slurm_commands.clean_env(env)
 
-    def ask(*argv: str) -> login.Said:
+    def run(*argv: str) -> login.Said:
         done = shell.run(argv, 10, env=env)
         return login.Said(False, done.complaint) if done.code else login.Said(True, done.out.strip())
 
@@ -110,22 +120,22 @@ def survey(request: login.Survey, env: Variables) -> login.LoginNode:
     return login.LoginNode(
         host=platform.node(),
         workdir=workdir,
-        python=ask(os.path.expanduser(request.python), "-c", "import platform; print(platform.python_version())"),
-        slurm=ask("sbatch", "--version"),
-        sinfo=ask("sinfo", "--noheader", "--exact", "--format=%P|%D|%c|%m|%G|%l|%f"),
-        accounts=ask("sacctmgr", "-nP", "show", "associations", f"user={env.get('USER', '')}", "format=account"),
+        python=run(os.path.expanduser(request.python), "-c", "import platform; print(platform.python_version())"),
+        slurm=run("sbatch", "--version"),
+        sinfo=run("sinfo", "--noheader", "--exact", "--format=%P|%D|%c|%m|%G|%l|%f"),
+        accounts=run("sacctmgr", "-nP", "show", "associations", f"user={env.get('USER', '')}", "format=account"),
         pyxis="--container-image" in srun.out + srun.err,
         programs={program: shutil.which(program, path=env.get("PATH")) for program in request.programs},
         paths={path: resolve(path, env).exists() for path in request.paths},
-        sudo=ask("sudo", "-n", request.with_sudo, "--version") if request.with_sudo else None,
+        sudo=run("sudo", "-n", request.with_sudo, "--version") if request.with_sudo else None,
     )
 
 
 OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.Store: storing.store,
-    login.Upload: uploads.upload,
-    login.Provide: prefetch.provide,
-    login.FindLacks: prefetch.find_lacks,
+    login.Upload: storing.upload,
+    login.Provide: prefetch.provide_tools,
+    login.FindLacks: prefetch.find_missing,
     login.FetchHere: prefetch.fetch_here,
     login.Submit: jobs.submit,
     login.TryScripts: jobs.try_scripts,
@@ -137,7 +147,7 @@ OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.ReadCheckouts: read_checkouts,
     login.ResolveRevisions: identifying.resolve_revisions,
     login.ReadIdentities: identifying.read_identities,
-    login.FindOwnImages: prefetch.find,
+    login.FindOwnImages: prefetch.find_own_images,
     login.ReadPart: read_part,
     login.StepCommand: step_command,
     login.DescribeAllocation: allocation.describe,
@@ -145,3 +155,4 @@ OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.Checksums: checksums,
     login.Survey: survey,
 }
+"""The handler of each request type. It is called with the request and the login shell's variables."""

@@ -1,9 +1,8 @@
-"""Fill the cluster's cache from the login node, and tell what only a job can put there."""
+"""Fill the cluster's cache from the login node, and report what is left for a job to fetch."""
 
 from __future__ import annotations
 
 import shutil
-from typing import TYPE_CHECKING
 
 from slurm_bench.common.faults import Fault
 from slurm_bench.common.workdir import cache_of
@@ -12,33 +11,32 @@ from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.results import Finding
 from slurm_bench.node.prefetch import tools
 
-if TYPE_CHECKING:
-    from slurm_bench.node.prefetch.cache import Cache
+# The other imports are inside the functions, because every poll of the queue loads this module, and urllib is slow.
 
 
-def provide(request: login.Provide, env: Variables) -> list[login.Provided]:
-    answers = []
+def provide_tools(request: login.Provide, env: Variables) -> list[login.Provided]:
+    """Find or install each tool. A failure is not raised, but returned in that tool's entry."""
+    provided = []
     for search in request.searches:
         try:
-            answers.append(login.Provided(tools.find(search, str(cache_of(request.workdir, env)), env)))
+            provided.append(login.Provided(tools.find(search, str(cache_of(request.workdir, env)), env)))
         except tools.ToolError as error:
-            answers.append(login.Provided(None, error.problem, error.fix, isinstance(error, tools.ForeignTool)))
-    return answers
+            provided.append(login.Provided(None, error.problem, error.fix, isinstance(error, tools.ForeignTool)))
+    return provided
 
 
-def _cache(request: login.FindLacks | login.FetchHere, env: Variables) -> Cache:
-    from slurm_bench.node.prefetch.cache import Cache  # Every poll would pay for importing urllib.
+def find_missing(request: login.FindLacks, env: Variables) -> list[login.Lack]:
+    from slurm_bench.node.prefetch.cache import Cache
 
-    return Cache(cache_of(request.workdir, env), {**env, **request.secrets})
-
-
-def find_lacks(request: login.FindLacks, env: Variables) -> list[login.Lack]:
-    cache = _cache(request, env)
-    return [cache.lack(needs, request.has_setup) for needs in request.needs]
+    cache = Cache(cache_of(request.workdir, env), {**env, **request.secrets})
+    return [cache.find_missing(needs, request.has_setup) for needs in request.needs]
 
 
 def fetch_here(request: login.FetchHere, env: Variables) -> list[Finding]:
-    cache = _cache(request, env)
+    """Prefetch on the login node, and return a finding for each item. The first fault ends the list."""
+    from slurm_bench.node.prefetch.cache import Cache
+
+    cache = Cache(cache_of(request.workdir, env), {**env, **request.secrets})
     findings: list[Finding] = []
     for needs in request.needs:
         try:
@@ -48,15 +46,16 @@ def fetch_here(request: login.FetchHere, env: Variables) -> list[Finding]:
     return findings
 
 
-def find(request: login.FindOwnImages, env: Variables) -> list[login.OwnImage]:
-    from slurm_bench.node.prefetch import own_images  # Every poll of the queue loads this module.
+def find_own_images(request: login.FindOwnImages, env: Variables) -> list[login.OwnImage]:
+    """Return, for each image, where the user has built or loaded another under its tag: here, or on which nodes."""
+    from slurm_bench.node.prefetch import own_images
 
     cache = cache_of(request.workdir, env)
-    found = []
+    entries = []
     for image in request.images:
         try:
-            here = own_images.find(image, cache) if shutil.which(image.store[-1]) else None
+            image_id = own_images.find(image, cache) if shutil.which(image.store[-1]) else None
         except Fault as fault:
             raise login.Refusal(f"{fault.headline}\n  {fault.hint}") from None
-        found.append(login.OwnImage(here, own_images.holders(image, cache)))
-    return found
+        entries.append(login.OwnImage(image_id, own_images.list_holders(image, cache)))
+    return entries

@@ -1,4 +1,4 @@
-"""The far end of one request over SSH. Its code arrives with the request, so nothing is installed."""
+"""Serve one request that arrives over SSH. This code is sent along with the request, so nothing is installed."""
 
 from __future__ import annotations
 
@@ -23,20 +23,25 @@ def _write(data: bytes) -> None:
             data = data[os.write(1, data) :]
 
 
-def _beat(writing: threading.Lock) -> None:
+def _send_heartbeats(stdout_lock: threading.Lock) -> None:
+    """Print a dot every 3 s, to show the caller that a slow request is still running."""
     while True:
         time.sleep(3)
-        with writing:
+        with stdout_lock:
             _write(b".")
 
 
 def answer(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
-    """The first reply also holds the login shell's variables, which come back with each later request."""
+    """Run the request, and write its response to standard output.
+
+    `known_env` holds the login shell's variables. If it is None, they are read and added to the response, so that the
+    caller can send them with each later request.
+    """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A submission is finished even if the connection drops.
     request = wire.read_message(message, [*operations.OPERATIONS, BecomeRsync])
-    writing = threading.Lock()
+    stdout_lock = threading.Lock()
     if not isinstance(request, BecomeRsync):
-        threading.Thread(target=_beat, args=(writing,), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=(stdout_lock,), daemon=True).start()
     env = known_env or operations.login_environment()
     reply = Reply(env=None if known_env else env)
     try:
@@ -47,7 +52,7 @@ def answer(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
         reply.problem, reply.cause = str(refusal), refusal.cause
     except OSError as error:
         reply.problem = str(error)
-    writing.acquire()
+    stdout_lock.acquire()
     _send(reply)
 
 
@@ -56,7 +61,10 @@ def _send(reply: Reply) -> None:
 
 
 def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
-    """It starts in the run's folder, so no shell and no rsync ever has to quote the folder's name."""
+    """Confirm the request, and replace this process with rsync.
+
+    rsync starts in the run's folder, so neither a shell nor rsync has to quote the folder's name.
+    """
     os.chdir(workdir.resolve(request.folder, env))
     if not (program := shutil.which("rsync", path=env.get("PATH"))):
         raise Refusal("rsync is not installed on the cluster", "no_rsync")

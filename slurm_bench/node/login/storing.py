@@ -1,4 +1,4 @@
-"""The run's folder on the cluster: store files in it, say what it holds, and remove it."""
+"""Store a run's files and data sets on the cluster, report what the run's folder holds, and remove the run."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import os
 import pwd
 from pathlib import Path
 
-from slurm_bench.common import files
+from slurm_bench.common import files, locks
 from slurm_bench.common.run_files import ledger, removal, run_index
-from slurm_bench.common.workdir import resolve
+from slurm_bench.common.workdir import cache_of, cannot_write, resolve
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.manifest import Manifest
 from slurm_bench.contract.paths import MANIFEST, RunPaths
-from slurm_bench.node.login import uploads
 from slurm_bench.node.schedulers import slurm_commands
 
 
@@ -25,18 +24,22 @@ def store(request: login.Store, env: Variables) -> None:
     store_in(resolve(request.folder, env), request)
 
 
-def store_in(home: Path, request: login.Store) -> None:
-    if request.conflicts_with(home):
+def store_in(remote_dir: Path, request: login.Store) -> None:
+    """Write the files that `remote_dir` lacks.
+
+    Raise `Refusal` if another copy of the run has used this submission's number.
+    """
+    if request.conflicts_with(remote_dir):
         raise login.Refusal(login.RERUN_RACE)
     for name, target in request.links.items():
-        uploads.link(target, home / name)
-    # Until a record names them, job files may be those of another copy's submission that was cut short.
-    is_new = request.record is not None and not (home / request.record).exists()
-    if of_jobs := [home / name for name in request.contents if name.startswith("jobs/")]:
-        ledger.add(files.make_folder(home), of_jobs)
-    # The records go last, so that whoever finds one also finds its jobs.
+        _link_upload(target, remote_dir / name)
+    # Until the submission's record exists, job files may be left from an interrupted submission by another copy.
+    is_new = request.record is not None and not (remote_dir / request.record).exists()
+    if job_files := [remote_dir / name for name in request.contents if name.startswith("jobs/")]:
+        ledger.add(files.make_folder(remote_dir), job_files)
+    # The manifest and the record are written last, so that whoever finds them also finds their jobs.
     for name in sorted(request.contents, key=lambda name: name in (MANIFEST, request.record)):
-        path = home / name
+        path = remote_dir / name
         data = base64.b64decode(request.contents[name])
         may_change = name.startswith("code/") or (is_new and name.startswith("jobs/"))
         if not path.exists() or (may_change and path.read_bytes() != data):
@@ -44,7 +47,8 @@ def store_in(home: Path, request: login.Store) -> None:
             files.write_bytes(path, data)
 
 
-def _uid_in(folder: Path) -> str | None:
+def _read_uid(folder: Path) -> str | None:
+    """Return the uid of the run in `folder`, or None if there is no readable manifest."""
     manifest = files.read(Manifest, folder / MANIFEST)
     return manifest.uid if manifest else None
 
@@ -56,25 +60,26 @@ def _user_name(uid: int) -> str:
         return str(uid)
 
 
-def settle_in(run: RunPaths, number: int, env: Variables) -> login.Location:
-    """Write down where a submission is, for every other account and machine that opens the run."""
-    home = run.root.resolve()
-    files.write_bytes(run.remote_dir_mark, os.fsencode(home))
+def record_location(run: RunPaths, number: int, env: Variables) -> login.Location:
+    """Record and return where submission `number` is stored, for other accounts and machines that open the run."""
+    remote_dir = run.root.resolve()
+    files.write_bytes(run.remote_dir_mark, os.fsencode(remote_dir))
     if not (location := files.read(login.Location, run.location(number))):
-        location = login.Location(str(home), slurm_commands.cluster_name(env), _user_name(os.getuid()))
+        location = login.Location(str(remote_dir), slurm_commands.cluster_name(env), _user_name(os.getuid()))
         files.make_folder(run.location(number).parent)
         files.write(run.location(number), location)
-    manifest = files.read(Manifest, home / MANIFEST)
+    manifest = files.read(Manifest, remote_dir / MANIFEST)
     if manifest and not run_index.file_of(manifest.uid, env).exists():
-        run_index.remember(home, manifest, env)
+        run_index.remember(remote_dir, manifest, env)
     return location
 
 
 def list_records(request: login.ListRecords, env: Variables) -> login.Records:
+    """Return the reruns, cancel marks and job folders that any copy of the run has written to the cluster."""
     run = RunPaths(resolve(request.folder, env))
     reruns = {}
     for path in run.records():
-        with contextlib.suppress(FileNotFoundError, ValueError):  # It was taken back just now, or is damaged.
+        with contextlib.suppress(FileNotFoundError, ValueError):  # The record was just rolled back, or is damaged.
             content = path.read_bytes()
             json.loads(content)
             reruns[str(path.relative_to(run.root))] = hashlib.sha256(content).hexdigest()
@@ -82,24 +87,66 @@ def list_records(request: login.ListRecords, env: Variables) -> login.Records:
 
 
 def find_run(request: login.FindRun, env: Variables) -> login.FoundRun:
-    home, cluster = resolve(request.folder, env), slurm_commands.cluster_name(env)
+    """Return the cluster's name, and this user's access to the run in the requested folder."""
+    remote_dir, cluster = resolve(request.folder, env), slurm_commands.cluster_name(env)
     try:
-        (home / MANIFEST).open("rb").close()
+        (remote_dir / MANIFEST).open("rb").close()
     except PermissionError:
         return login.FoundRun(cluster, "unreadable")
     except OSError:
         return login.FoundRun(cluster, "missing")
-    if _uid_in(home) != request.uid:
+    if _read_uid(remote_dir) != request.uid:
         return login.FoundRun(cluster, "missing")
-    return login.FoundRun(cluster, "own" if home.stat().st_uid == os.getuid() else "readable")
+    return login.FoundRun(cluster, "own" if remote_dir.stat().st_uid == os.getuid() else "readable")
 
 
 def remove(request: login.Remove, env: Variables) -> list[str] | None:
-    home = resolve(request.folder, env).resolve()
-    # A run that was cancelled before it reached the cluster has a folder there with nothing but the cancel's marks.
-    has_only_marks = home.name.endswith(f"-{request.uid}") and home.exists() and not (home / MANIFEST).exists()
-    if not has_only_marks and _uid_in(home) != request.uid:
+    """Delete the run's files. Return the names of the files that were kept, or None if the run is not in the folder."""
+    folder = resolve(request.folder, env).resolve()
+    # A run that was cancelled before it reached the cluster has a folder there that holds only cancel marks.
+    has_only_marks = folder.name.endswith(f"-{request.uid}") and folder.exists() and not (folder / MANIFEST).exists()
+    if not has_only_marks and _read_uid(folder) != request.uid:
         return None
-    kept = removal.remove_run(home)
-    run_index.forget(home, request.uid, env)
+    kept = removal.remove_run(folder)
+    run_index.forget(folder, request.uid, env)
     return kept
+
+
+def upload(request: login.Upload, env: Variables) -> login.Uploaded:
+    """Add one chunk of a data set to the cache, and return the file's path and how many of its bytes have arrived."""
+    path = cache_of(request.workdir, env) / "inputs" / request.name
+    try:
+        with locks.locked(files.make_folder(path.parent) / ".lock"):
+            return login.Uploaded(str(path), path.stat().st_size if path.exists() else _append_chunk(request, path))
+    except OSError as error:
+        raise login.Refusal(cannot_write(path.parent, error)) from None
+
+
+def _append_chunk(request: login.Upload, path: Path) -> int:
+    """Append the chunk if it is the next one, and return the size so far.
+
+    Once the file is complete it is moved to `path`. Raise `Refusal` if it does not match the SHA-256 in its name.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), "ab") as file:
+        if file.tell() == request.offset:
+            file.write(base64.b64decode(request.data))
+        size = file.tell()
+    if size < request.size:
+        return size
+    if files.sha256(partial) != path.stem:
+        partial.unlink()
+        raise login.Refusal(f"The data set {path.name} does not match its hash on arrival. Submit it anew.")
+    os.replace(partial, path)
+    return size
+
+
+def _link_upload(target: str, path: Path) -> None:
+    """Link `path` to an uploaded file. A hard link is preferred, because it survives deletion of the cache."""
+    files.make_folder(path.parent)
+    try:
+        os.link(target, path)
+    except FileExistsError:
+        pass
+    except OSError:
+        path.symlink_to(target)

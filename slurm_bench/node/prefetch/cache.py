@@ -1,4 +1,4 @@
-"""Tell what the cluster's cache lacks, and fetch it. This runs on the login node, or in a job without GPUs."""
+"""Find what the cluster's cache lacks, and fetch it. This runs on the login node, or in a job without GPUs."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from slurm_bench.contract.results import Finding
 from slurm_bench.node.prefetch import hub, images, tools
 
 _CACHED = "in the cache"
-_BY_THE_JOB = "The GPU job will look for it itself."
 
 
-def _left(name: str, reason: object) -> Finding:
-    return Finding(name, None, f"not fetched: {reason}", _BY_THE_JOB)
+def _left_to_gpu_job(name: str, reason: object) -> Finding:
+    """Return the warning that an item was not fetched, and is left to the GPU job."""
+    return Finding(name, None, f"not fetched: {reason}", "The GPU job will look for it itself.")
 
 
 class Cache:
@@ -29,36 +29,37 @@ class Cache:
         self._folder = folder
         self._env = env
 
-    def _path(self, text: str) -> str:
-        return placeholders.with_folders(text, self._folder)
-
     def _repository(self, weights: Weights) -> hub.Repository:
         return hub.Repository(weights.in_cache(self._folder), self._env)
 
-    def done_mark(self, trial: Process) -> Path:
-        """It exists once such a container has run."""
-        return self._folder / "trials" / digest_of(trial.launcher)[:16]
+    def done_mark(self, process: Process) -> Path:
+        """Return the file that exists once a container check or a package install has run in such a container."""
+        return self._folder / "trials" / digest_of(process.launcher)[:16]
 
-    def lack(self, needs: Needs, job_may_differ: bool) -> Lack:
-        of_images = [self._about_image(image) for image in needs.images]
-        of_weights = [self._about_weights(weights, job_may_differ) for weights in needs.weights]
+    def find_missing(self, needs: Needs, job_may_differ: bool) -> Lack:
+        """Return the part of `needs` that must be fetched, and a finding for each other image and model.
+
+        `job_may_differ` is true if a job may have a proxy or a token that this process does not have. Weights that
+        cannot be looked up from here are then still left for a job to fetch.
+        """
+        image_findings = [self._check_image(image) for image in needs.images]
+        weight_findings = [self._check_weights(weights, job_may_differ) for weights in needs.weights]
+        check = needs.container_check
         missing = replace(
             needs,
-            images=[image for image, found in zip(needs.images, of_images) if not found],
-            weights=[weights for weights, found in zip(needs.weights, of_weights) if not found],
-            container_check=needs.container_check
-            if needs.container_check and not self.done_mark(needs.container_check).exists()
-            else None,
+            images=[image for image, finding in zip(needs.images, image_findings) if not finding],
+            weights=[weights for weights, finding in zip(needs.weights, weight_findings) if not finding],
+            container_check=check if check and not self.done_mark(check).exists() else None,
             installs=[process for process in needs.installs if not self.done_mark(process).exists()],
         )
-        return Lack(missing, list(filter(None, (*of_images, *of_weights))))
+        return Lack(missing, list(filter(None, (*image_findings, *weight_findings))))
 
-    def _about_image(self, image: Image) -> Finding | None:
-        """None if it is to be fetched."""
+    def _check_image(self, image: Image) -> Finding | None:
+        """Return None if the image must be fetched, and otherwise a finding that says why not."""
         name = f"image {image.name}"
         if image.file is None:
-            return Finding(name, True, _CACHED, "") if images.Store(image, self._folder).kept() else None
-        path = Path(self._path(image.file))
+            return Finding(name, True, _CACHED, "") if images.Store(image, self._folder).cached_image() else None
+        path = Path(placeholders.with_folders(image.file, self._folder))
         if not path.exists():
             return None if image.fetch else Finding(name, True, "a file, which only the nodes may have", "")
         try:
@@ -67,33 +68,36 @@ class Cache:
             return fault.to_finding(name)
         return Finding(name, True, str(path), "")
 
-    def _about_weights(self, weights: Weights, job_may_differ: bool) -> Finding | None:
+    def _check_weights(self, weights: Weights, job_may_differ: bool) -> Finding | None:
+        """Return None if the weights must be fetched, and otherwise a finding that says why not."""
         name, repository = f"model {weights.repository}", self._repository(weights)
+        cached = Finding(name, True, _CACHED, "")
         if repository.offline:
-            return (
-                Finding(name, True, _CACHED, "")
-                if repository.has_a_copy
-                else self._lacking(weights, "HF_HUB_OFFLINE is set")
-            )
+            return cached if repository.is_cached else self._unavailable(name, weights, "HF_HUB_OFFLINE is set")
         try:
-            if not repository.missing(repository.look_up()):
-                return Finding(name, True, _CACHED, "")
+            if not repository.missing_files(repository.look_up()):
+                return cached
         except (hub.Unreachable, Fault) as error:
-            return None if job_may_differ and not repository.has_a_copy else self._unlisted(weights, error)
-        return None if repository.is_writable else _left(name, f"{repository.folder} cannot be written from here")
+            if repository.is_cached:
+                return cached
+            if job_may_differ:
+                return None
+            if isinstance(error, Fault) and weights.certain:
+                return error.to_finding(name)
+            return self._unavailable(name, weights, error)
+        if not repository.is_writable:
+            return _left_to_gpu_job(name, f"{repository.folder} cannot be written from here")
+        return None
 
-    def _unlisted(self, weights: Weights, error: hub.Unreachable | Fault) -> Finding:
-        name = f"model {weights.repository}"
-        if self._repository(weights).has_a_copy:
-            return Finding(name, True, _CACHED, "")
-        return error.to_finding(name) if isinstance(error, Fault) and weights.certain else self._lacking(weights, error)
+    def _unavailable(self, name: str, weights: Weights, reason: object) -> Finding:
+        """Return the finding for weights that are not cached and cannot be downloaded.
 
-    def _lacking(self, weights: Weights, reason: object) -> Finding:
-        """Without its pin, the engine would fall back on the cache's other revision. With it, the engine would fail."""
-        name = f"model {weights.repository}"
-        other = weights.pinned_from and self._repository(weights).cached_as(weights.pinned_from)
+        It is a warning, unless the run pins a commit and the cache holds another. Without the pin the engine would fall
+        back on the cached commit, but with the pin it would fail.
+        """
+        other = weights.pinned_from and self._repository(weights).cached_commit(weights.pinned_from)
         if not other:
-            return _left(name, reason)
+            return _left_to_gpu_job(name, reason)
         detail = (
             f"This run is pinned to {weights.repository} at {weights.revision}, the cache holds {other}, and {reason}."
         )
@@ -103,29 +107,33 @@ class Cache:
         )
         return Finding(name, False, detail, fix)
 
-    def fetch(self, needs: Needs, begins: Callable[[str], None], has_store: bool) -> Iterator[Finding]:
-        """Raises a fault for what the GPU job could not have either."""
-        here = platform.machine()
-        foreign = f"this node is {here}, and the GPU nodes are {needs.machine}"
-        fits = needs.machine in (None, here)
+    def fetch(self, needs: Needs, on_start: Callable[[str], None], has_store: bool) -> Iterator[Finding]:
+        """Fetch the images, tools and weights, and yield a finding for each.
+
+        `on_start` is called with each item's name. `has_store` is true if this machine may pull into a Docker or podman
+        store. Raise a `Fault` for an item that the GPU job could not get either.
+        """
+        machine = platform.machine()
+        mismatch = f"this node is {machine}, and the GPU nodes are {needs.machine}"
+        fits = needs.machine in (None, machine)
         for image in needs.images:
-            begins(name := f"image {image.name}")
+            on_start(name := f"image {image.name}")
             if image.file is None and not has_store:
-                yield _left(name, "the login node is not asked to run containers")
+                yield _left_to_gpu_job(name, "the login node is not asked to run containers")
             else:
-                yield self._fetch_image(name, image) if fits else _left(name, foreign)
+                yield self._fetch_image(name, image) if fits else _left_to_gpu_job(name, mismatch)
         for search in needs.tools:
-            begins(search.tool.name)
-            yield self._install(search) if fits else _left(search.tool.name, foreign)
+            on_start(search.tool.name)
+            yield self._install(search) if fits else _left_to_gpu_job(search.tool.name, mismatch)
         for weights in needs.weights:
-            begins(name := f"model {weights.repository}")
+            on_start(name := f"model {weights.repository}")
             yield self._download(name, weights)
 
     def _fetch_image(self, name: str, image: Image) -> Finding:
-        found = images.prepare(replace(image, file=image.file and self._path(image.file)), self._folder).found
+        found = images.prepare(images.expand_path(image, self._folder), self._folder).found
         if image.file is None and found.id:
             try:
-                images.Store(image, self._folder).keep(found)
+                images.Store(image, self._folder).save_to_cache(found)
             except (Fault, OSError) as error:
                 return Finding(name, None, f"pulled, but the cache has no copy: {error}", "Each node will pull it.")
         return Finding(name, True, f"fetched as {found.digest or found.id}", "")
@@ -138,13 +146,13 @@ class Cache:
         return Finding(search.tool.name, True, found.path, "")
 
     def _download(self, name: str, weights: Weights) -> Finding:
-        if known := self._about_weights(weights, job_may_differ=False):
-            if known.ok is False:
-                raise Fault("model", known.detail, hint=known.fix)
-            return known
+        if finding := self._check_weights(weights, job_may_differ=False):
+            if finding.ok is False:
+                raise Fault("model", finding.detail, hint=finding.fix)
+            return finding
         repository = self._repository(weights)
         try:
             repository.download(repository.look_up())
         except hub.Unreachable as error:
-            return _left(name, error)
+            return _left_to_gpu_job(name, error)
         return Finding(name, True, f"downloaded into {repository.folder}", "")

@@ -1,4 +1,4 @@
-"""Download a model into Hugging Face's cache, laid out as its own library would, which the cluster may not have."""
+"""Download a model into the Hugging Face cache, in the layout of huggingface_hub, which the cluster may not have."""
 
 from __future__ import annotations
 
@@ -23,40 +23,45 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract import secret_references
 from slurm_bench.contract.prefetch import COMMIT, Weights
 
-_ASKING_S, _SILENCE_S = 5, 60
+_LOOKUP_TIMEOUT_S = 5
+"""The socket timeout for looking up a revision."""
+_DOWNLOAD_TIMEOUT_S = 60
+"""The socket timeout for downloading a file."""
 _TRIES = 5
+"""How many times the download of a file is attempted."""
+_DISK_ERRORS = (errno.EIO, errno.ESTALE)
 _OTHER_FORMATS = re.compile(r"^(original|metal|onnx)/|\.(h5|msgpack|ot|onnx|tflite)$")
+"""Files for other frameworks, which are never downloaded."""
 _OTHER_WEIGHTS = re.compile(r"(^|/)(pytorch_model[^/]*\.bin|consolidated[^/]*\.pth?)$|\.gguf$")
-
-
-def _is_the_disks(error: OSError) -> bool:
-    return error.errno in (errno.EIO, errno.ESTALE)
+"""Weight files that are skipped if the repository also has safetensors."""
 
 
 class Unreachable(Exception):
-    pass
+    """Hugging Face could not be reached, or its response could not be read."""
 
 
 class Snapshot(NamedTuple):
+    """A commit of a repository, and the names of its files that an engine reads."""
+
     commit: str
     names: list[str]
     reference: str | None = None
-    """The branch or tag that stands for this commit now."""
+    """The branch or tag that points to this commit now."""
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Large files lie with another host, which must not get the token."""
+    """Follows redirects without passing the token to another host, such as the one that stores large files."""
 
     def redirect_request(self, req: Any, *rest: Any, **named: Any) -> Any:
-        following = super().redirect_request(req, *rest, **named)
-        if following and following.host != req.host:
-            following.remove_header("Authorization")
-        if following:
-            following.method = req.get_method()
-        return following
+        redirected = super().redirect_request(req, *rest, **named)
+        if redirected:
+            redirected.method = req.get_method()
+            if redirected.host != req.host:
+                redirected.remove_header("Authorization")
+        return redirected
 
     def http_error_302(self, req: Any, fp: Any, code: int, msg: str, headers: Any) -> Any:
-        """The answer that points to such a file describes it, and the other host's does not."""
+        """Do not follow a HEAD request for a large file, since only the redirect has the file's hash and size."""
         if req.get_method() == "HEAD" and "X-Linked-Size" in headers:
             return fp
         return super().http_error_302(req, fp, code, msg, headers)
@@ -65,58 +70,62 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 
 class Repository:
+    """A model on Hugging Face and its folder in the cache. `env` gives the cache's path, the token and any proxy."""
+
     def __init__(self, weights: Weights, env: Mapping[str, str]) -> None:
         self._weights = weights
         env = {**env, **secret_references.filled(weights.env, env)}
         self.offline = env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-        usual = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
-        home = Path(env.get("HF_HOME") or usual).expanduser()
-        hub = Path(env.get("HF_HUB_CACHE") or home / "hub").expanduser()
+        default_home = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+        hf_home = Path(env.get("HF_HOME") or default_home).expanduser()
+        hub = Path(env.get("HF_HUB_CACHE") or hf_home / "hub").expanduser()
         self.folder = hub / f"models--{weights.repository.replace('/', '--')}"
         self._endpoint = env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-        saved = (file.read_text().strip() for file in (home / "token", usual / "token") if os.access(file, os.R_OK))
+        token_files = (hf_home / "token", default_home / "token")
+        saved = (file.read_text().strip() for file in token_files if os.access(file, os.R_OK))
         self._token = env.get("HF_TOKEN") or env.get(f"{secret_references.CARRIER_PREFIX}HF_TOKEN") or next(saved, None)
         self._opener = urllib.request.build_opener(_Redirects, urllib.request.ProxyHandler(self._proxies(env)))
 
     def _proxies(self, env: Mapping[str, str]) -> dict[str, str]:
-        named = {name.lower()[:-6]: value for name, value in sorted(env.items()) if name.lower().endswith("_proxy")}
+        proxies = {name.lower()[:-6]: value for name, value in sorted(env.items()) if name.lower().endswith("_proxy")}
         host = urllib.parse.urlsplit(self._endpoint).netloc
-        return {} if urllib.request.proxy_bypass_environment(host, named) else named  # type: ignore[attr-defined]
+        return {} if urllib.request.proxy_bypass_environment(host, proxies) else proxies  # type: ignore[attr-defined]
 
     @property
     def is_writable(self) -> bool:
         return os.access(next(filter(os.path.exists, (self.folder, *self.folder.parents))), os.W_OK)
 
     @property
-    def has_a_copy(self) -> bool:
+    def is_cached(self) -> bool:
         revision = self._weights.revision
         return any((self.folder / kind / revision).exists() for kind in ("refs", "snapshots"))
 
     @property
     def known_commit(self) -> str | None:
-        """The revision itself if it is a commit, or else the commit that the cache holds under its name."""
+        """The revision itself if it is a commit, or else the cached commit of that branch or tag."""
         revision = self._weights.revision
-        return revision if COMMIT.fullmatch(revision) else self.cached_as(revision)
+        return revision if COMMIT.fullmatch(revision) else self.cached_commit(revision)
 
-    def cached_as(self, reference: str) -> str | None:
+    def cached_commit(self, reference: str) -> str | None:
+        """Return the commit that the cache holds for a branch or tag, or None."""
         with contextlib.suppress(OSError):
             commit = (self.folder / "refs" / reference).read_text().strip()
             return commit if commit and (self.folder / "snapshots" / commit).is_dir() else None
         return None
 
     def commit_on_hub(self) -> str | None:
-        """None if HF_HUB_OFFLINE is set, or if Hugging Face cannot be reached or refuses."""
+        """Return the revision's current commit, or None if HF_HUB_OFFLINE is set or the lookup fails."""
         with contextlib.suppress(Unreachable, Fault):
             return None if self.offline else self.look_up().commit
         return None
 
     def commit_to_load(self) -> str | None:
-        """The commit that an engine would load now. Like the engine, this falls back on the cache."""
+        """Return the commit that an engine would load now. Like the engine, fall back on the cache."""
         if COMMIT.fullmatch(self._weights.revision):
             return self._weights.revision
         return self.commit_on_hub() or self.known_commit
 
-    def _open(self, path: str, method: str = "GET", start: int = 0, timeout: float = _SILENCE_S) -> Any:
+    def _open(self, path: str, method: str = "GET", start: int = 0, timeout: float = _DOWNLOAD_TIMEOUT_S) -> Any:
         request = urllib.request.Request(f"{self._endpoint}/{path}", method=method)
         if self._token:
             request.add_header("Authorization", f"Bearer {self._token}")
@@ -135,18 +144,21 @@ class Repository:
             ) from None
 
     def look_up(self) -> Snapshot:
-        """The files that an engine reads: not the same weights in another format."""
+        """Return the revision's commit and the files that an engine reads, without other formats of the weights.
+
+        Raise `Unreachable` if Hugging Face does not respond, and a `Fault` if the model is missing or gated.
+        """
         branch = self._weights.pinned_from
         if branch and (snapshot := self._look_up(branch)).commit == self._weights.revision:
-            return snapshot  # The cache then gets the branch's name too, by which clients find the tokenizer.
+            return snapshot  # The cache then also gets the branch's ref, by which clients find the tokenizer.
         return self._look_up(self._weights.revision)
 
     def _look_up(self, reference: str) -> Snapshot:
-        revision = urllib.parse.quote(reference, safe="")
+        path = f"api/models/{self._weights.repository}/revision/{urllib.parse.quote(reference, safe='')}"
         try:
-            with self._open(f"api/models/{self._weights.repository}/revision/{revision}", timeout=_ASKING_S) as answer:
-                about = json.load(answer)
-            commit, names = about["sha"], [file["rfilename"] for file in about["siblings"]]
+            with self._open(path, timeout=_LOOKUP_TIMEOUT_S) as response:
+                info = json.load(response)
+            commit, names = info["sha"], [file["rfilename"] for file in info["siblings"]]
         except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
             raise Unreachable(f"{self._endpoint} cannot be reached ({getattr(error, 'reason', error)})") from None
         if not commit.isalnum() or any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in names):
@@ -156,21 +168,21 @@ class Repository:
             names = [name for name in names if not _OTHER_WEIGHTS.search(name)]
         return Snapshot(commit, names, reference if reference != commit else None)
 
-    def missing(self, snapshot: Snapshot) -> list[str]:
+    def missing_files(self, snapshot: Snapshot) -> list[str]:
         return [name for name in snapshot.names if not (self.folder / "snapshots" / snapshot.commit / name).exists()]
 
     def download(self, snapshot: Snapshot) -> None:
         with locks.locked(files.make_folder(self.folder) / ".slurm-bench.lock"), ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: self._keep_trying(snapshot.commit, name), self.missing(snapshot)))
-            if snapshot.reference:  # Last, as it says that the copy is there.
+            list(pool.map(lambda name: self._retry_download(snapshot.commit, name), self.missing_files(snapshot)))
+            if snapshot.reference:  # The ref is written last, because it marks the download as complete.
                 reference = self.folder / "refs" / snapshot.reference
                 files.write_bytes(files.make_folder(reference.parent) / reference.name, snapshot.commit.encode())
 
-    def _keep_trying(self, commit: str, name: str) -> None:
+    def _retry_download(self, commit: str, name: str) -> None:
         problem: object = None
         for _ in range(_TRIES):
             try:
-                return disk.retrying(lambda: self._download(commit, name), _is_the_disks)
+                return disk.retrying(lambda: self._download(commit, name), lambda error: error.errno in _DISK_ERRORS)
             except (OSError, http.client.HTTPException) as error:
                 if getattr(error, "errno", None) in disk.NO_SPACE:
                     raise
@@ -180,13 +192,13 @@ class Repository:
 
     def _download(self, commit: str, name: str) -> None:
         path = f"{self._weights.repository}/resolve/{commit}/{urllib.parse.quote(name)}"
-        tag, size = self._describe(path)
-        blob = files.make_folder(self.folder / "blobs") / tag
+        etag, size = self._describe(path)
+        blob = files.make_folder(self.folder / "blobs") / etag
         if not blob.exists():
-            # By name too, since two files of one content are downloaded side by side.
-            partial = blob.with_name(f"{tag}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.incomplete")
+            # The name is part of the path, because two files with the same content may be downloaded in parallel.
+            partial = blob.with_name(f"{etag}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.incomplete")
             self._receive(path, partial, size)
-            if re.fullmatch(r"[0-9a-f]{64}", tag) and files.sha256(partial) != tag:
+            if re.fullmatch(r"[0-9a-f]{64}", etag) and files.sha256(partial) != etag:
                 partial.unlink()
                 raise OSError("its checksum is wrong")
             os.replace(partial, blob)
@@ -195,19 +207,20 @@ class Repository:
         link.symlink_to(os.path.relpath(blob, files.make_folder(link.parent)))
 
     def _describe(self, path: str) -> tuple[str, int | None]:
-        """The name of its blob, which for a large file is its SHA-256, and its size."""
-        with self._open(path, "HEAD") as answer:
-            headers = answer.headers
-        tag = re.sub(r"^W/|\W", "", headers.get("X-Linked-Etag") or headers.get("ETag") or "")
+        """Return a file's blob name, which for a large file is its SHA-256, and its size."""
+        with self._open(path, "HEAD") as response:
+            headers = response.headers
+        etag = re.sub(r"^W/|\W", "", headers.get("X-Linked-Etag") or headers.get("ETag") or "")
         size = headers.get("X-Linked-Size") or headers.get("Content-Length")
-        return tag or hashlib.sha1(path.encode()).hexdigest(), int(size) if size else None
+        return etag or hashlib.sha1(path.encode()).hexdigest(), int(size) if size else None
 
     def _receive(self, path: str, partial: Path, size: int | None) -> None:
+        """Download a file to `partial`, resuming an earlier download if the server allows that."""
         partial.touch(0o644)
-        have = partial.stat().st_size
-        if have != size:
-            answer = self._open(path, start=have if have < (size or 0) else 0)
-            with answer, partial.open("ab" if answer.status == 206 else "wb") as file:
-                shutil.copyfileobj(answer, file, 1 << 20)
+        received = partial.stat().st_size
+        if received != size:
+            response = self._open(path, start=received if received < (size or 0) else 0)
+            with response, partial.open("ab" if response.status == 206 else "wb") as file:
+                shutil.copyfileobj(response, file, 1 << 20)
         if size not in (None, partial.stat().st_size):
             raise OSError("the connection closed early")

@@ -1,4 +1,4 @@
-"""Get a container image onto a node, or into the shared cache, once; and tell which image it is."""
+"""Fetch a container image once, onto a node or into the shared cache, and identify it."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from slurm_bench.node.prefetch import own_images
 from slurm_bench.node.prefetch.own_images import inspect
 
 _ENDS_BYTES = 1 << 20
+"""How much of each end of an image file is hashed for its id."""
 
 
 def _fetch(command: list[str], name: str) -> None:
+    """Run a command that pulls, imports, loads or saves the image `name`. Raise a `Fault` if it fails."""
     done = shell.run(command, None)
     if done.code == 127 and command[0] == "sudo":
         raise Fault("bad_argument", "sudo is not installed.", hint="Remove `sudo` from the cluster file.")
@@ -34,7 +36,7 @@ def _fetch(command: list[str], name: str) -> None:
         raise causes.from_output(fault, (done.out + done.err).splitlines())
 
 
-def _changed(image: Image) -> Fault:
+def _changed_image_fault(image: Image) -> Fault:
     return Fault(
         "image",
         f"The image {image.file or image.name} is no longer the one that this run's other points were measured with.",
@@ -42,16 +44,11 @@ def _changed(image: Image) -> Fault:
     )
 
 
-def _is_there(path: Path) -> bool:
-    """NFS remembers for a while that a name was missing, until the folder is listed."""
-    return path.name in os.listdir(path.parent)
-
-
 @contextlib.contextmanager
-def _made_once(path: Path) -> Iterator[Path | None]:
-    """Where to write the file, or None if another process has made it meanwhile."""
+def _create_once(path: Path) -> Iterator[Path | None]:
+    """Yield a temporary path that is renamed to `path` afterwards, or None if another process has created `path`."""
     with locks.locked(files.make_folder(path.parent) / f"{path.name}.lock"):
-        if _is_there(path):
+        if path.name in os.listdir(path.parent):  # NFS caches that a name is missing, until the folder is listed.
             yield None
             return
         partial = path.with_name(f".{os.urandom(4).hex()}.{path.name}")
@@ -63,114 +60,123 @@ def _made_once(path: Path) -> Iterator[Path | None]:
 
 
 def _file_id(path: Path) -> str:
-    """From its size and its two ends, which hold its time of making and its tables. A copy keeps it."""
-    about = path.stat()
+    """Return an id for an image file, which a copy of the file keeps.
+
+    The id is a hash of the file's size and its two ends, which hold the image's creation time and its tables.
+    """
+    status = path.stat()
     if path.is_dir():
-        return f"folder:{about.st_ino}-{about.st_mtime_ns}"
-    content = hashlib.sha256(str(about.st_size).encode())
+        return f"folder:{status.st_ino}-{status.st_mtime_ns}"
+    content = hashlib.sha256(str(status.st_size).encode())
     with path.open("rb") as file:
-        for start in (0, max(0, about.st_size - _ENDS_BYTES)):
+        for start in (0, max(0, status.st_size - _ENDS_BYTES)):
             file.seek(start)
             content.update(file.read(_ENDS_BYTES))
     return f"file:{content.hexdigest()}"
 
 
 def identify(image: Image, path: Path) -> FoundImage:
+    """Return the identity of an image file. Raise a `Fault` if the run's other points were measured with another."""
     found = FoundImage(image.digest, _file_id(path), str(path), path.stat().st_size, path.stat().st_mtime)
     if not image.digest and image.expected_id not in (None, found.id):
-        raise _changed(image)
+        raise _changed_image_fault(image)
     return found
 
 
-def _prepare_file(image: Image, path: Path) -> FoundImage:
-    if image.fetch and not path.exists():
-        with _made_once(path) as partial:
-            if partial:
-                _fetch([word.replace(placeholders.PARTIAL, str(partial)) for word in image.fetch], image.name)
-    if not path.exists():
-        raise Fault("image", f"The image file {path} does not exist.")
-    return identify(image, path)
-
-
 class Store:
-    """A node's own store of images, and the copies in the cache from which other nodes fill theirs."""
+    """One image in a node's Docker or podman store, and its archive in the cache, from which other nodes load it."""
 
     def __init__(self, image: Image, cache: Path) -> None:
         self._image = image
         self._cache = cache
         self._folder = cache / "images"
         self._record = self._folder / f"{slug(image.name, 80)}-{digest_of([image.store[-1], image.name])[:8]}.json"
-        self._record_of_own = self._record.with_suffix(".own.json")
+        self._user_image_record = self._record.with_suffix(".own.json")
 
     def _archive(self, image_id: str) -> Path:
         return self._folder / f"{slug(image_id, 80)}.tar"
 
-    def kept(self) -> FoundImage | None:
-        """The one that the cache has a copy of."""
+    def cached_image(self) -> FoundImage | None:
+        """Return the identity of the image if the cache has an archive of it, or else None."""
         found = files.read(FoundImage, self._record)
         if self._image.expected_id and not (found and found.id == self._image.expected_id):
             found = FoundImage(self._image.digest, self._image.expected_id)
         return found if found and found.id and self._archive(found.id).exists() else None
 
-    def _has(self, image_id: str) -> bool:
+    def _ensure_loaded(self, image_id: str) -> bool:
+        """Load the image from the cache if the store lacks it, and return whether the store has it now."""
         if not inspect(self._image, ".Id", image_id) and self._archive(image_id).exists():
             _fetch([*self._image.store, "load", "--input", str(self._archive(image_id))], self._image.name)
         return bool(inspect(self._image, ".Id", image_id))
 
-    def _own(self) -> str | None:
-        """The id of the user's own image on this node, if that is the one to run."""
-        own = own_images.find(self._image, self._cache)
+    def _find_user_image(self) -> str | None:
+        """Return the id of the user-built image on this node, if that is the image to run."""
+        user_image_id = own_images.find(self._image, self._cache)
         if self._image.tag and self._image.digest:
-            own_images.record_holder(self._image, self._cache, holds=bool(own))
-        return own if self._image.expected_id in (None, own) else None
+            own_images.record_holder(self._image, self._cache, holds=bool(user_image_id))
+        return user_image_id if self._image.expected_id in (None, user_image_id) else None
 
-    def _shared_own(self) -> FoundImage | None:
-        """The user's own image, if the prefetch job found one on its node and so did not pull the registry's."""
-        if self._image.expected_id or not own_images.holders(self._image, self._cache):
+    def _cached_user_image(self) -> FoundImage | None:
+        """Return the user-built image that the prefetch job found on its node and saved instead of the registry's."""
+        if self._image.expected_id or not own_images.list_holders(self._image, self._cache):
             return None
-        return files.read(FoundImage, self._record_of_own)
+        return files.read(FoundImage, self._user_image_record)
 
     def prepare(self) -> ReadyImage:
         image = self._image
-        if own := self._own():
-            return ReadyImage(FoundImage(id=own, own_tag=image.tag), run_as=own)
-        ready = self._by_reference()
-        if image.expected_id and not image.digest:  # An image that came from a registry is held by its digest.
+        if user_image_id := self._find_user_image():
+            return ReadyImage(FoundImage(id=user_image_id, own_tag=image.tag), run_as=user_image_id)
+        ready = self._prepare_by_reference()
+        if image.expected_id and not image.digest:  # An image from a registry would be pinned by its digest.
             return replace(ready, found=FoundImage(id=ready.found.id, own_tag=image.tag))
         return ready
 
-    def _by_reference(self) -> ReadyImage:
+    def _prepare_by_reference(self) -> ReadyImage:
+        """Get the image from the store, the cache or the registry, in that order of preference."""
         image = self._image
-        named = inspect(image, ".Id", image.reference)
-        if not named or image.expected_id not in (None, named):
-            other = self.kept() or self._shared_own() or FoundImage(image.digest, image.expected_id)
-            if other.id and self._has(other.id):
-                return ReadyImage(other, run_as=other.id)
-            if image.digest or not named:  # Pulling a tag would take it from the image that has it now.
+        local_id = inspect(image, ".Id", image.reference)
+        if not local_id or image.expected_id not in (None, local_id):
+            fallback = self.cached_image() or self._cached_user_image() or FoundImage(image.digest, image.expected_id)
+            if fallback.id and self._ensure_loaded(fallback.id):
+                return ReadyImage(fallback, run_as=fallback.id)
+            if image.digest or not local_id:  # Pulling a tag would move it away from the local image that has it.
                 _fetch(image.fetch, image.name)
-                named = inspect(image, ".Id", image.reference)
-        if not image.digest and image.expected_id not in (None, named):
-            raise _changed(image)
+                local_id = inspect(image, ".Id", image.reference)
+        if not image.digest and image.expected_id not in (None, local_id):
+            raise _changed_image_fault(image)
         digest = image.digest or inspect(image, "index .RepoDigests 0", image.reference) or ""
-        return ReadyImage(FoundImage(digest if "@sha256:" in digest else None, named))
+        return ReadyImage(FoundImage(digest if "@sha256:" in digest else None, local_id))
 
-    def keep(self, found: FoundImage) -> None:
-        """Put a copy in the cache. It goes through standard output, so that it is the user's under sudo too."""
+    def save_to_cache(self, found: FoundImage) -> None:
+        """Save the image to the cache. It is written through standard output, so the user owns it even under sudo."""
         assert found.id
-        with _made_once(self._archive(found.id)) as partial:
+        with _create_once(self._archive(found.id)) as partial:
             if partial:
                 _fetch(["sh", "-c", '"$@" >"$0"', str(partial), *self._image.store, "save", found.id], self._image.name)
-        files.write(self._record_of_own if found.own_tag and self._image.digest else self._record, found)
+        files.write(self._user_image_record if found.own_tag and self._image.digest else self._record, found)
 
 
-def present_id(image: Image) -> str | None:
-    """The id of the image as this machine has it now. Nothing is fetched."""
+def current_id(image: Image) -> str | None:
+    """Return the id of the image as this machine has it now, or None. Nothing is fetched."""
     if image.file:
         return _file_id(Path(image.file)) if os.access(image.file, os.R_OK) else None
     return inspect(image, ".Id", image.tag or image.reference) if image.store else None
 
 
+def expand_path(image: Image, cache: Path) -> Image:
+    """Return the image with this machine's home and cache folders filled into the path of its file."""
+    return replace(image, file=image.file and placeholders.with_folders(image.file, cache))
+
+
 def prepare(image: Image, cache: Path) -> ReadyImage:
+    """Make the image available on this machine, and return its identity. Raise a `Fault` if that fails."""
     if image.file is None:
         return Store(image, cache).prepare()
-    return ReadyImage(_prepare_file(image, Path(image.file)))
+    path = Path(image.file)
+    if image.fetch and not path.exists():
+        with _create_once(path) as partial:
+            if partial:
+                _fetch([word.replace(placeholders.PARTIAL, str(partial)) for word in image.fetch], image.name)
+    if not path.exists():
+        raise Fault("image", f"The image file {path} does not exist.")
+    return ReadyImage(identify(image, path))

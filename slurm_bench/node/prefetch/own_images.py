@@ -1,6 +1,6 @@
-"""Tell an image that the user built, loaded or tagged from a copy of the registry's image under the same tag.
+"""Distinguish an image that the user built, loaded or tagged from a pulled copy of the registry's image of that tag.
 
-A copy of the registry's image gives way to the run's pin, however old it is. The user's own image does not.
+A pulled copy, however old, is replaced by the digest that the run pins. A user-built image runs instead of that digest.
 """
 
 from __future__ import annotations
@@ -17,28 +17,30 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract.ids import digest_of, slug
 from slurm_bench.contract.processes import FoundImage, Image
 
-_ASKING_S = 60
+_PULL_TIMEOUT_S = 60
+"""How long the runtime may take to check a digest against the registry."""
 _REGISTRY_IS_BUSY = re.compile(r"(?i)too ?many ?requests|Internal Server Error|Bad Gateway|Service Unavailable")
 
 
 def inspect(image: Image, field: str, name: str) -> str | None:
-    """One field of the image that this machine's store has under `name`, or None if it has no such image."""
+    """Return one field of the image `name` in this machine's store, or None if the store has no such image."""
     done = shell.run([*image.store, "image", "inspect", "--format", f"{{{{{field}}}}}", name], 60)
     return None if done.code else done.out.strip()
 
 
 def _repository(name: str) -> str:
-    """Docker leaves out the default registry, and podman writes it."""
+    """Return an image name without its tag, digest and default registry, which Docker omits and podman writes."""
     repository = re.sub(r":[^/]*$", "", name.partition("@")[0])
     return repository.removeprefix("docker.io/").removeprefix("library/")
 
 
 def _registry_has(image: Image, digest: str) -> bool:
-    """The runtime asks, because it has the site's mirrors and logins. The layers are here, so none is downloaded.
+    """Return whether the registry has the digest. Raise a `Fault` if the registry is too busy to say.
 
-    A machine that cannot reach the registry did not pull its image from there either.
+    The check is a pull, because the runtime has the site's mirrors and logins. The layers are already here, so none is
+    downloaded. An unreachable registry counts as no, since this machine cannot have pulled the image from it.
     """
-    done = shell.run([*image.store, "pull", digest], _ASKING_S)
+    done = shell.run([*image.store, "pull", digest], _PULL_TIMEOUT_S)
     if done.code and _REGISTRY_IS_BUSY.search(done.err):
         headline = (
             f"The registry did not say whether the local image {image.tag} is a copy of its own: {done.complaint}"
@@ -48,6 +50,7 @@ def _registry_has(image: Image, digest: str) -> bool:
 
 
 def _came_from_the_registry(image: Image, image_id: str, cache: Path) -> bool:
+    """Return whether the local image was pulled. A confirmation by the registry is remembered in the cache."""
     listed = re.findall(r"[^\s\[]+@sha256:[0-9a-f]{64}", inspect(image, ".RepoDigests", image_id) or "")
     digests = [digest for digest in listed if _repository(digest) == _repository(image.reference)]
     if not digests:
@@ -56,22 +59,22 @@ def _came_from_the_registry(image: Image, image_id: str, cache: Path) -> bool:
     # Docker's containerd store, whose ids are digests, give one to every image.
     if image_id.startswith("sha256:") and not any(digest.endswith(image_id) for digest in digests):
         return True
-    known = cache / "images" / "pulled" / digest_of([_repository(image.reference), image_id])[:32]
-    if known.exists():
+    pulled_mark = cache / "images" / "pulled" / digest_of([_repository(image.reference), image_id])[:32]
+    if pulled_mark.exists():
         return True
     if not any(_registry_has(image, digest) for digest in digests):
         return False
     with contextlib.suppress(OSError):
-        files.write_bytes(files.make_folder(known.parent) / known.name, b"")
+        files.write_bytes(files.make_folder(pulled_mark.parent) / pulled_mark.name, b"")
     return True
 
 
 def find(image: Image, cache: Path) -> str | None:
-    """The id of the user's own image under `image.tag` on this machine, if that is not what `image.reference` names."""
-    tagged = inspect(image, ".Id", image.tag) if image.tag else None
-    if not tagged or tagged == inspect(image, ".Id", image.reference):
+    """Return the id of the user-built image that has `image.tag` here, unless `image.reference` names it too."""
+    tagged_id = inspect(image, ".Id", image.tag) if image.tag else None
+    if not tagged_id or tagged_id == inspect(image, ".Id", image.reference):
         return None
-    return None if _came_from_the_registry(image, tagged, cache) else tagged
+    return None if _came_from_the_registry(image, tagged_id, cache) else tagged_id
 
 
 def _holders_folder(image: Image, cache: Path) -> Path:
@@ -79,22 +82,22 @@ def _holders_folder(image: Image, cache: Path) -> Path:
 
 
 def record_holder(image: Image, cache: Path, holds: bool) -> None:
-    """Note in the cache whether this node has its own image under the tag, as the login node cannot see its store."""
-    note = _holders_folder(image, cache) / (os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    """Record whether this node has a user-built image under the tag, because the login node cannot see its store."""
+    mark = _holders_folder(image, cache) / (os.environ.get("SLURMD_NODENAME") or socket.gethostname())
     with contextlib.suppress(OSError):
         if holds:
-            files.write_bytes(files.make_folder(note.parent) / note.name, b"")
+            files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
         else:
-            note.unlink()
+            mark.unlink()
 
 
-def holders(image: Image, cache: Path) -> list[str]:
-    """The nodes that had their own image under the tag when a job last looked."""
-    return sorted(note.name for note in _holders_folder(image, cache).glob("[!.]*"))
+def list_holders(image: Image, cache: Path) -> list[str]:
+    """Return the nodes that had a user-built image under the tag when a job last checked."""
+    return sorted(mark.name for mark in _holders_folder(image, cache).glob("[!.]*"))
 
 
 def caveats(images: Mapping[str, FoundImage]) -> list[str]:
-    """A result's warning for each pin that gave way to the user's own image."""
+    """Return a warning for each pinned image that a user-built image replaced."""
     return [
         f"{found.own_tag} is an image that was built or loaded on the cluster ({found.id}), and not the registry's. "
         f"To measure the registry's, name it as {name}."

@@ -1,4 +1,4 @@
-"""Find a router or a client, or install it once into the cluster's cache."""
+"""Find a tool, such as a router or a client, or install it once into the cluster's cache."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from slurm_bench.contract.processes import FoundTool, Tool, ToolSearch
 
 
 class ToolError(Exception):
+    """A tool was not found and could not be installed."""
+
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(f"{problem}\n  {fix}" if fix else problem)
         self.problem = problem
@@ -22,26 +24,27 @@ class ToolError(Exception):
 
 
 class ForeignTool(ToolError):
-    """It is for another architecture than this machine's."""
+    """The tool is not in the cache, and cannot be installed here because the nodes have another CPU architecture."""
 
 
-def _key(version: str) -> list[int]:
+def _version_key(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def _version(program: Path, package: str, env: Mapping[str, str]) -> str | None:
-    """The package's version in the environment that `program` belongs to."""
+def _installed_version(program: Path, package: str, env: Mapping[str, str]) -> str | None:
+    """Return the version of `package` in the Python environment that `program` belongs to, if it is installed there."""
     linked = program if program.name == "python3" else program.resolve()
     for folder in dict.fromkeys((program.parent, linked.parent)):
         for info in folder.parent.glob(f"lib*/python*/*-packages/{package.replace('-', '_')}-*.dist-info"):
             return info.name.partition("-")[2].removesuffix(".dist-info")
     if program.name == "python3" and str(program) == shutil.which("python3", path=env.get("PATH")):
-        ask = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
-        return shell.run([str(program), "-c", ask, package], env=dict(env)).out.strip() or None
+        script = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
+        return shell.run([str(program), "-c", script, package], env=dict(env)).out.strip() or None
     return None
 
 
-def _python_for(tool: Tool, env: Mapping[str, str]) -> str:
+def _choose_python(tool: Tool, env: Mapping[str, str]) -> str:
+    """Return a Python interpreter that the tool supports. Raise `ToolError` if there is none."""
     versions = (tool.pythons or "").split()
     if not versions or "{}.{}".format(*sys.version_info) in versions:
         return sys.executable
@@ -51,8 +54,9 @@ def _python_for(tool: Tool, env: Mapping[str, str]) -> str:
     raise ToolError(f"it needs Python {versions[-1]} to {versions[0]}, and PATH has none")
 
 
-def _fill(tool: Tool, target: Path, pip: list[str], env: Mapping[str, str]) -> None:
-    from slurm_bench.node.prefetch import packages  # Every poll would pay for importing importlib.metadata.
+def _pip_install(tool: Tool, target: Path, pip: list[str], env: Mapping[str, str]) -> None:
+    """Install the tool into the virtual environment `target`, leaving out the dependencies in `tool.without`."""
+    from slurm_bench.node.prefetch import packages  # Deferred: every poll would import importlib.metadata.
 
     def install(*arguments: str) -> None:
         done = shell.run([*pip, *packages.PIP_INSTALL, *arguments], 900, env=dict(env))
@@ -62,11 +66,12 @@ def _fill(tool: Tool, target: Path, pip: list[str], env: Mapping[str, str]) -> N
     if not tool.without:
         return install(tool.requirement)
     install("--no-deps", tool.requirement)
-    install("--no-warn-conflicts", *packages.required_by(tool, next(target.glob("lib/python*/site-packages"))))
+    install("--no-warn-conflicts", *packages.requirements(tool, next(target.glob("lib/python*/site-packages"))))
 
 
 def _install(tool: Tool, target: Path, env: Mapping[str, str]) -> None:
-    base = _python_for(tool, env)
+    """Create a virtual environment with the tool at `target`, unless another process has done so."""
+    base = _choose_python(tool, env)
     files.make_folder(target.parent)
     with locks.locked(target.with_name(target.name + ".lock")):
         if (target / "installed").exists():
@@ -78,42 +83,45 @@ def _install(tool: Tool, target: Path, env: Mapping[str, str]) -> None:
             shell.run([base, "-m", "venv", "--clear", "--without-pip", str(target)], 120)
             pip = [base, "-m", "pip", "--python", python]
         try:
-            _fill(tool, target, pip, env)
+            _pip_install(tool, target, pip, env)
         except ToolError:
             shutil.rmtree(target, ignore_errors=True)
             raise
         (target / "installed").touch(0o644)
 
 
-def _named(tool: Tool, named: str, env: Mapping[str, str]) -> FoundTool:
-    """The program that the cluster file names."""
-    path = shutil.which(str(Path(named).expanduser()), path=env.get("PATH"))
+def _find_configured(tool: Tool, configured: str, env: Mapping[str, str]) -> FoundTool:
+    """Return the program that the cluster file's `programs` names for the tool."""
+    path = shutil.which(str(Path(configured).expanduser()), path=env.get("PATH"))
     if not path:
         raise ToolError(
-            f"The cluster file's `programs` has {named} for {tool.name}, and no such program is there.",
+            f"The cluster file's `programs` has {configured} for {tool.name}, and no such program is there.",
             "Correct the path, or remove the entry.",
         )
-    return FoundTool(path, _version(Path(path), tool.name, env))
+    return FoundTool(path, _installed_version(Path(path), tool.name, env))
 
 
-def _on_path(search: ToolSearch, env: Mapping[str, str]) -> Iterator[FoundTool]:
+def _find_on_path(search: ToolSearch, env: Mapping[str, str]) -> Iterator[FoundTool]:
+    """Yield every installation of the tool on PATH, in order."""
     runs_as_module = search.program == "python3" and search.tool.name != search.program
     for folder in filter(None, env.get("PATH", "").split(":")):
         if path := shutil.which(search.program, path=folder):
-            version = _version(Path(path), search.tool.name, env)
-            if version or not runs_as_module:  # Else it is a Python without the package.
+            version = _installed_version(Path(path), search.tool.name, env)
+            if version or not runs_as_module:  # Skip a Python that does not have the package.
                 yield FoundTool(path, version)
 
 
-def _is_recent(found: FoundTool, tool: Tool) -> bool:
-    return _key(found.version or "") >= _key(tool.minimum)
+def _meets_minimum(found: FoundTool, tool: Tool) -> bool:
+    return _version_key(found.version or "") >= _version_key(tool.minimum)
 
 
 def _is_foreign(search: ToolSearch) -> bool:
+    """Return whether the nodes have another CPU architecture than this machine."""
     return search.machine not in (None, platform.machine())
 
 
-def _in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> FoundTool:
+def _find_in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> FoundTool:
+    """Return the tool from the cache, after installing it there if that is needed and allowed."""
     tool = search.tool
     target = Path(cache, "tools", f"{tool.name}-{tool.version}-{search.machine or platform.machine()}")
     if not (target / "installed").exists():
@@ -126,29 +134,33 @@ def _in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> FoundTo
 
 
 def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTool:
+    """Return the tool from the cluster file's `programs`, from PATH or from the cache, in that order of preference.
+
+    `base_env` is this machine's environment, to which the search's variables are added. Raise `ToolError` on failure.
+    """
     tool = search.tool
     env = {**base_env, **secret_references.filled(search.env, base_env)}
     if tool.path:
-        return _named(tool, tool.path, env)
+        return _find_configured(tool, tool.path, env)
     if _is_foreign(search):
-        return _in_cache(search, cache, env)
-    others = []
-    for found in _on_path(search, env):
-        if found.version in (None, tool.version) or (not tool.pinned and _is_recent(found, tool)):
+        return _find_in_cache(search, cache, env)
+    other_versions = []
+    for found in _find_on_path(search, env):
+        if found.version in (None, tool.version) or (not tool.pinned and _meets_minimum(found, tool)):
             return found
-        others.append(found)
+        other_versions.append(found)
     if not tool.version:
         raise ToolError(
             f"{tool.name} was not found, and it cannot be installed for you.",
             "Put it on PATH, give it an image, or name its path under `programs` in the cluster file.",
         )
     try:
-        return _in_cache(search, cache, env)
+        return _find_in_cache(search, cache, env)
     except (ToolError, OSError) as error:
-        if usable := [other for other in others if tool.any_version and _is_recent(other, tool)]:
+        if usable := [other for other in other_versions if tool.any_version and _meets_minimum(other, tool)]:
             return usable[0]
-        has = f" (PATH has {others[0].version})" if others else ""
+        path_note = f" (PATH has {other_versions[0].version})" if other_versions else ""
         raise ToolError(
-            f"{tool.name} {tool.version} is not on PATH{has}, and could not be installed: {error}",
+            f"{tool.name} {tool.version} is not on PATH{path_note}, and could not be installed: {error}",
             "Install it, give it an image, or name its path under `programs` in the cluster file.",
         ) from None

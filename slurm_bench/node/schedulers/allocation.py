@@ -1,4 +1,4 @@
-"""The scheduler of `--here`. Jobs run in turn inside an allocation that the user holds, which is never cancelled."""
+"""This scheduler serves `--here`: jobs run in turn in an allocation that the user holds, which is never cancelled."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from slurm_bench.contract.results import Submitted
 from slurm_bench.node.schedulers import slurm_commands
 from slurm_bench.node.schedulers.base import Scheduler, never_submitted
 
-_START_S = 60
+_START_TIMEOUT_S = 60
+"""How long srun may take to start the step."""
 
 
 class AllocationScheduler(Scheduler):
@@ -29,7 +30,7 @@ class AllocationScheduler(Scheduler):
         queued.ids.update((job.name, request.allocation) for job in jobs)
 
     def _start_step(self, request: login.Submit, run: RunPaths, names: list[str]) -> str:
-        """Start the one step that runs all these jobs, and return its name once it has begun."""
+        """Start a single step that runs all the named jobs, and return the step's name once it is running."""
         step = f"slurm-bench-{os.urandom(4).hex()}"
         output = run.root / f".{step}"
         python, *options, archive = request.node_command
@@ -38,13 +39,13 @@ class AllocationScheduler(Scheduler):
             process = subprocess.Popen(
                 [*shell.step(step), f"--jobid={request.allocation}", *program, *names],
                 cwd=run.root,
-                env=slurm_commands.clean(self.job_env(request)),
+                env=slurm_commands.clean_env(self.job_env(request)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + _START_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while step not in output.read_text(errors="replace").splitlines():
             if process.poll() is not None or time.monotonic() > deadline:
                 process.kill()
@@ -54,45 +55,48 @@ class AllocationScheduler(Scheduler):
         return step
 
     def query(self, jobs: list[login.JobRef]) -> dict[str, login.JobState]:
-        """Slurm is asked before the files are read, so that a step which has just ended has left its exit codes."""
-        found = {job.name: never_submitted(self.job_paths(job), job) for job in jobs}
-        submitted = [
-            (job, known) for job in map(self.job_paths, jobs) if (known := files.read(Submitted, job.submitted))
-        ]
-        if submitted:
-            ids = f"--jobs={','.join({known.id for _, known in submitted})}"
-            steps = _ask(self.env, "--steps", ids, "--format=%j")
-            rows = _ask(self.env, "--states=TIMEOUT,NODE_FAIL,PREEMPTED", ids, "--format=%i|%T")
-            ended = dict(row.split("|") for row in rows)
-            found |= {
-                job.name: _state(job, known, known.queue in steps, ended.get(known.id)) for job, known in submitted
-            }
-        return found
+        """Return each job's state. Slurm is asked first, so that a step which just ended has left its exit codes."""
+        states = {job.name: never_submitted(self.job_paths(job), job) for job in jobs}
+        records = {job: record for job in map(self.job_paths, jobs) if (record := files.read(Submitted, job.submitted))}
+        if records:
+            ids = f"--jobs={','.join({record.id for record in records.values()})}"
+            steps = _squeue(self.env, "--steps", ids, "--format=%j")
+            rows = _squeue(self.env, "--states=TIMEOUT,NODE_FAIL,PREEMPTED", ids, "--format=%i|%T")
+            end_states = dict(row.split("|") for row in rows)
+            for job, record in records.items():
+                states[job.name] = _job_state(job, record, record.queue in steps, end_states.get(record.id))
+        return states
 
 
 def describe(request: login.DescribeAllocation, env: Variables) -> login.HeldAllocation:
-    done = shell.run(["scontrol", "--details", "show", "job", request.id], 30, env=slurm_commands.clean(env))
+    """Return the state and the size of the user's allocation. Raise `Refusal` if Slurm does not know it."""
+    done = shell.run(["scontrol", "--details", "show", "job", request.id], 30, env=slurm_commands.clean_env(env))
     state, nodes = re.search(r"JobState=(\w+)", done.out), re.search(r"NumNodes=(\d+)", done.out)
     if not (state and nodes):
         raise login.Refusal(f"Slurm knows no allocation {request.id}: {done.complaint}")
-    given = re.findall(r"^\s*Nodes=.* GRES=(.*)", done.out, re.MULTILINE)
-    gpus = [sum(map(int, re.findall(r"gpu(?::[^:(,]+)??:(\d+)(?=\(|,|$)", line))) for line in given]
+    gres_lines = re.findall(r"^\s*Nodes=.* GRES=(.*)", done.out, re.MULTILINE)
+    gpus = [sum(map(int, re.findall(r"gpu(?::[^:(,]+)??:(\d+)(?=\(|,|$)", line))) for line in gres_lines]
     return login.HeldAllocation(state[1], int(nodes[1]), min(gpus, default=0))
 
 
-def _ask(env: Variables, *options: str) -> list[str]:
-    done = shell.run(["squeue", "--noheader", *options], 60, env=slurm_commands.clean(env))
+def _squeue(env: Variables, *options: str) -> list[str]:
+    done = shell.run(["squeue", "--noheader", *options], 60, env=slurm_commands.clean_env(env))
     if done.code and "Invalid job id" not in done.err:
-        raise login.Refusal(f"squeue failed: {slurm_commands.complaint(done)}", "passing")
+        raise login.Refusal(f"squeue failed: {slurm_commands.error_message(done)}", "passing")
     return done.out.split()
 
 
-def _state(job: JobPaths, known: Submitted, has_step: bool, ending: str | None) -> login.JobState:
+def _job_state(job: JobPaths, record: Submitted, has_step: bool, end_state: str | None) -> login.JobState:
+    """Return the state of a submitted job.
+
+    `has_step` is true while the job's step is running. `end_state` is set if the allocation timed out, lost a node or
+    was preempted.
+    """
     code = files.read_json(job.done)
     if code is None and has_step and job.slurm_log.exists():
-        return login.JobState("RUNNING", known.id)
+        return login.JobState("RUNNING", record.id)
     if job.cancel.exists() or (code is None and not has_step):
-        return login.JobState(ending or "CANCELLED", known.id)
+        return login.JobState(end_state or "CANCELLED", record.id)
     if code is None:
-        return login.JobState("PENDING", known.id, "jobs take turns in the allocation")
-    return login.JobState("FAILED" if code else "COMPLETED", known.id, code=max(code, 0), signal=max(-code, 0))
+        return login.JobState("PENDING", record.id, "jobs take turns in the allocation")
+    return login.JobState("FAILED" if code else "COMPLETED", record.id, code=max(code, 0), signal=max(-code, 0))

@@ -1,7 +1,8 @@
-"""The interface of a scheduler, and the marks through which a cancel reaches jobs that are still being submitted.
+"""Define the interface of a scheduler, and the cancel marks that stop jobs which are still being submitted.
 
-A cancel first writes its marks and then asks the scheduler for the jobs. A submitter first locks a job and then looks
-for marks. So either the submitter sees a mark and leaves the job out, or the cancel waits for sbatch and finds the job.
+A cancel mark is an empty file. A cancel first writes its marks and then asks the scheduler for the jobs. A submitter
+first locks a job and then looks for marks. So either the submitter sees a mark and skips the job, or the cancel waits
+for sbatch and finds the job.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class Scheduler(ABC):
     """Queues jobs whose files are already in the run's folder, reports their states, and cancels them."""
 
     has_shared_folder = True
-    """Whether other machines and accounts may open the run's folder, and so need to be told where it is."""
+    """Whether other machines and accounts may open the run's folder, so that its location must be recorded."""
 
     def __init__(self, env: Variables) -> None:
         self.env = env
@@ -46,9 +47,9 @@ class Scheduler(ABC):
         """Return the state of each job, by its name."""
 
     def cancel(self, jobs: list[JobRef]) -> dict[str, JobState]:
-        """Cancel jobs whose marks are written, and return those that could not be ended.
+        """Cancel jobs whose cancel marks are already written, and return those that could not be cancelled.
 
-        By default nothing more is needed, because the job's supervisor watches for its mark.
+        The default does nothing, because each job's supervisor watches for its mark.
         """
         return {}
 
@@ -57,18 +58,21 @@ class Scheduler(ABC):
         cache = str(cache_of(request.workdir, self.env))
         return {**self.env, **request.secrets, **setup_env.for_job(self.env), CACHE_VARIABLE: cache}
 
-    def leave_marks(self, jobs: list[JobRef], run_mark: str | None) -> None:
-        """Write the marks of a cancel. One that cannot be written, as on a full disk, must not stop the cancel."""
+    def write_cancel_marks(self, jobs: list[JobRef], run_mark: str | None) -> None:
+        """Write a cancel mark for each job, and `run_mark` if the whole run is cancelled.
+
+        Errors are ignored, because a full disk must not stop a cancel.
+        """
         for job in jobs:
             run, paths = self.run_paths(job.remote_dir), self.job_paths(job)
-            is_unsent = job.earlier_cancels is not None and not job.has_ended
+            may_be_unsubmitted = job.earlier_cancels is not None and not job.has_ended
             with contextlib.suppress(OSError):
-                if is_unsent:
+                if may_be_unsubmitted:
                     files.make_folder(run.root)
                 if run_mark and run.root.exists():
                     (files.make_folder(run.cancels) / run_mark).touch(0o644)
             with contextlib.suppress(OSError):
-                if is_unsent and not run_mark and not paths.folder.exists():
+                if may_be_unsubmitted and not run_mark and not paths.folder.exists():
                     ledger.add(run.root, [paths.cancel])
                     files.make_folder(paths.folder)
                 if not job.has_ended or not paths.submitted.exists():
@@ -76,12 +80,15 @@ class Scheduler(ABC):
 
 
 def is_withdrawn(job: JobPaths, earlier_cancels: Collection[str]) -> bool:
-    """Whether the job must not be submitted: it was cancelled, or the whole run was since its submission began."""
+    """Return whether the job must not be submitted, because it or the whole run has been cancelled.
+
+    `earlier_cancels` are the run's cancel marks from before the submission began, which do not count.
+    """
     return job.cancel.exists() or bool(RunPaths(job.folder.parent.parent).cancel_marks() - set(earlier_cancels))
 
 
 def never_submitted(job: JobPaths, ref: JobRef) -> JobState:
-    """Return the state of a job of which the scheduler has no trace."""
+    """Return the state of a job that the scheduler has no record of."""
     if ref.earlier_cancels is not None and is_withdrawn(job, ref.earlier_cancels):
         return JobState("CANCELLED")
     return JobState("UNSUBMITTED")

@@ -1,4 +1,4 @@
-"""The scheduler of the `local` cluster. A queue process, `cluster/local_queue.py`, runs each submission's jobs."""
+"""This scheduler serves the `local` cluster. A queue process, `cluster/local_queue.py`, runs each submission's jobs."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class LocalScheduler(Scheduler):
 
     def submit(self, request: Submit, jobs: list[QueueEntry], queued: Queued) -> None:
         run = self.run_paths(request.store.folder)
-        known = {job.name: files.read(Submitted, run.job(job.name).submitted) for job in jobs}
-        queued.ids.update({name: submitted.id for name, submitted in known.items() if submitted})
-        new = [name for name, submitted in known.items() if not submitted]
+        records = {job.name: files.read(Submitted, run.job(job.name).submitted) for job in jobs}
+        queued.ids.update({name: submitted.id for name, submitted in records.items() if submitted})
+        new = [name for name, submitted in records.items() if not submitted]
         queue = f".queue-{os.urandom(4).hex()}"
         # The queue process inherits this lock, and holds it for as long as it lives.
         with open(os.open(run.root / queue, os.O_RDWR | os.O_CREAT, 0o644), "w") as lock:
@@ -36,10 +36,10 @@ class LocalScheduler(Scheduler):
             for name in new:
                 queued.ids[name] = f"local-{os.urandom(3).hex()}"
                 files.write(run.job(name).submitted, Submitted(queued.ids[name], request.number, time.time(), queue))
-            start = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r})\n"
-            start += "from slurm_bench.cluster.local_queue import main; main()"
+            bootstrap = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r})\n"
+            bootstrap += "from slurm_bench.cluster.local_queue import main; main()"
             subprocess.run(
-                [sys.executable, "-c", start, queue, str(request.max_parallel or 1)],
+                [sys.executable, "-c", bootstrap, queue, str(request.max_parallel or 1)],
                 cwd=run.root,
                 pass_fds=[lock.fileno()],
                 env=self.job_env(request),
