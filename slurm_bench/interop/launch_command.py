@@ -175,7 +175,7 @@ def _role(server: Server) -> str:
 def _workers(server: Server, draft: Draft) -> dict[str, Any]:
     """Return the recipe's section for the workers that one server becomes."""
     args = _without_unknown(server.args, "--", draft)
-    for flag in args.keys() & set(KEY_FLAGS):
+    for flag in sorted(args.keys() & set(KEY_FLAGS)):
         args[flag] = True
         draft.note(f"The value of --{flag} is left out. A random key is used.")
     if _role(server) != "workers":

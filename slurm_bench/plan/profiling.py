@@ -27,7 +27,7 @@ def check(profile: Profile, load: PointLoad, roles: Sequence[Role]) -> None:
         problem = f"is {profile.kind}, for which {deployment.engine.kind} cannot open a window."
         raise FieldError("profile.kind", f"{problem} Use torch, which records the same kernels.")
     if load.repeats > 1:
-        raise FieldError("load.repeats", "cannot stand beside a profile, which has one window. Remove it.")
+        raise FieldError("load.repeats", "cannot be combined with a profile, which has one window. Remove it.")
     for role in roles:
         if _is_profiled(profile, role):
             engine.validate_profile(profile, role)

@@ -133,7 +133,7 @@ def parse_deployment(data: Any, at: FieldPath = ()) -> Aggregated | Disaggregate
     if not disaggregating:
         return Aggregated.parse(data, at)
     if "workers" in data:
-        raise FieldError((*at, disaggregating), "cannot stand beside workers. Give workers, or prefill and decode.")
+        raise FieldError((*at, disaggregating), "cannot be combined with workers. Give workers, or prefill and decode.")
     for role in ("prefill", "decode"):
         if role not in data:
             raise FieldError((*at, role), f"is missing: a deployment with {disaggregating} needs prefill and decode.")

@@ -86,7 +86,7 @@ class Search(Spec):
     @model_validator(mode="after")
     def _one_axis(self) -> Search:
         if self.concurrency and self.rate:
-            raise FieldError("rate", "cannot stand beside search.concurrency. Search over one of them.")
+            raise FieldError("rate", "cannot be combined with search.concurrency. Search over one of them.")
         return self
 
     @property

@@ -151,4 +151,4 @@ def test_answers_that_would_outgrow_the_sources_own_context_are_shortened_with_a
     (tmp_path / "source.yaml").write_text(yaml.safe_dump(source))
     (recipe,) = sb.import_file("source.yaml", out="recipes").recipes
     assert sb.Cluster().plan(recipe).points[0].accuracy.max_tokens == 1100
-    assert "Answers of 65536 tokens" in recipe.read_text()
+    assert "Responses of 65536 tokens" in recipe.read_text()

@@ -30,7 +30,7 @@ def test_accuracy_is_evaluated_on_the_first_start_alone():
             {"load.starts": 2, "load.concurrency": None, "load.requests": None, "search": {"where": "ttft_p90_ms < 9"}},
             "rerun the search's answer",
         ),
-        ({"load.starts": 2, "profile": {"kind": "torch"}}, "cannot stand beside a profile"),
+        ({"load.starts": 2, "profile": {"kind": "torch"}}, "cannot be combined with a profile"),
         ({"load.start": 3}, "write load.starts"),
         ({"load.starts": 10**7}, "the limit is"),
     ],

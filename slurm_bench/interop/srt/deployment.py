@@ -107,7 +107,7 @@ class DeploymentReader:
 
     def _env(self, role: str) -> dict[str, Any]:
         env = {**(self._config.get("environment") or {}), **(self._roles[role]["env"] or {})}
-        for name in env.keys() & set(GPU_VARIABLES):
+        for name in sorted(env.keys() & set(GPU_VARIABLES)):
             self._draft.note(f"{name}={env.pop(name)} is dropped: the planner gives each worker its GPUs.")
         return {name: self._configs.rewrite_paths(value) for name, value in env.items()}
 

@@ -72,6 +72,6 @@ def read_router(config: dict[str, Any], engine: str, roles: dict[str, Any], draf
     if str(frontend.get("enable_multiple_frontends", True)).lower() != "false":
         draft.note("The source may run several front ends behind nginx. One runs here, which can limit a large load.")
     draft.note_unread("frontend.", frontend, read)
-    for flag in args.keys() & ROUTERS[router["kind"]].owned.keys():
+    for flag in sorted(args.keys() & ROUTERS[router["kind"]].owned.keys()):
         draft.note(f"The router's --{flag} ({args.pop(flag)}) is chosen when the job starts.")
     return {**router, "args": args, "env": env}

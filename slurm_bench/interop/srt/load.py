@@ -81,4 +81,6 @@ def fit_max_tokens(accuracy: dict[str, Any], deployment: dict[str, Any], draft: 
     max_tokens = whole(accuracy["max_tokens"]) or Accuracy.model_fields["max_tokens"].default
     if context and max_tokens >= context:
         accuracy["max_tokens"] = context // 2
-        draft.note(f"Answers of {max_tokens} tokens do not fit a {flag} of {context}, so max_tokens is {context // 2}.")
+        draft.note(
+            f"Responses of {max_tokens} tokens do not fit a {flag} of {context}, so max_tokens is {context // 2}."
+        )

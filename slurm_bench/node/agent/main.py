@@ -225,6 +225,7 @@ class Agent:
     def shut_down(self, *_: object) -> NoReturn:
         """Tear down everything that the agent started, and exit. This is also the handler of SIGTERM and SIGINT."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         if self.sampler:
             self.sampler.stop()
         self.processes.shut_down()

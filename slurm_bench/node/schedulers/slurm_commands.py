@@ -206,6 +206,10 @@ def _recover_job_id(paths: JobPaths, env: Variables) -> str | None:
     return queued.id if queued else None
 
 
+def _timed_out(done: shell.Output) -> bool:
+    return done.code == 124 or "timed out" in done.err
+
+
 def _submit(paths: JobPaths, job: QueueEntry, options: list[str], env: Variables, lock: int) -> str:
     """Run sbatch, which inherits the descriptor `lock`, and return the job's id. Raise `Refusal` if it gives none."""
     program, *rest = job.command
@@ -213,13 +217,13 @@ def _submit(paths: JobPaths, job: QueueEntry, options: list[str], env: Variables
         options = [f"--output={log.replace('%', '%%')}", *options]
     run = partial(sbatch, script_options=job.record.sbatch_options, env=env, cwd=paths.folder, pass_fds=[lock])
     done = run([program, "--parsable", *options, *rest])
-    if done.code and job.exclude_instead is not None:
+    if done.code and not _timed_out(done) and job.exclude_instead is not None:
         done = run([program, "--parsable", f"--exclude={job.exclude_instead}", *options, *rest])
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", done.out, re.MULTILINE)
     if ids and not done.code:
         return str(ids[-1])
     message = f"sbatch refused the job {paths.name}: {error_message(done)}"
-    if done.code in (0, 124) or "timed out" in done.err:  # The job may have been queued anyway.
+    if not done.code or _timed_out(done):  # The job may have been queued anyway.
         raise Refusal(message, "passing")
     paths.submitting.unlink(missing_ok=True)
     if is_at_limit(done):

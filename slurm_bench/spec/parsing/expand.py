@@ -154,9 +154,9 @@ def _one_per_start(case: Case) -> list[Case]:
         return [case]
     if case.search:
         fix = f"Remove it, and then rerun the search's answer with --set load.starts={load.starts}."
-        raise FieldError("load.starts", f"cannot stand beside a search, which needs its servers to stay up. {fix}")
+        raise FieldError("load.starts", f"cannot be combined with a search, which needs its servers to stay up. {fix}")
     if case.profile:
-        raise FieldError("load.starts", "cannot stand beside a profile, which is taken once. Remove it.")
+        raise FieldError("load.starts", "cannot be combined with a profile, which is taken once. Remove it.")
     first, *others = (replace(case, load=load.with_(start=start + 1)) for start in range(load.starts))
     return [first, *(replace(other, accuracy=None) for other in others)]
 

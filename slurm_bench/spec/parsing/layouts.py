@@ -21,10 +21,10 @@ def load_at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
     if not isinstance(load, dict):
         raise FieldError("load", "must be a mapping with isl and osl.")
     if "rate" in load:
-        raise FieldError("load.rate", "cannot stand beside a search. Remove it; search.rate looks for the highest.")
+        raise FieldError("load.rate", "cannot be combined with a search. Remove it; search.rate looks for the highest.")
     if not search.rate:
         if "concurrency" in load:
-            raise FieldError("load.concurrency", "cannot stand beside a search, which chooses it. Remove it.")
+            raise FieldError("load.concurrency", "cannot be combined with a search, which chooses it. Remove it.")
         return {**load, "concurrency": [search.bounds.max]}
     streams = listed(load.get("concurrency", streams_for_rate(search.rate.max)))
     if not isinstance(streams, list) or len(streams) != 1 or "range(" in str(streams):

@@ -16,7 +16,7 @@ _SET_BY_A_TRACE = (
 def _check_trace(load: PointLoad) -> None:
     for name in _SET_BY_A_TRACE:
         if is_set(load, name):
-            raise FieldError(("load", name), "cannot stand beside a trace, which has its own lengths and times.")
+            raise FieldError(("load", name), "cannot be combined with a trace, which has its own lengths and times.")
     if load.window == "steady":
         raise FieldError("load.window", "cannot be steady for a trace, which is replayed whole. Remove it.")
     if load.concurrency == 1:
@@ -39,7 +39,9 @@ class BuiltinStack(ClientStack):
                 raise FieldError(("load", name), "is a trace's. Add load.trace, or remove it.")
         if load.prompts and (load.isl or load.shared_prefix):
             name = "isl" if load.isl else "shared_prefix"
-            raise FieldError(("load", name), "cannot stand beside prompts, which have their own lengths. Remove it.")
+            raise FieldError(
+                ("load", name), "cannot be combined with prompts, which have their own lengths. Remove it."
+            )
         if load.content == "tasks" and load.prompts:
             raise FieldError("load.content", "describes synthetic prompts, and has no effect on a file's. Remove it.")
         if load.turns > 1 and (load.prompts or load.rate):

@@ -140,7 +140,7 @@ class ATOMStack(EngineStack):
             limit = role.hardware.gpus_per_node
             raise FieldError(role.path("tp"), f"needs more than a node's {limit} GPUs, and ATOM cannot span nodes.")
         if workers.dp > 1 and workers.tp * workers.pp > 1:
-            problem = "cannot stand beside tp or pp: with DP attention, each of ATOM's GPUs is a rank."
+            problem = "cannot be combined with tp or pp: with DP attention, each of ATOM's GPUs is a rank."
             raise FieldError(role.path("dp"), f"{problem} Write dp: {workers.gpus} alone.")
         if workers.ep not in (1, width := workers.tp * workers.dp):
             raise FieldError(role.path("ep"), f"must be 1 or {width}: ATOM spreads experts over all GPUs or none.")

@@ -135,7 +135,7 @@ def test_the_form_of_a_file_changes_no_id_and_an_unused_field_is_named_once():
         (BURSTGPT.replace(",", ";"), TRACE, "data:2: a request needs Mooncake's fields"),
         (lines(request(0, 9, 1), request(10**8, 9, 1)), TRACE, "takes 27 h 46 min 40 s to replay"),
         (lines(request(0, 99, 9)), {**TRACE, "deployment.engine.args.max-model-len": 100}, "data:1: .* 108 tokens"),
-        (lines(request(0, 9, 1)), {**TRACE, "load.rate": 1}, "load.rate cannot stand beside a trace"),
+        (lines(request(0, 9, 1)), {**TRACE, "load.rate": 1}, "load.rate cannot be combined with a trace"),
         (lines(request(0, 9, 1)), {**TRACE, "load.client": "aiperf"}, "load.trace cannot be given to aiperf"),
         (lines(request(0, 9, 1)), {"load.isl": None, "load.prompts": "data"}, "Name the file in load.trace"),
         ('[\n"a",\n{"prompt": 1}]', {"load.isl": None, "load.prompts": "data"}, 'data:3: "prompt" must be one text'),

@@ -136,7 +136,7 @@ class TRTLLMStack(EngineStack):
     def validate(self, role: Role) -> list[str]:
         workers, transfer = role.workers, getattr(role.deployment, "transfer", None)
         if workers.dp > 1 and workers.tp > 1:
-            problem = "cannot stand beside tp: with attention DP, each of TensorRT-LLM's GPUs is a rank."
+            problem = "cannot be combined with tp: with attention DP, each of TensorRT-LLM's GPUs is a rank."
             raise FieldError(role.path("dp"), f"{problem} Write dp: {workers.tp * workers.dp} alone.")
         for flag in ("context-parallel-size", "cp-size"):
             if (whole(role.args.get(flag)) or 1) > 1:
