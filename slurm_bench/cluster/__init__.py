@@ -1,1 +1,1 @@
-"""Reach a cluster, here or over SSH: submit, query, cancel, and bring files back."""
+"""Talk to a cluster, locally or over SSH: send requests to its login node, and fetch files from it."""

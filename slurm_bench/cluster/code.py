@@ -25,20 +25,21 @@ sys.meta_path.insert(0, Sent())
 from slurm_bench.node.login.remote import answer
 answer(r["request"], r["env"])
 """
+"""The program that handles one request over SSH. `r` is the message from `Remote.begin`, with the modules' source."""
 
 
 def _sources(*folders: str) -> dict[str, bytes]:
-    """By path. The package's own __init__.py stays here, with all that it would import."""
-    found = {"slurm_bench/__init__.py": b"", "slurm_bench/node/__init__.py": b""}
+    """Return the folders' source files by path. The package's `__init__.py` is sent empty, to avoid its imports."""
+    sources = {"slurm_bench/__init__.py": b"", "slurm_bench/node/__init__.py": b""}
     for folder in folders:
         for path in sorted((PACKAGE / folder).rglob("*.py")):
-            found[f"slurm_bench/{path.relative_to(PACKAGE).as_posix()}"] = path.read_bytes()
-    return found
+            sources[f"slurm_bench/{path.relative_to(PACKAGE).as_posix()}"] = path.read_bytes()
+    return sources
 
 
 @cache
 def archive() -> bytes:
-    """One file that Python runs as it is. The same source always gives the same bytes."""
+    """Return the zip archive that Python runs on the nodes. The same source always gives the same bytes."""
     entries = {"__main__.py": b"from slurm_bench.node.main import main\nraise SystemExit(main())\n"}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as file:
@@ -49,6 +50,7 @@ def archive() -> bytes:
 
 @cache
 def login_modules() -> dict[str, str]:
+    """Return the source of each module that runs on the login node, by module name."""
     return {
         path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): source.decode()
         for path, source in _sources(*_RUN_ON_THE_LOGIN_NODE).items()

@@ -1,4 +1,4 @@
-"""The login node's refusals, as the errors that the rest of the package knows."""
+"""Convert the login node's refusals into the package's public errors."""
 
 from slurm_bench.contract.login import Cause
 from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync

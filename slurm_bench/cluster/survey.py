@@ -1,4 +1,4 @@
-"""What the login node shows of a cluster, and the cluster file that follows from it."""
+"""Inspect a cluster from its login node, for `doctor`, and derive a cluster file from the findings, for `init`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from slurm_bench.stack.runtimes import RUNTIMES
 
 @dataclass(frozen=True)
 class Partition:
+    """One row of sinfo: a partition's nodes of one kind. CPUs, memory and GPUs are those of a single node."""
+
     name: str
     default: bool
     nodes: int
@@ -27,11 +29,12 @@ class Partition:
     memory_mb: int
     gpus: int
     description: str
-    """Its GRES and features."""
+    """The nodes' GRES and features, in lower case."""
     limit_s: float
 
 
 def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> LoginNode:
+    """Ask the login node about Slurm, the workdir and the installed programs, and whether `paths` exist."""
     programs = ["rsync", *(runtime.program for runtime in RUNTIMES.values() if runtime.program)]
     python = cluster.python or "python3"
     with_sudo = cluster.runtime if cluster.sudo else None
@@ -39,39 +42,38 @@ def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> LoginNode:
 
 
 def partitions(sinfo: str) -> list[Partition]:
-    found = []
-    for row in (line.split("|") for line in sinfo.splitlines() if line.count("|") == 6):
-        name, nodes, cpus, memory, gres, limit, features = row
-        gpus = sum(int(n) for n in re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[,(]|$)", gres))
-        seconds = slurm_seconds(limit) or math.inf
-        count, cores, memory_mb = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
-        about = f"{gres} {features}".lower()
-        found.append(Partition(name.rstrip("*"), name.endswith("*"), count, cores, memory_mb, gpus, about, seconds))
-    return found
+    """Parse the output of sinfo that `survey` returns."""
+    return [_parse_partition(line) for line in sinfo.splitlines() if line.count("|") == 6]
+
+
+def _parse_partition(line: str) -> Partition:
+    name, nodes, cpus, memory, gres, limit, features = line.split("|")
+    gpus = sum(int(n) for n in re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[,(]|$)", gres))
+    limit_s = slurm_seconds(limit) or math.inf
+    node_count, cores, memory_mb = (int(number.rstrip("+")) for number in (nodes, cpus, memory))
+    description = f"{gres} {features}".lower()
+    return Partition(name.rstrip("*"), name.endswith("*"), node_count, cores, memory_mb, gpus, description, limit_s)
 
 
 def describe(cluster: ClusterSpec) -> str:
-    """The text of a cluster file: what `cluster` says, and what the login node shows of the rest."""
-    seen = survey(cluster)
-    if not seen.sinfo.ok:
+    """Return the text of a cluster file, with the settings of `cluster` and the rest detected on the login node."""
+    login = survey(cluster)
+    if not login.sinfo.ok:
         raise ClusterError(
-            f"sinfo failed on {seen.host}: {seen.sinfo.text}.\n  Run this on a login node, or give --ssh HOST."
+            f"sinfo failed on {login.host}: {login.sinfo.text}.\n  Run this on a login node, or give --ssh HOST."
         )
-    known = partitions(seen.sinfo.text)
+    known = partitions(login.sinfo.text)
     candidates = [partition for partition in known if cluster.partition in (None, partition.name)]
     if not candidates:
-        raise InputError(
-            f"There is no partition {cluster.partition}. {suggest(cluster.partition, {p.name for p in known})}"
-        )
+        suggestion = suggest(cluster.partition, {partition.name for partition in known})
+        raise InputError(f"There is no partition {cluster.partition}. {suggestion}")
     chosen = max(candidates, key=lambda partition: (partition.gpus > 0, partition.default, partition.nodes))
-    hardware = next(
-        (name for name in sorted(HARDWARE, key=len, reverse=True) if name != "cpu" and name in chosen.description), None
-    )
-    runtimes = [
-        name for name, runtime in RUNTIMES.items() if name != "pyxis" and seen.programs.get(runtime.program or "")
-    ]
-    accounts = seen.accounts.text.split() if seen.accounts.ok else []
-    found = {
+    named_types = [name for name in HARDWARE if name != "cpu" and name in chosen.description]
+    hardware = max(named_types, key=len, default=None)  # The longest name, because "gb200" contains "b200".
+    installed = (name for name, runtime in RUNTIMES.items() if login.programs.get(runtime.program or ""))
+    runtime = next((name for name in installed if name != "pyxis"), "none")
+    accounts = login.accounts.text.split() if login.accounts.ok else []
+    detected = {
         "partition": chosen.name,
         "account": accounts[0] if len(set(accounts)) == 1 else None,
         "time": f"{int(chosen.limit_s // 60)}m" if chosen.limit_s < cluster.time else None,
@@ -80,9 +82,10 @@ def describe(cluster: ClusterSpec) -> str:
         "gpu_request": None if chosen.gpus else "none",
         "cpus_per_gpu": max(1, chosen.cpus // (chosen.gpus or 8)),
         "memory_gb_per_gpu": int(0.9 * chosen.memory_mb / 1024 / (chosen.gpus or 8)) or None,
-        "runtime": "pyxis" if seen.pyxis else next(iter(runtimes), "none"),
+        "runtime": "pyxis" if login.pyxis else runtime,
     }
     given = {"name": cluster.name, **cluster.to_dict(), "workdir": cluster.workdir}
-    settings = {name: value for name, value in {**given, **found, **given}.items() if value is not None}
+    # The given settings come first in the file, and also override the detected ones.
+    settings = {name: value for name, value in {**given, **detected, **given}.items() if value is not None}
     todo = "" if hardware else f"# sinfo does not name the GPUs. Add `hardware:`, one of {', '.join(HARDWARE)}.\n"
     return shipped.template("cluster.yaml").replace("{{ settings }}\n", yamlio.dump(settings) + todo)

@@ -1,4 +1,4 @@
-"""Authenticate as ssh would: the agent, key files and certificates, then prompts."""
+"""Authenticate to an SSH host as OpenSSH would: with the agent, key files and certificates, and then with prompts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from slurm_bench.errors import ClusterError
 
 _KEY_TYPES = (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey)
 _passphrases: dict[str, str] = {}
-"""Kept for the life of the process, so that a reconnection asks nothing."""
+"""The passphrase of each key file, kept for the life of the process so that a reconnection does not prompt again."""
 
 
 def _can_prompt() -> bool:
@@ -34,8 +34,8 @@ def _can_prompt() -> bool:
     return True
 
 
-def _ask(prompt: str) -> str | None:
-    """The user's answer, or None where nobody can be asked."""
+def _prompt_secret(prompt: str) -> str | None:
+    """Prompt for a secret on the terminal or with SSH_ASKPASS. Return None if neither is possible."""
     if _can_prompt():
         with contextlib.suppress(OSError, EOFError, NotImplementedError):
             return getpass.getpass(prompt)
@@ -53,6 +53,7 @@ def _read_key(path: str, passphrase: str | None) -> paramiko.PKey | None:
 
 
 def _is_locked(path: str) -> bool:
+    """Return whether a key file needs a passphrase."""
     for kind in _KEY_TYPES:
         try:
             kind.from_private_key_file(path)
@@ -65,7 +66,7 @@ def _is_locked(path: str) -> bool:
 
 def _unlock(path: str) -> paramiko.PKey | None:
     for _ in range(3):
-        if not (passphrase := _ask(f"Passphrase for {path}: ")):
+        if not (passphrase := _prompt_secret(f"Passphrase for {path}: ")):
             break
         if key := _read_key(path, passphrase):
             _passphrases[path] = passphrase
@@ -73,8 +74,8 @@ def _unlock(path: str) -> paramiko.PKey | None:
     return None
 
 
-def _load(path: str, notes: list[str]) -> paramiko.PKey | None:
-    """Without a key, `notes` gains the reason."""
+def _load_key(path: str, notes: list[str]) -> paramiko.PKey | None:
+    """Load a private key, prompting for its passphrase if needed. On failure, append the reason to `notes`."""
     try:
         if key := _read_key(path, _passphrases.get(path)):
             return key
@@ -88,14 +89,15 @@ def _load(path: str, notes: list[str]) -> paramiko.PKey | None:
     return key
 
 
-def _public_part(path: str) -> str | None:
+def _public_key(path: str) -> str | None:
+    """Return the base64 public key from the .pub file beside a private key."""
     with contextlib.suppress(OSError, IndexError, UnicodeError):
         return Path(path + ".pub").read_text().split()[1]
     return None
 
 
 class _Agent(paramiko.agent.AgentSSH):
-    """paramiko's own finds only the agent of SSH_AUTH_SOCK."""
+    """An SSH agent at a given socket. paramiko's `Agent` can only use the one in SSH_AUTH_SOCK."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -111,38 +113,35 @@ def _agent_keys(hop: Hop) -> list[paramiko.AgentKey]:
         return []
 
 
-def _usual_files() -> list[str]:
-    return list(filter(os.path.exists, map(os.path.expanduser, USUAL_KEYS)))
-
-
 def _keys(hop: Hop, notes: list[str]) -> Iterator[paramiko.PKey]:
-    """Named keys go first: a server allows only a few tries, and an agent may hold many keys."""
+    """Yield the keys to try. Configured ones go first: a server allows few tries, and an agent may hold many keys."""
     agent = _agent_keys(hop)
-    last = [] if hop.identities else _usual_files()
+    deferred_files = [] if hop.identities else list(filter(os.path.exists, map(os.path.expanduser, USUAL_KEYS)))
     for path in dict.fromkeys(hop.identities):
-        # An agent such as a password manager's is told which key to use by its public file alone.
-        public = _public_part(path.removesuffix(".pub"))
-        held = next((key for key in agent if key.get_base64() == public), None)
-        # With no public part to know it by, the agent may hold it, and then no passphrase is needed.
-        may_be_held = agent and not public and not hop.identities_only
-        if held and not _certificates(hop, path):
-            agent.remove(held)
-            yield held
-        elif held or (may_be_held and _is_locked(path)):
-            last.append(path)
+        # For an agent such as a password manager's, IdentityFile may name only the key's .pub file.
+        public = _public_key(path.removesuffix(".pub"))
+        agent_key = next((key for key in agent if key.get_base64() == public), None)
+        # A key without a .pub file cannot be recognized in the agent. If the agent has it, no passphrase is needed.
+        may_be_in_agent = agent and not public and not hop.identities_only
+        if agent_key and not _certificates(hop, path):
+            agent.remove(agent_key)
+            yield agent_key
+        elif agent_key or (may_be_in_agent and _is_locked(path)):
+            deferred_files.append(path)
         else:
-            yield from _from_file(hop, path, notes)
+            yield from _keys_from_file(hop, path, notes)
     yield from (key for key in agent if not hop.identities_only or "cert" in key.name)
-    for path in last:
-        yield from _from_file(hop, path, notes)
+    for path in deferred_files:
+        yield from _keys_from_file(hop, path, notes)
 
 
 def _certificates(hop: Hop, path: str) -> list[str]:
     return [file for file in (*hop.certificates, f"{path}-cert.pub") if os.path.exists(file)]
 
 
-def _from_file(hop: Hop, path: str, notes: list[str]) -> Iterator[paramiko.PKey]:
-    if key := _load(path, notes):
+def _keys_from_file(hop: Hop, path: str, notes: list[str]) -> Iterator[paramiko.PKey]:
+    """Yield a key file's key once with each certificate that fits it, and then without one."""
+    if key := _load_key(path, notes):
         for certificate in _certificates(hop, path):
             with contextlib.suppress(ValueError):
                 key.load_certificate(certificate)
@@ -152,7 +151,7 @@ def _from_file(hop: Hop, path: str, notes: list[str]) -> Iterator[paramiko.PKey]
 
 
 class _Login:
-    """Tries each key, and each kind of prompt once. A site may want a second factor after the first."""
+    """One login, which tries each key and each kind of prompt once. A site may want a second factor after the first."""
 
     def __init__(self, transport: paramiko.Transport, hop: Hop) -> None:
         self.notes: list[str] = []
@@ -161,14 +160,15 @@ class _Login:
         self._hop = hop
         self._keys = _keys(hop, self.notes)
         self._prompted: set[str] = set()
-        self._context = contextvars.copy_context()  # Jupyter finds the cell by it, and paramiko asks from a thread.
+        self._context = contextvars.copy_context()
+        """The caller's context. paramiko prompts from another thread, and Jupyter needs this to find the cell."""
         try:
             self._allowed = transport.auth_none(hop.user)
         except paramiko.BadAuthenticationType as refusal:
             self._allowed = list(refusal.allowed_types)
 
     def try_next(self) -> bool:
-        """False when nothing is left to try."""
+        """Try the next key or prompt. Return False if nothing is left to try."""
         transport, user = self._transport, self._hop.user
         with contextlib.suppress(paramiko.AuthenticationException):
             if "publickey" in self._allowed and (key := next(self._keys, None)):
@@ -176,8 +176,8 @@ class _Login:
                 self._allowed = transport.auth_publickey(user, key)
             elif self._may_prompt("keyboard-interactive"):
                 transport.auth_timeout = 300
-                self._allowed = transport.auth_interactive(user, self._answer)
-            elif self._may_prompt("password") and (password := _ask(f"{self._hop}'s password: ")):
+                self._allowed = transport.auth_interactive(user, self._respond_to_prompts)
+            elif self._may_prompt("password") and (password := _prompt_secret(f"{self._hop}'s password: ")):
                 self._allowed = transport.auth_password(user, password)
             else:
                 return False
@@ -189,12 +189,13 @@ class _Login:
         self._prompted.add(method)
         return True
 
-    def _answer(self, title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:
+    def _respond_to_prompts(self, title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:
         lead = "".join(f"{part}\n" for part in (title, instructions) if part)
-        return [self._context.run(_ask, f"{lead}({self._hop}) {prompt}") or "" for prompt, _ in prompts]
+        return [self._context.run(_prompt_secret, f"{lead}({self._hop}) {prompt}") or "" for prompt, _ in prompts]
 
 
 def authenticate(transport: paramiko.Transport, hop: Hop) -> None:
+    """Log in on a transport whose host key has been checked. Raise `ClusterError` if every method is refused."""
     login = _Login(transport, hop)
     while not transport.is_authenticated():
         if not transport.is_active() or not login.try_next():

@@ -1,4 +1,4 @@
-"""A way to an SSH host: the user's running ControlMaster, or else one connection of our own for this process."""
+"""Keep one link to each SSH host: the user's running ControlMaster, or else a paramiko connection of this process."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from slurm_bench.cluster.ssh.terminal import interact
 from slurm_bench.common import shell
 from slurm_bench.errors import ConnectionLost
 
-CONNECT_S = 6
+_CONNECT_S = 6
+"""The timeout for the TCP connection and for each step of the SSH handshake."""
 SILENCE_S = 20
+"""The timeout for a host that sends nothing on a connection that is open."""
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # Or it prints tracebacks beside our messages.
 
 
-class _Multiplexed(socket.socket):
-    """Our end of an `ssh` that goes through the master, with what we use of a paramiko channel."""
+class _MasterStream(socket.socket):
+    """A socket to an `ssh` process that goes through the ControlMaster. It can take the place of a paramiko channel."""
 
     process: subprocess.Popen[bytes]
 
@@ -35,24 +37,26 @@ class _Multiplexed(socket.socket):
         return "master"
 
 
-Stream = paramiko.Channel | _Multiplexed
+Stream = paramiko.Channel | _MasterStream
 
 
 class Link(ABC):
+    """An authenticated connection to one SSH host, on which many commands and tunnels can be opened."""
+
     @abstractmethod
     def is_alive(self) -> bool: ...
 
     @abstractmethod
     def run(self, command: str) -> Stream:
-        """The command's standard input and output."""
+        """Start a command, and return the stream of its standard input and output."""
 
     @abstractmethod
-    def errors_of(self, stream: Any) -> bytes:
-        """What a command that has ended wrote to its standard error. Raises `EOFError` if it was cut off."""
+    def read_stderr(self, stream: Any) -> bytes:
+        """Return the standard error of a command that has ended. Raise `EOFError` if its connection was lost."""
 
     @abstractmethod
     def interact(self, command: str, terminal: bool) -> int:
-        """Run it with this process's standard streams, and return its exit code."""
+        """Run a command with this process's standard streams, and return its exit code."""
 
     @abstractmethod
     def sftp(self) -> Stream: ...
@@ -60,19 +64,19 @@ class Link(ABC):
     @abstractmethod
     def tunnel(self, host: str, port: int) -> Stream: ...
 
-    def close(self) -> None:
-        return None
+    def close(self) -> None:  # noqa: B027
+        """Close the connection, if it belongs to this process."""
 
 
-class _Master(Link):
-    """The user has authenticated it, so nothing is asked. It is theirs, and is never ended."""
+class _MasterLink(Link):
+    """A link through the user's ControlMaster, which is already authenticated and which we never close."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        # Should the master go, ssh would connect by itself. The proxy makes that fail.
+        # If the master ended, ssh would open a connection by itself. ProxyCommand=false makes that fail.
         self._ssh = ["ssh", "-F", "/dev/null", "-S", path.replace("%", "%%"), "-o", "ProxyCommand=false", "-T"]
 
-    def answers(self) -> bool:
+    def is_responding(self) -> bool:
         return self.is_alive() and shell.run([*self._ssh, "-O", "check", "master"]).code == 0
 
     def is_alive(self) -> bool:
@@ -80,7 +84,7 @@ class _Master(Link):
 
     def _open(self, *arguments: str) -> Stream:
         ours, theirs = socket.socketpair()
-        stream = _Multiplexed(fileno=ours.detach())
+        stream = _MasterStream(fileno=ours.detach())
         with theirs:
             stream.process = subprocess.Popen(
                 [*self._ssh, *arguments],
@@ -95,7 +99,7 @@ class _Master(Link):
     def run(self, command: str) -> Stream:
         return self._open("master", command)
 
-    def errors_of(self, stream: _Multiplexed) -> bytes:
+    def read_stderr(self, stream: _MasterStream) -> bytes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             errors = stream.process.communicate(timeout=5)[1]
             if stream.process.returncode != 255:
@@ -112,17 +116,19 @@ class _Master(Link):
         return self._open("-W", f"[{host}]:{port}", "master")
 
 
-class _Own(Link):
+class _ParamikoLink(Link):
+    """A link through a paramiko connection. Creating it connects, checks the host key and authenticates."""
+
     def __init__(self, hop: Hop) -> None:
         known = KnownHosts(hop)
-        transport = self._transport = paramiko.Transport(_socket(hop))
+        transport = self._transport = paramiko.Transport(_open_socket(hop))
         with contextlib.ExitStack() as undo:
             undo.callback(transport.close)
-            transport.banner_timeout = transport.handshake_timeout = CONNECT_S
+            transport.banner_timeout = transport.handshake_timeout = _CONNECT_S
             options = transport.get_security_options()
-            options.key_types = known.preferred(options.key_types)
+            options.key_types = known.preferred_key_types(options.key_types)
             transport.use_compression()
-            transport.start_client(timeout=CONNECT_S + 1)
+            transport.start_client(timeout=_CONNECT_S + 1)
             known.check(transport.get_remote_server_key())
             auth.authenticate(transport, hop)
             transport.set_keepalive(15)
@@ -136,7 +142,7 @@ class _Own(Link):
         channel.exec_command(command)
         return channel
 
-    def errors_of(self, stream: paramiko.Channel) -> bytes:
+    def read_stderr(self, stream: paramiko.Channel) -> bytes:
         stream.status_event.wait(5)
         if stream.exit_status == -1:
             raise EOFError("it closed before the answer")
@@ -157,7 +163,8 @@ class _Own(Link):
         self._transport.close()
 
 
-def _socket(hop: Hop) -> Any:
+def _open_socket(hop: Hop) -> Any:
+    """Open the byte stream that carries SSH to a host: through its jump host, its ProxyCommand, or TCP."""
     if hop.jump:
         return link_to(hop.jump).tunnel(hop.host, hop.port)
     if hop.proxy_command:  # It is the user's own shell line, from ~/.ssh/config.
@@ -166,7 +173,7 @@ def _socket(hop: Hop) -> Any:
             proxy = subprocess.Popen(hop.proxy_command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno())
         threading.Thread(target=proxy.wait, daemon=True).start()
         return ours
-    connection = socket.create_connection((hop.host, hop.port), CONNECT_S)
+    connection = socket.create_connection((hop.host, hop.port), _CONNECT_S)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 
@@ -176,10 +183,10 @@ _connecting = threading.RLock()
 
 
 def _connect(hop: Hop) -> Link:
-    if hop.control_path and (master := _Master(hop.control_path)).answers():
+    if hop.control_path and (master := _MasterLink(hop.control_path)).is_responding():
         return master
     try:
-        return _Own(hop)
+        return _ParamikoLink(hop)
     except (OSError, EOFError, paramiko.SSHException) as error:
         cause = getattr(error, "strerror", None) or str(error) or "the connection closed"
         raise ConnectionLost(
@@ -188,6 +195,7 @@ def _connect(hop: Hop) -> Link:
 
 
 def link_to(hop: Hop) -> Link:
+    """Return the live link to a host, connecting if there is none. Raise `ConnectionLost` if it is unreachable."""
     with _connecting:
         if hop not in _links or not _links[hop].is_alive():
             _links[hop] = _connect(hop)
@@ -195,7 +203,7 @@ def link_to(hop: Hop) -> Link:
 
 
 def drop(hop: Hop | None) -> None:
-    """The next use connects anew, through every jump host."""
+    """Close the links to a host and its jump hosts, so that the next use connects anew."""
     while hop:
         with contextlib.suppress(Exception):
             _links.pop(hop).close()

@@ -1,4 +1,4 @@
-"""A login node over SSH. Commands, rsync and tunnels share one link to it."""
+"""Send requests to a login node over SSH. Requests, rsync and tunnels all share one link to it."""
 
 from __future__ import annotations
 
@@ -23,26 +23,29 @@ from slurm_bench.plan.sbatch import shell_path
 from slurm_bench.spec.cluster import SSH
 
 T = TypeVar("T")
-# Only single quotes, which every login shell reads alike. All else arrives on standard input.
-_START = "-I -c 'import sys,json;r=json.loads(sys.stdin.readline());exec(r[\"boot\"])'"
+# The shell sees only single quotes, which every login shell reads alike. All else arrives on standard input.
+_PYTHON_ARGUMENTS = "-I -c 'import sys,json;r=json.loads(sys.stdin.readline());exec(r[\"boot\"])'"
 
 
 def _read_reply(channel: Stream) -> tuple[bytes, bytes, bytes]:
-    """What came before the reply's line, that line, and what followed it. A program that ended first gave no line."""
-    heard = bytearray()
-    while (at := heard.find(ANSWER_MARK)) < 0 or (end := heard.find(b"\n", at + 1)) < 0:
+    """Read up to the reply, and return the output before it, its line, and the bytes that followed it.
+
+    The line is empty if the program ended without a reply.
+    """
+    received = bytearray()
+    while (at := received.find(ANSWER_MARK)) < 0 or (end := received.find(b"\n", at + 1)) < 0:
         try:
             data = channel.recv(1 << 20)
-        except ConnectionResetError:  # It ended without reading the request.
+        except ConnectionResetError:  # The program ended without reading the request.
             data = b""
         if not data:
-            return bytes(heard), b"", b""
-        heard += data
-    return bytes(heard[:at]), bytes(heard[at + len(ANSWER_MARK) : end]), bytes(heard[end + 1 :])
+            return bytes(received), b"", b""
+        received += data
+    return bytes(received[:at]), bytes(received[at + len(ANSWER_MARK) : end]), bytes(received[end + 1 :])
 
 
-def _undisturbed(work: Callable[[], T]) -> T:
-    """Do it where no Ctrl-C strikes. One that falls within a packet spoils the connection for all that follows."""
+def _run_uninterrupted(work: Callable[[], T]) -> T:
+    """Run `work` in a thread, which Ctrl-C does not interrupt. An interrupted packet would corrupt the connection."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -56,46 +59,47 @@ def _undisturbed(work: Callable[[], T]) -> T:
 
 
 class Remote:
-    """A login node."""
+    """A login node over SSH. Each request carries the code that handles it, so the node needs only a Python."""
 
     def __init__(self, ssh: SSH, python: str | None) -> None:
-        self.hop = config.resolve(ssh)
+        self.hop = config.resolve(ssh.host, ssh)
         self._pythons = list(dict.fromkeys(filter(None, (python, "python3"))))
         self._env: dict[str, str] | None = None
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[Link]:
-        """Within the block, a network failure is a `ConnectionLost`, and the next call connects anew."""
+        """Yield the link. A network failure in the block raises `ConnectionLost`, and the next call connects anew."""
         link = link_to(self.hop)
         try:
             yield link
         except (OSError, EOFError, paramiko.SSHException) as error:
-            if isinstance(error, OSError) and error.filename:  # Our own disk, and not the network.
+            if isinstance(error, OSError) and error.filename:  # The local disk has failed, not the network.
                 raise
             drop(self.hop)
             raise ConnectionLost(f"The SSH connection to {self.hop} dropped: {str(error) or 'no answer'}.") from None
 
     def begin(self, request: Request[Any]) -> tuple[Stream, Reply, bytes]:
-        """Send a request. Returns the channel, the reply, and whatever followed the reply."""
+        """Send a request, and return the open channel, the reply, and the bytes that followed the reply."""
         message = {"boot": code.BOOT, "modules": code.login_modules(), "request": request.to_wire(), "env": self._env}
         with self.connected() as link:
-            channel = link.run(f"{shell_path(self._pythons[0])} {_START}")
+            channel = link.run(f"{shell_path(self._pythons[0])} {_PYTHON_ARGUMENTS}")
             channel.settimeout(SILENCE_S)
-            with contextlib.suppress(OSError):  # If it has already ended, its own words are the better message.
+            with contextlib.suppress(OSError):  # If Python has already exited, its output is the better error.
                 channel.sendall(json.dumps(message).encode() + b"\n")
             banner, line, rest = _read_reply(channel)
             if line:
-                return channel, self._accepted(channel, wire.decode(Reply, json.loads(line))), rest
-            said = (link.errors_of(channel) or banner).decode(errors="replace").strip().splitlines()
+                return channel, self._check_reply(channel, wire.decode(Reply, json.loads(line))), rest
+            output = (link.read_stderr(channel) or banner).decode(errors="replace").strip().splitlines()
         if len(self._pythons) > 1:  # The nodes' Python may exist only on the nodes.
             del self._pythons[0]
             return self.begin(request)
         raise ClusterError(
-            f"{self.hop.alias}: python3 did not run: {''.join(said[-1:])}\n"
+            f"{self.hop.alias}: python3 did not run: {''.join(output[-1:])}\n"
             "  Name a Python 3.9 or newer with `python:` in the cluster file."
         )
 
-    def _accepted(self, channel: Stream, reply: Reply) -> Reply:
+    def _check_reply(self, channel: Stream, reply: Reply) -> Reply:
+        """Keep a reply's environment for later requests, and return the reply. Raise its error if it is a refusal."""
         self._env = reply.env or self._env
         if reply.problem:
             channel.close()
@@ -103,8 +107,9 @@ class Remote:
         return reply
 
     def call(self, request: Request[T]) -> T:
-        link_to(self.hop)  # Any prompt comes in the caller's thread.
-        return request.read_answer(_undisturbed(lambda: self._exchange(request)).value)
+        """Send a request, and return its response."""
+        link_to(self.hop)  # Connect first, so that any prompt appears in the caller's thread.
+        return request.read_answer(_run_uninterrupted(lambda: self._exchange(request)).value)
 
     def _exchange(self, request: Request[Any]) -> Reply:
         channel, reply, _ = self.begin(request)

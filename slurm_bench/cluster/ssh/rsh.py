@@ -1,6 +1,7 @@
-"""rsync's "remote shell": `rsh.py SOCKET HOST COMMAND...` hands the command to our own SSH connection.
+"""Act as rsync's remote shell: `rsh.py SOCKET HOST COMMAND...` hands the command to slurm-bench's SSH connection.
 
-So the user authenticates once, and rsync needs no settings of its own. It is a script that imports nothing of ours.
+The user thus authenticates only once, and rsync needs no SSH settings. `transfer.py` listens at SOCKET, and sends "+"
+once the command has started. This file runs as a script, and imports nothing of ours.
 """
 
 import contextlib
@@ -20,13 +21,13 @@ def main() -> None:
     os.set_blocking(0, True)
     os.set_blocking(1, True)
 
-    def upward() -> None:
+    def upload() -> None:
         with contextlib.suppress(OSError):
             while data := os.read(0, 65536):
                 link.sendall(data)
             link.shutdown(socket.SHUT_WR)
 
-    threading.Thread(target=upward, daemon=True).start()
+    threading.Thread(target=upload, daemon=True).start()
     with contextlib.suppress(OSError):
         while data := link.recv(65536):
             while data:

@@ -1,4 +1,4 @@
-"""Join this process's standard streams to a command's, over our own SSH connection."""
+"""Connect this process's standard streams to a remote command's, over a paramiko channel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import IO
 import paramiko
 
 _CUT_OFF = 255
-"""As ssh exits."""
+"""The exit code for a command whose connection was lost, which is the one that ssh uses."""
 
 
 @contextlib.contextmanager
@@ -40,12 +40,13 @@ def _send_input(channel: paramiko.Channel) -> None:
 def _show(data: bytes, stream: IO[str]) -> None:
     if hasattr(stream, "buffer"):
         stream.buffer.write(data)
-    else:  # A notebook's.
+    else:  # A notebook's stream takes only text.
         stream.write(data.decode(errors="replace"))
     stream.flush()
 
 
 def _relay(channel: paramiko.Channel, size: os.terminal_size | None) -> None:
+    """Relay input and output until the command ends. `size` is the terminal's, whose changes are passed on."""
     threading.Thread(target=_send_input, args=(channel,), daemon=True).start()
     while True:
         select.select([channel], [], [], 0.2)
@@ -62,7 +63,7 @@ def _relay(channel: paramiko.Channel, size: os.terminal_size | None) -> None:
 
 
 def interact(channel: paramiko.Channel, command: str, terminal: bool) -> int:
-    """Returns the command's exit code."""
+    """Run a command on the channel, in a pseudo-terminal if `terminal` is set, and return its exit code."""
     size = os.get_terminal_size(1) if terminal else None
     with channel, _raw_terminal() if terminal else contextlib.nullcontext():
         if size:

@@ -1,7 +1,7 @@
-"""`gate ADDRESS PORT:TARGET...`: let holders of the job's key reach ports that listen on this node's loopback.
+"""Relay requests that carry the job's API key to ports on this node's loopback: `gate ADDRESS PORT:TARGET...`.
 
-The job's first node polls, flushes and profiles each worker. A worker whose control port takes no key stays on
-loopback, and is reached through this. No inference request passes here.
+The job's first node polls, flushes and profiles each worker. A worker whose control port cannot require a key listens
+on loopback only, and is reached through this gate. Inference requests do not pass through it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""ASGI middleware that asks for the job's API key on every route but health and metrics.
+"""This ASGI middleware requires the job's API key on every route except health and metrics.
 
 vLLM's own key covers only its OpenAI routes, and not /invocations, /tokenize or the development routes that a cache
 flush needs. This file is copied beside each worker and imported by the engine, so it imports nothing of ours.
@@ -13,22 +13,22 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-_OPEN = frozenset(("/health", "/ping", "/load", "/metrics", "/metrics/", "/version"))
+_PUBLIC_PATHS = frozenset(("/health", "/ping", "/load", "/metrics", "/metrics/", "/version"))
 _REFUSAL = b'{"error": "Unauthorized"}'
 
 
 class Admission:
-    """Decides which requests are served.
+    """The rule that decides which requests are served.
 
     Some routers and custom clients send no key. They run on the job's first node, which also polls this worker with
-    the key. So a host that has presented the key may then ask without it for the paths under SLURM_BENCH_KEYLESS_PATHS.
+    the key. So a host that has once presented the key may omit it for the paths under SLURM_BENCH_KEYLESS_PATHS.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._expected = f"Bearer {os.environ['SLURM_BENCH_API_KEY']}".encode()
         self._keyless_paths = os.environ.get("SLURM_BENCH_KEYLESS_PATHS")
         self._folder = folder
-        """Where the API server processes of one worker tell each other of such hosts."""
+        """The folder of marker files through which a worker's API server processes share the hosts that they know."""
         self._known: set[str] = set()
 
     def admits(self, path: str, authorization: bytes, caller: str) -> bool:
@@ -36,27 +36,27 @@ class Admission:
             if self._keyless_paths and caller not in self._known:
                 self._remember(caller)
             return True
-        if path in _OPEN:
+        if path in _PUBLIC_PATHS:
             return True
         return bool(self._keyless_paths and path.startswith(self._keyless_paths)) and self._knows(caller)
 
-    def _mark(self, caller: str) -> Path | None:
+    def _marker_file(self, caller: str) -> Path | None:
         return self._folder / f"known-{caller.encode().hex()}" if self._folder else None
 
     def _remember(self, caller: str) -> None:
         with contextlib.suppress(OSError):  # The next poll tries again.
-            if mark := self._mark(caller):
-                mark.touch(0o644)
+            if marker := self._marker_file(caller):
+                marker.touch(0o644)
             self._known.add(caller)
 
     def _knows(self, caller: str) -> bool:
-        if caller not in self._known and (mark := self._mark(caller)) and os.path.exists(mark):
+        if caller not in self._known and (marker := self._marker_file(caller)) and os.path.exists(marker):
             self._known.add(caller)
         return caller in self._known
 
 
 class RequireKey:
-    """It passes `receive` and `send` on untouched, so it adds nothing to the cost of a streamed token."""
+    """The middleware. It passes `receive` and `send` on unwrapped, so it adds no cost to a streamed token."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
@@ -70,7 +70,7 @@ class RequireKey:
 
     def _admits(self, scope: dict[str, Any]) -> bool:
         authorization = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        # The port differs from start to start, so a host of an earlier allocation is not known to a later one.
+        # The server's port differs from start to start, so a host of an earlier allocation is unknown to a later one.
         caller = f"{(scope.get('client') or ('',))[0]} to {scope.get('server')}"
         return self._admission.admits(scope["path"], authorization, caller)
 

@@ -1,4 +1,4 @@
-"""When the requests of a load at a rate are due. Every process of the client draws the same times from the seed."""
+"""Draw the arrival times of a load at a rate. Every shard draws the same times from the seed, and takes its share."""
 
 from __future__ import annotations
 
@@ -10,32 +10,33 @@ from itertools import accumulate, count, islice
 from slurm_bench.contract.plan import LoadPlan
 
 _BLOCK = 4096
+"""The number of gaps that are rescaled together, so that a long load's gaps are never all in memory."""
 
 
-def _gaps(load: LoadPlan, seed: str) -> Iterator[float]:
+def _draw_gaps(load: LoadPlan, seed: str) -> Iterator[float]:
     assert load.rate
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     if load.arrival == "constant":
         return (1 / load.rate for _ in count())
     if load.burstiness == 1:
-        return (chance.expovariate(load.rate) for _ in count())
-    return (chance.gammavariate(load.burstiness, 1 / (load.rate * load.burstiness)) for _ in count())
+        return (rng.expovariate(load.rate) for _ in count())
+    return (rng.gammavariate(load.burstiness, 1 / (load.rate * load.burstiness)) for _ in count())
 
 
 def endless(load: LoadPlan, seed: str) -> Iterator[float]:
-    """Seconds from the first arrival."""
-    return accumulate(_gaps(load, seed), initial=0.0)
+    """Return an endless series of arrival times, in seconds from the first arrival."""
+    return accumulate(_draw_gaps(load, seed), initial=0.0)
 
 
 def at_exact_rate(load: LoadPlan, seed: str, requests: int) -> Iterator[float]:
-    """Like `endless`, but stretched so that the first `requests` arrive at exactly the load's rate.
+    """Return arrival times like `endless`, but rescaled so that the first `requests` arrive at exactly the load's rate.
 
-    A hundred Poisson arrivals miss their rate by 10% on average, and the point would be of another load than it says.
+    A hundred Poisson arrivals miss their rate by 10% on average, so the point would measure another rate than it names.
     """
-    return accumulate(_stretched(load, _gaps(load, seed), requests - 1), initial=0.0)
+    return accumulate(_rescale_gaps(load, _draw_gaps(load, seed), requests - 1), initial=0.0)
 
 
-def _stretched(load: LoadPlan, gaps: Iterator[float], left: int) -> Iterator[float]:
+def _rescale_gaps(load: LoadPlan, gaps: Iterator[float], left: int) -> Iterator[float]:
     assert load.rate
     while left > 0:
         block = list(islice(gaps, left if left < 2 * _BLOCK else _BLOCK))

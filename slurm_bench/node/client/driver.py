@@ -1,4 +1,7 @@
-"""Drive one share of a load from one process: a loop over non-blocking sockets, with no pool to cap it."""
+"""Send one shard of a load from one process, in an event loop over non-blocking sockets.
+
+No connection pool caps the concurrency. `Driver._read` runs for every chunk, so any work added there is timing error.
+"""
 
 from __future__ import annotations
 
@@ -19,32 +22,40 @@ from slurm_bench.contract.agents import PAUSE_S, LoadOrder
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client.datasets import FromFile, FromTrace
-from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continued
+from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continue_conversation
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
 from slurm_bench.search.monitor.snapshots import RequestSnapshot, recent_tpot_ms
 from slurm_bench.search.monitor.watch import CUT, FINISH, STOP
 
-Source = Union[Synthetic, FromFile, FromTrace]
+PromptSource = Union[Synthetic, FromFile, FromTrace]
 _REPORT_EVERY_S = 0.2
-_GATHER_FROM_STREAMS, _GATHER_S, _GATHERED = 64, 0.0002, 64
+"""How often a driver updates its shared counters."""
+_GATHER_FROM_STREAMS, _GATHER_S, _GATHER_BELOW_CHUNKS = 64, 0.0002, 64
+"""With this many streams in flight, the loop sleeps for this long after it has read fewer than this many chunks."""
 _WAIT_S, _WATCHED_WAIT_S = 0.05, 0.01
+"""The longest wait in the poller. The driver of a watched load must notice its parent's signals sooner."""
 _TASK_SLACK_TOKENS = 12
-"""A task's words are not counted in advance, and differ by up to this from as many words of the background."""
-COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, WARMING, ASKED, SIGNAL = range(8)
-"""The parent writes the last two: it asks for the sightings, and gives its watch's signal."""
+"""The input error allowed with `content: tasks`, whose request text is sized as if it were background words."""
+COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, WARMING, SNAPSHOTS_WANTED, SIGNAL = range(8)
+"""The indices of the counters that a driver shares with its parent. The first six are fields of `ClientProgress`.
+
+The parent writes the last two: a request for snapshots, and the signal of its `Watch`.
+"""
 
 
-class _Sent(NamedTuple):
+class _SentRequest(NamedTuple):
     ticket: Ticket
     request: Request
     due: float
-    """Latency counts from this moment."""
+    """The time from which latency counts: the scheduled send if there is one, or else the real send."""
 
 
-class _Socket:
+class _Connection:
+    """A keep-alive connection to the server. Its `stream` is None while it is idle."""
+
     __slots__ = ("reused", "sent", "sent_at", "socket", "stream", "unsent")
-    sent: _Sent
+    sent: _SentRequest
 
     def __init__(self) -> None:
         self.socket = socket.socket()
@@ -55,15 +66,16 @@ class _Socket:
 
 
 class Driver:
-    """`counters` are the COUNTERS, in memory that it shares with the parent. `parent` takes the sightings.
+    """The event loop that sends one shard's requests, times their responses and records them.
 
-    `write` takes the lines of requests.jsonl, and must never wait for a disk.
+    `counters` is memory shared with the parent process, indexed by `COUNTERS`. `write` takes the lines of
+    requests.jsonl, and must never wait for a disk. `parent` is the pipe that carries snapshots and the final tally.
     """
 
     def __init__(
         self,
         order: LoadOrder,
-        source: Source,
+        source: PromptSource,
         traffic: Traffic,
         counters: Any,
         write: Callable[[str], object],
@@ -71,94 +83,100 @@ class Driver:
     ) -> None:
         load = self._load = order.load
         self._order, self._source, self._traffic = order, source, traffic
-        self._counters, self._write, self._repeat = counters, write, order.repeat
+        self._counters, self._write, self._parent = counters, write, parent
         self._streams = traffic.streams
-        self._is_timed = load.is_open and order.records is not None
+        self._is_open_loop = load.is_open and order.records is not None
         url = urlsplit(order.url)
         self._address = (socket.gethostbyname(url.hostname or ""), url.port)
         authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
-        self._head = (
+        self._header_template = (
             f"POST {order.dialect.path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
             f"Accept: text/event-stream\r\n{authorization.replace('%', '%%')}"
-            f"{load.session_header.replace('%', '%%')}: {load.salt}-{self._repeat}-%d\r\n"
+            f"{load.session_header.replace('%', '%%')}: {load.salt}-{order.repeat}-%d\r\n"
             "Content-Length: %d\r\n\r\n"
         ).encode()
-        # epoll counts in seconds, and poll, which is all that macOS has, in milliseconds.
+        # The timeout of epoll is in seconds. macOS has only poll, whose timeout is in milliseconds.
         self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
-        self._unit = 1 if hasattr(select, "epoll") else 1000
-        self._connections: dict[int, _Socket] = {}
-        self._idle: list[_Socket] = []
-        self._inbox = mmap.mmap(-1, 65536)
-        """Every read goes here first. `recv` would allocate this much for each chunk, and then shrink it."""
-        self._ended: deque[tuple[_Socket, float]] = deque()
-        self._unrecorded: deque[tuple[_Sent, Stream, float, float]] = deque()
+        self._poll_units_per_s = 1 if hasattr(select, "epoll") else 1000
+        self._connections: dict[int, _Connection] = {}
+        self._idle: list[_Connection] = []
+        self._read_buffer = mmap.mmap(-1, 65536)
+        """The buffer for every read. A plain `recv` would allocate this much for each chunk, and then shrink it."""
+        self._ended: deque[tuple[_Connection, float]] = deque()
+        """The connections whose response has ended and that have yet to be released, each with the time of the end."""
+        self._unrecorded: deque[tuple[_SentRequest, Stream, float, float]] = deque()
+        """The arguments of `_record` for requests that have ended. Recording waits until no send is due."""
         self._conversations: dict[int, Conversation] = {}
         self._freed_at: deque[float] = deque()
-        """When each stream that is free had its last token."""
+        """For each free stream, the time of its last token, or 0 if that request was not measured."""
         self._in_flight = self._token_events_ended = 0
         self._epoch = time.time() - time.perf_counter()
-        self._parent = parent
+        """The offset that turns a `perf_counter` time into seconds since the epoch."""
         self._is_watched = order.is_watched
         self._tokens_per_chunk: float | None = None
-        self._unseen: list[RequestSnapshot] = []
+        self._unreported: list[RequestSnapshot] = []
+        """Snapshots of the requests that have ended since the last message to the parent."""
         self.tally = Tally(load.goodput, _TASK_SLACK_TOKENS if load.content == "tasks" else 2)
 
     def run(self) -> Tally:
-        clock, cpu, traffic = time.perf_counter, time.process_time(), self._traffic
-        began = expected = clock()
+        """Send the shard's requests until its traffic is over, and return their tally."""
+        clock, cpu_at_start, traffic = time.perf_counter, time.process_time(), self._traffic
+        began = expected_wakeup = clock()
         report_due = 0.0
         while True:
             now, wait = clock(), _WATCHED_WAIT_S if self._is_watched else _WAIT_S
-            if now > expected + PAUSE_S:
-                self.tally.pauses.append((self._epoch + expected, now - expected))
+            if now > expected_wakeup + PAUSE_S:
+                self.tally.pauses.append((self._epoch + expected_wakeup, now - expected_wakeup))
             if self._is_watched:
-                self._heed_parent()
-            # One send at a time: between two, whatever has arrived gets its time stamp.
+                self._handle_parent_signals()
+            # Send only one request in each round, so that chunks get their timestamps between two sends.
             due = traffic.due(now) if self._in_flight < self._streams else math.inf
             if due <= now:
                 self._send_next(traffic.take(now), now)
             elif not self._in_flight and traffic.is_over(now):
                 break
-            # The poller rounds up to a millisecond, so the last one before a send is spent awake.
+            # The poller rounds its timeout up to a millisecond, so the loop spins for the last one before a send.
             wait = 0 if self._unrecorded or self._ended else min(max(0.0, due - now - 0.001), wait)
-            expected = now + wait
-            events = self._poller.poll(wait * self._unit)
+            expected_wakeup = now + wait
+            events = self._poller.poll(wait * self._poll_units_per_s)
             self._read(events)
             while self._ended:
                 self._release(*self._ended.popleft())
-            sending = self._in_flight < self._streams and traffic.due(now) <= clock()
-            if self._unrecorded and (not sending or len(self._unrecorded) > self._streams):
+            is_send_due = self._in_flight < self._streams and traffic.due(now) <= clock()
+            if self._unrecorded and (not is_send_due or len(self._unrecorded) > self._streams):
                 self._record(*self._unrecorded.popleft())
-            if events and not (sending or self._unrecorded) and self._in_flight >= _GATHER_FROM_STREAMS:
-                self._gather(len(events), wait)
+            # Waking up costs more than reading, so with many streams a few chunks are left to gather.
+            may_gather = self._in_flight >= _GATHER_FROM_STREAMS and not (is_send_due or self._unrecorded)
+            if may_gather and 0 < len(events) < _GATHER_BELOW_CHUNKS and wait > _GATHER_S:
+                time.sleep(_GATHER_S)
             if now > report_due:
-                self._report()
+                self._update_counters()
                 report_due = now + _REPORT_EVERY_S
         while self._unrecorded:
             self._record(*self._unrecorded.popleft())
-        self._report()
+        self._update_counters()
         for connection in self._connections.values():
             connection.socket.close()
         self.tally.opened_at = self._epoch + traffic.opened_at
         self.tally.processes = 1
-        self.tally.cpu_s = time.process_time() - cpu
+        self.tally.cpu_s = time.process_time() - cpu_at_start
         # A short burst says nothing about a bottleneck, and at a rate the loop spins before each send.
-        self.tally.cpu_share = self.tally.cpu_s / max(clock() - began, 1.0) if not self._is_timed else 0.0
+        self.tally.cpu_share = 0.0 if self._is_open_loop else self.tally.cpu_s / max(clock() - began, 1.0)
         return self.tally
 
-    def _heed_parent(self) -> None:
-        if self._counters[ASKED]:
-            self._counters[ASKED] = 0
-            self._show_sightings()
+    def _handle_parent_signals(self) -> None:
+        if self._counters[SNAPSHOTS_WANTED]:
+            self._counters[SNAPSHOTS_WANTED] = 0
+            self._send_snapshots()
         if self._counters[SIGNAL] == FINISH:
             self._traffic.finish()
         elif self._counters[SIGNAL] in (STOP, CUT):
             self._traffic.stop()
         if self._counters[SIGNAL] == CUT:
-            self._cut()
+            self._cut_streams()
 
-    def _cut(self) -> None:
-        """Only once a stream has a token: an engine may hold on to a KV cache whose transfer was broken off."""
+    def _cut_streams(self) -> None:
+        """Close the streams that have a first token. Closed earlier, one could leak a KV cache that is in transfer."""
         for connection in list(self._connections.values()):
             if connection.stream and connection.stream.began_at:
                 self._token_events_ended += len(connection.stream.times)
@@ -166,34 +184,30 @@ class Driver:
                 self._count_traffic(connection.sent, None)
                 self._close(connection)
 
-    def _show_sightings(self) -> None:
+    def _send_snapshots(self) -> None:
+        """Send the parent a snapshot of each request that is in flight, or has ended since the last message."""
         while self._unrecorded:
             self._record(*self._unrecorded.popleft())
         now, in_flight = self._epoch + time.perf_counter(), []
         for connection in self._connections.values():
             if stream := connection.stream:
                 ticket, request, due = connection.sent
-                first = stream.began_at and self._epoch + stream.began_at
+                first_token_at = stream.began_at and self._epoch + stream.began_at
                 tpot_ms = recent_tpot_ms(stream.times, self._traffic.opened_at, self._tokens_per_chunk)
-                lengths = request.asked_input, request.asked_output
+                lengths, is_measured = (request.asked_input, request.asked_output), self._traffic.counts(ticket)
                 in_flight.append(
-                    RequestSnapshot(self._epoch + due, first, now, *lengths, tpot_ms, self._traffic.counts(ticket))
+                    RequestSnapshot(self._epoch + due, first_token_at, now, *lengths, tpot_ms, is_measured)
                 )
-        self.tell_parent(in_flight)
+        self.send_to_parent(in_flight)
 
-    def tell_parent(self, in_flight: list[RequestSnapshot], tally: Tally | None = None) -> None:
-        """The last message holds the tally."""
-        data = pickle.dumps((self._unseen, in_flight, tally))
+    def send_to_parent(self, in_flight: list[RequestSnapshot], tally: Tally | None = None) -> None:
+        """Write one message to the parent: a pickle, preceded by its length. Only the last message has a tally."""
+        data = pickle.dumps((self._unreported, in_flight, tally))
         self._parent.write(len(data).to_bytes(8, "big") + data)
         self._parent.flush()
-        self._unseen = []
+        self._unreported = []
 
-    def _gather(self, just_read: int, wait: float) -> None:
-        """Waking costs more than reading, so among many streams a few chunks are left to gather."""
-        if just_read < _GATHERED and wait > _GATHER_S:
-            time.sleep(_GATHER_S)
-
-    def _report(self) -> None:
+    def _update_counters(self) -> None:
         streams = [connection.stream for connection in self._connections.values() if connection.stream]
         self._counters[TOKENS] = self._token_events_ended + sum(len(stream.times) for stream in streams)
         self._counters[BLANKS] = sum(len(stream.blanks) for stream in streams)
@@ -202,7 +216,8 @@ class Driver:
         self._counters[BEATS] += 1
 
     def _read(self, events: list[tuple[int, int]]) -> None:
-        clock, connections, inbox = time.perf_counter, self._connections, self._inbox
+        """Read once from each ready socket, and feed the data to its stream with the time of arrival."""
+        clock, connections, read_buffer = time.perf_counter, self._connections, self._read_buffer
         woke = now = clock()
         for descriptor, flags in events:
             connection = connections[descriptor]
@@ -215,7 +230,7 @@ class Driver:
                 if flags == select.POLLOUT:
                     self._flush(connection)
                     continue
-                data = inbox[: connection.socket.recv_into(inbox)]
+                data = read_buffer[: connection.socket.recv_into(read_buffer)]
                 now = clock()
                 if not data:
                     stream.closed()
@@ -233,20 +248,21 @@ class Driver:
         self._in_flight += 1
         self.tally.peak = max(self.tally.peak, self._in_flight)
         request = self._source.request(ticket, self._conversations.pop(ticket.session, None))
-        sent = _Sent(ticket, request, time.perf_counter() if ticket.due is None else ticket.due)
+        sent = _SentRequest(ticket, request, time.perf_counter() if ticket.due is None else ticket.due)
         if self._freed_at and (freed_at := self._freed_at.popleft()) and ticket.is_measured:
             self.tally.idle_s += sent.due - freed_at
         stream = Stream(ticket.turn + 1 < self._load.turns, self._order.groups_tokens)
         self._traffic.sent(ticket, stream, request.full_length, now)
         self._send(sent, stream, self._idle.pop() if self._idle else None)
 
-    def _send(self, sent: _Sent, stream: Stream, connection: _Socket | None) -> None:
-        fresh, body = connection is None, sent.request.body
-        connection = connection or _Socket()
-        connection.sent, connection.stream, connection.reused = sent, stream, not fresh
-        connection.unsent = memoryview(self._head % (sent.ticket.session, len(body)) + body)
+    def _send(self, sent: _SentRequest, stream: Stream, connection: _Connection | None) -> None:
+        """Start to send a request on an idle connection, or on a new one if `connection` is None."""
+        is_new, body = connection is None, sent.request.body
+        connection = connection or _Connection()
+        connection.sent, connection.stream, connection.reused = sent, stream, not is_new
+        connection.unsent = memoryview(self._header_template % (sent.ticket.session, len(body)) + body)
         connection.sent_at = time.perf_counter()
-        if fresh:
+        if is_new:
             connection.socket.setblocking(False)
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.socket.connect_ex(self._address)
@@ -258,7 +274,8 @@ class Driver:
             stream.error, stream.keep_alive = f"{type(error).__name__}: {error}", False
             self._release(connection, time.perf_counter())
 
-    def _flush(self, connection: _Socket) -> None:
+    def _flush(self, connection: _Connection) -> None:
+        """Send as much of the request as the socket takes, and poll for writability while any is left."""
         try:
             connection.unsent = connection.unsent[connection.socket.send(connection.unsent) :]
         except OSError as error:
@@ -266,17 +283,19 @@ class Driver:
                 raise
         if not connection.unsent:
             connection.unsent = memoryview(b"")
-            # Both routers hold the first token until their headers are acknowledged, which Linux delays by 40 ms.
+            # sglang-router and vllm-router hold back the first token until their response headers are acknowledged,
+            # and Linux delays that ACK by 40 ms.
             if hasattr(socket, "TCP_QUICKACK"):
                 connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self._poller.modify(connection.socket.fileno(), select.POLLIN | (select.POLLOUT if connection.unsent else 0))
 
-    def _close(self, connection: _Socket) -> None:
+    def _close(self, connection: _Connection) -> None:
         self._poller.unregister(connection.socket.fileno())
         del self._connections[connection.socket.fileno()]
         connection.socket.close()
 
-    def _release(self, connection: _Socket, now: float) -> None:
+    def _release(self, connection: _Connection, now: float) -> None:
+        """Free a connection whose response has ended, tell the traffic the outcome, and queue the request's record."""
         stream, sent, connection.stream = connection.stream, connection.sent, None
         assert stream
         if stream.keep_alive and not connection.unsent:
@@ -284,18 +303,18 @@ class Driver:
         else:
             self._close(connection)
         if connection.reused and not stream.status and now - connection.sent_at < 0.1:
-            # The server closed the idle connection as we took it. It never saw the request, whose clock keeps running.
+            # The server closed the idle connection just as we reused it. Resend, with the latency still counting.
             return self._send(sent, Stream(sent.ticket.turn + 1 < self._load.turns, self._order.groups_tokens), None)
         ticket, request = sent.ticket, sent.request
-        connection.sent = sent = sent._replace(request=request._replace(body=b"", parts=()))
+        connection.sent = sent = sent._replace(request=request._replace(body=b"", parts=()))  # Frees the prompt.
         self._in_flight -= 1
         self._token_events_ended += len(stream.times)
         stream.conclude(now)
         ended = now if stream.error or stream.last_token_at is None else stream.last_token_at
         if self._traffic.has_next_turn(ticket):
-            conversation = continued(request, self._order.dialect, "".join(stream.text), stream.ids)
+            conversation = continue_conversation(request, self._order.dialect, "".join(stream.text), stream.ids)
             self._conversations[ticket.session] = conversation
-        if not self._is_timed:  # After a warm-up a stream may rest on purpose, which is not the client's delay.
+        if not self._is_open_loop:  # After a warm-up a stream may rest on purpose, which is not the client's delay.
             self._freed_at.append(ended if ticket.is_measured else 0)
         self._traffic.ended(ticket, self._outcome(sent, stream, ended), now)
         self._count_traffic(sent, stream)
@@ -304,26 +323,30 @@ class Driver:
         elif not self._order.records:
             self._counters[DONE] += 1
 
-    def _outcome(self, sent: _Sent, stream: Stream, ended: float) -> Outcome:
+    def _outcome(self, sent: _SentRequest, stream: Stream, ended: float) -> Outcome:
         tokens = stream.output_tokens or len(stream.times)
         if stream.error or not stream.times:
             return Outcome(None, None, tokens, sent.request.full_length)
-        paced, timing = tokens - stream.timing.first_tokens, stream.timing
-        if len(timing.gaps_s) > 1:
-            self._tokens_per_chunk = paced / (len(stream.times) - 1)
-        tpot_s = (ended - stream.times[0]) / paced if paced > 0 else None
+        later_tokens = tokens - stream.timing.first_tokens
+        if len(stream.timing.gaps_s) > 1:
+            self._tokens_per_chunk = later_tokens / (len(stream.times) - 1)
+        tpot_s = (ended - stream.times[0]) / later_tokens if later_tokens > 0 else None
         full_length = sent.request.full_length if tokens >= sent.request.asked_output else tokens
         return Outcome(stream.times[0] - sent.due, tpot_s, tokens, full_length)
 
-    def _count_traffic(self, sent: _Sent, stream: Stream | None) -> None:
-        """Where the server gave no count, it may have counted all that was asked for."""
+    def _count_traffic(self, sent: _SentRequest, stream: Stream | None) -> None:
+        """Add a request, measured or not, to the upper bound on what the servers can have counted of our traffic.
+
+        Where the server reported no token count, the requested length is assumed. `stream` is None for a cut request.
+        """
         inputs = (stream.input_tokens if stream else None) or sent.request.asked_input or 0
         outputs = (stream.output_tokens if stream and not stream.error else None) or sent.request.asked_output
         self.tally.traffic.update(requests=1, input=inputs, output=outputs, unknown_input=not inputs)
         if not self._traffic.counts(sent.ticket) and not sent.ticket.turn:
             self.tally.traffic.update(openings=1, opening_tokens=inputs)
 
-    def _record(self, sent: _Sent, stream: Stream, sent_at: float, ended: float) -> None:
+    def _record(self, sent: _SentRequest, stream: Stream, sent_at: float, ended: float) -> None:
+        """Add a measured request to the tally, and write its line of requests.jsonl."""
         ticket, request, due = sent
         line = record(
             self._epoch + due,
@@ -339,11 +362,12 @@ class Driver:
             send_lag_ms=0.0 if ticket.due is None else round((sent_at - due) * 1000, 3),
             session=ticket.session,
             turn=ticket.turn,
-            repeat=self._repeat,
+            repeat=self._order.repeat,
         )
         self.tally.add(line, stream.timing)
-        self.tally.doubtful += stream.first_is_doubtful
+        if stream.first_is_doubtful:
+            self.tally.doubtful += 1
         self._write(json.dumps(line) + "\n")
         self._counters[DONE] += 1
         if self._is_watched:
-            self._unseen.append(RequestSnapshot.of_record(line))
+            self._unreported.append(RequestSnapshot.of_record(line))

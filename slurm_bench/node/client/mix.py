@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 _STEPS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)
-"""Multiples of such numbers fill the range from 0 to 1 evenly. One is for input lengths, and one for output lengths."""
+"""The steps of two low-discrepancy sequences, for input and output lengths. Their multiples fill [0, 1) evenly."""
 _CANDIDATES, _ROUNDS = 16, 3
+"""The number of items tried from each stratum when a block is balanced, and the number of passes over the strata."""
 Lengths = Sequence[tuple[float, float]]
+"""The input and output length of each request."""
 
 
 @lru_cache(maxsize=8)
@@ -18,43 +20,47 @@ def _shuffled(size: int, block: int) -> list[int]:
     return random.Random(block).sample(range(size), size)
 
 
-def within_block(number: int, size: int) -> int:
-    """Shuffle each block of `size` numbers. An even order alone would be smoother than real traffic."""
-    block, place = divmod(number, size)
-    return block * size + _shuffled(size, block % 4)[place]
+def shuffle_in_block(number: int, size: int) -> int:
+    """Return `number` after a shuffle within its block of `size`. An even order would be smoother than real traffic."""
+    block, position = divmod(number, size)
+    return block * size + _shuffled(size, block % 4)[position]
 
 
 def quantiles(number: int) -> list[float]:
-    """Where the input and output lengths of a request lie in their ranges. Each two requests average to the middle."""
+    """Return a request's input and output length as quantiles of their ranges. Each pair of requests averages 0.5."""
     pair, is_second = divmod(number, 2)
-    shares = [(0.25 + pair * step) % 1 for step in _STEPS]
-    return [1 - share for share in shares] if is_second else shares
+    fractions = [(0.25 + pair * step) % 1 for step in _STEPS]
+    return [1 - fraction for fraction in fractions] if is_second else fractions
 
 
-def _picks(strata: list[list[int]], excess: Lengths, off: list[float]) -> list[int]:
-    """The place of one item in each stratum, chosen so that `off`, the sums' distance from their means, shrinks."""
+def _pick_block(strata: list[list[int]], excess: Lengths, imbalance: list[float]) -> list[int]:
+    """Return the position of one item in each stratum, chosen to bring the running sums of lengths to their means.
+
+    `excess` holds each item's relative deviation from the mean input and output length. `imbalance` holds the summed
+    deviations of all items picked so far, and is updated in place.
+    """
     picks = [0] * len(strata)
     for side in (0, 1):
-        off[side] += sum(excess[stratum[0]][side] for stratum in strata)
+        imbalance[side] += sum(excess[stratum[0]][side] for stratum in strata)
     for at in [*reversed(range(len(strata)))] * _ROUNDS:  # The longest prompts first, as they differ the most.
-        inputs, outputs = (off[side] - excess[strata[at][picks[at]]][side] for side in (0, 1))
+        inputs, outputs = (imbalance[side] - excess[strata[at][picks[at]]][side] for side in (0, 1))
         tried = [(inputs + excess[item][0], outputs + excess[item][1]) for item in strata[at][:_CANDIDATES]]
         distances = [math.hypot(*sums) for sums in tried]
         picks[at] = distances.index(min(distances))
-        off[:] = tried[picks[at]]
+        imbalance[:] = tried[picks[at]]
     return picks
 
 
-def balanced(lengths: Lengths, block: int) -> Iterator[int]:
-    """The positions of these input and output lengths, in blocks that are each a fair sample of them.
+def balanced_order(lengths: Lengths, block: int) -> Iterator[int]:
+    """Yield every index into `lengths`, ordered so that each run of `block` indices is a stratified sample.
 
-    The sorted lengths are cut into `block` strata. A block has one item of each, and the means of the whole.
+    The sorted lengths are cut into `block` strata. A block has one item of each, and about the means of the whole.
     """
     means = [sum(pair[side] for pair in lengths) / len(lengths) or 1 for side in (0, 1)]
     excess = [(inputs / means[0] - 1, outputs / means[1] - 1) for inputs, outputs in lengths]
-    items, chance, off = sorted(range(len(lengths)), key=excess.__getitem__), random.Random(0), [0.0, 0.0]
+    items, rng, imbalance = sorted(range(len(lengths)), key=excess.__getitem__), random.Random(0), [0.0, 0.0]
     cuts = [len(items) * at // block for at in range(block + 1)]
-    strata = [chance.sample(items[start:end], end - start) for start, end in zip(cuts, cuts[1:])]
+    strata = [rng.sample(items[start:end], end - start) for start, end in zip(cuts, cuts[1:])]
     while strata := [stratum for stratum in strata if stratum]:
-        picked = [stratum.pop(at) for stratum, at in zip(strata, _picks(strata, excess, off))]
-        yield from chance.sample(picked, len(picked))
+        picked = [stratum.pop(at) for stratum, at in zip(strata, _pick_block(strata, excess, imbalance))]
+        yield from rng.sample(picked, len(picked))

@@ -1,4 +1,4 @@
-"""Read other clients' own files as our per-request records."""
+"""Convert the output files of other benchmark clients into our per-request records, and tally them."""
 
 from __future__ import annotations
 
@@ -13,53 +13,49 @@ from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.metrics import grouping
 from slurm_bench.metrics.records import impossibility, record
 from slurm_bench.metrics.tally import Tally
-from slurm_bench.node.client.events import count_of
+from slurm_bench.node.client.events import read_count
 
 Requests = Iterator[tuple[dict[str, Any], list[float]]]
-"""Each record, with the gaps between its chunks in seconds."""
+"""The record of each request, with the gaps between its chunks in seconds."""
 Span = tuple[float, float]
-"""When the client ran."""
+"""The start and end of the client's run, in seconds since the epoch."""
 
 
-def _lines(path: Path) -> Iterator[Any]:
+def _read_jsonl(path: Path) -> Iterator[Any]:
     with open(path, encoding="utf-8-sig") as file:
         yield from (json.loads(line) for line in file if line.strip())
 
 
-def _aiperf(folder: Path, ran: Span) -> Requests:
-    for line in _lines(folder / "profile_export.jsonl"):
-        about = line["metadata"]
-        if about.get("benchmark_phase") == "warmup" or about.get("was_cancelled"):
+def _read_aiperf(folder: Path, ran: Span) -> Requests:
+    for line in _read_jsonl(folder / "profile_export.jsonl"):
+        meta = line["metadata"]
+        if meta.get("benchmark_phase") == "warmup" or meta.get("was_cancelled"):
             continue
-        value = {name: metric["value"] for name, metric in (line.get("metrics") or {}).items()}
-        start, error = about["request_start_ns"] / 1e9, line.get("error")
-        ttft, gaps = value.get("time_to_first_token"), value.get("inter_chunk_latency") or []
-        yield (
-            record(
-                start,
-                None if ttft is None else ttft / 1000,
-                value["request_latency"] / 1000
-                if "request_latency" in value
-                else about["request_end_ns"] / 1e9 - start,
-                count_of(value, "usage_prompt_tokens"),
-                count_of(value, "usage_completion_tokens"),
-                error=error and str(error.get("message"))[:200],
-                chunks=len(gaps) + 1,
-            ),
-            [gap / 1000 for gap in gaps],
+        values = {name: metric["value"] for name, metric in (line.get("metrics") or {}).items()}
+        start, error = meta["request_start_ns"] / 1e9, line.get("error")
+        ttft, gaps = values.get("time_to_first_token"), values.get("inter_chunk_latency") or []
+        request = record(
+            start,
+            None if ttft is None else ttft / 1000,
+            values["request_latency"] / 1000 if "request_latency" in values else meta["request_end_ns"] / 1e9 - start,
+            read_count(values, "usage_prompt_tokens"),
+            read_count(values, "usage_completion_tokens"),
+            error=error and str(error.get("message"))[:200],
+            chunks=len(gaps) + 1,
         )
+        yield request, [gap / 1000 for gap in gaps]
 
 
-def _aiperf_verdict(folder: Path, tally: Tally) -> None:
-    """What only its summary tells: the requests that it dropped, and whether it accepts the run."""
+def _add_aiperf_summary(folder: Path, tally: Tally) -> None:
+    """Add to the tally what only aiperf's summary reports: dropped requests, and whether it accepts the run."""
     summary = files.read_json(folder / "profile_export_aiperf.json") or {}
     if dropped := int((summary.get("skipped_context_overflow_count") or {}).get("avg") or 0):
         tally.failed += dropped
         tally.errors["the prompt overflowed the context, and aiperf dropped the request"] += dropped
-    about = summary.get("metadata") or {}
-    if about.get("submission_valid") is not False:
+    meta = summary.get("metadata") or {}
+    if meta.get("submission_valid") is not False:
         return
-    reasons = about.get("submission_invalid_reasons") or ["no reason given"]
+    reasons = meta.get("submission_invalid_reasons") or ["no reason given"]
     verdict = f"aiperf does not accept this run for its scenario: {', '.join(reasons)}."
     if reasons == ["unsafe_override"]:  # The user asked for that.
         tally.notes.append(verdict)
@@ -67,8 +63,11 @@ def _aiperf_verdict(folder: Path, tally: Tally) -> None:
         tally.objection = verdict
 
 
-def _detailed(path: Path, ran: Span) -> Requests:
-    """vLLM's and SGLang's benchmarks write the same lists. Only vLLM's says when each request started."""
+def _read_bench_result(path: Path, ran: Span) -> Requests:
+    """Read the detailed result of vLLM's or SGLang's benchmark, which write the same lists.
+
+    Only vLLM's has start times. Without them, each record gets a `window`, the start and end of the whole load.
+    """
     result = json.loads(path.read_text(encoding="utf-8").strip().splitlines()[-1])
     if not 0 < result["duration"] < math.inf:
         raise ValueError(f"its duration is {result['duration']}")
@@ -83,15 +82,16 @@ def _detailed(path: Path, ran: Span) -> Requests:
             began + (starts[n] - first if starts and starts[n] else 0),
             ttft or None,
             ttft + sum(gaps),
-            count_of(counts, "input_lens"),
-            count_of(counts, "output_lens"),
+            read_count(counts, "input_lens"),
+            read_count(counts, "output_lens"),
             error=error.splitlines()[-1][:200] if error else None,
             chunks=len(gaps) + 1,
         )
         yield {**line, "window": None if starts else (began, began + result["duration"])}, gaps
 
 
-def _time_of(line: dict[str, Any], name: str) -> float:
+def _read_time(line: dict[str, Any], name: str) -> float:
+    """Return a numeric field of a custom client's record. Raise `ValueError` if it is missing or is not a number."""
     if name not in line:
         raise ValueError(f"it has no {name}")
     if type(line[name]) not in (int, float):
@@ -99,37 +99,36 @@ def _time_of(line: dict[str, Any], name: str) -> float:
     return float(line[name])
 
 
-def _custom(folder: Path, ran: Span) -> Requests:
-    for line in _lines(folder / "records.jsonl"):
+def _read_custom(folder: Path, ran: Span) -> Requests:
+    for line in _read_jsonl(folder / "records.jsonl"):
         if not isinstance(line, dict):
             raise ValueError("it is not a JSON object")
-        yield (
-            record(
-                float(line["start"]) if isinstance(line.get("start"), str) else _time_of(line, "start"),
-                None if line.get("ttft_ms") is None else _time_of(line, "ttft_ms") / 1000,
-                _time_of(line, "e2e_ms") / 1000,
-                count_of(line, "input_tokens"),
-                count_of(line, "output_tokens"),
-                error=str(line["error"])[:200] if line.get("error") else None,
-            ),
-            [],
+        request = record(
+            float(line["start"]) if isinstance(line.get("start"), str) else _read_time(line, "start"),
+            None if line.get("ttft_ms") is None else _read_time(line, "ttft_ms") / 1000,
+            _read_time(line, "e2e_ms") / 1000,
+            read_count(line, "input_tokens"),
+            read_count(line, "output_tokens"),
+            error=str(line["error"])[:200] if line.get("error") else None,
         )
+        yield request, []
 
 
 READERS: dict[str, Callable[[Path, Span], Requests]] = {
-    "aiperf": _aiperf,
-    "vllm-bench": lambda folder, ran: _detailed(folder / "vllm-bench.json", ran),
-    "vllm-rs": lambda folder, ran: _detailed(folder / "vllm-bench.json", ran),
-    "sglang-bench": lambda folder, ran: _detailed(folder / "sglang-bench.jsonl", ran),
-    "custom": _custom,
+    "aiperf": _read_aiperf,
+    "vllm-bench": lambda folder, ran: _read_bench_result(folder / "vllm-bench.json", ran),
+    "vllm-rs": lambda folder, ran: _read_bench_result(folder / "vllm-bench.json", ran),
+    "sglang-bench": lambda folder, ran: _read_bench_result(folder / "sglang-bench.jsonl", ran),
+    "custom": _read_custom,
 }
 
 
 class Unreadable(Exception):
-    pass
+    """A client's output is missing or malformed."""
 
 
 def _numbered(requests: Requests) -> Iterator[tuple[int, dict[str, Any], list[float]]]:
+    """Number the records from 1, and turn any error in reading one into an `Unreadable` that names it."""
     number = 0
     try:
         for number, (line, gaps) in enumerate(requests, 1):
@@ -143,17 +142,21 @@ def _numbered(requests: Requests) -> Iterator[tuple[int, dict[str, Any], list[fl
 
 
 def _within_range(counted: int | None, length: int, range_ratio: float) -> int:
-    """The client drew the length itself, so any within the range is what was asked."""
+    """Return a counted length clamped to the load's range. The client draws lengths, so any in the range is right."""
     return min(max(counted or 0, int(length * range_ratio), 1), length)
 
 
 def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path, ran: Span) -> Tally:
-    """Tally the client's requests, and append them to `records`."""
+    """Tally the requests in the client's output `folder`, and append them to the file `records`.
+
+    `template_tokens` is the number of input tokens that the server's chat template adds. Raise `Unreadable` if the
+    output is missing or malformed.
+    """
     tally = Tally(load.goodput, slack=template_tokens + 2)
     with open(records, "a", encoding="utf-8") as file:
         for number, line, gaps in _numbered(READERS[load.client](folder, ran)):
-            if wrong := impossibility(line, gaps, *ran):
-                tally.objection = tally.objection or f"Record {number} of the client cannot be true: {wrong}."
+            if problem := impossibility(line, gaps, *ran):
+                tally.objection = tally.objection or f"Record {number} of the client cannot be true: {problem}."
                 continue
             window = line.pop("window", None)
             if load.sets_lengths and load.isl and load.osl:
@@ -164,5 +167,5 @@ def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, reco
             if window:
                 (tally.start, tally.end), tally.has_starts = window, False
     if load.client == "aiperf":
-        _aiperf_verdict(folder, tally)
+        _add_aiperf_summary(folder, tally)
     return tally

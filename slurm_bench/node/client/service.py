@@ -1,4 +1,7 @@
-"""The built-in client's main process. It takes one load per line, and forks as many drivers as that load needs."""
+"""Run the built-in client's main process, which forks as many drivers as each load needs.
+
+It reads one `LoadOrder` per line of standard input, and prints its progress as marked lines on standard output.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,7 @@ import select
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,37 +28,30 @@ from slurm_bench.contract.agents import CLIENT_MARK, ClientProgress, LoadOrder
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.metrics.tally import Tally
-from slurm_bench.node.client import arrivals
+from slurm_bench.node.client import arrivals, driver
 from slurm_bench.node.client.datasets import FromFile, FromTrace
-from slurm_bench.node.client.driver import (
-    ASKED,
-    BEATS,
-    BLANKS,
-    COUNTERS,
-    DONE,
-    IN_FLIGHT,
-    SIGNAL,
-    TOKENS,
-    WARMING,
-    Driver,
-    Source,
-)
+from slurm_bench.node.client.driver import Driver, PromptSource
 from slurm_bench.node.client.prompts import Synthetic
 from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Traffic, Warmup, WholeArrivals, WholeStreams
 from slurm_bench.search.monitor.snapshots import RequestSnapshot
 from slurm_bench.search.monitor.watch import GO_ON, Watch
 
-STREAMS_PER_PROCESS = 256
+_STREAMS_PER_PROCESS = 256
+"""The concurrency that one driver process is given, as long as there are enough cores."""
 _REPORT_EVERY_S = 0.25
-_LOOK_EVERY_S = 0.02
+"""How often progress is printed."""
+_WATCH_EVERY_S = 0.02
+"""The shortest time between two updates of the watch, which may end a load early."""
 _WATCH_CPU_SHARE = 0.15
+"""The fraction of a core that the watch may use. Slow updates are spaced out to stay within it."""
 
 
-def shards_for(load: LoadPlan) -> int:
+def _count_shards(load: LoadPlan) -> int:
+    """Return the number of driver processes for a load, after raising the limit on open files as far as possible."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Half the cores are left to the router and the engines, which share the node.
-    wanted = load.processes or min(math.ceil(load.concurrency / STREAMS_PER_PROCESS), max(1, cores // 2))
+    wanted = load.processes or min(math.ceil(load.concurrency / _STREAMS_PER_PROCESS), max(1, cores // 2))
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10240, hard))
@@ -65,7 +59,8 @@ def shards_for(load: LoadPlan) -> int:
     return int(min(load.concurrency, max(wanted, math.ceil(load.concurrency / sockets))))
 
 
-def _drive(order: LoadOrder, make: Callable[..., Driver], answer: int) -> NoReturn:
+def _drive(order: LoadOrder, source: PromptSource, traffic: Traffic, counters: Any, to_parent: int) -> NoReturn:
+    """Run one driver in a forked process, and exit. `to_parent` is the file descriptor of a pipe."""
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
         errors: list[OSError] = []
@@ -74,6 +69,7 @@ def _drive(order: LoadOrder, make: Callable[..., Driver], answer: int) -> NoRetu
         flushed = time.monotonic()
 
         def write(line: str) -> None:
+            """Buffer a line for requests.jsonl. An empty line flushes the buffer."""
             nonlocal flushed
             if errors:
                 raise errors[0]
@@ -83,14 +79,14 @@ def _drive(order: LoadOrder, make: Callable[..., Driver], answer: int) -> NoRetu
                 flushed = time.monotonic()
                 pending.clear()
 
-        with open(answer, "wb") as pipe:
-            driver = make(write, pipe)
-            tally = driver.run()
+        with open(to_parent, "wb") as pipe:
+            shard_driver = Driver(order, source, traffic, counters, write, pipe)
+            tally = shard_driver.run()
             write("")
             records.close()
             if errors:
                 raise errors[0]
-            driver.tell_parent([], tally)
+            shard_driver.send_to_parent([], tally)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -98,16 +94,17 @@ def _drive(order: LoadOrder, make: Callable[..., Driver], answer: int) -> NoRetu
 
 
 class _Shard:
-    """A driver, as its parent sees it."""
+    """The parent's handle on one driver process. Creating it forks the process."""
 
-    def __init__(self, order: LoadOrder, make: Callable[..., Driver]) -> None:
-        self.counters = memoryview(mmap.mmap(-1, 8 * len(COUNTERS))).cast("q")
+    def __init__(self, order: LoadOrder, source: PromptSource, traffic: Traffic) -> None:
+        self.counters = memoryview(mmap.mmap(-1, 8 * len(driver.COUNTERS))).cast("q")
         self.beats_seen = 0
         self.tally: Tally | None = None
+        """The driver's result, once it has ended."""
         self._reading, writing = os.pipe()
         self._pid = os.fork()
         if not self._pid:
-            _drive(order, partial(make, self.counters), writing)
+            _drive(order, source, traffic, self.counters, writing)
         os.close(writing)
 
     def fileno(self) -> int:
@@ -122,7 +119,7 @@ class _Shard:
         return data
 
     def receive(self) -> tuple[list[RequestSnapshot], list[RequestSnapshot]]:
-        """The requests that have ended since the last call, and those in flight."""
+        """Read one message, and return the requests that have ended since the last one and those in flight."""
         ended, in_flight, self.tally = pickle.loads(self._read(int.from_bytes(self._read(8), "big")))
         if self.tally:
             os.close(self._reading)
@@ -130,7 +127,7 @@ class _Shard:
         return ended, in_flight
 
 
-def _source_of(order: LoadOrder) -> Source:
+def _prompt_source(order: LoadOrder) -> PromptSource:
     if not order.prompts:
         return Synthetic(order.load, order.dialect, order.repeat)
     if order.load.trace_sha256:
@@ -138,7 +135,7 @@ def _source_of(order: LoadOrder) -> Source:
     return FromFile(order.load, order.dialect, order.prompts, order.earlier_loads)
 
 
-def _traffic_of(order: LoadOrder, source: Source, shard: int, shards: int, board: Board, began: float) -> Traffic:
+def _traffic(order: LoadOrder, source: PromptSource, shard: int, shards: int, board: Board, began: float) -> Traffic:
     load, seed = order.load, f"{order.load.seed}/{order.repeat}"
     if not order.records:
         return Warmup(load, shard, shards)
@@ -154,93 +151,93 @@ def _traffic_of(order: LoadOrder, source: Source, shard: int, shards: int, board
     return WholeStreams(load, shard, shards, began)
 
 
-class _Sending:
-    """One load, from the forks to the last tally."""
+class _RunningLoad:
+    """The driver processes of one load. Creating it forks them."""
 
-    def __init__(self, order: LoadOrder, report: Callable[[ClientProgress], None]) -> None:
-        source, shards = _source_of(order), shards_for(order.load)
+    def __init__(self, order: LoadOrder) -> None:
+        source, shards = _prompt_source(order), _count_shards(order.load)
         cells: Any = memoryview(mmap.mmap(-1, 8 * Board.size(shards))).cast("d")
         board, began = Board(cells, shards), time.perf_counter() + 0.003 * shards
-        shares = [_traffic_of(order, source, shard, shards, board, began) for shard in range(shards)]
-        self.shards = [_Shard(order, partial(Driver, order, source, traffic)) for traffic in shares]
-        self._report = report
+        schedules = [_traffic(order, source, shard, shards, board, began) for shard in range(shards)]
+        self.shards = [_Shard(order, source, traffic) for traffic in schedules]
         self._reported = time.monotonic()
         self._beats = 1
         self.ended: list[RequestSnapshot] = []
-        """Those that the watch has yet to see."""
+        """The requests that have ended and that the watch has yet to see."""
 
     @property
     def running(self) -> list[_Shard]:
         return [shard for shard in self.shards if not shard.tally]
 
-    def listen(self, to: list[_Shard], patience_s: float) -> dict[_Shard, list[RequestSnapshot]]:
-        """The requests in flight of each that spoke."""
+    def listen(self, shards: list[_Shard], timeout_s: float) -> dict[_Shard, list[RequestSnapshot]]:
+        """Wait for messages, and return the requests in flight of each shard that sent one. Print progress if due."""
         in_flight = {}
-        for shard in select.select(to, [], [], patience_s)[0]:
+        for shard in select.select(shards, [], [], timeout_s)[0]:
             ended, in_flight[shard] = shard.receive()
             self.ended += ended
         if time.monotonic() - self._reported >= _REPORT_EVERY_S:
-            self._tell_progress()
+            self._report_progress()
         return in_flight
 
-    def _tell_progress(self) -> None:
-        if all(shard.counters[BEATS] > shard.beats_seen for shard in self.running):
+    def _report_progress(self) -> None:
+        if all(shard.counters[driver.BEATS] > shard.beats_seen for shard in self.running):
             self._beats += 1
             for shard in self.running:
-                shard.beats_seen = shard.counters[BEATS]
-        total = [sum(shard.counters[counter] for shard in self.shards) for counter in COUNTERS]
-        progress = ClientProgress(total[TOKENS], total[DONE], total[IN_FLIGHT], blanks=total[BLANKS], beats=self._beats)
-        self._report(replace(progress, is_warming=total[WARMING] > 0))
+                shard.beats_seen = shard.counters[driver.BEATS]
+        total = [sum(shard.counters[counter] for shard in self.shards) for counter in driver.COUNTERS]
+        progress = ClientProgress(total[driver.TOKENS], total[driver.DONE], total[driver.IN_FLIGHT], beats=self._beats)
+        _print_progress(replace(progress, blanks=total[driver.BLANKS], is_warming=total[driver.WARMING] > 0))
         self._reported = time.monotonic()
 
-    def look(self, watch: Watch) -> None:
-        """The drivers speak only when asked, so that none of them waits while the watch thinks."""
-        silent = self.running
+    def update_watch(self, watch: Watch) -> None:
+        """Show the watch a snapshot of every request, and pass its signal on to the drivers.
+
+        Drivers send snapshots only when asked, so that none of them blocks on its pipe while the watch computes.
+        """
+        awaited = self.running
         in_flight: list[RequestSnapshot] = []
-        for shard in silent:
-            shard.counters[ASKED] = 1
-        while silent:
-            heard = self.listen(silent, _REPORT_EVERY_S)
-            in_flight += chain(*heard.values())
-            silent = [shard for shard in silent if shard not in heard]
+        for shard in awaited:
+            shard.counters[driver.SNAPSHOTS_WANTED] = 1
+        while awaited:
+            replies = self.listen(awaited, _REPORT_EVERY_S)
+            in_flight += chain(*replies.values())
+            awaited = [shard for shard in awaited if shard not in replies]
         watch.see(self.ended, in_flight)
         self.ended = []
         for shard in self.running:
-            shard.counters[SIGNAL] = watch.signal
+            shard.counters[driver.SIGNAL] = watch.signal
 
 
-def run(order: LoadOrder, report: Callable[[ClientProgress], None]) -> tuple[Tally, LoadEstimates | None]:
-    """Send one load. It has a reading if it is a search's."""
-    sending, watch = _Sending(order, report), Watch(order.load, order.watch)
-    pause_s = _LOOK_EVERY_S
-    while sending.running:
+def _send_load(order: LoadOrder) -> tuple[Tally, LoadEstimates | None]:
+    """Send one load. Return its tally and, for a trial of a search, the watch's estimates."""
+    load, watch = _RunningLoad(order), Watch(order.load, order.watch)
+    pause_s = _WATCH_EVERY_S
+    while load.running:
         is_watching = order.is_watched and watch.signal == GO_ON
         until = time.monotonic() + (pause_s if is_watching else _REPORT_EVERY_S)
-        while sending.running and (left_s := until - time.monotonic()) > 0:
-            sending.listen(sending.running, min(left_s, _REPORT_EVERY_S))
-        if is_watching and sending.running:
+        while load.running and (left_s := until - time.monotonic()) > 0:
+            load.listen(load.running, min(left_s, _REPORT_EVERY_S))
+        if is_watching and load.running:
             cpu_s = time.process_time()
-            sending.look(watch)
-            pause_s = max(_LOOK_EVERY_S, (time.process_time() - cpu_s) / _WATCH_CPU_SHARE)
+            load.update_watch(watch)
+            pause_s = max(_WATCH_EVERY_S, (time.process_time() - cpu_s) / _WATCH_CPU_SHARE)
     tally = Tally(order.load.goodput)
     tally.is_steady = order.load.is_steady
-    for shard in sending.shards:
+    for shard in load.shards:
         assert shard.tally
         tally.merge(shard.tally)
-    if not order.watch:
-        return tally, None
-    return tally, watch.conclude(sending.ended)
+    return tally, watch.conclude(load.ended) if order.watch else None
 
 
-def _say(progress: ClientProgress) -> None:
+def _print_progress(progress: ClientProgress) -> None:
     print(CLIENT_MARK + json.dumps(wire.encode(progress)), flush=True)
 
 
 def main(argv: list[str]) -> int:
     for line in sys.stdin:
         order = wire.decode(LoadOrder, json.loads(line))
-        tally, reading = run(order, _say)
-        if order.tally:  # It grows with the requests, far past what a line of output may hold.
+        tally, estimates = _send_load(order)
+        if order.tally:  # The tally goes to a file, as it grows far past what a line of output may hold.
             Path(order.tally).write_text(json.dumps(tally.to_dict()))
-        _say(ClientProgress(finished=True, estimates=reading))
+        _print_progress(ClientProgress(finished=True, estimates=estimates))
     return 0

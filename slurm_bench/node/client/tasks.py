@@ -1,7 +1,7 @@
-"""Prompts for `content: tasks`: background notes of any length, followed by a real request.
+"""Provide the prompts of `content: tasks`: background notes of any length, followed by a realistic request.
 
-A draft model is accepted or rejected on the answer, and the answer to random tokens is unlike any real one. These
-requests ask for long answers of the usual kinds, and none asks to quote the notes, which would flatter the drafts.
+Draft acceptance in speculative decoding depends on the output, and the output for random tokens is unlike any real one.
+These requests ask for long responses of the usual kinds. None asks to quote the notes, which would inflate acceptance.
 The requests were written by a language model.
 """
 
@@ -52,14 +52,15 @@ _OBJECTS = (
 _TIMES = "last week/this morning/after the meeting/before the storm/during the summer/at night/on the first day"
 
 
-def background(chance: random.Random, words: int) -> list[str]:
-    """Plain sentences of common words, which most tokenizers count alike from one sentence to the next."""
+def background(rng: random.Random, words: int) -> list[str]:
+    """Return this many words of plain sentences, whose tokens per word hardly vary under most tokenizers."""
     parts = [text.split("/") for text in (_SUBJECTS, _VERBS, _OBJECTS, _TIMES)]
-    found: list[str] = []
-    while len(found) < words:
-        found += (" ".join(map(chance.choice, parts)).capitalize() + ".").split()
-    return found[:words]
+    notes: list[str] = []
+    while len(notes) < words:
+        notes += (" ".join(map(rng.choice, parts)).capitalize() + ".").split()
+    return notes[:words]
 
 
 def request(number: int) -> list[str]:
+    """Return the words that end the prompt with this number: the introduction, and one of the requests in turn."""
     return f"{INTRODUCTION} {REQUESTS[number % len(REQUESTS)]}".split()

@@ -1,4 +1,4 @@
-"""Words that common tokenizers keep as one token each, after a space."""
+"""List the words of random text prompts. Common tokenizers encode each word, with the space before it, as one token."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ below country plant last school father keep tree never start city earth eye ligh
 
 
 def write_tokenizer(folder: Path) -> None:
-    """A Hugging Face tokenizer that counts as the simulator does, one token a word, for clients in a rehearsal."""
+    """Write a Hugging Face tokenizer for the clients in a rehearsal. Like the simulator, it counts one token a word."""
     model = {"type": "WordLevel", "unk_token": "x", "vocab": {word: n for n, word in enumerate(["x", *WORDS])}}
     empty = dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder"))
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}

@@ -1,1 +1,1 @@
-"""A stand-in for vLLM and SGLang that takes their argv and speaks their HTTP API."""
+"""Simulate vLLM, SGLang, TensorRT-LLM and ATOM for rehearsals, with their real command lines and HTTP APIs."""

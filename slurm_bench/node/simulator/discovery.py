@@ -10,9 +10,11 @@ from slurm_bench.node.simulator.settings import Settings
 
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 _READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
+"""With `_GREETING`, the ZMTP 3.0 handshake of a DEALER socket without security."""
 
 
 def _pack(value: Any) -> bytes:
+    """Encode a small dict, a 16-bit integer or a short string as msgpack."""
     if isinstance(value, dict):
         return bytes([0x80 | len(value)]) + b"".join(_pack(key) + _pack(item) for key, item in value.items())
     if isinstance(value, int):
@@ -21,6 +23,7 @@ def _pack(value: Any) -> bytes:
 
 
 async def register(settings: Settings) -> None:
+    """Announce the worker to the router once a second for ever, and reconnect whenever the connection fails."""
     extra = settings.transfer["kv_connector_extra_config"]
     message = _pack(
         {

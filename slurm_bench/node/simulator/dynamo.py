@@ -1,4 +1,4 @@
-"""Register with Dynamo's real front end as a worker. This alone runs under Dynamo's own Python, and imports it."""
+"""Register the simulator as a worker with Dynamo's real front end. This needs a Python that has Dynamo installed."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 from slurm_bench.common import files
 from slurm_bench.node.simulator.batching import BLOCK
-from slurm_bench.node.simulator.generation import Generator
+from slurm_bench.node.simulator.generation import DEFAULT_MAX_TOKENS, Generator
 
 _WORD_ID = 1
 _TEMPLATE = "{% for message in messages %}x x {{ message['content'] }} x {% endfor %}"
-"""Three tokens a message, as the simulator counts them."""
+"""A chat template that adds three tokens to each message, as the simulator's own does."""
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -24,8 +24,8 @@ _CONFIG = {
 }
 
 
-def _model_folder(tokenizer: Path) -> Path:
-    """The rehearsal's tokenizer, with what Dynamo wants beside it. All workers must name the same folder."""
+def _write_model_folder(tokenizer: Path) -> Path:
+    """Write the model folder that Dynamo needs around the rehearsal's tokenizer. All workers must name the same one."""
     folder = files.make_folder(tokenizer / "dynamo")
     files.write_bytes(folder / "tokenizer.json", (tokenizer / "tokenizer.json").read_bytes())
     files.write_json(folder / "tokenizer_config.json", {"chat_template": _TEMPLATE})
@@ -39,21 +39,21 @@ class Worker:
         self._settings = generator.settings
 
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
-        made: asyncio.Queue[tuple[int, bool]] = asyncio.Queue()
+        chunks: asyncio.Queue[tuple[int, bool]] = asyncio.Queue()
         sequence = self._generator.generate_tokens(
             request["token_ids"],
-            request["stop_conditions"].get("max_tokens") or 16,
+            request["stop_conditions"].get("max_tokens") or DEFAULT_MAX_TOKENS,
             prefilled=bool(request.get("prefill_result")),
-            emit=lambda new, done: made.put_nowait((new, done)),
+            emit=lambda new, done: chunks.put_nowait((new, done)),
         )
         try:
             while not context.is_stopped():
-                new, done = await made.get()
+                new, done = await chunks.get()
                 yield self._chunk(new, done)
                 if done:
                     return
         finally:
-            sequence.give_up()
+            sequence.abort()
 
     def _chunk(self, new: int, done: bool) -> dict[str, Any]:
         chunk: dict[str, Any] = {"token_ids": [_WORD_ID] * new}
@@ -63,21 +63,22 @@ class Worker:
 
 
 async def join(generator: Generator, model: str, tokenizer: str) -> None:
+    """Register the worker with Dynamo, and serve its requests for ever."""
     from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
     from dynamo.runtime import DistributedRuntime
 
-    del os.environ["DYN_SYSTEM_PORT"]  # The simulator answers there itself.
+    del os.environ["DYN_SYSTEM_PORT"]  # The simulator itself listens on that port.
     discovery = os.environ.get("DYN_DISCOVERY_BACKEND", "etcd")
     runtime = DistributedRuntime(asyncio.get_running_loop(), discovery, "tcp", event_plane="zmq")
-    answers = ModelType.Chat | ModelType.Completions
-    component, surface, kind, needs = {
-        "worker": ("backend", answers, WorkerType.Aggregated, []),
+    openai_apis = ModelType.Chat | ModelType.Completions
+    component, model_type, kind, needs = {
+        "worker": ("backend", openai_apis, WorkerType.Aggregated, []),
         "prefill": ("prefill", ModelType.Prefill, WorkerType.Prefill, [[WorkerType.Decode]]),
-        "decode": ("backend", answers, WorkerType.Decode, [[WorkerType.Prefill]]),
+        "decode": ("backend", openai_apis, WorkerType.Decode, [[WorkerType.Prefill]]),
     }[generator.settings.role]
     endpoint = runtime.endpoint(f"dynamo.{component}.generate")
-    folder = str(_model_folder(Path(tokenizer)))
+    folder = str(_write_model_folder(Path(tokenizer)))
     await register_model(
-        ModelInput.Tokens, surface, endpoint, folder, model, worker_type=kind, needs=needs, kv_cache_block_size=BLOCK
+        ModelInput.Tokens, model_type, endpoint, folder, model, worker_type=kind, needs=needs, kv_cache_block_size=BLOCK
     )
     await endpoint.serve_endpoint(Worker(generator).generate)

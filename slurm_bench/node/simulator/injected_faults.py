@@ -1,4 +1,4 @@
-"""The faults that the simulator can be told to have, in the words of the real engines."""
+"""Inject the fault that SLURM_BENCH_SIMULATE asks for, with the error message of a real engine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 from slurm_bench.node.simulator.settings import Settings, refuse
 
-_LAST_WORDS = {
+_MESSAGES = {
     "crash": "RuntimeError: CUDA error: an illegal memory access was encountered",
     "oom": "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 3.50 GiB.",
     "bad_argument": "launch_server.py: error: unrecognized arguments: --enable-flashinfer-mla",
@@ -17,22 +17,30 @@ _LAST_WORDS = {
     "runtime": "docker: Cannot connect to the Docker daemon at unix:///var/run/docker.sock.",
     "port": "OSError: [Errno 98] Address already in use",
 }
-_ECHO = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)."
+_FOLLOW_UP_ERROR = (
+    "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)."
+)
+"""The generic error that an engine logs after the real cause."""
 
 
-def strikes(settings: Settings, in_flight: int) -> bool:
-    """Suffer the fault if its moment has come: `at` requests in flight, or start-up. True means stall for ever."""
-    fault = settings.options.get("fault")
-    if not fault or ("at" in settings.options) != bool(in_flight) or in_flight < settings.option("at"):
+def inject_if_due(settings: Settings, in_flight: int) -> bool:
+    """Inject the fault if it is due: with `at` requests in flight, or else at start-up, when `in_flight` is 0.
+
+    Return True if the worker is to stall for ever. Every other fault ends the process.
+    """
+    fault, is_startup = settings.options.get("fault"), in_flight == 0
+    if not fault or is_startup == ("at" in settings.options) or in_flight < settings.option("at"):
         return False
-    if fault not in (*_LAST_WORDS, "stall"):
-        refuse(f"argument SLURM_BENCH_SIMULATE: fault is not one of stall, {', '.join(_LAST_WORDS)}")
+    if fault not in (*_MESSAGES, "stall"):
+        refuse(f"argument SLURM_BENCH_SIMULATE: fault is not one of stall, {', '.join(_MESSAGES)}")
     if "once" in settings.options:
-        try:  # The job's folder is two below the run's, where a rerun finds the mark.
+        try:  # The marker file goes in the run's folder, two levels above the job's, so that a rerun finds it.
             os.close(os.open(settings.options["once"] or "../../simulated-fault", os.O_CREAT | os.O_EXCL, 0o644))
         except FileExistsError:
             return False
     if fault != "stall":
-        print(f"Traceback (most recent call last):\n{_LAST_WORDS[fault]}\n{_ECHO}", file=sys.stderr, flush=True)
+        print(
+            f"Traceback (most recent call last):\n{_MESSAGES[fault]}\n{_FOLLOW_UP_ERROR}", file=sys.stderr, flush=True
+        )
         os._exit(1)
     return True

@@ -1,4 +1,4 @@
-"""The pages that routers and the supervisor read: metrics and server information."""
+"""Render the pages that routers and the supervisor read: Prometheus metrics and server information."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 from slurm_bench.node.simulator.batching import BLOCK, Rank
 from slurm_bench.node.simulator.settings import Settings
 
-VERSION = "simulated"
-KV_BYTES_PER_TOKEN = 2**16
+_VERSION = "simulated"
+_KV_BYTES_PER_TOKEN = 2**16
 _LINK_BYTES_PER_S = 40e9
 Series = tuple[str, dict[str, Any], float]
-"""A name, its own labels, and its value."""
+"""A Prometheus series: its name without the engine's prefix, its labels besides the rank, and its value."""
 
 
 def _vllm_series(settings: Settings, rank: Rank) -> list[Series]:
-    counts, moved = rank.counts, rank.counts["transferred"] * KV_BYTES_PER_TOKEN
+    counts, transferred_bytes = rank.counts, rank.counts["transferred"] * _KV_BYTES_PER_TOKEN
     plain: dict[str, float] = {
-        "num_requests_running": len(rank.running) + rank.timed,
+        "num_requests_running": rank.running_count,
         "num_requests_waiting": len(rank.waiting),
         "kv_cache_usage_perc": rank.used / rank.capacity,
         "num_preemptions_total": counts["preemptions"],
@@ -34,8 +34,8 @@ def _vllm_series(settings: Settings, rank: Rank) -> list[Series]:
         plain["spec_decode_num_accepted_tokens_total"] = counts["accepted"]
     if settings.transfer.get("kv_connector") == "NixlConnector":
         plain["nixl_bytes_transferred_count"] = counts["transfers"]
-        plain["nixl_bytes_transferred_sum"] = moved
-        plain["nixl_xfer_time_seconds_sum"] = moved / _LINK_BYTES_PER_S
+        plain["nixl_bytes_transferred_sum"] = transferred_bytes
+        plain["nixl_xfer_time_seconds_sum"] = transferred_bytes / _LINK_BYTES_PER_S
         plain["nixl_num_failed_transfers_total"] = counts["failed_transfers"]
     blocks = rank.capacity // BLOCK
     cache = {"block_size": BLOCK, "kv_cache_size_tokens": blocks * BLOCK, "num_gpu_blocks": blocks * settings.ranks}
@@ -48,9 +48,9 @@ def _vllm_series(settings: Settings, rank: Rank) -> list[Series]:
 
 
 def _sglang_series(settings: Settings, rank: Rank) -> list[Series]:
-    counts, moved = rank.counts, rank.counts["transferred"] * KV_BYTES_PER_TOKEN
+    counts, transferred_bytes = rank.counts, rank.counts["transferred"] * _KV_BYTES_PER_TOKEN
     gauges = {
-        "num_running_reqs": len(rank.running) + rank.timed,
+        "num_running_reqs": rank.running_count,
         "num_queue_reqs": len(rank.waiting),
         "token_usage": rank.used / rank.capacity,
         "max_total_num_tokens": rank.capacity,
@@ -65,11 +65,11 @@ def _sglang_series(settings: Settings, rank: Rank) -> list[Series]:
         "num_requests_total": counts["requests"],
         "num_transfer_failed_reqs_total": counts["failed_transfers"],
         "kv_transfer_total_mb_count": counts["transfers"],
-        "kv_transfer_total_mb_sum": moved / 2**20,
-        "kv_transfer_latency_ms_sum": 1000 * moved / _LINK_BYTES_PER_S,
+        "kv_transfer_total_mb_sum": transferred_bytes / 2**20,
+        "kv_transfer_latency_ms_sum": 1000 * transferred_bytes / _LINK_BYTES_PER_S,
     }
-    modes = {"prefill_compute": counts["computed"], "decode": counts["generated"] * (settings.role != "prefill")}
-    # It lists a counter only once it has counted.
+    modes = {"prefill_compute": counts["computed"], "decode": 0 if settings.role == "prefill" else counts["generated"]}
+    # SGLang lists a counter only once it is above 0.
     return [
         *((name, {}, value) for name, value in gauges.items()),
         *((name, {}, value) for name, value in counters.items() if value),
@@ -77,58 +77,47 @@ def _sglang_series(settings: Settings, rank: Rank) -> list[Series]:
     ]
 
 
-def _trtllm_series(settings: Settings, rank: Rank) -> list[Series]:
-    values = {
-        "num_requests_running": len(rank.running) + rank.timed,
-        "num_requests_waiting": len(rank.waiting),
-        "kv_cache_utilization": rank.used / rank.capacity,
-        "prompt_cached_tokens_total": rank.counts["hits"],
-        "prompt_tokens_total": rank.counts["prompt"],
-        "generation_tokens_total": rank.counts["generated"],
-        "request_success_total": rank.counts["requests"],
-    }
-    return [(name, {}, value) for name, value in values.items()]
-
-
-def _atom_series(settings: Settings, rank: Rank) -> list[Series]:
-    values = {
-        "requests_running": len(rank.running) + rank.timed,
-        "requests_waiting": len(rank.waiting),
-        "kv_cache_usage_ratio": rank.used / rank.capacity,
-        "prefix_cache_cached_tokens_total": rank.counts["hits"],
-        "prefix_cache_full_tokens_total": rank.counts["prompt"],
-        "generation_tokens_total": rank.counts["generated"],
-        "requests_finished_total": rank.counts["requests"],
-    }
-    return [(name, {}, value) for name, value in values.items()]
+def _trtllm_or_atom_series(settings: Settings, rank: Rank) -> list[Series]:
+    """Return the series that TensorRT-LLM and ATOM both report. Each row has their two names for it, and its value."""
+    rows: list[tuple[str, str, float]] = [
+        ("num_requests_running", "requests_running", rank.running_count),
+        ("num_requests_waiting", "requests_waiting", len(rank.waiting)),
+        ("kv_cache_utilization", "kv_cache_usage_ratio", rank.used / rank.capacity),
+        ("prompt_cached_tokens_total", "prefix_cache_cached_tokens_total", rank.counts["hits"]),
+        ("prompt_tokens_total", "prefix_cache_full_tokens_total", rank.counts["prompt"]),
+        ("generation_tokens_total", "generation_tokens_total", rank.counts["generated"]),
+        ("request_success_total", "requests_finished_total", rank.counts["requests"]),
+    ]
+    return [(atom if settings.engine == "atom" else trtllm, {}, value) for trtllm, atom, value in rows]
 
 
 _PAGES = {
     "vllm": ("vllm:", "engine", _vllm_series),
     "sglang": ("sglang:", "dp_rank", _sglang_series),
-    "trtllm": ("trtllm_", "dp_rank", _trtllm_series),
-    "atom": ("atom:", "rank", _atom_series),
+    "trtllm": ("trtllm_", "dp_rank", _trtllm_or_atom_series),
+    "atom": ("atom:", "rank", _trtllm_or_atom_series),
 }
-"""The start of each series' name, the label of its rank, and the series."""
+"""For each engine: the prefix of its metric names, the label for the DP rank, and a function that lists its series."""
 
 
 def metrics(settings: Settings, ranks: list[Rank]) -> str:
-    prefix, rank_label, series_of = _PAGES.get(settings.engine, _PAGES["vllm"])
+    """Return the engine's Prometheus page. A custom engine gets vLLM's."""
+    prefix, rank_label, list_series = _PAGES.get(settings.engine, _PAGES["vllm"])
     lines = []
     for number, rank in enumerate(ranks):
-        for name, labels, value in series_of(settings, rank):
-            said = ",".join(f'{label}="{text}"' for label, text in {rank_label: number, **labels}.items())
-            lines.append(f"{prefix}{name}{{{said}}} {value}\n")
+        for name, labels, value in list_series(settings, rank):
+            label_text = ",".join(f'{label}="{text}"' for label, text in {rank_label: number, **labels}.items())
+            lines.append(f"{prefix}{name}{{{label_text}}} {value}\n")
     return "".join(lines)
 
 
 def loads(ranks: list[Rank]) -> dict[str, Any]:
-    """SGLang's /v1/loads."""
+    """Return SGLang's /v1/loads page."""
     return {
         "loads": [
             {
                 "dp_rank": number,
-                "num_running_reqs": len(rank.running) + rank.timed,
+                "num_running_reqs": rank.running_count,
                 "num_waiting_reqs": len(rank.waiting),
                 "token_usage": rank.used / rank.capacity,
                 "max_total_num_tokens": rank.capacity,
@@ -139,19 +128,17 @@ def loads(ranks: list[Rank]) -> dict[str, Any]:
 
 
 def information(settings: Settings, path: str) -> Any:
-    """The JSON at `path`, or None if the engine has no such page."""
+    """Return the JSON page at `path`, or None if the engine does not have it."""
     if path == "/v1/models":
-        return {"object": "list", "data": [{"id": settings.model, "object": "model", "owned_by": VERSION}]}
+        return {"object": "list", "data": [{"id": settings.model, "object": "model", "owned_by": _VERSION}]}
     if path == "/query":  # Mooncake's bootstrap server.
-        return {
-            str(rank): {"engine_id": f"{settings.port}-{rank}", "worker_addr": {}} for rank in range(settings.ranks)
-        }
+        return {str(n): {"engine_id": f"{settings.port}-{n}", "worker_addr": {}} for n in range(settings.ranks)}
     if settings.engine != "sglang":
-        return {"version": VERSION} if path == "/version" else None
+        return {"version": _VERSION} if path == "/version" else None
     if path in ("/get_server_info", "/server_info", "/get_model_info", "/model_info"):
-        # No model or tokenizer path: sglang-router would try to download it.
+        # The model and tokenizer paths are left out, because sglang-router would try to download them.
         return {
-            "version": VERSION,
+            "version": _VERSION,
             "served_model_name": settings.model,
             "is_generation": True,
             "dp_size": settings.ranks,

@@ -1,4 +1,4 @@
-"""A simulated worker."""
+"""Start a simulated worker, and route its HTTP requests."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.generation import Generator
 from slurm_bench.node.simulator.settings import Settings
 
-_FLUSH = {"sglang": "/flush_cache", "trtllm": None, "atom": None}
+_FLUSH_PATHS = {"sglang": "/flush_cache", "trtllm": None, "atom": None}
+"""The route that flushes the prefix cache, for the engines that do not have vLLM's."""
+_NOT_FOUND = {"error": {"message": "Not Found"}}
+_NO_OP_PATHS = ("/health", "/health_generate", "/hicache/storage-backend/clear", "/engine/clear_hicache_storage")
+"""The routes that only have to return 200."""
 
 
 class Server:
@@ -24,10 +28,11 @@ class Server:
         self._middleware = Admission() if settings.has_middleware else None
 
     def _admits(self, caller: Caller, path: str, headers: dict[str, str]) -> bool:
-        settings, authorization = self.settings, headers.get("authorization", "").encode("latin-1")
-        if self._middleware and not self._middleware.admits(path, authorization, caller.host):
+        """Return whether a request passes our middleware, and then the engine's own check of the API key."""
+        settings, authorization = self.settings, headers.get("authorization", "")
+        if self._middleware and not self._middleware.admits(path, authorization.encode("latin-1"), caller.host):
             return False
-        if not settings.key or headers.get("authorization") == f"Bearer {settings.key}":
+        if not settings.key or authorization == f"Bearer {settings.key}":
             return True
         if settings.engine == "sglang":
             return path.startswith(("/health", "/metrics"))
@@ -43,13 +48,11 @@ class Server:
                 generator.generate(caller, path, headers, json.loads(body))
             except (ValueError, TypeError, AttributeError, IndexError) as error:
                 caller.reply(400, {"error": {"message": str(error)}})
-        elif path in ("/health", "/health_generate"):
+        elif path in _NO_OP_PATHS:
             caller.reply(200, "")
         elif path == self.settings.metrics_path:
             caller.reply(200, pages.metrics(self.settings, generator.ranks))
-        elif path in ("/hicache/storage-backend/clear", "/engine/clear_hicache_storage"):
-            caller.reply(200, "")
-        elif path in (_FLUSH.get(self.settings.engine, "/reset_prefix_cache"), "/engine/flush_cache"):
+        elif path in (_FLUSH_PATHS.get(self.settings.engine, "/reset_prefix_cache"), "/engine/flush_cache"):
             for rank in generator.ranks:
                 rank.prefixes.clear()
             caller.reply(200, "Cache flushed.\n" if sglang else {"success": True})
@@ -57,17 +60,19 @@ class Server:
             caller.reply(200, pages.loads(generator.ranks))
         elif path in ("/start_profile", "/stop_profile"):
             caller.reply(200 if path == "/stop_profile" or tracing.write_trace(self.settings, body) else 404, "")
+        elif page := pages.information(self.settings, path):
+            caller.reply(200, page)
         else:
-            page = pages.information(self.settings, path)
-            caller.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
+            caller.reply(404, _NOT_FOUND)
 
     def bootstrap(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
-        """Prefill's server for the decode workers. It asks for no key, and serves no inference."""
+        """Handle a request to a prefill worker's bootstrap server, which requires no key and serves no inference."""
         if path.startswith("/room/"):
-            self.generator.spawn(self.generator.hand_over(caller, path[6:]))
+            self.generator.spawn(self.generator.hand_over(caller, path.removeprefix("/room/")))
+        elif path == "/query":
+            caller.reply(200, pages.information(self.settings, path))
         else:
-            page = pages.information(self.settings, path) if path == "/query" else None
-            caller.reply(404 if page is None else 200, page or {"error": {"message": "Not Found"}})
+            caller.reply(404, _NOT_FOUND)
 
     async def listen(self) -> None:
         settings, loop = self.settings, asyncio.get_running_loop()
@@ -76,23 +81,20 @@ class Server:
         await loop.create_server(lambda: Caller(self.handle), settings.host, settings.port, backlog=8192)
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
-        print(
-            f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}",
-            flush=True,
-        )
+        print(f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}", flush=True)
         tracing.write_at_launch(settings)
         if settings.dynamo:
             await dynamo.join(self.generator, **settings.dynamo)
 
 
-def _meet(settings: Settings) -> list[socket.socket]:
-    """A worker that spans nodes comes up only if all its processes find their leader."""
+def _rendezvous(settings: Settings) -> list[socket.socket]:
+    """Block until all processes of a multi-node worker have connected to their leader, and return the connections."""
     if not (meeting := settings.rendezvous()):
         return []
     host, port, size = meeting
     if settings.serves:
-        door = socket.create_server((host, port))
-        return [door.accept()[0] for _ in range(size - 1)]
+        listener = socket.create_server((host, port))
+        return [listener.accept()[0] for _ in range(size - 1)]
     while True:
         with contextlib.suppress(ConnectionRefusedError):
             return [socket.create_connection((host, port))]
@@ -110,8 +112,8 @@ def main(argv: list[str]) -> int:
     with contextlib.ExitStack() as held:
         for port in settings.side_ports():
             held.enter_context(socket.create_server((settings.address, port)))
-        for peer in _meet(settings):
+        for peer in _rendezvous(settings):
             held.enter_context(peer)
         time.sleep(settings.option("startup_s"))
-        asyncio.run(_serve(settings, injected_faults.strikes(settings, 0)))
+        asyncio.run(_serve(settings, injected_faults.inject_if_due(settings, 0)))
     return 0

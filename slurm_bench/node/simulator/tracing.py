@@ -1,4 +1,4 @@
-"""A stand-in for the torch profiler, so that a profile can be rehearsed."""
+"""Write traces like those of the torch profiler, so that a profile can be rehearsed."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from pathlib import Path
 from slurm_bench.node.simulator.settings import Settings
 
 _KERNELS_US = {"simulated_attention": 600, "simulated_gemm": 300, "simulated_all_reduce": 100}
-"""In each step."""
+"""The duration of each kernel in one step, in microseconds."""
 
 
 def write_trace(settings: Settings, body: bytes) -> bool:
-    """False if the engine was not started for it."""
-    config = settings.mapping("profiler-config")
+    """Write a trace for a /start_profile request. Return False if the engine was started without a trace folder."""
+    config = settings.json_flag("profiler-config")
     named = config.get("torch_profiler_dir") or settings.flags.get("torch-profiler-dir")
     folder = named or os.environ.get("SGLANG_TORCH_PROFILER_DIR")
     if folder:
@@ -25,7 +25,7 @@ def write_trace(settings: Settings, body: bytes) -> bool:
 
 
 def write_at_launch(settings: Settings) -> None:
-    """TensorRT-LLM is told its window by variables."""
+    """Write a trace if TensorRT-LLM's environment variables ask for one. They take the place of /start_profile."""
     if path := os.environ.get("TLLM_TORCH_PROFILE_TRACE"):
         first, last = map(int, os.environ["TLLM_PROFILE_START_STOP"].split("-"))
         _write(settings, Path(path).parent, last - first)
