@@ -1,4 +1,4 @@
-"""The language of `${{ ... }}` and of conditions. It is parsed and walked, never given to `eval`."""
+"""Parse and evaluate the language of `${{ ... }}` and of conditions. This Python subset is never given to `eval`."""
 
 import ast
 import math
@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, Optional
 
 MAX_POINTS = 100_000
+"""The most points that a recipe may expand to, and so the most values that `range` may give."""
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -31,7 +32,7 @@ _SYNTAX = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.And, ast.Or, ast.Compare, ast
 
 
 class NoValue(ValueError):
-    """A name is empty here."""
+    """An expression uses a name that is missing, or whose value is None."""
 
 
 def _range(*bounds: int) -> list[int]:
@@ -44,25 +45,25 @@ def _range(*bounds: int) -> list[int]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "range": _range}
 
 
-def _name_of(node: ast.AST) -> Optional[str]:
-    """A plain name, or a dotted path."""
+def _dotted_name(node: ast.AST) -> Optional[str]:
+    """Return the name or the dotted path that a node spells, or None if it is any other node."""
     if isinstance(node, ast.Attribute):
-        owner = _name_of(node.value)
+        owner = _dotted_name(node.value)
         return owner and f"{owner}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else None
 
 
 def _is_allowed(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return _name_of(node.func) in _FUNCTIONS and not node.keywords
+        return _dotted_name(node.func) in _FUNCTIONS and not node.keywords
     if isinstance(node, ast.Constant):
         return node.value is None or isinstance(node.value, (int, float, str))
-    return bool(_name_of(node)) or isinstance(node, _SYNTAX) or type(node) in _OPERATORS
+    return bool(_dotted_name(node)) or isinstance(node, _SYNTAX) or type(node) in _OPERATORS
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> ast.expr:
-    """Raises `ValueError`, with a clause that says why."""
+    """Return the syntax tree of an expression. Raise `ValueError`, with a clause that says why, if it is not valid."""
     if len(text) > 1000:
         raise ValueError("it is over 1,000 characters long")
     try:
@@ -75,7 +76,8 @@ def parse(text: str) -> ast.expr:
 
 
 def names_in(node: ast.AST) -> Iterator[str]:
-    if name := _name_of(node):
+    """Yield each name and dotted path that an expression reads, without the constants and the functions."""
+    if name := _dotted_name(node):
         if name not in _CONSTANTS:
             yield name
         return
@@ -99,9 +101,10 @@ def compare(op: ast.cmpop, left: Any, right: Any) -> bool:
 
 
 def value_of(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    """Evaluate a tree from `parse` with these values of its names. Raise `NoValue` if a name that it needs has none."""
     if isinstance(node, ast.Constant):
         return node.value
-    if name := _name_of(node):
+    if name := _dotted_name(node):
         if name not in _CONSTANTS and names.get(name) is None:
             raise NoValue(f"{name} has no value here")
         return _CONSTANTS[name] if name in _CONSTANTS else names[name]
@@ -123,4 +126,4 @@ def value_of(node: ast.expr, names: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.List):
         return [value_of(item, names) for item in node.elts]
     assert isinstance(node, ast.Call)
-    return _FUNCTIONS[_name_of(node.func) or ""](*(value_of(argument, names) for argument in node.args))
+    return _FUNCTIONS[_dotted_name(node.func) or ""](*(value_of(argument, names) for argument in node.args))

@@ -1,4 +1,7 @@
-"""A search: what the job is told, what it asks of the client, and search.json, which holds what it has found."""
+"""The data of a search: its parameters, its orders to the client, and its trials and states in search.json.
+
+`search/__init__.py` explains the method and its terms.
+"""
 
 import math
 from collections.abc import Mapping
@@ -41,50 +44,61 @@ class SearchOutcome(str, Enum):
 
 
 UNBOUNDED = 5.0
-"""The error on the side of a figure of which nothing is known."""
-_ANY = 1e10
-VERDICT_ERRORS = 1.6
-ANSWER_ERRORS = 2.0
-"""How many standard errors make a verdict clear."""
+"""The standard error on the open side of an estimate that is only a lower or an upper bound."""
+_HUGE = 1e10
+"""The finite value that is used for the open side of such an estimate."""
+VERDICT_SIGMAS = 1.6
+"""A trial's verdict is clear once its estimates lie this many standard errors from the SLO's threshold."""
+ANSWER_SIGMAS = 2.0
+"""The stricter number of standard errors that it takes to abort a full trial, or to prune a layout."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a load of full length would measure. `down` and `up` are standard errors of the logarithm."""
+    """The value of one metric that a load of full length would measure.
+
+    `down` and `up` are the standard errors of the value's logarithm, downward and upward.
+    """
 
     value: float
     down: float = 0
     up: float = 0
     rough: bool = False
-    """Guessed from requests that had only begun. It chooses the next load, and is never evidence."""
+    """True for a guess from requests that had only begun. A rough estimate guides the search, and is never evidence."""
 
     @property
     def is_two_sided(self) -> bool:
+        """False for an estimate that is only a lower or an upper bound."""
         return max(self.down, self.up) < UNBOUNDED
 
     @property
-    def is_solid(self) -> bool:
+    def is_reliable(self) -> bool:
+        """True for an estimate that is neither rough nor only a bound."""
         return self.is_two_sided and not self.rough
 
-    def low(self, errors: float) -> float:
-        return self.value * math.exp(-errors * self.down) if self.down < UNBOUNDED else 1 / _ANY
+    def low(self, sigmas: float) -> float:
+        """Return the value that lies this many standard errors below the estimate."""
+        return self.value * math.exp(-sigmas * self.down) if self.down < UNBOUNDED else 1 / _HUGE
 
-    def high(self, errors: float) -> float:
-        return self.value * math.exp(errors * self.up) if self.up < UNBOUNDED else _ANY
+    def high(self, sigmas: float) -> float:
+        """Return the value that lies this many standard errors above the estimate."""
+        return self.value * math.exp(sigmas * self.up) if self.up < UNBOUNDED else _HUGE
 
 
-def excess(where: str, figures: Mapping[str, Estimate], settings: Mapping[str, Any], errors: float) -> Excess:
-    """By how much the condition is missed, if each figure is within that many standard errors of its estimate."""
+def estimated_excess(where: str, metrics: Mapping[str, Estimate], settings: Mapping[str, Any], sigmas: float) -> Excess:
+    """Return by how much `where` is missed, if each metric is within `sigmas` standard errors of its estimate."""
     condition = Condition(where)
-    known = {name: figures[name] for name in condition.names if name in figures}
-    low = {name: estimate.low(errors) for name, estimate in known.items()}
-    high = {name: estimate.high(errors) for name, estimate in known.items()}
+    low = {name: metrics[name].low(sigmas) for name in condition.names if name in metrics}
+    high = {name: metrics[name].high(sigmas) for name in low}
     return condition.excess({**settings, **low}, {**settings, **high})
 
 
 @dataclass(frozen=True)
 class Drift:
-    """How far a latency moves from one wave of requests to the next, beyond what its requests' own spread explains."""
+    """How far a latency moves from one wave of requests to the next, beyond what the spread between requests explains.
+
+    It is kept as a sum of squares and its degrees of freedom, so that the drift of several trials can be pooled.
+    """
 
     squares: float = 0
     freedom: int = 0
@@ -92,64 +106,80 @@ class Drift:
 
 @dataclass(frozen=True)
 class WatchOrder:
-    """When the built-in client may end a load early, for a search."""
+    """What the built-in client needs to know to end a search's trial early."""
 
     where: str
+    """The monotone clauses of the SLO."""
     kind: TrialKind
     settings: dict[str, Any]
-    """The values of the condition's other names."""
+    """The values of the names in `where` that are not metrics, such as `concurrency`."""
     gpus: int
     dollars_per_hour: Optional[float]
     can_close_streams: bool
-    """Whether streams may be closed. Else they run to their end."""
+    """Whether the client may close streams to end the trial. Otherwise they run to their end."""
     drift: dict[str, Drift]
-    """By latency, as earlier probes have shown it."""
+    """The drift that earlier trials have shown, by latency."""
 
 
 @dataclass(frozen=True)
 class LoadEstimates:
-    """What the client made of a load that it watched."""
+    """The estimates that the client made of a load while it watched it."""
 
     metrics: Annotated[dict[str, Estimate], StoredAs("figures")] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
     ran_to_end: Annotated[bool, StoredAs("is_whole")] = False
-    """It ran to its end, or until it was precise, and so is an ordinary point."""
+    """True if the load ran to its end, or until it was precise, and so is an ordinary point."""
     falls_behind: bool = False
-    """At a rate, requests came faster than they were served."""
+    """True if the load was at a rate, and requests came faster than they were served."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One load of a search."""
+    """One load that a search has sent, and what came of it."""
 
     level: float
-    """Its concurrency or rate."""
+    """The concurrency or the rate."""
     estimates: Annotated[LoadEstimates, StoredAs("reading")]
     kind: Annotated[TrialKind, StoredAs("purpose")] = TrialKind.VERDICT
     where: str = ""
-    """The limit that it was watched for."""
+    """The monotone clauses of the SLO for which the trial was sent."""
     problem: Optional[str] = None
-    """Why the servers did not stand it."""
+    """The first line of the error, if the trial failed."""
     is_void: bool = False
-    """The problem was not one of load, so the trial says nothing of the limit."""
+    """True if the load did not cause the problem, so that the trial says nothing about any SLO."""
     meets: list[str] = field(default_factory=list)
-    """Of a whole and valid point: the conditions that its own figures meet."""
+    """The SLOs, and their monotone parts, that the measured metrics meet. Only a valid, full trial has any."""
     id: str = ""
+    """The id of the point as which the trial is stored."""
     digest: str = ""
     load: dict[str, Any] = field(default_factory=dict)
-    """As a recipe holds it."""
+    """The load as a recipe holds it."""
     seconds: float = 0
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.kind == TrialKind.COARSE
+
+    def estimate(self, metric: str) -> Optional[Estimate]:
+        return self.estimates.metrics.get(metric)
 
 
 @dataclass(frozen=True)
 class SLO:
+    """One condition of a search's `where`, such as `ttft_p90_ms <= 2000`."""
+
     where: str
     monotone: str
-    """The clauses that more load can only break. Others, such as a least throughput, are asked of the answer alone."""
+    """The clauses of `where` that more load can only break. They alone guide the search.
+
+    The other clauses, such as a minimum throughput, are checked only on the answer.
+    """
 
 
 @dataclass(frozen=True)
 class SearchParameters:
+    """What the planner tells a job about one search. `spec/search.py` describes the fields that a recipe sets."""
+
     axis: Axis
     min: float
     max: float
@@ -157,41 +187,47 @@ class SearchParameters:
     slos: list[SLO]
     maximize: str
     series: str
-    """It begins the ids of its points."""
+    """The name with which the ids of the trials begin."""
     label: str
     deployment_digest: str
-    """The deployment's digest."""
     load: dict[str, Any]
-    """As a recipe holds it, at the upper bound."""
+    """The load at the upper bound, as a recipe holds it."""
     sizes: dict[str, str]
     """The expressions of `requests` and `warmup`, where they follow the concurrency."""
     settings: dict[str, Any]
+    """The values of the names in the SLOs that are not metrics, such as `isl` or `gpus`."""
     workload_key: str
-    """Searches with the same are rivals: they send one model the same requests."""
+    """Searches with the same key compete: they send one model the same requests."""
     sibling_levels: dict[str, float] = field(default_factory=dict)
-    """The ordinary points of its job that lie on its curve, and the level of each."""
+    """The levels of the ordinary points on the same servers and curve, by point id. Their results become hints."""
     hints: list[Trial] = field(default_factory=list)
-    """From earlier points and runs. They choose where it starts, and are never evidence."""
+    """Results of earlier points and runs. They choose where the search starts, and are never evidence."""
     resumed_trials: list[Trial] = field(default_factory=list)
-    """Those of the attempts that it goes on from."""
+    """The trials of the earlier attempts from which the search resumes."""
     prunable: bool = True
-    """Whether it stops once a rival is clearly better."""
+    """Whether the search stops once a competing layout is clearly better."""
+
+    def settings_at(self, level: float) -> dict[str, Any]:
+        """Return the `settings` of a trial at this level."""
+        return {**self.settings, self.axis: level}
 
 
 @dataclass(frozen=True)
 class SearchState:
-    """How the search for one limit stands."""
+    """The progress of the search for one SLO, and its outcome once it has ended."""
 
     where: str
     within: Optional[float] = None
+    """The highest level that clearly met the SLO."""
     over: Optional[float] = None
-    """The levels between which the limit lies."""
+    """The lowest level above `within` that broke the SLO."""
     guaranteed: Annotated[Optional[float], StoredAs("reaches")] = None
-    """What is maximized is at least this, within the limit."""
+    """A lower bound on the throughput that the layout reaches within the SLO. Competing searches read it."""
     outcome: Annotated[Optional[SearchOutcome], StoredAs("ending")] = None
     answer: Optional[str] = None
+    """The id of the best full trial that met the SLO."""
     evidence: Optional[str] = None
-    """The probe that shows why the answer is no higher."""
+    """The id of the trial that shows why the answer is no higher."""
     message: str = ""
 
 

@@ -1,4 +1,4 @@
-"""The statistics of one latency."""
+"""Compute the mean, the standard deviation and the percentiles of a latency from its histogram."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ STATISTICS = ("mean", "std", *(f"p{percentile}" for percentile in PERCENTILES))
 
 
 def histogram(values: Iterable[float]) -> Counter[float]:
+    """Count how often each value occurs, leaving out NaN."""
     return Counter(value for value in values if not math.isnan(value))
 
 
 class Distribution:
-    """`counts` says how often each value came, and is not empty."""
+    """The distribution of a histogram. `counts` says how often each value occurred, and must not be empty."""
 
     def __init__(self, counts: Counter[Any]) -> None:
         self._values = sorted(counts)
@@ -28,20 +29,20 @@ class Distribution:
         self.std = math.sqrt(math.fsum((value - self.mean) ** 2 * n for value, n in counts.items()) / self.size)
 
     def quantile(self, share: float) -> float:
-        """Interpolated between neighbours, as numpy's is."""
+        """Return the quantile at `share`, which is clamped to 0..1. It is interpolated linearly, as numpy's is."""
         at = (self.size - 1) * min(max(share, 0), 1)
         low, high = (self._values[bisect_right(self._ranks, rank)] for rank in (math.floor(at), math.ceil(at)))
         return float(low + (high - low) * (at - math.floor(at)))
 
-    def count_above(self, limit: float) -> int:
-        within = bisect_right(self._values, limit)
-        return int(self.size - (self._ranks[within - 1] if within else 0))
+    def count_above(self, threshold: float) -> int:
+        not_above = bisect_right(self._values, threshold)
+        return int(self.size - (self._ranks[not_above - 1] if not_above else 0))
 
 
 def summary(counts: Counter[Any], unit: float = 1) -> dict[str, float | None]:
-    """Each of the STATISTICS."""
+    """Return each of the `STATISTICS` of a histogram, multiplied by `unit`. All are None if the histogram is empty."""
     if not counts:
         return dict.fromkeys(STATISTICS)
-    whole = Distribution(counts)
-    values = [whole.mean, whole.std, *(whole.quantile(percentile / 100) for percentile in PERCENTILES)]
+    overall = Distribution(counts)
+    values = [overall.mean, overall.std, *(overall.quantile(percentile / 100) for percentile in PERCENTILES)]
     return {name: value * unit for name, value in zip(STATISTICS, values)}

@@ -1,4 +1,4 @@
-"""For a load that was measured whole: the throughput over the time in which it was fully on."""
+"""Compute the steady throughput of a load with `window: whole`, by leaving out its ramp-up and its drain."""
 
 from __future__ import annotations
 
@@ -7,46 +7,53 @@ import statistics
 
 from slurm_bench.metrics.tally import Tally
 
-Levels = list[tuple[float, int]]
-_HELD = 0.95
+Timeline = list[tuple[float, int]]
+_FULL_SHARE = 0.95
+"""A load is fully on while this share of its concurrency is in flight."""
 _ROUNDING_S = 1e-5
+"""A client's next send may be stamped up to this long before the end that freed its stream, by rounding."""
 
 
-def in_flight(tally: Tally) -> Levels:
-    """Each moment at which a request was sent or ended, and how many were in flight after it."""
-    # A client's next send may be stamped a rounding error before the end that freed its stream.
+def in_flight(tally: Tally) -> Timeline:
+    """Return each moment at which a request was sent or ended, with the number of requests in flight after it."""
     edges = sorted([(send + _ROUNDING_S, 1) for send in tally.sends] + [(end, -1) for end in tally.ends])
-    level = 0
+    count = 0
     for at, (moment, step) in enumerate(edges):
-        level += step
-        edges[at] = moment, level
+        count += step
+        edges[at] = moment, count
     return edges
 
 
-def _at_a_concurrency(tally: Tally, levels: Levels, concurrency: int) -> tuple[float, float] | None:
+def _window_at_concurrency(tally: Tally, timeline: Timeline, concurrency: int) -> tuple[float, float] | None:
+    """Return the first and the last moment at which the load was fully on."""
     if max(tally.sends) + _ROUNDING_S < min(tally.ends):  # No request took the place of another.
         return None
-    full = [at for at, (_, level) in enumerate(levels[:-1]) if level >= _HELD * concurrency]
-    return (levels[full[0]][0], levels[full[-1] + 1][0]) if full else None
+    full = [at for at, (_, count) in enumerate(timeline[:-1]) if count >= _FULL_SHARE * concurrency]
+    return (timeline[full[0]][0], timeline[full[-1] + 1][0]) if full else None
 
 
-def _at_a_rate(tally: Tally) -> tuple[float, float] | None:
-    latency = statistics.median(end - send for send, end in zip(tally.sends, tally.ends))
+def _window_at_rate(tally: Tally) -> tuple[float, float] | None:
+    """Return the time from one median latency after the first send to the last send, if it is at least that long."""
+    latency = statistics.median(tally.in_flight_s)
     begin, end = min(tally.sends) + latency, max(tally.sends)
     return (begin, end) if end - begin >= latency else None
 
 
 def _share_within(first: float, last: float, begin: float, end: float) -> float:
+    """Return the share of the time from `first` to `last` that lies in the window from `begin` to `end`."""
     if last <= first:
         return float(begin < last <= end)
     return max(0.0, min(last, end) - max(first, begin)) / (last - first)
 
 
-def throughput(tally: Tally, levels: Levels, concurrency: int, is_open: bool) -> tuple[float, float] | None:
-    """Input and output tokens a second, or None if there was no steady state."""
+def throughput(tally: Tally, timeline: Timeline, concurrency: int, is_open: bool) -> tuple[float, float] | None:
+    """Return the input and the output tokens per second while the load was fully on, or None if it never was.
+
+    A request that crosses an end of that window counts in part. `timeline` is the result of `in_flight`.
+    """
     if not tally.completed or not tally.has_starts:
         return None
-    window = _at_a_rate(tally) if is_open else _at_a_concurrency(tally, levels, concurrency)
+    window = _window_at_rate(tally) if is_open else _window_at_concurrency(tally, timeline, concurrency)
     if not window or window[1] <= window[0]:
         return None
     inputs = outputs = 0.0

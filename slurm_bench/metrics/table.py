@@ -14,6 +14,8 @@ Requirement = Literal["gpus", "price", "power", "goodput", "two_tokens"]
 
 @dataclass(frozen=True)
 class Metric:
+    """The properties of one metric."""
+
     title: str
     unit: str
     higher_is_better: bool | None = None
@@ -21,9 +23,9 @@ class Metric:
     latency: str | None = None
     """For a statistic of a latency, or its inverse: `ttft`, `tpot`, `itl` or `e2e`."""
     statistic: str | None = None
-    """Which statistic of that latency it is, such as `p90`."""
+    """The statistic of that latency, such as `p90`."""
     is_summed: bool = False
-    """Whether repeats and server starts add up. Every other metric is averaged."""
+    """Whether the values of repeats and of server starts add up. Every other metric is averaged."""
     derived_from: str | None = None
     """The metric that this one is a multiple of, or with `is_inverse` the reciprocal of."""
     is_inverse: bool = False
@@ -36,11 +38,12 @@ class Metric:
 
     @property
     def words(self) -> str:
-        """The title as it stands within a sentence."""
+        """The title as it is written inside a sentence."""
         return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
 
 
 KINDS = ("input", "output", "total")
+"""The kinds of token that a throughput may count."""
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End-to-end latency"}
 _STATISTICS = ("mean", "p50", "p90", "p99")
 
@@ -51,16 +54,16 @@ def _latency(latency: str, statistic: str) -> Metric:
 
 
 def _interactivity(statistic: str) -> Metric:
-    about = Metric(f"Interactivity {statistic}", "output tokens/s/user", True, "tpot", statistic, needs="two_tokens")
-    return replace(about, derived_from=f"tpot_{statistic}_ms", is_inverse=True)
+    metric = Metric(f"Interactivity {statistic}", "output tokens/s/user", True, "tpot", statistic, needs="two_tokens")
+    return replace(metric, derived_from=f"tpot_{statistic}_ms", is_inverse=True)
 
 
 def _from_throughput(name: str, title: str, unit: str, needs: Requirement, is_cost: bool = False) -> dict[str, Metric]:
-    """Return one metric for each kind of token. `{}` in the name and in the title stands for the kind."""
+    """Return a metric derived from throughput for each kind of token. The kind replaces `{}` in the name and title."""
     metrics = {}
     for kind in KINDS if needs == "gpus" else ("output", "total"):
-        about = Metric(title.format(kind).capitalize(), unit, not is_cost, is_inverse=is_cost, needs=needs)
-        metrics[name.format(kind)] = replace(about, derived_from=f"{kind}_tokens_per_s")
+        metric = Metric(title.format(kind).capitalize(), unit, not is_cost, is_inverse=is_cost, needs=needs)
+        metrics[name.format(kind)] = replace(metric, derived_from=f"{kind}_tokens_per_s")
     return metrics
 
 
@@ -108,11 +111,12 @@ METRICS: dict[str, Metric] = {
     **_from_throughput("dollars_per_million_{}_tokens", "Cost of a million {} tokens", "$", "price", is_cost=True),
 }
 
-RISE_WITH_LOAD = [name for name, about in METRICS.items() if about.higher_is_better and not about.latency]
-LATENCY_METRICS = frozenset(name for name, about in METRICS.items() if about.latency or about.needs == "goodput")
+RISE_WITH_LOAD = [name for name, metric in METRICS.items() if metric.higher_is_better and not metric.latency]
+"""The metrics that normally grow with the load: throughputs, goodput, and tokens per joule or per dollar."""
+LATENCY_METRICS = frozenset(name for name, metric in METRICS.items() if metric.latency or metric.needs == "goodput")
 """The latencies, and the metrics that are computed from them."""
 PERCENTILE = "p90"
-"""Every table, frontier, plot and verdict goes by this percentile and by `THROUGHPUT`, unless the user names others."""
+"""Every table, frontier, plot and verdict uses this percentile and `THROUGHPUT`, unless the user names others."""
 THROUGHPUT = "total_tokens_per_s_per_gpu"
 INTERACTIVITY = f"interactivity_{PERCENTILE}_tokens_per_s"
 TTFT, TPOT, E2E = (f"{name}_{PERCENTILE}_ms" for name in ("ttft", "tpot", "e2e"))

@@ -1,4 +1,4 @@
-"""What the figures need of each request of one load."""
+"""Collect, from each request of one load, the values from which its metrics and its validity are computed."""
 
 from __future__ import annotations
 
@@ -12,45 +12,58 @@ from slurm_bench.metrics.grouping import Timing
 from slurm_bench.metrics.records import Record
 
 ITL_STEP_MS = 0.01
+"""The resolution of the ITL histograms."""
 _ITL_PARTS = 20
+"""The most ITL histograms that a tally keeps."""
 _TIMED_FROM_TOKENS = 8
+"""A response needs this many tokens to show whether it was streamed."""
 _FASTEST_TPOT_MS = 0.05
+"""A response with a lower TPOT than this arrived all at once."""
 _SUMS = (
     *("completed", "failed", "uncounted", "empty", "doubtful", "timed", "whole", "bunched", "chunks"),
     *("cpu_s", "idle_s", "peak", "pauses", "processes"),
 )
+"""The attributes that `merge` adds up, as it does the `_COLUMNS` and the `_COUNTERS`."""
 _COLUMNS = ("dues", "sends", "ends", "ttft", "tpot", "e2e", "inputs", "outputs", "good", "longest_gaps", "gap_ends")
-_UNTIMED = Timing(1, ())
 _COUNTERS = ("errors", "asked", "off", "lag", "traffic")
+_UNTIMED = Timing(1, ())
 
 
 class Tally:
-    """Each of the _COLUMNS has a value for every request. A latency that it lacks is NaN, and a count 0."""
+    """The counts and the per-request values of one load's measured requests.
+
+    Each column has a value for every request, in the order of `add`. Where a request lacks a latency the column holds
+    NaN, and where it lacks a count of tokens it holds 0. `goodput` has the thresholds of `load.goodput`.
+    """
 
     def __init__(self, goodput: dict[str, float] | None = None, slack: float = 2) -> None:
         self.goodput = goodput
         self.slack = slack
         """Input tokens that a server may add to a request, such as BOS or a chat template."""
         self.has_starts = True
+        """False if the client does not report when each request was sent."""
         self.is_steady = False
         """Whether other requests kept the load on before and after these."""
         self.objection: str | None = None
-        """Why the client's run is void."""
+        """The reason why the client's run is invalid, if it is."""
         self.notes: list[str] = []
+        """Remarks of the client, which become caveats of the point."""
         self.completed = self.failed = self.uncounted = self.empty = self.chunks = 0
+        """Of the completed requests, the `uncounted` came without token counts, and the `empty` without tokens."""
         self.doubtful = 0
-        """Answers whose first token cannot be told from an empty event."""
+        """The number of responses whose first token cannot be distinguished from an empty event."""
         self.timed = self.whole = 0
-        """Answers long enough to be streamed, and those of them that arrived all at once."""
+        """The number of responses that were long enough to be streamed, and of those that still arrived all at once."""
         self.bunched = 0
-        """Answers most of whose events arrived together, as through a buffer."""
+        """The number of responses most of whose events arrived together, as through a buffer."""
         self.idle_s = 0.0
         """In a steady load at a concurrency: the time that streams spent between two requests."""
         self.processes = 0
+        """The number of processes with which the built-in client sent the load."""
         self.peak = 0
         """The most requests that the built-in client had in flight."""
         self.pauses: list[tuple[float, float]] = []
-        """When the built-in client did not run, and for how many seconds."""
+        """The start and the length in seconds of each pause in which the built-in client did not run."""
         self.traffic: Counter[str] = Counter()
         """The most that the servers can have counted of the built-in client's traffic, whether measured or not.
 
@@ -62,21 +75,27 @@ class Tally:
         self.opened_at = math.inf
         """When the first measured request was sent, whether or not it ended."""
         self.dues, self.sends, self.ends = array("d"), array("d"), array("d")
+        """When each request was scheduled, when it was sent and when it ended, in seconds since the epoch."""
         self.longest_gaps, self.gap_ends = array("d"), array("d")
         """The longest time between two chunks of each request, and when that wait ended."""
         self.ttft, self.tpot, self.e2e = array("d"), array("d"), array("d")
+        """The latencies of each request, in milliseconds."""
         self.inputs, self.outputs, self.good = array("d"), array("d"), array("d")
+        """The input and output tokens of each request, and 1 if the request counts towards goodput."""
         self.errors: Counter[str] = Counter()
         self.asked: Counter[str] = Counter(input=0, output=0)
+        """The tokens that were asked for, in all."""
         self.off: Counter[str] = Counter(input=0, output=0)
+        """The summed absolute differences between the tokens that were asked for and those that were counted."""
         self.lag: Counter[int] = Counter()
+        """A histogram of the milliseconds that the built-in client took to get through waiting chunks."""
         self.itl_parts: list[Counter[int]] = []
-        """Gaps between tokens are too many to keep. These are their histograms, for equal parts of the load."""
+        """A histogram of ITL, in steps of `ITL_STEP_MS`, for each equal part of the load. Gaps are too many to keep."""
         self.requests_per_part = 1
 
     @property
     def own_input_count(self) -> bool:
-        """The one client that gives no start times also reports its own input counts, not the server's."""
+        """Whether the input counts are the client's, not the server's, as with the one client without start times."""
         return not self.has_starts
 
     @property
@@ -88,11 +107,17 @@ class Tally:
         return int(sum(self.outputs))
 
     @property
+    def in_flight_s(self) -> list[float]:
+        """The time from each request's real send to its end."""
+        return [end - send for send, end in zip(self.sends, self.ends)]
+
+    @property
     def itl(self) -> Counter[int]:
         return pooled(self.itl_parts)
 
     @property
     def arrived_whole(self) -> bool:
+        """Whether most responses were not streamed, so that TTFT, TPOT and ITL cannot be measured."""
         return self.whole > self.timed / 2
 
     def add(self, request: Record, timing: Timing = _UNTIMED) -> None:
@@ -111,20 +136,22 @@ class Tally:
             self.errors[request["error"]] += 1
         else:
             self.completed += 1
-            self.uncounted += not counted
+            if not counted:
+                self.uncounted += 1
         served = request if counted and not request["error"] else {}
         for column, name in ((self.ttft, "ttft_ms"), (self.tpot, "tpot_ms"), (self.e2e, "e2e_ms")):
             column.append(math.nan if served.get(name) is None else served[name])
         self.inputs.append(served.get("input_tokens", 0))
         self.outputs.append(served.get("output_tokens", 0))
-        limits = (self.goodput or {}).items()
-        self.good.append(bool(served) and all((served[name] or 0) <= limit for name, limit in limits))
+        thresholds = (self.goodput or {}).items()
+        self.good.append(bool(served) and all((served[name] or 0) <= most_ms for name, most_ms in thresholds))
         if served:
             self._check_lengths(served)
             self._add_gaps(served, timing)
 
     def _check_lengths(self, request: Record) -> None:
-        self.empty += not request["output_tokens"] or request["ttft_ms"] is None
+        if not request["output_tokens"] or request["ttft_ms"] is None:
+            self.empty += 1
         for side, slack in (("input", self.slack), ("output", 0)):
             if asked := request.get(f"asked_{side}"):
                 off = abs(request[f"{side}_tokens"] - asked)
@@ -136,18 +163,21 @@ class Tally:
         self.chunks += chunks
         if tokens >= _TIMED_FROM_TOKENS:
             self.timed += 1
-            self.whole += (request["tpot_ms"] or 0) < _FASTEST_TPOT_MS
-            self.bunched += chunks > 2 * (len(timing.gaps_s) + 1)
+            if (request["tpot_ms"] or 0) < _FASTEST_TPOT_MS:
+                self.whole += 1
+            if chunks > 2 * (len(timing.gaps_s) + 1):
+                self.bunched += 1
         if not timing.gaps_s:
             return
-        scale, steps = 1000 / ITL_STEP_MS, self._current_part()
+        scale, histogram = 1000 / ITL_STEP_MS, self._current_part()
         if timing.tokens is None:
-            steps.update(map(round, map(scale.__mul__, timing.gaps_s)))
+            histogram.update(map(round, map(scale.__mul__, timing.gaps_s)))
             return
         for gap_s, count in zip(timing.gaps_s, timing.tokens):
-            steps[round(scale * gap_s / count)] += count
+            histogram[round(scale * gap_s / count)] += count
 
     def _current_part(self) -> Counter[int]:
+        """Return the ITL histogram for the latest request. When there are too many, merge them in pairs."""
         while (part := (len(self.ends) - 1) // self.requests_per_part) >= _ITL_PARTS:
             self.itl_parts = [pooled(self.itl_parts[at : at + 2]) for at in range(0, len(self.itl_parts), 2)]
             self.requests_per_part *= 2
@@ -156,7 +186,7 @@ class Tally:
         return self.itl_parts[part]
 
     def merge(self, other: Tally) -> None:
-        """Take in another process's share of the same load."""
+        """Add the tally of another process that sent a share of the same load."""
         for name in _SUMS + _COLUMNS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in _COUNTERS:
@@ -188,6 +218,7 @@ class Tally:
 
 
 def pooled(histograms: Iterable[Counter[Any]]) -> Counter[Any]:
+    """Return the sum of the histograms."""
     total: Counter[Any] = Counter()
     for histogram in histograms:
         total.update(histogram)

@@ -1,4 +1,4 @@
-"""What the job is told of a search."""
+"""Validate a recipe's search, and build the parameters with which a job runs it."""
 
 from __future__ import annotations
 
@@ -19,21 +19,24 @@ from slurm_bench.spec.search import Search
 from slurm_bench.spec.workload import LEVEL, SAMPLE_SIZE, workload_of
 
 
-def curve_of(load: Mapping[str, Any]) -> str:
-    """Equal for loads that differ only in their level and their sample size, and so lie on one curve of one server."""
+def curve_key(load: Mapping[str, Any]) -> str:
+    """Return a key that is equal for loads that lie on one curve: they differ only in level and in sample size."""
     return digest_of([{name: load[name] for name in load if name not in (*LEVEL, *SAMPLE_SIZE)}, "rate" in load])
 
 
 def search_level(load: Mapping[str, Any]) -> float:
+    """Return the rate of a stored load, or its concurrency if it has no rate."""
     level: float = load.get("rate") or concurrency_of(load)
     return level
 
 
-def _names(search: Search) -> list[str]:
+def _slo_names(search: Search) -> list[str]:
+    """Return the metrics and the settings that the search's SLOs name."""
     return [name for where in search.where for name in Condition(where).names]
 
 
 def check(case: Case, search: Search, price_per_gpu_hour: float | None) -> None:
+    """Raise `FieldError` if the search cannot run with the case's load, or names something that will have no value."""
     load = case.load
     if not isinstance(load.client, BuiltinClient):
         problem = "cannot be steered by a search. Use the built-in client, then rerun the answer with this one."
@@ -45,13 +48,14 @@ def check(case: Case, search: Search, price_per_gpu_hour: float | None) -> None:
     if load.requests and load.requests < load.concurrency and not load.rate:
         problem = f"is {load.requests}, so a concurrency of {load.concurrency} is never reached."
         raise FieldError("load.requests", f"{problem} Remove it, or write ${{{{ 10 * concurrency }}}}.")
-    for field, names in (("where", _names(search)), ("maximize", [search.maximize])):
+    for field, names in (("where", _slo_names(search)), ("maximize", [search.maximize])):
         for name in names:
-            if problem := _lack_of(name, case, price_per_gpu_hour):
+            if problem := _why_missing(name, case, price_per_gpu_hour):
                 raise FieldError(("search", field), f"names {name}, which {problem}.")
 
 
-def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
+def _why_missing(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
+    """Return a clause that says why a metric or a setting will have no value, or else an empty string."""
     load = case.load
     needs = METRICS[name].needs if name in METRICS else None
     if needs == "goodput" and not load.goodput:
@@ -67,15 +71,19 @@ def _lack_of(name: str, case: Case, price_per_gpu_hour: float | None) -> str:
 
 
 def parameters_for(planned: PlannedSearch, siblings: Iterable[WorkItem], fakes: Sequence[str]) -> SearchParameters:
-    """Return what the job is told of a search. `siblings` are the points that are measured on the same servers."""
+    """Return the parameters with which a job runs a search.
+
+    `siblings` are the work items on the same servers. `fakes` are the settings that fake the servers' output.
+    """
     search, load, gpus = planned.search, planned.load, sum(planned.gpus.values())
     loads = {sibling.id: canonical(sibling.load) for sibling in siblings}
-    recipe = canonical(load)
-    paths = {name: conditions.setting(name, planned.deployment, load) for name in _names(search) if "." in name}
+    stored = canonical(load)
+    curve = curve_key(stored)
+    paths = {name: conditions.setting(name, planned.deployment, load) for name in _slo_names(search) if "." in name}
     maximize = search.maximize
     if METRICS[maximize].needs == "gpus" and not gpus:
         maximize = METRICS[maximize].derived_from or maximize
-    workload = workload_of(recipe, planned.deployment.model, fakes, metrics=[maximize, *_names(search)])
+    workload = workload_of(stored, planned.deployment.model, fakes, metrics=[maximize, *_slo_names(search)])
     return SearchParameters(
         axis=search.axis,
         min=search.bounds.min,
@@ -86,13 +94,11 @@ def parameters_for(planned: PlannedSearch, siblings: Iterable[WorkItem], fakes: 
         series=planned.series,
         label=planned.label,
         deployment_digest=planned.deployment_digest,
-        load=recipe,
+        load=stored,
         sizes=planned.sizes,
         settings={"concurrency": load.concurrency, "isl": load.isl, "osl": load.osl, "gpus": gpus, **paths},
         workload_key=digest_of([workload.parts, maximize]),
-        sibling_levels={
-            name: search_level(other) for name, other in loads.items() if curve_of(other) == curve_of(recipe)
-        },
+        sibling_levels={name: search_level(other) for name, other in loads.items() if curve_key(other) == curve},
         hints=list(planned.hints),
         resumed_trials=list(planned.resumed_trials),
         prunable=planned.prunable,

@@ -1,4 +1,4 @@
-"""The levels that a search may send: whole concurrencies, or rates of three digits, within its bounds."""
+"""Round a level to one that a search may send: a whole concurrency, or a rate with three significant digits."""
 
 from __future__ import annotations
 
@@ -6,35 +6,41 @@ import math
 
 from slurm_bench.contract.search import SearchParameters
 
-_BARELY = 1e-6
+_EPSILON = 1e-6
+"""A small share of a grid step. It decides which way a level is rounded that already lies on the grid."""
 
 
 class Grid:
-    def __init__(self, plan: SearchParameters) -> None:
-        self._plan = plan
+    """The levels of one search. Every method clamps its result to the search's bounds."""
 
-    def _snapped(self, level: float, lean: float) -> float:
-        plan = self._plan
-        unit = 1 if plan.axis == "concurrency" else 10.0 ** (math.floor(math.log10(level)) - 2)
-        bounded = min(max(round(round(level / unit + lean) * unit, 12), plan.min), plan.max)
-        return int(bounded) if plan.axis == "concurrency" else float(bounded)
+    def __init__(self, parameters: SearchParameters) -> None:
+        self._parameters = parameters
+
+    def _round(self, level: float, shift: float) -> float:
+        """Return the level on the grid that is nearest to `level` plus `shift` grid steps."""
+        parameters = self._parameters
+        step = 1 if parameters.axis == "concurrency" else 10.0 ** (math.floor(math.log10(level)) - 2)
+        bounded = min(max(round(round(level / step + shift) * step, 12), parameters.min), parameters.max)
+        return int(bounded) if parameters.axis == "concurrency" else float(bounded)
 
     def nearest(self, level: float) -> float:
-        return self._snapped(level, 0)
+        return self._round(level, 0)
 
     def ceil(self, level: float) -> float:
-        return self._snapped(level, 0.5 - _BARELY)
+        return self._round(level, 0.5 - _EPSILON)
 
     def after(self, level: float) -> float:
-        return self._snapped(level, 0.5 + _BARELY)
+        """Return the lowest level that is strictly above `level`."""
+        return self._round(level, 0.5 + _EPSILON)
 
     def before(self, level: float) -> float:
-        return self._snapped(level, -0.5 - _BARELY)
+        """Return the highest level that is strictly below `level`."""
+        return self._round(level, -0.5 - _EPSILON)
 
-    def above(self, level: float) -> float:
-        """The highest that is within the precision of this one, or else the next."""
-        return max(self._snapped(level * (1 + self._plan.precision), -0.5 + _BARELY), self.after(level))
+    def precision_above(self, level: float) -> float:
+        """Return the highest level within the search's precision of `level`, but at least one grid step above it."""
+        return max(self._round(level * (1 + self._parameters.precision), -0.5 + _EPSILON), self.after(level))
 
-    def below(self, level: float) -> float:
-        """The lowest that is within the precision of this one, or else the one before."""
-        return min(self.ceil(level / (1 + self._plan.precision)), self.before(level))
+    def precision_below(self, level: float) -> float:
+        """Return the lowest level within the search's precision of `level`, but at least one grid step below it."""
+        return min(self.ceil(level / (1 + self._parameters.precision)), self.before(level))

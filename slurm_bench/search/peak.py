@@ -1,174 +1,209 @@
-"""Throughput may fall past a peak, and then the best load lies below the limit."""
+"""Find the peak of throughput. If throughput falls before the SLO breaks, the best load lies below the crossing.
+
+As in `curves.py`, levels and throughputs are compared as logarithms, and a slope is one on logarithmic axes.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-from slurm_bench.contract.search import Trial, TrialKind
+from slurm_bench.contract.search import Trial
 from slurm_bench.search.bracket import Bracket
-from slurm_bench.search.curves import Knot, knots_of
+from slurm_bench.search.curves import THROUGHPUT_SLOPE, Knot, knots_for
 from slurm_bench.search.grid import Grid
 
-_FIRM_ERROR = 0.05
+_MAX_PEAK_ERROR = 0.05
+"""A peak whose throughput has a larger standard error than this gets a verdict trial."""
 _SAME_LEVEL = math.log(1.08)
-_LEVELLING = 0.15
-_STEEPEST_RISE, _STEEPEST_FALL = 1.0, -1.0
-_USUAL_RISE = 0.55
-_CLIFF = math.log(1.25)
-_LOOKS_BELOW, _LOW_ENOUGH = 6, 4
+"""Knots that are closer than this count as one level, as a slope between them would be noise."""
+_FLAT_SLOPE = 0.15
+"""Throughput that rises less steeply than this has levelled off, and may hide a peak."""
+_STEEPEST_RISE = 1.0
+"""Throughput grows at most as fast as the load."""
+_FALL_PAST_THE_END = -1.0
+"""Beyond the last knot, throughput is allowed to fall at least this steeply."""
+_CLIFF_SHORTFALL = math.log(1.25)
+"""Where throughput falls this far behind its usual rise between two knots, a cliff may lie between them."""
+_LOW_ENOUGH = 4
+"""Until a trial lies this factor below the best level, all trials may lie past a cliff."""
+_LOOK_BELOW = 6
+"""In that case, one trial is sent this factor below the best level."""
+_MIN_GAP = 4
+"""A hidden peak is sought only in a gap that is wider than this many times the search's precision."""
+_MIN_GAIN_WITHOUT_FALL = 2.5
+"""Until throughput has fallen, a hidden peak is sought only for a gain of this many times the search's precision."""
 
 
-def _slope(first: Knot, second: Knot) -> float:
-    return (second.value - first.value) / (second.level - first.level)
+def _slope(lower: Knot, upper: Knot) -> float:
+    return (upper.log_value - lower.log_value) / (upper.log_level - lower.log_level)
+
+
+def _extrapolate(knot: Knot, slope: float, log_level: float) -> float:
+    """Return the logarithm of the throughput at `log_level`, on a line with this slope through the knot."""
+    return knot.log_value + slope * (log_level - knot.log_level)
 
 
 def _cliffs(knots: list[Knot]) -> list[tuple[Knot, Knot]]:
-    """The neighbours between which throughput fell far behind its usual rise, so that a cliff may lie there."""
-    most_precise = {knot.level: knot for knot in sorted(knots, key=lambda knot: -knot.error)}
+    """Return the pairs of neighbours between which throughput fell far behind its usual rise."""
+    most_precise = {knot.log_level: knot for knot in sorted(knots, key=lambda knot: -knot.error)}
     ordered = sorted(most_precise.values())
     return [
-        (first, second)
-        for first, second in zip(ordered, ordered[1:])
-        if second.value < first.value + _USUAL_RISE * (second.level - first.level) - _CLIFF
+        (lower, upper)
+        for lower, upper in zip(ordered, ordered[1:])
+        if upper.log_value < _extrapolate(lower, THROUGHPUT_SLOPE["concurrency"], upper.log_level) - _CLIFF_SHORTFALL
     ]
 
 
-def _thinned(knots: list[Knot]) -> list[Knot]:
-    """Of knots at nearly one level the most precise, as a slope between them would be noise. A cliff keeps both."""
-    narrow = [pair for pair in _cliffs(knots) if pair[1].level - pair[0].level <= 2 * _SAME_LEVEL]
+def _one_knot_per_level(knots: list[Knot]) -> list[Knot]:
+    """Keep only the most precise of the knots at nearly one level, but always both sides of a narrow cliff."""
+    narrow = [(lower, upper) for lower, upper in _cliffs(knots) if upper.log_level - lower.log_level <= 2 * _SAME_LEVEL]
     kept = list({knot for pair in narrow for knot in pair})
     for knot in sorted(knots, key=lambda knot: knot.error):
-        if all(abs(knot.level - other.level) > _SAME_LEVEL for other in kept):
+        if all(abs(knot.log_level - other.log_level) > _SAME_LEVEL for other in kept):
             kept.append(knot)
     return sorted(kept)
 
 
-def _scouts_overstate(bracket: Bracket) -> bool:
-    """Whether a scout's throughput was clearly more than a probe at the same or a little less load allows."""
-    name = bracket.plan.maximize
-    scouts = knots_of(name, [trial for trial in bracket.sent if trial.kind == TrialKind.COARSE])
-    probes = knots_of(name, [trial for trial in bracket.sent if trial.kind != TrialKind.COARSE])
+def _coarse_trials_overstate(bracket: Bracket) -> bool:
+    """Return whether a coarse trial gave clearly more throughput than a longer trial at nearly its level allows."""
+    name = bracket.parameters.maximize
+    longer_knots = knots_for(name, [trial for trial in bracket.sent if not trial.is_coarse])
     return any(
-        scout.value > probe.value + _STEEPEST_RISE * (scout.level - probe.level) + _CLIFF / 2
-        for scout in scouts
-        for probe in probes
-        if 0 <= scout.level - probe.level <= _SAME_LEVEL
+        coarse.log_value > _extrapolate(longer, _STEEPEST_RISE, coarse.log_level) + _CLIFF_SHORTFALL / 2
+        for coarse in knots_for(name, [trial for trial in bracket.sent if trial.is_coarse])
+        for longer in longer_knots
+        if 0 <= coarse.log_level - longer.log_level <= _SAME_LEVEL
     )
 
 
-def _telling(bracket: Bracket, trusts_scouts: bool) -> list[Trial]:
-    """The trials up to the limit that give a throughput. At one level, a measured one replaces a rough one."""
+def _trials_with_throughput(bracket: Bracket, trusts_coarse_trials: bool) -> list[Trial]:
+    """Return the trials up to the evidence that give a throughput. At one level, a reliable one replaces the rough."""
     highest = bracket.evidence.level if bracket.evidence else math.inf
     served = [trial for trial in bracket.trials if trial.level <= highest and not trial.problem]
-    if not trusts_scouts:
-        served = [trial for trial in served if trial.kind != TrialKind.COARSE]
+    if not trusts_coarse_trials:
+        served = [trial for trial in served if not trial.is_coarse]
     if bracket.is_cliff:
         served = [trial for trial in served if trial.level < bracket.ceiling]
-    estimates = [(trial, trial.estimates.metrics.get(bracket.plan.maximize)) for trial in served]
-    known = [(trial, found) for trial, found in estimates if found and found.is_two_sided]
-    measured_levels = {trial.level for trial, found in known if found.is_solid}
-    return [trial for trial, found in known if found.is_solid or trial.level not in measured_levels]
+    estimates = [(trial, trial.estimate(bracket.parameters.maximize)) for trial in served]
+    known = [(trial, estimate) for trial, estimate in estimates if estimate and estimate.is_two_sided]
+    reliable_levels = {trial.level for trial, estimate in known if estimate.is_reliable}
+    return [trial for trial, estimate in known if estimate.is_reliable or trial.level not in reliable_levels]
 
 
 class Peak:
+    """The highest throughput among a bracket's trials, and the levels at which a higher one may be hidden."""
+
     def __init__(self, bracket: Bracket) -> None:
-        self._plan = plan = bracket.plan
-        self._margin = math.log(1 + plan.precision)
-        self._grid = Grid(plan)
         self._bracket = bracket
-        self._sent = bracket.sent
-        self.trusts_coarse_trials = not _scouts_overstate(bracket)
-        self._trials = _telling(bracket, self.trusts_coarse_trials)
-        self._all_knots = knots_of(plan.maximize, self._trials)
-        self._knots = _thinned(self._all_knots)
-        self._top = max(self._knots, key=lambda knot: knot.value, default=None)
+        self._parameters = parameters = bracket.parameters
+        self._margin = math.log(1 + parameters.precision)
+        """The search's precision as a logarithm. A throughput that differs by more is clearly higher or lower."""
+        self._grid = Grid(parameters)
+        self.trusts_coarse_trials = not _coarse_trials_overstate(bracket)
+        """False once a coarse trial has overstated the throughput. Coarse trials are then left out here."""
+        self._trials = _trials_with_throughput(bracket, self.trusts_coarse_trials)
+        self._all_knots = knots_for(parameters.maximize, self._trials)
+        self._knots = _one_knot_per_level(self._all_knots)
+
+    @property
+    def _top(self) -> Knot:
+        """The knot with the most throughput. There must be at least one knot."""
+        return max(self._knots, key=lambda knot: knot.log_value)
+
+    def _is_clearly_below(self, knot: Knot, other: Knot) -> bool:
+        return knot.log_value < other.log_value - self._margin
 
     @property
     def is_passed(self) -> bool:
-        return bool(self._top and self._knots[-1].value < self._top.value - self._margin)
+        """Whether the highest level gives clearly less throughput than a lower one."""
+        return bool(self._knots) and self._is_clearly_below(self._knots[-1], self._top)
 
     @property
     def level(self) -> float:
-        assert self._top
-        return math.exp(self._top.level)
+        """The level with the most throughput so far."""
+        return math.exp(self._top.log_level)
 
     @property
-    def beyond(self) -> Trial:
-        """The nearest trial that is clearly past it."""
-        assert self._top
+    def evidence(self) -> Trial:
+        """The nearest trial above the peak that gives clearly less throughput. It exists only if `is_passed`."""
         top = self._top
-        past = next(knot for knot in self._knots if knot.level > top.level and knot.value < top.value - self._margin)
-        return min(self._trials, key=lambda trial: abs(math.log(trial.level) - past.level))
+        past = next(k for k in self._knots if k.log_level > top.log_level and self._is_clearly_below(k, top))
+        return min(self._trials, key=lambda trial: abs(math.log(trial.level) - past.log_level))
 
     @property
     def is_confirmed(self) -> bool:
-        """Whether more than a scout's guess shows the fall past the peak."""
-        beyond = self.beyond
-        was_probed = any(trial.level == beyond.level and trial.kind != TrialKind.COARSE for trial in self._sent)
-        return was_probed or beyond.estimates.metrics[self._plan.maximize].is_solid
+        """Whether the fall past the peak rests on more than a coarse trial's rough estimate."""
+        evidence = self.evidence
+        has_longer_trial = any(trial.level == evidence.level and not trial.is_coarse for trial in self._bracket.sent)
+        return has_longer_trial or evidence.estimates.metrics[self._parameters.maximize].is_reliable
 
     def is_reached_by(self, answer: Trial) -> bool:
-        """Whether the answer has so nearly the peak's throughput that a second answer is not worth its time."""
-        assert self._top
-        least = self._top.value - self._margin / 2
-        return any(knot.value >= least for knot in knots_of(self._plan.maximize, [answer]))
+        """Return whether the answer has so nearly the peak's throughput that a second answer is not worth its time."""
+        enough = self._top.log_value - self._margin / 2
+        return any(knot.log_value >= enough for knot in knots_for(self._parameters.maximize, [answer]))
 
-    def cliff_level(self) -> float | None:
-        """Where to scout for a cliff at whose edge throughput could be clearly higher than any that is known."""
-        if not self._top or self._plan.axis != "concurrency":  # At a rate, throughput is what was offered.
+    def level_near_cliff(self) -> float | None:
+        """Return an untried level at which to look for a cliff, at whose edge throughput could be clearly higher."""
+        if not self._knots or self._parameters.axis != "concurrency":  # At a rate, throughput is what was offered.
             return None
-        tried = {trial.level for trial in self._sent if self.trusts_coarse_trials or trial.kind != TrialKind.COARSE}
-        levels = (self._grid.nearest(math.exp(level)) for level in self._around_cliffs(self._top))
+        tried = {trial.level for trial in self._bracket.sent if self.trusts_coarse_trials or not trial.is_coarse}
+        levels = (self._grid.nearest(math.exp(log_level)) for log_level in self._log_levels_near_cliffs())
         return next((level for level in levels if level not in tried), None)
 
-    def _around_cliffs(self, top: Knot) -> Iterator[float]:
-        """Logarithms of levels. Throughput grows at most as fast as the load, which bounds what a gap can hold."""
+    def _log_levels_near_cliffs(self) -> Iterator[float]:
+        top = self._top
 
-        def could_win(knot: Knot, level: float) -> bool:
-            return knot.value + _STEEPEST_RISE * (level - knot.level) > top.value + self._margin
+        def could_beat_top(knot: Knot, log_level: float) -> bool:
+            return _extrapolate(knot, _STEEPEST_RISE, log_level) > top.log_value + self._margin
 
-        for first, second in _cliffs(self._all_knots):
-            if could_win(first, second.level):
-                yield (first.level + second.level) / 2
+        # Bisect each cliff, for as long as its gap could hold more throughput than is known.
+        for lower, upper in _cliffs(self._all_knots):
+            if could_beat_top(lower, upper.log_level):
+                yield (lower.log_level + upper.log_level) / 2
         # Every load so far may lie past a cliff. Only one that is far lower can show that.
-        lowest = min(trial.level for trial in self._sent)
-        has_looked_below = lowest <= max(self.level / _LOW_ENOUGH, self._plan.min)
+        lowest = min(trial.level for trial in self._bracket.sent)
+        has_looked_below = lowest <= max(self.level / _LOW_ENOUGH, self._parameters.min)
         if self._bracket.has_cheap_coarse_trials and not self.is_passed and not has_looked_below:
-            yield top.level - math.log(_LOOKS_BELOW)
-        # Past a cliff, throughput may rise again, and overtake the edge before the limit is reached.
-        last, root = self._knots[-1], math.log(self._bracket.crossing)
-        is_rising = any(knot.level > top.level and knot.value < last.value - self._margin for knot in self._knots)
-        if self.is_passed and is_rising and root > last.level + _SAME_LEVEL and could_win(last, root):
-            yield root
+            yield top.log_level - math.log(_LOOK_BELOW)
+        # Past a cliff, throughput may rise again, and overtake the edge before the SLO breaks.
+        last, crossing = self._knots[-1], math.log(self._bracket.crossing)
+        is_rising = any(k.log_level > top.log_level and self._is_clearly_below(k, last) for k in self._knots)
+        if self.is_passed and is_rising and crossing > last.log_level + _SAME_LEVEL and could_beat_top(last, crossing):
+            yield crossing
 
-    def _promises(self) -> Iterator[tuple[float, float]]:
-        """For each gap, the most that a curve which only bends down could reach in it, and where to look."""
-        knots = self._knots
-        for at, (first, second) in enumerate(zip(knots, knots[1:])):
-            width, across = second.level - first.level, _slope(first, second)
-            rise = min(_slope(knots[at - 1], first), _STEEPEST_RISE) if at else _STEEPEST_RISE
-            fall = _slope(second, knots[at + 2]) if at + 2 < len(knots) else min(_STEEPEST_FALL, 2 * across)
-            if width > 4 * self._margin and rise > across > fall and (self.is_passed or across < _LEVELLING):
-                share = (across - fall) / (rise - fall)
-                level = math.log(self._grid.nearest(math.exp(first.level + min(max(share, 0.3), 0.75) * width)))
-                if first.level < level < second.level and not self._was_probed(level):
-                    yield first.value + rise * share * width, level
-
-    def next_level(self) -> float | None:
-        """Where a clearly higher throughput may hide."""
-        top: Knot | None = self._top
-        if not top:
+    def level_near_peak(self) -> float | None:
+        """Return a level at which to check the peak, or at which a smooth curve could hide a clearly higher one."""
+        if not self._knots:
             return None
-        if self.is_passed and top.error > _FIRM_ERROR and not self._was_probed(top.level):
+        top, parameters = self._top, self._parameters
+        if self.is_passed and top.error > _MAX_PEAK_ERROR and not self._has_longer_trial_near(top.log_level):
             return self._grid.nearest(self.level)
-        if self.is_passed and top == self._knots[0] and self.level > self._plan.min * (1 + self._plan.precision):
-            lower = self._grid.nearest(self.level / 2)
-            return None if self._was_probed(math.log(lower)) else lower
-        promise, level = max(self._promises(), default=(-math.inf, 0))
-        worth = self._margin * (1 if self.is_passed else 2.5)
-        return self._grid.nearest(math.exp(level)) if promise > top.value + worth else None
+        if self.is_passed and top == self._knots[0] and self.level > parameters.min * (1 + parameters.precision):
+            lower = self._grid.nearest(self.level / 2)  # The lowest level so far is the best, so the peak may be lower.
+            return None if self._has_longer_trial_near(math.log(lower)) else lower
+        log_value, log_level = max(self._possible_peaks(), default=(-math.inf, 0))
+        min_gain = self._margin if self.is_passed else self._margin * _MIN_GAIN_WITHOUT_FALL
+        return self._grid.nearest(math.exp(log_level)) if log_value > top.log_value + min_gain else None
 
-    def _was_probed(self, level: float) -> bool:
-        near = (trial for trial in self._sent if abs(math.log(trial.level) - level) < self._margin)
-        return any(trial.kind != TrialKind.COARSE for trial in near)
+    def _possible_peaks(self) -> Iterator[tuple[float, float]]:
+        """Yield the most throughput that each gap between two knots could hold, and where to look, as logarithms.
+
+        A concave curve stays below the line that rises into the gap, and below the line that falls out of it. So it is
+        at most as high as the point where the two lines meet.
+        """
+        knots = self._knots
+        for at, (lower, upper) in enumerate(zip(knots, knots[1:])):
+            width, across = upper.log_level - lower.log_level, _slope(lower, upper)
+            rise = min(_slope(knots[at - 1], lower), _STEEPEST_RISE) if at else _STEEPEST_RISE
+            fall = _slope(upper, knots[at + 2]) if at + 2 < len(knots) else min(_FALL_PAST_THE_END, 2 * across)
+            if width > _MIN_GAP * self._margin and rise > across > fall and (self.is_passed or across < _FLAT_SLOPE):
+                meet_at = (across - fall) / (rise - fall)  # As a share of the gap. The trial keeps away from its ends.
+                level = self._grid.nearest(math.exp(lower.log_level + min(max(meet_at, 0.3), 0.75) * width))
+                log_level = math.log(level)
+                if lower.log_level < log_level < upper.log_level and not self._has_longer_trial_near(log_level):
+                    yield lower.log_value + rise * meet_at * width, log_level
+
+    def _has_longer_trial_near(self, log_level: float) -> bool:
+        """Return whether a verdict trial or a full trial was sent within the search's precision of a level."""
+        return any(abs(math.log(t.level) - log_level) < self._margin and not t.is_coarse for t in self._bracket.sent)

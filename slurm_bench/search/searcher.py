@@ -1,4 +1,4 @@
-"""A whole search: its limits in turn, all on the same trials. It reads no clock and no file."""
+"""Drive a whole search: keep its trials, ask the strategy of each SLO for a step, and turn that step into a load."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 from slurm_bench.contract import expressions, ids
 from slurm_bench.contract.conditions import Condition
-from slurm_bench.contract.ids import concurrency_of
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Metrics, PointResult
 from slurm_bench.contract.search import (
@@ -28,137 +27,156 @@ from slurm_bench.search import outcomes, pruning
 from slurm_bench.search.bracket import Bracket
 from slurm_bench.search.strategy import Step, Strategy
 
-_UNKNOWN_ERROR = 0.02
+_DEFAULT_ERROR = 0.02
+"""The relative standard error that is assumed for a metric that has no confidence interval."""
 
 
 @dataclass(frozen=True)
 class TrialOrder:
-    """One trial to make."""
+    """A trial that is still to be sent."""
 
     level: float
     kind: TrialKind
     slo: SLO
+    """The SLO that asked for the trial, and against which the client watches it."""
     stored_load: dict[str, Any]
-    """Its load as a recipe holds it."""
+    """The load as a recipe holds it, without defaults."""
     load: LoadPlan
+    """The same load with every value resolved, for the client."""
 
 
-def estimates_from_result(metrics: Metrics, ci95: dict[str, float], names: Iterable[str]) -> dict[str, Estimate]:
-    found = {}
+def _as_estimates(metrics: Metrics, ci95: dict[str, float], names: Iterable[str]) -> dict[str, Estimate]:
+    """Return the measured metrics with these names as estimates. The half-width of an interval is two errors."""
+    estimates = {}
     for name in names:
         if (value := metrics.get(name)) is not None:
-            error = ci95[name] / value / 2 if value and name in ci95 else _UNKNOWN_ERROR
-            found[name] = Estimate(value, error, error)
-    return found
+            error = ci95[name] / value / 2 if value and name in ci95 else _DEFAULT_ERROR
+            estimates[name] = Estimate(value, error, error)
+    return estimates
 
 
 def hint_from(level: float, result: PointResult) -> Trial:
     """Turn the result of an ordinary point into a hint, from which a search chooses its first load."""
-    return Trial(level, LoadEstimates(estimates_from_result(result.metrics, result.ci95, result.metrics)))
+    return Trial(level, LoadEstimates(_as_estimates(result.metrics, result.ci95, result.metrics)))
 
 
 class Searcher:
-    """`load` is the one at the upper bound."""
+    """One layout's search, for all its SLOs.
+
+    `load` is the load at the upper bound, from which each trial's load is derived. `trials` are those to resume from.
+    """
 
     def __init__(self, plan: SearchParameters, load: LoadPlan, gpus: int, trials: Sequence[Trial] = ()) -> None:
         self.plan = plan
         self.trials = list(trials)
+        """The trials so far, in order. The caller appends each new one."""
         self.hints = list(plan.hints)
         self.capacity: float | None = None
-        self.states = [SearchState(limit.where) for limit in plan.slos]
-        self.names = list(dict.fromkeys(name for limit in plan.slos for name in Condition(limit.where).names))
+        """The concurrency that the KV cache holds. The caller sets it once the servers have reported the size."""
+        self.states = [SearchState(slo.where) for slo in plan.slos]
+        """The state of each SLO, as of the last call of `next_trial`."""
         self._load = load
         self._gpus = gpus
 
     @property
     def record(self) -> SearchRecord:
+        """The content of search.json."""
         plan = self.plan
         return SearchRecord(
             plan.label, plan.axis, plan.maximize, self._gpus, self.trials, self.states, plan.workload_key
         )
 
     def next_trial(self, others: Sequence[SearchRecord], salt: str) -> TrialOrder | None:
-        """Bring the standings up to date. None once every limit is settled."""
-        orders = []
-        for at, limit in enumerate(self.plan.slos):
+        """Update `states`, and return the trial that the first unfinished SLO asks for, or None if all have ended.
+
+        `others` are the run's other searches, which may compete with this one. `salt` seeds the trial's prompts.
+        """
+        trials = [trial for trial in self.trials if not trial.is_void]
+        order = None
+        for at, slo in enumerate(self.plan.slos):
             if self.states[at].outcome:
                 continue
-            bracket = Bracket(self.plan, limit, [trial for trial in self.trials if not trial.is_void], self.hints)
-            advice = Strategy(bracket, pruning.among(others, self.plan, limit, self._gpus), self.capacity).next_step()
-            self.states[at] = outcomes.so_far(bracket) if isinstance(advice, Step) else advice
-            if isinstance(advice, Step):
-                orders.append((advice, limit))
-        return self._order(*orders[0], salt) if orders else None
+            bracket = Bracket(self.plan, slo, trials, self.hints)
+            competitor = pruning.best_competitor(others, self.plan.workload_key, slo, self._gpus)
+            decision = Strategy(bracket, competitor, self.capacity).next_step()
+            if isinstance(decision, Step):
+                self.states[at] = outcomes.current_state(bracket)
+                order = order or self._order_for(decision, slo, salt)
+            else:
+                self.states[at] = decision
+        return order
 
-    @property
-    def _has_length(self) -> bool:
-        return "requests" in self.plan.load or "duration" in self.plan.load
-
-    def _recipe(self, step: Step, salt: str) -> dict[str, Any]:
-        plan = self.plan
-        recipe = {**plan.load, "salt": salt}
-        if plan.axis == "rate":
-            sizes = {} if self._load.is_steady else ids.whole_sizes_at(step.level)
-            if "duration" in recipe:
-                sizes.pop("requests", None)
-            recipe = {**sizes, **recipe, "rate": step.level}
-        else:
-            names = {**plan.settings, "concurrency": step.level}
-            sizes = {name: expressions.value_of(expressions.parse(text), names) for name, text in plan.sizes.items()}
-            recipe |= {name: math.ceil(size) for name, size in sizes.items()} | {"concurrency": [step.level]}
-        if recipe.get("concurrency") == [1]:  # A recipe leaves its defaults out.
-            del recipe["concurrency"]
-        if self._load.is_steady and recipe.get("warmup") == 0:  # A probe would take its opening burst for the load.
-            del recipe["warmup"]
-        if step.kind != TrialKind.FULL:
-            recipe.pop("repeats", None)
-        return recipe
-
-    def _order(self, step: Step, limit: SLO, salt: str) -> TrialOrder:
-        if not self._load.is_steady:  # Only its own end tells what a whole load measures.
+    def _order_for(self, step: Step, slo: SLO, salt: str) -> TrialOrder:
+        if not self._load.is_steady:  # With `window: whole`, no load can be judged before its end.
             step = Step(step.level, TrialKind.FULL)
-        recipe = self._recipe(step, salt)
-        requests, warmup = ids.sizes_of(recipe)
-        # Only a rate of full length shows a queue that grows slowly.
-        may_end_early = self._load.is_steady and not self._has_length and self.plan.axis == "concurrency"
+        stored = self._stored_load(step, salt)
+        requests, warmup = ids.sizes_of(stored)
+        has_fixed_length = "requests" in self.plan.load or "duration" in self.plan.load
+        # A full trial may end once it is precise. But a rate needs its full length to show a queue that grows slowly.
+        may_end_early = self._load.is_steady and not has_fixed_length and self.plan.axis == "concurrency"
         load = replace(
             self._load,
-            concurrency=concurrency_of(recipe),
-            rate=recipe.get("rate"),
+            concurrency=ids.concurrency_of(stored),
+            rate=stored.get("rate"),
             requests=requests,
             warmup=warmup,
-            repeats=recipe.get("repeats", 1),
-            salt=ids.salt_of(recipe, requests, warmup),
+            repeats=stored.get("repeats", 1),
+            salt=ids.salt_of(stored, requests, warmup),
             precision=self._load.precision or (self.plan.precision if may_end_early else None),
         )
-        return TrialOrder(step.level, step.kind, limit, recipe, load)
+        return TrialOrder(step.level, step.kind, slo, stored, load)
 
-    def watch(self, order: TrialOrder, dollars_per_hour: float | None, can_cut: bool) -> WatchOrder:
-        drift: dict[str, Drift] = {}
+    def _stored_load(self, step: Step, salt: str) -> dict[str, Any]:
+        """Return a step's load as a recipe would hold it, so that the trial can be rerun like any other point."""
+        plan = self.plan
+        stored = {**plan.load, "salt": salt}
+        if plan.axis == "rate":
+            sizes = {} if self._load.is_steady else ids.whole_sizes_at(step.level)
+            if "duration" in stored:
+                sizes.pop("requests", None)
+            stored = {**sizes, **stored, "rate": step.level}
+        else:
+            for name, text in plan.sizes.items():
+                stored[name] = math.ceil(expressions.value_of(expressions.parse(text), plan.settings_at(step.level)))
+            stored["concurrency"] = [step.level]
+        if stored.get("concurrency") == [1]:  # A recipe leaves its defaults out.
+            del stored["concurrency"]
+        if self._load.is_steady and stored.get("warmup") == 0:  # A trial would take its opening burst for the load.
+            del stored["warmup"]
+        if step.kind != TrialKind.FULL:
+            stored.pop("repeats", None)
+        return stored
+
+    def watch(self, order: TrialOrder, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder:
+        """Return what the client needs to watch this trial, with the drift that all earlier trials have shown."""
+        pooled: dict[str, Drift] = {}
         for trial in self.trials:
-            for latency, own in trial.estimates.drift.items():
-                before = drift.get(latency, Drift())
-                drift[latency] = Drift(before.squares + own.squares, before.freedom + own.freedom)
-        return WatchOrder(
-            where=order.slo.monotone,
-            kind=order.kind,
-            settings={**self.plan.settings, self.plan.axis: order.level},
-            gpus=self._gpus,
-            dollars_per_hour=dollars_per_hour,
-            can_close_streams=can_cut,
-            drift=drift,
-        )
+            for latency, drift in trial.estimates.drift.items():
+                before = pooled.get(latency, Drift())
+                pooled[latency] = Drift(before.squares + drift.squares, before.freedom + drift.freedom)
+        settings = self.plan.settings_at(order.level)
+        where = order.slo.monotone
+        return WatchOrder(where, order.kind, settings, self._gpus, dollars_per_hour, can_close_streams, pooled)
 
-    def judge(self, order: TrialOrder, reading: LoadEstimates, metrics: Metrics, ci95: dict[str, float]) -> Trial:
-        """A valid trial. `metrics` are the point's own figures, which decide whether it can be an answer."""
-        values = {**metrics, **self.plan.settings, self.plan.axis: order.level}
-        conditions = {text for limit in self.plan.slos for text in (limit.where, limit.monotone)}
-        is_point = reading.ran_to_end and order.kind == TrialKind.FULL
-        can_answer = is_point and not reading.falls_behind
-        meets = sorted(text for text in conditions if can_answer and Condition(text).holds(values))
-        own = estimates_from_result(metrics, ci95, [*self.names, self.plan.maximize])
-        is_final = is_point and order.slo.monotone not in meets
-        figures = {**reading.metrics, **own} if is_final else {**own, **reading.metrics}
-        if reading.ran_to_end:  # A verdict may quote these figures, so they must be the ones in the point's result.
-            figures |= {name: replace(figures[name], value=own[name].value) for name in own if figures[name].is_solid}
-        return Trial(order.level, replace(reading, metrics=figures), order.kind, order.slo.monotone, meets=meets)
+    def judge(self, order: TrialOrder, estimates: LoadEstimates, metrics: Metrics, ci95: dict[str, float]) -> Trial:
+        """Return the record of a trial that ended without an error.
+
+        `estimates` are the client's projections for a load of full length. `metrics` and `ci95` are what the trial
+        measured, as for any point, and only they decide whether the trial can be an answer.
+        """
+        is_full_point = estimates.ran_to_end and order.kind == TrialKind.FULL
+        meets = []
+        if is_full_point and not estimates.falls_behind:
+            conditions = {text for slo in self.plan.slos for text in (slo.where, slo.monotone)}
+            values = {**metrics, **self.plan.settings_at(order.level)}
+            meets = sorted(text for text in conditions if Condition(text).holds(values))
+        names = [name for slo in self.plan.slos for name in Condition(slo.where).names]
+        measured = _as_estimates(metrics, ci95, [*names, self.plan.maximize])
+        # The client's estimates take precedence, except where a full point has missed the SLO by its measured metrics.
+        has_missed = is_full_point and order.slo.monotone not in meets
+        merged = estimates.metrics | measured if has_missed else measured | estimates.metrics
+        if estimates.ran_to_end:  # A message may quote these values, so they must be the ones in the point's result.
+            for name in measured:
+                if merged[name].is_reliable:
+                    merged[name] = replace(merged[name], value=measured[name].value)
+        return Trial(order.level, replace(estimates, metrics=merged), order.kind, order.slo.monotone, meets=meets)

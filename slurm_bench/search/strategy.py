@@ -1,9 +1,9 @@
-"""For one limit: the load to send next, or how the search has ended."""
+"""Choose the next load for one SLO, or end its search. `Strategy.next_step` lists the rules in their order."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from slurm_bench.contract.search import SearchState, Trial, TrialKind
@@ -14,221 +14,280 @@ from slurm_bench.search.grid import Grid
 from slurm_bench.search.outcomes import Outcomes
 from slurm_bench.search.peak import Peak
 
-_MOST_TRIALS_A_LIMIT, _MOST_UNCLEAR = 40, 10
-# As shares of the precision: how far above the limit the evidence is sought, how far above it will do, and how far
-# below it noise may put the answer.
-_AIM, _NEAR_ENOUGH, _MOST_GUARD = 0.4, 0.7, 0.9
-_CAPACITY_STOPS = (1, 1.15)
-_NEAR = math.log(1.15)
-_DOUBTED_EXCESS, _CONFIRMS_WITHIN = 0.15, 1.25
-_LOOKS_PAST_THE_LIMIT = 1.5
-_MOST_TRIALS_TO_LOOK = 28
+# Numbers of trials, for each SLO of the search:
+_MAX_TRIALS = 40
+"""After this many trials, the search gives up."""
+_MAX_TRIALS_FOR_DIPS = 28
+"""After this many, it no longer looks for a dip above the evidence. The rest are kept for the answer."""
+_MAX_UNCLEAR_TRIALS = 10
+"""After this many unclear verdict trials, it narrows the bracket with full trials only."""
+# Multiples of the search's precision:
+_AIM_ABOVE = 0.4
+"""A trial aims this far above the crossing, so that it is likely to become the evidence."""
+_CLOSE_ENOUGH = 0.7
+"""Evidence that lies this far above the crossing is always close enough."""
+_MAX_NOISE_MARGIN = 0.9
+"""Noise may move the answer at most this far below the crossing."""
+_LOSING_MARGIN = 3
+"""A layout is probably losing if it would be clearly behind a competitor even with this much more throughput."""
+# Ratios between two levels:
+_KV_CAPACITY_STOPS = (1, 1.15)
+"""On its way up, the search stops at these multiples of the concurrency that the KV cache holds."""
+_NEAR_CROSSING = 1.15
+"""Once a trial lies this close to the crossing, verdict trials take over from coarse trials."""
+_DIP_REACH = 1.5
+"""Before the search ends, it tries a level at least this far above the evidence, to rule out a dip."""
+_CONFIRMING_RANGE = 1.25
+"""A second breach at most this far above a sudden one confirms it."""
+_SUSPECT_EXCESS = 0.15
+"""A single breach at a cliff may be a hiccup if its excess, which is a logarithm, is above this."""
 
 
 class Step(NamedTuple):
+    """The trial to send next."""
+
     level: float
     kind: TrialKind
 
 
 class Strategy:
-    """`capacity` is the concurrency that the KV cache holds, where the servers tell."""
+    """One decision for one SLO. A new strategy is made after every trial.
 
-    def __init__(self, bracket: Bracket, others: Sequence[pruning.Competitor], capacity: float | None) -> None:
+    `competitor` is the best of the other layouts. `kv_capacity` is the concurrency that the KV cache holds, if the
+    servers report it.
+    """
+
+    def __init__(self, bracket: Bracket, competitor: pruning.Competitor | None, kv_capacity: float | None) -> None:
         self._bracket = bracket
-        self._plan = bracket.plan
-        self._grid = Grid(bracket.plan)
-        self._rival = max(others, key=lambda rival: rival.guaranteed, default=None)
-        self._capacity = capacity
+        self._parameters = bracket.parameters
+        self._precision = bracket.parameters.precision
+        self._grid = Grid(bracket.parameters)
+        self._competitor = competitor
+        self._kv_capacity = kv_capacity
         self._peak = Peak(bracket)
-        self._answer = max(bracket.answers, key=self._worth, default=None)
-        self._endings = Outcomes(bracket, self._answer)
-
-    def _worth(self, trial: Trial) -> float:
-        estimate = trial.estimates.metrics.get(self._plan.maximize)
-        return estimate.value if estimate and self._peak.is_passed else trial.level
+        self._answer = max(bracket.answers, key=self._rank_answer, default=None)
+        """The best answer that has been measured so far."""
+        self._outcomes = Outcomes(bracket, self._answer)
 
     def next_step(self) -> Step | SearchState:
-        bracket, plan = self._bracket, self._plan
+        """Return the trial to send next, or the final state if the search has ended. The first rule that fits wins."""
+        bracket = self._bracket
+        # 1. Nothing has been sent.
         if not bracket.sent:
-            return Step(self._grid.nearest(self._start()), TrialKind.COARSE)
-        if bracket.lacks(last := bracket.sent[-1]):  # It may be a figure that only a whole point has.
-            return self._endings.unmeasured(last) if last.kind == TrialKind.FULL else Step(last.level, TrialKind.FULL)
-        if len(bracket.sent) >= _MOST_TRIALS_A_LIMIT * len(plan.slos):
-            return self._endings.unsettled()
-        if bracket.over and bracket.over.level <= plan.min:
-            return self._at_lowest(bracket.over)
-        if outdone := self._outdone():
-            return self._look_past_the_limit() or outdone
+            return Step(self._grid.nearest(self._first_level()), TrialKind.COARSE)
+        # 2. The last trial lacks a metric of the SLO. It may be one that only a full trial gives.
+        last = bracket.sent[-1]
+        if bracket.missing_metrics(last):
+            return self._outcomes.unmeasured(last) if last.kind == TrialKind.FULL else Step(last.level, TrialKind.FULL)
+        # 3. The budget of trials is spent.
+        if len(bracket.sent) >= _MAX_TRIALS * len(self._parameters.slos):
+            return self._outcomes.unsettled()
+        # 4. The lower bound breaks the SLO, so only a dip above it can meet the SLO.
+        if bracket.over and bracket.over.level <= self._parameters.min:
+            return self._look_for_dip(bracket.over, self._parameters.max) or self._end_unmet(bracket.over)
+        # 5. A competing layout is clearly better, unless this one has a dip.
+        if pruned := self._end_pruned():
+            return self._rule_out_dip() or pruned
+        # 6. Throughput has fallen past a peak, so the answer lies at the peak.
         if self._peak.is_passed:
-            return self._at_peak()
-        return self._settle() or self._close_in()
+            return self._rule_out_higher_peak() or self._rule_out_dip() or self._end_at_peak()
+        # 7. The crossing is located, or the upper bound meets the SLO, so the answer lies there.
+        if self._is_located():
+            check = self._confirm_evidence() or self._rule_out_dip() or self._rule_out_higher_peak()
+            return check or self._end_at_slo_or_bound()
+        # 8. The bracket is still too wide.
+        return self._narrow_bracket()
 
-    def _start(self) -> float:
-        if any(map(self._bracket.has_metrics, self._bracket.hints)):
+    def _rank_answer(self, answer: Trial) -> float:
+        """Rank answers by their level, or by their throughput once more load is known to give less."""
+        throughput = answer.estimate(self._parameters.maximize)
+        return throughput.value if throughput and self._peak.is_passed else answer.level
+
+    def _first_level(self) -> float:
+        """Return where the hints put the crossing, or else a competitor's level, or else the middle of the bounds."""
+        if any(map(self._bracket.can_fit, self._bracket.hints)):
             return self._bracket.crossing
-        return self._rival.level if self._rival else math.sqrt(self._plan.min * self._plan.max)
+        return self._competitor.level if self._competitor else math.sqrt(self._parameters.min * self._parameters.max)
 
-    def _at_lowest(self, over: Trial) -> Step | SearchState:
-        """The lowest load broke the limit. The limit is unmet only if no dip in latency lies above that load."""
-        if step := self._survey(over, self._plan.max):
-            return step
-        return Step(self._plan.min, TrialKind.VERDICT) if self._doubts(over) else self._endings.unmet(over)
+    # The checks before an end. Each returns the trial that it still needs, or None if it is satisfied.
 
-    def _look_past_the_limit(self) -> Step | None:
-        """Check that latency goes on rising past the limit, where a scout is cheap and no cliff is in the way."""
+    def _confirm_evidence(self) -> Step | None:
+        evidence = self._bracket.evidence
+        return Step(evidence.level, TrialKind.VERDICT) if evidence and self._is_doubtful(evidence) else None
+
+    def _is_doubtful(self, breach: Trial) -> bool:
+        """Return whether a breach must be repeated: it is rough, or is so sudden that it may have met a hiccup."""
+        bracket = self._bracket
+        if bracket.is_rough(breach):
+            return breach.is_coarse or breach.where != bracket.slo.monotone
+        near = [trial for trial in bracket.trials if breach.level <= trial.level <= breach.level * _CONFIRMING_RANGE]
+        is_alone = sum(bracket.is_within(trial) is False for trial in near) == 1
+        is_sudden = bool(bracket.within) and bracket.is_cliff and bracket.excess(breach).least > _SUSPECT_EXCESS
+        return is_alone and is_sudden and not breach.problem and not bracket.was_repeated(breach)
+
+    def _rule_out_dip(self) -> Step | None:
+        """Check that latency goes on rising above the evidence, if trials are cheap and no cliff is in the way."""
         bracket, evidence = self._bracket, self._bracket.evidence
         if not evidence or not bracket.has_cheap_coarse_trials or (bracket.within and bracket.is_cliff):
             return None
-        if len(bracket.sent) >= _MOST_TRIALS_TO_LOOK * len(self._plan.slos):  # The rest are for the answer.
+        if len(bracket.sent) >= _MAX_TRIALS_FOR_DIPS * len(self._parameters.slos):
             return None
-        return self._survey(evidence, _LOOKS_PAST_THE_LIMIT * evidence.level)
+        return self._look_for_dip(evidence, _DIP_REACH * evidence.level)
 
-    def _survey(self, over: Trial, at_least: float) -> Step | None:
-        """The next load in the search for a dip above `over`. It stays within the KV cache and below any failure."""
-        bracket, plan = self._bracket, self._plan
-        most = min(plan.max, self._capacity or math.inf)
+    def _look_for_dip(self, breach: Trial, at_least: float) -> Step | None:
+        """Look for a dip from `breach` up to the level `at_least`, but within the KV cache and below any failure."""
+        bracket = self._bracket
+        highest = min(self._parameters.max, self._kv_capacity or math.inf)
         if math.isfinite(bracket.failed_at):  # Each further crash would cost a start of the servers.
-            most = min(most, max((sample.level for sample in bracket.samples), default=0))
-        survey = dips.Survey(bracket.samples, over.level, most)
-        own = [trial for trial in bracket.sent if trial.where == bracket.slo.monotone]
-        promising = survey.promising()
-        if promising and not any(trial.level == promising and trial.kind != TrialKind.COARSE for trial in own):
+            highest = min(highest, max((sample.level for sample in bracket.samples), default=0))
+        survey = dips.DipSurvey(bracket.samples, breach.level, highest)
+        sent_for_slo = [trial for trial in bracket.sent if trial.where == bracket.slo.monotone]
+        promising = survey.level_to_confirm()
+        if promising and not any(trial.level == promising and not trial.is_coarse for trial in sent_for_slo):
             return Step(promising, TrialKind.VERDICT)
-        tried = {trial.level for trial in own} | {sample.level for sample in bracket.samples}
-        levels = map(self._grid.nearest, survey.levels(at_least))
+        tried = {trial.level for trial in sent_for_slo} | {sample.level for sample in bracket.samples}
+        levels = map(self._grid.nearest, survey.levels_to_explore(at_least))
         return next((Step(level, TrialKind.COARSE) for level in levels if level not in tried), None)
 
-    def _seek_peak(self) -> Step | None:
-        if level := self._peak.cliff_level():
-            return Step(
-                level,
-                TrialKind.COARSE
-                if self._bracket.trusts_coarse_trials and self._peak.trusts_coarse_trials
-                else TrialKind.VERDICT,
-            )
-        return Step(level, TrialKind.VERDICT) if (level := self._peak.next_level()) else None
+    def _rule_out_higher_peak(self) -> Step | None:
+        """Check that no untried level gives clearly more throughput, at the edge of a cliff or on a smooth peak."""
+        if level := self._peak.level_near_cliff():
+            trusts_coarse_trials = self._bracket.trusts_coarse_trials and self._peak.trusts_coarse_trials
+            return Step(level, TrialKind.COARSE if trusts_coarse_trials else TrialKind.VERDICT)
+        level = self._peak.level_near_peak()
+        return Step(level, TrialKind.VERDICT) if level else None
 
-    def _doubts(self, over: Trial) -> bool:
-        """A rough figure is no evidence. And one load far over the limit may have met a hiccup."""
-        bracket = self._bracket
-        if bracket.is_rough(over):
-            return over.kind == TrialKind.COARSE or over.where != bracket.slo.monotone
-        near = [trial for trial in bracket.trials if over.level <= trial.level <= over.level * _CONFIRMS_WITHIN]
-        is_alone = sum(bracket.is_within(trial) is False for trial in near) == 1
-        is_sudden = bool(bracket.within) and bracket.is_cliff and bracket.excess(over).least > _DOUBTED_EXCESS
-        return is_alone and is_sudden and not over.problem and not bracket.was_probed_again(over)
+    # The ends of rules 4 to 7.
 
-    def _settle(self) -> Step | SearchState | None:
-        """Once the limit or the bound is found: the answer's own point, and then the end."""
-        evidence, answer = self._bracket.evidence, self._answer
-        is_answered = bool(evidence and answer and self._is_near_enough(answer, evidence))
-        if not is_answered and not (self._is_closed(evidence) if evidence else self._is_at_bound()):
+    def _end_unmet(self, lowest: Trial) -> Step | SearchState:
+        """End as unmet, once the breach at the lower bound is beyond doubt."""
+        if self._is_doubtful(lowest):
+            return Step(self._parameters.min, TrialKind.VERDICT)
+        return self._outcomes.unmet(lowest)
+
+    def _end_pruned(self) -> SearchState | None:
+        """Return the final state if this layout cannot beat the competitor. A layout with an answer is never pruned."""
+        competitor = self._competitor
+        if not competitor or not self._parameters.prunable or self._answer or self._confirm_evidence():
             return None
-        if evidence and self._doubts(evidence):
-            return Step(evidence.level, TrialKind.VERDICT)
-        if step := self._look_past_the_limit() or self._seek_peak():
-            return step
-        level = self._answer_level(evidence) if evidence else self._plan.max
-        if not is_answered and (not answer or answer.level < level):
-            return Step(level, TrialKind.FULL)
-        return self._endings.at_slo(evidence) if evidence else self._endings.at_bound()
+        max_throughput = pruning.max_possible_throughput(self._bracket)
+        if not competitor.is_clearly_above(max_throughput):
+            return None
+        return self._outcomes.pruned(max_throughput, competitor)
 
-    def _is_closed(self, evidence: Trial) -> bool:
-        """Whether the load that breaks the limit is near enough to it."""
-        within, root, precision = self._bracket.within, self._bracket.crossing, self._plan.precision
-        if within and evidence.level <= self._grid.above(within.level):
-            return True
-        reach = min(max(_NEAR_ENOUGH * precision, self._bracket.error), precision)
-        return evidence.level <= max(root * (1 + reach), self._grid.ceil(root))
-
-    def _is_at_bound(self) -> bool:
-        at_bound = [trial for trial in self._bracket.trials if trial.level >= self._plan.max]
-        return any(self._bracket.is_within(trial) or trial.kind != TrialKind.COARSE for trial in at_bound)
-
-    def _answer_level(self, evidence: Trial) -> float:
-        """Within the precision of the evidence, unless the noise leaves that in doubt."""
-        guard = min(self._bracket.error, _MOST_GUARD * self._plan.precision)
-        level = self._grid.below(evidence.level)
-        return min(level, self._grid.nearest(self._bracket.crossing / (1 + guard))) if guard else level
-
-    def _is_near_enough(self, answer: Trial, evidence: Trial) -> bool:
-        """A second answer is not worth its time for a gain that is within the precision."""
-        plan = self._plan
-        if evidence.level <= self._grid.above(answer.level):
-            return True
-        curve = Curve(plan.maximize, plan.axis, self._bracket.trials)
-        gain = curve.at(self._bracket.crossing) / curve.at(answer.level) if curve.knots else math.inf
-        is_near = evidence.level <= self._grid.above(answer.level * (1 + plan.precision))
-        return is_near and gain <= 1 + plan.precision and not self._bracket.is_cliff
-
-    def _close_in(self) -> Step:
-        bracket, grid, precision = self._bracket, self._grid, self._plan.precision
-        root, evidence, within = bracket.crossing, bracket.evidence, bracket.within
-        measured = [trial for trial in bracket.trials if bracket.has_metrics(trial) or trial.kind == TrialKind.COARSE]
-        is_near = any(abs(math.log(trial.level / root)) < _NEAR for trial in measured) and not bracket.is_cliff
-        level = root * (1 + _AIM * precision * 2 ** self._passes_in_a_row())
-        if self._answer and root <= grid.above(self._answer.level):
-            level = max(level, grid.above(self._answer.level))
-        if self._is_losing():  # Farther from the limit, the verdict comes sooner.
-            level *= 1 + precision
-            is_near = True
-        if within and not evidence and (stop := self._capacity_stop(within.level, level)):
-            level = stop
-            is_near = False
-        level = grid.ceil(level) if is_near else grid.nearest(level)
-        level = min(level, grid.before(evidence.level)) if evidence else level
-        level = max(level, grid.after(within.level)) if within else level
-        if level > bracket.served_rate or self._probes_cannot_tell(level):
-            return Step(level, TrialKind.FULL)
-        was_tried = any(trial.level == level for trial in bracket.trials)
-        return Step(
-            level, TrialKind.VERDICT if is_near or was_tried or not bracket.trusts_coarse_trials else TrialKind.COARSE
-        )
-
-    def _probes_cannot_tell(self, level: float) -> bool:
-        """Where a figure hugs the limit, probes stay unclear for ever. A whole point always has a verdict."""
-        bracket = self._bracket
-        unclear = [t.level for t in bracket.trials if t.kind == TrialKind.VERDICT and bracket.is_within(t) is None]
-        is_last_left = bool(bracket.evidence and bracket.evidence.level <= self._grid.after(level))
-        is_unclear_here = unclear.count(level) >= (1 if is_last_left else 2)
-        return is_unclear_here or len(unclear) >= _MOST_UNCLEAR * len(self._plan.slos)
-
-    def _capacity_stop(self, within: float, wanted: float) -> float | None:
-        """Where the KV cache is full, a cliff is likely. So the search steps up to it, and a little past."""
-        stops = [self._capacity * share for share in _CAPACITY_STOPS] if self._capacity else []
-        return next((stop for stop in stops if within * (1 + self._plan.precision) < stop < wanted), None)
-
-    def _passes_in_a_row(self) -> int:
-        """On a flat curve the limit recedes with each probe, so the steps grow."""
-        bracket, passes = self._bracket, 0
-        for trial in reversed(bracket.trials):
-            if trial.kind != TrialKind.VERDICT or bracket.excess(trial).least > 0:
-                break
-            passes += 1
-        return max(0, passes - 1)
-
-    def _at_peak(self) -> Step | SearchState:
+    def _end_at_peak(self) -> Step | SearchState:
+        """Confirm the fall past the peak, then measure the answer at the peak, and then end."""
         peak, grid, over = self._peak, self._grid, self._bracket.over
-        if step := self._seek_peak() or self._look_past_the_limit():
-            return step
         if not peak.is_confirmed:
-            return Step(peak.beyond.level, TrialKind.VERDICT)
-        level = min(grid.nearest(peak.level), grid.below(over.level) if over else math.inf)
+            return Step(peak.evidence.level, TrialKind.VERDICT)
+        level = min(grid.nearest(peak.level), grid.precision_below(over.level) if over else math.inf)
         if any(answer.level == level or peak.is_reached_by(answer) for answer in self._bracket.answers):
-            return self._endings.at_peak(peak.beyond)
+            return self._outcomes.at_peak(peak.evidence)
         return Step(level, TrialKind.FULL)
 
-    def _outdone(self) -> SearchState | None:
-        rival, evidence = self._rival, self._bracket.evidence
-        if not rival or not self._plan.prunable or self._answer or (evidence and self._doubts(evidence)):
-            return None
-        most = pruning.at_most(self._bracket)
-        return self._endings.pruned(most, rival) if rival.is_clearly_above(most) else None
+    def _end_at_slo_or_bound(self) -> Step | SearchState:
+        """Measure the answer just below the evidence, or at the upper bound if there is no evidence, and then end."""
+        evidence, answer = self._bracket.evidence, self._answer
+        level = self._answer_level(evidence) if evidence else self._parameters.max
+        if answer and (answer.level >= level or self._is_answer_good_enough()):
+            return self._outcomes.at_slo(evidence) if evidence else self._outcomes.at_bound()
+        return Step(level, TrialKind.FULL)
+
+    def _is_located(self) -> bool:
+        """Return whether the evidence is close enough to the crossing, or else whether the upper bound has held."""
+        bracket, evidence, grid = self._bracket, self._bracket.evidence, self._grid
+        if not evidence:
+            at_bound = [trial for trial in bracket.trials if trial.level >= self._parameters.max]
+            return any(bracket.is_within(trial) or not trial.is_coarse for trial in at_bound)
+        if self._is_answer_good_enough():
+            return True
+        if bracket.within and evidence.level <= grid.precision_above(bracket.within.level):
+            return True
+        tolerance = min(max(_CLOSE_ENOUGH * self._precision, bracket.crossing_error), self._precision)
+        return evidence.level <= max(bracket.crossing * (1 + tolerance), grid.ceil(bracket.crossing))
+
+    def _is_answer_good_enough(self) -> bool:
+        """Return whether the answer is so close to the evidence that a second one would gain at most the precision."""
+        bracket, evidence, answer = self._bracket, self._bracket.evidence, self._answer
+        if not evidence or not answer:
+            return False
+        if evidence.level <= self._grid.precision_above(answer.level):
+            return True
+        curve = self._throughput_curve()
+        gain = curve.at(bracket.crossing) / curve.at(answer.level) if curve.knots else math.inf
+        is_within_twice = evidence.level <= self._grid.precision_above(answer.level * (1 + self._precision))
+        return is_within_twice and gain <= 1 + self._precision and not bracket.is_cliff
+
+    def _answer_level(self, evidence: Trial) -> float:
+        """Return a level within the precision of the evidence, or a lower one if noise leaves the crossing in doubt."""
+        margin = min(self._bracket.crossing_error, _MAX_NOISE_MARGIN * self._precision)
+        level = self._grid.precision_below(evidence.level)
+        return min(level, self._grid.nearest(self._bracket.crossing / (1 + margin))) if margin else level
+
+    def _throughput_curve(self) -> Curve:
+        return Curve(self._parameters.maximize, self._parameters.axis, self._bracket.trials)
+
+    # Rule 8.
+
+    def _narrow_bracket(self) -> Step:
+        """Aim just above the crossing and strictly inside the bracket, with the shortest kind of trial that will do."""
+        bracket, grid = self._bracket, self._grid
+        level, needs_verdict = self._aim()
+        level = grid.ceil(level) if needs_verdict else grid.nearest(level)
+        if bracket.evidence:
+            level = min(level, grid.before(bracket.evidence.level))
+        if bracket.within:
+            level = max(level, grid.after(bracket.within.level))
+        if level > bracket.served_rate or self._verdicts_stay_unclear(level):
+            return Step(level, TrialKind.FULL)
+        if needs_verdict or not bracket.trusts_coarse_trials or any(trial.level == level for trial in bracket.trials):
+            return Step(level, TrialKind.VERDICT)
+        return Step(level, TrialKind.COARSE)
+
+    def _aim(self) -> tuple[float, bool]:
+        """Return the level to try, before rounding, and whether a coarse trial there would be too rough to help."""
+        bracket, grid, crossing = self._bracket, self._grid, self._bracket.crossing
+        # On a flat curve the crossing recedes with each trial, so the step doubles with each pass after the first.
+        doublings = max(0, self._passes_in_a_row() - 1)
+        level = crossing * (1 + _AIM_ABOVE * self._precision * 2**doublings)
+        if self._answer and crossing <= grid.precision_above(self._answer.level):  # Only the evidence is missing.
+            level = max(level, grid.precision_above(self._answer.level))
+        is_losing = self._is_losing()
+        if is_losing:  # Farther above the crossing, the breach that prunes this layout is clear sooner.
+            level *= 1 + self._precision
+        if stop := self._kv_capacity_stop(level):
+            return stop, False
+        levels = [trial.level for trial in bracket.trials if bracket.can_fit(trial) or trial.is_coarse]
+        is_near = any(abs(math.log(tried / crossing)) < math.log(_NEAR_CROSSING) for tried in levels)
+        return level, is_losing or (is_near and not bracket.is_cliff)
+
+    def _passes_in_a_row(self) -> int:
+        """Return how many of the latest trials were verdict trials whose estimates did not break the SLO."""
+        verdicts = takewhile(lambda trial: trial.kind == TrialKind.VERDICT, reversed(self._bracket.trials))
+        return len(list(takewhile(lambda trial: self._bracket.excess(trial).least <= 0, verdicts)))
 
     def _is_losing(self) -> bool:
-        if not self._rival or not self._plan.prunable or self._bracket.evidence:
+        """Return whether this layout will probably be pruned as soon as a trial breaks the SLO."""
+        if not self._competitor or not self._parameters.prunable or self._bracket.evidence:
             return False
-        curve = Curve(self._plan.maximize, self._plan.axis, self._bracket.trials)
+        curve = self._throughput_curve()
         if not curve.knots:
             return False
-        return self._rival.is_clearly_above(curve.at(self._bracket.crossing) * (1 + 3 * self._plan.precision))
+        optimistic = curve.at(self._bracket.crossing) * (1 + _LOSING_MARGIN * self._precision)
+        return self._competitor.is_clearly_above(optimistic)
+
+    def _kv_capacity_stop(self, target: float) -> float | None:
+        """Return a stop on the way up to `target`, at or just past a full KV cache, where a cliff is likely."""
+        within = self._bracket.within
+        if not self._kv_capacity or not within or self._bracket.evidence:
+            return None
+        stops = [self._kv_capacity * multiple for multiple in _KV_CAPACITY_STOPS]
+        return next((stop for stop in stops if within.level * (1 + self._precision) < stop < target), None)
+
+    def _verdicts_stay_unclear(self, level: float) -> bool:
+        """Return whether a full trial must decide. Where a metric hugs its threshold, verdict trials never will."""
+        bracket = self._bracket
+        unclear = [t.level for t in bracket.trials if t.kind == TrialKind.VERDICT and bracket.is_within(t) is None]
+        is_last_candidate = bracket.evidence and bracket.evidence.level <= self._grid.after(level)
+        allowed_here = 1 if is_last_candidate else 2
+        return unclear.count(level) >= allowed_here or len(unclear) >= _MAX_UNCLEAR_TRIALS * len(self._parameters.slos)

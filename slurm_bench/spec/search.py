@@ -1,4 +1,4 @@
-"""A search: the most load that a deployment serves within a limit."""
+"""Define the `search` of a recipe, which finds the most load that a deployment serves within an SLO."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.values import Line, Share, listed
 
 MOST_STREAMS = 100_000
-DEFAULT_STREAMS = 1024
-_Streams = Annotated[int, Field(ge=1, le=MOST_STREAMS)]
+"""The highest concurrency that any load may have."""
+_DEFAULT_MAX_CONCURRENCY = 1024
+_Concurrency = Annotated[int, Field(ge=1, le=MOST_STREAMS)]
 _Rate = Annotated[float, Field(ge=0.001, le=10**6)]
 
 
@@ -32,8 +33,8 @@ class _Bounds(Spec):
 
 
 class ConcurrencyBounds(_Bounds):
-    min: _Streams = 1
-    max: _Streams
+    min: _Concurrency = 1
+    max: _Concurrency
 
 
 class RateBounds(_Bounds):
@@ -41,16 +42,16 @@ class RateBounds(_Bounds):
     max: _Rate
 
 
-def _limit(text: str) -> str:
+def _validate_slo(text: str) -> str:
     condition = conditions.read(text)
-    if others := [name for name in condition.names if name in conditions.LABELS]:
-        raise ValueError(f"names {others[0]}, which no load changes. Choose the variants with --only.")
+    if labels := [name for name in condition.names if name in conditions.LABELS]:
+        raise ValueError(f"names {labels[0]}, which no load changes. Choose the variants with --only.")
     if not conditions.monotone_clauses(condition):
         raise ValueError(f"is {text}, which more load cannot break. Give a limit, such as ttft_p90_ms <= 2000.")
     return condition.text
 
 
-def _throughput(name: str) -> str:
+def _validate_maximize(name: str) -> str:
     try:
         find_metric(name)
     except InputError as error:
@@ -61,27 +62,27 @@ def _throughput(name: str) -> str:
 
 
 class Search(Spec):
-    """Find the most load within a limit, inside the job. Without bounds, over a concurrency of 1 to 1,024.
+    """A search, inside the job, for the most load that meets an SLO. By default it tries concurrencies of 1 to 1,024.
 
     Example:
         sb.Search(where="ttft_p90_ms <= 2000", concurrency={"min": 1, "max": 2048})
     """
 
     where: Annotated[
-        tuple[Annotated[Line, AfterValidator(_limit)], ...],
+        tuple[Annotated[Line, AfterValidator(_validate_slo)], ...],
         Field(min_length=1, max_length=32),
         BeforeValidator(listed),
         WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
     ]
-    """A condition, or a list with an answer for each."""
-    maximize: Annotated[Line, AfterValidator(_throughput)] = THROUGHPUT
+    """The SLO, as a condition on metrics. With a list of SLOs, the search finds an answer for each."""
+    maximize: Annotated[Line, AfterValidator(_validate_maximize)] = THROUGHPUT
     concurrency: ConcurrencyBounds | None = None
     rate: RateBounds | None = None
-    """Requests per second."""
+    """The bounds of a search over rates, in requests per second."""
     precision: Share = 0.05
-    """How far above the answer's load the evidence may lie."""
+    """How far above the answer's load the trial that breaks the SLO may lie, as a share of that load."""
     gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Try every count of workers that fills this many GPUs."""
+    """Search every count of workers, or every prefill:decode split, that uses exactly this many GPUs."""
 
     @model_validator(mode="after")
     def _one_axis(self) -> Search:
@@ -91,10 +92,10 @@ class Search(Spec):
 
     @property
     def axis(self) -> Axis:
-        """What it varies."""
+        """The setting of the load that the search varies: `concurrency` or `rate`."""
         return "rate" if self.rate else "concurrency"
 
     @property
     def bounds(self) -> ConcurrencyBounds | RateBounds:
-        """Those of the concurrency or the rate."""
-        return self.rate or self.concurrency or ConcurrencyBounds(max=DEFAULT_STREAMS)
+        """The lowest and the highest concurrency or rate that the search may try."""
+        return self.rate or self.concurrency or ConcurrencyBounds(max=_DEFAULT_MAX_CONCURRENCY)

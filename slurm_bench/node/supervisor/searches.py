@@ -17,7 +17,7 @@ from slurm_bench.contract import ids
 from slurm_bench.contract.plan import PointPlan, SearchPlan
 from slurm_bench.contract.results import Caveat, Command, Error, ErrorKind, PointResult, Progress, State
 from slurm_bench.contract.search import (
-    ANSWER_ERRORS,
+    ANSWER_SIGMAS,
     LoadEstimates,
     SearchOutcome,
     SearchRecord,
@@ -33,14 +33,16 @@ from slurm_bench.node.supervisor.work import Work
 from slurm_bench.search.searcher import Searcher, TrialOrder, hint_from
 
 _FAULTS_OF_LOAD: set[ErrorKind] = {"server_crash", "out_of_memory", "stall", "request_errors", "fabric", "unknown"}
-"""Such a fault makes the trial's load an upper bound. Any other would recur at a lower load, and ends the search."""
+"""Faults that too much load can cause. They bound the search from above. Any other would recur, and ends the search."""
 _COUNTS = ("requests", "requests_failed", "duration_s", "input_tokens", "output_tokens")
+"""The metrics that a trial which was ended early reports as measured, and not as estimates."""
 _ENDED_EARLY = Caveat("load", "A probe that was ended early. Its metrics are estimates for a load of full length.")
 _Published = dict[str, SearchRecord]
+"""What a job publishes for competing searches: the record of each of its searches, without the trials, by id."""
 
 
 class _TrialPolicy(StopPolicy):
-    """Ends a trial's load once the client can tell what the searcher wants to know."""
+    """Has the client watch one trial and end it early, and gives the trial the id of the load that was really sent."""
 
     def __init__(self, searcher: Searcher, order: TrialOrder) -> None:
         self.searcher = searcher
@@ -60,7 +62,7 @@ class _TrialPolicy(StopPolicy):
         return self.searcher.watch(self.order, dollars_per_hour, can_close_streams)
 
     def with_final_length(self, point: PointPlan, requests: int) -> PointPlan:
-        """A trial without a fixed length becomes a point with one, so that a rerun sends what was sent here."""
+        """Give a trial that had no fixed length the number of requests that it sent, so that a rerun sends as many."""
         load = point.load
         if not load.precision and (load.requests or load.duration):
             return point
@@ -70,6 +72,8 @@ class _TrialPolicy(StopPolicy):
 
 
 class RunningSearch(Work):
+    """A search as a work item. It hands out one trial after another, until every SLO has an outcome."""
+
     def __init__(self, records: Records, plan: SearchPlan) -> None:
         super().__init__(records, plan, plan.template)
         self._parameters = plan.parameters
@@ -79,7 +83,7 @@ class RunningSearch(Work):
 
     @cached_property
     def _searcher(self) -> Searcher:
-        """It is made when the search's turn comes, so that the results of the session's points serve as hints."""
+        """The searcher. It is made when the search's turn comes, so that the session's earlier points are hints."""
         parameters, before_requeue = self._parameters, files.read(SearchRecord, self._file)
         trials = before_requeue.trials if before_requeue else parameters.resumed_trials
         searcher = Searcher(parameters, self.template.load, self.template.gpus, trials)
@@ -97,12 +101,12 @@ class RunningSearch(Work):
         return replace(self.template, id=self._policy.point_id, attempt=1, load=self._order.load)
 
     def _choose_next_trial(self) -> None:
-        """Ask the searcher for the next load, and write down all that is known. Conclude if there is no next load."""
+        """Ask the searcher for the next trial, and save and publish its state. Conclude if there is no trial."""
         self._order = self._searcher.next_trial(self._other_searches(), salt=os.urandom(4).hex())
         self._save()
-        states = self._allocation.paths.search_states
-        own = files.read(_Published, states) or {}
-        files.write(states, {**own, self.plan.id: replace(self._searcher.record, trials=[])})
+        path = self._allocation.paths.search_states
+        published = files.read(_Published, path) or {}
+        files.write(path, {**published, self.plan.id: replace(self._searcher.record, trials=[])})
         if not self._order:
             self._conclude(self._final_error())
 
@@ -118,24 +122,25 @@ class RunningSearch(Work):
         return [record for by_id in published for name, record in by_id.items() if name != self.plan.id]
 
     def measure(self, clients: Clients, point: PointPlan) -> PointResult:
+        """Send the trial. If it was ended early, the result holds the client's estimates for a load of full length."""
         order = self._policy.order
-        doing = "measuring the answer at" if order.kind is TrialKind.FULL else "probing"
-        progress = Progress(f"{doing} {self._parameters.axis} {order.level:g} for", self.plan.id)
+        activity = "measuring the answer at" if order.kind is TrialKind.FULL else "probing"
+        progress = Progress(f"{activity} {self._parameters.axis} {order.level:g} for", self.plan.id)
         measurement = Measurement(clients, point, self._policy, scratch=self._file.parent, progress=progress)
         result = measurement.run()
         estimates = measurement.estimates or LoadEstimates()
         self._estimates, self._measured_metrics = estimates, result.metrics
         if estimates.ran_to_end:
             return result
-        of_servers = {name: result.metrics[name] for name in TELEMETRY}
+        telemetry = {name: result.metrics[name] for name in TELEMETRY}
         if result.metrics["requests"] < point.load.concurrency and not point.load.rate:
-            self._measured_metrics = of_servers  # Less than one wave of requests has ended, which tells nothing.
-        solid = {name: estimate for name, estimate in estimates.metrics.items() if estimate.is_solid}
+            self._measured_metrics = telemetry  # Less than one wave of requests has ended, which shows nothing.
+        reliable = {name: estimate for name, estimate in estimates.metrics.items() if estimate.is_reliable}
         counts = {name: result.metrics[name] for name in _COUNTS}
         return replace(
             result.with_caveats([] if result.error else [_ENDED_EARLY]),
-            metrics={name: estimate.value for name, estimate in solid.items()} | counts | of_servers,
-            ci95={name: one.high(ANSWER_ERRORS) - one.value for name, one in solid.items() if one.up},
+            metrics={name: estimate.value for name, estimate in reliable.items()} | counts | telemetry,
+            ci95={name: each.high(ANSWER_SIGMAS) - each.value for name, each in reliable.items() if each.up},
             overloaded=estimates.falls_behind,
         )
 
@@ -143,6 +148,7 @@ class RunningSearch(Work):
         self.complete(self._records.failure(point, fault, commands))
 
     def complete(self, result: PointResult) -> None:
+        """Store the result as a point, add it to the searcher's trials, and choose the next trial."""
         self._records.add(result, is_trial=True)
         policy, order, error = self._policy, self._policy.order, result.error
         if error:
@@ -163,8 +169,9 @@ class RunningSearch(Work):
             self._choose_next_trial()
 
     def _final_error(self) -> Error | None:
-        """Return why the search has failed, which it has if an SLO has no answer and was not pruned."""
-        missed = [one for one in self._searcher.states if not one.answer and one.outcome is not SearchOutcome.PRUNED]
+        """Return the search's error if an SLO has no answer and was not pruned, and else None."""
+        states = self._searcher.states
+        missed = [state for state in states if not state.answer and state.outcome is not SearchOutcome.PRUNED]
         if not missed:
             return None
         evidence = files.read(PointResult, self._allocation.run.result(missed[0].evidence or "", 1))
@@ -173,7 +180,7 @@ class RunningSearch(Work):
         return Fault("limit", " ".join(f"No answer for {state.where}. {state.message}" for state in missed)).to_error()
 
     def _conclude(self, error: Error | None) -> None:
-        """Write the search's own result. Its only metric is the time that its trials took."""
+        """Write the result of the search as a whole. Its only metric is the time that its trials took."""
         state: State = "failed" if error else "succeeded"
         result = PointResult(self.plan.id, self.plan.attempt, state, self._allocation.plan.simulated, error)
         result.metrics = {"duration_s": sum(trial.seconds for trial in self._searcher.trials)}

@@ -1,15 +1,26 @@
-"""Watch a load as it runs, and end it once it has shown what it was sent for."""
+"""Watch a load as it runs, and signal the client to end it once it has shown what it was sent for.
+
+`Watch.signal` is one of the four signals below. They are plain integers, because the client passes them to its sending
+processes in shared memory. The client stops watching at the first signal that ends the load.
+"""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
-from itertools import chain, takewhile
+from itertools import chain
 
-from slurm_bench.contract import search
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.contract.plan import LoadPlan
-from slurm_bench.contract.search import Estimate, LoadEstimates, TrialKind, WatchOrder
+from slurm_bench.contract.search import (
+    ANSWER_SIGMAS,
+    VERDICT_SIGMAS,
+    Estimate,
+    LoadEstimates,
+    TrialKind,
+    WatchOrder,
+    estimated_excess,
+)
 from slurm_bench.metrics import compute, intervals, overload
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
@@ -17,148 +28,179 @@ from slurm_bench.search.monitor import projection
 from slurm_bench.search.monitor.estimates import Estimator
 from slurm_bench.search.monitor.snapshots import RequestSnapshot
 
-GO_ON, FINISH, STOP, CUT = range(4)
-"""To finish is to end as a valid load, which is shorter. To stop is to send nothing more, and to cut closes streams."""
-_LEAST_WAVE_AT_A_RATE = 8
-_PROBE_WAVES, _PROBE_REQUESTS, _MOST_PROBE_WAVES = 2, 60, 4
+GO_ON = 0
+"""Keep sending: nothing is decided yet."""
+FINISH = 1
+"""The metrics are precise enough. End the load in order, so that it is a valid point, only a shorter one."""
+STOP = 2
+"""Abort the trial: send nothing more, but let the requests in flight run to their end. Its metrics are estimates."""
+CUT = 3
+"""Abort the trial faster: send nothing more, and close each stream as soon as it has a token."""
+
+_MAX_UNCLEAR_WAVES = 4
+"""A verdict trial that stays unclear ends after this many waves."""
+_MIN_UNCLEAR_WAVES = 2
+"""It ends after only this many, if they hold `_ENOUGH_REQUESTS`."""
+_ENOUGH_REQUESTS = 60
+"""The number of requests after which an unclear verdict trial may end before `_MAX_UNCLEAR_WAVES`."""
+_MIN_WAVE_AT_A_RATE = 8
+"""At a rate, a wave has at least this many requests."""
 _WAVES_TO_PASS_A_RATE = 3
-_LEAST_REQUESTS = 8
-_RECHECK_AFTER = 1.05
-_SERVED_ERROR = 0.05
-_STEEP_SLOPE, _STEEP_REQUESTS = 0.75, 100
+"""No rate passes before this many waves have ended, as an overload takes time to show."""
+_STEEP_OVERLOAD = 0.75
+"""Before that, an overload ends the trial only if latency grows by this many seconds in each second."""
+_MIN_REQUESTS_FOR_OVERLOAD = 100
+"""Such an early overload is judged from at least this many first tokens."""
+_SERVED_RATE_ERROR = 0.05
+"""The relative standard error of the rate that was served under an overload."""
+_MIN_REQUESTS_FOR_PRECISION = 8
+"""The precision of a load is first checked after this many requests."""
+_RECHECK_GROWTH = 1.05
+"""It is checked again each time that the number of requests has grown by this factor."""
 
 
 class Watch:
-    """Without an `order`, it only ends a load that has reached its `precision`."""
+    """Decides when one load ends. Without an `order` from a search, it only ends a load that has its `precision`."""
 
     def __init__(self, load: LoadPlan, order: WatchOrder | None) -> None:
         self.signal = GO_ON
+        """What the client is to do, as of the last call of `see`."""
         self._load = load
         self._order = order
         self._estimator = Estimator(bool(load.rate), order.drift if order else {})
         self._ended: list[RequestSnapshot] = []
-        self._requests: list[RequestSnapshot] = []
-        self._is_precise_yet = False
-        self._precision_checked_at = 0
-        self._ended_early_with: LoadEstimates | None = None
+        self._was_precise = False
+        self._requests_at_last_check = 0
+        self._estimates_at_abort: LoadEstimates | None = None
 
     def see(self, ended: Iterable[RequestSnapshot], in_flight: Iterable[RequestSnapshot]) -> None:
-        """`ended` are those that are new since the last call."""
-        self._take_in(ended, list(in_flight))
-        if self._order and self._requests and self._load.is_steady:
+        """Update `signal`, given the measured requests that have ended since the last call, and all those in flight."""
+        self._update(ended, list(in_flight))
+        if self._order and self._estimator.requests and self._load.is_steady:
             self.signal = self._decide(self._order)
         elif not self._order and self._is_precise():
             self.signal = FINISH
 
     def conclude(self, ended: Iterable[RequestSnapshot]) -> LoadEstimates:
-        """Once every stream has ended. After an early end the server was emptying, so that moment counts."""
-        assert self._order
-        self._take_in(ended, [])
-        return self._ended_early_with or self._reading(self._order, is_whole=True)
+        """Return the trial's estimates, once every stream has ended.
 
-    def _take_in(self, ended: Iterable[RequestSnapshot], in_flight: list[RequestSnapshot]) -> None:
+        An aborted trial keeps the estimates from the moment of the abort, as the servers were emptying after that.
+        """
+        assert self._order
+        self._update(ended, [])
+        return self._estimates_at_abort or self._load_estimates(self._order, ran_to_end=True)
+
+    def _update(self, ended: Iterable[RequestSnapshot], in_flight: list[RequestSnapshot]) -> None:
         self._ended += ended
         measured = (request for request in in_flight if request.is_measured)
-        self._requests = sorted(chain(self._ended, measured), key=lambda request: request.due)
+        requests = sorted(chain(self._ended, measured), key=lambda request: request.due)
         wave = self._load.concurrency
-        if self._load.rate:  # By the earliest requests: under too high a rate, latency grows without end.
-            earliest = [request.until - request.due for request in self._requests[: 2 * _LEAST_WAVE_AT_A_RATE]]
-            wave = max(_LEAST_WAVE_AT_A_RATE, round(self._load.rate * statistics.median(earliest or [0])))
-        self._estimator.see(self._requests, in_flight, wave)
-
-    def _figures(self, order: WatchOrder, names: Sequence[str] = ()) -> dict[str, Estimate]:
-        """With `names`, only those and only what may decide this load. Else all that can be told."""
-        self._estimator.may_guess = order.kind == TrialKind.COARSE
-        found = projection.project_metrics(self._estimator, self._requests, self._load, order, names)
-        if names or order.kind == TrialKind.COARSE:
-            return found
-        self._estimator.may_guess = True
-        named = {name: found[name] for name in Condition(order.where).names if name in found}
-        return projection.project_metrics(self._estimator, self._requests, self._load, order) | named
-
-    def _reading(self, order: WatchOrder, is_whole: bool) -> LoadEstimates:
-        found, slope = self._figures(order), self._overload()
-        if slope:
-            firsts = sorted(request.first for request in self._requests if request.first)
-            served = Estimate((len(firsts) - 1) / (firsts[-1] - firsts[0]), _SERVED_ERROR, _SERVED_ERROR)
-            found = {**projection.without_throughputs(found), "requests_per_s": served}
-        elif not (is_whole or self._shows_its_rate()):
-            found = projection.without_throughputs(found, but=Condition(order.where).names)
-        return LoadEstimates(found, self._estimator.drift, is_whole, falls_behind=bool(slope))
+        if self._load.rate:  # Little's law, on the earliest requests: under too high a rate, latency grows without end.
+            latencies_s = [request.until - request.due for request in requests[: 2 * _MIN_WAVE_AT_A_RATE]]
+            wave = max(_MIN_WAVE_AT_A_RATE, round(self._load.rate * statistics.median(latencies_s or [0])))
+        self._estimator.update(requests, in_flight, wave)
 
     def _decide(self, order: WatchOrder) -> int:
+        """Return the signal for a trial. Only a coarse trial may be decided by rough estimates."""
         names = [name for name in Condition(order.where).names if name not in order.settings]
-        found = self._figures(order, names)
-        if self._is_lost() or self._has_shown_enough(order, found, names):
-            self._ended_early_with = self._reading(order, is_whole=False)
+        may_guess = order.kind == TrialKind.COARSE
+        metrics = projection.project_metrics(self._estimator, self._load, order, may_guess, names)
+        if self._is_hopeless() or self._has_shown_enough(order, metrics, names):
+            self._estimates_at_abort = self._load_estimates(order, ran_to_end=False)
             return CUT if order.can_close_streams else STOP
-        is_within = search.excess(order.where, found, order.settings, search.VERDICT_ERRORS).most < 0
+        is_within = estimated_excess(order.where, metrics, order.settings, VERDICT_SIGMAS).most < 0
         return FINISH if order.kind == TrialKind.FULL and is_within and self._is_precise() else GO_ON
 
-    def _is_lost(self) -> bool:
-        """No later request could make the load a valid one."""
+    def _is_hopeless(self) -> bool:
+        """Return whether the load is overloaded, or has so many failures that no later request could make it valid."""
         failed = sum(request.failed for request in self._ended)
-        most = max(self._load.requests or 0, len(self._requests))
-        is_overloaded = self._overload() > (0 if self._shows_its_rate() else _STEEP_SLOPE)
-        return failed > self._load.tolerance.failed_requests * most or is_overloaded
+        total = max(self._load.requests or 0, len(self._estimator.requests))
+        is_overloaded = self._overload_slope() > (0 if self._can_judge_rate() else _STEEP_OVERLOAD)
+        return failed > self._load.tolerance.failed_requests * total or is_overloaded
 
-    def _has_shown_enough(self, order: WatchOrder, found: dict[str, Estimate], names: Sequence[str]) -> bool:
+    def _has_shown_enough(self, order: WatchOrder, metrics: dict[str, Estimate], names: Sequence[str]) -> bool:
+        """Return whether a trial of this kind can be aborted. `names` are the metrics in the SLO."""
+        estimator = self._estimator
+        # A clear breach ends any trial. Nothing else aborts a full trial, and its breach must be clearer.
         if order.kind == TrialKind.FULL:
-            return search.excess(order.where, found, order.settings, search.ANSWER_ERRORS).least > 0
-        excess = search.excess(order.where, found, order.settings, search.VERDICT_ERRORS)
+            return estimated_excess(order.where, metrics, order.settings, ANSWER_SIGMAS).least > 0
+        excess = estimated_excess(order.where, metrics, order.settings, VERDICT_SIGMAS)
         if excess.least > 0:
             return True
-        if not self._shows_its_rate():
+        if not self._can_judge_rate():
             return False
-        is_estimated = all(name in found and found[name].is_two_sided for name in names)
-        if order.kind == TrialKind.COARSE:  # Without a pace it has no throughput, and a peak would go unseen.
-            paces = self._estimator.latency("tpot").values()
-            has_pace = self._estimator.waves("e2e") > 0 or any(pace.is_two_sided for pace in paces)
-            if has_pace and (excess.most < 0 or is_estimated):
+        # A coarse trial ends at its first estimate. It also needs a TPOT, or it has no throughput to show a peak.
+        is_estimated = all(name in metrics and metrics[name].is_two_sided for name in names)
+        if order.kind == TrialKind.COARSE:
+            tpots = estimator.estimate("tpot", may_guess=True).values()
+            has_tpot = estimator.waves("e2e") > 0 or any(tpot.is_two_sided for tpot in tpots)
+            if has_tpot and (excess.most < 0 or is_estimated):
                 return True
-        latencies = projection.latencies_of(names) if is_estimated else []
-        waves = min(map(self._estimator.waves, latencies or ["e2e"]))
-        if excess.most < 0 and self._estimator.waves("ttft") >= 1:  # By then the KV cache is as full as it gets.
+        # A clear pass ends the trial once a wave has begun to decode. By then the KV cache is as full as it gets.
+        if excess.most < 0 and estimator.waves("ttft") >= 1:
             return True
-        requests = waves * self._estimator.wave
-        return waves >= _MOST_PROBE_WAVES or (waves >= _PROBE_WAVES and requests >= _PROBE_REQUESTS)
+        # A trial that stays unclear ends after a few waves.
+        latencies = projection.latencies_behind(names) if is_estimated else []
+        waves = min(map(estimator.waves, latencies or ["e2e"]))
+        has_enough_requests = waves * estimator.wave >= _ENOUGH_REQUESTS
+        return waves >= (_MIN_UNCLEAR_WAVES if has_enough_requests else _MAX_UNCLEAR_WAVES)
 
     def _is_precise(self) -> bool:
-        """By the intervals that the point will report."""
-        load, known = self._load, self._estimator.known("e2e")
-        if load.precision and len(known) >= max(_LEAST_REQUESTS, _RECHECK_AFTER * self._precision_checked_at):
-            self._precision_checked_at = len(known)
-            tally = _tally_of(known, load.is_steady)
-            measured = compute.compute_metrics(tally, load.concurrency, load.is_open)
-            widths = intervals.confidence_intervals(tally, measured, load.concurrency, load.is_open)
-            self._is_precise_yet = intervals.least_precise(measured, widths) <= load.precision
-        return self._is_precise_yet
+        """Return whether the load has reached its `precision`, by the intervals that its point will report."""
+        load, ended = self._load, self._estimator.counted("e2e")
+        next_check = max(_MIN_REQUESTS_FOR_PRECISION, _RECHECK_GROWTH * self._requests_at_last_check)
+        if load.precision and len(ended) >= next_check:
+            self._requests_at_last_check = len(ended)
+            tally = _make_tally(ended, load.is_steady)
+            metrics = compute.compute_metrics(tally, load.concurrency, load.is_open)
+            ci95 = intervals.confidence_intervals(tally, metrics, load.concurrency, load.is_open)
+            self._was_precise = intervals.least_precise(metrics, ci95) <= load.precision
+        return self._was_precise
 
-    def _shows_its_rate(self) -> bool:
-        """Whether the load has run for long enough to show if the servers keep up with its rate."""
+    def _can_judge_rate(self) -> bool:
+        """Return whether the load has run for long enough to show if the servers keep up. True at a concurrency."""
         return not self._load.rate or self._estimator.waves("e2e") >= _WAVES_TO_PASS_A_RATE
 
-    def _overload(self) -> float:
-        """Under far too high a rate, the first tokens show it long before a wave of requests has ended."""
+    def _overload_slope(self) -> float:
+        """Return the seconds by which latency grows in each second if the servers are overloaded, and else 0."""
         if not self._load.rate:
             return 0
-        if not self._shows_its_rate():
-            begun = list(takewhile(lambda request: request.knows("ttft"), self._requests))
-            waits = [overload.Served(one.due, one.first - one.due, 0, 1) for one in begun if one.first]
-            return overload.slope(waits) if len(waits) >= _STEEP_REQUESTS else 0
-        known = self._estimator.known("e2e")
-        return overload.slope(
-            overload.Served(one.due, one.first - one.due, one.until - one.first, one.output_tokens or 1)
-            for one in known
-            if one.first and not one.failed
-        )
+        if self._can_judge_rate():
+            served = [
+                overload.Served(request.due, first - request.due, request.until - first, request.output_tokens or 1)
+                for request in self._estimator.counted("e2e")
+                if (first := request.first_token_at) and not request.failed
+            ]
+        else:  # Under far too high a rate, TTFT alone shows the overload long before a wave of requests has ended.
+            begun = self._estimator.final_prefix("ttft")
+            served = [overload.Served(r.due, r.first_token_at - r.due, 0, 1) for r in begun if r.first_token_at]
+            if len(served) < _MIN_REQUESTS_FOR_OVERLOAD:
+                return 0
+        growth = overload.latency_growth(served)
+        return growth.slope if growth.is_overload else 0
+
+    def _load_estimates(self, order: WatchOrder, ran_to_end: bool) -> LoadEstimates:
+        """Return all that the trial has shown so far. Rough estimates fill in for the metrics that have no other."""
+        estimator, slo_names = self._estimator, Condition(order.where).names
+        metrics = projection.project_metrics(estimator, self._load, order, may_guess=True)
+        if order.kind != TrialKind.COARSE:  # The SLO's metrics keep the estimates by which the trial was decided.
+            decisive = projection.project_metrics(estimator, self._load, order, may_guess=False)
+            metrics |= {name: decisive[name] for name in slo_names if name in decisive}
+        is_overloaded = self._overload_slope() > 0
+        if is_overloaded:  # The rate of first tokens is the rate that was served.
+            firsts = sorted(request.first_token_at for request in estimator.requests if request.first_token_at)
+            served = Estimate((len(firsts) - 1) / (firsts[-1] - firsts[0]), _SERVED_RATE_ERROR, _SERVED_RATE_ERROR)
+            metrics = {**projection.without_throughputs(metrics), "requests_per_s": served}
+        elif not (ran_to_end or self._can_judge_rate()):
+            metrics = projection.without_throughputs(metrics, keep=slo_names)
+        return LoadEstimates(metrics, estimator.drift, ran_to_end, falls_behind=is_overloaded)
 
 
-def _tally_of(requests: Iterable[RequestSnapshot], is_steady: bool) -> Tally:
+def _make_tally(requests: Iterable[RequestSnapshot], is_steady: bool) -> Tally:
     tally = Tally()
     tally.is_steady = is_steady
     for request in requests:
-        ttft_s = request.first and request.first - request.due
+        ttft_s = request.first_token_at and request.first_token_at - request.due
         line = record(request.due, ttft_s, request.until - request.due, request.input_tokens, request.output_tokens)
         tally.add({**line, "tpot_ms": request.tpot_ms, "error": "failed" if request.failed else None})
     return tally
