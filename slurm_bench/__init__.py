@@ -4,7 +4,7 @@ Example:
     import slurm_bench as sb
 
     bench = sb.Benchmark.from_yaml("dsr1-fp4-mi355x-disagg")
-    run = sb.Cluster.load("mi355x").submit(bench)
+    run = sb.Cluster.load("mi355x").submit(bench, only="tp8")
     run.wait()
     run.results().to_pandas()
 """

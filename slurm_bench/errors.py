@@ -37,7 +37,7 @@ class ClusterError(SlurmBenchError):
     """The cluster could not be reached, or refused the request.
 
     Example:
-        cluster.submit(bench)  # ClusterError: sbatch refused job tp8: invalid partition specified
+        sb.Cluster(partition="gpus").submit(bench)  # ClusterError: sbatch refused the job
     """
 
     exit_code = 3
@@ -74,4 +74,4 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     lowered = {name.lower(): name for name in reversed(names)}
     if close := get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6):
         return f'Did you mean "{lowered[close[0]]}"?'
-    return f"Choose from: {markup.some(names, 30)}." if names else ""
+    return f"Choose from: {markup.join_first(names, 30)}." if names else ""

@@ -17,7 +17,7 @@ def printable(text: object) -> str:
     return _CONTROL.sub("", str(text))
 
 
-def some(names: Sequence[str], most: int) -> str:
+def join_first(names: Sequence[str], most: int) -> str:
     """Join the first `most` names with commas, and end with "..." if there are more."""
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
 

@@ -6,13 +6,13 @@ import asyncio
 import re
 import sys
 
-from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.http_connection import HttpConnection
 
 _HEAD = {"object": "text_completion"}
-_TOKEN = Caller.frame({**_HEAD, "choices": [{"index": 0, "text": " the", "finish_reason": None}]})
+_TOKEN = HttpConnection.frame({**_HEAD, "choices": [{"index": 0, "text": " the", "finish_reason": None}]})
 
 
-def answer(caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+def answer(caller: HttpConnection, path: str, headers: dict[str, str], body: bytes) -> None:
     prompt = re.search(rb'"prompt": ?(\[[^\]]*|"[^"]*)', body)
     wanted = re.search(rb'"max_tokens": ?(\d+)', body)
     if not (prompt and wanted):
@@ -23,7 +23,7 @@ def answer(caller: Caller, path: str, headers: dict[str, str], body: bytes) -> N
 
 
 async def serve(port: int) -> None:
-    server = await asyncio.get_running_loop().create_server(lambda: Caller(answer), "127.0.0.1", port)
+    server = await asyncio.get_running_loop().create_server(lambda: HttpConnection(answer), "127.0.0.1", port)
     await server.serve_forever()
 
 

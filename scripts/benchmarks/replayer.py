@@ -11,13 +11,13 @@ import resource
 import sys
 from dataclasses import dataclass
 
-from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.http_connection import HttpConnection
 from tests.helpers.engines import recordings
 
 
 @dataclass
 class Streaming:
-    caller: Caller
+    caller: HttpConnection
     left: int
     ending: bytes
 
@@ -33,7 +33,7 @@ class Replayer:
         self._frames = [_frame(event) for event in events]
         self._streams: list[Streaming] = []
 
-    def answer(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+    def answer(self, caller: HttpConnection, path: str, headers: dict[str, str], body: bytes) -> None:
         if path != "/v1/completions":
             return caller.reply(200 if path == "/health" else 404, "")
         asked = json.loads(body)
@@ -52,7 +52,7 @@ class Replayer:
 
 async def serve(port: int, recording: str, step_s: float) -> None:
     replayer, loop = Replayer(recording), asyncio.get_running_loop()
-    await loop.create_server(lambda: Caller(replayer.answer), "127.0.0.1", port, backlog=8192)
+    await loop.create_server(lambda: HttpConnection(replayer.answer), "127.0.0.1", port, backlog=8192)
     while True:
         await asyncio.sleep(step_s - loop.time() % step_s)
         replayer.step()

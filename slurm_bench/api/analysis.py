@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from slurm_bench import shipped
 from slurm_bench.api.run import Run, log
 from slurm_bench.common import files
-from slurm_bench.contract.ids import concurrency_of
+from slurm_bench.contract.ids import stored_concurrency
 from slurm_bench.contract.paths import MANIFEST
 from slurm_bench.errors import InputError
 from slurm_bench.results import frames
@@ -22,7 +22,7 @@ from slurm_bench.results.reading import earlier_runs
 from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.run.store import fingerprint, index, outputs
-from slurm_bench.run.store.attempts import AttemptReader, best
+from slurm_bench.run.store.attempts import AttemptReader, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.submitting import api_key, secrets
 from slurm_bench.spec.base import canonical
@@ -85,7 +85,7 @@ def _open_runs(name: str | Path) -> list[Run]:
     A damaged run is left out with a warning. Raises `InputError` if no run is left.
     """
     runs: dict[str, Run] = {}
-    for path in index.runs_of(name):
+    for path in index.find_benchmark_runs(name):
         try:
             if (run := Run.open(path)).directory.work:
                 runs.setdefault(run.directory.manifest.uid, run)
@@ -159,15 +159,15 @@ def report(
     name = run.path if isinstance(run, Run) else run
     runs = _open_runs(name) if history else [Run.open(each) for each in (run, *more)]
     path = Path(out).expanduser() if out else runs[0].path
-    form = render.format_of(path, format)
+    form = render.choose_format(path, format)
     is_in_run = (path / MANIFEST).exists()
     if path.is_dir():
         path = outputs.report_path(path, form) if is_in_run else path / f"report.{form}"
     else:
-        outputs.refuse_a_record(path)
+        outputs.refuse_to_overwrite_record(path)
     request = build.Request(columns, history, where, at, price)
-    model = build.report_of([(each.directory, each.results()) for each in runs], request)
-    contents = render.files_of(model, form, path)
+    model = build.build_report([(each.directory, each.results()) for each in runs], request)
+    contents = render.render_files(model, form, path)
     try:
         files.make_folder(path.parent)
         if is_in_run:
@@ -245,7 +245,7 @@ def _summarise(points: list[dict[str, Any]]) -> dict[str, Any]:
 def _settings(deployment: dict[str, Any], load: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:
     """Return a point's settings by dotted path. Of the `optional` specs, only those that the point has are included."""
     given = {name: spec for name, spec in optional.items() if spec}
-    return flatten({"deployment": deployment, "load": {**load, "concurrency": concurrency_of(load)}, **given})
+    return flatten({"deployment": deployment, "load": {**load, "concurrency": stored_concurrency(load)}, **given})
 
 
 def _recipe_points(bench: Benchmark, variant: str | None) -> Iterator[_PointSettings]:
@@ -266,7 +266,7 @@ def _run_points(run: RunDirectory, part: str | None) -> Iterator[_PointSettings]
     for item in (run.work[name] for name in names):
         optional = {name: getattr(item, name, None) for name in _OPTIONAL_SPECS}
         settings = _settings(run.deployments[item.deployment_digest], item.load, optional)
-        environment = fingerprint.of_attempt(run, item.id, best(attempts[item.id]).number)
+        environment = fingerprint.attempt_fingerprint(run, item.id, best_attempt(attempts[item.id]).number)
         yield _PointSettings(item.variant, settings, environment)
 
 

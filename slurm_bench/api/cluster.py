@@ -244,6 +244,6 @@ class Cluster(ClusterSpec):
             ClusterError: The cluster cannot be reached.
 
         Example:
-            print(sb.Cluster(name="mi355x", ssh=sb.SSH(host="mi355x-login")).describe())
+            print(sb.Cluster(name="mi355x").describe())  # on the login node; from elsewhere, add `ssh`
         """
-        return survey.describe(self)
+        return survey.render_cluster_file(self)

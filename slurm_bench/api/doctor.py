@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from slurm_bench.api.run import Run
 from slurm_bench.cluster import survey
 from slurm_bench.common import files
-from slurm_bench.contract.login import LoginNode, Provided
+from slurm_bench.contract.login import LoginNode, ProvidedTool
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Tool
-from slurm_bench.contract.results import Finding
+from slurm_bench.contract.results import CheckResult
 from slurm_bench.errors import suggest
 from slurm_bench.plan import preflight
 from slurm_bench.plan.jobs import Job
@@ -96,7 +96,7 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool, pinned_plan: Pl
     return checks
 
 
-def _check_tool(tool: Tool, provided: Provided, cluster: ClusterSpec) -> Check:
+def _check_tool(tool: Tool, provided: ProvidedTool, cluster: ClusterSpec) -> Check:
     if provided.found:
         return Check(tool.name, True, f"{provided.found.path} ({provided.found.version or 'version unknown'})")
     if provided.elsewhere or (tool.version and not tool.path):
@@ -213,12 +213,12 @@ def run_check_jobs(jobs: list[Job], plan: Plan | None) -> Iterator[Check]:
     finally:
         run.cancel()
     for job in jobs:
-        yield from map(as_check, files.read(list[Finding], directory.paths.job(job.name).checks) or ())
+        yield from map(as_check, files.read(list[CheckResult], directory.paths.job(job.name).checks) or ())
         end = directory.end(job.name)
         if end and (error := end.error):
             without_advice = error.message.rpartition("\n")[0]
             yield Check(f"job ({error.kind})", False, without_advice, f"{error.hint} Its files are in {run.path}.")
 
 
-def as_check(finding: Finding) -> Check:
+def as_check(finding: CheckResult) -> Check:
     return Check(finding.name, finding.ok, finding.detail, finding.fix)

@@ -14,9 +14,9 @@ from slurm_bench.cluster.connection import connect
 from slurm_bench.common import files
 from slurm_bench.common.relay import Relay
 from slurm_bench.contract import events, wire
-from slurm_bench.contract.login import Store
+from slurm_bench.contract.login import StoreFiles
 from slurm_bench.contract.manifest import InboxRecord
-from slurm_bench.contract.paths import in_run, submission_file
+from slurm_bench.contract.paths import relative_job_paths, submission_file
 from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import InputError, SlurmBenchError
 from slurm_bench.plan.jobs import Job, ServeTask
@@ -128,10 +128,10 @@ class Endpoint:
             small, links = submit.upload_data_sets(directory, site.cluster, remote_dir)
             contents = submit.encode_files(directory, [*small, directory.path / submission_file(number)])
             # The inbox file is stored last, because the job starts measuring as soon as that file appears.
-            inbox_file = in_run(self._job.name).inbox / f"{number:04}.json"
+            inbox_file = relative_job_paths(self._job.name).inbox / f"{number:04}.json"
             numbered = [replace(point, attempt=attempts[point.id]) for point in planned]
             contents[str(inbox_file)] = submit.encode(files.json_bytes(wire.encode(numbered)))
-            connect(site.cluster).call(Store(remote_dir, contents, links=links))
+            connect(site.cluster).call(StoreFiles(remote_dir, contents, links=links))
         self.run.wait(progress=self._progress, until=lambda now: all(p.state not in ACTIVE_STATES for p in now.points))
         return self.run.results(attempts=True).filter(lambda row: attempts.get(row.id) == row.attempt)
 

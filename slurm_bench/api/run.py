@@ -423,7 +423,7 @@ class Run:
         Example:
             run.results().plot()
         """
-        return Results(reading.rows_of(self.refreshed(), self._attempts(), attempts, probes))
+        return Results(reading.read_rows(self.refreshed(), self._attempts(), attempts, probes))
 
     def logs(self, pattern: str | None = None, lines: int | None = None) -> dict[str, str]:
         """Return the text of logs, keyed by their paths in the run directory, with secrets masked.
@@ -464,9 +464,9 @@ class Run:
         """
         follower = Follower(self._directory, pattern, lines)
         while self.refreshed().open_jobs() and wait:
-            yield from follower.news(to_the_end=False)
+            yield from follower.read_new_text(to_the_end=False)
             time.sleep(2)
-        yield from follower.news(to_the_end=True)
+        yield from follower.read_new_text(to_the_end=True)
 
     def recipe(self, point: str) -> Benchmark:
         """Return the one-point benchmark that reproduces a point.

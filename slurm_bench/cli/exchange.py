@@ -51,6 +51,6 @@ def export(options: Namespace) -> None:
         output.banner(run.status(refresh=False).simulated, stderr=True)
     if options.out in (None, "-"):
         return output.verbatim(text)
-    outputs.refuse_a_record(Path(options.out))
+    outputs.refuse_to_overwrite_record(Path(options.out))
     Path(options.out).write_text(text, encoding="utf-8")
     output.say(f"Wrote {options.out}", stderr=True)

@@ -77,7 +77,8 @@ def _confirm_removal(run: sb.Run, on_cluster: bool) -> bool:
 
 def _describe_removal(run: sb.Run, folder: str) -> str:
     if kept := run.kept.get(folder):
-        return f"Removed the run's files from {folder}. These are not the run's, and are kept: {markup.some(kept, 8)}."
+        listed = markup.join_first(kept, 8)
+        return f"Removed the run's files from {folder}. These are not the run's, and are kept: {listed}."
     if folder == str(run.path) and run.path.exists():
         return f"Removed the run's files from {folder}. The folder itself was there before the run, and is kept."
     return f"Removed {folder}"

@@ -32,7 +32,7 @@ def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
         output.as_json(status.to_dict())
     active = [job for job in status.jobs if job.id and job.state in ("pending", "running")]
     fetching = [str(job.id) for job in status.prefetch if job.id and job.state in ("pending", "running")]
-    ids = markup.some([str(job.id) for job in active], 8)
+    ids = markup.join_first([str(job.id) for job in active], 8)
     kind = " of a rehearsal" if status.simulated else ""
     reused = sum(point.reused for point in status.points)
     handle = run.name if options.command == "submit" and not options.out else str(run.path)
@@ -40,7 +40,7 @@ def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
     queued = f"Running {jobs} in the allocation {active[0].id}" if options.here and active else f"Queued {jobs}: {ids}"
     lines = [
         queued if active else "",
-        f"First, without GPUs, job {markup.some(fetching, 8)} fetches what the cache lacks." if fetching else "",
+        f"First, without GPUs, job {markup.join_first(fetching, 8)} fetches what the cache lacks." if fetching else "",
         f"Reused {markup.count(reused, 'point')}." if reused else "",
         f"Run directory: {run.path}",
         f"Follow it with: slurm-bench wait {shlex.quote(handle)}" if active and not options.wait else "",
@@ -90,7 +90,7 @@ def profile(options: Namespace) -> int:
 
 def _report_resubmitted(run: sb.Run, options: Namespace) -> int:
     """Report what was resubmitted, wait if asked to, and return the exit code, for which only those points count."""
-    message = f"Rerunning {markup.some(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
+    message = f"Rerunning {markup.join_first(run.resubmitted, 8)}" if run.resubmitted else "Nothing to rerun."
     output.say(message, stderr=True)
     status = _report_queued(run, options)
     if not options.wait:

@@ -66,7 +66,7 @@ def error(problem: object) -> None:
     """Print an error to stderr, with secrets hidden."""
     # A message may quote a line of the user's file. What follows `--set HF_TOKEN: ` is the problem, and no value.
     *setting, text = re.split(r"^(--set \S+: )", str(problem))
-    problem = "".join(setting) + secrets.hidden(text)
+    problem = "".join(setting) + secrets.redact_secrets(text)
     if sys.stderr.isatty():
         say(problem, "red", stderr=True)
     else:  # In a log or a pipe, one message stays on one line.

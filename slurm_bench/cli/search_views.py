@@ -56,7 +56,7 @@ def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> N
     winner, *others = ranking.by_series
     output.say(searches.describe_point(winner, maximize, where))
     if tied := [row.label for row in others if point_comparison.is_tied(winner, row, maximize)]:
-        output.say(f"Too close to call against {markup.some(tied, 5)}.")
+        output.say(f"Too close to call against {markup.join_first(tied, 5)}.")
     for note in winner.notes:
         output.say(f"  {note}")
     names = searches.reported_metrics(maximize, where)

@@ -14,7 +14,7 @@ from slurm_bench.cli.parser import build_parser
 from slurm_bench.spec.cluster import clusters_folder
 from slurm_bench.spec.parsing.merge import parse_settings
 from slurm_bench.spec.schema import json_schema
-from slurm_bench.spec.secrets import hidden
+from slurm_bench.spec.secrets import redact_secrets
 
 
 def init(options: Namespace) -> None:
@@ -31,7 +31,7 @@ def init(options: Namespace) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     if options.json:
-        output.as_json({"path": str(path), "cluster": hidden(sb.Cluster.load(path).to_dict())})
+        output.as_json({"path": str(path), "cluster": redact_secrets(sb.Cluster.load(path).to_dict())})
     next_step = f"slurm-bench doctor --cluster {shlex.quote(options.out or name)}"
     output.say(f"{text}\nWrote {path}\nNext: {next_step}", stderr=options.json)
 

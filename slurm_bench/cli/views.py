@@ -164,7 +164,7 @@ def advice(status: Status) -> None:
 def not_ranked(rows: Sequence[Result], stderr: bool = False) -> None:
     """Print which points a ranking leaves out because they have no result."""
     if rows:
-        names = markup.some([f"{row.id} ({row.state})" for row in rows], 5)
+        names = markup.join_first([f"{row.id} ({row.state})" for row in rows], 5)
         output.say(f"This leaves out {markup.count(len(rows), 'point')} without a result: {names}.", "yellow", stderr)
 
 

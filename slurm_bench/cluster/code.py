@@ -22,8 +22,8 @@ class Sent:
     def exec_module(self, module):
         exec(compile(r["modules"][module.__name__], module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Sent())
-from slurm_bench.node.login.remote import answer
-answer(r["request"], r["env"])
+from slurm_bench.node.login.remote import serve_request
+serve_request(r["request"], r["env"])
 """
 """The program that handles one request over SSH. `r` is the message from `Remote.begin`, with the modules' source."""
 

@@ -56,7 +56,7 @@ class Connection:
         """Return whether `folder` on the cluster and `path` on this machine are the same folder."""
         return self._remote is None and workdir.resolve(folder, dict(os.environ)).resolve() == path.resolve()
 
-    def fetch(self, folder: str, wanted: transfer.Fetch) -> None:
+    def fetch(self, folder: str, wanted: transfer.FetchOptions) -> None:
         """Copy a run's files from `folder` on the cluster: directly, with rsync, or over SFTP if rsync is missing."""
         if self._remote is None:
             listing = self.call(ListFiles(folder))

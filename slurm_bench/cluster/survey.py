@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from slurm_bench import shipped
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract.login import LoginNode, Survey
+from slurm_bench.contract.login import LoginNode, SurveyLoginNode
 from slurm_bench.errors import ClusterError, InputError, suggest
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing import yamlio
@@ -38,7 +38,7 @@ def survey(cluster: ClusterSpec, paths: Sequence[str] = ()) -> LoginNode:
     programs = ["rsync", *(runtime.program for runtime in RUNTIMES.values() if runtime.program)]
     python = cluster.python or "python3"
     with_sudo = cluster.runtime if cluster.sudo else None
-    return connect(cluster).call(Survey(cluster.workdir, python, programs, list(paths), with_sudo))
+    return connect(cluster).call(SurveyLoginNode(cluster.workdir, python, programs, list(paths), with_sudo))
 
 
 def partitions(sinfo: str) -> list[Partition]:
@@ -55,7 +55,7 @@ def _parse_partition(line: str) -> Partition:
     return Partition(name.rstrip("*"), name.endswith("*"), node_count, cores, memory_mb, gpus, description, limit_s)
 
 
-def describe(cluster: ClusterSpec) -> str:
+def render_cluster_file(cluster: ClusterSpec) -> str:
     """Return the text of a cluster file, with the settings of `cluster` and the rest detected on the login node."""
     login = survey(cluster)
     if not login.sinfo.ok:

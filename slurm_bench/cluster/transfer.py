@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slurm_bench.common import files
-from slurm_bench.contract.login import BecomeRsync, ListedFile, ListFiles
-from slurm_bench.contract.paths import FETCHED, in_run, is_fetched
+from slurm_bench.contract.login import ExecRsync, ListedFile, ListFiles
+from slurm_bench.contract.paths import FETCHED, is_fetched, relative_job_paths
 from slurm_bench.errors import ClusterError, ConnectionLost, NoRsync
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 LARGE_BYTES = 64 * 2**20
 _LARGE_NAMES = ("*.trace.json*", "*.pt.trace*", "*.nsys-rep", "*.rpd", "*.pftrace", "traces", "profiles")
 """Files above `LARGE_BYTES`, and files or folders with these names, are fetched only with `fetch --large`."""
-_END_FILES = str(in_run("*").end)
+_END_FILES = str(relative_job_paths("*").end)
 """The pattern of the jobs' end.json files, which are never fetched.
 
 Each copy of a run writes its own, once it has a job's other files. One that arrived first would hide the rest.
@@ -45,7 +45,7 @@ def is_large(name: str, size: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Fetch:
+class FetchOptions:
     """Which of a run's files to fetch, and into which local folder."""
 
     into: Path
@@ -62,7 +62,7 @@ class Fetch:
         return not kept and (self.large or not is_large(name, file.size))
 
 
-def copy_files(listing: Iterable[ListedFile], read: Callable[[str], Any], wanted: Fetch) -> None:
+def copy_files(listing: Iterable[ListedFile], read: Callable[[str], Any], wanted: FetchOptions) -> None:
     """Copy the files that are new or changed, opening each as bytes with `read`. An interrupted copy is resumed."""
     # A rerun's record comes after its jobs' files, as it does with rsync.
     for file in sorted(filter(wanted.includes, listing), key=lambda file: file.name.startswith("reruns/")):
@@ -82,7 +82,7 @@ def copy_files(listing: Iterable[ListedFile], read: Callable[[str], Any], wanted
             os.replace(partial, target)
 
 
-def sftp(remote: Remote, folder: str, wanted: Fetch) -> None:
+def sftp(remote: Remote, folder: str, wanted: FetchOptions) -> None:
     """Fetch a run's files over SFTP."""
     listing = remote.call(ListFiles(folder))
     with remote.sftp() as client:
@@ -98,7 +98,7 @@ def _bridge(listener: socket.socket, remote: Remote, folder: str, problems: list
         with listener.accept()[0] as local:
             with local.makefile("rb") as lines:
                 argv = json.loads(lines.readline())
-            channel, _, early = remote.begin(BecomeRsync(folder, argv))
+            channel, _, early = remote.begin(ExecRsync(folder, argv))
             channel.settimeout(60)
 
             def upload() -> None:
@@ -122,7 +122,7 @@ def _literal(name: str) -> str:
     return re.sub(r"[*?\[\\\r\n]", "?", name)
 
 
-def rsync(remote: Remote, folder: str, wanted: Fetch) -> None:
+def rsync(remote: Remote, folder: str, wanted: FetchOptions) -> None:
     """Fetch a run's files with rsync, through our SSH connection. Raise `NoRsync` if either side lacks a usable one."""
     if not shutil.which("rsync"):
         raise NoRsync("rsync is not installed on this machine")

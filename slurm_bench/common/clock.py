@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 
-class Patience:
+class LoopTimeout:
     """The timeout of a polling loop.
 
     One iteration counts for at most `longest_turn_s`, because a longer iteration means that the node was frozen.
@@ -16,7 +16,7 @@ class Patience:
         self._longest_turn_s = longest_turn_s
         self._last_check = time.monotonic()
 
-    def is_spent(self) -> bool:
+    def has_expired(self) -> bool:
         """Count the time since the previous call, and return whether the timeout has expired."""
         before, self._last_check = self._last_check, time.monotonic()
         self._remaining_s -= min(self._last_check - before, self._longest_turn_s)

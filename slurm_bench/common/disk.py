@@ -24,17 +24,17 @@ _BROKEN_MESSAGE = re.compile("|".join(os.strerror(number) for number in (errno.E
 _REFUSED_MESSAGE = re.compile("|".join(os.strerror(number) for number in (*NO_SPACE, *REFUSED)))
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Return whether the error is a disk error that may be temporary."""
     return isinstance(error, OSError) and error.errno in (*NO_SPACE, *REFUSED, *BROKEN)
 
 
-def is_named_in(text: str) -> bool:
+def mentions_broken_disk(text: str) -> bool:
     """Return whether a program's output holds the error message of a broken disk."""
     return bool(_BROKEN_MESSAGE.search(text))
 
 
-def is_refusal_in(text: str) -> bool:
+def mentions_unwritable_disk(text: str) -> bool:
     """Return whether a program's output holds the error message of a full or unwritable disk."""
     return bool(_REFUSED_MESSAGE.search(text))
 
@@ -46,7 +46,7 @@ def patience_s(error: OSError | None = None) -> float:
     return _REFUSED_TIMEOUT_S if error and error.errno not in BROKEN else _BROKEN_TIMEOUT_S
 
 
-def retrying(work: Callable[[], T], should_retry: Callable[[OSError], bool] = may_pass) -> T:
+def retrying(work: Callable[[], T], should_retry: Callable[[OSError], bool] = is_transient) -> T:
     """Call `work` until it succeeds. Raise its last error after `patience_s`, or at once if `should_retry` says no."""
     waited_s, pause_s = 0.0, 0.1
     while True:

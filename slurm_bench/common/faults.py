@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_bench.contract.results import Error, ErrorKind, Finding
+from slurm_bench.contract.results import CheckResult, Error, ErrorKind
 
 HINTS: dict[ErrorKind, str] = {
     "out_of_memory": "Lower mem-fraction-static or gpu-memory-utilization, or the batch size, or use more GPUs.",
@@ -69,10 +69,10 @@ class Fault(Exception):
     def __str__(self) -> str:
         return self.headline
 
-    def to_finding(self, name: str) -> Finding:
+    def to_finding(self, name: str) -> CheckResult:
         """Return the fault as the failed check called `name`."""
         evidence = self.tail[-1:] or filter(None, [self.line])
-        return Finding(name, False, " ".join([self.headline, *evidence]), self.hint or HINTS[self.kind])
+        return CheckResult(name, False, " ".join([self.headline, *evidence]), self.hint or HINTS[self.kind])
 
     def to_error(self) -> Error:
         hint = self.hint or HINTS[self.kind]

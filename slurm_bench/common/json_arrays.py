@@ -13,7 +13,7 @@ _CHUNK_CHARS = 1 << 20
 _NON_SPACE = re.compile(r"\S")
 
 
-class Broken(ValueError):
+class InvalidArray(ValueError):
     """The text is not a valid JSON array, or is truncated."""
 
 
@@ -58,7 +58,7 @@ class ArrayReader:
         while not (match := re.compile(pattern).search(self._text, self._position)):
             self._position = max(self._position, len(self._text) - 100)
             if not self._read_more():
-                raise Broken("the array never begins")
+                raise InvalidArray("the array never begins")
         self._position = match.end()
 
     def _read_item(self) -> Any:
@@ -69,21 +69,21 @@ class ArrayReader:
             except json.JSONDecodeError as error:
                 may_be_incomplete = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 20
                 if may_be_incomplete and len(self._text) - self._position > MAX_ITEM_CHARS:
-                    raise Broken(f"an item is over {MAX_ITEM_CHARS:,} characters long") from None
+                    raise InvalidArray(f"an item is over {MAX_ITEM_CHARS:,} characters long") from None
                 if not (may_be_incomplete and self._read_more()):
                     self._position = error.pos
-                    raise Broken(error.msg) from None
+                    raise InvalidArray(error.msg) from None
 
     def items(self) -> Iterator[tuple[int, Any]]:
         """Yield each object or string as (line number, item). Raise `Broken` if the array is invalid."""
         while (char := self._peek()) != "]":
             if not char:
-                raise Broken("the file ends before its closing ]")
+                raise InvalidArray("the file ends before its closing ]")
             yield self.line, self._read_item()
             if (char := self._peek()) == ",":
                 self._position += 1
             elif char not in ("]", ""):
-                raise Broken("a comma is missing")
+                raise InvalidArray("a comma is missing")
         self._position += 1
 
     @property

@@ -113,11 +113,11 @@ def _spellings(value: str) -> list[str]:
 
 
 @cache
-def of_this_job() -> Mask:
+def job_mask() -> Mask:
     """Return the mask for the secrets in this process's environment."""
     return Mask(_secrets_in_environment(os.environ))
 
 
-def quoted(text: str, max_chars: int) -> str:
+def masked_excerpt(text: str, max_chars: int) -> str:
     """Return the start of a server's text, for a message. Masking comes first, as the cut could leave half a secret."""
-    return of_this_job().text(text)[:max_chars]
+    return job_mask().text(text)[:max_chars]

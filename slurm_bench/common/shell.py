@@ -15,7 +15,7 @@ class Output(NamedTuple):
     err: str
 
     @property
-    def complaint(self) -> str:
+    def error_summary(self) -> str:
         """The last three lines of stderr, or of stdout if stderr is empty, joined into one line."""
         return " ".join((self.err.strip() or self.out.strip()).splitlines()[-3:])
 

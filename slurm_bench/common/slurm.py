@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from slurm_bench.common import shell
 
-CONTROLLER_PATIENCE_S = 3600
+CONTROLLER_TIMEOUT_S = 3600
 """How long a job waits for a controller that is down. Nobody else can be given the job's nodes in that time."""
 _DEFAULT_NODE_TIMEOUT_S = 300
 _TIMEOUT_S = 20
@@ -25,7 +25,7 @@ _NODE_NOT_REGISTERED = re.compile(
 _NO_LAUNCH = re.compile(r"srun: error: (Unable to (confirm allocation|create step)|Task launch for \S+ failed)")
 
 
-def controller_answers() -> bool:
+def controller_is_up() -> bool:
     return " UP" in shell.run(["scontrol", "ping"], _TIMEOUT_S).out
 
 

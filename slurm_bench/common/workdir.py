@@ -15,7 +15,7 @@ def resolve(text: str, env: Variables) -> Path:
     return Path.home() / os.path.expanduser(expanded)
 
 
-def cache_of(workdir: str, env: Variables) -> Path:
+def resolve_cache(workdir: str, env: Variables) -> Path:
     """Return the path of the workdir's cache."""
     return resolve(workdir, env) / "cache"
 
@@ -25,7 +25,7 @@ def cannot_write(folder: Path, error: OSError) -> str:
     return f"Cannot write to the workdir ({folder}): {error.strerror}. Free some space, or set another workdir."
 
 
-def unusable(folder: Path) -> str | None:
+def why_unusable(folder: Path) -> str | None:
     """Return the reason why no job can run in the folder, or None if there is no such reason."""
     if "\\" in str(folder.resolve()):
         return f"Slurm cannot write a job's log below {folder}, as the path holds a backslash. Set another workdir."

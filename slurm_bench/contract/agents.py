@@ -99,7 +99,7 @@ class Ping(Request[None]):
 
 
 @dataclass(frozen=True)
-class MakeTemporary(Request[bool]):
+class MakeTemporaryFolder(Request[bool]):
     """Create the job's temporary folder, which the agent removes when it exits. The response is False on failure."""
 
     path: str
@@ -166,7 +166,7 @@ class Start(Request[Optional[str]]):
     log: str
     cwd: Optional[str]
     graceful: bool
-    takes_orders: bool
+    is_builtin_client: bool
     """True for the built-in client, which reads `LoadOrder`s from its standard input."""
     fatal: list[str]
     """The log patterns of `Diagnostics.fatal`."""
@@ -266,7 +266,7 @@ class LoadOrder:
 
 
 @dataclass(frozen=True)
-class Tell(Request[None]):
+class SendLoad(Request[None]):
     """Pass a load to a child that is the built-in client."""
 
     child: int
@@ -274,7 +274,7 @@ class Tell(Request[None]):
 
 
 @dataclass(frozen=True)
-class HeldByStranger(Request[bool]):
+class IsPortTaken(Request[bool]):
     """Check whether a process that does not belong to the job listens on a port."""
 
     port: int
@@ -291,7 +291,7 @@ class LatestLines(Request[dict[str, list[LogLine]]]):
 
 
 @dataclass(frozen=True)
-class Snapshot(Request[str]):
+class DumpNodeState(Request[str]):
     """Describe the state of the node's GPUs and of the job's processes, for the diagnostics folder."""
 
     vendor: str
@@ -339,7 +339,7 @@ class ClientProgress:
 
 PAUSE_S = 0.5
 """A process of ours that has not run for this long was paused, and was not merely waiting for a core."""
-BEAT_S = 0.25
+HEARTBEAT_S = 0.25
 """The interval between an agent's heartbeats."""
 CLIENT_MARK = "slurm-bench-progress "
 """The prefix of a line of the built-in client's output that holds a `ClientProgress`. Such a line is not logged."""
@@ -350,7 +350,7 @@ class Notice(Message):
 
 
 @dataclass(frozen=True)
-class Reply(Notice):
+class AgentResponse(Notice):
     """The response to the request with this `id`."""
 
     id: int
@@ -360,7 +360,7 @@ class Reply(Notice):
 
 
 @dataclass(frozen=True)
-class Beat(Notice):
+class Heartbeat(Notice):
     """The agent's heartbeat."""
 
 
@@ -387,7 +387,7 @@ class ChildReady(Notice):
 
 
 @dataclass(frozen=True)
-class ChildSpoke(Notice):
+class ClientReported(Notice):
     """The built-in client has reported its progress."""
 
     child: int

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Optional, TypeVar
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Node
 from slurm_bench.contract.processes import FoundImage
-from slurm_bench.contract.results import Command, Error, ErrorKind, State
+from slurm_bench.contract.results import Error, ErrorKind, LaunchedProcess, State
 from slurm_bench.contract.wire import StoredAs
 
 
@@ -82,7 +82,7 @@ class Ready(Event):
     """All servers are ready, and take requests at `url`."""
 
     url: str
-    commands: list[Command] = field(default_factory=list)
+    commands: list[LaunchedProcess] = field(default_factory=list)
 
 
 @dataclass

@@ -19,7 +19,7 @@ LOOKUP_VARIABLES = ("PATH", "PYTHONPATH", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_C
 
 
 @dataclass(frozen=True)
-class Location:
+class FingerprintedPath:
     """A file or a folder whose whole content is fingerprinted."""
 
     name: str
@@ -44,7 +44,7 @@ class HubModel:
 
 
 @dataclass(frozen=True)
-class Program:
+class HostProgram:
     """A server that runs outside a container, so that no image identifies it."""
 
     name: str
@@ -64,11 +64,11 @@ class Dependencies:
     """The name of the first process that has these dependencies."""
     nodes: list[int]
     env: dict[str, str]
-    locations: list[Location] = field(default_factory=list)
+    locations: list[FingerprintedPath] = field(default_factory=list)
     named_paths: list[str] = field(default_factory=list)
     """The paths in the flags and setup lines. Only scripts, configuration files and weights are fingerprinted."""
     models: list[HubModel] = field(default_factory=list)
-    program: Optional[Program] = None
+    program: Optional[HostProgram] = None
 
     @property
     def before_start(self) -> "Dependencies":
@@ -95,7 +95,7 @@ class Identity:
     """The lookup variables that setup lines changed, keyed by process. `<<inherited>>` marks the earlier value."""
 
 
-def combined(identities: list[Identity]) -> Identity:
+def merge_identities(identities: list[Identity]) -> Identity:
     """Merge the identities from several roles or nodes. Where they disagree on a part, the part lists every value."""
     values: dict[str, set[Optional[str]]] = {}
     for identity in identities:

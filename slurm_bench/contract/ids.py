@@ -16,7 +16,7 @@ HASH_LENGTH = 10
 """The number of hex digits of a digest that an id contains."""
 WAVES = 10
 """The default number of requests for each concurrent stream, in a load that does not set its length."""
-LEAST_AT_A_RATE = 100
+MIN_REQUESTS_AT_A_RATE = 100
 """The minimum number of requests in a load that sets a rate but no length."""
 _TRACE_WARMUP, _RATE_WARMUP = 16, 4
 """The default number of warm-up requests for a trace, and for a load at a rate."""
@@ -33,7 +33,7 @@ def slug(name: str, limit: int = 40) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:limit].rstrip("-.") or "bench"
 
 
-def concurrency_of(load: Mapping[str, Any]) -> int:
+def stored_concurrency(load: Mapping[str, Any]) -> int:
     """Return the concurrency of a stored load, which holds it as a list of one, and leaves the default out."""
     concurrency: int = load.get("concurrency", [1])[0]
     return concurrency
@@ -48,7 +48,7 @@ def default_requests(load: dict[str, Any]) -> Optional[int]:
     if "duration" in load or "trace" in load or _is_steady_rate(load):
         return None
     turns = load.get("turns", 1)
-    requests: int = math.ceil(WAVES / turns) * turns * concurrency_of(load)
+    requests: int = math.ceil(WAVES / turns) * turns * stored_concurrency(load)
     return requests
 
 
@@ -57,16 +57,16 @@ def default_warmup(load: dict[str, Any]) -> int:
     if "trace" in load:
         return _TRACE_WARMUP
     if _is_steady_rate(load):
-        return min(concurrency_of(load), _RATE_WARMUP)
-    return concurrency_of(load)
+        return min(stored_concurrency(load), _RATE_WARMUP)
+    return stored_concurrency(load)
 
 
-def whole_sizes_at(rate: float) -> dict[str, int]:
+def default_counts_at_rate(rate: float) -> dict[str, int]:
     """Return the default sizes of a `window: whole` load at a rate: a minute of arrivals, and at least 100 requests."""
-    return {"requests": max(LEAST_AT_A_RATE, math.ceil(60 * rate)), "warmup": _RATE_WARMUP}
+    return {"requests": max(MIN_REQUESTS_AT_A_RATE, math.ceil(60 * rate)), "warmup": _RATE_WARMUP}
 
 
-def sizes_of(load: dict[str, Any]) -> tuple[Optional[int], int]:
+def request_counts(load: dict[str, Any]) -> tuple[Optional[int], int]:
     """Return the number of measured requests and the number of warm-up requests of a stored load."""
     return load.get("requests", default_requests(load)), load.get("warmup", default_warmup(load))
 
@@ -78,12 +78,12 @@ def point_digest(servers: str, load: dict[str, Any], requests: Optional[int], wa
     return digest_of([servers, {**without_paths, "requests": requests, "warmup": warmup}])
 
 
-def salt_of(load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
+def prompt_salt(load: dict[str, Any], requests: Optional[int], warmup: int) -> str:
     """Return the salt from which a load's prompts are generated.
 
     A search's trial learns its length only as it runs, so its load has a `salt` field that replaces the sizes.
     """
-    concurrency = concurrency_of(load)
+    concurrency = stored_concurrency(load)
     if "salt" in load:
         return digest_of([load["salt"], concurrency])[:12]
     sizes = {"concurrency": concurrency, "requests": requests, "warmup": warmup}

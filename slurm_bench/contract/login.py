@@ -13,37 +13,37 @@ from slurm_bench.contract.manifest import JobRecord
 from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.prefetch import Needs, Weights
 from slurm_bench.contract.processes import Checkout, FoundTool, Image, ToolSearch
-from slurm_bench.contract.results import Finding, Progress
+from slurm_bench.contract.results import CheckResult, Progress
 from slurm_bench.contract.wire import Request, StoredAs
 
-ANSWER_MARK = b"\nslurm-bench-answer "
+RESPONSE_MARK = b"\nslurm-bench-answer "
 """The marker that precedes a response over SSH. Any output before the marker is a login banner."""
 RERUN_RACE = "Another copy of this run was rerun at the same moment. Run the command again."
-Cause = Literal["refused", "passing", "no_rsync", "dependency", "limit"]
+RefusalCause = Literal["refused", "passing", "no_rsync", "dependency", "limit"]
 """Why a request was refused. `passing` means a busy controller, and `limit` a limit on the user's queued jobs."""
 
 
 class Refusal(Exception):
     """Slurm or the login node refused a request."""
 
-    def __init__(self, message: str, cause: Cause = "refused") -> None:
+    def __init__(self, message: str, cause: RefusalCause = "refused") -> None:
         super().__init__(message)
-        self.cause: Cause = cause
+        self.cause: RefusalCause = cause
 
 
 @dataclass
-class Reply:
+class LoginResponse:
     """The envelope that comes back over SSH: a response in `value`, or a refusal in `problem` and `cause`."""
 
     value: Any = None
     problem: Optional[str] = None
-    cause: Cause = "refused"
+    cause: RefusalCause = "refused"
     env: Optional[dict[str, str]] = None
     """The login shell's variables. Only the first reply has them, and later requests send them back."""
 
 
 @dataclass(frozen=True)
-class Store(Request[None]):
+class StoreFiles(Request[None]):
     """Write the files that the run's folder on the cluster does not have yet."""
 
     folder: str
@@ -80,7 +80,7 @@ class Upload(Request[Uploaded]):
 
 
 @dataclass(frozen=True)
-class Provided:
+class ProvidedTool:
     """The tool that was found or installed, or else the problem and how to fix it."""
 
     found: Optional[FoundTool]
@@ -91,7 +91,7 @@ class Provided:
 
 
 @dataclass(frozen=True)
-class Provide(Request[list[Provided]]):
+class ProvideTools(Request[list[ProvidedTool]]):
     """Find or install routers and clients on the login node, which has network access and keeps no GPU waiting."""
 
     workdir: str
@@ -99,16 +99,16 @@ class Provide(Request[list[Provided]]):
 
 
 @dataclass(frozen=True)
-class Lack:
+class MissingNeeds:
     """The part of one `Needs` that is missing from the cluster's cache."""
 
     missing: Needs
-    findings: list[Finding]
+    findings: list[CheckResult]
     """The results of checking the images and weights that do not need to be fetched."""
 
 
 @dataclass(frozen=True)
-class FindLacks(Request[list[Lack]]):
+class FindMissingNeeds(Request[list[MissingNeeds]]):
     """Find out what must be prefetched for each `Needs`."""
 
     workdir: str
@@ -119,7 +119,7 @@ class FindLacks(Request[list[Lack]]):
 
 
 @dataclass(frozen=True)
-class FetchHere(Request[list[Finding]]):
+class FetchHere(Request[list[CheckResult]]):
     """Prefetch on the login node, instead of in a job."""
 
     workdir: str
@@ -147,7 +147,7 @@ class QueueEntry:
 
 
 @dataclass(frozen=True)
-class Location:
+class SubmissionLocation:
     """Where a submission is, in terms that mean the same to every account."""
 
     remote_dir: Annotated[str, StoredAs("home")]
@@ -171,7 +171,7 @@ class Queued:
     """True if the user's job limit was reached. Slurm accepts the other jobs once some have ended."""
     withdrawn: list[str] = field(default_factory=list)
     """The jobs that were cancelled before their turn came, and were never given to Slurm."""
-    location: Optional[Location] = None
+    location: Optional[SubmissionLocation] = None
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class DescribeAllocation(Request[HeldAllocation]):
 class Submit(Request[Queued]):
     """Store a submission's files on the cluster, and queue its jobs."""
 
-    store: Store
+    store: StoreFiles
     workdir: str
     jobs: list[QueueEntry]
     secrets: dict[str, str]
@@ -212,7 +212,7 @@ class Submit(Request[Queued]):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ScriptCheck:
     """Whether Slurm would accept a job script, and what sbatch printed."""
 
     accepted: bool
@@ -220,7 +220,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class TryScripts(Request[list[Verdict]]):
+class TryScripts(Request[list[ScriptCheck]]):
     """Check job scripts with `sbatch --test-only`."""
 
     scripts: list[str]
@@ -242,7 +242,7 @@ class JobState:
     left_queue: bool = False
     """True if the job has left the queue, and only Slurm's accounting still knows it."""
     progress: Optional[Progress] = None
-    written: int = 0
+    events_bytes: int = 0
     """The size of the job's events.jsonl. A change shows that there is something new to fetch."""
     remote_dir_is_gone: bool = False
     """True if the run's folder is no longer where the job was submitted."""
@@ -280,7 +280,7 @@ class Cancel(Request[dict[str, JobState]]):
 
 
 @dataclass(frozen=True)
-class Records:
+class RecordListing:
     """The rerun records, cancel marks and job folders that a run's folder on the cluster holds."""
 
     reruns: dict[str, str]
@@ -290,7 +290,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class ListRecords(Request[Records]):
+class ListRecords(Request[RecordListing]):
     """List what any copy of the run has submitted or cancelled in the run's folder on the cluster."""
 
     folder: str
@@ -341,7 +341,7 @@ class ResolveRevisions(Request[list[Revision]]):
 
 
 @dataclass(frozen=True)
-class IdentityQuestion:
+class IdentityQuery:
     """One set of dependencies whose identity the login node is to read."""
 
     dependencies: Dependencies
@@ -363,7 +363,7 @@ class ReadIdentities(Request[Identities]):
 
     workdir: str
     is_local: bool
-    questions: list[IdentityQuestion]
+    questions: list[IdentityQuery]
     images: list[Image]
     secrets: dict[str, str]
 
@@ -431,7 +431,7 @@ class Checksums(Request[dict[str, str]]):
 
 
 @dataclass(frozen=True)
-class BecomeRsync(Request[None]):
+class ExecRsync(Request[None]):
     """Replace the remote process with rsync. After the response, the SSH channel carries rsync's protocol."""
 
     folder: str
@@ -439,7 +439,7 @@ class BecomeRsync(Request[None]):
 
 
 @dataclass(frozen=True)
-class Said:
+class CommandOutput:
     """A command's output, or its error message if it failed."""
 
     ok: bool
@@ -461,20 +461,20 @@ class LoginNode:
 
     host: str
     workdir: Workdir
-    python: Said
-    slurm: Said
-    sinfo: Said
-    accounts: Said
+    python: CommandOutput
+    slurm: CommandOutput
+    sinfo: CommandOutput
+    accounts: CommandOutput
     pyxis: bool
     programs: dict[str, Optional[str]]
     """The path of each requested program, or None if it is not on PATH."""
     paths: dict[str, bool]
     """Whether each requested path exists."""
-    sudo: Optional[Said] = None
+    sudo: Optional[CommandOutput] = None
 
 
 @dataclass(frozen=True)
-class Survey(Request[LoginNode]):
+class SurveyLoginNode(Request[LoginNode]):
     """Collect the facts about the login node and Slurm that `init` and `doctor` need."""
 
     workdir: str

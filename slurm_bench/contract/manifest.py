@@ -9,7 +9,7 @@ Specs, such as a deployment or a load, are stored as a recipe spells them, witho
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Optional, Union
 
-from slurm_bench.contract.ids import concurrency_of
+from slurm_bench.contract.ids import stored_concurrency
 from slurm_bench.contract.wire import StoredAs
 
 FORMAT = 6
@@ -41,7 +41,7 @@ class StoredWork:
 
     @property
     def concurrency(self) -> int:
-        return concurrency_of(self.load)
+        return stored_concurrency(self.load)
 
 
 @dataclass(frozen=True)

@@ -47,11 +47,11 @@ class JobPaths:
     def log(self, process: str) -> Path:
         return self.logs / f"{process}.log"
 
-    def cancel_of(self, point: str) -> Path:
+    def point_cancel_mark(self, point: str) -> Path:
         """Return the path of the file that marks one point of the job as cancelled."""
         return self.folder / "cancelled" / point
 
-    def files_of(self, process: str) -> Path:
+    def process_folder(self, process: str) -> Path:
         """Return the folder for one process's files."""
         return self.folder / "files" / process
 
@@ -114,7 +114,7 @@ def is_fetched(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in FETCHED)
 
 
-def in_run(job: str) -> JobPaths:
+def relative_job_paths(job: str) -> JobPaths:
     """Return a job's paths relative to the run directory, as messages and requests spell them."""
     return JobPaths(Path("jobs", job))
 

@@ -53,7 +53,7 @@ INTERFACE = "<<fabric:interface>>"
 DEVICES = "<<fabric:devices>>"
 TRAFFIC_CLASS = "<<fabric:traffic_class>>"
 SERVICE_LEVEL = "<<fabric:service_level>>"
-OF_FABRIC = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
+FABRIC_PLACEHOLDERS = {INTERFACE, DEVICES, TRAFFIC_CLASS, SERVICE_LEVEL}
 
 API_KEY = "<<secret:api-key>>"
 """The run's API key. Like any secret, it is filled in only as the process starts, so that no record holds it."""

@@ -12,7 +12,7 @@ KEPT_KERNELS = 200
 
 
 @dataclass(frozen=True)
-class Routes:
+class ProfilerRoutes:
     """How an engine's profiler is started and stopped. `start` and `stop` are HTTP paths."""
 
     start: str = ""
@@ -36,7 +36,7 @@ class Capture:
     timeout_s: float
     files: str
     """The glob pattern of the trace files to reduce."""
-    routes: Routes
+    routes: ProfilerRoutes
     program: Optional[str] = None
     """The profiler's executable, if one wraps the worker. Such a profiler writes its trace when the worker exits."""
 

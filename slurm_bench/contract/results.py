@@ -90,7 +90,7 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Command:
+class LaunchedProcess:
     """A process as it was started."""
 
     name: str
@@ -138,7 +138,7 @@ class Provenance:
     drivers: list[str]
     images: dict[str, FoundImage]
     tools: dict[str, Optional[str]]
-    commands: list[Command]
+    commands: list[LaunchedProcess]
     engine: Optional[str] = None
     seed: Optional[int] = None
     dialect: Optional[Dialect] = None
@@ -248,7 +248,7 @@ class JobEnd:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     """The result of one check of `doctor --deep`, or of prefetching one item. `ok` is None if nothing was checked."""
 
     name: str

@@ -47,7 +47,7 @@ def carriers_for(texts: Iterable[str]) -> dict[str, str]:
     return {_carrier_name(match): match[0] for text in texts for match in _WITH_API_KEY.finditer(text)}
 
 
-def is_in(text: str) -> bool:
+def has_reference(text: str) -> bool:
     """Return whether the text refers to a secret, or to the run's API key."""
     return bool(_WITH_API_KEY.search(text))
 
@@ -61,7 +61,7 @@ def is_json_object(text: str) -> bool:
 
 def fill(text: str, env: Mapping[str, str]) -> str:
     """Replace each reference with its value from the job's variables. Inside a JSON object the value is escaped."""
-    if not is_in(text):
+    if not has_reference(text):
         return text
     escapes = is_json_object(text)
 
@@ -72,7 +72,7 @@ def fill(text: str, env: Mapping[str, str]) -> str:
     return _WITH_API_KEY.sub(secret_value, text)
 
 
-def filled(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+def fill_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with the references in their values replaced, as by `fill`."""
     return {name: fill(value, env) for name, value in variables.items()}
 

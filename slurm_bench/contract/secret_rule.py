@@ -89,7 +89,7 @@ _SHORTEST_IN_TEXT = 6
 """The minimum length of a value that counts as a secret inside a longer text."""
 
 
-class Found(NamedTuple):
+class SecretSpan(NamedTuple):
     """The span of a secret inside a text, and the name of the variable that would hold the secret."""
 
     start: int
@@ -155,7 +155,7 @@ def _value_span(text: str, start: int, syntax: Syntax, ends_with_line: bool = Fa
     return match.span(group)
 
 
-def _find_in_assignments(text: str, syntax: Syntax) -> Iterator[Found]:
+def _find_in_assignments(text: str, syntax: Syntax) -> Iterator[SecretSpan]:
     for assignment in re.finditer(_ASSIGNMENT, text):
         name = assignment["flag"] or assignment["name"]
         # In YAML and INI files a password may have spaces, and needs no quotes.
@@ -164,25 +164,25 @@ def _find_in_assignments(text: str, syntax: Syntax) -> Iterator[Found]:
             continue
         value = text[span[0] : span[1]]
         if value.partition(" ")[0].lower() not in _AUTHORIZATION_SCHEMES and is_secret(name, value):
-            yield Found(*span, variable_for(name))
+            yield SecretSpan(*span, variable_for(name))
 
 
-def _find_by_position(text: str, syntax: Syntax) -> Iterator[Found]:
+def _find_by_position(text: str, syntax: Syntax) -> Iterator[SecretSpan]:
     for name, before, after in _POSITIONS:
         for prefix in re.finditer(before, text):
             span = _value_span(text, prefix.end(), syntax)
             if span and "<<" not in text[span[0] : span[1]] and re.compile(f"['\"]?{after}").match(text, span[1]):
-                yield Found(*span, name)
+                yield SecretSpan(*span, name)
 
 
-def find_in_text(text: str, name: str = "", syntax: Syntax = "text") -> list[Found]:
+def find_in_text(text: str, name: str = "", syntax: Syntax = "text") -> list[SecretSpan]:
     """Find the secrets in a shell line, a URL or a file, in order. `name` is the setting that holds the text."""
     candidates = [*_find_in_assignments(text, syntax), *_find_by_position(text, syntax)]
-    candidates += [Found(*match.span(), match.lastgroup or "") for match in re.finditer(BY_SHAPE, text)]
+    candidates += [SecretSpan(*match.span(), match.lastgroup or "") for match in re.finditer(BY_SHAPE, text)]
     holder = variable_for(name) or "URL"
     for part, pattern in _IN_A_URL.items():
-        candidates += [Found(*match.span(1), f"{holder}_{part}") for match in re.finditer(pattern, text)]
-    kept: list[Found] = []
+        candidates += [SecretSpan(*match.span(1), f"{holder}_{part}") for match in re.finditer(pattern, text)]
+    kept: list[SecretSpan] = []
     for secret in sorted(candidates, key=lambda secret: (secret.start, -secret.end)):
         if not kept or secret.start >= kept[-1].end:
             kept.append(secret)

@@ -21,7 +21,7 @@ class Message:
 class Request(Message, Generic[T]):
     """A message whose response is a `T`."""
 
-    def read_answer(self, data: Any) -> T:
+    def read_response(self, data: Any) -> T:
         """Decode the JSON value of the response to this request."""
         (base,) = type(self).__orig_bases__  # type: ignore[attr-defined]
         return cast(T, _decoder(get_args(base)[0])(data))

@@ -16,7 +16,7 @@ from slurm_bench.run.submitting import api_key
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing.expand import expand
-from slurm_bench.spec.secrets import SecretCollector, hidden
+from slurm_bench.spec.secrets import SecretCollector, redact_secrets
 
 ROLES = ("workers", "prefill", "decode")
 _FREE_FORM_FIELDS = ("args", "env", "files")
@@ -54,13 +54,13 @@ class Draft:
     """The name of the first variant that has each point, keyed by the point's digest."""
 
     def note(self, text: str) -> None:
-        self.notes[" ".join(hidden(text).split())] = None
+        self.notes[" ".join(redact_secrets(text).split())] = None
 
     def note_unread(self, prefix: str, data: Mapping[str, Any], read: Collection[str] = ()) -> None:
         """Note each key of `data` that is not among those `read`, so that nothing is dropped silently."""
         for key in data:
             if key not in read:
-                value = json.dumps(hidden(data[key], str(key)), ensure_ascii=False)
+                value = json.dumps(redact_secrets(data[key], str(key)), ensure_ascii=False)
                 shown = value if len(value) <= 400 else f"{value[:400]}..."
                 self.note(f"{prefix}{key} has no equivalent, and is not carried over: {shown}")
 
@@ -70,7 +70,7 @@ class Draft:
         try:
             yield
         except (Unsupported, InputError) as reason:
-            self.skipped.append(Skipped(name, hidden(str(reason))))
+            self.skipped.append(Skipped(name, redact_secrets(str(reason))))
         except KeyError as missing:
             self.skipped.append(Skipped(name, f"it has no {missing}"))
         except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -81,7 +81,7 @@ class Draft:
         keys: set[str] = set()
         keyless = api_key.without_keys(data, keys)
         self.secrets.learn(keyless)
-        cleaned: dict[str, Any] = self.secrets.withdraw(keyless)
+        cleaned: dict[str, Any] = self.secrets.extract(keyless)
         if keys:
             self.note("The value of --api-key is left out. A random key is used.")
         for name in secret_references.names_in(str(cleaned)):

@@ -18,7 +18,7 @@ from slurm_bench.interop.inferencex import master
 from slurm_bench.interop.srt import cluster as srt_cluster, document as srt_document
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing import yamlio
-from slurm_bench.spec.values import listed
+from slurm_bench.spec.values import wrap_in_list
 
 
 @dataclass
@@ -96,7 +96,7 @@ def _write(folder: Path, name: str, data: dict[str, Any], origin: str, notes: Se
 
 
 def _root_folders(root: str | Path | Sequence[str | Path] | None) -> list[Path]:
-    folders = [Path(name).expanduser() for name in listed(root or [])]
+    folders = [Path(name).expanduser() for name in wrap_in_list(root or [])]
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"--root {missing[0]} is not a folder.")
     return folders

@@ -14,8 +14,8 @@ from slurm_bench.errors import InputError
 from slurm_bench.interop import translate
 from slurm_bench.interop.draft import Draft, Unsupported
 from slurm_bench.interop.shell_script import UNKNOWN, Command, read_commands
-from slurm_bench.spec.parsing import pasted, yamlio
-from slurm_bench.stack.base import KEY_FLAGS, as_mapping, whole
+from slurm_bench.spec.parsing import pasted_flags, yamlio
+from slurm_bench.stack.base import KEY_FLAGS, as_int, as_mapping
 from slurm_bench.stack.engines import ENGINES
 
 _ENGINE_BY_COMMAND = {
@@ -63,7 +63,7 @@ def is_config(data: Any) -> bool:
     flags = {flag for engine in ENGINES.values() for flag in (*engine.owned, engine.context_flag)} | _TRTLLM_ONLY_FLAGS
     if not isinstance(data, dict) or "deployment" in data or isinstance(data.get("model"), dict):
         return False
-    return any(pasted.flag_name(key) in flags - {"host", "port", "config"} for key in data)
+    return any(pasted_flags.flag_name(key) in flags - {"host", "port", "config"} for key in data)
 
 
 def from_config(data: dict[str, Any]) -> list[Server]:
@@ -109,9 +109,9 @@ def _parse_server(command: Command, folder: Path, draft: Draft) -> Server | None
     before, after = command.words[:begin], command.words[end:]
     frontend = "dynamo" if command.words[end - 1].startswith("dynamo.") else None
     server = Server(engine, {}, dict(command.env), frontend=frontend)
-    if after and not pasted.is_flag(after[0]):
+    if after and not pasted_flags.is_flag(after[0]):
         server.args["model"] = after[0]
-    for name, value in pasted.flags_in(after):
+    for name, value in pasted_flags.flags_in(after):
         if server.args.get(name, value) != value:
             draft.note(f"--{name} is given twice, and the last one is used.")
         server.args[_LONG_NAMES.get(name, name)] = value
@@ -197,7 +197,7 @@ def _role_workers(servers: list[Server], draft: Draft) -> dict[str, Any]:
 
 def _starter_load(servers: list[Server], draft: Draft) -> dict[str, Any]:
     """Return a small load that fits the servers' context length, since a script describes no load."""
-    contexts = (whole(server.args.get(ENGINES[server.engine].context_flag or "")) for server in servers)
+    contexts = (as_int(server.args.get(ENGINES[server.engine].context_flag or "")) for server in servers)
     context = min(filter(None, contexts), default=2048)
     draft.note("The load is only a start: set isl, osl and concurrency.")
     return {"isl": min(1024, context // 2), "osl": min(128, context // 4), "concurrency": [1, 8, 64]}

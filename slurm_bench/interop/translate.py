@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.interop.draft import ROLES, Draft, Unsupported
-from slurm_bench.spec.parsing.pasted import flag_name
+from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.parsing.yamlio import Typed
 from slurm_bench.stack.base import as_mapping
 from slurm_bench.stack.engines import ENGINES
@@ -59,7 +59,7 @@ def user_args(
         elif router != "dynamo" and (name in _DYNAMO_ONLY_FLAGS or name.startswith("dyn-")):
             draft.note(f"--{name} ({json.dumps(value)}) is dropped: it serves a Dynamo front end.")
         elif engine == "trtllm":
-            kept |= ENGINES[engine].spelled({name: value})
+            kept |= ENGINES[engine].normalize_args({name: value})
         elif value is False or value is None:
             draft.note(f"--{name} is {json.dumps(value)} in the source, and so is not passed.")
         elif engine != "sglang" and "${{" not in str(value):

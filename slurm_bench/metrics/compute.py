@@ -17,7 +17,7 @@ from slurm_bench.metrics.tally import ITL_STEP_MS, Tally
 def _latency_metrics(tally: Tally) -> dict[str, Any]:
     summaries = {name: summary(histogram(getattr(tally, name))) for name in ("ttft", "tpot", "e2e")}
     summaries["itl"] = summary(tally.itl, ITL_STEP_MS)
-    if tally.arrived_whole:
+    if tally.was_not_streamed:
         summaries["ttft"] = summaries["tpot"] = summaries["itl"] = dict.fromkeys(STATISTICS)
     metrics = {f"{name}_{statistic}_ms": summaries[name][statistic] for name in summaries for statistic in STATISTICS}
     for statistic, tpot in summaries["tpot"].items():

@@ -115,7 +115,7 @@ def _merge_bursts(timing: Timing) -> Timing:
     return Timing(tokens[0], gaps_s[1:], tokens[1:])
 
 
-def of_stream(
+def timing_from_stream(
     total: int, times: Sequence[float], sizes: Sequence[int], counts: Mapping[int, int], silent_s: float = 0
 ) -> Timing:
     """Return the timing of `total` tokens that came in chunks at these `times`, with texts of these `sizes`.
@@ -149,7 +149,7 @@ def counts_around_pause(total: int, hidden: int, times: Sequence[float]) -> dict
     return {0: round(per_chunk), at: round((at + 1) * per_chunk), at + 1: round((at + 2) * per_chunk) + hidden}
 
 
-def of_gaps(total: int, gaps_s: Sequence[float]) -> Timing:
+def timing_from_gaps(total: int, gaps_s: Sequence[float]) -> Timing:
     """Return the timing for clients that report only the gaps. They count the first chunk as one token."""
     is_grouped = gaps_s and total > len(gaps_s) + 1
     return _merge_bursts(Timing(1, gaps_s, _split_later_chunks(total - 1, gaps_s, None) if is_grouped else None))

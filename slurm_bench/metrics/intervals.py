@@ -231,7 +231,7 @@ def confidence_intervals(tally: Tally, metrics: Metrics, concurrency: int, is_op
     return ci95
 
 
-def least_precise(metrics: Metrics, widths: dict[str, float]) -> float:
+def worst_relative_width(metrics: Metrics, widths: dict[str, float]) -> float:
     """Return the largest relative half-width of output throughput and TPOT, or infinity if one of them has none.
 
     With `window: whole`, the bias that the ramp-up and the drain give the throughput counts as a half-width too.

@@ -41,7 +41,7 @@ def record(
     }
 
 
-def impossibility(request: Record, gaps_s: list[float], began: float, ended: float) -> str | None:
+def find_impossibility(request: Record, gaps_s: list[float], began: float, ended: float) -> str | None:
     """Return a clause that says why a record cannot be true, or None. The client ran from `began` to `ended`."""
     times = [(name, request[name]) for name in ("start", "ttft_ms", "e2e_ms") if request[name] is not None]
     for name, value in times:

@@ -94,7 +94,7 @@ class Tally:
         self.requests_per_part = 1
 
     @property
-    def own_input_count(self) -> bool:
+    def has_client_input_counts(self) -> bool:
         """Whether the input counts are the client's, not the server's, as with the one client without start times."""
         return not self.has_starts
 
@@ -116,7 +116,7 @@ class Tally:
         return pooled(self.itl_parts)
 
     @property
-    def arrived_whole(self) -> bool:
+    def was_not_streamed(self) -> bool:
         """Whether most responses were not streamed, so that TTFT, TPOT and ITL cannot be measured."""
         return self.whole > self.timed / 2
 

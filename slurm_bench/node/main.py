@@ -12,7 +12,7 @@ from types import ModuleType
 _COMMANDS = {
     "supervise": "supervisor.main",
     "agent": "agent.main",
-    "clear": "agent.endings",
+    "clear": "agent.teardown",
     "enter": "agent.attach",
     "run-in-allocation": "schedulers.run_in_allocation",
     "reduce": "profiling.main",

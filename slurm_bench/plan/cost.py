@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from slurm_bench import markup
-from slurm_bench.contract.ids import LEAST_AT_A_RATE, WAVES
+from slurm_bench.contract.ids import MIN_REQUESTS_AT_A_RATE, WAVES
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.points import Point
 from slurm_bench.spec.base import canonical
@@ -36,7 +36,9 @@ def _minimum_duration_s(load: PointLoad) -> float:
     """Return how long a load would take on servers that respond instantly."""
     if load.precision or load.trace:
         return 0
-    requests = load.request_limit or (math.inf if load.duration else min(LEAST_AT_A_RATE, WAVES * load.concurrency))
+    requests = load.request_limit or (
+        math.inf if load.duration else min(MIN_REQUESTS_AT_A_RATE, WAVES * load.concurrency)
+    )
     by_count = requests / load.rate if load.rate else 0
     if not load.rate and not load.request_limit:
         by_count = math.inf

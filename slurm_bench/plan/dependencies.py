@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, Location, Program
+from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, FingerprintedPath, HostProgram
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
 from slurm_bench.plan import weights
 from slurm_bench.plan.site import Site, expand_home
 from slurm_bench.stack.base import Role
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 
 _PATH = re.compile(r"(> *)?(?<![\w/.:}>~-])((?:~|\$HOME|\$\{HOME\}|<<path:home>>)?/[^\s\"',:;&|()<>]+)")
 """An absolute path in a command line. The first group marks one that output is redirected to."""
@@ -30,7 +30,9 @@ def _is_known_before_the_job(text: str) -> bool:
     return not placeholders.PATTERN.search(text.replace(placeholders.HOME, "").replace(placeholders.CACHE, ""))
 
 
-def _program(name: str, process: Process, wrapper: Sequence[str] = (), packages: Sequence[str] = ()) -> Program | None:
+def _program(
+    name: str, process: Process, wrapper: Sequence[str] = (), packages: Sequence[str] = ()
+) -> HostProgram | None:
     """Describe the program of a server that runs outside a container.
 
     Return None if it has an image or is simulated.
@@ -48,21 +50,25 @@ def _program(name: str, process: Process, wrapper: Sequence[str] = (), packages:
     command += [text for text in scripts if text.startswith("#!") or command[:1] in (["sh"], ["bash"])]
     if not _is_known_before_the_job(words[0]):
         command.insert(0, "sh")
-    return Program(name, command, list(packages), tool, has_setup=SETUP_SCRIPT in process.files)
+    return HostProgram(name, command, list(packages), tool, has_setup=SETUP_SCRIPT in process.files)
 
 
 def _process_dependencies(
-    processes: Sequence[Process], program: Program | None, mounts: Sequence[str], preamble: Sequence[str], site: Site
+    processes: Sequence[Process],
+    program: HostProgram | None,
+    mounts: Sequence[str],
+    preamble: Sequence[str],
+    site: Site,
 ) -> Dependencies:
     """Return what a group of like processes loads.
 
     `mounts` are the recipe's mounts, and `preamble` has the setup lines and the wrapper that precede the command.
     """
     first, cluster = processes[0], site.cluster
-    locations = [Location(f"mounts.{path}", path) for path in first.mounted]
+    locations = [FingerprintedPath(f"mounts.{path}", path) for path in first.mounted]
     if first.image:
         shared = (mount.partition(":")[0] for mount in cluster.mounts)
-        locations += [Location(f"mounts.{path}", path, only_if_code=True) for path in shared]
+        locations += [FingerprintedPath(f"mounts.{path}", path, only_if_code=True) for path in shared]
     # A program's own scripts are part of its identity already.
     words = [word for word in first.argv[1:] if not word.endswith((".py", ".sh"))] if program else first.argv
     seen_by_process = _paths_in([*preamble, *words, first.env.get("LD_PRELOAD", "")])
@@ -70,7 +76,7 @@ def _process_dependencies(
     named_paths = [path for path in (weights.host_path(path, first, every_mount) for path in seen_by_process) if path]
     for entry in first.env.get("PYTHONPATH", "").split(":"):
         if first.image and (path := weights.host_path(entry, first, list(cluster.mounts))):
-            locations.append(Location(f"files.{path}", path, required=False))
+            locations.append(FingerprintedPath(f"files.{path}", path, required=False))
     env = {name: value for name, value in first.env.items() if name in LOOKUP_VARIABLES}
     for name in ("PATH", "PYTHONPATH"):  # An entry in the job's own folder holds the recipe's files.
         if name in env:
@@ -88,7 +94,7 @@ def _process_dependencies(
 def _role_dependencies(role: Role, servers: Sequence[Process], site: Site) -> Dependencies:
     workers = [process for process in servers if process.role == role.name]
     first = workers[0]
-    program = _program("engine", first, role.wrapper, engine_of(role.deployment).packages)
+    program = _program("engine", first, role.wrapper, engine_stack(role.deployment).packages)
     dependencies = _process_dependencies(workers, program, role.mounts, [*role.setup, *role.wrapper], site)
     folders = list(weights.folders(role, first, site))
     counted = {expand_home(folder.path) for folder in folders}

@@ -11,7 +11,7 @@ from typing import Any
 from slurm_bench.contract import wire
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.ids import slug
-from slurm_bench.contract.placeholders import API_KEY, OF_FABRIC, TOKENIZER, TRAFFIC_CLASS
+from slurm_bench.contract.placeholders import API_KEY, FABRIC_PLACEHOLDERS, TOKENIZER, TRAFFIC_CLASS
 from slurm_bench.contract.plan import BenchmarkPlan, FabricPlan, JobPlan, PreflightPlan, ServePlan, TaskPlan
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.plan.points import WorkItem
@@ -154,7 +154,9 @@ class Job:
             secrets=[*cluster.secrets, KEY_VARIABLE] if self.task.needs_api_key else list(cluster.secrets),
             interface=cluster.interface,
             fabric=fabric,
-            discovers_fabric=self.nodes > 1 or isinstance(task, PreflightPlan) or bool(placeholders & OF_FABRIC),
+            discovers_fabric=self.nodes > 1
+            or isinstance(task, PreflightPlan)
+            or bool(placeholders & FABRIC_PLACEHOLDERS),
             makes_tokenizer=TOKENIZER in placeholders,
             price_per_gpu_hour=cluster.price_per_gpu_hour,
             images=self.images,

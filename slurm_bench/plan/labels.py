@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from slurm_bench.contract import secret_references
 from slurm_bench.spec.parsing.merge import flatten
-from slurm_bench.spec.workload import ALONG_A_SERIES
+from slurm_bench.spec.workload import SERIES_AXES
 
 _ROLES = ("workers", "prefill", "decode")
 LAYOUT = tuple(f"deployment.{role}.{name}" for role in _ROLES for name in ("count", "tp", "dp", "ep", "pp"))
@@ -45,7 +45,7 @@ def _parallelism(workers: Mapping[str, Any]) -> str:
     return widths + pipeline or "TP1"
 
 
-def layout_of(deployment: Mapping[str, Any]) -> tuple[str, str]:
+def describe_layout(deployment: Mapping[str, Any]) -> tuple[str, str]:
     """Return a deployment's worker counts and its parallelism, such as ("1P2D", "TP8") or ("", "2xTP4")."""
     if "prefill" not in deployment:
         workers = deployment.get("workers", {})
@@ -148,13 +148,13 @@ class _Series(NamedTuple):
     swept: str
 
 
-def labels_of(outlines: Sequence[Outline]) -> list[str]:
+def assign_labels(outlines: Sequence[Outline]) -> list[str]:
     """Return a label for each outline. Points of one series share their label, and no two series do."""
     sweeps: dict[_Series, dict[str, Any]] = {}
     keys = []
     for outline in outlines:
-        swept = {path: value for path, value in flatten(outline.swept).items() if path not in ALONG_A_SERIES}
-        keys.append(_Series(outline.variant, *layout_of(outline.deployment), repr(swept)))
+        swept = {path: value for path, value in flatten(outline.swept).items() if path not in SERIES_AXES}
+        keys.append(_Series(outline.variant, *describe_layout(outline.deployment), repr(swept)))
         sweeps.setdefault(keys[-1], swept)
     counts_differ = len({series.counts for series in sweeps}) > 1
     splits_differ = len({series.split for series in sweeps}) > 1

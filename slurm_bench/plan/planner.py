@@ -17,10 +17,10 @@ from slurm_bench.plan.resolve import resolve
 from slurm_bench.plan.resources import check_options
 from slurm_bench.plan.sessions import ServerSession, plan_sessions
 from slurm_bench.plan.site import Site
-from slurm_bench.spec.base import canonical, located
+from slurm_bench.spec.base import canonical, with_location
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
-from slurm_bench.spec.parsing.expand import Case, explain
+from slurm_bench.spec.parsing.expand import Case, with_origin
 from slurm_bench.stack.hardware import HARDWARE
 
 
@@ -120,7 +120,7 @@ def check_cluster(cluster: ClusterSpec) -> None:
             hint = f"{suggest(cluster.hardware, known)} Or describe it under hardware_types."
             raise FieldError("hardware", f'cannot be "{cluster.hardware}". {hint}')
     except FieldError as error:
-        raise located(error, cluster.source) from None
+        raise with_location(error, cluster.source) from None
 
 
 class _VariantError(FieldError):
@@ -187,5 +187,5 @@ def make_plan(
     try:
         jobs = build_jobs(work, bench.name, site, bench.pack)
     except _VariantError as error:
-        raise explain(error, bench, error.variant, settings) from None
+        raise with_origin(error, bench, error.variant, settings) from None
     return Plan(bench, site, work, jobs, warnings + repeats + cost.warnings(jobs, site.cluster))

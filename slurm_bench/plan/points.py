@@ -16,8 +16,8 @@ from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import listed
-from slurm_bench.spec.workload import ALONG_A_SERIES
+from slurm_bench.spec.values import wrap_in_list
+from slurm_bench.spec.workload import SERIES_AXES
 from slurm_bench.stack.base import AnyDeployment
 
 
@@ -74,9 +74,9 @@ class PlannedSearch(WorkItem):
     """True if the search may stop once a competing layout is clearly better."""
 
 
-def series_of(name: str, swept: Mapping[str, Any]) -> str:
+def make_series_key(name: str, swept: Mapping[str, Any]) -> str:
     """Return a series key from a variant's name and the swept settings. Unlike a label, it ignores the other points."""
-    omitted = list(ALONG_A_SERIES)
+    omitted = list(SERIES_AXES)
     words = [name]
     if "deployment.prefill.count" in swept and "deployment.decode.count" in swept:
         words.append(f"{swept['deployment.prefill.count']}P{swept['deployment.decode.count']}D")
@@ -121,7 +121,7 @@ def select(points: Sequence[WorkItem], only: Sequence[str]) -> tuple[list[WorkIt
 
 def _needs_resizing(path: str, sized_for: int, settings: Mapping[str, Any]) -> bool:
     """Return whether changed `settings` outgrow or reshape a MoE buffer. `sized_for` is its planned concurrency."""
-    levels = listed(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
+    levels = wrap_in_list(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
     if isinstance(levels, list) and any(isinstance(level, int) and level > sized_for for level in levels):
         return True
     role = path.removesuffix("moe.max_tokens_per_rank")

@@ -63,7 +63,7 @@ def nodes_machine(job: Job) -> str | None:
     return cpu_architecture(find_hardware(name, cluster)) if name and not cluster.is_local else None
 
 
-def tools_of(job: Job, install: bool = True) -> list[ToolSearch]:
+def required_tools(job: Job, install: bool = True) -> list[ToolSearch]:
     """Return the programs that the job runs outside a container, each with how to look for it."""
     searches, machine = {}, nodes_machine(job)
     for process in job.task.processes:
@@ -99,7 +99,7 @@ def _package_installers(job: Job) -> list[Process]:
     return list(installs.values())
 
 
-def needs_of(job: Job, tools: list[ToolSearch]) -> Needs:
+def list_needs(job: Job, tools: list[ToolSearch]) -> Needs:
     """Return what must be in the cache before the job starts.
 
     `tools` are those that the login node could not provide.

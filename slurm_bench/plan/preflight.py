@@ -16,7 +16,7 @@ from slurm_bench.stack import steps
 from slurm_bench.stack.base import AnyDeployment
 from slurm_bench.stack.engines import all_diagnostics
 from slurm_bench.stack.engines.base import EngineStack
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 
 _RUN_CHECK = f"""
 import os, sys
@@ -56,7 +56,7 @@ def _settings_checks(jobs: Sequence[Job]) -> list[Process]:
     parsers = []
     for job in jobs:
         for session in job.sessions:
-            engine = engine_of(session.deployment)
+            engine = engine_stack(session.deployment)
             if not engine.settings_check:
                 continue
             for role, process in session.workers():

@@ -10,13 +10,13 @@ from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import AnyDeployment, Member, Role
 from slurm_bench.stack.profiling import PROFILERS
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 
 
 def check(profile: Profile, load: PointLoad, roles: Sequence[Role]) -> None:
     """Raise `FieldError` if the profile cannot be recorded on this deployment under this load."""
     deployment, vendor = roles[0].deployment, PROFILERS[profile.kind].vendor
-    engine = engine_of(deployment)
+    engine = engine_stack(deployment)
     if name := next((name for name in profile.roles if name not in deployment.roles), None):
         raise FieldError("profile.roles", f"names {name}, and the deployment has {' and '.join(deployment.roles)}.")
     if not engine.profilers:
@@ -42,7 +42,7 @@ def with_key_flags(deployment: AnyDeployment, profile: Profile, roles: Sequence[
 
     The flags are added as if the recipe had given them, because the rest of the deployment must know about them.
     """
-    engine = engine_of(deployment)
+    engine = engine_stack(deployment)
     changes = {f"{role.key}.args": engine.profile_key_flags(role) for role in roles if _is_profiled(profile, role)}
     return deployment.with_(changes)
 
@@ -52,6 +52,6 @@ def plan_capture(member: Member, profile: Profile | None) -> Capture | None:
     if not profile or not _is_profiled(profile, member.role) or member.worker != f"{member.role.name}-0":
         return None
     profiler = PROFILERS[profile.kind]
-    routes = engine_of(member.role.deployment).profile_routes(profile, member.role)
+    routes = engine_stack(member.role.deployment).profile_routes(profile, member.role)
     program = profiler.command[0] if profiler.command else None
     return Capture(profile.kind, profile.steps, profile.timeout, profiler.files, routes, program)

@@ -20,13 +20,13 @@ from slurm_bench.plan.jobs import BenchmarkTask, Job, ServeTask
 from slurm_bench.plan.points import WorkItem
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.servers import ServerPlanner
-from slurm_bench.plan.resolve import roles_of
+from slurm_bench.plan.resolve import build_roles
 from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import expand_home
 from slurm_bench.spec.load import AIPerf, BuiltinClient, CustomClient
 from slurm_bench.stack.base import PYTHON, Member, Role
 from slurm_bench.stack.clients import CLIENTS
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 
 def rehearse(job: Job) -> Job:
@@ -91,7 +91,7 @@ def _simulated_servers(session: ServerSession) -> list[Process]:
     if router and deployment.router:
         settings = {"image": None, **router.rehearsal_settings(deployment.router)}
         changes |= {f"router.{name}": value for name, value in settings.items()}
-    roles = roles_of(deployment.with_(changes), site.cluster)
+    roles = build_roles(deployment.with_(changes), site.cluster)
     profile = session.profile and session.profile.with_(kind="torch")
     planner = ServerPlanner(roles, site, session.timeouts.startup, profile, session.key)
     # Dynamo's front end is real, and the simulator registers with it through the same package.
@@ -119,7 +119,7 @@ def _simulator(settings: Mapping[str, object], python: Sequence[str] = PYTHON) -
 
 def _simulate_worker(process: Process, member: Member, package: Tool | None) -> None:
     role, deployment = member.role, member.role.deployment
-    engine = engine_of(deployment)
+    engine = engine_stack(deployment)
     if not engine.simulated_as:
         problem = f"is {deployment.engine.kind}, which the simulator does not know. It cannot be rehearsed."
         raise FieldError("deployment.engine", problem)
@@ -130,7 +130,7 @@ def _simulate_worker(process: Process, member: Member, package: Tool | None) -> 
         "host": member.http_host,
         "address": member.address,
         "port": port(member.name, "http"),
-        "user_flags": list(engine.spelled(role.args)),
+        "user_flags": list(engine.normalize_args(role.args)),
     }
     process.wrappers, process.tool = [_simulator(settings)], package
     if package:

@@ -17,16 +17,16 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.parsing.expand import Case, explain
+from slurm_bench.spec.parsing.expand import Case, with_origin
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.hardware import find_hardware
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 
 _PATCHES = ("mounts", "setup", "wrapper")
 _INHERITED_BY_ROLES = ("args", "env", "image", *_PATCHES)
 
 
-def roles_of(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
+def build_roles(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     hardware = find_hardware(deployment.hardware or "", cluster)
     return [Role(deployment, key, hardware, cluster.images, cluster.env) for key in deployment.roles]
 
@@ -45,8 +45,10 @@ def _hash_input(roles: Sequence[Role]) -> dict[str, Any]:
         data.pop(label, None)
     data["engine"] = {key: value for key, value in data["engine"].items() if key not in _INHERITED_BY_ROLES}
     for role in roles:
-        engine = engine_of(role.deployment)
-        args = {flag: _normalize(value, engine.takes_only_flags) for flag, value in engine.spelled(role.args).items()}
+        engine = engine_stack(role.deployment)
+        args = {
+            flag: _normalize(value, engine.takes_only_flags) for flag, value in engine.normalize_args(role.args).items()
+        }
         patches = {name: getattr(role, name) for name in _PATCHES if getattr(role, name)}
         data[role.key] = {**canonical(role.workers), "args": args, "env": role.env, "image": role.image, **patches}
     return data
@@ -62,9 +64,9 @@ def _item_digest(deployment_digest: str, item: Case | WorkItem) -> str:
     return digest
 
 
-def digest_on(cluster: ClusterSpec, item: WorkItem) -> str:
+def current_digest(cluster: ClusterSpec, item: WorkItem) -> str:
     """Return the digest that the item would get if it were planned now."""
-    return _item_digest(digest_of(_hash_input(roles_of(item.deployment, cluster))), item)
+    return _item_digest(digest_of(_hash_input(build_roles(item.deployment, cluster))), item)
 
 
 def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
@@ -80,7 +82,7 @@ def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
             f"is {name}, but the cluster {cluster.name} has {cluster.hardware}. "
             f"Choose another cluster, or --set deployment.hardware={cluster.hardware}.",
         )
-    engine = engine_of(deployment)
+    engine = engine_stack(deployment)
     settings: dict[str, Any] = {} if deployment.hardware else {"hardware": name}
     if isinstance(deployment, Disaggregated) and not deployment.transfer:
         settings["transfer"] = engine.default_transfer(Role(deployment, "prefill", hardware))
@@ -113,7 +115,7 @@ class _Resolved:
 
     def sized_for(self, concurrency: int, cluster: ClusterSpec) -> _Resolved:
         """Return the deployment with its MoE dispatch buffers sized for this concurrency, unless the recipe did so."""
-        engine = engine_of(self.deployment)
+        engine = engine_stack(self.deployment)
         settings = {}
         for role in self.roles:
             moe = role.workers.moe
@@ -122,7 +124,7 @@ class _Resolved:
         if not settings:
             return self
         derived = {f"deployment.{path}": concurrency for path in settings}
-        return _Resolved(roles_of(self.deployment.with_(settings), cluster), derived)
+        return _Resolved(build_roles(self.deployment.with_(settings), cluster), derived)
 
 
 class _Resolver:
@@ -144,7 +146,7 @@ class _Resolver:
         """Fill in the defaults of the case's deployment, and record its concurrency. This is the first pass."""
         if id(case.deployment) not in self._unsized:
             deployment = _with_defaults(case.deployment, self._site)
-            self._unsized[id(case.deployment)] = _Resolved(roles_of(deployment, self._site.cluster), {})
+            self._unsized[id(case.deployment)] = _Resolved(build_roles(deployment, self._site.cluster), {})
         digest = self._unsized[id(case.deployment)].digest
         self._max_concurrency[digest] = max(self._max_concurrency.get(digest, 0), case.load.concurrency)
 
@@ -196,7 +198,7 @@ class _Resolver:
         try:
             check(*arguments)
         except FieldError as error:
-            if not self._site.repeating:
+            if not self._site.is_unchanged_rerun:
                 raise
             self.warnings.append(str(error))
 
@@ -213,7 +215,7 @@ def resolve(
         for case in cases:
             points.append(resolver.work_item(case))
     except FieldError as error:
-        raise explain(error, bench, case.variant, settings) from None
+        raise with_origin(error, bench, case.variant, settings) from None
     return _with_labels(_with_unique_ids(points)), list(dict.fromkeys(resolver.warnings))
 
 
@@ -221,7 +223,7 @@ def _with_labels(points: list[WorkItem]) -> list[WorkItem]:
     deployments = {point.deployment_digest: point.deployment for point in points}
     as_data = {digest: canonical(deployment) for digest, deployment in deployments.items()}
     outlines = [labels.Outline(point.variant, point.swept, as_data[point.deployment_digest]) for point in points]
-    return [replace(point, label=label) for point, label in zip(points, labels.labels_of(outlines), strict=True)]
+    return [replace(point, label=label) for point, label in zip(points, labels.assign_labels(outlines), strict=True)]
 
 
 def _with_unique_ids(points: list[WorkItem]) -> list[WorkItem]:

@@ -27,7 +27,7 @@ def setup_lines(cluster: ClusterSpec) -> list[str]:
     """Return the shell lines that apply the cluster file's `env` and `setup`."""
     variables = cluster.env.items()
     exports = [f"unset {name}" if value is None else f"export {name}={shell_word(value)}" for name, value in variables]
-    if any(map(secret_references.is_in, cluster.setup)):
+    if any(map(secret_references.has_reference, cluster.setup)):
         return [*exports, "eval " + secret_references.shell_script("\n".join(cluster.setup))]
     return [*exports, *cluster.setup]
 

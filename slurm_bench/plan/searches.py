@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from slurm_bench.contract.conditions import Condition
-from slurm_bench.contract.ids import concurrency_of, digest_of
+from slurm_bench.contract.ids import digest_of, stored_concurrency
 from slurm_bench.contract.search import SLO, SearchParameters
 from slurm_bench.errors import FieldError
 from slurm_bench.metrics.table import METRICS
@@ -16,17 +16,19 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.load import BuiltinClient
 from slurm_bench.spec.parsing.expand import Case
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.workload import LEVEL, SAMPLE_SIZE, workload_of
+from slurm_bench.spec.workload import LEVEL_FIELDS, SAMPLE_FIELDS, workload_of
 
 
 def curve_key(load: Mapping[str, Any]) -> str:
     """Return a key that is equal for loads that lie on one curve: they differ only in level and in sample size."""
-    return digest_of([{name: load[name] for name in load if name not in (*LEVEL, *SAMPLE_SIZE)}, "rate" in load])
+    return digest_of(
+        [{name: load[name] for name in load if name not in (*LEVEL_FIELDS, *SAMPLE_FIELDS)}, "rate" in load]
+    )
 
 
 def search_level(load: Mapping[str, Any]) -> float:
     """Return the rate of a stored load, or its concurrency if it has no rate."""
-    level: float = load.get("rate") or concurrency_of(load)
+    level: float = load.get("rate") or stored_concurrency(load)
     return level
 
 
@@ -65,7 +67,7 @@ def _why_missing(name: str, case: Case, price_per_gpu_hour: float | None) -> str
     if needs == "two_tokens" and load.osl == 1:
         return "an answer of one token does not have"
     path = f"load.{name}" if name in ("rate", "isl", "osl") else name
-    if conditions.is_path(path) and conditions.setting(path, case.deployment, load) is None:
+    if conditions.is_path(path) and conditions.setting_at(path, case.deployment, load) is None:
         return "is not set"
     return ""
 
@@ -79,7 +81,7 @@ def parameters_for(planned: PlannedSearch, siblings: Iterable[WorkItem], fakes: 
     loads = {sibling.id: canonical(sibling.load) for sibling in siblings}
     stored = canonical(load)
     curve = curve_key(stored)
-    paths = {name: conditions.setting(name, planned.deployment, load) for name in _slo_names(search) if "." in name}
+    paths = {name: conditions.setting_at(name, planned.deployment, load) for name in _slo_names(search) if "." in name}
     maximize = search.maximize
     if METRICS[maximize].needs == "gpus" and not gpus:
         maximize = METRICS[maximize].derived_from or maximize

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from slurm_bench.contract.identity import Dependencies
-from slurm_bench.contract.ids import salt_of
+from slurm_bench.contract.ids import prompt_salt
 from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, SearchPlan, SessionPlan, Tolerances
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiling
@@ -15,7 +15,7 @@ from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.servers import ServerPlanner
-from slurm_bench.plan.resolve import roles_of
+from slurm_bench.plan.resolve import build_roles
 from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.searches import parameters_for
 from slurm_bench.plan.site import Site
@@ -30,7 +30,7 @@ from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.clients.base import Target
 from slurm_bench.stack.engines import all_diagnostics
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 from slurm_bench.stack.transfers import TRANSFERS
 
 
@@ -84,7 +84,7 @@ class ServerSession:
     @property
     def fakes(self) -> list[str]:
         """The settings that make the servers' output wrong on purpose."""
-        return sorted({fake for role in self.roles for fake in engine_of(self.deployment).fakes(role)})
+        return sorted({fake for role in self.roles for fake in engine_stack(self.deployment).fakes(role)})
 
     def workers(self) -> Iterator[tuple[Role, Process]]:
         """Yield each role whose workers load weights, with the role's first process."""
@@ -97,7 +97,7 @@ class ServerSession:
 
     def for_node(self, attempts: Mapping[str, int]) -> SessionPlan:
         """Return the session as plan.json holds it. `attempts` has the attempt number of each item that is rerun."""
-        deployment, engine = self.deployment, engine_of(self.deployment)
+        deployment, engine = self.deployment, engine_stack(self.deployment)
         diagnostics = engine.diagnostics or all_diagnostics()
         if deployment.router:
             diagnostics += ROUTERS[deployment.router.kind].diagnostics
@@ -155,10 +155,10 @@ def plan_servers(
 ) -> ServerSession:
     """Plan a session that starts the deployment's servers, and has no work yet."""
     if profile:
-        deployment = profiling.with_key_flags(deployment, profile, roles_of(deployment, site.cluster))
+        deployment = profiling.with_key_flags(deployment, profile, build_roles(deployment, site.cluster))
         # No token arrives while a trace is written, and that must not count as a stall.
         timeouts = timeouts.with_(stall=max(timeouts.stall, profile.timeout))
-    roles = roles_of(deployment, site.cluster)
+    roles = build_roles(deployment, site.cluster)
     key = access.key_use(roles, clients_send_key)
     servers = ServerPlanner(roles, site, timeouts.startup, profile, key).processes()
     url = servers[-1 if deployment.router else 0].url or ""
@@ -213,7 +213,7 @@ def _load_plan(load: PointLoad) -> LoadPlan:
         tolerance=Tolerances(**vars(load.tolerance)),
         processes=load.client.processes if isinstance(load.client, BuiltinClient) else None,
         sets_lengths=CLIENTS[load.client.kind].sets_lengths(load),
-        salt=salt_of(canonical(load), load.request_limit, load.warmup_requests),
+        salt=prompt_salt(canonical(load), load.request_limit, load.warmup_requests),
         precision=load.precision,
         trace_sha256=load.trace_sha256,
         speed=load.speed,

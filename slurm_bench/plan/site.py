@@ -21,9 +21,9 @@ class Site:
     """Whether the jobs are rehearsed. They are planned without containers, and then `rehearsal.py` transforms them."""
     script_body: str = ""
     """The template of the batch script."""
-    pins: Mapping[str, str] = field(default_factory=dict)
+    image_pins: Mapping[str, str] = field(default_factory=dict)
     """The name with a digest to which this run has pinned each image."""
-    identities: Mapping[str, str] = field(default_factory=dict)
+    image_ids: Mapping[str, str] = field(default_factory=dict)
     """The id that each image had on this cluster when earlier points were measured."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """The commit to which this run has pinned `main` of each Hugging Face repository."""
@@ -31,7 +31,7 @@ class Site:
     """The original tag of each pinned image. An image that the user built under that tag runs in its place."""
     own_on_nodes: frozenset[str] = frozenset()
     """The pinned images that an image of the user's own is known to replace on some node."""
-    repeating: bool = False
+    is_unchanged_rerun: bool = False
     """True if stored points are rerun unchanged.
 
     An earlier release accepted them, so predicted rejections only warn.
@@ -46,7 +46,7 @@ class Site:
         return "none" if self.rehearse else self.cluster.runtime
 
     @property
-    def stack(self) -> RuntimeStack:
+    def runtime_stack(self) -> RuntimeStack:
         """The container runtime."""
         return RUNTIMES[self.runtime](self.cluster.sudo)
 
@@ -59,7 +59,7 @@ class Site:
         if name is None or self.runtime == "none":
             return None
         name = expand_home(self.cluster.images.get(name, name))
-        return self.pins.get(name, name)
+        return self.image_pins.get(name, name)
 
     def finish(
         self,
@@ -75,21 +75,21 @@ class Site:
         are passed to `in_container`.
         """
         has_own_gpus = process.gpus and not process.spans  # The tasks of an MPI step see all the GPUs of their node.
-        gpu_env = self.stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if has_own_gpus else {}
+        gpu_env = self.runtime_stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if has_own_gpus else {}
         env = {**process.env, **carriers_for(process.argv), **self.cluster.env, **user_env, **gpu_env}
         process.env = {name: value for name, value in env.items() if value is not None}
         process.unset = [name for name, value in env.items() if value is None]
         if not process.image:
             return process
         mounts = [":".join(map(expand_home, mount.split(":"))) for mount in mounts]
-        return in_container(process, self.stack, self.cluster, vendor, paths, mounts)
+        return in_container(process, self.runtime_stack, self.cluster, vendor, paths, mounts)
 
     def image_on(self, name: str, nodes: list[int]) -> Image:
         """Return how these nodes get the image. An image that the recipe names by digest is never replaced."""
-        image = self.stack.prepare(name)
+        image = self.runtime_stack.prepare(name)
         tag = self.tags.get(name, "") if image.digest else name
         store_tag = reference(tag) if image.store else ""
-        return replace(image, nodes=nodes, expected_id=self.identities.get(name), tag=store_tag)
+        return replace(image, nodes=nodes, expected_id=self.image_ids.get(name), tag=store_tag)
 
     def tool(self, tool: Tool | None, image: str | None) -> Tool | None:
         """Return the tool with its path from the cluster file. Return None in a container, whose image must have it."""

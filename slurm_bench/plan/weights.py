@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from slurm_bench.contract.identity import HubModel, Location
+from slurm_bench.contract.identity import FingerprintedPath, HubModel
 from slurm_bench.contract.placeholders import is_path
 from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan.processes.containers import on_host
 from slurm_bench.plan.site import Site, expand_home
 from slurm_bench.stack.base import Role
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 from slurm_bench.stack.runtimes.base import is_file
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -25,7 +25,7 @@ def _is_repository(name: str) -> bool:
 
 def _weight_sources(role: Role, site: Site) -> dict[str, str | None]:
     """Return the model and its draft model, each with the revision that the recipe gives."""
-    engine = engine_of(role.deployment)
+    engine = engine_stack(role.deployment)
     model = site.model_path(role.deployment.model)
     drafts = {str(name): revision for name, revision in engine.draft_models(role).items() if name != model}
     return {model: engine.model_revision(role), **drafts}
@@ -33,7 +33,7 @@ def _weight_sources(role: Role, site: Site) -> dict[str, str | None]:
 
 def _all_sources(role: Role, site: Site) -> dict[str, str | None]:
     """Return the sources of weights and also of tokenizers, each with the revision that the recipe gives."""
-    return engine_of(role.deployment).tokenizers(role) | _weight_sources(role, site)
+    return engine_stack(role.deployment).tokenizers(role) | _weight_sources(role, site)
 
 
 def _identity_key(name: str, role: Role, site: Site) -> str:
@@ -63,7 +63,7 @@ def _hub_env(role: Role, worker: Process, site: Site) -> dict[str, str]:
 
 def hub_models(role: Role, worker: Process, site: Site) -> Iterator[HubModel]:
     """Yield the role's Hugging Face repositories, each at the revision that the engine is told to load."""
-    engine = engine_of(role.deployment)
+    engine = engine_stack(role.deployment)
     required, env = bool(engine.loads_weights(role)), _hub_env(role, worker, site)
     certain = required and not any("MODELSCOPE" in name for name in worker.env)
     pinned = engine.revision_flags(role, site.model_path(role.deployment.model), site.revisions)
@@ -80,23 +80,23 @@ def hub_models(role: Role, worker: Process, site: Site) -> Iterator[HubModel]:
 
 def to_fetch(role: Role, worker: Process, site: Site) -> list[Weights]:
     """Return the repositories to prefetch. A tokenizer's is left to the engine, as it may hold weights nobody loads."""
-    if engine_of(role.deployment).loads_weights(role) is False:
+    if engine_stack(role.deployment).loads_weights(role) is False:
         return []
     models = hub_models(role, worker, site)
     return [model.weights for model in models if model.weights.repository in _weight_sources(role, site)]
 
 
-def folders(role: Role, worker: Process, site: Site) -> Iterator[Location]:
+def folders(role: Role, worker: Process, site: Site) -> Iterator[FingerprintedPath]:
     """Yield the models that are not on Hugging Face.
 
     One inside the image is left out, since the image identifies it.
     """
-    required = bool(engine_of(role.deployment).loads_weights(role))
+    required = bool(engine_stack(role.deployment).loads_weights(role))
     model, mounts = site.model_path(role.deployment.model), [*site.cluster.mounts, *role.mounts]
     for name in _all_sources(role, site):
         if is_path(name):
             path = host_path(name, worker, mounts) or (name if name == model else None)
             if path:
-                yield Location(_identity_key(name, role, site), path, required)
+                yield FingerprintedPath(_identity_key(name, role, site), path, required)
         elif required and not _is_repository(name):  # Such as s3://bucket/model, which nothing here can read.
-            yield Location(_identity_key(name, role, site), name)
+            yield FingerprintedPath(_identity_key(name, role, site), name)

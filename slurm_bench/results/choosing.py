@@ -25,7 +25,7 @@ from slurm_bench.spec.conditions import find_metric
 def parse_condition(text: str) -> Condition:
     """Parse a condition. Raise `InputError` if it is not valid."""
     try:
-        return conditions.read(text)
+        return conditions.parse_condition(text)
     except ValueError as error:
         raise InputError(f"The condition {error}") from None
 
@@ -53,7 +53,7 @@ def matches_filter(row: Result, key: str, want: Any) -> bool:
 
 def why_none_matches(rows: Sequence[Result], key: str, want: Any) -> str:
     values = list(dict.fromkeys(show(_key_or_setting(row, key)) for row in rows))
-    return f"No row has {key} {want!r}. They have {markup.some(values, 10)}."
+    return f"No row has {key} {want!r}. They have {markup.join_first(values, 10)}."
 
 
 def _judged(row: Result, name: str) -> Any:

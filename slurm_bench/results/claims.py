@@ -17,10 +17,10 @@ from slurm_bench.results.result import Result
 from slurm_bench.results.table import Results
 from slurm_bench.results.workloads import by_workload
 from slurm_bench.spec import conditions
-from slurm_bench.spec.base import Spec, located
+from slurm_bench.spec.base import Spec, with_location
 from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.parsing import yamlio
-from slurm_bench.spec.values import Count, Fraction, Line, Positive, Text, Whole, percent
+from slurm_bench.spec.values import Count, Fraction, Line, NonNegative, Positive, Text, parse_percent
 
 
 class Claim(Spec):
@@ -29,13 +29,13 @@ class Claim(Spec):
     value: Positive | None = None
     min: Positive | None = None
     max: Positive | None = None
-    tolerance: Annotated[Fraction, BeforeValidator(percent)] | None = None
+    tolerance: Annotated[Fraction, BeforeValidator(parse_percent)] | None = None
     isl: Count | None = None
     osl: Count | None = None
     concurrency: Count | None = None
     variant: Line | None = None
-    gpus: Whole | None = None
-    where: Annotated[Line, AfterValidator(lambda text: conditions.read(text).text)] | None = None
+    gpus: NonNegative | None = None
+    where: Annotated[Line, AfterValidator(lambda text: conditions.parse_condition(text).text)] | None = None
     """A condition that the point which supports the claim must meet too."""
     every: bool = False
     """Whether all the points that the claim covers must meet it, and not just one."""
@@ -103,7 +103,7 @@ def read_claims(path: str | Path) -> list[tuple[Claim, str]]:
             (Claim.parse(item, (*prefix, n)), source.locate((*prefix, n, "metric"))) for n, item in enumerate(listed)
         ]
     except FieldError as error:
-        raise located(error, source) from None
+        raise with_location(error, source) from None
 
 
 def _throughput_hint(claim: Claim, judged: Result, rows: Results) -> str:
@@ -130,7 +130,7 @@ def judge(claim: Claim, location: str, results: Results) -> list[Verdict]:
     if not covered:
         which = ", ".join(f"{key} {value}" for key, value in wanted.items()) or "any lengths"
         return [Verdict(title, False, None, None, results.simulated, f"Not measured: no point has {which}.")]
-    names = [claim.metric, *(conditions.read(claim.where).names if claim.where else ())]
+    names = [claim.metric, *(conditions.parse_condition(claim.where).names if claim.where else ())]
     asked = {id(row) for row in choosing.not_ruled_out(covered, claim.where)}
     groups = by_workload(covered, names)
     groups = [group for group in groups if any(id(row) in asked for row in group.rows)] or groups

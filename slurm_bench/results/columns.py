@@ -46,7 +46,7 @@ def get_value(row: Result, name: str) -> Any:
     """Return a metric, another key of the row, or a setting by its dotted path."""
     if conditions.is_path(name):
         point = row.directory.planned(row.id)
-        return conditions.setting(name, point.deployment, point.load)
+        return conditions.setting_at(name, point.deployment, point.load)
     return (row.accuracy or {}).get("score") if name == "accuracy" else row[name]
 
 

@@ -12,7 +12,7 @@ from slurm_bench.contract.paths import REQUESTS
 from slurm_bench.errors import SlurmBenchError
 from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.result import LEADING_KEYS, Result
-from slurm_bench.spec.base import plain
+from slurm_bench.spec.base import to_plain
 from slurm_bench.spec.deployment import Workers
 from slurm_bench.spec.load import Load
 
@@ -58,7 +58,7 @@ def default_setting(path: str, settings: dict[str, Any]) -> Any:
     if path == "load.window":
         return "whole"  # A stored load names its window only if it is steady.
     if parts[0] == "load" and len(parts) == 2 and parts[1] in Load.model_fields:
-        default = plain(Load.model_fields[parts[1]].default)
+        default = to_plain(Load.model_fields[parts[1]].default)
     elif len(parts) == 3 and parts[1] in ("workers", "prefill", "decode") and parts[2] in Workers.model_fields:
         is_disaggregated = any(key.startswith("deployment.transfer.") for key in settings)
         roles = ("prefill", "decode") if is_disaggregated else ("workers",)

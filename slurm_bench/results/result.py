@@ -19,11 +19,11 @@ from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.results import PointResult, show
 from slurm_bench.metrics.table import LATENCY_METRICS, METRICS
 from slurm_bench.plan import labels
-from slurm_bench.plan.points import PlannedSearch, series_of
-from slurm_bench.run.rerunning.superseding import SeriesMembership, membership_of
-from slurm_bench.run.store.attempts import Attempt, failure_in_words, summary_of_failure
+from slurm_bench.plan.points import PlannedSearch, make_series_key
+from slurm_bench.run.rerunning.superseding import SeriesMembership, series_membership
+from slurm_bench.run.store.attempts import Attempt, describe_failed_rerun, summarise_failed_rerun
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.spec.workload import SAMPLE_SIZE, Workload, level_of, workload_of
+from slurm_bench.spec.workload import SAMPLE_FIELDS, Workload, level_of, workload_of
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -73,7 +73,7 @@ class Result(Mapping[str, Any]):
         self.stored_attempt = attempt
         self.rerun_that_failed = failed_rerun
         self._starts = starts
-        self.membership = membership or membership_of(directory, attempt.point)
+        self.membership = membership or series_membership(directory, attempt.point)
         self.point = point = directory.work[attempt.point]
         """The point or the search, as the run's manifest stores it."""
         self.stored_search = point if isinstance(point, StoredSearch) else directory.search_of(point.id)
@@ -125,7 +125,7 @@ class Result(Mapping[str, Any]):
         self.disturbances = result.disturbances
         self.gpus_held = result.gpus_held
         self.starts = len(starts) or 1
-        self.failed_rerun = summary_of_failure(failed_rerun)
+        self.failed_rerun = summarise_failed_rerun(failed_rerun)
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key] if key in _OTHER_KEYS else self.metrics[key]
@@ -214,7 +214,7 @@ class Result(Mapping[str, Any]):
     @property
     def series(self) -> str:
         """The long name of the row's series: its variant and all its swept values. `label` is the short name."""
-        return series_of(self.variant or self.directory.manifest.benchmark, self.swept)
+        return make_series_key(self.variant or self.directory.manifest.benchmark, self.swept)
 
     @property
     def load_label(self) -> str:
@@ -234,7 +234,7 @@ class Result(Mapping[str, Any]):
         parent = self.directory.work.get(self.parent or "")
         if not parent or not self.directory.search_of(parent.id) or self.profiled:
             return self.id
-        is_resampled = all(path.removeprefix("load.") in SAMPLE_SIZE for path in self.changed)
+        is_resampled = all(path.removeprefix("load.") in SAMPLE_FIELDS for path in self.changed)
         return parent.id if is_resampled and level_of(parent.load) == level_of(self.point.load) else self.id
 
     @property
@@ -266,7 +266,7 @@ class Result(Mapping[str, Any]):
         """The sentences that must be shown wherever the row's metrics are: its errors, and then its remarks."""
         errors = [self.error["message"].partition("\n")[0]] if self.error else []
         if self.failed_rerun:
-            errors.append(failure_in_words(self.failed_rerun))
+            errors.append(describe_failed_rerun(self.failed_rerun))
         return errors + self.remarks
 
     @property

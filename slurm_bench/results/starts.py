@@ -52,7 +52,7 @@ def _merge(rows: list[Result]) -> Result:
     return Result(first.directory, replace(first.stored_attempt, result=result), first.membership, failed_rerun, rows)
 
 
-def joined(rows: Sequence[Result]) -> list[Result]:
+def merge_starts(rows: Sequence[Result]) -> list[Result]:
     """Return one row for each point of a run.
 
     The row has the mean of the point's starts if all of them have succeeded. Otherwise it has the worst state.

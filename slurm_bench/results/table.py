@@ -97,7 +97,7 @@ class Results(Sequence[Result]):
         """
         rankings = self._rankings(where, maximize)
         if len(rankings) > 1:
-            titles = markup.some([f'"{ranking.title}"' for ranking in rankings], 4)
+            titles = markup.join_first([f'"{ranking.title}"' for ranking in rankings], 4)
             advice = "Use best_by_workload(), or choose one with filter() or in the condition."
             raise InputError(f"The results are of different workloads, so none is the best: {titles}. {advice}")
         return rankings[0].by_series[0] if rankings and rankings[0].by_series else None

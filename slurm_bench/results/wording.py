@@ -30,7 +30,7 @@ def with_unit(value: float | None, metric: str) -> str:
 def at_loads(loads: Sequence[str]) -> str:
     """Join load labels into a phrase, such as "at concurrency 8, 32" or "at 2 requests/s, 4 requests/s"."""
     first, *others = dict.fromkeys(loads)
-    return "at " + markup.some([first, *(other.removeprefix("concurrency ") for other in others)], 8)
+    return "at " + markup.join_first([first, *(other.removeprefix("concurrency ") for other in others)], 8)
 
 
 def at_rows(rows: Sequence[Result]) -> str:
@@ -58,7 +58,7 @@ def footnotes(rows: Sequence[Result]) -> list[str]:
     """Return the notes that must accompany a chart or a value from these rows: changed settings, and faked output."""
     changes = dict.fromkeys(row.change for row in rows if row.changed)
     fakes = dict.fromkeys(fake for row in rows for fake in row.fakes)
-    notes = [f"* run with {markup.some(list(changes), 2)}"] if changes else []
+    notes = [f"* run with {markup.join_first(list(changes), 2)}"] if changes else []
     return notes + [f"{fake} fakes the output" for fake in fakes]
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from slurm_bench.contract.manifest import StoredPoint
 from slurm_bench.plan.points import PlannedSearch, WorkItem
 from slurm_bench.plan.searches import curve_key, search_level
-from slurm_bench.run.rerunning.superseding import Attempts, membership_of
-from slurm_bench.run.store.attempts import Attempt, best
+from slurm_bench.run.rerunning.superseding import series_membership
+from slurm_bench.run.store.attempts import Attempt, Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.search.searcher import hint_from
 from slurm_bench.spec.base import canonical
@@ -48,7 +48,7 @@ def statuses(run: RunDirectory) -> list[SearchStatus]:
     """Return a status for each SLO of each search that has begun."""
     rows = []
     for name, record in run.search_records.items():
-        series = membership_of(run, name).label
+        series = series_membership(run, name).label
         answers = {state.answer for state in record.states}
         probes = sum(trial.id not in answers for trial in record.trials)
         for state in record.states:
@@ -60,7 +60,7 @@ def statuses(run: RunDirectory) -> list[SearchStatus]:
 
 def is_unmet(attempts: list[Attempt]) -> bool:
     """Return whether a search ran to its end and found no answer for an SLO. Another attempt would find the same."""
-    error = best(attempts).error
+    error = best_attempt(attempts).error
     return bool(error and error.kind == "limit")
 
 
@@ -80,7 +80,7 @@ def with_hints(item: WorkItem, run: RunDirectory, attempts: Attempts) -> WorkIte
         return item
     curve, hints = curve_key(canonical(item.load)), []
     for point in run.work.values():
-        result = best(attempts[point.id]).result
+        result = best_attempt(attempts[point.id]).result
         is_alike = point.deployment_digest == item.deployment_digest and curve_key(point.load) == curve
         if is_alike and isinstance(point, StoredPoint) and not point.profile and result and result.state == "succeeded":
             hints.append(hint_from(search_level(point.load), result))

@@ -67,11 +67,11 @@ class Searcher:
     """
 
     def __init__(self, plan: SearchParameters, load: LoadPlan, gpus: int, trials: Sequence[Trial] = ()) -> None:
-        self.plan = plan
+        self.parameters = plan
         self.trials = list(trials)
         """The trials so far, in order. The caller appends each new one."""
         self.hints = list(plan.hints)
-        self.capacity: float | None = None
+        self.kv_capacity: float | None = None
         """The concurrency that the KV cache holds. The caller sets it once the servers have reported the size."""
         self.states = [SearchState(slo.where) for slo in plan.slos]
         """The state of each SLO, as of the last call of `next_trial`."""
@@ -81,7 +81,7 @@ class Searcher:
     @property
     def record(self) -> SearchRecord:
         """The content of search.json."""
-        plan = self.plan
+        plan = self.parameters
         return SearchRecord(
             plan.label, plan.axis, plan.maximize, self._gpus, self.trials, self.states, plan.workload_key
         )
@@ -93,12 +93,12 @@ class Searcher:
         """
         trials = [trial for trial in self.trials if not trial.is_void]
         order = None
-        for at, slo in enumerate(self.plan.slos):
+        for at, slo in enumerate(self.parameters.slos):
             if self.states[at].outcome:
                 continue
-            bracket = Bracket(self.plan, slo, trials, self.hints)
-            competitor = pruning.best_competitor(others, self.plan.workload_key, slo, self._gpus)
-            decision = Strategy(bracket, competitor, self.capacity).next_step()
+            bracket = Bracket(self.parameters, slo, trials, self.hints)
+            competitor = pruning.best_competitor(others, self.parameters.workload_key, slo, self._gpus)
+            decision = Strategy(bracket, competitor, self.kv_capacity).next_step()
             if isinstance(decision, Step):
                 self.states[at] = outcomes.current_state(bracket)
                 order = order or self._order_for(decision, slo, salt)
@@ -110,28 +110,28 @@ class Searcher:
         if not self._load.is_steady:  # With `window: whole`, no load can be judged before its end.
             step = Step(step.level, TrialKind.FULL)
         stored = self._stored_load(step, salt)
-        requests, warmup = ids.sizes_of(stored)
-        has_fixed_length = "requests" in self.plan.load or "duration" in self.plan.load
+        requests, warmup = ids.request_counts(stored)
+        has_fixed_length = "requests" in self.parameters.load or "duration" in self.parameters.load
         # A full trial may end once it is precise. But a rate needs its full length to show a queue that grows slowly.
-        may_end_early = self._load.is_steady and not has_fixed_length and self.plan.axis == "concurrency"
+        may_end_early = self._load.is_steady and not has_fixed_length and self.parameters.axis == "concurrency"
         load = replace(
             self._load,
-            concurrency=ids.concurrency_of(stored),
+            concurrency=ids.stored_concurrency(stored),
             rate=stored.get("rate"),
             requests=requests,
             warmup=warmup,
             repeats=stored.get("repeats", 1),
-            salt=ids.salt_of(stored, requests, warmup),
-            precision=self._load.precision or (self.plan.precision if may_end_early else None),
+            salt=ids.prompt_salt(stored, requests, warmup),
+            precision=self._load.precision or (self.parameters.precision if may_end_early else None),
         )
         return TrialOrder(step.level, step.kind, slo, stored, load)
 
     def _stored_load(self, step: Step, salt: str) -> dict[str, Any]:
         """Return a step's load as a recipe would hold it, so that the trial can be rerun like any other point."""
-        plan = self.plan
+        plan = self.parameters
         stored = {**plan.load, "salt": salt}
         if plan.axis == "rate":
-            sizes = {} if self._load.is_steady else ids.whole_sizes_at(step.level)
+            sizes = {} if self._load.is_steady else ids.default_counts_at_rate(step.level)
             if "duration" in stored:
                 sizes.pop("requests", None)
             stored = {**sizes, **stored, "rate": step.level}
@@ -147,14 +147,14 @@ class Searcher:
             stored.pop("repeats", None)
         return stored
 
-    def watch(self, order: TrialOrder, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder:
+    def watch_order(self, order: TrialOrder, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder:
         """Return what the client needs to watch this trial, with the drift that all earlier trials have shown."""
         pooled: dict[str, Drift] = {}
         for trial in self.trials:
             for latency, drift in trial.estimates.drift.items():
                 before = pooled.get(latency, Drift())
                 pooled[latency] = Drift(before.squares + drift.squares, before.freedom + drift.freedom)
-        settings = self.plan.settings_at(order.level)
+        settings = self.parameters.settings_at(order.level)
         where = order.slo.monotone
         return WatchOrder(where, order.kind, settings, self._gpus, dollars_per_hour, can_close_streams, pooled)
 
@@ -167,11 +167,11 @@ class Searcher:
         is_full_point = estimates.ran_to_end and order.kind == TrialKind.FULL
         meets = []
         if is_full_point and not estimates.falls_behind:
-            conditions = {text for slo in self.plan.slos for text in (slo.where, slo.monotone)}
-            values = {**metrics, **self.plan.settings_at(order.level)}
+            conditions = {text for slo in self.parameters.slos for text in (slo.where, slo.monotone)}
+            values = {**metrics, **self.parameters.settings_at(order.level)}
             meets = sorted(text for text in conditions if Condition(text).holds(values))
-        names = [name for slo in self.plan.slos for name in Condition(slo.where).names]
-        measured = _as_estimates(metrics, ci95, [*names, self.plan.maximize])
+        names = [name for slo in self.parameters.slos for name in Condition(slo.where).names]
+        measured = _as_estimates(metrics, ci95, [*names, self.parameters.maximize])
         # The client's estimates take precedence, except where a full point has missed the SLO by its measured metrics.
         has_missed = is_full_point and order.slo.monotone not in meets
         merged = estimates.metrics | measured if has_missed else measured | estimates.metrics

@@ -61,7 +61,7 @@ class Spec(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that were given explicitly, as plain data in the form that a recipe uses."""
-        return self._dump_fields([name for name in _defaults(type(self)) if name in self.model_fields_set], plain)
+        return self._dump_fields([name for name in _defaults(type(self)) if name in self.model_fields_set], to_plain)
 
     def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
         """Return the named fields, each passed through `convert`, and any others that parsing the result needs."""
@@ -75,7 +75,7 @@ class Spec(BaseModel):
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
         """
-        return self.parse(merge.apply({**self.to_dict(), **plain(fields)}, as_override(settings or {})))
+        return self.parse(merge.apply({**self.to_dict(), **to_plain(fields)}, as_override(settings or {})))
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         """Yield the fields that were given explicitly, with their secrets redacted."""
@@ -83,11 +83,11 @@ class Spec(BaseModel):
             is_named_by_class = name == "kind" and getattr(self, name) == default
             if name in self.model_fields_set and not is_named_by_class:
                 value = getattr(self, name)
-                shown = value if isinstance(value, Spec) else secrets.hidden(plain(value), name)
-                yield name, value if shown is value or shown == plain(value) else shown
+                shown = value if isinstance(value, Spec) else secrets.redact_secrets(to_plain(value), name)
+                yield name, value if shown is value or shown == to_plain(value) else shown
 
     def _repr_html_(self) -> str:
-        shown = yamlio.dump(secrets.hidden(self.to_dict()))
+        shown = yamlio.dump(secrets.redact_secrets(self.to_dict()))
         return markup.html_card(type(self).__name__, markup.html_text(shown, "pre"))
 
 
@@ -106,7 +106,7 @@ class FileSpec(Spec):
         try:
             spec = cls.parse(data)
         except FieldError as error:
-            raise located(error, source) from None
+            raise with_location(error, source) from None
         spec._source = source
         return spec
 
@@ -132,7 +132,7 @@ def _as_data(value: Any, convert_spec: Callable[[Spec], dict[str, Any]]) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """Convert a value to plain data. Each spec in it becomes a dict of the fields that were given explicitly."""
     return _as_data(value, lambda spec: spec.to_dict())
 
@@ -151,7 +151,7 @@ def canonical(spec: Spec) -> dict[str, Any]:
     return spec._dump_fields(names, lambda value: _as_data(value, canonical))
 
 
-def left_out(spec: Spec) -> dict[str, Any]:
+def omitted_defaults(spec: Spec) -> dict[str, Any]:
     """Return the default values that `canonical` omits.
 
     They are stored with the canonical form, so that it keeps its meaning if a later release changes a default.
@@ -160,11 +160,11 @@ def left_out(spec: Spec) -> dict[str, Any]:
     for name, default in _defaults(type(spec)).items():
         value = getattr(spec, name)
         if isinstance(value, Spec):
-            omitted[name] = left_out(value)
+            omitted[name] = omitted_defaults(value)
         elif isinstance(value, Mapping) and any(isinstance(item, Spec) for item in value.values()):
-            omitted[name] = {key: left_out(item) for key, item in value.items()}
+            omitted[name] = {key: omitted_defaults(item) for key, item in value.items()}
         elif value is not None and (name == "kind" or value == default):
-            omitted[name] = plain(value)
+            omitted[name] = to_plain(value)
     return omitted
 
 
@@ -212,7 +212,7 @@ def _first_field_error(error: ValidationError) -> FieldError:
     if details["type"] == "missing":
         return FieldError(path, "is missing. Add it.")
     expected = _EXPECTED.get(details["type"]) or details["msg"].removeprefix("Input should be ").split(", unable")[0]
-    return FieldError(path, f"must be {expected}, not {str(plain(details['input']))[:60]!r}.")
+    return FieldError(path, f"must be {expected}, not {str(to_plain(details['input']))[:60]!r}.")
 
 
 _EXPECTED = {
@@ -227,7 +227,7 @@ _EXPECTED = {
 """What a value should have been, in the words of our messages, keyed by the type of pydantic's error."""
 
 
-def located(error: FieldError, source: yamlio.Source, variant: str | None = None) -> InputError:
+def with_location(error: FieldError, source: yamlio.Source, variant: str | None = None) -> InputError:
     """Return the error with the file and line of its field in front, and the variant's name at the end."""
     within = f" (variant {variant})" if variant else ""
     return InputError(f"{source.locate(error.path, variant)}{error}{within}")

@@ -9,19 +9,21 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec.base import FileSpec, Spec, as_override, plain
+from slurm_bench.spec.base import FileSpec, Spec, as_override, to_plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
 from slurm_bench.spec.parsing import expressions, extends, merge, overrides, yamlio
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import ProfileField
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, Seconds, Whole, listed
+from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, NonNegative, Seconds, wrap_in_list
 
 POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
 """The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
 _Variant = Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]
-_SweepValues = Annotated[list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(listed(given)))]
+_SweepValues = Annotated[
+    list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(wrap_in_list(given)))
+]
 
 
 class Timeouts(Spec):
@@ -89,7 +91,7 @@ class Benchmark(FileSpec):
     """Lists of values keyed by a dotted path, such as `deployment.workers.tp`. Every combination is measured."""
     max_parallel: Count | None = None
     """The maximum number of jobs that run at once. By default there is no limit."""
-    retries: Whole = 0
+    retries: NonNegative = 0
     """How many times `wait` resubmits a point after a node failure, a preemption or a broken container runtime."""
     fail_fast: bool = False
     """Cancel the rest of the sweep at the first point that does not succeed."""
@@ -106,7 +108,7 @@ class Benchmark(FileSpec):
             if path.split(".")[0] not in POINT_FIELDS:
                 raise FieldError(("sweep", path), f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}.")
         for field in (*POINT_FIELDS, "variants", "sweep"):
-            expressions.evaluate(plain(getattr(self, field)), names=None, path=(field,))  # Checks only the syntax.
+            expressions.evaluate(to_plain(getattr(self, field)), names=None, path=(field,))  # Checks only the syntax.
         for field in ("max_parallel", "retries"):
             if expressions.is_expression(getattr(self, field)):
                 raise FieldError(field, "holds for the whole sweep, so it cannot be an expression.")
@@ -124,7 +126,7 @@ class Benchmark(FileSpec):
         """
         data = self.to_dict()
         for name in (name for name in POINT_FIELDS if name in fields):
-            value = plain(fields[name])
+            value = to_plain(fields[name])
             data = _with_setting(data, name, {merge.REPLACE: True, **value} if isinstance(value, dict) else value)
         data |= {name: value for name, value in fields.items() if name not in POINT_FIELDS}
         changed = self.parse(data)
@@ -140,7 +142,7 @@ class Benchmark(FileSpec):
     def _data_set_files(self) -> set[str]:
         """Return the names of all prompt and trace files, including those in the variants and the sweep."""
         given = [value for path, value in flatten(self.to_dict()).items() if path.endswith(FILE_SETTINGS)]
-        return {str(name) for value in given if value for name in listed(value)}
+        return {str(name) for value in given if value for name in wrap_in_list(value)}
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Benchmark:

@@ -24,13 +24,13 @@ from slurm_bench.spec.values import (
     Frozen,
     Line,
     Lines,
+    NonNegative,
     Positive,
     SlurmTime,
     Text,
     TimeLimit,
     Variable,
-    Whole,
-    listed,
+    wrap_in_list,
 )
 
 C = TypeVar("C", bound="ClusterSpec")
@@ -68,7 +68,7 @@ class Hardware(Spec):
     """The GPU's architecture, such as gfx950 or sm_90."""
     memory_gb: Positive | None = None
     """The memory of one GPU, in GB."""
-    gpus_per_node: Whole = 8
+    gpus_per_node: NonNegative = 8
     """The number of GPUs in one node."""
     cpu: Literal["amd64", "arm64"] = "amd64"
     """The CPU architecture of the nodes."""
@@ -83,9 +83,9 @@ class Fabric(Spec):
 
     devices: Lines = ()
     """The RDMA devices to use, as `ibv_devinfo` names them."""
-    traffic_class: Whole | None = None
+    traffic_class: NonNegative | None = None
     """The traffic class of MoRI's RDMA traffic. By default it is read from `nicctl`."""
-    service_level: Whole | None = None
+    service_level: NonNegative | None = None
     """The service level of MoRI's RDMA traffic. By default it is read from `nicctl`."""
     check: bool = True
     """Whether to discover and check the RDMA devices. `fabric: none` is short for `fabric: {check: false}`."""
@@ -110,7 +110,7 @@ def _text_or_mapping_schema(model: type[Spec]) -> WithJsonSchema:
 
 
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_List = BeforeValidator(listed)
+_List = BeforeValidator(wrap_in_list)
 _BareHost = BeforeValidator(lambda value: {"host": value} if isinstance(value, str) else value)
 _Aliases = Annotated[Mapping[Line, Line], Frozen]
 
@@ -139,7 +139,7 @@ class ClusterSpec(FileSpec):
     """The cluster's GPU type, such as mi355x. A recipe for another type is refused."""
     hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = EMPTY
     """GPU types that are not built in, by name."""
-    gpus_per_node: Whole | None = None
+    gpus_per_node: NonNegative | None = None
     """The number of GPUs in one node. The default comes from the GPU type."""
     nodes: Count | None = None
     """The maximum number of nodes of one job. A larger layout is refused at plan time."""

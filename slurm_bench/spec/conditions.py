@@ -15,7 +15,7 @@ from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import KINDS, METRICS, RISE_WITH_LOAD, Metric
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.parsing.expressions import strip_braces
-from slurm_bench.spec.parsing.pasted import flag_name
+from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.values import json_value
 
 NUMBERS = ("concurrency", "rate", "isl", "osl", "gpus")
@@ -62,7 +62,7 @@ def _syntax_hint(text: str) -> str:
     return f"Join comparisons, {_EXAMPLE}, with and, or and not."
 
 
-def read(text: str) -> Condition:
+def parse_condition(text: str) -> Condition:
     """Parse and validate a condition.
 
     Raises `ValueError` with a message that lacks its subject. The caller puts the field or flag in front.
@@ -111,7 +111,7 @@ def thresholds(condition: Condition) -> dict[str, float]:
     return by_metric
 
 
-def setting(path: str, deployment: Spec, load: Spec) -> Any:
+def setting_at(path: str, deployment: Spec, load: Spec) -> Any:
     """Return the value at a dotted path, which may be a default, or None if there is no such setting.
 
     In `args`, an underscore in the path also matches a hyphen. A path to a whole spec gives the spec's `kind`.

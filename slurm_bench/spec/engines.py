@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.base import Spec, by_kind, one_of_kinds
-from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Text, listed
+from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Text, wrap_in_list
 
 
 def _split_command(command: Any) -> Any:
@@ -47,8 +47,10 @@ def _check_file_names(files: Mapping[str, Any]) -> Mapping[str, Any]:
 Files = Annotated[Json, AfterValidator(_check_file_names)]
 Command = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_split_command), LIST_OR_TEXT]
 Version = Annotated[Text, AfterValidator(_parse_version)]
-Mounts = Annotated[tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], BeforeValidator(listed), LIST_OR_TEXT]
-Setup = Annotated[tuple[Text, ...], BeforeValidator(listed), LIST_OR_TEXT]
+Mounts = Annotated[
+    tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT
+]
+Setup = Annotated[tuple[Text, ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT]
 
 
 class Program(Spec):

@@ -19,12 +19,12 @@ from slurm_bench.spec.values import (
     Fraction,
     Json,
     Line,
+    NonNegative,
     Positive,
     Seconds,
     Share,
-    Whole,
-    listed,
     require_number,
+    wrap_in_list,
 )
 
 FILE_SETTINGS = ("load.prompts", "load.trace")
@@ -33,7 +33,7 @@ _MIN_DEFAULT_CAP, _MAX_DEFAULT_CAP, _SECONDS_IN_FLIGHT = 1024, 65_536, 32
 """An open-loop load's default concurrency cap lies between these bounds, and holds this many seconds of arrivals."""
 
 
-def streams_for_rate(rate: float | None) -> int:
+def default_concurrency_cap(rate: float | None) -> int:
     """Return the default cap on requests in flight for an open-loop load. For a trace, `rate` is None."""
     cap: int = 2 ** math.ceil(math.log2(max(_MIN_DEFAULT_CAP, _SECONDS_IN_FLIGHT * (rate or 0))))
     return min(cap, _MAX_DEFAULT_CAP)
@@ -173,7 +173,7 @@ class LoadFields(Spec):
     """
     requests: Count | None = None
     """The number of requests to measure. The default is 10 × concurrency, or at a rate enough for a steady state."""
-    warmup: Whole | None = None
+    warmup: NonNegative | None = None
     """The number of requests that are sent first and are not measured. The default is the concurrency."""
     duration: Seconds | None = None
     """Start no new measured request or session after this time."""
@@ -195,7 +195,7 @@ class LoadFields(Spec):
     """
     range_ratio: Fraction = 1.0
     """Vary the lengths uniformly between this fraction of `isl` and `osl` and their full values."""
-    shared_prefix: Whole = 0
+    shared_prefix: NonNegative = 0
     """The number of leading input tokens that all requests have in common."""
     turns: Count = 1
     """The number of requests per session. Each turn resends the conversation and adds `isl` tokens."""
@@ -221,7 +221,7 @@ class LoadFields(Spec):
     """Ask the server to ignore the end-of-sequence token, so that every response has `osl` tokens."""
     extra_body: Json = EMPTY
     """Fields to add to the JSON body of every request."""
-    seed: Whole = 0
+    seed: NonNegative = 0
     """The random seed of the prompts. Equal loads get equal prompts on every deployment."""
     salt: Line | None = None
     """Filled in by a search, so that a rerun of its answer is sent the same prompts."""
@@ -276,7 +276,7 @@ class Load(LoadFields):
     concurrency: Annotated[
         tuple[Count, ...],
         Field(min_length=1),
-        BeforeValidator(listed),
+        BeforeValidator(wrap_in_list),
         WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
     ] = (1,)
     """The number of requests in flight, or a list of such numbers with one point for each.
@@ -344,7 +344,7 @@ class Accuracy(Spec):
     """The metric to score, such as exact_match,strict-match. The default is the first that the task reports."""
     limit: Count | None = None
     """The maximum number of questions to ask. The default is all of the task's questions."""
-    fewshot: Whole | None = None
+    fewshot: NonNegative | None = None
     """The number of few-shot examples in each prompt. The default is set by the task."""
     concurrency: Count = 32
     """The number of requests in flight."""

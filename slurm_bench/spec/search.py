@@ -12,12 +12,12 @@ from slurm_bench.metrics.table import METRICS, RISE_WITH_LOAD, THROUGHPUT
 from slurm_bench.spec import conditions
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.conditions import find_metric
-from slurm_bench.spec.values import Line, Share, listed
+from slurm_bench.spec.values import Line, Share, wrap_in_list
 
-MOST_STREAMS = 100_000
+MAX_CONCURRENCY = 100_000
 """The highest concurrency that any load may have."""
 _DEFAULT_MAX_CONCURRENCY = 1024
-_Concurrency = Annotated[int, Field(ge=1, le=MOST_STREAMS)]
+_Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
 _Rate = Annotated[float, Field(ge=0.001, le=10**6)]
 
 
@@ -43,7 +43,7 @@ class RateBounds(_Bounds):
 
 
 def _validate_slo(text: str) -> str:
-    condition = conditions.read(text)
+    condition = conditions.parse_condition(text)
     if labels := [name for name in condition.names if name in conditions.LABELS]:
         raise ValueError(f"names {labels[0]}, which no load changes. Choose the variants with --only.")
     if not conditions.monotone_clauses(condition):
@@ -71,7 +71,7 @@ class Search(Spec):
     where: Annotated[
         tuple[Annotated[Line, AfterValidator(_validate_slo)], ...],
         Field(min_length=1, max_length=32),
-        BeforeValidator(listed),
+        BeforeValidator(wrap_in_list),
         WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
     ]
     """The SLO, as a condition on metrics. With a list of SLOs, the search finds an answer for each."""

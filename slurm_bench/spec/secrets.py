@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.contract import secret_references, secret_rule
 from slurm_bench.contract.secret_references import reference
-from slurm_bench.spec.parsing.pasted import args_if_readable, is_flag
+from slurm_bench.spec.parsing.pasted_flags import args_if_readable, is_flag
 
 _ALIAS_FIELDS = ("models", "images", "programs")
 """The mappings of a cluster file whose keys are aliases. Such a key never marks its value as a secret."""
@@ -36,25 +36,25 @@ class SecretCollector:
 
         If two values have the same name, the first one gets the name without a suffix.
         """
-        self.withdraw(data)
+        self.extract(data)
 
-    def withdraw(self, data: Any, key: str = "") -> Any:
+    def extract(self, data: Any, key: str = "") -> Any:
         """Return plain data without its secrets. `key` is the field, flag or dotted path that holds the data."""
         if key.rpartition(".")[2] == "args" and isinstance(data, str):
             flags = args_if_readable(data)
-            cleaned = self.withdraw(flags)
+            cleaned = self.extract(flags)
             return data if cleaned == flags else cleaned
         if isinstance(data, Mapping):
             return {name: self._clean_entry(str(name), value) for name, value in data.items()}
         if isinstance(data, list):
-            return [self.withdraw(item, _as_value_flag(before) or key) for before, item in pairwise([None, *data])]
+            return [self.extract(item, _as_value_flag(before) or key) for before, item in pairwise([None, *data])]
         if isinstance(data, bool) or not isinstance(data, str | int):
             return data
         cleaned = self._clean_scalar(str(data), key)
         return data if cleaned == str(data) else cleaned
 
     def _clean_entry(self, key: str, value: Any) -> Any:
-        return value if key in _ALIAS_FIELDS and isinstance(value, Mapping) else self.withdraw(value, key)
+        return value if key in _ALIAS_FIELDS and isinstance(value, Mapping) else self.extract(value, key)
 
     def _clean_scalar(self, text: str, key: str) -> str:
         variable = _VARIABLE.fullmatch(text)
@@ -106,6 +106,6 @@ def _unescaped(text: str) -> str:
         return text
 
 
-def hidden(data: Any, key: str = "") -> Any:
+def redact_secrets(data: Any, key: str = "") -> Any:
     """Return plain data or text that is safe to show, with each secret replaced by a reference."""
-    return SecretCollector().withdraw(data, key)
+    return SecretCollector().extract(data, key)

@@ -12,7 +12,7 @@ from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Mounts, Setup
 from slurm_bench.spec.values import EMPTY, Env, Frozen, Line, Lines
 
-ON_THE_NODE = "none"
+NO_CONTAINER = "none"
 """The `image` of a service that runs directly on the node, outside any container."""
 _ROLE_NAMES = ("worker", "prefill", "decode", "router", "client", "accuracy")
 

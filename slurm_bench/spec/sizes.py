@@ -13,13 +13,13 @@ from slurm_bench.contract.expressions import MAX_POINTS
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.load import BuiltinClient, PointLoad
-from slurm_bench.spec.search import MOST_STREAMS
+from slurm_bench.spec.search import MAX_CONCURRENCY
 
 MAX_SERVER_STARTS = 10_000
 """Each server start is a job, and by default Slurm holds no more jobs than this."""
 MAX_WORKERS = 50_000
 """The limit on workers over all server starts. A plan holds a command for each worker on each of its nodes."""
-_LOAD_LIMITS = {"concurrency": MOST_STREAMS, "repeats": 1000, "starts": 1000}
+_LOAD_LIMITS = {"concurrency": MAX_CONCURRENCY, "repeats": 1000, "starts": 1000}
 MAX_CLIENT_PROCESSES = 1024
 MAX_SERVICES = 100
 MAX_PROCESSES_PER_ROLE = 2048

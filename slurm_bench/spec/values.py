@@ -21,7 +21,7 @@ from pydantic import (
 from slurm_bench.contract import placeholders, secret_references
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.parsing.expressions import is_expression
-from slurm_bench.spec.parsing.pasted import flag_name, parse_args, parsed_json
+from slurm_bench.spec.parsing.pasted_flags import flag_name, parse_args, parsed_json
 from slurm_bench.spec.parsing.yamlio import Typed
 
 N = TypeVar("N")
@@ -132,7 +132,7 @@ def _parse_time_limit(value: Any) -> TimeLimit:
     return TimeLimit(math.ceil(seconds))
 
 
-def percent(value: Any) -> Any:
+def parse_percent(value: Any) -> Any:
     """Convert text such as "5%" to a fraction. Any other value is returned unchanged."""
     if not isinstance(value, str) or not value.strip().endswith("%"):
         return value
@@ -218,7 +218,7 @@ def require_number(name: str, value: N) -> N:
     return value
 
 
-def listed(value: Any) -> Any:
+def wrap_in_list(value: Any) -> Any:
     """Wrap a single value in a list, and convert an array to a list. Any other value is returned unchanged."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -235,18 +235,18 @@ _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 # In a recipe any number may be an expression. The planner sees only points, whose expressions have been evaluated.
 _Number = WrapValidator(_validate_number)
 Count = Annotated[int, Field(ge=1, le=10**9), _Number, _number_schema("integer", minimum=1)]
-Whole = Annotated[int, Field(ge=0, le=2**53), _Number, _number_schema("integer", minimum=0)]
+NonNegative = Annotated[int, Field(ge=0, le=2**53), _Number, _number_schema("integer", minimum=0)]
 """An integer that may be zero, unlike a `Count`."""
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number, _number_schema("number", exclusiveMinimum=0)]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number, _number_schema("number", minimum=0, maximum=1)]
-Share = Annotated[float, BeforeValidator(percent), AfterValidator(_check_share), _NUMBER_OR_TEXT]
+Share = Annotated[float, BeforeValidator(parse_percent), AfterValidator(_check_share), _NUMBER_OR_TEXT]
 """A fraction strictly between 0 and 1, which may be written as a percentage."""
 Seconds = Annotated[Positive, BeforeValidator(_parse_seconds), _NUMBER_OR_TEXT]
 SlurmTime = Annotated[float, PlainValidator(_parse_time_limit), _NUMBER_OR_TEXT]
 Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Line = Annotated[Text, AfterValidator(_check_line)]
 """Text that is not empty and has no line break."""
-Lines = Annotated[tuple[Line, ...], BeforeValidator(listed), LIST_OR_TEXT]
+Lines = Annotated[tuple[Line, ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT]
 Variable = Annotated[str, AfterValidator(_check_variable_name)]
 Frozen = AfterValidator(FrozenDict)
 Env = Annotated[Mapping[Variable, Text | None], BeforeValidator(_refuse_replace_mark), Frozen]

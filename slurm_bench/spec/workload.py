@@ -11,22 +11,24 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from slurm_bench.contract.ids import concurrency_of
+from slurm_bench.contract.ids import stored_concurrency
 from slurm_bench.spec.load import LoadFields
 
-LEVEL = ("concurrency", "rate", "speed")
+LEVEL_FIELDS = ("concurrency", "rate", "speed")
 """The fields that set the load level. Points that differ only in these fields lie on one curve."""
-SAMPLE_SIZE = ("requests", "warmup", "duration", "precision", "repeats", "starts", "start", "seed", "salt")
+SAMPLE_FIELDS = ("requests", "warmup", "duration", "precision", "repeats", "starts", "start", "seed", "salt")
 """The fields that set how many requests are measured, and which random sample of requests is sent."""
 _METHOD = ("client", "tolerance", "goodput", "session_header")
 """The fields that set which client sends the requests, and how the responses are judged."""
 _FILE_NAMES = ("prompts", "trace")
 """The names of data set files. A workload includes the hash of the file's content instead."""
-FIELDS = tuple(name for name in LoadFields.model_fields if name not in (*LEVEL, *SAMPLE_SIZE, *_METHOD, *_FILE_NAMES))
+FIELDS = tuple(
+    name for name in LoadFields.model_fields if name not in (*LEVEL_FIELDS, *SAMPLE_FIELDS, *_METHOD, *_FILE_NAMES)
+)
 """The fields of a load that belong to its workload."""
-OF_THE_SERVERS = ("model", "fakes", "simulated")
+SERVER_PARTS = ("model", "fakes", "simulated")
 """The parts of a workload that describe the servers, and so are not fields of the load."""
-ALONG_A_SERIES = ("load.isl", "load.osl", "load.concurrency", "load.rate")
+SERIES_AXES = ("load.isl", "load.osl", "load.concurrency", "load.rate")
 """The settings that vary within one series. Tables and plots show them next to the series' label."""
 
 
@@ -47,7 +49,7 @@ class Workload:
 
 def level_of(load: Mapping[str, Any]) -> tuple[float, float, int]:
     """Return a stored load's rate, trace speed and concurrency. Points are sorted by this tuple."""
-    return load.get("rate") or 0, load.get("speed", 1), concurrency_of(load)
+    return load.get("rate") or 0, load.get("speed", 1), stored_concurrency(load)
 
 
 def is_open_loop(load: Mapping[str, Any]) -> bool:

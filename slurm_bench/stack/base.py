@@ -250,7 +250,7 @@ def fill(command: Sequence[str], values: Mapping[str, object]) -> list[str]:
     return [variable.sub(lambda match: str(values[match[1]]), word) for word in command]
 
 
-def whole(value: object) -> int | None:
+def as_int(value: object) -> int | None:
     """Return a flag's value as an integer, or None if it is not a number. vLLM's suffixes, as in 32k, are accepted."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(value))
     scale = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}

@@ -57,10 +57,10 @@ UUID = "3f2b8c1e-9d4a-4b7e-a1c5-0e6d2f9b8a74"
 )
 def test_a_secret_is_taken_out_wherever_it_is_written(data, secrets):
     collector = SecretCollector()
-    cleaned = collector.withdraw(data)
+    cleaned = collector.extract(data)
     assert collector.values == secrets
     assert secret_references.names_in(str(cleaned)) == list(secrets)
-    assert SecretCollector().withdraw(cleaned) == cleaned
+    assert SecretCollector().extract(cleaned) == cleaned
 
 
 @pytest.mark.parametrize(
@@ -85,17 +85,17 @@ def test_a_secret_is_taken_out_wherever_it_is_written(data, secrets):
     ],
 )
 def test_an_ordinary_setting_is_no_secret(data):
-    assert SecretCollector().withdraw(data) == data
+    assert SecretCollector().extract(data) == data
 
 
 @pytest.mark.parametrize("name", shipped.recipes())
 def test_no_shipped_recipe_is_taken_to_hold_a_secret(name):
     data = sb.Benchmark.from_yaml(name).to_dict()
-    assert SecretCollector().withdraw(data) == data
+    assert SecretCollector().extract(data) == data
 
 
 def test_a_secret_that_is_written_as_a_variable_refers_to_that_variable():
-    cleaned = SecretCollector().withdraw({"HF_TOKEN": "${TEAM_TOKEN}", "OTHER": "$HOME"})
+    cleaned = SecretCollector().extract({"HF_TOKEN": "${TEAM_TOKEN}", "OTHER": "$HOME"})
     assert cleaned == {"HF_TOKEN": "<<secret:TEAM_TOKEN>>", "OTHER": "$HOME"}
 
 
@@ -103,7 +103,7 @@ def test_a_known_secret_is_found_where_no_name_gives_it_away():
     data = {"setup": ["login 0123456789abcdef0123"], "env": {"MY_TOKEN": "0123456789abcdef0123"}}
     collector = SecretCollector()
     collector.learn(data)
-    assert collector.withdraw(data)["setup"] == ["login <<secret:MY_TOKEN>>"]
+    assert collector.extract(data)["setup"] == ["login <<secret:MY_TOKEN>>"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_known_secret_is_found_where_no_name_gives_it_away():
 )
 def test_a_shell_reads_a_line_as_it_was_written(assignment):
     line, collector = f'{assignment}; echo "$A_TOKEN"', SecretCollector()
-    script = "eval " + secret_references.shell_script(collector.withdraw(line, "setup"))
+    script = "eval " + secret_references.shell_script(collector.extract(line, "setup"))
     env = secret_references.carriers(collector.values)
     assert env and subprocess.check_output(["sh", "-c", script], env=env) == subprocess.check_output(["sh", "-c", line])
 

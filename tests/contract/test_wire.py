@@ -16,7 +16,7 @@ def test_the_supervisor_reads_the_plan_that_the_planner_made():
 
 
 def test_an_answer_has_the_type_that_its_request_names():
-    answer = login.Query({}).read_answer({"job": {"state": "RUNNING", "progress": {"phase": "measuring", "done": 3}}})
+    answer = login.Query({}).read_response({"job": {"state": "RUNNING", "progress": {"phase": "measuring", "done": 3}}})
     assert answer["job"].progress.done == 3
 
 

@@ -45,7 +45,7 @@ def test_jobs_on_one_node_never_get_the_same_port():
 def test_a_strangers_listener_is_told_from_ours():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-        assert ports.held_by_stranger(port, []) and not ports.held_by_stranger(port, [os.getpid()])
+        assert ports.has_foreign_listener(port, []) and not ports.has_foreign_listener(port, [os.getpid()])
 
 
 @pytest.mark.parametrize(

@@ -71,13 +71,13 @@ def test_nodes_of_an_nvlink_rack_are_asked_for_as_one_segment_but_for_a_prefetch
 def test_the_weights_to_fetch_are_the_models_and_the_drafts_in_the_cache_that_the_engine_reads():
     args = {"deployment.engine.args": {"revision": "v2", "speculative-config": {"model": "org/draft"}}}
     (job,) = plan(args, runtime="docker", mounts=["/data:/models"], env={"HF_HOME": "/models/hf"}).jobs
-    found = [(w.repository, w.revision, w.env["HF_HUB_CACHE"]) for w in prefetch.needs_of(job, []).weights]
+    found = [(w.repository, w.revision, w.env["HF_HUB_CACHE"]) for w in prefetch.list_needs(job, []).weights]
     assert found == [("org/model", "v2", "/data/hf/hub"), ("org/draft", "main", "/data/hf/hub")]
     for job in (
         plan(models={"org/model": "/m"}).jobs[0],
         plan({"deployment.engine.args.load-format": "dummy"}).jobs[0],
     ):
-        assert not prefetch.needs_of(job, [])
+        assert not prefetch.list_needs(job, [])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def verdicts(run, **claim):
 
 
 def test_every_field_of_the_load_is_part_of_the_workload_unless_it_is_listed():
-    listed = {*workload.LEVEL, *workload.SAMPLE_SIZE, "client", "tolerance", "goodput", "session_header"}
+    listed = {*workload.LEVEL_FIELDS, *workload.SAMPLE_FIELDS, "client", "tolerance", "goodput", "session_header"}
     assert set(LoadFields.model_fields) - set(workload.FIELDS) == listed | {"prompts", "trace"}
 
 

@@ -160,5 +160,5 @@ def test_an_existing_run_is_never_written_over():
     ],
 )
 def test_a_job_that_left_points_unfinished_is_never_a_success(state, log, kind):
-    assert outcome.explain(outcome.Remains("job", JobState(state), [Started("7")], log)).kind == kind
+    assert outcome.explain(outcome.JobEvidence("job", JobState(state), [Started("7")], log)).kind == kind
     assert "COMPLETING" not in outcome.ENDED

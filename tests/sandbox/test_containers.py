@@ -108,7 +108,7 @@ def test_no_step_container_or_daemon_outlives_a_job_that_is_struck(user, strike)
 @on("pyxis")
 def test_no_server_starts_beside_a_step_that_will_not_end(user):
     user.env["PYTHONPATH"] = impatient = shutil.copytree(SOURCE, user.home / "impatient")
-    endings = impatient / "slurm_bench/node/agent/endings.py"
+    endings = impatient / "slurm_bench/node/agent/teardown.py"
     endings.write_text(endings.read_text().replace("PATIENCE_S = 60", "PATIENCE_S = 2"))
     user.program(
         "squeue",

@@ -256,7 +256,7 @@ def test_the_oldest_rsync_protocol_that_macos_speaks_works(laptop):
 def test_a_sweep_of_any_size_takes_the_same_round_trips(laptop):
     laptop.cluster(options={"hold": True})
     trips = laptop.python(f"""
-from slurm_bench.cluster.ssh import Remote
+from slurm_bench.cluster.ssh.remote import Remote
 calls, begin, counts = [], Remote.begin, []
 Remote.begin = lambda *arguments: calls.append(1) or begin(*arguments)
 for jobs in (1, 30):

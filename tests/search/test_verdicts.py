@@ -24,7 +24,7 @@ def raced():
 
 def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
     loser, winner = raced
-    label = winner.searcher.plan.label
+    label = winner.searcher.parameters.label
     bound = rf"It cannot win: {THROUGHPUT} is at most an estimated [\d,.]+, and {label} has shown more\."
     assert re.match(bound, loser.searcher.states[0].message)
 

@@ -29,7 +29,7 @@ def searching(*changes, **search):
 )
 def test_a_condition_holds_by_its_comparisons_and_an_empty_figure_meets_none(text, holds):
     values = {"ttft_p90_ms": 100.0, "tpot_p50_ms": None, "preemptions": 0, "concurrency": 8, "variant": "tp8"}
-    assert conditions.read(text).holds(values) is holds
+    assert conditions.parse_condition(text).holds(values) is holds
 
 
 def test_a_condition_is_in_doubt_while_its_figures_could_lie_on_either_side():

@@ -96,7 +96,7 @@ def _account_home() -> Path:
 def _run_ssh_g(arguments: list[str]) -> str:
     done = shell.run(["ssh", "-G", *arguments], 30)
     if done.code:
-        raise ClusterError(f"ssh cannot read its settings for {arguments[-1]}: {done.complaint}")
+        raise ClusterError(f"ssh cannot read its settings for {arguments[-1]}: {done.error_summary}")
     return done.out
 
 

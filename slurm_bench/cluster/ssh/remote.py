@@ -16,7 +16,7 @@ from slurm_bench.cluster.refusals import error_for
 from slurm_bench.cluster.ssh import config
 from slurm_bench.cluster.ssh.links import SILENCE_S, Link, Stream, drop, link_to
 from slurm_bench.contract import wire
-from slurm_bench.contract.login import ANSWER_MARK, Reply
+from slurm_bench.contract.login import RESPONSE_MARK, LoginResponse
 from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.plan.sbatch import shell_path
@@ -33,7 +33,7 @@ def _read_reply(channel: Stream) -> tuple[bytes, bytes, bytes]:
     The line is empty if the program ended without a reply.
     """
     received = bytearray()
-    while (at := received.find(ANSWER_MARK)) < 0 or (end := received.find(b"\n", at + 1)) < 0:
+    while (at := received.find(RESPONSE_MARK)) < 0 or (end := received.find(b"\n", at + 1)) < 0:
         try:
             data = channel.recv(1 << 20)
         except ConnectionResetError:  # The program ended without reading the request.
@@ -41,7 +41,7 @@ def _read_reply(channel: Stream) -> tuple[bytes, bytes, bytes]:
         if not data:
             return bytes(received), b"", b""
         received += data
-    return bytes(received[:at]), bytes(received[at + len(ANSWER_MARK) : end]), bytes(received[end + 1 :])
+    return bytes(received[:at]), bytes(received[at + len(RESPONSE_MARK) : end]), bytes(received[end + 1 :])
 
 
 def _run_uninterrupted(work: Callable[[], T]) -> T:
@@ -78,7 +78,7 @@ class Remote:
             drop(self.hop)
             raise ConnectionLost(f"The SSH connection to {self.hop} dropped: {str(error) or 'no answer'}.") from None
 
-    def begin(self, request: Request[Any]) -> tuple[Stream, Reply, bytes]:
+    def begin(self, request: Request[Any]) -> tuple[Stream, LoginResponse, bytes]:
         """Send a request, and return the open channel, the reply, and the bytes that followed the reply."""
         message = {"boot": code.BOOT, "modules": code.login_modules(), "request": request.to_wire(), "env": self._env}
         with self.connected() as link:
@@ -88,7 +88,7 @@ class Remote:
                 channel.sendall(json.dumps(message).encode() + b"\n")
             banner, line, rest = _read_reply(channel)
             if line:
-                return channel, self._check_reply(channel, wire.decode(Reply, json.loads(line))), rest
+                return channel, self._check_reply(channel, wire.decode(LoginResponse, json.loads(line))), rest
             output = (link.read_stderr(channel) or banner).decode(errors="replace").strip().splitlines()
         if len(self._pythons) > 1:  # The nodes' Python may exist only on the nodes.
             del self._pythons[0]
@@ -98,7 +98,7 @@ class Remote:
             "  Name a Python 3.9 or newer with `python:` in the cluster file."
         )
 
-    def _check_reply(self, channel: Stream, reply: Reply) -> Reply:
+    def _check_reply(self, channel: Stream, reply: LoginResponse) -> LoginResponse:
         """Keep a reply's environment for later requests, and return the reply. Raise its error if it is a refusal."""
         self._env = reply.env or self._env
         if reply.problem:
@@ -109,9 +109,9 @@ class Remote:
     def call(self, request: Request[T]) -> T:
         """Send a request, and return its response."""
         link_to(self.hop)  # Connect first, so that any prompt appears in the caller's thread.
-        return request.read_answer(_run_uninterrupted(lambda: self._exchange(request)).value)
+        return request.read_response(_run_uninterrupted(lambda: self._exchange(request)).value)
 
-    def _exchange(self, request: Request[Any]) -> Reply:
+    def _exchange(self, request: Request[Any]) -> LoginResponse:
         channel, reply, _ = self.begin(request)
         with contextlib.suppress(OSError, EOFError):
             channel.close()

@@ -147,7 +147,7 @@ def _log_tail(output: Sequence[str]) -> list[str]:
     return [*(line for line in raised if line not in last), *last]
 
 
-def from_output(fault: Fault, output: Sequence[str], engine_signatures: Sequence[Signature] = ()) -> Fault:
+def explain_from_output(fault: Fault, output: Sequence[str], engine_signatures: Sequence[Signature] = ()) -> Fault:
     """Add the cause from a failed command's output to a fault. The kind changes only if the output shows a cause."""
     cause = first_cause(((0, "", line) for line in output), engine_signatures)
     if cause is None:

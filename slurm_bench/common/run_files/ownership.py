@@ -152,7 +152,7 @@ class Ownership:
             return below.endswith(".log") and below[:-4] in job.planned.processes
         if folder in inventory.JOB_OUTPUTS:
             return inside in job.planned.process_files or self._is_output(job, name)
-        if folder == job.paths.cancel_of(below).parent.name:
+        if folder == job.paths.point_cancel_mark(below).parent.name:
             return below in self._points
         return bool(_NESTED_JOB_FILE.fullmatch(inside))
 

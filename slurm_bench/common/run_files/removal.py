@@ -89,7 +89,7 @@ def _list_remaining(root: Path) -> list[str]:
     return remaining
 
 
-def take_back(root: Path, record: str) -> None:
+def roll_back(root: Path, record: str) -> None:
     """Roll back a submission of which no job was queued, given the path of its record.
 
     Rolling back the first submission empties the run.

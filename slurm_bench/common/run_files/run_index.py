@@ -31,7 +31,7 @@ def folder(env: Mapping[str, str] = os.environ) -> Path:
     return Path(env.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "slurm-bench" / "runs"
 
 
-def file_of(uid: str, env: Mapping[str, str] = os.environ) -> Path:
+def entry_path(uid: str, env: Mapping[str, str] = os.environ) -> Path:
     """Return the path of a run's index entry."""
     return folder(env) / f"{uid}.json"
 
@@ -46,10 +46,10 @@ def remember(path: Path, manifest: Manifest, env: Mapping[str, str] = os.environ
     entry = IndexEntry(str(path), manifest.name, manifest.benchmark, manifest.created, manifest.fingerprint)
     with contextlib.suppress(OSError):  # Without an index, a run is still found by its path.
         files.make_folder(folder(env))
-        files.write(file_of(manifest.uid, env), replace(entry, uid=manifest.uid))
+        files.write(entry_path(manifest.uid, env), replace(entry, uid=manifest.uid))
 
 
 def forget(path: Path, uid: str, env: Mapping[str, str] = os.environ) -> None:
     """Drop the run's entry, unless the entry is for another copy of the run."""
-    if (entry := read(file_of(uid, env))) and entry.path == str(path):
-        file_of(uid, env).unlink(missing_ok=True)
+    if (entry := read(entry_path(uid, env))) and entry.path == str(path):
+        entry_path(uid, env).unlink(missing_ok=True)

@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from slurm_bench.interop.draft import Draft, Unsupported
-from slurm_bench.spec.parsing import pasted
-from slurm_bench.spec.parsing.pasted import flag_name
+from slurm_bench.spec.parsing import pasted_flags
+from slurm_bench.spec.parsing.pasted_flags import flag_name
 
 _MODES = ("dp", "no_dp", "ep_only")
 _FORMULA_CONSTANTS = {"MORI_MAX_DISPATCH_TOKENS_PREFILL": 8192, "MORI_MAX_DISPATCH_TOKENS_DECODE": 512}
@@ -63,7 +63,7 @@ def detect_engine(flags: dict[str, Any]) -> str:
 
 
 def _flags_in(text: object) -> dict[str, Any]:
-    return dict(pasted.flags_in(pasted.split_words(str(text or ""))))
+    return dict(pasted_flags.flags_in(pasted_flags.split_words(str(text or ""))))
 
 
 def _variables_in(*texts: object) -> dict[str, str]:

@@ -9,7 +9,7 @@ from slurm_bench.interop import translate
 from slurm_bench.interop.draft import Draft
 from slurm_bench.interop.srt.document import section, with_time_unit
 from slurm_bench.spec.load import Accuracy
-from slurm_bench.stack.base import whole
+from slurm_bench.stack.base import as_int
 from slurm_bench.stack.engines import ENGINES
 
 _LM_EVAL_TASKS = {"gsm8k": "gsm8k", "gsm8k-bench": "gsm8k", "mmlu": "mmlu", "gpqa": "gpqa_diamond_cot_zeroshot"}
@@ -76,9 +76,9 @@ def fit_max_tokens(accuracy: dict[str, Any], deployment: dict[str, Any], draft: 
     """Lower the accuracy check's `max_tokens` if it does not fit the context length, as engines refuse that."""
     flag = ENGINES[deployment["engine"]["kind"]].context_flag
     parts = [deployment.get(part) or {} for part in ("engine", "workers", "prefill", "decode")]
-    contexts = [whole(part.get("args", {}).get(flag)) for part in parts]
+    contexts = [as_int(part.get("args", {}).get(flag)) for part in parts]
     context = min(filter(None, contexts), default=None)
-    max_tokens = whole(accuracy["max_tokens"]) or Accuracy.model_fields["max_tokens"].default
+    max_tokens = as_int(accuracy["max_tokens"]) or Accuracy.model_fields["max_tokens"].default
     if context and max_tokens >= context:
         accuracy["max_tokens"] = context // 2
         draft.note(

@@ -20,7 +20,7 @@ class Device(NamedTuple):
     pci: str
 
 
-def within_reach(root: Path = Path("/")) -> list[Device]:
+def accessible_devices(root: Path = Path("/")) -> list[Device]:
     """Return the GPUs that this process may open, in the order in which ROCr numbers them."""
     devices = []
     for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name)):

@@ -15,9 +15,9 @@ from collections.abc import Callable
 
 from slurm_bench.common import disk, slurm
 from slurm_bench.common.background_file import BackgroundLog
-from slurm_bench.common.masking import Mask, quoted
+from slurm_bench.common.masking import Mask, masked_excerpt
 from slurm_bench.contract import agents, secret_references, wire
-from slurm_bench.node.agent.endings import send_signal
+from slurm_bench.node.agent.teardown import send_signal
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
 
@@ -100,9 +100,9 @@ class Child:
         now = time.time()
         log_lines = []
         for line in data.splitlines(keepends=True):
-            if self.order.takes_orders and line.startswith(_CLIENT_MARK):
+            if self.order.is_builtin_client and line.startswith(_CLIENT_MARK):
                 progress = wire.decode(agents.ClientProgress, json.loads(line[len(_CLIENT_MARK) :]))
-                self._notify(agents.ChildSpoke(self.order.child, progress))
+                self._notify(agents.ClientReported(self.order.child, progress))
                 continue
             log_lines.append(line)
             self._lines.append((now, line[:2000]))
@@ -113,13 +113,15 @@ class Child:
             # The delay lets the traceback arrive first.
             threading.Timer(0.3, self._notify, [agents.ChildEnded(self.order.child, None)]).start()
         if self._compiling and (jit_line := next(filter(self._compiling.search, log_lines), None)):
-            self._notify(agents.KernelBuilt(self.order.name, quoted(jit_line.decode(errors="replace").strip(), 200)))
+            self._notify(
+                agents.KernelBuilt(self.order.name, masked_excerpt(jit_line.decode(errors="replace").strip(), 200))
+            )
         with self._log_lock:
             if not self._muted:
                 self._log.write(b"".join(log_lines))
 
     def _report_log_error(self, error: OSError) -> None:
-        if disk.may_pass(error):
+        if disk.is_transient(error):
             self._notify(agents.LogFailed(error.errno or 0))
 
     def _report_exit(self) -> None:

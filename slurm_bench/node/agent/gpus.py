@@ -38,7 +38,7 @@ def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
     names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if vendor == "amd" else ()
     visible = first_set(*names, "CUDA_VISIBLE_DEVICES")
     job_gpus = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
-    return amd.locate(job_gpus, amd.within_reach()) if vendor == "amd" else (job_gpus, [])
+    return amd.locate(job_gpus, amd.accessible_devices()) if vendor == "amd" else (job_gpus, [])
 
 
 def _parse_number(value: Any) -> float | None:

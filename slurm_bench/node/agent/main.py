@@ -49,7 +49,7 @@ class Agent:
         """The values of the job's secrets, by variable name. Every child gets them."""
         self.job_env: dict[str, str] = {}
         """The supervisor's SLURM_* variables. They are empty on the local cluster."""
-        self.mask = masking.of_this_job()
+        self.mask = masking.job_mask()
         self._memory_files: dict[str, IO[bytes]] = {}
         self._stdout_lock = threading.Lock()
         self._pause_lock = threading.Lock()
@@ -57,17 +57,17 @@ class Agent:
         self._handlers: dict[type, Callable[[Any], Any]] = {
             agents.Hello: self.hello,
             agents.Ping: lambda request: self._report_pause(),
-            agents.MakeTemporary: lambda request: self.processes.make_folder(request.path),
+            agents.MakeTemporaryFolder: lambda request: self.processes.make_folder(request.path),
             agents.ReservePorts: self.reserve_ports,
             agents.GetImage: lambda request: images.prepare(request.image, Path(request.cache)),
             agents.FindTool: lambda request: tools.find(request.search, request.cache, os.environ),
             agents.Start: self.start,
             agents.StartAgain: self.start_again,
             agents.WriteSecretFile: self.write_secret_file,
-            agents.Tell: lambda request: self.processes.children[request.child].send_order(request.order),
-            agents.HeldByStranger: self.held_by_stranger,
+            agents.SendLoad: lambda request: self.processes.children[request.child].send_order(request.order),
+            agents.IsPortTaken: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
-            agents.Snapshot: self.snapshot,
+            agents.DumpNodeState: self.snapshot,
             agents.SampleGpus: self.sample_gpus,
             agents.Exists: lambda request: os.path.exists(request.path),
             agents.Stop: self.stop,
@@ -89,9 +89,9 @@ class Agent:
             request = wire.read_message(message, self._handlers)
             handler = partial(self._handlers[type(request)], request)
             value = _retry_on_disk_errors(handler) if isinstance(request, _RETRIED_REQUESTS) else handler()
-            self.notify(agents.Reply(request_id, value))
+            self.notify(agents.AgentResponse(request_id, value))
         except Exception as error:
-            self.notify(agents.Reply(request_id, fault=self.mask.values(wire.encode(_as_fault(error)))))
+            self.notify(agents.AgentResponse(request_id, fault=self.mask.values(wire.encode(_as_fault(error)))))
 
     def hello(self, request: agents.Hello) -> agents.Node:
         """Store the job's secrets and Slurm variables, and return a description of this node."""
@@ -143,7 +143,7 @@ class Agent:
 
     def start(self, order: agents.Start) -> str | None:
         """Start a child. Return the path of its `AttachInfo` file, or None if no shell can attach to the child."""
-        planned_env = secret_references.filled(order.env, os.environ) | self.secrets
+        planned_env = secret_references.fill_variables(order.env, os.environ) | self.secrets
         env = self._inherited_env(order) | {order.env_prefix + name: value for name, value in planned_env.items()}
         paths = {}
         if placeholders.ENV_FILE in order.argv:
@@ -177,13 +177,13 @@ class Agent:
             raise Fault("unknown", headline, hint=f"Check that {path.parent.parent} is writable on the node.")
         path.write_bytes(os.fsencode(secret_references.fill(request.text, os.environ)))
 
-    def held_by_stranger(self, request: agents.HeldByStranger) -> bool:
-        return ports.held_by_stranger(request.port, None if request.contained else self.processes.pids())
+    def held_by_stranger(self, request: agents.IsPortTaken) -> bool:
+        return ports.has_foreign_listener(request.port, None if request.contained else self.processes.pids())
 
     def latest_lines(self, request: agents.LatestLines) -> dict[str, list[agents.LogLine]]:
         return {child.order.name: child.latest_lines(request.most) for child in list(self.processes.children.values())}
 
-    def snapshot(self, request: agents.Snapshot) -> str:
+    def snapshot(self, request: agents.DumpNodeState) -> str:
         """Return the state of the GPUs and the processes as text, for the diagnostics of a fault."""
         parts = ["GPU state", gpus.describe_state(request.vendor, 5 if request.stacks else 0.7)]
         parts.append("Processes (id, state, waiting in, name)")
@@ -211,15 +211,15 @@ class Agent:
         """Notify the supervisor if the agent has not run for a while, which means that its node was paused."""
         with self._pause_lock:
             before, self._last_pause_check = self._last_pause_check, time.monotonic()
-            if (late_s := self._last_pause_check - before - agents.BEAT_S) > agents.PAUSE_S:
+            if (late_s := self._last_pause_check - before - agents.HEARTBEAT_S) > agents.PAUSE_S:
                 self.notify(agents.NodePaused(late_s))
 
     def send_heartbeats(self) -> None:
         """Send heartbeats for as long as the guard process lives, and then shut the agent down."""
         while self.processes.is_guarded:
             self._report_pause()
-            self.notify(agents.Beat())
-            time.sleep(agents.BEAT_S)
+            self.notify(agents.Heartbeat())
+            time.sleep(agents.HEARTBEAT_S)
         os.kill(os.getpid(), signal.SIGTERM)
 
     def shut_down(self, *_: object) -> NoReturn:
@@ -239,7 +239,7 @@ def _read_identity(request: agents.ReadIdentity) -> Identity:
     exports = setup_env.read_exports(Path(request.folder)) if wanted.program and wanted.program.has_setup else {}
     changes = setup_env.find_changes(os.environ, process_env, exports)
     env = setup_env.apply_changes({**os.environ, **setup_env.at_login(os.environ), **process_env}, changes)
-    parts = dependencies.Reader(cache, env, asks_the_hub=False).read(wanted)
+    parts = dependencies.IdentityReader(cache, env, asks_the_hub=False).read(wanted)
     return Identity(parts, {wanted.process: changes} if changes else {})
 
 
@@ -250,7 +250,7 @@ def _retry_on_disk_errors(work: Callable[[], Any]) -> Any:
     """
     until = time.monotonic() + min(_REFUSAL_PATIENCE_S, disk.patience_s())
     return disk.retrying(
-        work, lambda error: error.errno in disk.BROKEN or (disk.may_pass(error) and time.monotonic() < until)
+        work, lambda error: error.errno in disk.BROKEN or (disk.is_transient(error) and time.monotonic() < until)
     )
 
 

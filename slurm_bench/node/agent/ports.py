@@ -64,7 +64,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def held_by_stranger(port: int, job_pids: Iterable[int] | None) -> bool:
+def has_foreign_listener(port: int, job_pids: Iterable[int] | None) -> bool:
     """Return whether a process that is not the job's listens on `port`.
 
     `job_pids` are the job's processes. Pass None if they are not known, as for a server in a container. Only the user
@@ -82,7 +82,7 @@ def held_by_stranger(port: int, job_pids: Iterable[int] | None) -> bool:
         try:
             descriptors = os.listdir(f"/proc/{pid}/fd")
         except PermissionError:
-            return held_by_stranger(port, None)
+            return has_foreign_listener(port, None)
         except OSError:
             continue
         for descriptor in descriptors:

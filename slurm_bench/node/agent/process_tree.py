@@ -15,9 +15,9 @@ from typing import NoReturn
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
-from slurm_bench.node.agent import temporary
+from slurm_bench.node.agent import private_folders
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.endings import clear, descendants, kill_all, send_signal, tear_down_node, unkillable_fault
+from slurm_bench.node.agent.teardown import clear, descendants, kill_all, send_signal, tear_down_node, unkillable_fault
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -88,7 +88,7 @@ class ProcessTree:
         with self._lock:
             self._folders.append(path)
             self._update_guard()
-            return temporary.make(path)
+            return private_folders.make(path)
 
     def _leftovers(self, children: Collection[Child]) -> Leftovers:
         containers = [child.order.teardown for child in children if child.order.teardown]
@@ -103,9 +103,9 @@ class ProcessTree:
 
     def shut_down(self) -> None:
         """Kill all processes and remove the private folders, as the job ends."""
-        temporary.remove(self._folders)  # Slurm may not wait for a container or a step to end.
+        private_folders.remove(self._folders)  # Slurm may not wait for a container or a step to end.
         self.stop(None, grace_s=0)
-        temporary.remove(self._folders)
+        private_folders.remove(self._folders)
 
     def pids(self) -> list[int]:
         """Return the ids of all live processes that the agent started, directly or not, including orphans."""

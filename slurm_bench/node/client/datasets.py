@@ -85,7 +85,7 @@ def _with_mark(line: dict[str, Any], mark: str) -> dict[str, Any]:
     return {**line, "messages": [{**first, "content": content}, *rest]}
 
 
-class FromFile:
+class FilePrompts:
     """A prompt source that sends the user's file, in as many passes as the load needs.
 
     A prompt that the servers may have cached gets a *mark*, a few words in front of it. All prompts of one pass get the
@@ -136,7 +136,7 @@ class FromFile:
         return Request(json.dumps(data).encode(), None, output, full_length)
 
 
-class FromTrace:
+class TracePrompts:
     """A prompt source that replays a trace of timestamps, lengths and block hashes.
 
     A block's tokens are derived from its hash, so two prompts share a prefix exactly as far as their hashes agree.

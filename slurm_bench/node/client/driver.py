@@ -21,14 +21,14 @@ from slurm_bench.common import web
 from slurm_bench.contract.agents import PAUSE_S, LoadOrder
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
-from slurm_bench.node.client.datasets import FromFile, FromTrace
-from slurm_bench.node.client.prompts import Conversation, Request, Synthetic, continue_conversation
+from slurm_bench.node.client.datasets import FilePrompts, TracePrompts
+from slurm_bench.node.client.prompts import Conversation, Request, SyntheticPrompts, continue_conversation
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
 from slurm_bench.search.monitor.snapshots import RequestSnapshot, recent_tpot_ms
-from slurm_bench.search.monitor.watch import CUT, FINISH, STOP
+from slurm_bench.search.monitor.watch import CLOSE_STREAMS, FINISH_AS_POINT, STOP_SENDING
 
-PromptSource = Union[Synthetic, FromFile, FromTrace]
+PromptSource = Union[SyntheticPrompts, FilePrompts, TracePrompts]
 _REPORT_EVERY_S = 0.2
 """How often a driver updates its shared counters."""
 _GATHER_FROM_STREAMS, _GATHER_S, _GATHER_BELOW_CHUNKS = 64, 0.0002, 64
@@ -168,11 +168,11 @@ class Driver:
         if self._counters[SNAPSHOTS_WANTED]:
             self._counters[SNAPSHOTS_WANTED] = 0
             self._send_snapshots()
-        if self._counters[SIGNAL] == FINISH:
+        if self._counters[SIGNAL] == FINISH_AS_POINT:
             self._traffic.finish()
-        elif self._counters[SIGNAL] in (STOP, CUT):
+        elif self._counters[SIGNAL] in (STOP_SENDING, CLOSE_STREAMS):
             self._traffic.stop()
-        if self._counters[SIGNAL] == CUT:
+        if self._counters[SIGNAL] == CLOSE_STREAMS:
             self._cut_streams()
 
     def _cut_streams(self) -> None:
@@ -370,4 +370,4 @@ class Driver:
         self._write(json.dumps(line) + "\n")
         self._counters[DONE] += 1
         if self._is_watched:
-            self._unreported.append(RequestSnapshot.of_record(line))
+            self._unreported.append(RequestSnapshot.from_record(line))

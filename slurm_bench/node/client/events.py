@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from slurm_bench.common.masking import quoted
+from slurm_bench.common.masking import masked_excerpt
 
 
 class Event(NamedTuple):
@@ -39,7 +39,7 @@ def read_count(counts: dict[str, Any], name: str) -> int | None:
     if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
         return int(value)
     problem = "text, not a number" if isinstance(value, str) else "not a count"
-    raise NotACount(f"{name} is {quoted(json.dumps(value), 40)}, which is {problem}")
+    raise NotACount(f"{name} is {masked_excerpt(json.dumps(value), 40)}, which is {problem}")
 
 
 def read_event(line: bytes) -> Event:
@@ -50,24 +50,24 @@ def read_event(line: bytes) -> Event:
     try:
         data = json.loads(content)
     except (ValueError, RecursionError):
-        return Event(error=f"not JSON: {quoted(line.decode(errors='replace'), 80)!r}")
+        return Event(error=f"not JSON: {masked_excerpt(line.decode(errors='replace'), 80)!r}")
     if not isinstance(data, dict):
         return Event()
     if error := data.get("error") or (data.get("object") == "error" and data):
-        return Event(error=quoted(str(error.get("message", error) if isinstance(error, dict) else error), 200))
+        return Event(error=masked_excerpt(str(error.get("message", error) if isinstance(error, dict) else error), 200))
     try:
         return _parse_native(data) if data.get("meta_info") else _parse_openai(data)
     except NotACount as problem:
         return Event(error=f"the server's {problem}")
     except (AttributeError, TypeError, KeyError):
-        return Event(error=f"not an event of this API: {quoted(line.decode(errors='replace'), 80)!r}")
+        return Event(error=f"not an event of this API: {masked_excerpt(line.decode(errors='replace'), 80)!r}")
 
 
 def _parse_native(data: dict[str, Any]) -> Event:
     meta = data["meta_info"]
     reason = meta.get("finish_reason")
     if isinstance(reason, dict) and reason.get("type") == "abort":
-        return Event(error=quoted(str(reason.get("message") or "aborted"), 200))
+        return Event(error=masked_excerpt(str(reason.get("message") or "aborted"), 200))
     return Event(
         has_text=bool(data.get("text")),
         is_blank=not data.get("text"),

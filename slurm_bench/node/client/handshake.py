@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.common import web
-from slurm_bench.common.masking import quoted
+from slurm_bench.common.masking import masked_excerpt
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.results import Dialect
 from slurm_bench.node.client import prompts, tasks
@@ -21,7 +21,7 @@ _TIMEOUT_S = 24 * 3600  # In effect none, because the caller enforces the timeou
 
 
 @dataclass(frozen=True)
-class Wish:
+class DialectRequirements:
     """The settings of a load that decide its dialect. The defaults describe a plain request."""
 
     api: str = "completions"
@@ -37,7 +37,7 @@ class Wish:
     """Only sizes the calibration prompt, so loads that differ in nothing else share a dialect."""
 
     @classmethod
-    def of(cls, load: LoadPlan) -> Wish:
+    def for_load(cls, load: LoadPlan) -> DialectRequirements:
         own_prompts, has_turns = bool(load.prompts_sha256), load.turns > 1
         return cls(load.api, load.ignore_eos, load.extra_body, own_prompts, has_turns, load.content, isl=load.isl)
 
@@ -47,14 +47,14 @@ class Refused(Exception):
 
     def __init__(self, response: web.Response) -> None:
         status, text = response.status, response.text
-        super().__init__(f"HTTP {status}: {quoted(' '.join(text.split()), 300)}" if status else text)
-        self.may_pass = status in (0, 408, 429) or status >= 500
+        super().__init__(f"HTTP {status}: {masked_excerpt(' '.join(text.split()), 300)}" if status else text)
+        self.is_transient = status in (0, 408, 429) or status >= 500
         """Whether the failure may be transient, so that a retry is worthwhile."""
         self.unavailable = status in (502, 503, 504)
         """Whether the server is not serving at all, so that trying another dialect is pointless."""
 
 
-def _candidates(model: str, native: str, wish: Wish) -> Iterator[Dialect]:
+def _candidates(model: str, native: str, wish: DialectRequirements) -> Iterator[Dialect]:
     """Yield the dialects to try, from the most exact (token ids, with all options) to the most widely supported."""
     endpoints = [(_CHAT, False)]
     if wish.api == "completions":
@@ -67,7 +67,7 @@ def _candidates(model: str, native: str, wish: Wish) -> Iterator[Dialect]:
             yield replace(dialect, returns_ids=ids and wish.has_turns and path != "/generate")
 
 
-def _send_prompt(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> list[Event]:
+def _send_prompt(url: str, dialect: Dialect, wish: DialectRequirements, *lengths: int) -> list[Event]:
     """Send a prompt whose messages have these lengths in words or ids. Return its events, or raise `Refused`."""
     rng = random.Random(sum(lengths))
     tokens = [str(n) for n in range(1000, 2000)] if dialect.ids else WORDS
@@ -86,7 +86,7 @@ def _send_prompt(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> list[
     return events
 
 
-def _count_input(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int | None:
+def _count_input(url: str, dialect: Dialect, wish: DialectRequirements, *lengths: int) -> int | None:
     """Send a prompt with these message lengths, and return the server's count of its tokens, if it reports one.
 
     Raise `Refused` if the load has sessions in token ids and the server does not return the ids of its output.
@@ -97,7 +97,7 @@ def _count_input(url: str, dialect: Dialect, wish: Wish, *lengths: int) -> int |
     return next((event.input_tokens for event in reversed(events) if event.input_tokens is not None), None)
 
 
-def _with_running_counts(url: str, dialect: Dialect, wish: Wish) -> Dialect:
+def _with_running_counts(url: str, dialect: Dialect, wish: DialectRequirements) -> Dialect:
     """Return the dialect with running token counts turned on, if the server may group tokens and supports them.
 
     Other servers are not asked for running counts, which make every chunk longer.
@@ -112,7 +112,7 @@ def _with_running_counts(url: str, dialect: Dialect, wish: Wish) -> Dialect:
     return counting if any(event.has_text and event.output_tokens for event in events) else dialect
 
 
-def negotiate(url: str, model: str, native: str, wish: Wish) -> Dialect:
+def negotiate(url: str, model: str, native: str, wish: DialectRequirements) -> Dialect:
     """Return the most exact dialect that the server at `url` accepts, calibrated to its tokenizer.
 
     `native` is "generate" for a server that takes token ids at SGLang's /generate. If every dialect is refused, raise
@@ -128,7 +128,7 @@ def negotiate(url: str, model: str, native: str, wish: Wish) -> Dialect:
             first_refusal = first_refusal or refusal
             continue
         # Try the best dialect again, so that a server that was still starting is not left with a worse one.
-        if first_refusal and first_refusal.may_pass:
+        if first_refusal and first_refusal.is_transient:
             best = next(_candidates(model, native, wish))
             with contextlib.suppress(Refused):
                 _count_input(url, best, wish, 8)
@@ -144,7 +144,7 @@ def negotiate(url: str, model: str, native: str, wish: Wish) -> Dialect:
     raise first_refusal
 
 
-def _calibrate(url: str, dialect: Dialect, wish: Wish, short_count: int) -> None:
+def _calibrate(url: str, dialect: Dialect, wish: DialectRequirements, short_count: int) -> None:
     """Set the dialect's tokens per word and template overheads. `short_count` is the token count of 8 words."""
     words = min(max(wish.isl or 0, 32) // 2 + 8, 4096 if wish.content == "tasks" else 520)
     slope = ((_count_input(url, dialect, wish, words) or 0) - short_count) / (words - 8)

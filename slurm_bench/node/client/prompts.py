@@ -115,7 +115,7 @@ class TokenPool:
         return self._separator.join(filter(None, pieces))
 
 
-class Synthetic:
+class SyntheticPrompts:
     """A prompt source that generates prompts of the load's `isl` and `osl`. Each follows from the seed and a ticket."""
 
     def __init__(self, load: LoadPlan, dialect: Dialect, repeat: int) -> None:

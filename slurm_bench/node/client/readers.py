@@ -11,7 +11,7 @@ from typing import Any
 from slurm_bench.common import files
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.metrics import grouping
-from slurm_bench.metrics.records import impossibility, record
+from slurm_bench.metrics.records import find_impossibility, record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client.events import read_count
 
@@ -146,7 +146,9 @@ def _within_range(counted: int | None, length: int, range_ratio: float) -> int:
     return min(max(counted or 0, int(length * range_ratio), 1), length)
 
 
-def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path, ran: Span) -> Tally:
+def read_client_output(
+    folder: Path, load: LoadPlan, template_tokens: float, repeat: int, records: Path, ran: Span
+) -> Tally:
     """Tally the requests in the client's output `folder`, and append them to the file `records`.
 
     `template_tokens` is the number of input tokens that the server's chat template adds. Raise `Unreadable` if the
@@ -155,14 +157,14 @@ def read(folder: Path, load: LoadPlan, template_tokens: float, repeat: int, reco
     tally = Tally(load.goodput, slack=template_tokens + 2)
     with open(records, "a", encoding="utf-8") as file:
         for number, line, gaps in _numbered(READERS[load.client](folder, ran)):
-            if problem := impossibility(line, gaps, *ran):
+            if problem := find_impossibility(line, gaps, *ran):
                 tally.objection = tally.objection or f"Record {number} of the client cannot be true: {problem}."
                 continue
             window = line.pop("window", None)
             if load.sets_lengths and load.isl and load.osl:
                 line["asked_input"] = _within_range(line["input_tokens"], load.isl, load.range_ratio)
                 line["asked_output"] = _within_range(line["output_tokens"], load.osl, load.range_ratio)
-            tally.add(line, grouping.of_gaps(line["output_tokens"] or 0, gaps))
+            tally.add(line, grouping.timing_from_gaps(line["output_tokens"] or 0, gaps))
             file.write(json.dumps({**line, "repeat": repeat, **({"start": None} if window else {})}) + "\n")
             if window:
                 (tally.start, tally.end), tally.has_starts = window, False

@@ -6,7 +6,7 @@ import re
 from array import array
 from bisect import bisect_left
 
-from slurm_bench.common.masking import quoted
+from slurm_bench.common.masking import masked_excerpt
 from slurm_bench.metrics import grouping
 from slurm_bench.node.client.events import Event, read_event
 
@@ -103,7 +103,7 @@ class Response:
             if line.startswith(b"event:") and line[6:].strip() == b"error":
                 self.error, self._error_follows = self.error or "an error event", True
         elif self._error_follows:
-            self.error, self._error_follows = quoted(line[5:].strip().decode(errors="replace"), 200), False
+            self.error, self._error_follows = masked_excerpt(line[5:].strip().decode(errors="replace"), 200), False
         elif line == self._blank and self._finished_at is None:
             self.blanks.append(now)
         elif not (line.endswith((b"}", b"}\r")) and self.take_if_plain(line, now)):
@@ -206,5 +206,7 @@ class Response:
             hidden, counts = 0, self._counts
         elif hidden and 0 not in self._counts and (later := grouping.counts_around_pause(total, hidden, self.times)):
             hidden, counts = 0, later
-        timing = grouping.of_stream(total - hidden, self.times, self._sizes, counts, last_token_at - self.times[-1])
+        timing = grouping.timing_from_stream(
+            total - hidden, self.times, self._sizes, counts, last_token_at - self.times[-1]
+        )
         self.timing = timing._replace(first_tokens=timing.first_tokens + hidden)

@@ -29,13 +29,13 @@ from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals, driver
-from slurm_bench.node.client.datasets import FromFile, FromTrace
+from slurm_bench.node.client.datasets import FilePrompts, TracePrompts
 from slurm_bench.node.client.driver import Driver, PromptSource
-from slurm_bench.node.client.prompts import Synthetic
-from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
+from slurm_bench.node.client.prompts import SyntheticPrompts
+from slurm_bench.node.client.steady_traffic import SharedWindowState, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Traffic, Warmup, WholeArrivals, WholeStreams
 from slurm_bench.search.monitor.snapshots import RequestSnapshot
-from slurm_bench.search.monitor.watch import GO_ON, Watch
+from slurm_bench.search.monitor.watch import KEEP_SENDING, Watch
 
 _STREAMS_PER_PROCESS = 256
 """The concurrency that one driver process is given, as long as there are enough cores."""
@@ -129,17 +129,19 @@ class _Shard:
 
 def _prompt_source(order: LoadOrder) -> PromptSource:
     if not order.prompts:
-        return Synthetic(order.load, order.dialect, order.repeat)
+        return SyntheticPrompts(order.load, order.dialect, order.repeat)
     if order.load.trace_sha256:
-        return FromTrace(order.load, order.dialect, order.prompts, order.repeat)
-    return FromFile(order.load, order.dialect, order.prompts, order.earlier_loads)
+        return TracePrompts(order.load, order.dialect, order.prompts, order.repeat)
+    return FilePrompts(order.load, order.dialect, order.prompts, order.earlier_loads)
 
 
-def _traffic(order: LoadOrder, source: PromptSource, shard: int, shards: int, board: Board, began: float) -> Traffic:
+def _traffic(
+    order: LoadOrder, source: PromptSource, shard: int, shards: int, board: SharedWindowState, began: float
+) -> Traffic:
     load, seed = order.load, f"{order.load.seed}/{order.repeat}"
     if not order.records:
         return Warmup(load, shard, shards)
-    if isinstance(source, FromTrace):
+    if isinstance(source, TracePrompts):
         requests = min(load.requests or len(source), len(source))
         return WholeArrivals(load, shard, shards, began, map(source.due_s, count()), requests)
     if load.rate and load.is_steady:
@@ -156,8 +158,8 @@ class _RunningLoad:
 
     def __init__(self, order: LoadOrder) -> None:
         source, shards = _prompt_source(order), _count_shards(order.load)
-        cells: Any = memoryview(mmap.mmap(-1, 8 * Board.size(shards))).cast("d")
-        board, began = Board(cells, shards), time.perf_counter() + 0.003 * shards
+        cells: Any = memoryview(mmap.mmap(-1, 8 * SharedWindowState.size(shards))).cast("d")
+        board, began = SharedWindowState(cells, shards), time.perf_counter() + 0.003 * shards
         schedules = [_traffic(order, source, shard, shards, board, began) for shard in range(shards)]
         self.shards = [_Shard(order, source, traffic) for traffic in schedules]
         self._reported = time.monotonic()
@@ -202,7 +204,7 @@ class _RunningLoad:
             replies = self.listen(awaited, _REPORT_EVERY_S)
             in_flight += chain(*replies.values())
             awaited = [shard for shard in awaited if shard not in replies]
-        watch.see(self.ended, in_flight)
+        watch.observe(self.ended, in_flight)
         self.ended = []
         for shard in self.running:
             shard.counters[driver.SIGNAL] = watch.signal
@@ -213,7 +215,7 @@ def _send_load(order: LoadOrder) -> tuple[Tally, LoadEstimates | None]:
     load, watch = _RunningLoad(order), Watch(order.load, order.watch)
     pause_s = _WATCH_EVERY_S
     while load.running:
-        is_watching = order.is_watched and watch.signal == GO_ON
+        is_watching = order.is_watched and watch.signal == KEEP_SENDING
         until = time.monotonic() + (pause_s if is_watching else _REPORT_EVERY_S)
         while load.running and (left_s := until - time.monotonic()) > 0:
             load.listen(load.running, min(left_s, _REPORT_EVERY_S))

@@ -12,7 +12,7 @@ import math
 from abc import abstractmethod
 from collections.abc import MutableSequence
 
-from slurm_bench.contract.ids import LEAST_AT_A_RATE, WAVES
+from slurm_bench.contract.ids import MIN_REQUESTS_AT_A_RATE, WAVES
 from slurm_bench.contract.plan import LoadPlan
 from slurm_bench.node.client import arrivals
 from slurm_bench.node.client.opening import OpeningBurst
@@ -32,7 +32,7 @@ _NOTICE_S = 0.15
 """How far in advance the first shard announces to the others that the window opens."""
 
 
-class Board:
+class SharedWindowState:
     """The state that the shards of one load share: when the window opens, and when each shard expects to end.
 
     `cells` is an array of `size(shards)` floats, which may be shared memory. It holds the opening time, the number of
@@ -105,7 +105,7 @@ class _Averages:
 class _Steady(Traffic):
     """The part that both steady schedules share: tracking the measured sessions, and sizing the filler."""
 
-    def __init__(self, load: LoadPlan, shard: int, shards: int, board: Board) -> None:
+    def __init__(self, load: LoadPlan, shard: int, shards: int, board: SharedWindowState) -> None:
         super().__init__(load, shard, shards)
         self._board = board
         self._averages = _Averages()
@@ -176,7 +176,7 @@ class SteadyStreams(_Steady):
     would only lengthen the queue, so the stream *rests* for the time that the tokens cut from its warm-up would take.
     """
 
-    def __init__(self, load: LoadPlan, shard: int, shards: int, board: Board, began: float) -> None:
+    def __init__(self, load: LoadPlan, shard: int, shards: int, board: SharedWindowState, began: float) -> None:
         super().__init__(load, shard, shards, board)
         self._began = began
         self._left = self._sessions_for(load.requests)
@@ -307,7 +307,9 @@ class SteadyStreams(_Steady):
 class SteadyArrivals(_Steady):
     """A steady window at a rate. The first shard opens the window for all shards, once the server has filled up."""
 
-    def __init__(self, load: LoadPlan, shard: int, shards: int, board: Board, began: float, seed: str) -> None:
+    def __init__(
+        self, load: LoadPlan, shard: int, shards: int, board: SharedWindowState, began: float, seed: str
+    ) -> None:
         super().__init__(load, shard, shards, board)
         self._began, self._seed = began, seed
         self._arrivals = self._shard_arrivals(arrivals.endless(load, f"{seed}/warm-up"), began)
@@ -327,7 +329,7 @@ class SteadyArrivals(_Steady):
             return min(filter(None, (load.requests, by_time)))
         latency_s = min(self._averages.typical_latency_s, 2 * self._first_latency_s)  # The cap leaves out a long queue.
         seconds = max(_LEAST_SECONDS_AT_A_RATE, WAVES * latency_s)
-        return min(WAVES * load.concurrency, max(LEAST_AT_A_RATE, math.ceil(load.rate * seconds)))
+        return min(WAVES * load.concurrency, max(MIN_REQUESTS_AT_A_RATE, math.ceil(load.rate * seconds)))
 
     def _has_filled(self, now: float) -> bool:
         """Return whether the server has filled up. The wait is capped, as an overload's latency never levels off."""

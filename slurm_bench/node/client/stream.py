@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_bench.common.masking import quoted
+from slurm_bench.common.masking import masked_excerpt
 from slurm_bench.node.client.response import Response
 
 _UNTIL_CLOSE, _CHUNKED = -1, -2
@@ -104,7 +104,9 @@ class Stream(Response):
     def conclude(self, now: float) -> None:
         """Work out the final error and token timing, once no more data will arrive."""
         if self.status not in (0, 200):
-            self.error = f"HTTP {self.status}: {quoted(' '.join(self._line.decode(errors='replace').split()), 200)}"
+            self.error = (
+                f"HTTP {self.status}: {masked_excerpt(' '.join(self._line.decode(errors='replace').split()), 200)}"
+            )
             return
         if self._line:
             self.take_line(self._line, now)

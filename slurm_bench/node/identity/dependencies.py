@@ -11,7 +11,7 @@ from pathlib import Path
 
 from slurm_bench.common import shell
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.identity import ABSENT, Dependencies, HubModel, Location, Program
+from slurm_bench.contract.identity import ABSENT, Dependencies, FingerprintedPath, HostProgram, HubModel
 from slurm_bench.node.identity import fingerprints, programs
 from slurm_bench.node.prefetch import tools
 
@@ -39,7 +39,7 @@ def cluster_name(is_local: bool, env: Mapping[str, str]) -> str | None:
     return match[1] if match else None
 
 
-class Reader:
+class IdentityReader:
     def __init__(self, cache: Path, env: Mapping[str, str], asks_the_hub: bool) -> None:
         """`env` is the server's environment.
 
@@ -58,7 +58,7 @@ class Reader:
                 parts[location.name] = self._identify_location(location)
         for named in wanted.named_paths:
             if _is_an_input(path := self._expand_path(named)) and not self._changes_every_run(path):
-                parts[f"files.{named.replace(placeholders.HOME, '~')}"] = fingerprints.of_path(path)
+                parts[f"files.{named.replace(placeholders.HOME, '~')}"] = fingerprints.fingerprint_path(path)
         parts |= {model.name: self._identify_model(model) for model in wanted.models}
         if wanted.program:
             parts[wanted.program.name] = self._identify_program(wanted.program)
@@ -76,11 +76,13 @@ class Reader:
         """Return whether `path` encloses the workdir or the home folder, and so changes with every run."""
         return any(path == folder or path in folder.parents for folder in (self._cache, Path.home()))
 
-    def _identify_location(self, location: Location) -> str | None:
+    def _identify_location(self, location: FingerprintedPath) -> str | None:
         path = self._expand_path(location.path)
         if not os.path.exists(path):
             return None if location.required else ABSENT
-        return fingerprints.of_path(path) if os.path.isdir(path) or os.path.isfile(path) else "a device or socket"
+        return (
+            fingerprints.fingerprint_path(path) if os.path.isdir(path) or os.path.isfile(path) else "a device or socket"
+        )
 
     def _identify_model(self, model: HubModel) -> str | None:
         from slurm_bench.node.prefetch import hub  # A job whose weights are in a folder need not import urllib.
@@ -90,7 +92,7 @@ class Reader:
             return ABSENT
         return repository.commit_to_load() if self._asks_the_hub else repository.known_commit
 
-    def _identify_program(self, program: Program) -> str | None:
+    def _identify_program(self, program: HostProgram) -> str | None:
         command = [placeholders.with_folders(word, self._cache) for word in program.command]
         if program.tool:
             try:

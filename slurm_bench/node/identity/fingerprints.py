@@ -17,9 +17,9 @@ from slurm_bench.common import files
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.paths import MANIFEST
 
-_MOST_FILES = 50_000
+_MAX_FILES = 50_000
 """A folder with more files than this has no fingerprint."""
-_MOST_FILES_READ = 10_000
+_MAX_FILES_READ = 10_000
 """In a folder with more files than this, only sizes and modification times are used."""
 _SMALL_BYTES = 1 << 20
 """Files up to this size are hashed whole."""
@@ -82,15 +82,15 @@ def hash_files(paths: Iterable[Path]) -> list[str]:
         return list(pool.map(_hash_file, paths))
 
 
-def of_path(path: Path) -> str | None:
+def fingerprint_path(path: Path) -> str | None:
     """Return the fingerprint of a file or a folder, or None if it is missing, unreadable or holds too many files."""
     try:
         if not path.is_dir():
             return short_digest(_hash_file(path)) if path.is_file() else None
-        paths = sorted(islice(_files_in(path), _MOST_FILES + 1))
-        if len(paths) > _MOST_FILES:
+        paths = sorted(islice(_files_in(path), _MAX_FILES + 1))
+        if len(paths) > _MAX_FILES:
             return None
-        states = hash_files(paths) if len(paths) <= _MOST_FILES_READ else map(_size_and_time, paths)
+        states = hash_files(paths) if len(paths) <= _MAX_FILES_READ else map(_size_and_time, paths)
         return short_digest([[str(file.relative_to(path)), state] for file, state in zip(paths, states)])
     except OSError:
         return None

@@ -100,8 +100,8 @@ def _inspect_env(python: Path, wanted: set[str], scripts: list[Path], env: Mappi
     try:
         release, versions, records, code = json.loads(done.out.splitlines()[-1])
     except (IndexError, ValueError):
-        raise OSError(f"{python} could not list its packages: {done.complaint}") from None
-    edited = [fingerprints.of_path(Path(path)) for path in code]
+        raise OSError(f"{python} could not list its packages: {done.error_summary}") from None
+    edited = [fingerprints.fingerprint_path(Path(path)) for path in code]
     if None in edited:
         raise OSError(f"a package of {python} could not be read")
     return versions, fingerprints.short_digest([release, sorted(fingerprints.hash_files(map(Path, records))), edited])
@@ -147,7 +147,7 @@ def _fingerprint(executable: Path, command: list[str], packages: Iterable[str], 
     wanted = {*packages, *re.findall(r"-m +(\w+)", "\n".join(lines))}
     wanted.update(name for script in scripts for name in _IMPORT.findall(_read_script(script)))
     environments = [_inspect_env(python, wanted, scripts, env) for python in pythons]
-    states = [fingerprints.of_path(path) for path in (programs if programs or pythons else [executable])]
+    states = [fingerprints.fingerprint_path(path) for path in (programs if programs or pythons else [executable])]
     if None in states:
         return None
     versions = sorted({version for installed, _ in environments for version in installed})

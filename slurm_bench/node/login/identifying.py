@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-from slurm_bench.common.workdir import cache_of
+from slurm_bench.common.workdir import resolve_cache
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.identity import Identity
@@ -18,7 +18,7 @@ def resolve_revisions(request: login.ResolveRevisions, env: Variables) -> list[l
     from slurm_bench.node.prefetch import hub
 
     def resolve(weights: Weights) -> login.Revision:
-        repository = hub.Repository(weights.in_cache(cache_of(request.workdir, env)), {**env, **request.secrets})
+        repository = hub.Repository(weights.in_cache(resolve_cache(request.workdir, env)), {**env, **request.secrets})
         return login.Revision(repository.commit_on_hub(), repository.known_commit)
 
     with ThreadPoolExecutor(8) as pool:
@@ -30,12 +30,12 @@ def read_identities(request: login.ReadIdentities, env: Variables) -> login.Iden
     from slurm_bench.node.identity import dependencies, setup_env
     from slurm_bench.node.prefetch import images
 
-    cache = cache_of(request.workdir, env)
+    cache = resolve_cache(request.workdir, env)
 
-    def read(question: login.IdentityQuestion) -> Identity:
+    def read(question: login.IdentityQuery) -> Identity:
         process_env = setup_env.expand_folders(question.dependencies.env, cache)
         after_setup = setup_env.apply_changes({**env, **request.secrets, **process_env}, question.setup_env)
-        return Identity(dependencies.Reader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
+        return Identity(dependencies.IdentityReader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
 
     expanded = [images.expand_path(image, cache) for image in request.images]
     with ThreadPoolExecutor(4) as pool:

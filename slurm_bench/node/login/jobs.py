@@ -70,12 +70,12 @@ def _store_and_queue(request: login.Submit, run: RunPaths, scheduler: Scheduler)
     return replace(queued, problem=problem, any_queued=may_be_queued or request.has_begun or was_tried)
 
 
-def _roll_back(store: login.Store, run: RunPaths, is_new: bool) -> None:
+def _roll_back(store: login.StoreFiles, run: RunPaths, is_new: bool) -> None:
     """Remove the files of a submission that queued no job. `is_new` is true if it created the run's folder."""
     if is_new:
         removal.empty_run(run.root)
     elif store.record and (run.root / store.record).exists():
-        removal.take_back(run.root, store.record)
+        removal.roll_back(run.root, store.record)
 
 
 def _group_by_scheduler(jobs: list[login.JobRef], env: Variables) -> list[tuple[Scheduler, list[login.JobRef]]]:
@@ -93,7 +93,7 @@ def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
             state.remote_dir_is_gone = not job.folder.parent.parent.exists()
             state.is_stored = state.state == "UNSUBMITTED" and job.script.exists()
             with contextlib.suppress(OSError):
-                state.written = job.events.stat().st_size
+                state.events_bytes = job.events.stat().st_size
                 state.progress = files.read(Progress, job.progress)
     return states
 
@@ -106,6 +106,6 @@ def cancel(request: login.Cancel, env: Variables) -> dict[str, login.JobState]:
     return {name: state for scheduler, jobs in groups for name, state in scheduler.cancel(jobs).items()}
 
 
-def try_scripts(request: login.TryScripts, env: Variables) -> list[login.Verdict]:
+def try_scripts(request: login.TryScripts, env: Variables) -> list[login.ScriptCheck]:
     """Return whether Slurm would accept each job script. Nothing is queued."""
     return [slurm_commands.try_script(script, request.script_options, env) for script in request.scripts]

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.common import files, shell
-from slurm_bench.common.workdir import cannot_write, resolve, unusable
+from slurm_bench.common.workdir import cannot_write, resolve, why_unusable
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import MANIFEST, is_fetched
@@ -95,7 +95,7 @@ def checksums(request: login.Checksums, env: Variables) -> dict[str, str]:
 
 def _check_workdir(folder: Path) -> login.Workdir:
     """Write a test file to the workdir, and return its free space or the reason why it cannot be used."""
-    if problem := unusable(folder):
+    if problem := why_unusable(folder):
         return login.Workdir(str(folder), problem)
     try:
         with tempfile.TemporaryFile(dir=files.make_folder(folder)) as file:
@@ -107,14 +107,16 @@ def _check_workdir(folder: Path) -> login.Workdir:
         return login.Workdir(str(folder), cannot_write(folder, error))
 
 
-def survey(request: login.Survey, env: Variables) -> login.LoginNode:
+def survey(request: login.SurveyLoginNode, env: Variables) -> login.LoginNode:
     """Return what `init` and `doctor` need to know about the login node, Slurm and the workdir."""
     workdir = _check_workdir(resolve(request.workdir, env))
     env = slurm_commands.clean_env(env)
 
-    def run(*argv: str) -> login.Said:
+    def run(*argv: str) -> login.CommandOutput:
         done = shell.run(argv, 10, env=env)
-        return login.Said(False, done.complaint) if done.code else login.Said(True, done.out.strip())
+        return (
+            login.CommandOutput(False, done.error_summary) if done.code else login.CommandOutput(True, done.out.strip())
+        )
 
     srun = shell.run(["srun", "--help"], 10, env=env)
     return login.LoginNode(
@@ -132,10 +134,10 @@ def survey(request: login.Survey, env: Variables) -> login.LoginNode:
 
 
 OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
-    login.Store: storing.store,
+    login.StoreFiles: storing.store,
     login.Upload: storing.upload,
-    login.Provide: prefetch.provide_tools,
-    login.FindLacks: prefetch.find_missing,
+    login.ProvideTools: prefetch.provide_tools,
+    login.FindMissingNeeds: prefetch.find_missing,
     login.FetchHere: prefetch.fetch_here,
     login.Submit: jobs.submit,
     login.TryScripts: jobs.try_scripts,
@@ -153,6 +155,6 @@ OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.DescribeAllocation: allocation.describe,
     login.ListFiles: list_files,
     login.Checksums: checksums,
-    login.Survey: survey,
+    login.SurveyLoginNode: survey,
 }
 """The handler of each request type. It is called with the request and the login shell's variables."""

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from slurm_bench.common import workdir
 from slurm_bench.contract import wire
-from slurm_bench.contract.login import ANSWER_MARK, BecomeRsync, Refusal, Reply
+from slurm_bench.contract.login import RESPONSE_MARK, ExecRsync, LoginResponse, Refusal
 from slurm_bench.node.login import operations
 
 
@@ -31,21 +31,21 @@ def _send_heartbeats(stdout_lock: threading.Lock) -> None:
             _write(b".")
 
 
-def answer(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
+def serve_request(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
     """Run the request, and write its response to standard output.
 
     `known_env` holds the login shell's variables. If it is None, they are read and added to the response, so that the
     caller can send them with each later request.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A submission is finished even if the connection drops.
-    request = wire.read_message(message, [*operations.OPERATIONS, BecomeRsync])
+    request = wire.read_message(message, [*operations.OPERATIONS, ExecRsync])
     stdout_lock = threading.Lock()
-    if not isinstance(request, BecomeRsync):
+    if not isinstance(request, ExecRsync):
         threading.Thread(target=_send_heartbeats, args=(stdout_lock,), daemon=True).start()
     env = known_env or operations.login_environment()
-    reply = Reply(env=None if known_env else env)
+    reply = LoginResponse(env=None if known_env else env)
     try:
-        if isinstance(request, BecomeRsync):
+        if isinstance(request, ExecRsync):
             _become_rsync(request, env)
         reply.value = operations.OPERATIONS[type(request)](request, env)
     except Refusal as refusal:
@@ -56,11 +56,11 @@ def answer(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
     _send(reply)
 
 
-def _send(reply: Reply) -> None:
-    _write(ANSWER_MARK + json.dumps(wire.encode(reply)).encode() + b"\n")
+def _send(reply: LoginResponse) -> None:
+    _write(RESPONSE_MARK + json.dumps(wire.encode(reply)).encode() + b"\n")
 
 
-def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
+def _become_rsync(request: ExecRsync, env: dict[str, str]) -> NoReturn:
     """Confirm the request, and replace this process with rsync.
 
     rsync starts in the run's folder, so neither a shell nor rsync has to quote the folder's name.
@@ -68,5 +68,5 @@ def _become_rsync(request: BecomeRsync, env: dict[str, str]) -> NoReturn:
     os.chdir(workdir.resolve(request.folder, env))
     if not (program := shutil.which("rsync", path=env.get("PATH"))):
         raise Refusal("rsync is not installed on the cluster", "no_rsync")
-    _send(Reply())
+    _send(LoginResponse())
     os.execve(program, request.argv, env)

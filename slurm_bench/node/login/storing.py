@@ -12,7 +12,7 @@ from pathlib import Path
 
 from slurm_bench.common import files, locks
 from slurm_bench.common.run_files import ledger, removal, run_index
-from slurm_bench.common.workdir import cache_of, cannot_write, resolve
+from slurm_bench.common.workdir import cannot_write, resolve, resolve_cache
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.manifest import Manifest
@@ -20,11 +20,11 @@ from slurm_bench.contract.paths import MANIFEST, RunPaths
 from slurm_bench.node.schedulers import slurm_commands
 
 
-def store(request: login.Store, env: Variables) -> None:
+def store(request: login.StoreFiles, env: Variables) -> None:
     store_in(resolve(request.folder, env), request)
 
 
-def store_in(remote_dir: Path, request: login.Store) -> None:
+def store_in(remote_dir: Path, request: login.StoreFiles) -> None:
     """Write the files that `remote_dir` lacks.
 
     Raise `Refusal` if another copy of the run has used this submission's number.
@@ -60,21 +60,21 @@ def _user_name(uid: int) -> str:
         return str(uid)
 
 
-def record_location(run: RunPaths, number: int, env: Variables) -> login.Location:
+def record_location(run: RunPaths, number: int, env: Variables) -> login.SubmissionLocation:
     """Record and return where submission `number` is stored, for other accounts and machines that open the run."""
     remote_dir = run.root.resolve()
     files.write_bytes(run.remote_dir_mark, os.fsencode(remote_dir))
-    if not (location := files.read(login.Location, run.location(number))):
-        location = login.Location(str(remote_dir), slurm_commands.cluster_name(env), _user_name(os.getuid()))
+    if not (location := files.read(login.SubmissionLocation, run.location(number))):
+        location = login.SubmissionLocation(str(remote_dir), slurm_commands.cluster_name(env), _user_name(os.getuid()))
         files.make_folder(run.location(number).parent)
         files.write(run.location(number), location)
     manifest = files.read(Manifest, remote_dir / MANIFEST)
-    if manifest and not run_index.file_of(manifest.uid, env).exists():
+    if manifest and not run_index.entry_path(manifest.uid, env).exists():
         run_index.remember(remote_dir, manifest, env)
     return location
 
 
-def list_records(request: login.ListRecords, env: Variables) -> login.Records:
+def list_records(request: login.ListRecords, env: Variables) -> login.RecordListing:
     """Return the reruns, cancel marks and job folders that any copy of the run has written to the cluster."""
     run = RunPaths(resolve(request.folder, env))
     reruns = {}
@@ -83,7 +83,7 @@ def list_records(request: login.ListRecords, env: Variables) -> login.Records:
             content = path.read_bytes()
             json.loads(content)
             reruns[str(path.relative_to(run.root))] = hashlib.sha256(content).hexdigest()
-    return login.Records(reruns, sorted(run.cancel_marks()), [path.name for path in run.jobs.glob("*")])
+    return login.RecordListing(reruns, sorted(run.cancel_marks()), [path.name for path in run.jobs.glob("*")])
 
 
 def find_run(request: login.FindRun, env: Variables) -> login.FoundRun:
@@ -114,7 +114,7 @@ def remove(request: login.Remove, env: Variables) -> list[str] | None:
 
 def upload(request: login.Upload, env: Variables) -> login.Uploaded:
     """Add one chunk of a data set to the cache, and return the file's path and how many of its bytes have arrived."""
-    path = cache_of(request.workdir, env) / "inputs" / request.name
+    path = resolve_cache(request.workdir, env) / "inputs" / request.name
     try:
         with locks.locked(files.make_folder(path.parent) / ".lock"):
             return login.Uploaded(str(path), path.stat().st_size if path.exists() else _append_chunk(request, path))

@@ -10,18 +10,18 @@ from pathlib import Path
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.ids import digest_of
-from slurm_bench.contract.login import Lack
+from slurm_bench.contract.login import MissingNeeds
 from slurm_bench.contract.prefetch import Needs, Weights
 from slurm_bench.contract.processes import Image, Process, ToolSearch
-from slurm_bench.contract.results import Finding
+from slurm_bench.contract.results import CheckResult
 from slurm_bench.node.prefetch import hub, images, tools
 
 _CACHED = "in the cache"
 
 
-def _left_to_gpu_job(name: str, reason: object) -> Finding:
+def _left_to_gpu_job(name: str, reason: object) -> CheckResult:
     """Return the warning that an item was not fetched, and is left to the GPU job."""
-    return Finding(name, None, f"not fetched: {reason}", "The GPU job will look for it itself.")
+    return CheckResult(name, None, f"not fetched: {reason}", "The GPU job will look for it itself.")
 
 
 class Cache:
@@ -32,11 +32,11 @@ class Cache:
     def _repository(self, weights: Weights) -> hub.Repository:
         return hub.Repository(weights.in_cache(self._folder), self._env)
 
-    def done_mark(self, process: Process) -> Path:
+    def completion_mark(self, process: Process) -> Path:
         """Return the file that exists once a container check or a package install has run in such a container."""
         return self._folder / "trials" / digest_of(process.launcher)[:16]
 
-    def find_missing(self, needs: Needs, job_may_differ: bool) -> Lack:
+    def find_missing(self, needs: Needs, job_may_differ: bool) -> MissingNeeds:
         """Return the part of `needs` that must be fetched, and a finding for each other image and model.
 
         `job_may_differ` is true if a job may have a proxy or a token that this process does not have. Weights that
@@ -49,29 +49,29 @@ class Cache:
             needs,
             images=[image for image, finding in zip(needs.images, image_findings) if not finding],
             weights=[weights for weights, finding in zip(needs.weights, weight_findings) if not finding],
-            container_check=check if check and not self.done_mark(check).exists() else None,
-            installs=[process for process in needs.installs if not self.done_mark(process).exists()],
+            container_check=check if check and not self.completion_mark(check).exists() else None,
+            installs=[process for process in needs.installs if not self.completion_mark(process).exists()],
         )
-        return Lack(missing, list(filter(None, (*image_findings, *weight_findings))))
+        return MissingNeeds(missing, list(filter(None, (*image_findings, *weight_findings))))
 
-    def _check_image(self, image: Image) -> Finding | None:
+    def _check_image(self, image: Image) -> CheckResult | None:
         """Return None if the image must be fetched, and otherwise a finding that says why not."""
         name = f"image {image.name}"
         if image.file is None:
-            return Finding(name, True, _CACHED, "") if images.Store(image, self._folder).cached_image() else None
+            return CheckResult(name, True, _CACHED, "") if images.Store(image, self._folder).cached_image() else None
         path = Path(placeholders.with_folders(image.file, self._folder))
         if not path.exists():
-            return None if image.fetch else Finding(name, True, "a file, which only the nodes may have", "")
+            return None if image.fetch else CheckResult(name, True, "a file, which only the nodes may have", "")
         try:
             images.identify(image, path)
         except Fault as fault:
             return fault.to_finding(name)
-        return Finding(name, True, str(path), "")
+        return CheckResult(name, True, str(path), "")
 
-    def _check_weights(self, weights: Weights, job_may_differ: bool) -> Finding | None:
+    def _check_weights(self, weights: Weights, job_may_differ: bool) -> CheckResult | None:
         """Return None if the weights must be fetched, and otherwise a finding that says why not."""
         name, repository = f"model {weights.repository}", self._repository(weights)
-        cached = Finding(name, True, _CACHED, "")
+        cached = CheckResult(name, True, _CACHED, "")
         if repository.offline:
             return cached if repository.is_cached else self._unavailable(name, weights, "HF_HUB_OFFLINE is set")
         try:
@@ -89,7 +89,7 @@ class Cache:
             return _left_to_gpu_job(name, f"{repository.folder} cannot be written from here")
         return None
 
-    def _unavailable(self, name: str, weights: Weights, reason: object) -> Finding:
+    def _unavailable(self, name: str, weights: Weights, reason: object) -> CheckResult:
         """Return the finding for weights that are not cached and cannot be downloaded.
 
         It is a warning, unless the run pins a commit and the cache holds another. Without the pin the engine would fall
@@ -105,9 +105,9 @@ class Cache:
             "Fetch the pinned commit, with `prefetch_on: login` if only the login node reaches Hugging Face, "
             f"or take the cached one with --set deployment.engine.args.revision={other}."
         )
-        return Finding(name, False, detail, fix)
+        return CheckResult(name, False, detail, fix)
 
-    def fetch(self, needs: Needs, on_start: Callable[[str], None], has_store: bool) -> Iterator[Finding]:
+    def fetch(self, needs: Needs, on_start: Callable[[str], None], has_store: bool) -> Iterator[CheckResult]:
         """Fetch the images, tools and weights, and yield a finding for each.
 
         `on_start` is called with each item's name. `has_store` is true if this machine may pull into a Docker or podman
@@ -129,23 +129,23 @@ class Cache:
             on_start(name := f"model {weights.repository}")
             yield self._download(name, weights)
 
-    def _fetch_image(self, name: str, image: Image) -> Finding:
+    def _fetch_image(self, name: str, image: Image) -> CheckResult:
         found = images.prepare(images.expand_path(image, self._folder), self._folder).found
         if image.file is None and found.id:
             try:
                 images.Store(image, self._folder).save_to_cache(found)
             except (Fault, OSError) as error:
-                return Finding(name, None, f"pulled, but the cache has no copy: {error}", "Each node will pull it.")
-        return Finding(name, True, f"fetched as {found.digest or found.id}", "")
+                return CheckResult(name, None, f"pulled, but the cache has no copy: {error}", "Each node will pull it.")
+        return CheckResult(name, True, f"fetched as {found.digest or found.id}", "")
 
-    def _install(self, search: ToolSearch) -> Finding:
+    def _install(self, search: ToolSearch) -> CheckResult:
         try:
             found = tools.find(replace(search, machine=None), str(self._folder), self._env)
         except tools.ToolError as error:
             raise Fault("image", error.problem, hint=error.fix) from None
-        return Finding(search.tool.name, True, found.path, "")
+        return CheckResult(search.tool.name, True, found.path, "")
 
-    def _download(self, name: str, weights: Weights) -> Finding:
+    def _download(self, name: str, weights: Weights) -> CheckResult:
         if finding := self._check_weights(weights, job_may_differ=False):
             if finding.ok is False:
                 raise Fault("model", finding.detail, hint=finding.fix)
@@ -155,4 +155,4 @@ class Cache:
             repository.download(repository.look_up())
         except hub.Unreachable as error:
             return _left_to_gpu_job(name, error)
-        return Finding(name, True, f"downloaded into {repository.folder}", "")
+        return CheckResult(name, True, f"downloaded into {repository.folder}", "")

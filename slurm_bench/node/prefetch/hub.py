@@ -74,7 +74,7 @@ class Repository:
 
     def __init__(self, weights: Weights, env: Mapping[str, str]) -> None:
         self._weights = weights
-        env = {**env, **secret_references.filled(weights.env, env)}
+        env = {**env, **secret_references.fill_variables(weights.env, env)}
         self.offline = env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
         default_home = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
         hf_home = Path(env.get("HF_HOME") or default_home).expanduser()

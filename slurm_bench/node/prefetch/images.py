@@ -33,7 +33,7 @@ def _fetch(command: list[str], name: str) -> None:
         raise Fault("image", f"The container runtime is missing: {done.err}.", hint=hint, blames_node=True)
     if done.code:
         fault = Fault("image", f"The image {name} could not be fetched.")
-        raise causes.from_output(fault, (done.out + done.err).splitlines())
+        raise causes.explain_from_output(fault, (done.out + done.err).splitlines())
 
 
 def _changed_image_fault(image: Image) -> Fault:

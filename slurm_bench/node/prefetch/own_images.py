@@ -43,7 +43,7 @@ def _registry_has(image: Image, digest: str) -> bool:
     done = shell.run([*image.store, "pull", digest], _PULL_TIMEOUT_S)
     if done.code and _REGISTRY_IS_BUSY.search(done.err):
         headline = (
-            f"The registry did not say whether the local image {image.tag} is a copy of its own: {done.complaint}"
+            f"The registry did not say whether the local image {image.tag} is a copy of its own: {done.error_summary}"
         )
         raise Fault("image", headline, hint=f"Try again later. For the registry's image, name it as {image.name}.")
     return not done.code

@@ -36,7 +36,7 @@ def _pip(tool: Tool, *arguments: str) -> None:
     env = {**os.environ, "PIP_BREAK_SYSTEM_PACKAGES": "1"}  # No system package is modified.
     done = shell.run([sys.executable, "-m", "pip", *PIP_INSTALL, *arguments], 1800, env=env)
     if done.code:
-        sys.exit(f"{PACKAGE_MARK} {tool.requirement}: {done.complaint[-400:]}")
+        sys.exit(f"{PACKAGE_MARK} {tool.requirement}: {done.error_summary[-400:]}")
 
 
 def _install(tool: Tool, target: Path) -> None:

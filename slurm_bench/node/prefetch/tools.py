@@ -61,7 +61,7 @@ def _pip_install(tool: Tool, target: Path, pip: list[str], env: Mapping[str, str
     def install(*arguments: str) -> None:
         done = shell.run([*pip, *packages.PIP_INSTALL, *arguments], 900, env=dict(env))
         if done.code:
-            raise ToolError(done.complaint[-300:])
+            raise ToolError(done.error_summary[-300:])
 
     if not tool.without:
         return install(tool.requirement)
@@ -139,7 +139,7 @@ def find(search: ToolSearch, cache: str, base_env: Mapping[str, str]) -> FoundTo
     `base_env` is this machine's environment, to which the search's variables are added. Raise `ToolError` on failure.
     """
     tool = search.tool
-    env = {**base_env, **secret_references.filled(search.env, base_env)}
+    env = {**base_env, **secret_references.fill_variables(search.env, base_env)}
     if tool.path:
         return _find_configured(tool, tool.path, env)
     if _is_foreign(search):

@@ -73,7 +73,7 @@ def describe(request: login.DescribeAllocation, env: Variables) -> login.HeldAll
     done = shell.run(["scontrol", "--details", "show", "job", request.id], 30, env=slurm_commands.clean_env(env))
     state, nodes = re.search(r"JobState=(\w+)", done.out), re.search(r"NumNodes=(\d+)", done.out)
     if not (state and nodes):
-        raise login.Refusal(f"Slurm knows no allocation {request.id}: {done.complaint}")
+        raise login.Refusal(f"Slurm knows no allocation {request.id}: {done.error_summary}")
     gres_lines = re.findall(r"^\s*Nodes=.* GRES=(.*)", done.out, re.MULTILINE)
     gpus = [sum(map(int, re.findall(r"gpu(?::[^:(,]+)??:(\d+)(?=\(|,|$)", line))) for line in gres_lines]
     return login.HeldAllocation(state[1], int(nodes[1]), min(gpus, default=0))

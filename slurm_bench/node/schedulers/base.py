@@ -13,7 +13,7 @@ from collections.abc import Collection
 
 from slurm_bench.common import files
 from slurm_bench.common.run_files import ledger
-from slurm_bench.common.workdir import cache_of, resolve
+from slurm_bench.common.workdir import resolve, resolve_cache
 from slurm_bench.contract.environment import CACHE_VARIABLE, Variables
 from slurm_bench.contract.login import JobRef, JobState, Queued, QueueEntry, Submit
 from slurm_bench.contract.paths import JobPaths, RunPaths
@@ -55,7 +55,7 @@ class Scheduler(ABC):
 
     def job_env(self, request: Submit) -> Variables:
         """Return the variables that a job starts with."""
-        cache = str(cache_of(request.workdir, self.env))
+        cache = str(resolve_cache(request.workdir, self.env))
         return {**self.env, **request.secrets, **setup_env.for_job(self.env), CACHE_VARIABLE: cache}
 
     def write_cancel_marks(self, jobs: list[JobRef], run_mark: str | None) -> None:

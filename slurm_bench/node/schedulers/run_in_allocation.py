@@ -20,7 +20,7 @@ from slurm_bench.contract.paths import RunPaths
 def _export_all_nodes() -> None:
     """Set Slurm's node variables to the whole allocation. A step started from outside its job sees only its node."""
     command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%N %D"]
-    deadline = time.monotonic() + slurm.CONTROLLER_PATIENCE_S
+    deadline = time.monotonic() + slurm.CONTROLLER_TIMEOUT_S
     done = shell.run(command, 60)
     while (done.code == 124 or slurm.is_unreachable(done.err)) and time.monotonic() < deadline:
         time.sleep(2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from slurm_bench.common import files
-from slurm_bench.common.workdir import unusable
+from slurm_bench.common.workdir import why_unusable
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.login import JobRef, JobState, Queued, QueueEntry, Refusal, Submit
@@ -19,7 +19,7 @@ class SlurmScheduler(Scheduler):
     def submit(self, request: Submit, jobs: list[QueueEntry], queued: Queued) -> None:
         """Queue the prefetch jobs first, and chain the others by dependencies so that `max_parallel` run at most."""
         run, env = self.run_paths(request.store.folder), self.job_env(request)
-        if problem := unusable(run.root):
+        if problem := why_unusable(run.root):
             raise Refusal(problem)
         max_parallel = request.max_parallel or len(jobs)
         benchmark_ids: list[str] = []

@@ -15,7 +15,7 @@ from typing import Any
 from slurm_bench.common import files, locks, shell
 from slurm_bench.contract import events
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE, LOGIN_ENV_VARIABLE, Variables
-from slurm_bench.contract.login import JobState, QueueEntry, Refusal, Submit, Verdict
+from slurm_bench.contract.login import JobState, QueueEntry, Refusal, ScriptCheck, Submit
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.results import Submitted
 from slurm_bench.node.schedulers.base import is_withdrawn
@@ -62,10 +62,10 @@ def sbatch(command: list[str], script_options: Collection[str], env: Variables, 
     return _run(command, {**clean_env(env), **{name: env[name] for name in names if name in env}}, **options)
 
 
-def try_script(script: str, script_options: Collection[str], env: Variables) -> Verdict:
+def try_script(script: str, script_options: Collection[str], env: Variables) -> ScriptCheck:
     """Return whether `sbatch --test-only` accepts the script. A limit on submitted jobs does not count as a refusal."""
     done = sbatch(["sbatch", "--test-only"], script_options, env, input=script)
-    return Verdict(done.code == 0 or is_at_limit(done), error_message(done))
+    return ScriptCheck(done.code == 0 or is_at_limit(done), error_message(done))
 
 
 def error_message(done: shell.Output) -> str:
@@ -73,7 +73,7 @@ def error_message(done: shell.Output) -> str:
     lines = [
         re.sub(r"^\w+: (error: )?(Batch job submission failed: )?", "", line) for line in done.err.strip().splitlines()
     ]
-    return "; ".join(dict.fromkeys(lines[-3:])) or done.complaint
+    return "; ".join(dict.fromkeys(lines[-3:])) or done.error_summary
 
 
 def is_at_limit(done: shell.Output) -> bool:

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from slurm_bench.node.simulator.replay import Replay
+from slurm_bench.node.simulator.latency_curve import LatencyCurve
 from slurm_bench.node.simulator.settings import Settings, refuse
 
 BLOCK = 16
@@ -32,11 +32,11 @@ class Sequence:
         self.is_aborted = True
 
 
-def _latency_curve(settings: Settings) -> Replay | None:
+def _latency_curve(settings: Settings) -> LatencyCurve | None:
     if "curve" not in settings.options:
         return None
     try:
-        return Replay(settings.options["curve"], *map(settings.option, ("noise", "drift", "seed")))
+        return LatencyCurve(settings.options["curve"], *map(settings.option, ("noise", "drift", "seed")))
     except ValueError:
         refuse("argument SLURM_BENCH_SIMULATE: curve is not CONCURRENCY:TTFT_MS:TPOT_MS/..., in rising order")
 

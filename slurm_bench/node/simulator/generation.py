@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.node.simulator import injected_faults
 from slurm_bench.node.simulator.batching import Rank, Sequence
-from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.http_connection import HttpConnection
 from slurm_bench.node.simulator.response import WORD, WORD_ID, ResponseWriter
 from slurm_bench.node.simulator.settings import Settings
 
@@ -55,7 +55,7 @@ class Generator:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def hand_over(self, caller: Caller, room: str) -> None:
+    async def hand_over(self, caller: HttpConnection, room: str) -> None:
         """Respond to an SGLang decode worker's request for a KV cache, once the prefill for `room` is done."""
         await self._rooms.setdefault(room, asyncio.Event()).wait()
         del self._rooms[room]
@@ -132,7 +132,7 @@ class Generator:
         rank.add(sequence, asyncio.get_running_loop().time())
         return sequence
 
-    def generate(self, caller: Caller, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
+    def generate(self, caller: HttpConnection, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
         """Start an HTTP request, or reject it. The response is sent to `caller` as its tokens are generated."""
         settings, tokens = self.settings, _tokenize(body)
         openai_limit = body.get("max_completion_tokens") or body.get("max_tokens")

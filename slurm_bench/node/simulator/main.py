@@ -17,14 +17,14 @@ from typing import Any
 
 from slurm_bench.contract import secret_references
 from slurm_bench.node.simulator import server
-from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.http_connection import HttpConnection
 
 
 async def _run_service(host: str, ports: list[str]) -> None:
     """Respond with 200 to every request on each of the ports, for ever."""
     loop = asyncio.get_running_loop()
     for port in ports:
-        await loop.create_server(lambda: Caller(lambda caller, *_: caller.reply(200, {})), host, int(port))
+        await loop.create_server(lambda: HttpConnection(lambda caller, *_: caller.reply(200, {})), host, int(port))
     await asyncio.Event().wait()
 
 
@@ -44,13 +44,13 @@ class Proxy:
         self._prefills = itertools.cycle(prefills)
         self._decodes = itertools.cycle(decodes)
 
-    def handle(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+    def handle(self, caller: HttpConnection, path: str, headers: dict[str, str], body: bytes) -> None:
         if not path.endswith("completions"):
             return caller.reply(200 if path in ("/health", "/v1/models") else 404, {})
         caller.on_lost()  # Closes the connection to the worker that served this client's previous request.
         caller.on_lost = asyncio.ensure_future(self._forward(caller, path, json.loads(body))).cancel
 
-    async def _forward(self, caller: Caller, path: str, body: dict[str, Any]) -> None:
+    async def _forward(self, caller: HttpConnection, path: str, body: dict[str, Any]) -> None:
         try:
             if prefill := next(self._prefills, None):
                 reader, writer = await _post(prefill, path, {**body, "stream": False})
@@ -82,7 +82,7 @@ async def _run_proxy(kind: str, argv: list[str]) -> None:
     """Stand in for the router that `argv` would have started, for ever."""
     proxy = _proxy_from_config(argv) if kind == "trtllm-router" else _proxy_from_flags(argv)
     loop = asyncio.get_running_loop()
-    await loop.create_server(lambda: Caller(proxy.handle), proxy.host, int(proxy.port), backlog=8192)
+    await loop.create_server(lambda: HttpConnection(proxy.handle), proxy.host, int(proxy.port), backlog=8192)
     await asyncio.Event().wait()
 
 

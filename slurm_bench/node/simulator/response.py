@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from slurm_bench.node.simulator.caller import Caller
+from slurm_bench.node.simulator.http_connection import HttpConnection
 from slurm_bench.node.simulator.settings import Settings
 
 WORD, WORD_ID = " the", 260
@@ -14,7 +14,9 @@ WORD, WORD_ID = " the", 260
 class ResponseWriter:
     """The writer of one response, streamed or not. Creating it sends the start of a streamed response."""
 
-    def __init__(self, caller: Caller, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings) -> None:
+    def __init__(
+        self, caller: HttpConnection, path: str, body: dict[str, Any], prompt_tokens: int, settings: Settings
+    ) -> None:
         self.prompt_tokens = prompt_tokens
         self._caller = caller
         self._generated = 0

@@ -10,8 +10,8 @@ import time
 
 from slurm_bench.node.access.guard import Admission
 from slurm_bench.node.simulator import discovery, dynamo, injected_faults, pages, tracing
-from slurm_bench.node.simulator.caller import Caller
 from slurm_bench.node.simulator.generation import Generator
+from slurm_bench.node.simulator.http_connection import HttpConnection
 from slurm_bench.node.simulator.settings import Settings
 
 _FLUSH_PATHS = {"sglang": "/flush_cache", "trtllm": None, "atom": None}
@@ -27,7 +27,7 @@ class Server:
         self.generator = Generator(settings)
         self._middleware = Admission() if settings.has_middleware else None
 
-    def _admits(self, caller: Caller, path: str, headers: dict[str, str]) -> bool:
+    def _admits(self, caller: HttpConnection, path: str, headers: dict[str, str]) -> bool:
         """Return whether a request passes our middleware, and then the engine's own check of the API key."""
         settings, authorization = self.settings, headers.get("authorization", "")
         if self._middleware and not self._middleware.admits(path, authorization.encode("latin-1"), caller.host):
@@ -38,7 +38,7 @@ class Server:
             return path.startswith(("/health", "/metrics"))
         return not path.startswith("/v1")
 
-    def handle(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+    def handle(self, caller: HttpConnection, path: str, headers: dict[str, str], body: bytes) -> None:
         generator, sglang = self.generator, self.settings.engine == "sglang"
         path = path.removeprefix("/engine/control")
         if not self._admits(caller, path, headers):
@@ -65,7 +65,7 @@ class Server:
         else:
             caller.reply(404, _NOT_FOUND)
 
-    def bootstrap(self, caller: Caller, path: str, headers: dict[str, str], body: bytes) -> None:
+    def bootstrap(self, caller: HttpConnection, path: str, headers: dict[str, str], body: bytes) -> None:
         """Handle a request to a prefill worker's bootstrap server, which requires no key and serves no inference."""
         if path.startswith("/room/"):
             self.generator.spawn(self.generator.hand_over(caller, path.removeprefix("/room/")))
@@ -77,8 +77,10 @@ class Server:
     async def listen(self) -> None:
         settings, loop = self.settings, asyncio.get_running_loop()
         if port := settings.bootstrap_port():
-            await loop.create_server(lambda: Caller(self.bootstrap), settings.bootstrap_host, port, backlog=8192)
-        await loop.create_server(lambda: Caller(self.handle), settings.host, settings.port, backlog=8192)
+            await loop.create_server(
+                lambda: HttpConnection(self.bootstrap), settings.bootstrap_host, port, backlog=8192
+            )
+        await loop.create_server(lambda: HttpConnection(self.handle), settings.host, settings.port, backlog=8192)
         if settings.transfer.get("kv_connector") == "MoRIIOConnector":
             self.generator.spawn(discovery.register(settings))
         print(f"Simulated {settings.engine} {settings.role} is ready on {settings.host}:{settings.port}", flush=True)

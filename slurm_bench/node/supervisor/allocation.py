@@ -18,7 +18,7 @@ from slurm_bench.contract import agents, events, placeholders
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.identity import Identity
-from slurm_bench.contract.paths import JobPaths, RunPaths, in_run
+from slurm_bench.contract.paths import JobPaths, RunPaths, relative_job_paths
 from slurm_bench.contract.plan import JobPlan, PointPlan
 from slurm_bench.contract.processes import (
     PACKAGE_RECORD,
@@ -32,7 +32,7 @@ from slurm_bench.contract.processes import (
     Wrapper,
 )
 from slurm_bench.contract.profiling import TRACES
-from slurm_bench.contract.results import Command, ErrorKind, Progress, Provenance, Submitted
+from slurm_bench.contract.results import ErrorKind, LaunchedProcess, Progress, Provenance, Submitted
 from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.supervisor.nodes.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.nodes.disk_watch import DiskWatch
@@ -52,7 +52,7 @@ class Launched:
 
     child: int
     """The id by which the agent knows the process."""
-    command: Command
+    command: LaunchedProcess
     started: Future[str | None]
     """Resolves once the process has started, to the path of its `AttachInfo`, or to None if it has none."""
 
@@ -75,7 +75,7 @@ class Allocation:
             self.id = submitted.id if submitted else "local"
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.run.root / "cache")  # Unset after an sbatch by hand.
         os.environ[SECRETS_VARIABLE] = " ".join(plan.secrets)
-        self.mask = masking.of_this_job()
+        self.mask = masking.job_mask()
         self.agents = Agents(self.on_slurm, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
@@ -119,7 +119,7 @@ class Allocation:
 
     def log_path(self, process: str) -> str:
         """Return the path of a process's log relative to the run directory, as error messages show it."""
-        return str(in_run(self.paths.name).log(process))
+        return str(relative_job_paths(self.paths.name).log(process))
 
     def attribute(self, fault: Fault, process: Process) -> Fault:
         """Return a copy of the fault that names the process, with its role, node and log."""
@@ -269,7 +269,7 @@ class Allocation:
         `diagnostics` holds the patterns to look for in a server's log. `out` is a client's output folder, which is also
         its working directory, and `seed` is that client's seed.
         """
-        folder = out or self.paths.files_of(planned.name)
+        folder = out or self.paths.process_folder(planned.name)
         process = self._prepare(planned, folder, seed)
         container = process.wrapper("container") or Wrapper("container", [])
         step = process.wrapper("step")
@@ -286,7 +286,7 @@ class Allocation:
             log=str(self.paths.log(process.name)),
             cwd=str(out) if out else None,
             graceful=process.graceful,
-            takes_orders=process.is_builtin_client,
+            is_builtin_client=process.is_builtin_client,
             fatal=diagnostics.fatal if diagnostics else [],
             compiling=[*diagnostics.compiling, *COMPILING] if diagnostics else [],
             ready_line=process.ready.log_line,
@@ -294,7 +294,7 @@ class Allocation:
             folder=str(folder),
             defaults=self.process_files.temporary_variables(process),
         )
-        command = Command(
+        command = LaunchedProcess(
             name=process.name,
             role=process.role,
             node=self.agents.names[process.node],
@@ -325,9 +325,9 @@ class Allocation:
     @property
     def packages(self) -> dict[str, str]:
         """The version of each package that was found in the router's Python, or was installed for it."""
-        return dict(files.read_json(self.paths.files_of(ROUTER) / PACKAGE_RECORD) or {})
+        return dict(files.read_json(self.paths.process_folder(ROUTER) / PACKAGE_RECORD) or {})
 
-    def provenance(self, commands: list[Command]) -> Provenance:
+    def provenance(self, commands: list[LaunchedProcess]) -> Provenance:
         """Return the provenance for a result that these commands have produced."""
         version_words = self._slurm_version.result().out.split() if self._slurm_version else []
         tools = {tool.requirement.partition("==")[0]: found.version for tool, found in self._tools.items()}
@@ -346,7 +346,7 @@ class Allocation:
             identity=self.identity,
         )
 
-    def _inherited_env(self, commands: list[Command]) -> dict[str, str]:
+    def _inherited_env(self, commands: list[LaunchedProcess]) -> dict[str, str]:
         """Return the job's variables that may affect a metric and reach a server outside a container."""
         on_host = [command for command in commands if not command.image and command.role != "client"]
         relevant = masking.matching(os.environ, self.plan.telling_variables)

@@ -12,7 +12,7 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract.environment import PACKAGE_MARK
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Process
-from slurm_bench.contract.results import Finding, Progress
+from slurm_bench.contract.results import CheckResult, Progress
 from slurm_bench.node.prefetch.cache import Cache
 from slurm_bench.node.supervisor.allocation import Allocation
 
@@ -23,9 +23,9 @@ _TIMEOUT_S = 900
 def run(allocation: Allocation, needs: Needs) -> None:
     """Fetch all that `needs` lists, with the weights last, and write a finding for each item."""
     cache = Cache(allocation.cache, os.environ)
-    findings: list[Finding] = []
+    findings: list[CheckResult] = []
 
-    def add(finding: Finding) -> None:
+    def add(finding: CheckResult) -> None:
         findings.append(replace(finding, detail=allocation.mask.text(finding.detail)))
         files.write(allocation.paths.checks, findings)
 
@@ -43,35 +43,37 @@ def run(allocation: Allocation, needs: Needs) -> None:
             add(_check_container(allocation, process))
         elif is_same_architecture:
             add(_install_packages(allocation, process))
-        mark = cache.done_mark(process)
+        mark = cache.completion_mark(process)
         files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
     wait_for(Needs(weights=needs.weights))
 
 
-def _install_packages(allocation: Allocation, process: Process) -> Finding:
+def _install_packages(allocation: Allocation, process: Process) -> CheckResult:
     """Run the process that installs the router's packages. Raise a fault if the installer itself fails."""
     allocation.fetch_images()
     code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     if code == 0:
         versions = ", ".join(f"{name} {version}" for name, version in allocation.packages.items())
-        return Finding("packages", True, versions, "")
-    fault = causes.from_output(Fault("image", "The router's package could not be installed."), lines)
+        return CheckResult("packages", True, versions, "")
+    fault = causes.explain_from_output(Fault("image", "The router's package could not be installed."), lines)
     if any(PACKAGE_MARK in line for line in lines):
         raise fault
     # A setup line may have failed because it needs a GPU, which this job does not have.
-    return Finding("packages", None, f"not installed: {''.join(lines[-1:])}", "The GPU job will install them itself.")
+    return CheckResult(
+        "packages", None, f"not installed: {''.join(lines[-1:])}", "The GPU job will install them itself."
+    )
 
 
-def _check_container(allocation: Allocation, process: Process) -> Finding:
+def _check_container(allocation: Allocation, process: Process) -> CheckResult:
     """Check that a container starts and can write to the cache. Raise a fault if it cannot."""
     allocation.fetch_images()
     code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     if code == 0:
-        return Finding("container", True, "it starts as the cluster file asks, and can write to the cache", "")
+        return CheckResult("container", True, "it starts as the cluster file asks, and can write to the cache", "")
     fault = Fault(
         "bad_argument",
         "A container could not start as the cluster file asks, or could not write to the workdir.",
         hint="If the site forbids root, or its disk does, remove `container_root` from the cluster file.",
     )
-    explained = causes.from_output(fault, lines)
+    explained = causes.explain_from_output(fault, lines)
     raise explained if explained.kind in ("bad_argument", "image", "disk_full") else replace(fault, tail=lines[-3:])

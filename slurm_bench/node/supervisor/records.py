@@ -12,7 +12,7 @@ from slurm_bench.common import files, shell
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.plan import PointPlan, SearchPlan
-from slurm_bench.contract.results import Command, Error, PointResult, State, Submitted
+from slurm_bench.contract.results import Error, LaunchedProcess, PointResult, State, Submitted
 from slurm_bench.node.supervisor.allocation import Allocation
 
 
@@ -45,7 +45,9 @@ class Records:
         """Return whether the item has a result. A requeued job keeps the results of its earlier start."""
         return files.exists(self.allocation.run.result(item.id, item.attempt))
 
-    def failure(self, item: PointPlan | SearchPlan, fault: Fault, commands: Iterable[Command] = ()) -> PointResult:
+    def failed_result(
+        self, item: PointPlan | SearchPlan, fault: Fault, commands: Iterable[LaunchedProcess] = ()
+    ) -> PointResult:
         """Return the result of a point or a search that a fault has left without metrics."""
         if fault.kind == "disk_full":
             self.release_disk_space()
@@ -53,12 +55,14 @@ class Records:
         result = PointResult(item.id, item.attempt, state, self.allocation.plan.simulated, fault.to_error())
         return replace(result, provenance=self.allocation.provenance(list(commands)))
 
-    def fail(self, items: Iterable[PointPlan | SearchPlan], fault: Fault, commands: Sequence[Command] = ()) -> None:
+    def fail(
+        self, items: Iterable[PointPlan | SearchPlan], fault: Fault, commands: Sequence[LaunchedProcess] = ()
+    ) -> None:
         """Record the fault as the job's own, and as the result of each of these items that has none yet."""
         self.last_error = fault.to_error()
         for item in items:
             if not self.has_result(item):
-                self.add(self.failure(item, fault, commands))
+                self.add(self.failed_result(item, fault, commands))
 
     def add(self, result: PointResult, is_trial: bool = False) -> None:
         """Write a result. A search's trial may fail without failing the job, because that only bounds the search."""

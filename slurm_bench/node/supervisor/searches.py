@@ -15,7 +15,7 @@ from slurm_bench.common import files
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import ids
 from slurm_bench.contract.plan import PointPlan, SearchPlan
-from slurm_bench.contract.results import Caveat, Command, Error, ErrorKind, PointResult, Progress, State
+from slurm_bench.contract.results import Caveat, Error, ErrorKind, LaunchedProcess, PointResult, Progress, State
 from slurm_bench.contract.search import (
     ANSWER_SIGMAS,
     LoadEstimates,
@@ -52,14 +52,16 @@ class _TrialPolicy(StopPolicy):
 
     @property
     def digest(self) -> str:
-        return ids.point_digest(self.searcher.plan.deployment_digest, self.stored_load, *ids.sizes_of(self.stored_load))
+        return ids.point_digest(
+            self.searcher.parameters.deployment_digest, self.stored_load, *ids.request_counts(self.stored_load)
+        )
 
     @property
     def point_id(self) -> str:
-        return ids.point_id(self.searcher.plan.series, self.order.load.concurrency, self.digest)
+        return ids.point_id(self.searcher.parameters.series, self.order.load.concurrency, self.digest)
 
     def watch_order(self, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder:
-        return self.searcher.watch(self.order, dollars_per_hour, can_close_streams)
+        return self.searcher.watch_order(self.order, dollars_per_hour, can_close_streams)
 
     def with_final_length(self, point: PointPlan, requests: int) -> PointPlan:
         """Give a trial that had no fixed length the number of requests that it sent, so that a rerun sends as many."""
@@ -144,8 +146,8 @@ class RunningSearch(Work):
             overloaded=estimates.falls_behind,
         )
 
-    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[Command]) -> None:
-        self.complete(self._records.failure(point, fault, commands))
+    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[LaunchedProcess]) -> None:
+        self.complete(self._records.failed_result(point, fault, commands))
 
     def complete(self, result: PointResult) -> None:
         """Store the result as a point, add it to the searcher's trials, and choose the next trial."""
@@ -161,7 +163,7 @@ class RunningSearch(Work):
         self._searcher.trials.append(replace(trial, seconds=round(time.monotonic() - policy.began, 3)))
         load, tokens = self.template.load, result.metrics.get("kv_capacity_tokens")
         if tokens and self._parameters.axis == "concurrency" and load.isl and load.osl:
-            self._searcher.capacity = tokens / (load.isl + load.osl)
+            self._searcher.kv_capacity = tokens / (load.isl + load.osl)
         if trial.is_void:
             self._save()
             self._conclude(error)

@@ -11,8 +11,8 @@ from slurm_bench.common import files
 from slurm_bench.common.faults import ENDS_JOB, POINT_CANCELLED, Fault
 from slurm_bench.contract import events
 from slurm_bench.contract.plan import PointPlan, SessionPlan
-from slurm_bench.contract.results import Caveat, Command, Error, PointResult, Progress, Score
-from slurm_bench.node.client.handshake import Wish
+from slurm_bench.contract.results import Caveat, Error, LaunchedProcess, PointResult, Progress, Score
+from slurm_bench.node.client.handshake import DialectRequirements
 from slurm_bench.node.supervisor.measuring import accuracy
 from slurm_bench.node.supervisor.measuring.clients import Clients, PointCancelled
 from slurm_bench.node.supervisor.measuring.measurement import CacheTooSmall
@@ -129,10 +129,10 @@ class SessionRunner:
 
     def _drop_cancelled(self) -> None:
         for item in self._queue.remaining:
-            if files.exists(self._allocation.paths.cancel_of(item.plan.id)):
+            if files.exists(self._allocation.paths.point_cancel_mark(item.plan.id)):
                 self._give_up([item], Fault("cancelled", POINT_CANCELLED))
 
-    def _give_up(self, items: list[Work], fault: Fault, commands: Sequence[Command] = ()) -> None:
+    def _give_up(self, items: list[Work], fault: Fault, commands: Sequence[LaunchedProcess] = ()) -> None:
         """Fail whole work items. Unlike `Work.fail`, this ends a search and not just its current trial."""
         for item in items:
             item.is_done = True
@@ -162,7 +162,9 @@ class SessionRunner:
         if not self._pending_accuracy:
             return
         remaining = self._queue.remaining
-        clients.servers.dialect(Wish.of(remaining[0].template.load) if remaining else Wish())
+        clients.servers.dialect(
+            DialectRequirements.for_load(remaining[0].template.load) if remaining else DialectRequirements()
+        )
         score = accuracy.evaluate(clients, self._pending_accuracy, self._accuracy_folder)
         is_bad = not score.skipped and (score.score is None or score.score < (score.min or 0))
         fault = Fault("accuracy", score.problem or f"{score.task} scored too low.")
@@ -177,7 +179,7 @@ class SessionRunner:
         A fault that leaves the servers healthy fails only this point. Any other fault is raised.
         """
         servers = clients.servers
-        clients.cancel_file = self._allocation.paths.cancel_of(item.plan.id)
+        clients.cancel_file = self._allocation.paths.point_cancel_mark(item.plan.id)
         began = time.monotonic()
         try:
             result = self._measure_with_retries(clients, item, point)

@@ -18,8 +18,8 @@ from slurm_bench.contract import events
 from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.contract.placeholders import host
 from slurm_bench.contract.plan import PointPlan, SearchPlan
-from slurm_bench.contract.results import Command, PointResult, Progress
-from slurm_bench.node.client.handshake import Wish
+from slurm_bench.contract.results import LaunchedProcess, PointResult, Progress
+from slurm_bench.node.client.handshake import DialectRequirements
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.measurement import Measurement
 from slurm_bench.node.supervisor.profiling.recording import ProfileRecording
@@ -50,7 +50,7 @@ class Work(ABC):
         """Record the point's result, and move on."""
 
     @abstractmethod
-    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[Command]) -> None:
+    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[LaunchedProcess]) -> None:
         """Record that a fault has left the point without metrics, and move on."""
 
 
@@ -72,7 +72,7 @@ class FixedPoint(Work):
         self._records.add(result)
         self.is_done = True
 
-    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[Command]) -> None:
+    def fail(self, point: PointPlan, fault: Fault, commands: Sequence[LaunchedProcess]) -> None:
         self._records.fail([point], fault, commands)
         self.is_done = True
 
@@ -118,7 +118,7 @@ class Inbox(WorkQueue):
 
     def open(self, servers: Servers) -> None:
         self._servers = servers
-        servers.dialect(Wish())
+        servers.dialect(DialectRequirements())
         endpoint = urlsplit(servers.url)
         address = (endpoint.hostname or "", endpoint.port or 0)
         # The endpoint is on loopback. Users reach it through a relay, which checks the API key and tracks idle time.

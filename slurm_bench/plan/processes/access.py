@@ -11,7 +11,7 @@ from slurm_bench.contract.processes import Process
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import CustomClient, PointLoad
 from slurm_bench.stack.base import PYTHON, KeyUse, Member, Role
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 
 def sends_key(load: PointLoad) -> bool:
@@ -33,7 +33,7 @@ def key_use(roles: Sequence[Role], clients_send_key: bool) -> KeyUse:
         return KeyUse.OFF
     if not clients_send_key:
         return KeyUse.NOT_BY_CLIENT
-    engine_takes_key = all(map(engine_of(deployment).takes_default_key, roles))
+    engine_takes_key = all(map(engine_stack(deployment).takes_default_key, roles))
     if engine_takes_key and (not router or ROUTERS[router.kind].passes_key(deployment)):
         return KeyUse.REQUIRED
     return KeyUse.NOT_BY_SERVERS
@@ -45,7 +45,7 @@ def with_access(member: Member, use: KeyUse, one_host: bool) -> Member:
     member = replace(member, key=KeyUse.OFF if role.args.get("api-key") is False else use)
     if one_host:
         return member
-    engine, node_address = engine_of(role.deployment), host(member.node)
+    engine, node_address = engine_stack(role.deployment), host(member.node)
     is_disaggregated = isinstance(role.deployment, Disaggregated)
     has_cache_flag = any(flag.startswith(engine.kv_sharing_flags) for flag in role.args)
     shares_cache = is_disaggregated or role.deployment.services or has_cache_flag
@@ -64,7 +64,7 @@ def _gate_name(node: int) -> str:
 
 def is_behind_gate(member: Member, one_host: bool) -> bool:
     """Return whether the member serves on loopback on another node than the supervisor, which then needs a gate."""
-    engine = engine_of(member.role.deployment)
+    engine = engine_stack(member.role.deployment)
     return not one_host and member.node > 0 and member.http_host == LOOPBACK and engine.serves(member)
 
 

@@ -18,7 +18,7 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import fabric, steps
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_file
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 from slurm_bench.stack.routers.base import URL, RouterContext
 from slurm_bench.stack.transfers import TRANSFERS
 
@@ -47,7 +47,7 @@ class ServerPlanner:
         self._startup_s = startup_s
         self._profile = profile
         self._deployment = deployment = roles[0].deployment
-        self._engine = engine_of(deployment)
+        self._engine = engine_stack(deployment)
         self._model_path = site.model_path(deployment.model)
         self._key = key
         placed = place(roles)
@@ -107,7 +107,7 @@ class ServerPlanner:
             launch |= engine.profile_launch(self._profile, role)
         # The key's flags are applied twice: to come before the recipe's flags, and to replace its `api-key: true`.
         api_key = engine.api_key_launch(member)
-        return engine.with_user_args(launch | api_key, engine.spelled(role.args), member) | api_key
+        return engine.with_user_args(launch | api_key, engine.normalize_args(role.args), member) | api_key
 
     def _worker(self, member: Member) -> Process:
         role, engine, site = member.role, self._engine, self._site
@@ -181,7 +181,7 @@ class ServerPlanner:
         return process
 
     def _run_as_mpi_step(self, process: Process, role: Role) -> None:
-        if process.image and not self._site.stack.starts_tasks:
+        if process.image and not self._site.runtime_stack.starts_tasks:
             problem = f"makes a worker across nodes, whose MPI tasks {self._site.runtime} cannot start."
             field = "dp" if role.workers.dp > 1 else "tp"
             raise FieldError(role.path(field), f"{problem} Use runtime: pyxis, or keep it within one node.")

@@ -10,7 +10,7 @@ from slurm_bench.contract.processes import Process, Readiness, Tool
 from slurm_bench.plan.processes import wrappers
 from slurm_bench.plan.processes.template_variables import TemplateVariables, required_services, service_ports
 from slurm_bench.plan.site import Site
-from slurm_bench.spec.services import ON_THE_NODE
+from slurm_bench.spec.services import NO_CONTAINER
 from slurm_bench.stack.base import Role, render
 from slurm_bench.stack.routers.base import Credentials
 
@@ -64,7 +64,7 @@ def _add_credentials(process: Process, credentials: Credentials, url: str) -> No
 def _finalize(process: Process, name: str, variables: TemplateVariables, first_role: Role, site: Site) -> Process:
     """Give a service's process its image, setup lines and variables. The image defaults to the first role's."""
     service, node = variables.services[name], process.node
-    process.image = None if service.image == ON_THE_NODE else site.image(service.image or first_role.image)
+    process.image = None if service.image == NO_CONTAINER else site.image(service.image or first_role.image)
     if not service.setup:  # Setup lines may install the program, so it cannot be looked for earlier.
         process.tool = site.tool(Tool(service.command[0], service.command[0]), process.image)
     wrappers.add_setup(process, [variables.fill(line, node, name) for line in service.setup])

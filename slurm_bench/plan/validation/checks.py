@@ -12,11 +12,11 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
-from slurm_bench.stack.base import Role, reject_owned_flags, whole
+from slurm_bench.stack.base import Role, as_int, reject_owned_flags
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -28,7 +28,7 @@ _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNOREC
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     """Raise `FieldError` for a deployment that cannot work, and return its warnings."""
     deployment = roles[0].deployment
-    engine, kind = engine_of(deployment), deployment.engine.kind
+    engine, kind = engine_stack(deployment), deployment.engine.kind
     if (vendor := roles[0].hardware.vendor) != "none":
         engines = " or ".join(name for name, other in ENGINES.items() if other.vendor in (None, vendor))
         _check_vendor(kind, engine.vendor, roles[0], ("deployment", "engine"), engines)
@@ -56,7 +56,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
 
 
 def _check_transfer(transfer: str, deployment: Disaggregated) -> None:
-    kind, kinds = deployment.engine.kind, engine_of(deployment).transfers
+    kind, kinds = deployment.engine.kind, engine_stack(deployment).transfers
     if not kinds:
         engines = " or ".join(name for name, other in ENGINES.items() if other.transfers)
         raise FieldError("deployment.engine", f"is {kind}; prefill and decode need {engines}.")
@@ -74,7 +74,7 @@ def _check_keys(roles: Sequence[Role]) -> None:
     if router and router.args.get("api-key"):
         paths.append(("deployment", "router", "args", "api-key"))
     keyless_router = router.kind if router and not ROUTERS[router.kind].takes_key else None
-    if paths and (keyless_router or not engine_of(deployment).takes_key):
+    if paths and (keyless_router or not engine_stack(deployment).takes_key):
         program = keyless_router or deployment.engine.kind
         raise FieldError(paths[0], f"cannot work, as {program} takes no API key. Remove it.")
 
@@ -95,7 +95,7 @@ def _check_role(role: Role, cluster: ClusterSpec) -> list[str]:
         return []
     backend = MOE_BACKENDS[workers.moe.kind]
     _check_vendor(backend.title, backend.vendor, role, role.path("moe"), "deepep or megamoe")
-    engine = engine_of(role.deployment)
+    engine = engine_stack(role.deployment)
     if not engine.moe_flags:
         engines = " or ".join(kind for kind, other in ENGINES.items() if other.moe_flags)
         raise FieldError(role.path("moe"), f"needs the engine {engines}. Put another engine's flags in args.")
@@ -130,15 +130,15 @@ def _check_agreement(prefill: Role, decode: Role, flags: Sequence[str]) -> list[
     return warnings
 
 
-def context_of(role: Role) -> int | None:
+def context_length(role: Role) -> int | None:
     """Return the context length that the recipe gives the role, or None if it gives none."""
-    flag = engine_of(role.deployment).context_flag
-    return whole(role.args.get(flag)) if flag else None
+    flag = engine_stack(role.deployment).context_flag
+    return as_int(role.args.get(flag)) if flag else None
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
     """Raise `FieldError` for a load that cannot be sent to this deployment, and return its warnings."""
-    client, engine = CLIENTS[load.client.kind], engine_of(roles[0].deployment)
+    client, engine = CLIENTS[load.client.kind], engine_stack(roles[0].deployment)
     client.validate(load)
     if isinstance(load.client, Program):
         reject_owned_flags(load.client.args, client.owned, ("load", "client"))
@@ -150,7 +150,7 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
         longest = load.isl + (load.isl + load.osl) * (load.turns - 1)
         for role in roles:
             needed = engine.context_needed(role, longest, load.osl)
-            if (context := context_of(role)) and context < needed:
+            if (context := context_length(role)) and context < needed:
                 what = "ISL + OSL" if needed == longest + load.osl else "ISL + 1"
                 problem = f"is {context}, a context length below {what} = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
@@ -169,7 +169,7 @@ def _is_reasoning_model(role: Role) -> bool:
 
 def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """Return the warnings that a reader of the metrics also needs. They appear in the plan and in the result."""
-    engine = engine_of(roles[0].deployment)
+    engine = engine_stack(roles[0].deployment)
     notes = [warning for role in roles for warning in engine.load_warnings(role, load)]
     client = CLIENTS[load.client.kind]
     is_random = client.has_synthetic_prompts(load) and load.content == "random"
@@ -188,5 +188,5 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
 
 def unflushed_caches(roles: Sequence[Role]) -> list[str]:
     """Return the names of the caches that cannot be flushed between points, in the roles that prefill."""
-    engine = engine_of(roles[0].deployment)
+    engine = engine_stack(roles[0].deployment)
     return [cache for role in roles if role.name != "decode" and (cache := engine.unflushed_cache(role))]

@@ -10,7 +10,7 @@ from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import Role
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 _ONE_RESPONSE = "Every request must have one answer for its tokens to be timed. Remove it, and raise the concurrency."
 _FROM_THE_LOAD = "The load writes that field of each request. Remove it."
@@ -31,7 +31,7 @@ def _check_fields(part: Spec, at: FieldPath, program: str, ignored: Mapping[str,
 
 
 def check_deployment(roles: Sequence[Role]) -> None:
-    deployment, engine = roles[0].deployment, engine_of(roles[0].deployment)
+    deployment, engine = roles[0].deployment, engine_stack(roles[0].deployment)
     for role in roles:
         if moe := role.workers.moe:
             _check_fields(moe, role.path("moe"), deployment.engine.kind, engine.ignored_fields(moe))
@@ -43,7 +43,7 @@ def check_deployment(roles: Sequence[Role]) -> None:
 
 def check_profile(profile: Profile, roles: Sequence[Role]) -> None:
     deployment = roles[0].deployment
-    if profile.first_step and not engine_of(deployment).profile_routes(profile, roles[0]).first_step:
+    if profile.first_step and not engine_stack(deployment).profile_routes(profile, roles[0]).first_step:
         problem = f"has no effect on {deployment.engine.kind}, which records once the load is steady. Remove it."
         raise FieldError("profile.first_step", problem)
 

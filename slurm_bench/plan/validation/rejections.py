@@ -9,20 +9,20 @@ from slurm_bench.errors import FieldError
 from slurm_bench.plan.processes import template_variables
 from slurm_bench.plan.processes.servers import ServerPlanner
 from slurm_bench.plan.site import Site
-from slurm_bench.plan.validation.checks import context_of
+from slurm_bench.plan.validation.checks import context_length
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, reject_camel_case
 from slurm_bench.stack.clients import CLIENTS
-from slurm_bench.stack.routers import ROUTERS, engine_of
+from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
     deployment = roles[0].deployment
     for role in roles:
         _check_role(role)
-        variable = engine_of(deployment).key_variable
+        variable = engine_stack(deployment).key_variable
         if variable and (role.env.get(variable) or cluster.env.get(variable) or variable in cluster.secrets):
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
             problem = f"{source} {variable}, a key that the client would not know. Remove it, and give `api-key`."
@@ -36,10 +36,10 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
 
 
 def _check_role(role: Role) -> None:
-    if engine_of(role.deployment).has_kebab_case_flags:
+    if engine_stack(role.deployment).has_kebab_case_flags:
         for flag, value in role.args.items():
             reject_camel_case({flag: value}, role.arg_path(flag)[:-2])
-    engine_of(role.deployment).predict_rejection(role)
+    engine_stack(role.deployment).predict_rejection(role)
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
@@ -47,7 +47,7 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
     if isinstance(load.client, Program) and load.client.kind != "custom":
         reject_camel_case(load.client.args, ("load", "client"))
     for role in roles:
-        engine_of(role.deployment).predict_load_rejection(role, load)
+        engine_stack(role.deployment).predict_load_rejection(role, load)
         if accuracy:
             _check_accuracy(accuracy, role)
 
@@ -60,8 +60,8 @@ def _check_accuracy(accuracy: Accuracy, role: Role) -> None:
             _check_role(role)
         except FieldError as error:
             raise FieldError(("accuracy", "override", *error.path[-2:]), error.problem) from None
-    flag = engine_of(role.deployment).context_flag
-    context = context_of(role)
+    flag = engine_stack(role.deployment).context_flag
+    context = context_length(role)
     if context and accuracy.max_tokens >= context:
         raise FieldError(
             "accuracy.max_tokens",

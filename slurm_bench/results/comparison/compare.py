@@ -17,7 +17,7 @@ from slurm_bench.results.frontier import default_throughput
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.results.table import Results
 from slurm_bench.spec.conditions import find_metric
-from slurm_bench.spec.workload import OF_THE_SERVERS
+from slurm_bench.spec.workload import SERVER_PARTS
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +68,7 @@ class Comparison:
         """A sentence that names the unmatched points, or an empty list if there is nothing to say."""
         if not (self.unmatched and self.contests):
             return []
-        return [f"Left out, for lack of a result to hold them against: {markup.some(self.unmatched, 20)}"]
+        return [f"Left out, for lack of a result to hold them against: {markup.join_first(self.unmatched, 20)}"]
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `slurm-bench compare --json` prints."""
@@ -136,7 +136,7 @@ def compare(
         # Within one run, only the user's own variants differ in their window. Between runs, it would pass for a change.
         may_differ=may_differ if b else [*may_differ, "window"],
         noise=StartNoiseEstimator(rows, earlier),
-        titles=workloads.titles(rows, [name], ignoring=OF_THE_SERVERS),
+        titles=workloads.titles(rows, [name], ignoring=SERVER_PARTS),
     )
     by_load = [item for pair in pairs for item in compare_series(pair, matcher)]
     profiles = [item for pair in pairs for item in _compare_profiles(pair, matcher)]

@@ -15,12 +15,14 @@ _SET_BY_A_SEARCH = ("load.concurrency", "load.rate", "load.requests", "load.warm
 """The settings that a search chooses, and that therefore do not count as a difference between two searches."""
 
 
-def of_settings(a: Result, b: Result) -> dict[str, list[Any]]:
+def differing_settings(a: Result, b: Result) -> dict[str, list[Any]]:
     """Return the settings that differ, as {path: [in a, in b]}.
 
     These are the recipe's and the cluster's settings, and each identity that both recorded, such as the weights'.
     """
-    environments = fingerprint.comparable([fingerprint.of_attempt(r.directory, r.id, r.attempt) for r in (a, b)])
+    environments = fingerprint.comparable(
+        [fingerprint.attempt_fingerprint(r.directory, r.id, r.attempt) for r in (a, b)]
+    )
     differing = frames.differing([a.settings | environments[0], b.settings | environments[1]])
     is_searched = a.slos and b.slos
     return {path: values for path, values in differing.items() if not (is_searched and path in _SET_BY_A_SEARCH)}
@@ -42,12 +44,12 @@ def _versions(row: Result) -> dict[str, Any]:
 def over_time(old: Result, new: Result) -> dict[str, list[Any]]:
     """Return the settings that differ, and also the software versions that differ where both results recorded them."""
     versions = frames.differing([_versions(old), _versions(new)])
-    return of_settings(old, new) | {path: values for path, values in versions.items() if all(values)}
+    return differing_settings(old, new) | {path: values for path, values in versions.items() if all(values)}
 
 
 def setup_key(row: Result) -> str:
     """Return a key that is equal for results whose settings, environment fingerprint and versions are all the same."""
-    identities = fingerprint.of_attempt(row.directory, row.id, row.attempt)
+    identities = fingerprint.attempt_fingerprint(row.directory, row.id, row.attempt)
     return json.dumps([(row.stored_search or row.point).digest, identities, _versions(row)], sort_keys=True)
 
 

@@ -16,7 +16,7 @@ from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.comparison.point_comparison import ComparedPoints, PointComparison, is_close
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.results.wording import at_loads, without_numbers
-from slurm_bench.run.store.attempts import failure_in_words
+from slurm_bench.run.store.attempts import describe_failed_rerun
 
 Names = Mapping[str, str]
 """The names of the two series, by their sides "a" and "b"."""
@@ -131,7 +131,7 @@ def hidden_failures(name: str, rows: Sequence[Result]) -> Iterator[str]:
         if kind := row.membership.supersedes_error:
             yield f"{name} at {row.load_label} failed as planned ({kind}), and ran with {row.change}."
         if row.failed_rerun:
-            yield f"{name} at {row.load_label}: {failure_in_words(row.failed_rerun)}"
+            yield f"{name} at {row.load_label}: {describe_failed_rerun(row.failed_rerun)}"
 
 
 def describe_caveats(points: Sequence[ComparedPoints], names: Names) -> Iterator[str]:

@@ -11,7 +11,7 @@ from slurm_bench.results.comparison.point_comparison import ComparedPoints, by_f
 from slurm_bench.results.comparison.series import Series, SeriesPair
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator
 from slurm_bench.results.result import Result, grouped
-from slurm_bench.spec.workload import OF_THE_SERVERS, Workload, level_of
+from slurm_bench.spec.workload import SERVER_PARTS, Workload, level_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Matcher:
 
     def workload(self, row: Result) -> Workload:
         """Return what partners must share. They may differ in the model or the fakes, which the findings then say."""
-        return row.workload([self.metric]).without(*OF_THE_SERVERS, *self.may_differ)
+        return row.workload([self.metric]).without(*SERVER_PARTS, *self.may_differ)
 
     def _index(self, series: Series, profiled: bool, by_slo: bool) -> dict[tuple[Workload, Hashable], Result]:
         """Index a series' rows by their workload, and their SLO or load level.

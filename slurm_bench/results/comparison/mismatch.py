@@ -10,7 +10,7 @@ from slurm_bench.contract.results import show
 from slurm_bench.results import frames, wording
 from slurm_bench.results.comparison.series import SeriesPair
 from slurm_bench.results.result import Result
-from slurm_bench.spec.workload import LEVEL, OF_THE_SERVERS
+from slurm_bench.spec.workload import LEVEL_FIELDS, SERVER_PARTS
 
 
 def _load_setting(row: Result, name: str, metric: str) -> str:
@@ -30,19 +30,19 @@ def explain(pairs: Sequence[SeriesPair], rows: Sequence[Result], metric: str, by
         alone = f"there is only {rows[0].label}" if rows else "there are no points"
         return f"Nothing to compare: {alone}. It takes two variants, a sweep, or a second run."
     a, b = pairs[0]
-    parts = (name for row in (*a.rows, *b.rows) for name, _ in row.workload([metric]).without(*OF_THE_SERVERS).parts)
+    parts = (name for row in (*a.rows, *b.rows) for name, _ in row.workload([metric]).without(*SERVER_PARTS).parts)
     lines = [f"Nothing to compare: A ({a.name}) and B ({b.name}) share no point that has {metric}."]
     disjoint = set()
-    for name in dict.fromkeys([*parts, *LEVEL]):
+    for name in dict.fromkeys([*parts, *LEVEL_FIELDS]):
         in_a, in_b = (list(dict.fromkeys(_load_setting(row, name, metric) for row in side.rows)) for side in (a, b))
         if set(in_a).isdisjoint(in_b):
             disjoint.add(name)
-            lines.append(f"  load.{name}: {markup.some(in_a, 8)} in A; {markup.some(in_b, 8)} in B.")
-    if disjoint and disjoint <= set(LEVEL):
+            lines.append(f"  load.{name}: {markup.join_first(in_a, 8)} in A; {markup.join_first(in_b, 8)} in B.")
+    if disjoint and disjoint <= set(LEVEL_FIELDS):
         lines.append("  --at compares them at equal interactivity or latency.")
     if "window" in disjoint:
         lines.append("  A whole load counts its opening burst and its drain. Measure both with the same load.window.")
-    if len(disjoint) == 1 and not disjoint & {*LEVEL, "arrival"}:
+    if len(disjoint) == 1 and not disjoint & {*LEVEL_FIELDS, "arrival"}:
         lines.append(f"  To compare them all the same, add --by load.{next(iter(disjoint))}.")
     if not disjoint:
         trusted = [(side.name, [row for row in side.rows if row.is_trusted]) for side in (a, b)]

@@ -42,7 +42,7 @@ def _upper_tail(t: float, freedom: int) -> float:
 
 
 @cache
-def deviations(chance: float, freedom: int | None = None) -> float:
+def critical_value(chance: float, freedom: int | None = None) -> float:
     """Return the one-sided critical value: the number of standard deviations that noise exceeds with this chance.
 
     `freedom` is the degrees of freedom of an estimated deviation, or None if the deviation is known.
@@ -82,7 +82,7 @@ def from_starts(points: Iterable[Sequence[float]], freedom: int) -> StartNoise |
     return StartNoise(math.sqrt(statistics.fmean(variances)), freedom, "starts")
 
 
-def gaps_of(values: Sequence[float]) -> list[float]:
+def relative_gaps(values: Sequence[float]) -> list[float]:
     """Return the gaps of a time series: the absolute log ratio between each run's value and the next run's."""
     return [abs(math.log(new / old)) for old, new in pairwise(values) if old > 0 and new > 0]
 
@@ -126,8 +126,8 @@ class Spread:
 
         A gate tests many `points` of many `series` at once, and needs a wider margin for the same overall confidence.
         """
-        between_starts = deviations(ONE_SIDE / series, self.starts.freedom) * self.starts.deviation * self.weight
-        widened = deviations(ONE_SIDE / points) / deviations(ONE_SIDE)
+        between_starts = critical_value(ONE_SIDE / series, self.starts.freedom) * self.starts.deviation * self.weight
+        widened = critical_value(ONE_SIDE / points) / critical_value(ONE_SIDE)
         width_a, width_b = (self.a or 0) * widened, (self.b or 0) * widened
         of_difference = math.hypot(width_a / a, width_b / a, between_starts * math.hypot(1, b / a) / math.sqrt(2))
         if b <= 0:

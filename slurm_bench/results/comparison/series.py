@@ -12,7 +12,7 @@ from slurm_bench.plan import labels
 from slurm_bench.plan.points import matches
 from slurm_bench.results import columns, frames
 from slurm_bench.results.result import Result, grouped, series_key
-from slurm_bench.spec.workload import ALONG_A_SERIES, Workload
+from slurm_bench.spec.workload import SERIES_AXES, Workload
 
 _LAYOUT_PATHS = ("variant", "label", "gpus", *labels.LAYOUT)
 """The values of `--by` that themselves change the layout, so that the two series of a pair cannot share one."""
@@ -29,7 +29,7 @@ class Series(NamedTuple):
 
     @property
     def layout(self) -> tuple[str, str]:
-        return labels.layout_of(self.typical.directory.deployments[self.typical.point.deployment_digest])
+        return labels.describe_layout(self.typical.directory.deployments[self.typical.point.deployment_digest])
 
 
 SeriesPair = tuple[Series, Series]
@@ -71,7 +71,7 @@ def _split(rows: Sequence[Result], with_run: bool = False) -> list[Series]:
 def _distance(a: Series, b: Series) -> int:
     """Count the settings in which two series differ. The variant's name counts as one."""
     settings = [
-        {path: value for path, value in row.settings.items() if path not in ALONG_A_SERIES} | {"variant": row.variant}
+        {path: value for path, value in row.settings.items() if path not in SERIES_AXES} | {"variant": row.variant}
         for row in (a.typical, b.typical)
     ]
     return len(frames.differing(settings))
@@ -104,7 +104,7 @@ def _pairs_by_setting(rows: Sequence[Result], path: str) -> list[SeriesPair]:
     sides = grouped(rows, lambda row: columns.cell(row, path))
     if len(sides) < 2:
         varying = [name for name in frames.differing([row.settings for row in rows]) if name.startswith("deployment")]
-        hint = f"These differ: {markup.some(varying, 8)}." if varying else "No setting of the deployment differs."
+        hint = f"These differ: {markup.join_first(varying, 8)}." if varying else "No setting of the deployment differs."
         raise InputError(f"{path} is {next(iter(sides), 'not set')} at every point, so there is no old and new. {hint}")
     several_runs = len({row.directory.path for row in rows}) > 1
     old, *others = (_split(side, several_runs) for side in sides.values())

@@ -88,7 +88,7 @@ def _summarize(names: findings.Names, points: Sequence[ComparedPoints], matcher:
     # The settings are taken from the highest load among those that `rerun --set` has changed least.
     typical = min(reversed(points), key=lambda point: sum(bool(row.changed) for row in point.rows.values()))
     a, b = typical.rows.values()
-    crossovers, settings = findings.find_crossovers(points, names), differences.of_settings(a, b)
+    crossovers, settings = findings.find_crossovers(points, names), differences.differing_settings(a, b)
     spreads = [spread for outcome in outcomes if (spread := outcome.changes[metric].spread)]
     sentences = findings.describe_winners(outcomes, names, crossovers, metric) + findings.describe_settings(settings)
     return SeriesComparison(

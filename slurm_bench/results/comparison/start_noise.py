@@ -41,7 +41,7 @@ def from_runs(rows: Sequence[Result], metric: str, assumed: float = DEFAULT_BETW
     """
 
     def estimate(groups: Iterable[Sequence[Result]]) -> StartNoise:
-        gaps = [gap for group in groups for gap in noise.gaps_of([row.each_start[0][metric] for row in group])]
+        gaps = [gap for group in groups for gap in noise.relative_gaps([row.each_start[0][metric] for row in group])]
         return noise.from_gaps(gaps, assumed)
 
     overall = estimate([rows])

@@ -16,7 +16,7 @@ from slurm_bench.results import workloads
 from slurm_bench.results.comparison import differences, judging, noise, start_noise
 from slurm_bench.results.history import changepoints
 from slurm_bench.results.result import Result
-from slurm_bench.spec.workload import OF_THE_SERVERS, Workload, level_of
+from slurm_bench.spec.workload import SERVER_PARTS, Workload, level_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 RUNS_IN_A_TREND = 30
@@ -133,7 +133,7 @@ class _FollowedPoint:
         """The noise between runs. Until there are enough runs, it comes from the default and the points' intervals."""
         rows, metric = [row for _, row in self.measured], self.metric
         widths = [row.ci95[metric] / row[metric] for row in rows if row[metric] and metric in row.ci95]
-        within = median(widths or [0]) / noise.deviations(noise.ONE_SIDE)
+        within = median(widths or [0]) / noise.critical_value(noise.ONE_SIDE)
         assumed = math.hypot(DEFAULT_BETWEEN_STARTS, within)
         return start_noise.from_runs(rows, metric, assumed)
 
@@ -203,11 +203,11 @@ def follow_points(
         unprofiled = [row for row in rows if not row.profiled]
         # Of two rows for one point, the one that succeeded comes last, and replaces the other.
         for row in sorted(unprofiled, key=lambda row: (row.is_trusted, bool(row.parent))):
-            workload = row.workload([metric]).without(*OF_THE_SERVERS)
+            workload = row.workload([metric]).without(*SERVER_PARTS)
             for load in _loads(row):
                 points.setdefault((row.membership.series, row.hardware, workload, load), {})[index] = row
     latest = {key: rows[max(rows)] for key, rows in points.items()}
-    titles = workloads.titles(list(latest.values()), [metric], ignoring=OF_THE_SERVERS)
+    titles = workloads.titles(list(latest.values()), [metric], ignoring=SERVER_PARTS)
     order = {label: n for n, label in enumerate(dict.fromkeys(row.label for rows in runs[::-1] for row in rows))}
     names_hardware = len({row.hardware for row in latest.values()}) > 1
 

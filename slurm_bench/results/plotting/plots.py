@@ -163,7 +163,7 @@ def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
     figure.update_traces(hovertemplate=f"%{{hovertext}}<br>{values}<extra></extra>")
     figure.update_xaxes(load_axis(drawn) if x in LOADS else {"rangemode": "tozero"}, title=x_axis.label)
     figure.update_yaxes(title=y_axis.label, rangemode="tozero")
-    notes = [markup.some([group.title for group in by_workload(drawn, [x, y])], 4), *wording.footnotes(drawn)]
+    notes = [markup.join_first([group.title for group in by_workload(drawn, [x, y])], 4), *wording.footnotes(drawn)]
     if any("lines" not in trace["mode"] for trace in traces):
         notes.append(DOMINATED)
     if not drawn:

@@ -10,7 +10,7 @@ from slurm_bench.plan import labels
 from slurm_bench.results import workloads
 from slurm_bench.results.result import Result, grouped, series_key, sorted_by_load
 from slurm_bench.spec.parsing.merge import flatten
-from slurm_bench.spec.workload import ALONG_A_SERIES
+from slurm_bench.spec.workload import SERIES_AXES
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#6b7280", "#9a9a00")
 """The colours of series. The first six can be distinguished with the common kinds of colour blindness."""
@@ -63,7 +63,7 @@ def _layout_and_images(row: Result) -> tuple[Hashable, Hashable]:
     if not images:
         return row.label, ()
     rest = {path: value for path, value in swept.items() if not labels.is_image(path)}
-    return (row.variant, repr({path: rest[path] for path in rest if path not in ALONG_A_SERIES})), images
+    return (row.variant, repr({path: rest[path] for path in rest if path not in SERIES_AXES})), images
 
 
 def _numbers(keys: Sequence[Hashable]) -> list[int]:

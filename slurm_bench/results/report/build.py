@@ -81,7 +81,7 @@ def _frontier(scope: Scope, targets: Sequence[iso.Target], first: str | None) ->
     return Section("frontier", "Frontier", [charts] if groups else [])
 
 
-def report_of(runs: Runs, request: Request) -> Report:
+def build_report(runs: Runs, request: Request) -> Report:
     """Build the model of a report. Raise `InputError` for a column, condition, target or price that gives nothing."""
     where = None if request.where is None else choosing.parse_condition(request.where).text
     runs = runs if request.price is None else pricing.reprice(runs, request.price)

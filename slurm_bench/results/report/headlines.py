@@ -52,7 +52,7 @@ def _lowest_latency(rows: Sequence[Result], name: str, names: SeriesNames) -> st
         return None
     best, *others = measured
     tied = [names.full(row) for row in others if point_comparison.is_tied(best, row, name)]
-    ties = f" Too close to call against {markup.some(tied, 3)}." if tied else ""
+    ties = f" Too close to call against {markup.join_first(tied, 3)}." if tied else ""
     point = f"{names.full(best)} ({best.gpus_label}) with {with_unit(best[name], name)}"
     return f"Lowest {METRICS[name].title} at {best.load_label}: {point}.{ties}"
 

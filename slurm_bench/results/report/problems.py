@@ -69,7 +69,7 @@ def _overcome(scope: Scope) -> tuple[list[Result], list[Result]]:
             continue
         successful_attempt = {row.id: row.attempt for row in succeeded}
         successors = {*successful_attempt, *(row.search for row in succeeded if row.search)}
-        for attempt in reading.rows_of(run, AttemptReader(run).read({}), attempts=True):
+        for attempt in reading.read_rows(run, AttemptReader(run).read({}), attempts=True):
             if attempt.mended_by in successors:
                 superseded.append(attempt)
             elif attempt.attempt < successful_attempt.get(attempt.id, 0):

@@ -100,7 +100,7 @@ def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
     return contents | {path: _render_template("md", _inline, report=report, links=links, why_no_charts=why_no_charts)}
 
 
-def format_of(path: Path, asked: str | None) -> str:
+def choose_format(path: Path, asked: str | None) -> str:
     """Return the format that the user asked for, else the one that the file's name implies.
 
     Raises `InputError` for a format that a report cannot have.
@@ -116,6 +116,6 @@ def format_of(path: Path, asked: str | None) -> str:
     return asked
 
 
-def files_of(report: Report, form: str, path: Path) -> dict[Path, bytes]:
+def render_files(report: Report, form: str, path: Path) -> dict[Path, bytes]:
     """Return the content of each file to write: the report at `path`, and the charts that Markdown links to."""
     return _page(report, path) if form == "html" else _markdown(report, path)

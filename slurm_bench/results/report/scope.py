@@ -69,7 +69,7 @@ class Scope:
         if not self.asked and rows:
             names = [name for name in choosing.parse_condition(self.where).names if name not in METRICS]
             values = {name: list(dict.fromkeys(columns.cell(row, name) for row in rows)) for name in names}
-            why += "".join(f" The points have {name} {markup.some(cells, 12)}." for name, cells in values.items())
+            why += "".join(f" The points have {name} {markup.join_first(cells, 12)}." for name, cells in values.items())
         raise InputError(why)
 
     @cached_property

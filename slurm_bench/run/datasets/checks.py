@@ -9,8 +9,8 @@ from slurm_bench import markup
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan
 from slurm_bench.plan.points import WorkItem
-from slurm_bench.plan.resolve import roles_of
-from slurm_bench.plan.validation.checks import context_of
+from slurm_bench.plan.resolve import build_roles
+from slurm_bench.plan.validation.checks import context_length
 from slurm_bench.run.datasets.stored import DataSet
 
 
@@ -18,7 +18,7 @@ def _check_file(data: DataSet) -> Iterator[str]:
     """Yield a warning for each kind of content that was ignored or estimated when the data set was read."""
     name, survey = data.origin.path.name, data.survey
     if survey.unused:
-        yield f"{name}: these fields are not used: {markup.some([field[:40] for field in survey.unused], 10)}."
+        yield f"{name}: these fields are not used: {markup.join_first([field[:40] for field in survey.unused], 10)}."
     if survey.left_out:
         why = "have no tokens, as they failed" if data.origin.block_size else "have no question with an answer"
         yield f"{name}: {survey.left_out:,} of {survey.left_out + survey.requests:,} records {why}, and are left out."
@@ -29,7 +29,7 @@ def _check_file(data: DataSet) -> Iterator[str]:
 def _check_context_length(data: DataSet, point: WorkItem, plan: Plan) -> Iterator[str]:
     """Warn if the longest request exceeds the context length. Raise `InputError` if the point is certain to fail."""
     load, (tokens, line) = point.load, data.survey.longest
-    context = min(filter(None, map(context_of, roles_of(point.deployment, plan.site.cluster))), default=math.inf)
+    context = min(filter(None, map(context_length, build_roles(point.deployment, plan.site.cluster))), default=math.inf)
     if tokens <= context:
         return
     size = f"{tokens:,}" if load.trace else f"about {tokens:,}"
@@ -38,7 +38,7 @@ def _check_context_length(data: DataSet, point: WorkItem, plan: Plan) -> Iterato
         "Raise that, remove the longest requests, or allow for them in load.tolerance.failed_requests."
     )
     is_certain = load.trace and not (load.requests or load.duration or load.tolerance.failed_requests)
-    if is_certain and not plan.site.repeating:
+    if is_certain and not plan.site.is_unchanged_rerun:
         raise InputError(problem)
     yield problem
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from slurm_bench.common.json_arrays import MAX_ITEM_CHARS, ArrayReader, Broken
+from slurm_bench.common.json_arrays import MAX_ITEM_CHARS, ArrayReader, InvalidArray
 from slurm_bench.errors import InputError
 from slurm_bench.spec.parsing import yamlio
 
@@ -73,9 +73,9 @@ def _read_array(file: IO[str], path: Path) -> Records:
         reader.skip_past(r"\[")
         yield from reader.items()
         if not reader.is_at_end:
-            raise Broken("more follows the closing ]")
-    except (Broken, RecursionError) as error:
-        problem = error if isinstance(error, Broken) else "it is nested too deeply"
+            raise InvalidArray("more follows the closing ]")
+    except (InvalidArray, RecursionError) as error:
+        problem = error if isinstance(error, InvalidArray) else "it is nested too deeply"
         raise InputError(f"{path}:{reader.line}: not a JSON array: {problem}.") from None
 
 

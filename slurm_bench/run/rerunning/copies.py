@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_bench.plan.points import WorkItem, as_recipe
-from slurm_bench.plan.resolve import digest_on
+from slurm_bench.plan.resolve import current_digest
 from slurm_bench.plan.site import Site
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import write_inputs
@@ -27,7 +27,7 @@ def replan(run: RunDirectory, points: Sequence[str], site: Site, settings: Mappi
     is another attempt at it. If the run already has the changed copy, the rerun is another attempt at that copy.
     """
     makes_copies = any(path.startswith(("deployment", "load", "profile")) for path in settings)
-    site = replace(site, repeating=all(path.startswith("timeouts") for path in settings))
+    site = replace(site, is_unchanged_rerun=all(path.startswith("timeouts") for path in settings))
     work: dict[str, WorkItem] = {}
     warnings: dict[str, None] = {}
     for stored in map(run.planned, points):
@@ -51,9 +51,9 @@ def replan(run: RunDirectory, points: Sequence[str], site: Site, settings: Mappi
 def _ids_by_digest(run: RunDirectory, stored: WorkItem, cluster: ClusterSpec) -> dict[str, str]:
     """Return the run's points by digest. A migrated point is also listed under the digest that it would get now."""
     ids = {item.digest: item.id for item in run.work.values()}
-    if digest_on(cluster, stored) != stored.digest:
+    if current_digest(cluster, stored) != stored.digest:
         siblings = [item.id for item in run.work.values() if item.deployment_digest == stored.deployment_digest]
-        ids |= {digest_on(cluster, run.planned(name)): name for name in siblings}
+        ids |= {current_digest(cluster, run.planned(name)): name for name in siblings}
     return ids
 
 

@@ -22,7 +22,7 @@ from slurm_bench.plan.planner import build_jobs
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import copies, superseding
 from slurm_bench.run.store import folders
-from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import new_record, write_submission
 from slurm_bench.run.submitting import api_key, pins, planning, secrets, submit
@@ -93,7 +93,9 @@ def rerun(tracker: Tracker, request: RerunRequest) -> list[str]:
 def unfinished_points(run: RunDirectory, attempts: Attempts) -> list[str]:
     """Return the points and searches that have not succeeded. Superseded points and a search's probes do not count."""
     exempt = run.probes | superseding.superseded_points(run, attempts).keys()
-    return [point for point, tried in attempts.items() if best(tried).state != "succeeded" and point not in exempt]
+    return [
+        point for point, tried in attempts.items() if best_attempt(tried).state != "succeeded" and point not in exempt
+    ]
 
 
 def _choose_points(run: RunDirectory, attempts: Attempts, request: RerunRequest) -> list[str]:
@@ -140,7 +142,7 @@ def _submit(
     site = pins.pin_for_rerun(planning.site_for(cluster, run.simulated), run, list(earlier_jobs.values()))
     keys: set[str] = set()
     collector = SecretCollector()
-    settings = collector.withdraw(api_key.without_keys(as_override(request.settings), keys))
+    settings = collector.extract(api_key.without_keys(as_override(request.settings), keys))
     key = api_key.resolve(api_key.only_key(keys)) if keys else None
     site = secrets.for_rerun(secrets.site_without_secrets(site, collector), run, request.is_retry)
 

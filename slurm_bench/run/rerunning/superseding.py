@@ -26,15 +26,15 @@ from typing import Any
 from slurm_bench.contract.manifest import StoredSearch, StoredWork
 from slurm_bench.contract.results import ACTIVE_STATES, ErrorKind, State
 from slurm_bench.plan import labels
-from slurm_bench.plan.points import series_of
-from slurm_bench.run.store.attempts import Attempts, best
+from slurm_bench.plan.points import make_series_key
+from slurm_bench.run.store.attempts import Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.parsing.merge import flatten
-from slurm_bench.spec.workload import ALONG_A_SERIES, SAMPLE_SIZE, level_of, workload_of
+from slurm_bench.spec.workload import SAMPLE_FIELDS, SERIES_AXES, level_of, workload_of
 
 _MAY_DIFFER = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
 """The parts of a workload that a replacement may change, because changing them is a common cure for a failure."""
-_SAMPLE_SIZE_PATHS = tuple(f"load.{name}" for name in SAMPLE_SIZE)
+_SAMPLE_SIZE_PATHS = tuple(f"load.{name}" for name in SAMPLE_FIELDS)
 _BOOKKEEPING_PATHS = ("load.salt", "load.start", "load.prompts_sha256", "load.trace_sha256")
 """Settings that are never listed among the changes that a rerun made."""
 
@@ -83,7 +83,7 @@ def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork) -> 
 
 def find_families(run: RunDirectory, attempts: Attempts) -> list[Family]:
     """Return a family for each unsuccessful point that has at least one replacement."""
-    states = {name: best(tried).state for name, tried in attempts.items()}
+    states = {name: best_attempt(tried).state for name, tried in attempts.items()}
     family_of: dict[str, Family] = {}
     for copy in run.work.values():  # A parent always comes before its copies.
         parent = run.work.get(copy.parent or "")
@@ -125,30 +125,30 @@ def memberships(run: RunDirectory, attempts: Attempts) -> dict[str, SeriesMember
     by_id: dict[str, SeriesMembership] = {}
     original_of: dict[str, str] = {}
     for family in find_families(run, attempts):
-        successor, error = family.successor, best(attempts[family.original]).error
+        successor, error = family.successor, best_attempt(attempts[family.original]).error
         for name, state in family.states.items():
             if state == "succeeded" and name != successor:
                 continue  # An earlier replacement that also succeeded becomes an experiment.
             original_of[name] = family.original
             by_id[name] = replace(
-                membership_of(run, name, family.original),
+                series_membership(run, name, family.original),
                 superseded_by=successor if name in family.unsuccessful else None,
                 supersedes_error=error.kind if error and name == successor else None,
             )
     for name in attempts.keys() - by_id.keys():
         search = run.search_of(name)  # A trial is in the series of its search.
-        by_id[name] = membership_of(run, name, original_of.get(search.id) if search else None)
+        by_id[name] = series_membership(run, name, original_of.get(search.id) if search else None)
     return by_id
 
 
-def membership_of(run: RunDirectory, point: str, in_place_of: str | None = None) -> SeriesMembership:
+def series_membership(run: RunDirectory, point: str, in_place_of: str | None = None) -> SeriesMembership:
     """Return a point's series. Changed settings make a new series, unless the point stands `in_place_of` another."""
     named = run.work[in_place_of or point]
     planned = _first_ancestor(run, run.search_of(named.id) or named)
     changes = _changed_settings(run, named).items()
     words = labels.words({path: value for path, value in changes if _makes_a_series(path)})
     swept = {path: run.swept_images.get((path, repr(value)), value) for path, value in flatten(planned.swept).items()}
-    label, series = " ".join([planned.label, *words]), " ".join([series_of(planned.variant or "", swept), *words])
+    label, series = " ".join([planned.label, *words]), " ".join([make_series_key(planned.variant or "", swept), *words])
     return SeriesMembership(label, series, _changed_settings(run, run.work[point]))
 
 
@@ -175,7 +175,7 @@ def _changes_from_ancestor(run: RunDirectory, item: StoredWork) -> dict[str, Any
     if not item.parent:
         return {}
     before, after = _settings(run, _first_ancestor(run, item)), _settings(run, item)
-    ignored = {*ALONG_A_SERIES, *_BOOKKEEPING_PATHS, *item.derived}
+    ignored = {*SERIES_AXES, *_BOOKKEEPING_PATHS, *item.derived}
     if item.profile or isinstance(item, StoredSearch):
         ignored.update(_SAMPLE_SIZE_PATHS)
     changed = {path: after.get(path) for path in after | before if before.get(path) != after.get(path)}

@@ -92,7 +92,7 @@ class AttemptReader:
         return attempt
 
     def _without_result(self, point: str, number: int, job: JobEntry | None) -> Attempt:
-        if job and self._run.paths.job(job.name).cancel_of(point).exists():
+        if job and self._run.paths.job(job.name).point_cancel_mark(point).exists():
             return Attempt(point, number, job, "cancelled", Fault("cancelled", POINT_CANCELLED).to_error())
         if job and job.name not in self._job_ends:
             return Attempt(point, number, job, _active_state(point, self._job_states.get(job.name)))
@@ -117,7 +117,7 @@ def _unreadable_attempt(point: str, number: int, job: JobEntry | None, problem: 
     return Attempt(point, number, job, "failed", fault.to_error())
 
 
-def best(attempts: list[Attempt]) -> Attempt:
+def best_attempt(attempts: list[Attempt]) -> Attempt:
     """Return the attempt that counts for a point: the newest that succeeded or, if none did, the newest."""
     return next((attempt for attempt in reversed(attempts) if attempt.state == "succeeded"), attempts[-1])
 
@@ -125,17 +125,17 @@ def best(attempts: list[Attempt]) -> Attempt:
 def failed_rerun(attempts: list[Attempt]) -> Attempt | None:
     """Return the newest attempt if it ended without success although an earlier attempt had succeeded."""
     newest = attempts[-1]
-    return newest if newest.state not in ACTIVE_STATES and best(attempts) is not newest else None
+    return newest if newest.state not in ACTIVE_STATES and best_attempt(attempts) is not newest else None
 
 
-def summary_of_failure(attempt: Attempt | None) -> dict[str, Any] | None:
+def summarise_failed_rerun(attempt: Attempt | None) -> dict[str, Any] | None:
     """Return a failed rerun in the form that the JSON of `status` and `results` has under `failed_rerun`."""
     if attempt is None:
         return None
     return {"attempt": attempt.number, "state": attempt.state, "error": wire.encode(attempt.error)}
 
 
-def failure_in_words(summary: Mapping[str, Any]) -> str:
+def describe_failed_rerun(summary: Mapping[str, Any]) -> str:
     """Return the message that describes a failed rerun, given its JSON summary."""
     verb = "failed" if summary["state"] == "failed" else f"was {summary['state']}"
     cause = f": {summary['error']['message'].splitlines()[0]}" if summary["error"] else "."
@@ -144,4 +144,4 @@ def failure_in_words(summary: Mapping[str, Any]) -> str:
 
 def current_attempt(attempts: list[Attempt]) -> Attempt:
     """Return the attempt that a status shows for a point: a queued or running rerun, or else the best attempt."""
-    return attempts[-1] if attempts[-1].state in ACTIVE_STATES else best(attempts)
+    return attempts[-1] if attempts[-1].state in ACTIVE_STATES else best_attempt(attempts)

@@ -20,7 +20,7 @@ from slurm_bench.common import files, locks
 from slurm_bench.common.masking import Mask
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.events import Event
-from slurm_bench.contract.login import JobRef, Location
+from slurm_bench.contract.login import JobRef, SubmissionLocation
 from slurm_bench.contract.manifest import (
     FORMAT,
     JobRecord,
@@ -54,12 +54,12 @@ class Submission:
     run_path: Path
 
     @property
-    def location(self) -> Location | None:
+    def location(self) -> SubmissionLocation | None:
         """Where the cluster keeps the submission.
 
         None until a cluster has accepted it, and in runs of earlier releases.
         """
-        return files.read(Location, RunPaths(self.run_path).location(self.record.number))
+        return files.read(SubmissionLocation, RunPaths(self.run_path).location(self.record.number))
 
     @property
     def remote_dir(self) -> str:

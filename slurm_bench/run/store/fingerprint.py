@@ -75,14 +75,14 @@ def recorded_identity(run: RunDirectory, point: str, number: int) -> Identity | 
     return wire.decode(Identity, stored) if stored else None
 
 
-def of_attempt(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
+def attempt_fingerprint(run: RunDirectory, point: str, number: int) -> dict[str, Any]:
     """Return the environment fingerprint of one attempt at a point.
 
     A reused attempt keeps the identities that its job recorded, and has the cluster settings of the run that reused it.
     """
     job = dict(run.attempts[point]).get(number)
     submission = job.submission if job else run.submissions[0]
-    site = Site(submission.cluster, run.simulated, pins=submission.record.pins)
+    site = Site(submission.cluster, run.simulated, image_pins=submission.record.pins)
     provenance = _provenance(run, point, number)
     checkouts = wire.decode(dict[str, Checkout], provenance.get("checkouts", {}))
     fingerprint = site_fingerprint(site, provenance.get("images", {}), run, point)

@@ -78,7 +78,7 @@ def _runs_in(folder: Path, excluded: Container[str] = ()) -> list[IndexEntry]:
     return runs
 
 
-def runs_of(name: str | Path) -> list[Path]:
+def find_benchmark_runs(name: str | Path) -> list[Path]:
     """Return the directories of a benchmark's runs, newest first.
 
     `name` is the benchmark's name, one of its runs, or a folder that holds the runs of one benchmark. Anything else
@@ -88,7 +88,7 @@ def runs_of(name: str | Path) -> list[Path]:
     if os.path.isdir(folder) and not (folder / MANIFEST).exists() and (runs := _runs_in(folder)):
         benchmarks = sorted({entry.benchmark for entry in runs if entry.benchmark})
         if len(benchmarks) > 1:
-            listed = markup.some(benchmarks, 8)
+            listed = markup.join_first(benchmarks, 8)
             raise InputError(f"{name} holds runs of {listed}. Name one of these, or one of its runs.")
     else:
         known = [*entries(), *_runs_in(Path("runs"))]

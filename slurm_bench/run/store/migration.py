@@ -12,7 +12,7 @@ from typing import Any
 
 from slurm_bench.common.masking import MASK
 from slurm_bench.contract.results import PointResult
-from slurm_bench.plan.labels import Outline, labels_of
+from slurm_bench.plan.labels import Outline, assign_labels
 from slurm_bench.run.submitting.api_key import without_keys
 from slurm_bench.spec.secrets import SecretCollector
 from slurm_bench.stack.engines import ENGINES
@@ -70,7 +70,7 @@ def _add_labels(record: dict[str, Any], earlier: Mapping[str, str]) -> None:
     """Add the labels that records before format 4 lack. A rerun's point gets the label of the point it repeats."""
     points = [point for point in record["points"] if "label" not in point]
     outlines = [Outline(point["variant"], point["swept"], record["deployments"][point["servers"]]) for point in points]
-    for point, label in zip(points, labels_of(outlines), strict=True):
+    for point, label in zip(points, assign_labels(outlines), strict=True):
         point["label"] = earlier.get(point["id"]) or earlier.get(point["parent"], label)
 
 
@@ -81,7 +81,7 @@ def _without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[
     """
     collector = SecretCollector(known, reads_variables=False)
     collector.learn([record["deployments"], record])  # As in a new submission, the recipe's secrets are named first.
-    cleaned = collector.withdraw(record)
+    cleaned = collector.extract(record)
     for before, after in zip(record["points"], cleaned["points"], strict=True):
         if before["swept"] != after["swept"]:  # Its label may hold a part of a secret.
             after.pop("label", None)
@@ -115,5 +115,5 @@ def _keep_flags_of_format_1(record: dict[str, Any]) -> None:
 def _replace_false_with_null(part: dict[str, Any], engine: EngineStack) -> None:
     """Replace `false` with null in the flags where `false` now emits an argument. In format 1, it left the flag out."""
     for flag, value in part.get("args", {}).items():
-        if value is False and engine.spelled({flag: False}):
+        if value is False and engine.normalize_args({flag: False}):
             part["args"][flag] = None

@@ -30,7 +30,7 @@ def report_path(folder: Path, suffix: str) -> Path:
     return folder / f"{next(filter(is_free, stems))}.{suffix}"
 
 
-def refuse_a_record(path: Path) -> None:
+def refuse_to_overwrite_record(path: Path) -> None:
     """Raise `InputError` if a file that the user named for output is a run's manifest, result or log."""
     path = path.resolve()
     root = next((folder for folder in path.parents if os.path.exists(folder / MANIFEST)), None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from slurm_bench.contract.manifest import Defaults, StoredPoint, StoredSearch, StoredSpec, StoredWork, SubmissionRecord
 from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
-from slurm_bench.spec.base import Spec, canonical, left_out
+from slurm_bench.spec.base import Spec, canonical, omitted_defaults
 from slurm_bench.spec.benchmark import Timeouts
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import parse_deployment
@@ -31,13 +31,15 @@ def store_work(
 ) -> tuple[list[StoredPoint | StoredSearch], dict[str, StoredSpec], Defaults]:
     """Return the `work`, the `deployments` and the `defaults` of a record."""
     deployments = {item.deployment_digest: item.deployment for item in work}
-    defaults = Defaults(left_out(cluster), {digest: left_out(spec) for digest, spec in deployments.items()}, [])
+    defaults = Defaults(
+        omitted_defaults(cluster), {digest: omitted_defaults(spec) for digest, spec in deployments.items()}, []
+    )
     stored: list[StoredPoint | StoredSearch] = []
     for item in work:
         specs: dict[str, Spec | None] = {name: getattr(item, name) for name in _SPECS}
         if isinstance(item, PlannedSearch):
             specs["search"] = item.search
-        item_defaults = {name: left_out(spec) for name, spec in specs.items() if spec}
+        item_defaults = {name: omitted_defaults(spec) for name, spec in specs.items() if spec}
         if item_defaults not in defaults.work:
             defaults.work.append(item_defaults)
         fields = {name: getattr(item, name) for name in _PLAIN_FIELDS}

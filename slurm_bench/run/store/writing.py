@@ -50,7 +50,7 @@ def new_record(
         work=stored,
         remote_dir=remote_dir,
         submitter=Submitter(VERSION, platform.python_version(), platform.node(), access.this_account()),
-        pins=dict(site.pins),
+        pins=dict(site.image_pins),
         revisions=dict(site.revisions),
         secrets=list(secrets.look_up(secrets.needed_by(jobs), site.secrets)),
         needs_api_key=any(job.task.needs_api_key for job in jobs),

@@ -15,7 +15,7 @@ from slurm_bench.contract.environment import KEY_VARIABLE
 from slurm_bench.errors import InputError
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import Benchmark
-from slurm_bench.spec.parsing.pasted import args_if_readable, flag_name
+from slurm_bench.spec.parsing.pasted_flags import args_if_readable, flag_name
 from slurm_bench.stack.base import KEY_FLAGS
 
 

@@ -91,24 +91,24 @@ def _pin_images(site: Site, jobs: Sequence[Job]) -> Site:
     images = [image for job in jobs for image in job.images if image.fetch and not image.digest]
     if site.cluster.is_local:
         images = [image for image in images if not image.store]
-    if not (tags := sorted({image.name for image in images if image.name not in site.identities})):
+    if not (tags := sorted({image.name for image in images if image.name not in site.image_ids})):
         return site
     from slurm_bench.cluster import registries  # requests is slow to import.
 
     with ThreadPoolExecutor(8) as pool:
         digests = dict(zip(tags, pool.map(registries.current_digest, tags), strict=True))
-    pins, tag_by_pin = dict(site.pins), dict(site.tags)
+    pins, tag_by_pin = dict(site.image_pins), dict(site.tags)
     taken = {image.name for job in jobs for image in job.images}
     for tag, digest in digests.items():
         if not digest:
             continue
         pins[tag] = at_digest(tag, digest)
-        if site.stack.prepare(tag).store:
+        if site.runtime_stack.prepare(tag).store:
             if pins[tag] in taken:  # Two names of one image stay apart, as only one may be the user's own on a node.
                 pins[tag] = f"{tag}@{digest}"
             taken.add(pins[tag])
             tag_by_pin[pins[tag]] = tag
-    return replace(site, pins=pins, tags=tag_by_pin)
+    return replace(site, image_pins=pins, tags=tag_by_pin)
 
 
 def _prefer_own_images(site: Site, jobs: Sequence[Job]) -> Site:
@@ -117,7 +117,7 @@ def _prefer_own_images(site: Site, jobs: Sequence[Job]) -> Site:
     Each such image is copied to the cache, so that all jobs run it. An own image that only some nodes have gives a
     warning.
     """
-    names = sorted({site.pins.get(image.name, image.name) for job in jobs for image in job.images} & {*site.tags})
+    names = sorted({site.image_pins.get(image.name, image.name) for job in jobs for image in job.images} & {*site.tags})
     images = [image for name in names if (image := site.image_on(name, [0])).tag]
     if not images or site.cluster.is_local:
         return site
@@ -125,8 +125,8 @@ def _prefer_own_images(site: Site, jobs: Sequence[Job]) -> Site:
     for image, own_image in zip(images, own_images, strict=True):
         tag = site.tags[image.name]
         if own_image.id:
-            pins = {name: pin for name, pin in site.pins.items() if name != tag}
-            site = replace(site, pins=pins, identities={**site.identities, tag: own_image.id})
+            pins = {name: pin for name, pin in site.image_pins.items() if name != tag}
+            site = replace(site, image_pins=pins, image_ids={**site.image_ids, tag: own_image.id})
             _copy_to_cache(site.cluster, site.image_on(tag, [0]), instead_of=image.name)
         elif own_image.nodes:
             site = replace(site, own_on_nodes=site.own_on_nodes | {image.name})
@@ -134,7 +134,7 @@ def _prefer_own_images(site: Site, jobs: Sequence[Job]) -> Site:
                 "An earlier job found an image that was built or loaded as %s on %s. Jobs there run that image.\n"
                 "  To run it everywhere, load it on the login node. To run the registry's, name it as %s.",
                 tag,
-                markup.some(own_image.nodes, 5),
+                markup.join_first(own_image.nodes, 5),
                 image.name,
             )
     return site
@@ -194,4 +194,4 @@ def pin_for_rerun(site: Site, run: RunDirectory, jobs: Sequence[JobEntry]) -> Si
         )
     pins = {name: pin for name, pin in pins.items() if name not in own_ids}
     tags = {pin: name for name, pin in pins.items() if "@" not in name and pin not in measured_images}
-    return replace(site, pins=pins, tags=tags, identities=identities | own_ids, revisions=_pinned_commits(run))
+    return replace(site, image_pins=pins, tags=tags, image_ids=identities | own_ids, revisions=_pinned_commits(run))

@@ -105,7 +105,7 @@ def plan_for(
     bench, settings, key = api_key.withdraw(bench, settings or {})
     collector = SecretCollector(secrets.look_up(site.cluster.secrets, {}) | dict(site.secrets))
     collector.learn([settings, bench.to_dict(), site.cluster.to_dict()])
-    settings = collector.withdraw(settings)
+    settings = collector.extract(settings)
     bench = secrets.spec_without_secrets(expand.override(bench, settings), collector)
     site = secrets.site_without_secrets(site, collector)
     cases, inputs = _expand(bench, settings, run)

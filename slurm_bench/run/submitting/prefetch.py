@@ -14,7 +14,7 @@ from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login, secret_references
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Tool
-from slurm_bench.contract.results import Finding
+from slurm_bench.contract.results import CheckResult
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.plan import prefetch
 from slurm_bench.plan.jobs import Job, JobNames
@@ -33,20 +33,22 @@ class Arrangement(NamedTuple):
 
     jobs: list[Job]
     """The prefetch jobs, not yet submitted, that will fetch what is missing."""
-    findings: list[Finding]
+    findings: list[CheckResult]
     """The outcome for each tool, image and model that needs no prefetch job."""
 
 
-def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> dict[Tool, login.Provided]:
+def provide_tools(jobs: Sequence[Job], cluster: ClusterSpec, install: bool) -> dict[Tool, login.ProvidedTool]:
     """Find the routers and clients that the jobs need on the login node. With `install`, install the missing ones."""
-    searches = {search.tool: search for job in jobs for search in prefetch.tools_of(job, install)}
+    searches = {search.tool: search for job in jobs for search in prefetch.required_tools(job, install)}
     variables = secrets.variables_for(jobs, jobs[0].site) if jobs else {}
-    filled = [replace(search, env=secret_references.filled(search.env, variables)) for search in searches.values()]
-    responses = connect(cluster).call(login.Provide(cluster.workdir, filled))
+    filled = [
+        replace(search, env=secret_references.fill_variables(search.env, variables)) for search in searches.values()
+    ]
+    responses = connect(cluster).call(login.ProvideTools(cluster.workdir, filled))
     return dict(zip(searches, responses, strict=True))
 
 
-def try_resources(cluster: ClusterSpec, wanted: Sequence[Resources]) -> list[login.Verdict]:
+def try_resources(cluster: ClusterSpec, wanted: Sequence[Resources]) -> list[login.ScriptCheck]:
     """Ask Slurm, with `sbatch --test-only`, whether it would accept a job with each of these resources."""
     scripts = [job_script("doctor", resources, "true\n") for resources in wanted]
     return connect(cluster).call(login.TryScripts(scripts, wanted[0].option_names))
@@ -58,13 +60,15 @@ def prefetch_job_refusal(site: Site) -> str | None:
     return None if verdict.accepted else f"Slurm refuses a job without GPUs ({verdict.text})"
 
 
-def _tool_finding(tool: Tool, provided: login.Provided, cluster: ClusterSpec) -> Finding:
+def _tool_finding(tool: Tool, provided: login.ProvidedTool, cluster: ClusterSpec) -> CheckResult:
     if provided.found:
-        return Finding(tool.name, True, provided.found.path, "")
+        return CheckResult(tool.name, True, provided.found.path, "")
     if cluster.setup:
         fix = f"{provided.fix} The job will look again, after its setup lines."
-        return Finding(tool.name, None, provided.problem, fix)
-    return Finding(tool.name, False, provided.problem, f"{provided.fix} If only the nodes have it, use a `setup` line.")
+        return CheckResult(tool.name, None, provided.problem, fix)
+    return CheckResult(
+        tool.name, False, provided.problem, f"{provided.fix} If only the nodes have it, use a `setup` line."
+    )
 
 
 def _group_by_needs(pairs: Iterable[tuple[Needs, list[Job]]]) -> list[tuple[Needs, list[Job]]]:
@@ -91,12 +95,15 @@ def arrange(jobs: Sequence[Job], site: Site, where: str, taken_names: Iterable[s
     if where == "none":
         return Arrangement([], findings)
     wanted = _group_by_needs(
-        (prefetch.needs_of(job, [search for search in prefetch.tools_of(job) if search.tool in node_only]), [job])
+        (
+            prefetch.list_needs(job, [search for search in prefetch.required_tools(job) if search.tool in node_only]),
+            [job],
+        )
         for job in jobs
     )
     if not wanted:
         return Arrangement([], findings)
-    request = login.FindLacks(cluster.workdir, [needs for needs, _ in wanted], variables, bool(cluster.setup))
+    request = login.FindMissingNeeds(cluster.workdir, [needs for needs, _ in wanted], variables, bool(cluster.setup))
     lacks = connect(cluster).call(request)
     findings = list(dict.fromkeys([*findings, *(finding for lack in lacks for finding in lack.findings)]))
     missing = _group_by_needs((lack.missing, waiting) for lack, (_, waiting) in zip(lacks, wanted, strict=True))

@@ -14,7 +14,7 @@ from slurm_bench.run.submitting import api_key
 from slurm_bench.spec.base import as_override
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec, clusters_folder
-from slurm_bench.spec.secrets import hidden
+from slurm_bench.spec.secrets import redact_secrets
 
 
 def _as_flags(settings: Mapping[str, Any]) -> list[str]:
@@ -22,7 +22,7 @@ def _as_flags(settings: Mapping[str, Any]) -> list[str]:
 
     Secrets are hidden, because the commands are pasted into pull requests.
     """
-    shown = hidden(api_key.without_keys(as_override(settings), set()))
+    shown = redact_secrets(api_key.without_keys(as_override(settings), set()))
     texts = {path: json.dumps(value, ensure_ascii=False, separators=(", ", ": ")) for path, value in shown.items()}
     return [word for path, text in texts.items() for word in ("--set", f"{path}={text}")]
 

@@ -15,14 +15,14 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
 from slurm_bench.contract import login
-from slurm_bench.contract.identity import CLUSTER_ID, Identity, combined
+from slurm_bench.contract.identity import CLUSTER_ID, Identity, merge_identities
 from slurm_bench.plan.planner import Plan, build_jobs
 from slurm_bench.plan.points import WorkItem
 from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
 from slurm_bench.run import searches
 from slurm_bench.run.store import fingerprint
-from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best
+from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.submitting import secrets
 
@@ -40,12 +40,12 @@ class _Candidate:
     recorded: Identity | None
     """The identities that the attempt's job recorded. None for a run of an earlier release."""
 
-    def questions(self) -> list[login.IdentityQuestion]:
+    def questions(self) -> list[login.IdentityQuery]:
         """Return what the login node must look up to verify the recorded identities."""
         if not self.recorded:
             return []
         envs = self.recorded.setup_env
-        return [login.IdentityQuestion(needs, envs.get(needs.process, {})) for needs in self.session.dependencies()]
+        return [login.IdentityQuery(needs, envs.get(needs.process, {})) for needs in self.session.dependencies()]
 
 
 def _is_same_measurement(point: WorkItem, earlier: RunDirectory, old_id: str) -> bool:
@@ -64,7 +64,7 @@ def _candidates(plan: Plan, earlier: RunDirectory, attempts: Attempts) -> Iterat
     by_digest = {item.digest: item.id for item in earlier.work.values()}
     for session in (session for job in plan.jobs for session in job.sessions):
         for point in session.work:
-            attempt = best(attempts[by_digest[point.digest]]) if point.digest in by_digest else None
+            attempt = best_attempt(attempts[by_digest[point.digest]]) if point.digest in by_digest else None
             if attempt and attempt.state == "succeeded" and _is_same_measurement(point, earlier, attempt.point):
                 recorded = fingerprint.recorded_identity(earlier, attempt.point, attempt.number)
                 yield _Candidate(point, session, attempt, recorded)
@@ -91,7 +91,7 @@ class _CurrentEnvironment:
         images = {name: {"id": image_id} for name, image_id in self._identities.image_ids.items()}
         servers = [self._by_question[repr(question)] for question in self._questions[candidate.point.id]]
         from_site = fingerprint.site_fingerprint(self._site, images, earlier, candidate.attempt.point)
-        return from_site | combined(servers).parts | {CLUSTER_ID: self._identities.cluster}
+        return from_site | merge_identities(servers).parts | {CLUSTER_ID: self._identities.cluster}
 
 
 def _unverified(then: Mapping[str, Any], now: Mapping[str, Any], compared: Mapping[str, Any]) -> list[str]:
@@ -120,7 +120,7 @@ def _why_not_reusable(candidate: _Candidate, now: dict[str, Any], site: Site, ea
     """
     if not candidate.recorded:
         return f"{earlier.name} is from a release that did not record which weights and engine it measured"
-    then = fingerprint.of_attempt(earlier, candidate.attempt.point, candidate.attempt.number)
+    then = fingerprint.attempt_fingerprint(earlier, candidate.attempt.point, candidate.attempt.number)
     old, new = fingerprint.comparable([then, now])
     if changed := sorted(path for path in old | new if old.get(path) != new.get(path)):
         return f"{', '.join(changed)} changed since {earlier.name}"
@@ -158,6 +158,6 @@ def reuse(plan: Plan, earlier: RunDirectory) -> tuple[Plan, dict[str, Path]]:
         else:
             folders |= _result_folders(candidate, earlier)
     for reason, points in refused.items():
-        log.warning("Not reused, as %s: %s.", reason, markup.some(points, 5))
+        log.warning("Not reused, as %s: %s.", reason, markup.join_first(points, 5))
     rest = [searches.with_hints(point, earlier, attempts) for point in plan.points if point.id not in folders]
     return replace(plan, jobs=build_jobs(rest, plan.benchmark.name, plan.site, plan.benchmark.pack)), folders

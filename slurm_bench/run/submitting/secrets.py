@@ -17,7 +17,7 @@ from slurm_bench.errors import InputError
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.site import Site
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.spec.base import Spec, plain
+from slurm_bench.spec.base import Spec, to_plain
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing.merge import flatten
@@ -34,7 +34,7 @@ class MissingSecret(InputError):
 def spec_without_secrets(spec: S, collector: SecretCollector) -> S:
     """Return the recipe or cluster with references in the place of its secrets, which go to `collector`."""
     data = spec.to_dict()
-    cleaned = collector.withdraw(data)
+    cleaned = collector.extract(data)
     if cleaned == data:
         return spec
     copy = spec.parse(cleaned)
@@ -49,7 +49,7 @@ def _without_secret_arguments(cluster: ClusterSpec) -> ClusterSpec:
     for word in cluster.runtime_args:
         is_value = words[-1:] in (["-e"], ["--env"])
         match = re.fullmatch(r"(\w+)=(.*)" if is_value else r"(?:--env=|-e)(\w+)=(.*)", word)
-        if match and secret_references.is_in(word):
+        if match and secret_references.has_reference(word):
             moved[match[1]] = match[2]
             words = words[:-1] if is_value else words
         else:
@@ -76,7 +76,7 @@ def _job_specs(jobs: Iterable[Job]) -> Iterable[Spec]:
 
 def needed_by(jobs: Iterable[Job]) -> list[str]:
     """Return the names of the secrets that these jobs refer to."""
-    return secret_references.names_in(str([plain(spec) for spec in _job_specs(jobs)]))
+    return secret_references.names_in(str([to_plain(spec) for spec in _job_specs(jobs)]))
 
 
 def look_up(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
@@ -89,7 +89,7 @@ def require(names: Collection[str], given: Mapping[str, str]) -> None:
     if missing := [name for name in names if name not in look_up(names, given)]:
         secret, it = ("secret", "it") if len(missing) == 1 else ("secrets", "them")
         raise MissingSecret(
-            f"The jobs need the {secret} {markup.some(missing, 20)}, and a run stores no secret. "
+            f"The jobs need the {secret} {markup.join_first(missing, 20)}, and a run stores no secret. "
             f"Export {it} in this shell, and run the command again."
         )
 
@@ -147,7 +147,7 @@ def warnings(jobs: Sequence[Job]) -> list[str]:
     """
     messages: list[str] = []
     for spec in _job_specs(jobs):
-        if not secret_references.names_in(str(data := plain(spec))):
+        if not secret_references.names_in(str(data := to_plain(spec))):
             continue
         settings = flatten(data)
         for path, value in settings.items():

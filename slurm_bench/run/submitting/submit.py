@@ -74,7 +74,7 @@ def _upload(path: Path, cluster: ClusterSpec) -> str:
     return uploaded.path
 
 
-def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, jobs: Sequence[str]) -> login.Store:
+def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, jobs: Sequence[str]) -> login.StoreFiles:
     """Return the request that stores what these jobs need in the run's folder on the cluster.
 
     It holds the records of this submission and the earlier ones, the cancel marks, the data sets, the nodes' code, and
@@ -90,7 +90,7 @@ def _to_store(run: RunDirectory, submission: Submission, cluster: ClusterSpec, j
     for job in map(run.paths.job, jobs):
         if not job.submitted.exists():
             paths += filter(Path.exists, [job.script, job.plan])
-    return login.Store(submission.remote_dir, encode_files(run, paths), submission.file, links)
+    return login.StoreFiles(submission.remote_dir, encode_files(run, paths), submission.file, links)
 
 
 def _queue_entry(job: JobPaths, entry: JobEntry) -> login.QueueEntry:
@@ -146,7 +146,7 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
     if response.problem and not (response.any_queued or has_begun):
         # If the run directory is the run's folder on the cluster, the login node has already removed the submission.
         if (run.path / submission.file).exists() and not store.conflicts_with(run.path):
-            removal.take_back(run.path, submission.file)
+            removal.roll_back(run.path, submission.file)
         raise ClusterError(response.problem)
     _record_response(run, submission, response)
     rest = f"{len(response.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."

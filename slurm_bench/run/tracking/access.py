@@ -82,7 +82,7 @@ def _was_submitted_from_here(run: RunDirectory, submission: Submission) -> bool:
     if is_same_host and submitter.account:
         return True
     # A laptop's host name changes with its network, and earlier releases recorded no account.
-    if not run_index.file_of(run.manifest.uid).exists():
+    if not run_index.entry_path(run.manifest.uid).exists():
         return False
     return is_same_host or bool(submission.cluster.ssh) != has_slurm()
 

@@ -12,7 +12,7 @@ from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
 from slurm_bench.common import files
 from slurm_bench.contract import login
-from slurm_bench.contract.paths import in_run
+from slurm_bench.contract.paths import relative_job_paths
 from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.run.store.attempts import AttemptReader
@@ -69,8 +69,8 @@ def _unneeded_prefetch_jobs(run: RunDirectory, cancelled: Collection[str]) -> se
 
 def _mark_points(run: RunDirectory, job: str, points: list[str]) -> None:
     """Write a cancel file for each of these points into the job's folder, on the cluster and here. The job goes on."""
-    submission, marks = run.jobs[job].submission, [in_run(job).cancel_of(point) for point in points]
-    store = login.Store(submission.remote_dir, dict.fromkeys(map(str, marks), ""))
+    submission, marks = run.jobs[job].submission, [relative_job_paths(job).point_cancel_mark(point) for point in points]
+    store = login.StoreFiles(submission.remote_dir, dict.fromkeys(map(str, marks), ""))
     connect(access.route_to(run, submission).cluster).call(store)
     for mark in marks:
         files.make_folder(run.path / mark.parent)
@@ -133,9 +133,11 @@ def _cancel(tracker: Tracker, names: Collection[str] | None, mark: str | None) -
             break
         time.sleep(_PAUSE_S)
     if remaining:
-        listed = markup.some([job.id or name for name, job in remaining.items()], 8)
+        listed = markup.join_first([job.id or name for name, job in remaining.items()], 8)
         raise ClusterError(
             f"Slurm still has {markup.count(len(remaining), 'job')} of {run.name}: {listed}. {_advice(run, chosen())}"
         )
     if still_open:
-        log.warning("%s had not ended yet after %d s. `status` shows when.", markup.some(still_open, 8), PATIENCE_S)
+        log.warning(
+            "%s had not ended yet after %d s. `status` shows when.", markup.join_first(still_open, 8), PATIENCE_S
+        )

@@ -79,7 +79,7 @@ class Follower:
         self._offsets: dict[Path, int] = {}
         self._is_first_read = True
 
-    def news(self, to_the_end: bool) -> Iterator[tuple[str, str]]:
+    def read_new_text(self, to_the_end: bool) -> Iterator[tuple[str, str]]:
         """Yield (path, text) for what was added to the logs since the last call, with secrets masked.
 
         All log text that is shown passes through here. Each text consists of whole lines, except that a line of over a

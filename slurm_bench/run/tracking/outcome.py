@@ -11,7 +11,7 @@ from slurm_bench.contract import events
 from slurm_bench.contract.environment import EXIT_DISK_FAILED, EXIT_DISK_FULL, EXIT_SETUP, SETUP_MARK
 from slurm_bench.contract.events import Event
 from slurm_bench.contract.login import JobState
-from slurm_bench.contract.paths import in_run
+from slurm_bench.contract.paths import relative_job_paths
 from slurm_bench.contract.results import Error, ErrorKind
 
 QUEUED = {
@@ -43,7 +43,7 @@ _LOGGED = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "
 
 
 @dataclass(frozen=True)
-class Remains:
+class JobEvidence:
     """The evidence that an ended job has left behind."""
 
     job: str
@@ -73,7 +73,7 @@ class Remains:
         return names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]+", names[0]) else None
 
 
-def explain(remains: Remains) -> Error:
+def explain(remains: JobEvidence) -> Error:
     """Return the error for the points that the job left without a result."""
     ended = events.last(events.Ended, remains.job_events)
     if ended and ended.error:
@@ -84,12 +84,14 @@ def explain(remains: Remains) -> Error:
     if state == "CANCELLED" and remains.stopped_by:
         return Fault("cancelled", f"Cancelled by fail-fast, as {remains.stopped_by} did not succeed.").to_error()
     fault = _ended_by_slurm(state, remains) if state in _ENDED_BY_SLURM else _ended_by_itself(remains)
-    return replace(fault, log=str(in_run(remains.job).slurm_log) if remains.log else None).to_error()
+    return replace(fault, log=str(relative_job_paths(remains.job).slurm_log) if remains.log else None).to_error()
 
 
 def deleted(job: str) -> Error:
     """Return the error of a job whose folder was deleted."""
-    return Fault("moved", f"{in_run(job).folder} was deleted, so nothing tells how the job ended.").to_error()
+    return Fault(
+        "moved", f"{relative_job_paths(job).folder} was deleted, so nothing tells how the job ended."
+    ).to_error()
 
 
 def withdrawn() -> Error:
@@ -97,7 +99,7 @@ def withdrawn() -> Error:
     return Fault("cancelled", "The job was cancelled before it was submitted.").to_error()
 
 
-def _final_state(remains: Remains) -> str:
+def _final_state(remains: JobEvidence) -> str:
     """Return Slurm's final state of the job or, if Slurm has forgotten the job, the state that the job's files show."""
     if remains.job_state.state in _ENDED_BY_SLURM:
         return remains.job_state.state
@@ -108,7 +110,7 @@ def _final_state(remains: Remains) -> str:
     return remains.job_state.state
 
 
-def _ended_by_slurm(state: str, remains: Remains) -> Fault:
+def _ended_by_slurm(state: str, remains: JobEvidence) -> Fault:
     kind, headline = _ENDED_BY_SLURM[state]
     if kind == "out_of_memory":
         return Fault(kind, headline, hint="Raise the cluster's memory_gb_per_gpu.")
@@ -119,7 +121,7 @@ def _ended_by_slurm(state: str, remains: Remains) -> Fault:
     return Fault(kind, f"{headline} It ran on {', '.join(remains.nodes) or 'unknown nodes'}.")
 
 
-def _failed_node(remains: Remains) -> str | None:
+def _failed_node(remains: JobEvidence) -> str | None:
     if named := re.findall(r"Node failure on ([\w.-]+)", remains.log):
         return str(named[-1])
     # A supervisor logs its termination if another node fails. If it logged none, the node that it ran on failed.
@@ -128,7 +130,7 @@ def _failed_node(remains: Remains) -> str | None:
     return remains.only_node
 
 
-def _ended_by_itself(remains: Remains) -> Fault:
+def _ended_by_itself(remains: JobEvidence) -> Fault:
     """Return the fault of a job that Slurm did not end, and whose supervisor reported no error."""
     job = remains.job_state
     if job.state == "GONE" and not remains.job_events and not remains.log:
@@ -142,8 +144,10 @@ def _ended_by_itself(remains: Remains) -> Fault:
         hint = "Correct `setup` in the cluster file."
         return Fault("bad_argument", "The job's setup failed.", tail=remains.lines[-3:], hint=hint)
     if not remains.job_events:
-        fault = causes.from_output(Fault("unknown", "The job ended before its supervisor started."), remains.lines)
+        fault = causes.explain_from_output(
+            Fault("unknown", "The job ended before its supervisor started."), remains.lines
+        )
         hint = "Check that the nodes share the workdir, and have Python 3.9 or newer (`python:` in the cluster file)."
         return replace(fault, hint=None if fault.kind == "disk_full" else hint)
     how = f"was killed by signal {job.signal}" if job.signal else "vanished: it was killed, or its node failed"
-    return causes.from_output(Fault("unknown", f"The job's supervisor {how}."), remains.lines[-5:])
+    return causes.explain_from_output(Fault("unknown", f"The job's supervisor {how}."), remains.lines[-5:])

@@ -16,7 +16,13 @@ from slurm_bench.contract.results import ACTIVE_STATES, Progress, State
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import superseding
 from slurm_bench.run.searches import SearchStatus
-from slurm_bench.run.store.attempts import Attempt, current_attempt, failed_rerun, failure_in_words, summary_of_failure
+from slurm_bench.run.store.attempts import (
+    Attempt,
+    current_attempt,
+    describe_failed_rerun,
+    failed_rerun,
+    summarise_failed_rerun,
+)
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.tracking import outcome
 
@@ -66,7 +72,7 @@ class PointStatus:
     def problem(self) -> str:
         """The error message of the point's failed rerun, or else of the point. It is empty if there is none."""
         if self.failed_rerun:
-            return failure_in_words(self.failed_rerun)
+            return describe_failed_rerun(self.failed_rerun)
         return str(self.error["message"]) if self.error else ""
 
     @property
@@ -185,7 +191,7 @@ def _point_status(item: StoredWork, attempts: list[Attempt], membership: superse
         label=membership.label,
         changed=dict(membership.changed),
         mended_by=None if attempt.state in ACTIVE_STATES else membership.superseded_by,
-        failed_rerun=summary_of_failure(failed_rerun(attempts)),
+        failed_rerun=summarise_failed_rerun(failed_rerun(attempts)),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from slurm_bench.cluster.connection import Connection, connect
-from slurm_bench.cluster.transfer import Fetch, Progress, is_large
+from slurm_bench.cluster.transfer import FetchOptions, Progress, is_large
 from slurm_bench.common import files
 from slurm_bench.common.run_files import removal
 from slurm_bench.contract import events
@@ -153,7 +153,7 @@ class Tracker:
         overtaken = [file for file in candidates if file in intact_there]
         for file in overtaken:
             log.warning("A rerun that queued no job is dropped, as another copy of the run has been rerun since.")
-            removal.take_back(run.path, file)
+            removal.roll_back(run.path, file)
             run.reload()
         return bool(overtaken)
 
@@ -172,7 +172,7 @@ class Tracker:
             if name not in self.conflicts:
                 self.conflicts.append(name)
                 log.warning("%s differs from the cluster's, in %s. The one here is whole, and is kept.", name, folder)
-        connection.fetch(folder, Fetch(self.run.path, large, progress, frozenset(protected.keep)))
+        connection.fetch(folder, FetchOptions(self.run.path, large, progress, frozenset(protected.keep)))
 
     def _correct_unsubmitted(self, name: str, job: JobState, was_submitted: bool) -> None:
         """Correct the state of a job that the cluster reports as UNSUBMITTED, if the job can no longer be submitted.
@@ -211,10 +211,10 @@ class Tracker:
 
     def _needs_fetch(self, name: str, job: JobState, due: bool) -> bool:
         """Return whether a job has files to fetch. `due` is true if it is time for the periodic fetch."""
-        written = self.job_states[name].written if name in self.job_states else 0
+        written = self.job_states[name].events_bytes if name in self.job_states else 0
         if job.state == "UNSUBMITTED" or job.remote_dir_is_gone:
             return job.is_stored and self._lost_its_folder(name)
-        return due or job.state in outcome.ENDED or job.written != written
+        return due or job.state in outcome.ENDED or job.events_bytes != written
 
     def _record_end(self, name: str, final: JobState) -> None:
         """Write the end.json of a job that has left Slurm, with its state, its error and its unfinished points.
@@ -245,7 +245,7 @@ class Tracker:
         elif unfinished or not ended:
             stop = run.paths.stop(job.submission.record.number)
             stopped_by = stop.read_text() if stop.exists() else None
-            error = outcome.explain(outcome.Remains(name, final, latest, _slurm_log_tail(run, name), stopped_by))
+            error = outcome.explain(outcome.JobEvidence(name, final, latest, _slurm_log_tail(run, name), stopped_by))
         run.record_end(name, JobEnd(_job_state(error, announced.values()), final.id, final.state, error, unfinished))
 
     def send_unsent(self) -> None:

@@ -30,7 +30,7 @@ class RequestSnapshot(NamedTuple):
     failed: bool = False
 
     @classmethod
-    def of_record(cls, request: Record) -> RequestSnapshot:
+    def from_record(cls, request: Record) -> RequestSnapshot:
         """Return the snapshot of a request that has ended."""
         due = request["start"]
         first_token_at = None if request["ttft_ms"] is None else due + request["ttft_ms"] / 1000

@@ -28,13 +28,13 @@ from slurm_bench.search.monitor import projection
 from slurm_bench.search.monitor.estimates import Estimator
 from slurm_bench.search.monitor.snapshots import RequestSnapshot
 
-GO_ON = 0
+KEEP_SENDING = 0
 """Keep sending: nothing is decided yet."""
-FINISH = 1
+FINISH_AS_POINT = 1
 """The metrics are precise enough. End the load in order, so that it is a valid point, only a shorter one."""
-STOP = 2
+STOP_SENDING = 2
 """Abort the trial: send nothing more, but let the requests in flight run to their end. Its metrics are estimates."""
-CUT = 3
+CLOSE_STREAMS = 3
 """Abort the trial faster: send nothing more, and close each stream as soon as it has a token."""
 
 _MAX_UNCLEAR_WAVES = 4
@@ -63,7 +63,7 @@ class Watch:
     """Decides when one load ends. Without an `order` from a search, it only ends a load that has its `precision`."""
 
     def __init__(self, load: LoadPlan, order: WatchOrder | None) -> None:
-        self.signal = GO_ON
+        self.signal = KEEP_SENDING
         """What the client is to do, as of the last call of `see`."""
         self._load = load
         self._order = order
@@ -73,13 +73,13 @@ class Watch:
         self._requests_at_last_check = 0
         self._estimates_at_abort: LoadEstimates | None = None
 
-    def see(self, ended: Iterable[RequestSnapshot], in_flight: Iterable[RequestSnapshot]) -> None:
+    def observe(self, ended: Iterable[RequestSnapshot], in_flight: Iterable[RequestSnapshot]) -> None:
         """Update `signal`, given the measured requests that have ended since the last call, and all those in flight."""
         self._update(ended, list(in_flight))
         if self._order and self._estimator.requests and self._load.is_steady:
             self.signal = self._decide(self._order)
         elif not self._order and self._is_precise():
-            self.signal = FINISH
+            self.signal = FINISH_AS_POINT
 
     def conclude(self, ended: Iterable[RequestSnapshot]) -> LoadEstimates:
         """Return the trial's estimates, once every stream has ended.
@@ -107,9 +107,9 @@ class Watch:
         metrics = projection.project_metrics(self._estimator, self._load, order, may_guess, names)
         if self._is_hopeless() or self._has_shown_enough(order, metrics, names):
             self._estimates_at_abort = self._load_estimates(order, ran_to_end=False)
-            return CUT if order.can_close_streams else STOP
+            return CLOSE_STREAMS if order.can_close_streams else STOP_SENDING
         is_within = estimated_excess(order.where, metrics, order.settings, VERDICT_SIGMAS).most < 0
-        return FINISH if order.kind == TrialKind.FULL and is_within and self._is_precise() else GO_ON
+        return FINISH_AS_POINT if order.kind == TrialKind.FULL and is_within and self._is_precise() else KEEP_SENDING
 
     def _is_hopeless(self) -> bool:
         """Return whether the load is overloaded, or has so many failures that no later request could make it valid."""
@@ -154,7 +154,7 @@ class Watch:
             tally = _make_tally(ended, load.is_steady)
             metrics = compute.compute_metrics(tally, load.concurrency, load.is_open)
             ci95 = intervals.confidence_intervals(tally, metrics, load.concurrency, load.is_open)
-            self._was_precise = intervals.least_precise(metrics, ci95) <= load.precision
+            self._was_precise = intervals.worst_relative_width(metrics, ci95) <= load.precision
         return self._was_precise
 
     def _can_judge_rate(self) -> bool:

@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slurm_bench.contract.ids import whole_sizes_at
+from slurm_bench.contract.ids import default_counts_at_rate
 from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, dotted
 from slurm_bench.spec import sizes
-from slurm_bench.spec.base import as_override, located, plain
+from slurm_bench.spec.base import as_override, to_plain, with_location
 from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
-from slurm_bench.spec.load import Accuracy, PointLoad, default_window, streams_for_rate
+from slurm_bench.spec.load import Accuracy, PointLoad, default_concurrency_cap, default_window
 from slurm_bench.spec.parsing import layouts, merge, overrides
 from slurm_bench.spec.parsing.expressions import evaluate
 from slurm_bench.spec.parsing.names import ExpressionValues
-from slurm_bench.spec.parsing.pasted import flag_name
+from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import listed
+from slurm_bench.spec.values import wrap_in_list
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
     return changed
 
 
-def explain(error: FieldError, bench: Benchmark, variant: str | None, settings: Mapping[str, Any]) -> InputError:
+def with_origin(error: FieldError, bench: Benchmark, variant: str | None, settings: Mapping[str, Any]) -> InputError:
     """Return the error with the origin of the wrong value in front: a `--set` option, or a line of the recipe."""
     at = dotted(error.path).replace("_", "-") + "."
     for path in settings:
         given = path.replace("_", "-") + "."
         if at.startswith(given) or (given.startswith(at) and isinstance(error, UnknownField)):
             return InputError(f"--set {path}: {error}")
-    return located(error, bench.source, variant)
+    return with_location(error, bench.source, variant)
 
 
 def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
@@ -75,7 +75,7 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
     `InputError`, which names the recipe's line or the `--set` option.
     """
     overridden = {path: as_override(value) for path, value in settings.items() if path.split(".")[0] in POINT_FIELDS}
-    base = {name: plain(getattr(bench, name)) for name in POINT_FIELDS}
+    base = {name: to_plain(getattr(bench, name)) for name in POINT_FIELDS}
     combined: list[tuple[str | None, dict[str, Any], dict[str, Any], list[Any]]] = []
     variants: list[tuple[str | None, Mapping[str, Any]]] = [*bench.variants.items()] or [(None, {})]
     variant, total = None, 0  # `variant` is the one being expanded, which an error names.
@@ -114,7 +114,7 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         _refuse_ineffective_paths([*sweep, *overridden], cases)
         return _one_per_layout(per_start)
     except FieldError as error:
-        raise explain(error, bench, variant, overridden) from None
+        raise with_origin(error, bench, variant, overridden) from None
 
 
 class _ServerCounter:
@@ -235,12 +235,12 @@ def _default_concurrency(load: dict[str, Any], data: dict[str, Any]) -> int:
     if "concurrency" in load or not (load.get("rate") or load.get("trace")):
         return 1
     rate = evaluate(load.get("rate"), ExpressionValues(data), ("load", "rate"))
-    return streams_for_rate(PointLoad.parse({"rate": rate}, ("load",)).rate)
+    return default_concurrency_cap(PointLoad.parse({"rate": rate}, ("load",)).rate)
 
 
 def _concurrencies(data: dict[str, Any]) -> list[Any]:
     _, load = _search_and_load(data)
-    given = listed(load.get("concurrency", _default_concurrency(load, data)))
+    given = wrap_in_list(load.get("concurrency", _default_concurrency(load, data)))
     if not isinstance(given, list):
         raise FieldError("load.concurrency", "must be a number or a list of numbers.")
     return _expand_ranges(given, ("load", "concurrency"), ExpressionValues(data))
@@ -255,7 +255,7 @@ def _parse_point_load(data: dict[str, Any], has_cap: bool) -> PointLoad:
     load = PointLoad.parse(data, ("load",))
     if has_cap or not load.rate or load.window != "whole":
         return load
-    lengths = whole_sizes_at(load.rate)
+    lengths = default_counts_at_rate(load.rate)
     if load.duration:
         del lengths["requests"]
     return PointLoad.parse({**lengths, **load.to_dict()}, ("load",))

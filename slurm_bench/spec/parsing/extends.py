@@ -11,7 +11,7 @@ from slurm_bench import shipped
 from slurm_bench.errors import FieldPath, InputError, suggest
 from slurm_bench.spec.load import FILE_SETTINGS
 from slurm_bench.spec.parsing import merge, overrides, yamlio
-from slurm_bench.spec.values import listed
+from slurm_bench.spec.values import wrap_in_list
 
 MAX_FILES = 50
 """The maximum number of files that one recipe may extend, directly or indirectly."""
@@ -57,7 +57,7 @@ def _layers(path: Path, reader: Reader, children: Sequence[Path], seen: set[Path
     data, source = reader(path)
     if not isinstance(data, dict) and children:
         raise InputError(f"{path}:1: a recipe that is extended must be a mapping, with fields such as deployment.")
-    names = listed(data.pop("extends", None) or []) if isinstance(data, dict) else []
+    names = wrap_in_list(data.pop("extends", None) or []) if isinstance(data, dict) else []
     location, chain = source.locate(("extends",)), [*children, path]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{location}extends must be a file, a shipped recipe's name, or a list of them.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from slurm_bench.errors import InputError
 from slurm_bench.spec.parsing import yamlio
-from slurm_bench.spec.parsing.pasted import args_if_readable, flag_name, parsed_json
+from slurm_bench.spec.parsing.pasted_flags import args_if_readable, flag_name, parsed_json
 
 REPLACE = "replace"
 """A mapping with the mark `replace: true` replaces the base value instead of merging. Specs get this mark."""

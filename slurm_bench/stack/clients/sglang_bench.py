@@ -8,7 +8,7 @@ from slurm_bench.spec.load import PointLoad, SGLangBench
 from slurm_bench.stack.base import Launch, owned_flags
 from slurm_bench.stack.clients.base import ClientStack, Target
 from slurm_bench.stack.engines.sglang import release
-from slurm_bench.stack.routers import engine_of
+from slurm_bench.stack.routers import engine_stack
 
 
 def _module(version: tuple[int, ...]) -> str:
@@ -39,7 +39,7 @@ class SGLangBenchStack(ClientStack):
         return ["python3", "-m", load.client.module or _module(version)]
 
     def launch(self, load: PointLoad, target: Target) -> Launch:
-        native = engine_of(target.deployment).dialect == "generate" and load.api == "completions"
+        native = engine_stack(target.deployment).dialect == "generate" and load.api == "completions"
         return Launch(
             args={
                 "backend": "sglang" if native else {"chat": "vllm-chat", "completions": "vllm"}[load.api],

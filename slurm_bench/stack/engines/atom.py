@@ -7,12 +7,12 @@ from typing import Any
 
 from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 from slurm_bench.contract.placeholders import port
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import ATOM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, as_mapping, owned_flags, ports_as_numbers, render, whole
+from slurm_bench.stack.base import Launch, Member, Role, as_int, as_mapping, owned_flags, ports_as_numbers, render
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.profiling import FOLDER
 
@@ -101,8 +101,8 @@ class ATOMStack(EngineStack):
             ports={"http": 1, "ranks": 1, "dp": 16},
         )
 
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        return super().spelled(args) | {f"no-{flag}": True for flag in _NEGATABLE if args.get(flag) is False}
+    def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return super().normalize_args(args) | {f"no-{flag}": True for flag in _NEGATABLE if args.get(flag) is False}
 
     def with_user_args(self, launch: Launch, user_args: Mapping[str, Any], member: Member) -> Launch:
         """Combine the recipe's offloading connector with the KV transfer, which it would otherwise replace."""
@@ -131,8 +131,8 @@ class ATOMStack(EngineStack):
     def profile_launch(self, profile: Profile, role: Role) -> Launch:
         return Launch({"torch-profiler-dir": FOLDER})
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
-        return Routes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=True)
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
+        return ProfilerRoutes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=True)
 
     def validate(self, role: Role) -> list[str]:
         workers = role.workers
@@ -147,7 +147,7 @@ class ATOMStack(EngineStack):
         return []
 
     def unflushed_cache(self, role: Role) -> str | None:
-        return None if self.spelled(role.args).get("no-enable-prefix-caching") else "ATOM's prefix cache"
+        return None if self.normalize_args(role.args).get("no-enable-prefix-caching") else "ATOM's prefix cache"
 
     def draft_models(self, role: Role) -> dict[str, str | None]:
         return {draft: None} if (draft := role.args.get("draft-model")) else {}
@@ -156,7 +156,7 @@ class ATOMStack(EngineStack):
         return not role.args.get("load-dummy")
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
-        return (whole(args.get("num-speculative-tokens")) or 1) if args.get("method") else 0
+        return (as_int(args.get("num-speculative-tokens")) or 1) if args.get("method") else 0
 
     def fakes(self, role: Role) -> list[str]:
         return [" ".join(render({flag: role.args[flag]})) for flag in _FAKES if role.args.get(flag)]

@@ -12,13 +12,13 @@ from typing import Any
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.processes import Readiness
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import Launch, Member, Role, render, whole
+from slurm_bench.stack.base import Launch, Member, Role, as_int, render
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
 KEEP_ALIVE_S = 900
@@ -74,7 +74,7 @@ class EngineStack(ABC):
         """Return the flags, variables and ports that follow from the layout. `startup_s` is the startup timeout."""
         return Launch(ports={"http": 1})
 
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Normalize the recipe's `args` to those that change the command. The result is hashed into point ids.
 
         A null is dropped, and does not remove the planner's flag of that name. Points with equal ids thus run alike.
@@ -173,7 +173,7 @@ class EngineStack(ABC):
         """Return the settings that prepare a worker to record a profile."""
         raise NotImplementedError
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         """Return how the supervisor starts and stops the recording."""
         raise NotImplementedError
 
@@ -247,7 +247,7 @@ class EngineStack(ABC):
 
     def groups_tokens(self, role: Role) -> bool:
         """Return whether a chunk of a streamed response may hold several tokens."""
-        return bool(self.draft_tokens(role.args)) or (whole(role.args.get("stream-interval")) or 1) > 1
+        return bool(self.draft_tokens(role.args)) or (as_int(role.args.get("stream-interval")) or 1) > 1
 
     def unflushed_cache(self, role: Role) -> str | None:
         """Return the name, as a warning shows it, of a cache that no route can flush between points."""

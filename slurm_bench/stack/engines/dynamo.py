@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_bench.contract.placeholders import port
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.routers import Dynamo
 from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, as_mapping, version_key
@@ -91,7 +91,7 @@ class DynamoWorker(EngineStack):
     def revision_flags(self, role: Role, model_path: str, commits: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         return {}  # Dynamo fetches the model by its name alone, whatever the engine's revision is.
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         routes = super().profile_routes(profile, role)
         if not routes.start:
             return routes

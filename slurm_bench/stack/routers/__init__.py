@@ -24,6 +24,6 @@ def engine_behind(router: str | None, engine: str) -> EngineStack:
     return (ROUTERS[router].worker_stacks if router else {}).get(engine, ENGINES[engine])
 
 
-def engine_of(deployment: AnyDeployment) -> EngineStack:
+def engine_stack(deployment: AnyDeployment) -> EngineStack:
     """Return the stack that starts the deployment's workers."""
     return engine_behind(deployment.router.kind if deployment.router else None, deployment.engine.kind)

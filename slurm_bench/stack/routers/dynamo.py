@@ -8,7 +8,7 @@ from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
 from slurm_bench.spec.routers import Router
-from slurm_bench.spec.services import ON_THE_NODE, Service
+from slurm_bench.spec.services import NO_CONTAINER, Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, owned_flags, render, version_key
 from slurm_bench.stack.engines.dynamo import RUNTIME_IMAGE, VERSION, router_spec
 from slurm_bench.stack.engines.sglang.dynamo import DynamoSGLangStack
@@ -140,7 +140,7 @@ class DynamoStack(RouterStack):
         return Launch(args, _env(context, member.node) | env)
 
     def services(self, context: RouterContext) -> dict[str, Service]:
-        image = None if RUNTIME_IMAGE.search(context.image or "") else ON_THE_NODE
+        image = None if RUNTIME_IMAGE.search(context.image or "") else NO_CONTAINER
         services = {}
         if not context.one_host:
             services["etcd"] = Service.parse({"command": _ETCD, "image": image, "health": "/health"})

@@ -88,12 +88,12 @@ def test_a_healthy_log_full_of_warnings_explains_neither_a_kill_nor_a_hang(lines
 
 def test_an_error_that_points_to_an_earlier_one_is_an_echo_in_any_program():
     log = [*TRACEBACK, "torch.OutOfMemoryError: HIP out of memory.", "EngineDeadError: See stack trace (above)."]
-    assert causes.from_output(Fault("unknown", ""), log).line == log[-2]
+    assert causes.explain_from_output(Fault("unknown", ""), log).line == log[-2]
 
 
 def test_a_line_without_a_reason_leaves_the_callers_advice():
     fault = Fault("bad_argument", "", hint="Remove `container_root`.")
-    assert causes.from_output(fault, ["pyxis: couldn't start container"]).hint == fault.hint
+    assert causes.explain_from_output(fault, ["pyxis: couldn't start container"]).hint == fault.hint
 
 
 def test_a_full_workdir_is_no_fault_of_the_node_that_noticed():

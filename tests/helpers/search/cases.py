@@ -11,7 +11,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_bench.node.simulator.replay import Replay
+from slurm_bench.node.simulator.latency_curve import LatencyCurve
 from tests.helpers.search import curves, virtual
 
 MOST = 1024
@@ -64,10 +64,10 @@ class Case(NamedTuple):
 
     def excess(self, level):
         """The share by which the true figure at this concurrency is over the limit."""
-        return p90_ms(Replay(self.curve), self.figure, level) / self.limit - 1
+        return p90_ms(LatencyCurve(self.curve), self.figure, level) / self.limit - 1
 
     def requests_per_s(self, level):
-        replay = Replay(self.curve)
+        replay = LatencyCurve(self.curve)
         return level / (replay.ttft(level, 0) + (self.measured.osl - 1) * replay.tpot(level, 0))
 
     def best(self):
@@ -105,7 +105,7 @@ def _extended(curve):
 
 def _stepped(curve, after, until, below=(1, 1), above=(1, 1)):
     """The curve with its TTFT and TPOT multiplied by `below` up to one concurrency, and by `above` from another."""
-    replay = Replay(curve)
+    replay = LatencyCurve(curve)
     levels = {after, until, 4 * MOST, *(level for level, _, _ in _knots(curve) if not after < level < until)}
     factors = {level: below if level <= after else above for level in sorted(levels)}
     return _text(
@@ -125,7 +125,7 @@ def cases_of(measured, draws):
         chance = random.Random(f"{measured.name}/{draw}")
 
         def case(kind, changed, figure, level, chance=chance):
-            limit = float(f"{p90_ms(Replay(changed), figure, level):.4g}")
+            limit = float(f"{p90_ms(LatencyCurve(changed), figure, level):.4g}")
             return Case(kind, measured, changed, figure, limit, chance.randrange(2**32))
 
         # The limit is the curve's own figure at a random concurrency of its measured range.
@@ -135,7 +135,9 @@ def cases_of(measured, draws):
         # Low loads are slower, so the limit holds only from some concurrency up.
         level = _between(chance, 48, last)
         until = round(level / _between(chance, 1.5, 3))
-        slower = _between(chance, 1.2, 3) * p90_ms(Replay(curve), TTFT, level) / p90_ms(Replay(curve), TTFT, 1)
+        slower = (
+            _between(chance, 1.2, 3) * p90_ms(LatencyCurve(curve), TTFT, level) / p90_ms(LatencyCurve(curve), TTFT, 1)
+        )
         yield case(DIP, _stepped(curve, until // 2, until, below=(slower, 1)), TTFT, level)
 
         # TPOT jumps before TTFT reaches its limit, so throughput rises until a cliff.

@@ -11,11 +11,11 @@ from slurm_bench.metrics import compute, intervals
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals, mix
-from slurm_bench.node.client.steady_traffic import Board, SteadyArrivals, SteadyStreams
+from slurm_bench.node.client.steady_traffic import SharedWindowState, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Outcome, Warmup, WholeArrivals, WholeStreams
-from slurm_bench.node.simulator.replay import Replay
+from slurm_bench.node.simulator.latency_curve import LatencyCurve
 from slurm_bench.search.monitor.snapshots import PACE_OVER_CHUNKS, RequestSnapshot
-from slurm_bench.search.monitor.watch import CUT, FINISH, GO_ON, STOP, Watch
+from slurm_bench.search.monitor.watch import CLOSE_STREAMS, FINISH_AS_POINT, KEEP_SENDING, STOP_SENDING, Watch
 from slurm_bench.search.searcher import Searcher
 from tests.helpers import support
 
@@ -42,7 +42,7 @@ class Replayed:
     """The simulator's replay of a curve."""
 
     def __init__(self, curve, noise=0.03, drift=0.01, seed=0, crashes_above=math.inf):
-        self.replay = Replay(curve, noise, drift, seed)
+        self.replay = LatencyCurve(curve, noise, drift, seed)
         self.crashes_above = crashes_above
         self.waiting = []
         self.order = itertools.count()
@@ -83,7 +83,7 @@ class Batching(Replayed):
 
 
 def traffic_of(load, began, seed=0):
-    board = Board([0.0] * Board.size(1), 1)
+    board = SharedWindowState([0.0] * SharedWindowState.size(1), 1)
     if load.is_steady:
         return (
             SteadyArrivals(load, 0, 1, board, began, str(seed))
@@ -128,7 +128,7 @@ class Load:
         if self.traffic.counts(ticket):
             line = record(request.due, ttft_s, at - request.due, self.load.isl, request.tokens)
             self.tally.add(line)
-            self.unseen.append(RequestSnapshot.of_record(line))
+            self.unseen.append(RequestSnapshot.from_record(line))
         if not self.load.rate:
             self._fill(at)
 
@@ -147,7 +147,7 @@ class Load:
             ends_at, _, request = heapq.heappop(self.running)
             self._end(request, max(request.first, self.now - (self.made - ends_at) * self.pace_s))
 
-    def _sighting(self, request):
+    def _snapshot(self, request):
         steps = PACE_OVER_CHUNKS // STEP_TOKENS
         has_pace = request.first and len(self.step_ends) - request.since_step > steps
         has_pace = has_pace and self.step_ends[-1 - steps] >= self.traffic.opened_at
@@ -158,11 +158,11 @@ class Load:
         )
 
     def _heed(self):
-        self.watch.see(self.unseen, map(self._sighting, self.flying))
+        self.watch.observe(self.unseen, map(self._snapshot, self.flying))
         self.unseen = []
-        if self.watch.signal == FINISH:
+        if self.watch.signal == FINISH_AS_POINT:
             self.traffic.finish()
-        if self.watch.signal in (STOP, CUT):
+        if self.watch.signal in (STOP_SENDING, CLOSE_STREAMS):
             self.traffic.stop()
 
     def run(self):
@@ -172,10 +172,10 @@ class Load:
             self._step()
             self._fill(self.now)
             is_due = self.made - looked >= max(16, self.load.osl / 24, self.made / 50)
-            if self.watch and self.watch.signal == GO_ON and is_due:
+            if self.watch and self.watch.signal == KEEP_SENDING and is_due:
                 looked = self.made
                 self._heed()
-            if self.watch and self.watch.signal == CUT:
+            if self.watch and self.watch.signal == CLOSE_STREAMS:
                 for _, _, request in self.running:
                     del self.flying[request]
                 self.running = []
@@ -220,11 +220,11 @@ class Job:
 
     def _try(self, order):
         self.seed += 1000
-        watch = Watch(order.load, self.searcher.watch(order, None, self.can_cut))
+        watch = Watch(order.load, self.searcher.watch_order(order, None, self.can_cut))
         sent = measured(self.server, order.load, self.now, watch, self.seed)
         self.now = sent.now
         reading = watch.conclude(sent.unseen)
-        self.searcher.capacity = getattr(self.server, "capacity", None)
+        self.searcher.kv_capacity = getattr(self.server, "capacity", None)
         is_telling = reading.ran_to_end or sent.tally.completed >= order.load.concurrency
         own = self.measured[str(len(self.searcher.trials))] = sent.figures if is_telling else {}
         widths = intervals.confidence_intervals(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}

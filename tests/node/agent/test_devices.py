@@ -29,7 +29,7 @@ def devices(tmp_path):
         )
         if minor > 128:
             (tmp_path / f"dev/dri/renderD{minor}").touch()
-    return amd.within_reach(tmp_path)
+    return amd.accessible_devices(tmp_path)
 
 
 def launched(node, *changes, **cluster):

@@ -172,8 +172,11 @@ def test_failed_requests_make_a_point_invalid_unless_they_are_allowed():
     tally, asked = Tally(), planned_load(concurrency=8, requests=4)
     for start in range(4):
         tally.add(record(start, 0.1, 0.5, 64, 8, error="HTTP 500" if start == 3 else None))
-    assert "1 of 4 requests failed" in validity.judge(tally, asked).headline
-    assert validity.judge(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25))) is None
+    assert "1 of 4 requests failed" in validity.check_request_counts(tally, asked).headline
+    assert (
+        validity.check_request_counts(tally, replace(asked, tolerance=replace(asked.tolerance, failed_requests=0.25)))
+        is None
+    )
     assert Caveat("failures", "1 requests failed, and are in no latency.") in caveats.metric_caveats(
         compute.compute_metrics(tally, 1), asked
     )
@@ -188,7 +191,7 @@ def test_a_load_that_was_not_the_one_asked_for_is_invalid(client, apart_s, hits,
     for number in range(8):
         tally.add(record(number * apart_s, 0.1, 0.5, 64, 8))
     asked = planned_load(client=client, concurrency=8, requests=8)
-    fault = validity.judge_load(tally, asked, {"prefix_hit_rate": hits, "preemptions": 0}, 0)
+    fault = validity.check_applied_load(tally, asked, {"prefix_hit_rate": hits, "preemptions": 0}, 0)
     assert (fault and fault.kind) == kind
 
 
@@ -208,10 +211,10 @@ def test_the_engines_own_benchmarks_map_to_our_definitions(client, file, tmp_pat
         json.dumps({**result, **({"start_times": [50.0, 51.0]} if client == "vllm-bench" else {})})
     )
     asked = planned_load(client=client, concurrency=1, requests=2, warmup=0)
-    tally = readers.read(tmp_path, asked, 0, 0, tmp_path / "requests.jsonl", (0, time.time()))
+    tally = readers.read_client_output(tmp_path, asked, 0, 0, tmp_path / "requests.jsonl", (0, time.time()))
     found = compute.compute_metrics(tally, 1)
     assert [
         found[name] for name in ("total_tokens_per_s", "ttft_p50_ms", "tpot_p50_ms", "itl_p99_ms")
     ] == pytest.approx([72, 300, 100, 100])
-    assert validity.judge(tally, asked, 128) is None
-    assert validity.judge(tally, asked, 5 * 128).kind == "token_mismatch"
+    assert validity.check_request_counts(tally, asked, 128) is None
+    assert validity.check_request_counts(tally, asked, 5 * 128).kind == "token_mismatch"

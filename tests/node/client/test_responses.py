@@ -118,7 +118,9 @@ def read_custom(folder, **changes):
     good = {"start": 1000, "ttft_ms": 100, "e2e_ms": 500, "input_tokens": 64, "output_tokens": 8}
     (folder / "records.jsonl").write_text("".join(json.dumps(line) + "\n" for line in (good, good | changes)))
     asked = planned_load(client={"kind": "custom", "command": "client {out}"}, requests=2)
-    return validity.judge(readers.read(folder, asked, 0, 0, folder / "requests.jsonl", (1000, 1001)), asked)
+    return validity.check_request_counts(
+        readers.read_client_output(folder, asked, 0, 0, folder / "requests.jsonl", (1000, 1001)), asked
+    )
 
 
 @pytest.mark.parametrize(
@@ -184,7 +186,7 @@ def test_steady_throughput_at_a_rate_is_the_offered_one():
 def test_a_duration_that_is_too_short_for_one_request_says_so():
     assert (
         "load.duration (0.2 s) was too short"
-        in validity.judge(Tally(), planned_load(duration=0.2, requests=None)).headline
+        in validity.check_request_counts(Tally(), planned_load(duration=0.2, requests=None)).headline
     )
 
 

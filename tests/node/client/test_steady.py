@@ -16,8 +16,8 @@ from slurm_bench.metrics import compute, grouping
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals, tasks
-from slurm_bench.node.client.datasets import FromFile
-from slurm_bench.node.client.prompts import Synthetic
+from slurm_bench.node.client.datasets import FilePrompts
+from slurm_bench.node.client.prompts import SyntheticPrompts
 from slurm_bench.node.client.traffic import Ticket
 from slurm_bench.node.supervisor.measuring import disturbances
 from slurm_bench.node.supervisor.measuring.readings import Readings
@@ -123,20 +123,20 @@ def test_each_load_gets_the_mix_of_lengths_that_the_file_has(tmp_path, seed, ord
     (tmp_path / "p.jsonl").write_text("\n".join(lines))
     of_file = [statistics.fmean(side) for side in zip(*lengths, strict=True)]
     for concurrency in (4, 64):
-        source = FromFile(load(concurrency=concurrency), TEXT, str(tmp_path / "p.jsonl"))
+        source = FilePrompts(load(concurrency=concurrency), TEXT, str(tmp_path / "p.jsonl"))
         assert mean_lengths(source, 10 * concurrency) == pytest.approx(of_file, rel=0.05)
 
 
 @pytest.mark.parametrize("concurrency", [1, 4, 64])
 def test_each_load_gets_the_same_mix_of_synthetic_lengths(concurrency):
-    source = Synthetic(load(concurrency=concurrency, range_ratio=0.25), TEXT, 0)
+    source = SyntheticPrompts(load(concurrency=concurrency, range_ratio=0.25), TEXT, 0)
     requests = [source.request(Ticket(session)) for session in range(10 * concurrency)]
     assert statistics.fmean(request.asked_input for request in requests) == pytest.approx(40, abs=0.5)
     assert statistics.fmean(request.asked_output for request in requests) == pytest.approx(80, abs=0.5)
 
 
 def test_a_prompt_of_tasks_ends_in_a_real_request():
-    source = Synthetic(load(content="tasks", isl=200), TEXT, 0)
+    source = SyntheticPrompts(load(content="tasks", isl=200), TEXT, 0)
     prompts = [json.loads(source.request(Ticket(session)).body)["prompt"] for session in range(len(tasks.REQUESTS))]
     assert all(map(str.endswith, prompts, tasks.REQUESTS))
     assert {len(prompt.split()) for prompt in prompts} == {200}
@@ -150,12 +150,14 @@ def test_each_token_gets_its_own_time_however_tokens_are_grouped(chunks, told_by
     made = list(itertools.accumulate(chunks))
     times, counts = [count / 100 for count in made], dict(enumerate(made))
     sizes = [4 * count for count in chunks] if told_by == "text" else [7] * len(chunks)
-    timing = grouping.of_stream(made[-1], times, sizes, counts if told_by == "counts" or chunks[0] == 2 else {})
+    timing = grouping.timing_from_stream(
+        made[-1], times, sizes, counts if told_by == "counts" or chunks[0] == 2 else {}
+    )
     assert [timing.first_tokens, *(timing.tokens or [1] * len(timing.gaps_s))] == chunks
 
 
 def test_another_clients_last_chunk_is_not_taken_for_a_full_one():
-    assert grouping.of_gaps(128, [1.0, 0.27]).tokens == [100, 27]
+    assert grouping.timing_from_gaps(128, [1.0, 0.27]).tokens == [100, 27]
 
 
 def test_a_write_does_not_wait_for_the_disk(tmp_path, monkeypatch):
@@ -180,7 +182,7 @@ def causes(stalls_at=(), seconds=100, counted=None, **fields):
     vars(tally).update(fields)
     last = {"worker-0": counted} if counted else {}
     readings = Readings({"worker-0": "worker"}, {"worker-0": {"requests": 0}}, last, [], 0)
-    return [found.cause for found in disturbances.find(tally, load(), readings, [])]
+    return [found.cause for found in disturbances.find_disturbances(tally, load(), readings, [])]
 
 
 @pytest.mark.parametrize(

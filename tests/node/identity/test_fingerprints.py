@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_bench.contract.identity import Dependencies, Location
+from slurm_bench.contract.identity import Dependencies, FingerprintedPath
 from slurm_bench.node.identity import dependencies, fingerprints, programs
 from tests.helpers.support import program
 
@@ -45,30 +45,32 @@ def overwrite_keeping_the_time(path):
     ],
 )
 def test_a_folders_fingerprint_follows_its_files(model, change):
-    before = fingerprints.of_path(model)
+    before = fingerprints.fingerprint_path(model)
     change(model)
-    assert fingerprints.of_path(model) not in (before, None)
+    assert fingerprints.fingerprint_path(model) not in (before, None)
 
 
 def test_by_products_loops_and_a_coarser_clock_leave_a_fingerprint_alone(model):
-    before = fingerprints.of_path(model)
+    before = fingerprints.fingerprint_path(model)
     for name in ("__pycache__/a.pyc", ".cache/huggingface/x", "server.log", "runs/a/manifest.json", "runs/a/jobs/x"):
         write(model / name)
     (model / "loop").symlink_to(".")
     os.utime(model / "config.json", (1, 1))
     os.utime(model / "weights.safetensors", (1, int((model / "weights.safetensors").stat().st_mtime)))
-    assert fingerprints.of_path(model.rename("elsewhere")) == before
+    assert fingerprints.fingerprint_path(model.rename("elsewhere")) == before
 
 
 def test_a_folder_with_too_many_files_has_no_fingerprint(model, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_MOST_FILES", 1)
-    assert fingerprints.of_path(model) is None
+    monkeypatch.setattr(fingerprints, "_MAX_FILES", 1)
+    assert fingerprints.fingerprint_path(model) is None
 
 
 def test_of_the_cluster_files_mounts_only_code_is_fingerprinted(model, tmp_path):
     write("patch/__init__.py")
-    mounts = [Location(name, str(tmp_path / name), only_if_code=True) for name in ("model", "patch", "missing")]
-    reader = dependencies.Reader(tmp_path / "cache", {}, asks_the_hub=False)
+    mounts = [
+        FingerprintedPath(name, str(tmp_path / name), only_if_code=True) for name in ("model", "patch", "missing")
+    ]
+    reader = dependencies.IdentityReader(tmp_path / "cache", {}, asks_the_hub=False)
     assert list(reader.read(Dependencies("worker-0", [0], {}, mounts))) == ["patch"]
 
 

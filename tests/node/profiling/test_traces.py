@@ -13,7 +13,7 @@ import pytest
 
 from slurm_bench.contract.processes import Process
 from slurm_bench.node.profiling import nsys_export, rocprof_csv, torch_trace
-from slurm_bench.node.supervisor.profiling.recording import over_ranks
+from slurm_bench.node.supervisor.profiling.recording import average_over_ranks
 from tests.helpers.support import ROOT, eventually
 
 
@@ -65,7 +65,7 @@ def test_an_nsys_export_gives_a_rank_for_each_process_and_a_trace_for_perfetto()
                 (0, 4000000, 7, {6 << 24}, 1, 2), (5000000, 6000000, 7, {6 << 24}, 3, 3);
         """)
     ranks = nsys_export.read(Path("a b?.sqlite"))
-    role = over_ranks(Process("decode-0", "decode", 0, [], [], {}), ranks)
+    role = average_over_ranks(Process("decode-0", "decode", 0, [], [], {}), ranks)
     assert (role.ranks, role.total_ms, figures(role)) == (2, 3.5, {"gemm<8>": (1, 3), "reduce": (0.5, 0.5)})
     events = json.loads(gzip.decompress(Path("kernels.trace.json.gz").read_bytes()))["traceEvents"]
     assert [(event["pid"], event["ts"], event["dur"]) for event in events] == [

@@ -18,7 +18,7 @@ def submit(sbatch, scheduler="slurm", sbatch_options=(), exclude_instead=None, *
         program(Path("bin"), name, "exit 0")
     record = JobRecord("job", 1, 0, {}, sbatch_options=list(sbatch_options))
     entry = login.QueueEntry(record, ["sbatch", "job.sbatch"], exclude_instead)
-    store = login.Store(str(Path("run").absolute()), {"jobs/job/job.sbatch": ""})
+    store = login.StoreFiles(str(Path("run").absolute()), {"jobs/job/job.sbatch": ""})
     return jobs.submit(login.Submit(store, "work", [entry], {}, None, scheduler, "7"), {**stand_in_env(), **env})
 
 

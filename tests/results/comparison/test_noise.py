@@ -39,7 +39,7 @@ class Nights:
                 row.directory, replace(row.stored_attempt, result=replace(result, metrics=scaled)), row.membership
             )
 
-        return Results(starts.joined([drawn(start) for row in self.sides[side] for start in row.each_start]))
+        return Results(starts.merge_starts([drawn(start) for row in self.sides[side] for start in row.each_start]))
 
     def share_that_fails(self, trials, slow_layout=None, earlier=0):
         failed = 0
@@ -54,7 +54,7 @@ class Nights:
 @pytest.fixture(autouse=True)
 def without_reading_files(monkeypatch):
     """What differs between two points is read from disk, and plays no part in these verdicts."""
-    for name in ("of_settings", "over_time"):
+    for name in ("differing_settings", "over_time"):
         monkeypatch.setattr(differences, name, lambda a, b: {})
 
 
@@ -63,7 +63,7 @@ def without_reading_files(monkeypatch):
     [(0.025, 1, 12.706), (0.025, 2, 4.303), (0.025, 5, 2.571), (0.001, 10, 4.144), (0.025, None, 1.960)],
 )
 def test_deviations_are_those_of_the_tables(chance, freedom, expected):
-    assert noise.deviations(chance, freedom) == pytest.approx(expected, abs=0.001)
+    assert noise.critical_value(chance, freedom) == pytest.approx(expected, abs=0.001)
 
 
 @pytest.mark.slow

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.slow
 
 
 def found_in(values):
-    return [(step.at, step.is_lasting) for step in changepoints.find(values, noise.from_gaps(noise.gaps_of(values)))]
+    return [
+        (step.at, step.is_lasting) for step in changepoints.find(values, noise.from_gaps(noise.relative_gaps(values)))
+    ]
 
 
 def test_it_names_the_first_run_of_a_lasting_change_and_what_differed_but_no_bad_night():

@@ -51,7 +51,7 @@ def test_following_holds_back_a_secret_that_is_half_written(run):
     follower, texts = logs.Follower(directory, "leaky/worker-0", None), []
     for written in range(len(line) + 1):
         (run.path / LOG).write_text(line[:written])
-        texts += follower.news(to_the_end=False)
+        texts += follower.read_new_text(to_the_end=False)
     assert texts == [(LOG, "token [secret]\n")]
 
 

@@ -22,7 +22,7 @@ _HELD_BACK_MS = 20
 def timing_caveats(tally: Tally) -> list[Caveat]:
     """Return warnings for signs that tokens did not reach the client when they were generated."""
     messages = []
-    if tally.arrived_whole:
+    if tally.was_not_streamed:
         messages.append(
             "The answers arrived whole, as from a proxy that buffers them, so TTFT, TPOT and ITL cannot be known."
         )
@@ -64,7 +64,7 @@ def _arrival_caveats(metrics: Metrics, load: LoadPlan, overloaded: bool) -> Iter
 
 def precision_caveats(metrics: Metrics, ci95: dict[str, float], load: LoadPlan) -> list[Caveat]:
     """Return a warning if the confidence intervals are wider than `load.precision` asks for."""
-    reached = intervals.least_precise(metrics, ci95) if load.precision else 0
+    reached = intervals.worst_relative_width(metrics, ci95) if load.precision else 0
     if not load.precision or reached <= load.precision:
         return []
     known = f"to {reached:.1%}" if reached < math.inf else "to no stated precision"

@@ -14,7 +14,7 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.contract.results import Command, Progress
+from slurm_bench.contract.results import LaunchedProcess, Progress
 from slurm_bench.contract.search import LoadEstimates
 from slurm_bench.node.supervisor.allocation import Launched
 from slurm_bench.node.supervisor.measuring.prompt_history import PromptHistory
@@ -62,7 +62,7 @@ class Clients:
         self._builtin = process, self._allocation.start(process)
         return self._builtin[1]
 
-    def send(self, process: Process, order: agents.LoadOrder, progress: Progress) -> Command:
+    def send(self, process: Process, order: agents.LoadOrder, progress: Progress) -> LaunchedProcess:
         """Have the built-in client send one load, wait until the load ends, and return the client's command.
 
         Raise a fault if the client fails or the servers stall, and `PointCancelled` if the user cancels the point.
@@ -70,7 +70,7 @@ class Clients:
         client = self._ensure_builtin(process)
         self._agents.result(client.started)  # An order that overtook the start would be lost.
         self._agents.progress[client.child] = agents.ClientProgress()
-        self._agents.call(process.node, agents.Tell(client.child, order))
+        self._agents.call(process.node, agents.SendLoad(client.child, order))
         self._allocation.show(progress)
         watch = StallWatch(self.telemetry)
 
@@ -91,7 +91,7 @@ class Clients:
         self.estimates = self._agents.progress[client.child].estimates
         return client.command
 
-    def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> Command:
+    def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> LaunchedProcess:
         """Run an external client in the folder `out` until it exits, and return its command.
 
         Stalls are detected from the engines' counters. Secrets in the client's files are masked, even if it fails.
@@ -133,7 +133,7 @@ class Clients:
         lines = self._allocation.stop_and_read_log(client)
         self.servers.check_alive()
         fault = self._allocation.process_fault("client", process, describe_exit(self._agents.exits[client.child]))
-        fault = causes.from_output(fault, lines, self.servers.session.diagnostics.signatures)
+        fault = causes.explain_from_output(fault, lines, self.servers.session.diagnostics.signatures)
         if fault.kind not in ("disk_full", "node_failure"):
             fault.kind = "client"
         return fault

@@ -145,7 +145,7 @@ def _client_bottleneck(tally: Tally) -> Iterator[Disturbance]:
         yield Disturbance("client", f"the client was the bottleneck: it read most chunks {lag_ms:.0f} ms late or more")
 
 
-def find(
+def find_disturbances(
     tally: Tally, load: LoadPlan, readings: Readings, incidents: Sequence[Incident], simulated: bool = False
 ) -> list[Disturbance]:
     """Return everything that disturbed one load. A stall comes last, because any other cause would explain it."""
@@ -153,7 +153,7 @@ def find(
     if not simulated:  # A simulator responds faster than any GPU, and shares the client's cores.
         detected += _client_bottleneck(tally)
     stalls_s = _stalls_s(tally, load)
-    is_habit = len(stalls_s) >= _HABITUAL_FROM or readings.figures()["preemptions"]
+    is_habit = len(stalls_s) >= _HABITUAL_FROM or readings.all_metrics()["preemptions"]
     if not is_habit and sum(stalls_s) > _STALL_SHARE * (tally.end - tally.start) > 0:
         what = f"requests waited {max(stalls_s):.1f} s for a token, far longer than others"
         detected.append(Disturbance("stall", what))

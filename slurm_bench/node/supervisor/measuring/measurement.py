@@ -19,12 +19,12 @@ from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.contract.diagnostics import LARGER_CACHE
 from slurm_bench.contract.paths import DISTURBED_REQUESTS, REQUESTS
 from slurm_bench.contract.plan import LoadPlan, PointPlan
-from slurm_bench.contract.results import Caveat, Command, Metrics, PointResult, Progress
+from slurm_bench.contract.results import Caveat, LaunchedProcess, Metrics, PointResult, Progress
 from slurm_bench.contract.search import LoadEstimates, WatchOrder
 from slurm_bench.metrics import compute, intervals
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import readers
-from slurm_bench.node.client.handshake import Wish
+from slurm_bench.node.client.handshake import DialectRequirements
 from slurm_bench.node.prefetch import own_images
 from slurm_bench.node.supervisor.measuring import caveats, disturbances, validity
 from slurm_bench.node.supervisor.measuring.clients import Clients
@@ -81,7 +81,7 @@ class Measurement:
         self._allocation = clients.servers.allocation
         self._point = self._with_available_client(point)
         self._load = self._point.load
-        self._dialect = self._servers.dialect(Wish.of(self._load))
+        self._dialect = self._servers.dialect(DialectRequirements.for_load(self._load))
         self._current = (scratch or self._folder) / f".{REQUESTS}.partial"
         """The request records of the running load.
 
@@ -93,7 +93,7 @@ class Measurement:
         self._caveats = [*(Caveat("settings", note) for note in self._point.notes), *self._servers.caveats]
         self._repeats: list[Metrics] = []
         self._intervals: dict[str, float] = {}
-        self._commands: list[Command] = []
+        self._commands: list[LaunchedProcess] = []
         self._requests_by_rank: dict[str, dict[str, float]] = {}
         self._disturbances: list[str] = []
         self._is_overloaded = False
@@ -183,7 +183,9 @@ class Measurement:
         if self._servers.is_profiled:  # The profiler itself stalls the servers, and such a point is never ranked.
             return []
         allocation = self._allocation
-        return disturbances.find(tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated)
+        return disturbances.find_disturbances(
+            tally, self._load, readings, allocation.agents.incidents, allocation.plan.simulated
+        )
 
     def _run_undisturbed(self, repeat: int) -> tuple[Tally, Readings, Fault | None]:
         """Send the load, and send it once more if it was disturbed.
@@ -192,7 +194,7 @@ class Measurement:
         """
         tally, readings = self._run_load(repeat)
         first = self._find_disturbances(tally, readings)
-        if tally.failed and validity.judge(tally, self._load):
+        if tally.failed and validity.check_request_counts(tally, self._load):
             return tally, readings, None
         if not first or self._servers.needs_restart:
             return tally, readings, self._outage_fault(tally)
@@ -261,18 +263,18 @@ class Measurement:
         """Return the fault of the first validity check that the load fails, if any."""
         load = self._load
         if self._stopped_early:  # Only the requests that have ended can be judged.
-            fault = validity.judge(tally, replace(load, requests=None)) if tally.ends else None
+            fault = validity.check_request_counts(tally, replace(load, requests=None)) if tally.ends else None
             if fault:
                 self._check_cache_size(tally, readings)
             return fault
-        server_tokens = readings.server_input_tokens if tally.own_input_count else None
-        if tally.own_input_count and server_tokens is None:
+        server_tokens = readings.server_input_tokens if tally.has_client_input_counts else None
+        if tally.has_client_input_counts and server_tokens is None:
             note = f"The input token counts are {load.client}'s own: the server gave none to check them."
             self._caveats.append(Caveat("load", note))
-        if fault := validity.judge(tally, load, server_tokens):
+        if fault := validity.check_request_counts(tally, load, server_tokens):
             self._check_cache_size(tally, readings)
-        fault = fault or validity.judge_transfer(telemetry, load)
-        return fault or validity.judge_load(tally, load, telemetry, self._dialect.overhead)
+        fault = fault or validity.check_kv_transfer(telemetry, load)
+        return fault or validity.check_applied_load(tally, load, telemetry, self._dialect.overhead)
 
     def _result(self, began: float, fault: Fault | None) -> PointResult:
         metrics, ci95 = self._repeats[0], self._intervals
@@ -371,7 +373,9 @@ class Measurement:
         began = time.time()
         self._commands.append(self._clients.run(point.process, out, progress, load.seed + repeat))
         agents, interval = self._allocation.agents, (began, time.time())
-        reading = agents.background(readers.read, out, load, self._dialect.overhead, repeat, self._current, interval)
+        reading = agents.background(
+            readers.read_client_output, out, load, self._dialect.overhead, repeat, self._current, interval
+        )
         try:
             return agents.result(reading)
         except readers.Unreadable as error:

@@ -33,7 +33,7 @@ class Readings:
     before: dict[str, Sample] = field(default_factory=dict)
     """The last sample of each worker during the warm-up."""
 
-    def figures(self) -> Metrics:
+    def all_metrics(self) -> Metrics:
         """Return the metrics over all traffic of the load, including any warm-up and filler of a steady load."""
         return {**self._engine_metrics(), **self._transfer_metrics(), **self._gpu_metrics()}
 
@@ -42,7 +42,7 @@ class Readings:
 
         The engines' counters also include a steady load's warm-up and filler, so their share is estimated and removed.
         """
-        metrics, sent = self.figures(), tally.traffic
+        metrics, sent = self.all_metrics(), tally.traffic
         if not load.is_steady or not sent["requests"] or not sent["input"]:
             return metrics
         whole_rate = metrics["prefix_hit_rate"]

@@ -15,7 +15,7 @@ _HIT_RATE_MARGIN = 0.05
 _EARLY_EOS_HINT = "With ignore_eos: false, answers may end early. To allow that, set load.tolerance.output_tokens: 1."
 
 
-def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None) -> Fault | None:
+def check_request_counts(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None) -> Fault | None:
     """Check the counts of requests, of failures and of tokens against the load and its tolerances.
 
     `server_input_tokens` is the engines' counter. It is given for a client that reports only its own input counts.
@@ -57,7 +57,7 @@ def judge(tally: Tally, load: LoadPlan, server_input_tokens: float | None = None
     return None
 
 
-def judge_load(tally: Tally, load: LoadPlan, telemetry: Metrics, template_tokens: float) -> Fault | None:
+def check_applied_load(tally: Tally, load: LoadPlan, telemetry: Metrics, template_tokens: float) -> Fault | None:
     """Check that the concurrency was reached, and that the prefix cache did not make the load lighter.
 
     `template_tokens` is the number of tokens that the server adds to every prompt, as with a chat template.
@@ -83,7 +83,7 @@ def judge_load(tally: Tally, load: LoadPlan, telemetry: Metrics, template_tokens
     return Fault("cache_hits", headline)
 
 
-def judge_transfer(telemetry: Metrics, load: LoadPlan) -> Fault | None:
+def check_kv_transfer(telemetry: Metrics, load: LoadPlan) -> Fault | None:
     """Check that the decode workers got their KV caches from prefill, and did not compute the prompts."""
     share, allowed = telemetry["decode_prefill_share"] or 0, load.tolerance.decode_prefill
     if share <= allowed:

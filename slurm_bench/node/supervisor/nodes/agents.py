@@ -103,12 +103,12 @@ class Agents:
 
     def _handle(self, node: int, notice: agents.Notice) -> None:
         """Handle a notice from a node's agent. This runs in the thread that listens to that agent."""
-        if isinstance(notice, agents.Beat):
+        if isinstance(notice, agents.Heartbeat):
             return
         if isinstance(notice, agents.GpusRead):
             return self.on_gpus(node, notice.readings)
         name = self.links[node].name
-        if isinstance(notice, agents.Reply):
+        if isinstance(notice, agents.AgentResponse):
             self._resolve_reply(notice, name)
         elif isinstance(notice, agents.ChildEnded):
             self.exits.setdefault(notice.child, notice.code)
@@ -116,7 +116,7 @@ class Agents:
             self.background(self._launch_again, node, notice)
         elif isinstance(notice, agents.ChildReady):
             self.logged_ready.add(notice.child)
-        elif isinstance(notice, agents.ChildSpoke):
+        elif isinstance(notice, agents.ClientReported):
             self.progress[notice.child] = notice.progress
         elif isinstance(notice, agents.NodePaused):
             self._note_pause(name, notice.seconds)
@@ -159,13 +159,13 @@ class Agents:
         finally:
             self.outages.end(notice)
 
-    def _resolve_reply(self, reply: agents.Reply, node: str) -> None:
+    def _resolve_reply(self, reply: agents.AgentResponse, node: str) -> None:
         request, future = self._pending.pop(reply.id)
         if reply.fault:
             fault = Fault(**reply.fault)
             future.set_exception(replace(fault, headline=f"{node}: {fault.headline}", node=node))
         else:
-            future.set_result(request.read_answer(reply.value))
+            future.set_result(request.read_response(reply.value))
 
     def fail(self, fault: Fault) -> None:
         """End the job with this fault, at the next wait. Any thread may call this."""
@@ -200,7 +200,7 @@ class Agents:
         """Remember the container or folder that a request creates, in case its agent is lost."""
         if isinstance(request, agents.Start) and request.teardown:
             self._containers.setdefault(node, {})[request.name] = request.teardown
-        elif isinstance(request, agents.MakeTemporary):
+        elif isinstance(request, agents.MakeTemporaryFolder):
             self._folders.setdefault(node, []).append(request.path)
         elif isinstance(request, agents.WriteSecretFile):
             self._folders.setdefault(node, []).append(os.path.dirname(request.path))
@@ -301,7 +301,7 @@ class Agents:
         """
         self.servers.clear()
         replies = self.ask_all(agents.Stop(grace_s=grace_s))
-        deadline = self.clock() + _STOP_TIMEOUT_S + slurm.CONTROLLER_PATIENCE_S
+        deadline = self.clock() + _STOP_TIMEOUT_S + slurm.CONTROLLER_TIMEOUT_S
         while not (self.terminated or self._faults) and (late := [n for n in replies if not replies[n].done()]):
             if self.clock() > deadline:
                 name = self.names[late[0]]

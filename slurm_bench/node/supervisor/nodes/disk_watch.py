@@ -66,7 +66,7 @@ class DiskWatch:
         A full or unwritable disk outside the run directory does not count, and is left for the caller to explain.
         """
         is_in_run = not error.filename or str(error.filename).startswith(str(self._root))
-        return disk.may_pass(error) and (is_in_run or error.errno in disk.BROKEN or self._outages.any_ongoing)
+        return disk.is_transient(error) and (is_in_run or error.errno in disk.BROKEN or self._outages.any_ongoing)
 
     def call_with_retries(self, work: Callable[[], T]) -> T:
         """Call `work`, which must be safe to repeat, until the disk lets it succeed or the job gives up on the disk."""

@@ -50,10 +50,10 @@ def wait_for_controller(outages: Outages, is_wanted: Callable[[], bool]) -> bool
     """
     key, began = object(), outages.awake_s()
     try:
-        while is_wanted() and not slurm.controller_answers():
+        while is_wanted() and not slurm.controller_is_up():
             outages.begin(key, "Slurm's controller was down", outages.awake_s() - began)
-            if outages.awake_s() - began > slurm.CONTROLLER_PATIENCE_S:
-                raise Fault("slurm", f"Slurm's controller has not answered for {slurm.CONTROLLER_PATIENCE_S} s.")
+            if outages.awake_s() - began > slurm.CONTROLLER_TIMEOUT_S:
+                raise Fault("slurm", f"Slurm's controller has not answered for {slurm.CONTROLLER_TIMEOUT_S} s.")
             time.sleep(2)
     finally:
         outage = outages.end(key)

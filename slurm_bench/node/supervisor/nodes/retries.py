@@ -74,4 +74,6 @@ def _mentions_disk_error(error: Error) -> bool:
     The supervisor may have missed a disk failure that was brief, on another node, or limited to one folder.
     """
     is_client_or_disk = error.role == "client" or error.kind == "disk_failure"
-    return disk.is_named_in(error.message) or (is_client_or_disk and disk.is_refusal_in(error.message))
+    return disk.mentions_broken_disk(error.message) or (
+        is_client_or_disk and disk.mentions_unwritable_disk(error.message)
+    )

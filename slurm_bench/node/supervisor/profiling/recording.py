@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_bench.common import files, web
 from slurm_bench.common.faults import Fault
-from slurm_bench.common.masking import quoted
+from slurm_bench.common.masking import masked_excerpt
 from slurm_bench.contract import agents
 from slurm_bench.contract.plan import PointPlan
 from slurm_bench.contract.processes import Process
@@ -30,7 +30,7 @@ from slurm_bench.node.supervisor.profiling.window import Window, get_capture
 _LONGER_LOAD_HINT = "Send more requests, or longer answers, so that the load outlasts the window."
 
 
-def over_ranks(leader: Process, ranks: Sequence[RankProfile]) -> RoleProfile:
+def average_over_ranks(leader: Process, ranks: Sequence[RankProfile]) -> RoleProfile:
     """Return a role's profile: the longest kernels, with their calls and times averaged over the ranks.
 
     If any rank has GPU kernels, processes without them, such as a front end, are not counted as ranks.
@@ -100,7 +100,7 @@ class ProfileRecording:
         return self._allocation.process_fault("profile", process, what, hint)
 
     def _trace_folder(self, process: Process) -> Path:
-        return self._allocation.paths.files_of(process.name) / TRACES
+        return self._allocation.paths.process_folder(process.name) / TRACES
 
     def _find_traces(self, process: Process) -> list[str]:
         return self._agents.call(process.node, agents.FindTraces(str(self._trace_folder(process)), self._capture.files))
@@ -130,7 +130,9 @@ class ProfileRecording:
             if leader.name not in window.asked:
                 raise self._fault(leader, "recorded nothing: the load ended before it was steady", _LONGER_LOAD_HINT)
             if not (response := self._agents.result(window.asked[leader.name])).is_success:
-                raise self._fault(leader, f"would not record: {response.status or ''} {quoted(response.text, 200)}")
+                raise self._fault(
+                    leader, f"would not record: {response.status or ''} {masked_excerpt(response.text, 200)}"
+                )
             path = routes.stop if routes.stops_twice or not self._find_traces(leader) else leader.routes["flush"]
             url = f"{self._servers.urls[leader.name]}{path}"
             responses[leader.name] = self._agents.background(web.request, "POST", url, None, self._capture.timeout_s)
@@ -165,7 +167,7 @@ class ProfileRecording:
             ranks = [rank for process, process_ranks in reduced if process.role == role for rank in process_ranks]
             if not ranks:
                 raise self._fault(leader, "wrote no trace with a kernel in it", f"Read the log. {_LONGER_LOAD_HINT}")
-            roles.append(over_ranks(leader, ranks))
+            roles.append(average_over_ranks(leader, ranks))
         return roles
 
     def _keep_traces(self) -> None:

@@ -50,7 +50,7 @@ def diagnose(servers: Servers, symptom: Fault | ServerExited) -> Fault:
         return _unblame_shared_disk(servers, symptom)
     age_s = time.monotonic() - servers.began
     stuck = symptom.kind in ("stall", "startup_timeout")
-    snapshots = servers.agents.ask_all(agents.Snapshot(servers.allocation.plan.vendor, stacks=stuck))
+    snapshots = servers.agents.ask_all(agents.DumpNodeState(servers.allocation.plan.vendor, stacks=stuck))
     logs = servers.latest_logs(timeout_s=2)
     cause = _find_cause(servers, symptom, code, _recent_lines(servers, logs))
     _save_diagnostics(servers, logs, servers.agents.gather(snapshots, 1 if symptom.kind == "server_crash" else 12))

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import agents, events
-from slurm_bench.contract.identity import CLUSTER_ID, Dependencies, Identity, combined
+from slurm_bench.contract.identity import CLUSTER_ID, Dependencies, Identity, merge_identities
 from slurm_bench.contract.prefetch import COMMIT
 from slurm_bench.contract.processes import Checkout, Process
 from slurm_bench.node.identity import dependencies
@@ -50,7 +50,7 @@ class IdentityReading:
 
     def _ask(self, planned: list[Dependencies]) -> list[Future[Identity]]:
         allocation = self._allocation
-        cache, process_folder = str(allocation.cache), allocation.paths.files_of
+        cache, process_folder = str(allocation.cache), allocation.paths.process_folder
         return [
             allocation.agents.ask(node, agents.ReadIdentity(group, cache, str(process_folder(group.process))))
             for group in planned
@@ -66,7 +66,7 @@ class IdentityReading:
         self._allocation.agents.until(lambda: all_done(replies) and self._cluster.done(), _TIMEOUT_S)
         identities = [future.result() for future in replies if future.done() and not future.exception()]
         cluster = self._cluster.result() if self._cluster.done() else None
-        identity = combined([*identities, Identity({CLUSTER_ID: cluster})])
+        identity = merge_identities([*identities, Identity({CLUSTER_ID: cluster})])
         models = [model for group in self._planned for model in group.models if model.follows_main]
         commits = {model.weights.repository: identity.parts.get(model.name) or "" for model in models}
         if loaded := {name: commit for name, commit in commits.items() if COMMIT.fullmatch(commit)}:

@@ -15,7 +15,7 @@ from slurm_bench.contract import agents, events
 from slurm_bench.contract.placeholders import port_name
 from slurm_bench.contract.plan import SessionPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.contract.results import Caveat, Command, Dialect, ErrorKind, Progress
+from slurm_bench.contract.results import Caveat, Dialect, ErrorKind, LaunchedProcess, Progress
 from slurm_bench.node.client import handshake
 from slurm_bench.node.supervisor.allocation import Allocation, Launched
 from slurm_bench.node.supervisor.servers.identity import IdentityReading, read_mounts, revision_warnings
@@ -75,11 +75,11 @@ class Servers:
         """True if no further point may be measured on these servers."""
         self._launched: dict[str, Launched] = {}
         self._polls: dict[str, Future[None]] = {}
-        self._dialects: list[tuple[handshake.Wish, Dialect]] = []
+        self._dialects: list[tuple[handshake.DialectRequirements, Dialect]] = []
         self._stopped = threading.Event()
 
     @property
-    def commands(self) -> list[Command]:
+    def commands(self) -> list[LaunchedProcess]:
         return [launched.command for launched in self._launched.values()]
 
     @property
@@ -234,7 +234,7 @@ class Servers:
         replies = {}
         for name, url in self.urls.items():
             process = self.processes[name]
-            request = agents.HeldByStranger(urlsplit(url).port or 0, contained=bool(process.image or process.spans))
+            request = agents.IsPortTaken(urlsplit(url).port or 0, contained=bool(process.image or process.spans))
             replies[name] = self.agents.ask(process.node, request)
         for name, taken in zip(replies, self.agents.results(replies.values())):
             if taken:
@@ -242,7 +242,7 @@ class Servers:
                 headline = f"Address already in use: a process that is not ours listens at {address}."
                 raise Fault("server_crash", headline, hint="Rerun.", port_in_use=True)
 
-    def dialect(self, wish: handshake.Wish) -> Dialect:
+    def dialect(self, wish: handshake.DialectRequirements) -> Dialect:
         """Return the request format that these servers accept for a kind of load.
 
         The first call also sends the request that proves the servers ready.
@@ -255,7 +255,7 @@ class Servers:
         self._dialects.append((wish, dialect))
         return dialect
 
-    def _first_request(self, wish: handshake.Wish) -> Dialect:
+    def _first_request(self, wish: handshake.DialectRequirements) -> Dialect:
         self.allocation.show(Progress("sending a first request"))
         dialect = self._negotiate(wish, grace_s=min(ROUTING_GRACE_S, self._left_s))
         self.ready = True
@@ -263,7 +263,7 @@ class Servers:
         self.allocation.event(events.Ready(self.url, self.commands))
         return dialect
 
-    def _negotiate(self, wish: handshake.Wish, grace_s: float = 0) -> Dialect:
+    def _negotiate(self, wish: handshake.DialectRequirements, grace_s: float = 0) -> Dialect:
         """Find the dialect by sending real requests. A transient refusal is retried for `grace_s` seconds."""
         front_end = next(name for name, url in self.urls.items() if url == self.url)
         deadline = self.agents.clock() + grace_s
@@ -276,7 +276,7 @@ class Servers:
             try:
                 return attempt.result()
             except handshake.Refused as refusal:
-                if not refusal.may_pass or self.agents.clock() > deadline:
+                if not refusal.is_transient or self.agents.clock() > deadline:
                     self.check_alive()
                     headline = f"was up, but a real request failed: {refusal}"
                     raise Fault("request_errors", headline, process=front_end) from None

@@ -46,7 +46,7 @@ class ProcessFiles:
         paths = [f"{parent}/{name}" for parent in parents if os.path.isabs(parent)]
         for path in paths:
             is_short = len(os.fsencode(path)) <= _MAX_TEMPORARY_PATH
-            if is_short and all(self._agents.results(self._agents.ask_all(agents.MakeTemporary(path)).values())):
+            if is_short and all(self._agents.results(self._agents.ask_all(agents.MakeTemporaryFolder(path)).values())):
                 self._temporary_folder = path
                 return path
         headline = f"No temporary folder could be made on all nodes. Tried: {', '.join(paths)}."
@@ -64,7 +64,7 @@ class ProcessFiles:
 
     def write(self, path: Path, text: str, nodes: Iterable[int]) -> None:
         """Write a process's file. If it refers to a secret, `path` becomes a link into each node's memory."""
-        if not secret_references.is_in(text):
+        if not secret_references.has_reference(text):
             return files.write_bytes(path, text.encode())
         memory = _IN_MEMORY if os.path.isdir(_IN_MEMORY) else tempfile.gettempdir()
         target = Path(memory, f"slurm-bench-{os.urandom(8).hex()}", path.name)

@@ -45,7 +45,7 @@ class Poll:
         url = self._fill.text(post.url)
         response = web.request("POST", url, json.dumps(body).encode(), self._timeout_s, with_key=False)
         if not response.is_success and not self._stopped.is_set():
-            text = masking.quoted(response.text, 200)
+            text = masking.masked_excerpt(response.text, 200)
             raise ConnectionError(f"POST {url} was answered with {response.status}: {text}")
 
     def _wait_for_http(self, urls: list[str]) -> None:

@@ -63,7 +63,7 @@ def command_for(process: Process) -> list[str]:
 
 def _with_deferred_secrets(argv: list[str]) -> list[str]:
     """Return a command that runs `argv`, and fills in its secrets only once it has started."""
-    if not any(map(secret_references.is_in, argv)):
+    if not any(map(secret_references.has_reference, argv)):
         return argv
     if re.fullmatch(r"python[\d.]*", os.path.basename(argv[0])):
         length = _interpreter_length(argv)

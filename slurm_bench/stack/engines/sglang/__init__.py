@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, host, is_path, port
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.engines import Program, SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, owned_flags, version_key, whole
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags, version_key
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.sglang import backends
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
@@ -77,7 +77,7 @@ def _dp_attention(role: Role) -> dict[str, Any]:
 
 
 def _has_several_tokenizers(role: Role) -> bool:
-    return (whole(role.args.get("tokenizer-worker-num")) or 1) > 1
+    return (as_int(role.args.get("tokenizer-worker-num")) or 1) > 1
 
 
 def _check_api_key_works(role: Role) -> None:
@@ -153,9 +153,9 @@ class SGLangStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "sglang.launch_server"]
 
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         turned_off = INCREMENTAL in args and not args[INCREMENTAL]
-        return super().spelled(args) | ({INCREMENTAL: False} if turned_off else {})
+        return super().normalize_args(args) | ({INCREMENTAL: False} if turned_off else {})
 
     def takes_default_key(self, role: Role) -> bool:
         if not self.takes_key or any(map(role.args.get, _GRPC_FLAGS)) or role.has_variable("SGLANG_GRPC_PORT"):
@@ -220,9 +220,9 @@ class SGLangStack(EngineStack):
         watchdog_s = max(300, math.ceil(profile.timeout))  # SGLang writes the trace in the middle of a step.
         return Launch({"watchdog-timeout": watchdog_s}, {"SGLANG_TORCH_PROFILER_DIR": FOLDER})
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         body = {"num_steps": profile.steps, "activities": _PROFILER_ACTIVITIES[profile.kind], "with_stack": False}
-        return Routes("/start_profile", "/stop_profile", body, stops_twice=False)
+        return ProfilerRoutes("/start_profile", "/stop_profile", body, stops_twice=False)
 
     def profile_key_flags(self, role: Role) -> dict[str, Any]:
         return {"admin-api-key": True} if self.takes_key and (detect_release(role) or _LATEST) >= (1,) else {}
@@ -240,7 +240,7 @@ class SGLangStack(EngineStack):
         router = role.deployment.router
         if role.args.get("api-key") or (router and router.args.get("api-key")):
             _check_api_key_works(role)
-        chunk, page = whole(role.args.get("chunked-prefill-size")), whole(role.args.get("page-size"))
+        chunk, page = as_int(role.args.get("chunked-prefill-size")), as_int(role.args.get("page-size"))
         if chunk and page and chunk % page and role.name != "decode":
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
             raise FieldError(role.arg_path("chunked-prefill-size"), problem)
@@ -257,7 +257,7 @@ class SGLangStack(EngineStack):
         return []
 
     def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
-        tokens = whole(role.args.get("max-total-tokens"))
+        tokens = as_int(role.args.get("max-total-tokens"))
         if tokens and load.isl and tokens <= load.isl:
             problem = f"is {tokens}, a KV cache that cannot hold one prompt of {load.isl} tokens. Raise it."
             raise FieldError(role.arg_path("max-total-tokens"), problem)

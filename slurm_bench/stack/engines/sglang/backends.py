@@ -8,7 +8,7 @@ from typing import Any
 
 from slurm_bench.contract.placeholders import DEVICES
 from slurm_bench.spec.backends import NIXL, DeepEP, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
-from slurm_bench.stack.base import Launch, Role, whole
+from slurm_bench.stack.base import Launch, Role, as_int
 from slurm_bench.stack.moe import mode
 
 _PREFILL_TOKENS = 8192
@@ -38,7 +38,7 @@ def ignored(backend: MoE | Transfer) -> dict[str, str]:
 def draft_tokens(args: Mapping[str, Any]) -> int:
     if not args.get("speculative-algorithm") and not args.get("speculative-algo"):
         return 0
-    return whole(args.get("speculative-num-steps")) or 3
+    return as_int(args.get("speculative-num-steps")) or 3
 
 
 def tokens_per_rank(backend: MoE, role: Role, concurrency: int) -> int | None:
@@ -48,7 +48,7 @@ def tokens_per_rank(backend: MoE, role: Role, concurrency: int) -> int | None:
     elif isinstance(backend, DeepEP):
         return None
     else:
-        chunk = whole(role.args.get("chunked-prefill-size")) or 0
+        chunk = as_int(role.args.get("chunked-prefill-size")) or 0
         tokens = max(_PREFILL_TOKENS, math.ceil(chunk / role.workers.dp))
     if isinstance(backend, DeepEP):  # SGLang's default is 128, and it refuses more than 1024.
         return min(1024, math.ceil(tokens / 128) * 128)

@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from slurm_bench.contract.placeholders import JOB_ID, OUT, port
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import TRTLLM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, owned_flags, render, whole
+from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, as_int, owned_flags, render
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
 from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS
@@ -104,7 +104,7 @@ class TRTLLMStack(EngineStack):
         """Return the command-line spelling of an entry of `args`, or None if it belongs in the options file."""
         return options.FLAGS.get(name)
 
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Keep a null `cuda-graph-config` as false, because TensorRT-LLM's own files turn CUDA graphs off with null."""
         graphs = {options.GRAPHS: False} if args.get(options.GRAPHS, True) is None else {}
         given = {flag: value for flag, value in args.items() if value is not None and flag not in KEY_FLAGS}
@@ -129,9 +129,9 @@ class TRTLLMStack(EngineStack):
             env["TLLM_TORCH_PROFILE_TRACE"] = f"{FOLDER}/steps.trace.json"
         return Launch(env=env)
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         """Record from a fixed step. Only recent releases have profiling routes, and none has them behind Dynamo."""
-        return Routes(first_step=profile.first_step or _FIRST_STEP[role.name])
+        return ProfilerRoutes(first_step=profile.first_step or _FIRST_STEP[role.name])
 
     def validate(self, role: Role) -> list[str]:
         workers, transfer = role.workers, getattr(role.deployment, "transfer", None)
@@ -139,12 +139,12 @@ class TRTLLMStack(EngineStack):
             problem = "cannot be combined with tp: with attention DP, each of TensorRT-LLM's GPUs is a rank."
             raise FieldError(role.path("dp"), f"{problem} Write dp: {workers.tp * workers.dp} alone.")
         for flag in ("context-parallel-size", "cp-size"):
-            if (whole(role.args.get(flag)) or 1) > 1:
+            if (as_int(role.args.get(flag)) or 1) > 1:
                 raise FieldError(role.arg_path(flag), "adds GPUs that tp, dp and pp do not count. Remove it.")
         if transfer and (backend := _transceiver_backend(role)) in self.transfers and backend != transfer.kind:
             problem = f"is {transfer.kind}, and {role.name}'s {_TRANSCEIVER} has the backend {backend.upper()}."
             raise FieldError("deployment.transfer", f"{problem} Remove one of them.")
-        paths = [options.option_path(flag) for flag in self.spelled(role.args) if not self.flag_for(flag)]
+        paths = [options.option_path(flag) for flag in self.normalize_args(role.args) if not self.flag_for(flag)]
         keys = [path.partition(".")[0] for path in paths]
         return [_unknown_option_warning(key) for key in keys if key not in options.OPTIONS]
 
@@ -169,7 +169,7 @@ class TRTLLMStack(EngineStack):
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         config = options.section(args, "speculative_config")
-        return whole(config.get("max_draft_len") or config.get("num_nextn_predict_layers")) or (1 if config else 0)
+        return as_int(config.get("max_draft_len") or config.get("num_nextn_predict_layers")) or (1 if config else 0)
 
     def fakes(self, role: Role) -> list[str]:
         fakes = ["load_format dummy"] if str(role.args.get("load-format")).lower() == "dummy" else []

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slurm_bench.contract.placeholders import API_KEY, host, port
-from slurm_bench.contract.profiling import Routes
+from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import NIXL, MoE, Transfer
 from slurm_bench.spec.deployment import Disaggregated
@@ -16,7 +16,7 @@ from slurm_bench.spec.engines import VLLM
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, owned_flags, render, whole
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags, render
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, flags, offloading
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
@@ -89,7 +89,7 @@ class VLLMStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["vllm", "serve", model_path]
 
-    def spelled(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         return flags.normalize(args)
 
     def render_args(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
@@ -187,9 +187,11 @@ class VLLMStack(EngineStack):
         }
         return Launch({"profiler-config": config}, env)
 
-    def profile_routes(self, profile: Profile, role: Role) -> Routes:
+    def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         """Count prefill's window in requests. The empty steps while its KV caches are read would use the window up."""
-        return Routes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=role.name == "prefill")
+        return ProfilerRoutes(
+            "/start_profile", "/stop_profile", stops_twice=True, counts_requests=role.name == "prefill"
+        )
 
     def validate(self, role: Role) -> list[str]:
         workers = role.workers
@@ -216,11 +218,11 @@ class VLLMStack(EngineStack):
                 raise FieldError(role.arg_path(flag), problem)
         args = flags.normalize(role.args)
         for smaller, larger in _UPPER_BOUNDS:
-            low, high = whole(args.get(smaller)), whole(args.get(larger))
+            low, high = as_int(args.get(smaller)), as_int(args.get(larger))
             if low and high and low > high:
                 problem = f"is {low}, above {larger} ({high}), which vLLM refuses. Lower it, or raise {larger}."
                 raise FieldError(role.arg_path(smaller), problem)
-        batch, context = whole(args.get("max-num-batched-tokens")), whole(args.get("max-model-len"))
+        batch, context = as_int(args.get("max-num-batched-tokens")), as_int(args.get("max-model-len"))
         if flags.switch_state(args, "enable-chunked-prefill") is False and batch and context and batch < context:
             raise FieldError(
                 role.arg_path("max-num-batched-tokens"),
@@ -275,7 +277,7 @@ class VLLMStack(EngineStack):
 
     def draft_tokens(self, args: Mapping[str, Any]) -> int:
         config = flags.json_value(args, "speculative-config")
-        count = whole(config.get("num_speculative_tokens") or args.get("spec-tokens"))
+        count = as_int(config.get("num_speculative_tokens") or args.get("spec-tokens"))
         # Without a count, vLLM takes the draft model's default.
         return count or (1 if config or args.get("spec-method") or args.get("spec-model") else 0)
 

@@ -51,7 +51,7 @@ def test_hits_of_an_offloaded_cache_count_and_those_of_a_decode_worker_do_not():
         "decode-0": {"prefix_hits": 0, "external_hits": 100, "prefix_queries": 100},
     }
     roles = {"prefill-0": "prefill", "decode-0": "decode"}
-    assert Readings(roles, dict.fromkeys(roles, zero), last, [], 0).figures()["prefix_hit_rate"] == 0.4
+    assert Readings(roles, dict.fromkeys(roles, zero), last, [], 0).all_metrics()["prefix_hit_rate"] == 0.4
 
 
 @pytest.mark.parametrize(("logged", "acceptance"), [([7, 7, 7], None), ([7, 8, 8], None), ([8, 9, 10], 0.25)])
@@ -59,7 +59,7 @@ def test_sglangs_draft_acceptance_counts_only_once_it_is_of_this_load(logged, ac
     before = {"draft_rate": 0.9, "logged_throughput": 7}
     rates = {7: 0.9, 8: 0.6, 9: 0.3, 10: 0.2}
     during = [{"source": "worker-0", "logged_throughput": mark, "draft_rate": rates[mark]} for mark in logged]
-    found = Readings({"worker-0": "worker"}, {"worker-0": before}, {"worker-0": during[-1]}, during, 0).figures()
+    found = Readings({"worker-0": "worker"}, {"worker-0": before}, {"worker-0": during[-1]}, during, 0).all_metrics()
     assert found["draft_acceptance"] == acceptance
 
 
@@ -73,8 +73,8 @@ def aiperf_verdict(folder, summary):
     (folder / "profile_export.jsonl").write_text(json.dumps(line) + "\n")
     (folder / "profile_export_aiperf.json").write_text(json.dumps(summary))
     asked = planned_load(client="aiperf", concurrency=1, requests=1)
-    tally = readers.read(folder, asked, 0, 0, folder / "requests.jsonl", (0, 2))
-    return validity.judge(tally, asked), tally.notes
+    tally = readers.read_client_output(folder, asked, 0, 0, folder / "requests.jsonl", (0, 2))
+    return validity.check_request_counts(tally, asked), tally.notes
 
 
 def test_aiperfs_own_verdict_and_the_requests_that_it_dropped_count(tmp_path):
@@ -91,7 +91,7 @@ def test_aiperfs_own_verdict_and_the_requests_that_it_dropped_count(tmp_path):
 
 def test_a_clients_exception_is_quoted_though_a_boxed_report_follows_it():
     output = ["ValueError: the data set is empty", "╭──────╮", *(f"│ advice {n} │" for n in range(8)), "╰──────╯"]
-    message = causes.from_output(Fault("client", "aiperf exited with code 1."), output).to_error().message
+    message = causes.explain_from_output(Fault("client", "aiperf exited with code 1."), output).to_error().message
     assert "the data set is empty" in message and "╰" not in message
 
 
@@ -106,4 +106,4 @@ def test_a_configuration_that_pydantic_refuses_is_quoted_with_its_reason():
 
 
 def test_a_load_without_requests_was_not_disturbed_and_is_left_to_the_validity_checks():
-    assert disturbances.find(Tally(), planned_load(), Readings({}, {}, {}, [], 0), []) == []
+    assert disturbances.find_disturbances(Tally(), planned_load(), Readings({}, {}, {}, [], 0), []) == []

@@ -67,7 +67,7 @@ def test_tokens_without_text_at_the_end_of_a_chat_answer_count_in_its_latency():
 
 @pytest.mark.parametrize(("name", "tokens"), [("vllm-nixl", 23_296), ("vllm-dp2", 46_592), ("sglang-mooncake", 8192)])
 def test_kv_capacity_counts_each_rank_once(name, tokens):
-    assert readings(recordings.read(name)).figures()["kv_capacity_tokens"] == tokens
+    assert readings(recordings.read(name)).all_metrics()["kv_capacity_tokens"] == tokens
 
 
 def test_a_vllm_that_does_not_give_its_capacity_in_tokens_counts_the_blocks_of_all_ranks():
@@ -86,7 +86,7 @@ def test_a_hybrid_models_capacity_is_vllms_own_figure_and_not_its_blocks():
 )
 def test_kv_transfer_is_read_from_the_side_that_counts_it(name, transfers, tokens):
     """vLLM moves whole blocks, and not those that decode has cached. SGLang moves every token."""
-    found = readings(recordings.read(name)).figures()
+    found = readings(recordings.read(name)).all_metrics()
     assert (found["kv_transfers"], found["kv_transfer_failures"]) == (transfers, 0)
     assert found["kv_transfer_bytes"] == pytest.approx(tokens * KV_BYTES)
     assert 0.001 < found["kv_transfer_time_s"] < 10 and not found["decode_prefill_share"]
@@ -95,8 +95,8 @@ def test_kv_transfer_is_read_from_the_side_that_counts_it(name, transfers, token
 @pytest.mark.parametrize("name", recordings.NAMES[:2])
 def test_a_worker_that_computed_its_prompts_does_not_pass_for_a_decode_worker(name):
     recording = recordings.read(name)
-    found = readings({when: {"decode-0": recording[when]["prefill-0"]} for when in WHEN}).figures()
-    fault = validity.judge_transfer(found, planned_load())
+    found = readings({when: {"decode-0": recording[when]["prefill-0"]} for when in WHEN}).all_metrics()
+    fault = validity.check_kv_transfer(found, planned_load())
     assert found["decode_prefill_share"] > 0.7 and fault.kind == "kv_transfer"
 
 
@@ -143,7 +143,7 @@ def test_the_simulator_answers_the_same_questions_in_the_same_form(name):
         assert shape_of(simulated["replies"][page]) == shape_of(real["replies"][page])
     for worker, page in real["after"].items():
         assert recordings.series_of(simulated["after"][worker]).keys() <= recordings.series_of(page).keys(), worker
-    figures = [readings(recording).figures() for recording in (real, simulated)]
+    figures = [readings(recording).all_metrics() for recording in (real, simulated)]
     assert {key: value is None for key, value in figures[0].items()} == {
         key: value is None for key, value in figures[1].items()
     }

@@ -14,7 +14,7 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.common import disk, locks, slurm
 from slurm_bench.contract.agents import Leftovers
-from slurm_bench.node.agent import endings, temporary
+from slurm_bench.node.agent import private_folders, teardown
 from slurm_bench.node.supervisor.nodes.outages import Outages
 from tests.helpers.bad_disk import python_with_bad_disk
 from tests.helpers.support import bench, events, eventually, processes_in, program, simulate, temporary_folder
@@ -82,7 +82,7 @@ def test_all_steps_of_a_node_are_cancelled_with_one_call_once_the_controller_ans
     down = "[ -e asked ] || { touch asked; echo 'Unable to contact slurm controller' >&2; exit 1; }"
     commands("squeue", f'{down}\necho 7.99 other; [ -e calls ] || for n in $(seq 11); do echo "7.$n worker-$n"; done')
     commands("scancel", 'echo "$@" >>calls')
-    assert endings.clear(Leftovers(steps=[f"worker-{n}" for n in range(1, 12)])) is None
+    assert teardown.clear(Leftovers(steps=[f"worker-{n}" for n in range(1, 12)])) is None
     (call,) = (tmp_path / "calls").read_text().splitlines()
     assert call.split()[2:] == [f"7.{n}" for n in range(1, 12)]
 
@@ -92,8 +92,8 @@ def test_a_folder_that_is_a_link_or_open_to_others_is_neither_used_nor_removed(t
     (link := tmp_path / "link").symlink_to(target)
     (shared := tmp_path / "shared").mkdir()
     shared.chmod(0o777)
-    assert [temporary.make(str(path)) for path in (link, shared)] == [False, False]
-    temporary.remove([str(link), str(shared)])
+    assert [private_folders.make(str(path)) for path in (link, shared)] == [False, False]
+    private_folders.remove([str(link), str(shared)])
     assert link.exists() and shared.exists()
 
 

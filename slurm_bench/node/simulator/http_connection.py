@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, cast
 
 
-class Caller(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """One client's connection. `handle` is called with the connection, path, headers and body of each request."""
 
     END = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
     """The end of an event stream: the `[DONE]` event, and the last HTTP chunk."""
 
-    def __init__(self, handle: Callable[[Caller, str, dict[str, str], bytes], None]) -> None:
+    def __init__(self, handle: Callable[[HttpConnection, str, dict[str, str], bytes], None]) -> None:
         self._handle, self._buffer = handle, b""
         self.on_lost: Callable[[], object] = lambda: None
         self.arrived = 0.0

@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from slurm_bench.common import shell, slurm
-from slurm_bench.common.clock import Patience
+from slurm_bench.common.clock import LoopTimeout
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.contract.processes import Teardown
-from slurm_bench.node.agent import temporary
+from slurm_bench.node.agent import private_folders
 
 PATIENCE_S = 60
 """How long a process, container or step may take to disappear after it was killed."""
@@ -58,9 +58,9 @@ def kill_all(list_alive: Callable[[], list[int]]) -> bool:
     The wait is needed because a process frees its GPU memory only when it is gone, and the next server needs that
     memory.
     """
-    patience = Patience(PATIENCE_S, longest_turn_s=1)
+    patience = LoopTimeout(PATIENCE_S, longest_turn_s=1)
     while alive := list_alive():
-        if patience.is_spent():
+        if patience.has_expired():
             return False
         send_signal(alive, signal.SIGKILL)
         time.sleep(0.01)
@@ -74,13 +74,13 @@ def unkillable_fault(what: str) -> Fault:
 
 def _remove_container(teardown: Teardown) -> Fault | None:
     """Remove a container and wait until it is gone. Return a fault if it stays."""
-    patience, pause_s = Patience(PATIENCE_S, longest_turn_s=40), 0.05
+    patience, pause_s = LoopTimeout(PATIENCE_S, longest_turn_s=40), 0.05
     while True:
         shell.run(teardown.remove, 20)
         remaining = shell.run(teardown.list_remaining, 20)
         if not remaining.out.strip() and remaining.code != 124:  # A runtime that returns an error has started nothing.
             break
-        if patience.is_spent():
+        if patience.has_expired():
             return unkillable_fault("A container")
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 2)
@@ -104,14 +104,14 @@ def _cancel_steps(names: list[str]) -> Fault | None:
 
     All of a node's steps are queried and cancelled together, because a site may limit a user's calls to Slurm.
     """
-    patience, pause_s = Patience(PATIENCE_S, longest_turn_s=5), 0.1
-    controller_patience = Patience(slurm.CONTROLLER_PATIENCE_S, longest_turn_s=65)
+    patience, pause_s = LoopTimeout(PATIENCE_S, longest_turn_s=5), 0.1
+    controller_patience = LoopTimeout(slurm.CONTROLLER_TIMEOUT_S, longest_turn_s=65)
     cancelled: set[str] = set()
     while names and (steps := _find_steps(names)) != []:
         if steps is None:
-            if controller_patience.is_spent():
-                return Fault("slurm", f"Slurm's controller has not answered for {slurm.CONTROLLER_PATIENCE_S} s.")
-        elif patience.is_spent():
+            if controller_patience.has_expired():
+                return Fault("slurm", f"Slurm's controller has not answered for {slurm.CONTROLLER_TIMEOUT_S} s.")
+        elif patience.has_expired():
             hint = "Rerun. No node is avoided, as Slurm does not say where a step is stuck."
             headline = f"The step {steps[0]} is still there {PATIENCE_S} s after it was cancelled."
             return Fault("node_failure", headline, hint=hint, blames_node=False)
@@ -134,10 +134,10 @@ def tear_down_node(leftovers: Leftovers, list_alive: Callable[[], list[int]]) ->
 
     The folders are removed both first and last, because Slurm may kill this process while it waits.
     """
-    temporary.remove(leftovers.folders)
+    private_folders.remove(leftovers.folders)
     fault = clear(leftovers)
     is_gone = kill_all(list_alive)
-    temporary.remove(leftovers.folders)
+    private_folders.remove(leftovers.folders)
     return is_gone and not fault
 
 

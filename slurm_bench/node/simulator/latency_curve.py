@@ -12,7 +12,7 @@ _TTFT_NOISE = 3
 """The noise of TTFT as a multiple of the noise of TPOT."""
 
 
-class Replay:
+class LatencyCurve:
     """A latency curve with noise. Its methods take and return seconds.
 
     `curve` is CONCURRENCY:TTFT_MS:TPOT_MS/..., from the lowest concurrency up. `noise` is the log-normal spread of each
