@@ -189,7 +189,8 @@ class Results(Sequence[Result]):
         Example:
             results.kernels().query("role == 'decode'").nlargest(20, "ms")
         """
-        return frames.as_frame(list(profiling.records(self)), ["id", "role", "name", "calls", "ms", "share"])
+        frame = frames.as_frame(list(profiling.records(self)), ["id", "role", "name", "calls", "ms", "share"])
+        return frame.astype(dict.fromkeys(("calls", "ms", "share"), float))  # An empty frame needs its types too.
 
     def plot(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Any:
         """Return a plotly figure of `y` against `x`, with one line per series. By default, `y` is throughput per GPU.

@@ -15,12 +15,13 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.run.submitting import planning
+from slurm_bench.spec.parsing import expand
 from tests.helpers import made_up
 from tests.helpers.support import ROOT, SPLIT, bench, program, simulate
 
 pytestmark = pytest.mark.slow
 RUN = "runs/dsr1-20261225-101500"
-DEP8 = {"deployment.decode": {"tp": 1, "dp": 8, "ep": 8}, "load.concurrency": [512]}
+DEP8 = {"deployment.decode": {"tp": 1, "dp": 8, "ep": 8}, "load.concurrency": [64, 512]}
 BENCH = bench(SPLIT, {"load.concurrency": [64]}, variants={"tp8": {}, "dep8": DEP8})
 
 
@@ -35,15 +36,15 @@ def examples():
 
 def shorten_every_job(patch):
     """Make each job a rehearsal, and each load a few short requests."""
-    site_for, cases_for = planning.site_for, planning.cases_for
+    site_for, expand_cases = planning.site_for, expand.expand
 
     def short_cases(*arguments):
-        cases, inputs = cases_for(*arguments)
+        cases = expand_cases(*arguments)
         short = {"isl": 16, "osl": 4, "requests": 12, "warmup": 0, "window": "steady", "range_ratio": 1}
-        return [replace(case, load=case.load.with_(short)) for case in cases], inputs
+        return [replace(case, load=case.load.with_(short)) for case in cases]
 
     patch.setattr(planning, "site_for", lambda cluster, rehearse: site_for(cluster, cluster.is_local))
-    patch.setattr(planning, "cases_for", short_cases)
+    patch.setattr(expand, "expand", short_cases)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def endpoint(workspace):
         yield served
 
 
-@pytest.mark.parametrize("example", examples())
+@pytest.mark.parametrize("example", list(examples()))
 def test_an_example_runs(example, workspace, request, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(workspace))
     monkeypatch.setenv("PATH", f"{workspace}/bin:{os.environ['PATH']}")
@@ -94,11 +95,13 @@ def test_an_example_runs(example, workspace, request, monkeypatch, tmp_path):
     names = {"sb": sb, "json": json, "socket": socket, "file": io.StringIO(), "cluster": sb.Cluster.load("mi355x")}
     names |= {"bench": BENCH, "deployment": bench().deployment}
     if re.search(r"\b(run|results)\b", example):
-        compared = {'by="deployment.engine.image"': "runs/images", '"dflash"': "runs/drafts"}
+        compared = {'by="deployment.engine.image"': "runs/images", "price=": "runs/images", '"dflash"': "runs/drafts"}
         source = next((folder for mark, folder in compared.items() if mark in example), RUN)
         names["run"] = sb.Run.open(shutil.copytree(source, tmp_path / "run"))
         names["results"] = names["run"].results()
-    if example.startswith(("endpoint.", "run.shell")):
+    if example.startswith("endpoint.close"):
+        names["endpoint"] = names["cluster"].serve(bench(), progress=False)
+    elif example.startswith(("endpoint.", "run.shell")):
         names["endpoint"] = request.getfixturevalue("endpoint")
         names["run"] = names["endpoint"].run
     try:
