@@ -377,8 +377,8 @@ class Run:
 
         An unchanged point gets a new attempt. A setting that changes what is measured makes a new point, which names
         the original as its `parent`. If the original had not succeeded, and the new point succeeds with the same
-        workload and load level, the new point supersedes the original: it takes the original's place in the results,
-        and the original no longer fails the run. `run/rerunning/superseding.py` has the whole rule.
+        model, lengths and load level, the new point supersedes the original: it takes the original's place in the
+        results, and the original no longer fails the run. `run/rerunning/superseding.py` has the whole rule.
 
         Args:
             points: One or more ids, unique prefixes, labels or globs. The default is every point that has not succeeded

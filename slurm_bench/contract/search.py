@@ -16,14 +16,17 @@ Axis = Literal["concurrency", "rate"]
 
 
 class TrialKind(str, Enum):
-    """When the client may end a trial. The values are those that search.json holds."""
+    """When the client may end a trial. Overload, or too many failed requests, ends a trial of any kind.
+
+    The values are only the names in search.json. Elsewhere, a "probe" is any trial that is not a search's answer.
+    """
 
     COARSE = "scout"
     """It ends at the first rough estimate, which only guides the choice of the next load."""
     VERDICT = "probe"
     """It ends as soon as it is clear whether the load meets the SLO."""
     FULL = "answer"
-    """It ends early only if it clearly breaks the SLO. Otherwise it is an ordinary point, and can be the answer."""
+    """It is aborted if it clearly breaks the SLO. Otherwise it is an ordinary point, and can be the answer."""
 
 
 class SearchOutcome(str, Enum):
@@ -64,7 +67,7 @@ class Estimate:
     down: float = 0
     up: float = 0
     rough: bool = False
-    """True for a guess from requests that had only begun. A rough estimate guides the search, and is never evidence."""
+    """True for a guess from requests that had only begun. It guides the search, but never proves an SLO broken."""
 
     @property
     def is_two_sided(self) -> bool:
@@ -186,7 +189,7 @@ class SearchParameters:
     precision: float
     slos: list[SLO]
     maximize: str
-    series: str
+    id_prefix: str
     """The name with which the ids of the trials begin."""
     label: str
     deployment_digest: str

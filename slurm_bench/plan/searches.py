@@ -93,7 +93,7 @@ def parameters_for(planned: PlannedSearch, siblings: Iterable[WorkItem], fakes: 
         precision=search.precision,
         slos=[SLO(where, conditions.monotone_clauses(Condition(where))) for where in dict.fromkeys(search.where)],
         maximize=maximize,
-        series=planned.series,
+        id_prefix=planned.series,
         label=planned.label,
         deployment_digest=planned.deployment_digest,
         load=stored,

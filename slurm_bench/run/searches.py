@@ -64,7 +64,7 @@ def is_unmet(attempts: list[Attempt]) -> bool:
     return bool(error and error.kind == "limit")
 
 
-def is_beaten(run: RunDirectory, search: str) -> bool:
+def every_slo_is_answered(run: RunDirectory, search: str) -> bool:
     """Return whether each SLO of the search with this id has an answer, from this search or from a competing layout."""
     record = run.search_records.get(search)
     if not record:

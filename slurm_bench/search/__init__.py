@@ -8,7 +8,9 @@ The loop
 
 1. `Searcher.next_trial` picks a *level*, which is a concurrency or a rate, and a kind of trial.
 2. The client sends that load. `monitor.watch.Watch` estimates its metrics as it runs, and ends it as soon as it can.
-3. `Searcher.judge` turns the estimates and the measured metrics into a `Trial`, which joins `Searcher.trials`.
+3. The client reports its final `LoadEstimates` in a `ClientProgress`, which its agent forwards to the supervisor. There
+   `Clients.send` returns them to the `Measurement`, and `RunningSearch.measure` takes them from it.
+4. `Searcher.judge` turns the estimates and the measured metrics into a `Trial`, which joins `Searcher.trials`.
 
 Each choice is computed afresh from the list of trials, so a search can resume from search.json. With several SLOs, the
 first one that has not ended picks the load, and all of them learn from the trial.
@@ -17,7 +19,10 @@ The three kinds of trial
 ------------------------
 - A *coarse* trial ends at the first rough estimate. It is sent far from the known loads, to find the way cheaply.
 - A *verdict* trial ends once it is clear whether the load meets the SLO. It is sent near the predicted crossing.
-- A *full* trial ends early only if it clearly breaks the SLO. It is an ordinary point, and only it can be the answer.
+- A *full* trial is aborted if it clearly breaks the SLO, and otherwise runs until it is complete or precise. It is an
+  ordinary point, and only it can be the answer.
+
+Overload, or too many failed requests, aborts a trial of any kind. For users, each trial but the answer is a *probe*.
 
 For example, a search between concurrencies of 1 and 2,048, whose SLO holds up to 64, may send: coarse trials at 45 and
 65 to find the crossing; a verdict trial at 65 as the evidence; coarse trials at 130 and 11 to rule out a dip above and

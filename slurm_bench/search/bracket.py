@@ -93,27 +93,27 @@ class Bracket:
         # 4. Drop the passes that were too short to show an overload, and the rough trials that were repeated.
         self.served_rate = _served_rate(trusted)
         """The rate that was served under any overload, slight or heavy, or infinity."""
-        self.trials = [t for t in trusted if not self._may_hide_overload(t) and not self._is_superseded(t)]
+        self.trials = [t for t in trusted if not self._may_hide_overload(t) and not self._is_rough_and_repeated(t)]
         """The trials that still count, in the order in which they were sent."""
 
         # 5. Sort the clear verdicts to the two sides of the crossing. No breach below an answer counts.
         passes, breaches = self._latest_verdicts()
-        self.answers = [trial for trial in passes if slo.monotone in trial.meets]
+        self.full_passes = [trial for trial in passes if slo.monotone in trial.meets]
         """The full trials whose measured metrics meet the SLO's monotone clauses. The best of them is the answer."""
-        highest_answer = max((trial.level for trial in self.answers), default=0)
+        highest_answer = max((trial.level for trial in self.full_passes), default=0)
         self._breaches = [trial for trial in breaches if trial.level > highest_answer]
-        self.over = self._breaches[0] if self._breaches else None
+        self.clear_breach = self._breaches[0] if self._breaches else None
         """The upper end of the bracket: the lowest trial above all answers that clearly broke the SLO."""
-        self.ceiling = self.over.level if self.over else math.inf
-        """The level of `over`, or infinity."""
+        self.ceiling = self.clear_breach.level if self.clear_breach else math.inf
+        """The level of `clear_breach`, or infinity."""
         self.within = max((t for t in passes if t.level < self.ceiling), key=lambda trial: trial.level, default=None)
-        """The lower end of the bracket: the highest trial below `over` that clearly met the SLO."""
+        """The lower end of the bracket: the highest trial below `clear_breach` that clearly met the SLO."""
 
     # The helpers of those steps.
 
     def _is_dip_sample(self, trial: Trial) -> bool:
         is_informative = self.can_fit(trial) or self.is_within(trial) is not None
-        return trial.level < self.failed_at and is_informative and not self._is_superseded(trial)
+        return trial.level < self.failed_at and is_informative and not self._is_rough_and_repeated(trial)
 
     def _dip_sample(self, trial: Trial) -> dips.Sample:
         """Return a trial as a sample. Where its excess is a range, the sample passes only if all of the range does."""
@@ -138,7 +138,7 @@ class Bracket:
         """Return whether a short trial passed above the served rate, where only a full trial shows the queue."""
         return trial.level > self.served_rate and trial.kind != TrialKind.FULL and bool(self.is_within(trial))
 
-    def _is_superseded(self, trial: Trial) -> bool:
+    def _is_rough_and_repeated(self, trial: Trial) -> bool:
         return self.is_rough(trial) and self.was_repeated(trial)
 
     def _latest_verdicts(self) -> tuple[list[Trial], list[Trial]]:
@@ -152,7 +152,8 @@ class Bracket:
     def is_within(self, trial: Trial) -> bool | None:
         """Return the trial's verdict: True for a clear pass, False for a clear breach, and None if it is unclear.
 
-        A full trial that was sent for this SLO is judged by its measured metrics, so its verdict is never unclear.
+        A full trial that was sent for this SLO is never unclear. It passes if its measured metrics meet the SLO, and
+        one that was aborted is a breach.
         """
         if trial.problem or self.is_overloaded(trial):
             return False
@@ -213,21 +214,23 @@ class Bracket:
 
     @cached_property
     def evidence(self) -> Trial | None:
-        """The lowest trial that broke the SLO: `over`, or a lower and unclear breach with which the curves agree."""
-        floor = max([self.crossing, *(trial.level * 1.0001 for trial in self.answers)])  # Strictly above any answer.
+        """The lowest trial that broke the SLO: `clear_breach`, or a lower and unclear breach with which the curves agree."""
+        floor = max(
+            [self.crossing, *(trial.level * 1.0001 for trial in self.full_passes)]
+        )  # Strictly above any answer.
         unclear = [trial for trial in self._below_ceiling if trial.level >= floor and self._has_measured_breach(trial)]
-        return min(unclear, key=lambda trial: trial.level, default=self.over)
+        return min(unclear, key=lambda trial: trial.level, default=self.clear_breach)
 
     @cached_property
     def is_cliff(self) -> bool:
-        """Whether `over` is a failure, an overload, or far worse than the trials below it predict."""
-        over = self.over
-        if not over:
+        """Whether `clear_breach` is a failure, an overload, or far worse than the trials below it predict."""
+        clear_breach = self.clear_breach
+        if not clear_breach:
             return False
-        if over.problem or self.is_overloaded(over):
+        if clear_breach.problem or self.is_overloaded(clear_breach):
             return True
-        predicted = self._predicted_excess(self._fit(self._below_ceiling), over.level)
-        return self.excess(over).least - predicted > _CLIFF_EXCESS
+        predicted = self._predicted_excess(self._fit(self._below_ceiling), clear_breach.level)
+        return self.excess(clear_breach).least - predicted > _CLIFF_EXCESS
 
     @cached_property
     def crossing(self) -> float:
@@ -249,13 +252,15 @@ class Bracket:
         return math.log(1.1**2) / rise / math.sqrt(sum(error**-2 for error in errors))
 
     def _predicted_crossing(self) -> float:
-        """Return where the curves cross the SLO inside the bracket, unless they cannot be trusted up to `over`."""
-        parameters, over, within = self.parameters, self.over, self.within
+        """Return where the curves cross the SLO inside the bracket, unless they cannot be trusted up to `clear_breach`."""
+        parameters, clear_breach, within = self.parameters, self.clear_breach, self.within
         levels = [trial.level for trial in self.trials]
-        high = over.level if over else min(parameters.max, max(levels, default=parameters.max) * _MAX_STEP)
+        high = (
+            clear_breach.level if clear_breach else min(parameters.max, max(levels, default=parameters.max) * _MAX_STEP)
+        )
         low = within.level if within else max(parameters.min, min(levels, default=parameters.min) / _MAX_STEP)
         fitted = self._solve(self.trials, min(low, high), high)
-        if not over or (self.can_fit(over) and not self.is_cliff):
+        if not clear_breach or (self.can_fit(clear_breach) and not self.is_cliff):
             return fitted
 
         # After an overload, try the rate that was served. But the overload may have slowed the servers.
@@ -263,8 +268,8 @@ class Bracket:
         if self.served_rate < high and not has_passed_served_rate:
             return min(fitted, max(self.served_rate, within.level if within else parameters.min))
 
-        # With no pass yet, take the largest step down, unless `over` shows how far off it is.
-        shows_distance = self.can_fit(over) and not self.is_overloaded(over)
+        # With no pass yet, take the largest step down, unless `clear_breach` shows how far off it is.
+        shows_distance = self.can_fit(clear_breach) and not self.is_overloaded(clear_breach)
         if not within:
             return fitted if shows_distance else max(parameters.min, min(fitted, high / _MAX_STEP))
 
@@ -274,7 +279,7 @@ class Bracket:
             return from_above
 
         # Otherwise bisect, or stop lower if the trials below the cliff predict a crossing before the middle.
-        middle = low * math.pow(high / low, _CRASH_SPLIT if over.problem else 0.5)
+        middle = low * math.pow(high / low, _CRASH_SPLIT if clear_breach.problem else 0.5)
         from_below = min(self._solve(self._below_ceiling, low, high), middle)
         return max(fitted, from_below) if shows_distance else from_below
 

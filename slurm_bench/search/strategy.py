@@ -65,7 +65,7 @@ class Strategy:
         self._competitor = competitor
         self._kv_capacity = kv_capacity
         self._peak = Peak(bracket)
-        self._answer = max(bracket.answers, key=self._rank_answer, default=None)
+        self._answer = max(bracket.full_passes, key=self._rank_answer, default=None)
         """The best answer that has been measured so far."""
         self._outcomes = Outcomes(bracket, self._answer)
 
@@ -83,8 +83,10 @@ class Strategy:
         if len(bracket.sent) >= _MAX_TRIALS * len(self._parameters.slos):
             return self._outcomes.unsettled()
         # 4. The lower bound breaks the SLO, so only a dip above it can meet the SLO.
-        if bracket.over and bracket.over.level <= self._parameters.min:
-            return self._look_for_dip(bracket.over, self._parameters.max) or self._end_unmet(bracket.over)
+        if bracket.clear_breach and bracket.clear_breach.level <= self._parameters.min:
+            return self._look_for_dip(bracket.clear_breach, self._parameters.max) or self._end_unmet(
+                bracket.clear_breach
+            )
         # 5. A competing layout is clearly better, unless this one has a dip.
         if pruned := self._end_pruned():
             return self._rule_out_dip() or pruned
@@ -177,11 +179,11 @@ class Strategy:
 
     def _end_at_peak(self) -> Step | SearchState:
         """Confirm the fall past the peak, then measure the answer at the peak, and then end."""
-        peak, grid, over = self._peak, self._grid, self._bracket.over
+        peak, grid, over = self._peak, self._grid, self._bracket.clear_breach
         if not peak.is_confirmed:
             return Step(peak.evidence.level, TrialKind.VERDICT)
         level = min(grid.nearest(peak.level), grid.precision_below(over.level) if over else math.inf)
-        if any(answer.level == level or peak.is_reached_by(answer) for answer in self._bracket.answers):
+        if any(answer.level == level or peak.is_reached_by(answer) for answer in self._bracket.full_passes):
             return self._outcomes.at_peak(peak.evidence)
         return Step(level, TrialKind.FULL)
 

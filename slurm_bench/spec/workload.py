@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slurm_bench.contract.ids import stored_concurrency
+from slurm_bench.metrics.table import METRICS
 from slurm_bench.spec.load import LoadFields
 
 LEVEL_FIELDS = ("concurrency", "rate", "speed")
@@ -81,7 +82,7 @@ def workload_of(
         names += ["requests", "duration"]  # They choose the part of the trace that is replayed.
     if not any(name in load for name in ("isl", *_FILE_NAMES)):
         names.append("client")  # The client supplies the prompts.
-    if "goodput_requests_per_s" in metrics:
+    if any(name in METRICS and METRICS[name].needs == "goodput" for name in metrics):
         names.append("goodput")
     values = {name: load[name] for name in names if name in load}
     values["window"] = load.get("window", "whole")

@@ -134,7 +134,7 @@ def test_searches_compete_only_within_a_workload():
     )
     jobs = sb.Cluster().plan(recipe).jobs
     planned = [search.parameters for job in jobs for search in job.for_node().task.sessions[0].searches]
-    contests = {search.series: search.workload_key for search in planned}
+    contests = {search.id_prefix: search.workload_key for search in planned}
     assert contests["tp1"] == contests["tp2"] and len(set(contests.values())) == 3
 
 

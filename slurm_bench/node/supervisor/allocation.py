@@ -67,7 +67,7 @@ class Allocation:
         self.paths = paths
         self.plan = plan
         self.run = RunPaths(paths.folder.parent.parent)
-        self.on_slurm = plan.scheduler != "local"
+        self.on_slurm = plan.scheduler in ("slurm", "allocation")
         if self.on_slurm:
             self.id = os.environ["SLURM_JOB_ID"]
         else:

@@ -58,7 +58,7 @@ class _TrialPolicy(StopPolicy):
 
     @property
     def point_id(self) -> str:
-        return ids.point_id(self.searcher.parameters.series, self.order.load.concurrency, self.digest)
+        return ids.point_id(self.searcher.parameters.id_prefix, self.order.load.concurrency, self.digest)
 
     def watch_order(self, dollars_per_hour: float | None, can_close_streams: bool) -> WatchOrder:
         return self.searcher.watch_order(self.order, dollars_per_hour, can_close_streams)
@@ -126,6 +126,7 @@ class RunningSearch(Work):
     def measure(self, clients: Clients, point: PointPlan) -> PointResult:
         """Send the trial. If it was ended early, the result holds the client's estimates for a load of full length."""
         order = self._policy.order
+        self._policy.stored_load = order.stored_load  # A try that an outage spoiled may have fixed another length.
         activity = "measuring the answer at" if order.kind is TrialKind.FULL else "probing"
         progress = Progress(f"{activity} {self._parameters.axis} {order.level:g} for", self.plan.id)
         measurement = Measurement(clients, point, self._policy, scratch=self._file.parent, progress=progress)
@@ -147,7 +148,8 @@ class RunningSearch(Work):
         )
 
     def fail(self, point: PointPlan, fault: Fault, commands: Sequence[LaunchedProcess]) -> None:
-        self.complete(self._records.failed_result(point, fault, commands))
+        # The trial has another id than `point` if its length was fixed before the fault.
+        self.complete(self._records.failed_result(replace(point, id=self._policy.point_id), fault, commands))
 
     def complete(self, result: PointResult) -> None:
         """Store the result as a point, add it to the searcher's trials, and choose the next trial."""

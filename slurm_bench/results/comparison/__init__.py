@@ -13,6 +13,8 @@ Side A is the baseline, and side B is compared with it. `compare.compare` takes 
 6. `coverage` lists what succeeded in A and cannot be judged in B. With `--fail-on`, `gate` lists the regressions.
 7. If nothing could be compared, `mismatch` explains why.
 
+Step 3 names the winner at one load. `iso` and `gate` decide for themselves, from the same noise.
+
 `Comparison.to_dict` prints the result dataclasses field by field, so their field names are public JSON keys. In JSON,
 series comparisons are `contests`, point comparisons are `pairs`, iso comparisons are `levels`, and the title of a
 workload is `shape`. The report, the history and `best` use the same modules, so a change here also reaches them.

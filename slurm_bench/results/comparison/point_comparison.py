@@ -139,7 +139,7 @@ def is_close(first: float | None, second: float | None) -> bool:
 
 def _could_be_zero(row: Result, name: str, width: float | None) -> bool:
     """Return whether a low goodput is within its interval of zero. One good request in 100 is no better than none."""
-    return name == "goodput_requests_per_s" and row[name] < row["requests_per_s"] / 2 and row[name] <= (width or 0)
+    return METRICS[name].needs == "goodput" and row[name] < row["requests_per_s"] / 2 and row[name] <= (width or 0)
 
 
 def _load_label(a: Result, b: Result) -> str:

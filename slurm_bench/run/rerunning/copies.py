@@ -26,12 +26,12 @@ def replan(run: RunDirectory, points: Sequence[str], site: Site, settings: Mappi
     may later supersede it (see `superseding.py`). Other settings, such as timeouts, keep the point's id, so the rerun
     is another attempt at it. If the run already has the changed copy, the rerun is another attempt at that copy.
     """
-    makes_copies = any(path.startswith(("deployment", "load", "profile")) for path in settings)
+    replans_all_starts = any(path.startswith(("deployment", "load", "profile")) for path in settings)
     site = replace(site, is_unchanged_rerun=all(path.startswith("timeouts") for path in settings))
     work: dict[str, WorkItem] = {}
     warnings: dict[str, None] = {}
     for stored in map(run.planned, points):
-        recipe = as_recipe(stored, run.manifest.benchmark, settings, all_starts=makes_copies)
+        recipe = as_recipe(stored, run.manifest.benchmark, settings, all_starts=replans_all_starts)
         plan, inputs = planning.plan_for(recipe, site, settings=settings, run=run.paths)
         warnings |= dict.fromkeys(plan.warnings)
         write_inputs(run.path, inputs)

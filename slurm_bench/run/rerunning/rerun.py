@@ -1,7 +1,7 @@
 """Submit points and searches of a run again, as its records have them or with changed settings.
 
-A rerun without changes is a new attempt at the same point. A rerun with `--set` makes a changed copy, which is a new
-point. `superseding.py` decides whether such a copy takes the place of the original.
+A rerun is a new attempt at the same point, unless `--set` changes what is measured. Then `copies.py` makes a changed
+copy, which is a new point, and `superseding.py` decides whether that copy takes the place of the original.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Decide when a changed copy of a point supersedes the original, and to which series each point belongs.
 
-`rerun --set` never alters a point. It makes a copy with the new settings, which names the original as its `parent`.
-Such a copy is a *replacement* for its parent if the parent has not succeeded and the copy measures the same thing: the
-same workload at the same load. `_is_replacement` has the whole rule. A replacement that fails can be replaced in turn,
-so an original and all its replacements form a *family*.
+`rerun --set` never alters a point. If the settings change what is measured, it makes a copy, which names the original
+as its `parent`. Such a copy is a *replacement* for its parent if the parent has not succeeded and the copy measures the
+same thing: the same model, load level and workload, apart from `_MAY_DIFFER`. `_is_replacement` has the whole rule. A
+replacement that fails can be replaced in turn, so an original and all its replacements form a *family*.
 
 The newest replacement that has succeeded supersedes every member of its family that ended without success. It takes the
 original's place in the original's series. A superseded point no longer fails the run, is left out of the results, and
@@ -24,7 +24,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slurm_bench.contract.manifest import StoredSearch, StoredWork
-from slurm_bench.contract.results import ACTIVE_STATES, ErrorKind, State
+from slurm_bench.contract.results import ACTIVE_STATES, Error, ErrorKind, State
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import make_series_key
 from slurm_bench.run.store.attempts import Attempts, best_attempt
@@ -68,8 +68,11 @@ class Family:
         return [name for name, state in self.states.items() if state not in ("succeeded", *ACTIVE_STATES)]
 
 
-def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork) -> bool:
-    """Return whether a changed copy measures what its unsuccessful parent was meant to measure."""
+def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork, error: Error | None) -> bool:
+    """Return whether a changed copy measures what its parent, which ended with `error`, was meant to measure."""
+    models = {run.deployments[item.deployment_digest]["model"] for item in (copy, parent)}
+    if len(models) > 1 and not (error and error.kind == "model"):  # Only a name that could not be loaded may change.
+        return False
     if bool(copy.profile) != bool(parent.profile):
         return False
     if workload_of(copy.load).without(*_MAY_DIFFER) != workload_of(parent.load).without(*_MAY_DIFFER):
@@ -84,10 +87,11 @@ def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork) -> 
 def find_families(run: RunDirectory, attempts: Attempts) -> list[Family]:
     """Return a family for each unsuccessful point that has at least one replacement."""
     states = {name: best_attempt(tried).state for name, tried in attempts.items()}
+    errors = {name: best_attempt(tried).error for name, tried in attempts.items()}
     family_of: dict[str, Family] = {}
     for copy in run.work.values():  # A parent always comes before its copies.
         parent = run.work.get(copy.parent or "")
-        if parent and states[parent.id] != "succeeded" and _is_replacement(run, copy, parent):
+        if parent and states[parent.id] != "succeeded" and _is_replacement(run, copy, parent, errors[parent.id]):
             family = family_of.setdefault(parent.id, Family(parent.id, {parent.id: states[parent.id]}))
             family.states[copy.id] = states[copy.id]
             family_of[copy.id] = family

@@ -36,6 +36,8 @@ class Attempt:
     error: Error | None = None
     result: PointResult | None = None
     """The content of result.json without the provenance, which is large and seldom needed."""
+    is_estimate: bool = False
+    """True for a search's trial that was ended early, whose metrics are estimates."""
 
 
 Attempts = Mapping[str, list[Attempt]]
@@ -88,8 +90,9 @@ class AttemptReader:
             return self._without_result(point, number, job)
         except (OSError, ValueError):
             return _unreadable_attempt(point, number, job, "is truncated or damaged")
-        attempt = self._with_result[point, number] = Attempt(point, number, job, result.state, result.error, result)
-        return attempt
+        is_estimate = number == 1 and point in self._run.ended_early
+        self._with_result[point, number] = Attempt(point, number, job, result.state, result.error, result, is_estimate)
+        return self._with_result[point, number]
 
     def _without_result(self, point: str, number: int, job: JobEntry | None) -> Attempt:
         if job and self._run.paths.job(job.name).point_cancel_mark(point).exists():
@@ -118,8 +121,9 @@ def _unreadable_attempt(point: str, number: int, job: JobEntry | None, problem: 
 
 
 def best_attempt(attempts: list[Attempt]) -> Attempt:
-    """Return the attempt that counts for a point: the newest that succeeded or, if none did, the newest."""
-    return next((attempt for attempt in reversed(attempts) if attempt.state == "succeeded"), attempts[-1])
+    """Return the attempt that counts for a point: the newest that succeeded in full or, if none did, the newest."""
+    succeeded = (attempt for attempt in reversed(attempts) if attempt.state == "succeeded" and not attempt.is_estimate)
+    return next(succeeded, attempts[-1])
 
 
 def failed_rerun(attempts: list[Attempt]) -> Attempt | None:

@@ -160,6 +160,8 @@ class RunDirectory:
         """The newest record of each search that has begun."""
         self.probes: set[str] = set()
         """The ids of the searches' trials that are not an answer."""
+        self.ended_early: set[str] = set()
+        """The ids of the trials that were ended before their full length."""
         self.problems: dict[str, str] = {}
         """An error message for each rerun whose record cannot be read, keyed by the record's file."""
         self.routes: dict[str, Route] = {}
@@ -235,13 +237,15 @@ class RunDirectory:
                     for trial in record.trials:
                         self._add_trial(trial, search, job)
         trials = (name for name in self.work if self.search_of(name))
-        # A trial that was rerun has been measured in full, and is no longer a probe.
+        # A rerun measures a trial in full, which makes it an ordinary point.
         self.probes = {name for name in trials if name not in answers and len(self.attempts[name]) == 1}
 
     def _add_trial(self, trial: Trial, search: StoredSearch, job: JobEntry | None) -> None:
         """Add the point that a search chose. Apart from its load, it has the settings of the search."""
         if self.search_of(trial.id):
             return
+        if not trial.estimates.ran_to_end:
+            self.ended_early.add(trial.id)
         shared = {field.name: getattr(search, field.name) for field in fields(StoredWork)}
         point = replace(StoredPoint(**shared), id=trial.id, digest=trial.digest, load=trial.load, parent=None)
         rerun = self.work.get(trial.id)

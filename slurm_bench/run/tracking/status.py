@@ -218,6 +218,6 @@ def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], states: Mapp
     shown = [name for name in attempts if name not in run.probes]
     points = [_point_status(run.work[name], attempts[name], series[name]) for name in shown]
     unmet = [name for name in run.search_records if searches.is_unmet(attempts[name])]
-    beaten = {name for name in unmet if searches.is_beaten(run, name)}
+    beaten = {name for name in unmet if searches.every_slo_is_answered(run, name)}
     state = _run_state(jobs or prefetch, [point for point in points if point.id not in beaten and not point.mended_by])
     return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searches.statuses(run))

@@ -64,7 +64,7 @@ class Watch:
 
     def __init__(self, load: LoadPlan, order: WatchOrder | None) -> None:
         self.signal = KEEP_SENDING
-        """What the client is to do, as of the last call of `see`."""
+        """What the client is to do, as of the last call of `observe`."""
         self._load = load
         self._order = order
         self._estimator = Estimator(bool(load.rate), order.drift if order else {})

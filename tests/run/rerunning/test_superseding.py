@@ -1,9 +1,10 @@
 import shlex
+import shutil
 
 import pytest
 
 import slurm_bench as sb
-from tests.helpers.support import bench, cli, rehearse, simulate
+from tests.helpers.support import RELEASED, bench, cli, rehearse, simulate
 
 pytestmark = pytest.mark.slow
 
@@ -11,7 +12,7 @@ FAULT = "deployment.engine.env.SLURM_BENCH_SIMULATE"
 OUT_OF_MEMORY_AT_4 = simulate('${{ "fault=oom" if concurrency == 4 else "speed=1" }}')
 
 
-def test_a_mended_point_gives_its_place_to_its_child_and_is_owed_no_more():
+def test_a_superseded_point_gives_its_place_to_its_copy_and_is_not_rerun():
     run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": [2, 4, 8]})
     run.rerun("small-c4", set={FAULT: "fault=crash"}).wait(progress=False)
     assert run.status().state == "failed"
@@ -97,3 +98,18 @@ def test_the_markdowns_commands_give_the_same_points_again_and_hold_no_secret():
     assert [cli(*shlex.split(command)[1:]).code for command in commands] == [1, 0]
     again, first = (cli("results", name, "--json", "--columns", "id,state").json for name in ("small", "first"))
     assert again == first and len(sb.runs()) == 2
+
+
+def test_a_smaller_model_does_not_supersede_a_point_that_ran_out_of_memory():
+    run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": 4})
+    status = run.rerun(set={FAULT: "speed=1", "deployment.model": "org/smaller"}).wait(progress=False)
+    assert [(point.state, point.mended_by) for point in status.points] == [("failed", None), ("succeeded", None)]
+    assert status.state == "failed"
+
+
+def test_the_estimates_of_a_probe_are_not_its_result_when_its_rerun_does_not_succeed():
+    run = sb.Run.open(shutil.copytree(RELEASED / "format-3", "run"))
+    probe = next(row for row in run.results(probes=True) if row.probe and "ended early" in str(row.warnings))
+    run.rerun(probe.id, set={"timeouts.startup": 0.001}).wait(progress=False)
+    (row,) = run.results().filter(id=probe.id)
+    assert (row.state, row.attempt, row.tpot_p50_ms) == ("failed", 2, None)

@@ -40,8 +40,6 @@ class Clients:
         """The planned process of the built-in client that is running, and its launch."""
         self.cancel_file: Path | None = None
         """The file whose appearance cancels the current point."""
-        self.estimates: LoadEstimates | None = None
-        """The built-in client's estimates from the last load, if that was a search's trial."""
 
     @cached_property
     def telemetry(self) -> Telemetry:
@@ -62,9 +60,12 @@ class Clients:
         self._builtin = process, self._allocation.start(process)
         return self._builtin[1]
 
-    def send(self, process: Process, order: agents.LoadOrder, progress: Progress) -> LaunchedProcess:
-        """Have the built-in client send one load, wait until the load ends, and return the client's command.
+    def send(
+        self, process: Process, order: agents.LoadOrder, progress: Progress
+    ) -> tuple[LaunchedProcess, LoadEstimates | None]:
+        """Have the built-in client send one load, and wait until the load ends.
 
+        Return the client's command, and its estimates if the order had it watch the load.
         Raise a fault if the client fails or the servers stall, and `PointCancelled` if the user cancels the point.
         """
         client = self._ensure_builtin(process)
@@ -88,8 +89,7 @@ class Clients:
             self._allocation.show(shown, every_s=0.5)
         if client.child in self._agents.exits:
             raise self._diagnose_exit(process, client)
-        self.estimates = self._agents.progress[client.child].estimates
-        return client.command
+        return client.command, self._agents.progress[client.child].estimates
 
     def run(self, process: Process, out: Path, progress: Progress, seed: int = 0) -> LaunchedProcess:
         """Run an external client in the folder `out` until it exits, and return its command.

@@ -341,10 +341,11 @@ class Measurement:
         can_close_streams = clients.telemetry.reports_running_requests and clients.can_close_streams
         watch = None if repeat else self._stop.watch_order(self._dollars_per_hour, can_close_streams)
         progress = self._progress or Progress("measuring", self._point.id, 0, load.requests)
-        self._commands.append(clients.send(self._point.process, replace(order, watch=watch), progress))
+        command, estimates = clients.send(self._point.process, replace(order, watch=watch), progress)
+        self._commands.append(command)
         tally = Tally.from_dict(json.loads(files.access(self._tally_file.read_bytes)))
         if watch:
-            self.estimates = clients.estimates
+            self.estimates = estimates
         if self._stopped_early:
             tally.start, tally.end = min(tally.start, tally.opened_at), time.time()
             if can_close_streams:
