@@ -1,7 +1,5 @@
 """This module holds every use of submitit's private API. `tests/test_submitit_adapter.py` fails if that changes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Build the submitit executor of `Cluster.executor` from a cluster file."""
 
-from __future__ import annotations
-
 import os
 import shutil
 

@@ -1,7 +1,5 @@
 """Handle the commands that analyse results: `results`, `best`, `report`, `compare`, `history`, `diff` and `check`."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any

@@ -1,7 +1,5 @@
 """Handle `import` and `export`, which exchange recipes and results with other tools."""
 
-from __future__ import annotations
-
 import json
 from argparse import Namespace
 from pathlib import Path

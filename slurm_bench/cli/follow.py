@@ -1,7 +1,5 @@
 """Handle the commands that follow a run: `status`, `wait`, `logs`, `fetch`, `shell` and `cancel`."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """Handle `list` and `rm`."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

@@ -1,7 +1,5 @@
 """Handle the commands that plan or start jobs: `plan`, `submit`, `rerun`, `profile` and `serve`."""
 
-from __future__ import annotations
-
 import shlex
 import signal
 from argparse import Namespace

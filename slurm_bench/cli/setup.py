@@ -1,7 +1,5 @@
 """Handle the commands that set things up: `init`, `doctor`, `prefetch`, `schema` and `completion`."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """Package the code that runs on the cluster: a zip archive for the job, and source text for the login node."""
 
-from __future__ import annotations
-
 import io
 import zipfile
 from functools import cache

@@ -1,7 +1,5 @@
 """Run the jobs of one submission to the `local` cluster, in a process that outlives the command that started it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

@@ -1,7 +1,5 @@
 """Inspect a cluster from its login node, for `doctor`, and derive a cluster file from the findings, for `init`."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

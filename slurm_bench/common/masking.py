@@ -1,7 +1,5 @@
 """This module masks secrets in what is written and shown. Any output of a server or a client may quote a secret."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from slurm_bench.common import shell
 
@@ -60,3 +60,10 @@ def job_has_ended(job: str) -> bool:
         return "Invalid job id" in squeue.err
     ended = {"PENDING", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
     return squeue.out.strip() in ended
+
+
+def cluster_name(env: Mapping[str, str]) -> str | None:
+    """Return the name that Slurm has for the cluster."""
+    config = shell.run(["scontrol", "show", "config"], env=env).out
+    match = re.search(r"^ClusterName\s*= *(\S+)", config, re.MULTILINE)
+    return match[1] if match else None

@@ -1,7 +1,5 @@
 """Collect the variants of an imported recipe, check that they can be planned, and write what they share only once."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence

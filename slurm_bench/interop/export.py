@@ -1,7 +1,5 @@
 """Export a point as a recipe, and a result as a record in InferenceX's format."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slurm_bench.errors import InputError

@@ -1,7 +1,5 @@
 """Detect whether the servers fell behind a rate. Under such an overload, latency only shows how long the load ran."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """This is the entry point of the code archive that each run carries: `python3 node.pyz COMMAND ARGUMENTS`."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os

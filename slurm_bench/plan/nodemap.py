@@ -1,7 +1,5 @@
 """This module draws which process runs on each node and GPU of a job."""
 
-from __future__ import annotations
-
 from html import escape
 
 from slurm_bench import markup

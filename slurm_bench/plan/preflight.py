@@ -1,7 +1,5 @@
 """This module plans the short job of `doctor --deep`, in which each engine only builds its configuration."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """This module renders a job's batch script."""
 
-from __future__ import annotations
-
 import re
 import shlex
 

@@ -1,7 +1,5 @@
 """Compute the Pareto frontier of two metrics, and choose the default metric by which points are ranked."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from slurm_bench.metrics.table import THROUGHPUT

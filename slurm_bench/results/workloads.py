@@ -1,7 +1,5 @@
 """Group results by their workload, and say in words what sets each workload apart."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

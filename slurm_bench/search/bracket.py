@@ -214,23 +214,22 @@ class Bracket:
 
     @cached_property
     def evidence(self) -> Trial | None:
-        """The lowest trial that broke the SLO: `clear_breach`, or a lower and unclear breach with which the curves agree."""
-        floor = max(
-            [self.crossing, *(trial.level * 1.0001 for trial in self.full_passes)]
-        )  # Strictly above any answer.
+        """The lowest trial that broke the SLO: `clear_breach`, or a lower, unclear one with which the curves agree."""
+        # Strictly above any answer.
+        floor = max([self.crossing, *(trial.level * 1.0001 for trial in self.full_passes)])
         unclear = [trial for trial in self._below_ceiling if trial.level >= floor and self._has_measured_breach(trial)]
         return min(unclear, key=lambda trial: trial.level, default=self.clear_breach)
 
     @cached_property
     def is_cliff(self) -> bool:
         """Whether `clear_breach` is a failure, an overload, or far worse than the trials below it predict."""
-        clear_breach = self.clear_breach
-        if not clear_breach:
+        breach = self.clear_breach
+        if not breach:
             return False
-        if clear_breach.problem or self.is_overloaded(clear_breach):
+        if breach.problem or self.is_overloaded(breach):
             return True
-        predicted = self._predicted_excess(self._fit(self._below_ceiling), clear_breach.level)
-        return self.excess(clear_breach).least - predicted > _CLIFF_EXCESS
+        predicted = self._predicted_excess(self._fit(self._below_ceiling), breach.level)
+        return self.excess(breach).least - predicted > _CLIFF_EXCESS
 
     @cached_property
     def crossing(self) -> float:
@@ -252,15 +251,13 @@ class Bracket:
         return math.log(1.1**2) / rise / math.sqrt(sum(error**-2 for error in errors))
 
     def _predicted_crossing(self) -> float:
-        """Return where the curves cross the SLO inside the bracket, unless they cannot be trusted up to `clear_breach`."""
-        parameters, clear_breach, within = self.parameters, self.clear_breach, self.within
+        """Return where the curves cross the SLO inside the bracket, unless they cannot be trusted that far."""
+        parameters, breach, within = self.parameters, self.clear_breach, self.within
         levels = [trial.level for trial in self.trials]
-        high = (
-            clear_breach.level if clear_breach else min(parameters.max, max(levels, default=parameters.max) * _MAX_STEP)
-        )
+        high = breach.level if breach else min(parameters.max, max(levels, default=parameters.max) * _MAX_STEP)
         low = within.level if within else max(parameters.min, min(levels, default=parameters.min) / _MAX_STEP)
         fitted = self._solve(self.trials, min(low, high), high)
-        if not clear_breach or (self.can_fit(clear_breach) and not self.is_cliff):
+        if not breach or (self.can_fit(breach) and not self.is_cliff):
             return fitted
 
         # After an overload, try the rate that was served. But the overload may have slowed the servers.
@@ -269,7 +266,7 @@ class Bracket:
             return min(fitted, max(self.served_rate, within.level if within else parameters.min))
 
         # With no pass yet, take the largest step down, unless `clear_breach` shows how far off it is.
-        shows_distance = self.can_fit(clear_breach) and not self.is_overloaded(clear_breach)
+        shows_distance = self.can_fit(breach) and not self.is_overloaded(breach)
         if not within:
             return fitted if shows_distance else max(parameters.min, min(fitted, high / _MAX_STEP))
 
@@ -279,7 +276,7 @@ class Bracket:
             return from_above
 
         # Otherwise bisect, or stop lower if the trials below the cliff predict a crossing before the middle.
-        middle = low * math.pow(high / low, _CRASH_SPLIT if clear_breach.problem else 0.5)
+        middle = low * math.pow(high / low, _CRASH_SPLIT if breach.problem else 0.5)
         from_below = min(self._solve(self._below_ceiling, low, high), middle)
         return max(fitted, from_below) if shows_distance else from_below
 

@@ -3,8 +3,6 @@
 Both axes are logarithmic, so a metric with a slope of 0.5 doubles at four times the load.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Round a level to one that a search may send: a whole concurrency, or a rate with three significant digits."""
 
-from __future__ import annotations
-
 import math
 
 from slurm_bench.contract.search import SearchParameters

@@ -41,7 +41,7 @@ def best_competitor(others: Iterable[SearchRecord], workload_key: str, slo: SLO,
         for other in others
         for state in other.states
         if other.workload_key == workload_key and state.where == slo.where
-        if state.guaranteed and (level := state.clear_breach or state.within)
+        if state.guaranteed and (level := state.over or state.within)
     ]
     return max(competitors, key=lambda competitor: competitor.guaranteed, default=None)
 
@@ -78,9 +78,8 @@ def guaranteed_throughput(bracket: Bracket) -> float | None:
 def max_possible_throughput(bracket: Bracket) -> float:
     """Return an upper bound on the throughput of the answer, which is infinite if no trial gives one."""
     evidence, ceiling = bracket.evidence, min(bracket.ceiling, bracket.parameters.max)
-    if (
-        evidence and evidence is not bracket.clear_breach
-    ):  # The evidence is not a clear breach, so the answer may be higher.
+    # The evidence is not a clear breach, so the answer may be higher.
+    if evidence and evidence is not bracket.clear_breach:
         ceiling = min(ceiling, evidence.level * _level_margin(bracket))
     known = [(trial.level, estimate) for trial, estimate in _throughputs(bracket) if trial.level <= ceiling]
     below = [(level, estimate) for level, estimate in known if level < ceiling]

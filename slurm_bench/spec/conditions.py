@@ -3,8 +3,6 @@
 The checks here need no measurement. `contract.conditions` evaluates a condition once the metrics are known.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """These settings make a program require the job's API key, or send it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cache
 

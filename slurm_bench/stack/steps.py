@@ -1,7 +1,5 @@
 """This module runs a process as a Slurm step: either one task, or one PMIx task per GPU across several nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from slurm_bench.contract.placeholders import NODE_NAME, node_name

@@ -149,6 +149,7 @@ def test_a_cancelled_search_keeps_its_probes_and_a_rerun_goes_on_from_them():
     trials = next(iter(run.directory.search_records.values())).trials
     assert {trial.id for trial in trials[: len(before)]} == set(before) and run.results().best().concurrency == 12
     assert len(probes.filter(concurrency=int(trials[0].level))) == 1
+    assert [(row.attempt, row.state) for row in run.results(attempts=True) if row.is_search] == [(1, "cancelled")]
 
 
 def test_precision_ends_a_point_early_and_says_when_the_cap_came_first():

@@ -3,8 +3,6 @@
 The names of these files cannot be known in advance, so the job records them in inventory.json as it ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -4,8 +4,6 @@ These are reports, attempts that were reused from another run, and the files of 
 file is listed before it is written, so a command that is killed leaves no file unaccounted for.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Mapping

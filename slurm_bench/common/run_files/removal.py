@@ -1,7 +1,5 @@
 """This module deletes what a run has written, and nothing else. The run's folders may also hold the user's files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -4,8 +4,6 @@ A master file has an *entry* for each model, engine and runner. An entry has *sc
 lengths, and each scenario has a search space whose *rows* give a layout and its concurrencies.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

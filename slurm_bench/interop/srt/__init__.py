@@ -1,7 +1,5 @@
 """Import srt-slurm's recipes and its cluster file. In this package, `config` is one expanded srt-slurm recipe."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

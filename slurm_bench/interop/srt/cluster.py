@@ -1,7 +1,5 @@
 """Import srtslurm.yaml, srt-slurm's cluster file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slurm_bench.interop.draft import Draft

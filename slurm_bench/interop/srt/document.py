@@ -1,7 +1,5 @@
 """Read an srt-slurm file, and expand its overrides, zipped overrides and sweeps into single recipes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -1,7 +1,5 @@
 """Import the load, the accuracy check and the time limits of an srt-slurm recipe."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -4,8 +4,6 @@ The job's first node polls, flushes and profiles each worker. A worker whose con
 on loopback only, and is reached through this gate. Inference requests do not pass through it.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import socket

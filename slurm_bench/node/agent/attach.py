@@ -4,8 +4,6 @@ INFO is the path of an `AttachInfo` file. The file is in the agent's memory, whe
 the worker's variables hold secrets. COMMAND is a JSON list in hexadecimal, and an empty list asks for a shell.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

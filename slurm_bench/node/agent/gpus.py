@@ -1,4 +1,7 @@
-"""Find the job's GPUs on this node, and sample their power, memory and utilization."""
+"""Find the job's GPUs on this node, and sample their power, memory and utilization.
+
+Slurm, ROCr and AMD's tools may number GPUs differently, so an AMD GPU is also found by its PCI address.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,49 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_bench.common import shell
 from slurm_bench.contract.agents import GpuReading, NodeGpus
-from slurm_bench.node.agent import amd
+
+_ALL_RENDER_NODES = ["/dev/dri"]
+
+
+class AmdDevice(NamedTuple):
+    render_node: str
+    pci: str
+
+
+def accessible_amd_devices(root: Path = Path("/")) -> list[AmdDevice]:
+    """Return the GPUs that this process may open, in the order in which ROCr numbers them."""
+    devices = []
+    for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            lines = (node / "properties").read_text().splitlines()
+            properties = {name: int(value) for name, value in map(str.split, lines)}
+            if not properties["simd_count"]:  # A CPU.
+                continue
+            render_node = f"/dev/dri/renderD{properties['drm_render_minor']}"
+            os.close(os.open(f"{root}{render_node}", os.O_RDWR))
+            bdf = properties["location_id"]
+            pci = f"{properties.get('domain', 0):04x}:{bdf >> 8:02x}:{(bdf >> 3) & 0x1F:02x}.{bdf & 7}"
+            devices.append(AmdDevice(render_node, pci))
+    return devices
+
+
+def locate_amd_devices(gpus: NodeGpus, devices: list[AmdDevice]) -> tuple[NodeGpus, list[str]]:
+    """Return the job's GPUs with their PCI addresses and container indices, and the paths of their render nodes.
+
+    If the visible GPUs cannot be matched to `devices`, the folder of all render nodes is returned instead.
+    """
+    if not gpus.visible or not all(number.isdigit() and int(number) < len(devices) for number in gpus.visible):
+        return NodeGpus(gpus.visible, gpus.physical, contained=gpus.physical), _ALL_RENDER_NODES
+    numbers = [int(number) for number in gpus.visible]
+    contained = [str(sorted(numbers).index(number)) for number in numbers]
+    job_devices = [devices[number] for number in numbers]
+    located = NodeGpus(gpus.visible, gpus.physical, contained, [device.pci for device in job_devices])
+    return located, [device.render_node for device in job_devices]
+
 
 _NVIDIA_FIELDS = "index,uuid,power.draw,memory.used,utilization.gpu"
 _NVIDIA_SMI = ["nvidia-smi", f"--query-gpu={_NVIDIA_FIELDS}", "--format=csv,noheader,nounits", "--loop-ms=1000"]
@@ -38,7 +79,7 @@ def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
     names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if vendor == "amd" else ()
     visible = first_set(*names, "CUDA_VISIBLE_DEVICES")
     job_gpus = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
-    return amd.locate(job_gpus, amd.accessible_devices()) if vendor == "amd" else (job_gpus, [])
+    return locate_amd_devices(job_gpus, accessible_amd_devices()) if vendor == "amd" else (job_gpus, [])
 
 
 def _parse_number(value: Any) -> float | None:

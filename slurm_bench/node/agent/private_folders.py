@@ -1,7 +1,5 @@
 """Create and remove a job's private folders on a node: its temporary folder, and those for files with secrets."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

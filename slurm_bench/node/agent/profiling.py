@@ -1,7 +1,5 @@
 """Find a worker's profiler traces and reduce them to kernel totals, on the node that wrote them."""
 
-from __future__ import annotations
-
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

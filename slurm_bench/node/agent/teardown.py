@@ -13,12 +13,30 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from slurm_bench.common import shell, slurm
-from slurm_bench.common.clock import LoopTimeout
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.contract.processes import Teardown
 from slurm_bench.node.agent import private_folders
+
+
+class LoopTimeout:
+    """The timeout of a polling loop.
+
+    One iteration counts for at most `longest_turn_s`, because a longer iteration means that the node was frozen.
+    """
+
+    def __init__(self, seconds: float, longest_turn_s: float) -> None:
+        self._remaining_s = seconds
+        self._longest_turn_s = longest_turn_s
+        self._last_check = time.monotonic()
+
+    def has_expired(self) -> bool:
+        """Count the time since the previous call, and return whether the timeout has expired."""
+        before, self._last_check = self._last_check, time.monotonic()
+        self._remaining_s -= min(self._last_check - before, self._longest_turn_s)
+        return self._remaining_s < 0
+
 
 PATIENCE_S = 60
 """How long a process, container or step may take to disappear after it was killed."""

@@ -1,7 +1,5 @@
 """Draw the arrival times of a load at a rate. Every shard draws the same times from the seed, and takes its share."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator

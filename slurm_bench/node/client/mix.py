@@ -1,7 +1,5 @@
 """Order requests so that a load of any length has the same mix of input and output lengths."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Track the opening burst of a steady load, to find out when a new request would no longer queue behind it."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 
 from slurm_bench.node.client.traffic import InFlight

@@ -1,7 +1,5 @@
 """Decode the HTTP framing of a streamed response, with as little work as possible for each chunk."""
 
-from __future__ import annotations
-
 from slurm_bench.common.masking import masked_excerpt
 from slurm_bench.node.client.response import Response
 

@@ -5,8 +5,6 @@ These requests ask for long responses of the usual kinds. None asks to quote the
 The requests were written by a language model.
 """
 
-from __future__ import annotations
-
 import random
 
 INTRODUCTION = "That is the end of the notes. Now answer this at length:"

@@ -1,7 +1,5 @@
 """List the words of random text prompts. Common tokenizers encode each word, with the space before it, as one token."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from slurm_bench.common import files

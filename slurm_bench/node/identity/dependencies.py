@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-from slurm_bench.common import shell
+from slurm_bench.common import slurm
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import ABSENT, Dependencies, FingerprintedPath, HostProgram, HubModel
 from slurm_bench.node.identity import fingerprints, programs
@@ -31,12 +30,7 @@ def cluster_name(is_local: bool, env: Mapping[str, str]) -> str | None:
 
     The cluster file's `name` does not identify a cluster, because two files may have the same one.
     """
-    if is_local:
-        return socket.gethostname()
-    if name := env.get("SLURM_CLUSTER_NAME"):
-        return name
-    match = re.search(r"^ClusterName\s*= *(\S+)", shell.run(["scontrol", "show", "config"], env=env).out, re.MULTILINE)
-    return match[1] if match else None
+    return socket.gethostname() if is_local else env.get("SLURM_CLUSTER_NAME") or slurm.cluster_name(env)
 
 
 class IdentityReader:

@@ -3,8 +3,6 @@
 The login node can then apply the same changes without running the setup lines.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import shlex

@@ -1,7 +1,5 @@
 """Find out on the login node, before a job is queued, which weights, programs and images it would get."""
 
-from __future__ import annotations
-
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_bench.common.workdir import resolve_cache

@@ -1,7 +1,5 @@
 """Submit, query and cancel a run's jobs. The parts that depend on the scheduler are in `node/schedulers/`."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Fill the cluster's cache from the login node, and report what is left for a job to fetch."""
 
-from __future__ import annotations
-
 import shutil
 
 from slurm_bench.common.faults import Fault

@@ -10,7 +10,7 @@ import os
 import pwd
 from pathlib import Path
 
-from slurm_bench.common import files, locks
+from slurm_bench.common import files, locks, slurm
 from slurm_bench.common.run_files import ledger, removal, run_index
 from slurm_bench.common.workdir import cannot_write, resolve, resolve_cache
 from slurm_bench.contract import login
@@ -65,7 +65,9 @@ def record_location(run: RunPaths, number: int, env: Variables) -> login.Submiss
     remote_dir = run.root.resolve()
     files.write_bytes(run.remote_dir_mark, os.fsencode(remote_dir))
     if not (location := files.read(login.SubmissionLocation, run.location(number))):
-        location = login.SubmissionLocation(str(remote_dir), slurm_commands.cluster_name(env), _user_name(os.getuid()))
+        location = login.SubmissionLocation(
+            str(remote_dir), slurm.cluster_name(slurm_commands.clean_env(env)), _user_name(os.getuid())
+        )
         files.make_folder(run.location(number).parent)
         files.write(run.location(number), location)
     manifest = files.read(Manifest, remote_dir / MANIFEST)
@@ -88,7 +90,7 @@ def list_records(request: login.ListRecords, env: Variables) -> login.RecordList
 
 def find_run(request: login.FindRun, env: Variables) -> login.FoundRun:
     """Return the cluster's name, and this user's access to the run in the requested folder."""
-    remote_dir, cluster = resolve(request.folder, env), slurm_commands.cluster_name(env)
+    remote_dir, cluster = resolve(request.folder, env), slurm.cluster_name(slurm_commands.clean_env(env))
     try:
         (remote_dir / MANIFEST).open("rb").close()
     except PermissionError:

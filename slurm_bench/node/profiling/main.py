@@ -1,7 +1,5 @@
 """The command `reduce KIND FILE` prints, as JSON, the kernel totals of each rank in a profiler's trace."""
 
-from __future__ import annotations
-
 import importlib
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Read kernel times from the CSV trace of rocprofv3. One file holds one process."""
 
-from __future__ import annotations
-
 import csv
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """This scheduler serves the `local` cluster. A queue process, `cluster/local_queue.py`, runs each submission's jobs."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import subprocess

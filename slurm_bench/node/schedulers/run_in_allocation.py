@@ -3,8 +3,6 @@
 It prints MARK to show the submitter that the step has started.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

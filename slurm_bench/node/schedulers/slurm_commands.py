@@ -84,12 +84,6 @@ def is_at_limit(done: shell.Output) -> bool:
     return bool(re.search(r"(Max|Grp)Submit", done.err))
 
 
-def cluster_name(env: Variables) -> str | None:
-    config = shell.run(["scontrol", "show", "config"], env=clean_env(env)).out
-    match = re.search(r"^ClusterName\s*= *(\S+)", config, re.MULTILINE)
-    return match[1] if match else None
-
-
 def _owners(folders: Iterable[Path]) -> str:
     """Return the value for squeue's `--user`: this user, and the owners of the runs that hold these job folders."""
     uids = {os.getuid()}

@@ -1,7 +1,5 @@
 """Register with vllm-router as vLLM's MoRIIO connector does: msgpack over a ZeroMQ DEALER socket."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from typing import Any

@@ -1,7 +1,5 @@
 """Inject the fault that SLURM_BENCH_SIMULATE asks for, with the error message of a real engine."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -5,8 +5,6 @@ DESCRIPTION is JSON from `plan/rehearsal.py`, which says what kind of program to
 and a recipe's services.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

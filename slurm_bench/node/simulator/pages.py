@@ -1,7 +1,5 @@
 """Render the pages that routers and the supervisor read: Prometheus metrics and server information."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

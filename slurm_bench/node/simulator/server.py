@@ -1,7 +1,5 @@
 """Start a simulated worker, and route its HTTP requests."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

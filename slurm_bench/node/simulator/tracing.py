@@ -1,7 +1,5 @@
 """Write traces like those of the torch profiler, so that a profile can be rehearsed."""
 
-from __future__ import annotations
-
 import gzip
 import json
 import os

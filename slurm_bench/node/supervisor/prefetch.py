@@ -1,7 +1,5 @@
 """Run the prefetch job, which has no GPUs and fills the cluster's cache for the jobs that depend on it."""
 
-from __future__ import annotations
-
 import os
 import platform
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Run the checks of `doctor --deep`, which can only be made from inside a job. No weights are loaded."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

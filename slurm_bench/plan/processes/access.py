@@ -1,7 +1,5 @@
 """This module decides which processes listen only on loopback, and which require the API key. See docs/network.md."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

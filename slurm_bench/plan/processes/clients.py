@@ -1,7 +1,5 @@
 """This module builds the client processes, which send a load or evaluate accuracy."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.placeholders import API_KEY, OUT
 from slurm_bench.contract.processes import Process
 from slurm_bench.errors import FieldError

@@ -1,7 +1,5 @@
 """This module assigns workers to nodes and GPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from slurm_bench.errors import FieldError

@@ -1,7 +1,5 @@
 """This module builds the processes of a deployment's services, such as a KV store or etcd."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """This module adds the wrappers that run inside a container: setup lines, a package, a profiler and our modules."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """These checks raise `FieldError` for settings that would change nothing, and for loads that cannot be measured."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from slurm_bench.errors import FieldError, FieldPath

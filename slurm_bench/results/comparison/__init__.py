@@ -11,7 +11,7 @@ Side A is the baseline, and side B is compared with it. `compare.compare` takes 
    which is one table of the output. `findings` writes its sentences, and `differences` lists the settings that differ.
 5. With `--at`, `iso` also compares each series pair at an equal interactivity or latency, as an `IsoComparison`.
 6. `coverage` lists what succeeded in A and cannot be judged in B. With `--fail-on`, `gate` lists the regressions.
-7. If nothing could be compared, `mismatch` explains why.
+7. If nothing could be compared, `compare.explain_mismatch` says why.
 
 Step 3 names the winner at one load. `iso` and `gate` decide for themselves, from the same noise.
 

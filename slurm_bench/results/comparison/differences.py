@@ -1,7 +1,5 @@
 """Find what differs between two results besides their metrics: settings, environment and software versions."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -129,7 +129,7 @@ def hidden_failures(name: str, rows: Sequence[Result]) -> Iterator[str]:
     """Yield the failures that a series' metrics do not show: points that were superseded, and reruns that failed."""
     for row in rows:
         if kind := row.membership.supersedes_error:
-            yield f"{name} at {row.load_label} failed as planned ({kind}), and ran with {row.change}."
+            yield f"{name} at {row.load_label} failed with the planned settings ({kind}), and ran with {row.change}."
         if row.failed_rerun:
             yield f"{name} at {row.load_label}: {describe_failed_rerun(row.failed_rerun)}"
 

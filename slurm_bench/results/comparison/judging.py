@@ -1,7 +1,5 @@
 """Choose the metrics by which a point is judged: the ones that its load leaves for the servers to determine."""
 
-from __future__ import annotations
-
 from slurm_bench.metrics.table import E2E, LATENCY_METRICS, METRICS, TPOT, TTFT
 from slurm_bench.results.result import Result
 from slurm_bench.spec.workload import is_open_loop

@@ -1,7 +1,5 @@
 """Find the change points of a time series by binary segmentation. docs/comparing.md describes the method."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise

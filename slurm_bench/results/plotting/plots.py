@@ -1,7 +1,5 @@
 """Plot metrics against each other or against the load, with plotly."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Plot one point over time: the latency of each request, and the workers' batches, KV caches and power."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slurm_bench.results import frames

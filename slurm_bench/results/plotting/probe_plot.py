@@ -1,7 +1,5 @@
 """Plot the probes of competing searches against their SLO."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

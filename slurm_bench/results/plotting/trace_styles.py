@@ -1,7 +1,5 @@
 """Name and style the series of a plot. A layout has one colour in all runs, and a run or an image has a line style."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter

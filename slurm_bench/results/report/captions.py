@@ -1,7 +1,5 @@
 """Choose the axes, titles and notes that a chart has both on the HTML page and as a picture for Markdown."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from slurm_bench.metrics.table import E2E, INTERACTIVITY, METRICS

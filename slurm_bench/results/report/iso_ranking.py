@@ -1,7 +1,5 @@
 """Rank the series of each workload at an equal interactivity or latency, interpolated as in `compare --at`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

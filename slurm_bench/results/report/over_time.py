@@ -1,7 +1,5 @@
 """Add a benchmark's history to the report: its changes with the worst first, a chart for each metric, and a table."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Draw the charts of a Markdown report as PNG files. matplotlib does this without a browser."""
 
-from __future__ import annotations
-
 import io
 import textwrap
 import warnings

@@ -1,7 +1,5 @@
 """Give results the costs that they would have had at another price per GPU-hour."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from slurm_bench.errors import InputError

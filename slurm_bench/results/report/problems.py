@@ -1,7 +1,5 @@
 """Report what went wrong: the points without a result, the failures that were later overcome, and the caveats."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

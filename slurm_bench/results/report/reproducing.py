@@ -1,7 +1,5 @@
 """Write the report's last section: the commands that reproduce its runs, and the commands that ran for each point."""
 
-from __future__ import annotations
-
 import json
 import shlex
 

@@ -1,7 +1,5 @@
 """Add a run's searches to the report: the answer for each SLO, the probes, and why each layout went no further."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

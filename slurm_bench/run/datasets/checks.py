@@ -1,7 +1,5 @@
 """Check a plan against its data sets: warn of likely problems, and refuse what is certain to fail."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Plan the stored points of a run again, and make their changed copies if the rerun has `--set`."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Delete a run that has ended."""
 
-from __future__ import annotations
-
 import logging
 
 from slurm_bench.cluster.connection import connect

@@ -4,8 +4,6 @@ The conversion happens in memory, and the files of a run are never rewritten. A 
 that it had.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Choose, check and record the files that commands such as `report` write into a run directory."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os

@@ -4,8 +4,6 @@ The user's *own image* is one that was built or loaded into a Docker or podman s
 precedence over the registry's image, and is identified by its image id.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Sequence

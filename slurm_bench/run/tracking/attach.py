@@ -1,7 +1,5 @@
 """Attach to a running worker: open a shell or run a command on its node, in its container and environment."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Sequence

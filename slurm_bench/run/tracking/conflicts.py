@@ -3,8 +3,6 @@
 An intact result and a submission's record are written only once, and a file of the user's is never replaced.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

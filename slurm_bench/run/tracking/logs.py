@@ -1,15 +1,105 @@
-"""Read a run's logs, and follow them as they grow, in memory that does not depend on their size."""
+"""Read a run's logs, and follow them as they grow, in memory that does not depend on their size.
+
+A log is read in the run directory, or on the cluster if it is too large to be fetched.
+"""
 
 from __future__ import annotations
 
+import base64
+import logging
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import ClassVar
 
-from slurm_bench.errors import InputError, suggest
-from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.tracking import log_files
-from slurm_bench.run.tracking.log_files import LogFile
+from slurm_bench.cluster.connection import Connection, connect
+from slurm_bench.cluster.transfer import LARGE_BYTES
+from slurm_bench.contract import login
+from slurm_bench.contract.paths import JobPaths
+from slurm_bench.errors import ClusterError, InputError, suggest
+from slurm_bench.run.store.directory import JobEntry, RunDirectory
+from slurm_bench.run.tracking import access
+
+log = logging.getLogger("slurm_bench")
+
+
+@dataclass(frozen=True)
+class LocalLog:
+    """A log in the run directory."""
+
+    path: Path
+    block_bytes: ClassVar[int] = 1 << 20
+    """The most that is read at once."""
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def read(self, start: int, size: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+
+@dataclass(frozen=True)
+class ClusterLog:
+    """A log that is read on the cluster, one request for each block."""
+
+    connection: Connection
+    path: str
+    size: int
+    block_bytes: ClassVar[int] = 8 << 20
+
+    def read(self, start: int, size: int) -> bytes:
+        return zlib.decompress(base64.b64decode(self.connection.call(login.ReadPart(self.path, start, size))))
+
+
+LogFile = LocalLog | ClusterLog
+
+
+def _is_log(path: Path, job: JobPaths) -> bool:
+    return path == job.slurm_log or (path.parent == job.logs and path.suffix == ".log")
+
+
+def _large_files_on_cluster(run: RunDirectory, job: JobEntry) -> dict[Path, LogFile]:
+    """Return the files in the job's `remote_dir` that are too large to be fetched and are not complete here.
+
+    The files of the other jobs in that folder are included. Each is keyed by the path that it would have here.
+    """
+    try:
+        connection = connect(access.route_to(run, job.submission).cluster)
+        if connection.is_here(job.submission.remote_dir, run.path):
+            return {}
+        listing = connection.call(login.ListFiles(job.submission.remote_dir))
+    except ClusterError as error:
+        log.warning(
+            "A log of over %d MiB stays on the cluster, and may be cut or missing. %s", LARGE_BYTES >> 20, error
+        )
+        return {}
+    large: dict[Path, LogFile] = {}
+    for file in listing.files:
+        path = run.path / file.name
+        if file.size > LARGE_BYTES and not (path.exists() and path.stat().st_size >= file.size):
+            large[path] = ClusterLog(connection, f"{listing.path}/{file.name}", file.size)
+    return large
+
+
+def logs_by_job(run: RunDirectory) -> dict[str, dict[Path, LogFile]]:
+    """Return each job's logs, keyed by their paths in the run directory, with slurm.log first."""
+    large: dict[Path, LogFile] = {}
+    for job in {job.submission.remote_dir: job for job in run.jobs.values()}.values():
+        large |= _large_files_on_cluster(run, job)
+    by_job = {}
+    for name in run.jobs:
+        paths = run.paths.job(name)
+        local = [paths.slurm_log, *paths.logs.glob("*.log")]
+        logs: dict[Path, LogFile] = {path: LocalLog(path) for path in local if path.exists()}
+        logs |= {path: file for path, file in large.items() if _is_log(path, paths)}
+        by_job[name] = {path: logs[path] for path in sorted(logs, key=lambda path: (len(path.parts), path))}
+    return by_job
+
 
 _FIRST_BLOCK_BYTES = 1 << 16
 """The size of the first block that is read backwards from the end of a log. Later blocks are larger."""
@@ -27,7 +117,7 @@ def _find_logs(run: RunDirectory, pattern: str | None) -> dict[Path, LogFile]:
 
     A pattern that matches nothing raises `InputError` once the run has ended. Until then, the log may still appear.
     """
-    logs = log_files.by_job(run)
+    logs = logs_by_job(run)
     matching = {path: logs[job][path] for job in logs for path in logs[job] if _matches(pattern or "*", job, path.stem)}
     if matching or not pattern or pattern in logs:
         return matching

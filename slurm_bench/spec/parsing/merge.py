@@ -1,7 +1,5 @@
 """Merge overrides into the plain data of a recipe, and convert between nested mappings and dotted paths."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Make a setting take precedence over a benchmark's variants and sweep, as `--set` and `with_` both promise."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

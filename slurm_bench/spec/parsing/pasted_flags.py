@@ -1,7 +1,5 @@
 """Parse flags that were pasted from a command line. The text is only split into words, and never expanded or run."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -1,7 +1,5 @@
 """This module starts the built-in client and checks its loads. The client's code is in `node/client/`."""
 
-from __future__ import annotations
-
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import PYTHON

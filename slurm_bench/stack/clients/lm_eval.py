@@ -1,7 +1,5 @@
 """This module builds the command of lm-eval, the client that measures accuracy."""
 
-from __future__ import annotations
-
 import json
 
 from slurm_bench.contract.placeholders import OUT

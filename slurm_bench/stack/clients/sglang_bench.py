@@ -1,7 +1,5 @@
 """This module builds the command of SGLang's serving benchmark."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.placeholders import OUT, SEED
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad, SGLangBench

@@ -1,7 +1,5 @@
 """This module has what all engines share when they run as workers of NVIDIA Dynamo."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

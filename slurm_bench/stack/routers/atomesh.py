@@ -1,7 +1,5 @@
 """This module starts atomesh, the router that comes in ATOM's images."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.processes import Tool
 from slurm_bench.stack.base import AnyDeployment, Launch
 from slurm_bench.stack.routers.base import RouterContext

@@ -1,7 +1,5 @@
 """This module starts NVIDIA Dynamo's front end, and the services through which it finds its workers."""
 
-from __future__ import annotations
-
 from urllib.parse import quote
 
 from slurm_bench.contract.diagnostics import Diagnostics, Signature

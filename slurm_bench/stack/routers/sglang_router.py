@@ -1,7 +1,5 @@
 """This module starts sglang-router."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member

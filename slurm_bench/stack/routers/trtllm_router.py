@@ -1,7 +1,5 @@
 """This module starts `trtllm-serve disaggregated`, TensorRT-LLM's proxy for prefill and decode."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

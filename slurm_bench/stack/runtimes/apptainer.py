@@ -1,7 +1,5 @@
 """This module runs a process in an Apptainer container."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.placeholders import PARTIAL
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 from slurm_bench.stack import jit_cache

@@ -1,7 +1,5 @@
 """This module runs a process through pyxis, Slurm's plug-in for enroot containers."""
 
-from __future__ import annotations
-
 from slurm_bench.contract.environment import TOKEN_VARIABLES
 from slurm_bench.contract.placeholders import GPU_ENV, OUT, PARTIAL
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper

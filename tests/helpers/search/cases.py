@@ -11,7 +11,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_bench.node.simulator.latency_curve import LatencyCurve
+from slurm_bench.node.simulator.batching import LatencyCurve
 from tests.helpers.search import curves, virtual
 
 MOST = 1024

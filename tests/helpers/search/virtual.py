@@ -13,7 +13,7 @@ from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import arrivals, mix
 from slurm_bench.node.client.steady_traffic import SharedWindowState, SteadyArrivals, SteadyStreams
 from slurm_bench.node.client.traffic import Outcome, Warmup, WholeArrivals, WholeStreams
-from slurm_bench.node.simulator.latency_curve import LatencyCurve
+from slurm_bench.node.simulator.batching import LatencyCurve
 from slurm_bench.search.monitor.snapshots import PACE_OVER_CHUNKS, RequestSnapshot
 from slurm_bench.search.monitor.watch import CLOSE_STREAMS, FINISH_AS_POINT, KEEP_SENDING, STOP_SENDING, Watch
 from slurm_bench.search.searcher import Searcher

@@ -6,7 +6,7 @@ import pytest
 
 from slurm_bench.contract.agents import Node, NodeGpus
 from slurm_bench.contract.processes import Tool, ToolSearch
-from slurm_bench.node.agent import amd
+from slurm_bench.node.agent.gpus import accessible_amd_devices, locate_amd_devices
 from slurm_bench.node.prefetch import tools
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from tests.helpers.support import plan, program
@@ -29,7 +29,7 @@ def devices(tmp_path):
         )
         if minor > 128:
             (tmp_path / f"dev/dri/renderD{minor}").touch()
-    return amd.accessible_devices(tmp_path)
+    return accessible_amd_devices(tmp_path)
 
 
 def launched(node, *changes, **cluster):
@@ -43,7 +43,7 @@ def values_of(flag, words):
 
 
 def test_docker_gets_only_the_jobs_render_nodes_cpus_and_groups_and_counts_from_those(devices):
-    gpus, render_nodes = amd.locate(NodeGpus(["2", "1"], ["7", "6"]), devices)
+    gpus, render_nodes = locate_amd_devices(NodeGpus(["2", "1"], ["7", "6"]), devices)
     assert gpus.pci == ["0000:75:00.0", "0000:15:00.0"]
     process = launched(Node("n1", gpus=gpus, render_nodes=render_nodes, cpus="4,5", groups=[20, 30]))
     assert values_of("--device", process.launcher) == ["/dev/kfd", "/dev/dri/renderD144", "/dev/dri/renderD136"]
@@ -52,7 +52,7 @@ def test_docker_gets_only_the_jobs_render_nodes_cpus_and_groups_and_counts_from_
 
 
 def test_without_a_topology_docker_gets_every_render_node_and_the_machines_numbers():
-    gpus, render_nodes = amd.locate(NodeGpus(["0"], ["6"]), [])
+    gpus, render_nodes = locate_amd_devices(NodeGpus(["0"], ["6"]), [])
     process = launched(Node("n1", gpus=gpus, render_nodes=render_nodes))
     assert "/dev/dri" in process.launcher and process.env["ROCR_VISIBLE_DEVICES"] == "6"
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import slurm_bench as sb
-from slurm_bench.results import starts
+from slurm_bench.results import reading
 from slurm_bench.results.comparison import differences, noise
 from slurm_bench.results.comparison.compare import compare
 from slurm_bench.results.history import history
@@ -39,7 +39,7 @@ class Nights:
                 row.directory, replace(row.stored_attempt, result=replace(result, metrics=scaled)), row.membership
             )
 
-        return Results(starts.merge_starts([drawn(start) for row in self.sides[side] for start in row.each_start]))
+        return Results(reading.merge_starts([drawn(start) for row in self.sides[side] for start in row.each_start]))
 
     def share_that_fails(self, trials, slow_layout=None, earlier=0):
         failed = 0

@@ -63,7 +63,10 @@ def test_dummy_weights_mend_no_point_and_the_gate_names_a_mended_point_and_asks_
     run.rerun(failed, set={FAULT: "speed=2"})
     run.rerun(good, set={"deployment.engine.args.block-size": 32}).wait(progress=False)
     found = sb.compare(run, run.results().filter(label="TP1"), fail_on="3%")
-    assert found.regressions == [] and "at concurrency 4 failed as planned (out_of_memory)" in found.gate[-1]
+    assert (
+        found.regressions == []
+        and "at concurrency 4 failed with the planned settings (out_of_memory)" in found.gate[-1]
+    )
 
 
 def test_another_load_mends_nothing_and_a_changed_copy_of_a_good_point_is_a_series_of_its_own():

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 
 import slurm_bench as sb
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.tracking import log_files, logs
+from slurm_bench.run.tracking import logs
 from tests.helpers.support import RELEASED, cli
 
 LOG = "jobs/leaky/logs/worker-0.log"
@@ -20,7 +20,7 @@ BLOCK = 200
 @pytest.fixture
 def run(monkeypatch):
     """A run of an earlier release, which wrote its secrets into its files."""
-    monkeypatch.setattr(log_files.LocalLog, "block_bytes", BLOCK)
+    monkeypatch.setattr(logs.LocalLog, "block_bytes", BLOCK)
     monkeypatch.setattr(logs, "_FIRST_BLOCK_BYTES", 7)
     monkeypatch.setattr(logs, "_LONGEST_SECRET_BYTES", 50)
     return sb.Run.open(shutil.copytree(RELEASED / "format-5-secrets", "run"))

@@ -1,7 +1,5 @@
 """Run lm-eval against the servers, and check its score against `accuracy.min`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Work out the warnings that a valid result must carry. Each follows from a choice that only the user can make."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator

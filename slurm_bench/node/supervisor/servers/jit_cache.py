@@ -1,7 +1,5 @@
 """Assign each container a JIT cache: a home folder that keeps its compiled kernels from run to run."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from pathlib import Path

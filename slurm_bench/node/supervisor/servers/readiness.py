@@ -1,7 +1,5 @@
 """Wait until a process passes the readiness checks in its plan."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

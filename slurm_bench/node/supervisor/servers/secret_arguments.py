@@ -4,8 +4,6 @@ The arguments keep their references until the program's own Python fills them in
 not written in Python can only be given the value itself.
 """
 
-from __future__ import annotations
-
 import os
 import re
 

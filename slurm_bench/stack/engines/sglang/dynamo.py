@@ -1,7 +1,5 @@
 """This module starts SGLang as a Dynamo worker."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """This module sorts TensorRT-LLM's `args` into the few command-line flags and the options of its YAML file."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """This module translates a recipe's KV transfer and MoE backend into vLLM's flags and variables."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, host, port

@@ -1,7 +1,5 @@
 """This module joins KV cache offloading and a KV transfer in a MultiConnector, as vLLM takes only one connector."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
