@@ -18,7 +18,8 @@ from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
 from slurm_bench.spec.load import Accuracy, PointLoad, default_concurrency_cap, default_window
 from slurm_bench.spec.parsing import layouts, merge, overrides
-from slurm_bench.spec.parsing.expressions import ExpressionValues, evaluate
+from slurm_bench.spec.parsing.expressions import evaluate
+from slurm_bench.spec.parsing.names import ExpressionValues
 from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
