@@ -73,7 +73,7 @@ def test_a_killed_decode_worker_fails_its_own_point_alone(killed, name):
     assert not [path for path in (user.home / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
-def test_a_rerun_mends_the_point_of_a_killed_worker(killed):
+def test_a_rerun_supersedes_the_point_of_a_killed_worker(killed):
     """On one engine, as a rerun starts the same servers anew whichever it is."""
     user, rows = killed("sglang-mooncake")
     lost = rows["long"]

@@ -91,7 +91,7 @@ def test_a_claim_with_a_condition_needs_one_point_that_meets_both(ab, tmp_path):
     assert [verdict.ok for verdict in ab.check("claims.yaml")] == [True, False, True, False, True, False]
 
 
-def test_where_and_best_take_figures_and_settings_on_any_run(ab):
+def test_where_and_best_take_metrics_and_settings_on_any_run(ab):
     rows = ab.results()
     kept = rows.where("deployment.workers.tp == 1 and load.osl == 48 and variant == 'base' and ttft_p50_ms > 0")
     assert [row.concurrency for row in kept] == [1, 2, 32]
@@ -168,7 +168,7 @@ def test_an_exported_recipe_reproduces_its_point(ab):
     )
 
 
-def test_a_setting_that_fakes_the_output_is_flagged_wherever_figures_are():
+def test_a_setting_that_fakes_the_output_is_flagged_wherever_metrics_are():
     run = rehearse({"deployment.engine.kind": "sglang", "deployment.engine.args.ep-dispatch-algorithm": "fake"})
     assert run.results()[0].fakes == ["--ep-dispatch-algorithm fake"]
     assert all("fakes the output" in text for text in (cli("results", run.path).out, sb.report(run).read_text()))

@@ -99,7 +99,7 @@ def test_dummy_weights_pass_no_claim_and_win_only_against_dummy_weights():
 
 
 @pytest.mark.slow
-def test_a_verdict_names_the_point_of_every_figure_that_it_quotes():
+def test_a_verdict_names_the_point_of_every_metric_that_it_quotes():
     run = made_up("run", bench(LOADS))
     low, high = run.results()
     (verdict,) = verdicts(run, value=low.total_tokens_per_s)

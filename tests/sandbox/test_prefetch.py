@@ -74,7 +74,7 @@ def test_a_model_that_does_not_exist_is_refused_before_the_queue(user):
     assert done.code == 3 and "has no org/modle" in done.err and not slurm("squeue", "--noheader")
 
 
-def test_an_image_that_cannot_be_fetched_fails_its_own_points_without_a_gpu_and_a_rerun_mends_them(user):
+def test_an_image_that_cannot_be_fetched_fails_its_own_points_without_a_gpu_and_a_rerun_supersedes_them(user):
     run = submit(user, variants={"good": {}, "bad": {"deployment.engine.image": "org/missing:1"}})
     good, bad = user.cli("wait", run, "--json").json["points"]
     assert (good["state"], bad["state"], bad["error"]["kind"]) == ("succeeded", "failed", "image")

@@ -140,7 +140,7 @@ def test_a_job_that_failed_is_not_judged_before_a_lagging_disk_shows_its_last_wo
 
 
 @pytest.mark.parametrize("path", [None, "/nowhere"], ids=["rsync", "sftp"])
-def test_fetch_keeps_a_whole_result_that_the_cluster_has_damaged_and_mends_one_damaged_here(laptop, login, path):
+def test_fetch_keeps_a_whole_result_that_the_cluster_has_damaged_and_repairs_one_damaged_here(laptop, login, path):
     laptop.results(run := laptop.submit({"load.concurrency": [1, 2]}))
     kept, mended = sorted(run.glob("points/*/*/result.json"))
     good = {file: file.read_bytes() for file in (kept, kept.with_name("requests.jsonl"), mended, run / "manifest.json")}

@@ -13,7 +13,7 @@ def test_the_curves_that_the_tests_use_are_in_the_tuning_part():
 
 
 @pytest.mark.parametrize("kind", cases.AS_MEASURED)
-def test_the_true_figures_of_a_case_are_what_ordinary_points_measure(kind):
+def test_the_true_metrics_of_a_case_are_what_ordinary_points_measure(kind):
     case = next(case for case in cases.cases_of(cases.measured_curves()[0], draws=1) if case.kind == kind)
     servers = [virtual.Replayed(case.curve, seed=seed) for seed in range(4)]
     points = [virtual.ordinary(case.point, server, 48).figures for server in servers]

@@ -76,7 +76,7 @@ def test_a_losing_layout_that_was_answered_one_night_and_outdone_the_next_does_n
     assert sb.compare(loser_first, layouts, fail_on="3%").not_judged == []
 
 
-def test_a_later_search_is_held_to_the_earlier_answer_and_a_looser_limit_mends_one_that_found_none(layouts):
+def test_a_later_search_is_held_to_the_earlier_answer_and_a_looser_limit_supersedes_one_that_found_none(layouts):
     worse = rehearse(SEARCH, {"variants": {"<b>wide": simulate("curve=1:20:4/3:20:5/4:20:40/64:20:60")}})
     found = sb.compare(layouts, worse, fail_on="3%")
     assert len(found.regressions) == 1 and "concurrency 12 in A, concurrency 3 in B" in repr(found)
@@ -117,7 +117,7 @@ def test_a_probe_that_crashes_the_server_is_an_upper_bound():
     assert not run.rerun().resubmitted
 
 
-def test_workers_that_hold_on_to_closed_requests_are_started_again_before_they_spoil_a_figure():
+def test_workers_that_hold_on_to_closed_requests_are_started_again_before_they_spoil_a_metric():
     """The simulator lets a request go at its next chunk, which with six in flight is up to 6 s away."""
     clogs = simulate("curve=1:20:4/5:20:5/6:20:100,tokens_per_chunk=1000")
     run = rehearse(SEARCH, clogs, {"load.osl": 64, "search.concurrency": {"min": 5, "max": 6}, "timeouts.stall": 3})
@@ -125,7 +125,7 @@ def test_workers_that_hold_on_to_closed_requests_are_started_again_before_they_s
     assert any("held on to the requests" in warning for row in run.results(probes=True) for warning in row.warnings)
 
 
-def test_a_limit_that_the_lowest_load_breaks_says_so_with_the_figure(tmp_path):
+def test_a_limit_that_the_lowest_load_breaks_says_so_with_the_metric(tmp_path):
     recipe = sb.Benchmark.from_yaml("dsr1-fp4-mi355x-search").with_(
         {"search": {"where": "tpot_p50_ms <= 1", "gpus": 16}, "load": {"isl": 32, "osl": 8}}
     )

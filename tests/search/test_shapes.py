@@ -72,7 +72,7 @@ def test_a_cliff_is_no_peak_if_throughput_recovers_before_the_limit():
     assert 275 <= job.answer().level <= 305, levels(job)
 
 
-def test_scouts_that_overstate_throughput_do_not_keep_the_search_from_settling():
+def test_coarse_trials_that_overstate_throughput_do_not_keep_the_search_from_settling():
     """TTFT is most of each request's time, and a scout's guess at throughput can lack it."""
     server = Replayed("1:279:6.9/4:140:3.4/16:321:3/24:321:3/36:344:4.2/37:369:9.7/74:395:22", seed=119)
     job = searched("tpot_p50_ms <= 7.5", server, osl=32, max=64)

@@ -125,12 +125,12 @@ def test_a_goodput_of_nothing_is_a_cliff():
     assert 56 <= job.answer().level <= 60 and len(levels(job)) <= 14
 
 
-def test_a_figure_that_only_ended_requests_give_steers_too():
+def test_a_metric_that_only_ended_requests_give_steers_too():
     job = searched("tpot_std_ms <= 0.55", Replayed(CURVE))
     assert 50 <= job.answer().level <= 68
 
 
-def test_a_figure_that_no_point_has_ends_the_search_at_once():
+def test_a_metric_that_no_point_has_ends_the_search_at_once():
     (standing,) = (job := searched("itl_p99_ms <= 20", Replayed(CURVE))).searcher.states
     assert (standing.outcome, len(levels(job))) == ("unmet", 2) and "has no itl_p99_ms" in standing.message
 
@@ -174,7 +174,7 @@ def ragged_curve(chance):
 
 
 @pytest.mark.slow
-def test_every_search_settles_even_where_a_figure_hugs_its_limit():
+def test_every_search_settles_even_where_a_metric_hugs_its_limit():
     for seed in range(100):
         chance = random.Random(seed)
         curve, latency = ragged_curve(chance), chance.choice(["ttft", "tpot"])

@@ -22,19 +22,19 @@ def raced():
     return loser, winner
 
 
-def test_an_outdone_layout_quotes_no_figure_for_its_rival(raced):
+def test_an_outdone_layout_quotes_no_metric_for_its_competitor(raced):
     loser, winner = raced
     label = winner.searcher.parameters.label
     bound = rf"It cannot win: {THROUGHPUT} is at most an estimated [\d,.]+, and {label} has shown more\."
     assert re.match(bound, loser.searcher.states[0].message)
 
 
-def test_a_rival_whose_lead_could_be_the_luck_of_its_server_start_is_not_clearly_ahead():
+def test_a_competitor_whose_lead_could_be_the_luck_of_its_server_start_is_not_clearly_ahead():
     rival = Competitor("other", guaranteed=1000, level=64)
     assert (rival.is_clearly_above(960), rival.is_clearly_above(930)) == (False, True)
 
 
-def test_a_layout_promises_its_rivals_no_more_than_its_answer_gives():
+def test_a_layout_promises_its_competitors_no_more_than_its_answer_gives():
     """A probe at the very edge of a cliff met the limit, and the answer is then measured a little below the edge."""
     where, server = "tpot_p50_ms <= 40", Replayed(curves.tpot_cliff(100))
     edge = Job(planned({"where": where, "concurrency": {"min": 99, "max": 100}}, osl=256), server).run().answer()
@@ -45,7 +45,7 @@ def test_a_layout_promises_its_rivals_no_more_than_its_answer_gives():
     assert promised <= job.measured[job.searcher.states[0].answer][THROUGHPUT]
 
 
-def test_the_trial_of_a_whole_point_holds_that_points_own_figures(raced):
+def test_the_trial_of_a_whole_point_holds_that_points_own_metrics(raced):
     _, winner = raced
     figures, own = winner.answer().estimates.metrics, winner.measured[winner.searcher.states[0].answer]
     assert [figures[name].value for name in ("tpot_p50_ms", THROUGHPUT)] == [own["tpot_p50_ms"], own[THROUGHPUT]]

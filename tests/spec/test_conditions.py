@@ -27,12 +27,12 @@ def searching(*changes, **search):
         ("ttft_p90_ms / preemptions > 1", False),
     ],
 )
-def test_a_condition_holds_by_its_comparisons_and_an_empty_figure_meets_none(text, holds):
+def test_a_condition_holds_by_its_comparisons_and_an_empty_metric_meets_none(text, holds):
     values = {"ttft_p90_ms": 100.0, "tpot_p50_ms": None, "preemptions": 0, "concurrency": 8, "variant": "tp8"}
     assert conditions.parse_condition(text).holds(values) is holds
 
 
-def test_a_condition_is_in_doubt_while_its_figures_could_lie_on_either_side():
+def test_a_condition_is_in_doubt_while_its_metrics_could_lie_on_either_side():
     condition = Condition("ttft_p90_ms <= 100 and interactivity_p90_tokens_per_s >= 50")
     low, high = ({"ttft_p90_ms": ttft, "interactivity_p90_tokens_per_s": 100} for ttft in (50, 200))
     assert condition.excess(low, high) == pytest.approx((-0.693, 0.693), abs=1e-3)

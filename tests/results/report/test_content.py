@@ -122,7 +122,7 @@ def test_an_experiment_is_held_against_its_own_point_takes_no_headline_and_can_b
 
 
 @pytest.mark.slow
-def test_the_failure_of_a_mended_point_is_shown():
+def test_the_failure_of_a_superseded_point_is_shown():
     run = made_up("lost", bench(), lambda _: None)
     run.rerun(set=simulate("speed=2")).wait(60, progress=False)
     texts = said(run)
@@ -141,7 +141,7 @@ def test_a_rerun_that_failed_after_a_success_is_shown():
     assert f"{row.id}: worker-0 exited with 9." in texts
 
 
-def test_an_invalid_point_is_called_invalid_and_its_figures_are_struck_out():
+def test_an_invalid_point_is_called_invalid_and_its_metrics_are_struck_out():
     run = made_up("sweep", layouts([OLD, NEW]))
     row = run.results().filter(label=LAST)[0]
     rewrite(row, state="invalid", error=error("short", "Responses were short."))
@@ -192,7 +192,7 @@ def test_a_limit_gives_the_best_point_within_it_and_hides_no_regression():
     assert LAST not in texts  # None of its points is a row of the results.
 
 
-def test_a_level_names_the_winner_and_the_figure_that_compare_reads():
+def test_a_level_names_the_winner_and_the_metric_that_compare_reads():
     run = made_up("sweep", layouts(), collapsing)
     (level, _) = sb.compare(run, at=LEVEL).levels
     assert f"TP4 gives the most: {show(level.change.a)} tokens/s/GPU" in said(run, at=LEVEL)[1]

@@ -41,7 +41,7 @@ def test_a_failed_point_is_not_queued_again_while_its_changed_copy_runs():
     assert [point.attempts for point in run.status().points] == [1, 1]
 
 
-def test_a_rerun_of_a_good_point_that_crashes_says_so_wherever_the_old_figures_are_shown(tmp_path):
+def test_a_rerun_of_a_good_point_that_crashes_says_so_wherever_the_old_metrics_are_shown(tmp_path):
     (already_struck := tmp_path / "struck").touch()
     run = rehearse(simulate(f"fault=oom,once={already_struck}"))
     already_struck.unlink()
@@ -54,7 +54,7 @@ def test_a_rerun_of_a_good_point_that_crashes_says_so_wherever_the_old_figures_a
     assert (row.state, row.attempt, row.failed_rerun["error"]["kind"]) == ("succeeded", 1, "out_of_memory")
 
 
-def test_dummy_weights_mend_no_point_and_the_gate_names_a_mended_point_and_asks_no_partner_for_an_experiment():
+def test_dummy_weights_supersede_no_point_and_the_gate_names_a_superseded_point_and_asks_no_partner_for_an_experiment():
     run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": [2, 4]})
     good, failed = (row.id for row in run.results())
     assert "leaves out 1 point without a result" in " ".join(cli("best", run.path).ok().out.split())
@@ -69,7 +69,7 @@ def test_dummy_weights_mend_no_point_and_the_gate_names_a_mended_point_and_asks_
     )
 
 
-def test_another_load_mends_nothing_and_a_changed_copy_of_a_good_point_is_a_series_of_its_own():
+def test_another_load_supersedes_nothing_and_a_changed_copy_of_a_good_point_is_a_series_of_its_own():
     run = rehearse(OUT_OF_MEMORY_AT_4, {"load.concurrency": [2, 4]})
     run.rerun("small-c4", set={FAULT: "speed=1", "load.concurrency": 3})
     run.rerun("small-c2", set={"load.concurrency": 1})

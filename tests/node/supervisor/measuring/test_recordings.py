@@ -75,7 +75,7 @@ def test_a_vllm_that_does_not_give_its_capacity_in_tokens_counts_the_blocks_of_a
     assert parse(page.replace("kv_cache_size_tokens=", "other="))["kv_capacity"] == 46_592
 
 
-def test_a_hybrid_models_capacity_is_vllms_own_figure_and_not_its_blocks():
+def test_a_hybrid_models_capacity_is_vllms_own_metric_and_not_its_blocks():
     page = recordings.read("vllm-nixl")["after"]["decode-0"]
     assert parse(page.replace('num_gpu_blocks="182"', 'num_gpu_blocks="364"'))["kv_capacity"] == 23_296
 
