@@ -93,10 +93,10 @@ def _report_resubmitted(run: sb.Run, options: Namespace) -> int:
     status = _report_queued(run, options)
     if not options.wait:
         return _exit_code_after_queueing(status)
-    code = follow.finish(run, run.wait(), options.json)
-    newest = {row.id: row.state for row in run.results(attempts=True)}
-    states = [newest[point] for point in run.resubmitted if point in newest]  # A search that succeeded has no row.
-    return int(any(state != "succeeded" for state in states)) if run.resubmitted else code
+    status = run.wait()
+    code = follow.finish(run, status, options.json)
+    failed = {point.id for point in status.points if point.state != "succeeded" or point.failed_rerun}
+    return int(not failed.isdisjoint(run.resubmitted)) if run.resubmitted else code
 
 
 def _interrupt(*_: object) -> NoReturn:

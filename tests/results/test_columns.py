@@ -6,7 +6,7 @@ import pytest
 
 import slurm_bench as sb
 from tests.helpers.made_up import NEW, OLD, curve, layouts, made_up
-from tests.helpers.support import ROOT, cli
+from tests.helpers.support import RELEASED, cli
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def test_a_row_says_what_it_is_and_when_and_where_it_ran(run):
 
 
 def test_a_run_of_the_first_format_gets_its_labels_when_it_is_read():
-    shutil.copytree(ROOT / "tests/runs/released/format-1", "old")
+    shutil.copytree(RELEASED / "format-1", "old")
     assert [row.label for row in sb.Run.open("old").results()] == ["TP1", "TP1"]
 
 

@@ -11,7 +11,17 @@ import pytest
 import slurm_bench as sb
 from slurm_bench.contract.processes import Process, Readiness
 from slurm_bench.plan.jobs import Job
-from tests.helpers.support import SPLIT, bench, events, eventually, processes_in, program, rehearse, simulate
+from tests.helpers.support import (
+    SPLIT,
+    bench,
+    events,
+    eventually,
+    let_the_fault_last,
+    processes_in,
+    program,
+    rehearse,
+    simulate,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -116,9 +126,8 @@ def test_the_point_after_a_client_that_died_gets_its_order_however_slowly_the_ne
     for pid, command in processes_in(run.path):
         if command.endswith(" load "):
             os.kill(pid, signal.SIGKILL)
-    following = eventually(lambda: events(run.path, "point_started")[1:])[0]["point"]
-    # The supervisor begins to sample the workers just before it gives the client its order.
-    eventually(lambda: following in (job / "telemetry.jsonl").read_text())
+    eventually(lambda: len(events(run.path, "point_started")) == 2)
+    let_the_fault_last(1)
     with log.open("rb"):
         log.unlink()
         killed, following = run.wait(60, progress=False).points
