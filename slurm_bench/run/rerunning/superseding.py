@@ -86,14 +86,15 @@ def _is_replacement(run: RunDirectory, copy: StoredWork, parent: StoredWork, err
 
 def find_families(run: RunDirectory, attempts: Attempts) -> list[Family]:
     """Return a family for each unsuccessful point that has at least one replacement."""
-    states = {name: best_attempt(tried).state for name, tried in attempts.items()}
-    errors = {name: best_attempt(tried).error for name, tried in attempts.items()}
     family_of: dict[str, Family] = {}
     for copy in run.work.values():  # A parent always comes before its copies.
         parent = run.work.get(copy.parent or "")
-        if parent and states[parent.id] != "succeeded" and _is_replacement(run, copy, parent, errors[parent.id]):
-            family = family_of.setdefault(parent.id, Family(parent.id, {parent.id: states[parent.id]}))
-            family.states[copy.id] = states[copy.id]
+        if not parent:
+            continue
+        outcome = best_attempt(attempts[parent.id])
+        if outcome.state != "succeeded" and _is_replacement(run, copy, parent, outcome.error):
+            family = family_of.setdefault(parent.id, Family(parent.id, {parent.id: outcome.state}))
+            family.states[copy.id] = best_attempt(attempts[copy.id]).state
             family_of[copy.id] = family
     return [family for name, family in family_of.items() if name == family.original]
 
