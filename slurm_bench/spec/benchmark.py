@@ -34,11 +34,19 @@ class Timeouts(Spec):
     """
 
     startup: Seconds = 3600
-    """How long the servers may take from their launch to their first response."""
+    """How long the servers may take from their launch to their first response. A limit of 1h, the default, is
+    extended to up to 3h while the start makes progress."""
+    startup_stall: Seconds = 300
+    """How long a start may last while its processes do nothing. Processes that are busy without progress get longer."""
     stall: Seconds = 600
     """How long requests may be in flight without any token arriving."""
     job: Seconds | None = None
     """The time limit of each deployment's job. The default is the cluster's `time`."""
+
+    @property
+    def longest_startup(self) -> float:
+        """The time that a start may take if it keeps making progress. Cold weights and a JIT build exceed an hour."""
+        return 3 * self.startup if self.startup == Timeouts.model_fields["startup"].default else self.startup
 
 
 def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
