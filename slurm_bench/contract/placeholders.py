@@ -13,6 +13,8 @@ PYTHON = "<<path:python>>"
 CODE = "<<path:code>>"
 """The run's archive of the code that runs on the nodes."""
 CACHE = "<<path:cache>>"
+IMAGE_FILES = "<<path:image_files>>"
+"""The cache's folder of image files for the nodes' CPU architecture."""
 HOME = "<<path:home>>"
 CONTAINER_HOME = "<<path:container_home>>"
 """The container's home folder, which holds its JIT cache. Each image has its own, used by one process at a time."""
@@ -25,11 +27,13 @@ OUT = "<<path:out>>"
 FILES = f"{OUT}/files"
 """The folder for the files that the recipe supplies."""
 SCRATCH = "<<path:scratch>>"
-"""A folder on the first node's local disk, which is removed when the job ends."""
+"""A private folder on each node's local disk, which is removed when the job ends."""
 TOOL = "<<path:tool>>"
 """The path of the process's tool, once the tool has been found."""
 PARTIAL = "<<path:partial>>"
 """The temporary path to which an image is fetched before it is renamed."""
+MACHINE = "<<node:machine>>"
+"""In the command that fetches an image: the CPU architecture to fetch it for, as `uname -m` names it."""
 
 SEED = "<<node:seed>>"
 """The load's seed, plus the number of the repeat."""
@@ -45,6 +49,8 @@ GROUPS = "<<node:groups>>"
 """The user's supplementary groups. The flag before this placeholder is repeated for each group."""
 RENDER_NODES = "<<node:render_nodes>>"
 """The devices of the job's AMD GPUs. The flag before this placeholder is repeated for each device."""
+NVIDIA_DEVICES = "<<node:nvidia_devices>>"
+"""The job's NVIDIA GPUs on the node, as Docker's `--gpus device=` takes them."""
 CPUS = "<<node:cpus>>"
 GPU_ENV = "<<node:gpu_env>>"
 """In a launcher, this placeholder expands to the arguments of `env` that set the process's GPU variables."""
@@ -94,6 +100,11 @@ def needs_the_node(text: str) -> bool:
 def is_path(text: str) -> bool:
     """Return whether the text is an absolute path, or will be one once its placeholders are filled in."""
     return text.startswith(("/", "<<path:"))
+
+
+def image_folder(cache: Path, machine: str) -> Path:
+    """Return the value of `IMAGE_FILES`. One name or digest stands for another image on each CPU architecture."""
+    return cache / "images" if machine == "x86_64" else cache / "images" / machine
 
 
 def with_folders(text: str, cache: Path) -> str:
