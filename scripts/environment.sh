@@ -176,6 +176,39 @@ need_unpacked() (
     dpkg-deb --extract "$2"_*.deb .
 )
 
+# Debian 13's Slurm and all that it depends on, unpacked from this machine's mirror. apt checks the signatures as usual.
+# Its programs are relinked to Debian 13's C library, so that they run beside this machine's own programs.
+need_current_slurm() (
+    umask 022
+    local root=$envs/slurm-current mirror libraries
+    [ ! -e "$root/.complete" ] || return 0
+    need_packages patchelf debian-archive-keyring
+    # shellcheck disable=SC2016
+    list_mirrors() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'; }
+    [ -n "$(list_mirrors)" ] || apt-get update -qq
+    mirror=$(list_mirrors | sed -n 1p)
+    echo "Unpacking Debian 13's Slurm into $root" >&2
+    rm -rf "$root"
+    mkdir -p "$root"/apt/{lists,archives}/partial
+    touch "$root/apt/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$root/apt/sources.list"
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$root/apt/sources.list" -o Dir::Etc::SourceParts=- -o "Dir::Cache=$root/apt"
+        -o "Dir::State=$root/apt" -o "Dir::State::status=$root/apt/status")
+    "${apt[@]}" update --error-on=any
+    "${apt[@]}" install --download-only --yes --no-install-recommends slurmd slurmctld slurmdbd slurm-client >/dev/null
+    for package in "$root"/apt/archives/{slurm,lib,zlib,openssl}*.deb; do dpkg-deb --extract "$package" "$root"; done
+    rm -r "$root/apt"
+    libraries=$(dirname "$root"/usr/lib/*/slurm-wlm)
+    for program in "$root"/usr/bin/s* "$root"/usr/sbin/slurm*; do
+        patchelf --set-interpreter "$libraries"/ld-linux-*.so.? "$program"
+        patchelf --force-rpath --set-rpath "$libraries:$libraries/slurm-wlm" "$program"
+    done
+    # The plugin names the folder of Open MPI's older PMIx. A name of the same length leads it to Debian 13's.
+    sed -i 's|/pmix2/lib|/slurm-wlm|' "$libraries"/slurm-wlm/mpi_pmix_v*.so
+    ln -s "$libraries"/libpmix.so.2 "$libraries/slurm-wlm"
+    touch "$root/.complete"
+)
+
 dynamo=ai-dynamo==1.6.1
 not_for_dynamo='^(aisimulate|kubernetes|transformers)'
 
