@@ -244,7 +244,8 @@ class ReduceTraces(Request[list[RankProfile]]):
 class LoadOrder:
     """One load for the built-in client to send. Without `records`, this is the warm-up of a `window: whole` load."""
 
-    url: str
+    urls: list[str]
+    """The front ends over which the load is spread."""
     load: LoadPlan
     dialect: Dialect
     repeat: int

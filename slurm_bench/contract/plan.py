@@ -138,6 +138,11 @@ class SessionPlan:
     dependencies: list[Dependencies] = field(default_factory=list)
 
     @property
+    def front_ends(self) -> list[str]:
+        """The URLs over which the built-in client spreads a load: each router's, or else the only worker's."""
+        return [process.url for process in self.servers if process.role == "router" and process.url] or [self.url]
+
+    @property
     def work(self) -> list[Union[PointPlan, SearchPlan]]:
         """The session's work in order. The searches come last, so that they can start from the points' results."""
         return [*self.points, *self.searches]

@@ -15,13 +15,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple, Union
-from urllib.parse import urlsplit
 
-from slurm_bench.common import web
 from slurm_bench.contract.agents import PAUSE_S, LoadOrder
 from slurm_bench.metrics.records import record
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client.datasets import FilePrompts, TracePrompts
+from slurm_bench.node.client.front_ends import FrontEnd, FrontEnds
 from slurm_bench.node.client.prompts import Conversation, Request, SyntheticPrompts, continue_conversation
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.client.traffic import Outcome, Ticket, Traffic
@@ -49,10 +48,11 @@ class _SentRequest(NamedTuple):
     request: Request
     due: float
     """The time from which latency counts: the scheduled send if there is one, or else the real send."""
+    front_end: FrontEnd
 
 
 class _Connection:
-    """A keep-alive connection to the server. Its `stream` is None while it is idle."""
+    """A keep-alive connection to one front end. Its `stream` is None while it is idle."""
 
     __slots__ = ("reused", "sent", "sent_at", "socket", "stream", "unsent")
     sent: _SentRequest
@@ -86,20 +86,12 @@ class Driver:
         self._counters, self._write, self._parent = counters, write, parent
         self._streams = traffic.streams
         self._is_open_loop = load.is_open and order.records is not None
-        url = urlsplit(order.url)
-        self._address = (socket.gethostbyname(url.hostname or ""), url.port)
-        authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
-        self._header_template = (
-            f"POST {order.dialect.path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
-            f"Accept: text/event-stream\r\n{authorization.replace('%', '%%')}"
-            f"{load.session_header.replace('%', '%%')}: {load.salt}-{order.repeat}-%d\r\n"
-            "Content-Length: %d\r\n\r\n"
-        ).encode()
+        self._front_ends = FrontEnds(order, traffic.earlier_streams)
         # The timeout of epoll is in seconds. macOS has only poll, whose timeout is in milliseconds.
         self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
         self._poll_units_per_s = 1 if hasattr(select, "epoll") else 1000
         self._connections: dict[int, _Connection] = {}
-        self._idle: list[_Connection] = []
+        self._idle: dict[FrontEnd, list[_Connection]] = {front_end: [] for front_end in self._front_ends.all}
         self._read_buffer = mmap.mmap(-1, 65536)
         """The buffer for every read. A plain `recv` would allocate this much for each chunk, and then shrink it."""
         self._ended: deque[tuple[_Connection, float]] = deque()
@@ -191,7 +183,7 @@ class Driver:
         now, in_flight = self._epoch + time.perf_counter(), []
         for connection in self._connections.values():
             if stream := connection.stream:
-                ticket, request, due = connection.sent
+                ticket, request, due, _ = connection.sent
                 first_token_at = stream.began_at and self._epoch + stream.began_at
                 tpot_ms = recent_tpot_ms(stream.times, self._traffic.opened_at, self._tokens_per_chunk)
                 lengths, is_measured = (request.asked_input, request.asked_output), self._traffic.counts(ticket)
@@ -223,7 +215,7 @@ class Driver:
             connection = connections[descriptor]
             stream = connection.stream
             if stream is None:  # The server closed an idle connection.
-                self._idle.remove(connection)
+                self._idle[connection.sent.front_end].remove(connection)
                 self._close(connection)
                 continue
             try:
@@ -248,24 +240,26 @@ class Driver:
         self._in_flight += 1
         self.tally.peak = max(self.tally.peak, self._in_flight)
         request = self._source.request(ticket, self._conversations.pop(ticket.session, None))
-        sent = _SentRequest(ticket, request, time.perf_counter() if ticket.due is None else ticket.due)
+        front_end = self._front_ends.assign(ticket)
+        sent = _SentRequest(ticket, request, time.perf_counter() if ticket.due is None else ticket.due, front_end)
         if self._freed_at and (freed_at := self._freed_at.popleft()) and ticket.is_measured:
             self.tally.idle_s += sent.due - freed_at
         stream = Stream(ticket.turn + 1 < self._load.turns, self._order.groups_tokens)
         self._traffic.sent(ticket, stream, request.full_length, now)
-        self._send(sent, stream, self._idle.pop() if self._idle else None)
+        idle = self._idle[front_end]
+        self._send(sent, stream, idle.pop() if idle else None)
 
     def _send(self, sent: _SentRequest, stream: Stream, connection: _Connection | None) -> None:
         """Start to send a request on an idle connection, or on a new one if `connection` is None."""
         is_new, body = connection is None, sent.request.body
         connection = connection or _Connection()
         connection.sent, connection.stream, connection.reused = sent, stream, not is_new
-        connection.unsent = memoryview(self._header_template % (sent.ticket.session, len(body)) + body)
+        connection.unsent = memoryview(sent.front_end.head(sent.ticket.session, len(body)) + body)
         connection.sent_at = time.perf_counter()
         if is_new:
             connection.socket.setblocking(False)
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.socket.connect_ex(self._address)
+            connection.socket.connect_ex(sent.front_end.address)
             self._connections[connection.socket.fileno()] = connection
             self._poller.register(connection.socket.fileno(), select.POLLIN)
         try:
@@ -299,7 +293,7 @@ class Driver:
         stream, sent, connection.stream = connection.stream, connection.sent, None
         assert stream
         if stream.keep_alive and not connection.unsent:
-            self._idle.append(connection)
+            self._idle[sent.front_end].append(connection)
         else:
             self._close(connection)
         if connection.reused and not stream.status and now - connection.sent_at < 0.1:
@@ -314,6 +308,8 @@ class Driver:
         if self._traffic.has_next_turn(ticket):
             conversation = continue_conversation(request, self._order.dialect, "".join(stream.text), stream.ids)
             self._conversations[ticket.session] = conversation
+        else:
+            self._front_ends.release(ticket.session)
         if not self._is_open_loop:  # After a warm-up a stream may rest on purpose, which is not the client's delay.
             self._freed_at.append(ended if ticket.is_measured else 0)
         self._traffic.ended(ticket, self._outcome(sent, stream, ended), now)
@@ -347,7 +343,7 @@ class Driver:
 
     def _record(self, sent: _SentRequest, stream: Stream, sent_at: float, ended: float) -> None:
         """Add a measured request to the tally, and write its line of requests.jsonl."""
-        ticket, request, due = sent
+        ticket, request, due, _ = sent
         line = record(
             self._epoch + due,
             stream.times[0] - due if stream.times else None,

@@ -78,6 +78,8 @@ class Traffic(ABC):
 
     def __init__(self, load: LoadPlan, shard: int, shards: int) -> None:
         self.streams = shard_share(load.concurrency, shard, shards)
+        self.earlier_streams = sum(shard_share(load.concurrency, earlier, shards) for earlier in range(shard))
+        """The number of streams that the shards before this one have."""
         self.opened_at = math.inf
         """The time at which the measurement window opened. It is infinite during the warm-up."""
         self._load, self._shard, self._shards = load, shard, shards

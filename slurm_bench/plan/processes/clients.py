@@ -17,6 +17,7 @@ _CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
 
 def client_process(load: PointLoad, target: Target, site: Site) -> Process:
     stack, client = CLIENTS[load.client.kind], load.client
+    stack.check_front_ends(load, len(target.front_ends))
     launch = stack.launch(load, target)
     if not isinstance(client, Program):
         process = Process("client-0", "client", 0, [], stack.program(load, target), {}, is_builtin_client=True)

@@ -40,6 +40,7 @@ def _arrivals(load: PointLoad) -> dict[str, object]:
 class AIPerfStack(ClientStack):
     unsupported_fields = ("prompts", "turns", "range_ratio")
     reads_key_variable = False
+    takes_several_urls = True
     owned = owned_flags(
         concurrency=["concurrency"],
         isl=["isl", "synthetic-input-tokens-mean"],
@@ -62,7 +63,7 @@ class AIPerfStack(ClientStack):
             args={
                 "model": target.deployment.model,
                 "tokenizer": load.client.tokenizer or target.tokenizer,
-                "url": target.url,
+                "url": target.front_ends,
                 "endpoint-type": "chat" if _is_agentx(load) else load.api,
                 "streaming": True,
                 "use-server-token-count": True,

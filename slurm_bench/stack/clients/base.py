@@ -25,6 +25,12 @@ class Target:
     """The image aliases from the cluster file's `images`."""
     requires_key: bool = False
     """True if the servers require the API key."""
+    urls: Sequence[str] = ()
+    """The URL of each front end. The first is `url`, which is the only one if this is empty."""
+
+    @property
+    def front_ends(self) -> list[str]:
+        return list(self.urls) or [self.url]
 
     @property
     def engine_image(self) -> str | None:
@@ -49,6 +55,8 @@ class ClientStack(ABC):
     """The engine whose package and image contain this client."""
     reads_key_variable = True
     """True if the client takes the API key from OPENAI_API_KEY. Otherwise it is given --api-key."""
+    takes_several_urls = False
+    """True if the client can spread its load over several front ends."""
 
     @abstractmethod
     def program(self, load: PointLoad, target: Target) -> list[str]:
@@ -84,6 +92,12 @@ class ClientStack(ABC):
     def varies_prompts(self, load: PointLoad) -> bool:
         """Return whether the client can be made to send prompts that the servers have not seen."""
         return True
+
+    def check_front_ends(self, load: PointLoad, count: int) -> None:
+        """Raise `FieldError` if the client cannot spread its load over this many front ends."""
+        if count > 1 and not self.takes_several_urls:
+            problem = f"is {load.client.kind}, which sends to one URL, and deployment.router.count is {count}."
+            raise FieldError("load.client", f"{problem} Use client: builtin or aiperf, or count: 1.")
 
     def ignored_fields(self, load: PointLoad) -> Sequence[str]:
         """Return the fields that would have no effect on this load."""

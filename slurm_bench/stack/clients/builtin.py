@@ -24,6 +24,7 @@ def _check_trace(load: PointLoad) -> None:
 class BuiltinStack(ClientStack):
     builtin_only_fields = ()
     always_ignored = ()
+    takes_several_urls = True
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return [*PYTHON, "load"]

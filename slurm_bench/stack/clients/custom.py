@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from slurm_bench.contract.placeholders import OUT, SEED
 from slurm_bench.contract.processes import Tool
+from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import CustomClient, PointLoad
 from slurm_bench.stack.base import fill
 from slurm_bench.stack.clients.base import ClientStack, Target
@@ -19,6 +20,7 @@ class CustomStack(ClientStack):
         address, _, number = target.url.removeprefix("http://").partition(":<<port")
         values = {
             "url": target.url,
+            "urls": ",".join(target.front_ends),
             "host": address,
             "port": f"<<port{number}",
             "model": target.deployment.model,
@@ -33,6 +35,12 @@ class CustomStack(ClientStack):
             "seed": SEED,
         }
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
+
+    def check_front_ends(self, load: PointLoad, count: int) -> None:
+        assert isinstance(load.client, CustomClient)
+        if count > 1 and "{urls}" not in " ".join(load.client.command):
+            problem = f"would load only one of the {count} front ends of deployment.router.count."
+            raise FieldError("load.client.command", f"{problem} Put {{urls}} in it, which lists all, with commas.")
 
     def ignored_fields(self, load: PointLoad) -> Sequence[str]:
         """A rate or a duration has an effect only if the command contains its template variable."""

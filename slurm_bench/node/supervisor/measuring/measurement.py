@@ -331,7 +331,8 @@ class Measurement:
         """
         digest = load.prompts_sha256 or load.trace_sha256
         data_set = str(self._allocation.run.data_set(digest)) if digest else None
-        order = LoadOrder(self._servers.url, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
+        urls = self._servers.front_ends
+        order = LoadOrder(urls, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
         if load.warmup and not load.is_steady:
             self._clients.send(self._point.process, order, Progress("warming up", self._point.id, 0, load.warmup))
         self._begin_load()

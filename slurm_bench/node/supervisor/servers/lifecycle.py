@@ -63,7 +63,9 @@ class Servers:
         self.urls: dict[str, str] = {}
         """The base URL of each process that serves HTTP, by its name."""
         self.url = ""
-        """The URL to which clients send their requests."""
+        """The URL to which a client that takes only one sends its requests."""
+        self.front_ends: list[str] = []
+        """The URLs over which the built-in client spreads its requests."""
         self.version: str | None = None
         self.began = time.monotonic()
         self._deadline = self.agents.clock() + session.startup_s
@@ -151,6 +153,7 @@ class Servers:
         fill.ports = {name: port for reserved in self.agents.results(replies) for name, port in reserved.items()}
         self.urls = {name: fill.text(process.url) for name, process in self.processes.items() if process.url}
         self.url = fill.text(self.session.url)
+        self.front_ends = [fill.text(url) for url in self.session.front_ends]
         self.allocation.event(events.ServersStarting(fill.ports))
 
     def _find_tools(self) -> None:
@@ -251,25 +254,26 @@ class Servers:
         for known, dialect in self._dialects:
             if known == wish:
                 return dialect
-        dialect = self._negotiate(wish) if self.ready else self._first_request(wish)
+        dialect = self._negotiate(self.url, wish) if self.ready else self._first_request(wish)
         self._dialects.append((wish, dialect))
         return dialect
 
     def _first_request(self, wish: handshake.DialectRequirements) -> Dialect:
         self.allocation.show(Progress("sending a first request"))
-        dialect = self._negotiate(wish, grace_s=min(ROUTING_GRACE_S, self._left_s))
+        # Each front end finds the workers by itself, so each has to prove that it has.
+        dialect, *_ = (self._negotiate(url, wish, min(ROUTING_GRACE_S, self._left_s)) for url in self.front_ends)
         self.ready = True
         self.version = self._engine_version()
         self.allocation.event(events.Ready(self.url, self.commands))
         return dialect
 
-    def _negotiate(self, wish: handshake.DialectRequirements, grace_s: float = 0) -> Dialect:
+    def _negotiate(self, url: str, wish: handshake.DialectRequirements, grace_s: float = 0) -> Dialect:
         """Find the dialect by sending real requests. A transient refusal is retried for `grace_s` seconds."""
-        front_end = next(name for name, url in self.urls.items() if url == self.url)
+        front_end = next(name for name, own_url in self.urls.items() if own_url == url)
         deadline = self.agents.clock() + grace_s
         session = self.session
         while True:
-            attempt = self.agents.background(handshake.negotiate, self.url, session.model, session.dialect, wish)
+            attempt = self.agents.background(handshake.negotiate, url, session.model, session.dialect, wish)
             if not self.agents.until(attempt.done, session.stall_s if self.ready else max(self._left_s, 1)):
                 kind: ErrorKind = "stall" if self.ready else "startup_timeout"
                 raise Fault(kind, "was healthy, but never answered a first request", process=front_end)
