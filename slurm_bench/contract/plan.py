@@ -24,6 +24,18 @@ class Tolerances:
 
 
 @dataclass(frozen=True)
+class RouterNeeds:
+    """What a load's requests must look like, so that the router gets what it routes by and passes all else on."""
+
+    text_prompts: bool = False
+    """True if prompts must be sent as text to an OpenAI route, and not as token ids."""
+    session_header: Optional[str] = None
+    """The header from which the policy reads a session's id."""
+    session_in_body: bool = False
+    """True if the policy reads a session's id from the body's `session_params`."""
+
+
+@dataclass(frozen=True)
 class LoadPlan:
     """A point's load with every value resolved. `spec/load.py` documents the fields."""
 
@@ -61,6 +73,7 @@ class LoadPlan:
     window: str = "whole"
     burstiness: float = 1.0
     content: str = "random"
+    router_needs: RouterNeeds = RouterNeeds()
 
     @property
     def is_steady(self) -> bool:

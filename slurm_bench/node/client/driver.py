@@ -251,10 +251,10 @@ class Driver:
 
     def _send(self, sent: _SentRequest, stream: Stream, connection: _Connection | None) -> None:
         """Start to send a request on an idle connection, or on a new one if `connection` is None."""
-        is_new, body = connection is None, sent.request.body
+        is_new = connection is None
         connection = connection or _Connection()
         connection.sent, connection.stream, connection.reused = sent, stream, not is_new
-        connection.unsent = memoryview(sent.front_end.head(sent.ticket.session, len(body)) + body)
+        connection.unsent = memoryview(sent.front_end.message(sent.ticket.session, sent.request.body))
         connection.sent_at = time.perf_counter()
         if is_new:
             connection.socket.setblocking(False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from hashlib import sha256
 from operator import attrgetter
 from urllib.parse import urlsplit
 
@@ -15,21 +16,26 @@ class FrontEnd:
     """One URL that takes the load's requests."""
 
     def __init__(self, url: str, order: LoadOrder) -> None:
-        parts, load = urlsplit(url), order.load
+        parts, needs = urlsplit(url), order.load.router_needs
         self.address = (socket.gethostbyname(parts.hostname or ""), parts.port)
         self.sessions = 0
         """The number of this shard's sessions that are under way here."""
-        authorization = "".join(f"{name}: {value}\r\n" for name, value in web.authorization().items())
-        self._head = (
-            f"POST {order.dialect.path} HTTP/1.1\r\nHost: {parts.netloc}\r\nContent-Type: application/json\r\n"
-            f"Accept: text/event-stream\r\n{authorization.replace('%', '%%')}"
-            f"{load.session_header.replace('%', '%%')}: {load.salt}-{order.repeat}-%d\r\n"
-            "Content-Length: %d\r\n\r\n"
-        ).encode()
+        headers = {"Host": parts.netloc, "Content-Type": "application/json", "Accept": "text/event-stream"}
+        lines = [f"{name}: {value}" for name, value in {**headers, **web.authorization()}.items()]
+        self._head = "\r\n".join([f"POST {order.dialect.path} HTTP/1.1", *lines, ""]).encode()
+        names = {name.lower(): name for name in (needs.session_header, order.load.session_header) if name}
+        self._session_headers = [name.encode() for name in names.values()]
+        self._session_in_body = needs.session_in_body and "session_params" not in order.load.extra_body
+        self._salt = f"{order.load.salt}-{order.repeat}".encode()
 
-    def head(self, session: int, body_bytes: int) -> bytes:
-        """Return the request line and the headers of a request."""
-        return self._head % (session, body_bytes)
+    def message(self, session: int, body: bytes) -> bytes:
+        """Return the whole HTTP request for a body, with the session's id wherever the router looks for it."""
+        # A hash, because a policy that matches prefixes would take ids that begin alike for one session.
+        key = sha256(b"%s-%d" % (self._salt, session)).hexdigest()[:16].encode()
+        if self._session_in_body:
+            body = b'%s,"session_params":{"session_id":"%s"}}' % (body[:-1], key)
+        session_lines = b"".join([b"%s: %s\r\n" % (name, key) for name in self._session_headers])
+        return b"%s%sContent-Length: %d\r\n\r\n%s" % (self._head, session_lines, len(body), body)
 
 
 class FrontEnds:

@@ -27,8 +27,8 @@ class DialectRequirements:
     api: str = "completions"
     ignore_eos: bool = False
     extra_body: dict[str, Any] = field(default_factory=dict)
-    own_prompts: bool = False
-    """Whether the prompts come from the user's file, and so are text."""
+    needs_text: bool = False
+    """Whether the prompts must be text: they come from the user's file, or the router cannot work with token ids."""
     has_turns: bool = False
     content: str = "random"
     groups_tokens: bool = False
@@ -38,8 +38,8 @@ class DialectRequirements:
 
     @classmethod
     def for_load(cls, load: LoadPlan) -> DialectRequirements:
-        own_prompts, has_turns = bool(load.prompts_sha256), load.turns > 1
-        return cls(load.api, load.ignore_eos, load.extra_body, own_prompts, has_turns, load.content, isl=load.isl)
+        needs_text, has_turns = bool(load.prompts_sha256) or load.router_needs.text_prompts, load.turns > 1
+        return cls(load.api, load.ignore_eos, load.extra_body, needs_text, has_turns, load.content, isl=load.isl)
 
 
 class Refused(Exception):
@@ -59,7 +59,7 @@ def _candidates(model: str, native: str, wish: DialectRequirements) -> Iterator[
     endpoints = [(_CHAT, False)]
     if wish.api == "completions":
         endpoints.insert(0, ("/v1/completions", False))
-        if not wish.own_prompts and wish.content == "random":
+        if not wish.needs_text and wish.content == "random":
             endpoints.insert(0, ("/generate" if native == "generate" else "/v1/completions", True))
     for ignore_eos, usage_option in dict.fromkeys([(wish.ignore_eos, True), (False, True), (False, False)]):
         for path, ids in endpoints:
