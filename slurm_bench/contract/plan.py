@@ -149,6 +149,9 @@ class SessionPlan:
     groups_tokens: bool = False
     """Whether a chunk of a response may hold several tokens, as with speculative decoding or `stream-interval`."""
     dependencies: list[Dependencies] = field(default_factory=list)
+    startup_stall_s: float = 300
+    longest_startup_s: float = 0
+    """The time to which `startup_s` is extended while the start makes progress."""
 
     @property
     def front_ends(self) -> list[str]:
