@@ -118,5 +118,8 @@ LARGER_CACHE = (
     "Enlarge the KV cache (mem-fraction-static, gpu-memory-utilization, or a flag that fixes its size), "
     "lower the context length, or use more GPUs."
 )
-KILLED = "SIGKILL most often means that the host ran out of memory. Raise the cluster's memory_gb_per_gpu."
+KILLED = (
+    "The log does not say who sent SIGKILL. It is often the kernel's OOM killer: if `dmesg` or `sacct` shows that, "
+    "raise the cluster's memory_gb_per_gpu."
+)
 GPU_IS_TAKEN = "Something else holds memory on the GPUs. See the job's diagnostics, or set `exclusive: true`."

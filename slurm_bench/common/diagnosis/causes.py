@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from slurm_bench.common.diagnosis import log_errors
+from slurm_bench.common.diagnosis.first_error import first_error
 from slurm_bench.common.diagnosis.log_errors import LogEntry
 from slurm_bench.common.diagnosis.signatures import GENERAL
 from slurm_bench.common.faults import Fault
@@ -39,46 +40,6 @@ class Cause(NamedTuple):
         return replace(fault, blames_node=self.signature.blames_node, port_in_use=self.signature.port_in_use)
 
 
-def _since_progress(entries: Sequence[LogEntry]) -> Sequence[LogEntry]:
-    """Return the entries after the last sign of progress. The program survived any error before that."""
-    start = max((index + 1 for index, entry in enumerate(entries) if entry.is_progress), default=0)
-    return entries[start:]
-
-
-def _split_at_exit(entries: Sequence[LogEntry]) -> tuple[Sequence[LogEntry], Sequence[LogEntry], bool]:
-    """Return the errors that preceded the program's exit, the errors of the exit, and whether it was announced."""
-    for index, entry in enumerate(entries):
-        if entry.signature and entry.signature.ends:
-            return _since_progress(entries[:index]), [later for later in entries[index:] if not later.is_progress], True
-    last = _since_progress(entries)
-    chains = [index for index, entry in enumerate(last) if entry.is_raised and not (entry.is_chained or entry.is_echo)]
-    last_chain = max(chains, default=0)
-    return last[:last_chain], last[last_chain:], False
-
-
-def _fatal_error(entries: Sequence[LogEntry], was_signalled: bool) -> LogEntry | None:
-    """Return the error that ended one program, or that the program is stuck on."""
-    before, final, announced = _split_at_exit(entries)
-    if was_signalled and not announced:
-        return None
-    if reasons := [entry for entry in final if entry.is_reason]:
-        return reasons[0 if announced else -1]  # After one rank announces its exit, later errors are consequences.
-    vague = [entry for entry in final if entry.is_vague]
-    unknown = [entry for entry in final if not entry.signature and entry.is_raised]
-    if unknown and not (vague and vague[0].position < unknown[-1].position):
-        return unknown[-1]
-    fallbacks = (
-        [entry for entry in before if entry.is_reason][-1:],
-        [entry for entry in before if not entry.signature and entry.is_raised][-1:],
-        vague,
-        [entry for entry in (*before, *final) if entry.signature and entry.signature.transfer],
-        [entry for entry in before if entry.is_vague][-1:],
-        [entry for entry in (*before, *final) if not entry.signature][-1:],
-        final,
-    )
-    return next((fallback[0] for fallback in fallbacks if fallback), None)
-
-
 def _applicable_signatures(engine_signatures: Sequence[Signature], code: int | None) -> list[Signature]:
     """Return the signatures that fit the exit code. Specific ones come first, as a line may also match a vague one."""
     possible = [each for each in (*engine_signatures, *GENERAL) if code is None or each.exit_code in (None, code)]
@@ -90,12 +51,14 @@ def _rank(entry: LogEntry, is_culprit: bool, culprit_died: bool, culprit_logged_
     if is_culprit and entry.is_reason:
         return 0
     if is_culprit:
-        return 2 if entry.is_echo else 1
+        return 3 if entry.is_echo else 1
     if not entry.signature or (culprit_died and not entry.is_reason):
         return None
     if culprit_died and entry.signature.kind == "fabric" and not culprit_logged_error:
         return None  # When a process is killed, the others report the loss of their peer as a fabric error.
-    return 0 if entry.is_reason else 3
+    if entry.is_specific:
+        return 0
+    return 2 if entry.is_reason else 4
 
 
 def first_cause(
@@ -119,7 +82,7 @@ def first_cause(
         # A signature that names an exit code applies only to a program that has exited with that code.
         signatures = _applicable_signatures(engine_signatures, (exit_code or 0) if culprit is not None else None)
         entries = list(log_errors.entries([text for _, _, text in log], signatures))
-        if error := _fatal_error(entries, was_signalled=exit_code in _SIGNAL_EXIT_CODES):
+        if error := first_error(entries, was_signalled=exit_code in _SIGNAL_EXIT_CODES):
             fatal_errors[process] = error
     candidates = []
     for process, error in fatal_errors.items():
@@ -133,9 +96,11 @@ def first_cause(
 def failed_transfer(lines: Iterable[Line], engine_signatures: Sequence[Signature]) -> Cause | None:
     """Return the earliest line that reports a failed KV transfer. Such a failure ends a request, but not the engine."""
     transfers = [signature for signature in (*engine_signatures, *GENERAL) if signature.transfer]
-    for _, process, text in sorted(lines):
-        for signature in transfers:
-            if re.search(signature.pattern, text):
+    for _, process, text in sorted(lines, key=lambda line: line[0]):
+        # An engine may report a failed transfer as a warning, but a library's line counts only as an error.
+        matches = [signature for signature in transfers if re.search(signature.pattern, text)]
+        for signature in (*matches, *(entry.signature for entry in log_errors.entries([text], ()))):
+            if signature and signature.transfer:
                 return Cause(signature, process, text.strip()[:500])
     return None
 
@@ -152,6 +117,7 @@ def explain_from_output(fault: Fault, output: Sequence[str], engine_signatures: 
     cause = first_cause(((0, "", line) for line in output), engine_signatures)
     if cause is None:
         return replace(fault, tail=[line[:300] for line in _log_tail(output)])
-    if cause.signature.vague and fault.hint:  # The caller knows what was tried, and the line gives no reason.
-        return replace(fault, line=cause.line)
+    names_no_cause = cause.signature.vague or not cause.signature.pattern
+    if (names_no_cause and fault.hint) or (not cause.is_known and fault.kind != "unknown"):
+        return replace(fault, line=cause.line)  # The caller knows what was tried, which says more than the line.
     return cause.explain(replace(fault, kind=cause.signature.kind))

@@ -1,29 +1,30 @@
-"""This module classifies the lines of one log as errors, as signs of progress, or as neither."""
+"""This module turns the lines of one log into errors and signs of progress, and follows each rank's tracebacks."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slurm_bench.common.diagnosis import components, severity
 from slurm_bench.common.diagnosis.signatures import INVALID_CONFIG
 from slurm_bench.contract.diagnostics import Signature
+from slurm_bench.contract.results import ErrorKind
 
-_LINE_PREFIX = re.compile(r"^(\S*\(\w[\w ]* pid=\d+\)\S* ?)*(\[rank\d+\]: ?)?(ERROR [\d: -]+\[[^\]]*\] ?)?( *\| ?)?")
-"""The process name, rank and log header that may precede the text of a line."""
-_EXCEPTION = re.compile(r"\b([A-Z]\w*(Error|Exception|Exceeded|Resources)|Exception)(: |:?$)|what\(\): ")
-_LOGGED_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL|[Ee]rror:|[Ff]atal:)|\[error\]")
-# NCCL logs its errors as WARN.
-_LOW_LEVEL = re.compile(r"\b((?<!NCCL )WARN|WARNING|Warning|INFO|DEBUG)\b|\w+Warning:|\[(warn|warning|info)\]")
-_RECOVERED = re.compile(r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_LINE_PREFIX = re.compile(
+    r"^(?P<speaker>(\d+: )?(\(\w[\w :-]* (rank=\d+ )?pid=\d+[^)]*\) ?)*(\[rank\d+\]: ?)?)"
+    r"((ERROR|CRITICAL) [\d:. -]+\[?[\w./-]+:\d+\] ?)?( *\| ?)?"
+)
+"""The task, process name, rank and log header that may precede the text of a line."""
+_FRAME = re.compile(r'\s*File "([^"]*)"(?:, line \d+,? in (\S+))?')
 _CHAIN_NOTICE = re.compile(r"During handling of the above|The above exception was")
 _TRACEBACK_FRAMING = re.compile(rf"Traceback \(most recent|{_CHAIN_NOTICE.pattern}|For further information")
-_PROGRESS = re.compile(r"\bINFO\b|\[info\]|^\[\d{4}-\d\d-\d\d [^\]]*\] \w|\d+% Completed|\d+%\|")
-_NOT_PROGRESS = re.compile(
-    r"(?i)shut|terminat|exit|kill|clean|abort|stop|clos(e|ing)|finished server|waiting for|dump|sig(quit|term)"
-    r'|fail|error|warn|[NR]CCL INFO|"GET /|" [45]\d\d\b'
-)
-"""Lines that look like progress, but that a program also prints while it fails or shuts down."""
+_CLEAN_UP = re.compile(r"Exception ignored (in|on)|Error in atexit|--- Logging error")
+_CLEAN_UP_FRAME = re.compile(r":(__del__|_exitfunc|shutdown|destroy_\w+)$|resource_tracker")
+_CLEAN_UP_ERROR = Signature("server_crash", "", echo=True)
 
 
 class LogEntry(NamedTuple):
@@ -32,12 +33,19 @@ class LogEntry(NamedTuple):
     position: int
     """The index of the line in the log."""
     text: str
+    speaker: str
+    """The process or rank that the line's prefix names. It is empty if the line has no such prefix."""
     signature: Signature | None = None
     is_raised: bool = False
     """True for an exception, as opposed to a message that was only logged."""
+    has_traceback: bool = False
     is_chained: bool = False
     """True if the exception was raised because of the exception before it."""
     is_progress: bool = False
+
+    @property
+    def kind(self) -> ErrorKind | None:
+        return self.signature.kind if self.signature else None
 
     @property
     def is_vague(self) -> bool:
@@ -49,27 +57,50 @@ class LogEntry(NamedTuple):
 
     @property
     def is_reason(self) -> bool:
-        """True if the line matches a signature that names a specific cause."""
+        """True if the kind of the error is known, from a signature or from the component that reported it."""
         return bool(self.signature) and not (self.is_vague or self.is_echo)
 
-
-def _is_harmless(line: str) -> bool:
-    """Return whether the line has a low log level, or reports a problem that the program recovered from.
-
-    Such a word does not count after the name of an exception, because an exception's text may begin with "Warning".
-    """
-    if "Ignoring this choice" in line:  # PyTorch's autotuner quotes the exception first.
-        return True
-    marker = _LOW_LEVEL.search(line[:120]) if "ERROR" not in line[:120] else None
-    marker = marker or _RECOVERED.search(line)
-    return bool(marker and not _EXCEPTION.search(line[: marker.start()]))
+    @property
+    def is_specific(self) -> bool:
+        """True if a signature names the cause. A component's signature has no pattern, and gives only the kind."""
+        return bool(self.signature and self.signature.pattern) and self.is_reason
 
 
-def _with_reason(line: str, following: Sequence[str]) -> str:
-    """Return the line. If it is only the heading of an error, append the reason from the following lines."""
+@dataclass
+class _Traceback:
+    """What one speaker has printed since its last exception."""
+
+    frames: list[str] = field(default_factory=list)
+    statement: str = ""
+    """The source code of the last frame."""
+    in_frame: bool = False
+    is_chained: bool = False
+    is_clean_up: bool = False
+
+    def take(self, message: str) -> bool:
+        """Read a line, and return whether it is a frame or its source code, whose messages were never printed."""
+        if frame := _FRAME.match(message):
+            self.frames.append(f"{frame[1]}:{frame[2]}")
+            self.statement, self.in_frame = "", True
+            self.is_clean_up = self.is_clean_up or bool(_CLEAN_UP_FRAME.search(self.frames[-1]))
+        elif self.in_frame and message.startswith("   "):
+            self.statement = self.statement or message.strip()
+        else:
+            self.in_frame = False
+            self.is_chained = self.is_chained or bool(_CHAIN_NOTICE.search(message))
+            self.is_clean_up = self.is_clean_up or bool(_CLEAN_UP.search(message))
+            if "Traceback (most recent" in message:
+                self.frames = []
+        return self.in_frame
+
+
+def _with_reason(line: str, following: Sequence[str], statement: str) -> str:
+    """Return the line. If it is only the heading of an error, append the reason or the assertion that failed."""
+    if line.endswith("AssertionError") and statement:
+        return f"{line}: {statement}"
     if re.search(INVALID_CONFIG, line):
         reasons = following[:2]
-    elif line.endswith(":") and _EXCEPTION.search(line):
+    elif line.endswith(":") and (severity.EXCEPTION.search(line) or line.endswith("Last error:")):
         reasons = following[:1]
     else:
         return line
@@ -77,23 +108,33 @@ def _with_reason(line: str, following: Sequence[str]) -> str:
     return ": ".join([line.rstrip(":"), *(text for text in bare if text and not _TRACEBACK_FRAMING.search(text))])
 
 
-def entries(lines: Sequence[str], signatures: Sequence[Signature]) -> Iterator[LogEntry]:
-    """Yield the errors and the signs of progress in a log. Each error gets the first of `signatures` that matches."""
-    in_frame = is_chained = False
+def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[LogEntry]:
+    """Yield the errors and the signs of progress in a log.
+
+    Each error gets the first of `signatures` that matches, or else the signature of the component that reported it.
+    """
+    lines = [_COLOUR.sub("", line) for line in log]
+    tracebacks: dict[str, _Traceback] = defaultdict(_Traceback)
     for position, line in enumerate(lines):
-        bare = _LINE_PREFIX.sub("", line)
-        # A traceback quotes source code, whose messages were not necessarily printed.
-        in_frame = bare.lstrip().startswith('File "') or (in_frame and bare.startswith("   "))
-        if in_frame or not bare.strip():
+        prefix = _LINE_PREFIX.match(line)
+        assert prefix
+        speaker, message = prefix["speaker"].strip(), line[prefix.end() :]
+        traceback = tracebacks[speaker]
+        if not message.strip() or traceback.take(message):
             continue
-        is_chained = is_chained or bool(_CHAIN_NOTICE.search(bare))
-        text = _with_reason(line.strip(), lines[position + 1 : position + 3])
-        if not _is_harmless(line):
+        text = _with_reason(line.strip(), lines[position + 1 : position + 3], traceback.statement)
+        if not severity.is_harmless(line):
             signature = next((candidate for candidate in signatures if re.search(candidate.pattern, text)), None)
-            is_raised = bool(_EXCEPTION.search(bare))
-            if signature or is_raised or (_LOGGED_ERROR.search(line) and not _TRACEBACK_FRAMING.search(bare)):
-                yield LogEntry(position, text, signature, is_raised, is_chained)
-                is_chained = is_chained and not is_raised
+            if severity.EXCEPTION.search(message.strip()):
+                signature = signature or components.classify(text, traceback.frames)
+                if traceback.is_clean_up:
+                    signature = _CLEAN_UP_ERROR
+                yield LogEntry(position, text, speaker, signature, True, bool(traceback.frames), traceback.is_chained)
+                del tracebacks[speaker]
                 continue
-        if _PROGRESS.search(line) and not _NOT_PROGRESS.search(bare):
-            yield LogEntry(position, text, is_progress=True)
+            if signature or (severity.is_error(line) and not _TRACEBACK_FRAMING.search(message)):
+                yield LogEntry(position, text, speaker, signature or components.classify(text, ()))
+                continue
+        if severity.is_progress(line, message):
+            del tracebacks[speaker]
+            yield LogEntry(position, text, speaker, is_progress=True)

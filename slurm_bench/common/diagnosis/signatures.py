@@ -1,14 +1,19 @@
-"""This module lists the log patterns of faults that any program may print. An engine's patterns come with the plan."""
+"""This module lists the causes that a line proves, whichever program prints it. An engine's own come with the plan.
+
+A pattern belongs here only if it changes the kind that `components.py` would give, or is evidence for specific advice.
+"""
 
 from slurm_bench.contract.diagnostics import GPU_IS_TAKEN, Signature
 from slurm_bench.contract.environment import PACKAGE_MARK, WORKER_SETUP_MARK
 
-INVALID_CONFIG = r"validation errors? for \w+(Config|Args)"
+INVALID_CONFIG = r"validation errors? for \w+(Config|Args|Arguments)"
 _FULL = r"[Nn]o space left on device"
 _ON_SHARED_DISK = r"(?<![\w/.])/(?!(var|run|tmp|local|raid)\b)\w"
 _ON_OWN_DISK = r"(?<![\w/.])/(var|run|tmp|local|raid)\b"
 _BROKEN_RUNTIME = "The node's container runtime is broken. A rerun avoids the node."
 _WRONG_BUILD = "The image was built for another GPU, driver or PyTorch. Take one for this hardware."
+_PEER_SILENT = "RDMA packets got no answer. Check that the peer lives, and the GID, traffic class and routes of fabric."
+_NCCL_STATUS = "NCCL or RCCL gave only a status. Set NCCL_DEBUG=WARN in env, and the log will have its reason."
 _MORE_HOST_MEMORY = "Raise the cluster's memory_gb_per_gpu."
 GENERAL = (
     Signature("bad_argument", WORKER_SETUP_MARK, "Correct `setup` in the recipe. Its output is in the log.", ends=True),
@@ -33,19 +38,59 @@ GENERAL = (
         blames_node=True,
     ),
     Signature("disk_full", _FULL),
-    # PyTorch, MoRI and Slurm
-    Signature("out_of_memory", r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|hipErrorOutOfMemory"),
-    Signature("out_of_memory", r"Out of static heap memory|CUBLAS_STATUS_ALLOC_FAILED|failure (2 )?'out of memory'"),
+    # Memory. RDMA reports its limit on locked memory with the same errno as a host that has none left.
+    Signature(
+        "fabric",
+        r"(ibv_(reg|create)_\w+|register memory).*Cannot allocate memory|(?i:max locked memory|RLIMIT_MEMLOCK)",
+        "RDMA could not lock memory. Check that `ulimit -l` is unlimited in the job and in the container.",
+    ),
     Signature("out_of_memory", r"HSA_STATUS_ERROR_OUT_OF_RESOURCES", ends=True),
     Signature("out_of_memory", r"oom[-_]kill|Exceeded job memory limit", _MORE_HOST_MEMORY, ends=True),
-    Signature("out_of_memory", r"DefaultCPUAllocator: can't allocate|\bMemoryError|std::bad_alloc", _MORE_HOST_MEMORY),
+    Signature(
+        "out_of_memory",
+        r"(mk|un)squashfs.*(Killed|signal: killed|exit status 137|[Oo]ut of memory)|Killed .*mksquashfs"
+        r"|while creating squashfs.*(killed|status 137)|FATAL ERROR: ?Out of memory",
+        "The image's import was killed or ran out of memory. Set `prefetch_options: {mem: 32G}` in the cluster file.",
+    ),
+    Signature(
+        "out_of_memory",
+        r"can't allocate memory|Cannot allocate memory|\bMemoryError|std::bad_alloc|node running low on memory",
+        _MORE_HOST_MEMORY,
+    ),
+    Signature(
+        "out_of_memory",
+        r"(?i:out ?of ?(\w+ ){0,2}memory|OUT_OF_MEMORY)|_ALLOC_FAILED|ErrorMemoryAllocation|Error: .*\bOOM\b"
+        r"|Error: .*(?i:(not enough|insufficient) (\w+ ){0,2}memory|failed to (CUDA c)?alloc\w* .*(bytes|[GM]i?B))",
+    ),
     # argparse, click, clap and the engines' shared checks
     Signature("bad_argument", r"error: (unrecognized arguments|argument |ambiguous option|the following arguments)"),
     Signature("bad_argument", r"No such option|error: unexpected argument|(must be|is not) divisible by"),
     Signature("bad_argument", r"is not aligned with the quantized weight shape|invalid device ordinal"),
     Signature("bad_argument", r"[Qq]uantization method .* is not supported for the current GPU"),
     Signature("bad_argument", r"contains custom code which must be executed", "Add trust-remote-code to the args."),
-    # Hugging Face and transformers
+    Signature("bad_argument", r"Duplicate GPU detected", "Two ranks use one GPU. Check tp, dp and the visible GPUs."),
+    Signature(
+        "bad_argument",
+        r"(Assertion|assert ).*num_max_dispatch_tokens_per_rank",
+        "A batch exceeds the MoE backend's dispatch buffer. Raise its limit on tokens per rank, or lower the batch.",
+    ),
+    Signature(
+        "bad_argument",
+        r"CPU number \d+ is not eligible",
+        "The engine pins itself to CPUs that the job lacks. For SGLang, set SGLANG_SET_CPU_AFFINITY=0 in env.",
+    ),
+    Signature(
+        "bad_argument",
+        r"use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES",
+        "Ray refuses ROCR_VISIBLE_DEVICES. Set HIP_VISIBLE_DEVICES, or unset the other, in the recipe's setup.",
+    ),
+    # Hugging Face, transformers and Harmony
+    Signature(
+        "model",
+        r"error downloading or loading vocab file|openaipublic\.blob\.core\.windows\.net",
+        "gpt-oss downloads its vocabulary when it runs. Put o200k_base.tiktoken and cl100k_base.tiktoken in a mounted "
+        "folder, and name that folder with TIKTOKEN_ENCODINGS_BASE in env.",
+    ),
     Signature("model", r"RepositoryNotFoundError|GatedRepoError|LocalEntryNotFoundError|HFValidationError"),
     Signature("model", r"is not a local folder and is not a valid model identifier|Cannot access gated repo"),
     Signature("model", r"Invalid repository ID or local directory|Repo id must be in the form|SafetensorError"),
@@ -81,36 +126,62 @@ GENERAL = (
     ),
     # Docker, podman, pyxis, enroot and Apptainer. They use the same headings for image faults and node faults.
     Signature("image", r"failed to execute: |executable file .*not found|exec: .*(no such file|permission denied)"),
-    Signature("image", r"nvidia-container-cli: (requirement|ldcache|mount) error", _WRONG_BUILD),
-    Signature("image", r"Can't find a (valid )?SQUASHFS superblock|image format not recognized|invalid tar header"),
+    Signature("image", r"nvidia-container-cli: requirement error", _WRONG_BUILD),
+    Signature("image", r"image format not recognized|invalid tar header"),
+    Signature(
+        "image",
+        r"failed to create (opaque )?ovlfs|aufs2ovlfs: .*not (permitted|supported)",
+        "enroot could not write overlay whiteouts where it unpacks the image. Set TMPDIR in the cluster's env to a "
+        "local disk. If it is one, enroot-aufs2ovlfs may lack its capabilities: ask the site.",
+    ),
     Signature(
         "bad_argument",
-        r"enroot-mount: failed to mount|error mounting .* to rootfs|statfs .*: no such file|mount source .*n't exist",
+        r"cannot create directory .?/run/(enroot|user)",
+        "enroot has no runtime folder that you may write. The node is not at fault: ask the site to correct "
+        "ENROOT_RUNTIME_PATH in enroot.conf.",
+    ),
+    Signature(
+        "bad_argument",
+        r"error while creating mount source path.*permission denied",
+        "Docker's daemon may not enter a folder above this mount, as on NFS with root_squash. Give each of them "
+        "`chmod o+x`, or move the workdir or the mount.",
+    ),
+    Signature(
+        "bad_argument",
+        r"enroot-mount: failed to mount|error mounting .* to rootfs|statfs .*: no such file|mount source .*n't exist"
+        r"|error while creating mount source path|bind source path does not exist",
         "Check the cluster's mounts.",
     ),
     Signature(
         "node_failure",
         r"Cannot connect to the Docker daemon|failed to connect to the docker API|could not select device driver"
         r"|nvidia-container-cli: (initialization|driver|device|detection) error|Command not found: nvidia-container-cli"
-        r"|[Ff]ailed to create user namespace|OCI runtime create failed.*cgroup|cannot create directory .?/run/enroot",
+        r"|[Ff]ailed to create user namespace|OCI runtime create failed.*cgroup",
         _BROKEN_RUNTIME,
         blames_node=True,
     ),
     Signature(
         "image",
-        r"OCI runtime create failed|pyxis: couldn't start container",
+        r"pyxis: couldn't start container",
         "The container did not start, and it is not known whether the image or the node is at fault. Read the log.",
         vague=True,
     ),
     Signature("image", r"manifest unknown|manifest for .* not found|pull access denied|no matching manifest for"),
     Signature("image", r"[Ee]xec format error|URL .* returned error code: 40[14]"),
     Signature("image", r"pyxis: failed to import", vague=True),
+    Signature("image", r"pyxis: (child \d+ failed|container start failed|printing )|spank[: ]", echo=True),
     Signature("image", r": (command )?not found", exit_code=127),
     Signature("image", r"ModuleNotFoundError: |ImportError: |: No module named|error while loading shared libraries"),
     Signature("image", r"no kernel image is available|invalid device function|hipErrorNoBinaryForGpu", _WRONG_BUILD),
     Signature("image", r"CUDA driver version is insufficient|driver on your system is too old", _WRONG_BUILD),
     Signature("image", r"Error 80[34]: |PTX was compiled with an unsupported toolchain", _WRONG_BUILD),
-    Signature("image", r"Ninja build failed|Failed to find C compiler|Could not find nvcc", vague=True),
+    Signature("image", r"Ninja build failed|ninja: build stopped|Error building extension", vague=True),
+    Signature("image", r"Failed to find C compiler|undefined symbol: |cannot open shared object|GLIBC\w*_[\d.]+' not"),
+    Signature(
+        "image",
+        r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device|Found no NVIDIA driver|NVMLError_(Lib|Driver)",
+        "The engine sees no GPU. Check that the image is for this vendor, and that the runtime passes the GPUs in.",
+    ),
     # Drivers
     Signature(
         "node_failure",
@@ -120,16 +191,17 @@ GENERAL = (
         blames_node=True,
     ),
     Signature("out_of_memory", r"CUDA-capable device\(s\) is/are busy or unavailable", GPU_IS_TAKEN),
-    # NCCL, RCCL, Gloo, NVSHMEM, DeepEP, MoRI, NIXL, Mooncake and UCX
-    Signature("fabric", r"ibv_\w+(\(\))? failed|NET/IB ?: Got completion .*with (status|error)|No RDMA devices? found"),
-    Signature("fabric", r"(?i:no active rdma device)|RegisterRdmaMemoryRegion failed|Failed to register memory"),
-    Signature("fabric", r"Bootstrap : no socket interface found|Mooncake Transfer Engine initialization failed"),
-    Signature("fabric", r"Gloo connectFullMesh failed|Unable to find (address|interface) for|nvshmem.* init.* failed"),
-    Signature("fabric", r"transport retry counter exceeded|NIXL_ERR_BACKEND", transfer=True),
+    # The statuses that communication libraries return once they have logged a reason, or have lost a peer
+    Signature("fabric", r"(?i:no (active )?rdma devices?)", "Check the RDMA devices with ibv_devinfo on the node."),
+    Signature("fabric", r"transport retry counter exceeded", _PEER_SILENT, transfer=True),
     Signature("fabric", r"NIXL_ERR_REMOTE_DISCONNECT", transfer=True, echo=True),
-    Signature("fabric", r"NCCL error.*(unhandled system|internal) error|DeepEP (error: )?.*timeout", vague=True),
+    Signature("fabric", r"NCCL error.*(unhandled \w+ error|internal error|invalid usage)", _NCCL_STATUS, vague=True),
     Signature("fabric", r"DistNetworkError: .*timed out|DistStoreError: Timed out", vague=True),
-    Signature("fabric", r"nccl(System|Remote)Error|NCCL error.*remote process exited", echo=True),
+    Signature(
+        "fabric",
+        r"nccl(System|Remote|Internal|UnhandledCuda)Error|ncclInvalidUsage|NCCL error.*remote process exited",
+        echo=True,
+    ),
     # Crashes, stalls, and the errors that follow from them
     Signature(
         "server_crash",
@@ -137,14 +209,20 @@ GENERAL = (
         "Another process took the port. Rerun.",
         port_in_use=True,
     ),
-    Signature("server_crash", r"illegal memory access|device-side assert triggered|panicked at"),
+    Signature("server_crash", r"illegal (memory access|instruction was)|device-side assert triggered|panicked at"),
     Signature("server_crash", r"Memory access fault by GPU|HSA_STATUS_ERROR", ends=True),
-    Signature("server_crash", r"Fatal Python error|Segmentation fault|terminate called", vague=True, ends=True),
+    Signature(
+        "server_crash",
+        r"Fatal Python error|Segmentation fault|terminate called|Caught signal \d+",
+        vague=True,
+        ends=True,
+    ),
     # An error that points to an earlier one is an echo in any program.
-    Signature("server_crash", r"See stack trace \(above\)|See root cause above", echo=True),
+    Signature("server_crash", r"See (stack trace|root cause)|due to a previous error|might be incorrect", echo=True),
     Signature("stall", r"Watchdog caught collective operation timeout", vague=True, ends=True),
     Signature("server_crash", r"Connection (reset|closed) by|died unexpectedly|Broken ?[Pp]ipe|EOFError", echo=True),
     Signature("server_crash", r"ChildFailedError|CancelledError|srun: error: \S+ tasks? [\d,-]+: ", echo=True),
+    Signature("server_crash", r"EngineDeadError|Error: cancelled|ActorDiedError|KeyboardInterrupt", echo=True),
     # pydantic's heading comes last, as its reason may be any of the above.
     Signature("bad_argument", INVALID_CONFIG),
 )

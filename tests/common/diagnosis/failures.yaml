@@ -94,7 +94,8 @@
 - {from: pyxis 61, frame: pyxis, kind: image, says: failed to execute,
    log: "enroot-switchroot: failed to execute: /bin/bash: No such file or directory"}
 - {from: pyxis 122, frame: pyxis, kind: image, says: ldcache, log: "nvidia-container-cli: ldcache error: process /sbin/ldconfig failed"}
-- {frame: pyxis, kind: image, says: couldn't start container, log: "something new"}
+- {frame: pyxis, kind: image, says: something new, log: "something new"}
+- {frame: pyxis, kind: image, says: couldn't start container, log: "printing enroot log file:"}
 - {kind: image, says: executable file, code: 127,
    log: 'docker: Error response from daemon: OCI runtime create failed: exec: "vllm": executable file not found in $PATH'}
 - {kind: image, says: failed to import, log: "slurmstepd: error: pyxis: failed to import docker image"}
@@ -138,7 +139,7 @@
    log: "RuntimeError: CUDA error: an illegal memory access was encountered\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."}
 - {kind: server_crash, says: Memory access fault, code: -6,
    log: "Memory access fault by GPU node-2 on address 0x7f. Reason: Unknown.\nINFO 01-01 10:00:01 Avg prompt throughput: 0.0\nFatal Python error: Aborted"}
-- {from: vLLM 27138, frame: vllm, kind: unknown, says: KeyError, log: "KeyError: 'layers.0.mlp.experts.w2_weight'"}
+- {from: vLLM 27138, frame: vllm, kind: model, says: KeyError, log: "KeyError: 'layers.0.mlp.experts.w2_weight'"}
 - {from: SGLang 9706, frame: sglang, kind: unknown, says: invalid argument, log: "RuntimeError: invalid argument"}
 
 # What the server outlived, or only quoted, is not the cause.

@@ -2,6 +2,9 @@
 
 from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 
+SERVER_EXITED = "slurm-bench: the server exited with code"
+REPORT_EXIT = f'"$@"\ncode=$?\necho "{SERVER_EXITED} $code" >&2\nexit $code\n'
+"""A shell script that runs the server and logs its exit, which older releases of trtllm-llmapi-launch outlive."""
 _METRICS = MetricNames(
     gauges=[
         PrometheusSeries("running", "trtllm_num_requests_running"),
@@ -34,8 +37,14 @@ DIAGNOSTICS = Diagnostics(
         ),
         Signature("server_crash", r"Failed to initialize executor on rank", vague=True, ends=True),
         Signature("server_crash", r"Executor worker returned error|MPI_ABORT was invoked", echo=True, ends=True),
+        Signature("server_crash", SERVER_EXITED, echo=True, ends=True),
     ],
     # The launcher's MPI ranks outlive the server, so only the log shows that it has failed.
-    fatal=["LLM got invalid argument", "Failed to initialize executor on rank", "Executor worker returned error"],
+    fatal=[
+        SERVER_EXITED,
+        "LLM got invalid argument",
+        "Failed to initialize executor on rank",
+        "Executor worker returned error",
+    ],
     metric_names=[_METRICS],
 )

@@ -1,0 +1,171 @@
+"""This module tells which component of the stack reported an error, from the line's form and from its traceback.
+
+A component's wording changes with each release, but its name, its log format and its source files rarely do. So an
+error that no `Signature` describes still gets the kind of its component, and advice that claims no particular cause.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slurm_bench.contract.diagnostics import Signature
+from slurm_bench.contract.results import ErrorKind
+
+
+class Component(NamedTuple):
+    kind: ErrorKind
+    hint: str | None
+    names: str | None = None
+    """A pattern for the component's name, log format, source files or exception classes in a line."""
+    code: str | None = None
+    """A pattern for the frames of a traceback that run the component, each written as `path:function`."""
+    exceptions: str = ""
+    """If given, `code` counts only for the exceptions that match this pattern."""
+    moves_kv: bool = False
+    """True for a KV transfer library, whose errors may fail a request and leave the engine running."""
+
+
+def _fabric(name: str, more_output: str) -> str:
+    return f"The error is from {name}. Check fabric and interface in the cluster file. {more_output} in env logs more."
+
+
+_REFUSAL = r"\b(ValueError|AssertionError|NotImplementedError|ValidationError|ArgumentTypeError)\b"
+_UNSUPPORTED = (
+    r"(?i:not (yet |currently |be )?(support|compatible|allowed|implemented|available (for|on|with))|unsupported"
+    r"|n't support|only (support|available|works)|support(s|ed)? only|incompatible|mutually exclusive"
+    r"|cannot be (used|enabled|set|combined)|(requires?|needs?) .*(capability|\bsm_?\d|or (higher|later|newer)))"
+)
+_SETTING = r"(?<![\w-])--[a-z]+[-_a-z]+|\b(max|num|tp|dp|ep|pp)_\w*(size|len|tokens|seqs|requests|rank)\b|parallel.size"
+
+_RUNTIME = Component(
+    "image",
+    "The error is from the container runtime. Check the image's name and the cluster's runtime settings.",
+    r"\bpyxis: |\benroot[- :]|^docker: |Error response from daemon|OCI runtime|nvidia-container-cli|\b(runc|crun)\b"
+    r"|^FATAL: {2,}|^ERROR {2}: |(?i:\b(apptainer|singularity|podman|\w*squashfs)\b)|docker://|\[ERROR\] URL http",
+)
+_LIBRARIES = (
+    _RUNTIME,
+    Component(
+        "fabric",
+        _fabric("DeepEP or NVSHMEM", "NVSHMEM_DEBUG=INFO"),
+        r"(?i:deep_?ep|nvshmem|rocshmem|ibgda)|EPException|non-zero status: ",
+        r"/deep_ep/|/nvshmem",
+    ),
+    Component(
+        "fabric",
+        _fabric("MoRI", "MORI_GLOBAL_LOG_LEVEL=INFO"),
+        r"\b(MoRI|MORI|[Mm]ori[A-Z:.]|moriio)|\bmori/(src|include)|\[(application|io|shmem|ops)\] \[(error|critical)",
+        r"/mori/(?!\.)\w+(/\w+)?\.py|moriio",
+        moves_kv=True,
+    ),
+    Component(
+        "fabric",
+        _fabric("Mooncake", "MC_LOG_LEVEL=TRACE"),
+        r"(?i:mooncake|transfer ?engine)|\b(\w+_transport|rdma_\w+|transfer_\w+|worker_pool|topology)\.cpp:\d+\]",
+        r"mooncake",
+        moves_kv=True,
+    ),
+    Component("fabric", _fabric("UCX", "UCX_LOG_LEVEL=info"), r"\b(UCX|ucx|uc[pt]_\w+)\b", moves_kv=True),
+    Component("fabric", _fabric("NIXL", "NIXL_LOG_LEVEL=DEBUG"), r"(?i:\bnixl)", r"nixl", moves_kv=True),
+    Component(
+        "fabric",
+        _fabric("NCCL or RCCL", "NCCL_DEBUG=INFO"),
+        r"\b[NR]CCL (WARN|[Ee]rror|failure|communicator)|\bnccl[A-Z]\w+|(?i:failed,? nccl)|DistBackendError",
+        r"pynccl",
+    ),
+    Component(
+        "fabric",
+        "The ranks could not reach each other. Check interface in the cluster file, and the other ranks' logs.",
+        r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_Init\w*|MPI_ERR_\w+)\b",
+        r"torch/distributed/rendezvous|:(init_process_group|_new_process_group_helper)$",
+    ),
+    Component(
+        "fabric",
+        "The error is from the RDMA stack. Check the devices with ibv_devinfo, and fabric in the cluster file.",
+        r"\bibv_\w+|\bRDMA\b|[a-z]Rdma[A-Z]|\b(mlx5|ionic|bnxt_re)(_\d+)?:|libfabric|\bfi_[a-z]+\b",
+    ),
+    Component(
+        "model",
+        None,
+        r"huggingface_hub|huggingface\.co|hf\.co\b|\bHf[A-Z]\w+Error|\bxet\b|CAS service|[Ss]afetensor|modelscope",
+        r"/huggingface_hub/(?!dataclasses)|/modelscope/|/safetensors/|transformers/utils/hub",
+    ),
+    Component(
+        "image",
+        "A kernel could not be compiled. Read the compiler's output in the log, or take another image.",
+        r"\b(nvcc|hipcc|ptxas|[Nn]inja|cicc|NVCC|NVRTC|nvrtc|CUDA_HOME)\b|/(gcc|g\+\+|c\+\+|cc|ld)[':]"
+        r"|\.(h|hpp|cuh|cu|cpp|c)(:\d+:\d+|\(\d+\)): (fatal )?error",
+        r"cpp_extension|/jit/(core|cpp_ext)|triton/runtime/build",
+    ),
+)
+"""The components that are known by name, in the order of matching. A library precedes those that it uses."""
+_ENGINE_PARTS = (
+    Component(
+        "server_crash",
+        "A GPU kernel or library failed. Read the traceback in the log. It may be a bug of this engine release.",
+        r"\b(CUDA|HIP|[Cc]uda|cuDNN)( \w+)? ([Ee]rror|failure)|\b(CU|HIP|ROC)\w+_STATUS_|\b(cuda|hip)Error|CUDA_ERROR_"
+        r"|AcceleratorError",
+    ),
+    Component(
+        "image",
+        "The image's packages do not fit each other, or the model's code. Take another image.",
+        r"AttributeError: (partially initialized )?module '|'_OpNamespace'|operator \S+ does not exist"
+        r"|(?i:(upgrade|(?<!-)install) (it|the|\S+ (with|via|to|using|by))|pip install|is not installed)"
+        r"|(?i:version.* (mismatch|does not match|is required|or (later|higher|newer)))|PackageNotFoundError",
+    ),
+    Component(
+        "model",
+        "The engine could not read the model's configuration or tokenizer. Check its files, or take a newer image.",
+        r"(?i:(model type|architectures?) .*not (support|recogni)|unsupported (model|architecture)|config\.json)"
+        r"|Config' object has no attribute|(?i:unknown architecture)",
+        r"transformers/(models/auto|configuration_|tokenization_|processing_|dynamic_module)|transformers_modules/",
+    ),
+    Component("bad_argument", None, rf"(Error|Exception|ERROR|[Ee]rror:).*{_UNSUPPORTED}|{_REFUSAL}.*({_SETTING})"),
+    Component(
+        "model",
+        "The weights do not load into this engine's model. Check the checkpoint, its quantization and the image.",
+        r"(?i:checkpoint|state_dict|size mismatch for)|KeyError: '[\w.]*(layers\.\d|\.weight|_proj)",
+        r":_?(load_\w*weights?\w*|\w*weight_loader\w*|_load_w\d+|_load_module|\w*weights_iterator)$",
+    ),
+    Component(
+        "bad_argument",
+        None,
+        rf"(Assertion|assert ).*({_SETTING})",
+        r"/(arg_utils|server_args|llm_args|cli_args|argparse)\.py|vllm/config|/configs/model_config",
+        exceptions=_REFUSAL,
+    ),
+)
+"""What an error with no library's name in it is about, judged by its class, its vocabulary and the code that ran."""
+_OF_A_TRANSFER = re.compile(r"(?i)\btransfer\b(?! engine)|handshake|xfer|\bslice\b|disconnect|retry counter")
+
+
+def names_a_library(line: str) -> bool:
+    return any(library.names and re.search(library.names, line) for library in _LIBRARIES)
+
+
+def _has_spoken(component: Component, line: str) -> bool:
+    return bool(component.names and re.search(component.names, line))
+
+
+def _has_raised(component: Component, line: str, frames: Sequence[str]) -> bool:
+    code = component.code
+    return bool(code and re.search(component.exceptions, line) and any(re.search(code, frame) for frame in frames))
+
+
+def classify(line: str, frames: Sequence[str]) -> Signature | None:
+    """Return the signature of the component that reported an error, or None if the component is not known.
+
+    `frames` is the traceback of an exception. An error that was only logged has none.
+    """
+    candidates = [
+        *(library for library in _LIBRARIES if _has_spoken(library, line)),
+        *(library for library in _LIBRARIES if _has_raised(library, line, frames)),
+        *(part for part in _ENGINE_PARTS if _has_spoken(part, line) or _has_raised(part, line, frames)),
+    ]
+    if not candidates:
+        return None
+    component = candidates[0]
+    is_transfer = component.moves_kv and bool(_OF_A_TRANSFER.search(line))
+    return Signature(component.kind, "", component.hint, transfer=is_transfer)

@@ -1,0 +1,56 @@
+"""This module reads the severity of a log line, in the formats of Python, glog, spdlog, NCCL, UCX and the runtimes."""
+
+from __future__ import annotations
+
+import re
+
+from slurm_bench.common.diagnosis import components
+
+EXCEPTION = re.compile(
+    r"\b([A-Za-z]\w*(Error|Exception|Exceeded|Resources)|Exception)(\(\w+\))?(: |:?$)|what\(\): |^Error: \S"
+    r"|^([a-z_]\w*\.)+[A-Z]\w+(?<!Warning): "
+)
+"""The line that names an exception: in Python, in C++, or as the result of a Rust program."""
+_ERROR = re.compile(
+    r"\b(ERROR|FATAL|CRITICAL|[Ee]rror ?:|[Ff]atal ?:)|\[(error|critical|E|F)\]|(^|[\s\[])[EF]\d{4,8} [\d:.]{8}"
+    r"|[NR]CCL WARN|level=(error|fatal)|^Error "  # NCCL has no level above WARN.
+)
+_LOW_LEVEL = re.compile(
+    r"\b((?<![NR]CCL )WARN|WARNING|Warning|INFO|DEBUG|DIAG)\b|\w+Warning:|\bwarning:|\[(warn|warning|info|debug|W|I)\]"
+    r"|(^|[\s\[])[WI]\d{4,8} [\d:.]{8}|level=(warning|info)"
+)
+_FAILURE = re.compile(r"(?i)\b(fail(ed|ure)|errors?|unable|cannot|can't|could ?n[o']t|time(d )?out|denied|no such)\b")
+_RECOVERED = re.compile(
+    r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to|server_args="
+    # NCCL's advice about the node, and its optional parts.
+    r"|[NR]CCL WARN.*(can lead to|may (result|cause|be)|NUMA auto|[Ii]gnoring|[Dd]isabling|[Pp]lugin|\bRAS\b|MSCCL)"
+    r"|\bras/\w+\.cc"
+)
+_PROGRESS = re.compile(r"\bINFO\b|\[(info|I)\]|^\[\d{4}-\d\d-\d\d [^\]]*\] \w|\d+% Completed|\d+%\|")
+_NOT_PROGRESS = re.compile(
+    r"(?i)shut|terminat|exit|kill|clean|abort|stop|clos(e|ing)|finished server|waiting for|dump|sig(quit|term)"
+    r'|fail|error|warn|[NR]CCL INFO|"GET /|" [45]\d\d\b'
+)
+"""Lines that look like progress, but that a program also prints while it fails or shuts down."""
+
+
+def is_harmless(line: str) -> bool:
+    """Return whether the line has a low log level, or reports a problem that the program recovered from.
+
+    Such a word does not count after the name of an exception, because an exception's text may begin with "Warning".
+    """
+    if "Ignoring this choice" in line or "Aborted by AbortReq" in line:  # These quote the exception first.
+        return True
+    marker = _LOW_LEVEL.search(line[:160]) if "ERROR" not in line[:160] else None
+    marker = marker or _RECOVERED.search(line)
+    return bool(marker and not EXCEPTION.search(line[: marker.start()]))
+
+
+def is_error(line: str) -> bool:
+    """Return whether a line that is not harmless has an error's level. A library that prints no level is believed."""
+    return bool(_ERROR.search(line) or (_FAILURE.search(line) and components.names_a_library(line)))
+
+
+def is_progress(line: str, message: str) -> bool:
+    """Return whether the line shows that the program went on working. `message` is the line without its prefix."""
+    return bool(_PROGRESS.search(line) and not _NOT_PROGRESS.search(message))
