@@ -133,7 +133,7 @@ _ENGINE_PARTS = (
         "bad_argument",
         None,
         rf"(Assertion|assert ).*({_SETTING})",
-        r"/(arg_utils|server_args|llm_args|cli_args|argparse)\.py|vllm/config|/configs/model_config",
+        r"/(arg_utils|server_args|llm_args|cli_args|argparse)\.py|/config(/\w+)?\.py|/configs/model_config",
         exceptions=_REFUSAL,
     ),
 )

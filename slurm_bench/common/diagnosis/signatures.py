@@ -76,11 +76,6 @@ GENERAL = (
     ),
     Signature(
         "bad_argument",
-        r"CPU number \d+ is not eligible",
-        "The engine pins itself to CPUs that the job lacks. For SGLang, set SGLANG_SET_CPU_AFFINITY=0 in env.",
-    ),
-    Signature(
-        "bad_argument",
         r"use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES",
         "Ray refuses ROCR_VISIBLE_DEVICES. Set HIP_VISIBLE_DEVICES, or unset the other, in the recipe's setup.",
     ),

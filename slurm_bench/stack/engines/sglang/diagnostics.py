@@ -73,6 +73,11 @@ DIAGNOSTICS = Diagnostics(
         Signature(
             "bad_argument", r"Page size mismatch|KV cache dtype mismatch", "Give prefill and decode the same value."
         ),
+        Signature(
+            "bad_argument",
+            r"(CPU number \d+ is not eligible)",  # These are psutil's words.
+            "SGLang pins its ranks to CPUs that the job lacks. Set SGLANG_SET_CPU_AFFINITY=0 in the engine's env.",
+        ),
         Signature("model", r"Cannot find model module"),
         Signature("stall", r"watchdog timeout \(.*(soft=False)", ends=True),
         # A request that its client aborted ends in a KVTransferError too.
