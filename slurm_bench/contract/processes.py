@@ -7,7 +7,7 @@ from slurm_bench.contract import placeholders
 from slurm_bench.contract.profiling import Capture
 
 ROUTER = "router-0"
-"""The name of a deployment's router."""
+"""The name of a deployment's first router, which is its only one unless the recipe asks for several front ends."""
 SETUP_SCRIPT = "setup.sh"
 """The file, among a process's `files`, that holds the recipe's setup lines."""
 SETUP_EXPORTS = ".variables-setup"

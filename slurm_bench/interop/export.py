@@ -4,6 +4,7 @@ from typing import Any
 
 from slurm_bench.errors import InputError
 from slurm_bench.plan.points import as_recipe
+from slurm_bench.plan.processes.placement import first_worker_node
 from slurm_bench.results.result import Result
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.benchmark import Benchmark
@@ -53,6 +54,10 @@ def _framework(deployment: AnyDeployment) -> str:
     return f"{engine}-disagg" if isinstance(deployment, Disaggregated) else engine
 
 
+def _worker_nodes(result: Result, job: str, deployment: AnyDeployment) -> int:
+    return result.directory.jobs[job].record.nodes - first_worker_node(deployment)
+
+
 def inferencex(result: Result) -> dict[str, Any]:
     """Return a result with the fields of InferenceX's process_result.py. Raises `InputError` if it used no GPU."""
     point = result.directory.planned(result.id)
@@ -83,7 +88,7 @@ def inferencex(result: Result) -> dict[str, Any]:
         prefill, decode = point.gpus["prefill"], point.gpus["decode"]
         record |= {"kv_p2p_transfer": deployment.transfer and deployment.transfer.kind, "is_multinode": True}
         record |= _layout(deployment.prefill, "prefill_") | _layout(deployment.decode, "decode_")
-    elif deployment.workers.count > 1 or (result.job and result.directory.jobs[result.job].record.nodes > 1):
+    elif deployment.workers.count > 1 or (result.job and _worker_nodes(result, result.job, deployment) > 1):
         # InferenceX records several aggregated workers as prefill workers, with no decode side.
         prefill, decode = gpus, 0
         record |= {"is_multinode": True, **_layout(deployment.workers, "prefill_"), **_layout(Workers(), "decode_")}

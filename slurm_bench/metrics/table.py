@@ -83,8 +83,9 @@ TELEMETRY = {
     "gpu_power_w": Metric("GPU power, all GPUs", "W"),
     "gpu_memory_max_mib": Metric("GPU memory, highest", "MiB"),
     "gpu_use_percent": Metric("GPU use", "%"),
+    "router_cpu_share": Metric("Front end's CPU use, highest", "cores"),
 }
-"""The metrics that the engines and the GPUs report. All others are computed from the client's records."""
+"""The metrics that are read from the engines, GPUs and front ends. All others come from the client's records."""
 METRICS: dict[str, Metric] = {
     "requests": Metric("Requests completed", "", is_summed=True),
     "requests_failed": Metric("Requests failed", "", is_summed=True),

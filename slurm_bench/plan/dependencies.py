@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import LOOKUP_VARIABLES, Dependencies, FingerprintedPath, HostProgram
-from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Process, ToolSearch
+from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, SETUP_SCRIPT, Process, ToolSearch
 from slurm_bench.plan import weights
 from slurm_bench.plan.site import Site, expand_home
 from slurm_bench.stack.base import Role
@@ -111,7 +111,7 @@ def list_dependencies(roles: Sequence[Role], servers: Sequence[Process], site: S
     dependencies = [_role_dependencies(role, servers, site) for role in roles]
     services: dict[str, list[Process]] = {}
     for process in servers:
-        if process.role == "router":
+        if process.name == ROUTER:  # Any other front ends run the same program on the same node.
             dependencies.append(_process_dependencies([process], _program("router", process), (), (), site))
         elif process.role == "service":
             services.setdefault(process.name.rpartition("-")[0], []).append(process)

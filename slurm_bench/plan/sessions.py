@@ -14,6 +14,7 @@ from slurm_bench.plan.dependencies import list_dependencies
 from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
+from slurm_bench.plan.processes.placement import first_worker_node
 from slurm_bench.plan.processes.servers import ServerPlanner
 from slurm_bench.plan.resolve import build_roles
 from slurm_bench.plan.resources import Resources
@@ -79,7 +80,7 @@ class ServerSession:
         needs = [MOE_BACKENDS[role.workers.moe.kind].needs_fabric for role in self.roles if role.workers.moe]
         if isinstance(self.deployment, Disaggregated) and self.deployment.transfer:
             needs.append(TRANSFERS[self.deployment.transfer.kind].needs_fabric)
-        return self.nodes > 1 and any(needs)
+        return self.nodes - first_worker_node(self.deployment) > 1 and any(needs)
 
     @property
     def fakes(self) -> list[str]:
@@ -108,6 +109,8 @@ class ServerSession:
             dialect=engine.dialect,
             url=self.target.url,
             startup_s=self.timeouts.startup,
+            startup_stall_s=self.timeouts.startup_stall,
+            longest_startup_s=self.timeouts.longest_startup,
             stall_s=self.timeouts.stall,
             needs_fabric=self.needs_fabric,
             fakes=self.fakes,
@@ -160,9 +163,11 @@ def plan_servers(
         timeouts = timeouts.with_(stall=max(timeouts.stall, profile.timeout))
     roles = build_roles(deployment, site.cluster)
     key = access.key_use(roles, clients_send_key)
-    servers = ServerPlanner(roles, site, timeouts.startup, profile, key).processes()
-    url = servers[-1 if deployment.router else 0].url or ""
-    target = Target(deployment, url, site.model_path(deployment.model), site.cluster.images, key is KeyUse.REQUIRED)
+    servers = ServerPlanner(roles, site, timeouts.longest_startup, profile, key).processes()
+    front_ends = [process for process in servers if process.role == "router"] or servers[:1]
+    urls = [process.url or "" for process in front_ends]
+    tokenizer = site.model_path(deployment.model)
+    target = Target(deployment, urls[0], tokenizer, site.cluster.images, key is KeyUse.REQUIRED, urls)
     return ServerSession(site, roles, timeouts, servers, target, key, profile)
 
 

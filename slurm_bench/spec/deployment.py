@@ -71,6 +71,8 @@ class DeploymentBase(Spec):
     """The router in front of the workers. If there are several workers, the default is the engine's usual router."""
     services: Services = EMPTY
     """Side processes that the workers need, such as a KV store, by name."""
+    head_node: bool = False
+    """Keep the job's first node free of workers, for the front ends, the services and the client."""
 
 
 class Aggregated(DeploymentBase):

@@ -8,10 +8,12 @@ from pydantic import field_validator
 
 from slurm_bench.spec.base import one_of
 from slurm_bench.spec.engines import Program, Version
-from slurm_bench.spec.values import Line, Seconds
+from slurm_bench.spec.values import Count, Line, Seconds
 
 
 class RouterBase(Program):
+    count: Count = 1
+    """The number of front ends. They all run on the job's first node, and the client spreads its load over them."""
     version: Version | None = None
     """The router's release. If it is omitted, any installed release that is recent enough is used."""
     policy: Line | None = None
@@ -44,7 +46,7 @@ class Dynamo(RouterBase):
     """NVIDIA Dynamo's front end. The engines are started as Dynamo workers, and `policy` sets the routing mode.
 
     Example:
-        sb.Dynamo(policy="kv", version="1.6.1")
+        sb.Dynamo(policy="kv", version="1.6.1", count=4)
     """
 
     kind: Literal["dynamo"] = "dynamo"

@@ -65,7 +65,7 @@ class Service(Spec):
     needs: Lines = ()
     """Services that must be ready before this one starts, besides those whose host or ports it refers to."""
     per_node: bool = False
-    """Run a copy on every node, where each worker uses its node's copy. Otherwise one copy runs on the first node."""
+    """Run a copy on every node that has workers, for those workers. Otherwise one copy runs on the first node."""
     sees_gpus: bool = False
     """Make the GPUs of the workers on the same node visible to the service."""
     health: _Url | None = None

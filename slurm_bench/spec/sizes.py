@@ -22,6 +22,7 @@ MAX_WORKERS = 50_000
 _LOAD_LIMITS = {"concurrency": MAX_CONCURRENCY, "repeats": 1000, "starts": 1000}
 MAX_CLIENT_PROCESSES = 1024
 MAX_SERVICES = 100
+MAX_FRONT_ENDS = 64
 MAX_PROCESSES_PER_ROLE = 2048
 MAX_GPUS_PER_ROLE = 32_768
 _GPUS_PER_NODE = 8
@@ -75,6 +76,9 @@ class ServerTally:
         if len(deployment.services) > MAX_SERVICES:
             problem = f"has {len(deployment.services):,} entries; the limit is {MAX_SERVICES}."
             raise FieldError("deployment.services", f"{problem} For a copy on each node, set `per_node`.")
+        if deployment.router and deployment.router.count > MAX_FRONT_ENDS:
+            problem = f"is {deployment.router.count:,}; the limit is {MAX_FRONT_ENDS}, as they share one node."
+            raise FieldError("deployment.router.count", problem)
         self._starts += starts
         _check_starts(self._starts, field)
         for role, workers in deployment.roles.items():

@@ -109,9 +109,10 @@ async def join():
     DistributedRuntime(asyncio.get_running_loop(), "mem", "nats")
 asyncio.run(join())
 """
+GREETING_OF_NATS = "import socket; print(socket.create_connection(('127.0.0.1', 24222)).makefile().readline())"
 
 
-def test_the_planned_nats_lets_dynamo_in_only_with_the_planned_token(login):
+def test_the_planned_nats_takes_long_prompts_and_lets_dynamo_in_only_with_the_planned_token(login):
     """A rehearsal has no NATS, so the planned command is started by hand, on the login host's loopback."""
     found = by_name(plan({"deployment.router": {"kind": "dynamo", "request_plane": "nats"}}).jobs[0])
     nats, worker = found["nats-0"], found["worker-0"]
@@ -124,6 +125,8 @@ def test_the_planned_nats_lets_dynamo_in_only_with_the_planned_token(login):
     env = {name: filled(value) for name, value in nats["env"].items()}
     server = login.start(tool("nats/usr/sbin/nats-server"), *map(filled, nats["argv"][1:]), **env)
     assert any("Server is ready" in line for line in server.stderr)
+    greeting = login.run("python3", "-c", GREETING_OF_NATS).ok().out
+    assert json.loads(greeting.removeprefix("INFO"))["max_payload"] == 64 * 2**20
     env = {name: filled(value) for name, value in worker["env"].items() if name.startswith("NATS_")}
     login.run(tool("dynamo/bin/python3"), "-c", JOIN_NATS, **env).ok()
     login.start(tool("dynamo/bin/python3"), "-c", JOIN_NATS, NATS_SERVER=env["NATS_SERVER"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,7 +71,7 @@ _ROLES = {"agg": "aggregated", "prefill": "prefill", "decode": "decode"}
 """srt-slurm's roles, each with the longer name that the `backend` section uses."""
 _TOP_LEVEL_KEYS = """
     name schema model resources backend engine roles frontend dynamo benchmark environment slurm health_check
-    setup_script extra_mount
+    setup_script extra_mount infra
 """
 _BACKEND_KEYS = (
     *("type", "connector", "kv_events_config", "mooncake_kv_store"),
@@ -184,6 +185,13 @@ class DeploymentReader:
             draft.note("Some settings name paths inside the source's container. Mount them, or remove them.")
         return {**workers, "args": kept, "env": env, "wrapper": self._wrapper(role)}
 
+    def _worker_nodes(self, roles: dict[str, Any]) -> int:
+        """Return the number of nodes that the source gives its workers, or else the number that they fill."""
+        given = [settings["nodes"] for settings in self._roles.values()]
+        if all(isinstance(nodes, int) for nodes in given):
+            return sum(given)
+        return math.ceil(translate.count_gpus(roles) / self._per_node)
+
     def _model_and_image(self) -> tuple[str, Any]:
         model = section(self._config, "model")
         self._draft.note_unread("model.", model, ("path", "container", "precision"))
@@ -225,13 +233,15 @@ class DeploymentReader:
             "setup": self._configs.setup_lines(config.get("setup_script")),
             "files": self._configs.files,
         }
+        transfer = translate.transfer_kind(self._args("prefill"), self._engine) if is_disaggregated else None
         deployment = {
             "model": model,
             "hardware": self._hardware,
             "precision": section(config, "model").get("precision"),
             "engine": engine,
             **roles,
-            "transfer": translate.transfer_kind(self._args("prefill"), self._engine) if is_disaggregated else None,
-            "router": frontend.read_router(config, self._engine, roles, draft),
+            "transfer": transfer,
+            "router": frontend.read_router(config, self._engine, roles, self._worker_nodes(roles), transfer, draft),
+            "head_node": frontend.read_head_node(config, draft) or None,
         }
         return dict(merge.merge(deployment, self._mooncake_store(), free=True))

@@ -8,10 +8,43 @@ from slurm_bench.interop import translate
 from slurm_bench.interop.draft import Draft
 from slurm_bench.interop.srt.document import section
 from slurm_bench.stack.routers import ROUTERS
+from slurm_bench.stack.routers.dynamo import NATS_MAX_PAYLOAD_MB, REPLICA_SYNC, sets_replica_sync
 
 _ROUTER_BY_TYPE = {"sglang": "sglang-router", "vllm": None, "trtllm_serve": None}
 _DEFAULT_DYNAMO_VERSION = "0.8.0"
 """The Dynamo release that srt-slurm installs if a recipe in the older format names none."""
+
+
+_DEFAULT_ADDITIONAL_FRONT_ENDS = 9
+_DEDICATED_NODES = {
+    "infra": "etcd_nats_dedicated_node",
+    "frontend": "dedicated_node",
+    "benchmark": "client_dedicated_node",
+}
+"""The key in each section with which srt-slurm reserves a node that has no workers."""
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() not in ("false", "none")
+
+
+def read_head_node(config: dict[str, Any], draft: Draft) -> bool:
+    """Return whether a recipe reserves a node for its services, its front end or its client."""
+    is_reserved = any(_is_on(section(config, name).get(key)) for name, key in _DEDICATED_NODES.items())
+    if is_reserved:
+        draft.note("The source's dedicated node is the head node here, and runs the front ends, services and client.")
+    infra = section(config, "infra")
+    is_covered = int(infra.get("nats_max_payload_mb") or 0) <= NATS_MAX_PAYLOAD_MB
+    draft.note_unread("infra.", infra, [_DEDICATED_NODES["infra"], *(["nats_max_payload_mb"] if is_covered else [])])
+    return is_reserved
+
+
+def _front_end_count(frontend: dict[str, Any], worker_nodes: int) -> int:
+    """Return how many front ends srt-slurm starts: at most one on each workers' node but the first, which has nginx."""
+    if not _is_on(frontend.get("enable_multiple_frontends", True)):
+        return 1
+    wanted = 1 + int(frontend.get("num_additional_frontends", _DEFAULT_ADDITIONAL_FRONT_ENDS))
+    return max(min(wanted, worker_nodes - 1), 1)
 
 
 def frontend_name(config: dict[str, Any]) -> str | None:
@@ -49,17 +82,22 @@ def _trtllm_router_args(frontend: dict[str, Any]) -> dict[str, Any]:
     return translate.flags_from_yaml({**routers, **(frontend.get("server_config_extra") or {})})
 
 
-def read_router(config: dict[str, Any], engine: str, roles: dict[str, Any], draft: Draft) -> dict[str, Any] | None:
-    """Return the `router` section for a recipe, or None if its workers need no router."""
+def read_router(
+    config: dict[str, Any], engine: str, roles: dict[str, Any], worker_nodes: int, transfer: str | None, draft: Draft
+) -> dict[str, Any] | None:
+    """Return the `router` section for a recipe, or None if its workers need no router.
+
+    `worker_nodes` is the number of nodes that the source gives its workers.
+    """
     frontend, name = section(config, "frontend"), frontend_name(config)
     router = translate.choose_router(engine, name, roles, draft)
     is_kept = translate.router_kind(name, draft) or (frontend.get("type") == "trtllm_serve" and "decode" in roles)
     if not (router and is_kept):
-        draft.note_unread("frontend.", frontend, ("type",))
+        draft.note_unread("frontend.", frontend, ("type", "dedicated_node"))
         draft.note_unread("dynamo.", section(config, "dynamo"))
         return router
     args, env = translate.flags_from_yaml(frontend.get("args")), frontend.get("env") or {}
-    read = ["type", "args", "env", "enable_multiple_frontends", "num_additional_frontends"]
+    read = ["type", "args", "env", "dedicated_node", "enable_multiple_frontends", "num_additional_frontends"]
     if router["kind"] == "dynamo":
         router |= _dynamo_fields(config, args, draft)
         env = {**(config.get("environment") or {}), **env}
@@ -69,8 +107,18 @@ def read_router(config: dict[str, Any], engine: str, roles: dict[str, Any], draf
     else:
         router["policy"] = args.pop("policy", "cache_aware")  # The default of sglang-router and vllm-router.
         draft.note("The router runs without retries or a circuit breaker, so that no fault is hidden.")
-    if str(frontend.get("enable_multiple_frontends", True)).lower() != "false":
-        draft.note("The source may run several front ends behind nginx. One runs here, which can limit a large load.")
+    count = _front_end_count(frontend, worker_nodes)
+    if count > 1 and (reason := ROUTERS[router["kind"]].why_only_one(transfer)):
+        draft.note(f"One front end runs where the source asks for {count}, because {reason}.")
+    elif count > 1:
+        router["count"] = count
+        read += [key for key in frontend if key.startswith("nginx_")]
+        draft.note(
+            "The source's front ends each have a node, behind nginx. Here they share the first node, and the client "
+            "spreads its load over them and keeps each session on one."
+        )
+        if router.get("policy") == "kv" and not sets_replica_sync(args, env):
+            args[REPLICA_SYNC] = False  # The planner would turn it on, and the source runs without it.
     draft.note_unread("frontend.", frontend, read)
     for flag in sorted(args.keys() & ROUTERS[router["kind"]].owned.keys()):
         draft.note(f"The router's --{flag} ({args.pop(flag)}) is chosen when the job starts.")

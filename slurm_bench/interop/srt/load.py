@@ -31,7 +31,7 @@ def read_load(config: dict[str, Any], draft: Draft) -> dict[str, Any]:
     """Return the `load` section for a recipe, and an `accuracy` section if its benchmark is an evaluation."""
     benchmark = section(config, "benchmark")
     kind, levels, env = benchmark.get("type"), concurrencies(benchmark), benchmark.get("env") or {}
-    read, extra = ["type", "concurrencies", "isl", "osl"], {}
+    read, extra = ["type", "concurrencies", "isl", "osl", "client_dedicated_node"], {}
     isl, osl = benchmark.get("isl") or env.get("ISL"), benchmark.get("osl") or env.get("OSL")
     if not isl and re.search("agentic|agentx", f"{benchmark.get('command')} {config.get('name')}", re.IGNORECASE):
         load = translate.agentx_load(env.get("DURATION"), draft)

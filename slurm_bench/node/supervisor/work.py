@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
 import time
@@ -119,12 +120,12 @@ class Inbox(WorkQueue):
     def open(self, servers: Servers) -> None:
         self._servers = servers
         servers.dialect(DialectRequirements())
-        endpoint = urlsplit(servers.url)
-        address = (endpoint.hostname or "", endpoint.port or 0)
-        # The endpoint is on loopback. Users reach it through a relay, which checks the API key and tracks idle time.
+        addresses = itertools.cycle([(url.hostname or "", url.port or 0) for url in map(urlsplit, servers.front_ends)])
+        # Users reach the front ends through a relay, which gives each connection to the next in turn. It also checks
+        # the API key and tracks idle time.
         public_host = servers.allocation.placeholders.text(host(0))
         key = os.environ[KEY_VARIABLE] if KEY_VARIABLE in servers.allocation.plan.secrets else None
-        self._relay = Relay(public_host, 0, lambda: socket.create_connection(address), key)
+        self._relay = Relay(public_host, 0, lambda: socket.create_connection(next(addresses)), key)
         servers.allocation.event(events.Serving(public_host, self._relay.port))
 
     def next_item(self) -> Work | None:

@@ -4,17 +4,22 @@ from collections.abc import Sequence
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec import sizes
-from slurm_bench.stack.base import Member, Role
+from slurm_bench.stack.base import AnyDeployment, Member, Role
+
+
+def first_worker_node(deployment: AnyDeployment) -> int:
+    return 1 if deployment.head_node else 0
 
 
 def place(roles: Sequence[Role]) -> list[Member]:
     """Return the members of every worker, in the order of the roles.
 
-    The largest workers are placed first, each on the first node with enough free GPUs. Raise `FieldError` for a
-    multi-node worker that does not fill whole nodes.
+    The largest workers are placed first, each on the first node with enough free GPUs. A head node gets none.
+    Raise `FieldError` for a multi-node worker that does not fill whole nodes.
     """
     per_node = roles[0].hardware.gpus_per_node
-    used_gpus: list[int] = []
+    first_node = first_worker_node(roles[0].deployment)
+    used_gpus: list[int] = []  # For each node, from `first_node` on.
     members: dict[str, list[Member]] = {role.key: [] for role in roles}
     for role in sorted(roles, key=lambda role: -role.workers.gpus):
         size = role.workers.gpus if per_node else 0
@@ -31,7 +36,7 @@ def place(roles: Sequence[Role]) -> list[Member]:
         for index in range(count):
             name = f"{role.name}-{index}"
             if span > 1:
-                nodes = tuple(range(len(used_gpus), len(used_gpus) + span))
+                nodes = tuple(first_node + len(used_gpus) + rank for rank in range(span))
                 used_gpus += [per_node] * span
                 members[role.key] += [Member(role, name, rank, nodes, tuple(range(per_node))) for rank in range(span)]
                 continue
@@ -39,6 +44,6 @@ def place(roles: Sequence[Role]) -> list[Member]:
             if node == len(used_gpus):
                 used_gpus.append(0)
             gpus = tuple(range(used_gpus[node], used_gpus[node] + size))
-            members[role.key].append(Member(role, name, 0, (node,), gpus))
+            members[role.key].append(Member(role, name, 0, (first_node + node,), gpus))
             used_gpus[node] += size
     return [member for role in roles for member in members[role.key]]

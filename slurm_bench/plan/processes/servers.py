@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from slurm_bench.contract.placeholders import API_KEY, CODE, LOOPBACK, OUT, SCRATCH
-from slurm_bench.contract.processes import RECIPE_FILES, ROUTER, AttachCommands, Process, Readiness, Wrapper
+from slurm_bench.contract.processes import RECIPE_FILES, AttachCommands, Process, Readiness, Wrapper
 from slurm_bench.errors import FieldError
 from slurm_bench.plan import profiling
 from slurm_bench.plan.processes import access, template_variables, wrappers
-from slurm_bench.plan.processes.placement import place
+from slurm_bench.plan.processes.placement import first_worker_node, place
 from slurm_bench.plan.processes.services import service_processes
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.deployment import Disaggregated
@@ -19,11 +19,13 @@ from slurm_bench.stack import fabric, steps
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_file
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_stack
-from slurm_bench.stack.routers.base import URL, RouterContext
+from slurm_bench.stack.routers.base import RouterContext, RouterStack
 from slurm_bench.stack.transfers import TRANSFERS
 
 _PYTHON_ENV_PREFIXES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_", "PIP_")
 """Prefixes of the engine's variables that a router needs in order to run in the engine's Python."""
+_STACKS_ON_ABORT = {"PYTHONFAULTHANDLER": "1"}
+"""With this variable, a Python process logs its stacks when it crashes, or when the agent aborts it after a hang."""
 
 
 def _health_check(process: Process) -> Readiness:
@@ -59,7 +61,9 @@ class ServerPlanner:
         self.router_services = self._router.services(self._context) if self._router and self._context else {}
         self.package = self._router.package(self._context) if self._router and self._context else None
         services = {**self.router_services, **deployment.services}
-        self.variables = template_variables.TemplateVariables(services, bool(deployment.engine.files), self.one_host)
+        self.variables = template_variables.TemplateVariables(
+            services, bool(deployment.engine.files), self.one_host, first_worker_node(deployment)
+        )
 
     def _router_context(self) -> RouterContext | None:
         if not self._deployment.router:
@@ -75,11 +79,11 @@ class ServerPlanner:
         )
 
     def processes(self) -> list[Process]:
-        """Return all the server processes. The first is a worker, and the router is the last if there is one."""
+        """Return all the server processes. The first is a worker, and any routers come last."""
         started = [member for member in self.members if member.rank == 0 or not self._engine.spans_by_mpi]
         workers = [self._worker(member) for member in started]
-        credentials = self._router.credentials(self._context) if self._router and self._context else {}
-        services = service_processes(self.variables, credentials, self._roles[0], workers, self._site)
+        settings = self._router.service_settings(self._context) if self._router and self._context else {}
+        services = service_processes(self.variables, settings, self._roles[0], workers, self._site)
         gates = access.gates(member for member in started if access.is_behind_gate(member, self.one_host))
         return [*workers, *services, *gates, *self._router_processes()]
 
@@ -92,7 +96,7 @@ class ServerPlanner:
     def _launch(self, member: Member) -> Launch:
         """Combine a worker's settings from all sources, in the order that `EngineStack` describes."""
         role, engine, deployment = member.role, self._engine, self._deployment
-        launch = Launch(env=self._socket_env(member))
+        launch = Launch(env={**_STACKS_ON_ABORT, **self._socket_env(member)})
         launch |= engine.launch(member, self._model_path, self._startup_s)
         for flags in engine.revision_flags(role, self._model_path, self._site.revisions).values():
             launch |= Launch(args=flags)
@@ -189,18 +193,23 @@ class ServerPlanner:
             process.wrappers.append(steps.srun(process.name, process.nodes, len(process.gpus)))
 
     def _router_processes(self) -> list[Process]:
-        """Return the router's process in a list, which is empty for a deployment without a router."""
-        context, stack, site, first = self._context, self._router, self._site, self._roles[0]
+        """Return a process for each front end. A deployment without a router has none."""
+        context, stack = self._context, self._router
         if not (context and stack):
             return []
+        names = (f"router-{index}" for index in range(context.router.count))
+        return [self._front_end(stack, replace(context, name=name)) for name in names]
+
+    def _front_end(self, stack: RouterStack, context: RouterContext) -> Process:
+        site, first = self._site, self._roles[0]
         router, command = context.router, stack.command(context)
         bundled = stack.in_engine_image and self._deployment.engine.kind == stack.engine and not router.version
         base_role = first if self.package and not router.image else None
         image = site.image(router.image or (first.image if bundled or base_role else None))
-        process = Process(ROUTER, "router", 0, [], command.argv, command.launch.env, image=image)
+        process = Process(context.name, "router", 0, [], command.argv, command.launch.env, image=image)
         process.ports = command.launch.ports
         process.files = command.launch.files
-        process.url = URL
+        process.url = context.url
         process.routes = {"health": "/health"}
         process.ready = replace(_health_check(process), roster=stack.roster(context))
         if not stack.starts_first(self._deployment):
@@ -209,4 +218,4 @@ class ServerPlanner:
         process = self._finalize(process, {**python_env, **router.env} if base_role else router.env, base_role)
         process.tool = site.tool(stack.tool(context), image)
         wrappers.add_modules(process)
-        return [process]
+        return process

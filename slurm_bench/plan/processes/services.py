@@ -10,12 +10,12 @@ from slurm_bench.plan.processes.template_variables import TemplateVariables, req
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.services import NO_CONTAINER
 from slurm_bench.stack.base import Role, render
-from slurm_bench.stack.routers.base import Credentials
+from slurm_bench.stack.routers.base import ServiceSettings
 
 
 def service_processes(
     variables: TemplateVariables,
-    credentials: Mapping[str, Credentials],
+    settings: Mapping[str, ServiceSettings],
     first_role: Role,
     workers: Sequence[Process],
     site: Site,
@@ -28,8 +28,8 @@ def service_processes(
         for node in nodes if service.per_node else [0]:
             gpus = sorted(gpu for gpu_node, gpu in held if gpu_node == node and service.sees_gpus)
             process = _process(name, node, gpus, variables)
-            if name in credentials:
-                _add_credentials(process, credentials[name], variables.fill("http://{host}:{port}", node, name))
+            if name in settings:
+                _add_settings(process, settings[name], variables.fill("http://{host}:{port}", node, name))
             processes.append(_finalize(process, name, variables, first_role, site))
     return processes
 
@@ -53,10 +53,10 @@ def _process(name: str, node: int, gpus: list[int], variables: TemplateVariables
     return process
 
 
-def _add_credentials(process: Process, credentials: Credentials, url: str) -> None:
-    process.argv += render(credentials.launch.args)
-    process.env, process.files = dict(credentials.launch.env), dict(credentials.launch.files)
-    process.ready = replace(process.ready, posts=[replace(post, url=url + post.url) for post in credentials.posts])
+def _add_settings(process: Process, settings: ServiceSettings, url: str) -> None:
+    process.argv += render(settings.launch.args)
+    process.env, process.files = dict(settings.launch.env), dict(settings.launch.files)
+    process.ready = replace(process.ready, posts=[replace(post, url=url + post.url) for post in settings.posts])
 
 
 def _finalize(process: Process, name: str, variables: TemplateVariables, first_role: Role, site: Site) -> Process:

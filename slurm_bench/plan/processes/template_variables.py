@@ -53,13 +53,17 @@ class TemplateVariables:
     has_files: bool = False
     """True if the recipe has `engine.files`."""
     one_host: bool = False
+    first_worker_node: int = 0
 
     def host(self, node: int) -> str:
         return LOOPBACK if self.one_host else host(node)
 
     def service_node(self, name: str, node: int) -> int:
-        """Return the node of the service's instance that a process on `node` uses."""
-        return node if self.services[name].per_node else 0
+        """Return the node of the service's instance that a process on `node` uses.
+
+        A `per_node` service runs only beside workers, so a head node uses the instance of the first workers.
+        """
+        return max(node, self.first_worker_node) if self.services[name].per_node else 0
 
     def process_name(self, name: str, node: int) -> str:
         """Return the name of the service's process that a process on `node` uses."""
@@ -128,6 +132,9 @@ def _check_service(name: str, variables: TemplateVariables) -> None:
             raise FieldError((*at, field), f"is asked at {{{key}}}, which the command does not have. Add it there.")
     if service.per_node and "scratch" in _variables_in(_texts(service)):
         raise FieldError(at, "names {scratch}, which only the first node has. Remove it, or per_node.")
+    if service.sees_gpus and not service.per_node and variables.first_worker_node:
+        problem = "would see no GPUs, as the service runs on the head node. Remove it, or set per_node."
+        raise FieldError((*at, "sees_gpus"), problem)
 
 
 def check(roles: Iterable[Role], variables: TemplateVariables) -> None:

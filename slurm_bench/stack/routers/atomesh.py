@@ -10,6 +10,7 @@ class AtomeshStack(GatewayStack):
     program = ("atomesh", "launch")
     engine = "atom"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "prefix_hash", "dp_sticky")
+    stateful_policies = ("cache_aware", "power_of_two")
     in_engine_image = True
     simulated_as = "atomesh"
     takes_key = False

@@ -17,8 +17,9 @@ from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
 
-URL = f"http://{LOOPBACK}:{port(ROUTER, 'http')}"
-"""The router's URL. It is on loopback, because only the clients call the router and they run on its node."""
+
+def transfer_kind(deployment: AnyDeployment) -> str | None:
+    return deployment.transfer.kind if isinstance(deployment, Disaggregated) and deployment.transfer else None
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class RouterContext:
     one_host: bool
     """True if all processes can reach each other on loopback."""
     key: KeyUse
+    name: str = ROUTER
+    """The name of the front end that is being planned."""
+
+    @property
+    def url(self) -> str:
+        """The front end's URL. It is on loopback, because only the clients call it and they run on its node."""
+        return f"http://{LOOPBACK}:{port(self.name, 'http')}"
 
     def address(self, node: int) -> str:
         """Return the address at which the deployment's other processes reach a node."""
@@ -42,8 +50,8 @@ class RouterContext:
 
 
 @dataclass(frozen=True)
-class Credentials:
-    """The settings that make one of a router's services, such as etcd, require the job's API key."""
+class ServiceSettings:
+    """What one of a router's services, such as etcd, needs besides its command, for example to require the API key."""
 
     launch: Launch
     posts: Sequence[Post] = ()
@@ -65,6 +73,8 @@ class RouterStack(ABC):
     version = ""
     """The release that is installed if the recipe pins none."""
     policies: tuple[str, ...]
+    stateful_policies: tuple[str, ...] = ()
+    """The policies that choose by what a front end has routed before, and do not share that with other front ends."""
     diagnostics = Diagnostics()
     owned: Mapping[str, str] = {}
     """The flags that only the planner may set, each with advice for a recipe that gives it."""
@@ -89,8 +99,8 @@ class RouterStack(ABC):
         """Return the services that the router and its workers need. A recipe's service of the same name wins."""
         return {}
 
-    def credentials(self, context: RouterContext) -> dict[str, Credentials]:
-        """Return the credentials of each of the `services` that the recipe has not replaced."""
+    def service_settings(self, context: RouterContext) -> dict[str, ServiceSettings]:
+        """Return the settings of each of the `services` that the recipe has not replaced."""
         return {}
 
     def passes_key(self, deployment: AnyDeployment) -> bool:
@@ -117,6 +127,10 @@ class RouterStack(ABC):
         """Return whether the router starts without waiting for the workers, which then register with it."""
         return False
 
+    def why_only_one(self, transfer: str | None) -> str | None:
+        """Return why several of these routers cannot work together, with this kind of KV transfer. None if they can."""
+        return None
+
     def predict_rejection(self, role: Role) -> None:
         """Raise `FieldError` for a worker setting that the router cannot serve. An unchanged rerun only warns."""
         return None
@@ -134,6 +148,21 @@ class RouterStack(ABC):
             what = f"the prefill and decode of {kind}" if is_disaggregated else f"{kind} workers"
             instead = ENGINES[kind].router_for(is_disaggregated)
             raise FieldError("deployment.router", f"is {router.kind}, which cannot front {what}. Use {instead}.")
+        return self._check_count(router, deployment) + self._check_policy(router)
+
+    def _check_count(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
+        if router.count == 1:
+            return []
+        if reason := self.why_only_one(transfer_kind(deployment)):
+            raise FieldError("deployment.router.count", f"is {router.count}, but {reason}. Remove it.")
+        if router.policy not in self.stateful_policies:
+            return []
+        return [
+            f"Under the policy {router.policy}, each of the {router.count} front ends knows only the requests that it "
+            "has routed itself, so they may choose workers less well than one would."
+        ]
+
+    def _check_policy(self, router: RouterBase) -> list[str]:
         if not router.policy or router.policy in self.policies:
             return []
         title = f"{router.kind} {self.version}".strip()

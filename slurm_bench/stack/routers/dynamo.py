@@ -1,5 +1,6 @@
 """This module starts NVIDIA Dynamo's front end, and the services through which it finds its workers."""
 
+from collections.abc import Container
 from urllib.parse import quote
 
 from slurm_bench.contract.diagnostics import Diagnostics, Signature
@@ -12,9 +13,13 @@ from slurm_bench.stack.engines.dynamo import RUNTIME_IMAGE, VERSION, router_spec
 from slurm_bench.stack.engines.sglang.dynamo import DynamoSGLangStack
 from slurm_bench.stack.engines.trtllm.dynamo import DynamoTRTLLMStack
 from slurm_bench.stack.engines.vllm.dynamo import DynamoVLLMStack
-from slurm_bench.stack.routers.base import URL, Credentials, RouterCommand, RouterContext, RouterStack
+from slurm_bench.stack.routers.base import RouterCommand, RouterContext, RouterStack, ServiceSettings
 
 PACKAGE = "ai-dynamo"
+REPLICA_SYNC = "router-replica-sync"
+"""The flag with which front ends tell each other of the requests that they have in flight."""
+NATS_MAX_PAYLOAD_MB = 64
+"""The most that NATS allows. Its default of 1 MB would refuse prompts of more than about 150,000 tokens."""
 _SKIPPED_REQUIREMENTS = "aisimulate kubernetes"
 """The requirements of Dynamo's planner component. Neither the front end nor a worker imports them."""
 _ZMQ_BY_DEFAULT_SINCE = (1, 3)
@@ -23,25 +28,16 @@ _ETCD = """etcd --name etcd --data-dir {scratch}/etcd-{port} --log-level warn --
     --listen-peer-urls http://127.0.0.1:{peer_port} --initial-advertise-peer-urls http://127.0.0.1:{peer_port}
     --initial-cluster etcd=http://127.0.0.1:{peer_port}"""
 _NATS = "nats-server --addr {host} --port {port} --jetstream --store_dir {scratch}/nats-{port}"
-_CREDENTIALS = {
-    "etcd": Credentials(
-        # In seconds. An etcd login would expire after 5 idle minutes, which is less than large weights take to load.
-        Launch(env={"ETCD_AUTH_TOKEN_TTL": str(365 * 24 * 3600)}),
-        [
-            Post("/v3/auth/user/add", {"name": "root", "password": API_KEY}),
-            Post("/v3/auth/role/add", {"name": "root"}),
-            Post("/v3/auth/user/grant", {"user": "root", "role": "root"}),
-            Post("/v3/auth/enable"),
-        ],
-    ),
-    "nats": Credentials(
-        Launch(
-            args={"config": f"{OUT}/nats.conf"},
-            env={"NATS_QUOTED_TOKEN": f"'{API_KEY}'"},  # Unquoted, a key that begins with digits is read as a number.
-            files={"nats.conf": "authorization { token: $NATS_QUOTED_TOKEN }\n"},
-        )
-    ),
-}
+_ETCD_LOGIN = ServiceSettings(
+    # In seconds. An etcd login would expire after 5 idle minutes, which is less than large weights take to load.
+    Launch(env={"ETCD_AUTH_TOKEN_TTL": str(365 * 24 * 3600)}),
+    [
+        Post("/v3/auth/user/add", {"name": "root", "password": API_KEY}),
+        Post("/v3/auth/role/add", {"name": "root"}),
+        Post("/v3/auth/user/grant", {"user": "root", "role": "root"}),
+        Post("/v3/auth/enable"),
+    ],
+)
 _LOGIN_ENV = {
     "etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": API_KEY},
     "nats": {"NATS_AUTH_TOKEN": API_KEY},
@@ -74,6 +70,15 @@ def _guarded_services(context: RouterContext) -> list[str]:
     return [] if context.key is KeyUse.OFF else planned
 
 
+def _nats_settings(requires_key: bool) -> ServiceSettings:
+    config = f"max_payload: {NATS_MAX_PAYLOAD_MB}MB\n"
+    env = {}
+    if requires_key:
+        config += "authorization { token: $NATS_QUOTED_TOKEN }\n"
+        env["NATS_QUOTED_TOKEN"] = f"'{API_KEY}'"  # Unquoted, a key that begins with digits is read as a number.
+    return ServiceSettings(Launch(args={"config": f"{OUT}/nats.conf"}, env=env, files={"nats.conf": config}))
+
+
 def _env(context: RouterContext, node: int) -> dict[str, str]:
     """Return the variables that the front end and the workers on this node have in common."""
     router = router_spec(context.deployment)
@@ -98,10 +103,16 @@ def _env(context: RouterContext, node: int) -> dict[str, str]:
     return {**env, "DYN_DISCOVERY_BACKEND": "file", "DYN_STORE_KV": "file", "DYN_FILE_KV": folder}
 
 
+def sets_replica_sync(args: Container[str], env: Container[str]) -> bool:
+    """Return whether a front end's flags or variables turn `REPLICA_SYNC` on or off."""
+    return REPLICA_SYNC in args or f"no-{REPLICA_SYNC}" in args or "DYN_ROUTER_REPLICA_SYNC" in env
+
+
 class DynamoStack(RouterStack):
     worker_stacks = {"vllm": DynamoVLLMStack(), "sglang": DynamoSGLangStack(), "trtllm": DynamoTRTLLMStack()}
     version = VERSION
     policies = ("round-robin", "random", "power-of-two", "least-loaded", "kv", "device-aware-weighted")
+    stateful_policies = ("power-of-two", "least-loaded", "device-aware-weighted")
     diagnostics = Diagnostics(
         [
             Signature("image", r"No module named '?dynamo", "The engine's Python lacks Dynamo. Read the log's start."),
@@ -125,7 +136,13 @@ class DynamoStack(RouterStack):
 
     def command(self, context: RouterContext) -> RouterCommand:
         router = context.router
-        flags = {"http-host": LOOPBACK, "http-port": port(ROUTER, "http"), "router-mode": router.policy}
+        flags = {
+            "http-host": LOOPBACK,
+            "http-port": port(context.name, "http"),
+            "router-mode": router.policy,
+            # The policy weighs each worker's load, of which a front end would otherwise know only its own share.
+            REPLICA_SYNC: router.count > 1 and router.policy == "kv" and not sets_replica_sync(router.args, router.env),
+        }
         argv = ["python3", "-m", "dynamo.frontend", *render({**flags, **router.args})]
         env = {**_env(context, 0), **_FRONT_END_LOGGING, "DYN_DISABLE_FRONTEND_ADMIN_API": "1"}
         return RouterCommand(argv, Launch(env=env, ports={"http": 1}))
@@ -146,8 +163,12 @@ class DynamoStack(RouterStack):
             services["nats"] = Service.parse({"command": _NATS, "image": image})
         return services
 
-    def credentials(self, context: RouterContext) -> dict[str, Credentials]:
-        return {name: _CREDENTIALS[name] for name in _guarded_services(context)}
+    def service_settings(self, context: RouterContext) -> dict[str, ServiceSettings]:
+        guarded = _guarded_services(context)
+        settings = {"etcd": _ETCD_LOGIN} if "etcd" in guarded else {}
+        if _uses_nats(context) and "nats" not in context.deployment.services:
+            settings["nats"] = _nats_settings(requires_key="nats" in guarded)
+        return settings
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return True
@@ -155,14 +176,14 @@ class DynamoStack(RouterStack):
     def roster(self, context: RouterContext) -> Roster:
         """Count the registered instances, because the health page returns 200 even without any worker."""
         return Roster(
-            f"{URL}/health",
+            f"{context.url}/health",
             len(context.serving),
             entries="instances",
             identity="instance_id",
             where={"endpoint": "generate"},
             mark=None,
-            models=f"{URL}/v1/models",
-            routed=f"{URL}/v1/models/{quote(context.deployment.model)}/ready",
+            models=f"{context.url}/v1/models",
+            routed=f"{context.url}/v1/models/{quote(context.deployment.model)}/ready",
         )
 
     def package(self, context: RouterContext) -> Tool:

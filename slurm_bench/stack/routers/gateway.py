@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from slurm_bench.contract.placeholders import LOOPBACK, port
-from slurm_bench.contract.processes import ROUTER, Roster, Tool
+from slurm_bench.contract.processes import Roster, Tool
 from slurm_bench.spec.deployment import Aggregated
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, owned_flags, render
-from slurm_bench.stack.routers.base import URL, RouterCommand, RouterContext, RouterStack
+from slurm_bench.stack.routers.base import RouterCommand, RouterContext, RouterStack
 
 _WORKER_FLAGS = ("worker-urls", "prefill", "decode")
 
@@ -28,9 +28,9 @@ class GatewayStack(RouterStack):
         return Launch(
             args={
                 "host": LOOPBACK,
-                "port": port(ROUTER, "http"),
+                "port": port(context.name, "http"),
                 "prometheus-host": LOOPBACK,
-                "prometheus-port": port(ROUTER, "metrics"),
+                "prometheus-port": port(context.name, "metrics"),
                 "policy": context.router.policy or "round_robin",
                 # By default these routers poll a starting worker every 30 s and end a request after 1800 s.
                 "worker-startup-check-interval": 1,
@@ -76,7 +76,9 @@ class GatewayStack(RouterStack):
         return RouterCommand([*self.program, *self._workers(context), *render(launch.args)], launch)
 
     def roster(self, context: RouterContext) -> Roster | None:
-        return None if self.starts_first(context.deployment) else Roster(f"{URL}/workers", len(context.serving))
+        if self.starts_first(context.deployment):
+            return None
+        return Roster(f"{context.url}/workers", len(context.serving))
 
     def minimum_version(self, deployment: AnyDeployment) -> str:
         """Return the oldest installed release that can route this deployment."""

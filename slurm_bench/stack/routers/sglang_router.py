@@ -12,6 +12,7 @@ class SGLangRouterStack(GatewayStack):
     engine = "sglang"
     version = "0.3.2"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
+    stateful_policies = ("cache_aware", "power_of_two")
     diagnostics = Diagnostics([Signature("image", r"No module named '?sglang_router")])
     in_engine_image = True
 

@@ -51,5 +51,8 @@ class TRTLLMRouterStack(RouterStack):
         launch = Launch(env=dict(LOCAL_MPI_ENV), ports={"http": 1}, files=files)
         return RouterCommand([*MPIRUN, "trtllm-serve", "disaggregated", *render(flags)], launch)
 
+    def why_only_one(self, transfer: str | None) -> str:
+        return "TensorRT-LLM's proxies on one node could give two KV transfers the same id"
+
     def supports(self, deployment: AnyDeployment) -> bool:
         return isinstance(deployment, Disaggregated) and super().supports(deployment)

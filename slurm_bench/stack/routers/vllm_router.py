@@ -5,12 +5,13 @@ from __future__ import annotations
 from slurm_bench.contract.placeholders import API_KEY, port
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.errors import FieldError
+from slurm_bench.spec.backends import MoRI
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.routers import RouterBase
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role, version_key
 from slurm_bench.stack.engines import ENGINES
-from slurm_bench.stack.routers.base import RouterContext
+from slurm_bench.stack.routers.base import RouterContext, transfer_kind
 from slurm_bench.stack.routers.gateway import GatewayStack
 
 _DISCOVERY_SINCE = "0.1.15"
@@ -18,8 +19,13 @@ _DISCOVERY_SINCE = "0.1.15"
 _CONNECTORS = {"mori": "moriio", "nixl": "nixl", "mooncake": "mooncake"}
 
 
-def _transfer(deployment: AnyDeployment) -> str | None:
-    return deployment.transfer.kind if isinstance(deployment, Disaggregated) and deployment.transfer else None
+def _dp_size(deployment: AnyDeployment) -> int:
+    """Return the one DP size that the router takes for all workers."""
+    if isinstance(deployment, Disaggregated) and isinstance(deployment.transfer, MoRI):
+        # The router addresses no rank here. It tells the side that moves the KV cache how many ranks its peer has.
+        return deployment.prefill.dp if deployment.transfer.read_mode else deployment.decode.dp
+    sizes = {workers.dp for workers in deployment.roles.values()}
+    return sizes.pop() if len(sizes) == 1 else 1  # Where the roles differ, each engine balances its own ranks.
 
 
 class VLLMRouterStack(GatewayStack):
@@ -28,10 +34,14 @@ class VLLMRouterStack(GatewayStack):
     engine = "vllm"
     version = "0.1.15"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "consistent_hash")
+    stateful_policies = ("cache_aware", "power_of_two")
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         """Over MoRI, the workers register with the router."""
-        return _transfer(deployment) == "mori"
+        return transfer_kind(deployment) == "mori"
+
+    def why_only_one(self, transfer: str | None) -> str | None:
+        return "over MoRI each worker registers with only one vllm-router" if transfer == "mori" else None
 
     def passes_key(self, deployment: AnyDeployment) -> bool:
         return super().passes_key(deployment) and not self.starts_first(deployment)
@@ -67,11 +77,9 @@ class VLLMRouterStack(GatewayStack):
         # vllm-router accepts the flag, but obeys only the variable. A log line for each request would slow it.
         quiet = Launch(args={"log-level": "warning"}, env={"RUST_LOG": "warn"})
         launch = super().launch(context) | quiet
-        dp_sizes = {workers.dp for workers in deployment.roles.values()}
-        # The router takes one DP size for all workers. Where the roles differ, each engine balances its own ranks.
-        if deployment.engine.kind == self.engine and len(dp_sizes) == 1 and dp_sizes != {1}:
-            launch.args["intra-node-data-parallel-size"] = dp_sizes.pop()
-        if kind := _transfer(deployment):
+        if deployment.engine.kind == self.engine and (dp_size := _dp_size(deployment)) > 1:
+            launch.args["intra-node-data-parallel-size"] = dp_size
+        if kind := transfer_kind(deployment):
             launch.args["kv-connector"] = _CONNECTORS[kind]
         if self.starts_first(deployment):
             launch.args["vllm-discovery-address"] = f"{context.address(0)}:{port(ROUTER, 'discovery')}"
@@ -79,7 +87,7 @@ class VLLMRouterStack(GatewayStack):
         return launch
 
     def needs_bootstrap_port(self, prefill: Member) -> bool:
-        return _transfer(prefill.role.deployment) == "mooncake"
+        return transfer_kind(prefill.role.deployment) == "mooncake"
 
     def validate(self, router: RouterBase, deployment: AnyDeployment) -> list[str]:
         warnings = super().validate(router, deployment)

@@ -1,15 +1,18 @@
-"""Sample the engines' Prometheus metrics and the GPUs' readings while a load runs."""
+"""Sample the engines' Prometheus metrics, the GPUs' readings and the front ends' CPU time while a load runs."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
+from functools import cached_property
+from urllib.parse import urlsplit
 
 from slurm_bench.common import files, web
 from slurm_bench.contract.agents import GpuReading, SampleGpus
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
+from slurm_bench.node.supervisor.measuring.front_ends import CpuMeter
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
 
@@ -84,8 +87,19 @@ class Telemetry:
         agents.results(agents.background(self._scrape, name) for name in list(self._metrics_urls))
         return dict(self.latest)
 
+    @cached_property
+    def _cpu_meters(self) -> dict[str, CpuMeter]:
+        routers = [name for name, process in self.servers.processes.items() if process.role == "router"]
+        return {name: CpuMeter(urlsplit(self.servers.urls[name]).port or 0) for name in routers}
+
+    def _sample_front_ends(self) -> list[Sample]:
+        samples = {name: meter.sample() for name, meter in self._cpu_meters.items()}
+        return [{"time": time.time(), "source": name, **sample} for name, sample in samples.items() if sample]
+
     def _keep_scraping(self, closed: threading.Event) -> None:
+        self._sample_front_ends()  # This sample is dropped, as it covers the pause before the load.
         while not closed.wait(1):
+            self._samples += self._sample_front_ends()
             for name in list(self._metrics_urls):
                 self._scrape(name)
 

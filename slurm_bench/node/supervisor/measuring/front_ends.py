@@ -1,0 +1,122 @@
+"""Sample the CPU time of the front ends while a load runs, and decide from it whether they limit the result.
+
+The front ends run on the supervisor's node, so /proc shows them, whether or not they are in a container.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import statistics
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from slurm_bench.common.sockets import listening_sockets
+from slurm_bench.contract.results import Caveat, Metrics
+from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
+from slurm_bench.node.supervisor.measuring.readings import Readings
+
+_FEWEST_SAMPLES = 3
+_FULL_CORE = 0.9
+"""The share of the time from which a thread, or a process, counts as using a whole core."""
+_STARVED_WAIT, _STARVED_CORES = 0.5, 0.25
+"""Front ends lack CPUs if they wait for this share of the time that they run, and run on at least this many cores."""
+_OUTSIDE_SHARE, _OUTSIDE_REQUESTS = 0.25, 8
+"""A backlog is at least this share, and this number, of the requests in flight that no engine reports."""
+
+
+def _holders(sockets: Collection[str]) -> Iterator[Path]:
+    """Yield the /proc folder of each of the user's processes that has one of these sockets open."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            for descriptor in os.listdir(process / "fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(process / "fd" / descriptor) in sockets:
+                        yield process
+                        break
+
+
+class CpuMeter:
+    """Reads the scheduler's statistics of the processes that listen on one port of this node."""
+
+    def __init__(self, port: int) -> None:
+        self._processes = list(_holders(listening_sockets(port)))
+        self._threads, self._read_at = self._read_threads(), time.monotonic_ns()
+
+    def _read_threads(self) -> dict[str, tuple[int, int]]:
+        """Return for each thread the nanoseconds for which it has run, and for which it has waited for a CPU."""
+        threads = {}
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(process / "task"):
+                    with contextlib.suppress(OSError), open(f"{process}/task/{thread}/schedstat", "rb") as file:
+                        running, waiting = file.read().split()[:2]
+                        threads[thread] = int(running), int(waiting)
+        return threads
+
+    def sample(self) -> Sample:
+        """Return the CPU use since the previous sample, in cores. It is empty if the processes cannot be read."""
+        before, since = self._threads, self._read_at
+        self._threads, self._read_at = self._read_threads(), time.monotonic_ns()
+        if not self._threads:
+            return {}
+        running, waiting = [], []
+        for thread, (ran, waited) in self._threads.items():
+            ran_before, waited_before = before.get(thread, (0, 0))
+            running.append((ran - ran_before) / (self._read_at - since))
+            waiting.append((waited - waited_before) / (self._read_at - since))
+        return {"cpu_share": sum(running), "cpu_wait_share": sum(waiting), "thread_cpu_share": max(running)}
+
+
+def _means(readings: Readings, name: str) -> dict[str, float]:
+    """Return a value's mean over the measured window, for each source that has enough samples of it."""
+    values: dict[str, list[float]] = {}
+    for sample in readings.during:
+        if name in sample:
+            values.setdefault(sample["source"], []).append(sample[name])
+    return {source: statistics.fmean(found) for source, found in values.items() if len(found) >= _FEWEST_SAMPLES}
+
+
+def cpu_metrics(readings: Readings) -> Metrics:
+    return {"router_cpu_share": max(_means(readings, "cpu_share").values(), default=None)}
+
+
+def _in_engines(readings: Readings) -> float | None:
+    """Return the mean number of requests that the workers run or queue, or None unless every worker reports it."""
+    running, queued = _means(readings, "running"), _means(readings, "queued")
+    if not readings.roles or not all(name in running and name in queued for name in readings.roles):
+        return None
+    return sum(running[name] + queued[name] for name in readings.roles)
+
+
+def _limit(readings: Readings, in_flight: float) -> str | None:
+    cores = _means(readings, "cpu_share")
+    if not cores:
+        return None
+    running, waiting = sum(cores.values()), sum(_means(readings, "cpu_wait_share").values())
+    if running >= _STARVED_CORES and waiting >= _STARVED_WAIT * running:
+        return (
+            f"The first node is short of CPUs: its front ends wanted {running + waiting:.1f} cores and got "
+            f"{running:.1f}, which delays every token. Set deployment.head_node, or give the job more CPUs."
+        )
+    share, name = max((share, name) for name, share in _means(readings, "thread_cpu_share").items())
+    if share >= _FULL_CORE:
+        return (
+            f"The front end limits this point: one thread of {name} was busy for {share:.0%} of the time. "
+            "Raise deployment.router.count."
+        )
+    share, name = max((share, name) for name, share in cores.items())
+    inside = _in_engines(readings)
+    if inside is None or share < _FULL_CORE or in_flight - inside < max(_OUTSIDE_SHARE * in_flight, _OUTSIDE_REQUESTS):
+        return None
+    return (
+        f"The front end may limit this point: {name} used {share:.1f} cores, and of {in_flight:,.0f} requests in "
+        f"flight only {inside:,.0f} were in the engines. Compare with a higher deployment.router.count."
+    )
+
+
+def limit_caveats(readings: Readings, metrics: Metrics) -> list[Caveat]:
+    """Return a warning if the front ends, and not the workers, may have set the load's throughput or latency."""
+    message = _limit(readings, metrics["concurrency_mean"] or 0)
+    return [Caveat("front_end", message)] if message else []
