@@ -47,6 +47,7 @@ WarningCode = Literal[
     "timing",
     "load",
     "overloaded",
+    "front_end",
     "few_requests",
     "failures",
     "remeasured",

@@ -26,7 +26,7 @@ from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import readers
 from slurm_bench.node.client.handshake import DialectRequirements
 from slurm_bench.node.prefetch import own_images
-from slurm_bench.node.supervisor.measuring import caveats, disturbances, validity
+from slurm_bench.node.supervisor.measuring import caveats, disturbances, front_ends, validity
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
@@ -240,7 +240,8 @@ class Measurement:
             self._point = self._stop.with_final_length(replace(self._point, load=self._load), requests)
             self._load = self._point.load
         self._clients.telemetry.close(self._point.id)
-        load, telemetry = self._load, readings.measured_metrics(tally, self._load)
+        load = self._load
+        telemetry = readings.measured_metrics(tally, load) | front_ends.cpu_metrics(readings)
         self._caveats += [Caveat("load", note) for note in tally.notes]
         self._caveats += caveats.timing_caveats(tally) + caveats.warmup_caveats(tally, load)
         if tally.failed:
@@ -250,6 +251,8 @@ class Measurement:
         client_metrics = compute.compute_metrics(tally, load.concurrency, load.is_open)
         measured = compute.add_derived({**client_metrics, **telemetry}, self._point.gpus, self._dollars_per_hour)
         self._repeats.append(measured)
+        if not repeat and not self._allocation.plan.simulated:
+            self._caveats += front_ends.limit_caveats(readings, measured)
         if load.rate and compute.queue_growth(tally).is_overload:
             self._is_overloaded = True
         if load.repeats == 1 or load.precision:
