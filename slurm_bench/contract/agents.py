@@ -35,9 +35,11 @@ class NodeGpus:
     physical: list[str] = field(default_factory=list)
     """The machine's numbers for the GPUs."""
     contained: list[str] = field(default_factory=list)
-    """The numbers inside a container that was given the node's `render_nodes`."""
+    """The numbers inside a container that was given the node's `render_nodes` or `nvidia_devices`."""
     pci: list[str] = field(default_factory=list)
     """The PCI addresses. Slurm, ROCr and the AMD tools agree on these even where their GPU numbers differ."""
+    uuids: list[str] = field(default_factory=list)
+    """The UUIDs of NVIDIA GPUs. Slurm numbers GPUs by their device files, which NVML may order differently."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Node:
     render_nodes: list[str] = field(default_factory=list)
     cpus: Optional[str] = None
     """The job's CPUs on the node, as a comma-separated list."""
+
+    @property
+    def nvidia_devices(self) -> str:
+        return ",".join(self.gpus.uuids or self.gpus.physical) or "all"
 
 
 @dataclass(frozen=True)

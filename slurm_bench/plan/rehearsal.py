@@ -93,7 +93,7 @@ def _simulated_servers(session: ServerSession) -> list[Process]:
         changes |= {f"router.{name}": value for name, value in settings.items()}
     roles = build_roles(deployment.with_(changes), site.cluster)
     profile = session.profile and session.profile.with_(kind="torch")
-    planner = ServerPlanner(roles, site, session.timeouts.startup, profile, session.key)
+    planner = ServerPlanner(roles, site, session.timeouts.longest_startup, profile, session.key)
     # Dynamo's front end is real, and the simulator registers with it through the same package.
     package = planner.package and replace(planner.package, minimum=planner.package.version, program="python3")
     package = site.tool(package, None)

@@ -61,6 +61,25 @@ def locate_amd_devices(gpus: NodeGpus, devices: list[AmdDevice]) -> tuple[NodeGp
     return located, [device.render_node for device in job_devices]
 
 
+def locate_nvidia_devices(gpus: NodeGpus, root: Path = Path("/")) -> NodeGpus:
+    """Return the job's GPUs with their UUIDs, and with NVML's numbers on the machine and in a container.
+
+    NVML numbers the GPUs that a process may open by their PCI addresses. Without nvidia-smi, Slurm's numbers are kept.
+    """
+    query = ["nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader"]
+    rows = re.findall(r"(?m)^(\d+), (\S+), \w*(\w{4}:\w\w:\S+)$", shell.run(query, 60).out) if gpus.visible else []
+    by_id = {key: (uuid, pci.lower()) for index, uuid, pci in rows for key in (index, uuid)}
+    if by_id.keys() >= set(gpus.visible):
+        addresses = [by_id[gpu][1] for gpu in gpus.visible]
+        on_machine = sorted(path.name for path in root.glob("proc/driver/nvidia/gpus/*"))
+        if set(addresses) <= set(on_machine):
+            gpus = replace(gpus, physical=[str(on_machine.index(address)) for address in addresses])
+        contained = [str(sorted(addresses).index(address)) for address in addresses]
+        return replace(gpus, contained=contained, uuids=[by_id[gpu][0] for gpu in gpus.visible])
+    in_order = sorted(gpus.physical, key=lambda number: number.zfill(4))
+    return replace(gpus, contained=[str(in_order.index(number)) for number in gpus.physical])
+
+
 _NVIDIA_FIELDS = "index,uuid,power.draw,memory.used,utilization.gpu"
 _NVIDIA_SMI = ["nvidia-smi", f"--query-gpu={_NVIDIA_FIELDS}", "--format=csv,noheader,nounits", "--loop-ms=1000"]
 _AMD_SMI = ["amd-smi", "metric", "--power", "--usage", "--mem-usage", "--json"]
@@ -79,6 +98,8 @@ def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
     names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if vendor == "amd" else ()
     visible = first_set(*names, "CUDA_VISIBLE_DEVICES")
     job_gpus = NodeGpus(visible, physical=first_set("SLURM_STEP_GPUS") or visible)
+    if vendor == "nvidia":
+        return locate_nvidia_devices(job_gpus), []
     return locate_amd_devices(job_gpus, accessible_amd_devices()) if vendor == "amd" else (job_gpus, [])
 
 

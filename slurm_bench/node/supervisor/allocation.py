@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
 import sys
@@ -79,12 +80,13 @@ class Allocation:
         self.agents = Agents(self.on_slurm, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
-        self.process_files = ProcessFiles(self.agents)
+        self.process_files = ProcessFiles(self.agents, plan.images)
         self.placeholders = Placeholders(
             values={
                 placeholders.PYTHON: sys.executable,
                 placeholders.CODE: os.path.abspath(sys.argv[0]),
                 placeholders.CACHE: self.cache,
+                placeholders.IMAGE_FILES: placeholders.image_folder(self.cache, platform.machine()),
                 placeholders.HOME: os.path.expanduser("~"),
                 placeholders.TOKENIZER: paths.tokenizer,
                 placeholders.JOB_ID: self.id,
