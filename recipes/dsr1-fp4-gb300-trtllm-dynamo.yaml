@@ -4,6 +4,7 @@
 # - The prompts are token ids, where theirs are text.
 # - They set TLLM_OVERRIDE_LAYER_NUM to the model's full depth, which changes nothing.
 # A worker across nodes needs `runtime: pyxis`, and a Slurm with PMIx.
+# This Dynamo asks Hugging Face even for a cached model. On nodes without the internet, list its folder in `models`.
 name: dsr1-fp4-gb300-trtllm-dynamo
 description: DeepSeek-R1 NVFP4 on GB300 with TensorRT-LLM behind Dynamo, for low latency and for throughput
 deployment:

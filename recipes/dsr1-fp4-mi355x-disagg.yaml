@@ -2,6 +2,7 @@
 # - `ep-dispatch-algorithm: fake` and SGLANG_MORI_MOE_MAX_INPUT_TOKENS are left out: each makes the output wrong.
 # - It has two of their layouts, 1P2D TP8 and 1P1D DEP8, at some of their concurrencies.
 # - Prefill's MoRI kernel threshold is ours, and PYTHONPATH does not name the image's copy of aiter.
+# - DEP8's context length is 9220. Their 9217 leaves SGLang too little room for the longest request.
 # - Answers stream incrementally, and the router does not retry.
 # - Their prompts are random text. Here they are token ids, and with MTP they end in a real task, so acceptance differs.
 # - GSM8K is asked in our own words.
@@ -87,7 +88,7 @@ variants:
           enable-dp-lm-head: true
           stream-interval: 100
           tokenizer-worker-num: 32
-          context-length: 9217
+          context-length: 9220
       prefill:
         tp: 1
         dp: 8

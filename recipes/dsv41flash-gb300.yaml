@@ -1,4 +1,5 @@
 # The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe, at 1a37262d1. It differs in these:
+# - The image is the release 0.35.0. Theirs is nightly-36768d1bfd, from before 0.31, and Docker Hub deletes old nightlies.
 # - Drafts are really verified. Their launcher fixes the acceptance length, which makes the output wrong.
 # - The client is the release of aiperf. Their fork adds a warm-up for each stream, and caps a trace's idle gaps.
 # - vLLM runs in development mode, so that it can be flushed.
@@ -11,7 +12,7 @@ deployment:
   precision: fp4
   engine:
     kind: vllm
-    image: vllm/vllm-openai:nightly-36768d1bfd39094681cdbc8cb37d4b31c0729c89
+    image: vllm/vllm-openai:v0.35.0
     args:
       language-model-only: true
       tokenizer-mode: deepseek_v41

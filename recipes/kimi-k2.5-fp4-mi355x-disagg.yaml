@@ -1,5 +1,6 @@
 # From InferenceX's kimik2.5-fp4-mi355x-vllm-disagg, which at 843c6254f is among its deprecated entries. It differs:
 # - Workers are packed, so prefill shares a node with a decode worker. They give each worker a node.
+# - The image is the release 0.27.1. Theirs is nightly-2afa3f7e95, and Docker Hub deletes old nightlies.
 # - The router is the release 0.1.15, where theirs is a nightly, and it does not retry.
 # - Their 1P1D, at concurrency 1 to 4, is left out.
 # - The prompts are token ids, where theirs are text, and vLLM runs in development mode so that it can be flushed.
@@ -13,7 +14,7 @@ deployment:
   precision: fp4
   engine:
     kind: vllm
-    image: vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd9
+    image: vllm/vllm-openai-rocm:v0.27.1
     args:
       trust-remote-code: true
       no-enable-prefix-caching: true

@@ -21,6 +21,7 @@ from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import InputError, SlurmBenchError
 from slurm_bench.plan.jobs import Job, ServeTask
 from slurm_bench.plan.planner import Plan, build_job
+from slurm_bench.plan.resolve import for_load
 from slurm_bench.plan.sessions import plan_servers
 from slurm_bench.results.table import Results
 from slurm_bench.run.store.directory import RunDirectory
@@ -175,7 +176,8 @@ def serve(name: str, plan: Plan, idle: float | str, port: int, out: Path | None,
     except InputError:
         raise InputError(f'The idle time-out must be seconds, or a time such as 90s or 15m, not "{idle}".') from None
     point = plan.points[0]
-    job = build_job("serve", name, ServeTask([plan_servers(point.deployment, point.timeouts, site)], idle_s))
+    servers = plan_servers(for_load(point.deployment, None, site.cluster), point.timeouts, site)
+    job = build_job("serve", name, ServeTask([servers], idle_s))
     key = api_key.resolve(plan.api_key) if job.task.needs_api_key else None
     serving: list[events.Serving] = []
     try:

@@ -13,7 +13,7 @@ from slurm_bench.plan import cost, nodemap
 from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
 from slurm_bench.plan.points import PlannedSearch, WorkItem, select
 from slurm_bench.plan.rehearsal import rehearse
-from slurm_bench.plan.resolve import resolve
+from slurm_bench.plan.resolve import resolve, settings_for_load
 from slurm_bench.plan.resources import check_options
 from slurm_bench.plan.sessions import ServerSession, plan_sessions
 from slurm_bench.plan.site import Site
@@ -154,7 +154,8 @@ def build_jobs(
     """
     by_session: dict[Hashable, list[WorkItem]] = {}
     for item in work:
-        session_key = (item.deployment_digest, item.accuracy, item.profile, item.load.start or 1)
+        for_client = repr(settings_for_load(item.deployment, item.load, site.cluster))
+        session_key = (item.deployment_digest, for_client, item.accuracy, item.profile, item.load.start or 1)
         by_session.setdefault(session_key, []).append(item)
     by_job: dict[Hashable, list[ServerSession]] = {}
     names, jobs = JobNames(taken), []

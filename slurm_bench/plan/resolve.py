@@ -17,6 +17,7 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing.expand import Case, with_origin
 from slurm_bench.stack.base import AnyDeployment, Role
 from slurm_bench.stack.hardware import find_hardware
@@ -28,7 +29,26 @@ _INHERITED_BY_ROLES = ("args", "env", "image", *_PATCHES)
 
 def build_roles(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     hardware = find_hardware(deployment.hardware or "", cluster)
-    return [Role(deployment, key, hardware, cluster.images, cluster.env) for key in deployment.roles]
+    return [Role(deployment, key, hardware, cluster) for key in deployment.roles]
+
+
+def settings_for_load(deployment: AnyDeployment, load: PointLoad | None, cluster: ClusterSpec) -> dict[str, Any]:
+    """Return the changes that the servers need for this load's client, by path. With None, any client may come.
+
+    They follow from a point's deployment and load, so its id need not hold them.
+    """
+    engine = engine_stack(deployment)
+    return {
+        f"{role.key}.args.{flag}": value
+        for role in build_roles(deployment, cluster)
+        for flag, value in engine.args_for_load(role, load).items()
+    }
+
+
+def for_load(deployment: AnyDeployment, load: PointLoad | None, cluster: ClusterSpec) -> AnyDeployment:
+    """Return the deployment with the changes of `settings_for_load`."""
+    settings = settings_for_load(deployment, load, cluster)
+    return deployment.with_(settings) if settings else deployment
 
 
 def _normalize(value: Any, is_command_line: bool) -> Any:
@@ -85,7 +105,7 @@ def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
     engine = engine_stack(deployment)
     settings: dict[str, Any] = {} if deployment.hardware else {"hardware": name}
     if isinstance(deployment, Disaggregated) and not deployment.transfer:
-        settings["transfer"] = engine.default_transfer(Role(deployment, "prefill", hardware))
+        settings["transfer"] = engine.default_transfer(Role(deployment, "prefill", hardware, cluster))
     if not deployment.router and sum(workers.count for workers in deployment.roles.values()) > 1:
         settings["router"] = engine.router_for(isinstance(deployment, Disaggregated))
     return deployment.with_(settings) if settings else deployment
@@ -193,10 +213,10 @@ class _Resolver:
             self._predict(rejections.check_deployment, sized.roles, cluster)
         return self._sized[id(case.deployment)]
 
-    def _predict(self, check: Callable[..., None], *arguments: object) -> None:
-        """Run a check whose `FieldError` is only a warning when stored points are rerun unchanged."""
+    def _predict(self, check: Callable[..., list[str] | None], *arguments: object) -> None:
+        """Run a check and keep its warnings. Its `FieldError` is one more if stored points are rerun unchanged."""
         try:
-            check(*arguments)
+            self.warnings += check(*arguments) or []
         except FieldError as error:
             if not self._site.is_unchanged_rerun:
                 raise

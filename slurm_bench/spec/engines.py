@@ -88,6 +88,8 @@ class VLLM(EngineBase):
     """
 
     kind: Literal["vllm"] = "vllm"
+    version: Version | None = None
+    """The vLLM release in the image, if the image's tag does not show it. `plan` refuses what a release gets wrong."""
 
 
 class SGLang(EngineBase):
@@ -123,6 +125,8 @@ class ATOM(EngineBase):
     """
 
     kind: Literal["atom"] = "atom"
+    version: Version | None = None
+    """The day on which the image's ATOM was built, such as 2026.8.20, if the image's tag does not show it."""
 
 
 class CustomEngine(EngineBase):

@@ -14,7 +14,7 @@ from slurm_bench import shipped
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.errors import FieldError, FieldPath
-from slurm_bench.spec.cluster import Hardware
+from slurm_bench.spec.cluster import ClusterSpec, Hardware
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, Workers
 from slurm_bench.spec.parsing import merge
 
@@ -64,9 +64,12 @@ class Role:
     key: str
     """The role's key in the recipe: `workers`, `prefill` or `decode`."""
     hardware: Hardware
-    aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The image aliases from the cluster file's `images`."""
-    cluster_env: Mapping[str, str | None] = field(default_factory=dict, compare=False)
+    cluster: ClusterSpec = field(default_factory=ClusterSpec, compare=False)
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """The image aliases from the cluster file's `images`."""
+        return self.cluster.images
 
     @property
     def name(self) -> str:
@@ -110,7 +113,7 @@ class Role:
 
     def has_variable(self, name: str) -> bool:
         """Return whether the recipe or the cluster file turns this environment variable on."""
-        return str({**self.cluster_env, **self.env}.get(name) or "0").lower() not in ("0", "false")
+        return str({**self.cluster.env, **self.env}.get(name) or "0").lower() not in ("0", "false")
 
     @property
     def spans_nodes(self) -> bool:

@@ -25,7 +25,7 @@ def test_dsr1_with_dp_attention_has_its_sources_settings(variant):
     prefill, decode = processes["prefill-0"], processes["decode-0"]
     for worker in (prefill, decode):
         names = ("--stream-interval", "--tokenizer-worker-num", "--context-length")
-        assert [flag(worker, name) for name in names] == ["100", "32", "9217"]
+        assert [flag(worker, name) for name in names] == ["100", "32", "9220"]
         assert "SGLANG_MORI_MOE_MAX_INPUT_TOKENS" not in worker["env"]
     assert (flag(prefill, "--max-total-tokens"), flag(prefill, "--max-running-requests")) == ("131072", "512")
     assert "--enable-two-batch-overlap" in prefill["argv"] and prefill["env"]["MORI_ENABLE_SDMA"] == "true"

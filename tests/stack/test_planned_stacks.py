@@ -168,7 +168,7 @@ def test_a_rehearsal_leaves_out_nats_and_the_flags_of_another_release():
         ([TRTLLM, {"deployment.engine.args.max_seq_len": 70}], "below ISL + OSL = 72"),
         ([TRTLLM, SPLIT, {"deployment.prefill.args.max_seq_len": 64}], "below ISL + 1 = 65"),
         ([TRTLLM, SPLIT, {"deployment.router": "vllm-router"}], "Use trtllm-router"),
-        ([TRTLLM, {"deployment.router": "trtllm-router"}], "cannot front trtllm workers. Use vllm-router"),
+        ([TRTLLM, {"deployment.router": "trtllm-router"}], "cannot front trtllm workers. Use dynamo"),
         (
             [
                 TRTLLM,

@@ -15,6 +15,7 @@ from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, as_int, reject_owned_flags
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.engines.base import longest_input
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_stack
 from slurm_bench.stack.transfers import TRANSFERS
@@ -23,6 +24,7 @@ _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_D
 _TASK_TOKENS = 48
 """The length of the longest task of `content: tasks`."""
 _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNORECASE)
+_NIGHTLY = re.compile(r"\bvllm/[\w-]+:[\w.-]*nightly-[\w.-]*[0-9a-f]{7}$")
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
@@ -49,10 +51,25 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         reject_owned_flags(deployment.router.args, router.owned, ("deployment", "router"))
         warnings += router.validate(deployment.router, deployment)
     _check_keys(roles)
+    warnings += _nightly_warnings(roles, cluster)
     if cluster.nodes and nodes > cluster.nodes:
         problem = f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
         raise FieldError(roles[-1].path("count"), problem)
     return warnings
+
+
+def _nightly_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
+    """Return a warning for each image that is pulled by a tag which vLLM's makers delete."""
+    if cluster.runtime == "none":
+        return []
+    router = roles[0].deployment.router
+    names = filter(None, [*(role.image for role in roles), router.image if router else None])
+    return [
+        f"{image} is a nightly, and Docker Hub keeps only about the last 14. "
+        "Name a release, or keep a copy and list it in the cluster file's `images`."
+        for image in (cluster.images.get(name, name) for name in names)
+        if _NIGHTLY.search(image)
+    ]
 
 
 def _check_transfer(transfer: str, deployment: Disaggregated) -> None:
@@ -147,7 +164,7 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
     if load.isl and load.shared_prefix >= max(1, load.isl * load.range_ratio):
         raise FieldError("load.shared_prefix", f"must be less than the shortest input; isl is {load.isl}.")
     if engine.context_flag and load.isl and load.osl:
-        longest = load.isl + (load.isl + load.osl) * (load.turns - 1)
+        longest = longest_input(load)
         for role in roles:
             needed = engine.context_needed(role, longest, load.osl)
             if (context := context_length(role)) and context < needed:

@@ -18,7 +18,7 @@ from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 
-def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
+def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     deployment = roles[0].deployment
     for role in roles:
         _check_role(role)
@@ -33,6 +33,8 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> None:
         reject_camel_case(deployment.router.args, ("deployment", "router"))
         for role in roles:
             ROUTERS[deployment.router.kind].predict_rejection(role)
+    faults = [fault for fault in engine_stack(deployment).known_faults if not fault.with_load]
+    return [warning for fault in faults for role in roles for warning in fault.check(role)]
 
 
 def _check_role(role: Role) -> None:
@@ -42,14 +44,17 @@ def _check_role(role: Role) -> None:
     engine_stack(role.deployment).predict_rejection(role)
 
 
-def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> None:
+def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:
+    engine = engine_stack(roles[0].deployment)
     CLIENTS[load.client.kind].predict_rejection(load)
     if isinstance(load.client, Program) and load.client.kind != "custom":
         reject_camel_case(load.client.args, ("load", "client"))
     for role in roles:
-        engine_stack(role.deployment).predict_load_rejection(role, load)
+        engine.predict_load_rejection(role, load)
         if accuracy:
             _check_accuracy(accuracy, role)
+    faults = [fault for fault in engine.known_faults if fault.with_load and fault.with_load(roles[0], load)]
+    return [warning for fault in faults for role in roles for warning in fault.check(role)]
 
 
 def _check_accuracy(accuracy: Accuracy, role: Role) -> None:

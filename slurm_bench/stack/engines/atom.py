@@ -8,14 +8,28 @@ from typing import Any
 from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
 from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiling import ProfilerRoutes
-from slurm_bench.errors import FieldError
+from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.backends import Transfer
 from slurm_bench.spec.engines import ATOM
 from slurm_bench.spec.profile import Profile
-from slurm_bench.stack.base import Launch, Member, Role, as_int, as_mapping, owned_flags, ports_as_numbers, render
-from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.stack.base import (
+    Launch,
+    Member,
+    Role,
+    as_int,
+    as_mapping,
+    owned_flags,
+    ports_as_numbers,
+    render,
+    version_key,
+)
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.profiling import FOLDER
+from slurm_bench.stack.releases import KnownFault, Product, Release, in_image_name
 
+_SERVED_NAME_SINCE = (2026, 7, 28)
+"""The first day on which every build has --served-model-name. Earlier ones answer only to the value of --model."""
+_KEEP_ALIVE_SINCE = (2026, 8, 17)
 _CONFIG = "kv-transfer-config"
 _NEGATABLE = ("enable-prefix-caching", "enable-chunked-prefill")
 """The switches that have a `--no-` form."""
@@ -53,6 +67,20 @@ DIAGNOSTICS = Diagnostics(
 )
 
 
+def _build_day(role: Role) -> Release:
+    """Return the day on which the image was built, which is how most of ATOM's tags tell its releases apart."""
+    engine = role.deployment.engine
+    if isinstance(engine, ATOM) and engine.version:
+        return version_key(engine.version)
+    return in_image_name(r"(?:atom|atomesh_|nightly_|\d_)(20\d\d)([01]\d)([0-3]\d)", role.image, role.aliases)
+
+
+def _model_in_home(role: Role) -> FieldPath | None:
+    """Find a model whose full path only the node knows, so that a client cannot give it as the model's name."""
+    model = role.deployment.model
+    return ("deployment", "model") if role.cluster.models.get(model, model).startswith("~/") else None
+
+
 def _atom_spelling(flag: str) -> str:
     name = flag.removeprefix("no-")
     return flag.removesuffix(name) + name.replace("-", "_") if name in _UNDERSCORED else flag
@@ -75,6 +103,17 @@ class ATOMStack(EngineStack):
         on_node=["host", "port", "server-port"],
     )
     default_router = "atomesh"
+    selects_gpus_by_hip = True  # A rank's RDMA device and NUMA node follow from its GPU's position.
+    known_faults = (
+        KnownFault(
+            Product("ATOM", _build_day),
+            _SERVED_NAME_SINCE,
+            _model_in_home,
+            combination="is in a folder that is given from ~",
+            effect="answers only to the folder's full path",
+            workaround="write that path in full",
+        ),
+    )
     context_flag = "max-model-len"
     must_agree = ("block-size", "kv-cache-dtype")
     routes = {"health": "/health", "metrics": "/metrics"}
@@ -83,8 +122,12 @@ class ATOMStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "atom.entrypoints.openai_server"]
 
+    def served_name(self, role: Role, model_path: str) -> str:
+        takes_name = _build_day(role) >= _SERVED_NAME_SINCE or _model_in_home(role)
+        return role.deployment.model if takes_name else model_path
+
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
-        workers, model = member.role.workers, member.role.deployment.model
+        workers, model = member.role.workers, self.served_name(member.role, model_path)
         return Launch(
             args={
                 "model": model_path,
@@ -96,6 +139,7 @@ class ATOMStack(EngineStack):
                 "enable-dp-attention": workers.dp > 1,
                 "-pp": workers.pp if workers.pp > 1 else None,
                 "enable-expert-parallel": workers.ep > 1,
+                "timeout-keep-alive": KEEP_ALIVE_S if _build_day(member.role) >= _KEEP_ALIVE_SINCE else None,
             },
             env={"ATOM_HOST_IP": member.address, "ATOM_DP_MASTER_PORT": port(member.name, "dp")},
             ports={"http": 1, "ranks": 1, "dp": 16},

@@ -19,6 +19,7 @@ from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member, Role, as_int, render
+from slurm_bench.stack.releases import KnownFault
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
 KEEP_ALIVE_S = 900
@@ -26,6 +27,12 @@ KEEP_ALIVE_S = 900
 
 By default they close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request would then fail.
 """
+
+
+def longest_input(load: PointLoad) -> int:
+    """Return the most tokens that a prompt of the load can have. That of a last turn holds all the turns before it."""
+    isl, osl = load.isl or 0, load.osl or 0
+    return isl + (isl + osl) * (load.turns - 1)
 
 
 class EngineStack(ABC):
@@ -42,7 +49,8 @@ class EngineStack(ABC):
     There are two kinds of check, and both raise `FieldError`. `validate` is for a deployment that cannot be planned,
     and what it raises is always an error. `predict_rejection` is for one that can be planned, but that the engine would
     reject. What it raises is an error for a new point, and only a warning when a stored point is rerun unchanged,
-    because an earlier release of slurm-bench may have run that point.
+    because an earlier release of slurm-bench may have run that point. What only some of the engine's releases get wrong
+    is listed in `known_faults`, and is treated like a predicted rejection.
     """
 
     model: type[EngineBase]
@@ -65,6 +73,8 @@ class EngineStack(ABC):
     """True if all of `args` goes on the command line, and nothing into a configuration file."""
     spans_by_mpi = False
     """True if a multi-node worker is one Slurm step with an MPI task per GPU, instead of one process per node."""
+    selects_gpus_by_hip = False
+    """True if the engine reads its AMD GPUs' positions in the node from HIP_VISIBLE_DEVICES, which must select them."""
 
     @abstractmethod
     def program(self, member: Member, model_path: str) -> list[str]:
@@ -73,6 +83,13 @@ class EngineStack(ABC):
     def launch(self, member: Member, model_path: str, startup_s: float) -> Launch:
         """Return the flags, variables and ports that follow from the layout. `startup_s` is the startup timeout."""
         return Launch(ports={"http": 1})
+
+    def args_for_load(self, role: Role, load: PointLoad | None) -> dict[str, Any]:
+        """Return what is added to the role's `args` for the sake of this load's client. With None, any client may come.
+
+        Points share their servers only if these are equal.
+        """
+        return {}
 
     def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Normalize the recipe's `args` to those that change the command. The result is hashed into point ids.
@@ -95,10 +112,16 @@ class EngineStack(ABC):
     dialect = "openai"
     """The API to which token ids are sent: `openai` for /v1/completions, or `generate` for /generate."""
     default_router = "vllm-router"
+    keeps_connections = False
+    """True if every release keeps an idle connection for `KEEP_ALIVE_S`. Otherwise the client must close it first."""
 
     def routes_for(self, role: Role) -> Mapping[str, str | None]:
         """Return the role's `routes`. Override this where they depend on the recipe."""
         return self.routes
+
+    def served_name(self, role: Role, model_path: str) -> str:
+        """Return the name that requests must give as their `model`."""
+        return role.deployment.model
 
     def router_for(self, is_disaggregated: bool) -> str:
         """Return the kind of router for a deployment that has several workers and names no router."""
@@ -184,6 +207,8 @@ class EngineStack(ABC):
     # Checks
     context_flag: str | None = None
     """The flag that sets the context length. The planner checks its value against each load."""
+    known_faults: tuple[KnownFault, ...] = ()
+    """The combinations of settings that some releases get wrong."""
     settings_check: str | None = None
     """Python source that `doctor --deep` runs in the engine's environment, to try the flags without loading weights.
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from slurm_bench.contract.placeholders import port
+from slurm_bench.contract.placeholders import is_path, port
 from slurm_bench.contract.profiling import ProfilerRoutes
+from slurm_bench.errors import FieldPath
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.routers import Dynamo
 from slurm_bench.stack.base import AnyDeployment, Launch, Member, Role, as_mapping, version_key
 from slurm_bench.stack.engines.base import EngineStack
+from slurm_bench.stack.releases import KnownFault, Product, Release
 
 VERSION = "1.6.1"
 """The release that is installed if the recipe pins none and the image does not contain Dynamo."""
@@ -18,6 +20,8 @@ RUNTIME_IMAGE = re.compile(r"ai-dynamo.\w+-runtime(?:[:_+-]v?(\d+\.\d+))?")
 """The name of one of NVIDIA's runtime images, which also contain etcd and NATS. The group is Dynamo's release."""
 ROUTES = {"health": "/health", "metrics": "/metrics"}
 EVENTS = "kv-events-config"
+_CACHE_FIRST_SINCE = (1, 3)
+"""The first release that takes a cached model without asking Hugging Face, whether or not HF_HUB_OFFLINE is set."""
 _NO_EVENTS_FLAGS = ("no-router-kv-events", "no-kv-events")
 """The front end's flags with which it predicts the workers' caches instead of reading their KV events."""
 _FLAGS = """
@@ -44,7 +48,7 @@ def publishes_kv_events(role: Role) -> bool:
     return role.name != "decode" and (listens if router.kv_events is None else router.kv_events)
 
 
-def detect_release(role: Role) -> tuple[int, ...]:
+def detect_release(role: Role) -> Release:
     """Return Dynamo's release, from the recipe or the image's name.
 
     It is empty if the image may hold an unnamed one.
@@ -53,6 +57,28 @@ def detect_release(role: Role) -> tuple[int, ...]:
     in_image = RUNTIME_IMAGE.search(names)
     default = "" if "dynamo" in names.lower() else VERSION
     return version_key(router_spec(role.deployment).version or (in_image and in_image[1]) or default)
+
+
+def _fetches_model(role: Role) -> bool:
+    """Return whether Dynamo is given a repository's name, which it looks up itself, and not a folder."""
+    model = role.cluster.models.get(role.deployment.model, role.deployment.model)
+    return not (is_path(model) or model.startswith("~/"))
+
+
+def _offline_repository(role: Role) -> FieldPath | None:
+    return ("deployment", "model") if _fetches_model(role) and role.has_variable("HF_HUB_OFFLINE") else None
+
+
+FAULTS = (
+    KnownFault(
+        Product("Dynamo", detect_release, "router.version"),
+        (1, 0),
+        _offline_repository,
+        combination="is a repository, with HF_HUB_OFFLINE set",
+        effect="asks Hugging Face for it even if it is cached",
+        workaround="list the model's folder in the cluster file's `models`",
+    ),
+)
 
 
 def tcp_events_endpoint(member: Member) -> str:
@@ -76,6 +102,17 @@ class DynamoWorker(EngineStack):
     """
 
     takes_key = False
+    keeps_connections = True
+
+    def validate(self, role: Role) -> list[str]:
+        warnings = super().validate(role)
+        may_be_offline = role.cluster.prefetch_on == "login" and not role.has_variable("HF_HUB_OFFLINE")
+        if may_be_offline and _fetches_model(role) and () < detect_release(role) < _CACHE_FIRST_SINCE:
+            warnings.append(
+                "Dynamo before 1.3 asks Hugging Face even for a cached model. If the nodes cannot reach it, "
+                "list the model's folder in the cluster file's `models`, or use a later Dynamo."
+            )
+        return warnings
 
     def peers_use_http_host(self, role: Role) -> bool:
         return not self.is_gated(role)

@@ -84,7 +84,7 @@ def test_several_tokenizer_workers_get_the_default_key_only_from_sglang_1(versio
 
 
 def test_a_key_that_was_asked_for_is_refused_where_sglang_would_not_start():
-    with pytest.raises(sb.InputError, match=r"tokenizer-worker-num.*refuses an API key"):
+    with pytest.raises(sb.InputError, match=r"tokenizer-worker-num.*refuses or ignores the key"):
         plan(SPLIT, TOKENIZERS, {"deployment.engine": {"version": "0.5.12", "args": {"api-key": True}}})
 
 

@@ -32,6 +32,8 @@ SETTINGS = [(path, model, name) for path, model in PARTS for name in model.model
 @pytest.mark.parametrize(("path", "model", "name"), SETTINGS)
 def test_a_backends_setting_changes_a_command_or_is_refused(engine, path, model, name):
     deployment = {"engine": {"kind": engine}, "prefill": {"dp": 8, "ep": 8}, "decode": {"tp": 8}, "transfer": "nixl"}
+    if name == "read_mode":  # vLLM cannot write its KV cache from several DP ranks.
+        deployment["prefill"] = {"tp": 8}
 
     def commands(**fields):
         job = plan({"deployment": deployment}, {f"deployment.{path}": {**model().to_dict(), **fields}}).jobs[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +10,31 @@ from slurm_bench.contract.placeholders import LOOPBACK, host, is_path, port
 from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoE, Transfer
-from slurm_bench.spec.engines import Program, SGLang
+from slurm_bench.spec.engines import SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags, version_key
-from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags
+from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack, longest_input
 from slurm_bench.stack.engines.sglang import backends
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.engines.sglang.releases import (
+    FAULTS,
+    INCREMENTAL,
+    INCREMENTAL_COMPLETIONS_SINCE,
+    INCREMENTAL_SINCE,
+    LATEST,
+    STREAMING_FAULT,
+    detect_release,
+    has_several_tokenizers,
+    may_use_completions,
+    release,
+    uses_generate,
+)
 from slurm_bench.stack.profiling import FOLDER
+from slurm_bench.stack.releases import KnownFault
+
+__all__ = ["INCREMENTAL", "SGLangStack", "release"]
 
 _SETTINGS_CHECK = """import argparse
 from sglang.srt.server_args import ServerArgs
@@ -36,11 +51,8 @@ def configure(argv):
     settings.check_server_args()
     ModelConfig.from_server_args(settings)
 """
-INCREMENTAL = "incremental-streaming-output"
-_INCREMENTAL_SINCE = (0, 5, 12)
 _DRAFT_REVISION_SINCE = (0, 5, 12)
-_LATEST = (1, 1)
-"""The release that the tag `latest` is taken to be."""
+_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 _LONG_OUTPUT_TOKENS = 1024
 """The output length from which streaming that is not incremental gets a warning."""
 _DP_PORTS = 16
@@ -52,22 +64,6 @@ _GRPC_FLAGS = ("grpc-port", "grpc-mode", "smg-grpc-mode")
 _PROFILER_ACTIVITIES = {"torch": ["CPU", "GPU"], "nsys": ["CUDA_PROFILER"], "rocprof": ["ROCPROF"]}
 
 
-def release(image: str | None, aliases: Mapping[str, str], engine: Program | None = None) -> tuple[int, ...]:
-    """Return SGLang's release from `engine.version`, the image's name or its alias. It is empty if unknown."""
-    if isinstance(engine, SGLang) and engine.version:
-        return version_key(engine.version)
-    for name in (aliases.get(image or "", ""), image or ""):
-        if name.endswith("lmsysorg/sglang:latest"):
-            return _LATEST
-        if match := re.search(r"sglang[a-z-]*[:_+-]v?(\d+\.\d+\.\d+)", name):
-            return version_key(match[1])
-    return ()
-
-
-def detect_release(role: Role) -> tuple[int, ...]:
-    return release(role.image, role.aliases, role.deployment.engine)
-
-
 def _dp_attention(role: Role) -> dict[str, Any]:
     if role.workers.dp == 1:
         return {}
@@ -76,17 +72,27 @@ def _dp_attention(role: Role) -> dict[str, Any]:
     return {"dp-size": role.workers.dp, "enable-dp-attention": True}
 
 
-def _has_several_tokenizers(role: Role) -> bool:
-    return (as_int(role.args.get("tokenizer-worker-num")) or 1) > 1
+def _may_pin_cpus(role: Role) -> bool:
+    """Return whether each of the role's processes has all the CPUs of its node to itself.
+
+    The ROCm images pin a worker's ranks to equal slices of the machine's cores, whichever of those the job has. A rank
+    whose slice is outside the job crashes, and the slices of two workers on one node overlap.
+    """
+    return role.cluster.exclusive and role.workers.gpus >= role.hardware.gpus_per_node
 
 
-def _check_api_key_works(role: Role) -> None:
-    """Raise `FieldError` for a setting with which SGLang does not start if it is given an API key."""
-    if _has_several_tokenizers(role) and () < detect_release(role) < (1,):
-        problem = "is above 1, and SGLang before 1.0 then refuses an API key. Remove it or api-key, or use SGLang 1.0."
-        raise FieldError(role.arg_path("tokenizer-worker-num"), problem)
-    if role.args.get("grpc-port"):
-        raise FieldError(role.arg_path("grpc-port"), "makes SGLang refuse an API key. Remove it or api-key.")
+def _context_shortfall(role: Role, load: PointLoad) -> FieldError | None:
+    """Return the error for a context length that holds the longest request, but not the tokens that SGLang adds."""
+    context = as_int(role.args.get("context-length"))
+    if not (context and load.isl and load.osl):
+        return None
+    # Before 1.0, SGLang also ends an answer 2 tokens short of the context length.
+    reserved = max(backends.reserved_tokens(role.args), 0 if detect_release(role) >= (1,) else 2)
+    needed = longest_input(load) + load.osl + reserved
+    if context >= needed:
+        return None
+    problem = f"is {context}, and SGLang keeps {reserved} of those for itself, so the longest request does not fit."
+    return FieldError(role.arg_path("context-length"), f"{problem} Raise it to {needed}.")
 
 
 def _rendezvous(member: Member, port_purpose: str) -> Launch:
@@ -130,6 +136,8 @@ class SGLangStack(EngineStack):
         ],
     )
     default_router = "sglang-router"
+    keeps_connections = True
+    known_faults: tuple[KnownFault, ...] = (*FAULTS, STREAMING_FAULT)
     context_flag = "context-length"
     must_agree = ("page-size", "kv-cache-dtype")
     routes = {
@@ -153,6 +161,12 @@ class SGLangStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "sglang.launch_server"]
 
+    def args_for_load(self, role: Role, load: PointLoad | None) -> dict[str, Any]:
+        if self.dialect != "generate" or (load and not may_use_completions(role, load)) or INCREMENTAL in role.args:
+            return {}
+        garbles = INCREMENTAL_SINCE <= detect_release(role) < INCREMENTAL_COMPLETIONS_SINCE
+        return {INCREMENTAL: False} if garbles else {}
+
     def normalize_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         turned_off = INCREMENTAL in args and not args[INCREMENTAL]
         return super().normalize_args(args) | ({INCREMENTAL: False} if turned_off else {})
@@ -163,7 +177,7 @@ class SGLangStack(EngineStack):
         if role.name != "worker" and role.has_variable("SGLANG_RUST_SERVER"):
             return False  # The Rust server also holds the bootstrap routes, to which the ranks send no key.
         # A --config file may set the number of tokenizer workers.
-        return detect_release(role) >= (1,) or not (_has_several_tokenizers(role) or role.args.get("config"))
+        return detect_release(role) >= (1,) or not (has_several_tokenizers(role) or role.args.get("config"))
 
     def api_key_launch(self, member: Member) -> Launch:
         flags = [*(["api-key"] if member.key is KeyUse.REQUIRED else []), *member.role.key_flags]
@@ -192,8 +206,10 @@ class SGLangStack(EngineStack):
             env={"SGLANG_HOST_IP": member.address, "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S)},
             ports={"http": 1, self.port_purpose: 1, "nccl": 1},
         )
-        if detect_release(member.role) >= _INCREMENTAL_SINCE:
+        if detect_release(member.role) >= INCREMENTAL_SINCE:
             launch.args[INCREMENTAL] = True  # Otherwise each chunk of /generate repeats the whole response so far.
+        if member.role.hardware.vendor == "amd" and not _may_pin_cpus(member.role):
+            launch.env[_AFFINITY] = "0"
         launch |= _rendezvous(member, self.port_purpose)
         if member.spans_nodes:
             launch.args |= {"nnodes": len(member.nodes), "node-rank": member.rank}
@@ -225,38 +241,50 @@ class SGLangStack(EngineStack):
         return ProfilerRoutes("/start_profile", "/stop_profile", body, stops_twice=False)
 
     def profile_key_flags(self, role: Role) -> dict[str, Any]:
-        return {"admin-api-key": True} if self.takes_key and (detect_release(role) or _LATEST) >= (1,) else {}
+        return {"admin-api-key": True} if self.takes_key and (detect_release(role) or LATEST) >= (1,) else {}
 
     def validate_profile(self, profile: Profile, role: Role) -> None:
-        if profile.kind == "rocprof" and (role.workers.pp > 1 or (detect_release(role) or _LATEST) < (1,)):
+        if profile.kind == "rocprof" and (role.workers.pp > 1 or (detect_release(role) or LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
 
     def validate(self, role: Role) -> list[str]:
-        if role.workers.dp == 1 or detect_release(role):
-            return []
-        return ["No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."]
+        warnings = []
+        if role.workers.dp > 1 and not detect_release(role):
+            warnings.append(
+                "No SGLang release is named, so dp is given as before 1.0. To say which runs, set engine.version."
+            )
+        if role.has_variable(_AFFINITY) and not role.cluster.exclusive:
+            warnings.append(
+                f"With {_AFFINITY}, SGLang crashes if the job lacks some of a node's CPUs. "
+                "Remove it, or set `exclusive: true` in the cluster file."
+            )
+        return warnings
 
     def predict_rejection(self, role: Role) -> None:
         router = role.deployment.router
-        if role.args.get("api-key") or (router and router.args.get("api-key")):
-            _check_api_key_works(role)
+        if role.args.get("grpc-port") and (role.args.get("api-key") or (router and router.args.get("api-key"))):
+            raise FieldError(role.arg_path("grpc-port"), "makes SGLang refuse an API key. Remove it or api-key.")
         chunk, page = as_int(role.args.get("chunked-prefill-size")), as_int(role.args.get("page-size"))
         if chunk and page and chunk % page and role.name != "decode":
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
             raise FieldError(role.arg_path("chunked-prefill-size"), problem)
 
     def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
-        sends_ids = load.api == "completions" and load.client.kind in ("builtin", "sglang-bench") and not load.prompts
-        native = sends_ids and self.dialect == "generate"
-        incremental = role.args.get(INCREMENTAL, detect_release(role) >= _INCREMENTAL_SINCE)
-        if native and not incremental and role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT_TOKENS:
-            return [
+        warnings = []
+        is_long = role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT_TOKENS
+        is_native = self.dialect == "generate" and uses_generate(role, load)
+        if is_long and is_native and not role.args.get(INCREMENTAL, detect_release(role) >= INCREMENTAL_SINCE):
+            warnings.append(
                 "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
-                f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has."
-            ]
-        return []
+                f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has. Before 0.5.17 it garbles /v1/completions."
+            )
+        if load.range_ratio < 1 and (shortfall := _context_shortfall(role, load)):
+            warnings.append(str(shortfall))  # Few requests, and often none, are that long.
+        return warnings
 
     def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
+        if load.range_ratio == 1 and (shortfall := _context_shortfall(role, load)):
+            raise shortfall
         tokens = as_int(role.args.get("max-total-tokens"))
         if tokens and load.isl and tokens <= load.isl:
             problem = f"is {tokens}, a KV cache that cannot hold one prompt of {load.isl} tokens. Raise it."

@@ -41,6 +41,17 @@ def draft_tokens(args: Mapping[str, Any]) -> int:
     return as_int(args.get("speculative-num-steps")) or 3
 
 
+def reserved_tokens(args: Mapping[str, Any]) -> int:
+    """Return the tokens of each request's context that are set aside for drafts. Only EAGLE and its kin need any."""
+    algorithm = str(args.get("speculative-algorithm") or args.get("speculative-algo")).upper()
+    if algorithm not in ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"):
+        return 0
+    steps, width = draft_tokens(args), as_int(args.get("speculative-eagle-topk")) or 1
+    if width == 1:  # SGLang then overrides speculative-num-draft-tokens.
+        return steps + 1
+    return max(steps * width, as_int(args.get("speculative-num-draft-tokens")) or 0)
+
+
 def tokens_per_rank(backend: MoE, role: Role, concurrency: int) -> int | None:
     """Return the size of the MoE dispatch buffer that this concurrency needs, or None to keep SGLang's default."""
     if role.name == "decode":

@@ -6,7 +6,8 @@ from typing import Any
 from slurm_bench.contract.placeholders import LOOPBACK
 from slurm_bench.stack.base import Launch, Member, Role
 from slurm_bench.stack.engines import dynamo
-from slurm_bench.stack.engines.sglang import INCREMENTAL, SGLangStack, detect_release
+from slurm_bench.stack.engines.sglang import SGLangStack
+from slurm_bench.stack.engines.sglang.releases import FAULTS, INCREMENTAL, detect_release
 
 _SETTINGS_CHECK = """import asyncio
 from dynamo.sglang.args import parse_args
@@ -23,6 +24,7 @@ class DynamoSGLangStack(dynamo.DynamoWorker, SGLangStack):
     storage_flush_route = "/engine/clear_hicache_storage"
     dialect = "openai"
     port_purpose = "engine"
+    known_faults = (*FAULTS, *dynamo.FAULTS)
     settings_check = _SETTINGS_CHECK
 
     def program(self, member: Member, model_path: str) -> list[str]:

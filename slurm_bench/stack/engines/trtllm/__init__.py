@@ -16,7 +16,7 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, as_int, owned_flags, render
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
-from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS, REPORT_EXIT
 from slurm_bench.stack.profiling import FOLDER
 
 MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
@@ -26,6 +26,9 @@ LOCAL_MPI_ENV = {
     **dict.fromkeys(("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"),
 }
 """Without these variables, mpirun would start the worker on the job's first node and bind it to one core."""
+_EXIT_SCRIPT = "report-exit.sh"
+_REWRITING_ROUTERS = ("sglang-router", "vllm-router")
+"""The routers that rebuild each request with fields of SGLang's, such as `no_stop_trim`."""
 _TRANSCEIVER = "cache_transceiver_config"
 _LAYERS = "TLLM_OVERRIDE_LAYER_NUM"
 _HAS_61_LAYERS = re.compile(r"dsr1|deepseek.?(r1|v3)|kimi.?k2", re.IGNORECASE)
@@ -67,10 +70,10 @@ class TRTLLMStack(EngineStack):
     profilers = ("torch", "nsys")
 
     def router_for(self, is_disaggregated: bool) -> str:
-        return "trtllm-router" if is_disaggregated else self.default_router
+        return "trtllm-router" if is_disaggregated else "dynamo"
 
     def launcher(self, member: Member) -> list[str]:
-        return ["trtllm-llmapi-launch"] if member.spans_nodes else list(MPIRUN)
+        return ["trtllm-llmapi-launch", "/bin/sh", f"{OUT}/{_EXIT_SCRIPT}"] if member.spans_nodes else list(MPIRUN)
 
     def program(self, member: Member, model_path: str) -> list[str]:
         workers = member.role.workers
@@ -98,6 +101,7 @@ class TRTLLMStack(EngineStack):
                 **({} if member.spans_nodes else LOCAL_MPI_ENV),
             },
             ports={"http": 1},
+            files={_EXIT_SCRIPT: REPORT_EXIT} if member.spans_nodes else {},
         )
 
     def flag_for(self, name: str) -> str | None:
@@ -147,6 +151,12 @@ class TRTLLMStack(EngineStack):
         paths = [options.option_path(flag) for flag in self.normalize_args(role.args) if not self.flag_for(flag)]
         keys = [path.partition(".")[0] for path in paths]
         return [_unknown_option_warning(key) for key in keys if key not in options.OPTIONS]
+
+    def predict_rejection(self, role: Role) -> None:
+        router = role.deployment.router
+        if router and router.kind in _REWRITING_ROUTERS:
+            problem = f"is {router.kind}, which adds fields to each request that TensorRT-LLM refuses. Use dynamo."
+            raise FieldError("deployment.router", problem)
 
     def context_needed(self, role: Role, isl: int, osl: int) -> int:
         return isl + (1 if role.name == "prefill" else osl)

@@ -15,6 +15,7 @@ _FLAGS = (_PUBLISH, "publish-kv-events", "publish-metrics", "kv-block-size", "co
 
 class DynamoTRTLLMStack(dynamo.DynamoWorker, TRTLLMStack):
     routes = dynamo.ROUTES
+    known_faults = dynamo.FAULTS
 
     def program(self, member: Member, model_path: str) -> list[str]:
         flags = {

@@ -31,7 +31,8 @@ _OPTIONS = """
     enable_chunked_prefill enable_energy_metrics enable_iter_perf_stats enable_iter_req_stats
     enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_tqdm env_overrides
     fail_fast_on_attention_window_too_large force_dynamic_quantization garbage_collection_gen0_threshold
-    gather_generation_logits gpus_per_node guided_decoding_backend iter_stats_max_iterations kv_cache_config
+    gather_generation_logits gpus_per_node guided_decoding_backend internal_request_auth_key
+    iter_stats_max_iterations kv_cache_config
     kv_connector_config layer_wise_benchmarks_config load_format lora_config max_batch_size max_beam_width
     max_input_len max_num_tokens max_seq_len max_stats_len mm_encoder_only model_kwargs moe_config
     moe_expert_parallel_size moe_tensor_parallel_size num_postprocess_workers num_serve_frontends nvfp4_gemm_config

@@ -18,9 +18,10 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags, render
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
-from slurm_bench.stack.engines.vllm import backends, flags, offloading
+from slurm_bench.stack.engines.vllm import backends, flags, offloading, releases
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
 from slurm_bench.stack.profiling import FOLDER
+from slurm_bench.stack.releases import KnownFault
 
 _SETTINGS_CHECK = """import importlib, sys
 def find(name, *modules):
@@ -42,7 +43,17 @@ def configure(parsed):
     from vllm.usage.usage_lib import UsageContext
     parsed.model = parsed.model_tag
     find("validate_parsed_serve_args", "vllm.entrypoints.openai.cli_args", "vllm.entrypoints.cli.serve")(parsed)
-    AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+    settings = AsyncEngineArgs.from_cli_args(parsed)
+    config = settings.create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+    if config.model_config.hf_config.model_type == "gpt_oss":
+        import openai_harmony
+        try:
+            openai_harmony.load_harmony_encoding(openai_harmony.HarmonyEncodingName.HARMONY_GPT_OSS)
+        except openai_harmony.HarmonyError as error:
+            raise ValueError(
+                "Chat with gpt-oss needs Harmony's vocabulary, which this node cannot get (%s). "
+                "Set TIKTOKEN_ENCODINGS_BASE to a mounted folder that holds o200k_base.tiktoken." % error
+            )
 """
 _UPPER_BOUNDS = (
     ("max-num-seqs", "max-num-batched-tokens"),
@@ -71,6 +82,8 @@ class VLLMStack(EngineStack):
             *(f"data-parallel-{suffix}" for suffix in ("size-local", "start-rank", "address", "rpc-port")),
         ],
     )
+    keeps_connections = True
+    known_faults: tuple[KnownFault, ...] = releases.FAULTS
     context_flag = "max-model-len"
     must_agree = ("block-size", "kv-cache-dtype")
     routes = {
@@ -212,6 +225,7 @@ class VLLMStack(EngineStack):
         ]
 
     def predict_rejection(self, role: Role) -> None:
+        backends.predict_rejection(role)
         for flag, value in role.args.items():
             if flags.is_switch(flag) and value is not None and not isinstance(value, bool):
                 problem = f"is {value!r}, and takes no value. Write true or false, unquoted."

@@ -4,10 +4,19 @@ from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, host, port
 from slurm_bench.contract.processes import ROUTER
+from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import NIXL, MegaMoE, MoE, MoRI, MoRIMoE, Transfer
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.stack.base import Launch, Member, Role
 from slurm_bench.stack.moe import mode
+
+AITER_MEGAMOE = "aiter_mega_moe"
+
+
+def mori_transfer(role: Role) -> MoRI | None:
+    """Return the deployment's KV transfer if it is MoRI."""
+    transfer = role.deployment.transfer if isinstance(role.deployment, Disaggregated) else None
+    return transfer if isinstance(transfer, MoRI) else None
 
 
 def _connector(name: str, member: Member, **extra: object) -> dict[str, Any]:
@@ -64,17 +73,27 @@ def moe(backend: MoE, role: Role) -> Launch:
     if role.args.get("moe-backend"):
         return Launch()
     amd = role.hardware.vendor == "amd"
-    kernel = backend.backend or ("aiter_mega_moe" if amd else "deep_gemm_mega_moe")
+    kernel = backend.backend or (AITER_MEGAMOE if amd else "deep_gemm_mega_moe")
     return Launch(args={"kernel-config": {"moe_backend": kernel}}, env={"VLLM_ROCM_USE_AITER": "1"} if amd else {})
+
+
+def predict_rejection(role: Role) -> None:
+    mori, router = mori_transfer(role), role.deployment.router
+    is_released_router = router and not router.image
+    if mori and not mori.read_mode and role.name == "prefill" and role.workers.dp > 1 and is_released_router:
+        raise FieldError(
+            "deployment.transfer.read_mode",
+            "is false beside a prefill dp above 1. vllm-router does not tell decode which rank prefills, "
+            "so only rank 0 would send its KV cache. Remove it, or use several prefill workers with dp: 1.",
+        )
 
 
 def warnings(role: Role) -> list[str]:
     messages = []
-    workers, deployment = role.workers, role.deployment
+    workers = role.workers
     if isinstance(workers.moe, MegaMoE) and role.hardware.vendor == "amd" and workers.tp > 1:
         messages.append("vLLM's MegaMoE on AMD is known to work only with tp: 1.")
-    over_mori = isinstance(deployment, Disaggregated) and isinstance(deployment.transfer, MoRI)
-    if over_mori and workers.gpus > role.hardware.gpus_per_node:
+    if mori_transfer(role) and role.spans_nodes:
         messages.append(
             f"A {role.name} worker spans nodes, and vllm-router tells MoRI's peers only its first node. "
             "The KV transfer may fail: try one point first."

@@ -48,6 +48,7 @@ class DynamoVLLMStack(dynamo.DynamoWorker, VLLMStack):
     owned = VLLMStack.owned | owned_flags(prefill=["disaggregation-mode"], dp=["data-parallel-hybrid-lb"])
     routes = {**dynamo.ROUTES, "flush": "/engine/flush_cache"}
     settings_check = _SETTINGS_CHECK
+    known_faults = (*VLLMStack.known_faults, *dynamo.FAULTS)
     parser_skips = 3
 
     def program(self, member: Member, model_path: str) -> list[str]:
