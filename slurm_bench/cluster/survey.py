@@ -53,6 +53,14 @@ def _parse_partition(line: str) -> Partition:
     return Partition(name.rstrip("*"), name.endswith("*"), node_count, cores, memory_mb, gpus, description, limit_s)
 
 
+def _detect_hardware(description: str, architectures: set[str | None]) -> str | None:
+    """Return the GPU type that the nodes' GRES or features name, unless that type comes with another kind of CPU."""
+    cpus = {"arm64" if name == "aarch64" else "amd64" for name in architectures if name}
+    named = [name for name in HARDWARE if name != "cpu" and name in description]
+    possible = [name for name in named if not cpus or HARDWARE[name].cpu in cpus]
+    return max(possible, key=len, default=None)  # The longest name, because "gb200" contains "b200".
+
+
 def render_cluster_file(cluster: ClusterSpec) -> str:
     """Return the text of a cluster file, with the settings of `cluster` and the rest detected on the login node."""
     login = survey(cluster)
@@ -66,8 +74,11 @@ def render_cluster_file(cluster: ClusterSpec) -> str:
         suggestion = suggest(cluster.partition, {partition.name for partition in known})
         raise InputError(f"There is no partition {cluster.partition}. {suggestion}")
     chosen = max(candidates, key=lambda partition: (partition.gpus > 0, partition.default, partition.nodes))
-    named_types = [name for name in HARDWARE if name != "cpu" and name in chosen.description]
-    hardware = max(named_types, key=len, default=None)  # The longest name, because "gb200" contains "b200".
+    size = (chosen.name, chosen.cpus, chosen.memory_mb)
+    kinds = [kind for kind in login.node_kinds if (kind.partition, kind.cpus, kind.memory_mb) == size]
+    cpus = min((kind.usable_cpus for kind in kinds), default=chosen.cpus)
+    memory_mb = min((kind.usable_memory_mb for kind in kinds), default=chosen.memory_mb)
+    hardware = _detect_hardware(chosen.description, {kind.architecture for kind in kinds})
     installed = (name for name, runtime in RUNTIMES.items() if login.programs.get(runtime.program or ""))
     runtime = next((name for name in installed if name != "pyxis"), "none")
     accounts = login.accounts.text.split() if login.accounts.ok else []
@@ -78,8 +89,8 @@ def render_cluster_file(cluster: ClusterSpec) -> str:
         "hardware": hardware,
         "gpus_per_node": chosen.gpus or None,
         "gpu_request": None if chosen.gpus else "none",
-        "cpus_per_gpu": max(1, chosen.cpus // (chosen.gpus or 8)),
-        "memory_gb_per_gpu": int(0.9 * chosen.memory_mb / 1024 / (chosen.gpus or 8)) or None,
+        "cpus_per_gpu": max(1, cpus // (chosen.gpus or 8)),
+        "memory_gb_per_gpu": int(0.9 * memory_mb / 1024 / (chosen.gpus or 8)) or None,
         "runtime": "pyxis" if login.pyxis else runtime,
     }
     given = {"name": cluster.name, **cluster.to_dict(), "workdir": cluster.workdir}

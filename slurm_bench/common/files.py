@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -34,6 +34,26 @@ def exists(path: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
+
+
+def look_again(top: Path, paths: Iterable[Path]) -> None:
+    """Make those of `paths` visible that another machine has created below the folder `top`.
+
+    An NFS client remembers for up to a minute that a name is missing, unless the name's folder is listed.
+    """
+    listings: dict[Path, set[str]] = {}
+    for path in paths:
+        if os.path.exists(path):
+            continue
+        folder = top
+        for name in path.relative_to(top).parts:
+            if folder not in listings:
+                listings[folder] = set()
+                with contextlib.suppress(OSError):
+                    listings[folder].update(os.listdir(folder))
+            if name not in listings[folder]:
+                break
+            folder /= name
 
 
 def remove(path: Path) -> None:

@@ -59,7 +59,19 @@ def job_has_ended(job: str) -> bool:
     if squeue.code:
         return "Invalid job id" in squeue.err
     ended = {"PENDING", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
-    return squeue.out.strip() in ended
+    return squeue.out.strip().rpartition("\n")[2] in ended  # With SLURM_CLUSTERS, the cluster's name may come first.
+
+
+def list_steps(job: str, env: Mapping[str, str] | None = None) -> dict[str, str] | None:
+    """Return the name of each of a job's steps by its id, or None if Slurm's controller does not respond.
+
+    `squeue --steps` cannot be used, because it omits the steps of a job that has a step manager.
+    """
+    done = shell.run(["scontrol", "--all", "--oneliner", "show", "step", job], 60, env=env)
+    has_none = done.code == 127 or re.search(r"Invalid job id|Job step \S+ not found", done.out + done.err)
+    if done.code and not has_none:
+        return None
+    return dict(re.findall(r"^StepId=(\S+) .*? Name=(\S+)", done.out, re.MULTILINE))
 
 
 def cluster_name(env: Mapping[str, str]) -> str | None:

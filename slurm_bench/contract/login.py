@@ -456,6 +456,19 @@ class Workdir:
 
 
 @dataclass(frozen=True)
+class NodeKind:
+    """The nodes of a partition that are alike. The usable CPUs and memory exclude what the site reserves for itself."""
+
+    partition: str
+    architecture: Optional[str]
+    """As `uname -m` prints it. None for nodes that have never been up."""
+    cpus: int
+    memory_mb: int
+    usable_cpus: int
+    usable_memory_mb: int
+
+
+@dataclass(frozen=True)
 class LoginNode:
     """What a `Survey` found on the login node."""
 
@@ -471,6 +484,7 @@ class LoginNode:
     paths: dict[str, bool]
     """Whether each requested path exists."""
     sudo: Optional[CommandOutput] = None
+    node_kinds: list[NodeKind] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,10 @@ class JobPaths:
         self.cancel = folder / "cancel"
         """This file exists once the job has been cancelled."""
         self.submitting = folder / ".submitting"
-        """This file exists once sbatch has been started for the job, and is locked while that sbatch runs."""
+        """This file exists once sbatch has been started for the job, and is locked while that sbatch runs.
+
+        It holds the value that SLURM_CLUSTERS had for that sbatch, as JSON.
+        """
         self.alive = folder / ".alive"
         """On the local cluster, the supervisor holds a lock on this file while it runs."""
         self.done = folder / ".done"

@@ -11,6 +11,7 @@ HARDWARE = {
     "mi355x": Hardware(vendor="amd", architecture="gfx950", memory_gb=288, gpus_per_node=8, cpu="amd64"),
     "h100": Hardware(vendor="nvidia", architecture="sm_90", memory_gb=80, gpus_per_node=8, cpu="amd64"),
     "h200": Hardware(vendor="nvidia", architecture="sm_90", memory_gb=141, gpus_per_node=8, cpu="amd64"),
+    "gh200": Hardware(vendor="nvidia", architecture="sm_90", memory_gb=96, gpus_per_node=4, cpu="arm64"),
     "b200": Hardware(vendor="nvidia", architecture="sm_100", memory_gb=180, gpus_per_node=8, cpu="amd64"),
     "b300": Hardware(vendor="nvidia", architecture="sm_103", memory_gb=288, gpus_per_node=8, cpu="amd64"),
     "rtx6000pro": Hardware(vendor="nvidia", architecture="sm_120", memory_gb=96, gpus_per_node=8, cpu="amd64"),

@@ -5,12 +5,19 @@ import shutil
 import pytest
 
 from tests.helpers.sandbox.containers import Registry
-from tests.helpers.sandbox.rig import STATE, Account, cancel_all_jobs, need_sandbox
+from tests.helpers.sandbox.rig import STATE, Account, cancel_all_jobs, has_current_slurm, need_sandbox
 
 
 @pytest.fixture(scope="session")
 def sandbox():
     need_sandbox()
+
+
+@pytest.fixture
+def only_current_slurm(sandbox):
+    """For a test of the step manager or of a private /tmp. It also needs the marker `current_slurm`."""
+    if not has_current_slurm():
+        pytest.skip("needs a sandbox with SLURM_BENCH_SLURM=current")
 
 
 @pytest.fixture

@@ -6,7 +6,15 @@ import subprocess
 
 import pytest
 
-from tests.helpers.sandbox.rig import HANGS_AT_4, SCRIPT, STATE, assert_nothing_is_left, on_nodes, slurm
+from tests.helpers.sandbox.rig import (
+    HANGS_AT_4,
+    SCRIPT,
+    STATE,
+    as_the_job_sees,
+    assert_nothing_is_left,
+    on_nodes,
+    slurm,
+)
 from tests.helpers.support import ENVS, SPLIT, events, eventually, simulate, temporary_folder
 
 TWO_NODES = {
@@ -97,7 +105,7 @@ def test_a_job_that_is_ended_from_outside_says_why_with_or_without_sacct(login, 
     kind, strike = ENDINGS[ending]
     run, job, nodes = hanging_job(login)
     kept = finished_files(run)
-    assert temporary_folder(run).is_dir()
+    assert as_the_job_sees(temporary_folder(run)).is_dir()
     strike(job, nodes)
     assert kinds(login.cli("wait", run, "--json").json) == [None, kind, kind]
     eventually(lambda: "RUNNING" not in slurm("sacct", "--noheader", "--allocations", f"--jobs={job}"))

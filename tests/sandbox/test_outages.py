@@ -124,7 +124,7 @@ def test_jobs_get_homes_of_their_own_without_flock_and_end_their_steps_with_few_
     use(login, "pyxis", python=python(524))
     first = submit(login, {"load.osl": 100_000, "deployment.workers.tp": 8})
     eventually(lambda: events(first, "point_started"))
-    for name in ("squeue", "scancel"):
+    for name in ("squeue", "scontrol", "scancel"):
         login.program(name, f'[ -z "$SLURM_STEP_ID" ] || echo {name} >>{login.home}/calls; exec /usr/bin/{name} "$@"')
     use(login, "pyxis", python=python(0))
     second = submit(login, {"deployment.workers": {"count": 6, "tp": 1}})

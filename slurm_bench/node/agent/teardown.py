@@ -109,12 +109,8 @@ def _remove_container(teardown: Teardown) -> Fault | None:
 
 def _find_steps(names: list[str]) -> list[str] | None:
     """Return the ids of the job's steps that have these names, or None if Slurm's controller does not respond."""
-    command = ["squeue", "--noheader", "--steps", f"--jobs={os.environ.get('SLURM_JOB_ID')}", "--format=%i %j"]
-    done = shell.run(command, 60)
-    if done.code not in (0, 127) and "Invalid job id" not in done.err:
-        return None
-    rows = (line.strip().partition(" ") for line in done.out.splitlines())
-    return [step for step, _, name in rows if name in names]
+    steps = slurm.list_steps(os.environ.get("SLURM_JOB_ID", ""))
+    return None if steps is None else [step for step, name in steps.items() if name in names]
 
 
 def _cancel_steps(names: list[str]) -> Fault | None:

@@ -52,7 +52,7 @@ def step_command(request: login.StepCommand, env: Variables) -> list[str]:
     if request.terminal:
         options.append("--pty")
     dropped = [word for name in env.keys() - slurm_commands.clean_env(env).keys() for word in ("-u", name)]
-    needed = [f"{name}={env[name]}" for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env]
+    needed = [f"{name}={env[name]}" for name in slurm_commands.CONTROLLER_VARIABLES if name in env]
     return ["env", *dropped, *needed, shutil.which(srun, path=env.get("PATH")) or srun, *options]
 
 
@@ -130,7 +130,21 @@ def survey(request: login.SurveyLoginNode, env: Variables) -> login.LoginNode:
         programs={program: shutil.which(program, path=env.get("PATH")) for program in request.programs},
         paths={path: resolve(path, env).exists() for path in request.paths},
         sudo=run("sudo", "-n", request.with_sudo, "--version") if request.with_sudo else None,
+        node_kinds=_node_kinds(shell.run(["scontrol", "--oneliner", "show", "nodes"], 10, env=env).out),
     )
+
+
+def _node_kinds(descriptions: str) -> list[login.NodeKind]:
+    """Return the distinct kinds of node in the output of `scontrol --oneliner show nodes`."""
+    kinds: dict[login.NodeKind, None] = {}
+    for line in descriptions.splitlines():
+        fields = dict(re.findall(r"\b(Partitions|Arch|CPUTot|CPUEfctv|RealMemory|MemSpecLimit)=(\S+)", line))
+        with contextlib.suppress(KeyError, ValueError):
+            cpus, memory_mb = int(fields["CPUTot"]), int(fields["RealMemory"])
+            usable = int(fields.get("CPUEfctv", cpus)), memory_mb - int(fields.get("MemSpecLimit", 0))
+            for partition in fields["Partitions"].split(","):
+                kinds[login.NodeKind(partition, fields.get("Arch"), cpus, memory_mb, *usable)] = None
+    return list(kinds)
 
 
 OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {

@@ -7,7 +7,7 @@ import re
 import subprocess
 import time
 
-from slurm_bench.common import files, shell
+from slurm_bench.common import files, shell, slurm
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import JobPaths, RunPaths
@@ -17,6 +17,8 @@ from slurm_bench.node.schedulers.base import Scheduler, never_submitted
 
 _START_TIMEOUT_S = 60
 """How long srun may take to start the step."""
+_CHECK_TIMEOUT_S = 10
+"""How long the step that tests a step manager may take."""
 
 
 class AllocationScheduler(Scheduler):
@@ -58,13 +60,12 @@ class AllocationScheduler(Scheduler):
         """Return each job's state. Slurm is asked first, so that a step which just ended has left its exit codes."""
         states = {job.name: never_submitted(self.job_paths(job), job) for job in jobs}
         records = {job: record for job in map(self.job_paths, jobs) if (record := files.read(Submitted, job.submitted))}
-        if records:
-            ids = f"--jobs={','.join({record.id for record in records.values()})}"
-            steps = _squeue(self.env, "--steps", ids, "--format=%j")
-            rows = _squeue(self.env, "--states=TIMEOUT,NODE_FAIL,PREEMPTED", ids, "--format=%i|%T")
-            end_states = dict(row.split("|") for row in rows)
-            for job, record in records.items():
-                states[job.name] = _job_state(job, record, record.queue in steps, end_states.get(record.id))
+        for allocation in {record.id for record in records.values()}:
+            its_jobs = {job: record for job, record in records.items() if record.id == allocation}
+            steps = _running_steps(allocation, its_jobs, self.env)
+            end_state = _end_state(allocation, self.env)
+            for job, record in its_jobs.items():
+                states[job.name] = _job_state(job, record, record.queue in steps, end_state)
         return states
 
 
@@ -79,11 +80,39 @@ def describe(request: login.DescribeAllocation, env: Variables) -> login.HeldAll
     return login.HeldAllocation(state[1], int(nodes[1]), min(gpus, default=0))
 
 
-def _squeue(env: Variables, *options: str) -> list[str]:
+def _list_steps(allocation: str, env: Variables) -> set[str | None]:
+    if (steps := slurm.list_steps(allocation, slurm_commands.clean_env(env))) is None:
+        raise login.Refusal(f"Slurm did not list the steps of the allocation {allocation}.", "passing")
+    return set(steps.values())
+
+
+def _running_steps(allocation: str, jobs: dict[JobPaths, Submitted], env: Variables) -> set[str | None]:
+    """Return the names of the allocation's steps that are running, or that may be.
+
+    While the node of a step manager is silent, Slurm lists only its own step, `extern`, and reports no error. So if a
+    job's step is missing and has left no exit code, a test step must first show that the step manager responds.
+    """
+    steps = _list_steps(allocation, env)
+    without_step = [job for job, record in jobs.items() if record.queue not in steps]
+    for job in without_step:
+        files.look_again(job.folder, [job.done])
+    if "extern" not in steps or all(job.done.exists() for job in without_step):
+        return steps
+    command = [*shell.step("slurm-bench-check"), f"--jobid={allocation}", "true"]
+    check = shell.run(command, _CHECK_TIMEOUT_S, env=slurm_commands.clean_env(env))
+    if check.code == 124 or slurm.is_unreachable(check.err):
+        return {record.queue for record in jobs.values()}
+    return _list_steps(allocation, env)
+
+
+def _end_state(allocation: str, env: Variables) -> str | None:
+    """Return the allocation's state if it timed out, lost a node or was preempted."""
+    options = ["--all", "--states=TIMEOUT,NODE_FAIL,PREEMPTED", f"--jobs={allocation}", "--format=%i|%T"]
     done = shell.run(["squeue", "--noheader", *options], 60, env=slurm_commands.clean_env(env))
     if done.code and "Invalid job id" not in done.err:
         raise login.Refusal(f"squeue failed: {slurm_commands.error_message(done)}", "passing")
-    return done.out.split()
+    row = re.search(r"^\d+\|(\w+)", done.out, re.MULTILINE)
+    return row[1] if row else None
 
 
 def _job_state(job: JobPaths, record: Submitted, has_step: bool, end_state: str | None) -> login.JobState:

@@ -17,13 +17,13 @@ from slurm_bench.contract.paths import RunPaths
 
 def _export_all_nodes() -> None:
     """Set Slurm's node variables to the whole allocation. A step started from outside its job sees only its node."""
-    command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%N %D"]
+    command = ["squeue", "--noheader", "--all", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%N %D"]
     deadline = time.monotonic() + slurm.CONTROLLER_TIMEOUT_S
     done = shell.run(command, 60)
     while (done.code == 124 or slurm.is_unreachable(done.err)) and time.monotonic() < deadline:
         time.sleep(2)
         done = shell.run(command, 60)
-    names, count = done.out.split()
+    names, count = done.out.split()[-2:]  # With SLURM_CLUSTERS, a line that names the cluster may come first.
     os.environ.update(SLURM_JOB_NODELIST=names, SLURM_NODELIST=names, SLURM_JOB_NUM_NODES=count, SLURM_NNODES=count)
 
 

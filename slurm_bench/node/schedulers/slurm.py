@@ -21,6 +21,7 @@ class SlurmScheduler(Scheduler):
         run, env = self.run_paths(request.store.folder), self.job_env(request)
         if problem := why_unusable(run.root):
             raise Refusal(problem)
+        slurm_commands.check_one_cluster(env)
         max_parallel = request.max_parallel or len(jobs)
         benchmark_ids: list[str] = []
         for job in _refused_first(run, sorted(jobs, key=lambda job: not job.record.is_prefetch), env):
@@ -41,14 +42,11 @@ class SlurmScheduler(Scheduler):
         fallback_states = {job.name: never_submitted(paths[job.name], job) for job in jobs}
         in_flight = {name for name in paths if slurm_commands.is_in_flight(paths[name])}
         ids = {name: record.id for name in paths if (record := files.read(Submitted, paths[name].submitted))}
-        states = slurm_commands.query_queue({name: paths[name].folder for name in paths}, list(ids.values()), self.env)
-        if gone := {job_id: name for name, job_id in ids.items() if name not in states}:
-            states |= slurm_commands.query_accounting(gone, self.env)
+        states: dict[str, JobState] = {}
+        for env, group in slurm_commands.by_cluster(paths.values(), self.env):
+            states |= _ask_cluster(group, {job.name: ids[job.name] for job in group if job.name in ids}, env)
         for name in paths.keys() - states.keys():
-            if name in ids:
-                states[name] = JobState("NODE_FAIL" if _lost_its_node(paths[name], self.env) else "GONE", ids[name])
-            else:
-                states[name] = JobState("UNSUBMITTED") if name in in_flight else fallback_states[name]
+            states[name] = JobState("UNSUBMITTED") if name in in_flight else fallback_states[name]
         return states
 
     def cancel(self, jobs: list[JobRef]) -> dict[str, JobState]:
@@ -65,22 +63,38 @@ class SlurmScheduler(Scheduler):
         return {**stuck, **self._scancel(paths)}
 
     def _scancel(self, jobs: list[JobPaths]) -> dict[str, JobState]:
-        """Cancel the jobs that Slurm has, and return those that it still shows as queued or running afterwards."""
+        groups = slurm_commands.by_cluster(jobs, self.env)
+        return {name: state for env, group in groups for name, state in _cancel_on_cluster(group, env).items()}
 
-        def list_alive() -> list[tuple[str, JobState]]:
-            rows = slurm_commands.list_jobs({job.name: job.folder for job in jobs}, [], self.env)
-            return [(name, job) for name, job in rows if job.state not in slurm_commands.ENDED_STATES]
 
-        if not (live_jobs := list_alive()):
-            return {}
-        # In any other order, each cancelled job would let the job that waits for it start.
-        newest_first = sorted((job.id for _, job in live_jobs if job.id), key=int, reverse=True)
-        error = slurm_commands.cancel(newest_first, self.env)
-        survivors = dict(list_alive())
-        if survivors and error:
-            ids = ", ".join(job.id or name for name, job in list(survivors.items())[:8])
-            raise Refusal(f"scancel failed, and Slurm still has {len(survivors)} of the run's jobs ({ids}): {error}")
-        return survivors
+def _ask_cluster(jobs: list[JobPaths], ids: dict[str, str], env: Variables) -> dict[str, JobState]:
+    """Return the state of each of one cluster's jobs that is in its queue, or has an entry in `ids`, by name."""
+    states = slurm_commands.query_queue({job.name: job.folder for job in jobs}, list(ids.values()), env)
+    if gone := {job_id: name for name, job_id in ids.items() if name not in states}:
+        states |= slurm_commands.query_accounting(gone, env)
+    for job in jobs:
+        if job.name in ids and job.name not in states:
+            states[job.name] = JobState("NODE_FAIL" if _lost_its_node(job, env) else "GONE", ids[job.name])
+    return states
+
+
+def _cancel_on_cluster(jobs: list[JobPaths], env: Variables) -> dict[str, JobState]:
+    """Cancel the jobs that the cluster has, and return those that it still shows as queued or running afterwards."""
+
+    def list_alive() -> list[tuple[str, JobState]]:
+        rows = slurm_commands.list_jobs({job.name: job.folder for job in jobs}, [], env)
+        return [(name, job) for name, job in rows if job.state not in slurm_commands.ENDED_STATES]
+
+    if not (live_jobs := list_alive()):
+        return {}
+    # In any other order, each cancelled job would let the job that waits for it start.
+    newest_first = sorted((job.id for _, job in live_jobs if job.id), key=int, reverse=True)
+    error = slurm_commands.cancel(newest_first, env)
+    survivors = dict(list_alive())
+    if survivors and error:
+        ids = ", ".join(job.id or name for name, job in list(survivors.items())[:8])
+        raise Refusal(f"scancel failed, and Slurm still has {len(survivors)} of the run's jobs ({ids}): {error}")
+    return survivors
 
 
 def _submit_job(paths: JobPaths, job: QueueEntry, conditions: list[str], request: Submit, env: Variables) -> str | None:

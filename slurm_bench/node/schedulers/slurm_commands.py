@@ -21,7 +21,11 @@ from slurm_bench.contract.results import Submitted
 from slurm_bench.node.schedulers.base import is_withdrawn
 
 _SLURM_BENCH_VARIABLES = (CACHE_VARIABLE, KEY_VARIABLE, LOGIN_ENV_VARIABLE)
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", *_SLURM_BENCH_VARIABLES)
+_CLUSTER_VARIABLE = "SLURM_CLUSTERS"
+"""The variable that sends Slurm's commands to another cluster of the site."""
+CONTROLLER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", _CLUSTER_VARIABLE)
+"""The variables that tell Slurm's commands which controller to ask."""
+_KEPT = (*CONTROLLER_VARIABLES, "SLURM_JWT", *_SLURM_BENCH_VARIABLES)
 """The variables that are passed on even if they start with one of the `_DROPPED_PREFIXES`."""
 _SLURM_PREFIXES = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _DROPPED_PREFIXES = (*_SLURM_PREFIXES, "PMI_", "PMIX_", *GPU_VARIABLES)
@@ -43,6 +47,25 @@ def clean_env(env: Variables) -> Variables:
     Those would otherwise affect Slurm's commands and the submitted job.
     """
     return {name: value for name, value in env.items() if name in _KEPT or not name.startswith(_DROPPED_PREFIXES)}
+
+
+def check_one_cluster(env: Variables) -> None:
+    """Raise `Refusal` if sbatch would be left to choose among several clusters."""
+    if re.search(r",|^all$", clusters := env.get(_CLUSTER_VARIABLE, ""), re.IGNORECASE):
+        raise Refusal(f"{_CLUSTER_VARIABLE} is {clusters}, and a run's jobs must be on one cluster. Name only one.")
+
+
+def by_cluster(jobs: Iterable[JobPaths], env: Variables) -> list[tuple[Variables, list[JobPaths]]]:
+    """Group jobs by the cluster to which they were submitted, each group with the variables that lead there.
+
+    The shell that follows a job may name another cluster than the shell that submitted it, or none.
+    """
+    groups: dict[str, list[JobPaths]] = {}
+    for job in jobs:
+        recorded = files.read_json(job.submitting)
+        groups.setdefault(recorded if isinstance(recorded, str) else env.get(_CLUSTER_VARIABLE, ""), []).append(job)
+    local = {name: value for name, value in env.items() if name != _CLUSTER_VARIABLE}
+    return [({**local, _CLUSTER_VARIABLE: cluster} if cluster else local, group) for cluster, group in groups.items()]
 
 
 def _run(argv: list[str], env: Variables, **options: Any) -> shell.Output:
@@ -73,6 +96,8 @@ def error_message(done: shell.Output) -> str:
     lines = [
         re.sub(r"^\w+: (error: )?(Batch job submission failed: )?", "", line) for line in done.err.strip().splitlines()
     ]
+    if "unrecognized option '--segment" in done.err:
+        return "--segment needs Slurm 24.05 or newer. Remove `segment` from the cluster file."
     return "; ".join(dict.fromkeys(lines[-3:])) or done.error_summary
 
 
@@ -114,10 +139,17 @@ def list_jobs(folders: dict[str, Path], ids: list[str], env: Variables) -> list[
     for row in (line.strip()[:-1].split("|", len(_FIELDS) - 1) for line in done.out.splitlines()):
         if len(row) == len(_FIELDS) and row[-1] in names:
             job_id, state, reason, exit_code, nodes, folder = row
-            status = int(exit_code) if exit_code.isdigit() else 0
-            job = JobState(state, job_id, reason, code=status >> 8, signal=status & 127, nodes=nodes)
-            jobs.append((names[folder], job))
+            code, signal = _parse_exit_code(exit_code)
+            jobs.append((names[folder], JobState(state, job_id, reason, code=code, signal=signal, nodes=nodes)))
     return jobs
+
+
+def _parse_exit_code(text: str) -> tuple[int, int]:
+    """Return a job's exit code and signal. Slurm writes CODE:SIGNAL, but squeue before 23.02 writes a wait status."""
+    if match := re.fullmatch(r"(\d+):(\d+)", text):
+        return int(match[1]), int(match[2])
+    status = int(text) if text.isdigit() else 0
+    return status >> 8, status & 127
 
 
 def query_accounting(ids: dict[str, str], env: Variables) -> dict[str, JobState]:
@@ -126,13 +158,15 @@ def query_accounting(ids: dict[str, str], env: Variables) -> dict[str, JobState]
     The result is empty on the many sites that have no accounting.
     """
     command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,NodeList"]
+    if cluster := env.get(_CLUSTER_VARIABLE):  # sacct is the one command that ignores the variable.
+        command.append(f"--clusters={cluster}")
     done = shell.run([*command, f"--jobs={','.join(ids)}"], 30, env=clean_env(env))
     states = {}
     for row in (line.split("|") for line in done.out.splitlines()):
-        if len(row) == 4 and row[0] in ids and (code := re.fullmatch(r"(\d+):(\d+)", row[2])):
-            job_id, state, _, nodes = row
+        if len(row) == 4 and row[0] in ids:
+            job_id, state, code, nodes = row
             state = state.partition(" ")[0]  # sacct writes "CANCELLED by UID".
-            exit_code, signal = map(int, code.groups())
+            exit_code, signal = _parse_exit_code(code)
             states[ids[job_id]] = JobState(state, job_id, code=exit_code, signal=signal, nodes=nodes, left_queue=True)
     return states
 
@@ -196,7 +230,8 @@ def _recover_job_id(paths: JobPaths, env: Variables) -> str | None:
     """Return the id of a job whose sbatch response was lost, from the job's events or from the queue."""
     if started := events.last(events.Started, files.read_events(paths.events)):
         return started.job_id
-    queued = query_queue({paths.name: paths.folder}, [], env).get(paths.name)
+    ((its_env, _),) = by_cluster([paths], env)
+    queued = query_queue({paths.name: paths.folder}, [], its_env).get(paths.name)
     return queued.id if queued else None
 
 
@@ -207,6 +242,8 @@ def _timed_out(done: shell.Output) -> bool:
 def _submit(paths: JobPaths, job: QueueEntry, options: list[str], env: Variables, lock: int) -> str:
     """Run sbatch, which inherits the descriptor `lock`, and return the job's id. Raise `Refusal` if it gives none."""
     program, *rest = job.command
+    os.ftruncate(lock, 0)
+    os.pwrite(lock, files.json_bytes(env.get(_CLUSTER_VARIABLE, "")), 0)
     if "%" in (log := str(paths.slurm_log.resolve())):  # Slurm would also expand a %j in the folder's path.
         options = [f"--output={log.replace('%', '%%')}", *options]
     run = partial(sbatch, script_options=job.record.sbatch_options, env=env, cwd=paths.folder, pass_fds=[lock])

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slurm_bench.common import files
 from slurm_bench.common.faults import POINT_CANCELLED, Fault
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
@@ -70,6 +71,8 @@ class AttemptReader:
         self._job_ends: dict[str, JobEnd] = {}
         self._unfinished: set[tuple[str, str]] = set()
         """A (job name, point id) pair for each point that an ended job left without a result."""
+        self._missing: list[Path] = []
+        """The results that should exist, and were not found."""
 
     def read(self, job_states: Mapping[str, JobState]) -> dict[str, list[Attempt]]:
         """Return the attempts at every point and search, oldest first.
@@ -79,6 +82,14 @@ class AttemptReader:
         run, self._job_states = self._run, job_states
         self._job_ends = {name: end for name in run.jobs if (end := run.end(name))}
         self._unfinished = {(name, point) for name, end in self._job_ends.items() for point in end.unfinished}
+        attempts = self._read_all()
+        if self._missing:
+            files.look_again(run.paths.root, self._missing)
+            attempts = self._read_all()
+        return attempts
+
+    def _read_all(self) -> dict[str, list[Attempt]]:
+        run, self._missing = self._run, []
         return {point: [self._read_attempt(point, *entry) for entry in run.attempts[point]] for point in run.work}
 
     def _read_attempt(self, point: str, number: int, job: JobEntry | None) -> Attempt:
@@ -101,6 +112,7 @@ class AttemptReader:
             return Attempt(point, number, job, _active_state(point, self._job_states.get(job.name)))
         if job and (job.name, point) in self._unfinished and (error := self._job_ends[job.name].error):
             return Attempt(point, number, job, "cancelled" if error.kind == "cancelled" else "failed", error)
+        self._missing.append(self._run.paths.result(point, number))
         return _unreadable_attempt(point, number, job, "is missing")
 
 

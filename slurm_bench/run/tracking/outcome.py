@@ -17,6 +17,7 @@ from slurm_bench.contract.results import Error, ErrorKind
 QUEUED = {
     "PENDING",
     "CONFIGURING",
+    "EXPEDITING",
     "REQUEUED",
     "REQUEUE_FED",
     "REQUEUE_HOLD",

@@ -87,15 +87,24 @@ class Tracker:
             for remote_dir in {remote_dirs[name] for name, job in states.items() if self._needs_fetch(name, job, due)}:
                 self._fetch_from(connection, remote_dir, progress=progress)
                 self._last_fetch = time.monotonic()
+            self._look_for_last_files(name for name, job in states.items() if _has_ended(job))
             self.run.reload()
             states = {name: job for name, job in states.items() if name in self.run.jobs}  # A rerun may be gone now.
             for name in sorted(states, key=lambda name: not self.run.jobs[name].record.is_prefetch):
                 job = states[name]
                 if job.state == "UNSUBMITTED":
                     self._correct_unsubmitted(name, job, was_submitted=name not in unsent)
-                if job.state in outcome.ENDED or job.left_queue:
+                if _has_ended(job):
                     self._record_end(name, job)
             self.job_states |= states
+
+    def _look_for_last_files(self, ended_jobs: Iterable[str]) -> None:
+        """Make the files of jobs that have ended visible. Earlier polls may have taught NFS that they are missing."""
+        paths, wanted = self.run.paths, []
+        for job in filter(None, map(self.run.jobs.get, ended_jobs)):
+            wanted += [paths.job(job.name).events, paths.job(job.name).slurm_log]
+            wanted += [paths.result(*attempt) for attempt in job.attempts.items()]
+        files.look_again(paths.root, wanted)
 
     def look_for_reruns(self, strict: bool = False, progress: Progress = lambda name: None) -> list[ClusterError]:
         """Fetch what other copies of the run have submitted or cancelled, even if every job known here has ended.
@@ -270,6 +279,10 @@ class Tracker:
                 skipped += [name for name in large_files if not (self.run.path / name).exists()]
         self.run.reload()
         return skipped
+
+
+def _has_ended(job: JobState) -> bool:
+    return job.state in outcome.ENDED or job.left_queue
 
 
 def _job_state(error: Error | None, states: Iterable[State]) -> State:

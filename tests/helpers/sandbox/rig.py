@@ -64,6 +64,11 @@ def need_sandbox():
     publish_checkout()
 
 
+def has_current_slurm():
+    """Whether the sandbox came up with SLURM_BENCH_SLURM=current."""
+    return (STATE / "current-slurm").exists()
+
+
 def cancel_all_jobs():
     if jobs := slurm("squeue", "--noheader", "--format=%i").split():
         slurm("scancel", *jobs)
@@ -88,6 +93,12 @@ def on_nodes():
     return [
         (pid, command) for pid, command in found if command and not re.match(r"slurmd |\S*/docker-registry ", command)
     ]
+
+
+def as_the_job_sees(path):
+    """A path in /tmp or /dev/shm of the one running job, which the current Slurm makes private."""
+    supervisor = next(pid for pid, command in on_nodes() if command.endswith("supervise "))
+    return Path(f"/proc/{supervisor}/root{path}")
 
 
 def assert_nothing_is_left():

@@ -80,7 +80,8 @@ def test_a_claim_from_another_node_lasts_until_its_job_is_known_to_have_ended(
 
 def test_all_steps_of_a_node_are_cancelled_with_one_call_once_the_controller_answers(tmp_path, commands):
     down = "[ -e asked ] || { touch asked; echo 'Unable to contact slurm controller' >&2; exit 1; }"
-    commands("squeue", f'{down}\necho 7.99 other; [ -e calls ] || for n in $(seq 11); do echo "7.$n worker-$n"; done')
+    workers = 'for n in $(seq 11); do echo "StepId=7.$n Tasks=1 Name=worker-$n Network=(null)"; done'
+    commands("scontrol", f"{down}\necho StepId=7.99 Tasks=1 Name=other; [ -e calls ] || {workers}")
     commands("scancel", 'echo "$@" >>calls')
     assert teardown.clear(Leftovers(steps=[f"worker-{n}" for n in range(1, 12)])) is None
     (call,) = (tmp_path / "calls").read_text().splitlines()

@@ -1,0 +1,58 @@
+"""An sbatch option whose job could not be run or followed is refused by `plan`, however it is written."""
+
+from pathlib import Path
+
+import pytest
+
+import slurm_bench as sb
+from tests.helpers.support import plan
+
+
+@pytest.mark.parametrize("field", ["options", "prefetch_options"])
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"clusters": "gpu"}, "SLURM_CLUSTERS"),
+        ({"cluster": "gpu"}, "SLURM_CLUSTERS"),
+        ({"cluster-constraint": "gpu"}, "SLURM_CLUSTERS"),
+        ("-M gpu", "short option"),
+        ({"array": "1-2"}, "layout"),
+        ({"arr": "1-2"}, "layout"),
+        ({"hetjob": True}, "layout"),
+        ({"tasks-per-node": 8}, "layout"),
+        ({"ntasks-per-gpu": 1}, "layout"),
+        ({"wait": True}, "submit --wait"),
+        ({"test_only": True}, "no job"),
+        ({"wrap": "true"}, "own value"),
+        ({"export": "NONE"}, "own value"),
+        ({"export-file": "variables"}, "own value"),
+        ({"uid": "other"}, "as that user"),
+        ({"container-image": "image.sqsh"}, "`runtime`"),
+    ],
+)
+def test_an_option_that_cannot_be_followed_up_is_refused(field, options, said):
+    with pytest.raises(sb.InputError, match=said):
+        plan(**{field: options})
+
+
+@pytest.mark.parametrize(
+    "name", ["requeue", "no-requeue", "hold", "wait-all-nodes", "nodelist", "ntasks-per-core", "exclude", "stepmgr"]
+)
+def test_other_options_reach_the_script_even_if_they_begin_like_a_refused_one(name):
+    assert f"#SBATCH --{name}\n" in plan(options={name: True}).jobs[0].script
+
+
+def plan_with_template(head):
+    Path("job.sh").write_text(f"# Our site's job.\n{head}\nexec {{{{ supervisor }}}}\n")
+    return plan(template="job.sh")
+
+
+@pytest.mark.parametrize("options", ["--clusters=gpu", "--qos high -Mgpu", "-a 1-4", "hetjob", "--test"])
+def test_a_template_cannot_give_a_refused_option_either(options):
+    with pytest.raises(sb.InputError, match=r"job\.sh:2: the sbatch option"):
+        plan_with_template(f"#SBATCH {options}")
+
+
+@pytest.mark.parametrize("head", ["#SBATCH -q high -w n1 # not --wait", "##SBATCH --wait", "true\n#SBATCH --wait"])
+def test_a_template_may_hold_other_options_and_lines_that_sbatch_ignores(head):
+    assert head in plan_with_template(head).jobs[0].script
