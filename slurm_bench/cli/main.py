@@ -16,7 +16,7 @@ from slurm_bench.errors import SlurmBenchError
 
 def _collect_rarely() -> None:
     """Collect garbage rarely. Otherwise a quarter of a short command's time goes on scanning the imported classes."""
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
 

@@ -12,37 +12,48 @@ FETCHED = (MANIFEST, "jobs", "points", "reruns", "locations", "cancels", "inputs
 """Patterns of the top-level names that a fetch copies from the run's folder. Anything else there may be the user's."""
 
 
+class _InFolder:
+    """A path in a job's folder. It is joined only when it is read, because most commands need few of a job's paths."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, job: "JobPaths", owner: type) -> Path:
+        return job.folder / self.name
+
+
 class JobPaths:
+    script = _InFolder("job.sbatch")
+    plan = _InFolder("plan.json")
+    slurm_log = _InFolder("slurm.log")
+    events = _InFolder("events.jsonl")
+    progress = _InFolder("progress.json")
+    telemetry = _InFolder("telemetry.jsonl")
+    submitted = _InFolder("submitted.json")
+    end = _InFolder("end.json")
+    search_states = _InFolder("standings.json")
+    """What the job's searches have found so far, for the run's other jobs to read."""
+    checks = _InFolder("checks.json")
+    """The findings of `doctor --deep` or of a prefetch."""
+    inventory = _InFolder("inventory.json")
+    """The files that engines, clients and profilers wrote for the job. The supervisor lists them as it ends."""
+    cancel = _InFolder("cancel")
+    """This file exists once the job has been cancelled."""
+    submitting = _InFolder(".submitting")
+    """This file exists once sbatch has been started for the job, and is locked while that sbatch runs."""
+    alive = _InFolder(".alive")
+    """On the local cluster, the supervisor holds a lock on this file while it runs."""
+    done = _InFolder(".done")
+    """This file exists once the local queue, or a step of the user's allocation, has finished with the job."""
+    inbox = _InFolder("inbox")
+    """The folder in which a `serve` job receives the points that it is to measure."""
+    logs = _InFolder("logs")
+    diagnostics = _InFolder("diagnostics")
+    tokenizer = _InFolder("tokenizer")
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.name = folder.name
-        self.script = folder / "job.sbatch"
-        self.plan = folder / "plan.json"
-        self.slurm_log = folder / "slurm.log"
-        self.events = folder / "events.jsonl"
-        self.progress = folder / "progress.json"
-        self.telemetry = folder / "telemetry.jsonl"
-        self.submitted = folder / "submitted.json"
-        self.end = folder / "end.json"
-        self.search_states = folder / "standings.json"
-        """What the job's searches have found so far, for the run's other jobs to read."""
-        self.checks = folder / "checks.json"
-        """The findings of `doctor --deep` or of a prefetch."""
-        self.inventory = folder / "inventory.json"
-        """The files that engines, clients and profilers wrote for the job. The supervisor lists them as it ends."""
-        self.cancel = folder / "cancel"
-        """This file exists once the job has been cancelled."""
-        self.submitting = folder / ".submitting"
-        """This file exists once sbatch has been started for the job, and is locked while that sbatch runs."""
-        self.alive = folder / ".alive"
-        """On the local cluster, the supervisor holds a lock on this file while it runs."""
-        self.done = folder / ".done"
-        """This file exists once the local queue, or a step of the user's allocation, has finished with the job."""
-        self.inbox = folder / "inbox"
-        """The folder in which a `serve` job receives the points that it is to measure."""
-        self.logs = folder / "logs"
-        self.diagnostics = folder / "diagnostics"
-        self.tokenizer = folder / "tokenizer"
 
     def log(self, process: str) -> Path:
         return self.logs / f"{process}.log"
@@ -57,6 +68,9 @@ class JobPaths:
 
     def accuracy(self, session: int) -> Path:
         return self.folder / "accuracy" / str(session)
+
+
+JOB_FILE_NAMES = [path.name for path in vars(JobPaths).values() if isinstance(path, _InFolder)]
 
 
 class RunPaths:

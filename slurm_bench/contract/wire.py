@@ -93,5 +93,12 @@ def _decoder(kind: Any) -> Decoder:
 def _dataclass_decoder(kind: Any) -> Decoder:
     hints = get_type_hints(kind)
     names = _names_by_key(kind)
-    decoders = {key: _decoder(hints[name]) for key, name in names.items()}
-    return lambda data: kind(**{names[key]: decoders[key](value) for key, value in data.items() if key in names})
+    nested = {name: _decoder(hints[name]) for name in names.values() if _decoder(hints[name]) is not _unchanged}
+
+    def decode_fields(data: Any) -> Any:
+        fields = {names[key]: value for key, value in data.items() if key in names}
+        for name in nested.keys() & fields.keys():
+            fields[name] = nested[name](fields[name])
+        return kind(**fields)
+
+    return decode_fields

@@ -65,7 +65,8 @@ class Spec(BaseModel):
 
     def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
         """Return the named fields, each passed through `convert`, and any others that parsing the result needs."""
-        return {name: convert(getattr(self, name)) for name in _defaults(type(self)) if name in names or name == "kind"}
+        kept = {*names, "kind"}
+        return {name: convert(getattr(self, name)) for name in _defaults(type(self)) if name in kept}
 
     def with_(self: S, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> S:
         """Return a changed copy. Keyword arguments replace fields, and `settings` sets dotted paths.

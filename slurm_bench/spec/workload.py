@@ -31,6 +31,7 @@ SERVER_PARTS = ("model", "fakes", "simulated")
 """The parts of a workload that describe the servers, and so are not fields of the load."""
 SERIES_AXES = ("load.isl", "load.osl", "load.concurrency", "load.rate")
 """The settings that vary within one series. Tables and plots show them next to the series' label."""
+_to_json = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,4 @@ def workload_of(
     if "client" in values:
         values["client"] = {key: values["client"].get(key) for key in ("kind", "scenario", "command", "args")}
     values |= {"model": model, "fakes": sorted(fakes), "simulated": simulated}
-    return Workload(tuple((name, json.dumps(values[name], sort_keys=True)) for name in sorted(values)))
+    return Workload(tuple((name, _to_json(values[name])) for name in sorted(values)))

@@ -20,11 +20,20 @@ from pathlib import Path
 from slurm_bench.common import files
 from slurm_bench.common.run_files import inventory, ledger
 from slurm_bench.contract.manifest import RecordOutline
-from slurm_bench.contract.paths import DISTURBED_REQUESTS, MANIFEST, REQUESTS, RESULT, SEARCH, JobPaths, RunPaths
+from slurm_bench.contract.paths import (
+    DISTURBED_REQUESTS,
+    JOB_FILE_NAMES,
+    MANIFEST,
+    REQUESTS,
+    RESULT,
+    SEARCH,
+    JobPaths,
+    RunPaths,
+)
 
 FOLDERS = ("jobs", "points", "reruns", "locations", "cancels", "inputs", "code")
 """The top-level folders that a run creates."""
-_JOB_FILES = {path.name for path in vars(JobPaths(Path("job"))).values() if isinstance(path, Path)} | {".ballast"}
+_JOB_FILES = {*JOB_FILE_NAMES, ".ballast"}
 _JOB_FOLDERS = {*_JOB_FILES, *inventory.JOB_OUTPUTS, "cancelled", ".submitit"}
 _NESTED_JOB_FILE = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.submitit/.+|\.alive\.claim/[0-9a-f]+")
 _ATTEMPT_FILES = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", ".tally.json"}

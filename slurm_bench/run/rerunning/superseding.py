@@ -150,11 +150,11 @@ def series_membership(run: RunDirectory, point: str, in_place_of: str | None = N
     """Return a point's series. Changed settings make a new series, unless the point stands `in_place_of` another."""
     named = run.work[in_place_of or point]
     planned = _first_ancestor(run, run.search_of(named.id) or named)
-    changes = _changed_settings(run, named).items()
-    words = labels.words({path: value for path, value in changes if _makes_a_series(path)})
+    changes = _changed_settings(run, named)
+    words = labels.words({path: value for path, value in changes.items() if _makes_a_series(path)}) if changes else []
     swept = {path: run.swept_images.get((path, repr(value)), value) for path, value in flatten(planned.swept).items()}
     label, series = " ".join([planned.label, *words]), " ".join([make_series_key(planned.variant or "", swept), *words])
-    return SeriesMembership(label, series, _changed_settings(run, run.work[point]))
+    return SeriesMembership(label, series, _changed_settings(run, run.work[point]) if in_place_of else changes)
 
 
 def _makes_a_series(path: str) -> bool:
