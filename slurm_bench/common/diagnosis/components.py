@@ -78,13 +78,21 @@ _LIBRARIES = (
     Component(
         "fabric",
         "The ranks could not reach each other. Check interface in the cluster file, and the other ranks' logs.",
-        r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_Init\w*|MPI_ERR_\w+)\b",
+        r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_Init\w*|MPI_ERR_\w+)\b"
+        r"|\b(etcd|NATS)\b|Cannot assign requested address",
         r"torch/distributed/rendezvous|:(init_process_group|_new_process_group_helper)$",
     ),
     Component(
         "fabric",
         "The error is from the RDMA stack. Check the devices with ibv_devinfo, and fabric in the cluster file.",
-        r"\bibv_\w+|\bRDMA\b|[a-z]Rdma[A-Z]|\b(mlx5|ionic|bnxt_re)(_\d+)?:|libfabric|\bfi_[a-z]+\b",
+        r"\bibv_\w+|\bRDMA\b|[a-z]Rdma[A-Z]|\b(mlx5|ionic|bnxt_re)(_\d+)?:|libfabric|\bfi_[a-z]+\b"
+        r"|(local|remote) (protection|access|operation|length|invalid request) error|IBV_WC_",
+    ),
+    Component(
+        "fabric",
+        "The error is from the KV transfer library. Check fabric and interface in the cluster file.",
+        r"^[EF]\d{4,8} [\d:.]+ +\d+ \w+\.cpp:\d+\] ",  # Mooncake and NIXL log in glog's format, without brackets.
+        moves_kv=True,
     ),
     Component(
         "model",
@@ -113,16 +121,23 @@ _ENGINE_PARTS = (
         "The image's packages do not fit each other, or the model's code. Take another image.",
         r"AttributeError: (partially initialized )?module '|'_OpNamespace'|operator \S+ does not exist"
         r"|(?i:(upgrade|(?<!-)install) (it|the|\S+ (with|via|to|using|by))|pip install|is not installed)"
-        r"|(?i:version.* (mismatch|does not match|is required|or (later|higher|newer)))|PackageNotFoundError",
+        r"|(?i:version.* (mismatch|does not match|is required|or (later|higher|newer)))|PackageNotFoundError"
+        r"|(?i:(runtime|library) failed to load|(failed to|could not|cannot) (load|find) .*(librar|\.so\b))",
     ),
     Component(
         "model",
         "The engine could not read the model's configuration or tokenizer. Check its files, or take a newer image.",
         r"(?i:(model type|architectures?) .*not (support|recogni)|unsupported (model|architecture)|config\.json)"
-        r"|Config' object has no attribute|(?i:unknown architecture)",
+        r"|Config' object has no attribute|(?i:unknown architecture|\b(tokenizer|tiktoken|sentencepiece)\b)",
         r"transformers/(models/auto|configuration_|tokenization_|processing_|dynamic_module)|transformers_modules/",
     ),
     Component("bad_argument", None, rf"(Error|Exception|ERROR|[Ee]rror:).*{_UNSUPPORTED}|{_REFUSAL}.*({_SETTING})"),
+    Component("bad_argument", None, r"ValueError: .*(?i:\b(must|should|requires?|please|invalid|unknown)\b)"),
+    Component(
+        "bad_argument",
+        "The engine may not use this path. Check the cluster's mounts, and the variables that name its caches.",
+        r"PermissionError|Read-only file system",
+    ),
     Component(
         "model",
         "The weights do not load into this engine's model. Check the checkpoint, its quantization and the image.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from slurm_bench.common.diagnosis import components, severity
@@ -108,11 +108,22 @@ def _with_reason(line: str, following: Sequence[str], statement: str) -> str:
     return ": ".join([line.rstrip(":"), *(text for text in bare if text and not _TRACEBACK_FRAMING.search(text))])
 
 
-def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[LogEntry]:
-    """Yield the errors and the signs of progress in a log.
+def _signature(text: str, frames: Sequence[str], signatures: Sequence[Signature]) -> Signature | None:
+    """Return the first of `signatures` that matches an error, or else that of the component that reported it."""
+    matched = next((candidate for candidate in signatures if re.search(candidate.pattern, text)), None)
+    if matched and (matched.kind != "server_crash" or not (matched.vague or matched.echo)):
+        return matched
+    spoken = components.classify(text, frames)
+    if not (matched and spoken) or spoken.kind == "server_crash":
+        return matched or spoken
+    if matched.vague:  # The line is a heading that quotes its reason.
+        return replace(matched, kind=spoken.kind, hint=spoken.hint)
+    # A lost connection is an echo between ranks, but a reason when it leads to a registry or the hub.
+    return spoken if components.names_a_library(text) and spoken.kind != "fabric" else matched
 
-    Each error gets the first of `signatures` that matches, or else the signature of the component that reported it.
-    """
+
+def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[LogEntry]:
+    """Yield the errors and the signs of progress in a log. `signatures` are tried in their order."""
     lines = [_COLOUR.sub("", line) for line in log]
     tracebacks: dict[str, _Traceback] = defaultdict(_Traceback)
     for position, line in enumerate(lines):
@@ -124,16 +135,14 @@ def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[Log
             continue
         text = _with_reason(line.strip(), lines[position + 1 : position + 3], traceback.statement)
         if not severity.is_harmless(line):
-            signature = next((candidate for candidate in signatures if re.search(candidate.pattern, text)), None)
             if severity.EXCEPTION.search(message.strip()):
-                signature = signature or components.classify(text, traceback.frames)
-                if traceback.is_clean_up:
-                    signature = _CLEAN_UP_ERROR
+                signature = _CLEAN_UP_ERROR if traceback.is_clean_up else _signature(text, traceback.frames, signatures)
                 yield LogEntry(position, text, speaker, signature, True, bool(traceback.frames), traceback.is_chained)
                 del tracebacks[speaker]
                 continue
-            if signature or (severity.is_error(line) and not _TRACEBACK_FRAMING.search(message)):
-                yield LogEntry(position, text, speaker, signature or components.classify(text, ()))
+            is_error = severity.is_error(line) and not _TRACEBACK_FRAMING.search(message)
+            if is_error or any(re.search(candidate.pattern, text) for candidate in signatures):
+                yield LogEntry(position, text, speaker, _signature(text, (), signatures))
                 continue
         if severity.is_progress(line, message):
             del tracebacks[speaker]

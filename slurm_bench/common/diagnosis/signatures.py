@@ -3,7 +3,7 @@
 A pattern belongs here only if it changes the kind that `components.py` would give, or is evidence for specific advice.
 """
 
-from slurm_bench.contract.diagnostics import GPU_IS_TAKEN, Signature
+from slurm_bench.contract.diagnostics import GPU_IS_TAKEN, KILLED, Signature
 from slurm_bench.contract.environment import PACKAGE_MARK, WORKER_SETUP_MARK
 
 INVALID_CONFIG = r"validation errors? for \w+(Config|Args|Arguments)"
@@ -44,6 +44,7 @@ GENERAL = (
         r"(ibv_(reg|create)_\w+|register memory).*Cannot allocate memory|(?i:max locked memory|RLIMIT_MEMLOCK)",
         "RDMA could not lock memory. Check that `ulimit -l` is unlimited in the job and in the container.",
     ),
+    Signature("out_of_memory", r"(died|[Ee]xit ?code)\W{1,3}-9\b", KILLED, vague=True, ends=True),
     Signature("out_of_memory", r"HSA_STATUS_ERROR_OUT_OF_RESOURCES", ends=True),
     Signature("out_of_memory", r"oom[-_]kill|Exceeded job memory limit", _MORE_HOST_MEMORY, ends=True),
     Signature(
@@ -73,6 +74,11 @@ GENERAL = (
         "bad_argument",
         r"(Assertion|assert ).*num_max_dispatch_tokens_per_rank",
         "A batch exceeds the MoE backend's dispatch buffer. Raise its limit on tokens per rank, or lower the batch.",
+    ),
+    Signature(
+        "bad_argument",
+        r"Assertion error \S*deep_ep\.cpp",  # That file checks the arguments, before any transfer.
+        "DeepEP refuses this layout or batch. The assertion names the limit.",
     ),
     Signature(
         "bad_argument",
@@ -144,7 +150,8 @@ GENERAL = (
     Signature(
         "bad_argument",
         r"enroot-mount: failed to mount|error mounting .* to rootfs|statfs .*: no such file|mount source .*n't exist"
-        r"|error while creating mount source path|bind source path does not exist",
+        r"|error while creating mount source path|bind source path does not exist"
+        r"|while mounting .*(doesn't|does not) exist",
         "Check the cluster's mounts.",
     ),
     Signature(
@@ -172,11 +179,6 @@ GENERAL = (
     Signature("image", r"Error 80[34]: |PTX was compiled with an unsupported toolchain", _WRONG_BUILD),
     Signature("image", r"Ninja build failed|ninja: build stopped|Error building extension", vague=True),
     Signature("image", r"Failed to find C compiler|undefined symbol: |cannot open shared object|GLIBC\w*_[\d.]+' not"),
-    Signature(
-        "image",
-        r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device|Found no NVIDIA driver|NVMLError_(Lib|Driver)",
-        "The engine sees no GPU. Check that the image is for this vendor, and that the runtime passes the GPUs in.",
-    ),
     # Drivers
     Signature(
         "node_failure",
@@ -186,6 +188,12 @@ GENERAL = (
         blames_node=True,
     ),
     Signature("out_of_memory", r"CUDA-capable device\(s\) is/are busy or unavailable", GPU_IS_TAKEN),
+    Signature(
+        "image",
+        r"No (CUDA|HIP) GPUs are available|no (CUDA|ROCm)-capable device|Found no NVIDIA driver|NVMLError_(Lib|Driver)"
+        r"|error from (cuda|hip)GetDeviceCount|CUDA driver initialization failed|Failed to initialize NVML",
+        "The engine sees no GPU. Check that the image is for this vendor, and that the runtime passes the GPUs in.",
+    ),
     # The statuses that communication libraries return once they have logged a reason, or have lost a peer
     Signature("fabric", r"(?i:no (active )?rdma devices?)", "Check the RDMA devices with ibv_devinfo on the node."),
     Signature("fabric", r"transport retry counter exceeded", _PEER_SILENT, transfer=True),
