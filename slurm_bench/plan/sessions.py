@@ -31,7 +31,7 @@ from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.clients.base import Target
 from slurm_bench.stack.engines import all_diagnostics
 from slurm_bench.stack.moe import MOE_BACKENDS
-from slurm_bench.stack.routers import ROUTERS, engine_stack
+from slurm_bench.stack.routers import ROUTERS, engine_stack, router_needs
 from slurm_bench.stack.transfers import TRANSFERS
 
 
@@ -140,7 +140,7 @@ class ServerSession:
         return PointPlan(
             id=item.id,
             gpus=sum(item.gpus.values()),
-            load=_load_plan(load),
+            load=_load_plan(load, self.deployment),
             process=client_process(load, self.target, self.site),
             needs_accuracy=item.accuracy is not None,
             notes=notes,
@@ -193,7 +193,7 @@ def plan_sessions(work: Sequence[WorkItem], site: Site) -> list[ServerSession]:
     return sessions
 
 
-def _load_plan(load: PointLoad) -> LoadPlan:
+def _load_plan(load: PointLoad, deployment: AnyDeployment) -> LoadPlan:
     return LoadPlan(
         client=load.client.kind,
         concurrency=load.concurrency,
@@ -226,4 +226,5 @@ def _load_plan(load: PointLoad) -> LoadPlan:
         window=load.window,
         burstiness=load.burstiness,
         content=load.content,
+        router_needs=router_needs(deployment, load),
     )

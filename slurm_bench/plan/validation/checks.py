@@ -188,6 +188,8 @@ def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """Return the warnings that a reader of the metrics also needs. They appear in the plan and in the result."""
     engine = engine_stack(roles[0].deployment)
     notes = [warning for role in roles for warning in engine.load_warnings(role, load)]
+    if router := roles[0].deployment.router:
+        notes += ROUTERS[router.kind].load_warnings(roles[0].deployment, load)
     client = CLIENTS[load.client.kind]
     is_random = client.has_synthetic_prompts(load) and load.content == "random"
     if is_random and any(engine.draft_tokens(role.args) for role in roles):

@@ -1,5 +1,7 @@
 """This package has a `RouterStack` for each router, registered under the `kind` that recipes use."""
 
+from slurm_bench.contract.plan import RouterNeeds
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import AnyDeployment
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import EngineStack
@@ -22,6 +24,11 @@ ROUTERS: dict[str, RouterStack] = {
 def engine_behind(router: str | None, engine: str) -> EngineStack:
     """Return the stack that starts this kind of engine behind this kind of router. Dynamo has its own for each."""
     return (ROUTERS[router].worker_stacks if router else {}).get(engine, ENGINES[engine])
+
+
+def router_needs(deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+    """Return what the deployment's router, if it has one, needs of a load's requests."""
+    return ROUTERS[deployment.router.kind].needs(deployment, load) if deployment.router else RouterNeeds()
 
 
 def engine_stack(deployment: AnyDeployment) -> EngineStack:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.placeholders import LOOPBACK, host, port
+from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.routers import Router, RouterBase
 from slurm_bench.spec.services import Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role
@@ -130,6 +132,14 @@ class RouterStack(ABC):
     def why_only_one(self, transfer: str | None) -> str | None:
         """Return why several of these routers cannot work together, with this kind of KV transfer. None if they can."""
         return None
+
+    def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+        """Return what the load's requests must look like for the policy to get what it routes by."""
+        return RouterNeeds()
+
+    def load_warnings(self, deployment: AnyDeployment, load: PointLoad) -> list[str]:
+        """Return what the router will overlook in this load, however the client sends it."""
+        return []
 
     def predict_rejection(self, role: Role) -> None:
         """Raise `FieldError` for a worker setting that the router cannot serve. An unchanged rerun only warns."""
