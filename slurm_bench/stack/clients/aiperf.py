@@ -11,6 +11,7 @@ from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import AIPerf, PointLoad
 from slurm_bench.stack.base import Launch, owned_flags
 from slurm_bench.stack.clients.base import ClientStack, Target, goodput_slos
+from slurm_bench.stack.routers import router_needs
 
 _DEFAULT_CONNECTIONS = 2500
 """The size of aiperf's connection pool. A higher concurrency raises it, up to `_MAX_CONNECTIONS`."""
@@ -83,6 +84,8 @@ class AIPerfStack(ClientStack):
         )
         if load.concurrency > _DEFAULT_CONNECTIONS:  # Waiting for a free connection would count as TTFT.
             launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency, _MAX_CONNECTIONS))
+        if header := router_needs(target.deployment, load).session_header:
+            launch.env[f"AIPERF_HTTP_{header.upper().replace('-', '_')}_FROM_CORRELATION_ID"] = "1"
         body = dict(load.extra_body)
         if _is_agentx(load):
             launch.args |= {
