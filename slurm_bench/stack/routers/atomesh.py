@@ -1,9 +1,13 @@
 """This module starts atomesh, the router that comes in ATOM's images."""
 
+from collections.abc import Mapping
+
+from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import Tool
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import AnyDeployment, Launch
 from slurm_bench.stack.routers.base import RouterContext
-from slurm_bench.stack.routers.gateway import GatewayStack
+from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
 
 
 class AtomeshStack(GatewayStack):
@@ -17,6 +21,23 @@ class AtomeshStack(GatewayStack):
 
     def launch(self, context: RouterContext) -> Launch:
         return super().launch(context) | Launch(args={"backend": "atom", "disable-health-check": True})
+
+    def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+        is_sticky = "dp_sticky" in self.deciding_policies(deployment).values()
+        return RouterNeeds(session_header="X-Session-ID" if is_sticky else None)
+
+    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+        no_load = "ATOM's builds of August 2026 do not tell atomesh their load, so it chooses at random"
+        no_tokens = "atomesh gives that policy no tokens over HTTP, so it finds no worker"
+        return {
+            "power_of_two": Blindness(no_load, is_certain=False),
+            "prefix_hash": Blindness(no_tokens, remedy="If a later build has the fix, name it in router.image."),
+        }
+
+    def deciding_policies(self, deployment: AnyDeployment) -> dict[str, str]:
+        if deployment.router and deployment.router.policy == "prefix_hash":  # It fails even with only one worker.
+            return dict.fromkeys(deployment.roles, "prefix_hash")
+        return super().deciding_policies(deployment)
 
     def supports(self, deployment: AnyDeployment) -> bool:
         return deployment.engine.kind == self.engine

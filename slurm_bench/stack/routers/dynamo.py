@@ -1,11 +1,14 @@
 """This module starts NVIDIA Dynamo's front end, and the services through which it finds its workers."""
 
+import re
 from collections.abc import Container
 from urllib.parse import quote
 
 from slurm_bench.contract.diagnostics import Diagnostics, Signature
 from slurm_bench.contract.placeholders import API_KEY, INTERFACE, LOOPBACK, OUT, SCRATCH, port
+from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import ROUTER, Post, Roster, Tool
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.routers import Router
 from slurm_bench.spec.services import NO_CONTAINER, Service
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, owned_flags, render, version_key
@@ -42,6 +45,8 @@ _LOGIN_ENV = {
     "etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": API_KEY},
     "nats": {"NATS_AUTH_TOKEN": API_KEY},
 }
+_AFFINITY_SETTING = re.compile("(session|conversation)[-_]affinity", re.IGNORECASE)
+"""This matches the flags and variables that keep a session on one worker, or on one of TensorRT-LLM's DP ranks."""
 _WORKERS_REJECTED = "Rejected incompatible workers"
 _FRONT_END_LOGGING = {"DYN_LOG": "warn,request_span=warn"}
 """Without this filter, the front end logs eight lines for each request."""
@@ -169,6 +174,14 @@ class DynamoStack(RouterStack):
         if _uses_nats(context) and "nats" not in context.deployment.services:
             settings["nats"] = _nats_settings(requires_key="nats" in guarded)
         return settings
+
+    def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+        """The front end tokenizes any prompt for the kv policy. Session affinity needs Dynamo's own header."""
+        router = router_spec(deployment)
+        programs = (router, deployment.engine, *deployment.roles.values())
+        settings = [name for program in programs for name in (*program.args, *program.env)]
+        has_affinity = any(_AFFINITY_SETTING.search(name) for name in settings)
+        return RouterNeeds(session_header="X-Dynamo-Session-ID" if has_affinity else None)
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         return True

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from slurm_bench.contract.placeholders import LOOPBACK, port
 from slurm_bench.contract.processes import Roster, Tool
+from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated
-from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, owned_flags, render
+from slurm_bench.spec.load import PointLoad
+from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role, owned_flags, render
 from slurm_bench.stack.routers.base import RouterCommand, RouterContext, RouterStack
 
 _WORKER_FLAGS = ("worker-urls", "prefill", "decode")
+
+
+class Blindness(NamedTuple):
+    """Why a policy cannot learn what it routes by, whatever the client sends."""
+
+    reason: str
+    is_certain: bool = True
+    """False if that depends on a release that the recipe does not name."""
+    remedy: str = ""
+    """A sentence that names the release which mends it, if one does."""
 
 
 class GatewayStack(RouterStack):
@@ -22,6 +36,51 @@ class GatewayStack(RouterStack):
         transfer=["kv-connector"],
         on_node=["host", "port", "prometheus-port", "prometheus-host", "vllm-discovery-address", *_WORKER_FLAGS],
     )
+    generate_fields: frozenset[str] = frozenset()
+    """The sampling parameters that the router passes on to SGLang's /generate. It drops all others silently."""
+
+    def addresses_ranks(self, deployment: AnyDeployment) -> bool:
+        """Return whether the policy chooses among DP ranks, and not only among workers."""
+        return bool(deployment.router and deployment.router.args.get("dp-aware"))
+
+    def deciding_policies(self, deployment: AnyDeployment) -> dict[str, str]:
+        """Return the policy of each role in which the router has a choice, by the role's field."""
+        assert deployment.router
+        router, by_rank = deployment.router, self.addresses_ranks(deployment)
+        return {
+            name: str(router.args.get(f"{name}-policy") or router.policy or "round_robin")
+            for name, workers in deployment.roles.items()
+            if workers.count > 1 or (by_rank and workers.dp > 1)
+        }
+
+    def drops_extra_body(self, deployment: AnyDeployment, load: PointLoad) -> bool:
+        """Return whether a request to /generate would lose part of the load's `extra_body`."""
+        return deployment.engine.kind == "sglang" and not self.generate_fields.issuperset(load.extra_body)
+
+    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+        """Return the policies that do not work in this deployment."""
+        return {}
+
+    def _blind_choices(self, deployment: AnyDeployment) -> Iterator[tuple[FieldError, bool]]:
+        """Yield an error for each policy in use that does not work, and whether that is certain."""
+        assert deployment.router
+        router, blind = deployment.router, self.blind_policies(deployment)
+        others = ", ".join(name for name in self.policies if name not in blind)
+        for role, policy in self.deciding_policies(deployment).items():
+            if policy in blind:
+                reason, is_certain, remedy = blind[policy]
+                field = f"args.{role}-policy" if f"{role}-policy" in router.args else "policy"
+                problem = f"is {policy}, but {reason}. Use one of {others}. {remedy}".strip()
+                yield FieldError(f"deployment.router.{field}", problem), is_certain and not router.image
+
+    def predict_rejection(self, role: Role) -> None:
+        for error, is_certain in self._blind_choices(role.deployment):
+            if is_certain:
+                raise error
+
+    def load_warnings(self, deployment: AnyDeployment, load: PointLoad) -> list[str]:
+        doubts = (error for error, is_certain in self._blind_choices(deployment) if not is_certain)
+        return list(dict.fromkeys(f"{error} The releases that will run may differ." for error in doubts))
 
     def launch(self, context: RouterContext) -> Launch:
         """Return the planner's flags, variables and ports, before the recipe's `args` are applied."""

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, OUT, port
+from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.base import AnyDeployment, Launch, as_file, owned_flags, render
 from slurm_bench.stack.engines.trtllm import LOCAL_MPI_ENV, MPIRUN, options
@@ -53,6 +55,10 @@ class TRTLLMRouterStack(RouterStack):
 
     def why_only_one(self, transfer: str | None) -> str:
         return "TensorRT-LLM's proxies on one node could give two KV transfers the same id"
+
+    def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+        follows_sessions = deployment.router and deployment.router.policy == "conversation"
+        return RouterNeeds(session_header="X-Session-ID" if follows_sessions else None)
 
     def supports(self, deployment: AnyDeployment) -> bool:
         return isinstance(deployment, Disaggregated) and super().supports(deployment)

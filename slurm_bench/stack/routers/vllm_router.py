@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from slurm_bench.contract.placeholders import API_KEY, port
+from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import ROUTER
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.backends import MoRI
 from slurm_bench.spec.deployment import Disaggregated
+from slurm_bench.spec.load import AIPerf, PointLoad
 from slurm_bench.spec.routers import RouterBase
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role, version_key
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.routers.base import RouterContext, transfer_kind
-from slurm_bench.stack.routers.gateway import GatewayStack
+from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
 
 _DISCOVERY_SINCE = "0.1.15"
 """The first release with which workers can register, as they must over MoRI."""
+_INFORMED_SINCE = "0.1.17"
+"""The first release that gives every policy the headers and the prompt, and counts an aggregated worker's requests."""
+_UPGRADE = f"vllm-router {_INFORMED_SINCE} mends this: set router.version."
 _CONNECTORS = {"mori": "moriio", "nixl": "nixl", "mooncake": "mooncake"}
+_KEYED_POLICIES = {"consistent_hash", "rendezvous_hash"}
+"""The policies that hash a session's id. Only the Rust binary offers the second."""
+_GENERATE_FIELDS = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty max_new_tokens
+    stop stop_token_ids no_stop_trim ignore_eos skip_special_tokens json_schema regex ebnf"""
 
 
 def _dp_size(deployment: AnyDeployment) -> int:
@@ -35,6 +47,72 @@ class VLLMRouterStack(GatewayStack):
     version = "0.1.15"
     policies = ("random", "round_robin", "cache_aware", "power_of_two", "consistent_hash")
     stateful_policies = ("cache_aware", "power_of_two")
+    generate_fields = frozenset(_GENERATE_FIELDS.split())
+
+    def addresses_ranks(self, deployment: AnyDeployment) -> bool:
+        return deployment.engine.kind == self.engine and _dp_size(deployment) > 1 and not self.starts_first(deployment)
+
+    def _informs_policies(self, deployment: AnyDeployment) -> bool:
+        assert deployment.router
+        return version_key(deployment.router.version or self.version) >= version_key(_INFORMED_SINCE)
+
+    def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
+        policies = set(self.deciding_policies(deployment).values())
+        is_keyed = bool(policies & _KEYED_POLICIES)
+        needs = RouterNeeds(self.drops_extra_body(deployment, load), "X-Session-ID" if is_keyed else None)
+        if self._informs_policies(deployment):
+            return needs
+        if is_keyed and self.starts_first(deployment):  # For workers that registered, the policy is given no headers.
+            return replace(needs, session_in_body=True)
+        if "cache_aware" in policies and not isinstance(deployment, Disaggregated):
+            # The policy is given only the number of a prompt's token ids, and of a chat request only the session in
+            # its body. SGLang would take that field for one of its own sessions.
+            in_body = load.api == "chat" and deployment.engine.kind != "sglang"
+            return replace(needs, text_prompts=True, session_in_body=in_body)
+        return needs
+
+    def _overlooked(self, deployment: AnyDeployment, load: PointLoad) -> str | None:
+        """Return what the policy cannot see of this load in the releases before `_INFORMED_SINCE`."""
+        in_body = self.needs(deployment, load).session_in_body
+        is_agentx = isinstance(load.client, AIPerf) and load.client.scenario == "agentx"
+        if in_body and is_agentx:
+            return (
+                "Here vllm-router reads a session's id only from the request's body, where aiperf cannot put it. "
+                "A session's turns will go to any worker, and miss its prefix cache."
+            )
+        if "cache_aware" not in self.deciding_policies(deployment).values():
+            return None
+        shares_prefixes, has_sessions = load.shared_prefix or load.trace or load.prompts, load.turns > 1 or is_agentx
+        if isinstance(deployment, Disaggregated):
+            # The policy is given the whole body, with its keys sorted, so max_tokens comes before the prompt.
+            lengths_vary = load.range_ratio < 1 or load.trace or load.prompts or is_agentx
+            if lengths_vary and (shares_prefixes or has_sessions):
+                return (
+                    "With prefill and decode, vllm-router's cache_aware finds a shared prefix only between requests "
+                    "of equal output length."
+                )
+        elif load.api == "chat" and (shares_prefixes or (has_sessions and not in_body)):
+            return "vllm-router's cache_aware does not read chat messages, so it finds no shared prefix in them."
+        return None
+
+    def load_warnings(self, deployment: AnyDeployment, load: PointLoad) -> list[str]:
+        warnings = super().load_warnings(deployment, load)
+        if not self._informs_policies(deployment) and (overlooked := self._overlooked(deployment, load)):
+            warnings.append(f"{overlooked} {_UPGRADE}")
+        return warnings
+
+    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+        assert deployment.router
+        is_informed = self._informs_policies(deployment)
+        no_load = "vllm-router cannot read a worker's load, so it chooses at random"
+        if not isinstance(deployment, Disaggregated):
+            return {} if is_informed else {"power_of_two": Blindness(no_load, remedy=_UPGRADE)}
+        is_known = version_key(deployment.router.version or self.version) <= version_key(_INFORMED_SINCE)
+        blind = {"power_of_two": Blindness(f"with prefill and decode {no_load}", is_known)}
+        if self.starts_first(deployment) and not is_informed:
+            reason = "over MoRI vllm-router keeps no record of a worker's prompts, so it chooses at random"
+            blind["cache_aware"] = Blindness(reason, remedy=_UPGRADE)
+        return blind
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         """Over MoRI, the workers register with the router."""
@@ -59,6 +137,7 @@ class VLLMRouterStack(GatewayStack):
         return launch if context.router.image else launch | keys.patches()
 
     def predict_rejection(self, role: Role) -> None:
+        super().predict_rejection(role)
         router = role.deployment.router
         if not router or router.image or not self.starts_first(role.deployment):
             return
