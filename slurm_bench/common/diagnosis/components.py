@@ -23,6 +23,8 @@ class Component(NamedTuple):
     """A pattern for the frames of a traceback that run the component, each written as `path:function`."""
     exceptions: str = ""
     """If given, `code` counts only for the exceptions that match this pattern."""
+    only_at_start: bool = False
+    """True if an exception counts only outside a model's forward pass, where the same words are a kernel's check."""
     moves_kv: bool = False
     """True for a KV transfer library, whose errors may fail a request and leave the engine running."""
 
@@ -37,13 +39,16 @@ _UNSUPPORTED = (
     r"|n't support|only (support|available|works)|support(s|ed)? only|incompatible|mutually exclusive"
     r"|cannot be (used|enabled|set|combined)|(requires?|needs?) .*(capability|\bsm_?\d|or (higher|later|newer)))"
 )
-_SETTING = r"(?<![\w-])--[a-z]+[-_a-z]+|\b(max|num|tp|dp|ep|pp)_\w*(size|len|tokens|seqs|requests|rank)\b|parallel.size"
+_FLAG = r"(?<![\w-])--[a-z]+[-_a-z]+"
+_SETTING = rf"{_FLAG}|\b(max|num|tp|dp|ep|pp)_\w*(size|len|tokens|seqs|requests|rank)\b|parallel.size"
 
 _RUNTIME = Component(
     "image",
     "The error is from the container runtime. Check the image's name and the cluster's runtime settings.",
     r"\bpyxis: |\benroot[- :]|^docker: |Error response from daemon|OCI runtime|nvidia-container-cli|\b(runc|crun)\b"
-    r"|^FATAL: {2,}|^ERROR {2}: |(?i:\b(apptainer|singularity|podman|\w*squashfs)\b)|docker://|\[ERROR\] URL http",
+    r"|^FATAL: {2,}|^ERROR {2}: |\[U=\d+,P=\d+\]|container creation failed|docker://|\[ERROR\] URL http"
+    r"|(?<![/.])(?i:\b(apptainer|singularity|podman|\w*squashfs)\b)"  # An engine's error may only quote such a path.
+    r"|(^Error: |level=(error|fatal) ).*\b(containers?|image|layer|blob|registry|overlay\w*|CDI|cgroup|namespace)\b",
 )
 _LIBRARIES = (
     _RUNTIME,
@@ -56,7 +61,8 @@ _LIBRARIES = (
     Component(
         "fabric",
         _fabric("MoRI", "MORI_GLOBAL_LOG_LEVEL=INFO"),
-        r"\b(MoRI|MORI|[Mm]ori[A-Z:.]|moriio)|\bmori/(src|include)|\[(application|io|shmem|ops)\] \[(error|critical)",
+        r"\b(MoRI|MORI|[Mm]ori[A-Z:.]|moriio)|\bmori(/src|/include|\])"
+        r"|\[(application|io|shmem|ops)\] \[(error|critical)",
         r"/mori/(?!\.)\w+(/\w+)?\.py|moriio",
         moves_kv=True,
     ),
@@ -67,7 +73,12 @@ _LIBRARIES = (
         r"mooncake",
         moves_kv=True,
     ),
-    Component("fabric", _fabric("UCX", "UCX_LOG_LEVEL=info"), r"\b(UCX|ucx|uc[pt]_\w+)\b", moves_kv=True),
+    Component(
+        "fabric",
+        _fabric("UCX", "UCX_LOG_LEVEL=info"),
+        r"\b(UCX|ucx|uc[ptx]_\w+)\b|^\[\S+:\d+:\w+:\d+\] +\w+\.\w+:\d+",
+        moves_kv=True,
+    ),
     Component("fabric", _fabric("NIXL", "NIXL_LOG_LEVEL=DEBUG"), r"(?i:\bnixl)", r"nixl", moves_kv=True),
     Component(
         "fabric",
@@ -79,7 +90,7 @@ _LIBRARIES = (
         "fabric",
         "The ranks could not reach each other. Check interface in the cluster file, and the other ranks' logs.",
         r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_Init\w*|MPI_ERR_\w+)\b"
-        r"|\b(etcd|NATS)\b|Cannot assign requested address",
+        r"|\b(etcd|NATS|nats)\b|Cannot assign requested address",
         r"torch/distributed/rendezvous|:(init_process_group|_new_process_group_helper)$",
     ),
     Component(
@@ -97,7 +108,8 @@ _LIBRARIES = (
     Component(
         "model",
         None,
-        r"huggingface_hub|huggingface\.co|hf\.co\b|\bHf[A-Z]\w+Error|\bxet\b|CAS service|[Ss]afetensor|modelscope",
+        r"huggingface_hub|hf_transfer|huggingface\.co|hf\.co\b|\bHf[A-Z]\w+Error|\bxet\b"
+        r"|CAS service|[Ss]afetensor|modelscope",
         r"/huggingface_hub/(?!dataclasses)|/modelscope/|/safetensors/|transformers/utils/hub",
     ),
     Component(
@@ -118,7 +130,7 @@ _ENGINE_PARTS = (
     ),
     Component(
         "image",
-        "The image's packages do not fit each other, or the model's code. Take another image.",
+        "The error is about a package or its version. Check the setup and mounts, or take another image.",
         r"AttributeError: (partially initialized )?module '|'_OpNamespace'|operator \S+ does not exist"
         r"|(?i:(upgrade|(?<!-)install) (it|the|\S+ (with|via|to|using|by))|pip install|is not installed)"
         r"|(?i:version.* (mismatch|does not match|is required|or (later|higher|newer)))|PackageNotFoundError"
@@ -126,13 +138,28 @@ _ENGINE_PARTS = (
     ),
     Component(
         "model",
-        "The engine could not read the model's configuration or tokenizer. Check its files, or take a newer image.",
-        r"(?i:(model type|architectures?) .*not (support|recogni)|unsupported (model|architecture)|config\.json)"
-        r"|Config' object has no attribute|(?i:unknown architecture|\b(tokenizer|tiktoken|sentencepiece)\b)",
+        "The error is about the model's configuration or tokenizer. Check its files, or take a newer image.",
+        r"(?i:(model type|architectures?) .*not (support|recogni)|unsupported model|config\.json)"
+        r"|Config' object has no attribute|(?i:unknown architecture)"
+        r"|(?i:\b(tokenizer(?! ?(manager|worker))|tiktoken|sentencepiece)\b)",
         r"transformers/(models/auto|configuration_|tokenization_|processing_|dynamic_module)|transformers_modules/",
     ),
-    Component("bad_argument", None, rf"(Error|Exception|ERROR|[Ee]rror:).*{_UNSUPPORTED}|{_REFUSAL}.*({_SETTING})"),
-    Component("bad_argument", None, r"ValueError: .*(?i:\b(must|should|requires?|please|invalid|unknown)\b)"),
+    Component(
+        "image",
+        "A package failed while it was imported. Check any setup and mounts that change it, or take another image.",
+        code=r"-packages/.*:<module>$",
+    ),
+    Component(
+        "image", "The engine runs a program that it cannot find.", code=r":_execute_child$", exceptions="FileNotFound"
+    ),
+    Component("bad_argument", None, rf"(Error|Exception|ERROR|[Ee]rror:).*{_UNSUPPORTED}|{_REFUSAL}.*{_FLAG}"),
+    Component("bad_argument", None, rf"{_REFUSAL}.*({_SETTING})", only_at_start=True),
+    Component(
+        "bad_argument",
+        "The engine refused a value. Find the setting behind it, in the recipe or in the model's configuration.",
+        r"ValueError: .*(?i:\b(must|should|requires?|please|invalid|unknown|unrecognized|exceeds)\b)",
+        only_at_start=True,
+    ),
     Component(
         "bad_argument",
         "The engine may not use this path. Check the cluster's mounts, and the variables that name its caches.",
@@ -150,9 +177,11 @@ _ENGINE_PARTS = (
         rf"(Assertion|assert ).*({_SETTING})",
         r"/(arg_utils|server_args|llm_args|cli_args|argparse)\.py|/config(/\w+)?\.py|/configs/model_config",
         exceptions=_REFUSAL,
+        only_at_start=True,
     ),
 )
 """What an error with no library's name in it is about, judged by its class, its vocabulary and the code that ran."""
+_FORWARD_PASS = re.compile(r":(forward\w*|execute_model|event_loop\w*)$")
 _OF_A_TRANSFER = re.compile(r"(?i)\btransfer\b(?! engine)|handshake|xfer|\bslice\b|disconnect|retry counter")
 
 
@@ -174,10 +203,14 @@ def classify(line: str, frames: Sequence[str]) -> Signature | None:
 
     `frames` is the traceback of an exception. An error that was only logged has none.
     """
+    # The module that `python -m` runs is no import.
+    frames = [frame for caller, frame in zip(["", *frames], frames) if not ("runpy" in caller and "<module>" in frame)]
+    in_forward_pass = any(map(_FORWARD_PASS.search, frames))
+    parts = [part for part in _ENGINE_PARTS if not (part.only_at_start and in_forward_pass)]
     candidates = [
         *(library for library in _LIBRARIES if _has_spoken(library, line)),
         *(library for library in _LIBRARIES if _has_raised(library, line, frames)),
-        *(part for part in _ENGINE_PARTS if _has_spoken(part, line) or _has_raised(part, line, frames)),
+        *(part for part in parts if _has_spoken(part, line) or _has_raised(part, line, frames)),
     ]
     if not candidates:
         return None

@@ -21,6 +21,11 @@ def _ends(entry: LogEntry) -> bool:
     return bool(entry.signature and entry.signature.ends)
 
 
+def _is_conclusive(entry: LogEntry) -> bool:
+    """Return whether a signature names the cause. A crash, such as a GPU's illegal access, may follow from another."""
+    return entry.is_specific and (entry.kind != "server_crash" or bool(entry.signature and entry.signature.port_in_use))
+
+
 def _since_progress(entries: Sequence[LogEntry]) -> list[LogEntry]:
     """Return the entries after the last sign of progress. The program survived any error before that."""
     start = max((index + 1 for index, entry in enumerate(entries) if entry.is_progress), default=0)
@@ -62,7 +67,7 @@ def _first_failure(errors: Sequence[LogEntry]) -> list[LogEntry]:
 def _most_telling(errors: Sequence[LogEntry]) -> LogEntry | None:
     """Return the first of the errors that say the most about their cause."""
     return _first(
-        (entry for entry in errors if entry.is_specific),
+        filter(_is_conclusive, errors),
         (entry for entry in errors if entry.is_reason),
         (entry for entry in errors if entry.is_vague and entry.kind != "server_crash"),
         (
@@ -77,12 +82,12 @@ def _most_telling(errors: Sequence[LogEntry]) -> LogEntry | None:
 
 def _reason_for(failure: LogEntry, errors: Sequence[LogEntry]) -> LogEntry:
     """Return the error that explains a failure. A library often logs its reason, and then raises only a status."""
-    if failure.is_specific or _PROGRAMMING_ERROR.search(failure.text):
+    if _is_conclusive(failure) or _PROGRAMMING_ERROR.search(failure.text):
         return failure
     before = [entry for entry in errors if entry.position < failure.position and entry.is_reason]
     logged = [entry for entry in before if not entry.is_raised]
     if not failure.is_vague:
-        related = [entry for entry in logged if entry.is_specific or failure.kind in (None, entry.kind)]
+        related = [entry for entry in logged if _is_conclusive(entry) or failure.kind in (None, entry.kind)]
         return _most_telling(related) or failure
     after = [entry for entry in errors if entry.position > failure.position and not entry.is_echo]
     if failure.kind == "server_crash":  # A heading, such as "terminate called", is followed by its exception.
@@ -105,6 +110,6 @@ def first_error(entries: Sequence[LogEntry], was_signalled: bool) -> LogEntry | 
     return _most_telling(errors) or _first(
         _silenced_ranks(entries) if errors else (),
         (entry for entry in errors if entry.signature and entry.signature.transfer),
-        (entry for entry in reversed(errors) if not entry.signature),
+        (entry for entry in errors if not entry.signature),
         errors,
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from slurm_bench.common.diagnosis import components, severity
-from slurm_bench.common.diagnosis.signatures import INVALID_CONFIG
+from slurm_bench.common.diagnosis.signatures import INVALID_CONFIG, NO_MEMORY
 from slurm_bench.contract.diagnostics import Signature
 from slurm_bench.contract.results import ErrorKind
 
@@ -23,6 +23,7 @@ _FRAME = re.compile(r'\s*File "([^"]*)"(?:, line \d+,? in (\S+))?')
 _CHAIN_NOTICE = re.compile(r"During handling of the above|The above exception was")
 _TRACEBACK_FRAMING = re.compile(rf"Traceback \(most recent|{_CHAIN_NOTICE.pattern}|For further information")
 _CLEAN_UP = re.compile(r"Exception ignored (in|on)|Error in atexit|--- Logging error")
+_CLEAN_UP_MESSAGE = re.compile(r"(?i)clean ?up failed|failed to (clean|destroy|remove)|(during|while) (clean|shut)")
 _CLEAN_UP_FRAME = re.compile(r":(__del__|_exitfunc|shutdown|destroy_\w+)$|resource_tracker")
 _CLEAN_UP_ERROR = Signature("server_crash", "", echo=True)
 
@@ -100,7 +101,7 @@ def _with_reason(line: str, following: Sequence[str], statement: str) -> str:
         return f"{line}: {statement}"
     if re.search(INVALID_CONFIG, line):
         reasons = following[:2]
-    elif line.endswith(":") and (severity.EXCEPTION.search(line) or line.endswith("Last error:")):
+    elif line.endswith(":") and (severity.EXCEPTION.search(line) or re.search(r"Last error:$|panicked at", line)):
         reasons = following[:1]
     else:
         return line
@@ -111,9 +112,11 @@ def _with_reason(line: str, following: Sequence[str], statement: str) -> str:
 def _signature(text: str, frames: Sequence[str], signatures: Sequence[Signature]) -> Signature | None:
     """Return the first of `signatures` that matches an error, or else that of the component that reported it."""
     matched = next((candidate for candidate in signatures if re.search(candidate.pattern, text)), None)
+    spoken = components.classify(text, frames)
+    if matched is NO_MEMORY and spoken and spoken.kind == "fabric":
+        return spoken
     if matched and (matched.kind != "server_crash" or not (matched.vague or matched.echo)):
         return matched
-    spoken = components.classify(text, frames)
     if not (matched and spoken) or spoken.kind == "server_crash":
         return matched or spoken
     if matched.vague:  # The line is a heading that quotes its reason.
@@ -142,7 +145,8 @@ def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[Log
                 continue
             is_error = severity.is_error(line) and not _TRACEBACK_FRAMING.search(message)
             if is_error or any(re.search(candidate.pattern, text) for candidate in signatures):
-                yield LogEntry(position, text, speaker, _signature(text, (), signatures))
+                signature = _CLEAN_UP_ERROR if _CLEAN_UP_MESSAGE.search(text) else _signature(text, (), signatures)
+                yield LogEntry(position, text, speaker, signature)
                 continue
         if severity.is_progress(line, message):
             del tracebacks[speaker]

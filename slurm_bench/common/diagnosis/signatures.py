@@ -15,6 +15,10 @@ _WRONG_BUILD = "The image was built for another GPU, driver or PyTorch. Take one
 _PEER_SILENT = "RDMA packets got no answer. Check that the peer lives, and the GID, traffic class and routes of fabric."
 _NCCL_STATUS = "NCCL or RCCL gave only a status. Set NCCL_DEBUG=WARN in env, and the log will have its reason."
 _MORE_HOST_MEMORY = "Raise the cluster's memory_gb_per_gpu."
+NO_MEMORY = Signature(
+    "out_of_memory", r"Cannot allocate memory", f"The host refused memory. {_MORE_HOST_MEMORY} Check `ulimit -a`, too."
+)
+"""The text of ENOMEM. An RDMA library also gets that errno when the NIC has no queues or keys left."""
 GENERAL = (
     Signature("bad_argument", WORKER_SETUP_MARK, "Correct `setup` in the recipe. Its output is in the log.", ends=True),
     Signature(
@@ -53,11 +57,8 @@ GENERAL = (
         r"|while creating squashfs.*(killed|status 137)|FATAL ERROR: ?Out of memory",
         "The image's import was killed or ran out of memory. Set `prefetch_options: {mem: 32G}` in the cluster file.",
     ),
-    Signature(
-        "out_of_memory",
-        r"can't allocate memory|Cannot allocate memory|\bMemoryError|std::bad_alloc|node running low on memory",
-        _MORE_HOST_MEMORY,
-    ),
+    Signature("out_of_memory", r"can't allocate memory|\bMemoryError|bad_alloc|node running low on", _MORE_HOST_MEMORY),
+    NO_MEMORY,
     Signature(
         "out_of_memory",
         r"(?i:out ?of ?(\w+ ){0,2}memory|OUT_OF_MEMORY)|_ALLOC_FAILED|ErrorMemoryAllocation|Error: .*\bOOM\b"
@@ -101,7 +102,7 @@ GENERAL = (
         "The image's engine is too old for this model. Take a newer image.",
     ),
     Signature("model", r"Unrecognized model in|Can't load (tokenizer|the configuration)|Error while deserializing"),
-    Signature("model", r"Cannot find any model weights|We couldn't connect to .* to load"),
+    Signature("model", r"Cannot find any model weights|We couldn't connect to .* to load|not appear to have a file"),
     Signature(
         "model",
         r"IncompleteSnapshotError|TokenizerError: Failed to load",
@@ -126,6 +127,11 @@ GENERAL = (
         "The engine writes where only root may. Set `container_root: true` in the cluster file.",
     ),
     # Docker, podman, pyxis, enroot and Apptainer. They use the same headings for image faults and node faults.
+    Signature(
+        "bad_argument",
+        r"(unrecognized option|SPANK plugin).*container-image",
+        "Slurm has not loaded pyxis here. Name another runtime in the cluster file, or ask the site.",
+    ),
     Signature("image", r"failed to execute: |executable file .*not found|exec: .*(no such file|permission denied)"),
     Signature("image", r"nvidia-container-cli: requirement error", _WRONG_BUILD),
     Signature("image", r"image format not recognized|invalid tar header"),
@@ -212,20 +218,26 @@ GENERAL = (
         "Another process took the port. Rerun.",
         port_in_use=True,
     ),
-    Signature("server_crash", r"illegal (memory access|instruction was)|device-side assert triggered|panicked at"),
-    Signature("server_crash", r"Memory access fault by GPU|HSA_STATUS_ERROR", ends=True),
+    Signature("server_crash", r"illegal (memory access|instruction was)|device-side assert triggered"),
+    Signature("server_crash", r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
+    Signature("server_crash", r"Memory access fault by GPU|HSA_STATUS_ERROR|HW Exception by GPU", ends=True),
+    # glibc prints one line before it aborts the program.
+    Signature("server_crash", r"\b(free|[mc]alloc\w*|realloc|munmap_chunk)\(\): \w|double free or corr", ends=True),
+    Signature("server_crash", r"corrupted (double-linked|size vs)|\*\*\* (stack smashing|buffer overflow)", ends=True),
     Signature(
         "server_crash",
-        r"Fatal Python error|Segmentation fault|terminate called|Caught signal \d+",
+        r"Fatal Python error|Segmentation fault|Segfault encountered|Bus error|terminate called|Caught signal \d+",
         vague=True,
         ends=True,
     ),
+    Signature("server_crash", r"panicked at", vague=True),
     # An error that points to an earlier one is an echo in any program.
     Signature("server_crash", r"See (stack trace|root cause)|due to a previous error|might be incorrect", echo=True),
-    Signature("stall", r"Watchdog caught collective operation timeout", vague=True, ends=True),
+    Signature("stall", r"Watchdog (caught collective operation )?timeout|watchdog got stuck", vague=True, ends=True),
     Signature("server_crash", r"Connection (reset|closed) by|died unexpectedly|Broken ?[Pp]ipe|EOFError", echo=True),
     Signature("server_crash", r"ChildFailedError|CancelledError|srun: error: \S+ tasks? [\d,-]+: ", echo=True),
     Signature("server_crash", r"EngineDeadError|Error: cancelled|ActorDiedError|KeyboardInterrupt", echo=True),
+    Signature("server_crash", r"Process(Raised|Exited)Exception|BrokenProcessPool|ExceptionGroup", echo=True),
     # pydantic's heading comes last, as its reason may be any of the above.
     Signature("bad_argument", INVALID_CONFIG),
 )
