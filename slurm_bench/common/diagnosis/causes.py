@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,9 +18,6 @@ Line = tuple[float, str, str]
 """A log line: its time, the name of its process, and its text."""
 UNKNOWN = Signature("server_crash", "")
 """The signature of an error that matches no known pattern."""
-_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)
-_SIGNAL_EXIT_CODES = [code for number in _SIGNALS for code in (-number, 128 + number)]
-"""The exit codes of signals that no logged error leads to. A container runtime reports 128 plus the signal."""
 
 
 class Cause(NamedTuple):
@@ -82,7 +78,7 @@ def first_cause(
         # A signature that names an exit code applies only to a program that has exited with that code.
         signatures = _applicable_signatures(engine_signatures, (exit_code or 0) if culprit is not None else None)
         entries = list(log_errors.entries([text for _, _, text in log], signatures))
-        if error := first_error(entries, was_signalled=exit_code in _SIGNAL_EXIT_CODES):
+        if error := first_error(entries, exit_code):
             fatal_errors[process] = error
     candidates = []
     for process, error in fatal_errors.items():

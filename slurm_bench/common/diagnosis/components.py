@@ -25,6 +25,8 @@ class Component(NamedTuple):
     """If given, `code` counts only for the exceptions that match this pattern."""
     only_at_start: bool = False
     """True if an exception counts only outside a model's forward pass, where the same words are a kernel's check."""
+    vague: bool = False
+    """True if another line may give the reason for the error."""
     moves_kv: bool = False
     """True for a KV transfer library, whose errors may fail a request and leave the engine running."""
 
@@ -35,7 +37,8 @@ def _fabric(name: str, more_output: str) -> str:
 
 _REFUSAL = r"\b(ValueError|AssertionError|NotImplementedError|ValidationError|ArgumentTypeError)\b"
 _UNSUPPORTED = (
-    r"(?i:not (yet |currently |be )?(support|compatible|allowed|implemented|available (for|on|with))|unsupported"
+    r"(?i:(?<!operation )(?<!protocol )(?<!function )"  # These begin the texts of errno.
+    r"not (yet |currently |be )?(support|compatible|allowed|implemented|available (for|on|with))|unsupported"
     r"|n't support|only (support|available|works)|support(s|ed)? only|incompatible|mutually exclusive"
     r"|cannot be (used|enabled|set|combined)|(requires?|needs?) .*(capability|\bsm_?\d|or (higher|later|newer)))"
 )
@@ -46,7 +49,8 @@ _RUNTIME = Component(
     "image",
     "The error is from the container runtime. Check the image's name and the cluster's runtime settings.",
     r"\bpyxis: |\benroot[- :]|^docker: |Error response from daemon|OCI runtime|nvidia-container-cli|\b(runc|crun)\b"
-    r"|^FATAL: {2,}|^ERROR {2}: |\[U=\d+,P=\d+\]|container creation failed|docker://|\[ERROR\] URL http"
+    r"|^FATAL: {2,}|^ERROR {2}: |\[U=\d+,P=\d+\]|container creation failed|docker://"
+    r"|^\[ERROR\] (URL http|Could not process JSON|Invalid image|\S+/hooks\.d/)"
     r"|(?<![/.])(?i:\b(apptainer|singularity|podman|\w*squashfs)\b)"  # An engine's error may only quote such a path.
     r"|(^Error: |level=(error|fatal) ).*\b(containers?|image|layer|blob|registry|overlay\w*|CDI|cgroup|namespace)\b",
 )
@@ -109,7 +113,7 @@ _LIBRARIES = (
         "model",
         None,
         r"huggingface_hub|hf_transfer|huggingface\.co|hf\.co\b|\bHf[A-Z]\w+Error|\bxet\b"
-        r"|CAS service|[Ss]afetensor|modelscope",
+        r"|CAS service|Consistency check failed|[Ss]afetensor|modelscope",
         r"/huggingface_hub/(?!dataclasses)|/modelscope/|/safetensors/|transformers/utils/hub",
     ),
     Component(
@@ -134,6 +138,7 @@ _ENGINE_PARTS = (
         r"AttributeError: (partially initialized )?module '|'_OpNamespace'|operator \S+ does not exist"
         r"|(?i:(upgrade|(?<!-)install) (it|the|\S+ (with|via|to|using|by))|pip install|is not installed)"
         r"|(?i:version.* (mismatch|does not match|is required|or (later|higher|newer)))|PackageNotFoundError"
+        r"|(?i:failed to import|could not be imported)"
         r"|(?i:(runtime|library) failed to load|(failed to|could not|cannot) (load|find) .*(librar|\.so\b))",
     ),
     Component(
@@ -153,11 +158,13 @@ _ENGINE_PARTS = (
         "image", "The engine runs a program that it cannot find.", code=r":_execute_child$", exceptions="FileNotFound"
     ),
     Component("bad_argument", None, rf"(Error|Exception|ERROR|[Ee]rror:).*{_UNSUPPORTED}|{_REFUSAL}.*{_FLAG}"),
+    Component("bad_argument", None, rf"ValueError.*(exceeds|(greater|larger|less|smaller) than).*({_SETTING})"),
     Component("bad_argument", None, rf"{_REFUSAL}.*({_SETTING})", only_at_start=True),
     Component(
         "bad_argument",
         "The engine refused a value. Find the setting behind it, in the recipe or in the model's configuration.",
-        r"ValueError: .*(?i:\b(must|should|requires?|please|invalid|unknown|unrecognized|exceeds)\b)",
+        r"ValueError: .*(?i:\b(must|should|requires?|please|invalid|unknown|unrecognized|exceeds)\b)"
+        r"|AssertionError: .*(?i:\b(must|should|requires?|please)\b)|RuntimeError: .*(?i:requires|please (set|use))",
         only_at_start=True,
     ),
     Component(
@@ -178,6 +185,18 @@ _ENGINE_PARTS = (
         r"/(arg_utils|server_args|llm_args|cli_args|argparse)\.py|/config(/\w+)?\.py|/configs/model_config",
         exceptions=_REFUSAL,
         only_at_start=True,
+    ),
+    Component(
+        "fabric",
+        "The engine could not reach an address. Check that address, and interface in the cluster file.",
+        r"No route to host|Network is unreachable|Name or service not known|gaierror|ZMQError: No such device",
+    ),
+    Component(
+        "stall",
+        "The engine gave up waiting for one of its ranks. Read the job's diagnostics folder.",
+        code=r"shm_broadcast|:(run_busy_loop|execute_model)$",
+        exceptions="TimeoutError",
+        vague=True,
     ),
 )
 """What an error with no library's name in it is about, judged by its class, its vocabulary and the code that ran."""
@@ -216,4 +235,4 @@ def classify(line: str, frames: Sequence[str]) -> Signature | None:
         return None
     component = candidates[0]
     is_transfer = component.moves_kv and bool(_OF_A_TRANSFER.search(line))
-    return Signature(component.kind, "", component.hint, transfer=is_transfer)
+    return Signature(component.kind, "", component.hint, vague=component.vague, transfer=is_transfer)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from slurm_bench.common.diagnosis import severity
 from slurm_bench.common.diagnosis.log_errors import LogEntry
 
+_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)
+_SIGNAL_EXIT_CODES = [code for number in _SIGNALS for code in (-number, 128 + number)]
+"""The exit codes of signals that no logged error leads to. A container runtime reports 128 plus the signal."""
 _PROGRAMMING_ERROR = re.compile(r"\b(Key|Index|Attribute|Type|Name|UnboundLocal)Error\b")
 """Exceptions that no library raises to pass on an error that it has logged, and that code often catches."""
 
@@ -66,10 +71,12 @@ def _first_failure(errors: Sequence[LogEntry]) -> list[LogEntry]:
 
 def _most_telling(errors: Sequence[LogEntry]) -> LogEntry | None:
     """Return the first of the errors that say the most about their cause."""
+    vague = [entry for entry in errors if entry.is_vague and entry.kind != "server_crash"]
     return _first(
         filter(_is_conclusive, errors),
         (entry for entry in errors if entry.is_reason),
-        (entry for entry in errors if entry.is_vague and entry.kind != "server_crash"),
+        (entry for entry in vague if entry.signature and entry.signature.pattern),
+        vague,
         (
             entry
             for entry in errors
@@ -97,13 +104,15 @@ def _reason_for(failure: LogEntry, errors: Sequence[LogEntry]) -> LogEntry:
     return _most_telling(before) or _most_telling(details) or failure
 
 
-def first_error(entries: Sequence[LogEntry], was_signalled: bool) -> LogEntry | None:
+def first_error(entries: Sequence[LogEntry], code: int | None) -> LogEntry | None:
     """Return the error that ended one program, or that the program is stuck on.
 
-    `was_signalled` is True if a signal ended the program. An error is then its cause only if the end was announced.
+    `code` is the exit code, if any. After a signal from outside, an error is the cause only if the end was announced.
     """
+    if code and entries and entries[-1].is_progress and severity.is_unfinished_bar(entries[-1].text):
+        entries = entries[:-1]
     errors = _last_errors(entries)
-    if was_signalled and not any(map(_ends, errors)):
+    if code in _SIGNAL_EXIT_CODES and not any(map(_ends, errors)):
         return None
     if failure := _most_telling(_first_failure(errors)):
         return _reason_for(failure, errors)

@@ -14,7 +14,7 @@ EXCEPTION = re.compile(
 _ERROR = re.compile(
     r"\b(ERROR|FATAL|CRITICAL|[Ee]rror ?:|[Ff]atal ?:)|\[(error|critical|E|F)\]|(^|[\s\[])[EF]\d{4,8} [\d:.]{8}"
     r"|[NR]CCL WARN|level=(error|fatal)|^Error "  # NCCL has no level above WARN.
-    r"|^[EF] \w+\.\w+:\d+\]|Assertion .*failed|panicked at"
+    r"|^[EF] \w+\.\w+:\d+\]|Assertion .*failed|panicked at|\b(CUDA|Cuda|HIP) (error|failure)\b"
 )
 _LOW_LEVEL = re.compile(
     r"\b((?<![NR]CCL )WARN|WARNING|Warning|INFO|DEBUG|TRACE|DIAG)\b|\w+Warning:|\bwarning:"
@@ -57,6 +57,11 @@ def is_harmless(line: str) -> bool:
 def is_error(line: str) -> bool:
     """Return whether a line that is not harmless has an error's level. A library that prints no level is believed."""
     return bool(_ERROR.search(line) or (_FAILURE.search(line) and components.names_a_library(line)))
+
+
+def is_unfinished_bar(line: str) -> bool:
+    """Return whether the line is a progress bar below 100%. tqdm draws it once more when an exception closes it."""
+    return bool(re.search(r"(?<!\d)\d\d?%(\|| Completed)", line))
 
 
 def is_progress(line: str, message: str) -> bool:

@@ -49,6 +49,7 @@ GENERAL = (
         "RDMA could not lock memory. Check that `ulimit -l` is unlimited in the job and in the container.",
     ),
     Signature("out_of_memory", r"(died|[Ee]xit ?code)\W{1,3}-9\b", KILLED, vague=True, ends=True),
+    Signature("out_of_memory", r"^Killed$|: line \d+: +\d+ Killed ", KILLED, vague=True, ends=True),
     Signature("out_of_memory", r"HSA_STATUS_ERROR_OUT_OF_RESOURCES", ends=True),
     Signature("out_of_memory", r"oom[-_]kill|Exceeded job memory limit", _MORE_HOST_MEMORY, ends=True),
     Signature(
@@ -78,7 +79,7 @@ GENERAL = (
     ),
     Signature(
         "bad_argument",
-        r"Assertion error \S*deep_ep\.cpp",  # That file checks the arguments, before any transfer.
+        r"Assertion error \S*deep_ep\.cpp(?!.*(nvshmem|internode::))",  # That file checks the arguments.
         "DeepEP refuses this layout or batch. The assertion names the limit.",
     ),
     Signature(
@@ -132,6 +133,10 @@ GENERAL = (
         r"(unrecognized option|SPANK plugin).*container-image",
         "Slurm has not loaded pyxis here. Name another runtime in the cluster file, or ask the site.",
     ),
+    Signature(
+        "node_failure", r"exec: .{0,2}(runc|crun|nvidia-container-\w+)\W+executable", _BROKEN_RUNTIME, blames_node=True
+    ),
+    Signature("image", r"nvidia-container-cli: .*load library failed: /"),  # The host's libraries have no path here.
     Signature("image", r"failed to execute: |executable file .*not found|exec: .*(no such file|permission denied)"),
     Signature("image", r"nvidia-container-cli: requirement error", _WRONG_BUILD),
     Signature("image", r"image format not recognized|invalid tar header"),
@@ -218,6 +223,11 @@ GENERAL = (
         "Another process took the port. Rerun.",
         port_in_use=True,
     ),
+    Signature(
+        "server_crash",
+        r"Too many open files|can't start new thread|(pthread_create|fork).*Resource temporarily unavailable",
+        "A limit on open files or on threads was reached. Check `ulimit -n -u` in the job and in the container.",
+    ),
     Signature("server_crash", r"illegal (memory access|instruction was)|device-side assert triggered"),
     Signature("server_crash", r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
     Signature("server_crash", r"Memory access fault by GPU|HSA_STATUS_ERROR|HW Exception by GPU", ends=True),
@@ -226,7 +236,8 @@ GENERAL = (
     Signature("server_crash", r"corrupted (double-linked|size vs)|\*\*\* (stack smashing|buffer overflow)", ends=True),
     Signature(
         "server_crash",
-        r"Fatal Python error|Segmentation fault|Segfault encountered|Bus error|terminate called|Caught signal \d+",
+        r"Fatal Python error|Segmentation fault|Segfault encountered|Bus error|Illegal instruction"
+        r"|terminate called|Caught signal \d+",
         vague=True,
         ends=True,
     ),
@@ -238,6 +249,7 @@ GENERAL = (
     Signature("server_crash", r"ChildFailedError|CancelledError|srun: error: \S+ tasks? [\d,-]+: ", echo=True),
     Signature("server_crash", r"EngineDeadError|Error: cancelled|ActorDiedError|KeyboardInterrupt", echo=True),
     Signature("server_crash", r"Process(Raised|Exited)Exception|BrokenProcessPool|ExceptionGroup", echo=True),
+    Signature("server_crash", r"ZMQError\W+(Operation not supported|Socket operation)|ContextTerminated", echo=True),
     # pydantic's heading comes last, as its reason may be any of the above.
     Signature("bad_argument", INVALID_CONFIG),
 )
