@@ -10,25 +10,33 @@ import json
 import os
 import re
 import shutil
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from slurm_bench.common import disk, files, locks
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import secret_references
 from slurm_bench.contract.prefetch import COMMIT, Weights
 
+T = TypeVar("T")
+
 _LOOKUP_TIMEOUT_S = 5
 """The socket timeout for looking up a revision."""
 _DOWNLOAD_TIMEOUT_S = 60
 """The socket timeout for downloading a file."""
-_TRIES = 5
-"""How many times the download of a file is attempted."""
+_PAUSES_S = (1, 2, 4, 8, 15, 30, 60)
+"""The pauses between tries that make no progress, unless the server names its own. Then the request is given up."""
+_LONGEST_PAUSE_S = 600
+_CHECKSUM_TRIES = 3
+_RANGE_BYTES = 10 * 10**9
+"""The most that one request asks for. The host of large files may refuse to send over 50 GB at once."""
+_NETWORK_ERRORS = (OSError, http.client.HTTPException)
 _DISK_ERRORS = (errno.EIO, errno.ESTALE)
 _OTHER_FORMATS = re.compile(r"^(original|metal|onnx)/|\.(h5|msgpack|ot|onnx|tflite)$")
 """Files for other frameworks, which are never downloaded."""
@@ -38,6 +46,33 @@ _OTHER_WEIGHTS = re.compile(r"(^|/)(pytorch_model[^/]*\.bin|consolidated[^/]*\.p
 
 class Unreachable(Exception):
     """Hugging Face could not be reached, or its response could not be read."""
+
+
+class Busy(Unreachable):
+    """Hugging Face has limited the rate of requests, or has reported an error of its own."""
+
+
+def _requested_pause_s(error: BaseException) -> int | None:
+    """Return how long the server asked to be left alone, in the response that caused this error."""
+    headers = getattr(error.__cause__ if isinstance(error, Busy) else error, "headers", None) or {}
+    limit = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+    seconds = limit[1] if limit else headers.get("Retry-After", "").strip()
+    return min(int(seconds) + 1, _LONGEST_PAUSE_S) if seconds.isdigit() else None
+
+
+def _retrying(work: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+    """Call `work` until it succeeds. Only the tries that take `progress` no further than before are counted."""
+    pauses, furthest = iter(_PAUSES_S), progress()
+    while True:
+        try:
+            return disk.retrying(work, lambda error: error.errno in _DISK_ERRORS)
+        except (*_NETWORK_ERRORS, Busy) as error:
+            if (reached := progress()) > furthest:
+                pauses, furthest = iter(_PAUSES_S), reached
+            pause_s = next(pauses, None)
+            if pause_s is None or getattr(error, "errno", None) in (*disk.NO_SPACE, errno.EACCES, errno.EROFS):
+                raise
+            time.sleep(_requested_pause_s(error) or pause_s)
 
 
 class Snapshot(NamedTuple):
@@ -125,12 +160,12 @@ class Repository:
             return self._weights.revision
         return self.commit_on_hub() or self.known_commit
 
-    def _open(self, path: str, method: str = "GET", start: int = 0, timeout: float = _DOWNLOAD_TIMEOUT_S) -> Any:
+    def _open(self, path: str, method: str = "GET", span: str = "", timeout: float = _DOWNLOAD_TIMEOUT_S) -> Any:
         request = urllib.request.Request(f"{self._endpoint}/{path}", method=method)
         if self._token:
             request.add_header("Authorization", f"Bearer {self._token}")
-        if start:
-            request.add_header("Range", f"bytes={start}-")
+        if span:
+            request.add_header("Range", f"bytes={span}")
         try:
             return self._opener.open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
@@ -153,6 +188,10 @@ class Repository:
             return snapshot  # The cache then also gets the branch's ref, by which clients find the tokenizer.
         return self._look_up(self._weights.revision)
 
+    def look_up_patiently(self) -> Snapshot:
+        """Do as `look_up` does, but wait while Hugging Face is busy."""
+        return _retrying(self.look_up)
+
     def _look_up(self, reference: str) -> Snapshot:
         path = f"api/models/{self._weights.repository}/revision/{urllib.parse.quote(reference, safe='')}"
         try:
@@ -160,6 +199,8 @@ class Repository:
                 info = json.load(response)
             commit, names = info["sha"], [file["rfilename"] for file in info["siblings"]]
         except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
+            if isinstance(error, urllib.error.HTTPError) and (error.code == 429 or error.code >= 500):
+                raise Busy(f"{self._endpoint} is busy (HTTP {error.code})") from error
             raise Unreachable(f"{self._endpoint} cannot be reached ({getattr(error, 'reason', error)})") from None
         if not commit.isalnum() or any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in names):
             raise Fault("model", f"{self._endpoint} lists files of {self._weights.repository} that lie outside it.")
@@ -173,35 +214,30 @@ class Repository:
 
     def download(self, snapshot: Snapshot) -> None:
         with locks.locked(files.make_folder(self.folder) / ".slurm-bench.lock"), ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: self._retry_download(snapshot.commit, name), self.missing_files(snapshot)))
+            list(pool.map(lambda name: self._download(snapshot.commit, name), self.missing_files(snapshot)))
             if snapshot.reference:  # The ref is written last, because it marks the download as complete.
                 reference = self.folder / "refs" / snapshot.reference
                 files.write_bytes(files.make_folder(reference.parent) / reference.name, snapshot.commit.encode())
 
-    def _retry_download(self, commit: str, name: str) -> None:
-        problem: object = None
-        for _ in range(_TRIES):
-            try:
-                return disk.retrying(lambda: self._download(commit, name), lambda error: error.errno in _DISK_ERRORS)
-            except (OSError, http.client.HTTPException) as error:
-                if getattr(error, "errno", None) in disk.NO_SPACE:
-                    raise
-                problem = error
-        hint = "Run the command again: the download goes on from where it stopped."
-        raise Fault("model", f"{name} of {self._weights.repository} could not be downloaded: {problem}.", hint=hint)
-
     def _download(self, commit: str, name: str) -> None:
         path = f"{self._weights.repository}/resolve/{commit}/{urllib.parse.quote(name)}"
-        etag, size = self._describe(path)
-        blob = files.make_folder(self.folder / "blobs") / etag
-        if not blob.exists():
-            # The name is part of the path, because two files with the same content may be downloaded in parallel.
-            partial = blob.with_name(f"{etag}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.incomplete")
-            self._receive(path, partial, size)
-            if re.fullmatch(r"[0-9a-f]{64}", etag) and files.sha256(partial) != etag:
-                partial.unlink()
-                raise OSError("its checksum is wrong")
-            os.replace(partial, blob)
+        try:
+            etag, size = _retrying(lambda: self._describe(path))
+            blob = files.make_folder(self.folder / "blobs") / etag
+            if not blob.exists():
+                # The name is part of the path, because two files with the same content may be downloaded in parallel.
+                partial = blob.with_name(f"{etag}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.incomplete")
+                self._receive_checked(path, partial, size, etag)
+                _retrying(lambda: os.replace(partial, blob))
+            _retrying(lambda: self._link(commit, name, blob))
+        except _NETWORK_ERRORS as error:
+            if getattr(error, "errno", None) in disk.NO_SPACE:
+                raise
+            headline = f"{name} of {self._weights.repository} could not be downloaded: {error}."
+            hint = "Run the command again: the download goes on from where it stopped."
+            raise Fault("model", headline, hint=hint) from None
+
+    def _link(self, commit: str, name: str, blob: Path) -> None:
         link = self.folder / "snapshots" / commit / name
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(blob, files.make_folder(link.parent)))
@@ -214,13 +250,34 @@ class Repository:
         size = headers.get("X-Linked-Size") or headers.get("Content-Length")
         return etag or hashlib.sha1(path.encode()).hexdigest(), int(size) if size else None
 
+    def _receive_checked(self, path: str, partial: Path, size: int | None, etag: str) -> None:
+        """Download a file to `partial`. If `etag` is a SHA-256 that the content does not have, start again."""
+        for _ in range(_CHECKSUM_TRIES):
+            _retrying(lambda: self._receive(path, partial, size), lambda: _size(partial))
+            if not re.fullmatch(r"[0-9a-f]{64}", etag) or _retrying(lambda: files.sha256(partial)) == etag:
+                return
+            partial.unlink()
+        raise OSError("its checksum is wrong")
+
     def _receive(self, path: str, partial: Path, size: int | None) -> None:
-        """Download a file to `partial`, resuming an earlier download if the server allows that."""
+        """Download a file to `partial` range by range, resuming an earlier download if the server allows that."""
         partial.touch(0o644)
-        received = partial.stat().st_size
-        if received != size:
-            response = self._open(path, start=received if received < (size or 0) else 0)
-            with response, partial.open("ab" if response.status == 206 else "wb") as file:
+        while (start := partial.stat().st_size) != size:
+            if size is None or start > size:
+                start = 0
+            end = min(start + _RANGE_BYTES, size or 0)
+            response = self._open(path, span=f"{start}-{end - 1}" if start or end < (size or 0) else "")
+            is_range = response.status == 206
+            with response, partial.open("ab" if is_range and start else "wb") as file:
                 shutil.copyfileobj(response, file, 1 << 20)
-        if size not in (None, partial.stat().st_size):
-            raise OSError("the connection closed early")
+            if size is None:
+                return
+            if partial.stat().st_size not in (size, end if is_range else size):
+                raise OSError("the connection closed early")
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

@@ -16,13 +16,19 @@ FILES = {**WANTED, "pytorch_model.bin": b"the same weights", "original/consolida
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Large files lie under another host name, as there. The server's `trouble` spoils that many of them."""
+    """Large files lie under another host name, as there. The server's `trouble` spoils that many of them.
+
+    Its `refusals` hold, for a path, the status and headers of the first answers.
+    """
 
     def log_message(self, *_):
         pass
 
     def do_GET(self):
         self.server.asked.append((self.command, self.path, dict(self.headers)))
+        if refusals := self.server.refusals.get(self.path):
+            status, headers = refusals.pop(0)
+            return self.answer(status, b"", headers)
         name = re.sub(r"^/org/model/resolve/\w+/", "", self.path)
         commits = {"main": self.server.main, COMMIT: COMMIT}
         if commit := commits.get(self.path.removeprefix("/api/models/org/model/revision/")):
@@ -45,10 +51,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def large(self, content):
         while os.path.exists("hold"):
             time.sleep(0.1)
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+        body = content[int(first) : int(last) + 1 if last else None]
+        if len(body) > self.server.most_bytes:
+            return self.answer(400, b"")
         trouble = self.server.trouble.pop(0) if self.server.trouble else None
-        body = content[start:][::-1] if trouble == "garble" else content[start:]
-        self.answer(206 if start else 200, body, sent=len(body) // 2 if trouble == "cut" else None)
+        body = body[::-1] if trouble == "garble" else body
+        self.answer(206 if "Range" in self.headers else 200, body, sent=len(body) // 2 if trouble == "cut" else None)
 
     def answer(self, status, body, headers=(), sent=None):
         self.send_response(status)
@@ -63,6 +72,7 @@ def make(address, other_name):
     server = http.server.ThreadingHTTPServer((address, 0), Hub)
     server.url, server.other_host = (f"http://{host}:{server.server_port}" for host in (address, other_name))
     server.asked, server.trouble, server.main = [], [], COMMIT
+    server.refusals, server.most_bytes = {}, float("inf")
     return server
 
 
