@@ -107,6 +107,11 @@ def image_folder(cache: Path, machine: str) -> Path:
     return cache / "images" if machine == "x86_64" else cache / "images" / machine
 
 
+def with_machine(text: str, machine: str) -> str:
+    """Fill in `MACHINE`, and turn `IMAGE_FILES` into a folder below `CACHE`."""
+    return text.replace(MACHINE, machine).replace(IMAGE_FILES, str(image_folder(Path(CACHE), machine)))
+
+
 def with_folders(text: str, cache: Path) -> str:
     """Fill in `CACHE` and `HOME`, the two folders that are also known outside a job."""
     return text.replace(CACHE, str(cache)).replace(HOME, str(Path.home()))

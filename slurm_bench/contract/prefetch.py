@@ -9,6 +9,8 @@ from slurm_bench.contract import placeholders
 from slurm_bench.contract.processes import Image, Process, ToolSearch
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+TRIAL_FILE = ".trial"
+"""The file that the container check writes into its home folder, and into the job's temporary folder."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Needs:
     weights: list[Weights] = field(default_factory=list)
     tools: list[ToolSearch] = field(default_factory=list)
     container_check: Optional[Process] = None
-    """A container that tests whether the site allows sudo and root, if the cluster file asks for them."""
+    """A container that tests whether the site allows sudo and root, and whether root can mount the job's folders."""
     machine: Optional[str] = None
     """The nodes' architecture, as `uname -m` names it. Another architecture would fetch the wrong images and tools."""
     installs: list[Process] = field(default_factory=list)

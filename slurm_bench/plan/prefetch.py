@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.plan import PrefetchPlan
-from slurm_bench.contract.prefetch import Needs
-from slurm_bench.contract.processes import Process, ToolSearch
+from slurm_bench.contract.prefetch import TRIAL_FILE, Needs
+from slurm_bench.contract.processes import ROUTER, Process, ToolSearch
 from slurm_bench.plan.jobs import Job, Task
 from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.weights import to_fetch
@@ -18,7 +18,9 @@ from slurm_bench.stack.base import AnyDeployment
 from slurm_bench.stack.hardware import cpu_architecture, find_hardware
 
 _ADDRESS = re.compile(r"<<(host|port):[^<>]*>>")
-_WRITE_TO_THE_CACHE = ["touch", f"{placeholders.CONTAINER_HOME}/.trial"]
+_TRIAL_SCRIPT = f'touch "$0/{TRIAL_FILE}" || exit; touch "$1/{TRIAL_FILE}" || true'
+_WITHOUT_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+"""CUDA images ask for all GPUs, and NVIDIA's container hook then fails on a node without the driver."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,13 @@ def required_tools(job: Job, install: bool = True) -> list[ToolSearch]:
 
 
 def _container_check(job: Job) -> Process | None:
-    """Return a container that tests whether the site allows sudo or root, if the cluster file asks for either."""
+    """Return a container that tests what root may do at the site, if root starts the containers or runs in them."""
     cluster = job.site.cluster
     image = next((process.image for process in job.task.processes if process.is_worker and process.image), None)
-    if not image or not (cluster.sudo or cluster.container_root):
+    if not image or not (job.site.runtime_stack.has_daemon or cluster.sudo or cluster.container_root):
         return None
-    return job.site.finish(Process("trial", "worker", 0, [], list(_WRITE_TO_THE_CACHE), {}, image=image), {})
+    argv = ["sh", "-c", _TRIAL_SCRIPT, placeholders.CONTAINER_HOME, placeholders.SCRATCH]
+    return job.site.finish(Process("trial", "worker", 0, [], argv, {}, image=image), _WITHOUT_GPUS)
 
 
 def _package_installers(job: Job) -> list[Process]:
@@ -92,8 +95,8 @@ def _package_installers(job: Job) -> list[Process]:
     """
     installs = {}
     for router in job.task.processes:
-        if router.role == "router" and router.wrapper("package"):
-            env = {name: value for name, value in router.env.items() if not _ADDRESS.search(value)}
+        if router.name == ROUTER and router.wrapper("package"):
+            env = {name: value for name, value in router.env.items() if not _ADDRESS.search(value)} | _WITHOUT_GPUS
             files = {name: _ADDRESS.sub("0", text) for name, text in router.files.items()}
             installs[repr(router.launcher)] = replace(router, argv=["true"], env=env, files=files, needs=[], ports={})
     return list(installs.values())

@@ -1,6 +1,7 @@
 """Jobs in real podman and Apptainer, and through a stand-in for pyxis, on Slurm with cgroups."""
 
 import os
+import platform
 import shutil
 import signal
 from pathlib import Path
@@ -70,6 +71,14 @@ def test_a_service_runs_in_the_engines_image_and_ends_with_the_job(user):
     argv = commands_of(run)["store-0"]["argv"]
     assert start["env"]["STORE"] == f"{argv[5]}:{argv[3]}"
     assert_all_is_gone(user, run)
+
+
+@on("podman")
+def test_a_service_on_each_node_can_write_to_its_scratch_folder(user):
+    store = {"command": ["sh", "-c", "touch {scratch}/data && echo written && exec sleep 600"], "per_node": True}
+    changes = {"deployment.workers.tp": 8, "deployment.workers.count": 2, "deployment.services.store": store}
+    user.results(run := submit(user, changes, {"deployment.services.store.ready_line": "written"}))
+    assert ["written" in log.read_text() for log in run.glob("jobs/*/logs/store-*.log")] == [True, True]
 
 
 def agents():
@@ -195,6 +204,17 @@ def test_a_site_that_forbids_root_is_told_of_before_any_gpu_is_held(user):
     assert "remove `container_root`" in user.cli("doctor", "recipe.yaml", "--cluster=site", "--deep").out
 
 
+@on("pyxis")
+def test_a_prefetch_node_of_another_architecture_imports_for_the_gpu_nodes_and_runs_no_container(user):
+    other = {"x86_64": "arm64", "aarch64": "amd64"}[platform.machine()]
+    types = {"hardware": "other", "hardware_types": {"other": {"vendor": "nvidia", "cpu": other}}}
+    use(user, "pyxis", container_root=True, prefetch_options={"nodelist": "n4"}, **types)
+    user.cli("prefetch", user.recipe(engine(user), {"deployment.hardware": None}), "--cluster=site").ok()
+    (file,) = user.home.glob("slurm-bench/cache/images/**/*.sqsh")
+    assert file.parent.name == {"arm64": "aarch64", "amd64": "images"}[other]
+    assert "--container-image" not in (user.home / "bin/srun-calls").read_text()
+
+
 LOGIN = {"PYTHONSTARTUP": "/x", "NCCL_ALGO": "Tree", "ROCM_PATH": "/opt/old", "XDG_RUNTIME_DIR": "/run/user/none"}
 RELIED_ON = {"https_proxy": "http://proxy:3128", "no_proxy": "localhost", "HF_TOKEN": "hunter2-hunter2"}
 
@@ -205,6 +225,7 @@ def test_under_pyxis_only_proxies_tokens_and_what_env_names_come_from_the_login_
     user.env |= LOGIN | RELIED_ON
     user.results(submit(user, {"deployment.workers.tp": 2}, env={"NCCL_DEBUG": "WARN"}))
     (env,) = [start["env"] for start in seen(user)]
+    assert env.pop("XDG_RUNTIME_DIR") == env["TMPDIR"]
     assert not {*LOGIN, "PYTHONPATH"} & set(env) and RELIED_ON.items() <= env.items()
     assert (env["NCCL_DEBUG"], env["ROCR_VISIBLE_DEVICES"], "CUDA_VISIBLE_DEVICES" in env) == ("WARN", "0,1", False)
     assert (user.home / "imports").read_text() == f"docker://localhost:5000#org/engine:{digest} gpus=\n"

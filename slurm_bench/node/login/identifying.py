@@ -35,7 +35,7 @@ def read_identities(request: login.ReadIdentities, env: Variables) -> login.Iden
         after_setup = setup_env.apply_changes({**env, **request.secrets, **process_env}, question.setup_env)
         return Identity(dependencies.IdentityReader(cache, after_setup, asks_the_hub=True).read(question.dependencies))
 
-    expanded = [images.expand_path(image, cache) for image in request.images]
+    expanded = [images.locate(image, cache) for image in request.images]
     with ThreadPoolExecutor(4) as pool:
         return login.Identities(
             cluster=dependencies.cluster_name(request.is_local, env),

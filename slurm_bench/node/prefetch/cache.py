@@ -42,7 +42,7 @@ class Cache:
         `job_may_differ` is true if a job may have a proxy or a token that this process does not have. Weights that
         cannot be looked up from here are then still left for a job to fetch.
         """
-        image_findings = [self._check_image(image) for image in needs.images]
+        image_findings = [self._check_image(image, needs.machine) for image in needs.images]
         weight_findings = [self._check_weights(weights, job_may_differ) for weights in needs.weights]
         check = needs.container_check
         missing = replace(
@@ -54,12 +54,13 @@ class Cache:
         )
         return MissingNeeds(missing, list(filter(None, (*image_findings, *weight_findings))))
 
-    def _check_image(self, image: Image) -> CheckResult | None:
+    def _check_image(self, image: Image, machine: str | None) -> CheckResult | None:
         """Return None if the image must be fetched, and otherwise a finding that says why not."""
         name = f"image {image.name}"
+        image = images.locate(image, self._folder, machine)
         if image.file is None:
             return CheckResult(name, True, _CACHED, "") if images.Store(image, self._folder).cached_image() else None
-        path = Path(placeholders.with_folders(image.file, self._folder))
+        path = Path(image.file)
         if not path.exists():
             return None if image.fetch else CheckResult(name, True, "a file, which only the nodes may have", "")
         try:
@@ -80,7 +81,7 @@ class Cache:
         except (hub.Unreachable, Fault) as error:
             if repository.is_cached:
                 return cached
-            if job_may_differ:
+            if job_may_differ or (isinstance(error, hub.Busy) and repository.is_writable):
                 return None
             if isinstance(error, Fault) and weights.certain:
                 return error.to_finding(name)
@@ -120,8 +121,10 @@ class Cache:
             on_start(name := f"image {image.name}")
             if image.file is None and not has_store:
                 yield _left_to_gpu_job(name, "the login node is not asked to run containers")
+            elif fits or placeholders.MACHINE in image.fetch:
+                yield self._fetch_image(name, images.locate(image, self._folder, needs.machine))
             else:
-                yield self._fetch_image(name, image) if fits else _left_to_gpu_job(name, mismatch)
+                yield _left_to_gpu_job(name, mismatch)
         for search in needs.tools:
             on_start(search.tool.name)
             yield self._install(search) if fits else _left_to_gpu_job(search.tool.name, mismatch)
@@ -130,7 +133,7 @@ class Cache:
             yield self._download(name, weights)
 
     def _fetch_image(self, name: str, image: Image) -> CheckResult:
-        found = images.prepare(images.expand_path(image, self._folder), self._folder).found
+        found = images.prepare(image, self._folder).found
         if image.file is None and found.id:
             try:
                 images.Store(image, self._folder).save_to_cache(found)
@@ -152,7 +155,7 @@ class Cache:
             return finding
         repository = self._repository(weights)
         try:
-            repository.download(repository.look_up())
+            repository.download(repository.look_up_patiently())
         except hub.Unreachable as error:
             return _left_to_gpu_job(name, error)
         return CheckResult(name, True, f"downloaded into {repository.folder}", "")

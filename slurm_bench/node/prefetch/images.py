@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import platform
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,16 +17,16 @@ from slurm_bench.contract import placeholders
 from slurm_bench.contract.agents import ReadyImage
 from slurm_bench.contract.ids import digest_of, slug
 from slurm_bench.contract.processes import FoundImage, Image
-from slurm_bench.node.prefetch import own_images
+from slurm_bench.node.prefetch import import_env, own_images
 from slurm_bench.node.prefetch.own_images import inspect
 
 _ENDS_BYTES = 1 << 20
 """How much of each end of an image file is hashed for its id."""
 
 
-def _fetch(command: list[str], name: str) -> None:
+def _fetch(command: list[str], name: str, env: dict[str, str] | None = None) -> None:
     """Run a command that pulls, imports, loads or saves the image `name`. Raise a `Fault` if it fails."""
-    done = shell.run(command, None)
+    done = shell.run(command, None, env=env)
     if done.code == 127 and command[0] == "sudo":
         raise Fault("bad_argument", "sudo is not installed.", hint="Remove `sudo` from the cluster file.")
     if done.code == 127:
@@ -163,9 +164,17 @@ def current_id(image: Image) -> str | None:
     return inspect(image, ".Id", image.tag or image.reference) if image.store else None
 
 
-def expand_path(image: Image, cache: Path) -> Image:
-    """Return the image with this machine's home and cache folders filled into the path of its file."""
-    return replace(image, file=image.file and placeholders.with_folders(image.file, cache))
+def locate(image: Image, cache: Path, machine: str | None = None) -> Image:
+    """Return the image with its file's path and its command filled in for a CPU architecture, or else for this one."""
+    machine = machine or platform.machine()
+    file = image.file and placeholders.with_folders(placeholders.with_machine(image.file, machine), cache)
+    return replace(image, file=file, fetch=[placeholders.with_machine(word, machine) for word in image.fetch])
+
+
+def _import_file(image: Image, partial: Path) -> None:
+    command = [word.replace(placeholders.PARTIAL, str(partial)) for word in image.fetch]
+    with import_env.prepared(command[0], os.environ) as env:
+        _fetch(command, image.name, env)
 
 
 def prepare(image: Image, cache: Path) -> ReadyImage:
@@ -176,7 +185,7 @@ def prepare(image: Image, cache: Path) -> ReadyImage:
     if image.fetch and not path.exists():
         with _create_once(path) as partial:
             if partial:
-                _fetch([word.replace(placeholders.PARTIAL, str(partial)) for word in image.fetch], image.name)
+                _import_file(locate(image, cache), partial)
     if not path.exists():
         raise Fault("image", f"The image file {path} does not exist.")
     return ReadyImage(identify(image, path))

@@ -8,7 +8,8 @@ from slurm_bench.common import files
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract.environment import PACKAGE_MARK
-from slurm_bench.contract.prefetch import Needs
+from slurm_bench.contract.placeholders import SCRATCH
+from slurm_bench.contract.prefetch import TRIAL_FILE, Needs
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.results import CheckResult, Progress
 from slurm_bench.node.prefetch.cache import Cache
@@ -37,10 +38,9 @@ def run(allocation: Allocation, needs: Needs) -> None:
     wait_for(replace(needs, weights=[]))
     is_same_architecture = needs.machine in (None, platform.machine())
     for process in needs.processes:  # Before the weights, which may take an hour.
-        if process is needs.container_check:
-            add(_check_container(allocation, process))
-        elif is_same_architecture:
-            add(_install_packages(allocation, process))
+        if is_same_architecture:  # Otherwise this node cannot run the image.
+            run_process = _check_container if process is needs.container_check else _install_packages
+            add(run_process(allocation, process))
         mark = cache.completion_mark(process)
         files.write_bytes(files.make_folder(mark.parent) / mark.name, b"")
     wait_for(Needs(weights=needs.weights))
@@ -62,16 +62,29 @@ def _install_packages(allocation: Allocation, process: Process) -> CheckResult:
     )
 
 
+def _check_temporary_folder(folder: str) -> None:
+    """Raise a fault unless the job sees the file that the container check wrote into its temporary folder."""
+    if not os.path.exists(os.path.join(folder, TRIAL_FILE)):
+        headline = f"A container cannot write to the job's temporary folder, {folder}."
+        hint = (
+            "Docker's daemon cannot mount a folder that is private to a job. Set TMPDIR in the cluster file's `env` "
+            "to a folder on the nodes that is not, with a path of at most 24 characters."
+        )
+        raise Fault("bad_argument", headline, hint=hint)
+
+
 def _check_container(allocation: Allocation, process: Process) -> CheckResult:
-    """Check that a container starts and can write to the cache. Raise a fault if it cannot."""
+    """Check that a container starts and can write to the cache and the temporary folder. Raise a fault if not."""
     allocation.fetch_images()
     code, lines = allocation.run_to_end(process, _TIMEOUT_S)
     if code == 0:
+        _check_temporary_folder(allocation.placeholders.text(SCRATCH))
         return CheckResult("container", True, "it starts as the cluster file asks, and can write to the cache", "")
     fault = Fault(
         "bad_argument",
         "A container could not start as the cluster file asks, or could not write to the workdir.",
-        hint="If the site forbids root, or its disk does, remove `container_root` from the cluster file.",
+        hint="If the site forbids root, or its disk does, remove `container_root` from the cluster file. "
+        "Under Docker or `sudo`, root must also be able to enter every folder above the workdir.",
     )
     explained = causes.explain_from_output(fault, lines)
     raise explained if explained.kind in ("bad_argument", "image", "disk_full") else replace(fault, tail=lines[-3:])

@@ -53,7 +53,7 @@ def in_container(
     Each of `paths` is mounted at the same path inside the container. `mounts` are the recipe's `host:container` pairs.
     """
     assert process.image
-    env = {**process.env}
+    env = {**runtime.default_env(), **process.env}
     env.setdefault("HF_HOME", HF_HOME)
     if process.is_worker and "HOME" in env:
         env[jit_cache.USER_HOME_VARIABLE] = "1"
@@ -71,6 +71,7 @@ def in_container(
         # Clients write the results, which stay the user's.
         root=cluster.container_root and (process.is_worker or SETUP_SCRIPT in process.files),
         nodes=tuple(process.nodes) if process.spans else (),
+        shares_pids=process.is_worker or bool(process.gpus),
     )
     (*outer, inner), attach = runtime.wrap(container)
     if "TMPDIR" not in env:

@@ -14,10 +14,13 @@ from typing import Any
 
 from slurm_bench import markup
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract import login
+from slurm_bench.contract import login, placeholders
 from slurm_bench.contract.identity import CLUSTER_ID, Identity, merge_identities
+from slurm_bench.contract.processes import Image
+from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan, build_jobs
 from slurm_bench.plan.points import WorkItem
+from slurm_bench.plan.prefetch import nodes_machine
 from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.site import Site
 from slurm_bench.run import searches
@@ -70,6 +73,13 @@ def _candidates(plan: Plan, earlier: RunDirectory, attempts: Attempts) -> Iterat
                 yield _Candidate(point, session, attempt, recorded)
 
 
+def _images_of(job: Job) -> Iterator[Image]:
+    """Yield the job's images, with the files for its nodes' CPU architecture, which may not be the login node's."""
+    machine = nodes_machine(job)
+    for image in job.images:
+        yield replace(image, file=placeholders.with_machine(image.file, machine)) if image.file and machine else image
+
+
 class _CurrentEnvironment:
     """The environment that the candidates' jobs would get if they ran now, from one request to the login node."""
 
@@ -79,7 +89,7 @@ class _CurrentEnvironment:
         self._questions = {candidate.point.id: candidate.questions() for candidate in candidates}
         distinct = {repr(question): question for questions in self._questions.values() for question in questions}
         # Docker and podman keep a store on each node, which the login node cannot see.
-        images = {image.name: image for job in plan.jobs for image in job.images if image.file or cluster.is_local}
+        images = {image.name: image for job in plan.jobs for image in _images_of(job) if image.file or cluster.is_local}
         variables = secrets.variables_for(plan.jobs, plan.site)
         request = login.ReadIdentities(
             cluster.workdir, cluster.is_local, [*distinct.values()], [*images.values()], variables

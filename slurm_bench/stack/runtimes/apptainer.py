@@ -18,7 +18,8 @@ class ApptainerStack(RuntimeStack):
     def prepare(self, image: str) -> Image:
         if is_file(image):
             return Image(image, file=image)
-        fetch = ["apptainer", "pull", PARTIAL, f"docker://{reference(image)}"]
+        # Unlike `pull`, `build` takes options for mksquashfs.
+        fetch = ["apptainer", "build", PARTIAL, f"docker://{reference(image)}"]
         return Image(image, file=image_file(image, ".sif"), fetch=fetch)
 
     def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:

@@ -6,7 +6,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from slurm_bench.contract.placeholders import CACHE, gpu_ids, is_path
+from slurm_bench.contract.placeholders import CACHE, IMAGE_FILES, gpu_ids, is_path
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 
 HF_HOME = f"{CACHE}/huggingface"
@@ -28,6 +28,8 @@ class Container:
     """True if the process runs as root."""
     nodes: tuple[int, ...] = ()
     """The nodes of a multi-node MPI worker, which runs one PMIx task per GPU on each. Otherwise empty."""
+    shares_pids: bool = False
+    """True if the container must be in the node's PID namespace, which CUDA and HIP IPC between workers need."""
 
 
 class RuntimeStack:
@@ -37,6 +39,8 @@ class RuntimeStack:
     """The program that must be on the nodes' PATH."""
     starts_tasks = False
     """True if the runtime's containers can be the tasks of a PMIx step."""
+    has_daemon = False
+    """True if root starts each container, outside the job's cgroup and without the user's rights, as sudo does."""
 
     def __init__(self, sudo: bool = False) -> None:
         self.sudo = sudo
@@ -49,21 +53,24 @@ class RuntimeStack:
         """Return the wrappers that run a process in the container, and the commands that open a shell beside it."""
         return [], AttachCommands()
 
-    def gpu_view(self, vendor: str) -> str | None:
-        """Return the field of `NodeGpus` that numbers a container's GPUs, or None if it sees only its own."""
+    def default_env(self) -> dict[str, str]:
+        """Return the variables that the runtime itself needs to start a container."""
+        return {}
+
+    def gpu_view(self, vendor: str) -> str:
+        """Return the field of `NodeGpus` that numbers a container's GPUs."""
         return "visible"
 
     def gpu_env(self, vendor: str, gpus: tuple[int, ...], contained: bool) -> dict[str, str | None]:
         """Return the variables that restrict a process to its GPUs. A value of None removes the variable."""
         if vendor == "none":
             return {}
-        view = self.gpu_view(vendor) if contained else "visible"
-        ids = gpu_ids(gpus, view) if view else None
+        ids = gpu_ids(gpus, self.gpu_view(vendor) if contained else "visible")
         if vendor == "amd":
-            # HIP_ and CUDA_VISIBLE_DEVICES index into what ROCR_ left, so narrowing them too would hide GPUs.
+            # HIP_VISIBLE_DEVICES indexes into what ROCR_ left. Ray cannot be imported if only ROCR_ is set.
             return {
                 "ROCR_VISIBLE_DEVICES": ids,
-                "HIP_VISIBLE_DEVICES": None,
+                "HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))),
                 "CUDA_VISIBLE_DEVICES": None,
                 "GPU_DEVICE_ORDINAL": None,
             }
@@ -80,7 +87,7 @@ def image_file(image: str, suffix: str) -> str:
     if is_file(image):
         return image
     readable = re.sub(r"[^\w.-]+", "-", image)[-80:]
-    return f"{CACHE}/images/{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}{suffix}"
+    return f"{IMAGE_FILES}/{readable}-{hashlib.sha256(image.encode()).hexdigest()[:8]}{suffix}"
 
 
 def split_registry(image: str) -> tuple[str | None, str]:

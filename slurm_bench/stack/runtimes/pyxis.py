@@ -1,7 +1,7 @@
 """This module runs a process through pyxis, Slurm's plug-in for enroot containers."""
 
 from slurm_bench.contract.environment import TOKEN_VARIABLES
-from slurm_bench.contract.placeholders import GPU_ENV, OUT, PARTIAL
+from slurm_bench.contract.placeholders import GPU_ENV, MACHINE, OUT, PARTIAL, SCRATCH
 from slurm_bench.contract.processes import AttachCommands, Image, Wrapper
 from slurm_bench.stack import steps
 from slurm_bench.stack.runtimes.base import Container, RuntimeStack, image_file, is_file, split_registry, split_version
@@ -23,7 +23,12 @@ class PyxisStack(RuntimeStack):
         # enroot 3 misreads repository@digest, and every release takes a digest in the tag's place.
         registry, name = split_registry(image)[0], ":".join(split_version(image))
         uri = f"docker://{registry}#{name}" if registry and registry != "docker.io" else f"docker://{name}"
-        return Image(image, file=image_file(image, ".sqsh"), fetch=["enroot", "import", "--output", PARTIAL, uri])
+        fetch = ["enroot", "import", "--arch", MACHINE, "--output", PARTIAL, uri]
+        return Image(image, file=image_file(image, ".sqsh"), fetch=fetch)
+
+    def default_env(self) -> dict[str, str]:
+        # Without it, enroot's stock configuration needs /run/enroot. pyxis discards ENROOT_RUNTIME_PATH.
+        return {"XDG_RUNTIME_DIR": SCRATCH}
 
     def wrap(self, container: Container) -> tuple[list[Wrapper], AttachCommands]:
         options = [

@@ -1,15 +1,20 @@
 """Containers on the sandbox: a real registry, small images, each runtime's settings, and an engine that reports."""
 
+import contextlib
 import gzip
 import hashlib
 import io
 import json
+import os
+import re
 import shutil
+import signal
 import subprocess
 import tarfile
 import time
+from pathlib import Path
 
-from tests.helpers.sandbox.rig import NODES, SOURCE, STATE, Account
+from tests.helpers.sandbox.rig import NODES, SOURCE, STATE, Account, on_nodes
 from tests.helpers.support import eventually, need, tool
 
 IMAGE = "localhost:5000/org/engine:latest"
@@ -142,6 +147,7 @@ seen = {
     "env": dict(os.environ),
     "has_tmpdir": os.access(os.environ.get("TMPDIR", ""), os.W_OK),
     "uid": os.getuid(),
+    "pid_namespace": os.readlink("/proc/self/ns/pid"),
     "alone": succeeds(lambda: fcntl.flock(gpu, fcntl.LOCK_EX | fcntl.LOCK_NB)),
     "build": build.read_text() if build.exists() else None,
     "warm": kernel.exists(),
@@ -172,14 +178,17 @@ import os, sys
 print(*sys.argv[1:], file=open(os.path.dirname(sys.argv[0]) + "/srun-calls", "a"))
 if sys.argv[1:] == ["--help"]:
     sys.exit(print("--container-image"))
+if any(word.startswith("--container-image") for word in sys.argv):
+    os.makedirs(os.environ.get("XDG_RUNTIME_DIR", "/run") + "/enroot", exist_ok=True)
 os.execv("/usr/bin/srun", [word for word in sys.argv if not word.startswith(("--container-", "--no-container-"))])
 """
 ENROOT = """
-[ -d "${XDG_RUNTIME_DIR:-/run}" ] || { echo "mkdir: cannot create directory '$XDG_RUNTIME_DIR'" >&2; exit 1; }
+mkdir -p "${XDG_RUNTIME_DIR:-/run}/enroot" || exit
+[ "$1" != info ] || exit
 if [ "$1" = exec ]; then kill -0 "$2" && shift 2 && exec "$@"; exit 1; fi
-echo "$4 gpus=$SLURM_GPUS_ON_NODE" >>"$HOME/imports"
-case $4 in *missing*) echo "[ERROR] URL https://registry/missing returned error code: 404" >&2; exit 1; esac
-echo "$4" >"$3"
+echo "$6 gpus=$SLURM_GPUS_ON_NODE" >>"$HOME/imports"
+case $6 in *missing*) echo "[ERROR] URL https://registry/missing returned error code: 404" >&2; exit 1; esac
+echo "$6" >"$5"
 """
 
 
@@ -226,6 +235,54 @@ def _podman(user, owner):
     }
 
 
+class Docker:
+    """Debian's Docker daemon on one node, with its own socket, store and /run. It changes no network setting."""
+
+    NODE = "n2"
+
+    def __init__(self):
+        folder = STATE / "docker"
+        shutil.rmtree(folder, ignore_errors=True)
+        self._root = Account(self.NODE, "root", folder)
+        self.client = f"{tool('docker.io/usr/bin/docker')} --host unix://{folder}/socket"
+        config = {
+            "hosts": [f"unix://{folder}/socket"],
+            "group": "sbench",
+            "data-root": f"{folder}/store",
+            "deprecated-key-path": f"{folder}/key.json",
+            "storage-driver": "vfs",
+            "cgroup-parent": f"/{STATE.name}-docker",
+            "init-path": str(tool("tini/usr/bin/tini-static")),
+            "oom-score-adjust": 0,
+            "bridge": "none",
+            **dict.fromkeys(("iptables", "ip-forward", "ip-masq", "userland-proxy"), False),
+        }
+        self._root.write("daemon.json", json.dumps(config))
+        path = f"{tool('containerd/usr/bin')}:{tool('runc/usr/sbin')}:/usr/sbin:/usr/bin"
+        daemon = f"{tool('docker.io/usr/sbin/dockerd')} --config-file daemon.json"
+        self._daemon = self._root.start("sh", "-c", f"mount -t tmpfs run /run && exec {daemon} >log 2>&1", PATH=path)
+        eventually(lambda: self._daemon.poll() is not None or not self.run("info").code)
+        assert self._daemon.poll() is None, (folder / "log").read_text()
+
+    def run(self, *argv):
+        return self._root.run(*self.client.split(), *argv)
+
+    def _own_processes(self):
+        return [found for found in on_nodes() if re.match(r"(\S*/)?(dockerd|containerd) ", found[1])]
+
+    def leftovers(self):
+        """The containers, and the processes on the nodes that are not the daemon's own."""
+        return self.run("ps", "--all", "--quiet").ok().out.split() + sorted({*on_nodes()} - {*self._own_processes()})
+
+    def stop(self):
+        os.killpg(self._daemon.pid, signal.SIGTERM)
+        self._daemon.communicate()
+        eventually(lambda: not self._own_processes())
+        for group in Path("/sys/fs/cgroup").glob(f"*/{STATE.name}-docker"):
+            with contextlib.suppress(OSError):
+                group.rmdir()
+
+
 def allow_sudo(program):
     kept = "CONTAINERS_CONF CONTAINERS_STORAGE_CONF CONTAINERS_REGISTRIES_CONF"
     rule = STATE / "sudoers.d/test"
@@ -240,7 +297,7 @@ def use(user, runtime, **settings):
     if runtime.endswith("podman"):
         settings = {"sudo": runtime == "sudo-podman", **settings}
         user.env |= _podman(user, "root" if settings["sudo"] else "user")
-        # podman would look for the vendors' own devices.
+    if runtime.endswith(("podman", "docker")):  # They would look for the vendors' own devices.
         settings |= {"hardware": "plain", "hardware_types": {"plain": {"vendor": "none", "gpus_per_node": 8}}}
     if runtime == "pyxis":
         user.program("srun", SRUN)

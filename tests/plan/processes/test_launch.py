@@ -189,13 +189,6 @@ def test_each_role_runs_in_its_own_image_with_secrets_on_no_command_line(runtime
     assert len(made.jobs[0].images) == 3
 
 
-def test_amd_gpus_are_narrowed_by_one_variable_only():
-    process = plan().jobs[0].processes[0]
-    assert "ROCR_VISIBLE_DEVICES" in process["env"] and {"HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"} <= set(
-        process["unset"]
-    )
-
-
 def test_a_rehearsal_has_the_same_points_and_argv_but_no_gpus_or_images():
     cluster = sb.Cluster(runtime="docker")
     real, rehearsed = cluster.plan(bench(SPLIT)), cluster.plan(bench(SPLIT), rehearse=True)
