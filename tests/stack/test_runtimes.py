@@ -32,6 +32,12 @@ def test_hip_counts_from_zero_among_the_gpus_that_rocr_leaves(runtime):
     assert "CUDA_VISIBLE_DEVICES" in worker.unset
 
 
+@pytest.mark.parametrize("runtime", ["none", "pyxis"])
+def test_an_engines_client_does_not_get_the_variable_that_ray_refuses(runtime):
+    client = processes({"load.client": "vllm-bench"}, runtime=runtime)["client-0"]
+    assert "ROCR_VISIBLE_DEVICES" in client.unset
+
+
 @pytest.mark.parametrize("runtime", ["docker", "podman"])
 def test_workers_share_the_nodes_pids_and_a_router_does_not(runtime):
     found = processes({"deployment.router.image": "org/router:1"}, runtime=runtime)

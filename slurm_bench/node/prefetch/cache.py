@@ -59,7 +59,8 @@ class Cache:
         name = f"image {image.name}"
         image = images.locate(image, self._folder, machine)
         if image.file is None:
-            return CheckResult(name, True, _CACHED, "") if images.Store(image, self._folder).cached_image() else None
+            is_cached = images.Store(image, self._folder, machine).cached_image()
+            return CheckResult(name, True, _CACHED, "") if is_cached else None
         path = Path(image.file)
         if not path.exists():
             return None if image.fetch else CheckResult(name, True, "a file, which only the nodes may have", "")

@@ -85,13 +85,17 @@ def identify(image: Image, path: Path) -> FoundImage:
 
 
 class Store:
-    """One image in a node's Docker or podman store, and its archive in the cache, from which other nodes load it."""
+    """One image in a node's Docker or podman store, and its archive in the cache, from which other nodes load it.
 
-    def __init__(self, image: Image, cache: Path) -> None:
+    The cache has an archive for each CPU architecture. `machine` names another than this machine's.
+    """
+
+    def __init__(self, image: Image, cache: Path, machine: str | None = None) -> None:
         self._image = image
         self._cache = cache
         self._folder = cache / "images"
-        self._record = self._folder / f"{slug(image.name, 80)}-{digest_of([image.store[-1], image.name])[:8]}.json"
+        records = placeholders.image_folder(cache, machine or platform.machine())
+        self._record = records / f"{slug(image.name, 80)}-{digest_of([image.store[-1], image.name])[:8]}.json"
         self._user_image_record = self._record.with_suffix(".own.json")
 
     def _archive(self, image_id: str) -> Path:
@@ -154,6 +158,7 @@ class Store:
         with _create_once(self._archive(found.id)) as partial:
             if partial:
                 _fetch(["sh", "-c", '"$@" >"$0"', str(partial), *self._image.store, "save", found.id], self._image.name)
+        files.make_folder(self._record.parent)
         files.write(self._user_image_record if found.own_tag and self._image.digest else self._record, found)
 
 

@@ -18,7 +18,8 @@ _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs")
 """The file systems that can hold the whiteouts of an image's layers. NFS, Lustre and overlayfs cannot."""
 _MEMORY_OPTION = "-mem 1G"
 """By default mksquashfs takes a quarter of the machine's memory, whatever the job's limit is."""
-_ENROOT_CONFIG = Path("/etc/enroot")
+_ENROOT_CONFIGS = (Path("/etc/enroot"), Path("/usr/local/etc/enroot"))
+"""Where enroot's configuration is, if it was installed as a package or from its source."""
 _ENROOT_DEFAULT_OPTIONS = "-comp lzo -noD"
 
 
@@ -30,17 +31,22 @@ def _suitability(folder: str) -> tuple[bool, int, bool]:
     return file_system in _LOCAL_FILE_SYSTEMS, room, file_system != "tmpfs"
 
 
-def _enroot_squash_options(env: Mapping[str, str]) -> str:
-    """Return the site's options for mksquashfs, which a variable would replace. Old releases have no `info`."""
+def _enroot_squash_options(env: Mapping[str, str]) -> str | None:
+    """Return the site's options for mksquashfs, which a variable would replace, or None if only a shell can tell them.
+
+    Before 4.0, enroot has no `info`, so its configuration is read here.
+    """
     settings = [
         shell.run(["enroot", "info"], env=dict(env)).out,
         f"ENROOT_SQUASH_OPTIONS={env.get('ENROOT_SQUASH_OPTIONS', '')}",
     ]
-    for file in (_ENROOT_CONFIG / "enroot.conf", *sorted(_ENROOT_CONFIG.glob("enroot.conf.d/*.conf"))):
-        with contextlib.suppress(OSError):
-            settings.append(file.read_text())
-    match = re.search(r"""(?m)^\s*ENROOT_SQUASH_OPTIONS[ \t=]+["']?(-[^#$"'\n]*)""", "\n".join(settings))
-    return match[1].strip() if match else _ENROOT_DEFAULT_OPTIONS
+    for folder in _ENROOT_CONFIGS:
+        for file in (folder / "enroot.conf", *sorted(folder.glob("enroot.conf.d/*.conf"))):
+            with contextlib.suppress(OSError):
+                settings.append(file.read_text())
+    match = re.search(r"(?m)^\s*ENROOT_SQUASH_OPTIONS[ \t=]+([^#\s=][^#\n]*)", "\n".join(settings))
+    options = match[1].strip().strip("\"'") if match else _ENROOT_DEFAULT_OPTIONS
+    return options if re.fullmatch(r"[\w\s.,%-]*", options) else None
 
 
 def _with_memory_limit(options: str) -> str:
@@ -57,7 +63,8 @@ def prepared(program: str, base_env: Mapping[str, str]) -> Iterator[dict[str, st
         env = {**base_env, "TMPDIR": folder}
         if program == "enroot":
             env["XDG_RUNTIME_DIR"] = folder  # Without it, the stock configuration needs /run/enroot.
-            env["ENROOT_SQUASH_OPTIONS"] = _with_memory_limit(_enroot_squash_options(env))
+            if (options := _enroot_squash_options(env)) is not None:
+                env["ENROOT_SQUASH_OPTIONS"] = _with_memory_limit(options)
         else:
             env["APPTAINER_MKSQUASHFS_ARGS"] = _with_memory_limit(env.get("APPTAINER_MKSQUASHFS_ARGS", ""))
         yield env

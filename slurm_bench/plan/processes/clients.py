@@ -13,6 +13,8 @@ from slurm_bench.stack.clients.base import Target
 
 _CLIENT_KEY = {"OPENAI_API_KEY": API_KEY}
 """This overrides the recipe's and the cluster's variables, because the servers would accept no other key."""
+_STOPS_RAY = ("ROCR_VISIBLE_DEVICES",)
+"""Slurm sets this for the whole job. An engine's client uses no GPU, but may import Ray, which refuses it."""
 
 
 def client_process(load: PointLoad, target: Target, site: Site) -> Process:
@@ -35,7 +37,8 @@ def client_process(load: PointLoad, target: Target, site: Site) -> Process:
     argv = [*stack.program(load, target), *render(launch.args)]
     process = Process("client-0", "client", 0, [], argv, launch.env, image=image)
     process.tool = site.tool(stack.tool(client), image)
-    env = {**dict.fromkeys(stack.unset_variables(launch)), **client.env, **(_CLIENT_KEY if needs_key else {})}
+    unset = [*stack.unset_variables(launch), *(_STOPS_RAY if stack.engine else ())]
+    env = {**dict.fromkeys(unset), **client.env, **(_CLIENT_KEY if needs_key else {})}
     return site.finish(process, env, paths=[OUT, target.tokenizer])
 
 

@@ -14,8 +14,9 @@ _UNTIL_STDIN_CLOSES = (
     'exec 3<&0; "$@" </dev/null & p=$!; { cat <&3; kill -9 -$$ || kill -9 $p; } >/dev/null 2>&1 & wait $p'
 )
 # In the node's PID namespace, a container may be gone while its killed processes still free their GPU memory. They
-# are found by their session, whose id the container writes to the file `$0`.
-_RECORD_SESSION = '{ read -r _ _ _ _ _ s _ </proc/$$/stat; echo "$s" >"$0"; } 2>/dev/null; '
+# are found by their session, whose id the container writes to the file `$0`. The id is 1 if `runtime_args` have
+# given the container a namespace of its own.
+_RECORD_SESSION = '{ read -r _ _ _ _ _ s _ </proc/$$/stat; [ "$s" -le 1 ] || echo "$s" >"$0"; } 2>/dev/null; '
 _LIST_WITH_SESSION = '"$@"; [ ! -s "$0" ] || ps -L -o stat= -s "$(cat "$0")" | grep -v ^Z || rm -f "$0"'
 _CHOWN_TO_USER = 'chown -hR "$(stat -c %u:%g "$1")" "$@"'
 """A script that gives folders to the owner of the first one. That is the user, whatever their id in the container."""

@@ -28,7 +28,7 @@ if sys.argv[1] == "import":
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(program(tmp_path / "bin", "enroot", ENROOT).parent))
-    monkeypatch.setattr(import_env, "_ENROOT_CONFIG", tmp_path)
+    monkeypatch.setattr(import_env, "_ENROOT_CONFIGS", [tmp_path])
     return Cache(tmp_path / "cache", {})
 
 
@@ -52,6 +52,14 @@ def test_apptainer_leaves_another_architectures_image_to_the_gpu_job(cache):
     assert [finding.ok for finding in cache.fetch(needs(OTHER_MACHINE, "apptainer"), print, False)] == [None]
 
 
+def test_dockers_archive_serves_only_the_architecture_that_pulled_it(cache, tmp_path):
+    program(tmp_path / "bin", "docker", "echo sha256:1")
+    (tmp_path / "bin/sh").symlink_to("/bin/sh")
+    assert [finding.ok for finding in cache.fetch(needs(None, "docker"), print, has_store=True)] == [True]
+    assert not cache.find_missing(needs(platform.machine(), "docker"), False).missing
+    assert cache.find_missing(needs(OTHER_MACHINE, "docker"), False).missing
+
+
 def test_enroot_gets_a_runtime_folder_that_is_removed_afterwards(cache, tmp_path):
     assert not os.path.exists(imported(cache, tmp_path)["XDG_RUNTIME_DIR"])
 
@@ -62,11 +70,12 @@ def test_enroot_gets_a_runtime_folder_that_is_removed_afterwards(cache, tmp_path
         ("#ENROOT_SQUASH_OPTIONS -comp xz\n", "-comp lzo -noD -mem 1G"),
         ("ENROOT_SQUASH_OPTIONS\t-noI -noD  # Quick.\n", "-noI -noD -mem 1G"),
         ('ENROOT_SQUASH_OPTIONS="-mem 8G"\n', "-mem 8G"),
+        ("ENROOT_SQUASH_OPTIONS -processors $(nproc)\n", None),
     ],
 )
 def test_mksquashfs_gets_a_memory_limit_beside_the_sites_options(cache, tmp_path, config, expected):
     (tmp_path / "enroot.conf").write_text(config)
-    assert imported(cache, tmp_path)["ENROOT_SQUASH_OPTIONS"] == expected
+    assert imported(cache, tmp_path).get("ENROOT_SQUASH_OPTIONS") == expected
 
 
 @pytest.mark.parametrize(
