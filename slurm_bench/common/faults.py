@@ -65,6 +65,8 @@ class Fault(Exception):
     tail: list[str] = field(default_factory=list)
     """The last lines of the log, which the message quotes in place of `line`."""
     port_in_use: bool = False
+    details: list[str] = field(default_factory=list)
+    """Further sentences, which the message shows below the headline."""
 
     def __str__(self) -> str:
         return self.headline
@@ -83,7 +85,7 @@ class Fault(Exception):
             blames_node = self.kind == "node_failure" and bool(self.node)
         return Error(
             kind=self.kind,
-            message="\n  ".join([self.headline, *evidence, advice]),
+            message="\n  ".join([self.headline, *self.details, *evidence, advice]),
             role=self.role,
             process=self.process,
             node=self.node,

@@ -34,8 +34,8 @@ class Timeouts(Spec):
     """
 
     startup: Seconds = 3600
-    """How long the servers may take from their launch to their first response. A limit of 1h, the default, is
-    extended to up to 3h while the start makes progress."""
+    """How long the servers may take from their launch to their first response. A limit of 1h or more counts from the
+    start's last progress, up to 3h in all."""
     startup_stall: Seconds = 300
     """How long a start may last while its processes do nothing. Processes that are busy without progress get longer."""
     stall: Seconds = 600
@@ -46,7 +46,7 @@ class Timeouts(Spec):
     @property
     def longest_startup(self) -> float:
         """The time that a start may take if it keeps making progress. Cold weights and a JIT build exceed an hour."""
-        return 3 * self.startup if self.startup == Timeouts.model_fields["startup"].default else self.startup
+        return max(self.startup, 3 * 3600) if self.startup >= 3600 else self.startup
 
 
 def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]:

@@ -35,7 +35,9 @@ FOLDERS = ("jobs", "points", "reruns", "locations", "cancels", "inputs", "code")
 """The top-level folders that a run creates."""
 _JOB_FILES = {*JOB_FILE_NAMES, ".ballast"}
 _JOB_FOLDERS = {*_JOB_FILES, *inventory.JOB_OUTPUTS, "cancelled", ".submitit"}
-_NESTED_JOB_FILE = re.compile(r"diagnostics/fault-\d+\.txt|inbox/\d+\.json|\.submitit/.+|\.alive\.claim/[0-9a-f]+")
+_NESTED_JOB_FILE = re.compile(
+    r"diagnostics/(fault|stacks)-\d+\.txt|inbox/\d+\.json|\.submitit/.+|\.alive\.claim/[0-9a-f]+"
+)
 _ATTEMPT_FILES = {RESULT, REQUESTS, DISTURBED_REQUESTS, SEARCH, ".accepted.jsonl", ".tally.json"}
 _NAMED_BY_CONTENT = re.compile(r"inputs/[0-9a-f]{64}\.jsonl|code/node-[\w.+]+\.pyz|cancels/[0-9a-f]{16}")
 _QUEUE_FILE = re.compile(r"\.(queue|slurm-bench)-[0-9a-f]{8}")

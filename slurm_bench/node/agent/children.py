@@ -28,6 +28,8 @@ class Child:
     ) -> None:
         self.stopping = False
         """True once the agent has begun to stop the process. Its exit is then not reported."""
+        self.line_count = 0
+        """The number of lines that the process has logged."""
         self.order = order
         self.env = env
         self._mask = mask
@@ -71,12 +73,16 @@ class Child:
             while data:
                 data = data[self.popen.stdin.write(data) :]
 
+    def note(self, text: str) -> None:
+        """Add a line of our own to the process's log."""
+        self._record(f"slurm-bench: {text}\n".encode())
+
     def terminate(self) -> None:
         """Stop logging, and send SIGTERM to the process group.
 
         An engine's processes report each other's exit as a crash, which must not appear in the log of a healthy run.
         """
-        self._record(b"slurm-bench: the work is done, and this process is ended. Its log stops here.\n")
+        self.note("the work is done, and this process is ended. Its log stops here.")
         self._muted = True
         send_signal([-self.popen.pid], signal.SIGTERM)
 
@@ -106,6 +112,7 @@ class Child:
                 continue
             log_lines.append(line)
             self._lines.append((now, line[:2000]))
+            self.line_count += 1
             if self._ready_line and self._ready_line.search(line):
                 self._ready_line = None
                 self._notify(agents.ChildReady(self.order.child))

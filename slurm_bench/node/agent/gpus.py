@@ -23,11 +23,17 @@ from slurm_bench.common import shell
 from slurm_bench.contract.agents import GpuReading, NodeGpus
 
 _ALL_RENDER_NODES = ["/dev/dri"]
+_ERRNO_W = ((2**32 - 4095) / 1e6, 2**32 / 1e6)
+"""Some releases of amdgpu print a negative error code as an unsigned number of microwatts, which is in this range."""
 
 
 class AmdDevice(NamedTuple):
     render_node: str
     pci: str
+
+    def folder(self, root: Path) -> Path:
+        """Return the device's folder in sysfs."""
+        return root / "sys/class/drm" / Path(self.render_node).name / "device"
 
 
 def accessible_amd_devices(root: Path = Path("/")) -> list[AmdDevice]:
@@ -103,7 +109,7 @@ def allocated(vendor: str) -> tuple[NodeGpus, list[str]]:
     return locate_amd_devices(job_gpus, accessible_amd_devices()) if vendor == "amd" else (job_gpus, [])
 
 
-def _parse_number(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     """Return the number that a tool's value starts with, or None for a value such as "N/A"."""
     match = re.match(r"\s*\d+(\.\d+)?", str(value.get("value") if isinstance(value, dict) else value))
     return float(match[0]) if match else None
@@ -115,16 +121,37 @@ def parse_nvidia(line: str) -> list[GpuReading]:
     if len(cells) != 5 or not cells[0].isdigit():
         return []
     index, uuid, power, memory, use = cells
-    return [GpuReading(index, _parse_number(power), _parse_number(memory), _parse_number(use), uuid)]
+    return [GpuReading(index, parse_number(power), parse_number(memory), parse_number(use), uuid)]
+
+
+def sysfs_number(folder: Path, pattern: str, unit: float = 1) -> float | None:
+    """Return the number in the file that matches `pattern`, in multiples of `unit`, or None if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        return int(next(folder.glob(pattern)).read_text()) / unit
+    return None
+
+
+def read_amd_sysfs(gpu: str, folder: Path, pci: str | None = None) -> GpuReading:
+    """Return a reading from amdgpu's files. Some GPUs report their average power, and others their current power."""
+    powers = (sysfs_number(folder, f"hwmon/hwmon*/power1_{kind}", 1e6) for kind in ("average", "input"))
+    power_w = next((watts for watts in powers if watts and not _ERRNO_W[0] <= watts < _ERRNO_W[1]), None)
+    memory_mib = sysfs_number(folder, "mem_info_vram_used", 2**20)
+    return GpuReading(gpu, power_w, memory_mib, sysfs_number(folder, "gpu_busy_percent"), pci=pci)
+
+
+def _json_after_banner(text: str) -> Any:
+    """Return the JSON in a tool's output. amd-smi first prints a warning if it may not open some device."""
+    start = re.search(r'(?m)^(\[\s*[{\]]|\{\s*["}])', text)
+    return json.JSONDecoder().raw_decode(text, start.start() if start else 0)[0]
 
 
 def parse_amd_smi(text: str) -> list[GpuReading]:
     def find(gpu: dict[str, Any], section: str, *keys: str) -> float | None:
         """Return the first number that the GPU's `section` has under one of `keys`."""
         values = gpu[section] if isinstance(gpu.get(section), dict) else {}
-        return next((number for key in keys if (number := _parse_number(values.get(key))) is not None), None)
+        return next((number for key in keys if (number := parse_number(values.get(key))) is not None), None)
 
-    data = json.loads(text)
+    data = _json_after_banner(text)
     return [
         GpuReading(
             gpu=str(gpu["gpu"]),
@@ -139,7 +166,7 @@ def parse_amd_smi(text: str) -> list[GpuReading]:
 def parse_rocm_smi(text: str) -> list[GpuReading]:
     def find(card: dict[str, Any], part: str) -> float | None:
         """Return the card's first number whose key contains `part`."""
-        return next((number for key in card if part in key and (number := _parse_number(card[key])) is not None), None)
+        return next((number for key in card if part in key and (number := parse_number(card[key])) is not None), None)
 
     readings = []
     for name, card in json.loads(text[text.index("{") :]).items():
@@ -156,7 +183,7 @@ def _amd_smi_addresses() -> dict[str, str]:
     """Return each GPU's PCI address by its amd-smi index. The output of `amd-smi metric` does not have them."""
     listed = shell.run(["amd-smi", "list", "--json"], 20).out
     try:
-        return {str(gpu["gpu"]): gpu["bdf"].lower() for gpu in json.loads(listed)}
+        return {str(gpu["gpu"]): gpu["bdf"].lower() for gpu in _json_after_banner(listed)}
     except (ValueError, KeyError, TypeError, AttributeError):
         return {}
 
@@ -166,14 +193,17 @@ def _read_amd_smi(text: str) -> list[GpuReading]:
 
 
 class Sampler:
-    """Reports GPU readings about once a second, or less often if the vendor's tool would use over 1% of a core."""
+    """Reports GPU readings once a second.
 
-    def __init__(self, vendor: str, report: Callable[[list[GpuReading]], None]) -> None:
+    Only where sysfs lacks the power of an AMD GPU are AMD's tools polled, as often as 1% of a core allows.
+    """
+
+    def __init__(self, vendor: str, report: Callable[[list[GpuReading]], None], root: Path = Path("/")) -> None:
         self._report, self._stopped, self._requested = report, threading.Event(), threading.Event()
         if vendor == "nvidia" and shutil.which("nvidia-smi"):
             threading.Thread(target=self._follow_nvidia, daemon=True).start()
         elif vendor == "amd":
-            threading.Thread(target=self._poll_amd, daemon=True).start()
+            threading.Thread(target=self._follow_amd, args=(root,), daemon=True).start()
 
     def _follow_nvidia(self) -> None:
         while not self._stopped.is_set():
@@ -184,7 +214,20 @@ class Sampler:
                     self._report(parse_nvidia(line))
             self._stopped.wait(1)
 
-    def _poll_amd(self) -> None:
+    def _follow_amd(self, root: Path) -> None:
+        devices = accessible_amd_devices(root)
+
+        def read() -> list[GpuReading]:
+            return [read_amd_sysfs(str(at), device.folder(root), device.pci) for at, device in enumerate(devices)]
+
+        readings = read()
+        if not readings or not all(reading.power_w for reading in readings):
+            return self._poll_amd_tools()
+        self._report(readings)
+        while not self._stopped.wait(1):
+            self._report(read())
+
+    def _poll_amd_tools(self) -> None:
         """Poll amd-smi or rocm-smi, and switch to the other tool whenever the output cannot be parsed."""
         candidates = ((_AMD_SMI, _read_amd_smi), (_ROCM_SMI, parse_rocm_smi))
         tools = [(command, parse) for command, parse in candidates if shutil.which(command[0])]

@@ -23,13 +23,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from slurm_bench.common import disk, masking, shell
+from slurm_bench.common import disk, masking
 from slurm_bench.common.faults import Fault
-from slurm_bench.contract import agents, placeholders, secret_references, wire
+from slurm_bench.contract import agents, placeholders, secret_references, startup, wire
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.secret_references import CARRIER_PREFIX
-from slurm_bench.node.agent import gpus, network, ports, profiling
+from slurm_bench.node.agent import activity, gpu_survey, gpus, network, ports, profiling, reaching, stacks
 from slurm_bench.node.agent.children import Child
+from slurm_bench.node.agent.locating import Locator
 from slurm_bench.node.agent.process_tree import ProcessTree
 from slurm_bench.node.identity import checkouts, dependencies, setup_env
 from slurm_bench.node.prefetch import images, tools
@@ -44,6 +45,8 @@ class Agent:
     def __init__(self) -> None:
         self.processes = ProcessTree()
         self.ports = ports.Ports()
+        self.locator = Locator(self.processes.children)
+        self.listener: reaching.Listener | None = None
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
         """The values of the job's secrets, by variable name. Every child gets them."""
@@ -75,6 +78,12 @@ class Agent:
             agents.ReadIdentity: _read_identity,
             agents.FindTraces: profiling.find_traces,
             agents.ReduceTraces: profiling.reduce_traces,
+            startup.SurveyGpus: lambda request: gpu_survey.survey(request.vendor),
+            startup.Listen: self.listen,
+            startup.Reach: reaching.reach,
+            startup.StopListening: self.stop_listening,
+            startup.ReadActivity: lambda request: activity.read(request, self.locator),
+            startup.ReadStacks: lambda request: stacks.read(request, self.locator, self.processes.children),
         }
 
     def notify(self, notice: agents.Notice) -> None:
@@ -124,6 +133,16 @@ class Agent:
         """Release all earlier reservations, and return the first port of a new range for each name."""
         self.ports.release()
         return {name: self.ports.reserve(count) for name, count in request.counts.items()}
+
+    def listen(self, request: startup.Listen) -> int:
+        """Open the listener on a port like the servers', as a firewall may treat other ports differently."""
+        port = self.ports.reserve(1)
+        self.listener = reaching.Listener(request.name, request.address, port)
+        return port
+
+    def stop_listening(self, request: startup.StopListening) -> None:
+        if self.listener:
+            self.listener.close()
 
     def _inherited_env(self, order: agents.Start) -> dict[str, str]:
         """Return the environment that a child starts from, before its planned variables and secrets are added."""
@@ -270,7 +289,7 @@ def _dump_stacks(pids: list[int]) -> Iterator[str]:
     deadline = time.monotonic() + 5
     for pid in pids:
         if time.monotonic() < deadline:
-            yield shell.run(["py-spy", "dump", "--nonblocking", "--pid", str(pid)], 2).out
+            yield stacks.py_spy(pid)
 
 
 def _as_fault(error: Exception) -> Fault:

@@ -8,14 +8,13 @@ import random
 import socket
 import sys
 from collections.abc import Iterable
-from pathlib import Path
+
+from slurm_bench.common.sockets import listening_sockets
 
 _FIRST, _LAST = 20000, 32000
 """The range of ports to reserve from. It is below the ephemeral ports that Linux gives to outgoing connections."""
 _BLOCK = 16
 """Ports are claimed in aligned blocks of this size."""
-_LISTEN = "0A"
-"""The state of a listening socket in /proc/net/tcp."""
 
 
 class Ports:
@@ -70,12 +69,7 @@ def has_foreign_listener(port: int, job_pids: Iterable[int] | None) -> bool:
     `job_pids` are the job's processes. Pass None if they are not known, as for a server in a container. Only the user
     who owns the listening socket is checked then.
     """
-    listeners = {}
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError):
-            for row in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
-                if row[3] == _LISTEN and int(row[1].rpartition(":")[2], 16) == port:
-                    listeners[f"socket:[{row[9]}]"] = int(row[7])
+    listeners = listening_sockets(port)
     if job_pids is None:
         return any(user not in (0, os.getuid()) for user in listeners.values())
     for pid in job_pids:

@@ -20,7 +20,7 @@ from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, SECRETS_VARIABLE
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.paths import JobPaths, RunPaths, relative_job_paths
-from slurm_bench.contract.plan import JobPlan, PointPlan
+from slurm_bench.contract.plan import JobPlan, PointPlan, PrefetchPlan
 from slurm_bench.contract.processes import (
     PACKAGE_RECORD,
     ROUTER,
@@ -34,6 +34,7 @@ from slurm_bench.contract.processes import (
 )
 from slurm_bench.contract.profiling import TRACES
 from slurm_bench.contract.results import ErrorKind, LaunchedProcess, Progress, Provenance, Submitted
+from slurm_bench.contract.startup import MARK_VARIABLE
 from slurm_bench.node.client.words import write_tokenizer
 from slurm_bench.node.supervisor.nodes.agents import Agents, Terminated, all_done
 from slurm_bench.node.supervisor.nodes.disk_watch import DiskWatch
@@ -42,9 +43,13 @@ from slurm_bench.node.supervisor.servers import secret_arguments
 from slurm_bench.node.supervisor.servers.jit_cache import JitCaches
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from slurm_bench.node.supervisor.servers.process_files import ProcessFiles
+from slurm_bench.node.supervisor.startup import reachability
+from slurm_bench.node.supervisor.startup.gpus import GpuCheck
 
 _AGENT_START_TIMEOUT_S = 300
 """The least time that every node's agent gets to start."""
+_SHARED_GPU_VARIABLES = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+"""Slurm sets one of these if it gives the job only a share of a GPU."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Launched:
 
     child: int
     """The id by which the agent knows the process."""
+    mark: str
+    """The value of `MARK_VARIABLE` that the process and its descendants inherit."""
     command: LaunchedProcess
     started: Future[str | None]
     """Resolves once the process has started, to the path of its `AttachInfo`, or to None if it has none."""
@@ -81,6 +88,9 @@ class Allocation:
         self.agents.outages.on_end = self._record_outage
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
         self.process_files = ProcessFiles(self.agents, plan.images)
+        has_gpus = not (plan.simulated or isinstance(plan.task, PrefetchPlan))
+        owns_gpus = plan.scheduler == "slurm" and not any(map(os.environ.get, _SHARED_GPU_VARIABLES))
+        self.gpu_check = GpuCheck(self.agents, plan.vendor if has_gpus else "none", refuses=owns_gpus)
         self.placeholders = Placeholders(
             values={
                 placeholders.PYTHON: sys.executable,
@@ -158,21 +168,21 @@ class Allocation:
             raise Terminated
 
     def connect_nodes(self) -> None:
-        """Wait for every agent, learn each node's address, GPUs and fabric, and make the job's folders."""
+        """Wait for every agent, learn of each node's GPUs and network, test the network, and make the job's folders."""
         plan = self.plan
         job_env = {name: value for name, value in os.environ.items() if self.on_slurm and name.startswith("SLURM_")}
         fabric = plan.fabric if plan.discovers_fabric else None
         hellos = self.agents.ask_all(agents.Hello(plan.vendor, plan.interface, fabric, plan.secrets, job_env))
+        self.gpu_check.read_early()
         self._make_folders()
         self._await_agents(hellos)
         nodes = self.placeholders.nodes = [hello.result() for hello in hellos.values()]
         for link, node in zip(self.agents.links, nodes):
             link.name = node.name
         self.event(events.Nodes(nodes))
-        for node in nodes:
-            if not node.address:
-                headline = f"{node.name} has no IPv4 address on the interface {plan.interface}."
-                raise Fault("fabric", headline, node=node.name)
+        reachability.check_addresses(nodes, plan.interface)
+        if self.on_slurm and len(nodes) > 1:
+            reachability.check_connections(self.agents, nodes, reachability.needs_all_pairs(plan.task))
         folder = self.placeholders.values[placeholders.SCRATCH] = self.process_files.make_temporary_folder()
         self.event(events.TemporaryFolder(folder))
 
@@ -275,6 +285,7 @@ class Allocation:
         process = self._prepare(planned, folder, seed)
         container = process.wrapper("container") or Wrapper("container", [])
         step = process.wrapper("step")
+        mark = os.urandom(8).hex()
         request = agents.Start(
             child=self.agents.new_id(),
             name=process.name,
@@ -294,7 +305,7 @@ class Allocation:
             ready_line=process.ready.log_line,
             attach=process.attach,
             folder=str(folder),
-            defaults=self.process_files.temporary_variables(process),
+            defaults={**self.process_files.temporary_variables(process), MARK_VARIABLE: mark},
         )
         command = LaunchedProcess(
             name=process.name,
@@ -306,7 +317,7 @@ class Allocation:
             argv=process.argv,
             env=process.env,
         )
-        return Launched(request.child, command, self.agents.ask(process.node, request))
+        return Launched(request.child, mark, command, self.agents.ask(process.node, request))
 
     def run_to_end(self, process: Process, timeout_s: float) -> tuple[int | None, list[str]]:
         """Run a process on the first node, and return its exit code and the last lines of its log.

@@ -14,6 +14,7 @@ from slurm_bench.contract.results import CheckResult
 from slurm_bench.node.supervisor.allocation import Allocation
 from slurm_bench.node.supervisor.servers.identity import read_mounts
 from slurm_bench.node.supervisor.servers.lifecycle import NO_TRAFFIC_CLASS, TRAFFIC_CLASS_HINT
+from slurm_bench.node.supervisor.startup import gpus
 
 _TIMEOUT_S = 300
 """How long an engine's flag parser, or a profiler's version command, may run."""
@@ -30,9 +31,9 @@ def run(allocation: Allocation, plan: PreflightPlan) -> None:
 def _run_checks(allocation: Allocation, plan: PreflightPlan) -> Iterator[CheckResult]:
     yield _check_shared_disk(allocation)
     fill = allocation.placeholders
-    for node in fill.nodes:
+    for index, node in enumerate(fill.nodes):
         if plan.gpus:
-            yield _check_gpus(node, plan.gpus)
+            yield _check_gpus(allocation, index, plan.gpus)
         if allocation.plan.fabric.check:
             yield _check_fabric(node, plan.needs_fabric)
         if allocation.plan.fabric.check and allocation.plan.fabric.needs_class:
@@ -55,7 +56,11 @@ def _check_shared_disk(allocation: Allocation) -> CheckResult:
     return CheckResult("shared disk", not missing_on, detail, "Put workdir on a file system that all nodes share.")
 
 
-def _check_gpus(node: agents.Node, wanted: int) -> CheckResult:
+def _check_gpus(allocation: Allocation, index: int, wanted: int) -> CheckResult:
+    node = allocation.placeholders.nodes[index]
+    problems = allocation.gpu_check.read(allocation.placeholders.nodes, {index: range(wanted)})
+    if not all(problem.is_minor for problem in problems):
+        return CheckResult("GPUs", False, gpus.describe(problems), "Tell the cluster's administrators.")
     allocated = len(node.gpus.visible)
     detail = f"{node.name}: {allocated} of {wanted} allocated, driver {node.driver or 'not found'}"
     return CheckResult(

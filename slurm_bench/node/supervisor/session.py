@@ -21,6 +21,7 @@ from slurm_bench.node.supervisor.nodes.retries import Retries
 from slurm_bench.node.supervisor.records import Records
 from slurm_bench.node.supervisor.servers.diagnose import diagnose
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
+from slurm_bench.node.supervisor.startup.watch import Hang
 from slurm_bench.node.supervisor.work import Work, WorkQueue
 
 _PORT_RETRIES = 2
@@ -83,6 +84,8 @@ class SessionRunner:
             servers.stop(grace_s=0)
             still_running.result()
             return True
+        if isinstance(symptom, Hang):
+            fault = servers.watch.explain(fault, may_abort=not self._may_hold)
         if not self._may_hold or fault.kind in ENDS_JOB or fault.port_in_use:
             servers.stop(grace_s=0)
         still_running.result()
@@ -128,8 +131,11 @@ class SessionRunner:
         servers.stop()
 
     def _drop_cancelled(self) -> None:
-        for item in self._queue.remaining:
-            if files.exists(self._allocation.paths.point_cancel_mark(item.plan.id)):
+        paths, items = self._allocation.paths, self._queue.remaining
+        marks = [paths.point_cancel_mark(item.plan.id) for item in items]
+        files.access(lambda: files.look_again(paths.folder, marks))
+        for item, mark in zip(items, marks):
+            if files.exists(mark):
                 self._give_up([item], Fault("cancelled", POINT_CANCELLED))
 
     def _give_up(self, items: list[Work], fault: Fault, commands: Sequence[LaunchedProcess] = ()) -> None:

@@ -114,8 +114,8 @@ def test_the_stock_gsm8k_floor_on_a_reasoning_model_is_a_warning():
 
 
 def test_the_engines_wait_as_long_as_the_job_and_keep_connections_longer_than_aiperf():
-    vllm, client = plan({"timeouts.startup": "2h", "load.client": "aiperf"}).jobs[0].processes
-    assert vllm["env"]["VLLM_ENGINE_READY_TIMEOUT_S"] == "7200"
+    vllm, client = plan({"timeouts.startup": "4h", "load.client": "aiperf"}).jobs[0].processes
+    assert vllm["env"]["VLLM_ENGINE_READY_TIMEOUT_S"] == "14400"
     assert int(vllm["env"]["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]) > 300
     assert int(worker(plan(SGLANG))["env"]["SGLANG_TIMEOUT_KEEP_ALIVE"]) > 300
     assert int(client["env"]["AIPERF_DATASET_CONFIGURATION_TIMEOUT"]) > 14 * 60

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,8 @@ _SINCE_WARMUP = ("preemptions", "prefix_hit_rate", "offload_hit_rate", "draft_ac
 """The metrics that, in a steady load, count from the last sample of the warm-up."""
 _RECOMPUTED_TOKENS = 2
 """The tokens at the end of each prompt that a decode worker computes again, for its first token."""
+_FEWEST_GPU_READINGS = 3
+"""The fewest readings from which a GPU's mean is taken. At the first, a decode GPU may still be idle."""
 
 
 @dataclass
@@ -163,15 +166,20 @@ class Readings:
         }
 
     def _gpu_metrics(self) -> Metrics:
-        metered = {sample["source"] for sample in self.during if sample.get("power_w") is not None}
+        metered = self._often_read("power_w")
         # Power is reported only if every GPU was metered, because a partial sum would inflate tokens per joule.
         is_complete = metered and len(metered) >= self.gpus
         power_w = sum(statistics.fmean(self._sampled("power_w", [gpu])) for gpu in metered)
         return {
             "gpu_power_w": power_w if is_complete else None,
             "gpu_memory_max_mib": max(self._sampled("memory_mib"), default=None),
-            "gpu_use_percent": _mean(self._sampled("use_percent")),
+            "gpu_use_percent": _mean(self._sampled("use_percent", self._often_read("use_percent"))),
         }
+
+    def _often_read(self, name: str) -> list[str]:
+        """Return the GPUs that have enough readings of a gauge for a mean."""
+        counts = Counter(sample["source"] for sample in self.during if sample.get(name) is not None)
+        return [gpu for gpu, count in counts.items() if count >= _FEWEST_GPU_READINGS]
 
 
 def _ratio(part: float | None, whole: float | None) -> float | None:

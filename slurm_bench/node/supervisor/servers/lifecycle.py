@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -15,11 +16,12 @@ from slurm_bench.contract import agents, events
 from slurm_bench.contract.placeholders import port_name
 from slurm_bench.contract.plan import SessionPlan
 from slurm_bench.contract.processes import Process
-from slurm_bench.contract.results import Caveat, Dialect, ErrorKind, LaunchedProcess, Progress
+from slurm_bench.contract.results import Caveat, Dialect, LaunchedProcess, Progress
 from slurm_bench.node.client import handshake
 from slurm_bench.node.supervisor.allocation import Allocation, Launched
 from slurm_bench.node.supervisor.servers.identity import IdentityReading, read_mounts, revision_warnings
 from slurm_bench.node.supervisor.servers.readiness import Poll
+from slurm_bench.node.supervisor.startup.watch import StartWatch
 
 Logs = dict[str, list[agents.LogLine]]
 """The last log lines of each process, by its name."""
@@ -29,6 +31,7 @@ NO_TRAFFIC_CLASS = "No lossless traffic class was found"
 TRAFFIC_CLASS_HINT = "Set fabric.traffic_class and fabric.service_level in the cluster file, or allow `sudo -n nicctl`."
 _SHOW_EVERY_S = 2
 """The longest time between two progress updates while the servers start."""
+_NO_FIRST_RESPONSE = "was healthy, but never answered a first request"
 _POLLING_LINE = re.compile(r'"GET /\S* HTTP/1\.1" (200|503)')
 
 
@@ -68,13 +71,14 @@ class Servers:
         """The URLs over which the built-in client spreads its requests."""
         self.version: str | None = None
         self.began = time.monotonic()
-        self._deadline = self.agents.clock() + session.startup_s
+        self.watch = StartWatch(allocation, session)
         self.logs_since = self.began
         """Log lines from before this `time.monotonic` value are not considered as the cause of a fault."""
         self.ready = False
         """True once a real request has passed through the servers."""
         self.needs_restart = False
         """True if no further point may be measured on these servers."""
+        self._gpu_warnings: list[Caveat] = []
         self._launched: dict[str, Launched] = {}
         self._polls: dict[str, Future[None]] = {}
         self._dialects: list[tuple[handshake.DialectRequirements, Dialect]] = []
@@ -99,8 +103,9 @@ class Servers:
         return {name: self.urls[name] + path for name, path in paths.items() if path}
 
     @property
-    def _left_s(self) -> float:
-        return self._deadline - self.agents.clock()
+    def _worker_nodes(self) -> list[agents.Node]:
+        used = {node for process in self.session.servers if process.is_worker for node in process.nodes}
+        return [self.allocation.placeholders.nodes[node] for node in sorted(used)]
 
     def start(self) -> None:
         """Start all processes and wait until each is up. They count as `ready` only after the first `dialect`."""
@@ -108,7 +113,9 @@ class Servers:
         self.allocation.identity = None
         self.allocation.checkouts = {}  # If reading fails, the failed result must not list the previous mounts.
         self.allocation.checkouts = read_mounts(self.agents, self.session.servers, not self.allocation.plan.simulated)
+        self._gpu_warnings = self.allocation.gpu_check.run(self.allocation.placeholders.nodes, self.session.servers)
         self._reserve_ports()
+        self.watch.begin()
         self._launch_unblocked()
         self._find_tools()
         reading = IdentityReading(self.allocation, self.session.dependencies)
@@ -120,7 +127,7 @@ class Servers:
 
     def _check_fabric(self) -> None:
         """Raise a fault if the servers need RDMA and a node has no active device."""
-        nodes = self.allocation.placeholders.nodes
+        nodes = self._worker_nodes
         without_rdma = [node.name for node in nodes if not node.fabric.devices]
         if self.session.needs_fabric and self.allocation.plan.fabric.check and without_rdma:
             headline = f"MoRI needs RDMA between nodes, and no device is active on {', '.join(without_rdma)}."
@@ -135,9 +142,9 @@ class Servers:
         dirty = {path: checkout for path, checkout in self.allocation.checkouts.items() if checkout.dirty}
         changes = [f"{path} had uncommitted changes, on {checkout.commit:.10}." for path, checkout in dirty.items()]
         changes += revision_warnings(self.session.dependencies, self.allocation.identity)
-        caveats = [Caveat("provenance", text) for text in changes]
+        caveats = [Caveat("provenance", text) for text in changes] + self._gpu_warnings
         fabric = self.allocation.plan.fabric
-        lossy = [node.name for node in self.allocation.placeholders.nodes if node.fabric.traffic_class is None]
+        lossy = [node.name for node in self._worker_nodes if node.fabric.traffic_class is None]
         if self.session.needs_fabric and fabric.check and fabric.needs_class and lossy:
             problem = f"{NO_TRAFFIC_CLASS} on {', '.join(lossy)}, so MoRI's packets may be dropped under load."
             caveats.append(Caveat("settings", f"{problem} {TRAFFIC_CLASS_HINT}"))
@@ -198,25 +205,29 @@ class Servers:
                 attach_command = shell.own_program("enter", attach_path)
                 self.allocation.event(events.WorkerLaunched(process.name, node, attach_command))
             pause_s = 0.2 if process.is_worker else 0.02
-            poll = Poll(self.allocation.placeholders, self.session.startup_s, pause_s, self._stopped)
+            poll = Poll(self.allocation.placeholders, self.watch.limits.longest_s, pause_s, self._stopped)
             self._polls[process.name] = self.agents.background(poll.wait, process.ready)
 
     def _wait_until_up(self, names: list[str], phase: str) -> None:
         """Wait until the named processes are up, launching each process once its dependencies are up.
 
-        `phase` is what `status` shows meanwhile. Raise a fault at the startup timeout.
+        `phase` is what `status` shows meanwhile. Raise a fault if the start hangs, or at the startup timeout.
         """
         counted = [name for name in names if not self._is_up(name) and name in self.urls]
         while waiting := [name for name in names if not self._is_up(name)]:
             self._launch_unblocked()
             done = len([name for name in counted if name not in waiting])
             elapsed_s = time.monotonic() - self.began
-            self.allocation.show(Progress(phase, None, done, len(counted), elapsed_s, self._last_lines()))
-            timeout_s = min(self._left_s, _SHOW_EVERY_S)
-            progressed = self.agents.until(lambda: any(map(self._is_up, waiting)) or self._unblocked(), timeout_s)
-            if not progressed and self._left_s <= 0:
-                late = next(name for name in (*waiting, *self._launched) if self._is_starting(name))
-                raise Fault("startup_timeout", f"was not ready after {self.session.startup_s:g} s", process=late)
+            progress = Progress(self.watch.phase(phase), None, done, len(counted), elapsed_s, self._last_lines())
+            self.allocation.show(progress)
+            if self._wait_a_while(lambda: any(map(self._is_up, waiting)) or self._unblocked()):
+                continue
+            if late := [name for name in (*waiting, *self._launched) if self._is_starting(name)]:
+                self.watch.check(self._launched, late, "was not ready")
+
+    def _wait_a_while(self, condition: Callable[[], object]) -> bool:
+        """Wait for `condition` until the start is due to be checked again, and return whether it holds."""
+        return self.agents.until(condition, min(max(self.watch.left_s, 0), self.watch.interval_s, _SHOW_EVERY_S))
 
     def latest_logs(self, timeout_s: float, max_lines: int | None = None) -> Logs:
         """Return the last log lines of the processes on every node that replies within `timeout_s`."""
@@ -261,7 +272,7 @@ class Servers:
     def _first_request(self, wish: handshake.DialectRequirements) -> Dialect:
         self.allocation.show(Progress("sending a first request"))
         # Each front end finds the workers by itself, so each has to prove that it has.
-        dialect, *_ = (self._negotiate(url, wish, min(ROUTING_GRACE_S, self._left_s)) for url in self.front_ends)
+        dialect, *_ = (self._negotiate(url, wish, min(ROUTING_GRACE_S, self.watch.left_s)) for url in self.front_ends)
         self.ready = True
         self.version = self._engine_version()
         self.allocation.event(events.Ready(self.url, self.commands))
@@ -274,9 +285,10 @@ class Servers:
         session = self.session
         while True:
             attempt = self.agents.background(handshake.negotiate, url, session.model, session.dialect, wish)
-            if not self.agents.until(attempt.done, session.stall_s if self.ready else max(self._left_s, 1)):
-                kind: ErrorKind = "stall" if self.ready else "startup_timeout"
-                raise Fault(kind, "was healthy, but never answered a first request", process=front_end)
+            if not self.ready:
+                self._wait_for_first_response(attempt, front_end)
+            elif not self.agents.until(attempt.done, session.stall_s):
+                raise Fault("stall", _NO_FIRST_RESPONSE, process=front_end)
             try:
                 return attempt.result()
             except handshake.Refused as refusal:
@@ -285,6 +297,13 @@ class Servers:
                     headline = f"was up, but a real request failed: {refusal}"
                     raise Fault("request_errors", headline, process=front_end) from None
             self.agents.pause(0.05)
+
+    def _wait_for_first_response(self, attempt: Future[Dialect], front_end: str) -> None:
+        """Wait for a request that is part of the start, because an engine may compile kernels for it."""
+        self.agents.until(attempt.done, 1)
+        while not self._wait_a_while(attempt.done):
+            self.allocation.show(Progress(self.watch.phase("sending a first request")))
+            self.watch.check(self._launched, [front_end], _NO_FIRST_RESPONSE)
 
     def check_alive(self) -> None:
         """Raise the fault of any node or server that has died. Call this to explain failed requests."""

@@ -1,0 +1,1 @@
+"""This package checks the nodes before the servers start, and ends a start that hangs."""
