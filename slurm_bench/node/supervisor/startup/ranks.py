@@ -34,9 +34,9 @@ class Rank(NamedTuple):
         state = "busy" if self.is_busy else "asleep"
         if self.stack.frames:
             return f"{state} in {' < '.join(self.stack.frames[:_FRAMES])}"
-        return (
-            f"{state} in the kernel's {self.stack.waiting_in}" if self.stack.waiting_in and not self.is_busy else state
-        )
+        if self.stack.waiting_in and not self.is_busy:
+            return f"{state} in the kernel's {self.stack.waiting_in}"
+        return state
 
 
 def _ranks(processes: Sequence[Rank]) -> list[Rank]:
@@ -67,9 +67,9 @@ def describe(worker: str, processes: Sequence[Rank]) -> list[str]:
     if not behind or behind == groups.keys():
         majority = {place for place, group in groups.items() if 2 * len(group) > len(ranks)}
         behind = groups.keys() - majority if majority else set()
-    lines = []
+    lines, others = [], "Waiting in" if behind else "In"
     for place in sorted(groups, key=lambda place: place not in behind)[:_GROUPS]:
-        heading = "Behind in" if place in behind else "Waiting in" if behind else "In"
+        heading = "Behind in" if place in behind else others
         lines.append(f"{heading} {worker}: {_names(groups[place])}, {place}.")
     return lines
 
