@@ -21,7 +21,7 @@ from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import InputError, SlurmBenchError
 from slurm_bench.plan.jobs import Job, ServeTask
 from slurm_bench.plan.planner import Plan, build_job
-from slurm_bench.plan.resolve import for_load
+from slurm_bench.plan.resolve import for_route
 from slurm_bench.plan.sessions import plan_servers
 from slurm_bench.results.table import Results
 from slurm_bench.run.store.directory import RunDirectory
@@ -30,6 +30,7 @@ from slurm_bench.run.submitting import api_key, new_run, planning, submit
 from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Load
+from slurm_bench.stack.base import Route
 
 
 class Endpoint:
@@ -50,7 +51,7 @@ class Endpoint:
     def __init__(self, run: Run, job: Job, relay: Relay, progress: bool, api_key: str | None = None) -> None:
         self.run, self._job, self._relay, self._progress = run, job, relay, progress
         self.url = f"http://127.0.0.1:{relay.port}"
-        self.model = job.sessions[0].deployment.model
+        self.model = job.sessions[0].target.model
         self.api_key = api_key
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 256, **options: Any) -> str:
@@ -176,7 +177,7 @@ def serve(name: str, plan: Plan, idle: float | str, port: int, out: Path | None,
     except InputError:
         raise InputError(f'The idle time-out must be seconds, or a time such as 90s or 15m, not "{idle}".') from None
     point = plan.points[0]
-    servers = plan_servers(for_load(point.deployment, None, site.cluster), point.timeouts, site)
+    servers = plan_servers(for_route(point.deployment, Route.ANY, site.cluster), point.timeouts, site)
     job = build_job("serve", name, ServeTask([servers], idle_s))
     key = api_key.resolve(plan.api_key) if job.task.needs_api_key else None
     serving: list[events.Serving] = []

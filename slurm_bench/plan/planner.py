@@ -13,7 +13,7 @@ from slurm_bench.plan import cost, nodemap
 from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
 from slurm_bench.plan.points import PlannedSearch, WorkItem, select
 from slurm_bench.plan.rehearsal import rehearse
-from slurm_bench.plan.resolve import resolve, settings_for_load
+from slurm_bench.plan.resolve import resolve, route_of, settings_for_route
 from slurm_bench.plan.resources import check_options
 from slurm_bench.plan.sessions import ServerSession, plan_sessions
 from slurm_bench.plan.site import Site
@@ -21,6 +21,7 @@ from slurm_bench.spec.base import canonical, with_location
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.parsing.expand import Case, with_origin
+from slurm_bench.stack.base import Route
 from slurm_bench.stack.hardware import HARDWARE
 
 
@@ -153,9 +154,12 @@ def build_jobs(
     `taken` are job names that the run has used already, and `avoid` are nodes that the jobs must not get.
     """
     by_session: dict[Hashable, list[WorkItem]] = {}
+    for_client: dict[tuple[str, Route], str] = {}
     for item in work:
-        for_client = repr(settings_for_load(item.deployment, item.load, site.cluster))
-        session_key = (item.deployment_digest, for_client, item.accuracy, item.profile, item.load.start or 1)
+        use = (item.deployment_digest, route_of(item))
+        if use not in for_client:
+            for_client[use] = repr(settings_for_route(item.deployment, use[1], site.cluster))
+        session_key = (item.deployment_digest, for_client[use], item.accuracy, item.profile, item.load.start or 1)
         by_session.setdefault(session_key, []).append(item)
     by_job: dict[Hashable, list[ServerSession]] = {}
     names, jobs = JobNames(taken), []

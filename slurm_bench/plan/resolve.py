@@ -17,9 +17,9 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
-from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing.expand import Case, with_origin
-from slurm_bench.stack.base import AnyDeployment, Role
+from slurm_bench.stack.base import AnyDeployment, Role, Route
+from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.hardware import find_hardware
 from slurm_bench.stack.routers import engine_stack
 
@@ -32,8 +32,8 @@ def build_roles(deployment: AnyDeployment, cluster: ClusterSpec) -> list[Role]:
     return [Role(deployment, key, hardware, cluster) for key in deployment.roles]
 
 
-def settings_for_load(deployment: AnyDeployment, load: PointLoad | None, cluster: ClusterSpec) -> dict[str, Any]:
-    """Return the changes that the servers need for this load's client, by path. With None, any client may come.
+def settings_for_route(deployment: AnyDeployment, route: Route, cluster: ClusterSpec) -> dict[str, Any]:
+    """Return the changes that the servers need for the clients of this route, by path.
 
     They follow from a point's deployment and load, so its id need not hold them.
     """
@@ -41,14 +41,18 @@ def settings_for_load(deployment: AnyDeployment, load: PointLoad | None, cluster
     return {
         f"{role.key}.args.{flag}": value
         for role in build_roles(deployment, cluster)
-        for flag, value in engine.args_for_load(role, load).items()
+        for flag, value in engine.args_for_route(role, route).items()
     }
 
 
-def for_load(deployment: AnyDeployment, load: PointLoad | None, cluster: ClusterSpec) -> AnyDeployment:
-    """Return the deployment with the changes of `settings_for_load`."""
-    settings = settings_for_load(deployment, load, cluster)
+def for_route(deployment: AnyDeployment, route: Route, cluster: ClusterSpec) -> AnyDeployment:
+    """Return the deployment with the changes of `settings_for_route`."""
+    settings = settings_for_route(deployment, route, cluster)
     return deployment.with_(settings) if settings else deployment
+
+
+def route_of(item: WorkItem) -> Route:
+    return CLIENTS[item.load.client.kind].route(item.load, item.deployment)
 
 
 def _normalize(value: Any, is_command_line: bool) -> Any:

@@ -16,7 +16,7 @@ from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.placement import first_worker_node
 from slurm_bench.plan.processes.servers import ServerPlanner
-from slurm_bench.plan.resolve import build_roles
+from slurm_bench.plan.resolve import build_roles, for_route, route_of
 from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.searches import parameters_for
 from slurm_bench.plan.site import Site
@@ -42,7 +42,7 @@ class ServerSession:
     timeouts: Timeouts
     servers: list[Process]
     target: Target
-    """The URL and the tokenizer that the clients use."""
+    """The URL, the model's name and the tokenizer that the clients use."""
     key: KeyUse
     profile: Profile | None = None
     work: list[WorkItem] = field(default_factory=list)
@@ -105,7 +105,7 @@ class ServerSession:
         plans = {name: replace(plan, attempt=attempts.get(name, 1)) for name, plan in self.point_plans.items()}
         points = [item for item in self.work if isinstance(item, Point)]
         return SessionPlan(
-            model=deployment.model,
+            model=self.target.model,
             dialect=engine.dialect,
             url=self.target.url,
             startup_s=self.timeouts.startup,
@@ -167,7 +167,8 @@ def plan_servers(
     front_ends = [process for process in servers if process.role == "router"] or servers[:1]
     urls = [process.url or "" for process in front_ends]
     tokenizer = site.model_path(deployment.model)
-    target = Target(deployment, urls[0], tokenizer, site.cluster.images, key is KeyUse.REQUIRED, urls)
+    model = engine_stack(deployment).served_name(roles[0], tokenizer)
+    target = Target(deployment, urls[0], model, tokenizer, site.cluster.images, key is KeyUse.REQUIRED, urls)
     return ServerSession(site, roles, timeouts, servers, target, key, profile)
 
 
@@ -179,7 +180,8 @@ def plan_sessions(work: Sequence[WorkItem], site: Site) -> list[ServerSession]:
     first = work[0]
     longest = {name: max(getattr(item.timeouts, name) or 0 for item in work) or None for name in Timeouts.model_fields}
     clients_send_key = site.serving or all(access.sends_key(item.load) for item in work)
-    session = plan_servers(first.deployment, Timeouts.parse(longest), site, first.profile, clients_send_key)
+    deployment = for_route(first.deployment, route_of(first), site.cluster)
+    session = plan_servers(deployment, Timeouts.parse(longest), site, first.profile, clients_send_key)
     session.work = sorted(work, key=lambda item: isinstance(item, PlannedSearch))
     session.point_plans = {item.id: session.plan_point(item, item.load) for item in session.work}
     sessions = [session]

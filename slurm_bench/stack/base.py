@@ -39,6 +39,17 @@ class KeyUse(Enum):
     """The recipe says `api-key: false`."""
 
 
+class Route(Enum):
+    """The part of a server's API to which a load is sent."""
+
+    GENERATE = auto()
+    """SGLang's own /generate, which takes token ids."""
+    COMPLETIONS = auto()
+    CHAT = auto()
+    ANY = auto()
+    """It is not known when the servers are planned, as with a custom client or `serve`."""
+
+
 @dataclass
 class Launch:
     """The flags, environment variables, ports and files of one process. In `a | b`, the settings of `b` win."""

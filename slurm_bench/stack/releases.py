@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from slurm_bench.errors import FieldError, FieldPath
-from slurm_bench.spec.load import PointLoad
-from slurm_bench.stack.base import Role, version_key
+from slurm_bench.stack.base import Role, Route, version_key
 
 Release = tuple[int, ...]
 """The numbers of a release, such as (0, 5, 12). It is empty if the release is unknown."""
@@ -55,8 +54,8 @@ class KnownFault:
     """What the release then does, such as "does not start". It follows the release's name in the message."""
     workaround: str
     """What the user can do without changing the release, such as "give prefill dp: 1"."""
-    with_load: Callable[[Role, PointLoad], bool] | None = None
-    """If given, the fault shows only under the loads for which this returns True."""
+    routes: tuple[Route, ...] = ()
+    """If there are any, the fault shows only under a load that is sent to one of these routes."""
 
     def check(self, role: Role) -> list[str]:
         """Raise `FieldError` if the role has this fault. Return a warning if that depends on an unknown release."""

@@ -1,9 +1,12 @@
 """What the planner sets so that an engine's own defaults do not fail a job or spoil its result."""
 
+import re
+import subprocess
+
 import pytest
 
 import slurm_bench as sb
-from tests.helpers.support import by_name, flag, plan
+from tests.helpers.support import SPLIT, by_name, flag, plan, rehearse
 
 SGLANG = {"deployment.engine": {"kind": "sglang", "version": "0.5.12"}}
 TRTLLM = {"deployment": {"hardware": "gb200", "engine": {"kind": "trtllm"}}}
@@ -85,10 +88,15 @@ def test_a_router_that_rewrites_requests_is_refused_for_trtllm(router):
 
 
 @pytest.mark.parametrize("change", [{}, {"deployment.router": "dynamo"}])
-def test_trtllms_server_reports_its_own_exit_under_a_launcher_that_may_outlive_it(change):
-    worker = processes(TRTLLM, {"deployment.workers.tp": 8}, change)["worker-0"]
-    assert worker["argv"][:3] == ["trtllm-llmapi-launch", "/bin/sh", "<<path:out>>/report-exit.sh"]
-    assert "report-exit.sh" in worker["files"]
+def test_trtllms_server_reports_its_own_exit_under_a_launcher_that_may_outlive_it(change, tmp_path):
+    (session,) = plan(TRTLLM, {"deployment.workers.tp": 8}, change).jobs[0].sessions
+    worker = session.servers[0]
+    launcher, shell, script = (word.replace("<<path:out>>", str(tmp_path)) for word in worker.argv[:3])
+    for name, text in worker.files.items():
+        (tmp_path / name).write_text(text)
+    done = subprocess.run([shell, script, "sh", "-c", "exit 3"], capture_output=True, text=True)
+    assert (launcher, done.returncode) == ("trtllm-llmapi-launch", 3)
+    assert re.search("|".join(session.for_node({}).diagnostics.fatal), done.stderr)
 
 
 @pytest.mark.parametrize(("image", "is_new"), [(OLD_ATOM, False), ("/images/atom.sqsh", False), (NEW_ATOM, True)])
@@ -97,3 +105,86 @@ def test_atom_gets_only_the_flags_that_its_build_is_known_to_have(image, is_new)
     worker = processes(changes, models={"org/model": "/models/model"})["worker-0"]
     assert flag(worker, "--model") == "/models/model"
     assert ["--served-model-name" in worker["argv"], "--timeout-keep-alive" in worker["argv"]] == [is_new, is_new]
+
+
+@pytest.mark.parametrize(("image", "name"), [(OLD_ATOM, "/models/model"), (NEW_ATOM, "org/model")])
+def test_every_client_asks_atom_for_the_name_to_which_it_answers(image, name):
+    changes = {"deployment.engine": {"kind": "atom", "image": image}, "load.client": "aiperf", "accuracy": "gsm8k"}
+    (session,) = plan(changes, models={"org/model": "/models/model"}).jobs[0].sessions
+    (point,) = session.point_plans.values()
+    assert session.for_node({}).model == name
+    assert point.process.argv[point.process.argv.index("--model") + 1] == name
+    assert f"model={name}," in " ".join(session.accuracy_process.argv)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("image", [OLD_ATOM, NEW_ATOM])
+def test_atom_serves_a_model_of_the_clusters_own(image, tmp_path):
+    changes = {"deployment.engine": {"kind": "atom", "image": image}}
+    run = rehearse(changes, cluster={"models": {"org/model": str(tmp_path)}})
+    assert [row.state for row in run.results()] == ["succeeded"]
+
+
+ATOM_SPLIT = {"deployment": {"engine": {"kind": "atom"}, "prefill": {"tp": 4}, "decode": {"tp": 4}}}
+
+
+def test_atom_is_given_its_gpus_places_in_the_node_in_the_variable_that_it_reads():
+    decode = processes(ATOM_SPLIT)["decode-0"]
+    assert decode["env"]["HIP_VISIBLE_DEVICES"] == "<<gpus:visible:4,5,6,7>>"
+    assert "ROCR_VISIBLE_DEVICES" in decode["unset"]
+
+
+@pytest.mark.parametrize(("tp", "exclusive", "is_warned"), [(2, False, True), (2, True, False), (4, False, False)])
+def test_atoms_transfer_is_warned_of_in_a_job_with_part_of_a_node(tp, exclusive, is_warned):
+    warnings = plan(ATOM_SPLIT, {"deployment.decode.tp": tp}, exclusive=exclusive).warnings
+    assert any("RDMA device" in warning for warning in warnings) == is_warned
+
+
+@pytest.mark.parametrize(("engine", "seconds"), [("atom", "4"), ("trtllm", "4"), ("vllm", None), ("sglang", None)])
+def test_aiperf_closes_an_idle_connection_before_the_server_does(engine, seconds):
+    hardware = "h100" if engine == "trtllm" else "mi355x"
+    found = processes({"deployment": {"hardware": hardware, "engine": {"kind": engine}}, "load.client": "aiperf"})
+    assert found["client-0"]["env"].get("AIPERF_HTTP_KEEPALIVE_TIMEOUT") == seconds
+
+
+INCREMENTAL = "--incremental-streaming-output"
+TWO_PREFILLS = {"deployment.prefill.count": 2, "deployment.router": {"kind": "sglang-router", "policy": "cache_aware"}}
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "is_incremental"),
+    [
+        ("0.5.12", {}, True),
+        ("0.5.12", {"load.client": "sglang-bench"}, True),
+        ("0.5.12", {"load.client": "aiperf", "load.api": "chat"}, True),
+        ("0.5.12", {"load.client": "aiperf"}, False),
+        ("0.5.16", {"load.content": "tasks"}, False),
+        ("0.5.16", {"load.client": {"kind": "custom", "command": ["client", "{url}"]}}, False),
+        ("0.5.16", TWO_PREFILLS, False),
+        ("0.5.16", {"load.extra_body": {"logit_bias": {"1": 1}}}, False),
+        ("0.5.17", {"load.client": "aiperf"}, True),
+    ],
+)
+def test_sglang_streams_incrementally_unless_that_garbles_the_loads_completions(version, change, is_incremental):
+    found = processes(SPLIT, {"deployment.engine.version": version}, change)
+    assert [INCREMENTAL in found[name]["argv"] for name in ("prefill-0", "decode-0")] == [is_incremental] * 2
+
+
+@pytest.mark.parametrize(("version", "starts"), [("0.5.12", 2), ("0.5.17", 1)])
+def test_loads_share_sglangs_servers_only_if_they_stream_alike(version, starts):
+    made = plan(SGLANG, {"deployment.engine.version": version, "sweep": {"load.content": ["random", "tasks"]}})
+    assert sum(len(job.sessions) for job in made.jobs) == starts
+
+
+@pytest.mark.parametrize(
+    ("cluster", "is_warned"),
+    [
+        ({}, False),
+        ({"prefetch_on": "login"}, True),
+        ({"env": {"HF_HUB_OFFLINE": 1}}, True),
+        ({"prefetch_on": "login", "env": {"TIKTOKEN_ENCODINGS_BASE": "/shared/tiktoken"}}, False),
+    ],
+)
+def test_gpt_oss_is_warned_of_where_the_nodes_may_not_reach_its_vocabulary(cluster, is_warned):
+    warnings = plan({"deployment.model": "openai/gpt-oss-20b"}, **cluster).warnings
+    assert any("o200k_base.tiktoken" in warning for warning in warnings) == is_warned

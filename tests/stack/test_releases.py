@@ -148,9 +148,10 @@ def test_an_older_dynamo_is_warned_of_where_only_the_login_node_downloads(versio
 NIGHTLY = "vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd9"
 
 
-def test_a_nightly_that_its_registry_deletes_is_warned_of():
-    (warning,) = plan({"deployment.engine.image": NIGHTLY}, runtime="pyxis", exclusive=True).warnings
-    assert warning.startswith(f"{NIGHTLY} is a nightly")
+@pytest.mark.parametrize("image", [NIGHTLY, "lmsysorg/sglang:nightly-dev-cu13-20260519-3fa84a71"])
+def test_a_nightly_that_its_registry_deletes_is_warned_of(image):
+    (warning,) = plan({"deployment.engine.image": image}, runtime="pyxis", exclusive=True).warnings
+    assert warning.startswith(f"{image} is a nightly")
 
 
 def test_a_nightly_of_which_the_cluster_has_a_copy_is_not_warned_of():

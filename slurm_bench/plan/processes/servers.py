@@ -179,7 +179,8 @@ class ServerPlanner:
         if any(SCRATCH in value for value in process.env.values()):
             paths.append(SCRATCH)
         wrappers.add_setup(process, [self.variables.fill_script(line, process.node) for line in base_role.setup])
-        process = self._site.finish(process, env, base_role.hardware.vendor, paths, base_role.mounts)
+        vendor, by_hip = base_role.hardware.vendor, self._engine.selects_gpus_by_hip
+        process = self._site.finish(process, env, vendor, paths, base_role.mounts, by_hip)
         if self.package:
             wrappers.add_package(process, self.package)
         return process

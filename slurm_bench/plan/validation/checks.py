@@ -24,7 +24,7 @@ _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_D
 _TASK_TOKENS = 48
 """The length of the longest task of `content: tasks`."""
 _REASONING_MODELS = re.compile(r"\bR1\b|thinking|reason|qwq|gpt-oss", re.IGNORECASE)
-_NIGHTLY = re.compile(r"\bvllm/[\w-]+:[\w.-]*nightly-[\w.-]*[0-9a-f]{7}$")
+_NIGHTLY = re.compile(r"\b(vllm/[\w-]+|lmsysorg/sglang):[\w.-]*nightly-[\w.-]*[0-9a-f]{7}$")
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
@@ -59,7 +59,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
 
 
 def _nightly_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
-    """Return a warning for each image that is pulled by a tag which vLLM's makers delete."""
+    """Return a warning for each image that is pulled by a tag which the makers of vLLM or SGLang delete."""
     if cluster.runtime == "none":
         return []
     router = roles[0].deployment.router
@@ -187,10 +187,11 @@ def _is_reasoning_model(role: Role) -> bool:
 def caveats(load: PointLoad, roles: Sequence[Role]) -> list[str]:
     """Return the warnings that a reader of the metrics also needs. They appear in the plan and in the result."""
     engine = engine_stack(roles[0].deployment)
-    notes = [warning for role in roles for warning in engine.load_warnings(role, load)]
+    client = CLIENTS[load.client.kind]
+    route = client.route(load, roles[0].deployment)
+    notes = [warning for role in roles for warning in engine.load_warnings(role, load, route)]
     if router := roles[0].deployment.router:
         notes += ROUTERS[router.kind].load_warnings(roles[0].deployment, load)
-    client = CLIENTS[load.client.kind]
     is_random = client.has_synthetic_prompts(load) and load.content == "random"
     if is_random and any(engine.draft_tokens(role.args) for role in roles):
         notes.append(

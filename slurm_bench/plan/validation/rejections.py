@@ -33,7 +33,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         reject_camel_case(deployment.router.args, ("deployment", "router"))
         for role in roles:
             ROUTERS[deployment.router.kind].predict_rejection(role)
-    faults = [fault for fault in engine_stack(deployment).known_faults if not fault.with_load]
+    faults = [fault for fault in engine_stack(deployment).known_faults if not fault.routes]
     return [warning for fault in faults for role in roles for warning in fault.check(role)]
 
 
@@ -53,7 +53,8 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
         engine.predict_load_rejection(role, load)
         if accuracy:
             _check_accuracy(accuracy, role)
-    faults = [fault for fault in engine.known_faults if fault.with_load and fault.with_load(roles[0], load)]
+    route = CLIENTS[load.client.kind].route(load, roles[0].deployment)
+    faults = [fault for fault in engine.known_faults if route in fault.routes]
     return [warning for fault in faults for role in roles for warning in fault.check(role)]
 
 

@@ -9,13 +9,15 @@ from slurm_bench.contract.placeholders import OUT, SEED, is_path
 from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import AIPerf, PointLoad
-from slurm_bench.stack.base import Launch, owned_flags
+from slurm_bench.stack.base import AnyDeployment, Launch, Route, owned_flags
 from slurm_bench.stack.clients.base import ClientStack, Target, goodput_slos
-from slurm_bench.stack.routers import router_needs
+from slurm_bench.stack.routers import engine_stack, router_needs
 
 _DEFAULT_CONNECTIONS = 2500
 """The size of aiperf's connection pool. A higher concurrency raises it, up to `_MAX_CONNECTIONS`."""
 _MAX_CONNECTIONS = 65_000
+_SHORT_KEEP_ALIVE_S = 4
+"""Uvicorn closes an idle connection after 5 s, and a request that is sent on it at that moment fails."""
 _SHORTEST_AGENTX_S = 900
 """The shortest duration that aiperf accepts for AgentX."""
 _TIMEOUTS = {
@@ -58,11 +60,14 @@ class AIPerfStack(ClientStack):
         requirement = f"aiperf=={client.version or '0.13.0'}"
         return Tool("aiperf", requirement, "0.13.0", pinned=bool(client.version), pythons="3.13 3.12 3.11")
 
+    def route(self, load: PointLoad, deployment: AnyDeployment) -> Route:
+        return Route.CHAT if _is_agentx(load) else super().route(load, deployment)
+
     def launch(self, load: PointLoad, target: Target) -> Launch:
         assert isinstance(load.client, AIPerf)
         launch = Launch(
             args={
-                "model": target.deployment.model,
+                "model": target.model,
                 "tokenizer": load.client.tokenizer or target.tokenizer,
                 "url": target.front_ends,
                 "endpoint-type": "chat" if _is_agentx(load) else load.api,
@@ -84,6 +89,8 @@ class AIPerfStack(ClientStack):
         )
         if load.concurrency > _DEFAULT_CONNECTIONS:  # Waiting for a free connection would count as TTFT.
             launch.env["AIPERF_HTTP_CONNECTION_LIMIT"] = str(min(load.concurrency, _MAX_CONNECTIONS))
+        if not engine_stack(target.deployment).keeps_connections:
+            launch.env["AIPERF_HTTP_KEEPALIVE_TIMEOUT"] = str(_SHORT_KEEP_ALIVE_S)
         if header := router_needs(target.deployment, load).session_header:
             launch.env[f"AIPERF_HTTP_{header.upper().replace('-', '_')}_FROM_CORRELATION_ID"] = "1"
         body = dict(load.extra_body)

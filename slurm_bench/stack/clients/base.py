@@ -10,7 +10,7 @@ from typing import Any
 from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import PointLoad
-from slurm_bench.stack.base import AnyDeployment, Launch
+from slurm_bench.stack.base import AnyDeployment, Launch, Route
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Target:
 
     deployment: AnyDeployment
     url: str
+    model: str
+    """The name that requests must give as their `model`."""
     tokenizer: str
     """The folder or repository from which the client loads the model's tokenizer."""
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -65,6 +67,10 @@ class ClientStack(ABC):
     def launch(self, load: PointLoad, target: Target) -> Launch:
         """Return the flags and variables that make the client send this load."""
         return Launch()
+
+    def route(self, load: PointLoad, deployment: AnyDeployment) -> Route:
+        """Return the part of the deployment's API to which the client sends this load."""
+        return Route.CHAT if load.api == "chat" else Route.COMPLETIONS
 
     def unset_variables(self, launch: Launch) -> tuple[str, ...]:
         """Return the variables that must be removed from the client's environment."""

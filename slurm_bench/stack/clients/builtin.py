@@ -2,8 +2,9 @@
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import PointLoad
-from slurm_bench.stack.base import PYTHON
+from slurm_bench.stack.base import PYTHON, AnyDeployment, Route
 from slurm_bench.stack.clients.base import ClientStack, Target, is_set
+from slurm_bench.stack.routers import engine_stack, router_needs
 
 _SET_BY_A_TRACE = (
     *("prompts", "isl", "osl", "rate", "arrival", "burstiness"),
@@ -28,6 +29,13 @@ class BuiltinStack(ClientStack):
 
     def program(self, load: PointLoad, target: Target) -> list[str]:
         return [*PYTHON, "load"]
+
+    def route(self, load: PointLoad, deployment: AnyDeployment) -> Route:
+        """This is the first choice of the client's handshake."""
+        needs_text = load.prompts or load.content != "random" or router_needs(deployment, load).text_prompts
+        if load.api == "completions" and engine_stack(deployment).dialect == "generate" and not needs_text:
+            return Route.GENERATE
+        return super().route(load, deployment)
 
     def validate(self, load: PointLoad) -> None:
         super().validate(load)

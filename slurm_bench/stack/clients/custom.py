@@ -8,7 +8,7 @@ from slurm_bench.contract.placeholders import OUT, SEED
 from slurm_bench.contract.processes import Tool
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.load import CustomClient, PointLoad
-from slurm_bench.stack.base import fill
+from slurm_bench.stack.base import AnyDeployment, Route, fill
 from slurm_bench.stack.clients.base import ClientStack, Target
 
 
@@ -23,7 +23,7 @@ class CustomStack(ClientStack):
             "urls": ",".join(target.front_ends),
             "host": address,
             "port": f"<<port{number}",
-            "model": target.deployment.model,
+            "model": target.model,
             "out": OUT,
             "concurrency": load.concurrency,
             "isl": load.isl,
@@ -35,6 +35,9 @@ class CustomStack(ClientStack):
             "seed": SEED,
         }
         return fill(load.client.command, {name: "" if value is None else value for name, value in values.items()})
+
+    def route(self, load: PointLoad, deployment: AnyDeployment) -> Route:
+        return Route.ANY
 
     def check_front_ends(self, load: PointLoad, count: int) -> None:
         assert isinstance(load.client, CustomClient)

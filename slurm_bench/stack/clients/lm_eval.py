@@ -54,7 +54,7 @@ def files(accuracy: Accuracy) -> dict[str, str]:
 def command(accuracy: Accuracy, target: Target) -> list[str]:
     chat = accuracy.api == "chat"
     model = {
-        "model": target.deployment.model,
+        "model": target.model,
         "base_url": target.url + ("/v1/chat/completions" if chat else "/v1/completions"),
         "num_concurrent": accuracy.concurrency,
         "max_retries": accuracy.tries,

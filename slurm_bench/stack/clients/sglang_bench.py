@@ -3,7 +3,7 @@
 from slurm_bench.contract.placeholders import OUT, SEED
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad, SGLangBench
-from slurm_bench.stack.base import Launch, owned_flags
+from slurm_bench.stack.base import AnyDeployment, Launch, Route, owned_flags
 from slurm_bench.stack.clients.base import ClientStack, Target
 from slurm_bench.stack.engines.sglang import release
 from slurm_bench.stack.routers import engine_stack
@@ -36,14 +36,18 @@ class SGLangBenchStack(ClientStack):
             version = release(target.engine_image, target.aliases, target.deployment.engine)
         return ["python3", "-m", load.client.module or _module(version)]
 
+    def route(self, load: PointLoad, deployment: AnyDeployment) -> Route:
+        is_native = engine_stack(deployment).dialect == "generate" and load.api == "completions"
+        return Route.GENERATE if is_native else super().route(load, deployment)
+
     def launch(self, load: PointLoad, target: Target) -> Launch:
-        native = engine_stack(target.deployment).dialect == "generate" and load.api == "completions"
+        native = self.route(load, target.deployment) is Route.GENERATE
         return Launch(
             args={
                 "backend": "sglang" if native else {"chat": "vllm-chat", "completions": "vllm"}[load.api],
                 "base-url": target.url,
                 "model": target.tokenizer,
-                "served-model-name": target.deployment.model,
+                "served-model-name": target.model,
                 "dataset-name": "random-ids",  # `random` would download ShareGPT.
                 "tokenize-prompt": native,
                 "random-input-len": load.isl,

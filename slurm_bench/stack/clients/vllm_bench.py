@@ -37,7 +37,7 @@ class VLLMBenchStack(ClientStack):
                 "base-url": target.url,
                 "endpoint": "/v1/chat/completions" if chat else "/v1/completions",
                 "model": target.tokenizer,
-                "served-model-name": target.deployment.model,
+                "served-model-name": target.model,
                 "dataset-name": "random",
                 "random-input-len": (load.isl or 0) - load.shared_prefix,
                 "random-prefix-len": load.shared_prefix,

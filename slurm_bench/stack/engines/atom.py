@@ -188,6 +188,14 @@ class ATOMStack(EngineStack):
             raise FieldError(role.path("dp"), f"{problem} Write dp: {workers.gpus} alone.")
         if workers.ep not in (1, width := workers.tp * workers.dp):
             raise FieldError(role.path("ep"), f"must be 1 or {width}: ATOM spreads experts over all GPUs or none.")
+        gpus = sum(each.count * each.gpus for each in role.deployment.roles.values())
+        names_device = role.has_variable("ATOM_MOONCAKE_IB_DEVICE") or _CONFIG in role.args
+        holds_node = role.cluster.exclusive or gpus >= role.hardware.gpus_per_node
+        if role.name != "worker" and not (holds_node or names_device):
+            return [
+                "ATOM chooses each rank's RDMA device by its GPU's number, which in a job with only part of a node "
+                "may not be the GPU's place in the node. Set `exclusive: true` in the cluster file."
+            ]
         return []
 
     def unflushed_cache(self, role: Role) -> str | None:

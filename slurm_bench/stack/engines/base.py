@@ -18,7 +18,7 @@ from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import Launch, Member, Role, as_int, render
+from slurm_bench.stack.base import Launch, Member, Role, Route, as_int, render
 from slurm_bench.stack.releases import KnownFault
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
@@ -84,8 +84,8 @@ class EngineStack(ABC):
         """Return the flags, variables and ports that follow from the layout. `startup_s` is the startup timeout."""
         return Launch(ports={"http": 1})
 
-    def args_for_load(self, role: Role, load: PointLoad | None) -> dict[str, Any]:
-        """Return what is added to the role's `args` for the sake of this load's client. With None, any client may come.
+    def args_for_route(self, role: Role, route: Route) -> dict[str, Any]:
+        """Return what is added to the role's `args` for the sake of the clients that use this route.
 
         Points share their servers only if these are equal.
         """
@@ -233,7 +233,7 @@ class EngineStack(ABC):
         """Raise `FieldError` for a load that the engine cannot serve. An unchanged rerun only warns of it."""
         return None
 
-    def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
+    def load_warnings(self, role: Role, load: PointLoad, route: Route) -> list[str]:
         """Return warnings about this load on this engine. They appear in the plan and in the result."""
         return []
 

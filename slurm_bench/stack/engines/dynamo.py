@@ -76,7 +76,7 @@ FAULTS = (
         _offline_repository,
         combination="is a repository, with HF_HUB_OFFLINE set",
         effect="asks Hugging Face for it even if it is cached",
-        workaround="list the model's folder in the cluster file's `models`",
+        workaround="list the model's folder in the cluster file's `models` (or, with the internet, unset the variable)",
     ),
 )
 

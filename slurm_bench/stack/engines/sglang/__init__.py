@@ -14,7 +14,7 @@ from slurm_bench.spec.engines import SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, Route, as_int, owned_flags
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack, longest_input
 from slurm_bench.stack.engines.sglang import backends
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
@@ -27,9 +27,7 @@ from slurm_bench.stack.engines.sglang.releases import (
     STREAMING_FAULT,
     detect_release,
     has_several_tokenizers,
-    may_use_completions,
     release,
-    uses_generate,
 )
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
@@ -161,8 +159,8 @@ class SGLangStack(EngineStack):
     def program(self, member: Member, model_path: str) -> list[str]:
         return ["python3", "-m", "sglang.launch_server"]
 
-    def args_for_load(self, role: Role, load: PointLoad | None) -> dict[str, Any]:
-        if self.dialect != "generate" or (load and not may_use_completions(role, load)) or INCREMENTAL in role.args:
+    def args_for_route(self, role: Role, route: Route) -> dict[str, Any]:
+        if self.dialect != "generate" or route not in (Route.COMPLETIONS, Route.ANY) or INCREMENTAL in role.args:
             return {}
         garbles = INCREMENTAL_SINCE <= detect_release(role) < INCREMENTAL_COMPLETIONS_SINCE
         return {INCREMENTAL: False} if garbles else {}
@@ -269,11 +267,11 @@ class SGLangStack(EngineStack):
             problem = f"is {chunk}, not a multiple of page-size ({page}), which SGLang refuses. Make it one."
             raise FieldError(role.arg_path("chunked-prefill-size"), problem)
 
-    def load_warnings(self, role: Role, load: PointLoad) -> list[str]:
+    def load_warnings(self, role: Role, load: PointLoad, route: Route) -> list[str]:
         warnings = []
         is_long = role.name != "prefill" and (load.osl or 0) >= _LONG_OUTPUT_TOKENS
-        is_native = self.dialect == "generate" and uses_generate(role, load)
-        if is_long and is_native and not role.args.get(INCREMENTAL, detect_release(role) >= INCREMENTAL_SINCE):
+        is_incremental = role.args.get(INCREMENTAL, detect_release(role) >= INCREMENTAL_SINCE)
+        if is_long and route is Route.GENERATE and not is_incremental:
             warnings.append(
                 "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
                 f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has. Before 0.5.17 it garbles /v1/completions."

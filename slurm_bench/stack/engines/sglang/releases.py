@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from slurm_bench.errors import FieldPath
 from slurm_bench.spec.backends import MegaMoE
 from slurm_bench.spec.engines import Program, SGLang
-from slurm_bench.spec.load import PointLoad
-from slurm_bench.stack.base import Role, as_int, version_key
+from slurm_bench.stack.base import Role, Route, as_int, version_key
 from slurm_bench.stack.releases import KnownFault, Product, Release, in_image_name
 
 LATEST = (1, 1)
@@ -34,19 +33,6 @@ def detect_release(role: Role) -> Release:
 
 def has_several_tokenizers(role: Role) -> bool:
     return (as_int(role.args.get("tokenizer-worker-num")) or 1) > 1
-
-
-def uses_generate(role: Role, load: PointLoad) -> bool:
-    """Return whether the load is sent to SGLang's own /generate, which the clients use for token ids."""
-    router = role.deployment.router
-    is_routed_by_text = role.name != "worker" and router and router.policy == "cache_aware"
-    sends_ids = load.client.kind == "builtin" and load.content == "random" and not (load.prompts or is_routed_by_text)
-    return load.api == "completions" and (sends_ids or load.client.kind == "sglang-bench")
-
-
-def may_use_completions(role: Role, load: PointLoad) -> bool:
-    """Return whether the load may be sent to /v1/completions. Where a custom client sends it is unknown."""
-    return load.client.kind == "custom" or (load.api == "completions" and not uses_generate(role, load))
 
 
 def _key_with_several_tokenizers(role: Role) -> FieldPath | None:
@@ -89,6 +75,6 @@ STREAMING_FAULT = KnownFault(
     combination="is on for a client of /v1/completions",
     effect="cuts text out of each chunk",
     workaround="remove the flag",
-    with_load=may_use_completions,
+    routes=(Route.COMPLETIONS,),
 )
 """This fault is in SGLang's own HTTP server, so it does not show behind Dynamo."""

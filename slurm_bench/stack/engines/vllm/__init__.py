@@ -65,6 +65,22 @@ _PREREQUISITES = (("enable-auto-tool-choice", "tool-call-parser"), ("enable-log-
 """Pairs of flags in which the first needs the second."""
 
 
+def _is_gpt_oss(role: Role) -> bool:
+    return bool(re.search("gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE))
+
+
+def _vocabulary_warnings(role: Role) -> list[str]:
+    """Return a warning if gpt-oss must download its chat vocabulary on nodes that seem to lack the internet."""
+    may_be_offline = role.cluster.prefetch_on == "login" or role.has_variable("HF_HUB_OFFLINE")
+    has_copy = role.has_variable("TIKTOKEN_ENCODINGS_BASE") or role.has_variable("TIKTOKEN_RS_CACHE_DIR")
+    if not (_is_gpt_oss(role) and may_be_offline) or has_copy:
+        return []
+    return [
+        "vLLM downloads gpt-oss's chat vocabulary after the weights have loaded. If the nodes lack the internet, "
+        "set TIKTOKEN_ENCODINGS_BASE to a mounted folder that holds o200k_base.tiktoken."
+    ]
+
+
 class VLLMStack(EngineStack):
     model = VLLM
     diagnostics = DIAGNOSTICS
@@ -217,12 +233,13 @@ class VLLMStack(EngineStack):
         if role.spans_nodes and node_gpus % rank_gpus != 0 and rank_gpus % node_gpus != 0:
             problem = f"makes DP ranks of {rank_gpus} GPUs, which do not fit nodes of {node_gpus}."
             raise FieldError(role.path("tp"), problem)
-        return backends.warnings(role) + [
+        unknown_switches = [
             f"{flag} is false, but is not known to have a --no- form, so it is left out. "
             f"Write `no-{flag}: true` if this vLLM has one, or else null."
             for flag, value in role.args.items()
             if value is False and flags.is_unknown_switch(flag) and flag != "api-key"
         ]
+        return [*backends.warnings(role), *_vocabulary_warnings(role), *unknown_switches]
 
     def predict_rejection(self, role: Role) -> None:
         backends.predict_rejection(role)
@@ -249,10 +266,7 @@ class VLLMStack(EngineStack):
                 raise FieldError(role.arg_path(flag), f"needs {needed}, or vLLM refuses to start. Add it.")
 
     def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
-        is_gpt_oss = re.search(
-            "gpt.?oss", f"{role.deployment.model} {role.args.get('reasoning-parser')}", re.IGNORECASE
-        )
-        if is_gpt_oss and load.api == "chat" and load.ignore_eos:
+        if _is_gpt_oss(role) and load.api == "chat" and load.ignore_eos:
             raise FieldError(
                 "load.ignore_eos",
                 "makes vLLM fail or withhold gpt-oss's tokens past the end of its turn, on chat. "
