@@ -73,11 +73,12 @@ class Site:
         """Apply the cluster's and the user's variables over the planner's, and put the process in its container.
 
         This is the last step for every process. A value of None in `user_env` unsets the variable. `paths` and `mounts`
-        are passed to `in_container`, and `by_hip` to the runtime's `gpu_env`.
+        are passed to `in_container`. With `by_hip`, HIP_VISIBLE_DEVICES alone selects the process's AMD GPUs.
         """
         has_own_gpus = process.gpus and not process.spans  # The tasks of an MPI step see all the GPUs of their node.
-        gpus, contained = tuple(process.gpus), bool(process.image)
-        gpu_env = self.runtime_stack.gpu_env(vendor, gpus, contained, by_hip) if has_own_gpus else {}
+        gpu_env = self.runtime_stack.gpu_env(vendor, tuple(process.gpus), bool(process.image)) if has_own_gpus else {}
+        if by_hip and (ids := gpu_env.get("ROCR_VISIBLE_DEVICES")):
+            gpu_env |= {"ROCR_VISIBLE_DEVICES": None, "HIP_VISIBLE_DEVICES": ids}
         env = {**process.env, **carriers_for(process.argv), **self.cluster.env, **user_env, **gpu_env}
         process.env = {name: value for name, value in env.items() if value is not None}
         process.unset = [name for name, value in env.items() if value is None]

@@ -109,7 +109,11 @@ def test_atom_gets_only_the_flags_that_its_build_is_known_to_have(image, is_new)
 
 @pytest.mark.parametrize(("image", "name"), [(OLD_ATOM, "/models/model"), (NEW_ATOM, "org/model")])
 def test_every_client_asks_atom_for_the_name_to_which_it_answers(image, name):
-    changes = {"deployment.engine": {"kind": "atom", "image": image}, "load.client": "aiperf", "accuracy": "gsm8k"}
+    changes = {
+        "deployment.engine": {"kind": "atom", "image": image},
+        "load.client": "aiperf",
+        "accuracy": {"task": "gsm8k"},
+    }
     (session,) = plan(changes, models={"org/model": "/models/model"}).jobs[0].sessions
     (point,) = session.point_plans.values()
     assert session.for_node({}).model == name
