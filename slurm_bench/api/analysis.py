@@ -165,8 +165,8 @@ def report(
         path = outputs.report_path(path, form) if is_in_run else path / f"report.{form}"
     else:
         outputs.refuse_to_overwrite_record(path)
-    request = build.Request(columns, history, where, at, price)
-    model = build.build_report([(each.directory, each.results()) for each in runs], request)
+    options = build.ReportOptions(columns, history, where, at, price)
+    model = build.build_report([(each.directory, each.results()) for each in runs], options)
     contents = render.render_files(model, form, path)
     try:
         files.make_folder(path.parent)

@@ -141,9 +141,8 @@ def status(status: Status) -> None:
             for process, line in job.last_lines.items():
                 output.say(f"{job.name}/{process}: {line}")
     if status.points:
-        searches = {search.id for search in status.searches}
         rows = [
-            (p.id, p.label, p.shown_state, _remark(p), "-" if p.id in searches else p.concurrency, p.attempts)
+            (p.id, p.label, p.shown_state, _remark(p), p.shown_concurrency, p.attempts)
             for p in _by_series(status.points)
         ]
         output.table(("point", "series", "state", "", "conc", "attempts"), rows, left=4)

@@ -114,6 +114,8 @@ METRICS: dict[str, Metric] = {
 
 RISE_WITH_LOAD = [name for name, metric in METRICS.items() if metric.higher_is_better and not metric.latency]
 """The metrics that normally grow with the load: throughputs, goodput, and tokens per joule or per dollar."""
+COSTS = [name for name, metric in METRICS.items() if metric.is_inverse and metric.derived_from in RISE_WITH_LOAD]
+"""The costs of a token, which fall as the throughput rises."""
 LATENCY_METRICS = frozenset(name for name, metric in METRICS.items() if metric.latency or metric.needs == "goodput")
 """The latencies, and the metrics that are computed from them."""
 PERCENTILE = "p90"

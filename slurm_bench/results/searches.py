@@ -76,7 +76,9 @@ class SearchRanking:
         if not best.row:
             return ["There is no answer yet." if is_open else "No answer was found."]
         sentences = [describe_point(best.row, self.maximize, self.where)]
-        if tied := [row.label for other in others if (row := other.row) and self._is_tied(best.row, row, other.search)]:
+        # A search that was widened by a rerun has its first version's label, and does not compete with it.
+        rivals = [(row, other.search) for other in others if (row := other.row) and row.label != best.row.label]
+        if tied := [row.label for row, search in rivals if self._is_tied(best.row, row, search)]:
             sentences.append(f"Too close to call against {', '.join(tied)}.")
         return sentences + (["Some searches have not ended, and may do better."] if is_open else [])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from slurm_bench.contract.manifest import StoredPoint
+from slurm_bench.contract.search import SearchOutcome
 from slurm_bench.plan.points import PlannedSearch, WorkItem
 from slurm_bench.plan.searches import curve_key, search_level
 from slurm_bench.run.rerunning.superseding import series_membership
@@ -59,9 +60,15 @@ def statuses(run: RunDirectory) -> list[SearchStatus]:
 
 
 def is_unmet(attempts: list[Attempt]) -> bool:
-    """Return whether a search ran to its end and found no answer for an SLO. Another attempt would find the same."""
+    """Return whether a search ran to its end and found no answer for an SLO."""
     error = best_attempt(attempts).error
     return bool(error and error.kind == "limit")
+
+
+def is_unsettled(run: RunDirectory, search: str) -> bool:
+    """Return whether a search used up its trials without an answer, so that another attempt may still find one."""
+    states = record.states if (record := run.search_records.get(search)) else []
+    return any(state.outcome is SearchOutcome.UNSETTLED and not state.answer for state in states)
 
 
 def every_slo_is_answered(run: RunDirectory, search: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from slurm_bench.contract import expressions
 from slurm_bench.contract.conditions import Condition
 from slurm_bench.errors import InputError, suggest
-from slurm_bench.metrics.table import KINDS, METRICS, RISE_WITH_LOAD, Metric
+from slurm_bench.metrics.table import COSTS, KINDS, METRICS, RISE_WITH_LOAD, Metric
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.parsing.expressions import strip_braces
 from slurm_bench.spec.parsing.pasted_flags import flag_name
@@ -89,11 +89,21 @@ def _favors_more_load(clause: Condition) -> bool:
     return clause.excess(after, after).most < clause.excess(before, before).most - 1e-6
 
 
+def _caps_cost(clause: Condition) -> bool:
+    """Return whether a clause only caps the cost of a token, which falls as the load and the throughput rise."""
+    before, after = (dict.fromkeys(clause.names, value) for value in (1.0, 0.5))
+    is_cost = all(name in COSTS for name in clause.names)
+    return is_cost and clause.excess(after, after).most < clause.excess(before, before).most
+
+
 def monotone_clauses(condition: Condition) -> str:
     """Return the clauses that bound the load from above, as one condition, or "" if none of them names a metric."""
     kept = [clause for clause in condition.clauses if not _favors_more_load(clause)]
     if not any(name in METRICS for clause in kept for name in clause.names):
         return ""
+    without_costs = [clause for clause in kept if not _caps_cost(clause)]
+    if any(name in METRICS for clause in without_costs for name in clause.names):
+        kept = without_costs
     return condition.text if len(kept) == len(condition.clauses) else " and ".join(f"({c.text})" for c in kept)
 
 

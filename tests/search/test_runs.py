@@ -91,6 +91,22 @@ def test_a_later_search_is_held_to_the_earlier_answer_and_a_looser_limit_superse
     ]
 
 
+def test_an_unsettled_search_is_rerun_and_a_widened_one_does_not_tie_with_itself():
+    run = rehearse(
+        SEARCH, simulate(CLIFF), {"search.concurrency": {"min": 12, "max": 13}, "search.where": "tpot_p50_ms <= 1"}
+    )
+    (file,) = run.path.glob("points/*/*/search.json")
+    file.write_text(file.read_text().replace('"unmet"', '"unsettled"'))
+    again = sb.Run.open(run.path).rerun()
+    assert len(again.resubmitted) == 1 and [point.shown_concurrency for point in again.status().points] == ["-"]
+    (search,) = again.resubmitted
+    again.wait(progress=False)
+    for most in (13, 14):
+        again.rerun(search, set={"search.where": LIMIT, "search.concurrency.max": most}).wait(progress=False)
+    said = sb.report(again, format="md").read_text()
+    assert "at concurrency 12" in said and "Too close to call" not in said
+
+
 def test_a_finished_search_is_reused_whole(layouts):
     recipe = layouts.recipe(layouts.status().searches[0].id)
     again = sb.Cluster.load("local").submit(recipe, rehearse=True, reuse=layouts)

@@ -44,6 +44,10 @@ def test_a_least_throughput_does_not_steer_a_search_but_a_share_of_good_requests
     assert conditions.monotone_clauses(Condition(attained)) == attained
 
 
+def test_a_cap_on_cost_beside_a_latency_limit_does_not_push_the_load_down():
+    assert conditions.monotone_clauses(Condition(f"{LIMIT} and dollars_per_million_output_tokens <= 2")) == f"({LIMIT})"
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [

@@ -20,7 +20,7 @@ _FLOOR = 1e-3
 """A value of zero counts as this fraction of the largest value, so that it has a logarithm."""
 
 
-class Step(NamedTuple):
+class ChangePoint(NamedTuple):
     """A step in a time series: the index of its first value, and the medians before and after it."""
 
     at: int
@@ -65,7 +65,9 @@ def _splits(sums: Sequence[float], start: int, end: int, least_score: float) -> 
         yield from _splits(sums, best, end, least_score)
 
 
-def find(values: Sequence[float], scatter: noise.StartNoise, series_count: int = 1, precision: float = 0) -> list[Step]:
+def find(
+    values: Sequence[float], scatter: noise.StartNoise, series_count: int = 1, precision: float = 0
+) -> list[ChangePoint]:
     """Return the steps in one time series.
 
     `series_count` is the number of time series in the history, for which the test is widened. A step must also exceed
@@ -82,7 +84,7 @@ def find(values: Sequence[float], scatter: noise.StartNoise, series_count: int =
     edges = [0, *_splits(sums, 0, len(kept), least_score), len(kept)]
     medians = [median(values[index] for index in kept[start:end]) for start, end in pairwise(edges)]
     return [
-        Step(kept[edge], before, after, len(values) - kept[edge] >= LASTING)
+        ChangePoint(kept[edge], before, after, len(values) - kept[edge] >= LASTING)
         for edge, (before, after) in zip(edges[1:], pairwise(medians), strict=False)
         if abs(after - before) > max(_SMALLEST_CHANGE, precision) * before
     ]

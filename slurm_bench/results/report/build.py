@@ -32,7 +32,7 @@ _MOST_RUNS_IN_DETAIL = 4
 
 
 @dataclass(frozen=True)
-class Request:
+class ReportOptions:
     """The options of `sb.report`."""
 
     columns: columns.Names | None = None
@@ -81,19 +81,19 @@ def _frontier(scope: Scope, targets: Sequence[iso.Target], first: str | None) ->
     return Section("frontier", "Frontier", [charts] if groups else [])
 
 
-def build_report(runs: Runs, request: Request) -> Report:
+def build_report(runs: Runs, options: ReportOptions) -> Report:
     """Build the model of a report. Raise `InputError` for a column, condition, target or price that gives nothing."""
-    where = None if request.where is None else choosing.parse_condition(request.where).text
-    runs = runs if request.price is None else pricing.reprice(runs, request.price)
-    timeline = _history(runs, request.history, where)
-    scope = Scope(_in_detail(runs, timeline, request.history), where)
+    where = None if options.where is None else choosing.parse_condition(options.where).text
+    runs = runs if options.price is None else pricing.reprice(runs, options.price)
+    timeline = _history(runs, options.history, where)
+    scope = Scope(_in_detail(runs, timeline, options.history), where)
     scope.check()
-    targets = iso.parse_targets(request.at, scope.throughput)
-    names = columns.chosen(scope.asked, request.columns)
-    if request.price is not None and request.columns is None:
+    targets = iso.parse_targets(options.at, scope.throughput)
+    names = columns.chosen(scope.asked, options.columns)
+    if options.price is not None and options.columns is None:
         names += tables.COSTS
     at_targets = iso_ranking.part(scope, targets)
-    compared = pairings(scope, request.at)
+    compared = pairings(scope, options.at)
     parts = [
         over_time.part(timeline, scope.asked) if timeline else Part(),
         searches.part(scope),
@@ -116,7 +116,7 @@ def build_report(runs: Runs, request: Request) -> Report:
     return Report(
         title=timeline.name if timeline else ", ".join(run.name for run, _ in runs),
         banner=markup.SIMULATED if any(run.simulated for run, _ in scope.runs) else "",
-        about=_about(scope, timeline, len(runs), request.price),
+        about=_about(scope, timeline, len(runs), options.price),
         summary=sorted((finding for part in parts for finding in part.findings), key=lambda finding: finding.urgency),
         sections=[section for section in sections if section.blocks],
     )

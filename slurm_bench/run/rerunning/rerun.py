@@ -112,7 +112,8 @@ def _choose_points(run: RunDirectory, attempts: Attempts, request: RerunRequest)
         points = [point for point in points if deserves_retry(run, attempts[point]) and point not in replacements]
     for point in filter(replacements.__contains__, points):
         log.warning("%s is not submitted again while its changed copy %s has not ended.", point, replacements[point])
-    return [point for point in points if point not in replacements and not searches.is_unmet(attempts[point])]
+    hopeless = {name for name in points if searches.is_unmet(attempts[name]) and not searches.is_unsettled(run, name)}
+    return [point for point in points if point not in replacements and point not in hopeless]
 
 
 def deserves_retry(run: RunDirectory, attempts: list[Attempt]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
-from slurm_bench.contract.manifest import StoredWork
+from slurm_bench.contract.manifest import StoredSearch, StoredWork
 from slurm_bench.contract.results import ACTIVE_STATES, Progress, State
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import superseding
@@ -67,6 +67,12 @@ class PointStatus:
     """The id of the changed copy that superseded this point. `rerunning/superseding.py` has the rule."""
     failed_rerun: dict[str, Any] | None = None
     """The newest attempt, if it did not succeed although an earlier one had."""
+    is_search: bool = False
+    """True for a search, whose `concurrency` is only its upper bound."""
+
+    @property
+    def shown_concurrency(self) -> str:
+        return "-" if self.is_search else str(self.concurrency)
 
     @property
     def problem(self) -> str:
@@ -130,7 +136,7 @@ class Status:
         shown = self.points
         if len(shown) > 200:
             shown = sorted(shown, key=lambda point: point.state == "succeeded")[:200]
-        points = [(p.id, p.label, p.concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
+        points = [(p.id, p.label, p.shown_concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
         searching = [(search.series, search.where, search.bracket, search.message) for search in self.searches[:50]]
         return markup.html_card(
             repr(self),
@@ -192,6 +198,7 @@ def _point_status(item: StoredWork, attempts: list[Attempt], membership: superse
         changed=dict(membership.changed),
         mended_by=None if attempt.state in ACTIVE_STATES else membership.superseded_by,
         failed_rerun=summarise_failed_rerun(failed_rerun(attempts)),
+        is_search=isinstance(item, StoredSearch),
     )
 
 
