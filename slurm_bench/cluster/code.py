@@ -21,7 +21,7 @@ class Sent:
         exec(compile(r["modules"][module.__name__], module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Sent())
 from slurm_bench.node.login.remote import serve_request
-serve_request(r["request"], r["env"])
+serve_request(r["request"], r["env"], r["overrides"])
 """
 """The program that handles one request over SSH. `r` is the message from `Remote.begin`, with the modules' source."""
 

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from slurm_bench.cluster import transfer
 from slurm_bench.cluster.refusals import error_for
 from slurm_bench.common import workdir
+from slurm_bench.contract.environment import CLUSTER_VARIABLE
 from slurm_bench.contract.login import ListFiles, Refusal
 from slurm_bench.contract.wire import Request
 from slurm_bench.errors import ClusterError, NoRsync
 from slurm_bench.node.login import operations
+from slurm_bench.plan.sbatch_options import named_cluster
 from slurm_bench.spec.cluster import ClusterSpec
 
 if TYPE_CHECKING:
@@ -33,10 +35,11 @@ class Connection:
     def __init__(self, cluster: ClusterSpec) -> None:
         self._can_rsync = True
         self._remote: Remote | None = None
+        self._overrides = {CLUSTER_VARIABLE: name} if (name := named_cluster(cluster.options)) else {}
         if cluster.ssh:
             from slurm_bench.cluster.ssh import remote  # paramiko takes a fifth of a second to import.
 
-            self._remote = remote.Remote(cluster.ssh, cluster.python)
+            self._remote = remote.Remote(cluster.ssh, cluster.python, self._overrides)
 
     def call(self, request: Request[T]) -> T:
         """Run one request of `contract/login.py` on the login node. Return its response, or raise `ClusterError`."""
@@ -45,7 +48,7 @@ class Connection:
         # Routers and engines that are installed beside us are found even if our environment is not activated.
         env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"}
         try:
-            response: T = operations.OPERATIONS[type(request)](request, env)
+            response: T = operations.OPERATIONS[type(request)](request, env | self._overrides)
         except Refusal as refusal:
             raise error_for(refusal.cause, str(refusal)) from None
         except OSError as error:
@@ -86,7 +89,7 @@ _connections: dict[Any, Connection] = {}
 
 def connect(cluster: ClusterSpec) -> Connection:
     """Return this process's connection to a cluster. SSH connects only when the connection is first used."""
-    key = (cluster.scheduler, cluster.ssh, cluster.python, Path.home())
+    key = (cluster.scheduler, cluster.ssh, cluster.python, named_cluster(cluster.options), Path.home())
     if key not in _connections:
         _connections[key] = Connection(cluster)
     return _connections[key]

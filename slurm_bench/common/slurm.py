@@ -59,7 +59,7 @@ def job_has_ended(job: str) -> bool:
     if squeue.code:
         return "Invalid job id" in squeue.err
     ended = {"PENDING", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
-    return squeue.out.strip().rpartition("\n")[2] in ended  # With SLURM_CLUSTERS, the cluster's name may come first.
+    return squeue.out.strip() in ended
 
 
 def list_steps(job: str, env: Mapping[str, str] | None = None) -> dict[str, str] | None:

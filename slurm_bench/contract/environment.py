@@ -8,6 +8,8 @@ KEY_VARIABLE = "SLURM_BENCH_API_KEY"
 """The run's API key, if its servers require one."""
 SECRETS_VARIABLE = "SLURM_BENCH_SECRETS"
 """The names of the variables that hold secrets. Each of our programs in a job reads this list."""
+CLUSTER_VARIABLE = "SLURM_CLUSTERS"
+"""The variable that sends Slurm's commands to another cluster of the site."""
 GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 EXIT_DISK_FULL = 28

@@ -14,7 +14,7 @@ from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
 from slurm_bench.plan.points import PlannedSearch, WorkItem, select
 from slurm_bench.plan.rehearsal import rehearse
 from slurm_bench.plan.resolve import resolve, route_of, settings_for_route
-from slurm_bench.plan.resources import check_options
+from slurm_bench.plan.sbatch_options import check_options
 from slurm_bench.plan.sessions import ServerSession, plan_sessions
 from slurm_bench.plan.site import Site
 from slurm_bench.spec.base import canonical, with_location

@@ -3,70 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from slurm_bench.contract.ids import digest_of
-from slurm_bench.errors import FieldError
+from slurm_bench.plan.sbatch_options import as_text
 from slurm_bench.spec.cluster import ClusterSpec, Hardware
 from slurm_bench.spec.values import slurm_seconds
 from slurm_bench.stack.hardware import find_hardware
-
-_LAYOUT = "is set by the planner. The layout comes from the recipe."
-_OWN_VALUE = "is set by the planner. The job needs its own value."
-_OTHER_CLUSTER = "would hide the job from `status` and `cancel`. Export SLURM_CLUSTERS=NAME on the login node instead."
-_OTHER_USER = "would run the job as someone who cannot write the run's folder. Submit as that user instead."
-_CONTAINER = "would put the whole job in a container, away from Slurm's commands. Set `runtime` instead."
-_REFUSED_OPTIONS = {
-    **dict.fromkeys(("nodes", "array", "hetjob", "packjob"), _LAYOUT),
-    **dict.fromkeys(("ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu", "ntasks-per-tres"), _LAYOUT),
-    **dict.fromkeys(("output", "error", "chdir", "export", "export-file", "wrap"), _OWN_VALUE),
-    **dict.fromkeys(("clusters", "cluster-constraint"), _OTHER_CLUSTER),
-    **dict.fromkeys(("uid", "gid"), _OTHER_USER),
-    **dict.fromkeys(("container", "container-image"), _CONTAINER),
-    "wait": "would keep sbatch from returning. Use `submit --wait` instead.",
-    "test-only": "would queue no job. `doctor` asks Slurm whether it would accept the jobs.",
-}
-"""The sbatch options whose jobs could not be run or followed, each with the reason."""
-_LONG_NAMES = {
-    "N": "nodes",
-    "n": "ntasks",
-    "a": "array",
-    "o": "output",
-    "e": "error",
-    "D": "chdir",
-    "W": "wait",
-    "M": "clusters",
-}
-"""The long names of those of the refused options that have a short name."""
-
-
-def why_refused(option: str) -> str | None:
-    """Return why a job may not have this sbatch option, as the rest of a sentence, or None if it may.
-
-    `option` is a name without dashes. sbatch also takes any unambiguous beginning of a long name.
-    """
-    name = _LONG_NAMES.get(option, "") if len(option) == 1 else option
-    abbreviated = (reason for refused, reason in _REFUSED_OPTIONS.items() if name and refused.startswith(name))
-    return next(abbreviated, None)
-
-
-def check_options(options: Mapping[str, Any], field: str) -> None:
-    """Raise `FieldError` for an sbatch option that the cluster file may not give. `field` is its section there."""
-    for name, value in options.items():
-        if name.startswith("-") or len(name) == 1:
-            raise FieldError((field, name), "is a short option. Write its long name.")
-        if reason := why_refused(name):
-            raise FieldError((field, name), reason)
-        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", "".join(map(str, _as_list(value)))):
-            raise FieldError((field, name), "must be one line of text, since it goes on an #SBATCH line.")
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 @dataclass(frozen=True)
@@ -127,7 +73,7 @@ class Resources:
         options = {"partition": cluster.partition, "account": cluster.account, "time": minutes(cluster.time)}
         options |= {"nodes": self.nodes, "segment": self.nodes if cluster.segment else None, **self._per_node_options()}
         for name, value in cluster.options.items():
-            options[name] = (value or None) if isinstance(value, bool | None) else ",".join(map(str, _as_list(value)))
+            options[name] = (value or None) if isinstance(value, bool | None) else as_text(value)
         if options.get("mem-per-cpu") or options.get("mem-per-gpu"):
             options["mem"] = None  # sbatch takes only one of the three.
         if options.get("cpus-per-gpu"):

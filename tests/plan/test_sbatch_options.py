@@ -12,9 +12,13 @@ from tests.helpers.support import plan
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"clusters": "gpu"}, "SLURM_CLUSTERS"),
-        ({"cluster": "gpu"}, "SLURM_CLUSTERS"),
-        ({"cluster-constraint": "gpu"}, "SLURM_CLUSTERS"),
+        ({"clusters": "gpu,cpu"}, "one cluster"),
+        ({"clusters": ["gpu", "cpu"]}, "one cluster"),
+        ({"cluster": "all"}, "one cluster"),
+        ({"clusters": True}, "one cluster"),
+        ({"cluster-constraint": "gpu"}, "one cluster"),
+        ({"quiet": True}, "job's id"),
+        ({"version": True}, "no job"),
         ("-M gpu", "short option"),
         ({"array": "1-2"}, "layout"),
         ({"arr": "1-2"}, "layout"),
@@ -42,17 +46,34 @@ def test_other_options_reach_the_script_even_if_they_begin_like_a_refused_one(na
     assert f"#SBATCH --{name}\n" in plan(options={name: True}).jobs[0].script
 
 
+def test_the_prefetch_job_cannot_go_to_another_cluster_than_the_jobs_that_wait_for_it():
+    assert "#SBATCH --clusters=gpu\n" in plan(options={"clusters": "gpu"}).jobs[0].script
+    with pytest.raises(sb.InputError, match="one cluster"):
+        plan(prefetch_options={"clusters": "cpu"})
+
+
 def plan_with_template(head):
     Path("job.sh").write_text(f"# Our site's job.\n{head}\nexec {{{{ supervisor }}}}\n")
     return plan(template="job.sh")
 
 
-@pytest.mark.parametrize("options", ["--clusters=gpu", "--qos high -Mgpu", "-a 1-4", "hetjob", "--test"])
+@pytest.mark.parametrize(
+    "options",
+    ["--clusters=gpu", "--qos high -Mgpu", "-a 1-4", "hetjob", "--test", "--export=ALL,A=1", "--ntasks-per-node=16"],
+)
 def test_a_template_cannot_give_a_refused_option_either(options):
     with pytest.raises(sb.InputError, match=r"job\.sh:2: the sbatch option"):
         plan_with_template(f"#SBATCH {options}")
 
 
-@pytest.mark.parametrize("head", ["#SBATCH -q high -w n1 # not --wait", "##SBATCH --wait", "true\n#SBATCH --wait"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "#SBATCH -q high -w n1 # not --wait",
+        "##SBATCH --wait",
+        "true\n#SBATCH --wait",
+        "#SBATCH --comment='ask -n first' --export=ALL --ntasks-per-node 1",
+    ],
+)
 def test_a_template_may_hold_other_options_and_lines_that_sbatch_ignores(head):
     assert head in plan_with_template(head).jobs[0].script

@@ -61,10 +61,11 @@ def _run_uninterrupted(work: Callable[[], T]) -> T:
 class Remote:
     """A login node over SSH. Each request carries the code that handles it, so the node needs only a Python."""
 
-    def __init__(self, ssh: SSH, python: str | None) -> None:
+    def __init__(self, ssh: SSH, python: str | None, overrides: dict[str, str]) -> None:
         self.hop = config.resolve(ssh.host, ssh)
         self._pythons = list(dict.fromkeys(filter(None, (python, "python3"))))
         self._env: dict[str, str] | None = None
+        self._overrides = overrides
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[Link]:
@@ -80,7 +81,8 @@ class Remote:
 
     def begin(self, request: Request[Any]) -> tuple[Stream, LoginResponse, bytes]:
         """Send a request, and return the open channel, the reply, and the bytes that followed the reply."""
-        message = {"boot": code.BOOT, "modules": code.login_modules(), "request": request.to_wire(), "env": self._env}
+        message: dict[str, Any] = {"boot": code.BOOT, "modules": code.login_modules(), "request": request.to_wire()}
+        message |= {"env": self._env, "overrides": self._overrides}
         with self.connected() as link:
             channel = link.run(f"{shell_path(self._pythons[0])} {_PYTHON_ARGUMENTS}")
             channel.settimeout(SILENCE_S)

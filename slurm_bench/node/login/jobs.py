@@ -1,6 +1,7 @@
 """Submit, query and cancel a run's jobs. The parts that depend on the scheduler are in `node/schedulers/`."""
 
 import contextlib
+import os
 from dataclasses import replace
 
 from slurm_bench.common import files, locks
@@ -90,8 +91,10 @@ def query(request: login.Query, env: Variables) -> dict[str, login.JobState]:
             state = states[job.name]
             state.remote_dir_is_gone = not job.folder.parent.parent.exists()
             state.is_stored = state.state == "UNSUBMITTED" and job.script.exists()
-            with contextlib.suppress(OSError):
-                state.events_bytes = job.events.stat().st_size
+            if state.state not in ("UNSUBMITTED", "PENDING"):
+                files.look_again(job.folder, [job.events, job.progress, job.slurm_log])
+            with contextlib.suppress(OSError), job.events.open("rb") as log:  # Opening makes NFS fetch the size.
+                state.events_bytes = log.seek(0, os.SEEK_END)
                 state.progress = files.read(Progress, job.progress)
     return states
 

@@ -31,11 +31,11 @@ def _send_heartbeats(stdout_lock: threading.Lock) -> None:
             _write(b".")
 
 
-def serve_request(message: dict[str, Any], known_env: dict[str, str] | None) -> None:
+def serve_request(message: dict[str, Any], known_env: dict[str, str] | None, overrides: dict[str, str]) -> None:
     """Run the request, and write its response to standard output.
 
     `known_env` holds the login shell's variables. If it is None, they are read and added to the response, so that the
-    caller can send them with each later request.
+    caller can send them with each later request. `overrides` are the variables that the cluster file implies.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A submission is finished even if the connection drops.
     request = wire.read_message(message, [*operations.OPERATIONS, ExecRsync])
@@ -47,7 +47,7 @@ def serve_request(message: dict[str, Any], known_env: dict[str, str] | None) -> 
     try:
         if isinstance(request, ExecRsync):
             _become_rsync(request, env)
-        reply.value = operations.OPERATIONS[type(request)](request, env)
+        reply.value = operations.OPERATIONS[type(request)](request, {**env, **overrides})
     except Refusal as refusal:
         reply.problem, reply.cause = str(refusal), refusal.cause
     except OSError as error:

@@ -93,9 +93,9 @@ def _running_steps(allocation: str, jobs: dict[JobPaths, Submitted], env: Variab
     job's step is missing and has left no exit code, a test step must first show that the step manager responds.
     """
     steps = _list_steps(allocation, env)
+    for job in jobs:
+        files.look_again(job.folder, [job.slurm_log, job.done])
     without_step = [job for job, record in jobs.items() if record.queue not in steps]
-    for job in without_step:
-        files.look_again(job.folder, [job.done])
     if "extern" not in steps or all(job.done.exists() for job in without_step):
         return steps
     command = [*shell.step("slurm-bench-check"), f"--jobid={allocation}", "true"]

@@ -23,7 +23,7 @@ def _export_all_nodes() -> None:
     while (done.code == 124 or slurm.is_unreachable(done.err)) and time.monotonic() < deadline:
         time.sleep(2)
         done = shell.run(command, 60)
-    names, count = done.out.split()[-2:]  # With SLURM_CLUSTERS, a line that names the cluster may come first.
+    names, count = done.out.split()
     os.environ.update(SLURM_JOB_NODELIST=names, SLURM_NODELIST=names, SLURM_JOB_NUM_NODES=count, SLURM_NNODES=count)
 
 
@@ -37,6 +37,7 @@ def main(argv: list[str]) -> int:
     # Steps may overlap, so only this lock keeps two submissions off the same GPUs.
     with locks.locked(lock_folder / f"{os.environ['SLURM_JOB_ID']}.lock"):
         for job in map(run.job, names):
+            files.look_again(job.folder, [job.cancel])
             if not job.cancel.exists() and not terminated.is_set():
                 with job.slurm_log.open("ab") as log:
                     code = subprocess.call(["bash", job.script.name], cwd=job.folder, stdout=log, stderr=log)

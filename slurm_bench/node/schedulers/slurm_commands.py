@@ -14,16 +14,21 @@ from typing import Any
 
 from slurm_bench.common import files, locks, shell
 from slurm_bench.contract import events
-from slurm_bench.contract.environment import CACHE_VARIABLE, GPU_VARIABLES, KEY_VARIABLE, LOGIN_ENV_VARIABLE, Variables
+from slurm_bench.contract.environment import (
+    CACHE_VARIABLE,
+    CLUSTER_VARIABLE,
+    GPU_VARIABLES,
+    KEY_VARIABLE,
+    LOGIN_ENV_VARIABLE,
+    Variables,
+)
 from slurm_bench.contract.login import JobState, QueueEntry, Refusal, ScriptCheck, Submit
 from slurm_bench.contract.paths import JobPaths
 from slurm_bench.contract.results import Submitted
 from slurm_bench.node.schedulers.base import is_withdrawn
 
 _SLURM_BENCH_VARIABLES = (CACHE_VARIABLE, KEY_VARIABLE, LOGIN_ENV_VARIABLE)
-_CLUSTER_VARIABLE = "SLURM_CLUSTERS"
-"""The variable that sends Slurm's commands to another cluster of the site."""
-CONTROLLER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", _CLUSTER_VARIABLE)
+CONTROLLER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", CLUSTER_VARIABLE)
 """The variables that tell Slurm's commands which controller to ask."""
 _KEPT = (*CONTROLLER_VARIABLES, "SLURM_JWT", *_SLURM_BENCH_VARIABLES)
 """The variables that are passed on even if they start with one of the `_DROPPED_PREFIXES`."""
@@ -51,8 +56,8 @@ def clean_env(env: Variables) -> Variables:
 
 def check_one_cluster(env: Variables) -> None:
     """Raise `Refusal` if sbatch would be left to choose among several clusters."""
-    if re.search(r",|^all$", clusters := env.get(_CLUSTER_VARIABLE, ""), re.IGNORECASE):
-        raise Refusal(f"{_CLUSTER_VARIABLE} is {clusters}, and a run's jobs must be on one cluster. Name only one.")
+    if re.search(r",|^all$", clusters := env.get(CLUSTER_VARIABLE, ""), re.IGNORECASE):
+        raise Refusal(f"{CLUSTER_VARIABLE} is {clusters}, and a run's jobs must be on one cluster. Name only one.")
 
 
 def by_cluster(jobs: Iterable[JobPaths], env: Variables) -> list[tuple[Variables, list[JobPaths]]]:
@@ -63,9 +68,9 @@ def by_cluster(jobs: Iterable[JobPaths], env: Variables) -> list[tuple[Variables
     groups: dict[str, list[JobPaths]] = {}
     for job in jobs:
         recorded = files.read_json(job.submitting)
-        groups.setdefault(recorded if isinstance(recorded, str) else env.get(_CLUSTER_VARIABLE, ""), []).append(job)
-    local = {name: value for name, value in env.items() if name != _CLUSTER_VARIABLE}
-    return [({**local, _CLUSTER_VARIABLE: cluster} if cluster else local, group) for cluster, group in groups.items()]
+        groups.setdefault(recorded if isinstance(recorded, str) else env.get(CLUSTER_VARIABLE, ""), []).append(job)
+    local = {name: value for name, value in env.items() if name != CLUSTER_VARIABLE}
+    return [({**local, CLUSTER_VARIABLE: cluster} if cluster else local, group) for cluster, group in groups.items()]
 
 
 def _run(argv: list[str], env: Variables, **options: Any) -> shell.Output:
@@ -82,7 +87,11 @@ def sbatch(command: list[str], script_options: Collection[str], env: Variables, 
     SBATCH_* variables override a script, so the site's variables are kept only for the options that it does not set.
     """
     names = (f"SBATCH_{option.upper()}" for option in _SITE_DEFAULTS if option not in script_options)
-    return _run(command, {**clean_env(env), **{name: env[name] for name in names if name in env}}, **options)
+    job_env = {**clean_env(env), **{name: env[name] for name in names if name in env}}
+    # A job that inherited the variable would need the accounting database for each of its own calls to Slurm.
+    if cluster := job_env.pop(CLUSTER_VARIABLE, None):
+        command = [command[0], f"--clusters={cluster}", *command[1:]]
+    return _run(command, job_env, **options)
 
 
 def try_script(script: str, script_options: Collection[str], env: Variables) -> ScriptCheck:
@@ -93,11 +102,11 @@ def try_script(script: str, script_options: Collection[str], env: Variables) -> 
 
 def error_message(done: shell.Output) -> str:
     """Return the last error lines of a Slurm command as one line, without their standard prefixes."""
+    if "unrecognized option '--segment" in done.err:
+        return "--segment needs Slurm 24.05 or newer. Remove `segment` from the cluster file."
     lines = [
         re.sub(r"^\w+: (error: )?(Batch job submission failed: )?", "", line) for line in done.err.strip().splitlines()
     ]
-    if "unrecognized option '--segment" in done.err:
-        return "--segment needs Slurm 24.05 or newer. Remove `segment` from the cluster file."
     return "; ".join(dict.fromkeys(lines[-3:])) or done.error_summary
 
 
@@ -158,7 +167,7 @@ def query_accounting(ids: dict[str, str], env: Variables) -> dict[str, JobState]
     The result is empty on the many sites that have no accounting.
     """
     command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,NodeList"]
-    if cluster := env.get(_CLUSTER_VARIABLE):  # sacct is the one command that ignores the variable.
+    if cluster := env.get(CLUSTER_VARIABLE):  # sacct is the one command that ignores the variable.
         command.append(f"--clusters={cluster}")
     done = shell.run([*command, f"--jobs={','.join(ids)}"], 30, env=clean_env(env))
     states = {}
@@ -243,7 +252,7 @@ def _submit(paths: JobPaths, job: QueueEntry, options: list[str], env: Variables
     """Run sbatch, which inherits the descriptor `lock`, and return the job's id. Raise `Refusal` if it gives none."""
     program, *rest = job.command
     os.ftruncate(lock, 0)
-    os.pwrite(lock, files.json_bytes(env.get(_CLUSTER_VARIABLE, "")), 0)
+    os.pwrite(lock, files.json_bytes(env.get(CLUSTER_VARIABLE, "")), 0)
     if "%" in (log := str(paths.slurm_log.resolve())):  # Slurm would also expand a %j in the folder's path.
         options = [f"--output={log.replace('%', '%%')}", *options]
     run = partial(sbatch, script_options=job.record.sbatch_options, env=env, cwd=paths.folder, pass_fds=[lock])

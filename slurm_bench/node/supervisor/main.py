@@ -144,8 +144,10 @@ def _watch_cancel_file(allocation: Allocation) -> None:
 
     A job outside Slurm's queue is cancelled by a file, which unlike a signal cannot hit an unrelated process.
     """
-    while not os.path.exists(allocation.paths.cancel):
-        time.sleep(0.1)
+    paths, pause_s = allocation.paths, 0.5 if allocation.on_slurm else 0.1  # A cluster's disk is shared with others.
+    while not os.path.exists(paths.cancel):
+        time.sleep(pause_s)
+        files.look_again(paths.folder, [paths.cancel])
     allocation.agents.terminate()
 
 

@@ -138,6 +138,7 @@ class Inbox(WorkQueue):
                 allocation.event(events.Idle())
                 return None
             allocation.agents.pause(0.1)
+            files.access(lambda: files.look_again(allocation.paths.folder, [allocation.paths.inbox]))
             paths = files.access(lambda: set(allocation.paths.inbox.glob("[0-9]*.json")))
             for path in sorted(paths - self._seen):
                 self._seen.add(path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from slurm_bench.contract import secret_rule
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
-from slurm_bench.plan.resources import why_refused
+from slurm_bench.plan.sbatch_options import check_directives
 from slurm_bench.plan.site import Site
 from slurm_bench.run.datasets import checks, stored
 from slurm_bench.run.submitting import api_key, pins, secrets
@@ -51,19 +50,8 @@ def _script_body(cluster: ClusterSpec) -> str:
             f"{cluster.template}:{line}: the template holds the secret {leaks[0].name}, and job scripts are stored. "
             "Move that line to the cluster file's `setup`, from which secrets are taken out."
         )
-    _check_directives(cluster.template, body)
+    check_directives(cluster.template, body)
     return body
-
-
-def _check_directives(template: str, body: str) -> None:
-    """Raise `InputError` for a refused option in the template's #SBATCH lines, which count until its first command."""
-    for number, line in enumerate(body.splitlines(), start=1):
-        if line.strip() and not line.lstrip().startswith("#"):
-            return
-        directive = re.match(r"#SBATCH(\s[^#]*)", line)
-        for names in re.findall(r"\s(?:--([\w-]+)|-(\w)|(hetjob|packjob))", directive[1] if directive else ""):
-            if reason := why_refused(name := "".join(names)):
-                raise InputError(f"{template}:{number}: the sbatch option `{name}` {reason}")
 
 
 def _with_data_set(

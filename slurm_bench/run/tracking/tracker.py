@@ -87,7 +87,7 @@ class Tracker:
             for remote_dir in {remote_dirs[name] for name, job in states.items() if self._needs_fetch(name, job, due)}:
                 self._fetch_from(connection, remote_dir, progress=progress)
                 self._last_fetch = time.monotonic()
-            self._look_for_last_files(name for name, job in states.items() if _has_ended(job))
+            self._look_for_results(name for name, job in states.items() if _has_ended(job) or self._has_news(name, job))
             self.run.reload()
             states = {name: job for name, job in states.items() if name in self.run.jobs}  # A rerun may be gone now.
             for name in sorted(states, key=lambda name: not self.run.jobs[name].record.is_prefetch):
@@ -98,13 +98,14 @@ class Tracker:
                     self._record_end(name, job)
             self.job_states |= states
 
-    def _look_for_last_files(self, ended_jobs: Iterable[str]) -> None:
-        """Make the files of jobs that have ended visible. Earlier polls may have taught NFS that they are missing."""
-        paths, wanted = self.run.paths, []
-        for job in filter(None, map(self.run.jobs.get, ended_jobs)):
-            wanted += [paths.job(job.name).events, paths.job(job.name).slurm_log]
-            wanted += [paths.result(*attempt) for attempt in job.attempts.items()]
-        files.look_again(paths.root, wanted)
+    def _has_news(self, name: str, job: JobState) -> bool:
+        """Return whether a job has logged an event since the last poll."""
+        return job.events_bytes != (self.job_states[name].events_bytes if name in self.job_states else 0)
+
+    def _look_for_results(self, names: Iterable[str]) -> None:
+        """Make the results of these jobs visible. Earlier polls may have taught NFS that they are missing."""
+        paths, jobs = self.run.paths, filter(None, map(self.run.jobs.get, names))
+        files.look_again(paths.root, (paths.result(*attempt) for job in jobs for attempt in job.attempts.items()))
 
     def look_for_reruns(self, strict: bool = False, progress: Progress = lambda name: None) -> list[ClusterError]:
         """Fetch what other copies of the run have submitted or cancelled, even if every job known here has ended.
@@ -220,10 +221,9 @@ class Tracker:
 
     def _needs_fetch(self, name: str, job: JobState, due: bool) -> bool:
         """Return whether a job has files to fetch. `due` is true if it is time for the periodic fetch."""
-        written = self.job_states[name].events_bytes if name in self.job_states else 0
         if job.state == "UNSUBMITTED" or job.remote_dir_is_gone:
             return job.is_stored and self._lost_its_folder(name)
-        return due or job.state in outcome.ENDED or job.events_bytes != written
+        return due or job.state in outcome.ENDED or self._has_news(name, job)
 
     def _record_end(self, name: str, final: JobState) -> None:
         """Write the end.json of a job that has left Slurm, with its state, its error and its unfinished points.

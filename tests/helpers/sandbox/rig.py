@@ -14,7 +14,7 @@ from pathlib import Path
 from slurm_bench.spec.parsing import yamlio
 from tests.helpers.support import ROOT, Done, bench, copy_source, eventually, need, program
 
-NUMBER = os.environ.get("PYTEST_XDIST_WORKER", os.environ.get("SLURM_BENCH_SANDBOX", "")).lstrip("gw0")
+NUMBER = os.environ.get("PYTEST_XDIST_WORKER", "").lstrip("gw0") + os.environ.get("SLURM_BENCH_SANDBOX", "")
 """Each of pytest's processes has a sandbox to itself."""
 os.environ["SLURM_BENCH_SANDBOX"] = NUMBER
 STATE = Path(f"/var/tmp/slurm-bench-sandbox{NUMBER}")
@@ -61,6 +61,7 @@ def source_that_polls_often():
 
 def need_sandbox():
     need(os.getuid() == 0 and Path(f"/run/netns/sbench{NUMBER}-login").exists(), "the Slurm sandbox, and root")
+    need(os.environ.get("SLURM_BENCH_SLURM") != "current" or has_current_slurm(), "a sandbox with the current Slurm")
     publish_checkout()
 
 

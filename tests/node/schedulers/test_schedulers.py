@@ -89,7 +89,7 @@ def test_a_job_is_followed_and_cancelled_on_the_cluster_that_it_was_submitted_to
     submit("echo '1;gpu'", **({"SLURM_CLUSTERS": at_submit} if at_submit else {}))
     on_its_cluster = f'[ "$SLURM_CLUSTERS" = "{at_submit}" ] || exit 0'
     stand_ins(
-        squeue=f"{on_its_cluster}; echo CLUSTER: gpu; [ -e cancelled ] || {queue_row('RUNNING')}",
+        squeue=f"{on_its_cluster}; [ -e cancelled ] || {queue_row('RUNNING')}",
         scancel=f"{on_its_cluster}; touch cancelled",
     )
     shell = {"SLURM_CLUSTERS": later} if later else {}
@@ -102,6 +102,12 @@ def test_accounting_is_asked_about_the_jobs_cluster_and_not_about_a_local_job_of
     submit("echo '1;gpu'", SLURM_CLUSTERS="gpu")
     stand_ins(sacct="case $* in *--clusters=gpu*) echo '1|TIMEOUT|0:0|n1';; *) echo '1|COMPLETED|0:0|c1';; esac")
     assert state().state == "TIMEOUT"
+
+
+def test_sbatch_is_given_the_cluster_as_an_option_so_that_the_job_does_not_inherit_the_variable():
+    submit("env >variables; echo '1;gpu'", SLURM_CLUSTERS="gpu")
+    assert "--clusters=gpu" in Path("calls").read_text().split()
+    assert "SLURM_CLUSTERS" not in Path("run/jobs/job/variables").read_text()
 
 
 @pytest.mark.parametrize("clusters", ["gpu,cpu", "all"])
