@@ -15,8 +15,7 @@ from slurm_bench.stack.engines.vllm import flags as vllm_flags
 
 NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA|AITER|TORCH|SLURM_BENCH)_|\w+_VISIBLE_DEVICES")
 KNOWN = {
-    "vllm==0.27.1": ("aiter_mega_moe",),
-    "sglang==0.5.12": ("SGLANG_AMD_FLYDSL_MEGA_MOE_MTPR", "SGLANG_ZMQ_"),
+    "sglang==0.5.12": ("SGLANG_ZMQ_",),
     "vllm-router==0.1.14": ("moriio",),
 }
 """What a release is known to lack. docs/engines.md lists the same."""

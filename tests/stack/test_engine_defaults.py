@@ -63,6 +63,11 @@ def test_a_context_that_only_the_longest_of_a_range_of_requests_exceeds_is_a_war
     assert "Raise it to 74" in warning
 
 
+def test_a_context_that_clips_answers_within_the_loads_tolerance_is_a_warning():
+    (warning,) = plan(SGLANG, {"deployment.engine.args.context-length": 1088, "load.osl": 1024}).warnings
+    assert "Raise it to 1090" in warning
+
+
 def test_the_shipped_dp_variants_take_requests_of_the_full_length():
     made = sb.Cluster().plan("dsr1-fp4-mi355x-disagg", only=["dep8*"], set={"load.range_ratio": 1})
     assert "context-length" not in " ".join(made.warnings)

@@ -109,8 +109,8 @@ class DynamoWorker(EngineStack):
         may_be_offline = role.cluster.prefetch_on == "login" and not role.has_variable("HF_HUB_OFFLINE")
         if may_be_offline and _fetches_model(role) and () < detect_release(role) < _CACHE_FIRST_SINCE:
             warnings.append(
-                "Dynamo before 1.3 asks Hugging Face even for a cached model. If the nodes cannot reach it, "
-                "list the model's folder in the cluster file's `models`, or use a later Dynamo."
+                "Dynamo before 1.3 asks Hugging Face even for a cached model. If the nodes cannot reach it, list the "
+                "model's folder in the cluster file's `models`, or with Dynamo 1.0 or later set HF_HUB_OFFLINE."
             )
         return warnings
 

@@ -51,6 +51,8 @@ def configure(argv):
 """
 _DRAFT_REVISION_SINCE = (0, 5, 12)
 _AFFINITY = "SGLANG_SET_CPU_AFFINITY"
+_CLIPPED_TOKENS = 2
+"""Before 1.0, SGLang ends an answer this many tokens short of the context length."""
 _LONG_OUTPUT_TOKENS = 1024
 """The output length from which streaming that is not incremental gets a warning."""
 _DP_PORTS = 16
@@ -84,13 +86,22 @@ def _context_shortfall(role: Role, load: PointLoad) -> FieldError | None:
     context = as_int(role.args.get("context-length"))
     if not (context and load.isl and load.osl):
         return None
-    # Before 1.0, SGLang also ends an answer 2 tokens short of the context length.
-    reserved = max(backends.reserved_tokens(role.args), 0 if detect_release(role) >= (1,) else 2)
+    reserved = max(backends.reserved_tokens(role.args), 0 if detect_release(role) >= (1,) else _CLIPPED_TOKENS)
     needed = longest_input(load) + load.osl + reserved
     if context >= needed:
         return None
     problem = f"is {context}, and SGLang keeps {reserved} of those for itself, so the longest request does not fit."
     return FieldError(role.arg_path("context-length"), f"{problem} Raise it to {needed}.")
+
+
+def _is_shortfall_fatal(role: Role, load: PointLoad) -> bool:
+    """Return whether the load's points are certain to fail with a context length that has a shortfall."""
+    if load.range_ratio < 1:  # Few requests, and often none, are that long.
+        return False
+    osl = load.osl or 0
+    spare = (as_int(role.args.get("context-length")) or 0) - longest_input(load) - osl
+    is_refused = spare < backends.reserved_tokens(role.args)
+    return is_refused or (load.ignore_eos and _CLIPPED_TOKENS - spare > load.tolerance.output_tokens * osl)
 
 
 def _rendezvous(member: Member, port_purpose: str) -> Launch:
@@ -276,12 +287,12 @@ class SGLangStack(EngineStack):
                 "Each chunk of SGLang's /generate repeats the answer so far, which can slow long answers. "
                 f"Set {INCREMENTAL}: true, which SGLang 0.5.12 has. Before 0.5.17 it garbles /v1/completions."
             )
-        if load.range_ratio < 1 and (shortfall := _context_shortfall(role, load)):
-            warnings.append(str(shortfall))  # Few requests, and often none, are that long.
+        if (shortfall := _context_shortfall(role, load)) and not _is_shortfall_fatal(role, load):
+            warnings.append(str(shortfall))
         return warnings
 
     def predict_load_rejection(self, role: Role, load: PointLoad) -> None:
-        if load.range_ratio == 1 and (shortfall := _context_shortfall(role, load)):
+        if (shortfall := _context_shortfall(role, load)) and _is_shortfall_fatal(role, load):
             raise shortfall
         tokens = as_int(role.args.get("max-total-tokens"))
         if tokens and load.isl and tokens <= load.isl:
