@@ -88,7 +88,7 @@ class Tally:
         self.off: Counter[str] = Counter(input=0, output=0)
         """The summed absolute differences between the tokens that were asked for and those that were counted."""
         self.lag: Counter[int] = Counter()
-        """A histogram of the milliseconds that the built-in client took to get through waiting chunks."""
+        """A histogram of the milliseconds for which each chunk can have waited for the built-in client."""
         self.itl_parts: list[Counter[int]] = []
         """A histogram of ITL, in steps of `ITL_STEP_MS`, for each equal part of the load. Gaps are too many to keep."""
         self.requests_per_part = 1

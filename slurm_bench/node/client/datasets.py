@@ -22,6 +22,8 @@ from slurm_bench.node.client.words import WORDS
 _OUTPUT_LENGTH = re.compile(rb'"(osl|answer_tokens)": (\d+)')
 _SMALL_FILE = 32
 """A file of up to this many prompts keeps its order when it is sent in full."""
+_MAX_BYTES_IN_MEMORY = 2**28
+"""A data set of up to this size is held in memory."""
 _BLOCK = 50
 """The number of consecutive requests that make a stratified sample of the file's lengths."""
 _MARK_WORDS = 4
@@ -29,13 +31,18 @@ _MARK_WORDS = 4
 
 
 class _Lines:
-    """Random access to the records of a JSONL file, wrapping around at its end. Only offsets are held in memory."""
+    """Random access to the records of a JSONL file, wrapping around at its end.
+
+    Records are read while the load runs, when a slow disk would count as latency. So only a huge file stays on disk.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)  # Kept open, because on NFS, every open asks the file server.
         with open(path, "rb") as file:
             self._starts = array("q", accumulate(map(len, file), initial=0))
+            file.seek(0)
+            self._content = file.read() if self._starts[-1] <= _MAX_BYTES_IN_MEMORY else None
 
     def __del__(self) -> None:
         os.close(self._descriptor)
@@ -45,7 +52,8 @@ class _Lines:
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         start, end = self._starts[number % len(self)], self._starts[number % len(self) + 1]
-        line: dict[str, Any] = json.loads(os.pread(self._descriptor, end - start, start))
+        data = self._content[start:end] if self._content else os.pread(self._descriptor, end - start, start)
+        line: dict[str, Any] = json.loads(data)
         return line
 
     @cached_property

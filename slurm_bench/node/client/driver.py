@@ -34,6 +34,10 @@ _GATHER_FROM_STREAMS, _GATHER_S, _GATHER_BELOW_CHUNKS = 64, 0.0002, 64
 """With this many streams in flight, the loop sleeps for this long after it has read fewer than this many chunks."""
 _WAIT_S, _WATCHED_WAIT_S = 0.05, 0.01
 """The longest wait in the poller. The driver of a watched load must notice its parent's signals sooner."""
+_POLL_BLOCKED_S = 0.001
+"""A poll that takes this long has found no chunk waiting."""
+_RESEND_WITHIN_S = 0.1
+"""A reused connection that closes this soon, without a response, was closed by the server while it was idle."""
 _TASK_SLACK_TOKENS = 12
 """The input error allowed with `content: tasks`, whose request text is sized as if it were background words."""
 COUNTERS = TOKENS, BLANKS, DONE, IN_FLIGHT, BEATS, WARMING, SNAPSHOTS_WANTED, SIGNAL = range(8)
@@ -113,7 +117,7 @@ class Driver:
     def run(self) -> Tally:
         """Send the shard's requests until its traffic is over, and return their tally."""
         clock, cpu_at_start, traffic = time.perf_counter, time.process_time(), self._traffic
-        began = expected_wakeup = clock()
+        began = expected_wakeup = read_until = clock()
         report_due = 0.0
         while True:
             now, wait = clock(), _WATCHED_WAIT_S if self._is_watched else _WAIT_S
@@ -130,8 +134,15 @@ class Driver:
             # The poller rounds its timeout up to a millisecond, so the loop spins for the last one before a send.
             wait = 0 if self._unrecorded or self._ended else min(max(0.0, due - now - 0.001), wait)
             expected_wakeup = now + wait
+            polled = clock()
             events = self._poller.poll(wait * self._poll_units_per_s)
-            self._read(events)
+            woke = clock()
+            # Chunks that were there at once may have waited ever since the last read.
+            has_blocked = wait and woke - polled >= _POLL_BLOCKED_S
+            waiting_since = min(woke, polled + wait) if has_blocked else read_until
+            read_until = self._read(events, woke)
+            if events:
+                self.tally.lag[int((read_until - waiting_since) * 1000)] += len(events)
             while self._ended:
                 self._release(*self._ended.popleft())
             is_send_due = self._in_flight < self._streams and traffic.due(now) <= clock()
@@ -207,10 +218,9 @@ class Driver:
         self._counters[WARMING] = self._traffic.opened_at == math.inf
         self._counters[BEATS] += 1
 
-    def _read(self, events: list[tuple[int, int]]) -> None:
-        """Read once from each ready socket, and feed the data to its stream with the time of arrival."""
+    def _read(self, events: list[tuple[int, int]], now: float) -> float:
+        """Read once from each ready socket, and feed its stream the data with its time. Return the last such time."""
         clock, connections, read_buffer = time.perf_counter, self._connections, self._read_buffer
-        woke = now = clock()
         for descriptor, flags in events:
             connection = connections[descriptor]
             stream = connection.stream
@@ -233,8 +243,7 @@ class Driver:
             except (OSError, ValueError) as error:
                 stream.error, stream.keep_alive = f"{type(error).__name__}: {error}", False
             self._ended.append((connection, clock()))
-        if events:
-            self.tally.lag[int((now - woke) * 1000)] += len(events)
+        return now
 
     def _send_next(self, ticket: Ticket, now: float) -> None:
         self._in_flight += 1
@@ -296,9 +305,10 @@ class Driver:
             self._idle[sent.front_end].append(connection)
         else:
             self._close(connection)
-        if connection.reused and not stream.status and now - connection.sent_at < 0.1:
+        if connection.reused and not stream.status and now - connection.sent_at < _RESEND_WITHIN_S:
             # The server closed the idle connection just as we reused it. Resend, with the latency still counting.
-            return self._send(sent, Stream(sent.ticket.turn + 1 < self._load.turns, self._order.groups_tokens), None)
+            stream.reset(sent.ticket.turn + 1 < self._load.turns, self._order.groups_tokens)
+            return self._send(sent, stream, None)
         ticket, request = sent.ticket, sent.request
         connection.sent = sent = sent._replace(request=request._replace(body=b"", parts=()))  # Frees the prompt.
         self._in_flight -= 1

@@ -47,6 +47,11 @@ _WATCH_CPU_SHARE = 0.15
 """The fraction of a core that the watch may use. Slow updates are spaced out to stay within it."""
 
 
+class _RecordsFile(BackgroundFile):
+    def _open_at_start(self) -> None:
+        """Leave it to the thread. The load's schedule is already running, so a slow open would count as latency."""
+
+
 def _count_shards(load: LoadPlan) -> int:
     """Return the number of driver processes for a load, after raising the limit on open files as far as possible."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -64,7 +69,7 @@ def _drive(order: LoadOrder, source: PromptSource, traffic: Traffic, counters: A
     try:
         gc.disable()  # Nothing here makes cycles, and a collection would pause every stream.
         errors: list[OSError] = []
-        records = BackgroundFile(order.records or os.devnull, errors.append)
+        records = _RecordsFile(order.records or os.devnull, errors.append)
         pending: list[str] = []
         flushed = time.monotonic()
 
@@ -84,6 +89,8 @@ def _drive(order: LoadOrder, source: PromptSource, traffic: Traffic, counters: A
             tally = shard_driver.run()
             write("")
             records.close()
+            if order.records:
+                Path(order.records).touch()  # The load may have ended before its first record.
             if errors:
                 raise errors[0]
             shard_driver.send_to_parent([], tally)

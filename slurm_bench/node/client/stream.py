@@ -25,6 +25,10 @@ class Stream(Response):
         self._between_events = False
         """Whether the last read ended exactly at the end of an event, which allows the fast path in `feed`."""
 
+    def reset(self, keeps_text: bool, is_grouped: bool) -> None:
+        """Forget a failed attempt in place, because the load's `Traffic` follows this object."""
+        Stream.__init__(self, keeps_text, is_grouped)
+
     def feed(self, data: bytes, now: float) -> bool:
         """Consume the bytes of one socket read, which arrived at `now`. Return True once the response is complete."""
         # Nearly every read is one HTTP chunk with one event: the chunk size, one line, and the terminators of both.
