@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from slurm_bench.node.simulator.batching import BLOCK
 from slurm_bench.node.simulator.generation import DEFAULT_MAX_TOKENS, Generator
 
 _WORD_ID = 1
+_EVENT_FLAGS = {"kv-events-config", "publish-events-and-metrics", "publish-kv-events"}
 _TEMPLATE = "{% for message in messages %}x x {{ message['content'] }} x {% endfor %}"
 """A chat template that adds three tokens to each message, as the simulator's own does."""
 _CONFIG = {
@@ -34,8 +36,11 @@ def _write_model_folder(tokenizer: Path) -> Path:
 
 
 class Worker:
-    def __init__(self, generator: Generator) -> None:
+    """`publisher` tells the front end which blocks the worker has cached. It is None if KV events are off."""
+
+    def __init__(self, generator: Generator, publisher: Any) -> None:
         self._generator = generator
+        self._publisher = publisher
         self._settings = generator.settings
 
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
@@ -46,6 +51,8 @@ class Worker:
             prefilled=bool(request.get("prefill_result")),
             emit=lambda new, done: chunks.put_nowait((new, done)),
         )
+        if self._publisher:
+            self._publish_blocks(request["token_ids"])
         try:
             while not context.is_stopped():
                 new, done = await chunks.get()
@@ -54,6 +61,12 @@ class Worker:
                     return
         finally:
             sequence.abort()
+
+    def _publish_blocks(self, tokens: list[int]) -> None:
+        blocks = [tuple(tokens[end - BLOCK : end]) for end in range(BLOCK, len(tokens) + 1, BLOCK)]
+        hashes = list(accumulate(blocks, lambda parent, block: hash((parent, block)), initial=0))[1:]
+        if blocks:
+            self._publisher.publish_stored(tokens[: BLOCK * len(blocks)], [BLOCK] * len(blocks), hashes)
 
     def _chunk(self, new: int, done: bool) -> dict[str, Any]:
         chunk: dict[str, Any] = {"token_ids": [_WORD_ID] * new}
@@ -64,7 +77,7 @@ class Worker:
 
 async def join(generator: Generator, model: str, tokenizer: str) -> None:
     """Register the worker with Dynamo, and serve its requests for ever."""
-    from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
+    from dynamo.llm import KvEventPublisher, ModelInput, ModelType, WorkerType, register_model
     from dynamo.runtime import DistributedRuntime
 
     del os.environ["DYN_SYSTEM_PORT"]  # The simulator itself listens on that port.
@@ -81,4 +94,6 @@ async def join(generator: Generator, model: str, tokenizer: str) -> None:
     await register_model(
         ModelInput.Tokens, model_type, endpoint, folder, model, worker_type=kind, needs=needs, kv_cache_block_size=BLOCK
     )
-    await endpoint.serve_endpoint(Worker(generator).generate)
+    publishes = generator.settings.flags.keys() & _EVENT_FLAGS
+    publisher = KvEventPublisher(endpoint, kv_block_size=BLOCK) if publishes else None
+    await endpoint.serve_endpoint(Worker(generator, publisher).generate)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from slurm_bench.contract.plan import RouterNeeds
 from slurm_bench.contract.processes import Tool
+from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import AnyDeployment, Launch
 from slurm_bench.stack.routers.base import RouterContext
@@ -29,10 +30,14 @@ class AtomeshStack(GatewayStack):
     def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
         no_load = "ATOM's builds of August 2026 do not tell atomesh their load, so it chooses at random"
         no_tokens = "atomesh gives that policy no tokens over HTTP, so it finds no worker"
-        return {
+        blind = {
             "power_of_two": Blindness(no_load, is_certain=False),
             "prefix_hash": Blindness(no_tokens, remedy="If a later build has the fix, name it in router.image."),
         }
+        if isinstance(deployment, Disaggregated):
+            no_tree = "with prefill and decode atomesh keeps no record of a worker's prompts, so it chooses at random"
+            blind["cache_aware"] = Blindness(no_tree, False, "ATOM's builds from October 2026 mend this.")
+        return blind
 
     def deciding_policies(self, deployment: AnyDeployment) -> dict[str, str]:
         if deployment.router and deployment.router.policy == "prefix_hash":  # It fails even with only one worker.

@@ -14,6 +14,8 @@ from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
 
 _LOAD_PAGE_GONE = "0.5.21"
 """The first release of SGLang without /get_load, from which the router reads a worker's load."""
+_PREFIX_TREE_SINCE = "0.5.13"
+"""The first release of SGLang whose own router is sure to record prompts with prefill and decode."""
 _KEYED_POLICIES = {"manual", "consistent_hashing"}
 """The policies that read a routing key from a header. Only later releases offer the second."""
 _SAMPLING_FIELDS = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty n stop
@@ -62,11 +64,19 @@ class SGLangRouterStack(GatewayStack):
         if deployment.engine.kind != self.engine:
             return {"power_of_two": Blindness(f"{title} can read only SGLang's load, so it chooses at random")}
         sglang = releases.release(deployment.engine.image, {}, deployment.engine)
-        if sglang and sglang < version_key(_LOAD_PAGE_GONE):
-            return {}
-        reason = f"{title} cannot read the load of SGLang {_LOAD_PAGE_GONE} or later, and then chooses at random"
-        # Unless it is pinned, the router is the one in SGLang's image.
-        return {"power_of_two": Blindness(reason, is_certain=bool(sglang and pinned))}
+        is_bundled = not pinned and bool(deployment.engine.image)
+        blind = {}
+        if not sglang or sglang >= version_key(_LOAD_PAGE_GONE):
+            reason = f"{title} cannot read the load of SGLang {_LOAD_PAGE_GONE} or later, and then chooses at random"
+            blind["power_of_two"] = Blindness(reason, is_certain=bool(sglang) and not is_bundled)
+        has_tree = is_bundled and sglang >= version_key(_PREFIX_TREE_SINCE)
+        if isinstance(deployment, Disaggregated) and not has_tree:
+            reason = f"with prefill and decode {title} keeps no record of a worker's prompts, so it chooses at random"
+            remedy = (
+                f"The router in SGLang's images from {_PREFIX_TREE_SINCE} mends this, if router.version is not set."
+            )
+            blind["cache_aware"] = Blindness(reason, not is_bundled and pinned in (None, self.version), remedy)
+        return blind
 
     def api_key_launch(self, context: RouterContext) -> Launch:
         return keys.as_flags(["api-key"])
