@@ -8,13 +8,15 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from slurm_bench.node.simulator import injected_faults
+from slurm_bench.node.simulator import injected_faults, lengths, request_models
 from slurm_bench.node.simulator.batching import Rank, Sequence
 from slurm_bench.node.simulator.http_connection import HttpConnection
 from slurm_bench.node.simulator.response import WORD, WORD_ID, ResponseWriter
 from slurm_bench.node.simulator.settings import Settings
 
 DEFAULT_MAX_TOKENS = 16
+_UNKNOWN_MODEL_STATUS = {"vllm": 404, "atom": 400}
+"""The HTTP status for a request that names another model. SGLang and TensorRT-LLM ignore the name."""
 
 
 def _tokenize(body: dict[str, Any]) -> list[Any]:
@@ -70,28 +72,18 @@ class Generator:
         self._in_prefill -= 1
         rank.add(sequence, asyncio.get_running_loop().time())
 
-    def _context_error(self, size: int) -> str | None:
-        """Return the engine's error message if a request of `size` tokens exceeds the context length."""
-        context = self.settings.int_flag("max-model-len", "context-length", "max-seq-len")
-        if not context or size <= context or (self.settings.engine, self.settings.role) == ("trtllm", "prefill"):
-            return None
-        return f"This model's maximum context length is {context} tokens. However, you requested {size} tokens."
-
-    def _refusal(self, body: dict[str, Any], prompt: int, wanted: int) -> tuple[int, str] | None:
-        """Return the HTTP status and message with which the engine would reject the request, if it would."""
+    def _refusal(self, path: str, body: dict[str, Any]) -> tuple[int, str] | None:
+        """Return the HTTP status and message with which the engine would reject the request's fields, if it would."""
         settings = self.settings
         if status := int(settings.option("status")):
             return status, "The simulator was told to answer so."
-        if too_long := self._context_error(prompt + wanted):
-            return 400, too_long
-        if settings.engine == "atom" and not isinstance(body.get("prompt", ""), str):
-            return 422, "Input should be a valid string"
-        if settings.engine == "vllm" and body.get("model") not in (None, settings.model):
-            return 404, f"The model `{body['model']}` does not exist."
+        if not settings.is_lenient and (problem := request_models.find_problem(settings.engine, path, body)):
+            return 400, problem
+        model = (body.get("model") or "").rstrip("/")
+        if settings.engine in _UNKNOWN_MODEL_STATUS and model and model not in settings.model_names:
+            return _UNKNOWN_MODEL_STATUS[settings.engine], f"The model `{model}` does not exist."
         if settings.engine == "sglang" and settings.role != "worker" and not body.get("bootstrap_port"):
             return 400, "Disaggregated request received without bootstrap room id."
-        if settings.engine == "sglang" and prompt >= (capacity := self.ranks[0].capacity):
-            return 400, f"Input length ({prompt} tokens) exceeds the maximum allowed length ({capacity - 1} tokens)."
         return None
 
     def _count_prompt(self, rank: Rank, sequence: Sequence, offered: bool) -> None:
@@ -116,29 +108,31 @@ class Generator:
             for rank in self.ranks:
                 rank.frozen = True
 
-    def _output_length(self, wanted: int) -> int:
+    def _output_length(self, prompt: int, wanted: int) -> int:
+        """Return the number of tokens to generate. Raise `ValueError` if the engine would find the request too long."""
+        wanted = lengths.output_length(self.settings, self.ranks[0].capacity, prompt, wanted)
         return 1 if self.settings.role == "prefill" else int(min(wanted, self.settings.option("stop_after", wanted)))
 
     def generate_tokens(
         self, tokens: list[int], wanted: int, prefilled: bool, emit: Callable[[int, bool], None]
     ) -> Sequence:
         """Start a request from Dynamo's front end, which does the formatting. Raise `ValueError` if it is too long."""
-        if refusal := self._context_error(len(tokens) + wanted):
-            raise ValueError(refusal)
+        length = self._output_length(len(tokens), wanted)
         self._inject_faults()
         rank = next(self._next_rank)
-        sequence = Sequence(len(tokens), rank.cached_tokens(tokens, []), self._output_length(wanted), emit)
+        sequence = Sequence(len(tokens), rank.cached_tokens(tokens, []), length, emit)
         self._count_prompt(rank, sequence, prefilled)
         rank.add(sequence, asyncio.get_running_loop().time())
         return sequence
 
     def generate(self, caller: HttpConnection, path: str, headers: dict[str, str], body: dict[str, Any]) -> None:
         """Start an HTTP request, or reject it. The response is sent to `caller` as its tokens are generated."""
+        if refusal := self._refusal(path, body):
+            return caller.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
         settings, tokens = self.settings, _tokenize(body)
         openai_limit = body.get("max_completion_tokens") or body.get("max_tokens")
         wanted = openai_limit or body.get("sampling_params", {}).get("max_new_tokens") or DEFAULT_MAX_TOKENS
-        if refusal := self._refusal(body, len(tokens), wanted):
-            return caller.reply(refusal[0], {"error": {"message": refusal[1], "code": refusal[0]}})
+        length = self._output_length(len(tokens), int(wanted))
         self._inject_faults()
         chosen = headers.get("x-data-parallel-rank", body.get("data_parallel_rank"))
         rank = next(self._next_rank) if chosen is None else self.ranks[int(chosen)]
@@ -151,10 +145,10 @@ class Generator:
                 room.set()
                 writer.emit(new, done)
 
-        cached = rank.cached_tokens(tokens, _response_tokens(tokens, body, self._output_length(wanted)))
-        sequence = Sequence(writer.prompt_tokens, cached, self._output_length(wanted), emit)
+        cached = rank.cached_tokens(tokens, _response_tokens(tokens, body, length))
+        sequence = Sequence(writer.prompt_tokens, cached, length, emit)
         caller.on_lost = sequence.abort
-        remote = (body.get("kv_transfer_params") or {}).get("do_remote_prefill")
+        remote = (body.get("kv_transfer_params") or {}).get("do_remote_prefill") or body.get("disaggregated_params")
         self._count_prompt(rank, sequence, offered=settings.engine == "sglang" or bool(remote))
         if settings.engine == "sglang" and settings.role == "decode":
             self._in_prefill += 1

@@ -34,10 +34,21 @@ async def _post(address: str, path: str, body: dict[str, Any]) -> tuple[asyncio.
     return reader, writer
 
 
-class Proxy:
-    """A round-robin router. Addresses are host:port. Without `prefills`, the `decodes` are aggregated workers."""
+async def _relay(worker: asyncio.StreamReader, caller: HttpConnection, start: bytes = b"") -> None:
+    """Pass a worker's response on to the caller. `start` is the part of it that has been read already."""
+    caller.send(start)
+    while data := await worker.read(65536):
+        caller.send(data)
 
-    def __init__(self, address: str, prefills: list[str], decodes: list[str]) -> None:
+
+class Proxy:
+    """A round-robin router. Addresses are host:port. Without `prefills`, the `decodes` are aggregated workers.
+
+    `handover` has the fields that tell decode that the prompt's KV cache comes from prefill.
+    """
+
+    def __init__(self, address: str, prefills: list[str], decodes: list[str], handover: dict[str, Any]) -> None:
+        self._handover = handover
         self.host, _, self.port = address.rpartition(":")
         self._prefills = itertools.cycle(prefills)
         self._decodes = itertools.cycle(decodes)
@@ -51,14 +62,14 @@ class Proxy:
     async def _forward(self, caller: HttpConnection, path: str, body: dict[str, Any]) -> None:
         try:
             if prefill := next(self._prefills, None):
-                reader, writer = await _post(prefill, path, {**body, "stream": False})
+                reader, writer = await _post(prefill, path, {**body, "stream": False, "stream_options": None})
                 with contextlib.closing(writer):
-                    await reader.readline()
-                body = {**body, "kv_transfer_params": {"do_remote_prefill": True}}
+                    if b" 200 " not in (status := await reader.readline()):
+                        return await _relay(reader, caller, status)
+                body = {**body, **self._handover}
             reader, writer = await _post(next(self._decodes), path, body)
             with contextlib.closing(writer):
-                while data := await reader.read(65536):
-                    caller.send(data)
+                await _relay(reader, caller)
         except OSError as error:
             caller.reply(502, {"error": {"message": str(error)}})
 
@@ -66,14 +77,16 @@ class Proxy:
 def _proxy_from_config(argv: list[str]) -> Proxy:
     config = json.loads(Path(argv[argv.index("--config_file") + 1]).read_bytes())
     address = f"{config['hostname']}:{config['port']}"
-    return Proxy(address, config["context_servers"]["urls"], config["generation_servers"]["urls"])
+    handover = {"disaggregated_params": {"request_type": "generation_only"}}
+    return Proxy(address, config["context_servers"]["urls"], config["generation_servers"]["urls"], handover)
 
 
 def _proxy_from_flags(argv: list[str]) -> Proxy:
     address = ":".join(argv[argv.index(flag) + 1] for flag in ("--host", "--port"))
     urls = [(flag, word.removeprefix("http://")) for flag, word in zip(argv, argv[1:]) if word.startswith("http://")]
     prefills = [url for flag, url in urls if flag == "--prefill"]
-    return Proxy(address, prefills, [url for flag, url in urls if flag != "--prefill"])
+    decodes = [url for flag, url in urls if flag != "--prefill"]
+    return Proxy(address, prefills, decodes, {"kv_transfer_params": {"do_remote_prefill": True}})
 
 
 async def _run_proxy(kind: str, argv: list[str]) -> None:

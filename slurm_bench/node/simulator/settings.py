@@ -7,8 +7,11 @@ import json
 import os
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
+
+from slurm_bench.node.simulator import flag_values
 
 PLANNER_FLAGS = {
     "vllm": """served-model-name host port tensor-parallel-size data-parallel-size pipeline-parallel-size
@@ -21,7 +24,7 @@ PLANNER_FLAGS = {
         max-running-requests attn-dp-size incremental-streaming-output watchdog-timeout revision
         speculative-draft-model-revision api-key""",
     "atom": """model served-model-name host server-port port tp pp enable-dp-attention enable-expert-parallel
-        kv-transfer-config torch-profiler-dir""",
+        kv-transfer-config torch-profiler-dir timeout-keep-alive""",
     "trtllm": "oversubscribe allow-run-as-root host port tp-size ep-size pp-size extra-llm-api-options",
 }
 """The flags that the planner may pass to each engine. `scripts/check-flags` checks them against the engines' source."""
@@ -47,6 +50,7 @@ OPTIONS = (
     "stop_after",
     "status",
     "recompute",
+    "lenient",
 )
 """The options that SLURM_BENCH_SIMULATE can set, as name=value,name=value. docs/rehearsal.md describes them."""
 
@@ -67,6 +71,14 @@ def _parse_flags(argv: list[str]) -> dict[str, str]:
             head, dot, keys = name.partition(".")
             flags[head.replace("_", "-") + dot + keys] = following if takes_next else value
     return flags
+
+
+def _further_model_names(argv: list[str]) -> list[str]:
+    """Return all served names, and the names of the LoRA adapters, which are given as NAME=PATH or as JSON."""
+    words: list[str] = []
+    for flag in {"--served-model-name", "--lora-modules"}.intersection(argv):
+        words += takewhile(lambda word: not word.startswith("-"), argv[argv.index(flag) + 1 :])
+    return [json.loads(word)["name"] if word.startswith("{") else word.partition("=")[0] for word in words]
 
 
 def _read_trtllm_options(path: str) -> dict[str, str]:
@@ -93,6 +105,8 @@ class Settings:
             refuse(f"argument SLURM_BENCH_SIMULATE: {unknown[0]} is not one of {', '.join(OPTIONS)}")
         if self.options.get("role", self.role) != self.role:
             self.options = {}
+        self.is_lenient = "lenient" in self.options
+        """Whether the recipe's flags and the requests' fields go unchecked, for a release newer than our tables."""
         is_custom = self.engine == "custom"
         if not is_custom:
             self._check_flags(planned["user_flags"])
@@ -105,7 +119,10 @@ class Settings:
             self.flags |= _read_trtllm_options(
                 self.flags.get("extra-llm-api-options") or self.flags["extra-engine-args"]
             )
-        self.model = self.flags.get("served-model-name") or (argv[2] if self.engine == "vllm" else "")
+        path = argv[2] if self.engine == "vllm" else self.flags.get("model", "")
+        self.model = self.flags.get("served-model-name") or path
+        self.model_names = [name.rstrip("/") for name in (self.model, *_further_model_names(argv))]
+        """The names by which a request may ask for the model or one of its adapters."""
         self.ranks = self._ranks()
         """The number of DP ranks."""
         self.transfer = self.json_flag("kv-transfer-config")
@@ -125,6 +142,8 @@ class Settings:
         known = [*planner_flags, *(flag.lstrip("-") for flag in user_flags)]
         if unknown := [flag for flag in self.flags if flag not in known]:
             refuse(f"unrecognized arguments: --{' --'.join(unknown)}")
+        if not self.is_lenient and (problem := flag_values.find_problem(self.engine, self.flags)):
+            refuse(problem)
 
     def _ranks(self) -> int:
         if self.engine in ("atom", "trtllm"):
@@ -152,7 +171,7 @@ class Settings:
 
     def int_flag(self, *names: str) -> int:
         """Return the value of the first of these flags that is given as a whole number, or 0."""
-        return next((int(self.flags[name]) for name in names if self.flags.get(name, "").isdigit()), 0)
+        return next(filter(None, (flag_values.as_count(self.flags.get(name, "")) for name in names)), 0)
 
     def option(self, name: str, default: float = 0) -> float:
         """Return a numeric option of SLURM_BENCH_SIMULATE."""
