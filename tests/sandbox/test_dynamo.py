@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,40 @@ def test_prefill_and_decode_are_served_across_nodes_and_searched_and_nothing_is_
     assert commands["decode-1"]["env"]["ETCD_ENDPOINTS"] in commands["etcd-0"]["argv"]
     assert_nothing_is_left()
     assert not temporary_folder(run).exists()
+
+
+COUNT_REQUESTS = r"""
+import re, requests
+
+def served(endpoint):
+    '''The requests that each front end has answered, by its own count. Each connection goes to the next one.'''
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
+    pages = [requests.get(f"{endpoint.url}/metrics", headers=headers).text for _ in range(2)]
+    counter = r'^dynamo_frontend_requests_total{.*status="success".*} (\d+)'
+    return [sum(map(int, re.findall(counter, page, re.MULTILINE))) for page in pages]
+
+deployment = sb.Benchmark.from_yaml("recipe.yaml").deployment
+with sb.Cluster.load("site").serve(deployment, rehearse=True) as endpoint:
+    counts = [served(endpoint)]
+    for _ in range(2):
+        endpoint.chat("Hello", max_tokens=3)
+    counts.append(served(endpoint))
+    (row,) = endpoint.measure(sb.Load(isl=64, osl=8, concurrency=4, requests=24, warmup=0, window="whole"))
+    counts.append(served(endpoint))
+print(json.dumps([counts, row.state, str(endpoint.run.path)]))
+"""
+
+
+def test_two_front_ends_on_a_head_node_share_the_requests_to_workers_on_three_other_nodes(user):
+    user.recipe(SPLIT, DYNAMO, {"deployment": {"router": {"count": 2, "policy": "kv"}, "head_node": True}})
+    counts, state, run = user.python(COUNT_REQUESTS)
+    chats, load = ([now - then for then, now in zip(*pair, strict=True)] for pair in pairwise(counts))
+    assert chats == [1, 1]
+    assert state == "succeeded" and min(load) >= 8 and sum(load) >= 24
+    nodes = {name: command["node"] for name, command in commands_of(Path(run)).items()}
+    assert nodes["router-0"] == nodes["router-1"] == nodes["etcd-0"]
+    assert len({nodes[name] for name in ("router-0", "prefill-0", "decode-0", "decode-1")}) == 4
+    assert_nothing_is_left()
 
 
 def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_the_first(user):
