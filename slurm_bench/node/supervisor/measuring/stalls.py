@@ -8,6 +8,7 @@ from slurm_bench.common import web
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract.agents import ClientProgress
 from slurm_bench.node.supervisor.measuring.telemetry import Telemetry
+from slurm_bench.node.supervisor.nodes.agents import Agents
 
 _CLIENT_START_S = 120
 """The least time that the built-in client gets to send its first heartbeat."""
@@ -34,6 +35,34 @@ class _StallTimer:
         return self._clock() - self._since
 
 
+def _responds(router_url: str, timeout_s: float) -> bool:
+    """A router responds to an unknown path by itself, whatever its workers do."""
+    return bool(web.request("GET", f"{router_url}/slurm-bench", None, timeout_s).status)
+
+
+class _FrontEndWatch:
+    """Asks one of several front ends for a response now and then.
+
+    If one freezes, the others keep the tokens flowing, so the client's progress would never show it.
+    """
+
+    def __init__(self, agents: Agents, name: str, url: str, timeout_s: float) -> None:
+        self._agents, self._name, self._url, self._timeout_s = agents, name, url, timeout_s
+        self._asked_at = self._responded_at = agents.clock()
+
+    def _ask(self) -> None:
+        if _responds(self._url, self._timeout_s):
+            self._responded_at = self._agents.clock()
+
+    def check(self) -> None:
+        now = self._agents.clock()
+        if now - self._responded_at > self._timeout_s + _RESPONSE_S:
+            raise Fault("stall", f"stopped answering for {self._timeout_s:g} s", process=self._name)
+        if now - self._asked_at > self._timeout_s / 4:
+            self._asked_at = now
+            self._agents.background(self._ask)
+
+
 class StallWatch:
     """Watches one load. Call the checks repeatedly while the load runs."""
 
@@ -42,6 +71,9 @@ class StallWatch:
         self._telemetry = telemetry
         self._timeout_s = servers.session.stall_s
         self._tokens, self._blanks, self._beats, self._idle = (_StallTimer(servers.agents.clock) for _ in range(4))
+        self._routers = {name: url for name, url in servers.urls.items() if servers.processes[name].role == "router"}
+        several = self._routers if len(self._routers) > 1 else {}
+        self._front_ends = [_FrontEndWatch(servers.agents, *router, self._timeout_s) for router in several.items()]
 
     def client_is_frozen(self, report: ClientProgress) -> bool:
         """Return whether the built-in client's heartbeat has stopped."""
@@ -50,6 +82,7 @@ class StallWatch:
 
     def check_tokens(self, report: ClientProgress) -> None:
         """Raise a `stall` fault if the built-in client has requests in flight and receives no tokens."""
+        self._check_front_ends()
         if not report.in_flight:
             self._tokens.restart()
         gets_empty_events = self._blanks.seconds(report.blanks) < self._timeout_s / 2 and report.blanks
@@ -66,6 +99,7 @@ class StallWatch:
 
         This is for external clients, which report no progress.
         """
+        self._check_front_ends()
         tokens = self._telemetry.token_count()
         if not self._telemetry.busy_workers():
             self._tokens.restart()
@@ -76,15 +110,15 @@ class StallWatch:
             if fault := self._frozen_router():
                 raise fault
 
+    def _check_front_ends(self) -> None:
+        for front_end in self._front_ends:
+            front_end.check()
+
     def _frozen_router(self) -> Fault | None:
         """Return the fault of a router that no longer responds, if there is one."""
-        servers = self._servers
-        for name, url in servers.urls.items():
-            if servers.processes[name].role != "router":
-                continue
-            # A router responds to an unknown path by itself, whatever its workers do.
-            response = servers.agents.background(web.request, "GET", f"{url}/slurm-bench", None, _RESPONSE_S)
-            if not servers.agents.result(response).status:
+        agents = self._servers.agents
+        for name, url in self._routers.items():
+            if not agents.result(agents.background(_responds, url, _RESPONSE_S)):
                 return Fault("stall", f"stopped answering, and no token came for {self._timeout_s:g} s", process=name)
         return None
 
