@@ -265,6 +265,8 @@ class LoadOrder:
     groups_tokens: bool = False
     earlier_loads: int = 0
     """The number of loads from prompts files that the servers have received since their caches were last flushed."""
+    routing_cycle: int = 1
+    """The number of consecutive sessions that go to one front end. See `SessionPlan.routing_cycle`."""
 
     @property
     def is_watched(self) -> bool:

@@ -152,6 +152,8 @@ class SessionPlan:
     startup_stall_s: float = 300
     longest_startup_s: float = 0
     """The time to which `startup_s` is extended while the start makes progress."""
+    routing_cycle: int = 1
+    """The number of requests with which one front end's round robin reaches each worker of a role equally often."""
 
     @property
     def front_ends(self) -> list[str]:

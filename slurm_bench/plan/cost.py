@@ -72,7 +72,8 @@ def warnings(jobs: Sequence[Job], cluster: ClusterSpec) -> list[str]:
             "The jobs ask for no memory, and Slurm's default is often too little to load a model. "
             "Set memory_gb_per_gpu, or exclusive, in the cluster file."
         )
-    in_nvlink_racks = [job for job in on_gpus if job.nodes > 1 and job.resources.hardware_name in _NVLINK_RACKS]
+    across_nodes = [job for job in on_gpus if any(session.worker_nodes > 1 for session in job.sessions)]
+    in_nvlink_racks = [job for job in across_nodes if job.resources.hardware_name in _NVLINK_RACKS]
     if any(not job.resources.options["segment"] for job in in_nvlink_racks):
         messages.append("A job's nodes may land in different NVLink domains. Set `segment: true` in the cluster file.")
     return messages

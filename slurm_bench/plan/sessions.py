@@ -15,6 +15,7 @@ from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.placement import first_worker_node
+from slurm_bench.plan.processes.routing import routing_cycle
 from slurm_bench.plan.processes.servers import ServerPlanner
 from slurm_bench.plan.resolve import build_roles, for_route, route_of
 from slurm_bench.plan.resources import Resources
@@ -60,6 +61,10 @@ class ServerSession:
         return 1 + max((max(process.nodes) for process in self.servers), default=0)
 
     @property
+    def worker_nodes(self) -> int:
+        return self.nodes - first_worker_node(self.deployment)
+
+    @property
     def gpus_per_node(self) -> int:
         """The number of GPUs that the fullest node needs."""
         return max((process.gpus[-1] + 1 for process in self.servers if process.gpus), default=0)
@@ -80,7 +85,7 @@ class ServerSession:
         needs = [MOE_BACKENDS[role.workers.moe.kind].needs_fabric for role in self.roles if role.workers.moe]
         if isinstance(self.deployment, Disaggregated) and self.deployment.transfer:
             needs.append(TRANSFERS[self.deployment.transfer.kind].needs_fabric)
-        return self.nodes - first_worker_node(self.deployment) > 1 and any(needs)
+        return self.worker_nodes > 1 and any(needs)
 
     @property
     def fakes(self) -> list[str]:
@@ -125,6 +130,7 @@ class ServerSession:
             ],
             groups_tokens=any(engine.groups_tokens(role) for role in self.roles),
             dependencies=self.dependencies(),
+            routing_cycle=routing_cycle(self.roles, self.servers),
         )
 
     def _accuracy_plan(self) -> AccuracyPlan | None:

@@ -3,7 +3,7 @@
 import pytest
 
 import slurm_bench as sb
-from tests.interop.test_stacks import BASE, imported, write
+from tests.helpers.importing import BASE, imported, write
 
 
 def recipe(decode_nodes=4, **sections):
@@ -23,9 +23,10 @@ def recipe(decode_nodes=4, **sections):
         (16, {"num_additional_frontends": 0}, 1),
         (16, {"enable_multiple_frontends": False, "num_additional_frontends": 2}, 1),
         (4, {"type": "sglang"}, 4),
+        (4, {"dedicated_node": True}, 5),
     ],
 )
-def test_there_is_a_front_end_for_each_node_but_the_first_up_to_ten_by_default(decode_nodes, frontend, count):
+def test_there_is_a_front_end_for_each_workers_node_without_nginx_up_to_ten_by_default(decode_nodes, frontend, count):
     notes, deployment, processes = imported("r.yaml", recipe(decode_nodes, frontend=frontend))
     assert deployment.router.count == count == sum(name.startswith("router") for name in processes)
     assert ("share the first node" in notes) == (count > 1)
@@ -43,7 +44,7 @@ def test_there_is_a_front_end_for_each_node_but_the_first_up_to_ten_by_default(d
 )
 def test_a_dedicated_node_becomes_the_head_node(sections, expected):
     notes, deployment, processes = imported("r.yaml", recipe(**sections))
-    assert (deployment.head_node, deployment.router.count) == (expected, 4)
+    assert deployment.head_node == expected
     assert processes["prefill-0"]["node"] == int(expected) and "dedicated_node has no equivalent" not in notes
 
 

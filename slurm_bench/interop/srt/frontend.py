@@ -13,8 +13,6 @@ from slurm_bench.stack.routers.dynamo import NATS_MAX_PAYLOAD_MB, REPLICA_SYNC, 
 _ROUTER_BY_TYPE = {"sglang": "sglang-router", "vllm": None, "trtllm_serve": None}
 _DEFAULT_DYNAMO_VERSION = "0.8.0"
 """The Dynamo release that srt-slurm installs if a recipe in the older format names none."""
-
-
 _DEFAULT_ADDITIONAL_FRONT_ENDS = 9
 _DEDICATED_NODES = {
     "infra": "etcd_nats_dedicated_node",
@@ -40,11 +38,12 @@ def read_head_node(config: dict[str, Any], draft: Draft) -> bool:
 
 
 def _front_end_count(frontend: dict[str, Any], worker_nodes: int) -> int:
-    """Return how many front ends srt-slurm starts: at most one on each workers' node but the first, which has nginx."""
-    if not _is_on(frontend.get("enable_multiple_frontends", True)):
+    """Return how many front ends srt-slurm starts: at most one on each node that has workers and no nginx."""
+    if frontend.get("type") == "trtllm_serve" or not _is_on(frontend.get("enable_multiple_frontends", True)):
         return 1
     wanted = 1 + int(frontend.get("num_additional_frontends", _DEFAULT_ADDITIONAL_FRONT_ENDS))
-    return max(min(wanted, worker_nodes - 1), 1)
+    free_nodes = worker_nodes if _is_on(frontend.get("dedicated_node")) else worker_nodes - 1
+    return max(min(wanted, free_nodes), 1)
 
 
 def frontend_name(config: dict[str, Any]) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import socket
+from collections import deque
 from hashlib import sha256
 from operator import attrgetter
 from urllib.parse import urlsplit
@@ -41,24 +43,40 @@ class FrontEnd:
 class FrontEnds:
     """The choice of a front end for each session. All turns of a session go to the same one.
 
-    At a concurrency, each front end keeps an equal share of the streams, however slow it is. A shard deals its streams
-    on from where the `earlier_streams` of the shards before it ended. Scheduled requests go round robin.
+    Each front end has a round robin of its own. If they took turns with single sessions, all would choose the first
+    worker, then all the second, and the other workers would idle. So a front end gets a whole routing cycle of
+    consecutive sessions, which reaches every worker equally.
+
+    At a concurrency, the front end with the fewest sessions gets the next cycle, so that a slow one does not collect
+    the streams. A shard begins where the `earlier_streams` of the shards before it ended. Scheduled requests go to
+    the front ends in turn.
     """
 
     def __init__(self, order: LoadOrder, earlier_streams: int) -> None:
         self.all = [FrontEnd(url, order) for url in order.urls]
-        first = earlier_streams % len(self.all)
-        self._preferred = self.all[first:] + self.all[:first]
+        self._cycle = order.routing_cycle
+        self._queue = deque(self.all)
+        """The front ends in the order in which they win a tie. The last one has the current cycle."""
+        self._queue.rotate(-math.ceil(earlier_streams / self._cycle))
+        self._begun = 0
         self._by_session: dict[int, FrontEnd] = {}
+
+    def _for_next_stream(self) -> FrontEnd:
+        if self._begun % self._cycle == 0:
+            least_busy = min(self._queue, key=attrgetter("sessions"))
+            self._queue.remove(least_busy)
+            self._queue.append(least_busy)
+        self._begun += 1
+        return self._queue[-1]
 
     def assign(self, ticket: Ticket) -> FrontEnd:
         """Return the front end for a request, which is chosen at the first turn of its session."""
         if ticket.turn:
             return self._by_session[ticket.session]
         if ticket.due is None:
-            front_end = min(self._preferred, key=attrgetter("sessions"))
+            front_end = self._for_next_stream()
         else:
-            front_end = self.all[ticket.session % len(self.all)]
+            front_end = self.all[ticket.session // self._cycle % len(self.all)]
         front_end.sessions += 1
         self._by_session[ticket.session] = front_end
         return front_end

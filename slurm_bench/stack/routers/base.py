@@ -46,6 +46,11 @@ class RouterContext:
         """The front end's URL. It is on loopback, because only the clients call it and they run on its node."""
         return f"http://{LOOPBACK}:{port(self.name, 'http')}"
 
+    @property
+    def index(self) -> int:
+        """The front end's position among the deployment's front ends."""
+        return int(self.name.rpartition("-")[2])
+
     def address(self, node: int) -> str:
         """Return the address at which the deployment's other processes reach a node."""
         return LOOPBACK if self.one_host else host(node)
@@ -127,6 +132,10 @@ class RouterStack(ABC):
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         """Return whether the router starts without waiting for the workers, which then register with it."""
+        return False
+
+    def addresses_ranks(self, deployment: AnyDeployment) -> bool:
+        """Return whether the policy chooses among DP ranks, and not only among workers."""
         return False
 
     def why_only_one(self, transfer: str | None) -> str | None:

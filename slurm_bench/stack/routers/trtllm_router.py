@@ -5,7 +5,6 @@ from typing import Any
 
 from slurm_bench.contract.placeholders import LOOPBACK, OUT, port
 from slurm_bench.contract.plan import RouterNeeds
-from slurm_bench.contract.processes import ROUTER
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing import merge
@@ -27,6 +26,7 @@ def _servers(context: RouterContext, role: str) -> dict[str, Any]:
 class TRTLLMRouterStack(RouterStack):
     engine = "trtllm"
     policies = ("round_robin", "load_balancing", "kv_cache_aware", "conversation")
+    stateful_policies = ("load_balancing", "kv_cache_aware")
     owned = owned_flags(request_timeout=["request-timeout"], on_node=["hostname", "port", "config", "config-file"])
     in_engine_image = True
     simulated_as = "trtllm-router"
@@ -38,11 +38,14 @@ class TRTLLMRouterStack(RouterStack):
             "context_servers": _servers(context, "prefill"),
             "generation_servers": _servers(context, "decode"),
             "hostname": LOOPBACK,
-            "port": port(ROUTER, "http"),
+            "port": port(context.name, "http"),
         }
         user_config = options.nested(
             {name: value for name, value in user_args.items() if name not in (*_FLAGS, "api-key")}
         )
+        if context.router.count > 1:
+            # The id of each KV transfer includes this number, whose default is the same for all proxies of a node.
+            user_config["node_id"] = context.index
         flags = {
             "config_file": f"{OUT}/{_FILE}",
             "request_timeout": math.ceil(context.router.request_timeout),  # Both timeouts are 180 s by default.
@@ -52,9 +55,6 @@ class TRTLLMRouterStack(RouterStack):
         files = {_FILE: as_file(merge.merge(config, user_config, free=True))}
         launch = Launch(env=dict(LOCAL_MPI_ENV), ports={"http": 1}, files=files)
         return RouterCommand([*MPIRUN, "trtllm-serve", "disaggregated", *render(flags)], launch)
-
-    def why_only_one(self, transfer: str | None) -> str:
-        return "TensorRT-LLM's proxies on one node could give two KV transfers the same id"
 
     def needs(self, deployment: AnyDeployment, load: PointLoad) -> RouterNeeds:
         follows_sessions = deployment.router and deployment.router.policy == "conversation"

@@ -53,11 +53,11 @@ def send(servers, records, **load):
     subprocess.run(command, input=json.dumps(wire.encode(order)), text=True, check=True, cwd=ROOT, timeout=60)
 
 
-def front_ends(count, concurrency, shard=0, shards=1):
+def front_ends(count, concurrency, shard=0, shards=1, cycle=1):
     load = planned_load(concurrency=concurrency)
     traffic = WholeStreams(load, shard, shards, 0)
     order = LoadOrder([f"http://127.0.0.1:{port}" for port in range(1, count + 1)], load, DIALECT, 0, None)
-    return FrontEnds(order, traffic.earlier_streams), traffic.streams
+    return FrontEnds(replace(order, routing_cycle=cycle), traffic.earlier_streams), traffic.streams
 
 
 @pytest.mark.parametrize(("count", "concurrency", "shards"), [(4, 4, 4), (4, 10, 3), (10, 64, 7), (3, 2, 2)])
@@ -76,6 +76,21 @@ def test_a_slow_front_end_does_not_collect_the_streams():
     for session in range(2, 6):
         choice.release(session - 1)
         assert choice.assign(Ticket(session)) is fast
+
+
+@pytest.mark.parametrize("due", [None, 0.0], ids=["concurrency", "rate"])
+@pytest.mark.parametrize(("count", "workers", "in_flight"), [(4, 4, 4), (10, 8, 16), (3, 8, 8), (2, 5, 1)])
+def test_the_front_ends_round_robins_together_load_the_workers_as_one_would(count, workers, in_flight, due):
+    choice, _ = front_ends(count, in_flight, cycle=workers)
+    routed, chosen = Counter(), []
+    for session in range(2 * count * workers):
+        if session >= in_flight:
+            choice.release(session - in_flight)
+        front_end = choice.assign(Ticket(session, due=due))
+        chosen.append(routed[front_end] % workers)
+        routed[front_end] += 1
+    assert chosen == [*range(workers)] * 2 * count
+    assert list(routed.values()) == [2 * workers] * count
 
 
 def test_all_turns_of_a_session_go_to_one_front_end(servers, tmp_path):

@@ -72,10 +72,6 @@ def test_dynamos_kv_routers_share_their_load_unless_the_recipe_says_otherwise(fi
     ("changes", "reason"),
     [
         ([*VLLM_SPLIT, router("vllm-router")], "registers with only one"),
-        (
-            [SPLIT, {"deployment": {"hardware": "b200", "engine": {"kind": "trtllm"}}}, router("trtllm-router")],
-            "same id",
-        ),
         ([router("dynamo", 65)], "the limit is 64"),
         ([router("dynamo", 0)], "1"),
     ],
@@ -83,6 +79,31 @@ def test_dynamos_kv_routers_share_their_load_unless_the_recipe_says_otherwise(fi
 def test_a_count_that_cannot_work_is_refused(changes, reason):
     with pytest.raises(sb.InputError, match=f"deployment.router.count .*{reason}"):
         plan(*changes)
+
+
+def test_tensorrt_llms_proxies_give_their_kv_transfers_different_ids():
+    trtllm = [SPLIT, {"deployment": {"hardware": "b200", "engine": {"kind": "trtllm"}}}]
+    first, *_, last = (found["files"]["proxy.yaml"] for found in front_ends(plan(*trtllm, router("trtllm-router"))))
+    assert '"node_id": 0' in first and '"node_id": 2' in last and port("router-2", "http") in last
+    assert "node_id" not in front_ends(plan(*trtllm))[0]["files"]["proxy.yaml"]
+
+
+def split(prefill, decode):
+    return {"deployment": {"prefill": {"count": prefill}, "decode": {"count": decode}, "transfer": "nixl"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        pytest.param([TWO_WORKERS, router("dynamo", 1)], 1, id="one front end"),
+        pytest.param([{"deployment.workers": {"count": 3, "tp": 16}}, router("dynamo")], 3, id="workers"),
+        pytest.param([{"deployment.workers": {"count": 3, "dp": 4}}, router("vllm-router")], 12, id="ranks"),
+        pytest.param([split(6, 4), router("dynamo")], 12, id="both roles"),
+        pytest.param([split(17, 11), router("dynamo")], 17, id="the larger role"),
+    ],
+)
+def test_the_routing_cycle_is_what_a_round_robin_needs_to_reach_every_target(changes, expected):
+    assert plan(*changes).jobs[0].for_node().task.sessions[0].routing_cycle == expected
 
 
 def test_several_vllm_routers_can_front_prefill_and_decode_over_nixl():
@@ -148,6 +169,12 @@ def test_the_only_worker_beside_a_head_node_leaves_loopback_and_asks_for_the_key
 def test_workers_that_share_a_node_need_no_rdma_to_reach_the_head_node():
     made = plan(SPLIT, {"deployment.prefill.tp": 4, "deployment.decode": {"count": 1, "tp": 4}}, HEAD_NODE)
     assert made.jobs[0].nodes == 2 and not made.jobs[0].sessions[0].needs_fabric
+
+
+@pytest.mark.parametrize(("tp", "warns"), [(4, False), (8, True)])
+def test_only_workers_on_several_nodes_need_one_nvlink_domain(tp, warns):
+    made = plan({"deployment": {"hardware": "gb200", "workers": {"tp": tp}}}, HEAD_NODE, exclusive=True)
+    assert any("NVLink" in warning for warning in made.warnings) == warns
 
 
 def test_the_head_node_counts_towards_the_size_of_the_cluster():

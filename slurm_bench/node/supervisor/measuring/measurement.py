@@ -334,8 +334,8 @@ class Measurement:
         """
         digest = load.prompts_sha256 or load.trace_sha256
         data_set = str(self._allocation.run.data_set(digest)) if digest else None
-        urls = self._servers.front_ends
-        order = LoadOrder(urls, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads)
+        urls, cycle = self._servers.front_ends, self._servers.session.routing_cycle
+        order = LoadOrder(urls, load, self._dialect, repeat, data_set, earlier_loads=earlier_loads, routing_cycle=cycle)
         if load.warmup and not load.is_steady:
             self._clients.send(self._point.process, order, Progress("warming up", self._point.id, 0, load.warmup))
         self._begin_load()

@@ -36,8 +36,8 @@ class _StallTimer:
 
 
 def _responds(router_url: str, timeout_s: float) -> bool:
-    """A router responds to an unknown path by itself, whatever its workers do."""
-    return bool(web.request("GET", f"{router_url}/slurm-bench", None, timeout_s).status)
+    """Every router responds to this path by itself, if only with 404. vllm-router would forward an unknown one."""
+    return bool(web.request("GET", f"{router_url}/liveness", None, timeout_s).status)
 
 
 class _FrontEndWatch:

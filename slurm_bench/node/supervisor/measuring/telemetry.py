@@ -99,7 +99,7 @@ class Telemetry:
     def _keep_scraping(self, closed: threading.Event) -> None:
         self._sample_front_ends()  # This sample is dropped, as it covers the pause before the load.
         while not closed.wait(1):
-            self._samples += self._sample_front_ends()
+            self._samples.extend(self._sample_front_ends())
             for name in list(self._metrics_urls):
                 self._scrape(name)
 
