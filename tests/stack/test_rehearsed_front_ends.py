@@ -25,3 +25,14 @@ def test_one_frozen_front_end_ends_the_point_although_the_other_keeps_the_tokens
     (point,) = run.wait(120, progress=False).points
     assert (point.error["kind"], point.error["process"]) == ("stall", "router-1")
     assert "stopped answering for 2 s" in point.error["message"]
+
+
+def test_a_frozen_worker_is_not_blamed_on_a_router_that_forwards_unknown_paths():
+    load = {"load": {"concurrency": 1, "requests": None, "duration": "10m"}, "timeouts.stall": 1}
+    behind_router = {"deployment": {"engine": {"kind": "vllm"}, "router": "vllm-router"}}
+    run = sb.Cluster.load("local").submit(bench(behind_router, load), rehearse=True)
+    eventually(lambda: events(run.path, "point_started"))
+    (pid,) = [pid for pid, command in processes_in(run.path) if "vllm serve" in command]
+    os.kill(pid, signal.SIGSTOP)
+    (point,) = run.wait(120, progress=False).points
+    assert (point.error["kind"], point.error["process"]) == ("stall", "worker-0")
