@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_bench.common.sockets import listening_sockets
 from slurm_bench.contract.results import Caveat, Metrics
@@ -22,6 +23,8 @@ _FULL_CORE = 0.9
 """The share of the time from which a thread, or a process, counts as using a whole core."""
 _STARVED_WAIT, _STARVED_CORES = 0.5, 0.25
 """Front ends lack CPUs if they wait for this share of the time that they run, and run on at least this many cores."""
+_WAKE_UP_MS = 0.2
+"""A thread can wait this long each time even on an idle node, while its CPU leaves a sleep state."""
 _OUTSIDE_SHARE, _OUTSIDE_REQUESTS = 0.25, 8
 """A backlog is at least this share, and this number, of the requests in flight that no engine reports."""
 
@@ -37,6 +40,19 @@ def _holders(sockets: Collection[str]) -> Iterator[Path]:
                         break
 
 
+class _ThreadTimes(NamedTuple):
+    """The fields of a thread's schedstat file."""
+
+    running_ns: int = 0
+    waiting_ns: int = 0
+    """The time for which the thread was ready to run, and had no CPU."""
+    slices: int = 0
+    """The number of times that the thread got a CPU."""
+
+    def since(self, earlier: _ThreadTimes) -> _ThreadTimes:
+        return _ThreadTimes(*(now - then for now, then in zip(self, earlier)))
+
+
 class CpuMeter:
     """Reads the scheduler's statistics of the processes that listen on one port of this node."""
 
@@ -44,15 +60,13 @@ class CpuMeter:
         self._processes = list(_holders(listening_sockets(port)))
         self._threads, self._read_at = self._read_threads(), time.monotonic_ns()
 
-    def _read_threads(self) -> dict[str, tuple[int, int]]:
-        """Return for each thread the nanoseconds for which it has run, and for which it has waited for a CPU."""
+    def _read_threads(self) -> dict[str, _ThreadTimes]:
         threads = {}
         for process in self._processes:
             with contextlib.suppress(OSError):
                 for thread in os.listdir(process / "task"):
                     with contextlib.suppress(OSError), open(f"{process}/task/{thread}/schedstat", "rb") as file:
-                        running, waiting = file.read().split()[:2]
-                        threads[thread] = int(running), int(waiting)
+                        threads[thread] = _ThreadTimes(*map(int, file.read().split()[:3]))
         return threads
 
     def sample(self) -> Sample:
@@ -61,12 +75,15 @@ class CpuMeter:
         self._threads, self._read_at = self._read_threads(), time.monotonic_ns()
         if not self._threads:
             return {}
-        running, waiting = [], []
-        for thread, (ran, waited) in self._threads.items():
-            ran_before, waited_before = before.get(thread, (0, 0))
-            running.append((ran - ran_before) / (self._read_at - since))
-            waiting.append((waited - waited_before) / (self._read_at - since))
-        return {"cpu_share": sum(running), "cpu_wait_share": sum(waiting), "thread_cpu_share": max(running)}
+        elapsed_ns = self._read_at - since
+        threads = [now.since(before.get(thread, _ThreadTimes())) for thread, now in self._threads.items()]
+        total = _ThreadTimes(*map(sum, zip(*threads)))
+        return {
+            "cpu_share": total.running_ns / elapsed_ns,
+            "cpu_wait_share": total.waiting_ns / elapsed_ns,
+            "cpu_wait_ms": total.waiting_ns / max(total.slices, 1) / 1e6,
+            "thread_cpu_share": max(thread.running_ns for thread in threads) / elapsed_ns,
+        }
 
 
 def _means(readings: Readings, name: str) -> dict[str, float]:
@@ -95,10 +112,12 @@ def _limit(readings: Readings, in_flight: float) -> str | None:
     if not cores:
         return None
     running, waiting = sum(cores.values()), sum(_means(readings, "cpu_wait_share").values())
-    if running >= _STARVED_CORES and waiting >= _STARVED_WAIT * running:
+    waits_for_others = max(_means(readings, "cpu_wait_ms").values()) > _WAKE_UP_MS
+    if waits_for_others and running >= _STARVED_CORES and waiting >= _STARVED_WAIT * running:
         return (
             f"The first node is short of CPUs: its front ends wanted {running + waiting:.1f} cores and got "
-            f"{running:.1f}, which delays every token. Set deployment.head_node, or give the job more CPUs."
+            f"{running:.1f}, which delays every token. Give the job more CPUs, or keep the workers off that node "
+            "with deployment.head_node."
         )
     share, name = max((share, name) for name, share in _means(readings, "thread_cpu_share").items())
     if share >= _FULL_CORE:

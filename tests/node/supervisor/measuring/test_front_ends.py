@@ -21,12 +21,13 @@ for _ in sys.stdin:
 """
 
 
-def readings(*front_ends, in_engine=100, seconds=5):
+def readings(*front_ends, in_engine=100, seconds=5, wait_ms=1):
     """Each front end is its cores, the cores for which it waited, and its busiest thread's share."""
     samples = [
         {"source": f"router-{index}", "cpu_share": cores, "cpu_wait_share": wait, "thread_cpu_share": thread}
         for index, (cores, wait, thread) in enumerate(front_ends)
     ]
+    samples = [{**sample, "cpu_wait_ms": wait_ms} for sample in samples]
     if in_engine is not None:
         samples.append({"source": "worker-0", "running": in_engine - 1, "queued": 1})
     return Readings({"worker-0": "worker"}, {}, {}, samples * seconds, 0)
@@ -57,6 +58,7 @@ def test_a_front_end_at_its_limit_is_named_with_the_evidence(found, words):
         pytest.param(readings((6.0, 0.3, 0.4)), id="busy, but the engines have the requests"),
         pytest.param(readings((0.2, 0.0, 0.1), in_engine=40), id="idle, so the requests wait elsewhere"),
         pytest.param(readings((0.02, 0.05, 0.01)), id="nearly idle on a busy node"),
+        pytest.param(readings((0.5, 0.4, 0.1), wait_ms=0.05), id="many short wake-ups on an idle node"),
         pytest.param(readings((3.0, 0.1, 0.2), in_engine=None), id="the engine reports no requests"),
         pytest.param(readings((1.0, 0.0, 1.0), seconds=2), id="too short"),
     ],
