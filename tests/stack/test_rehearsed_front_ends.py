@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import slurm_bench as sb
-from tests.helpers.support import bench, commands_of, events, eventually, flag, processes_in
+from tests.helpers.support import bench, commands_of, events, eventually, flag, processes_in, rehearse
 
 pytestmark = pytest.mark.slow
 
@@ -36,3 +36,11 @@ def test_a_frozen_worker_is_not_blamed_on_a_router_that_forwards_unknown_paths()
     os.kill(pid, signal.SIGSTOP)
     (point,) = run.wait(120, progress=False).points
     assert (point.error["kind"], point.error["process"]) == ("stall", "worker-0")
+
+
+def test_a_head_node_is_paid_for_but_does_not_make_an_exported_result_multi_node():
+    run = rehearse(bench({"deployment.head_node": True, "load.concurrency": 2}))
+    (row,), (record,) = run.results(), run.to_inferencex()
+    assert row.gpus_held == 2 * row.gpus
+    assert not record["is_multinode"]
+    assert record["tput_per_gpu"] == pytest.approx(row["total_tokens_per_s"] / row.gpus)
