@@ -13,6 +13,8 @@ from slurm_bench.common.diagnosis.signatures import INVALID_CONFIG, NO_MEMORY
 from slurm_bench.contract.diagnostics import Signature
 from slurm_bench.contract.results import ErrorKind
 
+_LONGEST_LINE = 2000
+"""The rest of a line is not read, as some patterns take a time that grows with the square of its length."""
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LINE_PREFIX = re.compile(
     r"^(?P<speaker>(\d+: )?(\(\w[\w :-]* (rank=\d+ )?pid=\d+[^)]*\) ?)*(\[rank\d+\]: ?)?)"
@@ -127,7 +129,7 @@ def _signature(text: str, frames: Sequence[str], signatures: Sequence[Signature]
 
 def entries(log: Sequence[str], signatures: Sequence[Signature]) -> Iterator[LogEntry]:
     """Yield the errors and the signs of progress in a log. `signatures` are tried in their order."""
-    lines = [_COLOUR.sub("", line) for line in log]
+    lines = [_COLOUR.sub("", line[:_LONGEST_LINE]) for line in log]
     tracebacks: dict[str, _Traceback] = defaultdict(_Traceback)
     for position, line in enumerate(lines):
         prefix = _LINE_PREFIX.match(line)

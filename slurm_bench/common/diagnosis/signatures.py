@@ -49,7 +49,6 @@ GENERAL = (
         "RDMA could not lock memory. Check that `ulimit -l` is unlimited in the job and in the container.",
     ),
     Signature("out_of_memory", r"(died|[Ee]xit ?code)\W{1,3}-9\b", KILLED, vague=True, ends=True),
-    Signature("out_of_memory", r"^Killed$|: line \d+: +\d+ Killed ", KILLED, vague=True, ends=True),
     Signature("out_of_memory", r"HSA_STATUS_ERROR_OUT_OF_RESOURCES", ends=True),
     Signature("out_of_memory", r"oom[-_]kill|Exceeded job memory limit", _MORE_HOST_MEMORY, ends=True),
     Signature(
@@ -85,14 +84,14 @@ GENERAL = (
     Signature(
         "bad_argument",
         r"use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES",
-        "Ray refuses ROCR_VISIBLE_DEVICES. Set HIP_VISIBLE_DEVICES, or unset the other, in the recipe's setup.",
+        "Ray needs HIP_VISIBLE_DEVICES beside ROCR_VISIBLE_DEVICES. See that no setup line or entry script unsets it.",
     ),
     # Hugging Face, transformers and Harmony
     Signature(
         "model",
         r"error downloading or loading vocab file|openaipublic\.blob\.core\.windows\.net",
-        "gpt-oss downloads its vocabulary when it runs. Put o200k_base.tiktoken and cl100k_base.tiktoken in a mounted "
-        "folder, and name that folder with TIKTOKEN_ENCODINGS_BASE in env.",
+        "gpt-oss downloads its vocabulary when it runs. Put o200k_base.tiktoken in a mounted folder, "
+        "and name that folder with TIKTOKEN_ENCODINGS_BASE in env.",
     ),
     Signature("model", r"RepositoryNotFoundError|GatedRepoError|LocalEntryNotFoundError|HFValidationError"),
     Signature("model", r"is not a local folder and is not a valid model identifier|Cannot access gated repo"),
@@ -144,7 +143,7 @@ GENERAL = (
         "image",
         r"failed to create (opaque )?ovlfs|aufs2ovlfs: .*not (permitted|supported)",
         "enroot could not write overlay whiteouts where it unpacks the image. Set TMPDIR in the cluster's env to a "
-        "local disk. If it is one, enroot-aufs2ovlfs may lack its capabilities: ask the site.",
+        "large local disk. If it is one, enroot-aufs2ovlfs may lack its capabilities: ask the site.",
     ),
     Signature(
         "bad_argument",
