@@ -96,6 +96,12 @@ def test_the_version_in_the_recipe_wins_over_the_images_tag():
     assert not plan_on(VLLM.format("0.27.1"), PREFILL_DP, {"deployment.engine.version": "0.28.0"}).warnings
 
 
+@pytest.mark.parametrize("version", ["20260511", "0.1.3"])
+def test_atoms_version_must_be_the_day_of_its_build(version):
+    with pytest.raises(sb.InputError, match=r"engine\.version is .* such as 2026\.8\.20"):
+        plan({"deployment.engine": {"kind": "atom", "version": version}})
+
+
 def test_the_release_is_read_through_the_clusters_alias():
     with pytest.raises(sb.InputError, match=r"vLLM 0\.27\.1 then"):
         plan_on("engine", PREFILL_DP, images={"engine": "/images/vllm_vllm-openai-rocm_v0.27.1.sqsh"})

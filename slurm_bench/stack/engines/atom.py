@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -179,7 +180,10 @@ class ATOMStack(EngineStack):
         return ProfilerRoutes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=True)
 
     def validate(self, role: Role) -> list[str]:
-        workers = role.workers
+        workers, engine = role.workers, role.deployment.engine
+        if isinstance(engine, ATOM) and engine.version and not re.fullmatch(r"20\d\d\.\d\d?\.\d\d?", engine.version):
+            problem = f"is {engine.version}. For ATOM, give the day on which the image was built, such as 2026.8.20."
+            raise FieldError("deployment.engine.version", problem)
         if role.spans_nodes:
             limit = role.hardware.gpus_per_node
             raise FieldError(role.path("tp"), f"needs more than a node's {limit} GPUs, and ATOM cannot span nodes.")
