@@ -104,7 +104,7 @@ def test_on_one_node_files_do_and_a_second_start_does_not_count_the_workers_of_t
 
 
 def test_a_stranger_gets_nothing_and_a_cancelled_job_takes_etcd_and_its_data_with_it(user):
-    run = user.submit(SPLIT, DYNAMO, ENDLESS)
+    run = user.submit(SPLIT, DYNAMO, ENDLESS, {"deployment.router.count": 2, "deployment.head_node": True})
     eventually(lambda: events(run, "point_started"))
     assert list(temporary_folder(run).glob("etcd-*/member"))
     assert user.cli("shell", run, "decode-1", "--", "printenv", "DYN_SYSTEM_HOST").ok().out.strip() == "127.0.0.1"

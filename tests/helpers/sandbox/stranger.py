@@ -82,9 +82,11 @@ def visit_once_ready(user, waiting, model="org/model"):
 def assert_dynamo_is_closed(visit):
     """Across nodes, etcd and the gates refuse the second user. Only SGLang's bootstrap server also speaks HTTP."""
     workers = [name for name, command in visit.commands.items() if "DYN_SYSTEM_PORT" in command["env"]]
-    inner = {visit.port_of("router-0", "--http-port"), *(visit.port_of(name, "DYN_SYSTEM_PORT") for name in workers)}
+    inner = {visit.port_of(name, "--http-port") for name in visit.commands if name.startswith("router-")}
+    inner |= {visit.port_of(name, "DYN_SYSTEM_PORT") for name in workers}
     assert visit.served == {} and not inner & visit.reachable
-    assert len(visit.asking_for_a_key) == len(workers) - 1
+    behind_gates = [name for name in workers if visit.commands[name]["node"] != visit.commands["router-0"]["node"]]
+    assert len(visit.asking_for_a_key) == len(behind_gates)
     expected = {visit.port_of("etcd-0", "--listen-client-urls")}
     if BOOTSTRAP_PORT in visit.commands["prefill-0"]["argv"]:
         expected.add(visit.port_of("prefill-0", BOOTSTRAP_PORT))
