@@ -6,7 +6,9 @@ import subprocess
 import pytest
 
 import slurm_bench as sb
-from tests.helpers.support import SPLIT, by_name, flag, plan, rehearse
+from slurm_bench.common.diagnosis import causes
+from slurm_bench.stack.engines import all_diagnostics
+from tests.helpers.support import SPLIT, bench, by_name, flag, plan, rehearse
 
 SGLANG = {"deployment.engine": {"kind": "sglang", "version": "0.5.12"}}
 TRTLLM = {"deployment": {"hardware": "gb200", "engine": {"kind": "trtllm"}}}
@@ -197,3 +199,27 @@ def test_loads_share_sglangs_servers_only_if_they_stream_alike(version, starts):
 def test_gpt_oss_is_warned_of_where_the_nodes_may_not_reach_its_vocabulary(cluster, is_warned):
     warnings = plan({"deployment.model": "openai/gpt-oss-20b"}, **cluster).warnings
     assert any("o200k_base.tiktoken" in warning for warning in warnings) == is_warned
+
+
+@pytest.mark.slow
+def test_serve_keeps_an_older_sglangs_completions_whole_and_can_still_be_measured():
+    with sb.Cluster.load("local").serve(bench(SGLANG).deployment, rehearse=True, progress=False) as endpoint:
+        (row,) = endpoint.measure(sb.Load(isl=8, osl=2, requests=1, warmup=0))
+        (plan_file,) = endpoint.run.path.glob("jobs/*/plan.json")
+    assert row.state == "succeeded"
+    assert "sglang.launch_server" in plan_file.read_text() and INCREMENTAL not in plan_file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("ValueError: CPU number 64 is not eligible; choose between [0, 1]", "SGLANG_SET_CPU_AFFINITY=0"),
+        (
+            "openai_harmony.HarmonyError: error downloading or loading vocab file: failed to download or load vocab",
+            "TIKTOKEN_ENCODINGS_BASE",
+        ),
+    ],
+)
+def test_a_failure_that_a_variable_would_prevent_names_that_variable(line, advice):
+    cause = causes.first_cause([(0, "worker-0", line)], all_diagnostics().signatures, "worker-0", True, 1)
+    assert advice in cause.signature.hint
