@@ -36,6 +36,11 @@ class Cause(NamedTuple):
         return replace(fault, blames_node=self.signature.blames_node, port_in_use=self.signature.port_in_use)
 
 
+def _shortened(line: str) -> str:
+    """Return at most 500 characters of a line. The end is kept, as an error that wraps others ends on the reason."""
+    return line if len(line) <= 500 else f"{line[:300]} ... {line[-195:]}"
+
+
 def _applicable_signatures(engine_signatures: Sequence[Signature], code: int | None) -> list[Signature]:
     """Return the signatures that fit the exit code. Specific ones come first, as a line may also match a vague one."""
     possible = [each for each in (*engine_signatures, *GENERAL) if code is None or each.exit_code in (None, code)]
@@ -84,7 +89,7 @@ def first_cause(
     for process, error in fatal_errors.items():
         rank = _rank(error, process == culprit, culprit_died, culprit in fatal_errors)
         if rank is not None:
-            cause = Cause(error.signature or UNKNOWN, process, error.text[:500])
+            cause = Cause(error.signature or UNKNOWN, process, _shortened(error.text))
             candidates.append((rank, logs[process][error.position][0], cause))
     return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else None
 
@@ -97,7 +102,7 @@ def failed_transfer(lines: Iterable[Line], engine_signatures: Sequence[Signature
         matches = [signature for signature in transfers if re.search(signature.pattern, text)]
         for signature in (*matches, *(entry.signature for entry in log_errors.entries([text], ()))):
             if signature and signature.transfer:
-                return Cause(signature, process, text.strip()[:500])
+                return Cause(signature, process, _shortened(text.strip()))
     return None
 
 

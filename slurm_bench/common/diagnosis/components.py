@@ -43,7 +43,7 @@ _UNSUPPORTED = (
     r"|cannot be (used|enabled|set|combined)|(requires?|needs?) .*(capability|\bsm_?\d|or (higher|later|newer)))"
 )
 _FLAG = r"(?<![\w-])--[a-z]+[-_a-z]+"
-_SETTING = rf"{_FLAG}|\b(max|num|tp|dp|ep|pp)_\w*(size|len|tokens|seqs|requests|rank)\b|parallel.size"
+_SETTING = rf"{_FLAG}|(?<!self\.)\b(max|num|tp|dp|ep|pp)_\w*(size|len|tokens|seqs|requests|rank)\b|parallel.size"
 
 _RUNTIME = Component(
     "image",
@@ -93,7 +93,7 @@ _LIBRARIES = (
     Component(
         "fabric",
         "The ranks could not reach each other. Check interface in the cluster file, and the other ranks' logs.",
-        r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_Init\w*|MPI_ERR_\w+)\b"
+        r"\b[Gg]loo\b|\[c10d\]|TCPStore|Dist(Network|Store)Error|\b(PMIX|ORTE|PRTE|MPI_(Init|ERR_)\w*|MPI error)\b"
         r"|\b(etcd|NATS|nats)\b|Cannot assign requested address",
         r"torch/distributed/rendezvous|:(init_process_group|_new_process_group_helper)$",
     ),

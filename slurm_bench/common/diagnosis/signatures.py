@@ -78,7 +78,8 @@ GENERAL = (
     ),
     Signature(
         "bad_argument",
-        r"Assertion error \S*deep_ep\.cpp(?!.*(nvshmem|internode::))",  # That file checks the arguments.
+        # DeepEP's checks on the host are of its arguments. Those on the GPU say "Assertion failed".
+        r"Assertion error \S*(deep_ep\.cpp|int(er|ra)node\w*\.cu)(?!.*(nvshmem|internode::))",
         "DeepEP refuses this layout or batch. The assertion names the limit.",
     ),
     Signature(

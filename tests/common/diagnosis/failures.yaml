@@ -1,6 +1,7 @@
 # How engines, their libraries and container runtimes fail. Each log is a short reconstruction around the program's own
 # error line. `from` names the report that it follows; the others follow the program's source or manual.
 # `frame` wraps the log as that engine does when it dies. `kind: unknown` must quote the line, and claim no cause.
+# `advice` is a part of the hint.
 
 # Memory
 - {from: vLLM 20305, frame: vllm, kind: out_of_memory, says: Free memory on device,
@@ -141,6 +142,88 @@
    log: "Memory access fault by GPU node-2 on address 0x7f. Reason: Unknown.\nINFO 01-01 10:00:01 Avg prompt throughput: 0.0\nFatal Python error: Aborted"}
 - {from: vLLM 27138, frame: vllm, kind: model, says: KeyError, log: "KeyError: 'layers.0.mlp.experts.w2_weight'"}
 - {from: SGLang 9706, frame: sglang, kind: unknown, says: invalid argument, log: "RuntimeError: invalid argument"}
+
+# Errors that no signature has, whose kind comes from the component that reported them
+- {kind: fabric, says: brand-new, advice: NCCL or RCCL, frame: vllm,
+   log: "n1:7:9 [0] transport/p2p.cc:1 NCCL WARN a brand-new failure\nRuntimeError: NCCL error: unhandled cuda error"}
+- {kind: fabric, says: no queue pair, advice: Mooncake,
+   log: "E0101 10:00:00.000001 7 rdma_endpoint.cpp:1] no queue pair: Cannot allocate memory [12]"}
+- {kind: fabric, says: odd state, advice: UCX, log: "[1.5] [n1:7:0] rc_ep.c:1 UCX  ERROR odd state\nE0101 10:00:00.000001 7 nixl_agent.cpp:1] no backend"}
+- {kind: fabric, says: lanes, advice: UCX, code: -6, log: "[n1:7:0:7]  wireup.c:1 Assertion `lanes > 0' failed"}
+- {kind: fabric, says: peer's id, advice: NIXL, frame: vllm, log: "RuntimeError: NIXL got another peer's id"}
+- {kind: fabric, says: short header, advice: MoRI, log: "[io] [error] short header"}
+- {kind: fabric, says: "heap.cpp", advice: NVSHMEM, code: 255,
+   log: "/nvshmem/heap.cpp:1: non-zero status: 2\n[/nvshmem/barrier.cpp:1] cuda failed with an illegal memory access"}
+- {kind: fabric, says: MPI error, code: -6, log: "terminate called after throwing an instance of 'TllmException'\n  what():  Failed: MPI error 6"}
+- {kind: fabric, says: etcd, code: 101, log: "thread 'main' panicked at src/kv.rs:1:1:\nno answer from etcd"}
+- {kind: fabric, says: No route, frame: sglang, log: "OSError: [Errno 113] No route to host"}
+- {kind: image, says: odd layer, advice: container runtime, code: 125, log: "Error: odd layer in the store"}
+- {kind: model, says: "502", log: "HTTPError: 502 Bad Gateway for url: https://huggingface.co/org/m"}
+- {kind: model, says: Consistency, log: "OSError: Consistency check failed: too short\nm.safetensors:  43%|####  | 4G/9G"}
+- {kind: bad_argument, says: odd backend, frame: sglang, log: "AssertionError: The odd backend requires a page size of 1."}
+- {kind: bad_argument, says: nvl_chunk, advice: DeepEP, frame: sglang,
+   log: "RuntimeError: Failed: Assertion error /src/kernels/internode.cu:1 'nvl_chunk > 0'"}
+- kind: image
+  says: needs a revision
+  advice: while it was imported
+  log: |
+    Traceback (most recent call last):
+      File "/usr/bin/vllm", line 1, in <module>
+      File "/usr/lib/python3/site-packages/kernels/hub.py", line 1, in <module>
+    ValueError: needs a revision
+- kind: unknown
+  says: not from an import
+  log: |
+    Traceback (most recent call last):
+      File "<frozen runpy>", line 1, in _run_code
+      File "/usr/lib/python3/site-packages/sglang/launch_server.py", line 1, in <module>
+    RuntimeError: not from an import
+- kind: stall
+  says: TimeoutError
+  log: |
+    Traceback (most recent call last):
+      File "shm_broadcast.py", line 1, in acquire_read
+    TimeoutError
+
+# The words of a refusal, where no setting was refused
+- {kind: unknown, says: leak, frame: sglang, log: "ValueError: leak detected! self.max_total_num_tokens=8"}
+- {kind: unknown, says: Errno 95, log: "OSError: [Errno 95] Operation not supported"}
+- kind: unknown
+  says: contiguous
+  log: |
+    Traceback (most recent call last):
+      File "llama.py", line 1, in forward
+    ValueError: q must be contiguous
+
+# The first reason, and not what follows from it
+- {kind: server_crash, says: index < size, frame: sglang, log: "RuntimeError: CUDA error: device-side assert triggered",
+   before: "Indexing.cu:1: select: block: [0,0,0], thread: [1,0,0] Assertion `index < size` failed."}
+- {kind: server_crash, says: invalid pointer, log: "free(): invalid pointer\nRuntimeError: Engine core initialization failed. See root cause above."}
+- {kind: server_crash, says: all_reduce.cuh, log: "Failed: Cuda error all_reduce.cuh:1 'invalid argument'\nzmq.error.ZMQError: Operation not supported"}
+- {kind: image, says: no cgroup, code: 255,
+   log: "ERROR   [U=1,P=2] container cleanup failed: no instance\nFATAL   [U=1,P=2] container creation failed: no cgroup"}
+- {kind: fabric, says: nvshmem, log: "torch.multiprocessing.spawn.ProcessRaisedException: \n\nRuntimeError: nvshmem is not ready"}
+
+# What a site's setup leads to
+- {frame: sglang, kind: bad_argument, says: not eligible, advice: SGLANG_SET_CPU_AFFINITY=0,
+   log: "ValueError: CPU number 64 is not eligible; choose between [0, 1]"}
+- {kind: bad_argument, says: ROCR_VISIBLE_DEVICES, advice: Ray needs HIP_VISIBLE_DEVICES,
+   log: "RuntimeError: Please use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES"}
+- {kind: model, says: vocab file, advice: TIKTOKEN_ENCODINGS_BASE,
+   log: "openai_harmony.HarmonyError: error downloading or loading vocab file: failed to download or load vocab file"}
+- {frame: pyxis, kind: bad_argument, says: /run/enroot, advice: ENROOT_RUNTIME_PATH,
+   log: "mkdir: cannot create directory '/run/enroot': Permission denied"}
+- {kind: bad_argument, says: mount source path, advice: root_squash, code: 125,
+   log: "docker: Error response from daemon: error while creating mount source path '/home/me/w': mkdir /home/me/w: permission denied."}
+- {frame: pyxis, kind: image, says: whiteout, advice: TMPDIR,
+   log: "enroot-aufs2ovlfs: failed to create ovlfs whiteout: /scratch/e/1/x: Operation not permitted"}
+- {kind: out_of_memory, says: squashfs, advice: prefetch_options, code: 255,
+   log: "FATAL:   While performing build: while creating squashfs: create command failed: signal: killed"}
+- {kind: bad_argument, says: container-image, advice: pyxis, log: "srun: unrecognized option '--container-image=i.sqsh'"}
+- {kind: node_failure, blames_node: true, says: runc, code: 125, log: 'Error: exec: "runc": executable file not found in $PATH'}
+- {frame: pyxis, kind: image, says: too short,
+   log: "nvidia-container-cli: initialization error: load library failed: /data/c/usr/lib/libnvidia-ml.so.1: file too short"}
+- {kind: server_crash, says: open files, advice: ulimit, frame: vllm, log: "OSError: [Errno 24] Too many open files"}
 
 # What the server outlived, or only quoted, is not the cause.
 - from: vLLM 20559

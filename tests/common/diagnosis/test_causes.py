@@ -32,6 +32,17 @@ INFO 01-01 10:01:03 [shm_broadcast.py:4] No available shared memory broadcast bl
 \x1b[2m2026-01-01 10:01:05\x1b[0m \x1b[33m WARN\x1b[0m Failed to load tokenizer: request error: error sending request
 [2026-01-01 10:01:06] INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK""".splitlines()
 
+HARMLESS_AT_THE_END = [
+    "n1:1:1 [0] ras/client_support.cc:9 NCCL WARN Call to bind failed: Address already in use",
+    'n1:1:1 [0] src/init.cc:9 NCCL WARN Missing "iommu=pt" from kernel command line which can lead to a hang!',
+    "n1:1:1 [0] src/misc/alt_rsmi.cc:9 NCCL WARN Could not read node # 2",
+    "n1:1:1 [0] init.cc:9 NCCL WARN some new remark\nn1:1:1 [0] NCCL INFO comm 0x1 rank 0 - Init COMPLETE",
+    "W0101 10:00:00.000001 7 topology.cpp:9] No RDMA devices found, check your device installation",
+    "[1.5] [n1:1:0] sock.c:9 UCX  DEBUG ioctl failed: Cannot assign requested address",
+    "slurmstepd: error: pyxis:     [INFO] Authentication succeeded",
+    "[2026-01-01 10:00:00 TP0] Starting the Mooncake transfer engine, timeout=30",
+]
+
 
 def framed(frame, lines):
     if frame == "vllm":
@@ -84,6 +95,26 @@ def test_a_failure_is_named_by_the_error_that_ended_it(failure, start):
 def test_a_healthy_log_full_of_warnings_explains_neither_a_kill_nor_a_hang(lines):
     assert cause_of(HEALTHY[:lines], -9) is None
     assert cause_of(HEALTHY[:lines], None, died=False) is None
+
+
+@pytest.mark.parametrize("failure", [each for each in FAILURES if "advice" in each], ids=lambda each: each["says"])
+def test_the_advice_is_for_the_cause_that_the_line_shows(failure):
+    cause = cause_of(framed(failure.get("frame"), failure["log"].splitlines()), failure.get("code", 1))
+    assert failure["advice"] in cause.signature.hint
+
+
+@pytest.mark.parametrize("line", HARMLESS_AT_THE_END)
+def test_a_hang_is_not_blamed_on_a_harmless_last_line(line):
+    assert cause_of(line.splitlines(), None, died=False) is None
+
+
+def test_a_killed_process_is_not_said_to_have_lacked_memory():
+    assert cause_of(["Killed"], 137) is None
+
+
+def test_a_long_error_is_quoted_with_the_reason_at_its_end():
+    cause = cause_of(["docker: Error response from daemon: " + "hook failed: " * 80 + "file exists"], 125)
+    assert cause.line.startswith("docker: ") and cause.line.endswith("file exists") and len(cause.line) == 500
 
 
 def test_an_error_that_points_to_an_earlier_one_is_an_echo_in_any_program():
