@@ -7,7 +7,8 @@ import re
 
 import pytest
 
-from slurm_bench.common.diagnosis import causes
+from slurm_bench.common.diagnosis import causes, log_errors
+from slurm_bench.common.diagnosis.signatures import GENERAL
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.stack.engines import all_diagnostics
 from tests.helpers.engines import recorder, recordings, rig
@@ -62,6 +63,17 @@ def test_no_line_of_a_healthy_log_would_be_taken_for_the_cause_of_a_fault(run):
     for path, text in rig.logs(run.path).items():
         lines = [(0, path.stem, line) for line in text.splitlines()]
         assert causes.first_cause(lines, all_diagnostics().signatures, path.stem) is None
+
+
+def test_a_healthy_log_names_no_cause_at_whichever_line_its_process_hangs(run):
+    signatures = all_diagnostics().signatures
+    for path, text in rig.logs(run.path).items():
+        lines = [(0, path.stem, line) for line in text.splitlines()]
+        errors = [
+            entry for entry in log_errors.entries(text.splitlines(), [*signatures, *GENERAL]) if not entry.is_progress
+        ]
+        found = [causes.first_cause(lines[: error.position + 1], signatures, path.stem) for error in errors]
+        assert [cause.line for cause in found if cause and cause.is_known] == []
 
 
 @pytest.mark.parametrize("name", recordings.NAMES[:2])
