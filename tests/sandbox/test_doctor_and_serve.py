@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.helpers.sandbox.rig import NUMBER, assert_nothing_is_left, finish, slurm
 from tests.helpers.support import SPLIT, events, eventually, simulate
 
@@ -13,6 +15,7 @@ def verdicts(done):
     return {check["name"]: check for check in done.json["checks"]}
 
 
+@pytest.mark.both_slurms
 def test_init_writes_a_cluster_file_that_runs_a_job(laptop, login):
     done = laptop.cli("init", "site", "--ssh=sbench@login", f"--workdir={login.home}", "--force", "--json").ok()
     wanted = {"partition": "gpu", "hardware": "mi355x", "gpus_per_node": 8}

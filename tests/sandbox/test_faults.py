@@ -75,6 +75,7 @@ def crash():
         boot()
 
 
+@pytest.mark.current_slurm
 @pytest.mark.parametrize(("fault", "kind"), [("crash", "server_crash"), ("oom", "out_of_memory"), ("stall", "stall")])
 def test_a_server_that_fails_under_load_is_restarted_for_the_next_point(login, fault, kind):
     run = login.submit(
@@ -100,6 +101,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.both_slurms
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_job_that_is_ended_from_outside_says_why_with_or_without_sacct(login, ending):
     kind, strike = ENDINGS[ending]
@@ -116,6 +118,7 @@ def test_a_job_that_is_ended_from_outside_says_why_with_or_without_sacct(login, 
     assert_one_rerun_completes(login, run, kept)
 
 
+@pytest.mark.both_slurms
 @pytest.mark.parametrize("which", [0, 1], ids=["the-supervisors", "another"])
 def test_a_dead_node_is_named_and_a_rerun_avoids_it(login, crash, which):
     login.cluster(options={"no-requeue": True})
@@ -133,6 +136,7 @@ def test_a_dead_node_is_named_and_a_rerun_avoids_it(login, crash, which):
     assert nodes[which] not in [node["name"] for node in newest["nodes"]]
 
 
+@pytest.mark.both_slurms
 def test_a_requeued_job_does_not_measure_a_finished_point_again(login):
     run, job, _ = hanging_job(login)
     kept = finished_files(run)
@@ -146,12 +150,14 @@ def test_a_requeued_job_does_not_measure_a_finished_point_again(login):
     assert_one_rerun_completes(login, run, kept)
 
 
+@pytest.mark.current_slurm
 def test_retries_resubmit_after_a_preemption(login):
     run, job, nodes = hanging_job(login, retries=1)
     ENDINGS["preemption"][1](job, nodes)
     assert [point["attempts"] for point in login.cli("wait", run, "--json").ok().json["points"]] == [1, 2, 2]
 
 
+@pytest.mark.both_slurms
 def test_a_full_disk_ends_the_job_and_keeps_what_was_measured(login):
     disk = STATE / "small-disk"
     login.cluster(workdir=str(disk / login.home.name), env={"SLURM_BENCH_DISK_PATIENCE": "1"})

@@ -61,6 +61,7 @@ def test_a_shell_finds_the_live_worker_and_after_its_crash_a_container_like_it(u
     assert not containers_left(user, [node["name"] for node in events(run, "nodes")[0]["nodes"]])
 
 
+@pytest.mark.current_slurm
 def test_over_ssh_a_shell_has_a_terminal_on_the_workers_node(laptop, login):
     run = laptop.submit(SPLIT, ENDLESS, {"deployment.decode.env.NOTE": "it's $here"})
     (far,) = (login.home / "work dir/runs").iterdir()
@@ -129,6 +130,7 @@ def test_a_profiler_that_writes_as_the_worker_ends_gets_its_time_and_doctor_find
 HERE = "slurm-bench submit recipe.yaml --cluster=site --here --json"
 
 
+@pytest.mark.both_slurms
 def test_here_runs_in_the_held_allocation_and_leaves_it_to_its_owner(login):
     hangs = {**ENDLESS, "deployment.decode.env.NOTE": "This variable gives the variant a job of its own."}
     login.recipe(SPLIT, variants={"one": {}, "two": {"deployment.decode.count": 1}, "hangs": hangs}, fail_fast=True)
@@ -150,6 +152,7 @@ def test_here_runs_in_the_held_allocation_and_leaves_it_to_its_owner(login):
     assert_nothing_is_left()
 
 
+@pytest.mark.both_slurms
 def test_here_gives_a_worker_the_allocations_gpus_and_its_end_cancels_what_is_left(login):
     login.recipe(engine(login), {"deployment.workers.tp": 2, "load.osl": 100_000})
     script = f"{HERE} --out=run && until ls seen-* >/dev/null 2>&1; do sleep 0.2; done"

@@ -21,7 +21,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("way", ["cli", "python"])
+@pytest.mark.parametrize("way", ["cli", pytest.param("python", marks=pytest.mark.current_slurm)])
 @pytest.mark.parametrize(("example", "points", "nodes"), [("single-node", 3, [1]), ("disaggregated", 4, [2, 3])])
 def test_an_example_rehearses_with_one_server_start_for_each_deployment(login, example, points, nodes, way):
     login.recipe(EXAMPLES[example])
@@ -131,6 +131,7 @@ def seen(login):
     return [json.loads(path.read_text()) for path in login.home.glob("seen-*")]
 
 
+@pytest.mark.current_slurm
 def test_workers_of_two_jobs_share_a_node_and_each_sees_only_its_own_gpus(login):
     login.cluster(options={"nodelist": "n2"})
     changes = {"deployment.engine": recording_engine(login), "deployment.workers": {"count": 2, "tp": 2}}
@@ -170,6 +171,7 @@ def test_mori_without_a_fabric_fails_before_any_server_starts(login):
     assert point["error"]["kind"] == "fabric" and not events(run, "servers_starting")
 
 
+@pytest.mark.current_slurm
 def test_max_parallel_holds_jobs_back(login):
     run = login.submit(sweep={"deployment.workers.tp": [1, 2, 4]}, max_parallel=1)
     login.results(run)
@@ -177,12 +179,14 @@ def test_max_parallel_holds_jobs_back(login):
     assert [name for _, name in times] == ["started", "ended"] * 3
 
 
+@pytest.mark.current_slurm
 def test_a_benchmark_can_be_submitted_from_inside_a_slurm_job(login):
     command = ["slurm-bench", "submit", login.recipe(SPLIT), "--cluster=site", "--rehearse", "--wait", "--json"]
     status = login.run("srun", "--gres=gpu:1", "--mem=100M", "--cpus-per-task=3", *command).ok().json
     assert status["state"] == "succeeded"
 
 
+@pytest.mark.current_slurm
 def test_ctrl_c_leaves_the_job_running_and_each_poll_is_one_query(login):
     run = login.submit(HANGS_AT_4, sweep={"deployment.workers.tp": [1, 2, 4]})
     eventually(lambda: len(events(run, "point_ended")) == 7)
@@ -204,6 +208,7 @@ def test_ctrl_c_leaves_the_job_running_and_each_poll_is_one_query(login):
     assert_nothing_is_left()
 
 
+@pytest.mark.current_slurm
 def test_a_queued_job_shows_its_reason_and_fail_fast_cancels_it(login):
     variants = {"bad": simulate("fault=oom,startup_s=3"), "queued": {}}
     run = login.submit(variants=variants, max_parallel=1, fail_fast=True)
@@ -212,6 +217,7 @@ def test_a_queued_job_shows_its_reason_and_fail_fast_cancels_it(login):
     assert [point["error"]["kind"] for point in points] == ["out_of_memory", "cancelled"]
 
 
+@pytest.mark.current_slurm
 def test_a_failed_setup_line_and_a_missing_python_are_named(login):
     for settings, said in (({"setup": ["no-such-module rocm"]}, "setup"), ({"python": "/no/python"}, "/no/python")):
         login.cluster(**settings)
@@ -219,6 +225,7 @@ def test_a_failed_setup_line_and_a_missing_python_are_named(login):
         assert done.code == 1 and said in done.json["points"][0]["error"]["message"]
 
 
+@pytest.mark.current_slurm
 def test_an_executor_runs_a_function_on_a_node_with_the_clusters_settings(login):
     login.cluster(time="7m", env={"SITE": "here"}, cpus_per_gpu=1)
     node, gpus, site, about = login.python("""

@@ -29,6 +29,7 @@ about = dict(engine="custom", role="worker", gpus=1, host=flags["--host"], port=
 main([json.dumps(about)])
 """
 PAIRS = {"hardware": "pairs", "hardware_types": {"pairs": {"vendor": "nvidia", "gpus_per_node": 2}}}
+OFF_THE_FIRST_NODE = {"deployment.head_node": True}
 
 
 def with_engine(user, runtime):
@@ -49,21 +50,23 @@ def seen(user):
     return [json.loads(path.read_text()) for path in sorted(user.home.glob("ranks-*.json"))]
 
 
+@pytest.mark.both_slurms
 @pytest.mark.parametrize("runtime", ["none", "pyxis"])
 def test_a_worker_across_nodes_is_one_task_for_each_gpu_and_sets_up_once_on_each_node(login, runtime):
     with_engine(login, runtime)
-    run = submit(login, {"count": 2, "dp": 4, "ep": 4})
+    run = submit(login, {"dp": 4, "ep": 4}, OFF_THE_FIRST_NODE)
     (row,) = login.results(run)
     nodes = [[rank["node"] for rank in worker["ranks"]] for worker in seen(login)]
-    assert nodes == [["n1", "n1", "n2", "n2"], ["n3", "n3", "n4", "n4"]] and row["gpus"] == 8
-    ranks, options = seen(login)[1].values()
+    assert nodes == [["n2", "n2", "n3", "n3"]] and row["state"] == "succeeded"
+    ranks, options = seen(login)[0].values()
     assert {(rank["CUDA_VISIBLE_DEVICES"], rank["FROM_SETUP"]) for rank in ranks} == {("0,1", "1")}
     assert len({rank["HOME"] for rank in ranks}) == (2 if runtime == "pyxis" else 1)
     assert (options["tensor_parallel_size"], options["enable_attention_dp"]) == (4, True)
-    assert sorted((login.home / "setups").read_text().split()) == ["n1", "n2", "n3", "n4"]
+    assert sorted((login.home / "setups").read_text().split()) == ["n2", "n3"]
     assert_nothing_is_left()
 
 
+@pytest.mark.current_slurm
 def test_a_rank_that_dies_on_another_node_ends_the_worker_and_a_shell_runs_beside_the_first(login):
     with_engine(login, "pyxis")
     run = submit(login, {"tp": 4}, {"load.osl": 100_000})
@@ -78,7 +81,7 @@ def test_a_rank_that_dies_on_another_node_ends_the_worker_and_a_shell_runs_besid
 
 def test_mpirun_starts_a_worker_of_one_node_on_that_node_and_on_all_its_cpus(login):
     with_engine(login, "none")
-    login.results(submit(login, {"count": 2, "tp": 2}))
+    login.results(submit(login, {"tp": 2}, OFF_THE_FIRST_NODE))
     cpus = int(login.run("nproc").out)
     found = [(rank["node"], rank["cpus"] > 1) for worker in seen(login) for rank in worker["ranks"]]
-    assert found == [("n1", cpus > 1), ("n2", cpus > 1)]
+    assert found == [("n2", cpus > 1)]

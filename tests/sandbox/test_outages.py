@@ -11,7 +11,17 @@ import pytest
 
 from tests.helpers.bad_disk import python_with_bad_disk
 from tests.helpers.sandbox.containers import seen, submit, use
-from tests.helpers.sandbox.rig import NUMBER, SOURCE, STATE, assert_nothing_is_left, on_nodes, pids_on, slurm
+from tests.helpers.sandbox.rig import (
+    NUMBER,
+    SOURCE,
+    STATE,
+    as_the_job_sees,
+    assert_nothing_is_left,
+    has_current_slurm,
+    on_nodes,
+    pids_on,
+    slurm,
+)
 from tests.helpers.support import SPLIT, events, eventually, let_the_fault_last, simulate, temporary_folder
 
 
@@ -80,6 +90,7 @@ def wait_until_measuring(run, count):
     eventually(is_measuring)
 
 
+@pytest.mark.both_slurms
 def test_a_job_outlasts_its_controller_a_silent_node_and_a_failing_disk(login):
     # With this timeout, a command gives up on the controller in 2 s.
     impatient = login.write("slurm.conf", (STATE / "slurm.conf").read_text() + "MessageTimeout=2\n")
@@ -92,7 +103,10 @@ def test_a_job_outlasts_its_controller_a_silent_node_and_a_failing_disk(login):
     eventually((login.home / "waiting").exists)
     with controller_down():
         login.write("go", "")
-        eventually(lambda: "Unable to confirm allocation" in (run / "jobs/small/slurm.log").read_text())
+        if has_current_slurm():  # The step manager starts steps without the controller.
+            eventually(lambda: events(run, "nodes"))
+        else:
+            eventually(lambda: "Unable to confirm allocation" in (run / "jobs/small/slurm.log").read_text())
     other = eventually(lambda: events(run, "nodes"))[0]["nodes"][1]["name"]
     wait_until_measuring(run, 1)
     with frozen(other):
@@ -116,6 +130,7 @@ def test_a_job_outlasts_its_controller_a_silent_node_and_a_failing_disk(login):
     assert_nothing_is_left()
 
 
+@pytest.mark.both_slurms
 @pytest.mark.needs("containers")
 def test_jobs_get_homes_of_their_own_without_flock_and_end_their_steps_with_few_calls_to_slurm(login):
     def python(flock_error):
@@ -169,8 +184,10 @@ def test_a_job_has_its_own_temporary_folder_and_a_killed_agent_leaves_neither_it
     run = login.submit({"deployment.engine": engine, "load.osl": 100_000}, options=())
     eventually(lambda: events(run, "point_started"))
     folder, secret = temporary_folder(run), (run / "jobs/small/files/worker-0/files/store.yaml").resolve()
-    assert (folder / strangers_lock.name).exists() and folder.stat().st_mode & 0o777 == 0o700
-    assert secret.is_relative_to("/dev/shm") and "hunter2" in secret.read_text()
+    assert secret.is_relative_to("/dev/shm")
+    jobs_folder, jobs_secret = as_the_job_sees(folder), as_the_job_sees(secret)
+    assert (jobs_folder / strangers_lock.name).exists() and jobs_folder.stat().st_mode & 0o777 == 0o700
+    assert "hunter2" in jobs_secret.read_text()
 
     both = {pid for pid, command in on_nodes() if command.endswith("agent ") and not command.startswith("srun")}
     agent = {pid for pid in both if int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) in both}
@@ -179,7 +196,7 @@ def test_a_job_has_its_own_temporary_folder_and_a_killed_agent_leaves_neither_it
         supervisor = [pid for pid, command in on_nodes() if command.endswith("supervise ")]
         signal_all(supervisor, signal.SIGSTOP)
         signal_all(agent, signal.SIGKILL)
-        eventually(lambda: not folder.exists() and not secret.parent.exists(), 20)
+        eventually(lambda: not jobs_folder.exists() and not jobs_secret.parent.exists(), 20)
         signal_all(supervisor, signal.SIGCONT)
     else:
         signal_all(both, signal.SIGSTOP)

@@ -27,6 +27,7 @@ def on_path(user, name, text):
     return user.program(name, text)
 
 
+@pytest.mark.current_slurm
 def test_at_a_submit_limit_wait_submits_the_rest_as_slots_free_up(login):
     on_path(login, "sbatch", AT_MOST_TWO_JOBS)
     recipe = login.recipe(simulate("startup_s=1"), sweep={"deployment.workers.tp": [1, 2, 4, 8]})
@@ -127,6 +128,7 @@ def test_wait_ends_on_a_finished_run_whose_jobs_folder_was_deleted(login, laptop
     assert not slurm("squeue", "--noheader")
 
 
+@pytest.mark.both_slurms
 def test_a_job_that_failed_is_not_judged_before_a_lagging_disk_shows_its_last_words(login):
     run = login.submit(simulate("fault=oom"))
     eventually(lambda: not slurm("squeue", "--noheader"))
