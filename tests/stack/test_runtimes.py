@@ -83,9 +83,10 @@ def test_without_nvidia_smi_docker_gets_slurms_numbers(monkeypatch):
 
 def test_a_removed_container_counts_as_there_until_its_processes_are_gone(tmp_path):
     teardown = filled(processes(runtime="docker")["worker-0"], Node("n1"), tmp_path).wrapper("container").teardown
-    env = {"PATH": f"{program(tmp_path / 'bin', 'docker', 'true').parent}:/usr/bin:/bin"}
+    env = {"PATH": f"{program(tmp_path / 'bin', 'docker', 'echo $LISTED').parent}:/usr/bin:/bin"}
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as rank:
         (tmp_path / "worker-0.session").write_text(f"{rank.pid}\n")
+        assert subprocess.check_output(teardown.list_remaining, env=env | {"LISTED": "id"}) == b"id\n"
         assert subprocess.check_output(teardown.list_remaining, env=env)
     assert not subprocess.check_output(teardown.list_remaining, env=env)
 

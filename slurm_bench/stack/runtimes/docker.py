@@ -17,7 +17,8 @@ _UNTIL_STDIN_CLOSES = (
 # are found by their session, whose id the container writes to the file `$0`. The id is 1 if `runtime_args` have
 # given the container a namespace of its own.
 _RECORD_SESSION = '{ read -r _ _ _ _ _ s _ </proc/$$/stat; [ "$s" -le 1 ] || echo "$s" >"$0"; } 2>/dev/null; '
-_LIST_WITH_SESSION = '"$@"; [ ! -s "$0" ] || ps -L -o stat= -s "$(cat "$0")" | grep -v ^Z || rm -f "$0"'
+_LIST_WITH_SESSION = '"$@" | grep . || [ ! -s "$0" ] || ps -L -o stat= -s "$(cat "$0")" | grep -v ^Z || rm -f "$0"'
+"""A script that prints the container's id, or once the container is gone, the state of each thread that is left."""
 _CHOWN_TO_USER = 'chown -hR "$(stat -c %u:%g "$1")" "$@"'
 """A script that gives folders to the owner of the first one. That is the user, whatever their id in the container."""
 _RETRY_AFTER_MIGRATE = 'case $("$@" 2>&1) in *"podman system migrate"*) podman system migrate && "$@";; esac'
