@@ -73,14 +73,6 @@ def test_a_service_runs_in_the_engines_image_and_ends_with_the_job(user):
     assert_all_is_gone(user, run)
 
 
-@on("podman")
-def test_a_service_on_each_node_can_write_to_its_scratch_folder(user):
-    store = {"command": ["sh", "-c", "touch {scratch}/data && echo written && exec sleep 600"], "per_node": True}
-    changes = {"deployment.workers.tp": 8, "deployment.workers.count": 2, "deployment.services.store": store}
-    user.results(run := submit(user, changes, {"deployment.services.store.ready_line": "written"}))
-    assert ["written" in log.read_text() for log in run.glob("jobs/*/logs/store-*.log")] == [True, True]
-
-
 def agents():
     """The guard first."""
     return sorted(

@@ -22,7 +22,7 @@ def processes(*changes, **cluster):
 
 def filled(process, node, scratch="/scratch"):
     ports = {f"{process.name}.{purpose}": 1 for purpose in process.ports}
-    return Placeholders([node], ports, {"<<node:job>>": 7, SCRATCH: scratch}).process(process)
+    return Placeholders([node, node], ports, {"<<node:job>>": 7, SCRATCH: scratch}).process(process)
 
 
 @pytest.mark.parametrize("runtime", ["none", "docker", "podman", "pyxis", "apptainer"])
@@ -43,6 +43,14 @@ def test_workers_share_the_nodes_pids_and_a_router_does_not(runtime):
     found = processes({"deployment.router.image": "org/router:1"}, runtime=runtime)
     sharing = [name for name, process in found.items() if ("--pid", "host") in pairwise(process.launcher)]
     assert sharing == ["worker-0", "worker-1"]
+
+
+def test_a_service_on_each_node_has_that_nodes_scratch_folder_mounted():
+    store = {"command": ["store", "{scratch}/data"], "per_node": True}
+    second = processes({"deployment.workers.tp": 8, "deployment.services.store": store}, runtime="docker")["store-1"]
+    service = filled(second, Node("n1"))
+    assert service.argv == ["store", "/scratch/data"]
+    assert ("--volume", "/scratch:/scratch") in pairwise(service.launcher)
 
 
 def test_rootless_podman_cannot_move_itself_into_the_users_systemd_session():

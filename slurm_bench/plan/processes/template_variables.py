@@ -82,7 +82,7 @@ class TemplateVariables:
             values[f"{name}.host"] = self.host(self.service_node(name, node))
             values |= {f"{name}.{key}": value for key, value in ports.items()}
             if name == in_service:
-                values |= ports if service.per_node else {**ports, "scratch": SCRATCH}
+                values |= {**ports, "scratch": SCRATCH}
         return values
 
     def fill(self, text: str, node: int, in_service: str | None = None) -> str:
@@ -130,8 +130,6 @@ def _check_service(name: str, variables: TemplateVariables) -> None:
         ports = ["port"] if page.startswith("/") else filter(_PORT.fullmatch, _variables_in([page]))
         if key := next((key for key in ports if key not in known), None):
             raise FieldError((*at, field), f"is asked at {{{key}}}, which the command does not have. Add it there.")
-    if service.per_node and "scratch" in _variables_in(_texts(service)):
-        raise FieldError(at, "names {scratch}, which only the first node has. Remove it, or per_node.")
     if service.sees_gpus and not service.per_node and variables.first_worker_node:
         problem = "would see no GPUs, as the service runs on the head node. Remove it, or set per_node."
         raise FieldError((*at, "sees_gpus"), problem)
