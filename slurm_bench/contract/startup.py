@@ -112,7 +112,7 @@ class ProcessActivity:
     children_s: float = 0
     """The CPU time of the process's children that have exited."""
     io_bytes: Optional[int] = 0
-    """The bytes that the process has read and written. None for a process of another user, such as root."""
+    """The bytes that the process has read and written. None for a process with more privileges than ours."""
     minor_faults: int = 0
     major_faults: int = 0
     resident_mib: float = 0
@@ -125,7 +125,9 @@ class NodeActivity:
     servers: dict[str, list[ProcessActivity]]
     """The processes of each server, by its name. The list is empty if the agent cannot see all of them."""
     received_bytes: int = 0
-    """The bytes that the whole node has received over its network interfaces."""
+    """The bytes that the whole node has received over its network interfaces and RDMA devices."""
+    disk_bytes: int = 0
+    """The bytes that the whole node has read from its own disks."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from pathlib import Path
 
 from slurm_bench.contract.startup import CpuTime, NodeActivity, ProcessActivity, ReadActivity
 from slurm_bench.node.agent.locating import Locator, ProcessTable, Stat, read_proc, read_stat
@@ -24,7 +25,8 @@ def read(request: ReadActivity, locator: Locator) -> NodeActivity:
         name: [_activity(pid, table.stats[pid]) for pid in locator.find(launch, table)]
         for name, launch in request.servers.items()
     }
-    return NodeActivity(servers, _received_bytes())
+    disk_kib = sum(map(int, re.findall(r"^pgpgin (\d+)", read_proc("vmstat"), re.MULTILINE)))
+    return NodeActivity(servers, _received_bytes(), 1024 * disk_kib)
 
 
 def _cpu_time(stat: Stat) -> CpuTime:
@@ -64,4 +66,8 @@ def _waits_for_disk(pid: int) -> bool:
 
 def _received_bytes() -> int:
     rows = (line.partition(":") for line in read_proc("net/dev").splitlines()[2:])
-    return sum(int(counters.split()[0]) for name, _, counters in rows if name.strip() != "lo")
+    total = sum(int(counters.split()[0]) for name, _, counters in rows if name.strip() != "lo")
+    for counter in Path("/sys/class/infiniband").glob("*/ports/*/counters/port_rcv_data"):
+        with contextlib.suppress(OSError, ValueError):
+            total += 4 * int(counter.read_text())  # InfiniBand counts words of four bytes.
+    return total

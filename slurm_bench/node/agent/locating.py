@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -119,9 +120,9 @@ class Locator:
 
     def _container_id(self, child: int, teardown: Teardown) -> str | None:
         if child not in self._container_ids:
-            listed = shell.run(teardown.list_remaining, 20).out.split()
-            if len(listed) == 1 and len(listed[0]) >= 12:
-                self._container_ids[child] = listed[0]
+            listed = shell.run(teardown.list_remaining, 20).out  # Other lines may follow the id.
+            if found := re.search(r"^[0-9a-f]{12,}$", listed, re.MULTILINE):
+                self._container_ids[child] = found[0]
         return self._container_ids.get(child)
 
 

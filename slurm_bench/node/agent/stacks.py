@@ -49,18 +49,19 @@ def read(request: ReadStacks, locator: Locator, children: Mapping[int, Child]) -
         parents = {stack.parent for stack in stacks if stack.is_python}
         # A rank may die with its parent, and Slurm may end a step at the first abort. So ranks that sleep come first.
         for stack in sorted(stacks, key=lambda stack: (stack.pid in parents, stack.is_running, -stack.pid)):
-            if not stack.frames and _has_faulthandler(stack) and time.monotonic() < deadline:
+            if not stack.frames and _can_be_dumped(stack) and time.monotonic() < deadline:
                 stacks[stacks.index(stack)] = replace(stack, frames=parse_faulthandler(_abort(stack.pid, child)))
     send_signal(pythons, signal.SIGCONT)
     return found
 
 
 def _describe(pid: int, table: ProcessTable, is_step: bool) -> ProcessStack:
-    program = ""
-    with contextlib.suppress(OSError):
-        program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     command = read_proc(f"{pid}/cmdline")
     title = os.path.basename(re.split(r"[\0 ]", command)[0]) or table.stats[pid].name
+    try:
+        is_python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:  # The process has more privileges than we have. The engines give their ranks titles with `::`.
+        is_python = title.startswith("python") or "::" in title
     env = read_environment(pid) if is_step else {}
     task = env.get("SLURM_PROCID", "") if env.get("SLURM_STEP_NUM_TASKS", "1") != "1" else ""
     function = read_proc(f"{pid}/wchan")
@@ -68,7 +69,7 @@ def _describe(pid: int, table: ProcessTable, is_step: bool) -> ProcessStack:
         pid=pid,
         parent=table.stats[pid].parent,
         title="resource_tracker" if "resource_tracker" in command else title[:80],
-        is_python=program.startswith("python"),
+        is_python=is_python,
         task=int(task) if task.isdigit() else None,
         is_running=table.stats[pid].state == "R",
         waiting_in=function if function not in ("", "0") else None,
@@ -102,7 +103,12 @@ def parse_faulthandler(lines: Iterable[str]) -> list[str]:
     return frames
 
 
-def _has_faulthandler(stack: ProcessStack) -> bool:
+def _can_be_dumped(stack: ProcessStack) -> bool:
+    """Return whether we may signal the process, and Python's faulthandler would answer SIGABRT."""
+    try:
+        os.kill(stack.pid, 0)
+    except OSError:
+        return False
     caught = re.search(r"SigCgt:\s*(\w+)", read_proc(f"{stack.pid}/status"))
     return bool(stack.is_python and caught and int(caught[1], 16) >> (signal.SIGABRT - 1) & 1)
 

@@ -3,14 +3,17 @@
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 
 from slurm_bench.common.background_file import BackgroundLog
 from slurm_bench.common.masking import job_mask
 from slurm_bench.contract import agents
+from slurm_bench.contract.processes import Teardown
 from slurm_bench.contract.startup import Launch, Peer, Reach
 from slurm_bench.node.agent import reaching, stacks
 from slurm_bench.node.agent.activity import is_disk_wait
@@ -49,6 +52,16 @@ def test_a_command_that_starts_its_work_elsewhere_counts_as_out_of_sight(tmp_pat
     pid = child.popen.pid
     table = ProcessTable({pid: Stat("sh", ["S", "0"]), -1: Stat(program, ["S", str(pid)])})
     assert Locator({1: child}).find(Launch(1, "mark", is_step=False), table) == ([-1, pid] if is_seen else [])
+
+
+def test_a_containers_processes_are_those_below_the_monitor_that_has_its_id(tmp_path):
+    child, _ = start_child(tmp_path, "")
+    child.order = replace(child.order, teardown=Teardown([], ["printf", "e20c5e6db8ac\\nSl\\n"], []))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", "echo; read -r _", "e20c5e6db8ac0123"], **pipes) as monitor:
+        monitor.stdout.readline()
+        table = ProcessTable({monitor.pid: Stat("conmon", ["S", "1"]), -1: Stat("python3", ["S", str(monitor.pid)])})
+        assert Locator({1: child}).find(Launch(1, "mark", is_step=False), table) == [-1]
 
 
 def test_a_disk_that_stalls_neither_blocks_a_server_that_logs_nor_loses_its_lines(tmp_path, monkeypatch):

@@ -25,7 +25,6 @@ _SYSTEM_SHARE = 0.05
 """A loop that polls or yields spends more than this share of its CPU time in the kernel, and a computation less."""
 _IO_BYTES_PER_S, _SLOW_IO_BYTES_PER_S = 2**20, 16 * 1024
 """Less than the slow rate is what health checks, logging and the reading of /proc come to."""
-_NETWORK_BYTES_PER_S = 2**20
 _MAJOR_FAULTS_PER_S, _MINOR_FAULTS_PER_S = 1, 100
 _MEMORY_MIB = 4
 _PINNED_PERCENT, _IDLE_PERCENT = 95, 5
@@ -186,16 +185,19 @@ class StartProgress:
         all_wait = len(computing) == len(pinned) or len(computing) < len(pinned) == len(node.gpus)
         if computing and not all_wait:
             yield Sign(f"{computing[0]} uses a CPU", Stillness.MAY_WORK)
-        if busy and node.activity.received_bytes - before.activity.received_bytes >= _NETWORK_BYTES_PER_S * seconds:
-            yield Sign(f"{name} receives data over the network", Stillness.MAY_WORK)
+        # The whole node's counters stand in for those of a process that hides its own, or that receives without `read`.
+        hides_reads = any(process.io_bytes is None for process in earlier.values())
+        received = node.activity.received_bytes - before.activity.received_bytes
+        if hides_reads:
+            received += node.activity.disk_bytes - before.activity.disk_bytes
+        if (busy or hides_reads) and received >= _IO_BYTES_PER_S * seconds:
+            yield Sign(f"{name} receives data from its network or disks", Stillness.MAY_WORK)
         if busy or pinned:
             yield Sign("processes busy-wait", Stillness.BUSY_WAIT)
 
 
 def _computes(old: ProcessActivity, new: ProcessActivity, seconds: float) -> bool:
     """Return whether a busy process does more than to poll. Its main thread may compute beside a thread that polls."""
-    if new.io_bytes is None:  # Its time in the kernel may be spent on reads, which cannot be counted.
-        return True
     for before, after in ((old.cpu, new.cpu), (old.main_thread, new.main_thread)):
         used_s = after.total_s - before.total_s
         if used_s >= _BUSY_CORES * seconds and after.system_s - before.system_s < _SYSTEM_SHARE * used_s:

@@ -47,6 +47,7 @@ class Phase:
     line: str | None = None
     """A line that is logged at each step, with the step's number and the time filled in."""
     received: float = 0
+    read_from_disk: float = 0
     shared_work: bool = False
 
 
@@ -75,8 +76,9 @@ class VirtualNode:
     processes: dict = field(default_factory=dict)
     gpu_mib: dict = field(default_factory=dict)
     received: float = 0
+    read_from_disk: float = 0
 
-    def step(self, doings, received):
+    def step(self, doings, received=0, read_from_disk=0):
         gpus = []
         for pid, doing in enumerate(doings):
             self.processes[pid] = advanced(self.processes.get(pid, ProcessActivity(pid, doing.name)), doing)
@@ -84,8 +86,9 @@ class VirtualNode:
             if doing.gpu_use is not None:
                 gpus.append(GpuState(str(pid), None, self.gpu_mib[pid], 80_000, doing.gpu_use, doing.gpu_power, 700))
         self.received += STEP_S * received
+        self.read_from_disk += STEP_S * read_from_disk
         seen = [self.processes[pid] for pid in range(len(doings))]
-        return NodeSample(NodeActivity({"worker-0": seen}, self.received), gpus)
+        return NodeSample(NodeActivity({"worker-0": seen}, self.received, self.read_from_disk), gpus)
 
 
 def ended_at(*phases, **timeouts):
@@ -98,7 +101,8 @@ def ended_at(*phases, **timeouts):
             now += STEP_S
             if phase.line:
                 log.append(phase.line.format(n=now // STEP_S, time=f"{now // 3600}:{now // 60 % 60:02}:{now % 60:02}"))
-            samples = {f"n{at}": nodes[at].step(doings, phase.received) for at, doings in enumerate(phase.nodes)}
+            traffic = phase.received, phase.read_from_disk
+            samples = {f"n{at}": nodes[at].step(doings, *traffic) for at, doings in enumerate(phase.nodes)}
             progress.observe(now, Sample({"worker-0": log[-3:]}, samples, phase.shared_work))
             if progress.hangs or now >= progress.deadline:
                 return round(now / 60)
@@ -160,10 +164,16 @@ def test_a_wait_for_the_disk_that_few_samples_catch_is_no_hang():
         Phase(45, [[IN_NCCLS_BOOTSTRAP]], received=100 * MIB),
         Phase(75, [[ASLEEP]], line="Loading safetensors checkpoint shards: {n}/900 [{time}<10:00, 10.0s/it]"),
     ],
-    ids=["processes out of sight", "another job's download", "another job's build", "a stream", "a progress bar"],
+    ids=["out of sight", "another job's download", "another job's build", "a stream", "a progress bar"],
 )
 def test_work_that_the_processes_do_not_show_is_no_hang(phase):
     assert ended_at(phase) is None
+
+
+@pytest.mark.parametrize("traffic", ["received", "read_from_disk"])
+@pytest.mark.parametrize(("io", "minute"), [(None, None), (0, 5)])
+def test_the_nodes_traffic_counts_for_an_idle_process_only_if_its_own_reads_are_hidden(traffic, io, minute):
+    assert ended_at(Phase(45, [[Doing(io=io)]], **{traffic: 100 * MIB})) == minute
 
 
 @pytest.mark.parametrize(
@@ -215,5 +225,5 @@ def test_endless_progress_has_a_limit_too(startup, minute):
 def test_one_sample_after_a_long_gap_is_no_hang():
     progress, node = StartProgress(Limits(300, 3600, 3600), began=0), VirtualNode()
     for now in (10, 1000):
-        progress.observe(now, Sample({}, {"n1": node.step([ASLEEP], 0)}))
+        progress.observe(now, Sample({}, {"n1": node.step([ASLEEP])}))
     assert not progress.hangs
