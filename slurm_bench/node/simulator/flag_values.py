@@ -30,9 +30,12 @@ class Kind(NamedTuple):
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt]i?)", re.IGNORECASE)
 _INTEGER = Kind("invalid int value", _converts(int))
-_TOKENS = Kind("invalid int value", lambda value: _INTEGER.accepts(value) or _SIZE.fullmatch(value) or value == "auto")
+_TOKENS = Kind("invalid int value", lambda value: _INTEGER.accepts(value) or _SIZE.fullmatch(value))
+_VLLM_TOKENS = Kind("invalid int value", lambda value: _TOKENS.accepts(value) and not value.endswith("i"))
+_VLLM_CONTEXT = Kind("invalid int value", lambda value: _VLLM_TOKENS.accepts(value) or value == "auto")
 _NUMBER = Kind("invalid float value", _converts(float))
 _JSON = Kind("not valid JSON", _converts(json.loads))
+_OBJECT = Kind("not a JSON object", lambda value: _JSON.accepts(value) and isinstance(json.loads(value), dict))
 _SWITCH = Kind("takes no value, and was given", lambda value: not value)
 
 
@@ -42,14 +45,17 @@ def _of(kind: Kind, flags: str) -> dict[str, Kind]:
 
 KINDS = {
     "vllm": {
-        **_of(_TOKENS, "max-model-len max-num-batched-tokens kv-cache-memory-bytes"),
+        **_of(_VLLM_CONTEXT, "max-model-len"),
+        **_of(_VLLM_TOKENS, "max-num-batched-tokens kv-cache-memory-bytes"),
         **_of(_INTEGER, "max-num-seqs block-size num-gpu-blocks-override max-cudagraph-capture-size"),
         **_of(_INTEGER, "stream-interval api-server-count decode-context-parallel-size seed"),
         **_of(_NUMBER, "gpu-memory-utilization cpu-offload-gb"),
-        **_of(_JSON, "speculative-config attention-config kv-events-config eplb-config"),
+        **_of(_JSON, "speculative-config"),
+        **_of(_OBJECT, "attention-config kv-events-config eplb-config"),
     },
     "sglang": {
-        **_of(_TOKENS, "context-length max-total-tokens max-prefill-tokens chunked-prefill-size"),
+        **_of(_TOKENS, "context-length max-total-tokens max-prefill-tokens"),
+        **_of(_INTEGER, "chunked-prefill-size"),
         **_of(_INTEGER, "max-running-requests page-size stream-interval tokenizer-worker-num moe-dense-tp-size"),
         **_of(_INTEGER, "speculative-num-steps speculative-eagle-topk speculative-num-draft-tokens"),
         **_of(_INTEGER, "scheduler-recv-interval decode-log-interval ep-num-redundant-experts random-seed"),

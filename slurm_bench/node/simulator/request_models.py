@@ -1,7 +1,7 @@
 """Check a request's body as the engine's own request model would.
 
-Only what every known release of an engine refuses is refused. tests/engines holds the tables of vLLM and SGLang to the
-installed engines. Those of TensorRT-LLM and ATOM follow their source.
+tests/engines holds the tables of vLLM and SGLang to the installed engines. Those of TensorRT-LLM and ATOM follow their
+source.
 """
 
 from __future__ import annotations
@@ -28,8 +28,13 @@ class Field(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
     excluded: float | None = None
+    unconverted: tuple[type, ...] = ()
+    """The types that cannot stand for this field's own."""
+    may_be_empty: bool = True
 
     def _has_type(self, value: Any) -> bool:
+        if isinstance(value, self.unconverted):
+            return False
         if self.kind in ("number", "integer"):
             number = _as_number(value)
             return number is not None and (self.kind == "number" or number.is_integer())
@@ -41,6 +46,8 @@ class Field(NamedTuple):
     def problem(self, value: Any) -> str | None:
         if not self._has_type(value):
             return f"Input should be a valid {self.kind}"
+        if not (value or self.may_be_empty):
+            return "Input should not be empty"
         number = _as_number(value) if self.kind in ("number", "integer") else None
         if number is None or (self.low <= number <= self.high and number != self.excluded):
             return None
@@ -83,9 +90,10 @@ _OPENAI = {
     **_SAMPLING,
     **dict.fromkeys(("model", "user"), _STRING),
     **dict.fromkeys(("stream", "ignore_eos", "skip_special_tokens"), _BOOLEAN),
-    **dict.fromkeys(("stream_options", "logit_bias", "response_format"), _DICTIONARY),
-    **dict.fromkeys(("max_tokens", "min_tokens"), Field("integer", 0)),
-    "n": Field("integer", 1),
+    **dict.fromkeys(("stream_options", "logit_bias"), _DICTIONARY),
+    **dict.fromkeys(("max_tokens", "n"), Field("integer", 1)),
+    "min_tokens": Field("integer", 0),
+    "response_format": Field("dictionary", may_be_empty=False),
     "seed": _INTEGER,
     "stop": Field("string or list"),
     "stop_token_ids": _LIST,
@@ -93,14 +101,30 @@ _OPENAI = {
 _PROMPT = {"prompt": Field("string or list")}
 _MESSAGES = {"messages": _LIST, "tools": _LIST, "chat_template_kwargs": _DICTIONARY, "max_completion_tokens": _INTEGER}
 
-_VLLM = {**_OPENAI, "top_k": Field("integer", -1), "repetition_penalty": Field("number", 0, excluded=0)}
+_VLLM = {
+    **_OPENAI,
+    "temperature": Field("number", 0, 2),
+    "top_k": Field("integer", -1),
+    "repetition_penalty": Field("number", 0, excluded=0),
+}
+_VLLM_CHAT = {**_VLLM, **_MESSAGES, "tools": Field("list", may_be_empty=False)}
 _SGLANG_SAMPLING = {
     "top_k": Field("integer", -1, excluded=0),
     "repetition_penalty": Field("number", 0, 2, excluded=0),
 }
-_SGLANG = {**_OPENAI, **_SGLANG_SAMPLING, "n": _INTEGER}
+_SGLANG = {**_OPENAI, **_SGLANG_SAMPLING}
+_SGLANG_CHAT = {
+    **_SGLANG,
+    **_MESSAGES,
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), Field("integer", 0, unconverted=(bool,))),
+}
+_SGLANG_NATIVE_NUMBERS = {
+    **_SAMPLING,
+    **_SGLANG_SAMPLING,
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens"), Field("number", 0)),
+}
 _SGLANG_NATIVE = RequestModel(
-    {**_SAMPLING, **_SGLANG_SAMPLING, "max_new_tokens": Field("number", 0), "min_new_tokens": Field("number", 0)},
+    {name: field._replace(unconverted=(str,)) for name, field in _SGLANG_NATIVE_NUMBERS.items()},
     allowed=_names("""
         stop stop_token_ids stop_regex n json_schema regex ebnf structural_tag ignore_eos skip_special_tokens
         spaces_between_special_tokens no_stop_trim custom_params stream_interval logit_bias sampling_seed beam_width
@@ -134,9 +158,9 @@ _ATOM = {
 
 MODELS = {
     ("vllm", COMPLETIONS): RequestModel({**_VLLM, **_PROMPT}),
-    ("vllm", CHAT): RequestModel({**_VLLM, **_MESSAGES}, ("messages",)),
+    ("vllm", CHAT): RequestModel(_VLLM_CHAT, ("messages",)),
     ("sglang", COMPLETIONS): RequestModel({**_SGLANG, **_PROMPT}, ("prompt",)),
-    ("sglang", CHAT): RequestModel({**_SGLANG, **_MESSAGES}, ("messages",)),
+    ("sglang", CHAT): RequestModel(_SGLANG_CHAT, ("messages",)),
     ("sglang", GENERATE): _SGLANG_NATIVE,
     ("trtllm", COMPLETIONS): RequestModel({**_TRTLLM, **_PROMPT}, ("model", "prompt"), _TRTLLM_COMPLETIONS),
     ("trtllm", CHAT): RequestModel({**_TRTLLM, **_MESSAGES}, ("model", "messages"), _TRTLLM_CHAT),
