@@ -104,7 +104,7 @@ def test_a_refusal_names_the_release_that_mends_it():
 
 SESSIONS = {"isl": 256, "osl": 8, "turns": 4, "concurrency": 5, "requests": 80, "warmup": 0, "window": "whole"}
 STICKY_HIT_RATE = 0.56
-"""Sessions that stay on a worker find 58% or more of their tokens cached, and scattered ones about 40%."""
+"""Sessions that stay on a worker find 58% or more of their tokens cached, and scattered ones about a third."""
 
 
 def assert_that_sessions_stay_and_spread(*changes, **cluster):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,11 @@ def _tokenize(body: dict[str, Any]) -> list[Any]:
         text = content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
         tokens += ["<start>", message.get("role"), *text.split(), "<end>"]
     return tokens
+
+
+def token_ids(body: dict[str, Any]) -> list[int]:
+    """Return the ids of a request's prompt, for a router that has the workers tokenize it."""
+    return [token if isinstance(token, int) else zlib.crc32(str(token).encode()) >> 15 for token in _tokenize(body)]
 
 
 def _response_tokens(prompt: list[Any], body: dict[str, Any], length: int) -> list[Any]:

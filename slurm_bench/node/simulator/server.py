@@ -8,7 +8,7 @@ import time
 
 from slurm_bench.node.access.guard import Admission
 from slurm_bench.node.simulator import discovery, dynamo, injected_faults, pages, tracing
-from slurm_bench.node.simulator.generation import Generator
+from slurm_bench.node.simulator.generation import Generator, token_ids
 from slurm_bench.node.simulator.http_connection import HttpConnection
 from slurm_bench.node.simulator.settings import Settings
 
@@ -46,6 +46,9 @@ class Server:
                 generator.generate(caller, path, headers, json.loads(body))
             except (ValueError, TypeError, AttributeError, IndexError) as error:
                 caller.reply(400, {"error": {"message": str(error)}})
+        elif path == "/tokenize" and self.settings.engine == "vllm":
+            tokens = token_ids(json.loads(body))
+            caller.reply(200, {"tokens": tokens, "count": len(tokens)})
         elif path in _NO_OP_PATHS:
             caller.reply(200, "")
         elif path == self.settings.metrics_path:

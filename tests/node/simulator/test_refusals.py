@@ -36,6 +36,7 @@ class Caller:
     host, arrived, refusal = "127.0.0.1", 0.0, None
 
     def reply(self, status, content):
+        self.content = content
         self.refusal = content["error"]["message"] if status >= 400 else None
 
 
@@ -120,6 +121,15 @@ def test_a_flag_that_the_engines_parser_rejects_ends_the_worker(engine, flags, m
 def test_lenient_takes_what_a_newer_release_may_take(monkeypatch):
     monkeypatch.setenv("SLURM_BENCH_SIMULATE", "lenient")
     assert refusal("trtllm", a_new_field=1) is None
+
+
+def test_vllm_tokenizes_a_prompt_for_a_router_that_routes_by_tokens():
+    async def tokens(prompt):
+        Server(settings("vllm")).handle(caller := Caller(), "/tokenize", {}, json.dumps({"prompt": prompt}).encode())
+        return caller.content["tokens"]
+
+    first, second = asyncio.run(tokens("the old man")), asyncio.run(tokens("the old sea"))
+    assert [one == other for one, other in zip(first, second, strict=True)] == [True, True, False]
 
 
 @pytest.mark.slow
