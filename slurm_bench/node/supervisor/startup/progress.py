@@ -16,8 +16,6 @@ from slurm_bench.contract.startup import GpuState, NodeActivity, ProcessActivity
 
 SAMPLES_PER_STALL = 5
 """The fewest samples from which a hang is concluded."""
-_BUSY_WAIT_PATIENCE = 2
-"""The multiple of the stall limit that processes get while they busy-wait."""
 _WORK_WEIGHT = 10
 """A second of possible work makes up for this many idle ones, as a short wait for a disk escapes most samples."""
 _BUSY_CORES = 0.05
@@ -50,8 +48,14 @@ class Stillness(IntEnum):
 
     IDLE = 1
     BUSY_WAIT = 2
-    MAY_WORK = 3
+    SPINNING = 3
+    """They use a CPU without touching new memory, as in an MPI barrier. A computation could look the same."""
+    MAY_WORK = 4
     """They compute, or wait for a disk or a lock, and nothing shows whether that leads anywhere."""
+
+
+_PATIENCE = {Stillness.IDLE: 1, Stillness.BUSY_WAIT: 2, Stillness.SPINNING: 7}
+"""The multiple of the stall limit that each state gets. By default, spinning may outlast a JIT build of 30 minutes."""
 
 
 class Sign(NamedTuple):
@@ -145,12 +149,10 @@ class StartProgress:
             self.state, self._still_s = Sign("some processes cannot be seen", Stillness.MAY_WORK), 0
 
     def _count(self, seconds: float) -> None:
-        if self.state.stillness is Stillness.MAY_WORK:
-            self._still_s = max(self._still_s - _WORK_WEIGHT * seconds, 0)
-        elif self.state.stillness is Stillness.BUSY_WAIT:
-            self._still_s += seconds / _BUSY_WAIT_PATIENCE
+        if self.state.stillness in _PATIENCE:
+            self._still_s += seconds / _PATIENCE[self.state.stillness]
         else:
-            self._still_s += seconds
+            self._still_s = max(self._still_s - _WORK_WEIGHT * seconds, 0)
 
     def _log_signs(self, sample: Sample) -> Iterator[Sign]:
         for name, lines in sample.logs.items():
@@ -177,14 +179,14 @@ class StartProgress:
                 if process.cpu.total_s - old.cpu.total_s >= _BUSY_CORES * seconds:
                     busy.append(process.pid)
                     if _computes(old, process, seconds):
-                        computing.append(server)
+                        computing.append(_computation_sign(server, old, process))
         self.busy |= {(name, pid) for pid in busy}
         yield from _gpu_signs(name, before.gpus, node.gpus)
         # A rank that waits for a collective spins on one core, and keeps its GPU at full utilization.
         pinned = [gpu for gpu in node.gpus if (gpu.use_percent or 0) >= _PINNED_PERCENT]
         all_wait = len(computing) == len(pinned) or len(computing) < len(pinned) == len(node.gpus)
-        if computing and not all_wait:
-            yield Sign(f"{computing[0]} uses a CPU", Stillness.MAY_WORK)
+        if not all_wait:
+            yield from computing
         # The whole node's counters stand in for those of a process that hides its own, or that receives without `read`.
         hides_reads = any(process.io_bytes is None for process in earlier.values())
         received = node.activity.received_bytes - before.activity.received_bytes
@@ -203,6 +205,12 @@ def _computes(old: ProcessActivity, new: ProcessActivity, seconds: float) -> boo
         if used_s >= _BUSY_CORES * seconds and after.system_s - before.system_s < _SYSTEM_SHARE * used_s:
             return True
     return False
+
+
+def _computation_sign(server: str, old: ProcessActivity, new: ProcessActivity) -> Sign:
+    if new.minor_faults > old.minor_faults:
+        return Sign(f"{server} computes", Stillness.MAY_WORK)
+    return Sign(f"{server} spins on a CPU without a page fault", Stillness.SPINNING)
 
 
 def _process_signs(server: str, old: ProcessActivity, new: ProcessActivity, seconds: float) -> Iterator[Sign]:

@@ -36,6 +36,7 @@ ASLEEP = Doing()
 IN_A_COLLECTIVE = Doing(user=1, gpu_use=100, gpu_power=150)
 IN_A_COLLECTIVE_ACROSS_NODES = Doing(user=1.4, system=0.6, main_user=1, gpu_use=100, gpu_power=150)
 IN_NCCLS_BOOTSTRAP = Doing(user=0.3, system=0.7)
+IN_AN_MPI_BARRIER = Doing(user=1)
 ENGINE_CORE = Doing(user=0.6, system=0.4, gpu_use=None)
 """It yields in a loop while it waits for the ranks."""
 
@@ -118,7 +119,8 @@ PROGRESS = {
     "CUDA graphs are captured": replace(IN_A_COLLECTIVE, gpu_mib=2),
 }
 POSSIBLE_WORK = {
-    "a rank computes": Doing(user=1),
+    "a rank computes": Doing(user=1, minor_faults=1),
+    "a rank computes in memory that it has": Doing(user=1),
     "a rank computes beside a thread that polls": Doing(user=1.4, system=0.6, main_user=1),
     "a rank converts weights": Doing(user=0.5, system=0.5, minor_faults=50_000),
     "NFS answers slowly": Doing(waits_for_disk=True),
@@ -138,7 +140,7 @@ def test_one_silent_rank_that_makes_progress_keeps_the_start_alive_beyond_an_hou
 @pytest.mark.parametrize("waiting", WAITING)
 @pytest.mark.parametrize("work", POSSIBLE_WORK)
 def test_what_may_be_work_is_not_taken_for_a_hang_however_the_other_ranks_wait(work, waiting):
-    assert ended_at(Phase(15, beside_waiting_ranks(POSSIBLE_WORK[work], waiting))) is None
+    assert ended_at(Phase(30, beside_waiting_ranks(POSSIBLE_WORK[work], waiting))) is None
 
 
 def test_cold_weights_and_then_a_silent_build_fit_the_default_limits():
@@ -181,11 +183,12 @@ def test_the_nodes_traffic_counts_for_an_idle_process_only_if_its_own_reads_are_
     [
         ([[ASLEEP] * 8], 5),
         (beside_waiting_ranks(ASLEEP), 10),
+        (beside_waiting_ranks(ASLEEP, IN_AN_MPI_BARRIER), 35),
         (beside_waiting_ranks(IN_A_COLLECTIVE), 10),
         (beside_waiting_ranks(ASLEEP, IN_NCCLS_BOOTSTRAP), 10),
         ([[IN_A_COLLECTIVE_ACROSS_NODES] * 8, *beside_waiting_ranks(ASLEEP, IN_A_COLLECTIVE_ACROSS_NODES)], 10),
     ],
-    ids=["all sleep", "one misses a collective", "all are in a collective", "one never connects", "on two nodes"],
+    ids=["all sleep", "one misses a collective", "MPI", "all in a collective", "one never connects", "on two nodes"],
 )
 def test_a_hang_ends_minutes_after_the_last_progress(nodes, minutes):
     loading = Phase(20, [[PROGRESS["weights are read"]] * 8] * len(nodes))
@@ -213,8 +216,9 @@ def test_a_single_stir_delays_the_end_by_under_two_minutes():
 
 @pytest.mark.parametrize(("startup", "minute"), [("1h", 70), ("2h", 130), ("30m", 30)])
 def test_what_only_looks_like_work_ends_at_the_startup_limit(startup, minute):
-    loading, spinning = Phase(10, [[PROGRESS["weights are read"]]]), Phase(200, [[Doing(user=1)]])
-    assert ended_at(loading, spinning, startup=startup) == minute
+    loading = Phase(10, [[PROGRESS["weights are read"]]])
+    computing = Phase(200, [[POSSIBLE_WORK["a rank computes"]]])
+    assert ended_at(loading, computing, startup=startup) == minute
 
 
 @pytest.mark.parametrize(("startup", "minute"), [("1h", 180), ("2h", 180), ("4h", 240), ("30m", 30)])
