@@ -13,8 +13,9 @@ from slurm_bench.node.agent.locating import Locator, ProcessTable, Stat, read_pr
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _FILE_SYSTEM_WAIT = re.compile(
     r"nfs|rpc_wait|request_wait_answer|ptlrpc_|osc_|cl_sync_io|ldlm_|ll_|cxiWait|ceph_|folio_wait|wait_on_page"
+    r"|locks_lock|flock_lock|fcntl_setlk|nlm"
 )
-"""The kernel functions in which NFS, FUSE, Lustre, GPFS, Ceph and the page cache wait, at times interruptibly."""
+"""The kernel functions in which NFS, FUSE, Lustre, GPFS, Ceph, the page cache and file locks wait."""
 _GPU_WAIT = re.compile(r"amdgpu|kfd|dma_fence|drm_|^_?nv|uvm_|os_acquire")
 """The kernel functions of the GPU drivers. An uninterruptible wait in these is not one for a disk."""
 

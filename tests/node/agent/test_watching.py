@@ -28,6 +28,7 @@ from slurm_bench.node.agent.locating import Locator, ProcessTable, Stat
         ("D", "0", True),
         ("S", "request_wait_answer", True),
         ("S", "ptlrpc_set_wait", True),
+        ("S", "locks_lock_inode_wait", True),
         ("D", "dma_fence_default_wait", False),
         ("S", "futex_wait_queue", False),
         ("S", "do_poll.constprop.0", False),

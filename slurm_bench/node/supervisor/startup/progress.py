@@ -80,7 +80,7 @@ class Sample:
     nodes: Mapping[str, NodeSample]
     """The nodes of the watched servers, by name."""
     shared_work: bool = False
-    """True if a download or a build is under way in a cache that other jobs share."""
+    """True if a download, a build or an installation is under way in a cache that other jobs share."""
 
     @property
     def is_complete(self) -> bool:
@@ -163,7 +163,7 @@ class StartProgress:
             if any(map(_LOCK_WAIT.search, lines[-_LOCK_LINES:])):
                 yield Sign(f"{name} waits for a lock", Stillness.MAY_WORK)
         if sample.shared_work:
-            yield Sign("a download or a build is under way in a shared cache", Stillness.MAY_WORK)
+            yield Sign("a shared cache is being written to", Stillness.MAY_WORK)
 
     def _node_signs(self, name: str, before: NodeSample, node: NodeSample, seconds: float) -> Iterator[Sign]:
         earlier = {process.pid: process for processes in before.activity.servers.values() for process in processes}

@@ -1,4 +1,4 @@
-"""Notice a download or a JIT build in a cache that other jobs share. A server waits for those in silence, on a lock."""
+"""Notice another job's download, JIT build or installation in a shared cache. A server waits for it in silence."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from slurm_bench.contract.plan import SessionPlan
 from slurm_bench.node.identity import setup_env
 
 _BUILD_FOLDERS = ("*", "*/*", "*/cached_ops/*", "*/*/cached_ops", "*/*/cached_ops/*")
-_RECENT_S = 600
-"""How long a write counts. A build's log grows only as each file has been compiled."""
+_RECENT_S = 720
+"""How long a write counts. A build's log grows only file by file, and a killed job's lock lasts for 15 minutes."""
 
 
 def are_written(session: SessionPlan, cache: Path) -> bool:
-    """Return whether a file of a download or a build that the session's servers may wait for has recently grown."""
-    for folder, pattern in {*_downloads(session, cache), *_builds(session, cache)}:
+    """Return whether a file of some work that the session's servers may wait for has recently been written."""
+    installations = cache / "packages", "*.lock.claim/*"
+    for folder, pattern in {installations, *_downloads(session, cache), *_builds(session, cache)}:
         with contextlib.suppress(OSError):
             if any(time.time() - file.stat().st_mtime < _RECENT_S for file in folder.glob(pattern)):
                 return True

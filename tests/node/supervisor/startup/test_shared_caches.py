@@ -12,6 +12,7 @@ from tests.helpers.support import plan
     ("runtime", "file"),
     [
         ("docker", "cache/huggingface/hub/models--org--model/blobs/1f.incomplete"),
+        ("docker", "cache/packages/ai-dynamo-1.6.1-0f.lock.claim/holder"),
         ("none", "home/.cache/huggingface/hub/models--org--model/blobs/1f.incomplete"),
         ("none", "home/.cache/flashinfer/0.6.3/100a/cached_ops/fused_moe/.ninja_log"),
         ("none", "home/.cache/torch_extensions/py312_cu128/kernels/.ninja_log"),
