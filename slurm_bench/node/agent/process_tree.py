@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+import math
 import os
 import signal
 import threading
@@ -20,6 +21,8 @@ from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.teardown import clear, descendants, kill_all, send_signal, tear_down_node, unkillable_fault
 
 _PR_SET_CHILD_SUBREAPER = 36
+_HUNG_START_S = 3
+"""As the job ends, a start that has taken this long is not waited for. It is stuck on the disk that holds its log."""
 
 
 def _adopt_orphans() -> None:
@@ -57,7 +60,9 @@ class ProcessTree:
     def __init__(self) -> None:
         self.children: dict[int, Child] = {}
         self._folders: list[str] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._starting_since = math.inf
+        """When the start that holds the lock began, in monotonic time. It is infinite while there is none."""
         self._guard_pid = os.getpid()
         from_agent, self._to_guard = os.pipe()
         _adopt_orphans()
@@ -71,17 +76,23 @@ class ProcessTree:
         """Whether the guard process is still alive."""
         return os.getppid() == self._guard_pid
 
+    def _start(self, key: int, make: Callable[[], Child]) -> None:
+        self._starting_since = time.monotonic()
+        try:
+            self.children[key] = make()
+        finally:
+            self._starting_since = math.inf
+        self._update_guard()
+
     def add(self, key: int, make: Callable[[], Child]) -> None:
         with self._lock:
-            self.children[key] = make()
-            self._update_guard()
+            self._start(key, make)
 
     def start_again(self, key: int, make: Callable[[Child], Child]) -> None:
         """Replace a child that has exited with `make(child)`, unless the child has been stopped in the meantime."""
         with self._lock:
             if key in self.children:
-                self.children[key] = make(self.children[key])
-                self._update_guard()
+                self._start(key, lambda: make(self.children[key]))
 
     def make_folder(self, path: str) -> bool:
         """Create a private folder that is removed however the agent exits. Return False if it cannot be created."""
@@ -104,7 +115,14 @@ class ProcessTree:
     def shut_down(self) -> None:
         """Kill all processes and remove the private folders, as the job ends."""
         private_folders.remove(self._folders)  # Slurm may not wait for a container or a step to end.
-        self.stop(None, grace_s=0)
+        while not self._lock.acquire(timeout=0.1):
+            if time.monotonic() - self._starting_since > _HUNG_START_S:
+                tear_down_node(self._leftovers(list(self.children.values())), self.pids)
+                return
+        try:
+            self.stop(None, grace_s=0)
+        finally:
+            self._lock.release()
         private_folders.remove(self._folders)
 
     def pids(self) -> list[int]:

@@ -115,23 +115,39 @@ def test_a_start_that_times_out_names_the_process_that_held_up_the_others(edit_s
     assert (error["kind"], error["process"]) == ("startup_timeout", "store-0")
 
 
-def test_the_point_after_a_client_that_died_gets_its_order_however_slowly_the_next_client_starts():
+@pytest.fixture
+def held_up():
+    """A run whose first client has died, and whose next start hangs until someone reads the log, which is a FIFO."""
     variants = {"killed": {"load.duration": 300, "load.requests": None}, "next": {}}
     run = sb.Cluster.load("local").submit(bench({"timeouts.stall": 5}, variants=variants), rehearse=True)
     job = run.path / "jobs/killed"
-    eventually(lambda: events(run.path, "point_started") and "measuring" in (job / "progress.json").read_text())
-    log = job / "logs/client-0.log"
-    log.unlink()
-    os.mkfifo(log)  # Opening it holds up the next start, until there is a reader.
-    for pid, command in processes_in(run.path):
-        if command.endswith(" load "):
-            os.kill(pid, signal.SIGKILL)
-    eventually(lambda: len(events(run.path, "point_started")) == 2)
-    let_the_fault_last(1)
+    try:
+        eventually(lambda: events(run.path, "point_started") and "measuring" in (job / "progress.json").read_text())
+        log = job / "logs/client-0.log"
+        log.unlink()
+        os.mkfifo(log)
+        for pid, command in processes_in(run.path):
+            if command.endswith(" load "):
+                os.kill(pid, signal.SIGKILL)
+        eventually(lambda: len(events(run.path, "point_started")) == 2)
+        let_the_fault_last(1)
+        yield run, log
+    finally:
+        run.cancel()
+
+
+def test_the_point_after_a_client_that_died_gets_its_order_however_slowly_the_next_client_starts(held_up):
+    run, log = held_up
     with log.open("rb"):
         log.unlink()
         killed, following = run.wait(60, progress=False).points
     assert (killed.error["kind"], following.state) == ("client", "succeeded")
+
+
+def test_a_cancel_ends_the_servers_and_the_agent_although_a_start_hangs_on_the_disk(held_up):
+    run, _ = held_up
+    run.cancel()
+    eventually(lambda: not processes_in(run.path), 20)
 
 
 def test_the_builtin_client_is_started_as_it_was_planned():
