@@ -26,6 +26,7 @@ _FAILURE = re.compile(
 )
 _RECOVERED = re.compile(
     r"Failed to import|Ignore import error|[Rr]etrying|[Ff]all(ing)? ?back to|server_args="
+    r"|Local segment descriptor not found"  # Mooncake logs this error in a healthy start.
     # NCCL's advice about the node, and its optional parts.
     r"|[NR]CCL WARN.*(can lead to|may (result|cause|be)|NUMA auto|[Ii]gnoring|[Dd]isabling|[Pp]lugin|\bRAS\b|MSCCL)"
     r"|\b(ras/\w+|alt_rsmi)\.cc"

@@ -38,6 +38,7 @@ HARMLESS_AT_THE_END = [
     "n1:1:1 [0] src/misc/alt_rsmi.cc:9 NCCL WARN Could not read node # 2",
     "n1:1:1 [0] init.cc:9 NCCL WARN some new remark\nn1:1:1 [0] NCCL INFO comm 0x1 rank 0 - Init COMPLETE",
     "W0101 10:00:00.000001 7 topology.cpp:9] No RDMA devices found, check your device installation",
+    "E0101 10:00:00.000001 7 transfer_metadata.cpp:9] Local segment descriptor not found",
     "[1.5] [n1:1:0] sock.c:9 UCX  DEBUG ioctl failed: Cannot assign requested address",
     "slurmstepd: error: pyxis:     [INFO] Authentication succeeded",
     "[2026-01-01 10:00:00 TP0] Starting the Mooncake transfer engine, timeout=30",
