@@ -13,7 +13,7 @@ from slurm_bench.node.simulator.settings import PLANNER_FLAGS
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.vllm import flags as vllm_flags
 
-NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA|AITER|TORCH|SLURM_BENCH)_|\w+_VISIBLE_DEVICES")
+NOT_THE_ENGINES = re.compile(r"(NCCL|GLOO|MORI|HSA|AITER|TORCH|SLURM_BENCH)_|PYTHON|\w+_VISIBLE_DEVICES")
 KNOWN = {
     "sglang==0.5.12": ("SGLANG_ZMQ_",),
     "vllm-router==0.1.14": ("moriio",),
