@@ -9,8 +9,6 @@ from slurm_bench.node.simulator.settings import Settings
 _EAGLE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN")
 _SGLANG_PROMPT_MARGIN = 6
 """SGLang keeps this many tokens of the context free of the prompt."""
-_SGLANG_ANSWER_MARGIN = 2
-"""Before 1.0, SGLang ends an answer this many tokens short of the context length, and says nothing."""
 _TRTLLM_STEP_TOKENS = 8192
 """TensorRT-LLM's default `max_num_tokens`."""
 
@@ -40,7 +38,7 @@ def _sglang(settings: Settings, context: float, capacity: int, prompt: int, want
         return context - (size - wanted)
     if prompt > (longest := min(context - _SGLANG_PROMPT_MARGIN, capacity - 1)):
         raise TooLong(f"Input length ({prompt} tokens) exceeds the maximum allowed length ({longest} tokens).")
-    return context - _SGLANG_ANSWER_MARGIN - prompt
+    return wanted
 
 
 def _trtllm(settings: Settings, context: float, prompt: int) -> float:

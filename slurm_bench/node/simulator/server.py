@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import socket
 import time
 
@@ -14,6 +15,7 @@ from slurm_bench.node.simulator.settings import Settings
 
 _FLUSH_PATHS = {"sglang": "/flush_cache", "trtllm": None, "atom": None}
 """The route that flushes the prefix cache, for the engines that do not have vLLM's."""
+_PROGRESS_EVERY_S = 30
 _NOT_FOUND = {"error": {"message": "Not Found"}}
 _NO_OP_PATHS = ("/health", "/health_generate", "/hicache/storage-backend/clear", "/engine/clear_hicache_storage")
 """The routes that only have to return 200."""
@@ -104,6 +106,14 @@ def _rendezvous(settings: Settings) -> list[socket.socket]:
         time.sleep(0.05)
 
 
+def _load_weights(total_s: float) -> None:
+    """Take this long to start. Report progress meanwhile, because a silent and idle start is ended as a hang."""
+    for done_s in range(0, math.ceil(total_s), _PROGRESS_EVERY_S):
+        if done_s:
+            print(f"Loading weights: {done_s} of {total_s:.0f} s", flush=True)
+        time.sleep(min(_PROGRESS_EVERY_S, total_s - done_s))
+
+
 async def _serve(settings: Settings, hangs: bool) -> None:
     if settings.serves and not hangs:
         await Server(settings).listen()
@@ -117,6 +127,6 @@ def main(argv: list[str]) -> int:
             held.enter_context(socket.create_server((settings.address, port)))
         for peer in _rendezvous(settings):
             held.enter_context(peer)
-        time.sleep(settings.option("startup_s"))
+        _load_weights(settings.option("startup_s"))
         asyncio.run(_serve(settings, injected_faults.inject_if_due(settings, 0)))
     return 0

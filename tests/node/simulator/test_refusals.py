@@ -82,7 +82,7 @@ def test_a_request_may_name_an_adapter():
     [
         ("vllm", "--max-model-len 9216", 1024),
         ("vllm", "--max-model-len 9K", 1024),
-        ("sglang", "--context-length 9216", 1022),
+        ("sglang", "--context-length 9216", 1024),
         ("sglang", f"--context-length 9218 {MTP}", 1024),
         ("trtllm", "--max-seq-len 9000", 808),
     ],
