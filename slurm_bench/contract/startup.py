@@ -7,6 +7,8 @@ from slurm_bench.contract.wire import Request
 
 MARK_VARIABLE = "SLURM_BENCH_PROCESS"
 """The variable by which an agent recognises a server's processes that are not its descendants."""
+HELPERS = ("resource_tracker", "compile_worker")
+"""The titles that an agent gives Python's and PyTorch's helper processes, which are no ranks."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from slurm_bench.common import shell
-from slurm_bench.contract.startup import ProcessStack, ReadStacks
+from slurm_bench.contract.startup import HELPERS, ProcessStack, ReadStacks
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.locating import Locator, ProcessTable, read_environment, read_proc
 from slurm_bench.node.agent.teardown import send_signal
@@ -68,7 +68,7 @@ def _describe(pid: int, table: ProcessTable, is_step: bool) -> ProcessStack:
     return ProcessStack(
         pid=pid,
         parent=table.stats[pid].parent,
-        title="resource_tracker" if "resource_tracker" in command else title[:80],
+        title=next((helper for helper in HELPERS if helper in command), title[:80]),
         is_python=is_python,
         task=int(task) if task.isdigit() else None,
         is_running=table.stats[pid].state == "R",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slurm_bench.contract.startup import ProcessStack
+from slurm_bench.contract.startup import HELPERS, ProcessStack
 
 _RANK_TITLE = re.compile(r"(TP|DP|PP|EP|rank)_?\d+|::(Worker|scheduler|EngineCore)$")
 """The titles that vLLM and SGLang give their ranks, such as `VLLM::Worker_TP3` and `sglang::scheduler_DP1_TP1`."""
@@ -22,9 +22,13 @@ class Rank(NamedTuple):
     is_busy: bool
 
     @property
+    def has_title(self) -> bool:
+        return bool(_RANK_TITLE.search(self.stack.title))
+
+    @property
     def name(self) -> str:
         stack = self.stack
-        if _RANK_TITLE.search(stack.title):
+        if self.has_title:
             return f"{stack.title} on {self.node}"
         title = stack.title if stack.task is None else f"rank {stack.task}"
         return f"{title} (pid {stack.pid}) on {self.node}"
@@ -39,13 +43,20 @@ class Rank(NamedTuple):
         return state
 
 
+def _innermost(processes: Sequence[Rank]) -> list[Rank]:
+    parents = {(process.node, process.stack.parent) for process in processes}
+    return [process for process in processes if (process.node, process.stack.pid) not in parents]
+
+
 def _ranks(processes: Sequence[Rank]) -> list[Rank]:
-    """Return the processes that are ranks: those with a rank's title, or else the innermost ones."""
-    titled = [process for process in processes if _RANK_TITLE.search(process.stack.title)]
-    pythons = [each for each in processes if each.stack.is_python and each.stack.title != "resource_tracker"]
-    chosen = titled or pythons or processes
-    parents = {(process.node, process.stack.parent) for process in chosen}
-    return [process for process in chosen if (process.node, process.stack.pid) not in parents]
+    """Return the processes that are ranks: those that have a rank's title or no title yet, or else the innermost."""
+    pythons = [each for each in processes if each.stack.is_python and each.stack.title not in HELPERS]
+    titled = [each for each in processes if each.has_title]
+    if not titled:
+        return _innermost(pythons or processes)
+    workers = {(each.node, each.stack.pid) for each in titled if "EngineCore" not in each.stack.title}
+    untitled = [each for each in _innermost(pythons) if each.stack.title.startswith("python")]
+    return _innermost(titled + [each for each in untitled if (each.node, each.stack.parent) not in workers])
 
 
 def _names(ranks: Sequence[Rank]) -> str:
@@ -56,17 +67,19 @@ def _names(ranks: Sequence[Rank]) -> str:
 def describe(worker: str, processes: Sequence[Rank]) -> list[str]:
     """Return one line for each group of a worker's ranks that stand at one place, beginning with those behind.
 
-    Ranks that busy-wait have reached a collective, so those that sleep are behind. Otherwise the few are, who stand
-    apart from the majority.
+    A rank that has not set its title yet is behind those that have. Ranks that busy-wait have reached a collective, so
+    those that sleep are behind. Failing both, the few are behind that stand apart from the majority.
     """
     ranks = _ranks(processes)
     groups: dict[str, list[Rank]] = {}
     for rank in ranks:
         groups.setdefault(rank.place, []).append(rank)
-    behind = {rank.place for rank in ranks if not rank.is_busy}
-    if not behind or behind == groups.keys():
-        majority = {place for place, group in groups.items() if 2 * len(group) > len(ranks)}
-        behind = groups.keys() - majority if majority else set()
+    suspects = (
+        {rank.place for rank in ranks if not rank.has_title},
+        {rank.place for rank in ranks if not rank.is_busy},
+        {place for place, group in groups.items() if 2 * len(group) <= len(ranks)},
+    )
+    behind = next((places for places in suspects if 0 < len(places) < len(groups)), set[str]())
     lines, others = [], "Waiting in" if behind else "In"
     for place in sorted(groups, key=lambda place: place not in behind)[:_GROUPS]:
         heading = "Behind in" if place in behind else others

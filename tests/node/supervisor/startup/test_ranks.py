@@ -29,6 +29,24 @@ def test_among_ranks_that_all_sleep_the_one_apart_from_the_majority_is_behind():
     assert behind.startswith("Behind in worker-0: VLLM::Worker_TP5 on n1,") and " and 3 more, asleep" in waiting
 
 
+def test_a_rank_that_hangs_before_it_sets_its_title_is_behind_and_helpers_are_no_ranks():
+    tree = [
+        (1, 0, "python3"),
+        (2, 1, "resource_tracker"),
+        (3, 1, "VLLM::APIServer_0"),
+        (4, 1, "VLLM::EngineCore_DP0"),
+        (5, 1, "VLLM::EngineCore_DP1"),
+        (6, 4, "VLLM::Worker"),
+        (7, 6, "python3"),
+        (8, 5, "python3"),
+    ]
+    processes = [Rank("n1", ProcessStack(*each, True, frames=[f"f{each[0]}"]), False) for each in tree]
+    assert describe("worker-0", processes) == [
+        "Behind in worker-0: python3 (pid 8) on n1, asleep in f8.",
+        "Waiting in worker-0: VLLM::Worker on n1, asleep in f6.",
+    ]
+
+
 def test_no_rank_is_called_behind_without_evidence():
     lines = describe("worker-0", [rank(0, REDUCING), rank(1, LOCKED)])
     assert [line.partition(":")[0] for line in lines] == ["In worker-0", "In worker-0"]

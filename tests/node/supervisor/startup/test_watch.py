@@ -31,4 +31,4 @@ def test_a_start_that_hangs_ends_with_the_rank_that_is_behind_and_its_stack():
 
 
 def test_a_silent_start_that_reads_files_outlasts_the_limit_of_a_stall():
-    assert start("4")[1].state == "succeeded"
+    assert start("3")[1].state == "succeeded"
