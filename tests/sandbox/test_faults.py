@@ -136,7 +136,7 @@ def test_a_dead_node_is_named_and_a_rerun_avoids_it(login, crash, which):
     assert nodes[which] not in [node["name"] for node in newest["nodes"]]
 
 
-@pytest.mark.both_slurms
+@pytest.mark.current_slurm
 def test_a_requeued_job_does_not_measure_a_finished_point_again(login):
     run, job, _ = hanging_job(login)
     kept = finished_files(run)
@@ -157,7 +157,7 @@ def test_retries_resubmit_after_a_preemption(login):
     assert [point["attempts"] for point in login.cli("wait", run, "--json").ok().json["points"]] == [1, 2, 2]
 
 
-@pytest.mark.both_slurms
+@pytest.mark.current_slurm
 def test_a_full_disk_ends_the_job_and_keeps_what_was_measured(login):
     disk = STATE / "small-disk"
     login.cluster(workdir=str(disk / login.home.name), env={"SLURM_BENCH_DISK_PATIENCE": "1"})

@@ -1,6 +1,6 @@
 """A workdir that caches missing names, and whose `flock` is local or fails, for the commands and for the supervisor.
 
-The sandbox cannot mount NFS, so a stand-in plays its client.
+The test machine's kernel has no NFS, so a stand-in plays its client.
 """
 
 from pathlib import Path

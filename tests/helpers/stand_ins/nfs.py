@@ -1,7 +1,7 @@
 """Makes this process see a folder as an NFS client does, on a mount whose `flock` is local or fails.
 
 The client remembers that a name is missing until the name's folder is listed, or this process creates something in it.
-A real client also forgets after a minute. This one does not, so a test that relies on that never ends well.
+A real client also forgets after a minute. This one does not, so code that waits for that fails its test.
 Only the standard library is used, because this file also runs on the sandbox's nodes.
 """
 
@@ -12,7 +12,7 @@ import io
 import os
 
 
-def mount(root, flock_error, replace=setattr):
+def mount(root, flock_error):
     """`flock` fails with `flock_error`. With 0 it succeeds without locking, as if other holders were on other nodes."""
     missing, real_stat = {}, os.stat
 
@@ -46,7 +46,7 @@ def mount(root, flock_error, replace=setattr):
                 before(*args, **options)
             return real(*args, **options)
 
-        replace(owner, name, call)
+        setattr(owner, name, call)
 
     def before_open(path, mode="r", *_, **__):
         creates = mode & os.O_CREAT if isinstance(mode, int) else set(mode) & set("wax")
@@ -70,4 +70,4 @@ def mount(root, flock_error, replace=setattr):
     for name in ("replace", "rename", "link", "symlink"):
         wrap(os, name, lambda source, target, *_, **__: forget_the_way_to(target))
     wrap(os, "mkdir", lambda path, *_, **__: forget_the_way_to(path))
-    replace(fcntl, "flock", flock)
+    fcntl.flock = flock
