@@ -67,6 +67,7 @@ class Fault(Exception):
     port_in_use: bool = False
     details: list[str] = field(default_factory=list)
     """Further sentences, which the message shows below the headline."""
+    other_bad_nodes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.headline
@@ -94,4 +95,5 @@ class Fault(Exception):
             hint=hint,
             blames_node=blames_node,
             tail=self.tail,
+            other_bad_nodes=self.other_bad_nodes,
         )

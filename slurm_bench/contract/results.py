@@ -88,6 +88,8 @@ class Error:
     blames_node: bool = False
     """True if the node is at fault. A rerun then avoids the node, and a retry is allowed."""
     tail: list[str] = field(default_factory=list)
+    other_bad_nodes: list[str] = field(default_factory=list)
+    """The nodes besides `node` that failed the same check. A rerun avoids them too."""
 
 
 @dataclass(frozen=True)

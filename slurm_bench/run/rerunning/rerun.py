@@ -210,4 +210,5 @@ def _blamed_nodes(earlier: Sequence[Attempt], cluster: ClusterSpec) -> list[str]
     if cluster.is_local:
         return []
     errors = [tried.error for tried in earlier if tried.job and tried.job.submission.cluster.name == cluster.name]
-    return sorted({error.node for error in errors if error and error.blames_node and error.node})
+    blaming = [error for error in errors if error and error.blames_node]
+    return sorted({node for error in blaming for node in (error.node, *error.other_bad_nodes) if node})

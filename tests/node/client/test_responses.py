@@ -173,6 +173,12 @@ def test_a_whole_loads_steady_throughput_leaves_out_the_drain(requests):
     assert steady == pytest.approx([640, 1600], rel=1e-3)
 
 
+def test_a_load_that_is_mostly_its_drain_says_so():
+    _, said = measure([n // 8 / 2 for n in range(9)], concurrency=8, window="whole")
+    assert "Concurrency 8 was not held: 4.5 requests" in said and "9 requests are less than two waves of 8" in said
+    assert measure([n // 8 / 2 for n in range(16)], concurrency=8, window="whole")[1] == ""
+
+
 def test_one_wave_is_no_steady_state():
     found, _ = measure([0] * 8, concurrency=8)
     assert found["steady_output_tokens_per_s"] is None

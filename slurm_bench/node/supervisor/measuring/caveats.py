@@ -11,6 +11,8 @@ from slurm_bench.metrics.tally import Tally
 
 _FEWEST_FOR_PERCENTILES = 10
 """With fewer requests than this in a repeat, p90 and p99 get a warning."""
+_FEWEST_WAVES = 2
+"""A confidence interval comes from the spread between waves of requests, so it needs this many."""
 _BURST_FACTOR, _BURST_MS = 1.5, 50
 """The opening burst shows if its highest TTFT reaches this multiple of the later median, plus this margin."""
 _HELD_BACK_MS = 20
@@ -75,14 +77,17 @@ def metric_caveats(metrics: Metrics, load: LoadPlan, overloaded: bool = False) -
     caveats = list(_arrival_caveats(metrics, load, overloaded)) if load.is_open else []
     requests = metrics["requests"] / load.repeats
     in_flight = metrics["concurrency_mean"] or load.concurrency
-    is_long = not load.is_open and load.sets_lengths and requests >= 8 * load.concurrency
-    if is_long and not load.is_steady and in_flight < 0.8 * load.concurrency:
+    holds_concurrency = not load.is_open and load.sets_lengths
+    if holds_concurrency and not load.is_steady and in_flight < 0.8 * load.concurrency:
         message = f"Concurrency {load.concurrency} was not held: {in_flight:.1f} requests were in flight on average."
         caveats.append(Caveat("load", message))
     if failures := metrics.get("kv_transfer_failures"):
         caveats.append(Caveat("failures", f"{failures:.0f} KV transfers failed."))
     if failed := metrics["requests_failed"]:
         caveats.append(Caveat("failures", f"{failed} requests failed, and are in no latency."))
+    if holds_concurrency and metrics["requests"] < _FEWEST_WAVES * load.concurrency:
+        cause = f"{metrics['requests']:.0f} requests are less than two waves of {load.concurrency}"
+        caveats.append(Caveat("few_requests", f"{cause}, so no metric has a confidence interval."))
     if requests < _FEWEST_FOR_PERCENTILES:
         caveats.append(Caveat("few_requests", f"Too few requests for p90 and p99: under {_FEWEST_FOR_PERCENTILES}."))
     return caveats

@@ -91,6 +91,12 @@ def describe(problems: Sequence[Problem]) -> str:
     return " ".join(sentences)
 
 
+def _refusal(problems: Sequence[Problem]) -> Fault:
+    nodes = list(dict.fromkeys(problem.node for problem in problems))
+    hint = f"The servers were not started. A rerun avoids {', '.join(nodes)}. Tell the cluster's administrators."
+    return Fault("node_failure", describe(problems), node=nodes[0], hint=hint, other_bad_nodes=nodes[1:])
+
+
 class GpuCheck:
     """Checks the job's GPUs before each start of its servers."""
 
@@ -128,9 +134,7 @@ class GpuCheck:
                 least_mib, since = used_mib, self._agents.clock()
             elif self._agents.clock() - since >= (patience_s if refused else _WARNING_PATIENCE_S):
                 if refused:
-                    node = refused[0].node
-                    hint = f"The servers were not started. A rerun avoids {node}. Tell the cluster's administrators."
-                    raise Fault("node_failure", describe(refused), node=node, hint=hint)
+                    raise _refusal(refused)
                 return [
                     Caveat("other", f"Before the servers started, a check of the GPUs failed. {describe(problems)}")
                 ]

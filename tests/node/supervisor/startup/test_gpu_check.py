@@ -9,7 +9,7 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract.agents import Node, NodeGpus
 from slurm_bench.contract.processes import Process
 from slurm_bench.contract.startup import GpuState, GpuSurvey
-from slurm_bench.node.supervisor.startup.gpus import GpuCheck
+from slurm_bench.node.supervisor.startup.gpus import GpuCheck, Problem
 
 NODES = [Node("n1", gpus=NodeGpus(["2", "3"])), Node("n2", gpus=NodeGpus(["2", "3"]))]
 WORKERS = [Process(f"worker-{node}", "worker", node, [0, 1], [], {}) for node in (0, 1)]
@@ -107,3 +107,13 @@ def test_the_jobs_earlier_servers_get_longer_to_leave_the_gpus():
     gpu_check.run(NODES, WORKERS)
     agents.pause(100)
     assert (gpu_check.run(NODES, WORKERS), agents.now) == ([], 190)
+
+
+def test_every_node_with_a_bad_gpu_is_avoided_at_once(monkeypatch):
+    gpu_check, _ = check(lambda now: HEALTHY)
+    problems = [Problem(node, "GPU 0 is throttled") for node in ("n1", "n1", "n2")]
+    monkeypatch.setattr(gpu_check, "read", lambda nodes, held: problems)
+    with pytest.raises(Fault) as raised:
+        gpu_check.run(NODES, WORKERS)
+    error = raised.value.to_error()
+    assert (error.node, error.other_bad_nodes) == ("n1", ["n2"]) and "avoids n1, n2" in error.hint
