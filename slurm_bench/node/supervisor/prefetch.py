@@ -68,7 +68,7 @@ def _check_temporary_folder(folder: str) -> None:
         headline = f"A container cannot write to the job's temporary folder, {folder}."
         hint = (
             "Docker's daemon cannot mount a folder that is private to a job. Set TMPDIR in the cluster file's `env` "
-            "to a folder on the nodes that is not, with a path of at most 24 characters."
+            "to a folder on the nodes that is not, with a path of at most 24 characters, and add it to `mounts`."
         )
         raise Fault("bad_argument", headline, hint=hint)
 
