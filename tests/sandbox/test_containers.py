@@ -111,11 +111,8 @@ def test_no_server_starts_beside_a_step_that_will_not_end(user):
     user.env["PYTHONPATH"] = impatient = shutil.copytree(SOURCE, user.home / "impatient")
     endings = impatient / "slurm_bench/node/agent/teardown.py"
     endings.write_text(endings.read_text().replace("PATIENCE_S = 60", "PATIENCE_S = 2"))
-    user.program(
-        "squeue",
-        f'[ ! -e {user.home}/struck ] || case $* in *--steps*) echo "9.9 slurm-bench-worker-0"; esac\n'
-        'exec /usr/bin/squeue "$@"',
-    )
+    stuck = 'case $* in *"show step"*) echo "StepId=9.9 State=RUNNING Name=slurm-bench-worker-0"; esac'
+    user.program("scontrol", f'[ ! -e {user.home}/struck ] || {stuck}\nexec /usr/bin/scontrol "$@"')
     run = submit(user, THREE_POINTS, env={"SLURM_BENCH_SIMULATE": f"fault=crash,at=4,once={user.home}/struck"})
     points = user.cli("wait", run, "--json").json["points"]
     assert [point["error"] and point["error"]["kind"] for point in points] == [None, "server_crash", "node_failure"]
