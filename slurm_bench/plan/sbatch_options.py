@@ -41,6 +41,8 @@ _LONG_NAMES = {
 }
 """The long names of those of the refused options that have a short name."""
 _CLUSTER_OPTIONS = ("clusters", "cluster")
+_HANDLED_SIGNAL = re.compile(r"(B|BR|RB):(SIG)?(TERM|INT|HUP|USR2)(@\d+)?", re.IGNORECASE)
+"""The values of `--signal` that go to the supervisor alone, and on which it ends the job in order."""
 _PLANNED_VALUES = re.compile(r"\s--(export[= ]ALL|ntasks-per-node[= ]1)(?!\S)")
 """The options that every job has. A template may repeat them."""
 
@@ -74,6 +76,8 @@ def check_options(options: Mapping[str, Any], field: str) -> None:
                 raise FieldError((field, name), "must name one cluster, because a run's jobs wait for each other.")
         elif reason := _why_refused(name):
             raise FieldError((field, name), reason)
+        elif name == "signal" and value and not _HANDLED_SIGNAL.fullmatch(as_text(value)):
+            raise FieldError((field, name), "would kill the job's processes. Write B:TERM@SECONDS to end it early.")
         if isinstance(value, dict) or re.search(r"[\x00-\x1f]", as_text(value)):
             raise FieldError((field, name), "must be one line of text, since it goes on an #SBATCH line.")
 

@@ -30,6 +30,8 @@ from tests.helpers.support import plan
         ({"wrap": "true"}, "own value"),
         ({"export": "NONE"}, "own value"),
         ({"export-file": "variables"}, "own value"),
+        ({"signal": "USR1@120"}, "would kill"),
+        ({"signal": "B:USR1@120"}, "would kill"),
         ({"uid": "other"}, "as that user"),
         ({"container-image": "image.sqsh"}, "`runtime`"),
     ],

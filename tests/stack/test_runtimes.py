@@ -10,7 +10,7 @@ from slurm_bench.contract.placeholders import SCRATCH
 from slurm_bench.node.agent.gpus import locate_nvidia_devices
 from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from slurm_bench.plan.prefetch import list_needs
-from tests.helpers.support import plan, program
+from tests.helpers.support import SPLIT, plan, program
 
 TWO_WORKERS = {"deployment.workers": {"tp": 2, "count": 2}, "deployment.router": {"kind": "sglang-router"}}
 NVIDIA = {"deployment.hardware": "h100"}
@@ -43,6 +43,15 @@ def test_workers_share_the_nodes_pids_and_a_router_does_not(runtime):
     found = processes({"deployment.router.image": "org/router:1"}, runtime=runtime)
     sharing = [name for name, process in found.items() if ("--pid", "host") in pairwise(process.launcher)]
     assert sharing == ["worker-0", "worker-1"]
+
+
+@pytest.mark.parametrize("line", ["pkill -f sglang", "kill $(pgrep python)", "ps aux | grep vllm | xargs kill"])
+def test_a_setup_that_kills_by_name_cannot_reach_the_nodes_other_processes(line):
+    setup = {"deployment.engine.setup": [line]}
+    assert "--pid" not in processes(setup, runtime="docker")["worker-0"].launcher
+    one_node = {"deployment": {"prefill": {"tp": 2}, "decode": {"count": 1, "tp": 2}}}
+    assert "cannot use NVLink" in str(plan(SPLIT, one_node, setup, runtime="docker").warnings)
+    assert "cannot use NVLink" not in str(plan(SPLIT, setup, runtime="docker").warnings)
 
 
 def test_a_service_on_each_node_has_that_nodes_scratch_folder_mounted():

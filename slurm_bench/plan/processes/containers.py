@@ -11,7 +11,7 @@ from slurm_bench.errors import InputError
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack import jit_cache
 from slurm_bench.stack.base import read_template
-from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack
+from slurm_bench.stack.runtimes.base import HF_HOME, Container, RuntimeStack, kills_by_name
 
 
 def on_host(path: str, mounts: Sequence[str]) -> str | None:
@@ -71,7 +71,7 @@ def in_container(
         # Clients write the results, which stay the user's.
         root=cluster.container_root and (process.is_worker or SETUP_SCRIPT in process.files),
         nodes=tuple(process.nodes) if process.spans else (),
-        shares_pids=process.is_worker or bool(process.gpus),
+        shares_pids=bool(process.is_worker or process.gpus) and not kills_by_name(process.files.get(SETUP_SCRIPT, "")),
     )
     (*outer, inner), attach = runtime.wrap(container)
     if "TMPDIR" not in env:

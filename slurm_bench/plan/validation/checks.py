@@ -18,6 +18,7 @@ from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.engines.base import longest_input
 from slurm_bench.stack.moe import MOE_BACKENDS
 from slurm_bench.stack.routers import ROUTERS, engine_stack
+from slurm_bench.stack.runtimes.base import kills_by_name
 from slurm_bench.stack.transfers import TRANSFERS
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -45,7 +46,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         transfer = TRANSFERS[deployment.transfer.kind]
         _check_transfer(deployment.transfer.kind, deployment)
         _check_vendor(transfer.title, transfer.vendor, roles[0], ("deployment", "transfer"), "nixl or mooncake")
-        warnings += _check_agreement(roles[0], roles[1], engine.must_agree)
+        warnings += _check_agreement(roles[0], roles[1], engine.must_agree) + _shared_node_warnings(roles, cluster)
     if deployment.router:
         router = ROUTERS[deployment.router.kind]
         reject_owned_flags(deployment.router.args, router.owned, ("deployment", "router"))
@@ -69,6 +70,21 @@ def _nightly_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         "Name a release, or keep a copy and list it in the cluster file's `images`."
         for image in (cluster.images.get(name, name) for name in names)
         if _NIGHTLY.search(image)
+    ]
+
+
+def _shared_node_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
+    """Return a warning if a `setup` line keeps prefill and decode on one node from sharing their GPUs' memory."""
+    is_isolated = cluster.runtime in ("docker", "podman") and any(
+        kills_by_name("\n".join(role.setup)) for role in roles
+    )
+    members = place(roles)
+    prefill, decode = ({member.node for member in members if member.role is role} for role in roles)
+    if not is_isolated or not prefill & decode:
+        return []
+    return [
+        "A setup line ends processes by name, so its container gets a PID namespace of its own. "
+        "The KV transfer within a node then cannot use NVLink or xGMI. Remove that line."
     ]
 
 

@@ -32,6 +32,11 @@ class Container:
     """True if the container must be in the node's PID namespace, which CUDA and HIP IPC between workers need."""
 
 
+def kills_by_name(script: str) -> bool:
+    """Return whether shell text ends processes by their names, which is only safe in a PID namespace of its own."""
+    return bool(re.search(r"\b(pkill|killall|pgrep|pidof)\b|\bps\b.*\bkill\b|\bkill\b.*\bps\b", script))
+
+
 class RuntimeStack:
     """A container runtime. This base class is the runtime `none`, under which programs come from PATH."""
 
