@@ -1,6 +1,7 @@
 # From InferenceX's kimik2.5-fp4-mi355x-vllm-disagg, which at 843c6254f is among its deprecated entries. It differs:
 # - Workers are packed, so prefill shares a node with a decode worker. They give each worker a node.
 # - The image is the release 0.27.1. Theirs is nightly-2afa3f7e95, and Docker Hub deletes old nightlies.
+# - VLLM_USE_V1, which this release does not read, is left out.
 # - The router is the release 0.1.15, where theirs is a nightly, and it does not retry.
 # - Their 1P1D, at concurrency 1 to 4, is left out.
 # - The prompts are token ids, where theirs are text, and vLLM runs in development mode so that it can be flushed.
@@ -30,7 +31,6 @@ deployment:
       VLLM_ROCM_USE_AITER_RMSNORM: 1
       VLLM_ROCM_QUICK_REDUCE_QUANTIZATION: INT4
       HSA_NO_SCRATCH_RECLAIM: 1
-      VLLM_USE_V1: 1
       MORI_IO_SQ_BACKOFF_TIMEOUT_US: 50000
       MORI_IO_TC_DISABLE: 0
   prefill: {tp: 4}
