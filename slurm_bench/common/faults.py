@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from slurm_bench.contract.results import CheckResult, Error, ErrorKind
 
 HINTS: dict[ErrorKind, str] = {
-    "out_of_memory": "Lower mem-fraction-static or gpu-memory-utilization, or the batch size, or use more GPUs.",
+    "out_of_memory": (
+        "If the weights were still loading, give the worker more GPUs. "
+        "Otherwise lower mem-fraction-static or gpu-memory-utilization, or the batch size."
+    ),
     "bad_argument": "Correct or remove the setting. `slurm-bench doctor --deep RECIPE` checks flags against the image.",
     "image": "Check the image's name, tag and architecture, and that it holds the program.",
     "model": "Check the model's name or path, the cluster's mounts and models, and HF_TOKEN for a gated one.",

@@ -57,6 +57,17 @@ def named_cluster(options: Mapping[str, Any]) -> str | None:
     return next((as_text(options[name]) for name in _CLUSTER_OPTIONS if options.get(name)), None)
 
 
+def fixed_gpus(options: Mapping[str, Any]) -> tuple[str, int] | None:
+    """Return the option that fixes the number of GPUs on each node, and that number, or None if none does."""
+    for name, pattern in (
+        ("gres", r"(?:^|,)gpu(?::[\w.-]+)?:(\d+)(?=,|$)"),
+        ("gpus-per-node", r"(?:^|[,:])(\d+)(?=,|$)"),
+    ):
+        if counts := re.findall(pattern, as_text(options.get(name))):
+            return name, sum(map(int, counts))
+    return None
+
+
 def _why_refused(option: str) -> str | None:
     """Return why a job may not have this sbatch option, as the rest of a sentence, or None if it may.
 

@@ -79,3 +79,14 @@ def test_a_template_cannot_give_a_refused_option_either(options):
 )
 def test_a_template_may_hold_other_options_and_lines_that_sbatch_ignores(head):
     assert head in plan_with_template(head).jobs[0].script
+
+
+@pytest.mark.parametrize("options", [{"gres": "gpu:2"}, {"gres": "nvme:1,gpu:mi355x:2"}, {"gpus-per-node": 2}])
+def test_an_option_that_asks_for_too_few_gpus_is_refused(options):
+    assert plan({"deployment.workers.tp": 2}, options=options).jobs
+    with pytest.raises(sb.InputError, match=r"needs 4 GPUs on a node.*asks for 2"):
+        plan({"deployment.workers.tp": 4}, options=options)
+
+
+def test_another_generic_resource_does_not_replace_the_gpus():
+    assert "--gres=gpu:4,nvme:1\n" in plan({"deployment.workers.tp": 4}, options={"gres": "nvme:1"}).jobs[0].script

@@ -168,7 +168,7 @@ def test_a_rehearsal_leaves_out_nats_and_the_flags_of_another_release():
         ([TRTLLM, {"deployment.engine.args.max_seq_len": 70}], "below ISL + OSL = 72"),
         ([TRTLLM, SPLIT, {"deployment.prefill.args.max_seq_len": 64}], "below ISL + 1 = 65"),
         ([TRTLLM, SPLIT, {"deployment.router": "vllm-router"}], "Use trtllm-router"),
-        ([TRTLLM, {"deployment.router": "trtllm-router"}], "cannot front trtllm workers. Use dynamo"),
+        ([TRTLLM, {"deployment.router": "trtllm-router"}], "cannot front aggregated trtllm workers. Use dynamo"),
         (
             [
                 TRTLLM,
@@ -181,7 +181,7 @@ def test_a_rehearsal_leaves_out_nats_and_the_flags_of_another_release():
         ([ATOM, {"deployment.workers.tp": 16}], "ATOM cannot span nodes"),
         ([ATOM, {"deployment.workers": {"dp": 4, "tp": 2}}], "Write dp: 8 alone"),
         ([ATOM, {"deployment.workers": {"tp": 8, "ep": 4}}], "must be 1 or 8"),
-        ([ATOM, {"deployment.router": "dynamo"}], "cannot front atom workers. Use atomesh"),
+        ([ATOM, {"deployment.router": "dynamo"}], "cannot front aggregated atom workers. Use atomesh"),
         ([ATOM, SPLIT, {"deployment.transfer": "mori"}], "which atom lacks. Use mooncake"),
         ([ATOM, {"deployment.engine.args.api-key": True}], "atom takes no API key"),
         ([SPLIT, {"deployment.transfer": "ucx"}], "which vllm lacks"),

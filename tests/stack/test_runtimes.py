@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+import slurm_bench as sb
 from slurm_bench.contract.agents import Node, NodeGpus
 from slurm_bench.contract.placeholders import SCRATCH
 from slurm_bench.node.agent.gpus import locate_nvidia_devices
@@ -120,3 +121,8 @@ def test_a_removed_container_counts_as_there_until_its_processes_are_gone(tmp_pa
 def test_a_container_that_involves_root_is_tried_first_and_asks_for_no_gpu(cluster, is_tried):
     trial = list_needs(plan(**cluster).jobs[0], []).container_check
     assert (trial and trial.env["NVIDIA_VISIBLE_DEVICES"]) == ("void" if is_tried else None)
+
+
+def test_docker_is_not_given_an_image_file():
+    with pytest.raises(sb.InputError, match="which docker cannot run"):
+        plan({"deployment.engine.image": "/shared/vllm.sqsh"}, runtime="docker")

@@ -31,7 +31,7 @@ GENERAL = (
     Signature(
         "out_of_memory",
         rf"/dev/shm.*{_FULL}|{_FULL}.*/dev/shm|Error while creating shared memory segment|insufficient shared memory",
-        "/dev/shm is too small. Enlarge it with the cluster's runtime_args, or raise memory_gb_per_gpu.",
+        "The node's /dev/shm is full. Look there for files that other jobs have left, or raise memory_gb_per_gpu.",
     ),
     Signature("disk_full", r"[Dd]isk quota exceeded", "Your quota is used up. Free some space, then rerun."),
     Signature("disk_full", rf"{_ON_SHARED_DISK}.*{_FULL}|{_FULL}.*{_ON_SHARED_DISK}"),
@@ -93,6 +93,11 @@ GENERAL = (
         r"error downloading or loading vocab file|openaipublic\.blob\.core\.windows\.net",
         "gpt-oss downloads its vocabulary when it runs. Put o200k_base.tiktoken in a mounted folder, "
         "and name that folder with TIKTOKEN_ENCODINGS_BASE in env.",
+    ),
+    Signature(
+        "model",
+        r"(429|50[234]) (Client Error|Server Error|Too Many Requests).*(huggingface|hf)\.co",
+        "Hugging Face was busy. Rerun later, or set HF_HUB_OFFLINE=1 in env if the cache holds the whole model.",
     ),
     Signature("model", r"RepositoryNotFoundError|GatedRepoError|LocalEntryNotFoundError|HFValidationError"),
     Signature("model", r"is not a local folder and is not a valid model identifier|Cannot access gated repo"),

@@ -168,9 +168,13 @@ class SessionRunner:
         if not self._pending_accuracy:
             return
         remaining = self._queue.remaining
-        clients.servers.dialect(
-            DialectRequirements.for_load(remaining[0].template.load) if remaining else DialectRequirements()
-        )
+        try:
+            clients.servers.dialect(
+                DialectRequirements.for_load(remaining[0].template.load) if remaining else DialectRequirements()
+            )
+        except Fault:
+            if not clients.servers.ready:  # Otherwise only the first load was refused, and it fails in its turn.
+                raise
         score = accuracy.evaluate(clients, self._pending_accuracy, self._accuracy_folder)
         is_bad = not score.skipped and (score.score is None or score.score < (score.min or 0))
         fault = Fault("accuracy", score.problem or f"{score.task} scored too low.")

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from slurm_bench.errors import FieldError
 from slurm_bench.plan.processes import template_variables
+from slurm_bench.plan.processes.placement import place
 from slurm_bench.plan.processes.servers import ServerPlanner
+from slurm_bench.plan.sbatch_options import fixed_gpus
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.validation.checks import context_length
 from slurm_bench.spec.cluster import ClusterSpec
@@ -27,6 +29,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
             problem = f"{source} {variable}, a key that the client would not know. Remove it, and give `api-key`."
             raise FieldError(role.env_path(variable)[:-1], problem)
+    _check_against_site(roles, cluster)
     if any(map(template_variables.may_use_variables, roles)):
         template_variables.check(roles, ServerPlanner(roles, Site(cluster, rehearse=False), 0).variables)
     if deployment.router:
@@ -35,6 +38,21 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
             ROUTERS[deployment.router.kind].predict_rejection(role)
     faults = [fault for fault in engine_stack(deployment).known_faults if not fault.routes]
     return [warning for fault in faults for role in roles for warning in fault.check(role)]
+
+
+def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
+    """Refuse an image that the site's runtime cannot run, and more GPUs on a node than its sbatch options ask for."""
+    for role in roles:
+        image = cluster.images.get(role.image or "", role.image or "")
+        if cluster.runtime in ("docker", "podman") and image.endswith((".sqsh", ".sif")):
+            problem = f"is the file {image}, which {cluster.runtime} cannot run. Name an image in a registry."
+            raise FieldError(role.path("image") if role.workers.image else "deployment.engine.image", problem)
+    if (fixed := fixed_gpus(cluster.options)) and not cluster.is_local and roles[0].hardware.vendor != "none":
+        option, given = fixed
+        needed = 1 + max(gpu for member in place(roles) for gpu in (-1, *member.gpus))
+        if needed > given:
+            problem = f"needs {needed} GPUs on a node, and options.{option} of {cluster.name} asks for {given}."
+            raise FieldError("deployment", f"{problem} Remove that option, and the planner asks for the GPUs.")
 
 
 def _check_role(role: Role) -> None:

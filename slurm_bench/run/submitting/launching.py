@@ -72,9 +72,10 @@ def _check_allocation(job_id: str, jobs: Sequence[Job], site: Site) -> None:
         has_gpus = job.resources.vendor != "none" and cluster.gpu_request != "none"
         gpus = job.resources.gpus_per_node if has_gpus else 0
         if job.nodes > held.nodes or gpus > held.gpus_per_node:
+            each = f" with {markup.count(gpus, 'GPU')} each" if gpus else ""
             raise InputError(
-                f"The job {job.name} needs {markup.count(job.nodes, 'node')} with {markup.count(gpus, 'GPU')} each, "
-                f"and the allocation {job_id} has {held.nodes} with {held.gpus_per_node}. "
+                f"The job {job.name} needs {markup.count(job.nodes, 'node')}{each}, "
+                f"and the allocation {job_id} has {held.nodes}{f' with {held.gpus_per_node}' if gpus else ''}. "
                 "Take a larger one, or choose variants with --only."
             )
 

@@ -64,7 +64,9 @@ def _drop_replaced(
         fields = {name: value for name, value in override.items() if name != REPLACE}
         return {REPLACE: True} if keeps_mark else {}, fields
     if is_other_kind:
-        return {REPLACE: True} if keeps_mark and base else {}, override
+        # The number of front ends is part of the layout, and a comparison of routers must not change it.
+        kept = {"count": base["count"]} if key == "router" and "count" in base else {}
+        return kept | ({REPLACE: True} if keeps_mark and base else {}), override
     if key == "deployment" and override.get("workers") is not None:
         return {name: value for name, value in base.items() if name not in ("prefill", "decode", "transfer")}, override
     if key == "deployment" and override.get("prefill") is not None and override.get("decode") is not None:

@@ -164,7 +164,7 @@ class RouterStack(ABC):
         """Raise `FieldError` if the router cannot be planned, which is always an error. Return any warnings."""
         if not self.supports(deployment):
             kind, is_disaggregated = deployment.engine.kind, isinstance(deployment, Disaggregated)
-            what = f"the prefill and decode of {kind}" if is_disaggregated else f"{kind} workers"
+            what = f"the prefill and decode of {kind}" if is_disaggregated else f"aggregated {kind} workers"
             instead = ENGINES[kind].router_for(is_disaggregated)
             raise FieldError("deployment.router", f"is {router.kind}, which cannot front {what}. Use {instead}.")
         return self._check_count(router, deployment) + self._check_policy(router)

@@ -244,3 +244,5 @@
         raise ValueError("No available memory for the cache blocks. " + hint)
     NameError: name 'hint' is not defined
 - {before: "ModuleNotFoundError: No module named 'flash_attn'\nusing another backend", kind: unknown, says: KeyError, log: "KeyError: 'rope'"}
+- {kind: model, says: Too Many Requests, advice: was busy, frame: vllm,
+   log: "huggingface_hub.errors.HfHubHTTPError: 429 Client Error: Too Many Requests for url: https://huggingface.co/api/models/a/b"}

@@ -217,3 +217,10 @@ def test_over_mori_vllm_router_gets_the_dp_size_of_the_side_that_does_not_move_t
     (process,) = front_ends(plan({"deployment": layout}))
     name = "--intra-node-data-parallel-size"
     assert (flag(process, name) if name in process["argv"] else None) == expected
+
+
+def test_a_sweep_over_routers_keeps_the_number_of_front_ends():
+    base = {"deployment.workers.count": 2, "deployment.router": {"kind": "sglang-router", "count": 3}}
+    points = plan(base, {"sweep": {"deployment.router.kind": ["sglang-router", "vllm-router", "dynamo"]}}).points
+    assert len({point.deployment.router.kind for point in points}) == 3
+    assert {point.deployment.router.count for point in points} == {3}

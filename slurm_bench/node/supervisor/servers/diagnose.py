@@ -55,6 +55,8 @@ def diagnose(servers: Servers, symptom: Fault | ServerExited) -> Fault:
     cause = _find_cause(servers, symptom, code, _recent_lines(servers, logs))
     _save_diagnostics(servers, logs, servers.agents.gather(snapshots, 1 if symptom.kind == "server_crash" else 12))
     fault = _with_evidence(_attribute_cause(servers, symptom, cause, age_s), cause, logs)
+    if not cause:
+        fault.hint = symptom.hint
     if symptom.kind == "server_crash" and not (cause and cause.is_known):
         fault.headline += " The cause is not known."
         fault.hint = KILLED if code == -signal.SIGKILL and not cause else fault.hint

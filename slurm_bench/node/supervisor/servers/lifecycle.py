@@ -265,14 +265,26 @@ class Servers:
         for known, dialect in self._dialects:
             if known == wish:
                 return dialect
-        dialect = self._negotiate(self.url, wish) if self.ready else self._first_request(wish)
+        try:
+            dialect = self._negotiate(self.url, wish) if self.ready else self._first_request(wish)
+        except Fault as fault:
+            plain = handshake.DialectRequirements(groups_tokens=wish.groups_tokens)
+            is_special = wish.extra_body or wish.api != plain.api
+            if fault.kind != "request_errors" or not is_special:
+                raise
+            if not self.ready:  # If the servers answer a plain request, the other loads can still be measured.
+                try:
+                    self._first_request(plain, grace_s=0)
+                except Fault:
+                    raise fault from None
+            raise replace(fault, hint="Check the load's extra_body and api against the engine's answer.") from None
         self._dialects.append((wish, dialect))
         return dialect
 
-    def _first_request(self, wish: handshake.DialectRequirements) -> Dialect:
+    def _first_request(self, wish: handshake.DialectRequirements, grace_s: float = ROUTING_GRACE_S) -> Dialect:
         self.allocation.show(Progress("sending a first request"))
         # Each front end finds the workers by itself, so each has to prove that it has.
-        dialect, *_ = (self._negotiate(url, wish, min(ROUTING_GRACE_S, self.watch.left_s)) for url in self.front_ends)
+        dialect, *_ = (self._negotiate(url, wish, min(grace_s, self.watch.left_s)) for url in self.front_ends)
         self.ready = True
         self.version = self._engine_version()
         self.allocation.event(events.Ready(self.url, self.commands))
@@ -295,7 +307,7 @@ class Servers:
                 if not refusal.is_transient or self.agents.clock() > deadline:
                     self.check_alive()
                     headline = f"was up, but a real request failed: {refusal}"
-                    raise Fault("request_errors", headline, process=front_end) from None
+                    raise Fault("request_errors", headline, process=front_end, hint="Read the servers' logs.") from None
             self.agents.pause(0.05)
 
     def _wait_for_first_response(self, attempt: Future[Dialect], front_end: str) -> None:

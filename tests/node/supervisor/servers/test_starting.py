@@ -155,3 +155,10 @@ def test_the_builtin_client_is_started_as_it_was_planned():
     planned = json.loads((run.path / "jobs/small/plan.json").read_text())["task"]["sessions"][0]["points"][0]["process"]
     started = run.results()[0].provenance["commands"][-1]
     assert started["env"] == planned["env"] == {"SITE": "here"}
+
+
+def test_a_first_load_that_the_engine_refuses_does_not_fail_the_others():
+    run = rehearse({"load.concurrency": 2, "sweep": {"load.extra_body.top_p": [2, 0.9]}})
+    refused, valid = run.status().points
+    assert (refused.state, valid.state) == ("failed", "succeeded")
+    assert "extra_body" in refused.error["hint"] and len(events(run.path, "servers_starting")) == 1
