@@ -26,8 +26,10 @@ _MODEL = {
     "torch_dtype": "bfloat16",
 }
 """Wide and long enough for every layout and recipe. It has no weights."""
-_OUT_OF_REACH = re.compile(r"megamoe needs a CUDA|couldn't connect to|Invalid repository ID|its parser refuses it")
-"""It needs a GPU or a draft model. What a parser refuses has been reported already."""
+_OUT_OF_REACH = re.compile(
+    r"megamoe needs a CUDA|couldn't connect to|Invalid repository ID|its parser refuses it|EngramConfig requires"
+)
+"""It needs a GPU, a draft model or a model with Engram layers. What a parser refuses has been reported already."""
 _TOO_LONG = str(2 * 2**20)
 
 
