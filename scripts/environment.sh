@@ -153,14 +153,10 @@ need_router_wheels() (
 need_sandboxes() {
     ours=()
     trap 'for number in "${ours[@]}"; do SLURM_BENCH_SANDBOX=$number "$checkout/scripts/sandbox" down; done' EXIT
-    local starting=()
     for number in "$@"; do
         [ -e "/run/netns/sbench$number-login" ] || ours+=("$number")
-        (SLURM_BENCH_SANDBOX=$number "$checkout/scripts/sandbox" up || echo "A sandbox did not come up." >&2) &
-        # The first one installs the packages and adds the users.
-        if [ "$number" = "$1" ]; then wait $!; else starting+=($!); fi
+        SLURM_BENCH_SANDBOX=$number "$checkout/scripts/sandbox" up || echo "A sandbox did not come up." >&2
     done
-    for pid in "${starting[@]}"; do wait "$pid"; done
 }
 
 need_apptainer() {
