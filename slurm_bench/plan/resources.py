@@ -72,11 +72,11 @@ class Resources:
         cluster = self.cluster
         options = {"partition": cluster.partition, "account": cluster.account, "time": minutes(cluster.time)}
         options |= {"nodes": self.nodes, "segment": self.nodes if cluster.segment else None, **self._per_node_options()}
-        gpus = options.get("gres")
+        gpu_request = options.get("gres")
         for name, value in cluster.options.items():
             options[name] = (value or None) if isinstance(value, bool | None) else as_text(value)
-        if gpus and isinstance(options["gres"], str) and "gpu" not in options["gres"]:
-            options["gres"] = f"{gpus},{options['gres']}"  # The site's other resources do not replace the GPUs.
+        if gpu_request and isinstance(options["gres"], str) and "gpu" not in options["gres"]:
+            options["gres"] = f"{gpu_request},{options['gres']}"  # Other resources must not replace the GPUs.
         if options.get("mem-per-cpu") or options.get("mem-per-gpu"):
             options["mem"] = None  # sbatch takes only one of the three.
         if options.get("cpus-per-gpu"):

@@ -8,7 +8,8 @@ import re
 from pathlib import Path
 
 from slurm_bench.contract.startup import CpuTime, NodeActivity, ProcessActivity, ReadActivity
-from slurm_bench.node.agent.locating import Locator, ProcessTable, Stat, read_proc, read_stat
+from slurm_bench.node.agent.locating import Locator
+from slurm_bench.node.agent.process_table import ProcessTable, Stat, read_proc, read_stat
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _FILE_SYSTEM_WAIT = re.compile(

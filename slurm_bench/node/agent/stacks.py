@@ -19,7 +19,8 @@ from dataclasses import replace
 from slurm_bench.common import shell
 from slurm_bench.contract.startup import HELPERS, ProcessStack, ReadStacks
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.locating import Locator, ProcessTable, read_environment, read_proc
+from slurm_bench.node.agent.locating import Locator
+from slurm_bench.node.agent.process_table import ProcessTable, read_environment, read_proc
 from slurm_bench.node.agent.teardown import send_signal
 
 _ABORT_ALL_S = 15

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from slurm_bench.common import shell, slurm
 from slurm_bench.common.faults import Fault
@@ -18,6 +17,7 @@ from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Leftovers
 from slurm_bench.contract.processes import Teardown
 from slurm_bench.node.agent import private_folders
+from slurm_bench.node.agent.process_table import ProcessTable
 
 
 class LoopTimeout:
@@ -44,16 +44,10 @@ PATIENCE_S = 60
 
 def descendants(roots: Iterable[int]) -> list[int]:
     """Return the ids of the live processes that descend from `roots` or belong to their sessions."""
-    if not os.path.isdir("/proc"):
-        return []
     children: dict[int, list[int]] = {}
-    for entry in os.listdir("/proc"):
-        with contextlib.suppress(OSError, ValueError):
-            pid = int(entry)
-            state, parent, _, session = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                for owner in {int(parent), int(session)} - {pid}:
-                    children.setdefault(owner, []).append(pid)
+    for pid, stat in ProcessTable.read().stats.items():
+        for owner in {stat.parent, stat.session} - {pid}:
+            children.setdefault(owner, []).append(pid)
     found: dict[int, None] = {}
     queue = list(set(roots))
     while queue:

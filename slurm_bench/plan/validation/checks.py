@@ -75,12 +75,11 @@ def _nightly_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
 
 def _shared_node_warnings(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     """Return a warning if a `setup` line keeps prefill and decode on one node from sharing their GPUs' memory."""
-    is_isolated = cluster.runtime in ("docker", "podman") and any(
-        kills_by_name("\n".join(role.setup)) for role in roles
-    )
+    if cluster.runtime not in ("docker", "podman") or not any(kills_by_name("\n".join(role.setup)) for role in roles):
+        return []
     members = place(roles)
     prefill, decode = ({member.node for member in members if member.role is role} for role in roles)
-    if not is_isolated or not prefill & decode:
+    if not prefill & decode:
         return []
     return [
         "A setup line ends processes by name, so its container gets a PID namespace of its own. "

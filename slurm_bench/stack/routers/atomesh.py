@@ -8,7 +8,7 @@ from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import AnyDeployment, Launch
 from slurm_bench.stack.routers.base import RouterContext
-from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
+from slurm_bench.stack.routers.gateway import GatewayStack, PolicyFault
 
 
 class AtomeshStack(GatewayStack):
@@ -27,17 +27,17 @@ class AtomeshStack(GatewayStack):
         is_sticky = "dp_sticky" in self.deciding_policies(deployment).values()
         return RouterNeeds(session_header="X-Session-ID" if is_sticky else None)
 
-    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+    def broken_policies(self, deployment: AnyDeployment) -> Mapping[str, PolicyFault]:
         no_load = "ATOM's builds of August 2026 do not tell atomesh their load, so it chooses at random"
         no_tokens = "atomesh gives that policy no tokens over HTTP, so it finds no worker"
-        blind = {
-            "power_of_two": Blindness(no_load, is_certain=False),
-            "prefix_hash": Blindness(no_tokens, remedy="If a later build has the fix, name it in router.image."),
+        broken = {
+            "power_of_two": PolicyFault(no_load, is_certain=False),
+            "prefix_hash": PolicyFault(no_tokens, remedy="If a later build has the fix, name it in router.image."),
         }
         if isinstance(deployment, Disaggregated):
             no_tree = "with prefill and decode atomesh keeps no record of a worker's prompts, so it chooses at random"
-            blind["cache_aware"] = Blindness(no_tree, False, "ATOM's builds from October 2026 mend this.")
-        return blind
+            broken["cache_aware"] = PolicyFault(no_tree, False, "ATOM's builds from October 2026 mend this.")
+        return broken
 
     def deciding_policies(self, deployment: AnyDeployment) -> dict[str, str]:
         if deployment.router and deployment.router.policy == "prefix_hash":  # It fails even with only one worker.

@@ -17,7 +17,7 @@ from slurm_bench.stack.routers.base import RouterCommand, RouterContext, RouterS
 _WORKER_FLAGS = ("worker-urls", "prefill", "decode")
 
 
-class Blindness(NamedTuple):
+class PolicyFault(NamedTuple):
     """Why a policy cannot learn what it routes by, whatever the client sends."""
 
     reason: str
@@ -57,29 +57,29 @@ class GatewayStack(RouterStack):
         """Return whether a request to /generate would lose part of the load's `extra_body`."""
         return deployment.engine.kind == "sglang" and not self.generate_fields.issuperset(load.extra_body)
 
-    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+    def broken_policies(self, deployment: AnyDeployment) -> Mapping[str, PolicyFault]:
         """Return the policies that do not work in this deployment."""
         return {}
 
-    def _blind_choices(self, deployment: AnyDeployment) -> Iterator[tuple[FieldError, bool]]:
+    def _broken_choices(self, deployment: AnyDeployment) -> Iterator[tuple[FieldError, bool]]:
         """Yield an error for each policy in use that does not work, and whether that is certain."""
         assert deployment.router
-        router, blind = deployment.router, self.blind_policies(deployment)
-        others = ", ".join(name for name in self.policies if name not in blind)
+        router, broken = deployment.router, self.broken_policies(deployment)
+        others = ", ".join(name for name in self.policies if name not in broken)
         for role, policy in self.deciding_policies(deployment).items():
-            if policy in blind:
-                reason, is_certain, remedy = blind[policy]
+            if policy in broken:
+                reason, is_certain, remedy = broken[policy]
                 field = f"args.{role}-policy" if f"{role}-policy" in router.args else "policy"
                 problem = f"is {policy}, but {reason}. Use one of {others}. {remedy}".strip()
                 yield FieldError(f"deployment.router.{field}", problem), is_certain and not router.image
 
     def predict_rejection(self, role: Role) -> None:
-        for error, is_certain in self._blind_choices(role.deployment):
+        for error, is_certain in self._broken_choices(role.deployment):
             if is_certain:
                 raise error
 
     def load_warnings(self, deployment: AnyDeployment, load: PointLoad) -> list[str]:
-        doubts = (error for error, is_certain in self._blind_choices(deployment) if not is_certain)
+        doubts = (error for error, is_certain in self._broken_choices(deployment) if not is_certain)
         return list(dict.fromkeys(f"{error} The releases that will run may differ." for error in doubts))
 
     def launch(self, context: RouterContext) -> Launch:

@@ -10,7 +10,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import AnyDeployment, Launch, Member, version_key
 from slurm_bench.stack.engines.sglang import releases
 from slurm_bench.stack.routers.base import RouterContext
-from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
+from slurm_bench.stack.routers.gateway import GatewayStack, PolicyFault
 
 _LOAD_PAGE_GONE = "0.5.21"
 """The first release of SGLang without /get_load, from which the router reads a worker's load."""
@@ -56,27 +56,27 @@ class SGLangRouterStack(GatewayStack):
             )
         return warnings
 
-    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+    def broken_policies(self, deployment: AnyDeployment) -> Mapping[str, PolicyFault]:
         assert deployment.router
         pinned, title = deployment.router.version, f"sglang-router {self.version}"
         if version_key(pinned or self.version) > version_key(self.version):
             return {}
         if deployment.engine.kind != self.engine:
-            return {"power_of_two": Blindness(f"{title} can read only SGLang's load, so it chooses at random")}
+            return {"power_of_two": PolicyFault(f"{title} can read only SGLang's load, so it chooses at random")}
         sglang = releases.release(deployment.engine.image, {}, deployment.engine)
         is_bundled = not pinned and bool(deployment.engine.image)
-        blind = {}
+        broken = {}
         if not sglang or sglang >= version_key(_LOAD_PAGE_GONE):
             reason = f"{title} cannot read the load of SGLang {_LOAD_PAGE_GONE} or later, and then chooses at random"
-            blind["power_of_two"] = Blindness(reason, is_certain=bool(sglang) and not is_bundled)
+            broken["power_of_two"] = PolicyFault(reason, is_certain=bool(sglang) and not is_bundled)
         has_tree = is_bundled and sglang >= version_key(_PREFIX_TREE_SINCE)
         if isinstance(deployment, Disaggregated) and not has_tree:
             reason = f"with prefill and decode {title} keeps no record of a worker's prompts, so it chooses at random"
             remedy = (
                 f"The router in SGLang's images from {_PREFIX_TREE_SINCE} mends this, if router.version is not set."
             )
-            blind["cache_aware"] = Blindness(reason, not is_bundled and pinned in (None, self.version), remedy)
-        return blind
+            broken["cache_aware"] = PolicyFault(reason, not is_bundled and pinned in (None, self.version), remedy)
+        return broken
 
     def api_key_launch(self, context: RouterContext) -> Launch:
         return keys.as_flags(["api-key"])

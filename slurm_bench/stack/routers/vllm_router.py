@@ -17,7 +17,7 @@ from slurm_bench.stack import keys
 from slurm_bench.stack.base import AnyDeployment, KeyUse, Launch, Member, Role, version_key
 from slurm_bench.stack.engines import ENGINES
 from slurm_bench.stack.routers.base import RouterContext, transfer_kind
-from slurm_bench.stack.routers.gateway import Blindness, GatewayStack
+from slurm_bench.stack.routers.gateway import GatewayStack, PolicyFault
 
 _DISCOVERY_SINCE = "0.1.15"
 """The first release with which workers can register, as they must over MoRI."""
@@ -101,18 +101,18 @@ class VLLMRouterStack(GatewayStack):
             warnings.append(f"{overlooked} {_UPGRADE}")
         return warnings
 
-    def blind_policies(self, deployment: AnyDeployment) -> Mapping[str, Blindness]:
+    def broken_policies(self, deployment: AnyDeployment) -> Mapping[str, PolicyFault]:
         assert deployment.router
         is_informed = self._informs_policies(deployment)
         no_load = "vllm-router cannot read a worker's load, so it chooses at random"
         if not isinstance(deployment, Disaggregated):
-            return {} if is_informed else {"power_of_two": Blindness(no_load, remedy=_UPGRADE)}
+            return {} if is_informed else {"power_of_two": PolicyFault(no_load, remedy=_UPGRADE)}
         is_known = version_key(deployment.router.version or self.version) <= version_key(_INFORMED_SINCE)
-        blind = {"power_of_two": Blindness(f"with prefill and decode {no_load}", is_known)}
+        broken = {"power_of_two": PolicyFault(f"with prefill and decode {no_load}", is_known)}
         if self.starts_first(deployment) and not is_informed:
             reason = "over MoRI vllm-router keeps no record of a worker's prompts, so it chooses at random"
-            blind["cache_aware"] = Blindness(reason, remedy=_UPGRADE)
-        return blind
+            broken["cache_aware"] = PolicyFault(reason, remedy=_UPGRADE)
+        return broken
 
     def starts_first(self, deployment: AnyDeployment) -> bool:
         """Over MoRI, the workers register with the router."""

@@ -18,7 +18,8 @@ from slurm_bench.contract.startup import Launch, Peer, Reach
 from slurm_bench.node.agent import reaching, stacks
 from slurm_bench.node.agent.activity import is_disk_wait
 from slurm_bench.node.agent.children import Child
-from slurm_bench.node.agent.locating import Locator, ProcessTable, Stat
+from slurm_bench.node.agent.locating import Locator
+from slurm_bench.node.agent.process_table import ProcessTable, Stat
 
 
 @pytest.mark.parametrize(

@@ -77,15 +77,15 @@ def metric_caveats(metrics: Metrics, load: LoadPlan, overloaded: bool = False) -
     caveats = list(_arrival_caveats(metrics, load, overloaded)) if load.is_open else []
     requests = metrics["requests"] / load.repeats
     in_flight = metrics["concurrency_mean"] or load.concurrency
-    holds_concurrency = not load.is_open and load.sets_lengths
-    if holds_concurrency and not load.is_steady and in_flight < 0.8 * load.concurrency:
+    has_waves = not load.is_open and load.sets_lengths
+    if has_waves and not load.is_steady and in_flight < 0.8 * load.concurrency:
         message = f"Concurrency {load.concurrency} was not held: {in_flight:.1f} requests were in flight on average."
         caveats.append(Caveat("load", message))
     if failures := metrics.get("kv_transfer_failures"):
         caveats.append(Caveat("failures", f"{failures:.0f} KV transfers failed."))
     if failed := metrics["requests_failed"]:
         caveats.append(Caveat("failures", f"{failed} requests failed, and are in no latency."))
-    if holds_concurrency and metrics["requests"] < _FEWEST_WAVES * load.concurrency:
+    if has_waves and metrics["requests"] < _FEWEST_WAVES * load.concurrency:
         cause = f"{metrics['requests']:.0f} requests are less than two waves of {load.concurrency}"
         caveats.append(Caveat("few_requests", f"{cause}, so no metric has a confidence interval."))
     if requests < _FEWEST_FOR_PERCENTILES:

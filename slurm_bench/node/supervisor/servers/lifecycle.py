@@ -272,14 +272,19 @@ class Servers:
             is_special = wish.extra_body or wish.api != plain.api
             if fault.kind != "request_errors" or not is_special:
                 raise
-            if not self.ready:  # If the servers answer a plain request, the other loads can still be measured.
-                try:
-                    self._first_request(plain, grace_s=0)
-                except Fault:
-                    raise fault from None
+            if not (self.ready or self._answers_first_request(plain)):
+                raise
             raise replace(fault, hint="Check the load's extra_body and api against the engine's answer.") from None
         self._dialects.append((wish, dialect))
         return dialect
+
+    def _answers_first_request(self, wish: handshake.DialectRequirements) -> bool:
+        """Return whether the servers accept this request. If so they are ready, and other loads can be measured."""
+        try:
+            self._first_request(wish, grace_s=0)
+        except Fault:
+            return False
+        return True
 
     def _first_request(self, wish: handshake.DialectRequirements, grace_s: float = ROUTING_GRACE_S) -> Dialect:
         self.allocation.show(Progress("sending a first request"))
