@@ -149,14 +149,14 @@ def test_the_docs_name_every_metric_error_kind_field_and_simulator_option():
         )
         for name in METRICS
     }
-    assert general - {"client_lag_<stat>_ms"} | {"client_lag_p99_ms"} <= named("metrics.md")
-    assert set(HINTS) <= named("troubleshooting.md")
-    assert set(sb.Cluster.model_fields) <= named("clusters.md")
+    assert general - {"client_lag_<stat>_ms"} | {"client_lag_p99_ms"} <= named("reference/metrics.md")
+    assert set(HINTS) <= named("topics/troubleshooting.md")
+    assert set(sb.Cluster.model_fields) <= named("topics/clusters.md")
     assert {name for model in (sb.Benchmark, sb.Load, sb.Workers, sb.Accuracy) for name in model.model_fields} <= named(
-        "recipes.md"
+        "topics/recipes.md"
     )
-    assert set(sb.Search.model_fields) <= named("search.md")
-    assert set(OPTIONS) <= named("rehearsal.md")
+    assert set(sb.Search.model_fields) <= named("topics/search.md")
+    assert set(OPTIONS) <= named("topics/rehearsal.md")
 
 
 def modules_with_tests():

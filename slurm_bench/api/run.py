@@ -486,7 +486,7 @@ class Run:
         """Test the metrics that a claims file states against the run's results.
 
         Args:
-            path: The YAML file of claims, which docs/results.md describes.
+            path: The YAML file of claims, which docs/topics/results.md describes.
 
         Returns:
             A verdict for each claim and each workload that it covers. A claim that does not hold raises no error.

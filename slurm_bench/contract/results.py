@@ -55,9 +55,9 @@ WarningCode = Literal[
     "profile",
     "other",
 ]
-"""What a result's warning is about. docs/results.md describes each code."""
+"""What a result's warning is about. docs/topics/results.md describes each code."""
 Metrics = dict[str, Any]
-"""Metric values, keyed by the names in docs/metrics.md. A metric that was not measured is None."""
+"""Metric values, keyed by the names in docs/reference/metrics.md. A metric that was not measured is None."""
 DEFAULT_BETWEEN_STARTS = 0.02
 """The relative standard deviation of a metric between starts of the same servers, assumed where it is not measured."""
 

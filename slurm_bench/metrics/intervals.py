@@ -1,4 +1,4 @@
-"""Estimate the half-width of each metric's 95% confidence interval from one run. docs/metrics.md gives the methods.
+"""Estimate the half-width of each metric's 95% confidence interval. docs/methods/statistics.md gives the methods.
 
 Requests that run together share a batch on the GPU, and so are alike. What varies independently is a stretch of the
 run that is at least a wave of requests long, and every method here starts from such stretches.

@@ -1,6 +1,6 @@
 """The table of all metrics. Code asks this table for a metric's properties, and never derives them from its name.
 
-docs/metrics.md defines each metric, and a test keeps the two in step.
+docs/reference/metrics.md defines each metric, and a test keeps the two in step.
 """
 
 from __future__ import annotations

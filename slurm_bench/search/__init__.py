@@ -1,6 +1,6 @@
 """Search for the load that gives the most throughput within an SLO, such as `ttft_p90_ms <= 2000`.
 
-docs/search.md describes the method for users. This package reads no clock and no file, so tests run it in virtual time.
+docs/methods/search.md describes the method. This package reads no clock and no file, so tests run it in virtual time.
 
 The loop
 --------

@@ -108,7 +108,7 @@ def lines():
 def _shown_in_the_manual():
     """All code in the README, the manual's pages and notebooks, and the examples of the public docstrings."""
     root = Path(sb.__file__).parents[1]
-    pages = [path for path in (root / "README.md", *root.glob("docs/*.md")) if path.name != "architecture.md"]
+    pages = [path for path in (root / "README.md", *root.glob("docs/**/*.md")) if path.name != "architecture.md"]
     code = [span for path in pages for span in re.findall(r"```.*?```|`[^`\n]+`", path.read_text(), re.DOTALL)]
     code += [path.read_text() for path in root.glob("docs/*.ipynb")]
     sources = "".join(path.read_text() for path in root.glob("slurm_bench/**/*.py"))

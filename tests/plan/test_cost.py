@@ -95,7 +95,7 @@ def test_settings_that_cannot_work_are_refused(cluster, said):
 
 
 def test_the_docs_cluster_file_plans_the_mi355x_recipe_with_nothing_left_to_set(tmp_path):
-    (text, *_) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+    (text, *_) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/topics/clusters.md").read_text(), re.DOTALL)
     (tmp_path / "mi355x.yaml").write_text(text)
     made = sb.Cluster.load("mi355x.yaml").plan("dsr1-fp4-mi355x-disagg")
     assert not [warning for warning in made.warnings if "cluster file" in warning or "time limit" in warning]

@@ -1,4 +1,4 @@
-"""This module picks the log line that shows the cause of a fault. docs/troubleshooting.md gives the rules."""
+"""This module picks the log line that shows the cause of a fault. docs/topics/troubleshooting.md gives the rules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decide which events of a streamed response carried tokens, and time them. docs/metrics.md gives the rules."""
+"""Decide which events of a streamed response carried tokens, and time them. See docs/methods/measuring.md."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Schedule the requests of a `steady` window, in which only requests that ran under the full load are measured.
 
 The warm-up runs straight into the measured requests. Unmeasured *filler* requests then keep the load on until the last
-measured request has ended. docs/measuring.md describes the method.
+measured request has ended. docs/methods/measuring.md describes the method.
 """
 
 from __future__ import annotations

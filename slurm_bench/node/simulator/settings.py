@@ -52,7 +52,7 @@ OPTIONS = (
     "recompute",
     "lenient",
 )
-"""The options that SLURM_BENCH_SIMULATE can set, as name=value,name=value. docs/rehearsal.md describes them."""
+"""The options that SLURM_BENCH_SIMULATE can set, as name=value,name=value. docs/topics/rehearsal.md describes them."""
 
 
 def refuse(problem: str) -> NoReturn:

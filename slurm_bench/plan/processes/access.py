@@ -1,4 +1,4 @@
-"""This module decides which processes listen only on loopback, and which require the API key. See docs/network.md."""
+"""Decide which processes listen only on loopback, and which require the API key. See docs/topics/network.md."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Compare two runs, or the series of one run, and give each change with its noise. See also docs/comparing.md.
+"""Compare two runs, or the series of one run, and give each change with its noise. See also docs/topics/comparing.md.
 
 Side A is the baseline, and side B is compared with it. `compare.compare` takes these steps:
 

@@ -1,6 +1,6 @@
 """Compute how far two values of a metric can differ by chance: within one server start, and between starts.
 
-docs/comparing.md describes the method.
+docs/topics/comparing.md describes the method.
 """
 
 from __future__ import annotations

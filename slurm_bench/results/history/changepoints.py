@@ -1,4 +1,4 @@
-"""Find the change points of a time series by binary segmentation. docs/comparing.md describes the method."""
+"""Find the change points of a time series by binary segmentation. docs/topics/comparing.md describes the method."""
 
 import math
 from collections.abc import Iterator, Sequence

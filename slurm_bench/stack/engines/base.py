@@ -135,7 +135,7 @@ class EngineStack(ABC):
         """Return how to detect that the worker is ready, or None to poll its health route."""
         return None
 
-    # The API key and network access, which docs/network.md explains
+    # The API key and network access, which docs/topics/network.md explains
     takes_key = True
     """True if the engine can require an API key."""
     key_variable: str | None = None

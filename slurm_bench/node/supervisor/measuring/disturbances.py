@@ -1,4 +1,4 @@
-"""Detect what disturbed a measurement. docs/measuring.md has the rules."""
+"""Detect what disturbed a measurement. docs/methods/measuring.md has the rules."""
 
 from __future__ import annotations
 
