@@ -8,6 +8,14 @@ from difflib import get_close_matches
 from slurm_bench import markup
 
 FieldPath = tuple[str | int, ...]
+EXIT_CODES = {
+    0: "The command succeeded.",
+    1: "A point or a check did not succeed, or no point meets the SLO.",
+    2: "The input is wrong. Nothing was submitted.",
+    3: "The cluster could not be reached, or refused the request.",
+    130: "The command was interrupted with Ctrl-C.",
+}
+"""What each exit code of `slurm-bench` means."""
 
 
 class SlurmBenchError(Exception):

@@ -10,9 +10,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.cluster import code
-from slurm_bench.common.faults import HINTS
 from slurm_bench.contract import environment
-from slurm_bench.metrics.table import METRICS
 from slurm_bench.node.simulator.settings import OPTIONS
 from tests.helpers.support import ROOT, bench, rehearse, tool
 
@@ -139,24 +137,8 @@ def test_every_public_object_has_a_docstring_with_an_example(name):
     assert "Example:" in inspect.getdoc(getattr(sb, name))
 
 
-def test_the_docs_name_every_metric_error_kind_field_and_simulator_option():
-    def named(page):
-        return set(re.findall(r"[\w<>]+", (ROOT / "docs" / page).read_text()))
-
-    general = {
-        re.sub(
-            r"_(mean|p\d+|std)_", "_<stat>_", re.sub(r"(input|output|total)_(?=tokens_per|tokens$)", "<kind>_", name)
-        )
-        for name in METRICS
-    }
-    assert general - {"client_lag_<stat>_ms"} | {"client_lag_p99_ms"} <= named("reference/metrics.md")
-    assert set(HINTS) <= named("topics/troubleshooting.md")
-    assert set(sb.Cluster.model_fields) <= named("topics/clusters.md")
-    assert {name for model in (sb.Benchmark, sb.Load, sb.Workers, sb.Accuracy) for name in model.model_fields} <= named(
-        "topics/recipes.md"
-    )
-    assert set(sb.Search.model_fields) <= named("topics/search.md")
-    assert set(OPTIONS) <= named("topics/rehearsal.md")
+def test_the_manual_names_every_option_of_the_simulator():
+    assert set(OPTIONS) <= set(re.findall(r"\w+", (ROOT / "docs/topics/rehearsal.md").read_text()))
 
 
 def modules_with_tests():

@@ -40,7 +40,7 @@ ErrorKind = Literal[
     "cancelled",
     "unknown",
 ]
-"""Why a point has no valid result. `common/faults.py` has the advice for each kind."""
+"""Why a point has no valid result. `common/error_kinds.py` explains each kind."""
 WarningCode = Literal[
     "settings",
     "provenance",
@@ -55,7 +55,7 @@ WarningCode = Literal[
     "profile",
     "other",
 ]
-"""What a result's warning is about. docs/topics/results.md describes each code."""
+"""What a result's warning is about. `common/error_kinds.py` explains each code."""
 Metrics = dict[str, Any]
 """Metric values, keyed by the names in docs/reference/metrics.md. A metric that was not measured is None."""
 DEFAULT_BETWEEN_STARTS = 0.02
