@@ -11,7 +11,11 @@ from slurm_bench.spec.values import Count, Line, Seconds
 class TransferBase(Spec):
     kind: str
     timeout: Seconds = 3600
-    """For SGLang: how long a prefill worker and a decode worker wait for each other during one request."""
+    """For SGLang: how long a prefill worker and a decode worker wait for each other during one request. The default is
+    1 hour.
+
+    Give seconds, or a time such as 90s, 20m, 2h or 1:30:00.
+    """
 
 
 class MoRI(TransferBase):
@@ -22,6 +26,7 @@ class MoRI(TransferBase):
     """
 
     kind: Literal["mori"] = "mori"
+    """The name that selects this transfer backend in a recipe."""
     queue_pairs: Count = 4
     """The number of RDMA queue pairs that each transfer uses."""
     threads: Count = 4
@@ -38,6 +43,7 @@ class NIXL(TransferBase):
     """
 
     kind: Literal["nixl"] = "nixl"
+    """The name that selects this transfer backend in a recipe."""
 
 
 class Mooncake(TransferBase):
@@ -48,6 +54,7 @@ class Mooncake(TransferBase):
     """
 
     kind: Literal["mooncake"] = "mooncake"
+    """The name that selects this transfer backend in a recipe."""
 
 
 class UCX(TransferBase):
@@ -58,6 +65,7 @@ class UCX(TransferBase):
     """
 
     kind: Literal["ucx"] = "ucx"
+    """The name that selects this transfer backend in a recipe."""
 
 
 class MoEBase(Spec):
@@ -65,7 +73,8 @@ class MoEBase(Spec):
     max_tokens_per_rank: Count | None = None
     """For SGLang: the size of each rank's dispatch buffer, in tokens.
 
-    By default it is derived from the worker's role and from the whole sweep.
+    For decode, the default is the sweep's highest concurrency ÷ `dp` × (draft steps + 1). For other roles it is 8,192,
+    or `chunked-prefill-size` ÷ `dp` if that is more.
     """
 
 
@@ -77,6 +86,7 @@ class MoRIMoE(MoEBase):
     """
 
     kind: Literal["mori"] = "mori"
+    """The name that selects this MoE backend in a recipe."""
     mode: Literal["high_throughput", "low_latency"] | None = None
     """For vLLM: which dispatch kernels to use. The default is high_throughput for prefill, else low_latency."""
 
@@ -89,6 +99,7 @@ class MegaMoE(MoEBase):
     """
 
     kind: Literal["megamoe"] = "megamoe"
+    """The name that selects this MoE backend in a recipe."""
     backend: Line | None = None
     """For vLLM: the `moe_backend`. The default is deep_gemm_mega_moe on NVIDIA and aiter_mega_moe on AMD."""
 
@@ -101,6 +112,7 @@ class DeepEP(MoEBase):
     """
 
     kind: Literal["deepep"] = "deepep"
+    """The name that selects this MoE backend in a recipe."""
     mode: Literal["high_throughput", "low_latency"] | None = None
     """Which dispatch kernels to use. The default is high_throughput for prefill and low_latency for decode."""
 

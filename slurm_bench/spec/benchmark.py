@@ -34,14 +34,22 @@ class Timeouts(Spec):
     """
 
     startup: Seconds = 3600
-    """How long the servers may take from their launch to their first response. A limit of 1h or more counts from the
-    start's last progress, up to 3h in all."""
+    """How long the servers may take from their launch to their first response. The default is 1 hour.
+
+    A limit of 1h to 3h counts from the last sign of progress, up to 3h in all. `plan` warns if a job's time limit could
+    end before this limit does.
+    """
     startup_stall: Seconds = 300
-    """How long a start may last while its processes do nothing. Processes that are busy without progress get longer."""
+    """How long the servers' processes may stay idle during a start before the start is ended as a hang. The default is
+    5 minutes. Processes that are busy without progress get longer.
+    """
     stall: Seconds = 600
-    """How long requests may be in flight without any token arriving."""
+    """How long requests may be in flight without any token arriving, before the point fails. The default is 10 minutes.
+    """
     job: Seconds | None = None
-    """The time limit of each deployment's job. The default is the cluster's `time`."""
+    """The Slurm time limit of each deployment's job. The default is the cluster's `time`. Unlike there, a bare number
+    is seconds.
+    """
 
     @property
     def longest_startup(self) -> float:
@@ -82,29 +90,41 @@ class Benchmark(FileSpec):
     description: Line | None = None
     """One line that says what the benchmark measures."""
     deployment: Deployment
-    """The model, the engine and the workers to start."""
+    """The model, the engine and the workers to start. A deployment with `workers` is aggregated, and one with `prefill`
+    and `decode` is disaggregated.
+    """
     load: Load
     """The requests to send to the deployment."""
     accuracy: Accuracy | None = None
-    """An lm-eval task to run against the servers that are then timed."""
+    """An lm-eval task to run against the same servers before they are timed. By default accuracy is not checked."""
     timeouts: Timeouts = Timeouts()
     """Time limits for the servers' startup, for stalled requests and for the whole job."""
     search: Search | None = None
-    """Search for the highest load that meets an SLO, instead of measuring fixed points."""
+    """Search for the highest load that meets an SLO, instead of measuring the fixed points of `load.concurrency`."""
     profile: ProfileField | None = None
-    """Profile the workers' kernels at every point. `torch` is short for `{kind: torch}`."""
+    """Record the workers' kernels at every point. Give the profiler's name (`torch`, `nsys` or `rocprof`), or a mapping
+    with its `kind` and its settings.
+    """
     variants: Annotated[Mapping[Line, _Variant], Frozen] = EMPTY
-    """Named overrides, each of which is measured. A mapping merges with the benchmark, and an object replaces."""
+    """Named overrides of the benchmark, each of which is measured, such as `{tp4: {deployment.workers.tp: 4}}`.
+
+    A variant may set `deployment`, `load`, `accuracy`, `timeouts`, `search` and `profile`, by nested or dotted keys. A
+    mapping merges with the benchmark's value, and an object such as `sb.Workers(tp=4)` replaces that value.
+    """
     sweep: Annotated[Mapping[Line, _SweepValues], Frozen] = EMPTY
-    """Lists of values keyed by a dotted path, such as `deployment.workers.tp`. Every combination is measured."""
+    """Lists of values keyed by a dotted path, such as `{load.isl: [1k, 8k]}`. Every combination of the values is
+    measured, in every variant. The sweep takes precedence over a variant.
+    """
     max_parallel: Count | None = None
     """The maximum number of jobs that run at once. By default there is no limit."""
     retries: NonNegative = 0
     """How many times `wait` resubmits a point after a node failure, a preemption or a broken container runtime."""
     fail_fast: bool = False
-    """Cancel the rest of the sweep at the first point that does not succeed."""
+    """Cancel the rest of the run at the first point that does not succeed."""
     pack: bool = False
-    """Run deployments of the same size one after another in one allocation. Their `timeouts.job` add up."""
+    """Run deployments of the same size one after another in one Slurm job, so that they queue only once. That job's
+    time limit is the sum of their `timeouts.job`.
+    """
 
     @model_validator(mode="after")
     def _check_variations(self) -> Benchmark:

@@ -46,13 +46,15 @@ class SSH(Spec):
     host: Line
     """The login node's host name, or a `Host` alias from ~/.ssh/config."""
     user: Line | None = None
-    """The user name on the login node."""
+    """The user name on the login node. The default comes from ~/.ssh/config, or is your own user name."""
     port: Count | None = None
-    """The SSH port of the login node."""
+    """The SSH port of the login node. The default comes from ~/.ssh/config, or is 22."""
     identity_file: Line | None = None
-    """The path of a private key on this machine."""
+    """The path of a private key on this machine. By default the SSH agent and the keys in ~/.ssh/config are used."""
     known_hosts: Line | None = None
-    """The path of a known_hosts file on this machine, against which the login node's key is checked."""
+    """The path of a known_hosts file on this machine, against which the login node's key is checked. The default is the
+    file that `ssh` would use.
+    """
 
 
 class Hardware(Spec):
@@ -82,9 +84,11 @@ class Fabric(Spec):
     """
 
     devices: Lines = ()
-    """The RDMA devices to use, as `ibv_devinfo` names them."""
+    """The RDMA devices to use, as `ibv_devinfo` names them. The default is each node's active devices."""
     traffic_class: NonNegative | None = None
-    """The traffic class of MoRI's RDMA traffic. By default it is read from `nicctl`."""
+    """The traffic class of MoRI's RDMA traffic. By default it is read from `nicctl`, with `sudo -n` if necessary. If
+    none is found, each result says so.
+    """
     service_level: NonNegative | None = None
     """The service level of MoRI's RDMA traffic. By default it is read from `nicctl`."""
     check: bool = True
@@ -123,67 +127,97 @@ class ClusterSpec(FileSpec):
     scheduler: Literal["slurm", "local"] = "slurm"
     """`slurm`, or `local` to run the jobs on this machine without Slurm."""
     ssh: Annotated[SSH, _BareHost, _text_or_mapping_schema(SSH)] | None = None
-    """How to reach the login node: a host name, or a mapping. Without it, Slurm's commands run on this machine."""
+    """How to reach the login node: a host name, or a mapping with `host` and other settings. Without it, Slurm's
+    commands run on this machine, as they do on a login node.
+    """
     workdir: Line = "~/slurm-bench"
-    """The folder for runs and caches. It must be on a file system that the login node and the nodes share."""
-    partition: Line | None = None
-    """The Slurm partition to submit to."""
-    account: Line | None = None
-    """The Slurm account to charge."""
-    time: SlurmTime = TimeLimit(4 * 3600)
-    """The time limit of a job whose recipe sets none, such as 4h.
+    """The folder on the cluster for runs, and for the cache of images, weights, tools and kernels.
 
-    A bare number is read as minutes, as in Slurm. In Python, the attribute holds seconds.
+    It must be on a file system that the login node and the nodes share. `~` and `$USER` are expanded on the cluster.
+    The path cannot hold a backslash.
+    """
+    partition: Line | None = None
+    """The Slurm partition to submit to. By default Slurm chooses."""
+    account: Line | None = None
+    """The Slurm account to charge. By default Slurm chooses."""
+    time: SlurmTime = TimeLimit(4 * 3600)
+    """The time limit of a job whose recipe sets no `timeouts.job`. The default is 4 hours.
+
+    Give a time such as 90m or 4h, or any of Slurm's forms, such as 4:00:00 or 1-12. A bare number is minutes, as in
+    Slurm. In Python, the attribute holds seconds.
     """
     hardware: HardwareName | None = None
-    """The cluster's GPU type, such as mi355x. A recipe for another type is refused."""
+    """The cluster's GPU type, such as mi355x. A recipe that names no type gets this one, and a recipe for another type
+    is refused.
+    """
     hardware_types: Annotated[Mapping[HardwareName, Hardware], Frozen] = EMPTY
-    """GPU types that are not built in, by name."""
+    """GPU types that are not built in, by name, such as `{a100: {vendor: nvidia, memory_gb: 80}}`."""
     gpus_per_node: NonNegative | None = None
     """The number of GPUs in one node. The default comes from the GPU type."""
     nodes: Count | None = None
-    """The maximum number of nodes of one job. A larger layout is refused at plan time."""
+    """The most nodes that one job can have. `plan` refuses a larger layout. By default there is no limit."""
     gpu_request: Annotated[Literal["gres", "gpus-per-node", "none"], _Lower] = "gres"
-    """The sbatch option that requests GPUs: --gres, --gpus-per-node, or none."""
+    """The sbatch option that requests GPUs: `gres` for --gres, `gpus-per-node` for --gpus-per-node, or `none` at a site
+    where Slurm does not manage the GPUs.
+    """
     gpu_type: Line | None = None
-    """Slurm's name for the GPUs, such as mi355x in --gres=gpu:mi355x:8."""
+    """Slurm's name for the GPUs: `mi355x` gives --gres=gpu:mi355x:8. By default the request names no type."""
     cpus_per_gpu: Count = 8
-    """The number of CPUs that a job requests for each GPU."""
+    """The number of CPUs that a job requests for each GPU. The value that `init` writes leaves out the cores that the
+    site reserves.
+    """
     memory_gb_per_gpu: Count | None = None
-    """The host memory, in GB, that a job requests for each GPU. By default Slurm decides."""
+    """The host memory, in GB, that a job requests for each GPU. By default Slurm decides, and `plan` warns when a GPU
+    job requests no memory. The value that `init` writes leaves out the memory that the site reserves.
+    """
     exclusive: bool = False
-    """Request whole nodes. Otherwise a job requests, on each node, the GPUs that its fullest node needs."""
+    """Request whole nodes, with all their CPUs and memory. Otherwise a job requests, on each node, as many GPUs as its
+    fullest node needs.
+    """
     segment: bool = False
-    """Keep each job's nodes in one NVLink domain, by passing --segment to sbatch."""
+    """Keep each job's nodes in one NVLink domain on GB200 and GB300, by passing --segment with the job's node count to
+    sbatch. It needs Slurm 24.05 or newer.
+    """
     options: Args = EMPTY
-    """Extra sbatch options, such as `{qos: high}`."""
+    """Extra sbatch options by their long names, such as `{qos: high}`. `plan` refuses options that would break the job,
+    such as `nodes` and `output`.
+    """
     prefetch_on: Annotated[Literal["job", "login", "none"], _Lower] = "job"
-    """Where `submit` fetches missing images, weights and tools.
+    """Where `submit` downloads the images, weights and tools that the cache lacks.
 
-    `job` uses a job without GPUs, and `login` the login node. With `none`, each GPU job fetches what it needs.
+    `job` uses a job without GPUs, for which the GPU jobs wait. `login` uses the login node while `submit` waits, for
+    sites where only that node reaches the internet. With `none`, each GPU job downloads what it needs.
     """
     prefetch_options: Args = EMPTY
     """sbatch options for the prefetch job, such as `{partition: cpu}`. They are merged over `options`."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
     """The container runtime. With `none`, programs come from PATH and images are ignored."""
     runtime_args: Lines = ()
-    """Extra arguments for the container runtime."""
+    """Extra arguments for the container runtime's command, as a list."""
     container_root: bool = False
     """Run the workers as root in their containers."""
     sudo: bool = False
     """Run Docker or podman with `sudo -n`."""
     mounts: Annotated[tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], _List] = ()
-    """Paths to mount into the containers, each as /host/path:/container/path, with :ro if read-only."""
+    """Paths to mount into the containers, each as /host/path:/container/path, with :ro at the end if it is read-only. A
+    model's path and `HF_HOME` are mounted without being listed here.
+    """
     models: _Aliases = EMPTY
     """Model aliases: each maps a model's name in a recipe to its path on the nodes."""
     images: _Aliases = EMPTY
     """Image aliases: each maps an image's name in a recipe to the image or image file to use."""
     programs: _Aliases = EMPTY
-    """The paths on the nodes of programs that are not on PATH: a router, a service's program, aiperf or lm-eval."""
+    """The paths on the nodes of programs that are not on PATH, by the program's name.
+
+    The names are `vllm-router`, `sglang-router` (the Python that has it), `etcd`, `nats-server`, `aiperf`, `lm-eval`,
+    and a service's program. For rehearsals, `ai-dynamo` names a Python that has Dynamo.
+    """
     env: Env = EMPTY
     """Environment variables for every process of a job."""
     secrets: Annotated[tuple[Variable, ...], _List] = ()
-    """The names of variables to pass from the submitter's environment to the job. Their values are never stored."""
+    """The names of environment variables, such as HF_TOKEN, to pass from your environment to the job. Their values are
+    on no command line and in no file, and are masked in logs and results.
+    """
     setup: Annotated[tuple[Text, ...], _List] = ()
     """Shell lines that run at the start of each job, such as `module load rocm`."""
     python: Line | None = None
@@ -191,11 +225,15 @@ class ClusterSpec(FileSpec):
     interface: Line | None = None
     """The network interface between nodes. The default is the interface of the default route."""
     fabric: Annotated[Fabric, BeforeValidator(_parse_fabric), _text_or_mapping_schema(Fabric)] = Fabric()
-    """The settings of the RDMA network, or `none` to skip its discovery and its check."""
+    """The settings of the RDMA network. By default they are discovered on each node. `none` skips the discovery and the
+    check of the RDMA devices.
+    """
     price_per_gpu_hour: Positive | None = None
-    """The price of one GPU for one hour, in dollars, for the cost metrics."""
+    """The price of one GPU for one hour, in dollars. Without it, results have no cost metrics."""
     template: Line | None = None
-    """A file on this machine that replaces the body of the job script. It must contain `{{ supervisor }}`."""
+    """A file on this machine that replaces the body of the job script, which by default is the shipped
+    `templates/job.sh`. It must contain `{{ supervisor }}`. A relative path starts at the cluster file's folder.
+    """
 
     @property
     def is_local(self) -> bool:

@@ -26,17 +26,21 @@ class Workers(Spec):
     """
 
     count: Count = 1
-    """The number of workers."""
+    """The number of workers. Each is a separate server, and small workers share a node."""
     tp: Count = 1
     """The tensor-parallel size of one worker, or of one DP rank if `dp` is above 1."""
     dp: Count = 1
     """The number of data-parallel attention ranks inside one worker."""
     pp: Count = 1
-    """The pipeline-parallel size."""
+    """The pipeline-parallel size of one worker."""
     ep: Count = 1
-    """The expert-parallel size. "DEP8" is `dp: 8, ep: 8` in every engine."""
+    """The expert-parallel size of one worker. It adds no GPUs: "DEP8" is `dp: 8, ep: 8` in every engine."""
     moe: MoE | None = None
-    """The MoE backend: mori, megamoe or deepep. It needs `ep` above 1."""
+    """The backend that dispatches tokens to experts: `mori`, `megamoe` or `deepep`. By default the engine chooses.
+
+    Give its name, or a mapping with its `kind` and its settings. It needs `ep` above 1. TensorRT-LLM and ATOM take
+    their backend in `args` and `env` instead.
+    """
     image: Line | None = None
     """The container image of this role, which replaces the engine's `image`."""
     args: Args = EMPTY
@@ -58,21 +62,29 @@ class Workers(Spec):
 
 class DeploymentBase(Spec):
     model: Line
-    """A Hugging Face name, a path on the nodes, or an alias from the cluster's `models`."""
+    """The model to serve: a Hugging Face name, a path on the nodes, or an alias from the cluster's `models`."""
     hardware: HardwareName | None = None
-    """The GPU type, such as mi355x, or cpu. The default is the cluster's `hardware`."""
+    """The GPU type, such as mi355x or h100, or `cpu`. The default is the cluster's `hardware`."""
     precision: Line | None = None
     """The model's precision, such as fp8. It is only a label for exports, and changes nothing that runs."""
     model_prefix: Line | None = None
     """InferenceX's short name for the model, such as dsr1. It is only a label for exports."""
     engine: Engine
-    """The inference engine, with the image and flags that all workers share. `vllm` is short for `{kind: vllm}`."""
+    """The inference engine, with the image and flags that all workers share: `vllm`, `sglang`, `trtllm`, `atom` or
+    `custom`. Give its name, or a mapping with its `kind` and its settings.
+    """
     router: Router | None = None
-    """The router in front of the workers. If there are several workers, the default is the engine's usual router."""
+    """The router in front of the workers: `sglang-router`, `vllm-router`, `dynamo`, `trtllm-router` or `atomesh`.
+
+    Give its name, or a mapping with its settings. A mapping without a `kind`, such as `{count: 2}`, configures the
+    engine's own router. By default several workers get the engine's own router, and a single worker gets none.
+    """
     services: Services = EMPTY
     """Side processes that the workers need, such as a KV store, by name."""
     head_node: bool = False
-    """Keep the job's first node free of workers, for the front ends, the services and the client."""
+    """Add a node to the job for the front ends, the services and the client, and keep the workers off it. Its GPUs
+    count in costs, but not in metrics per GPU.
+    """
 
 
 class Aggregated(DeploymentBase):
@@ -83,7 +95,7 @@ class Aggregated(DeploymentBase):
     """
 
     workers: Workers = Workers()
-    """The number of workers and their parallelism."""
+    """The number of workers and their parallelism. The default is one worker on one GPU."""
 
     @property
     def roles(self) -> dict[str, Workers]:
@@ -100,11 +112,15 @@ class Disaggregated(DeploymentBase):
     """
 
     prefill: Workers = Workers()
-    """The workers that process the prompts."""
+    """The workers that process the prompts, and their parallelism."""
     decode: Workers = Workers()
-    """The workers that generate the output tokens."""
+    """The workers that generate the output tokens, and their parallelism."""
     transfer: Transfer | None = None
-    """The KV transfer backend. The default is MoRI on AMD, NIXL on NVIDIA, and Mooncake for ATOM."""
+    """The backend that moves the KV cache from prefill to decode: `mori`, `nixl`, `mooncake` or `ucx`.
+
+    Give its name, or a mapping with its `kind` and its settings. The default is MoRI on AMD, NIXL on NVIDIA, and
+    Mooncake for ATOM.
+    """
 
     @property
     def roles(self) -> dict[str, Workers]:

@@ -58,15 +58,16 @@ class Program(Spec):
 
     kind: str
     image: Line | None = None
-    """The container image, or an alias from the cluster's `images`."""
+    """The container image, or an alias from the cluster's `images`. A cluster with `runtime: none` ignores it."""
     args: Args = EMPTY
-    """Command-line flags, as a mapping or as text pasted from a command line.
+    """Command-line flags, as a mapping such as `{max-model-len: 8192}`, or as text pasted from a command line.
 
     In a mapping, true gives a bare flag, null omits the flag, and false turns it off. A list gives several values, and
-    a nested mapping is passed as JSON.
+    a nested mapping is passed as JSON. `plan` refuses a flag that it sets itself, such as `port`, and names the field
+    to use.
     """
     env: Env = EMPTY
-    """Environment variables for the program. No shell expands their values."""
+    """Environment variables for the program. No shell expands their values, so `$HOME` stays text."""
 
 
 class EngineBase(Program):
@@ -88,6 +89,7 @@ class VLLM(EngineBase):
     """
 
     kind: Literal["vllm"] = "vllm"
+    """The name that selects this engine in a recipe."""
     version: Version | None = None
     """The vLLM release in the image, if the image's tag does not show it. `plan` refuses what a release gets wrong."""
 
@@ -100,6 +102,7 @@ class SGLang(EngineBase):
     """
 
     kind: Literal["sglang"] = "sglang"
+    """The name that selects this engine in a recipe."""
     version: Version | None = None
     """The SGLang release in the image, if the image's tag does not show it.
 
@@ -115,6 +118,7 @@ class TRTLLM(EngineBase):
     """
 
     kind: Literal["trtllm"] = "trtllm"
+    """The name that selects this engine in a recipe."""
 
 
 class ATOM(EngineBase):
@@ -125,6 +129,7 @@ class ATOM(EngineBase):
     """
 
     kind: Literal["atom"] = "atom"
+    """The name that selects this engine in a recipe."""
     version: Version | None = None
     """The day on which the image's ATOM was built, such as 2026.8.20, if the image's tag does not show it."""
 
@@ -137,8 +142,13 @@ class CustomEngine(EngineBase):
     """
 
     kind: Literal["custom"] = "custom"
+    """The name that selects this engine in a recipe."""
     command: Command
-    """The command that starts the server. `{model}`, `{host}` and `{port}` are filled in, and no shell is used."""
+    """The command that starts the server, as one string or as a list of arguments. No shell runs it.
+
+    `{model}`, `{host}` and `{port}` are filled in. `{host}` is 127.0.0.1 unless another node must reach the server. The
+    server must report `usage` in its stream, and cannot span nodes or be disaggregated.
+    """
     health: Line | None = None
     """A URL path that returns 200 once the server is up. The default is /health, or /v1/models if that is missing."""
 

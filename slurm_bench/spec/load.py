@@ -54,6 +54,7 @@ class BuiltinClient(Spec):
     """
 
     kind: Literal["builtin"] = "builtin"
+    """The name that selects this client in a recipe."""
     processes: Count | None = None
     """The number of client processes. The default is one for every 256 concurrent requests, up to half the cores."""
 
@@ -66,8 +67,11 @@ class AIPerf(Program):
     """
 
     kind: Literal["aiperf"] = "aiperf"
+    """The name that selects this client in a recipe."""
     version: Version | None = None
-    """The aiperf release to run."""
+    """The aiperf release to run, such as 0.6.0. By default an aiperf that the cluster already has is used, or else a
+    release that slurm-bench pins is installed.
+    """
     scenario: Literal["synthetic", "agentx"] = "synthetic"
     """`synthetic` sends generated prompts, and `agentx` replays the AgentX traces."""
     tokenizer: Line | None = None
@@ -82,6 +86,7 @@ class VLLMBench(Program):
     """
 
     kind: Literal["vllm-bench"] = "vllm-bench"
+    """The name that selects this client in a recipe."""
 
 
 class VLLMRustBench(Program):
@@ -92,6 +97,7 @@ class VLLMRustBench(Program):
     """
 
     kind: Literal["vllm-rs"] = "vllm-rs"
+    """The name that selects this client in a recipe."""
 
 
 class SGLangBench(Program):
@@ -102,6 +108,7 @@ class SGLangBench(Program):
     """
 
     kind: Literal["sglang-bench"] = "sglang-bench"
+    """The name that selects this client in a recipe."""
     module: Line | None = None
     """The Python module to run. The default is the benchmark module of the SGLang release in the image."""
 
@@ -114,8 +121,15 @@ class CustomClient(Program):
     """
 
     kind: Literal["custom"] = "custom"
+    """The name that selects this client in a recipe."""
     command: Command
-    """The client's command. Template variables such as `{url}`, `{concurrency}` and `{out}` are filled in."""
+    """The client's command, as one string or as a list of arguments. No shell runs it.
+
+    These variables are filled in: `{url}`, `{urls}` (the URLs of all front ends, joined by commas), `{host}`, `{port}`,
+    `{model}`, `{concurrency}`, `{isl}`, `{osl}`, `{requests}`, `{warmup}`, `{rate}`, `{duration}`, `{seed}` and
+    `{out}`. The command must write one JSON line for each measured request to `{out}/records.jsonl`, with the keys
+    `start` (seconds since the epoch), `ttft_ms`, `e2e_ms`, `input_tokens`, `output_tokens` and `error`.
+    """
 
 
 Client = Annotated[
@@ -132,11 +146,17 @@ class Goodput(Spec):
     """
 
     ttft_ms: Positive | None = None
-    """The maximum time to first token, in milliseconds."""
+    """The longest time to first token that a request may have, in milliseconds or with a unit, such as 2s. By default
+    there is no limit.
+    """
     tpot_ms: Positive | None = None
-    """The maximum time per output token, in milliseconds."""
+    """The longest time per output token that a request may have, in milliseconds or with a unit, such as 25ms. By
+    default there is no limit.
+    """
     e2e_ms: Positive | None = None
-    """The maximum end-to-end latency, in milliseconds."""
+    """The longest end-to-end latency that a request may have, in milliseconds or with a unit, such as 30s. By default
+    there is no limit.
+    """
 
 
 class Tolerance(Spec):
@@ -147,22 +167,31 @@ class Tolerance(Spec):
     """
 
     input_tokens: Fraction = 0.02
-    """How far the input length that the server reports may deviate from the requested length."""
+    """How far the input length that the server reports may deviate from the requested length, such as 0.02 or 2%."""
     output_tokens: Fraction = 0.02
-    """How far the output length that the server reports may deviate from the requested length."""
+    """How far the output length that the server reports may deviate from the requested length, such as 0.02 or 2%."""
     failed_requests: Fraction = 0.0
-    """The fraction of the requests that may fail."""
+    """The share of the requests that may fail, such as 0.01 or 1%. By default none may."""
     decode_prefill: Fraction = 0.05
-    """The fraction of the prompt tokens that decode workers may compute themselves, and not receive from prefill."""
+    """The share of the prompt tokens that decode workers may compute themselves, instead of receiving their KV cache
+    from prefill, such as 0.05 or 5%.
+    """
 
 
 class LoadFields(Spec):
     """The fields that a recipe's `Load` and a single point's `PointLoad` have in common."""
 
     isl: Count | None = None
-    """The input sequence length: tokens per prompt, as the server counts them."""
+    """The input sequence length: the tokens in each prompt, as the server counts them. `8k` means 8,192.
+
+    It is required, unless `prompts`, `trace` or aiperf's AgentX scenario supplies the prompts. To measure several
+    lengths, list them under `load.isl` in the benchmark's `sweep`.
+    """
     osl: Count | None = None
-    """The output sequence length: tokens per response."""
+    """The output sequence length: the tokens in each response, as the server counts them. `1k` means 1,024.
+
+    It is required, unless `prompts`, `trace` or aiperf's AgentX scenario supplies the lengths.
+    """
     concurrency: Any
     window: Literal["steady", "whole"] | None = None
     """Which requests are measured.
@@ -172,71 +201,124 @@ class LoadFields(Spec):
     trace.
     """
     requests: Count | None = None
-    """The number of requests to measure. The default is 10 × concurrency, or at a rate enough for a steady state."""
-    warmup: NonNegative | None = None
-    """The number of requests that are sent first and are not measured. The default is the concurrency."""
-    duration: Seconds | None = None
-    """Start no new measured request or session after this time."""
-    precision: Share | None = None
-    """Stop once the 95% confidence intervals of throughput and TPOT are this narrow, such as 2%.
+    """The number of requests to measure at each point. The default is 10 × `concurrency`, or no limit with a
+    `duration`.
 
-    `requests` or `duration` is then an upper bound.
+    With a `rate`, the default is enough requests to reach a steady state. With a `rate`, a `whole` window and no
+    `concurrency`, it is one minute of requests, and at least 100.
+    """
+    warmup: NonNegative | None = None
+    """The number of requests that are sent first and are not measured. The default is the concurrency.
+
+    With a `rate` and no `concurrency` the default is 4, and with a `trace` it is 16. A `steady` window sends more if it
+    needs them to become steady.
+    """
+    duration: Seconds | None = None
+    """The time after which no new measured request or session starts. By default only `requests` ends a point.
+
+    Give seconds, or a time such as 90s, 20m, 2h or 1:30:00.
+    """
+    precision: Share | None = None
+    """End a point early, once the 95% confidence intervals of throughput and TPOT are this narrow, such as 2% or 0.02.
+
+    `requests` or `duration` is then an upper bound. Only the built-in client supports it. By default every point runs
+    to its end.
     """
     rate: Positive | None = None
-    """Send this many requests per second, as an open loop. Latency then counts from the scheduled send time."""
+    """The requests per second to send, whether or not earlier requests have ended (an open loop).
+
+    Latency then counts from each request's scheduled send time. Without a rate, each of the `concurrency` streams sends
+    its next request when its last one ends.
+    """
     arrival: Literal["poisson", "constant"] = "poisson"
     """With a `rate`: whether the gaps between requests are random (`poisson`) or equal (`constant`)."""
     burstiness: Positive = 1.0
-    """With a `rate`: the shape of the gamma distribution of the gaps. 1 is Poisson, and less is burstier."""
+    """With a `rate`: the shape of the gamma distribution of the gaps between requests, as in `vllm bench serve`. 1
+    gives Poisson arrivals, and a smaller value is burstier.
+    """
     content: Literal["random", "tasks"] = "random"
-    """What synthetic prompts contain.
+    """What synthetic prompts contain: `random` tokens, or `tasks`.
 
-    With `tasks`, each prompt ends in a real request, so that speculative decoding drafts real text.
+    With `tasks`, each prompt is filler prose that ends in a real request, so that speculative decoding drafts real
+    text. Use it with `api: chat`. Only the built-in client supports it.
     """
     range_ratio: Fraction = 1.0
-    """Vary the lengths uniformly between this fraction of `isl` and `osl` and their full values."""
+    """Vary each request's lengths between this share of `isl` and `osl` and their full values, such as 0.8 or 80%.
+
+    At 1, all requests have the same lengths. A `steady` window spreads the lengths evenly, and a `whole` window draws
+    them at random.
+    """
     shared_prefix: NonNegative = 0
-    """The number of leading input tokens that all requests have in common."""
+    """The number of leading input tokens that all requests have in common, such as 512 or `4k` (4,096). Beyond these
+    tokens, no two prompts share a prefix.
+    """
     turns: Count = 1
-    """The number of requests per session. Each turn resends the conversation and adds `isl` tokens."""
+    """The number of requests in each session. Each turn resends the conversation, with the server's own answers, and
+    adds `isl` tokens. `requests` is rounded up to whole sessions.
+    """
     session_header: Line = "X-Session-ID"
-    """The HTTP header that carries a session's id."""
+    """The HTTP header that carries a session's id, so that a router can keep the session on one worker."""
     prompts: Line | None = None
-    """A file of prompts on this machine, to send instead of synthetic ones: ShareGPT, JSON Lines or a JSON array."""
+    """A file of real prompts on this machine, to send in place of synthetic prompts of `isl` tokens.
+
+    The file holds ShareGPT conversations, JSON Lines or a JSON array. In a recipe, a relative path starts at the
+    recipe's folder.
+    """
     prompts_sha256: Line | None = None
     """The hash of the `prompts` file. The planner fills it in, to tie a point to the file's content."""
     trace: Line | None = None
-    """A Mooncake, Bailian or BurstGPT trace on this machine, to replay with its recorded times and lengths."""
+    """A Mooncake, Bailian or BurstGPT trace file on this machine, to replay with its recorded times and lengths.
+
+    It takes the place of `isl`, `osl` and `rate`. In a recipe, a relative path starts at the recipe's folder. Only the
+    built-in client supports it.
+    """
     trace_sha256: Line | None = None
     """The hash of the `trace` file. The planner fills it in, to tie a point to the file's content."""
     time_unit: Literal["s", "ms"] | None = None
-    """The unit of the trace's timestamps. The default depends on the trace's format."""
+    """The unit of the trace's timestamps. The default is `ms` for a Mooncake trace, and `s` for Bailian and BurstGPT.
+    """
     speed: Positive = 1.0
     """How fast to replay the trace. At 2, the gaps between its requests are half as long."""
     block_size: Count = 512
-    """The number of tokens that each of the trace's `hash_ids` represents."""
+    """The number of tokens that each of the trace's `hash_ids` stands for. The default is 512, or 16 for a Bailian
+    trace.
+    """
     api: Literal["completions", "chat"] = "completions"
-    """The OpenAI-compatible API to call."""
+    """The OpenAI-compatible API to call: `completions` is /v1/completions, and `chat` is /v1/chat/completions."""
     ignore_eos: bool = True
     """Ask the server to ignore the end-of-sequence token, so that every response has `osl` tokens."""
     extra_body: Json = EMPTY
-    """Fields to add to the JSON body of every request."""
+    """Fields to add to the JSON body of every request, such as `{temperature: 0}`.
+
+    `plan` refuses `n`, `stream: false`, a prompt and an output length here, because the load could not be measured.
+    """
     seed: NonNegative = 0
     """The random seed of the prompts. Equal loads get equal prompts on every deployment."""
     salt: Line | None = None
-    """Filled in by a search, so that a rerun of its answer is sent the same prompts."""
+    """A value that a search fills in, so that a rerun of the search's answer is sent the same prompts."""
     repeats: Count = 1
-    """Measure each point this many times on the same running servers."""
+    """How many times to measure each point on the same running servers. With several repeats, each metric is a mean
+    with a 95% confidence interval.
+    """
     starts: Count = 1
-    """Measure each point on this many separate server starts, to show the variation between starts."""
+    """How many separate server starts to measure each point on. Several starts show how much one start differs from the
+    next, which `repeats` cannot.
+    """
     start: Count | None = None
     """Filled in by the planner: which of the `starts` this point measures, counting from 1."""
     goodput: Goodput | None = None
-    """The SLOs that a request must meet to count towards goodput."""
+    """The SLOs that a request must meet to count towards goodput, such as `{ttft_ms: 2000, tpot_ms: 25}`. Without them,
+    goodput is not reported.
+    """
     tolerance: Tolerance = Tolerance()
     """How far the measurement may deviate from this load before the point is invalid."""
     client: Client = BuiltinClient()
-    """The program that sends the load. `aiperf` is short for `{kind: aiperf}`."""
+    """The program that sends the load: `builtin` (the default), `aiperf`, `vllm-bench`, `vllm-rs`, `sglang-bench` or
+    `custom`.
+
+    Give its name, or a mapping with its `kind` and its settings. Only the built-in client supports `trace`,
+    `precision`, `content`, `session_header` and `window: steady`.
+    """
 
     @property
     def _first_concurrency(self) -> int:
@@ -279,9 +361,10 @@ class Load(LoadFields):
         BeforeValidator(wrap_in_list),
         WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
     ] = (1,)
-    """The number of requests in flight, or a list of such numbers with one point for each.
+    """The number of requests in flight, or a list of such numbers with one point for each: `[16, 32]` or `16,32`.
 
-    With a `rate` or a `trace` it is a cap on the requests in flight, and its default is 1,024 or more.
+    With a `rate` or a `trace`, it is the most requests that may be in flight. The default is then 1,024, or above 32
+    requests/s the next power of two that holds 32 seconds of requests.
     """
 
     @property
@@ -297,6 +380,7 @@ class PointLoad(LoadFields):
     """The load of one point. It has a single concurrency, and its expressions have been evaluated."""
 
     concurrency: Annotated[Count, BeforeValidator(_unwrap_single)] = 1
+    """The number of requests in flight. With a `rate` or a `trace`, it is the most that may be in flight."""
     window: Literal["steady", "whole"] = "whole"
     """Expanding a recipe always sets the window. A stored load without one was measured with a whole window."""
 
@@ -324,7 +408,7 @@ class ServerOverride(Spec):
     """Engine settings that apply only during the accuracy check."""
 
     args: Args = EMPTY
-    """Engine flags to change for the accuracy check."""
+    """Engine flags to change for the accuracy check. They are merged over the deployment's `args`."""
     env: Env = EMPTY
     """The engine's environment variables to change for the accuracy check."""
 
@@ -337,9 +421,13 @@ class Accuracy(Spec):
     """
 
     task: Line
-    """The name of a task: one of lm-eval's, one in `include_path`, or slurm-bench's gsm8k_reasoning."""
+    """The name of the task: one of lm-eval's, one in `include_path`, or `gsm8k_reasoning`, which is slurm-bench's GSM8K
+    task for reasoning models.
+    """
     min: Fraction | None = None
-    """The minimum score. A lower score makes the deployment's points invalid. Without it, the score is only shown."""
+    """The lowest acceptable score, such as 0.91 or 91%. A lower score, or no score, makes the deployment's points
+    invalid. Without `min`, the score is only shown.
+    """
     metric: Line | None = None
     """The metric to score, such as exact_match,strict-match. The default is the first that the task reports."""
     limit: Count | None = None
@@ -347,23 +435,23 @@ class Accuracy(Spec):
     fewshot: NonNegative | None = None
     """The number of few-shot examples in each prompt. The default is set by the task."""
     concurrency: Count = 32
-    """The number of requests in flight."""
+    """The number of questions in flight."""
     max_tokens: Count = 2048
-    """The maximum number of tokens in one response."""
+    """The most tokens that one response may have. `16k` means 16,384."""
     tries: Count = 1
     """How many times a question is sent before its failure ends the evaluation."""
     api: Literal["completions", "chat"] = "chat"
-    """The OpenAI-compatible API to call."""
+    """The OpenAI-compatible API to call: `completions` is /v1/completions, and `chat` is /v1/chat/completions."""
     include_path: Line | None = None
-    """A folder on the cluster with tasks of your own."""
+    """A folder on the cluster that holds lm-eval tasks of your own."""
     override: ServerOverride | None = None
-    """Engine settings for the evaluation only.
+    """Engine `args` and `env` that apply only to the accuracy check, such as a longer context.
 
-    The evaluation then gets a separate server start, and the override is shown with the score.
+    The check then gets a server start of its own, and the override is shown beside the score.
     """
     image: Line | None = None
-    """The container image in which lm-eval runs."""
+    """The container image in which lm-eval runs. Without one, lm-eval is found on the cluster or installed there."""
     args: Args = EMPTY
-    """Extra flags for lm-eval."""
+    """Extra flags for lm-eval, in the same forms as an engine's `args`."""
     env: Env = EMPTY
     """Environment variables for lm-eval."""

@@ -30,13 +30,18 @@ class Profile(Spec):
         AfterValidator(lambda roles: tuple(sorted(set(roles), reverse=True))),
         LIST_OR_TEXT,
     ] = ()
-    """The roles to profile. The default is all roles. Only the first worker of each role is recorded."""
+    """The roles to profile: `workers`, `prefill` or `decode`, or a list of them. The default is all roles. Only the
+    first worker of each role is recorded.
+    """
     steps: Count = 20
     """The number of engine steps to record. Each step is one batch."""
     first_step: Count | None = None
     """For TensorRT-LLM, which needs it at launch: the first step to record. The default is 100, or 10 for prefill."""
     timeout: Seconds = 1800
-    """How long the workers may take to write their profiler traces."""
+    """How long the workers may take to write their profiler traces. The default is 30 minutes.
+
+    Give seconds, or a time such as 90s, 20m, 2h or 1:30:00.
+    """
 
 
 ProfileField = Annotated[Profile, BeforeValidator(lambda given: {"kind": given} if isinstance(given, str) else given)]

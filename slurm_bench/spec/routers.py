@@ -13,13 +13,20 @@ from slurm_bench.spec.values import Count, Line, Seconds
 
 class RouterBase(Program):
     count: Count = 1
-    """The number of front ends. They all run on the job's first node, and the client spreads its load over them."""
+    """The number of front ends (copies of the router), up to 64. They all run on the job's first node, and the client
+    spreads its load over them.
+    """
     version: Version | None = None
     """The router's release. If it is omitted, any installed release that is recent enough is used."""
     policy: Line | None = None
-    """How the router chooses a worker, in the router's own terms, such as random. The default is round robin."""
+    """How the router chooses a worker, by the router's own name for the policy, such as `random`, `cache_aware`, or
+    Dynamo's `kv`. The default is round robin.
+    """
     request_timeout: Seconds = 14400
-    """How long the router lets one request take. Dynamo does not have this setting."""
+    """How long the router lets one request take. The default is 4 hours. Dynamo does not have this setting.
+
+    Give seconds, or a time such as 90s, 20m, 2h or 1:30:00.
+    """
 
 
 class SGLangRouter(RouterBase):
@@ -30,6 +37,7 @@ class SGLangRouter(RouterBase):
     """
 
     kind: Literal["sglang-router"] = "sglang-router"
+    """The name that selects this router in a recipe."""
 
 
 class VLLMRouter(RouterBase):
@@ -40,6 +48,7 @@ class VLLMRouter(RouterBase):
     """
 
     kind: Literal["vllm-router"] = "vllm-router"
+    """The name that selects this router in a recipe."""
 
 
 class Dynamo(RouterBase):
@@ -50,6 +59,7 @@ class Dynamo(RouterBase):
     """
 
     kind: Literal["dynamo"] = "dynamo"
+    """The name that selects this router in a recipe."""
     request_plane: Literal["tcp", "nats", "http"] = "tcp"
     """The transport for requests between the front end and the workers."""
     event_plane: Literal["zmq", "nats"] | None = None
@@ -71,6 +81,7 @@ class TRTLLMRouter(RouterBase):
     """
 
     kind: Literal["trtllm-router"] = "trtllm-router"
+    """The name that selects this router in a recipe."""
 
 
 class Atomesh(RouterBase):
@@ -81,6 +92,7 @@ class Atomesh(RouterBase):
     """
 
     kind: Literal["atomesh"] = "atomesh"
+    """The name that selects this router in a recipe."""
 
 
 Router = Annotated[

@@ -34,12 +34,16 @@ class _Bounds(Spec):
 
 class ConcurrencyBounds(_Bounds):
     min: _Concurrency = 1
+    """The lowest concurrency to try."""
     max: _Concurrency
+    """The highest concurrency to try, up to 100,000. The servers are sized for it."""
 
 
 class RateBounds(_Bounds):
     min: _Rate = 0.1
+    """The lowest rate to try, in requests per second."""
     max: _Rate
+    """The highest rate to try, in requests per second."""
 
 
 def _validate_slo(text: str) -> str:
@@ -74,15 +78,28 @@ class Search(Spec):
         BeforeValidator(wrap_in_list),
         WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
     ]
-    """The SLO, as a condition on metrics. With a list of SLOs, the search finds an answer for each."""
+    """The SLO, as a condition on metrics, such as `ttft_p90_ms <= 2000` or `ttft_p90_ms <= 2s and tpot_p90_ms <= 25`.
+
+    With a list of up to 32 conditions, the search finds an answer for each, and they share their probes.
+    """
     maximize: Annotated[Line, AfterValidator(_validate_maximize)] = THROUGHPUT
+    """The metric whose highest value within the SLO is the answer: a throughput, goodput, or tokens per dollar."""
     concurrency: ConcurrencyBounds | None = None
+    """The bounds of the concurrencies to try. The default is `{min: 1, max: 1024}`."""
     rate: RateBounds | None = None
-    """The bounds of a search over rates, in requests per second."""
+    """Search over request rates instead of concurrencies, within these bounds in requests per second, such as `{max:
+    50}`.
+
+    `load.concurrency` is then the most requests that may be in flight, by default 1,024 or more.
+    """
     precision: Share = 0.05
-    """How far above the answer's load the trial that breaks the SLO may lie, as a share of that load."""
+    """How close the answer must be to the SLO's limit, such as 5% or 0.05. The search ends once a load that is at most
+    this much higher than the answer's has broken the SLO.
+    """
     gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Search every count of workers, or every prefill:decode split, that uses exactly this many GPUs."""
+    """Search every count of workers, or every prefill:decode split, that uses exactly this many GPUs, up to 4,096. By
+    default only the deployment's own counts are searched.
+    """
 
     @model_validator(mode="after")
     def _one_axis(self) -> Search:

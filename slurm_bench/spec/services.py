@@ -53,9 +53,11 @@ class Service(Spec):
     """
 
     command: Command
-    """The command that starts the service. No shell is used."""
+    """The command that starts the service, as one string or as a list of arguments. No shell runs it."""
     image: Line | None = None
-    """The container image. The default is the engine's image. With `none`, the service runs directly on the node."""
+    """The container image. The default is the engine's image. With `none`, the service runs directly on the node, and
+    its program comes from PATH or from the cluster's `programs`.
+    """
     env: Env = EMPTY
     """Environment variables for the service."""
     mounts: Mounts = ()
@@ -63,9 +65,13 @@ class Service(Spec):
     setup: Setup = ()
     """Shell lines that run before the service's command."""
     needs: Lines = ()
-    """Services that must be ready before this one starts, besides those whose host or ports it refers to."""
+    """The names of services that must be ready before this one starts. A service whose host or port this one refers to
+    is waited for without being listed. Services that need each other in a circle are refused.
+    """
     per_node: bool = False
-    """Run a copy on every node that has workers, for those workers. Otherwise one copy runs on the first node."""
+    """Run one copy on every node that has workers, and give each worker the copy on its own node. Otherwise one copy
+    runs, on the job's first node.
+    """
     sees_gpus: bool = False
     """Make the GPUs of the workers on the same node visible to the service."""
     health: _Url | None = None
@@ -76,7 +82,9 @@ class Service(Spec):
     ready_line: Annotated[Line, AfterValidator(_check_regex)] | None = None
     """A regular expression that matches the service's log once the service is ready."""
     flush: _Url | None = None
-    """A URL, or a path at `{port}`, that empties the service's cache. It gets a POST before each point."""
+    """A URL, or a path at `{port}`, that empties the service's cache. It gets a POST before each point. By default the
+    service is not flushed.
+    """
 
 
 Services = Annotated[Mapping[Annotated[str, AfterValidator(_check_name)], Service], Frozen]
