@@ -62,7 +62,7 @@ def pytest_collection_finish(session):
 def own_home(tmp_path, monkeypatch):
     """No test reads or writes the user's own runs, clusters or SSH settings, or asks the real Hugging Face."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    for name in ("HF_HOME", "HF_HUB_CACHE"):
+    for name in ("HF_HOME", "HF_HUB_CACHE", "SLURM_BENCH_CLUSTER"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

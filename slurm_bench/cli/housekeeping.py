@@ -10,7 +10,7 @@ import slurm_bench as sb
 from slurm_bench import markup, shipped
 from slurm_bench.cli import output
 from slurm_bench.run.tracking import access
-from slurm_bench.spec.cluster import clusters_folder
+from slurm_bench.spec.cluster import saved_clusters
 
 
 def _described(what: str) -> list[dict[str, Any]]:
@@ -18,9 +18,8 @@ def _described(what: str) -> list[dict[str, Any]]:
     if what == "recipes":
         recipes = shipped.recipes().items()
         return [{"name": name, "description": sb.Benchmark.from_yaml(path).description} for name, path in recipes]
-    files = sorted(clusters_folder().glob("*.y*ml"))
     local = {"name": "local", "description": "this machine, without Slurm"}
-    return [local, *({"name": path.stem, "description": str(path)} for path in files)]
+    return [local, *({"name": name, "description": str(path)} for name, path in saved_clusters().items())]
 
 
 def _last_known_status(run: sb.Run) -> sb.Status:

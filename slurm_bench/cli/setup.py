@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import slurm_bench as sb
-from slurm_bench.cli import output
+from slurm_bench.cli import clusters, output
 from slurm_bench.cli.parser import build_parser
 from slurm_bench.spec.cluster import clusters_folder
 from slurm_bench.spec.parsing.merge import parse_settings
@@ -35,13 +35,13 @@ def init(options: Namespace) -> None:
 
 
 def doctor(options: Namespace) -> int:
-    cluster = sb.Cluster.load(options.cluster)
+    cluster = clusters.chosen(options)
     checks = cluster.doctor(options.recipe, only=options.only, set=parse_settings(options.set), deep=options.deep)
     return _report(checks, all(check.ok is not False for check in checks), "not checked", options.json)
 
 
 def prefetch(options: Namespace) -> int:
-    cluster = sb.Cluster.load(options.cluster)
+    cluster = clusters.chosen(options)
     checks = cluster.prefetch(options.recipe, only=options.only, set=parse_settings(options.set))
     if not checks:
         output.say("The recipe needs nothing that could be fetched.", stderr=options.json)

@@ -34,6 +34,8 @@ from slurm_bench.spec.values import (
 )
 
 C = TypeVar("C", bound="ClusterSpec")
+CLUSTER_VARIABLE = "SLURM_BENCH_CLUSTER"
+"""The environment variable that names the default cluster."""
 
 
 class SSH(Spec):
@@ -107,6 +109,13 @@ def _parse_mount(mount: str) -> str:
     if not re.fullmatch(r"/[^:,]*(:/[^:,]*(:r[ow])?)?", mount):
         raise ValueError(f'must be /host/path:/container/path, with :ro if read-only and no commas, not "{mount}".')
     return mount if ":" in mount else f"{mount}:{mount}"
+
+
+def _check_mail(address: Any) -> Any:
+    text = str(address)
+    if text.lower() in ("true", "false", "yes", "no") or not re.fullmatch(r"[^\s-]\S*", text):
+        raise ValueError(f'must be the address to mail, such as you@example.com, not "{text}".')
+    return address
 
 
 def _text_or_mapping_schema(model: type[Spec]) -> WithJsonSchema:
@@ -230,6 +239,10 @@ class ClusterSpec(FileSpec):
     """
     price_per_gpu_hour: Positive | None = None
     """The price of one GPU for one hour, in dollars. Without it, results have no cost metrics."""
+    mail: Annotated[Line, BeforeValidator(_check_mail)] | None = None
+    """The address to which Slurm sends one mail when all jobs of a submission have ended. A user name also works where
+    Slurm can mail it. By default no mail is sent.
+    """
     template: Line | None = None
     """A file on this machine that replaces the body of the job script, which by default is the shipped
     `templates/job.sh`. It must contain `{{ supervisor }}`. A relative path starts at the cluster file's folder.
@@ -257,24 +270,38 @@ class ClusterSpec(FileSpec):
         return self
 
     @classmethod
-    def load(cls: type[C], name: str | Path) -> C:
-        """Read a cluster file, given its path or its name under ~/.config/slurm-bench/clusters.
+    def load(cls: type[C], name: str | Path | None = None) -> C:
+        """Read a cluster file.
 
-        The name `local` needs no file, and means this machine without Slurm. Raises `InputError` if the file is missing
-        or not valid.
+        Args:
+            name: The file's path, its name under ~/.config/slurm-bench/clusters, or `local` for this machine without
+                Slurm. The default is the value of `SLURM_BENCH_CLUSTER`, or else your only cluster file.
+
+        Returns:
+            The cluster.
+
+        Raises:
+            InputError: The file is missing or not valid, or no name is given and there is no default.
 
         Example:
             sb.Cluster.load("mi355x")
         """
+        origin = ""
+        if name is None and (name := os.environ.get(CLUSTER_VARIABLE) or None):
+            origin = f"{CLUSTER_VARIABLE}="
+        if name is None:
+            name = _only_cluster_file()
+        if name == "":
+            raise InputError("The cluster's name is empty. Give a cluster file, the name of one, or local.")
         if str(name) == "local":
             return cls(name="local", scheduler="local")
-        saved = {path.stem: path for path in sorted(clusters_folder().glob("*.y*ml"))}
+        saved = saved_clusters()
         path = Path(name).expanduser()
         if str(name) in saved and not path.is_file():
             path = saved[str(name)]
         elif not path.exists():
             raise InputError(
-                f"{name}: no such cluster file, here or in {clusters_folder()}. "
+                f"{origin}{name}: no such cluster file, here or in {clusters_folder()}. "
                 f"{suggest(name, [*saved, 'local'])} `slurm-bench init` writes one."
             )
         data, source = yamlio.read(path)
@@ -288,3 +315,21 @@ class ClusterSpec(FileSpec):
 def clusters_folder() -> Path:
     """Return the folder in which cluster files are looked up by name."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "slurm-bench" / "clusters"
+
+
+def saved_clusters() -> dict[str, Path]:
+    """Return the user's cluster files, keyed by the names that `--cluster` takes."""
+    return {path.stem: path for path in sorted(clusters_folder().glob("*.y*ml"))}
+
+
+def _only_cluster_file() -> Path:
+    """Return the user's only cluster file. Raises `InputError` if there are several, or none."""
+    saved = saved_clusters()
+    if not saved:
+        raise InputError(
+            f"No cluster is named, and {clusters_folder()} has no cluster file. Write one with `slurm-bench init`, "
+            "or give --cluster a file, or `local` for this machine without Slurm."
+        )
+    if len(saved) > 1:
+        raise InputError(f"Choose a cluster with --cluster or {CLUSTER_VARIABLE}. You have: {', '.join(saved)}.")
+    return next(iter(saved.values()))

@@ -69,7 +69,7 @@ class AIPerf(Program):
     kind: Literal["aiperf"] = "aiperf"
     """The name that selects this client in a recipe."""
     version: Version | None = None
-    """The aiperf release to run, such as 0.6.0. By default an aiperf that the cluster already has is used, or else a
+    """The aiperf release to run, such as 0.13.0. By default an aiperf that the cluster already has is used, or else a
     release that slurm-bench pins is installed.
     """
     scenario: Literal["synthetic", "agentx"] = "synthetic"
