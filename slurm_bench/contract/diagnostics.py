@@ -46,6 +46,14 @@ class PrometheusSeries:
     """The name of the series in earlier releases of the engine."""
 
 
+def stage_series(stage: str, histogram: str, /, **labels: str) -> list[PrometheusSeries]:
+    """Return the counters `STAGE_s` and `STAGE_count`, from a histogram of requests' seconds in a stage."""
+    return [
+        PrometheusSeries(f"{stage}_s", f"{histogram}_sum", labels=labels),
+        PrometheusSeries(f"{stage}_count", f"{histogram}_count", labels=labels),
+    ]
+
+
 @dataclass(frozen=True)
 class CacheInfo:
     """A series whose labels give the size of the KV cache, and the names of those labels."""
@@ -71,6 +79,22 @@ class LoadReport:
     queued: list[str]
     """Dotted keys, whose values are summed."""
     kv_use: str
+    optional: dict[str, str] = field(default_factory=dict)
+    """Our metric for each dotted key that only some releases or roles have."""
+
+
+@dataclass(frozen=True)
+class LimitFlags:
+    """The engine's flags that lift a bottleneck, as a recipe's `args` spell them. `explain` names them."""
+
+    batch_limit: str = ""
+    token_budget: str = ""
+    """The most prompt tokens that one step computes."""
+    memory_share: str = ""
+    kv_dtype: str = ""
+    kv_sizes: list[str] = field(default_factory=list)
+    """The flags that fix the KV cache's size, whatever `memory_share` is."""
+    speculation: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,6 +111,7 @@ class MetricNames:
     load_report: Optional[LoadReport] = None
     counters_lag: bool = False
     """True if the counters are updated only every few seconds, so they cannot be checked against a client's counts."""
+    flags: LimitFlags = field(default_factory=LimitFlags)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
+from slurm_bench.contract.diagnostics import Diagnostics, LimitFlags, MetricNames, PrometheusSeries, Signature
 from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError, FieldPath
@@ -55,6 +55,13 @@ _METRICS = MetricNames(
         PrometheusSeries("draft_tokens", "atom:mtp_draft_tokens_total"),
     ],
     counters_lag=True,
+    flags=LimitFlags(
+        batch_limit="max-num-seqs",
+        token_budget="max-num-batched-tokens",
+        memory_share="gpu-memory-utilization",
+        kv_dtype="kv-cache-dtype",
+        speculation="method",
+    ),
 )
 DIAGNOSTICS = Diagnostics(
     signatures=[

@@ -9,12 +9,15 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slurm_bench.contract.diagnostics import CacheInfo, MetricNames, PrometheusSeries
+from slurm_bench.contract.diagnostics import CacheInfo, LoadReport, MetricNames, PrometheusSeries
+from slurm_bench.contract.evidence import QUEUES
 
 Sample = dict[str, Any]
 """One reading of a worker or a GPU, keyed by our metric names: running, queued, kv_use, input_tokens and so on."""
 Ranks = dict[str, float]
 """The value of one metric on each DP rank."""
+_RANK_GAUGES = ("running", "queued", "kv_use", "batch_limit", *QUEUES)
+"""The gauges that a sample also has for each DP rank, under `gauges_by_rank`."""
 
 
 def parse(page: str, engines: Sequence[MetricNames]) -> Sample:
@@ -36,7 +39,15 @@ def _combine_ranks(ranks: dict[str, Ranks]) -> Sample:
         sample["draft_rate"] = statistics.fmean([rate for rate in ranks["draft_rate"].values() if rate] or [0])
     if "kv_capacity" in ranks:
         sample["kv_capacity_of_rank"] = min(ranks["kv_capacity"].values())
-    return {**sample, "requests_by_rank": ranks.get("requests", {})}
+    return {**sample, "requests_by_rank": ranks.get("requests", {}), "gauges_by_rank": _gauges_by_rank(ranks)}
+
+
+def _gauges_by_rank(ranks: dict[str, Ranks]) -> dict[str, dict[str, float]]:
+    gauges: dict[str, dict[str, float]] = {}
+    for metric in _RANK_GAUGES:
+        for rank, value in ranks.get(metric, {}).items():
+            gauges.setdefault(rank, {})[metric] = value
+    return gauges
 
 
 def _series_lines(page: str, *names: str | None) -> Iterator[tuple[dict[str, str], float]]:
@@ -92,20 +103,31 @@ def _number(text: str | None) -> float:
 
 
 def _lookup(rank: Any, path: str) -> Any:
-    """Return the value at a dotted path in a rank's load report, or 0 if it is missing."""
+    """Return the value at a dotted path in a rank's load report, or None if it is missing."""
     for key in path.split("."):
         rank = (rank or {}).get(key)
-    return rank or 0
+    return rank
+
+
+def _reported_gauges(rank: Any, report: LoadReport) -> dict[str, float]:
+    optional = {metric: _lookup(rank, path) for path, metric in report.optional.items()}
+    return {
+        "running": rank[report.running],
+        "queued": sum(_lookup(rank, path) or 0 for path in report.queued),
+        "kv_use": rank[report.kv_use],
+        **{metric: value for metric, value in optional.items() if value is not None},
+    }
 
 
 def parse_loads(page: dict[str, Any], engines: Sequence[MetricNames]) -> Sample:
     """Return the metrics in a worker's load report, which is current while gauges may change only as it logs."""
     for report in filter(None, (names.load_report for names in engines)):
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-            ranks = page[report.ranks]
+            ranks = {str(number): _reported_gauges(rank, report) for number, rank in enumerate(page[report.ranks])}
+            summed = ["running", "queued", *(name for name in QUEUES if name in ranks["0"])]
             return {
-                "running": sum(rank[report.running] for rank in ranks),
-                "queued": sum(_lookup(rank, path) for rank in ranks for path in report.queued),
-                "kv_use": max(rank[report.kv_use] for rank in ranks),
+                **{name: sum(gauges[name] for gauges in ranks.values()) for name in summed},
+                "kv_use": max(gauges["kv_use"] for gauges in ranks.values()),
+                "gauges_by_rank": ranks,
             }
     return {}

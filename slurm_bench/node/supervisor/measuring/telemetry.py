@@ -18,6 +18,8 @@ from slurm_bench.node.supervisor.servers.lifecycle import Servers
 
 _STALE_FOR_S = 35
 """How long a worker's gauges may be out of date. An idle SGLang may update them only every 30 s."""
+_NOT_STORED = ("requests_by_rank", "gauges_by_rank", "lags")
+_SAMPLE_EVERY_S = 1
 
 
 def _fetch(urls: dict[str, str], worker: str) -> web.Response:
@@ -98,7 +100,10 @@ class Telemetry:
 
     def _keep_scraping(self, closed: threading.Event) -> None:
         self._sample_front_ends()  # This sample is dropped, as it covers the pause before the load.
-        while not closed.wait(1):
+        # A rehearsal's load may last less than a second, so its samples begin close together and then spread out.
+        interval_s = 0.05 if self.allocation.plan.simulated else _SAMPLE_EVERY_S
+        while not closed.wait(interval_s):
+            interval_s = min(1.1 * interval_s, _SAMPLE_EVERY_S)
             self._samples.extend(self._sample_front_ends())
             for name in list(self._metrics_urls):
                 self._scrape(name)
@@ -143,7 +148,7 @@ class Telemetry:
         self._is_recording = False
         with contextlib.suppress(OSError):
             for sample in self._samples:
-                kept = {name: value for name, value in sample.items() if name not in ("requests_by_rank", "lags")}
+                kept = {name: value for name, value in sample.items() if name not in _NOT_STORED}
                 files.append_line(self.allocation.paths.telemetry, {"point": point_id, **kept})
 
     def token_count(self) -> float:

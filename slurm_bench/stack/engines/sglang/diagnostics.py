@@ -5,20 +5,27 @@ from slurm_bench.contract.diagnostics import (
     KILLED,
     LARGER_CACHE,
     Diagnostics,
+    LimitFlags,
     LoadReport,
     MetricNames,
     PrometheusSeries,
     Signature,
+    stage_series,
 )
 
+_DISAGGREGATION_QUEUES = {
+    "queued_bootstrap": "prefill_bootstrap_queue_reqs",
+    "queued_sending": "prefill_inflight_queue_reqs",
+    "queued_prealloc": "decode_prealloc_queue_reqs",
+    "queued_receiving": "decode_transfer_queue_reqs",
+}
+_STAGES = "sglang:per_stage_req_latency_seconds"
 _METRICS = MetricNames(
     gauges=[
         PrometheusSeries("running", "sglang:num_running_reqs"),
         PrometheusSeries("queued", "sglang:num_queue_reqs"),
-        PrometheusSeries("queued", "sglang:num_prefill_bootstrap_queue_reqs"),
-        PrometheusSeries("queued", "sglang:num_prefill_inflight_queue_reqs"),
-        PrometheusSeries("queued", "sglang:num_decode_prealloc_queue_reqs"),
-        PrometheusSeries("queued", "sglang:num_decode_transfer_queue_reqs"),
+        *(PrometheusSeries("queued", f"sglang:num_{queue}") for queue in _DISAGGREGATION_QUEUES.values()),
+        *(PrometheusSeries(metric, f"sglang:num_{queue}") for metric, queue in _DISAGGREGATION_QUEUES.items()),
         PrometheusSeries("kv_use", "sglang:token_usage"),
         PrometheusSeries("kv_capacity", "sglang:max_total_num_tokens"),
         PrometheusSeries("draft_rate", "sglang:spec_accept_rate"),
@@ -39,6 +46,11 @@ _METRICS = MetricNames(
         PrometheusSeries("transfer_time_s", "sglang:kv_transfer_latency_ms_sum", scale=1e-3),
         PrometheusSeries("transfer_failures", "sglang:num_transfer_failed_reqs_total"),
         PrometheusSeries("transfer_failures", "sglang:num_bootstrap_failed_reqs_total"),
+        PrometheusSeries("decoded_tokens", "sglang:realtime_tokens_total", labels={"mode": "decode"}),
+        *stage_series("queue", "sglang:queue_time_seconds"),
+        *stage_series("prefill", _STAGES, stage="prefill_forward"),
+        *stage_series("bootstrap", _STAGES, stage="prefill_bootstrap"),
+        *stage_series("sending", _STAGES, stage="prefill_transfer_kv_cache"),
     ],
     rank_label="dp_rank",
     unlisted_zeros=["preemptions", "prefix_hits", "offload_hits", "transfer_failures", "input_tokens"],
@@ -47,6 +59,18 @@ _METRICS = MetricNames(
         running="num_running_reqs",
         queued=["num_waiting_reqs", "disaggregation.prefill_inflight_queue_reqs"],
         kv_use="token_usage",
+        optional={
+            "max_running_requests": "batch_limit",
+            **{f"disaggregation.{queue}": metric for metric, queue in _DISAGGREGATION_QUEUES.items()},
+        },
+    ),
+    flags=LimitFlags(
+        batch_limit="max-running-requests",
+        token_budget="chunked-prefill-size",
+        memory_share="mem-fraction-static",
+        kv_dtype="kv-cache-dtype",
+        kv_sizes=["max-total-tokens"],
+        speculation="speculative-algorithm",
     ),
 )
 _TRANSFER_FAILURES = (

@@ -1,6 +1,6 @@
 """This module lists TensorRT-LLM's Prometheus metrics, and the log patterns that identify its failures."""
 
-from slurm_bench.contract.diagnostics import Diagnostics, MetricNames, PrometheusSeries, Signature
+from slurm_bench.contract.diagnostics import Diagnostics, LimitFlags, MetricNames, PrometheusSeries, Signature
 
 SERVER_EXITED = "slurm-bench: the server exited with code"
 REPORT_EXIT = f'"$@"\ncode=$?\necho "{SERVER_EXITED} $code" >&2\nexit $code\n'
@@ -21,6 +21,14 @@ _METRICS = MetricNames(
         PrometheusSeries("onboarded_bytes", "trtllm_kv_cache_onboard_bytes_total"),
     ],
     rank_label="dp_rank",
+    flags=LimitFlags(
+        batch_limit="max_batch_size",
+        token_budget="max_num_tokens",
+        memory_share="kv_cache_config.free_gpu_memory_fraction",
+        kv_dtype="kv_cache_config.dtype",
+        kv_sizes=["kv_cache_config.max_tokens"],
+        speculation="speculative_config",
+    ),
 )
 DIAGNOSTICS = Diagnostics(
     signatures=[

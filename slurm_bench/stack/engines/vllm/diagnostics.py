@@ -5,15 +5,18 @@ from slurm_bench.contract.diagnostics import (
     LARGER_CACHE,
     CacheInfo,
     Diagnostics,
+    LimitFlags,
     MetricNames,
     PrometheusSeries,
     Signature,
+    stage_series,
 )
 
 _METRICS = MetricNames(
     gauges=[
         PrometheusSeries("running", "vllm:num_requests_running"),
         PrometheusSeries("queued", "vllm:num_requests_waiting"),
+        PrometheusSeries("queued_receiving", "vllm:num_requests_waiting_by_reason", labels={"reason": "deferred"}),
         PrometheusSeries("kv_use", "vllm:kv_cache_usage_perc", old_name="vllm:gpu_cache_usage_perc"),
     ],
     counters=[
@@ -31,10 +34,21 @@ _METRICS = MetricNames(
         PrometheusSeries("transfer_bytes", "vllm:nixl_bytes_transferred_sum"),
         PrometheusSeries("transfer_time_s", "vllm:nixl_xfer_time_seconds_sum"),
         PrometheusSeries("transfer_failures", "vllm:nixl_num_failed_transfers_total"),
+        *stage_series("queue", "vllm:request_queue_time_seconds"),
+        *stage_series("prefill", "vllm:request_prefill_time_seconds"),
+        *stage_series("first_token", "vllm:time_to_first_token_seconds"),
     ],
     rank_label="engine",
     cache_info=CacheInfo(
         "vllm:cache_config_info", tokens="kv_cache_size_tokens", blocks="num_gpu_blocks", block_size="block_size"
+    ),
+    flags=LimitFlags(
+        batch_limit="max-num-seqs",
+        token_budget="max-num-batched-tokens",
+        memory_share="gpu-memory-utilization",
+        kv_dtype="kv-cache-dtype",
+        kv_sizes=["kv-cache-memory-bytes", "num-gpu-blocks-override"],
+        speculation="speculative-config",
     ),
 )
 DIAGNOSTICS = Diagnostics(

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from slurm_bench.common import web
+from slurm_bench.contract.evidence import QUEUES
 from slurm_bench.node.client.stream import Stream
 from slurm_bench.node.supervisor.measuring import engine_metrics, validity
 from slurm_bench.node.supervisor.measuring.readings import Readings
@@ -100,20 +101,22 @@ def test_a_worker_that_computed_its_prompts_does_not_pass_for_a_decode_worker(na
     assert found["decode_prefill_share"] > 0.7 and fault.kind == "kv_transfer"
 
 
-def test_sglangs_queues_of_prefill_and_decode_count_as_queued():
+def test_sglangs_queues_of_prefill_and_decode_count_as_queued_and_are_also_kept_apart():
     page = recordings.read("sglang-mooncake")["after"]["decode-0"]
     queues = ("prefill_bootstrap", "prefill_inflight", "decode_prealloc", "decode_transfer")
     lines = [line for line in page.splitlines() if line.startswith(tuple(f"sglang:num_{q}_queue" for q in queues))]
-    assert parse("\n".join(line.replace("} 0.0", "} 2.0") for line in lines))["queued"] == 8
+    sample = parse("\n".join(line.replace("} 0.0", "} 2.0") for line in lines))
+    assert sample["gauges_by_rank"] == {"0": {"queued": 8, **dict.fromkeys(QUEUES, 2)}} and sample["queued"] == 8
 
 
 def test_sglangs_report_of_its_load_is_read():
     report = json.loads(recordings.read("sglang-mooncake")["replies"]["loads"]["text"])
     report["loads"][0] |= {"num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}
+    report["loads"][0]["disaggregation"] |= {"prefill_bootstrap_queue_reqs": 1, "prefill_inflight_queue_reqs": 4}
+    gauges = {"running": 3, "queued": 6, "kv_use": 0.5, **dict(zip(QUEUES, (1, 4, 0, 0), strict=True))}
     assert engine_metrics.parse_loads(report, all_diagnostics().metric_names) == {
-        "running": 3,
-        "queued": 2,
-        "kv_use": 0.5,
+        **gauges,
+        "gauges_by_rank": {"0": {**gauges, "batch_limit": 4096}},
     }
 
 
