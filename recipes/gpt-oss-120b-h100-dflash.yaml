@@ -2,7 +2,7 @@
 # shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. It differs from the report in these:
 # - Chunked prefill is on. The report says off, which vLLM refuses beside its max-num-batched-tokens and max-model-len.
 # - The report sends aiperf's synthetic text. Here each prompt ends in a real task, so that drafts are of real answers.
-# vLLM downloads this model's chat vocabulary. On nodes without the internet, see "gpt-oss" in docs/topics/engines.md.
+# vLLM downloads this model's chat vocabulary. On nodes without the internet, see "gpt-oss" in docs/topics/compatibility.md.
 name: gpt-oss-120b-h100-dflash
 description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
 deployment:

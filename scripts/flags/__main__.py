@@ -18,7 +18,7 @@ KNOWN = {
     "sglang==0.5.12": ("SGLANG_ZMQ_",),
     "vllm-router==0.1.14": ("moriio",),
 }
-"""What a release is known to lack. docs/topics/engines.md lists the same."""
+"""What a release is known to lack. docs/topics/compatibility.md lists the same."""
 
 
 def _verdicts(home: Path, program: str, argvs: list[tuple[str, ...]], folder: Path) -> list[str]:
