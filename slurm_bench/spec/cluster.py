@@ -199,6 +199,8 @@ class ClusterSpec(FileSpec):
     """
     prefetch_options: Args = EMPTY
     """sbatch options for the prefetch job, such as `{partition: cpu}`. They are merged over `options`."""
+    read_ahead: bool = True
+    """Whether each node reads the weights into its page cache while the engine starts, if its memory allows."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
     """The container runtime. With `none`, programs come from PATH and images are ignored."""
     runtime_args: Lines = ()

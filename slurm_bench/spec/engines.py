@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.base import Spec, by_kind, one_of_kinds
-from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Text, wrap_in_list
+from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Lines, Text, wrap_in_list
 
 
 def _split_command(command: Any) -> Any:
@@ -79,6 +79,10 @@ class EngineBase(Program):
     """A command that is put in front of the engine's command, such as `numactl -m 0,1`."""
     files: Files = EMPTY
     """File contents by file name, written into each worker's `{files}` folder. A mapping is written as JSON."""
+    unchecked_args: Lines = ()
+    """The names of flags in `args` that `plan` must pass on, although it takes them for typos or for another engine's
+    flags. Use this for a flag that your image has and slurm-bench does not know yet. It changes no point id.
+    """
 
 
 class VLLM(EngineBase):
