@@ -13,6 +13,7 @@ _COMMANDS = {
     "clear": "agent.teardown",
     "enter": "agent.attach",
     "run-in-allocation": "schedulers.run_in_allocation",
+    "mail-outcome": "schedulers.mail",
     "reduce": "profiling.main",
     "load": "client.service",
     "simulate": "simulator.main",

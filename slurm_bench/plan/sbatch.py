@@ -14,6 +14,7 @@ from slurm_bench.version import VERSION
 
 NODE_ARCHIVE = f"node-{VERSION}.pyz"
 """The file name of the run's copy of the `node/` code."""
+_SUPERVISOR = f"../../code/{NODE_ARCHIVE} supervise"
 
 
 def shell_path(path: str) -> str:
@@ -41,12 +42,15 @@ def _masked_setup(cluster: ClusterSpec) -> list[str]:
     return [before, *lines, after]
 
 
-def job_script(name: str, resources: Resources, body: str) -> str:
-    """Render a job's batch script. `body` is the template, with `{{ setup }}` and `{{ supervisor }}` in it."""
+def job_script(name: str, resources: Resources, body: str, program: str = _SUPERVISOR) -> str:
+    """Render a job's batch script.
+
+    `body` is the template, with `{{ setup }}` and `{{ supervisor }}` in it. `program` is what Python runs there.
+    """
     cluster = resources.cluster
     options = {"job-name": name, "ntasks-per-node": 1, "output": "slurm.log", "export": "ALL", **resources.options}
     parts = {
         "setup": "\n".join(_masked_setup(cluster)),
-        "supervisor": f"{shell_path(cluster.python or 'python3')} -I -S ../../code/{NODE_ARCHIVE} supervise",
+        "supervisor": f"{shell_path(cluster.python or 'python3')} -I -S {program}",
     }
     return sbatch_script(options, re.sub(r"\{\{ *(setup|supervisor) *\}\}", lambda match: parts[match[1]], body))

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-from slurm_bench.common import slurm
+from slurm_bench.common import cache_usage, slurm
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.identity import ABSENT, Dependencies, FingerprintedPath, HostProgram, HubModel
 from slurm_bench.node.identity import fingerprints, programs
@@ -84,6 +84,7 @@ class IdentityReader:
         repository = hub.Repository(model.weights.in_cache(self._cache), self._env)
         if not model.required and not repository.is_cached:
             return ABSENT
+        cache_usage.record_use(repository.folder, self._cache)
         return repository.commit_to_load() if self._asks_the_hub else repository.known_commit
 
     def _identify_program(self, program: HostProgram) -> str | None:

@@ -1,13 +1,16 @@
 """Submit, query and cancel a run's jobs. The parts that depend on the scheduler are in `node/schedulers/`."""
 
 import contextlib
+import math
 import os
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from slurm_bench.common import files, locks
 from slurm_bench.common.run_files import removal
-from slurm_bench.common.workdir import cannot_write
-from slurm_bench.contract import login
+from slurm_bench.common.workdir import cannot_write, resolve_cache
+from slurm_bench.contract import events, login
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.contract.plan import SchedulerKind
@@ -24,6 +27,12 @@ SCHEDULERS: dict[SchedulerKind, type[Scheduler]] = {
     "allocation": AllocationScheduler,
     "local": LocalScheduler,
 }
+_SUBMISSIONS = "submissions"
+
+
+@dataclass(frozen=True)
+class _Registration:
+    jobs: list[login.JobRef]
 
 
 def submit(request: login.Submit, env: Variables) -> login.Queued:
@@ -56,6 +65,7 @@ def _store_and_queue(request: login.Submit, run: RunPaths, scheduler: Scheduler)
             queued = replace(queued, location=storing.record_location(run, request.number, scheduler.env))
         unsubmitted = [job for job in paths if not job.submitted.exists() and not job.submitting.exists()]
         queued.withdrawn.extend(job.name for job in unsubmitted if is_withdrawn(job, request.earlier_cancels))
+        _register(request, run, scheduler.env)
         scheduler.submit(request, [job for job in request.jobs if job.name not in queued.withdrawn], queued)
     except login.Refusal as refusal:
         if refusal.cause == "limit":
@@ -67,6 +77,33 @@ def _store_and_queue(request: login.Submit, run: RunPaths, scheduler: Scheduler)
         return queued
     was_tried = any(job.submitted.exists() or job.submitting.exists() for job in paths)
     return replace(queued, problem=problem, any_queued=may_be_queued or request.has_begun or was_tried)
+
+
+def _register(request: login.Submit, run: RunPaths, env: Variables) -> None:
+    """Note the submission's jobs in the cache, so that pruning keeps what they need until they have ended."""
+    references = [login.JobRef(job.name, str(run.root), request.scheduler) for job in request.jobs]
+    with contextlib.suppress(OSError):
+        folder = files.make_folder(resolve_cache(request.workdir, env) / _SUBMISSIONS)
+        files.write(folder / f"{time.time():.0f}-{os.urandom(4).hex()}.json", _Registration(references))
+
+
+def oldest_unfinished_submission(cache: Path, env: Variables) -> float:
+    """Return the Unix time of the oldest submission with a queued or running job, or infinity if there is none.
+
+    The notes of older submissions are deleted.
+    """
+    for path in sorted((cache / _SUBMISSIONS).glob("[0-9]*.json")):
+        jobs = (files.read(_Registration, path) or _Registration([])).jobs
+        states = query(login.Query([job for job in jobs if not _has_recorded_its_end(job)]), env).values()
+        if any(job.state not in (*slurm_commands.ENDED_STATES, "GONE", "UNSUBMITTED") for job in states):
+            return path.stat().st_mtime
+        path.unlink(missing_ok=True)
+    return math.inf
+
+
+def _has_recorded_its_end(job: login.JobRef) -> bool:
+    log = files.read_events(RunPaths(Path(job.remote_dir)).job(job.name).events)
+    return bool(events.last(events.Ended, events.since_last_start(log)))
 
 
 def _roll_back(store: login.StoreFiles, run: RunPaths, is_new: bool) -> None:

@@ -19,11 +19,12 @@ from typing import Any
 from slurm_bench.common import files, shell
 from slurm_bench.common.workdir import cannot_write, resolve, why_unusable
 from slurm_bench.contract import login
+from slurm_bench.contract.cache import ListCache
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.node.identity import checkouts
-from slurm_bench.node.login import identifying, jobs, prefetch, storing
+from slurm_bench.node.login import cache, identifying, jobs, prefetch, storing
 from slurm_bench.node.schedulers import allocation, slurm_commands
 
 
@@ -153,6 +154,7 @@ OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.ProvideTools: prefetch.provide_tools,
     login.FindMissingNeeds: prefetch.find_missing,
     login.FetchHere: prefetch.fetch_here,
+    ListCache: cache.list_cache,
     login.Submit: jobs.submit,
     login.TryScripts: jobs.try_scripts,
     login.Query: jobs.query,

@@ -10,7 +10,7 @@ import os
 import pwd
 from pathlib import Path
 
-from slurm_bench.common import files, locks, slurm
+from slurm_bench.common import cache_usage, files, locks, slurm
 from slurm_bench.common.run_files import ledger, removal, run_index
 from slurm_bench.common.workdir import cannot_write, resolve, resolve_cache
 from slurm_bench.contract import login
@@ -119,6 +119,7 @@ def upload(request: login.Upload, env: Variables) -> login.Uploaded:
     path = resolve_cache(request.workdir, env) / "inputs" / request.name
     try:
         with locks.locked(files.make_folder(path.parent) / ".lock"):
+            cache_usage.record_use(path, path.parent)
             return login.Uploaded(str(path), path.stat().st_size if path.exists() else _append_chunk(request, path))
     except OSError as error:
         raise login.Refusal(cannot_write(path.parent, error)) from None

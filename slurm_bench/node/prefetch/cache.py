@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from slurm_bench.common import cache_usage
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.ids import digest_of
@@ -64,6 +65,7 @@ class Cache:
         path = Path(image.file)
         if not path.exists():
             return None if image.fetch else CheckResult(name, True, "a file, which only the nodes may have", "")
+        cache_usage.record_use(path, self._folder)
         try:
             images.identify(image, path)
         except Fault as fault:
@@ -74,6 +76,7 @@ class Cache:
         """Return None if the weights must be fetched, and otherwise a finding that says why not."""
         name, repository = f"model {weights.repository}", self._repository(weights)
         cached = CheckResult(name, True, _CACHED, "")
+        cache_usage.record_use(repository.folder, self._folder)
         if repository.offline:
             return cached if repository.is_cached else self._unavailable(name, weights, "HF_HUB_OFFLINE is set")
         try:

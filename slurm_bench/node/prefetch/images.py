@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_bench.common import files, locks, shell
+from slurm_bench.common import cache_usage, files, locks, shell
 from slurm_bench.common.diagnosis import causes
 from slurm_bench.common.faults import Fault
 from slurm_bench.contract import placeholders
@@ -106,7 +106,10 @@ class Store:
         found = files.read(FoundImage, self._record)
         if self._image.expected_id and not (found and found.id == self._image.expected_id):
             found = FoundImage(self._image.digest, self._image.expected_id)
-        return found if found and found.id and self._archive(found.id).exists() else None
+        if not (found and found.id and self._archive(found.id).exists()):
+            return None
+        cache_usage.record_use(self._archive(found.id), self._cache)
+        return found
 
     def _ensure_loaded(self, image_id: str) -> bool:
         """Load the image from the cache if the store lacks it, and return whether the store has it now."""
@@ -185,7 +188,9 @@ def _import_file(image: Image, partial: Path) -> None:
 def prepare(image: Image, cache: Path) -> ReadyImage:
     """Make the image available on this machine, and return its identity. Raise a `Fault` if that fails."""
     if image.file is None:
-        return Store(image, cache).prepare()
+        store = Store(image, cache)
+        store.cached_image()  # The archive is in use even if this node has the image, because others may not.
+        return store.prepare()
     path = Path(image.file)
     if image.fetch and not path.exists():
         with _create_once(path) as partial:
@@ -193,4 +198,5 @@ def prepare(image: Image, cache: Path) -> ReadyImage:
                 _import_file(locate(image, cache), partial)
     if not path.exists():
         raise Fault("image", f"The image file {path} does not exist.")
+    cache_usage.record_use(path, cache)
     return ReadyImage(identify(image, path))

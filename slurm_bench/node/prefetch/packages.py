@@ -17,7 +17,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from slurm_bench.common import files, locks, shell
+from slurm_bench.common import cache_usage, files, locks, shell
 from slurm_bench.contract.environment import PACKAGE_MARK
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.processes import PACKAGE_RECORD, Tool
@@ -59,6 +59,7 @@ def _ensure_cached(tool: Tool, cache: Path) -> Path:
     env_digest = digest_of([sys.version, platform.machine(), installed])[:16]
     target = files.make_folder(cache / "packages") / f"{tool.name}-{tool.version}-{env_digest}"
     with locks.locked(target.with_name(f"{target.name}.lock")):
+        cache_usage.record_use(target, cache)
         if target.exists():
             return target
         partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from slurm_bench.common import files, locks, shell
+from slurm_bench.common import cache_usage, files, locks, shell
 from slurm_bench.contract import secret_references
 from slurm_bench.contract.processes import FoundTool, Tool, ToolSearch
 
@@ -130,6 +130,7 @@ def _find_in_cache(search: ToolSearch, cache: str, env: Mapping[str, str]) -> Fo
         if not search.install:
             raise ToolError("it is not installed here")
         _install(tool, target, env)
+    cache_usage.record_use(target, Path(cache))
     return FoundTool(str(target / "bin" / search.program), tool.version)
 
 

@@ -11,7 +11,7 @@ from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.login import JobRef, JobState, Queued, QueueEntry, Refusal, Submit
 from slurm_bench.contract.paths import JobPaths, RunPaths
 from slurm_bench.contract.results import Submitted
-from slurm_bench.node.schedulers import slurm_commands
+from slurm_bench.node.schedulers import mail, slurm_commands
 from slurm_bench.node.schedulers.base import Scheduler, never_submitted
 
 
@@ -23,6 +23,7 @@ class SlurmScheduler(Scheduler):
             raise Refusal(problem)
         slurm_commands.check_one_cluster(env)
         max_parallel = request.max_parallel or len(jobs)
+        was_complete = all(run.job(job.name).submitted.exists() for job in jobs)
         benchmark_ids: list[str] = []
         for job in _refused_first(run, sorted(jobs, key=lambda job: not job.record.is_prefetch), env):
             conditions = [f"afterok:{queued.ids[job.waits_for]}"] if job.waits_for in queued.ids else []
@@ -34,6 +35,9 @@ class SlurmScheduler(Scheduler):
             queued.ids[job.name] = job_id
             if not job.record.is_prefetch:
                 benchmark_ids.append(job_id)
+        if request.mail and benchmark_ids and not was_complete:
+            ids = {name: job_id for name, job_id in queued.ids.items() if job_id in benchmark_ids}
+            queued.warnings.extend(filter(None, [mail.arrange(request.mail, run, ids, env)]))
 
     def query(self, jobs: list[JobRef]) -> dict[str, JobState]:
         """Return each job's state from a single squeue call, or from accounting if the job has left the queue."""

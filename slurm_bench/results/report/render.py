@@ -100,15 +100,24 @@ def _markdown(report: Report, path: Path) -> dict[Path, bytes]:
     return contents | {path: _render_template("md", _inline, report=report, links=links, why_no_charts=why_no_charts)}
 
 
+def _pictures(report: Report, path: Path) -> dict[Path, bytes]:
+    """Return the report's first chart as `path`, and any further charts as numbered files beside it."""
+    drawn = [picture.png for block in report.charts for picture in pictures.draw(block)]
+    if not drawn:
+        raise InputError(f"{path} is not written, because no point has a valid result to draw.")
+    numbered = (path.with_name(f"{path.stem}-chart-{number}.png") for number in range(2, len(drawn) + 1))
+    return dict(zip([path, *numbered], drawn, strict=True))
+
+
 def choose_format(path: Path, asked: str | None) -> str:
     """Return the format that the user asked for, else the one that the file's name implies.
 
     Raises `InputError` for a format that a report cannot have.
     """
-    if path.suffix.lower() in (".pdf", ".png", ".svg") and not path.is_dir():
-        raise InputError(
-            f"{path}: a report is HTML or Markdown. Open the HTML in a browser to print it or save a chart."
-        )
+    if path.suffix.lower() in (".pdf", ".svg", ".jpg", ".jpeg") and not path.is_dir():
+        raise InputError(f"{path}: a report is HTML or Markdown. For its chart alone, name a file that ends in .png.")
+    if path.suffix.lower() == ".png" and not path.is_dir() and asked is None:
+        return "png"
     if asked is None:
         return "md" if path.suffix.lower() in (".md", ".markdown") and not path.is_dir() else "html"
     if asked not in ("html", "md"):
@@ -118,4 +127,4 @@ def choose_format(path: Path, asked: str | None) -> str:
 
 def render_files(report: Report, form: str, path: Path) -> dict[Path, bytes]:
     """Return the content of each file to write: the report at `path`, and the charts that Markdown links to."""
-    return _page(report, path) if form == "html" else _markdown(report, path)
+    return {"html": _page, "md": _markdown, "png": _pictures}[form](report, path)

@@ -23,7 +23,9 @@ from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost
 from slurm_bench.plan.sbatch import NODE_ARCHIVE
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
-from slurm_bench.run.submitting import api_key, secrets
+from slurm_bench.run.submitting import api_key, planning, secrets
+from slurm_bench.plan.mail import plan_mail
+from slurm_bench.contract.mail import Mail
 from slurm_bench.run.tracking import access, outcome
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
@@ -99,6 +101,14 @@ def _queue_entry(job: JobPaths, entry: JobEntry) -> login.QueueEntry:
     return login.QueueEntry(entry.record, sbatch_command(job.script.name), excluded, entry.waits_for)
 
 
+def _mail(run: RunDirectory, submission: Submission) -> Mail | None:
+    """Return the mail that the cluster file asks for at the submission's end, if any."""
+    if not submission.cluster.mail or submission.scheduler != "slurm":
+        return None
+    site = planning.site_for(submission.cluster, submission.record.simulated)
+    return plan_mail(submission.cluster.mail, run.manifest.name, submission.record, site)
+
+
 def send(run: RunDirectory, submission: Submission, key: str | None = None, again: bool = False) -> list[str]:
     """Store a submission on the cluster and queue its jobs in one round trip. Return the jobs that a cancel withdrew.
 
@@ -132,6 +142,7 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
             number=record.number,
             has_begun=has_begun,
             earlier_cancels=record.earlier_cancels,
+            mail=_mail(run, submission),
         )
         response = connect(cluster).call(request)
     except ConnectionLost as error:
@@ -149,6 +160,8 @@ def send(run: RunDirectory, submission: Submission, key: str | None = None, agai
             removal.roll_back(run.path, submission.file)
         raise ClusterError(response.problem)
     _record_response(run, submission, response)
+    for warning in response.warnings:
+        log.warning("%s", warning)
     rest = f"{len(response.ids)} of {len(jobs)} jobs are queued. `slurm-bench wait {run.path}` submits the rest."
     if response.problem and not response.at_limit:
         raise ClusterError(f"{response.problem}\n  {rest}")

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
-from slurm_bench.common import files, locks
+from slurm_bench.common import cache_usage, files, locks
 from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.processes import RECIPE_FILES, SETUP_SCRIPT, Checkout, Process
 
@@ -36,6 +36,7 @@ class JitCaches:
 
     def _claim_free(self, role: str, key: str) -> Path:
         folder = files.make_folder(self._folder / f"{self._hardware}-{digest_of(key)[:16]}")
+        cache_usage.record_use(folder, self._folder)
         candidates = (folder / f"{role}-{number}" for number in itertools.count())
         ours = set(self._claimed.values())
         return next(cache for cache in candidates if cache not in ours and _try_lock(cache))
