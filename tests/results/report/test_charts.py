@@ -60,3 +60,9 @@ def test_the_notebooks_plot_draws_a_series_apart_for_each_workload():
     recipe = bench({"load.concurrency": [8, 32]}, sweep={"load.isl": [64, 128]})
     names = [trace.name for trace in made_up("sweep", recipe, curve).results().plot().data]
     assert len(names) == 2 and "ISL 64" in names[0] and "ISL 128" in names[1]
+
+
+def test_a_file_that_ends_in_png_gets_the_chart_alone():
+    path = sb.report(sweep_with_a_regression(lengths=(1024, 8192)), out="charts/frontier.png")
+    assert sorted(file.name for file in path.parent.iterdir()) == ["frontier-chart-2.png", "frontier.png"]
+    assert path.read_bytes().startswith(b"\x89PNG")
