@@ -134,7 +134,7 @@ def report(
         *more: Further runs, which are compared with the first.
         out: The file or folder to write to. The default is the first run's directory.
         format: `html` or `md`. The default is `md` if `out` ends in .md, and otherwise `html`. The charts of a Markdown
-            report are PNG files beside it.
+            report are PNG files beside it. If `out` ends in .png, only the charts are written.
         columns: The columns of the results table, as a list or as text with commas.
         history: Whether to report on all runs of the benchmark that `run` names, as `sb.history` finds them. By default
             such a report goes into the newest run's directory.

@@ -10,9 +10,11 @@ from typing import Any
 from submitit import Executor
 
 from slurm_bench.api import doctor, endpoint, executor
+from slurm_bench.api.cache import list_cache
 from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list, log
 from slurm_bench.cluster import survey
+from slurm_bench.contract.cache import CacheListing
 from slurm_bench.plan.planner import Plan
 from slurm_bench.run.submitting import new_run, planning, prefetch, reproduce, reuse as reusing
 from slurm_bench.run.submitting.launching import LaunchOptions
@@ -213,6 +215,25 @@ class Cluster(ClusterSpec):
         arranged = prefetch.arrange(plan.jobs, plan.site, where)
         in_jobs = doctor.run_check_jobs(arranged.jobs, plan) if arranged.jobs else ()
         return [*map(doctor.as_check, arranged.findings), *in_jobs]
+
+    def cache(self, *, prune: str | None = None) -> CacheListing:
+        """List the weights, images, kernels, tools and data sets in the workdir's cache, and optionally prune them.
+
+        Args:
+            prune: An age with its unit, such as `"30d"`, or `"0"` for everything. Entries that have not been used for
+                that long are deleted, unless an unfinished job may need them or they cannot be fetched again.
+
+        Returns:
+            The cache's entries, including those that this call has deleted.
+
+        Raises:
+            InputError: `prune` is not an age with a unit.
+            ClusterError: The cluster cannot be reached.
+
+        Example:
+            [(entry.name, entry.bytes) for entry in cluster.cache().entries]
+        """
+        return list_cache(self, prune)
 
     def _pinned_plan(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:
         """Return the plan for a real run, with its images and models pinned."""

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import slurm_bench as sb
 from slurm_bench import markup
-from slurm_bench.cli import output
+from slurm_bench.cli import clusters, output
 
 
 def _size(size: int) -> str:
@@ -27,7 +27,7 @@ def _print_table(entries: list[sb.CacheEntry]) -> None:
 
 
 def cache(options: Namespace) -> None:
-    listing = sb.Cluster.load(options.cluster).cache(prune=options.prune)
+    listing = clusters.chosen(options).cache(prune=options.prune)
     if options.json:
         return output.as_json(asdict(listing))
     removed = [entry for entry in listing.entries if entry.removed]

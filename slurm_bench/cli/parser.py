@@ -144,7 +144,11 @@ def _analyse(commands: _Group) -> None:
 
     report = _Command(commands, "analyse:report", "write a report that opens offline", "--json --columns")
     report.add("runs", "run directories or names", nargs="+", metavar="RUN")
-    report.add("-o --out", "by default report.html in the first run; - for stdout", metavar="FILE")
+    report.add(
+        "-o --out",
+        "by default report.html in the first run; FILE.png for the chart alone; - for stdout",
+        metavar="FILE",
+    )
     report.add("--format", "md is for a pull request, and is printed; by default as FILE ends", choices=["html", "md"])
     report.add("--where", "only the points that meet it, and the best of them")
     report.add("--at", "rank the series at a level, such as tpot_p90_ms=25")
@@ -193,6 +197,11 @@ def _setup(commands: _Group) -> None:
 
     summary = "fetch a recipe's images, weights and tools, without a GPU"
     _Command(commands, "setup:prefetch", summary, "recipe --only --set --json").add("--cluster", required=True)
+
+    cache = _Command(
+        commands, "cache:cache", "list the cluster's cached weights, images and kernels", "--cluster --json"
+    )
+    cache.add("--prune", "delete what has not been used for this long, such as 30d; 0 for everything", metavar="AGE")
 
     schema = _Command(commands, "setup:schema", "print the JSON Schema of recipes and cluster files", "--json")
     schema.add("what", "by default either", nargs="?", choices=["recipe", "cluster"])

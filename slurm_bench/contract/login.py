@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
 
 from slurm_bench.contract.identity import Dependencies, Identity
+from slurm_bench.contract.mail import Mail
 from slurm_bench.contract.manifest import JobRecord
 from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.prefetch import Needs, Weights
@@ -172,6 +173,8 @@ class Queued:
     withdrawn: list[str] = field(default_factory=list)
     """The jobs that were cancelled before their turn came, and were never given to Slurm."""
     location: Optional[SubmissionLocation] = None
+    warnings: list[str] = field(default_factory=list)
+    """Problems that did not stop the submission."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +212,7 @@ class Submit(Request[Queued]):
     """True if some of the submission's jobs are known to have been queued, so that it must not be rolled back."""
     earlier_cancels: list[str] = field(default_factory=list)
     """The run's cancel marks from before this submission began. Any other mark withdraws the submission."""
+    mail: Optional[Mail] = None
 
 
 @dataclass(frozen=True)

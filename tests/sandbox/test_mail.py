@@ -34,7 +34,7 @@ def mails(login):
 @pytest.mark.both_slurms
 @pytest.mark.parametrize(
     ("variants", "outcome"),
-    [({"a": {}}, "COMPLETED"), (TWO_JOBS, "COMPLETED"), ({"a": simulate("fault=out_of_memory"), "b": {}}, "FAILED")],
+    [({"a": {}}, "COMPLETED"), (TWO_JOBS, "COMPLETED"), ({"a": simulate("fault=oom"), "b": {}}, "FAILED")],
     ids=["one job", "two jobs", "the first of two jobs fails"],
 )
 def test_one_mail_tells_how_the_whole_run_ended(login, mails, variants, outcome):

@@ -18,14 +18,14 @@ from slurm_bench.common import files
 from slurm_bench.common.run_files import ownership, removal
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import KEY_VARIABLE
+from slurm_bench.contract.mail import Mail
 from slurm_bench.contract.paths import JobPaths, submission_file
 from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost
+from slurm_bench.plan.mail import plan_mail
 from slurm_bench.plan.sbatch import NODE_ARCHIVE
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
 from slurm_bench.run.submitting import api_key, planning, secrets
-from slurm_bench.plan.mail import plan_mail
-from slurm_bench.contract.mail import Mail
 from slurm_bench.run.tracking import access, outcome
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.submitit_adapter import sbatch_command
