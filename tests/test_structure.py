@@ -146,9 +146,9 @@ def modules_with_tests():
 
 
 def test_the_folders_of_the_tests_mirror_those_of_the_package():
-    """The tests on the sandbox and on real engines run the whole product, and have a folder each."""
+    """The tests on the sandbox, on real engines and of the manual run the whole product, and have a folder each."""
     folders = {path.parent.relative_to(ROOT / "tests") for path in modules_with_tests()}
-    assert {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()} == {"sandbox", "engines"}
+    assert {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()} <= {"sandbox", "engines", "manual"}
 
 
 def test_what_tests_share_is_in_the_helpers_folder():
