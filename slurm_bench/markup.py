@@ -34,6 +34,17 @@ def duration(seconds: float) -> str:
     return " ".join(f"{n} {unit}" for n, unit in ((hours, "h"), (minutes, "min"), (rest, "s")) if n) or "0 s"
 
 
+def dollars(amount: float) -> str:
+    """Format an amount as in "$2.50" or "$1,200"."""
+    return f"${amount:,.0f}" if amount >= 100 else f"${amount:,.2f}"
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Return a table as lines of left-aligned columns."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+
+
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def html_row(tag: str, values: Sequence[object]) -> str:
         cells = "".join(f'<{tag} style="text-align:left">{escape(printable(value))}</{tag}>' for value in values)

@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from slurm_bench import markup
-from slurm_bench.run.tracking.status import Status
+from slurm_bench.run.tracking.status import JobStatus, Status
 
 Show = Callable[[Status, str], None]
 """A function that displays a status, with a note about the connection or the file that is being fetched."""
-_MAX_JOBS = 12
-"""The most jobs, and the most searches, that get a line."""
+_MAX_JOBS = 8
+"""The most running jobs, and the most searches, that get a line."""
 _MAX_PROCESSES = 8
 """The most starting processes of one job whose last log line is shown."""
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10, 300
+"""A pipe gets the progress at intervals that double from the first of these to the second."""
 
 
-def _lines(status: Status) -> dict[str, str]:
-    """Return the lines that show a status. A line keeps its key while only counts, times and log text change."""
-    active = [job for job in (*status.prefetch, *status.jobs) if job.state in ("running", "pending")]
-    head = repr(status) + (" [simulated]" if status.simulated else "")
-    lines = {head: head}
-    for job in sorted(active, key=lambda job: job.state != "running")[:_MAX_JOBS]:
-        line = f"  {job.name} ({job.id or 'no id'}): {job.detail}"
-        lines[f"{job.name} {job.id} {job.phase or job.detail}"] = line
-        for process, last_line in list(job.last_lines.items())[:_MAX_PROCESSES]:
-            lines[f"{job.name}/{process}"] = f"    {process}: {last_line}"
-    for search in [search for search in status.searches if not search.ending][:_MAX_JOBS]:
-        line = f"  {search.series}, {search.where}: {search.bracket}"
-        lines[line] = line
-    return lines
+def _job_line(job: JobStatus) -> str:
+    return f"  {job.name}{f' ({job.id})' if job.id else ''}: {job.shown_detail or job.state}"
+
+
+def _queue_lines(queued: list[JobStatus]) -> list[str]:
+    """Return a line for the job that should start first, and one that counts the other queued jobs."""
+    if not queued:
+        return []
+    first = min(queued, key=lambda job: job.expected_start or math.inf)
+    others = [f"  and {markup.count(len(queued) - 1, 'more job')} in the queue"] if len(queued) > 1 else []
+    return [_job_line(first), *others]
+
+
+def _lines(status: Status) -> list[str]:
+    """Return the lines that show a status: the counts of its points, and what each active job or search is doing."""
+    jobs = [*status.prefetch, *status.jobs]
+    running = [job for job in jobs if job.state == "running"]
+    lines = [repr(status) + (" [simulated]" if status.simulated else "")]
+    for job in running[:_MAX_JOBS]:
+        lines.append(_job_line(job))
+        lines += [f"    {process}: {line}" for process, line in list(job.last_lines.items())[:_MAX_PROCESSES]]
+    if len(running) > _MAX_JOBS:
+        lines.append(f"  and {markup.count(len(running) - _MAX_JOBS, 'more running job')}")
+    lines += _queue_lines([job for job in jobs if job.state == "pending"])
+    searching = [search for search in status.searches if not search.ending]
+    return lines + [f"  {search.series}, {search.where}: {search.bracket}" for search in searching[:_MAX_JOBS]]
 
 
 def _in_notebook(shell: Any) -> Show:
@@ -58,19 +73,30 @@ def _in_notebook(shell: Any) -> Show:
     return show
 
 
-def _into_pipe() -> Show:
-    printed: dict[str, tuple[str, float]] = {}
+class _IntoPipe:
+    """Prints the progress to a log or a pipe, where every line stays.
 
-    def show(status: Status, note: str) -> None:
-        noted = {note: note} if note and not note.startswith("fetching") else {}
-        for key, line in (_lines(status) | noted).items():
-            # A new phase is printed at once, and progress within a phase at most every ten seconds.
-            before, when = printed.get(key, ("", 0.0))
-            if line != before and time.monotonic() - when > 10:
-                printed[key] = line, time.monotonic()
-                print(markup.printable(line), file=sys.stderr, flush=True)
+    The first job's start, the first failure and a lost connection are printed at once. Anything else waits for the next
+    interval, and is printed only if something has changed.
+    """
 
-    return show
+    def __init__(self) -> None:
+        self._printed: list[str] = []
+        self._news: object = None
+        self._due, self._pause_s = 0.0, _FIRST_PAUSE_S
+
+    def __call__(self, status: Status, note: str) -> None:
+        if status.done or note.startswith("fetching"):
+            return
+        news = (status.state, any(point.state in ("failed", "invalid") for point in status.points), note)
+        if news == self._news and time.monotonic() < self._due:
+            return
+        lines = [*_lines(status), *filter(None, [note])]
+        if lines != self._printed:
+            print(markup.printable("\n".join(lines)), file=sys.stderr, flush=True)
+            self._due = time.monotonic() + self._pause_s
+            self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+        self._printed, self._news = lines, news
 
 
 @contextlib.contextmanager
@@ -82,7 +108,7 @@ def live(enabled: bool) -> Iterator[Show]:
     elif hasattr(shell, "kernel"):
         yield _in_notebook(shell)
     elif not sys.stderr.isatty():
-        yield _into_pipe()
+        yield _IntoPipe()
     else:
         from rich.console import Console, Group
         from rich.live import Live
@@ -91,7 +117,7 @@ def live(enabled: bool) -> Iterator[Show]:
         with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as area:
 
             def show(status: Status, note: str) -> None:
-                lines = markup.printable("\n".join(_lines(status).values()))
+                lines = markup.printable("\n".join(_lines(status)))
                 text = Text(lines, no_wrap=True, overflow="ellipsis")
                 area.update(Group(text, Text(markup.printable(note))) if note else text, refresh=True)
 

@@ -7,8 +7,11 @@ from collections.abc import Iterable
 
 import slurm_bench as sb
 from slurm_bench import markup
-from slurm_bench.cli import output, search_views, views
+from slurm_bench.cli import output, search_views, status_views, views
 from slurm_bench.results import searches
+
+_MOST_AT_THE_END = 5
+"""How many distinct notes, and how many distinct failures, `wait` ends with."""
 
 
 def _show(status: sb.Status, as_json: bool) -> int:
@@ -16,7 +19,7 @@ def _show(status: sb.Status, as_json: bool) -> int:
     if as_json:
         output.as_json(status.to_dict())
     else:
-        views.status(status)
+        status_views.status(status)
     return int(status.done and status.state != "succeeded")
 
 
@@ -25,10 +28,12 @@ def finish(run: sb.Run, status: sb.Status, as_json: bool) -> int:
     if as_json or not status.points:
         return _show(status, as_json)
     rows = run.results()
-    views.results(rows, errors=False)
+    views.results(rows, most_notes=_MOST_AT_THE_END, errors=False)
     search_views.rankings(searches.rank_searches(run.refreshed(), rows) if status.searches else [])
-    output.say(repr(status), "bold")
-    views.advice(status)
+    status_views.failures(status, _MOST_AT_THE_END)
+    output.say()
+    status_views.headline(status)
+    status_views.next_step(status)
     return int(status.state != "succeeded")
 
 

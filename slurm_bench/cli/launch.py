@@ -1,13 +1,12 @@
 """Handle the commands that plan or start jobs: `plan`, `submit`, `rerun`, `profile` and `serve`."""
 
-import shlex
 import signal
 from argparse import Namespace
 from typing import NoReturn
 
 import slurm_bench as sb
 from slurm_bench import markup
-from slurm_bench.cli import follow, output, views
+from slurm_bench.cli import follow, output, plan_views, status_views
 from slurm_bench.spec.parsing.merge import parse_settings
 
 
@@ -18,9 +17,8 @@ def plan(options: Namespace) -> None:
     if options.json:
         output.as_json(planned.to_dict())
     else:
-        views.plan(planned, options.brief)
-    for warning in planned.warnings:
-        output.say(f"Warning: {warning}", "yellow", stderr=True)
+        plan_views.plan(planned, options.commands)
+    plan_views.warnings(planned.warnings, whole=options.commands or options.json)
 
 
 def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
@@ -33,7 +31,6 @@ def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
     ids = markup.join_first([str(job.id) for job in active], 8)
     kind = " of a rehearsal" if status.simulated else ""
     reused = sum(point.reused for point in status.points)
-    handle = run.name if options.command == "submit" and not options.out else str(run.path)
     jobs = f"{markup.count(len(active), 'job')}{kind}"
     queued = f"Running {jobs} in the allocation {active[0].id}" if options.here and active else f"Queued {jobs}: {ids}"
     lines = [
@@ -41,7 +38,7 @@ def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
         f"First, without GPUs, job {markup.join_first(fetching, 8)} fetches what the cache lacks." if fetching else "",
         f"Reused {markup.count(reused, 'point')}." if reused else "",
         f"Run directory: {run.path}",
-        f"Follow it with: slurm-bench wait {shlex.quote(handle)}" if active and not options.wait else "",
+        f"To follow it:\n  slurm-bench wait {status_views.handle(status)}" if active and not options.wait else "",
     ]
     output.say("\n".join(filter(None, lines)), stderr=options.json or options.wait)
     return status

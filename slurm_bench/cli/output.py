@@ -6,16 +6,17 @@ import logging
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from slurm_bench import markup
 from slurm_bench.common import files
+from slurm_bench.contract.ids import id_ending
 from slurm_bench.spec import secrets
 
 _STYLES = {
@@ -32,25 +33,30 @@ _STYLES = {
 """The style of a table's cell that holds exactly this word."""
 _MOST_DRAWN = 30
 """How many rows of a table rich draws. It takes half a millisecond a row, so further rows are only padded."""
+_SHORTEST_CUT = 12
+"""The least width to which a text in a table is cut."""
 
 
 def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def say(text: object = "", style: str | None = None, stderr: bool = False) -> None:
-    """Print text, wrapped at spaces only, so that paths and ids can still be copied."""
-    screen = console(stderr)
+def _wrapped(text: object, width: int) -> str:
     lines = []
     for line in markup.printable(text).split("\n"):
         if line.startswith("  slurm-bench "):  # A command stays on one line.
             lines.append(line)
             continue
         indent = " " * (len(line) - len(line.lstrip()) + 2)
-        lines += textwrap.wrap(
-            line, screen.width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        ) or [""]
-    screen.print("\n".join(lines), style=style)
+        parts = textwrap.wrap(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+        lines += parts or [""]
+    return "\n".join(lines)
+
+
+def say(text: object = "", style: str | None = None, stderr: bool = False) -> None:
+    """Print text, wrapped at spaces only, so that paths and ids can still be copied."""
+    screen = console(stderr)
+    screen.print(_wrapped(text, screen.width), style=style)
 
 
 def verbatim(text: str) -> None:
@@ -83,40 +89,107 @@ def banner(simulated: bool, stderr: bool = False) -> None:
         say(markup.SIMULATED, "bold yellow", stderr)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+class Subheading(str):
+    """A line between the rows of a table, which names the rows below it."""
+
+
+Row = Sequence[object] | Subheading
+
+
+def _cells(rows: Iterable[Row]) -> list[list[str]]:
+    data = (row for row in rows if not isinstance(row, Subheading))
+    return [[markup.printable(cell).replace("\n", " ") for cell in row] for row in data]
+
+
+def _widths(header: Sequence[str], cells: Sequence[Sequence[str]]) -> list[int]:
+    columns = zip(header, *cells, strict=True)
+    return [max(map(cell_len, {*title.split("\n"), *below})) for title, *below in columns]
+
+
+def _fit(widths: Sequence[int], gap: int = 1) -> bool:
+    return sum(widths) + gap * (len(widths) - 1) <= console().width
+
+
+def fits(header: Sequence[str], rows: Iterable[Row]) -> bool:
+    """Return whether the table is no wider than the screen."""
+    data = [[str(cell) for cell in row] for row in rows if not isinstance(row, Subheading)]
+    return _fit(_widths(header, data))
+
+
+def with_ids_to_fit(header: Sequence[str], rows: Sequence[Row]) -> Sequence[Row]:
+    """Return the rows of a table whose first cells begin with a point's id. If it is too wide, ids are shortened.
+
+    What remains is the id's ending, which every command accepts in the place of the id.
+    """
+
+    def shortened(row: Row) -> Row:
+        point, space, remark = str(row[0]).partition(" ")
+        return row if isinstance(row, Subheading) else [id_ending(point) + space + remark, *row[1:]]
+
+    return rows if fits(header, rows) else list(map(shortened, rows))
+
+
+def table(header: Sequence[str], rows: Iterable[Row], left: int = 1, cut_first: bool = False) -> None:
     """Print a table. The first `left` columns are text, and the rest are numbers. A heading may have several lines.
 
-    If the screen is too narrow, the first column gets a line of its own, because an id or a value is never cut. Columns
-    that still do not fit follow as a second table.
+    If the screen is too narrow, the longest texts are cut and numbered, and a key below the table has them in full.
+    Numbers are never cut, nor is the first column unless `cut_first`. Columns that still do not fit follow as a second
+    table.
     """
-    screen = console()
-    cells = [[markup.printable(cell).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(cell_len, [*title.split("\n"), *below])) for title, *below in zip(header, *cells, strict=True)]
+    screen, rows = console(), list(rows)
+    cells = _cells(rows)
+    widths, key = _widths(header, cells), []
+    if not _fit(widths):
+        cuttable = range(0 if cut_first else 1, left)
+        limit = _longest_text_that_fits(widths, cuttable)
+        if limit is None and len(widths) > max(left, 1) + 2:
+            return _in_halves(header, rows, left, cut_first)
+        key = _cut(cells, cuttable, limit or _SHORTEST_CUT)
+        widths = _widths(header, cells)
     columns = [
         Column(title, justify="left" if index < left else "right", width=width, no_wrap=True)
         for index, (title, width) in enumerate(zip(header, widths, strict=True))
     ]
-    if sum(widths[1:]) + len(widths) > screen.width and len(widths) > max(left, 1) + 2:
-        return _in_halves(header, cells, left)
-    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= screen.width else 1
-    stacked = sum(widths) + len(widths) - 1 > screen.width
-    first = 1 if stacked else 0
-    lines = _lines(screen, columns[first:], [row[first:] for row in cells], gap)
-    if stacked:
-        names = [""] * (len(lines) - len(cells)) + [f"{row[0]}\n" for row in cells]
-        lines = [Text.assemble(name, "  ", line) for name, line in zip(names, lines, strict=True)]
+    lines = _lines(screen, columns, cells, gap=2 if _fit(widths, 2) else 1)
+    of_rows = iter(lines[len(lines) - len(cells) :])
+    lines = lines[: len(lines) - len(cells)]
+    for row in rows:
+        lines.append(Text(_wrapped(row, screen.width), "bold") if isinstance(row, Subheading) else next(of_rows))
     if screen.is_terminal:
         screen.print(*lines, sep="\n")
     else:
         verbatim("".join(f"{line}\n" for line in lines))
+    if key:
+        say("\n".join(key))
 
 
-def _in_halves(header: Sequence[str], cells: list[list[str]], left: int) -> None:
+def _longest_text_that_fits(widths: Sequence[int], cuttable: Container[int]) -> int | None:
+    """Return the width to which these columns must be cut, or None if too little of them would remain."""
+    room = console().width - len(widths) + 1
+    for limit in range(min(max(widths), room), _SHORTEST_CUT - 1, -1):
+        if sum(min(width, limit) if index in cuttable else width for index, width in enumerate(widths)) <= room:
+            return limit
+    return None
+
+
+def _cut(cells: list[list[str]], cuttable: Iterable[int], limit: int) -> list[str]:
+    """Cut and number the texts of these columns that are wider than `limit`, and return the lines of their key."""
+    numbers: dict[str, int] = {}
+    for index in cuttable:
+        for row in cells:
+            if cell_len(text := row[index]) > limit:
+                mark = f"...[{numbers.setdefault(text, len(numbers) + 1)}]"
+                row[index] = set_cell_size(text, limit - len(mark)) + mark
+    return [f"[{number}] {text}" for text, number in numbers.items()]
+
+
+def _in_halves(header: Sequence[str], rows: Sequence[Row], left: int, cut_first: bool) -> None:
     """Print a wide table as two, which both have its first column."""
     middle = max(left, (len(header) + 2) // 2)
-    table(header[:middle], [row[:middle] for row in cells], left)
+    table(header[:middle], [row if isinstance(row, Subheading) else row[:middle] for row in rows], left, cut_first)
     say()
-    table([header[0], *header[middle:]], [[row[0], *row[middle:]] for row in cells], min(left, 1))
+    rest = [row if isinstance(row, Subheading) else [row[0], *row[middle:]] for row in rows]
+    table([header[0], *header[middle:]], rest, min(left, 1), cut_first)
 
 
 def _lines(screen: Console, columns: list[Column], cells: list[list[str]], gap: int) -> list[Text]:

@@ -79,8 +79,9 @@ class _Command:
 
 def _launch(commands: _Group) -> None:
     choice = "recipe --only --set --rehearse --json"
-    plan = _Command(commands, "launch:plan", "show the points, nodes and exact commands", f"{choice} --cluster")
-    plan.flag("--brief", "leave out the commands and the sbatch text")
+    plan = _Command(commands, "launch:plan", "show a recipe's points, nodes, cost and warnings", f"{choice} --cluster")
+    plan.flag("--commands", "also print every point, each process's command and each batch script")
+    plan.add("--brief", "print only the summary, which is the default", dest="commands", action="store_false")
 
     submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_JOB_OPTIONS}")
     submit.add("--cluster", required=True)

@@ -64,4 +64,4 @@ def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> N
         (row.label, row.id, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
         for row in ranking.by_series
     ]
-    output.table(("series", "point", "load", "GPUs", *map(columns.heading, names)), lines, left=2)
+    output.table(("series", "point", "load", "GPUs", *map(columns.heading, names)), lines, left=2, cut_first=True)

@@ -1,163 +1,44 @@
-"""Print plans, statuses and results in the terminal."""
+"""Print tables of results in the terminal."""
 
 from __future__ import annotations
 
-import itertools
-import shlex
-import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from slurm_bench import markup
-from slurm_bench.cli import output, search_views
-from slurm_bench.contract.placeholders import OUT
-from slurm_bench.contract.processes import Process
+from slurm_bench.cli import output
 from slurm_bench.contract.results import show
-from slurm_bench.metrics.table import METRICS
-from slurm_bench.plan import labels, nodemap
-from slurm_bench.plan.points import PlannedSearch, WorkItem
-from slurm_bench.results import columns, profiling, workloads
+from slurm_bench.metrics.table import INTERACTIVITY, METRICS, THROUGHPUT
+from slurm_bench.plan import labels
+from slurm_bench.results import columns, profiling, wording, workloads
 from slurm_bench.results.result import grouped
 
 if TYPE_CHECKING:
-    from slurm_bench import Plan, Result, Results, Status
-    from slurm_bench.run.tracking.status import PointStatus
+    from slurm_bench import Result, Results
+
+MOST_MESSAGES = 50
+"""How many distinct notes or failures are printed."""
 
 
-def _command(process: Process, rehearse: bool) -> str:
-    """Format a process's command with one flag on each line, ready to paste into a shell."""
-    lines = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
-    for words in ([] if rehearse else process.launcher, process.argv):
-        for index, word in enumerate(words):
-            if index == 0 or word.startswith("--") or len(lines[-1]) + len(word) > 70:
-                lines.append(shlex.quote(word))
-            else:
-                lines[-1] += f" {shlex.quote(word)}"
-    return "    " + " \\\n    ".join(lines)
+def print_grouped(messages: Iterable[tuple[str, str]], most: int = MOST_MESSAGES) -> None:
+    """Print each message of these (point, message) pairs once, after the first point that it concerns.
+
+    Messages that differ only in their numbers count as one, and the numbers shown are that first point's.
+    """
+    by_text = grouped(messages, lambda pair: pair[1])
+    similar = grouped(by_text, lambda text: text if text.startswith("Run with") else wording.without_numbers(text))
+    for texts in list(similar.values())[:most]:
+        point, others = by_text[texts[0]][0][0], sum(len(by_text[text]) for text in texts) - 1
+        more = f" and {others:,} more" if len(texts) == 1 else f" (and {others:,} more, with other numbers)"
+        output.say(f"{point}{more if others else ''}: {texts[0]}")
+    if len(similar) > most:
+        output.say(f"... and {markup.count(len(similar) - most, 'more note')}; `results --json` has them all.")
 
 
-def _distinct(processes: Iterable[Process]) -> Iterable[Process]:
-    """Return each process once. A sweep has thousands of equal clients in a row, so repeats are skipped first."""
-    return {repr(process): process for process, _ in itertools.groupby(processes)}.values()
-
-
-def _described(process: Process, rehearse: bool) -> list[str]:
-    nodes = f"nodes {process.node} to {process.spans[-1]}" if process.spans else f"node {process.node}"
-    lines = [f"  {process.name} on {nodes}:", _command(process, rehearse)]
-    for name, text in process.files.items():
-        if f"{OUT}/{name}" in process.argv:  # A file of options is part of the command.
-            lines += [f"  {name} of {process.name}:", textwrap.indent(text.rstrip(), "    ")]
-    return lines
-
-
-_WINDOWS = {
-    "steady": "Steady window: requests are measured only while the load is fully on.",
-    "whole": "Whole window: the opening burst and the drain are measured too.",
-}
-
-
-def _planned_load(point: WorkItem) -> str:
-    if not isinstance(point, PlannedSearch):
-        rate = point.load.rate
-        return f"{rate:g}/s, up to {point.concurrency}" if rate else str(point.concurrency)
-    return f"{point.search.bounds.min:g} to {point.search.bounds.max:g}{'/s' if point.search.rate else ''}"
-
-
-def _planned_name(point: WorkItem) -> str:
-    if start := point.load.start:
-        return f"{point.id} (start {start})"
-    return f"{point.id} (profiled)" if point.profile else point.id
-
-
-def _gpu_range(owner: str, owners: list[str]) -> str:
-    """Return the GPUs of one process, such as "0-3". `owners` names the process on each GPU of a node."""
-    first, count = owners.index(owner), owners.count(owner)
-    return f"{first}-{first + count - 1}" if count > 1 else str(first)
-
-
-def plan(plan: Plan, brief: bool) -> None:
-    output.say(repr(plan) + (", rehearsed with simulated engines" if plan.site.rehearse else ""), "bold")
-    if plan.cost_line:
-        output.say(plan.cost_line)
-    rows = [
-        (_planned_name(p), p.label, job.name, _planned_load(p), show(p.load.isl), show(p.load.osl))
-        for job in plan.jobs
-        for p in job.points
-    ]
-    output.table(("point", "series", "job", "conc", "ISL", "OSL"), rows, left=3)
-    searches = [item.search for item in plan.points if isinstance(item, PlannedSearch)]
-    windows = {point.load.window for point in plan.points}
-    lines = [_WINDOWS[window] for window in sorted(windows)]
-    lines += dict.fromkeys(f"It searches for the most {s.maximize} where {slo}." for s in searches for slo in s.where)
-    for job in plan.jobs:
-        lines.append(f"\n{nodemap.title(job)}")
-        for name, owners, others in (row for session in job.sessions for row in nodemap.rows(session)):
-            used = [f"{owner or 'free'} [GPU {_gpu_range(owner, owners)}]" for owner in dict.fromkeys(owners)]
-            lines.append(f"  {name}: {', '.join([*used, *others])}")
-    output.say("\n".join(lines))
-    if brief:
-        return
-    for job in plan.jobs:
-        parts = [f"\nCommands of job {job.name}. Each <<placeholder>> is filled in on the node."]
-        for process in _distinct(job.task.processes):
-            parts += _described(process, plan.site.rehearse)
-        output.verbatim(markup.printable("\n".join([*parts, f"\njobs/{job.name}/job.sbatch:", job.script])))
-
-
-def _print_grouped(messages: Iterable[tuple[str, str]]) -> None:
-    """Print each distinct message of these (point, message) pairs once, after the points that it concerns."""
-    groups = list(grouped(messages, lambda pair: pair[1]).values())
-    for (point, message), *others in groups[:50]:
-        output.say(f"{point} and {len(others)} more: {message}" if others else f"{point}: {message}")
-    if len(groups) > 50:
-        output.say(f"... and {len(groups) - 50} more; --json has them all.")
-
-
-def _remark(point: PointStatus) -> str:
-    if point.error:
-        return str(point.error["kind"])
-    if point.failed_rerun:
-        return f"rerun {point.failed_rerun['state']}"
-    if point.profiled:
-        return "profiled"
-    return "reused" if point.reused else ""
-
-
-def _by_series(points: list[PointStatus]) -> list[PointStatus]:
-    order = {label: index for index, label in enumerate(dict.fromkeys(point.label for point in points))}
-    return sorted(points, key=lambda point: (order[point.label], point.concurrency))
-
-
-def status(status: Status) -> None:
-    output.banner(status.simulated)
-    output.say(repr(status), "bold")
-    if not status.done or not status.points:
-        jobs = [*status.prefetch, *status.jobs]
-        job_rows = [(job.name, job.id or "-", job.state, job.detail.partition("\n")[0]) for job in jobs]
-        output.table(("job", "id", "state", ""), job_rows, left=4)
-        for job in jobs:
-            if job.shell:
-                output.verbatim(f"Get into {job.name} with:\n  {markup.printable(job.shell)}\n")
-            for process, line in job.last_lines.items():
-                output.say(f"{job.name}/{process}: {line}")
-    if status.points:
-        rows = [
-            (p.id, p.label, p.shown_state, _remark(p), p.shown_concurrency, p.attempts)
-            for p in _by_series(status.points)
-        ]
-        output.table(("point", "series", "state", "", "conc", "attempts"), rows, left=4)
-        _print_grouped((p.id, f"Run with {' '.join(labels.words(p.changed))}.") for p in status.points if p.changed)
-    search_views.statuses(status.searches)
-    advice(status)
-
-
-def advice(status: Status) -> None:
-    """Print the problems of the points that are not superseded, and the command that reruns the failed ones."""
-    failed = [point for point in status.points if point.error and not point.mended_by]
-    _print_grouped((point.id, point.problem) for point in status.points if point.problem and not point.mended_by)
-    if any(point.error and point.error["kind"] != "limit" for point in failed):
-        output.say("To run them again:")
-        output.verbatim(f"  slurm-bench rerun {markup.printable(shlex.quote(status.run))}\n")
+def label_key(keys: Iterable[str]) -> None:
+    """Print how to read the labels that were shortened, if any were."""
+    if lines := labels.key_lines(keys):
+        output.say("\n".join(lines))
 
 
 def not_ranked(rows: Sequence[Result], stderr: bool = False) -> None:
@@ -191,7 +72,8 @@ def _transfers(rows: list[Result], attempts: bool) -> None:
     ]
     if lines:
         output.say("")
-        output.table(("KV transfers", "count", "failed", "MB in all", "ms each"), lines)
+        header = ("KV transfers", "count", "failed", "MB in all", "ms each")
+        output.table(header, output.with_ids_to_fit(header, lines))
 
 
 def kernel_table(table: profiling.Table) -> None:
@@ -211,31 +93,75 @@ def _cells(row: Result, names: list[str], include_invalid: bool) -> list[str]:
     return [next(instead, "") if name in METRICS or name == "accuracy" else columns.cell(row, name) for name in names]
 
 
+def _dispensable(names: Sequence[str]) -> list[str]:
+    """Return the default columns that a narrow screen can do without, because they follow from those that remain."""
+    totals = ["total_tokens_per_s"] if THROUGHPUT in names else []
+    return [name for name in (*totals, INTERACTIVITY) if name in names]
+
+
+def _table_of(rows: list[Result], names: list[str], attempts: bool, include_invalid: bool, may_drop: bool) -> list[str]:
+    """Print the rows of one workload as one table, and return the columns that were left out to fit the screen.
+
+    Each of several series gets a subheading. If most series have only one row, they are named in a column instead.
+    """
+    by_series = grouped(rows, lambda row: row.label)
+    has_column = len(by_series) > 1 and len(rows) < 2 * len(by_series)
+    has_subheadings = len(by_series) > 1 and not has_column
+    sized_apart = by_series.values() if has_subheadings else [rows]
+    if any(len({row.gpus for row in group}) > 1 for group in sized_apart):
+        names = list(dict.fromkeys(["gpus", *names]))
+
+    def build(shown: list[str]) -> tuple[list[str], Sequence[output.Row]]:
+        header = ["point", *(["series"] if has_column else []), "conc", *map(columns.heading, shown)]
+        lines: list[output.Row] = []
+        for label, series in by_series.items():
+            if has_subheadings:
+                lines.append(output.Subheading(f"{label}, {_sizes(series)}:"))
+            named = [label] if has_column else []
+            lines += [(_name(r, attempts), *named, r.concurrency, *_cells(r, shown, include_invalid)) for r in series]
+        return header, output.with_ids_to_fit(header, lines)
+
+    dropped, spare = [], _dispensable(names) if may_drop else []
+    header, lines = build(names)
+    while spare and not output.fits(header, lines):
+        dropped.append(spare.pop(0))
+        header, lines = build([name for name in names if name not in dropped])
+    output.table(header, lines, left=2 if has_column else 1)
+    return dropped
+
+
+def _sizes(rows: Sequence[Result]) -> str:
+    return " or ".join(markup.count(gpus, "GPU") for gpus in dict.fromkeys(row.gpus for row in rows))
+
+
 def results(
     results: Results,
     attempts: bool = False,
-    errors: bool = True,
     chosen: str | None = None,
     include_invalid: bool = False,
+    most_notes: int = MOST_MESSAGES,
+    errors: bool = True,
 ) -> None:
-    """Print a table for each series and workload, then the kernels of any profiles, and then the points' notes.
+    """Print a table for each workload, then the kernels of any profiles, and then the points' notes.
 
-    `attempts` numbers each row's attempt, `errors` includes errors among the notes, and `chosen` is `--columns`.
+    `attempts` numbers each row's attempt, `chosen` is `--columns`, and `errors` includes errors among the notes.
     """
     names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
     titles = workloads.titles(results, ignoring=["window", "arrival"])
-    tables = grouped(results, lambda row: (row.label, titles[id(row)], row.window))
-    for (label, workload, window), rows in tables.items():
-        sizes = list(dict.fromkeys(row.gpus_label for row in rows))
-        shown = list(dict.fromkeys(["gpus", *names])) if len(sizes) > 1 else names
-        output.say(f"\n{label}: {workload}, {' or '.join(sizes)}, {window} window", "bold")
-        lines = [(_name(row, attempts), row.concurrency, *_cells(row, shown, include_invalid)) for row in rows]
-        output.table(("point", "conc", *map(columns.heading, shown)), lines)
+    dropped: list[str] = []
+    for (workload, window), rows in grouped(results, lambda row: (titles[id(row)], row.window)).items():
+        series = f"{rows[0].label}: " if len({row.label for row in rows}) == 1 else ""
+        size = f", {_sizes(rows)}" if series or len({row.gpus for row in rows}) == 1 else ""
+        output.say(f"\n{series}{workload}{size}, {window} window", "bold")
+        dropped += _table_of(rows, names, attempts, include_invalid, may_drop=chosen is None)
         if chosen is None:
             _transfers(rows, attempts)
     for table in profiling.tables(results):
         kernel_table(table)
     output.say("" if results else results.why_empty or "No results.")
+    label_key(row.membership.label_key for row in results)
+    if dropped:
+        output.say(f"A wider terminal also shows {' and '.join(dict.fromkeys(dropped))}.")
     notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))
-    _print_grouped((row.id + (" *" if row.changed else ""), note) for row, note in notes)
+    print_grouped(((row.id + (" *" if row.changed else ""), note) for row, note in notes), most_notes)

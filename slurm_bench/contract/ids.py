@@ -91,6 +91,11 @@ def prompt_salt(load: dict[str, Any], requests: Optional[int], warmup: int) -> s
     return digest_of([without_paths, sizes])[:12]
 
 
+def id_ending(point: str) -> str:
+    """Return the end of an id, such as `c16-784a505cfb`. Narrow tables show it, and it selects the point."""
+    return "-".join(point.split("-")[-2:])
+
+
 def search_id(series: str, digest: str) -> str:
     return f"{slug(series)}-search-{digest[:HASH_LENGTH]}"
 

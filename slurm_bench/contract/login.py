@@ -252,6 +252,12 @@ class JobState:
     """True if the run's folder is no longer where the job was submitted."""
     is_stored: bool = False
     """True if the job is UNSUBMITTED, but its script is on the cluster."""
+    elapsed_s: Optional[float] = None
+    """How long the job has held its nodes since its latest start, if Slurm says."""
+    restarts: Optional[int] = None
+    """How often the job has been requeued, if Slurm says."""
+    expected_start: Optional[float] = None
+    """For a pending job: the Unix time at which Slurm expects to start it, if it has an estimate."""
 
 
 @dataclass(frozen=True)

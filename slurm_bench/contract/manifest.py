@@ -38,6 +38,10 @@ class StoredWork:
     deployment_digest: Annotated[str, StoredAs("servers")]
     """The key of the deployment in `SubmissionRecord.deployments`."""
     profile: Optional[StoredSpec] = None
+    full_label: str = ""
+    """If `label` was shortened: the label with every setting's name and value."""
+    label_key: str = ""
+    """If `label` was shortened: a sentence that says how to read it."""
 
     @property
     def concurrency(self) -> int:
@@ -87,6 +91,8 @@ class JobRecord:
     """Jobs that ask Slurm for the same resources have the same key."""
     sbatch_options: list[str] = field(default_factory=list)
     """The names of the options that the job's script sets."""
+    gpus_held: Optional[int] = None
+    """The GPUs that the job asks the scheduler for. Runs of earlier releases do not have it."""
 
     @property
     def is_prefetch(self) -> bool:

@@ -248,6 +248,8 @@ class JobEnd:
     slurm_state: Optional[str] = None
     error: Optional[Error] = None
     unfinished: list[str] = field(default_factory=list)
+    held_s: Optional[float] = None
+    """How long the job held its nodes, over all its starts. Runs of earlier releases do not have it."""
 
 
 @dataclass(frozen=True)

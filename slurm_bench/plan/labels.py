@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slurm_bench.contract import secret_references
+from slurm_bench.contract.ids import digest_of
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import SERIES_AXES
 
@@ -25,6 +26,20 @@ _SHORTEN_ABOVE = 20
 """If one of a setting's values is longer than this, the parts that all the values share are dropped."""
 _MAX_LENGTH = 32
 """The length to which a value is truncated."""
+MAX_LABEL = 40
+"""The length above which a label is shortened, and then needs a key."""
+_DEFAULT = "default"
+"""The word for a null value, which leaves a setting to its default."""
+
+
+class Label(NamedTuple):
+    """The name of a series in tables and legends."""
+
+    text: str
+    full: str = ""
+    """If `text` was shortened: the label with every setting's name and value. It selects the same points."""
+    key: str = ""
+    """If `text` was shortened: a sentence that says how to read it. Many labels may share one sentence."""
 
 
 class Outline(NamedTuple):
@@ -64,7 +79,7 @@ def is_image(path: str) -> bool:
 def _spellings(path: str, value: Any) -> list[str]:
     """Return up to three ways to write a setting's value, with the shortest first."""
     if not isinstance(value, str):
-        return ["none" if value is None else json.dumps(value, separators=(",", ":"), ensure_ascii=False)]
+        return [_DEFAULT if value is None else json.dumps(value, separators=(",", ":"), ensure_ascii=False)]
     full = _HASH.sub(r"\1", secret_references.PATTERN.sub(r"$\1", value))
     name = full.rstrip("/").rpartition("/")[2]
     if not is_image(path):
@@ -102,7 +117,7 @@ def _setting_name(path: str, among: Collection[str]) -> str:
 
 def _word(path: str, text: str, among: Collection[str]) -> str:
     """Return `name=value`, or only the value if that explains itself."""
-    is_plain = _SELF_EXPLANATORY.fullmatch(path) and text != "none"
+    is_plain = _SELF_EXPLANATORY.fullmatch(path) and text != _DEFAULT
     return text if is_plain else f"{_setting_name(path, among)}={text}"
 
 
@@ -111,19 +126,57 @@ def words(settings: Mapping[str, Any]) -> list[str]:
     return [_word(path, shortened(path, [value])[0], settings) for path, value in settings.items()]
 
 
-def _swept_words(sweeps: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    """Return, for each series, the words for the swept settings in which the series differ."""
-    paths = dict.fromkeys(path for swept in sweeps for path in swept if path not in LAYOUT)
-    words_by_series: list[list[str]] = [[] for _ in sweeps]
+def with_changes(label: Label, changes: Sequence[str]) -> Label:
+    """Return the label of the series that a rerun made by changing these settings, which are given as `words`."""
+    if not changes:
+        return label
+    text, full = " ".join([label.text, *changes]), " ".join([label.full or label.text, *changes])
+    if len(text) <= MAX_LABEL or len(changes) == 1:
+        return Label(text, full if label.full else "", label.key)
+    mark = f"set-{digest_of(sorted(changes))[:6]}"
+    return Label(f"{label.text} {mark}", full, f"{label.key}\n{mark} means {' '.join(changes)}.".lstrip())
+
+
+def key_lines(keys: Iterable[str]) -> list[str]:
+    """Return the distinct sentences of these labels' keys."""
+    return list(dict.fromkeys(line for key in dict.fromkeys(keys) for line in key.splitlines()))
+
+
+def _swept_texts(sweeps: Sequence[Mapping[str, Any]], paths: Iterable[str]) -> list[dict[str, str]]:
+    """Return, for each series, the shortened values of the swept settings in which the series differ, by path."""
+    by_series: list[dict[str, str]] = [{} for _ in sweeps]
     for path in paths:
         values = {repr(swept[path]): swept[path] for swept in sweeps if path in swept}
         if len(values) == 1 and all(path in swept for swept in sweeps):
             continue
         texts = dict(zip(values, shortened(path, list(values.values())), strict=True))
-        for series_words, swept in zip(words_by_series, sweeps, strict=True):
+        for series_texts, swept in zip(by_series, sweeps, strict=True):
             if path in swept:
-                series_words.append(_word(path, texts[repr(swept[path])], paths))
-    return words_by_series
+                series_texts[path] = texts[repr(swept[path])]
+    return by_series
+
+
+def _within_limit(
+    full: Sequence[str], stems: Sequence[str], texts: Sequence[Mapping[str, str]], among: Collection[str]
+) -> list[Label]:
+    """Return the series' labels. If any of the `full` ones is too long, the swept settings of all are shortened.
+
+    First the settings' names move to the key, which leaves values such as `128/0.9/fp8`. If these are still too long,
+    each combination of values gets a number, such as `cfg3`. `stems` are the labels without the swept settings.
+    """
+    paths = list(dict.fromkeys(path for series_texts in texts for path in series_texts))
+    if len(paths) < 2 or max(map(len, full)) <= MAX_LABEL:
+        return [Label(text) for text in full]
+    values = ["/".join(series_texts.get(path, "-") for path in paths) for series_texts in texts]
+    short = _number_duplicates(f"{stem} {text}".lstrip() for stem, text in zip(stems, values, strict=True))
+    if max(map(len, short)) <= MAX_LABEL:
+        key = f"A label's values are those of {' / '.join(_setting_name(path, among) for path in paths)}."
+        return [Label(text, long, key) for text, long in zip(short, full, strict=True)]
+    meanings = [" ".join(_word(path, text, among) for path, text in series_texts.items()) for series_texts in texts]
+    names = {meaning: f"cfg{number}" for number, meaning in enumerate(dict.fromkeys(meanings), 1)}
+    short = _number_duplicates(f"{stem} {names[text]}".lstrip() for stem, text in zip(stems, meanings, strict=True))
+    keys = [f"{names[meaning]} means {meaning or 'none of the swept settings'}." for meaning in meanings]
+    return list(map(Label, short, full, keys))
 
 
 def _unless_in_variant(word: str, variant: str | None) -> str:
@@ -148,7 +201,7 @@ class _Series(NamedTuple):
     swept: str
 
 
-def assign_labels(outlines: Sequence[Outline]) -> list[str]:
+def assign_labels(outlines: Sequence[Outline]) -> list[Label]:
     """Return a label for each outline. Points of one series share their label, and no two series do."""
     sweeps: dict[_Series, dict[str, Any]] = {}
     keys = []
@@ -158,11 +211,14 @@ def assign_labels(outlines: Sequence[Outline]) -> list[str]:
         sweeps.setdefault(keys[-1], swept)
     counts_differ = len({series.counts for series in sweeps}) > 1
     splits_differ = len({series.split for series in sweeps}) > 1
-    labels = []
-    for series, others in zip(sweeps, _swept_words(list(sweeps.values())), strict=True):
+    paths = dict.fromkeys(path for swept in sweeps.values() for path in swept if path not in LAYOUT)
+    texts = _swept_texts(list(sweeps.values()), paths)
+    stems, full = [], []
+    for series, series_texts in zip(sweeps, texts, strict=True):
         counts = _unless_in_variant(series.counts, series.variant) if counts_differ else ""
         split = _unless_in_variant(series.split, series.variant) if splits_differ else ""
-        label = " ".join(filter(None, [counts, series.variant, split, *others]))
-        labels.append(label or f"{series.counts} {series.split}".strip())
-    by_series = dict(zip(sweeps, _number_duplicates(labels), strict=True))
+        stems.append(" ".join(filter(None, [counts, series.variant, split])))
+        label = " ".join([stems[-1], *(_word(path, text, paths) for path, text in series_texts.items())]).lstrip()
+        full.append(label or f"{series.counts} {series.split}".strip())
+    by_series = dict(zip(sweeps, _within_limit(_number_duplicates(full), stems, texts, paths), strict=True))
     return [by_series[key] for key in keys]

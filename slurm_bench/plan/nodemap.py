@@ -2,8 +2,6 @@
 
 from html import escape
 
-from slurm_bench import markup
-from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.sessions import ServerSession
 
 _COLOURS = {"worker": "#0f766e", "prefill": "#1d4ed8", "decode": "#7e22ce"}
@@ -21,25 +19,28 @@ def rows(session: ServerSession) -> list[tuple[str, list[str], list[str]]]:
     return result
 
 
-def title(job: Job) -> str:
-    counts = ((job.nodes, "node"), (job.gpus, "GPU"), (len(job.points), "point"))
-    return f"Job {job.name}: " + ", ".join(markup.count(*pair) for pair in counts)
+def _gpu_range(owner: str, owners: list[str]) -> str:
+    """Return the GPUs of one process, such as "0-3". `owners` names the process on each GPU of a node."""
+    first, count = owners.index(owner), owners.count(owner)
+    return f"{first}-{first + count - 1}" if count > 1 else str(first)
 
 
-def as_html(job: Job) -> str:
+def as_lines(session: ServerSession) -> list[str]:
+    """Return a line for each node, such as "node 0: worker-0 [GPU 0-3], free [GPU 4-7], client"."""
+    lines = []
+    for name, owners, others in rows(session):
+        used = [f"{owner or 'free'} [GPU {_gpu_range(owner, owners)}]" for owner in dict.fromkeys(owners)]
+        lines.append(f"{name}: {', '.join([*used, *others])}")
+    return lines
+
+
+def as_html(session: ServerSession, most_nodes: int) -> str:
     def cell(owner: str) -> str:
         colour = _COLOURS.get(owner.partition("-")[0], "#9ca3af")
         return f'<td style="background:{colour};color:#fff;border:2px solid #fff">{escape(owner) or "free"}</td>'
 
-    parts = [markup.html_text(title(job))]
-    for session in job.sessions:
-        lines = (
-            f"<tr><th>{name}</th>{''.join(map(cell, owners))}<td>{escape(', '.join(others))}</td></tr>"
-            for name, owners, others in rows(session)
-        )
-        parts.append(f"<table>{''.join(lines)}</table>")
-    points = [
-        (point.id, point.label, point.concurrency, point.load.isl or "", point.load.osl or "")
-        for point in job.points[:50]
-    ]
-    return "".join(parts) + markup.html_table(("point", "series", "concurrency", "ISL", "OSL"), points)
+    lines = (
+        f"<tr><th>{name}</th>{''.join(map(cell, owners))}<td>{escape(', '.join(others))}</td></tr>"
+        for name, owners, others in rows(session)[:most_nodes]
+    )
+    return f"<table>{''.join(lines)}</table>"

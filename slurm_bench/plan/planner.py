@@ -9,7 +9,7 @@ from typing import Any
 from slurm_bench import markup
 from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.plan import cost, nodemap
+from slurm_bench.plan import cost, summary
 from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
 from slurm_bench.plan.points import PlannedSearch, WorkItem, select
 from slurm_bench.plan.rehearsal import rehearse
@@ -31,6 +31,7 @@ class Plan:
 
     Example:
         plan = sb.Cluster.load("mi355x").plan(bench)
+        print(plan)  # its points, nodes, cost and warnings
         print(plan.jobs[0].script)
     """
 
@@ -54,8 +55,10 @@ class Plan:
         if hours is None:
             return "Its jobs have no time limit, so nothing bounds its cost."
         dollars = f", or ${hours * price:,.0f}" if price else ""
-        bound = f"At most {hours:,.6g} GPU-hours{dollars}, if every job runs to its time limit."
-        return " ".join([bound, *cost.idle_gpus_note(self.jobs)]) if hours else ""
+        jobs = "every job and retry" if self.benchmark.retries else "every job"
+        bound = f"At most {hours:,.6g} GPU-hours{dollars}, if {jobs} runs to its time limit."
+        rate = [f"A GPU-hour costs {markup.dollars(price)}."] if price else []
+        return " ".join([bound, *rate, *cost.idle_gpus_note(self.jobs)]) if hours else ""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the data that `slurm-bench plan --json` prints."""
@@ -106,9 +109,11 @@ class Plan:
             parts.append(markup.count(searches, "search", "searches"))
         return f"{self.benchmark.name}: {' and '.join(parts)} in {markup.count(len(self.jobs), 'job')}"
 
+    def __str__(self) -> str:
+        return summary.as_text(self)
+
     def _repr_html_(self) -> str:
-        notes = [markup.html_text(line) for line in (self.cost_line, *(f"Warning: {w}" for w in self.warnings))]
-        return markup.html_card(repr(self), *notes, *map(nodemap.as_html, self.jobs[:50]), simulated=self.site.rehearse)
+        return summary.as_html(self)
 
 
 def check_cluster(cluster: ClusterSpec) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from slurm_bench.contract.ids import id_ending
+from slurm_bench.contract.manifest import StoredWork
 from slurm_bench.contract.search import Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.spec.base import canonical
@@ -46,6 +48,10 @@ class WorkItem:
     """The id of the item that `rerun --set` made this one from."""
     label: str = field(default="", compare=False)
     """The label of the item's series, such as `1P2D TP8`."""
+    full_label: str = field(default="", compare=False)
+    """If `label` was shortened: the label with every setting's name and value."""
+    label_key: str = field(default="", compare=False)
+    """If `label` was shortened: a sentence that says how to read it."""
 
     @property
     def concurrency(self) -> int:
@@ -90,10 +96,16 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
+def matches_label(item: WorkItem | StoredWork, pattern: str) -> bool:
+    """Return whether the item's label matches a pattern, in its short or its full form."""
+    return any(matches(label, pattern) for label in (item.label, item.full_label) if label)
+
+
 def _matching_indices(points: Sequence[WorkItem], pattern: str) -> set[int]:
     """Return the indices of the points that match a pattern. Labels count only if no variant or id matches."""
     indices = {i for i, p in enumerate(points) if matches(p.variant or "", pattern) or matches(p.id, pattern)}
-    indices = indices or {i for i, point in enumerate(points) if matches(point.label, pattern)}
+    indices = indices or {i for i, point in enumerate(points) if matches_label(point, pattern)}
+    indices = indices or {i for i, point in enumerate(points) if id_ending(point.id) == pattern}
     if not indices:
         names = dict.fromkeys(name for point in points for name in (point.variant, point.label) if name)
         raise InputError(f'--only "{pattern}" matches no variant, label or point id. {suggest(pattern, names)}')

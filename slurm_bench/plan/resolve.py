@@ -247,7 +247,8 @@ def _with_labels(points: list[WorkItem]) -> list[WorkItem]:
     deployments = {point.deployment_digest: point.deployment for point in points}
     as_data = {digest: canonical(deployment) for digest, deployment in deployments.items()}
     outlines = [labels.Outline(point.variant, point.swept, as_data[point.deployment_digest]) for point in points]
-    return [replace(point, label=label) for point, label in zip(points, labels.assign_labels(outlines), strict=True)]
+    labelled = zip(points, labels.assign_labels(outlines), strict=True)
+    return [replace(point, label=text, full_label=full, label_key=key) for point, (text, full, key) in labelled]
 
 
 def _with_unique_ids(points: list[WorkItem]) -> list[WorkItem]:

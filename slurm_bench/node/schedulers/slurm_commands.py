@@ -43,7 +43,7 @@ ENDED_STATES = frozenset(
     | {"PREEMPTED", "REVOKED", "TIMEOUT"}
 )
 """The states of a job that has ended, or that Slurm is ending."""
-_FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "WorkDir")
+_FIELDS = ("JobID", "State", "Reason", "exit_code", "NodeList", "TimeUsed", "RestartCnt", "StartTime", "WorkDir")
 
 
 def clean_env(env: Variables) -> Variables:
@@ -140,17 +140,28 @@ def list_jobs(folders: dict[str, Path], ids: list[str], env: Variables) -> list[
     """
     selection = f"--jobs={','.join(ids)}" if len(ids) == len(folders) <= 1000 else f"--user={_owners(folders.values())}"
     columns = ",".join(f"{field}:|" for field in _FIELDS)
-    done = _run(["squeue", "--noheader", "--all", "--states=all", selection, f"--Format={columns}"], clean_env(env))
+    command = ["squeue", "--noheader", "--all", "--states=all", selection, f"--Format={columns}"]
+    done = _run(command, {**clean_env(env), "SLURM_TIME_FORMAT": "%s"})  # Unix times need no time zone.
     if done.code and "Invalid job id" not in done.err:
         raise Refusal(f"squeue failed: {error_message(done)}", "passing")
     names = {os.path.realpath(folder): name for name, folder in folders.items()}
     jobs = []
     for row in (line.strip()[:-1].split("|", len(_FIELDS) - 1) for line in done.out.splitlines()):
         if len(row) == len(_FIELDS) and row[-1] in names:
-            job_id, state, reason, exit_code, nodes, folder = row
+            job_id, state, reason, exit_code, nodes, used, restarts, start, folder = row
             code, signal = _parse_exit_code(exit_code)
-            jobs.append((names[folder], JobState(state, job_id, reason, code=code, signal=signal, nodes=nodes)))
+            job = JobState(state, job_id, reason, code=code, signal=signal, nodes=nodes, elapsed_s=_parse_elapsed(used))
+            job.restarts = int(restarts) if restarts.isdigit() else None
+            job.expected_start = int(start) if state == "PENDING" and start.isdigit() else None
+            jobs.append((names[folder], job))
     return jobs
+
+
+def _parse_elapsed(text: str) -> float | None:
+    """Return the seconds in a time that Slurm wrote as [[DAYS-]HOURS:]MINUTES:SECONDS, or None for any other text."""
+    if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)):
+        return None
+    return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1)))
 
 
 def _parse_exit_code(text: str) -> tuple[int, int]:
@@ -166,17 +177,18 @@ def query_accounting(ids: dict[str, str], env: Variables) -> dict[str, JobState]
 
     The result is empty on the many sites that have no accounting.
     """
-    command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,NodeList"]
+    command = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode,NodeList,Elapsed"]
     if cluster := env.get(CLUSTER_VARIABLE):  # sacct is the one command that ignores the variable.
         command.append(f"--clusters={cluster}")
     done = shell.run([*command, f"--jobs={','.join(ids)}"], 30, env=clean_env(env))
     states = {}
     for row in (line.split("|") for line in done.out.splitlines()):
-        if len(row) == 4 and row[0] in ids:
-            job_id, state, code, nodes = row
+        if len(row) == 5 and row[0] in ids:
+            job_id, state, code, nodes, elapsed = row
             state = state.partition(" ")[0]  # sacct writes "CANCELLED by UID".
             exit_code, signal = _parse_exit_code(code)
             states[ids[job_id]] = JobState(state, job_id, code=exit_code, signal=signal, nodes=nodes, left_queue=True)
+            states[ids[job_id]].elapsed_s = _parse_elapsed(elapsed)
     return states
 
 

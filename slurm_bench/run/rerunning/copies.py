@@ -63,4 +63,5 @@ def _as_copy_of(stored: WorkItem, new: WorkItem, run: RunDirectory, settings: Ma
         parent = next((item.id for item in run.work.values() if (item.deployment_digest, item.load) == wanted), parent)
     changed = {path: value for path, value in merge.without_marks(settings).items() if path.startswith("deployment")}
     swept, derived = stored.swept | changed | new.swept, stored.derived | new.derived
-    return replace(new, variant=stored.variant, label=stored.label, parent=parent, swept=swept, derived=derived)
+    new = replace(new, label=stored.label, full_label=stored.full_label, label_key=stored.label_key)
+    return replace(new, variant=stored.variant, parent=parent, swept=swept, derived=derived)

@@ -109,7 +109,7 @@ def _choose_points(run: RunDirectory, attempts: Attempts, request: RerunRequest)
         return points
     replacements = superseding.pending_replacements(run, attempts)
     if request.is_retry:
-        points = [point for point in points if deserves_retry(run, attempts[point]) and point not in replacements]
+        points = owed_retries(run, attempts)
     for point in filter(replacements.__contains__, points):
         log.warning("%s is not submitted again while its changed copy %s has not ended.", point, replacements[point])
     hopeless = {name for name in points if searches.is_unmet(attempts[name]) and not searches.is_unsettled(run, name)}
@@ -126,6 +126,15 @@ def deserves_retry(run: RunDirectory, attempts: list[Attempt]) -> bool:
     used = sum(1 for attempt in attempts if attempt.job and attempt.job.submission.record.is_retry)
     is_the_clusters_fault = last.error.kind in ("node_failure", "preempted") or last.error.blames_node
     return is_the_clusters_fault and used < run.manifest.retries
+
+
+def owed_retries(run: RunDirectory, attempts: Attempts) -> list[str]:
+    """Return the points that the next `wait` will retry. One whose changed copy is queued or running is left out."""
+    if not run.manifest.retries:
+        return []
+    points = [point for point in unfinished_points(run, attempts) if deserves_retry(run, attempts[point])]
+    replacements = superseding.pending_replacements(run, attempts) if points else {}
+    return [point for point in points if point not in replacements]
 
 
 def _submit(

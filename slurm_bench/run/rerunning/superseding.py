@@ -29,6 +29,7 @@ from slurm_bench.plan import labels
 from slurm_bench.plan.points import make_series_key
 from slurm_bench.run.store.attempts import Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.spec import conditions
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import SAMPLE_FIELDS, SERIES_AXES, level_of, workload_of
 
@@ -123,6 +124,10 @@ class SeriesMembership:
     superseded_by: str | None = None
     supersedes_error: ErrorKind | None = None
     """For a point that has superseded another: the kind of error with which the original failed."""
+    full_label: str = ""
+    """The label with every setting's name and value, which is `label` itself unless that was shortened."""
+    label_key: str = ""
+    """If the label was shortened: the sentences that say how to read it, one on each line."""
 
 
 def memberships(run: RunDirectory, attempts: Attempts) -> dict[str, SeriesMembership]:
@@ -153,8 +158,10 @@ def series_membership(run: RunDirectory, point: str, in_place_of: str | None = N
     changes = _changed_settings(run, named)
     words = labels.words({path: value for path, value in changes.items() if _makes_a_series(path)}) if changes else []
     swept = {path: run.swept_images.get((path, repr(value)), value) for path, value in flatten(planned.swept).items()}
-    label, series = " ".join([planned.label, *words]), " ".join([make_series_key(planned.variant or "", swept), *words])
-    return SeriesMembership(label, series, _changed_settings(run, run.work[point]) if in_place_of else changes)
+    label = labels.with_changes(labels.Label(planned.label, planned.full_label, planned.label_key), words)
+    series = " ".join([make_series_key(planned.variant or "", swept), *words])
+    changed = _changed_settings(run, run.work[point]) if in_place_of else changes
+    return SeriesMembership(label.text, series, changed, full_label=label.full or label.text, label_key=label.key)
 
 
 def _makes_a_series(path: str) -> bool:
@@ -184,7 +191,12 @@ def _changes_from_ancestor(run: RunDirectory, item: StoredWork) -> dict[str, Any
     if item.profile or isinstance(item, StoredSearch):
         ignored.update(_SAMPLE_SIZE_PATHS)
     changed = {path: after.get(path) for path in after | before if before.get(path) != after.get(path)}
-    return {path: value for path, value in changed.items() if path not in ignored}
+    changed = {path: value for path, value in changed.items() if path not in ignored}
+    # A record leaves out the fields that have their default, so a field that was reset has no value in `after`.
+    if reset := [path for path in changed if path not in after and conditions.is_path(path)]:
+        planned = run.planned(item.id)
+        changed |= {path: conditions.setting_at(path, planned.deployment, planned.load) for path in reset}
+    return changed
 
 
 def _settings(run: RunDirectory, item: StoredWork) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from slurm_bench.common import files, locks
 from slurm_bench.common.masking import Mask
 from slurm_bench.contract import events, wire
 from slurm_bench.contract.events import Event
+from slurm_bench.contract.ids import id_ending
 from slurm_bench.contract.login import JobRef, SubmissionLocation
 from slurm_bench.contract.manifest import (
     FORMAT,
@@ -37,7 +38,7 @@ from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.contract.search import SearchRecord, Trial
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan import labels
-from slurm_bench.plan.points import WorkItem, matches
+from slurm_bench.plan.points import WorkItem, matches_label
 from slurm_bench.run.store.migration import fakes_in_plan, migrate_record
 from slurm_bench.run.store.stored_work import over_defaults, restore_work
 from slurm_bench.spec.cluster import ClusterSpec
@@ -351,13 +352,16 @@ class RunDirectory:
         return [job for job in self.jobs.values() if not self.end(job.name)]
 
     def find_points(self, pattern: str) -> list[str]:
-        """Return the ids of the points that an id, a unique prefix, a glob or a label selects.
+        """Return the ids of the points that an id, its ending, a unique prefix, a glob or a label selects.
 
-        A probe is found only by its whole id. Raises `InputError` if nothing matches, or if a prefix is ambiguous.
+        A probe is found only by its id or that id's ending. Raises `InputError` if nothing matches, or if a prefix is
+        ambiguous.
         """
         if pattern in self.work:
             return [pattern]
         points = [point for point in self.work if point not in self.probes]
+        if by_ending := [point for point in self.work if id_ending(point) == pattern]:
+            return by_ending
         if any(char in pattern for char in "*?["):
             by_id = [point for point in points if fnmatchcase(point, pattern)]
         else:
@@ -368,7 +372,7 @@ class RunDirectory:
             if len(by_id) > 1:
                 examples = ", ".join(by_id[:6])
                 raise InputError(f'"{pattern}" could mean {examples}. Give more of the id, or "{pattern}*" for all.')
-        if matching := by_id or [point for point in points if matches(self.work[point].label, pattern)]:
+        if matching := by_id or [point for point in points if matches_label(self.work[point], pattern)]:
             return matching
         raise InputError(f'The run has no point "{pattern}". {suggest(pattern, self.work)}')
 

@@ -64,12 +64,19 @@ def fakes_in_plan(plan: dict[str, Any], point: str) -> list[str]:
     return []
 
 
+def gpus_per_node_in_plan(plan: dict[str, Any]) -> int:
+    """Return the GPUs that a job uses on its fullest node, from a plan.json of any format."""
+    sessions = plan["task"].get("sessions", ()) if "task" in plan else plan.get("stages", ())
+    positions = (gpu for session in sessions for server in session["servers"] for gpu in server["gpus"])
+    return 1 + max(positions, default=-1)
+
+
 def _add_labels(record: dict[str, Any], earlier: Mapping[str, str]) -> None:
     """Add the labels that records before format 4 lack. A rerun's point gets the label of the point it repeats."""
     points = [point for point in record["points"] if "label" not in point]
     outlines = [Outline(point["variant"], point["swept"], record["deployments"][point["servers"]]) for point in points]
     for point, label in zip(points, assign_labels(outlines), strict=True):
-        point["label"] = earlier.get(point["id"]) or earlier.get(point["parent"], label)
+        point["label"] = earlier.get(point["id"]) or earlier.get(point["parent"], label.full or label.text)
 
 
 def _without_secrets(record: dict[str, Any], known: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:

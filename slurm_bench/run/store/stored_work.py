@@ -20,7 +20,10 @@ from slurm_bench.spec.parsing import merge
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
 
-_PLAIN_FIELDS = ("id", "digest", "variant", "label", "deployment_digest", "gpus", "swept", "derived", "parent")
+_PLAIN_FIELDS = (
+    *("id", "digest", "variant", "deployment_digest", "gpus", "swept", "derived", "parent"),
+    *("label", "full_label", "label_key"),
+)
 """The fields of a work item that are stored as they are."""
 _SPECS: dict[str, type[Spec]] = {"load": PointLoad, "accuracy": Accuracy, "timeouts": Timeouts, "profile": Profile}
 """The fields of a work item that hold a spec, each with the class that parses the stored form."""

@@ -67,6 +67,7 @@ def _job_record(job: Job, attempts: Mapping[str, int]) -> JobRecord:
         prepares=[waiting.name for waiting in job.task.waiting] if isinstance(job.task, PrefetchTask) else None,
         resource_key=job.resources.key,
         sbatch_options=[*job.resources.option_names, *in_users_template],
+        gpus_held=job.resources.gpus_held if job.resources.gpus_per_node else 0,
     )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import shlex
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -12,9 +14,10 @@ from slurm_bench import markup
 from slurm_bench.contract import wire
 from slurm_bench.contract.login import JobState
 from slurm_bench.contract.manifest import StoredSearch, StoredWork
-from slurm_bench.contract.results import ACTIVE_STATES, Progress, State
+from slurm_bench.contract.results import ACTIVE_STATES, Progress, State, show
+from slurm_bench.plan import labels
 from slurm_bench.run import searches
-from slurm_bench.run.rerunning import superseding
+from slurm_bench.run.rerunning import rerun, superseding
 from slurm_bench.run.searches import SearchStatus
 from slurm_bench.run.store.attempts import (
     Attempt,
@@ -24,7 +27,7 @@ from slurm_bench.run.store.attempts import (
     summarise_failed_rerun,
 )
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.tracking import outcome
+from slurm_bench.run.tracking import outcome, usage
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,25 @@ class JobStatus:
     """The command that attaches to the job, while it is held after a fault."""
     phase: str = ""
     """What a running job is doing, without the counts and the times that `detail` has."""
+    expected_start: float | None = None
+    """For a queued job: the Unix time at which Slurm expects to start it. None while Slurm has no estimate."""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the job is queued or running."""
+        return self.state in ACTIVE_STATES
+
+    @property
+    def shown_detail(self) -> str:
+        """The first line of `detail`, and the expected start in local time if there is one."""
+        detail = self.detail.partition("\n")[0]
+        if self.expected_start is None:
+            return detail
+        minutes = math.ceil((self.expected_start - time.time()) / 60)
+        if minutes <= 0:
+            return f"{detail}; expected to start now"
+        clock = time.strftime("%H:%M" if minutes < 12 * 60 else "%b %d %H:%M", time.localtime(self.expected_start))
+        return f"{detail}; expected to start at {clock} (in {markup.duration(60 * minutes)})"
 
 
 @dataclass(frozen=True)
@@ -69,6 +91,10 @@ class PointStatus:
     """The newest attempt, if it did not succeed although an earlier one had."""
     is_search: bool = False
     """True for a search, whose `concurrency` is only its upper bound."""
+    retry_owed: bool = False
+    """True if the point failed through the cluster's fault and has `retries` left. The next `wait` submits it."""
+    label_key: str = ""
+    """If `label` was shortened: how to read it."""
 
     @property
     def shown_concurrency(self) -> str:
@@ -105,6 +131,18 @@ class Status:
     """The jobs without GPUs that fetch images, weights and tools for `jobs`."""
     searches: list[SearchStatus] = field(default_factory=list)
     """One entry for each layout and SLO whose search has begun."""
+    gpu_hours_used: float = 0.0
+    """The GPUs that each job held times the hours that it held them, over all jobs so far. A rehearsal holds none."""
+    dollars_used: float | None = None
+    """The cost of `gpu_hours_used` at the cluster's `price_per_gpu_hour`, or None without a price."""
+
+    @property
+    def usage_line(self) -> str:
+        """`gpu_hours_used` and its cost as a sentence. It is empty while no GPU has been held."""
+        if not self.gpu_hours_used:
+            return ""
+        cost = "" if self.dollars_used is None else f", or {markup.dollars(self.dollars_used)}"
+        return f"It has used {show(float(self.gpu_hours_used))} GPU-hours{'' if self.done else ' so far'}{cost}."
 
     @property
     def done(self) -> bool:
@@ -131,15 +169,23 @@ class Status:
     def _repr_html_(self) -> str:
         jobs: list[tuple[str, ...]] = []
         for job in [*self.prefetch, *self.jobs][:50]:
-            jobs.append((job.name, job.id or "", job.state, ": ".join(filter(None, (job.detail, job.shell)))))
+            detail = job.shown_detail if job.expected_start else job.detail
+            jobs.append((job.name, job.id or "", job.state, ": ".join(filter(None, (detail, job.shell)))))
             jobs += [("", "", process, line) for process, line in job.last_lines.items()]
         shown = self.points
         if len(shown) > 200:
             shown = sorted(shown, key=lambda point: point.state == "succeeded")[:200]
         points = [(p.id, p.label, p.shown_concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
         searching = [(search.series, search.where, search.bracket, search.message) for search in self.searches[:50]]
+        owed = sum(point.retry_owed for point in self.points)
+        notes = [
+            self.usage_line,
+            f"A retry is owed to {markup.count(owed, 'point')}. wait() submits it." if owed else "",
+        ]
+        notes += labels.key_lines(point.label_key for point in shown)
         return markup.html_card(
             repr(self),
+            *map(markup.html_text, filter(None, notes)),
             markup.html_table(("job", "id", "state", ""), jobs),
             markup.html_table(("point", "series", "concurrency", "state", "attempts", "error"), points),
             markup.html_table(("search", "limit", "stands", ""), searching) if searching else "",
@@ -168,7 +214,7 @@ def _job_status(run: RunDirectory, name: str, live: JobState | None) -> JobStatu
         return JobStatus(name, None, "pending", None, "not submitted yet; `wait` submits it")
     if live.state in outcome.QUEUED:
         detail = "queued" if live.reason in (None, "", "None") else f"queued: {live.reason}"
-        return JobStatus(name, live.id, "pending", live.state, detail)
+        return JobStatus(name, live.id, "pending", live.state, detail, expected_start=live.expected_start)
     if live.state != "RUNNING":
         return JobStatus(name, live.id, "running", live.state, live.state.lower())
     if live.progress and (worker := live.progress.held_for):
@@ -181,7 +227,9 @@ def _job_status(run: RunDirectory, name: str, live: JobState | None) -> JobStatu
     return JobStatus(name, live.id, "running", live.state, _describe_progress(live.progress), shown, phase=phase)
 
 
-def _point_status(item: StoredWork, attempts: list[Attempt], membership: superseding.SeriesMembership) -> PointStatus:
+def _point_status(
+    item: StoredWork, attempts: list[Attempt], membership: superseding.SeriesMembership, retry_owed: bool
+) -> PointStatus:
     attempt = current_attempt(attempts)
     return PointStatus(
         id=item.id,
@@ -199,6 +247,8 @@ def _point_status(item: StoredWork, attempts: list[Attempt], membership: superse
         mended_by=None if attempt.state in ACTIVE_STATES else membership.superseded_by,
         failed_rerun=summarise_failed_rerun(failed_rerun(attempts)),
         is_search=isinstance(item, StoredSearch),
+        retry_owed=retry_owed,
+        label_key=membership.label_key,
     )
 
 
@@ -223,8 +273,10 @@ def build(run: RunDirectory, attempts: Mapping[str, list[Attempt]], states: Mapp
     prefetch = [_job_status(run, name, states.get(name)) for name, job in run.jobs.items() if job.record.is_prefetch]
     series = superseding.memberships(run, attempts)
     shown = [name for name in attempts if name not in run.probes]
-    points = [_point_status(run.work[name], attempts[name], series[name]) for name in shown]
+    owed = set(rerun.owed_retries(run, attempts))
+    points = [_point_status(run.work[name], attempts[name], series[name], name in owed) for name in shown]
     unmet = [name for name in run.search_records if searches.is_unmet(attempts[name])]
     beaten = {name for name in unmet if searches.every_slo_is_answered(run, name)}
     state = _run_state(jobs or prefetch, [point for point in points if point.id not in beaten and not point.mended_by])
-    return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searches.statuses(run))
+    used, searching = usage.of_run(run, states), searches.statuses(run)
+    return Status(str(run.path), run.name, state, run.simulated, jobs, points, prefetch, searching, *used)

@@ -19,7 +19,7 @@ from slurm_bench.contract.results import Error, JobEnd, PointResult, State
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
 from slurm_bench.run.submitting import submit
-from slurm_bench.run.tracking import access, conflicts, outcome
+from slurm_bench.run.tracking import access, conflicts, outcome, usage
 
 log = logging.getLogger("slurm_bench")
 _FETCH_EVERY_S = 20
@@ -255,7 +255,8 @@ class Tracker:
             stop = run.paths.stop(job.submission.record.number)
             stopped_by = stop.read_text() if stop.exists() else None
             error = outcome.explain(outcome.JobEvidence(name, final, latest, _slurm_log_tail(run, name), stopped_by))
-        run.record_end(name, JobEnd(_job_state(error, announced.values()), final.id, final.state, error, unfinished))
+        state, held_s = _job_state(error, announced.values()), usage.held_seconds(logged, final)
+        run.record_end(name, JobEnd(state, final.id, final.state, error, unfinished, held_s))
 
     def send_unsent(self) -> None:
         """Finish the submissions that a dropped connection cut short, or a submit limit held back."""

@@ -1,0 +1,144 @@
+"""Print a run's status in the terminal: its jobs, its points, each failure once, and the next step."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from slurm_bench import markup
+from slurm_bench.cli import output, search_views, views
+from slurm_bench.errors import InputError
+from slurm_bench.plan import labels
+from slurm_bench.results import wording
+from slurm_bench.results.result import grouped
+from slurm_bench.run.store import index
+
+if TYPE_CHECKING:
+    from slurm_bench import Status
+    from slurm_bench.run.tracking.status import PointStatus
+
+_NEEDS_A_CHANGE = ("out_of_memory", "bad_argument", "image", "model", "token_mismatch", "startup_timeout", "limit")
+"""The kinds of error that an unchanged rerun would most likely meet again."""
+
+
+def handle(status: Status) -> str:
+    """Return the word that names the run in a command: its name, or its path if the name leads to another run."""
+    with contextlib.suppress(InputError):
+        if index.locate(status.name).resolve() == Path(status.run) and not status.name.startswith("-"):
+            return shlex.quote(status.name)
+    return shlex.quote(status.run)
+
+
+def _remark(point: PointStatus) -> str:
+    if point.retry_owed:
+        return "retry owed"
+    if point.error:
+        return str(point.error["kind"]) if point.error["kind"] != point.state else ""
+    if point.failed_rerun:
+        return f"rerun {point.failed_rerun['state']}"
+    if point.profiled:
+        return "profiled"
+    return "reused" if point.reused else ""
+
+
+def _by_series(points: list[PointStatus]) -> list[PointStatus]:
+    order = {label: index for index, label in enumerate(dict.fromkeys(point.label for point in points))}
+    return sorted(points, key=lambda point: (order[point.label], point.concurrency))
+
+
+def _jobs(status: Status) -> None:
+    jobs = [*status.prefetch, *status.jobs]
+    header = ("job", "id", "state", "")
+    # The error of a job that has ended is printed with its points.
+    details = [job.shown_detail if job.is_active or not status.points else "" for job in jobs]
+    rows = [(job.name, job.id or "-", job.state, detail) for job, detail in zip(jobs, details, strict=True)]
+    if output.fits(header, rows):
+        output.table(header, rows, left=4)
+    else:
+        output.say("\n".join(f"{name} ({job_id}): {detail or state}" for name, job_id, state, detail in rows))
+    for job in jobs:
+        if job.shell:
+            output.say(f"Get into {job.name} with:\n  {job.shell}")
+        for process, line in job.last_lines.items():
+            output.say(f"{job.name}/{process}: {line}")
+
+
+def _points(points: list[PointStatus]) -> None:
+    header = ("point", "series", "state", "", "conc", "attempts")
+    rows = [(p.id, p.label, p.shown_state, _remark(p), p.shown_concurrency, p.attempts) for p in _by_series(points)]
+    output.table(header, output.with_ids_to_fit(header, rows), left=4)
+    views.label_key(point.label_key for point in points)
+    views.print_grouped((p.id, f"Run with {' '.join(labels.words(p.changed))}.") for p in points if p.changed)
+
+
+def headline(status: Status) -> None:
+    """Print the run's state, and what it has cost so far."""
+    output.say(repr(status), "bold")
+    if status.usage_line:
+        output.say(status.usage_line)
+
+
+def status(status: Status) -> None:
+    output.banner(status.simulated)
+    headline(status)
+    if not status.done or not status.points:
+        output.say()
+        _jobs(status)
+    if status.points:
+        output.say()
+        _points(status.points)
+    search_views.statuses(status.searches)
+    failures(status, views.MOST_MESSAGES)
+    next_step(status)
+
+
+def _failed(status: Status) -> list[PointStatus]:
+    """Return the points whose newest attempt did not succeed, and that no changed copy has superseded."""
+    return [point for point in status.points if point.problem and not point.mended_by]
+
+
+def _likeness(point: PointStatus) -> Hashable:
+    """Return a key that is equal for failures that differ only in numbers, such as a worker's index or a size."""
+    if point.failed_rerun or not point.error:
+        return wording.without_numbers(point.problem)
+    error = point.error
+    cause = wording.without_numbers(f"{point.problem.splitlines()[0]} {error['line'] or ''}")
+    return error["kind"], error["node"] if error["blames_node"] else None, cause
+
+
+def failures(status: Status, most: int) -> None:
+    """Print each distinct failure once, under the points that had it. The message is the first point's."""
+    groups: Sequence[list[PointStatus]] = list(grouped(_failed(status), _likeness).values())
+    for first, *others in groups[:most]:
+        names = markup.join_first([point.id for point in others], 3)
+        like = f"\n  The same for {markup.count(len(others), 'more point')}: {names}" if others else ""
+        output.say(f"\n{first.id}: {first.problem}{like}")
+    if rest := len(groups[most:]):
+        where = "`status`" if len(groups) <= views.MOST_MESSAGES else "`status --json`"
+        output.say(f"\n... and {markup.count(rest, 'other failure')}, which {where} shows.")
+
+
+def _steps(status: Status) -> list[tuple[str, str]]:
+    """Return what to do next: each step in words, and as a command in which RUN stands for the run."""
+    if owed := sum(point.retry_owed for point in status.points):
+        return [(f"A retry is owed to {markup.count(owed, 'point')}. It is submitted by:", "wait RUN")]
+    steps = [] if status.done else [("To follow it:", "wait RUN")]
+    kinds = [point.error["kind"] for point in _failed(status) if point.error]
+    if status.state == "succeeded" or not kinds:
+        has_results = status.done and any(point.state == "succeeded" for point in status.points)
+        return [("To write a report with charts:", "report RUN")] if has_results else steps
+    if again := sum(kind != "limit" for kind in kinds):
+        points = "the point" if again == 1 else f"the {again:,} points"
+        change = " (add --set PATH=VALUE to change a setting)" if set(kinds) & set(_NEEDS_A_CHANGE) else ""
+        return [*steps, (f"To run {points} again{change}:", "rerun RUN")]
+    return steps or [("To see the loads that the search tried:", "results RUN --probes")]
+
+
+def next_step(status: Status) -> None:
+    """Print the command that the user is most likely to want next, on a line of its own."""
+    if steps := _steps(status):
+        run = handle(status)
+        output.say("".join(f"\n{text}\n  slurm-bench {command.replace('RUN', run)}" for text, command in steps))
