@@ -6,14 +6,16 @@ from typing import NoReturn
 
 import slurm_bench as sb
 from slurm_bench import markup
-from slurm_bench.cli import follow, output, plan_views, status_views
+from slurm_bench.cli import clusters, follow, output, plan_views, status_views
 from slurm_bench.spec.parsing.merge import parse_settings
 
 
 def plan(options: Namespace) -> None:
     bench = sb.Benchmark.from_yaml(options.recipe)
-    cluster = sb.Cluster.load(options.cluster) if options.cluster else sb.Cluster()
-    planned = cluster.plan(bench, only=options.only, set=parse_settings(options.set), rehearse=options.rehearse)
+    settings = parse_settings(options.set)
+    planned = clusters.with_any(
+        options, lambda cluster: cluster.plan(bench, only=options.only, set=settings, rehearse=options.rehearse)
+    )
     if options.json:
         output.as_json(planned.to_dict())
     else:
@@ -50,7 +52,7 @@ def _exit_code_after_queueing(status: sb.Status) -> int:
 
 
 def submit(options: Namespace) -> int:
-    bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
+    bench, cluster = sb.Benchmark.from_yaml(options.recipe), clusters.chosen(options)
     settings = parse_settings(options.set) | ({"fail_fast": True} if options.fail_fast else {})
     run = cluster.submit(
         bench,
@@ -119,7 +121,7 @@ def _announce(endpoint: sb.Endpoint, options: Namespace) -> None:
 def serve(options: Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # Each of these must free the GPUs.
         signal.signal(number, _interrupt)
-    bench, cluster = sb.Benchmark.from_yaml(options.recipe), sb.Cluster.load(options.cluster)
+    bench, cluster = sb.Benchmark.from_yaml(options.recipe), clusters.chosen(options)
     with cluster.serve(
         bench,
         only=options.only,

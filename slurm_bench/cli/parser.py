@@ -10,7 +10,10 @@ from slurm_bench.version import VERSION
 _SHARED: dict[str, dict[str, Any]] = {
     "recipe": {"metavar": "RECIPE", "help": "a recipe file, or the name of a shipped recipe"},
     "run": {"metavar": "RUN", "help": "a run directory, or a run's name"},
-    "--cluster": {"metavar": "C", "help": "a cluster file, the name of one, or local"},
+    "--cluster": {
+        "metavar": "C",
+        "help": "a cluster file, the name of one, or local; by default $SLURM_BENCH_CLUSTER, or your only cluster file",
+    },
     "--only": {
         "metavar": "GLOB",
         "action": "append",
@@ -84,12 +87,13 @@ def _launch(commands: _Group) -> None:
     plan.add("--brief", "print only the summary, which is the default", dest="commands", action="store_false")
 
     submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_JOB_OPTIONS}")
-    submit.add("--cluster", required=True)
+    submit.add("--cluster")
     submit.add("--reuse", "take over the points that this run has measured", metavar="RUN")
     submit.flag("--fail-fast", "cancel the rest at the first point that does not succeed")
 
     summary = "run points again; by default all that did not succeed"
-    _Command(commands, "launch:rerun", summary, f"run --set --cluster --wait --json {_JOB_OPTIONS} points")
+    rerun = _Command(commands, "launch:rerun", summary, f"run --set --wait --json {_JOB_OPTIONS} points")
+    rerun.add("--cluster", "a cluster file, the name of one, or local; by default the run's own cluster")
 
     profile = _Command(commands, "launch:profile", "run a point again under a profiler", "run --wait --json --here")
     profile.add("point", "an id, or a unique prefix", metavar="POINT")
@@ -98,7 +102,7 @@ def _launch(commands: _Group) -> None:
     profile.add("--steps", "how many of the engine's steps to record (20)", type=int, metavar="N")
 
     serve = _Command(commands, "launch:serve", "bring a deployment up behind a local URL", f"{choice} --out")
-    serve.add("--cluster", required=True)
+    serve.add("--cluster")
     serve.add("--port", "the local port; by default a free one", type=int, default=0)
     serve.add("--idle", "free the GPUs after this long without a request (15m)", default="15m", metavar="TIME")
 
@@ -193,11 +197,11 @@ def _setup(commands: _Group) -> None:
 
     doctor = _Command(commands, "setup:doctor", "check a cluster, and a recipe against it", "--only --set --json")
     doctor.add("recipe", nargs="?")
-    doctor.add("--cluster", required=True)
+    doctor.add("--cluster")
     doctor.flag("--deep", "also run one short job")
 
     summary = "fetch a recipe's images, weights and tools, without a GPU"
-    _Command(commands, "setup:prefetch", summary, "recipe --only --set --json").add("--cluster", required=True)
+    _Command(commands, "setup:prefetch", summary, "recipe --only --set --json --cluster")
 
     cache = _Command(
         commands, "cache:cache", "list the cluster's cached weights, images and kernels", "--cluster --json"
