@@ -84,7 +84,8 @@ class Slurm:
             self.jobs.append(SlurmJob(str(len(self.jobs) + 1), Path(cwd).resolve()))
             return shell.Output(0, self.jobs[-1].id, "")
         if argv[0] == "squeue":
-            return shell.Output(0, "".join(f"{job.id}|{job.state}|None|0||{job.folder}|\n" for job in self.jobs), "")
+            rows = (f"{job.id}|{job.state}|None|0||0:00|0|N/A|{job.folder}|\n" for job in self.jobs)
+            return shell.Output(0, "".join(rows), "")
         if argv[0] == "scancel":
             for job in self.jobs:
                 job.state = "CANCELLED" if job.id in argv else job.state

@@ -101,7 +101,7 @@ def test_a_job_is_followed_and_cancelled_on_the_cluster_that_it_was_submitted_to
 def test_accounting_is_asked_about_the_jobs_cluster_and_not_about_a_local_job_of_the_same_id():
     submit("echo '1;gpu'", SLURM_CLUSTERS="gpu")
     stand_ins(
-        sacct="case $* in *--clusters=gpu*) echo '1|TIMEOUT|0:0|n1|04:00:00';; *) echo '1|COMPLETED|0:0|c1|00:01';; esac"
+        sacct="case $* in *--clusters=gpu*) echo '1|TIMEOUT|0:0|n1|4:00';; *) echo '1|COMPLETED|0:0|c1|00:01';; esac"
     )
     assert state().state == "TIMEOUT"
 
