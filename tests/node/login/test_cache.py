@@ -117,7 +117,7 @@ def test_what_an_unfinished_job_may_need_is_kept_until_the_job_ends(cluster, cac
     recent, old = put(cache, f"{MODEL}/blobs/1", days_ago=0.5), put(cache, "images/old-0123abcd.sqsh")
     run = cluster.submit(bench({"load.osl": 100_000}), rehearse=True)
     eventually(lambda: events(run.path, "started"))
-    Path("site.yaml").write_text(cluster.to_yaml())
+    Path("site.yaml").write_text(f"scheduler: local\nworkdir: {cluster.workdir}")
     said = " ".join(cli("cache", "--cluster=site.yaml", "--prune=0").ok().out.split())
     run.cancel()
     assert "Kept org/big-model, because a job that is queued or running may need it." in said
