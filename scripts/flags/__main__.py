@@ -40,6 +40,12 @@ def _wrong_switches(home: Path, folder: Path) -> Iterator[str]:
             yield f"vllm_flags.py is wrong about --no-{name}"
 
 
+def _parser_names(folder: Path) -> set[str]:
+    """The flags of the parser that `_verdicts` ran last, without the `--no-` forms of its other flags."""
+    names = set(json.loads((folder / "commands.names").read_text()))
+    return names - {f"no-{name}" for name in names}
+
+
 def _unread(home: Path, package: str, commands: list[Command]) -> Iterator[str]:
     words = set()
     for path in next(home.glob(f"lib/*/site-packages/{package}")).rglob("*.py"):
@@ -70,7 +76,8 @@ def _engine_problems(home: Path, package: str, commands: list[Command], folder: 
     yield from clients.problems(package, servers[0].image, home, folder)
 
 
-def check(release: str, everything: list[Command], folder: Path) -> bool:
+def check(release: str, everything: list[Command], folder: Path, unseen: dict[str, set[str]]) -> bool:
+    """Check one release, and take its server's flags out of `unseen`, which has those that each engine lists."""
     package, _, version = release.partition("==")
     home = Path(os.environ["SLURM_BENCH_ENVS"], f"{package}-{version}")
     commands = [
@@ -82,6 +89,10 @@ def check(release: str, everything: list[Command], folder: Path) -> bool:
     for program in dict.fromkeys(command.program for command in commands):
         argvs = [command.argv for command in commands if command.program == program]
         found += filter(None, _verdicts(home, program, argvs, folder))
+        if package in ENGINES and "bench" not in program:
+            names = _parser_names(folder)
+            found += [f"flag_names.py lacks {name}" for name in sorted(names - ENGINES[package].flag_names)]
+            unseen[package] -= names
     if package in ENGINES:
         found += _engine_problems(home, package, commands, folder)
         found += signatures.problems(release, next(home.glob(f"lib/*/site-packages/{package}")))
@@ -99,10 +110,14 @@ def main(releases: list[str]) -> int:
     unchecked = list(_unchecked(everything))
     for problem in unchecked:
         print(problem)
+    unseen = {package: set(ENGINES[package].flag_names) for package in ("vllm", "sglang")}
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"XDG_STATE_HOME": folder, "PYTHONPATH": os.getcwd()}
-        passed = [check(release, everything, Path(tempfile.mkdtemp(dir=folder))) for release in releases]
-    return int(bool(unchecked) or not all(passed))
+        passed = [check(release, everything, Path(tempfile.mkdtemp(dir=folder)), unseen) for release in releases]
+    stale = [f"No release of {package} has the flag {name}." for package in unseen for name in sorted(unseen[package])]
+    for problem in stale:
+        print(problem)
+    return int(bool(unchecked or stale) or not all(passed))
 
 
 sys.exit(main(sys.argv[1:]))

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_bench.errors import FieldError
+from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.plan.processes import template_variables
 from slurm_bench.plan.processes.placement import place
 from slurm_bench.plan.processes.servers import ServerPlanner
 from slurm_bench.plan.sbatch_options import fixed_gpus
 from slurm_bench.plan.site import Site
+from slurm_bench.plan.validation import flag_names
 from slurm_bench.plan.validation.checks import context_length
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, reject_camel_case
 from slurm_bench.stack.clients import CLIENTS
+from slurm_bench.stack.image_vendors import image_vendor
 from slurm_bench.stack.routers import ROUTERS, engine_stack
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     deployment = roles[0].deployment
+    warnings = []
     for role in roles:
-        _check_role(role)
+        warnings += _check_role(role) + _check_image_vendor(role)
         variable = engine_stack(deployment).key_variable
         if variable and (role.env.get(variable) or cluster.env.get(variable) or variable in cluster.secrets):
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
@@ -37,7 +41,28 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
         for role in roles:
             ROUTERS[deployment.router.kind].predict_rejection(role)
     faults = [fault for fault in engine_stack(deployment).known_faults if not fault.routes]
-    return [warning for fault in faults for role in roles for warning in fault.check(role)]
+    return warnings + [warning for fault in faults for role in roles for warning in fault.check(role)]
+
+
+def _image_path(role: Role) -> FieldPath:
+    return role.path("image") if role.workers.image else ("deployment", "engine", "image")
+
+
+def _check_image_vendor(role: Role) -> list[str]:
+    """Refuse an image whose name shows the other vendor's GPUs. Only warn if the cluster file runs no images."""
+    cluster, vendor = role.cluster, role.hardware.vendor
+    image = cluster.images.get(role.image or "", role.image or "")
+    built_for = image_vendor(image)
+    if built_for in (None, vendor) or vendor == "none":
+        return []
+    error = FieldError(
+        _image_path(role),
+        f"is {image}, an image for {str(built_for).upper()} GPUs, and the hardware is {role.deployment.hardware} "
+        f"({vendor.upper()}). Use the engine's {'ROCm' if vendor == 'amd' else 'CUDA'} image.",
+    )
+    if cluster.runtime == "none" and cluster.to_dict():  # Without any cluster, `plan` judges the recipe as it is.
+        return [str(error)]
+    raise error
 
 
 def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
@@ -46,7 +71,7 @@ def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
         image = cluster.images.get(role.image or "", role.image or "")
         if cluster.runtime in ("docker", "podman") and image.endswith((".sqsh", ".sif")):
             problem = f"is the file {image}, which {cluster.runtime} cannot run. Name an image in a registry."
-            raise FieldError(role.path("image") if role.workers.image else "deployment.engine.image", problem)
+            raise FieldError(_image_path(role), problem)
     if (fixed := fixed_gpus(cluster.options)) and not cluster.is_local and roles[0].hardware.vendor != "none":
         option, given = fixed
         needed = 1 + max(gpu for member in place(roles) for gpu in (-1, *member.gpus))
@@ -55,11 +80,24 @@ def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
             raise FieldError("deployment", f"{problem} Remove that option, and the planner asks for the GPUs.")
 
 
-def _check_role(role: Role) -> None:
+def _check_memory_shares(role: Role) -> None:
+    for flag, value in engine_stack(role.deployment).memory_shares(role).items():
+        share = re.fullmatch(r"(\d+\.?\d*)(%?)", str(value))
+        if share and (share[2] or float(share[1]) > 1):
+            fraction = float(share[1]) / 100
+            advice = f"For {share[1]}%, write {fraction:g}." if 0.05 <= fraction <= 1 else "Write one such as 0.9."
+            problem = f"gives {value} as the share of the GPUs' memory, which must be between 0 and 1. {advice}"
+            raise FieldError(role.arg_path(flag), problem)
+
+
+def _check_role(role: Role) -> list[str]:
     if engine_stack(role.deployment).has_kebab_case_flags:
         for flag, value in role.args.items():
             reject_camel_case({flag: value}, role.arg_path(flag)[:-2])
     engine_stack(role.deployment).predict_rejection(role)
+    warnings = flag_names.check(role)
+    _check_memory_shares(role)
+    return warnings
 
 
 def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]) -> list[str]:

@@ -11,7 +11,7 @@ from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.backends import Transfer
-from slurm_bench.spec.engines import ATOM
+from slurm_bench.spec.engines import ATOM, VLLM
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack.base import (
     Launch,
@@ -25,6 +25,7 @@ from slurm_bench.stack.base import (
     version_key,
 )
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
+from slurm_bench.stack.model_limits import Config, ContextRule, number
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault, Product, Release, in_image_name
 
@@ -36,6 +37,19 @@ _NEGATABLE = ("enable-prefix-caching", "enable-chunked-prefill")
 """The switches that have a `--no-` form."""
 _UNDERSCORED = (*_NEGATABLE, "kv-cache-dtype", "load-dummy", "online-quant-config")
 """The flags that older releases accept only with underscores."""
+_FLAG_NAMES = """
+    all2all-backend attn-prefill-chunk-size block-size chat-template cudagraph-capture-sizes cudagraph-mode
+    data-parallel-size dcp-config decode-context-parallel-size default-chat-template-kwargs disable-uvicorn-access-log
+    disagg-constrained disagg-prefill-max-num-seqs dp-load-balance draft-model dspark-config enable-chunked-prefill
+    enable-dp-attention enable-eplb enable-expert-parallel enable-prefix-caching enable-rapidserve enable-tbo
+    enforce-eager eplb-config eplb-enable fake-eplb gpu-memory-utilization hf-overrides host index-cache-dtype
+    kv-cache-dtype kv-transfer-config level load-dummy long-prefill-token-threshold mark-trace max-model-len
+    max-num-batched-tokens max-num-seqs method model moe-backend num-speculative-tokens online-quant-config
+    pipeline-parallel-size port prefill-context-parallel-size request-log scheduler-delay-factor served-model-name
+    server-port spec-decode-acceptance-length spec-decode-acceptance-rate state-checkpoint-interval-tokens
+    tensor-parallel-size timeout-keep-alive torch-profiler-dir trust-remote-code
+"""
+"""The flags in ATOM's source of 22 August 2026."""
 _FAKES = ("load-dummy", "fake-eplb", "spec-decode-acceptance-length", "spec-decode-acceptance-rate")
 # ATOM refreshes its counters only every 5 s. There is no `input_tokens`, which would be checked against the client's.
 _METRICS = MetricNames(
@@ -96,6 +110,8 @@ def _atom_spelling(flag: str) -> str:
 
 class ATOMStack(EngineStack):
     model = ATOM
+    title = "ATOM"
+    flag_names = frozenset(_FLAG_NAMES.split())
     diagnostics = DIAGNOSTICS
     packages = ("atom",)
     simulated_as = "atom"
@@ -185,6 +201,16 @@ class ATOMStack(EngineStack):
 
     def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         return ProfilerRoutes("/start_profile", "/stop_profile", stops_twice=True, counts_requests=True)
+
+    def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
+        return other.model is VLLM  # ATOM is built daily, and names its flags after vLLM's.
+
+    def model_overrides(self, role: Role) -> Config | None:
+        return as_mapping(role.args.get("hf-overrides"))
+
+    def context_rule(self, role: Role, config: Config) -> ContextRule | None:
+        length = number(config, "max_position_embeddings")
+        return ContextRule(int(length)) if length else None
 
     def validate(self, role: Role) -> list[str]:
         workers, engine = role.workers, role.deployment.engine

@@ -19,6 +19,7 @@ from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member, Role, Route, as_int, render
+from slurm_bench.stack.model_limits import Config, ContextRule
 from slurm_bench.stack.releases import KnownFault
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
 
@@ -27,6 +28,7 @@ KEEP_ALIVE_S = 900
 
 By default they close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request would then fail.
 """
+_MEMORY_SHARES = ("gpu-memory-utilization", "mem-fraction-static")
 
 
 def longest_input(load: PointLoad) -> int:
@@ -55,6 +57,8 @@ class EngineStack(ABC):
 
     model: type[EngineBase]
     """The pydantic model of the recipe's `engine` section. Its `kind` is the name that recipes use."""
+    title = ""
+    """The engine's name as messages spell it."""
     diagnostics: Diagnostics | None = None
     """The engine's log patterns and Prometheus metric names. With None, those of all known engines are tried."""
     simulated_as: str | None = None
@@ -67,6 +71,8 @@ class EngineStack(ABC):
     # The command line
     owned: dict[str, str] = {}
     """The flags that only the planner may set, each with advice for a recipe that gives it. See `owned_flags`."""
+    flag_names: frozenset[str] = frozenset()
+    """The engine's long flags, by which `plan` finds typos and other engines' flags. With none, it looks for neither."""
     has_kebab_case_flags = True
     """True if all flags are in lower case with dashes, so that a flag with a capital can be reported as a typo."""
     takes_only_flags = True
@@ -216,6 +222,31 @@ class EngineStack(ABC):
     """
     parser_skips = 0
     """The number of leading words of the command that `settings_check` is not given."""
+
+    def has_extra_flag(self, name: str) -> bool:
+        """Return whether the worker takes a flag that is not among `flag_names`, because a program around it does."""
+        return False
+
+    def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
+        """Return whether the role's release may have flags of the engine `other` that `flag_names` does not list."""
+        return False
+
+    def memory_shares(self, role: Role) -> dict[str, Any]:
+        """Return the shares of the GPUs' memory that the role's `args` give, by flag. Each must be at most 1."""
+        given = [flag for flag in role.args if flag.startswith(("gpu-m", "mem-f"))]  # Parsers accept abbreviations.
+        return {flag: role.args[flag] for flag in given if any(name.startswith(flag) for name in _MEMORY_SHARES)}
+
+    def model_overrides(self, role: Role) -> Config | None:
+        """Return the role's changes to the model's config.json, or None if the engine may not go by that file."""
+        return None
+
+    def attention_tp(self, role: Role) -> int | None:
+        """Return the number of GPUs that must share the attention heads evenly, or None if that is unknown."""
+        return role.workers.tp
+
+    def context_rule(self, role: Role, config: Config) -> ContextRule | None:
+        """Return the limit that the language model's settings put on a request, or None if none is known."""
+        return None
 
     def validate(self, role: Role) -> list[str]:
         """Raise `FieldError` if the role cannot be planned, which is always an error. Return any warnings."""

@@ -104,6 +104,9 @@ class DynamoWorker(EngineStack):
     takes_key = False
     keeps_connections = True
 
+    def has_extra_flag(self, name: str) -> bool:
+        return is_dynamo_flag(name) or name == "exclude-tools-when-tool-choice-none"
+
     def validate(self, role: Role) -> list[str]:
         warnings = super().validate(role)
         may_be_offline = role.cluster.prefetch_on == "login" and not role.has_variable("HF_HUB_OFFLINE")

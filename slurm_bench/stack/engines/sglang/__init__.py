@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,9 @@ from slurm_bench.spec.engines import SGLang
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import KeyUse, Launch, Member, Role, Route, as_int, owned_flags
+from slurm_bench.stack.base import KeyUse, Launch, Member, Role, Route, as_int, as_mapping, owned_flags
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack, longest_input
-from slurm_bench.stack.engines.sglang import backends
+from slurm_bench.stack.engines.sglang import backends, flag_names
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
 from slurm_bench.stack.engines.sglang.releases import (
     FAULTS,
@@ -29,6 +30,7 @@ from slurm_bench.stack.engines.sglang.releases import (
     has_several_tokenizers,
     release,
 )
+from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, lengths, rope_settings, rope_type
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
 
@@ -61,6 +63,10 @@ _DP_PORT_OFFSET = 233
 """How far above --port SGLang puts the sockets of DP attention if it has no --dist-init-addr."""
 _DP_ATTENTION_FLAGS = ("enable-dp-attention", "attn-dp-size", "attention-data-parallel-size")
 _GRPC_FLAGS = ("grpc-port", "grpc-mode", "smg-grpc-mode")
+_CONTEXT_PARALLEL = re.compile(r"\bcp\b|(?<!decode-)context-parallel|dwdp")
+"""The flags with which attention is split over fewer GPUs than `tp`."""
+_LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
+"""The keys of config.json that hold the context length, in SGLang's order of preference."""
 _PROFILER_ACTIVITIES = {"torch": ["CPU", "GPU"], "nsys": ["CUDA_PROFILER"], "rocprof": ["ROCPROF"]}
 
 
@@ -127,6 +133,8 @@ def _rendezvous(member: Member, port_purpose: str) -> Launch:
 
 class SGLangStack(EngineStack):
     model = SGLang
+    title = "SGLang"
+    flag_names = flag_names.NAMES
     diagnostics = DIAGNOSTICS
     simulated_as = "sglang"
     transfers = ("mori", "nixl", "mooncake")
@@ -255,6 +263,29 @@ class SGLangStack(EngineStack):
     def validate_profile(self, profile: Profile, role: Role) -> None:
         if profile.kind == "rocprof" and (role.workers.pp > 1 or (detect_release(role) or LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
+
+    def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
+        return detect_release(role)[:2] > flag_names.NEWEST
+
+    def model_overrides(self, role: Role) -> Config | None:
+        if role.args.get("config") or role.args.get("decrypted-config-file"):
+            return None
+        return as_mapping(role.args.get("json-model-override-args"))
+
+    def attention_tp(self, role: Role) -> int | None:
+        pads_heads = role.hardware.vendor == "none"  # SGLang does that on CPUs.
+        has_cp = any(_CONTEXT_PARALLEL.search(flag) for flag in self.normalize_args(role.args))
+        return None if pads_heads or has_cp else role.workers.tp
+
+    def context_rule(self, role: Role, config: Config) -> ContextRule | None:
+        # SGLang's ROCm images set the variable that allows any context-length.
+        takes_any_length = role.hardware.vendor == "amd" and role.args.get("context-length")
+        found = lengths(config, _LENGTH_KEYS)
+        if not found or takes_any_length or role.args.get("allow-auto-truncate"):
+            return None
+        ropes = [rope for rope in rope_settings(config) if "original_max_position_embeddings" not in rope]
+        factor = largest_factor(rope for rope in ropes if rope_type(rope) != "llama3")
+        return ContextRule(int(found[0] * factor), "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", refuses_longer=True)
 
     def validate(self, role: Role) -> list[str]:
         warnings = []

@@ -17,6 +17,7 @@ from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, as_
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
 from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS, REPORT_EXIT
+from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, number, rope_settings, rope_type
 from slurm_bench.stack.profiling import FOLDER
 
 MPIRUN = ("mpirun", "-n", "1", "--oversubscribe", "--allow-run-as-root")
@@ -48,6 +49,8 @@ def _unknown_option_warning(key: str) -> str:
 
 class TRTLLMStack(EngineStack):
     model = TRTLLM
+    title = "TensorRT-LLM"
+    flag_names = frozenset(name.replace("_", "-") for name in (*options.OPTIONS, *options.SHORTHANDS, *options.FLAGS))
     diagnostics = DIAGNOSTICS
     packages = ("tensorrt_llm",)
     simulated_as = "trtllm"
@@ -136,6 +139,19 @@ class TRTLLMStack(EngineStack):
     def profile_routes(self, profile: Profile, role: Role) -> ProfilerRoutes:
         """Record from a fixed step. Only recent releases have profiling routes, and none has them behind Dynamo."""
         return ProfilerRoutes(first_step=profile.first_step or _FIRST_STEP[role.name])
+
+    def memory_shares(self, role: Role) -> dict[str, Any]:
+        caches = {flag: options.section({flag: value}, "kv_cache_config") for flag, value in role.args.items()}
+        return {flag: cache.get("free_gpu_memory_fraction") for flag, cache in caches.items()}
+
+    def model_overrides(self, role: Role) -> Config | None:
+        return options.section(role.args, "model_kwargs")
+
+    def context_rule(self, role: Role, config: Config) -> ContextRule | None:
+        if not (length := number(config, "max_position_embeddings")):
+            return None
+        ropes = [rope for rope in rope_settings(config) if rope_type(rope) not in ("su", "longrope", "llama3", "yarn")]
+        return ContextRule(int(length * largest_factor(ropes)), "TLLM_ALLOW_LONG_MAX_MODEL_LEN", shortens_output=True)
 
     def validate(self, role: Role) -> list[str]:
         workers, transfer = role.workers, getattr(role.deployment, "transfer", None)

@@ -18,8 +18,9 @@ from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_flags, render
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
-from slurm_bench.stack.engines.vllm import backends, flags, offloading, releases
+from slurm_bench.stack.engines.vllm import backends, context, flag_names, flags, offloading, releases
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.model_limits import Config, ContextRule
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
 
@@ -83,6 +84,8 @@ def _vocabulary_warnings(role: Role) -> list[str]:
 
 class VLLMStack(EngineStack):
     model = VLLM
+    title = "vLLM"
+    flag_names = flag_names.NAMES
     diagnostics = DIAGNOSTICS
     simulated_as = "vllm"
     transfers: tuple[str, ...] = ("mori", "nixl", "mooncake")
@@ -222,6 +225,19 @@ class VLLMStack(EngineStack):
             "/start_profile", "/stop_profile", stops_twice=True, counts_requests=role.name == "prefill"
         )
 
+    def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
+        return releases.detect_release(role)[:2] > flag_names.NEWEST
+
+    def model_overrides(self, role: Role) -> Config | None:
+        if any(map(role.args.get, ("config", "hf-config-path", "config-format"))):
+            return None
+        rope = flags.json_value(role.args, "rope-scaling")  # Older releases have this flag.
+        return ({"rope_scaling": rope} if rope else {}) | flags.json_value(role.args, "hf-overrides")
+
+    def context_rule(self, role: Role, config: Config) -> ContextRule | None:
+        longest = context.longest(config, releases.detect_release(role))
+        return ContextRule(longest, "VLLM_ALLOW_LONG_MAX_MODEL_LEN", refuses_longer=True) if longest else None
+
     def validate(self, role: Role) -> list[str]:
         workers = role.workers
         if not re.fullmatch(r"\d+\.?\d*", str(role.args.get("kv-offloading-size") or 0)):
@@ -253,11 +269,11 @@ class VLLMStack(EngineStack):
             if low and high and low > high:
                 problem = f"is {low}, above {larger} ({high}), which vLLM refuses. Lower it, or raise {larger}."
                 raise FieldError(role.arg_path(smaller), problem)
-        batch, context = as_int(args.get("max-num-batched-tokens")), as_int(args.get("max-model-len"))
-        if flags.switch_state(args, "enable-chunked-prefill") is False and batch and context and batch < context:
+        batch, length = as_int(args.get("max-num-batched-tokens")), as_int(args.get("max-model-len"))
+        if flags.switch_state(args, "enable-chunked-prefill") is False and batch and length and batch < length:
             raise FieldError(
                 role.arg_path("max-num-batched-tokens"),
-                f"is {batch}, below max-model-len ({context}), which vLLM refuses when chunked prefill is off. "
+                f"is {batch}, below max-model-len ({length}), which vLLM refuses when chunked prefill is off. "
                 "Raise it, lower max-model-len, or leave chunked prefill on.",
             )
         for flag, needed in _PREREQUISITES:
