@@ -7,7 +7,8 @@ import re
 _AMD = re.compile(r"(?<![a-z])(rocm|mi[23]\d\d?x|gfx9\d)")
 _NVIDIA = re.compile(r"(?<![a-z0-9])(cuda(?![a-z])|cu1\d)|nvcr\.io/nvidia/|tensorrt")
 _UNMARKED_CUDA = re.compile(
-    r"(^|/)(vllm/vllm-openai|lmsysorg/sglang)([:/](latest|dev|nightly(-dev)?[-0-9a-f]*|v?\d[\d.]*((post|rc)\d+)?))?$"
+    r"(^|/)vllm/vllm-openai([:/]|$)"
+    r"|(^|/)lmsysorg/sglang([:/](latest|dev|nightly(-dev)?[-0-9a-f]*|v?\d[\d.]*((post|rc)\d+)?))?$"
 )
 """The makers' default builds, which are for CUDA although their names do not say so."""
 

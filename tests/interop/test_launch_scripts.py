@@ -73,15 +73,15 @@ def test_prefill_and_decode_in_one_script_are_one_deployment():
 @pytest.mark.parametrize(
     ("text", "kind"),
     [
-        ("model: org/m\ntensor_parallel_size: 2\nseed: 1\n", "vllm"),
-        ("model-path: org/m\ntp-size: 2\nseed: 1\n", "sglang"),
+        ("model: org/m\ntensor_parallel_size: 2\nstream-interval: 1\n", "vllm"),
+        ("model-path: org/m\ntp-size: 2\nstream-interval: 1\n", "sglang"),
     ],
 )
 def test_an_engines_config_file_is_read_alone_or_from_a_script(text, kind):
     deployment = imported("config.yaml", text)[0].deployment
     assert (deployment.model, deployment.engine.kind, deployment.workers.tp) == ("org/m", kind, 2)
-    deployment = imported("run.sh", f"{kind} serve --config config.yaml --seed 2\n")[0].deployment
-    assert (deployment.model, deployment.workers.tp, deployment.engine.args) == ("org/m", 2, {"seed": 2})
+    deployment = imported("run.sh", f"{kind} serve --config config.yaml --stream-interval 2\n")[0].deployment
+    assert (deployment.model, deployment.workers.tp, deployment.engine.args) == ("org/m", 2, {"stream-interval": 2})
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_trtllms_flags_and_keys_are_in_its_makers_reference_files():
 
 
 def test_an_option_that_trtllm_is_not_known_to_have_is_warned_of():
-    (warning,) = plan(TRTLLM, {"deployment.engine.args.kv_cach_config": {}}).warnings
+    (warning,) = plan(TRTLLM, {"deployment.engine.args.kvcache_configs": {}}).warnings
     assert 'Did you mean "kv_cache_config"?' in warning
 
 

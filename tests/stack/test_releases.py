@@ -58,7 +58,7 @@ FAULTS = {
     ),
     "Dynamo offline": (
         {"router": "dynamo", "engine": {"env": {"HF_HUB_OFFLINE": 1}}},
-        "nvcr.io/nvidia/ai-dynamo/vllm-runtime:{}",
+        "ai-dynamo/vllm-runtime:{}",
         "0.9.1",
         "1.0.0",
         "deployment.model",
@@ -108,7 +108,7 @@ def test_the_release_is_read_through_the_clusters_alias():
 
 
 def test_the_tag_of_dynamos_image_is_not_taken_for_a_release_of_vllm():
-    warnings = plan_on("nvcr.io/nvidia/ai-dynamo/vllm-runtime:0.9.1", MEGAMOE).warnings
+    warnings = plan_on("ai-dynamo/vllm-runtime:0.9.1", MEGAMOE).warnings
     assert any("No release is named" in warning for warning in warnings)
 
 
@@ -154,7 +154,7 @@ def test_an_older_dynamo_is_warned_of_where_only_the_login_node_downloads(versio
 NIGHTLY = "vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd9"
 
 
-@pytest.mark.parametrize("image", [NIGHTLY, "lmsysorg/sglang:nightly-dev-cu13-20260519-3fa84a71"])
+@pytest.mark.parametrize("image", [NIGHTLY, "lmsysorg/sglang:nightly-dev-rocm-20260519-3fa84a71"])
 def test_a_nightly_that_its_registry_deletes_is_warned_of(image):
     (warning,) = plan({"deployment.engine.image": image}, runtime="pyxis", exclusive=True).warnings
     assert warning.startswith(f"{image} is a nightly")

@@ -10,7 +10,7 @@ SPLIT = {"prefill": {"count": 3}, "decode": {}}
 SEVERAL = {"workers": {"count": 3}}
 MORI, NIXL = {**SPLIT, "transfer": "mori"}, {**SPLIT, "transfer": "nixl", "hardware": "b200"}
 AGENTX = {"client": {"kind": "aiperf", "scenario": "agentx"}, "api": "chat", "duration": 900}
-OLD_SGLANG, NEW_SGLANG = "lmsysorg/sglang:v0.5.20", "lmsysorg/sglang:v0.5.21"
+OLD_SGLANG, NEW_SGLANG = "lmsysorg/sglang-rocm:v0.5.20", "lmsysorg/sglang-rocm:v0.5.21"
 BY_PREFILL = {"prefill-policy": "cache_aware"}
 AFFINITY = {"router-session-affinity-ttl-secs": 60}
 

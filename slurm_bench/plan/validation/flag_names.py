@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from os.path import commonprefix
 
 from slurm_bench.errors import FieldError
 from slurm_bench.stack.base import Role
@@ -78,7 +77,7 @@ def _one_letter_from(engine: EngineStack, name: str) -> str | None:
 
 def _is_one_edit(first: str, second: str) -> bool:
     """Return whether two different names are equal after adding, dropping or changing a letter, or swapping two."""
-    shared = len(commonprefix([first, second]))
-    first, second = first[shared:], second[shared:]
+    while first and first[0] == second[:1]:
+        first, second = first[1:], second[1:]
     is_swap = first[:2] == second[:2][::-1] and first[2:] == second[2:]
     return is_swap or first[1:] in (second, second[1:]) or first == second[1:]

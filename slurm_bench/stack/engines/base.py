@@ -72,7 +72,7 @@ class EngineStack(ABC):
     owned: dict[str, str] = {}
     """The flags that only the planner may set, each with advice for a recipe that gives it. See `owned_flags`."""
     flag_names: frozenset[str] = frozenset()
-    """The engine's long flags, by which `plan` finds typos and other engines' flags. With none, it looks for neither."""
+    """The engine's long flags. Without them, `plan` looks neither for typos nor for other engines' flags."""
     has_kebab_case_flags = True
     """True if all flags are in lower case with dashes, so that a flag with a capital can be reported as a typo."""
     takes_only_flags = True

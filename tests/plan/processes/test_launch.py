@@ -68,7 +68,8 @@ def test_no_two_processes_share_a_gpu_or_a_port(engine, transfer, prefills, tp, 
 )
 def test_dp_attention_and_the_client_are_spelled_for_the_sglang_release(engine, recent, warns):
     made = plan(
-        {"deployment.engine": {"kind": "sglang", **engine}, "deployment.workers": DEP8, "load.client": "sglang-bench"}
+        {"deployment.engine": {"kind": "sglang", **engine}, "deployment.workers": DEP8, "load.client": "sglang-bench"},
+        {"deployment.hardware": "mi355x" if "rocm" in engine["image"] else "b200"},
     )
     worker, client = made.jobs[0].processes[:2]
     assert flag(worker, "--attn-dp-size" if recent else "--dp-size") == "8"
