@@ -130,7 +130,9 @@ def test_sglang_streams_incrementally_unless_it_is_told_not_to():
 
 def test_sglangs_release_is_that_of_the_image_behind_an_alias():
     changes = {"deployment.engine": {"kind": "sglang", "image": "engine"}, "deployment.workers.dp": 2}
-    job = plan(changes, {"load.client": "sglang-bench"}, images={"engine": "lmsysorg/sglang:v1.1.0-rocm720-mi35x"}).jobs[0]
+    job = plan(
+        changes, {"load.client": "sglang-bench"}, images={"engine": "lmsysorg/sglang:v1.1.0-rocm720-mi35x"}
+    ).jobs[0]
     assert flag(job.processes[0], "--attn-dp-size") == "2"
     assert job.processes[-1]["argv"][2] == "sglang.benchmark.server_traffic"
 

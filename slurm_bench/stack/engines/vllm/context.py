@@ -11,7 +11,7 @@ _LENGTH_KEYS = (
 )
 _ALREADY_SCALED = ("su", "longrope", "llama3", "yarn")
 """The types of RoPE whose factor is already included in the configured length."""
-_DEEPSEEK_YARN = ("deepseek_yarn", "deepseek_llama_scaling")
+_YARN = ("yarn", "deepseek_yarn", "deepseek_llama_scaling")
 _YARN_UNSCALED_SINCE = (0, 31)
 """The earliest release that was seen to leave YaRN's factor out. 0.27 applies it to the original length."""
 
@@ -23,10 +23,11 @@ def longest(config: Config, release: Release) -> int | None:
         return None
     ropes = [] if "gemma3" in str(config.get("model_type")) else rope_settings(config)
     if release >= _YARN_UNSCALED_SINCE:
-        unscaled, yarn_lengths = (*_ALREADY_SCALED, *_DEEPSEEK_YARN), []
-    else:
-        yarns = [rope for rope in ropes if rope_type(rope) == "yarn"]
-        originals = [number(rope, "original_max_position_embeddings") or length for rope in yarns]
-        unscaled, yarn_lengths = _ALREADY_SCALED, [original * largest_factor(yarns) for original in originals]
-    factor = largest_factor(rope for rope in ropes if rope_type(rope) not in unscaled)
+        ropes = [rope for rope in ropes if rope_type(rope) not in _YARN]
+    yarn_lengths = [
+        (number(rope, "original_max_position_embeddings") or length) * largest_factor([rope])
+        for rope in ropes
+        if rope_type(rope) == "yarn"
+    ]
+    factor = largest_factor(rope for rope in ropes if rope_type(rope) not in _ALREADY_SCALED)
     return int(max([length * factor, *yarn_lengths]))
