@@ -1,10 +1,10 @@
-# From srt-slurm's recipes/trtllm/gb300-fp4/8k1k/stp, at c88ef731, as InferenceX's dsr1-fp4-gb300-dynamo-trt runs
-# them: ctx1_gen3_tep8_batch16 and ctx7_gen1_dep32_batch16. It differs in these:
-# - etcd and NATS run on the first node, where theirs have a node of their own.
-# - The prompts are token ids, where theirs are text.
-# - They set TLLM_OVERRIDE_LAYER_NUM to the model's full depth, which changes nothing.
+# Based on ctx1_gen3_tep8_batch16 and ctx7_gen1_dep32_batch16 in srt-slurm's recipes/trtllm/gb300-fp4/8k1k/stp
+# (commit c88ef731), which InferenceX runs as dsr1-fp4-gb300-dynamo-trt. Differences:
+# - etcd and NATS run on the first node. The source gives them a node of their own.
+# - The prompts are token ids. The source sends text.
+# - TLLM_OVERRIDE_LAYER_NUM is left out. The source sets it to the model's full depth, which has no effect.
 # A worker across nodes needs `runtime: pyxis`, and a Slurm with PMIx.
-# This Dynamo asks Hugging Face even for a cached model. On nodes without the internet, list its folder in `models`.
+# This Dynamo contacts Hugging Face even for a cached model. On offline nodes, list the model in the cluster's `models`.
 name: dsr1-fp4-gb300-trtllm-dynamo
 description: DeepSeek-R1 NVFP4 on GB300 with TensorRT-LLM behind Dynamo, for low latency and for throughput
 deployment:
@@ -50,7 +50,7 @@ deployment:
       stream_interval: 100
       num_postprocess_workers: 4
 load:
-  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
+  window: whole  # As in the source. Remove this to leave the opening burst and the final drain out of the metrics.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

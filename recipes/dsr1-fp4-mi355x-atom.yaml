@@ -1,4 +1,4 @@
-# From InferenceX's dsr1-fp4-mi355x-atom, at 843c6254f. They also score GSM8K, in a job of its own.
+# From InferenceX's dsr1-fp4-mi355x-atom, at commit 843c6254f. The source also scores GSM8K, in a separate job.
 name: dsr1-fp4-mi355x-atom
 description: DeepSeek-R1 MXFP4 on MI355X with ATOM
 deployment:
@@ -12,7 +12,7 @@ deployment:
     args: {kv_cache_dtype: fp8, max-model-len: 10240, block-size: 16}
     env: {OMP_NUM_THREADS: 1}
 load:
-  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
+  window: whole  # As in the source. Remove this to leave the opening burst and the final drain out of the metrics.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

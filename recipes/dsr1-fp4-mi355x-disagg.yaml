@@ -1,11 +1,11 @@
-# From InferenceX's dsr1-fp4-mi355x-sglang-disagg and -disagg-mtp entries, at 843c6254f. It differs in these:
+# From InferenceX's dsr1-fp4-mi355x-sglang-disagg and -disagg-mtp entries, at commit 843c6254f. Differences:
 # - `ep-dispatch-algorithm: fake` and SGLANG_MORI_MOE_MAX_INPUT_TOKENS are left out: each makes the output wrong.
-# - It has two of their layouts, 1P2D TP8 and 1P1D DEP8, at some of their concurrencies.
-# - Prefill's MoRI kernel threshold is ours, and PYTHONPATH does not name the image's copy of aiter.
-# - DEP8's context length is 9220. Their 9217 leaves SGLang too little room for the longest request.
-# - Answers stream incrementally, and the router does not retry.
-# - Their prompts are random text. Here they are token ids, and with MTP they end in a real task, so acceptance differs.
-# - GSM8K is asked in our own words.
+# - This recipe has two of the source's layouts, 1P2D TP8 and 1P1D DEP8, at some of its concurrencies.
+# - slurm-bench chooses prefill's MoRI kernel threshold, and the image's copy of aiter is not put on PYTHONPATH.
+# - DEP8's context length is 9220. The source's 9217 leaves SGLang too little room for the longest request.
+# - Responses stream incrementally, and the router does not retry.
+# - The source sends random text. This recipe sends token ids, or with MTP a real task, so MTP's acceptance differs.
+# - GSM8K is scored with slurm-bench's own prompt, gsm8k_reasoning.
 name: dsr1-fp4-mi355x-disagg
 description: DeepSeek-R1 FP4 on MI355X, SGLang prefill and decode over MoRI; TP8 and DEP8, with and without MTP
 deployment:
@@ -58,14 +58,14 @@ deployment:
   transfer: mori
   router: {kind: sglang-router, policy: random}
 load:
-  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
+  window: whole  # As in the source. Remove this to leave the opening burst and the final drain out of the metrics.
   isl: 8192
   osl: 1024
   range_ratio: 0.8
   concurrency: [4, 16, 64, 128, 256]
   warmup: ${{ 2 * concurrency }}
   extra_body: {temperature: 0}
-accuracy: {task: gsm8k_reasoning, min: 0.91, max_tokens: 16384, tries: 5}  # Theirs scores 0.95 to 0.96.
+accuracy: {task: gsm8k_reasoning, min: 0.91, max_tokens: 16384, tries: 5}  # The source scores 0.95 to 0.96.
 variants:
   tp8: {}
   tp8-mtp:
@@ -79,7 +79,7 @@ variants:
             speculative-eagle-topk: 1
           speculative-num-steps: ${{ 3 if concurrency < 64 else 2 }}
           speculative-num-draft-tokens: ${{ 4 if concurrency < 64 else 3 }}
-    load: {api: chat, content: tasks}  # Drafts are judged on real answers, in the chat template.
+    load: {api: chat, content: tasks}  # MTP's acceptance is meaningful only on real text.
   dep8:
     deployment: &dep8
       engine:
@@ -108,7 +108,7 @@ variants:
         ep: 8
         moe: mori
         args:
-          max-running-requests: null  # It follows from MoRI's buffer, which is sized for the highest concurrency.
+          max-running-requests: null  # slurm-bench derives this from the highest concurrency.
           cuda-graph-bs: ${{ range(1, 513) }}
     load: {concurrency: [128, 256, 512]}
     accuracy: &within-context {max_tokens: 5121}

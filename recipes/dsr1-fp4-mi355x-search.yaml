@@ -1,5 +1,5 @@
-# The servers of dsr1-fp4-mi355x-disagg's variant tp8, which names their source. Here 32 GPUs are split between prefill
-# and decode in every way, and each split is searched.
+# Splits 32 GPUs between prefill and decode in every possible way, and searches each split for its best concurrency.
+# The server settings are those of the variant tp8 in dsr1-fp4-mi355x-disagg, which names their source.
 name: dsr1-fp4-mi355x-search
 description: DeepSeek-R1 FP4 on 32 MI355X; the prefill:decode split and the concurrency that serve the most within a limit
 deployment:

@@ -1,9 +1,9 @@
-# From InferenceX's dsr1-fp8-mi300x-sglang, at 843c6254f. It differs in these:
-# - long-answers is ours. Total throughput counts the input too, so long prompts reach figures that long answers
-#   never do: both shapes are measured, on one server start.
-# - The prompts are token ids, where theirs are text, and answers stream incrementally.
-# - They set HSA_NO_SCRATCH_RECLAIM=1 where the GPUs' MEC firmware is older than 177. Add it if yours is.
-# - They also score GSM8K, in a job of its own.
+# From InferenceX's dsr1-fp8-mi300x-sglang, at commit 843c6254f. Differences:
+# - The variant long-answers is added. Total throughput includes input tokens, so it is far higher with long prompts
+#   than with long outputs. Both are measured on one server start.
+# - The prompts are token ids instead of text, and responses stream incrementally.
+# - The source sets HSA_NO_SCRATCH_RECLAIM=1 if the GPUs' MEC firmware is older than 177. Add it if yours is.
+# - The source also scores GSM8K, in a separate job.
 name: dsr1-fp8-mi300x
 description: DeepSeek-R1 FP8 on 8 x MI300X with SGLang, with long prompts and with long answers
 deployment:
@@ -27,7 +27,7 @@ deployment:
     env: {SGLANG_USE_AITER: 1, SGLANG_AITER_MLA_PERSIST: 1}
   workers: {tp: 8}
 load:
-  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
+  window: whole  # As in the source. Remove this to leave the opening burst and the final drain out of the metrics.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

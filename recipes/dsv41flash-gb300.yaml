@@ -1,8 +1,8 @@
-# The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe, at 1a37262d1. It differs in these:
-# - The image is the release 0.35.0. Theirs is nightly-36768d1bfd, from before 0.31, and Docker Hub deletes old nightlies.
-# - Drafts are really verified. Their launcher fixes the acceptance length, which makes the output wrong.
-# - The client is the release of aiperf. Their fork adds a warm-up for each stream, and caps a trace's idle gaps.
-# - vLLM runs in development mode, so that it can be flushed.
+# The 14 points of InferenceX's dsv41flash vLLM gb300-fp4-mtp agentic recipe, at commit 1a37262d1. Differences:
+# - The image is vLLM 0.35.0, because Docker Hub deletes old nightlies. The source has nightly-36768d1bfd (before 0.31).
+# - Draft tokens are really verified. The source's launcher fixes the acceptance length, which makes the output wrong.
+# - The client is the released aiperf. The source's fork adds a warm-up for each stream, and caps a trace's idle gaps.
+# - vLLM runs in development mode, so that its cache can be flushed.
 name: dsv41flash-gb300
 description: DeepSeek-V4.1-Flash on GB300 with vLLM under the AgentX traces; TP4, TP2, and DEP2 with MegaMoE
 deployment:

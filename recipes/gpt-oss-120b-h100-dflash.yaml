@@ -1,8 +1,8 @@
-# From a user's report that speculative decoding wins at low concurrency and loses at high here, as the draft model
-# shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. It differs from the report in these:
-# - Chunked prefill is on. The report says off, which vLLM refuses beside its max-num-batched-tokens and max-model-len.
-# - The report sends aiperf's synthetic text. Here each prompt ends in a real task, so that drafts are of real answers.
-# vLLM downloads this model's chat vocabulary. On nodes without the internet, see "gpt-oss" in docs/topics/compatibility.md.
+# Based on a user's report: speculative decoding wins at low concurrency, but loses at high concurrency because the draft
+# model shrinks the KV cache. `slurm-bench compare RUN` finds the crossover. Differences from the report:
+# - Chunked prefill is on. The report turns it off, which vLLM refuses with max-num-batched-tokens below max-model-len.
+# - The report sends aiperf's synthetic text. Here each prompt ends in a real task, so that acceptance is realistic.
+# vLLM downloads this model's chat vocabulary. For offline nodes, see "gpt-oss" in docs/topics/compatibility.md.
 name: gpt-oss-120b-h100-dflash
 description: gpt-oss-120b on 2 x H100 with vLLM, with and without DFlash speculative decoding
 deployment:

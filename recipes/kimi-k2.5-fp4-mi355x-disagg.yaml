@@ -1,11 +1,11 @@
-# From InferenceX's kimik2.5-fp4-mi355x-vllm-disagg, which at 843c6254f is among its deprecated entries. It differs:
-# - Workers are packed, so prefill shares a node with a decode worker. They give each worker a node.
-# - The image is the release 0.27.1. Theirs is nightly-2afa3f7e95, and Docker Hub deletes old nightlies.
+# From InferenceX's kimik2.5-fp4-mi355x-vllm-disagg, which is deprecated at commit 843c6254f. Differences:
+# - Workers are packed, so prefill shares a node with a decode worker. The source gives each worker a node.
+# - The image is vLLM 0.27.1, because Docker Hub deletes old nightlies. The source has nightly-2afa3f7e95.
 # - VLLM_USE_V1, which this release does not read, is left out.
-# - The router is the release 0.1.15, where theirs is a nightly, and it does not retry.
-# - Their 1P1D, at concurrency 1 to 4, is left out.
-# - The prompts are token ids, where theirs are text, and vLLM runs in development mode so that it can be flushed.
-# - Their UCX_* variables, which describe their own fabric, are left to the cluster file.
+# - The router is release 0.1.15 instead of a nightly, and does not retry.
+# - The source's 1P1D layout, at concurrency 1 to 4, is left out.
+# - The prompts are token ids instead of text. vLLM runs in development mode so that its cache can be flushed.
+# - The source's UCX_* variables describe its own fabric, and are left out. Put yours in the cluster file.
 name: kimi-k2.5-fp4-mi355x-disagg
 description: Kimi-K2.5 FP4 on MI355X, vLLM prefill and decode over MoRI, behind vllm-router
 deployment:
@@ -38,7 +38,7 @@ deployment:
   transfer: mori
   router: {kind: vllm-router, version: 0.1.15, policy: consistent_hash}
 load:
-  window: whole  # As the source measures. Remove it for figures without the opening burst and the drain.
+  window: whole  # As in the source. Remove this to leave the opening burst and the final drain out of the metrics.
   isl: 8192
   osl: 1024
   range_ratio: 0.8

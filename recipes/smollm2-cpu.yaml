@@ -13,7 +13,7 @@ load:
   osl: 16
   concurrency: [1, 2]
   requests: 10
-  # This server has no ignore_eos. Its own way to the same end:
+  # This server has no ignore_eos, so the output length is forced through its generation config.
   ignore_eos: false
   extra_body:
     generation_config: '{"min_new_tokens": ${{ osl }} }'
