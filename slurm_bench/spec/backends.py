@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from slurm_bench.spec.base import Spec, one_of
-from slurm_bench.spec.values import Count, Line, Seconds
+from slurm_bench.spec.values import Count, Line, Seconds, Tokens
 
 
 class TransferBase(Spec):
@@ -70,7 +70,7 @@ class UCX(TransferBase):
 
 class MoEBase(Spec):
     kind: str
-    max_tokens_per_rank: Count | None = None
+    max_tokens_per_rank: Tokens | None = None
     """For SGLang: the size of each rank's dispatch buffer, in tokens.
 
     For decode, the default is the sweep's highest concurrency ÷ `dp` × (draft steps + 1). For other roles it is 8,192,

@@ -8,24 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, WrapValidator, model_validator
 
 from slurm_bench import markup
-from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, suggest
+from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, dotted, suggest
 from slurm_bench.spec import secrets
-from slurm_bench.spec.parsing import merge, yamlio
+from slurm_bench.spec.parsing import merge, quantities, yamlio
 from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")
 F = TypeVar("F", bound="FileSpec")
+POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
+"""The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
+DEFAULT_KIND = "default"
+"""The kind of a model that stands for whichever kind the planner chooses. A mapping without a `kind` gets it."""
 
 
 class Spec(BaseModel):
     """A frozen model that refuses unknown fields, and reports a mistake as a `FieldError` with the field's path."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+    _section: ClassVar[str] = ""
+    """Where a recipe usually has this spec, such as `load`. A message uses it to spell out a field's whole path."""
 
     if not TYPE_CHECKING:  # Editors keep the signature that they derive from the fields.
 
@@ -33,14 +39,16 @@ class Spec(BaseModel):
             try:
                 super().__init__(**fields)
             except ValidationError as error:
-                raise _first_field_error(error) from None
+                raise _first_field_error(error, self._section) from None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_fields(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
+        if isinstance(data, Spec):
             return data
         fields = _defaults(cls)
+        if not isinstance(data, Mapping):
+            raise ValueError(f"must be a mapping with the fields {', '.join(fields)}.")
         for key in data:
             if key not in fields:
                 raise UnknownField((key,), f"is not a field. {suggest(key, fields)}")
@@ -57,7 +65,7 @@ class Spec(BaseModel):
         try:
             return cls(**{str(key): value for key, value in data.items()})
         except FieldError as error:
-            raise FieldError((*at, *error.path), error.problem) from None
+            raise _moved(error, at) from None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that were given explicitly, as plain data in the form that a recipe uses."""
@@ -128,9 +136,9 @@ def _as_data(value: Any, convert_spec: Callable[[Spec], dict[str, Any]]) -> Any:
         return convert_spec(value)
     if isinstance(value, Mapping):
         return {key: _as_data(item, convert_spec) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple):
         return [_as_data(item, convert_spec) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return quantities.from_python(value)
 
 
 def to_plain(value: Any) -> Any:
@@ -190,6 +198,8 @@ def one_of_kinds(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
         data = {"kind": value} if isinstance(value, str) else value
         if not isinstance(data, Mapping):
             raise ValueError(f"must be one of {', '.join(kinds)}, or a mapping with that as its kind.")
+        if data.get("kind") is None and DEFAULT_KIND in kinds:
+            data = {**data, "kind": DEFAULT_KIND}
         if "kind" not in data:
             raise ValueError(f"needs a kind. Choose from: {', '.join(kinds)}.")
         kind = str(data["kind"]).lower().replace("_", "-")
@@ -201,13 +211,35 @@ def one_of_kinds(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
     return WrapValidator(choose)
 
 
-def _first_field_error(error: ValidationError) -> FieldError:
+class _NeedsSweep(FieldError):
+    """A field that takes one number was given several. The message has the sweep to write in their place."""
+
+    def __init__(self, path: FieldPath, values: list[Any], section: str) -> None:
+        self.values, self.section = values, section
+        is_whole = path[0] in POINT_FIELDS
+        axis = dotted(path if is_whole else (section, *path))
+        listed = f"[{', '.join(str(quantities.tokens(value)) for value in values)}]"
+        how = f"""--set 'sweep.{axis}={listed}', or sweep: {{{axis}: {listed}}} in the recipe"""
+        sweep = f'To measure each, sweep it: {how}, or sweep={{"{axis}": {listed}}} in Python.'
+        super().__init__(path, "takes one value, not several. " + (sweep if is_whole or section else "Choose one."))
+
+
+def _moved(error: FieldError, outer: FieldPath, section: str = "") -> FieldError:
+    """Return the error of a spec that lies at the path `outer`. `section` is that of the spec around it, if any."""
+    if isinstance(error, _NeedsSweep):
+        return _NeedsSweep((*outer, *error.path), error.values, section if outer else error.section)
+    return FieldError((*outer, *error.path), error.problem)
+
+
+def _first_field_error(error: ValidationError, section: str) -> FieldError:
     """Translate the first of pydantic's errors into a `FieldError` with a message for the user."""
     details = error.errors()[0]
     path = tuple(part for part in details["loc"] if part != "[key]")
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
-        return FieldError((*path, *cause.path), cause.problem)
+        return _moved(cause, path, section)
+    if isinstance(cause, quantities.SeveralValues) and cause.values and isinstance(path[-1], str):
+        return _NeedsSweep(path, cause.values, section)
     if cause is not None:
         return FieldError(path, str(cause))
     if details["type"] == "missing":

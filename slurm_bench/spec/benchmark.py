@@ -9,17 +9,15 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec.base import FileSpec, Spec, as_override, to_plain
+from slurm_bench.spec.base import POINT_FIELDS, FileSpec, Spec, as_override, to_plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
-from slurm_bench.spec.parsing import expressions, extends, merge, overrides, yamlio
+from slurm_bench.spec.parsing import expressions, extends, merge, overrides, quantities, yamlio
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import ProfileField
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import EMPTY, Count, Frozen, Line, NonNegative, Seconds, wrap_in_list
+from slurm_bench.spec.values import EMPTY, Accepts, Count, Frozen, Line, NonNegative, Seconds, wrap_in_list
 
-POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
-"""The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
 _Variant = Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]
 _SweepValues = Annotated[
     list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(wrap_in_list(given)))
@@ -111,7 +109,7 @@ class Benchmark(FileSpec):
     A variant may set `deployment`, `load`, `accuracy`, `timeouts`, `search` and `profile`, by nested or dotted keys. A
     mapping merges with the benchmark's value, and an object such as `sb.Workers(tp=4)` replaces that value.
     """
-    sweep: Annotated[Mapping[Line, _SweepValues], Frozen] = EMPTY
+    sweep: Annotated[Mapping[Line, _SweepValues], Frozen, Accepts("Mapping[str, Any]")] = EMPTY
     """Lists of values keyed by a dotted path, such as `{load.isl: [1k, 8k]}`. Every combination of the values is
     measured, in every variant. The sweep takes precedence over a variant.
     """
@@ -132,9 +130,13 @@ class Benchmark(FileSpec):
             for key in variant:
                 if key.split(".")[0] not in POINT_FIELDS:
                     raise FieldError(("variants", name, key), f"cannot vary. {suggest(key, POINT_FIELDS)}")
-        for path in self.sweep:
+        for path, values in self.sweep.items():
             if path.split(".")[0] not in POINT_FIELDS:
                 raise FieldError(("sweep", path), f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}.")
+            try:
+                quantities.refuse_split_thousands(values if path.startswith("load.") else [])
+            except ValueError as error:
+                raise FieldError(("sweep", path), str(error)) from None
         for field in (*POINT_FIELDS, "variants", "sweep"):
             expressions.evaluate(to_plain(getattr(self, field)), names=None, path=(field,))  # Checks only the syntax.
         for field in ("max_parallel", "retries"):

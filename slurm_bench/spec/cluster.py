@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -18,15 +19,19 @@ from slurm_bench.spec.parsing.expressions import is_expression
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.values import (
     EMPTY,
+    Accepts,
     Args,
     Count,
     Env,
     Frozen,
     Line,
     Lines,
+    Location,
+    Names,
     NonNegative,
     Positive,
     SlurmTime,
+    SplitNames,
     Text,
     TimeLimit,
     Variable,
@@ -51,9 +56,9 @@ class SSH(Spec):
     """The user name on the login node. The default comes from ~/.ssh/config, or is your own user name."""
     port: Count | None = None
     """The SSH port of the login node. The default comes from ~/.ssh/config, or is 22."""
-    identity_file: Line | None = None
+    identity_file: Location | None = None
     """The path of a private key on this machine. By default the SSH agent and the keys in ~/.ssh/config are used."""
-    known_hosts: Line | None = None
+    known_hosts: Location | None = None
     """The path of a known_hosts file on this machine, against which the login node's key is checked. The default is the
     file that `ssh` would use.
     """
@@ -85,7 +90,7 @@ class Fabric(Spec):
         sb.Fabric(devices=["rdma0", "rdma1"], traffic_class=104, service_level=3)
     """
 
-    devices: Lines = ()
+    devices: Names = ()
     """The RDMA devices to use, as `ibv_devinfo` names them. The default is each node's active devices."""
     traffic_class: NonNegative | None = None
     """The traffic class of MoRI's RDMA traffic. By default it is read from `nicctl`, with `sudo -n` if necessary. If
@@ -111,6 +116,12 @@ def _parse_mount(mount: str) -> str:
     return mount if ":" in mount else f"{mount}:{mount}"
 
 
+def _split_arguments(value: Any) -> Any:
+    """Split text that holds several arguments. `--env=A=b c` stays one argument."""
+    has_several = isinstance(value, str) and re.search(r"^-[^\s=]*\s|\s--?[a-z]", value)
+    return shlex.split(value) if has_several else value
+
+
 def _check_mail(address: Any) -> Any:
     text = str(address)
     if text.lower() in ("true", "false", "yes", "no") or not re.fullmatch(r"[^\s-]\S*", text):
@@ -125,7 +136,7 @@ def _text_or_mapping_schema(model: type[Spec]) -> WithJsonSchema:
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _List = BeforeValidator(wrap_in_list)
 _BareHost = BeforeValidator(lambda value: {"host": value} if isinstance(value, str) else value)
-_Aliases = Annotated[Mapping[Line, Line], Frozen]
+_Aliases = Annotated[Mapping[Line, Location], Frozen]
 
 
 class ClusterSpec(FileSpec):
@@ -135,11 +146,11 @@ class ClusterSpec(FileSpec):
     """The name of the cluster. In a cluster file, the default is the file's name."""
     scheduler: Literal["slurm", "local"] = "slurm"
     """`slurm`, or `local` to run the jobs on this machine without Slurm."""
-    ssh: Annotated[SSH, _BareHost, _text_or_mapping_schema(SSH)] | None = None
+    ssh: Annotated[SSH, _BareHost, _text_or_mapping_schema(SSH), Accepts("SSH | str | Mapping[str, Any]")] | None = None
     """How to reach the login node: a host name, or a mapping with `host` and other settings. Without it, Slurm's
     commands run on this machine, as they do on a login node.
     """
-    workdir: Line = "~/slurm-bench"
+    workdir: Location = "~/slurm-bench"
     """The folder on the cluster for runs, and for the cache of images, weights, tools and kernels.
 
     It must be on a file system that the login node and the nodes share. `~` and `$USER` are expanded on the cluster.
@@ -203,13 +214,13 @@ class ClusterSpec(FileSpec):
     """Whether each node reads the weights into its page cache while the engine starts, if its memory allows."""
     runtime: Annotated[Literal["none", "pyxis", "docker", "podman", "apptainer"], _Lower] = "none"
     """The container runtime. With `none`, programs come from PATH and images are ignored."""
-    runtime_args: Lines = ()
-    """Extra arguments for the container runtime's command, as a list."""
+    runtime_args: Annotated[Lines, BeforeValidator(_split_arguments)] = ()
+    """Extra arguments for the container runtime's command, as a list or as one string, such as `--shm-size 8g`."""
     container_root: bool = False
     """Run the workers as root in their containers."""
     sudo: bool = False
     """Run Docker or podman with `sudo -n`."""
-    mounts: Annotated[tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], _List] = ()
+    mounts: Annotated[tuple[Annotated[Location, AfterValidator(_parse_mount)], ...], _List] = ()
     """Paths to mount into the containers, each as /host/path:/container/path, with :ro at the end if it is read-only. A
     model's path and `HF_HOME` are mounted without being listed here.
     """
@@ -225,17 +236,22 @@ class ClusterSpec(FileSpec):
     """
     env: Env = EMPTY
     """Environment variables for every process of a job."""
-    secrets: Annotated[tuple[Variable, ...], _List] = ()
+    secrets: Annotated[tuple[Variable, ...], SplitNames] = ()
     """The names of environment variables, such as HF_TOKEN, to pass from your environment to the job. Their values are
     on no command line and in no file, and are masked in logs and results.
     """
     setup: Annotated[tuple[Text, ...], _List] = ()
     """Shell lines that run at the start of each job, such as `module load rocm`."""
-    python: Line | None = None
+    python: Location | None = None
     """The Python interpreter on the nodes, version 3.9 or newer. The default is python3."""
     interface: Line | None = None
     """The network interface between nodes. The default is the interface of the default route."""
-    fabric: Annotated[Fabric, BeforeValidator(_parse_fabric), _text_or_mapping_schema(Fabric)] = Fabric()
+    fabric: Annotated[
+        Fabric,
+        BeforeValidator(_parse_fabric),
+        _text_or_mapping_schema(Fabric),
+        Accepts("Fabric | Literal['none', 'auto'] | Mapping[str, Any]"),
+    ] = Fabric()
     """The settings of the RDMA network. By default they are discovered on each node. `none` skips the discovery and the
     check of the RDMA devices.
     """
@@ -245,7 +261,7 @@ class ClusterSpec(FileSpec):
     """The address to which Slurm sends one mail when all jobs of a submission have ended. A user name also works where
     Slurm can mail it. By default no mail is sent.
     """
-    template: Line | None = None
+    template: Location | None = None
     """A file on this machine that replaces the body of the job script, which by default is the shipped
     `templates/job.sh`. It must contain `{{ supervisor }}`. A relative path starts at the cluster file's folder.
     """

@@ -12,6 +12,8 @@ from slurm_bench.contract.conditions import Condition
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import COSTS, KINDS, METRICS, RISE_WITH_LOAD, Metric
 from slurm_bench.spec.base import Spec
+from slurm_bench.spec.load import LENGTH_SETTINGS
+from slurm_bench.spec.parsing import quantities
 from slurm_bench.spec.parsing.expressions import strip_braces
 from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.values import json_value
@@ -24,6 +26,7 @@ LABELS = (
 )
 """The descriptive properties of a point that a condition may name. An SLO may not use them."""
 _EXAMPLE = "such as ttft_p90_ms <= 2000"
+_QUANTITY = rf"{quantities.AMOUNT}(?: ?(?:[A-Za-z]+|%))?"
 
 
 def is_path(name: str) -> bool:
@@ -53,11 +56,48 @@ def _is_boolean(node: ast.expr) -> bool:
 
 
 def _syntax_hint(text: str) -> str:
-    if re.search(r"\d ?(ms|s|%)(\W|$)", text):
-        return "Write plain numbers: the unit is in the metric's name."
+    if re.search(r"\d ?(ms|s|min|%|[kK])(\W|$)", text):
+        return "Write plain numbers here: the unit is in the metric's name."
     if re.search(r"\d,\d", text):
         return "Write numbers without commas."
     return f"Join comparisons, {_EXAMPLE}, with and, or and not."
+
+
+def in_unit_of(name: str, text: str) -> Any:
+    """Return a quantity such as `2s`, `8k` or `90%` as a number in the unit of a metric or setting.
+
+    Text whose unit does not suit `name` is returned unchanged.
+    """
+    unit = METRICS[name].unit if name in METRICS else ""
+    if unit in ("ms", "s") or name == "load.duration":
+        in_ms = quantities.milliseconds(text)
+        return in_ms if unit == "ms" or isinstance(in_ms, str) else in_ms / 1000
+    if name in ("isl", "osl", *LENGTH_SETTINGS):
+        return quantities.tokens(text)
+    if unit == "%" and re.fullmatch(rf"{quantities.AMOUNT} ?%", text):
+        return float(text[:-1])
+    return quantities.fraction(text) if unit == "fraction" or name in ("accuracy", "load.range_ratio") else text
+
+
+def _without_units(text: str) -> str:
+    """Return a condition in which `ttft_p90_ms <= 2s` has become `ttft_p90_ms <= 2000`.
+
+    Only a direct comparison of one name with numbers is converted. Next to arithmetic a unit could be misread.
+    """
+    pieces = re.split(r"""("[^"]*"|'[^']*')""", text)
+    if any(re.search(r"[-+*/]", piece) for piece in pieces[::2]) and "(" in text:
+        return text
+
+    def convert(comparison: str) -> str:
+        sides = [side.strip() for side in re.split(r"[<>=!]=|[<>]", comparison)]
+        names = [side for side in sides if not re.fullmatch(_QUANTITY, side)]
+        if len(names) != 1:
+            return comparison
+        return re.sub(rf"(?<![\w.]){_QUANTITY}", lambda match: str(in_unit_of(names[0], match[0])), comparison)
+
+    for at in range(0, len(pieces), 2):
+        pieces[at] = "".join(map(convert, re.split(r"(\b(?:and|or|not)\b|[()])", pieces[at])))
+    return "".join(pieces)
 
 
 def parse_condition(text: str) -> Condition:
@@ -65,7 +105,7 @@ def parse_condition(text: str) -> Condition:
 
     Raises `ValueError` with a message that lacks its subject. The caller puts the field or flag in front.
     """
-    normalized = strip_braces(text).replace("≤", "<=").replace("≥", ">=")
+    normalized = _without_units(strip_braces(text).replace("≤", "<=").replace("≥", ">="))
     try:
         condition = Condition(normalized)
     except ValueError as error:

@@ -13,7 +13,7 @@ from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Engine, Mounts, Setup
 from slurm_bench.spec.routers import Router
 from slurm_bench.spec.services import Services
-from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, require_number
+from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, Location, require_number
 
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
 
@@ -24,6 +24,8 @@ class Workers(Spec):
     Example:
         sb.Workers(count=2, dp=8, ep=8, moe="mori")  # two DEP8 workers
     """
+
+    _section = "deployment.workers"
 
     count: Count = 1
     """The number of workers. Each is a separate server, and small workers share a node."""
@@ -41,7 +43,7 @@ class Workers(Spec):
     Give its name, or a mapping with its `kind` and its settings. It needs `ep` above 1. TensorRT-LLM and ATOM take
     their backend in `args` and `env` instead.
     """
-    image: Line | None = None
+    image: Location | None = None
     """The container image of this role, which replaces the engine's `image`."""
     args: Args = EMPTY
     """Engine flags for this role, which are merged over the engine's `args`."""
@@ -61,7 +63,9 @@ class Workers(Spec):
 
 
 class DeploymentBase(Spec):
-    model: Line
+    _section = "deployment"
+
+    model: Location
     """The model to serve: a Hugging Face name, a path on the nodes, or an alias from the cluster's `models`."""
     hardware: HardwareName | None = None
     """The GPU type, such as mi355x or h100, or `cpu`. The default is the cluster's `hardware`."""

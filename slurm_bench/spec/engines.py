@@ -11,7 +11,19 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.base import Spec, by_kind, one_of_kinds
-from slurm_bench.spec.values import EMPTY, LIST_OR_TEXT, Args, Env, Json, Line, Lines, Text, wrap_in_list
+from slurm_bench.spec.values import (
+    EMPTY,
+    LIST_OR_TEXT,
+    Accepts,
+    Args,
+    Env,
+    Json,
+    Line,
+    Location,
+    Names,
+    Text,
+    wrap_in_list,
+)
 
 
 def _split_command(command: Any) -> Any:
@@ -45,10 +57,16 @@ def _check_file_names(files: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 Files = Annotated[Json, AfterValidator(_check_file_names)]
-Command = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_split_command), LIST_OR_TEXT]
+Command = Annotated[
+    tuple[Text, ...],
+    Field(min_length=1),
+    BeforeValidator(_split_command),
+    LIST_OR_TEXT,
+    Accepts("str | Sequence[str | float | Path]"),
+]
 Version = Annotated[Text, AfterValidator(_parse_version)]
 Mounts = Annotated[
-    tuple[Annotated[Line, AfterValidator(_parse_mount)], ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT
+    tuple[Annotated[Location, AfterValidator(_parse_mount)], ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT
 ]
 Setup = Annotated[tuple[Text, ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT]
 
@@ -57,7 +75,7 @@ class Program(Spec):
     """The fields that engines, routers and external clients have in common."""
 
     kind: str
-    image: Line | None = None
+    image: Location | None = None
     """The container image, or an alias from the cluster's `images`. A cluster with `runtime: none` ignores it."""
     args: Args = EMPTY
     """Command-line flags, as a mapping such as `{max-model-len: 8192}`, or as text pasted from a command line.
@@ -79,7 +97,7 @@ class EngineBase(Program):
     """A command that is put in front of the engine's command, such as `numactl -m 0,1`."""
     files: Files = EMPTY
     """File contents by file name, written into each worker's `{files}` folder. A mapping is written as JSON."""
-    unchecked_args: Lines = ()
+    unchecked_args: Names = ()
     """The names of flags in `args` that `plan` must pass on, although it takes them for typos or for another engine's
     flags. Use this for a flag that your image has and slurm-bench does not know yet. It changes no point id.
     """

@@ -11,24 +11,32 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from slurm_bench.contract.ids import default_requests, default_warmup
 from slurm_bench.spec.base import Spec, canonical, one_of
 from slurm_bench.spec.engines import Command, Program, Version
+from slurm_bench.spec.parsing import quantities
 from slurm_bench.spec.values import (
     EMPTY,
+    Accepts,
     Args,
     Count,
     Env,
     Fraction,
     Json,
     Line,
+    Location,
+    Milliseconds,
     NonNegative,
     Positive,
+    Rate,
     Seconds,
     Share,
+    Tokens,
+    TokensOrZero,
     require_number,
-    wrap_in_list,
 )
 
 FILE_SETTINGS = ("load.prompts", "load.trace")
 """The settings whose value is the name of a file on this machine."""
+LENGTH_SETTINGS = ("load.isl", "load.osl", "load.shared_prefix", "load.block_size", "accuracy.max_tokens")
+"""The settings whose value is a length in tokens, which may be written as `8k`."""
 _MIN_DEFAULT_CAP, _MAX_DEFAULT_CAP, _SECONDS_IN_FLIGHT = 1024, 65_536, 32
 """An open-loop load's default concurrency cap lies between these bounds, and holds this many seconds of arrivals."""
 
@@ -74,7 +82,7 @@ class AIPerf(Program):
     """
     scenario: Literal["synthetic", "agentx"] = "synthetic"
     """`synthetic` sends generated prompts, and `agentx` replays the AgentX traces."""
-    tokenizer: Line | None = None
+    tokenizer: Location | None = None
     """The tokenizer that aiperf uses. The default is the model's tokenizer."""
 
 
@@ -145,15 +153,15 @@ class Goodput(Spec):
         sb.Goodput(ttft_ms=200, tpot_ms=25)
     """
 
-    ttft_ms: Positive | None = None
+    ttft_ms: Milliseconds | None = None
     """The longest time to first token that a request may have, in milliseconds or with a unit, such as 2s. By default
     there is no limit.
     """
-    tpot_ms: Positive | None = None
+    tpot_ms: Milliseconds | None = None
     """The longest time per output token that a request may have, in milliseconds or with a unit, such as 25ms. By
     default there is no limit.
     """
-    e2e_ms: Positive | None = None
+    e2e_ms: Milliseconds | None = None
     """The longest end-to-end latency that a request may have, in milliseconds or with a unit, such as 30s. By default
     there is no limit.
     """
@@ -181,13 +189,15 @@ class Tolerance(Spec):
 class LoadFields(Spec):
     """The fields that a recipe's `Load` and a single point's `PointLoad` have in common."""
 
-    isl: Count | None = None
+    _section = "load"
+
+    isl: Tokens | None = None
     """The input sequence length: the tokens in each prompt, as the server counts them. `8k` means 8,192.
 
     It is required, unless `prompts`, `trace` or aiperf's AgentX scenario supplies the prompts. To measure several
     lengths, list them under `load.isl` in the benchmark's `sweep`.
     """
-    osl: Count | None = None
+    osl: Tokens | None = None
     """The output sequence length: the tokens in each response, as the server counts them. `1k` means 1,024.
 
     It is required, unless `prompts`, `trace` or aiperf's AgentX scenario supplies the lengths.
@@ -224,7 +234,7 @@ class LoadFields(Spec):
     `requests` or `duration` is then an upper bound. Only the built-in client supports it. By default every point runs
     to its end.
     """
-    rate: Positive | None = None
+    rate: Rate | None = None
     """The requests per second to send, whether or not earlier requests have ended (an open loop).
 
     Latency then counts from each request's scheduled send time. Without a rate, each of the `concurrency` streams sends
@@ -248,7 +258,7 @@ class LoadFields(Spec):
     At 1, all requests have the same lengths. A `steady` window spreads the lengths evenly, and a `whole` window draws
     them at random.
     """
-    shared_prefix: NonNegative = 0
+    shared_prefix: TokensOrZero = 0
     """The number of leading input tokens that all requests have in common, such as 512 or `4k` (4,096). Beyond these
     tokens, no two prompts share a prefix.
     """
@@ -258,7 +268,7 @@ class LoadFields(Spec):
     """
     session_header: Line = "X-Session-ID"
     """The HTTP header that carries a session's id, so that a router can keep the session on one worker."""
-    prompts: Line | None = None
+    prompts: Location | None = None
     """A file of real prompts on this machine, to send in place of synthetic prompts of `isl` tokens.
 
     The file holds ShareGPT conversations, JSON Lines or a JSON array. In a recipe, a relative path starts at the
@@ -266,7 +276,7 @@ class LoadFields(Spec):
     """
     prompts_sha256: Line | None = None
     """The hash of the `prompts` file. The planner fills it in, to tie a point to the file's content."""
-    trace: Line | None = None
+    trace: Location | None = None
     """A Mooncake, Bailian or BurstGPT trace file on this machine, to replay with its recorded times and lengths.
 
     It takes the place of `isl`, `osl` and `rate`. In a recipe, a relative path starts at the recipe's folder. Only the
@@ -279,7 +289,7 @@ class LoadFields(Spec):
     """
     speed: Positive = 1.0
     """How fast to replay the trace. At 2, the gaps between its requests are half as long."""
-    block_size: Count = 512
+    block_size: Tokens = 512
     """The number of tokens that each of the trace's `hash_ids` stands for. The default is 512, or 16 for a Bailian
     trace.
     """
@@ -358,7 +368,8 @@ class Load(LoadFields):
     concurrency: Annotated[
         tuple[Count, ...],
         Field(min_length=1),
-        BeforeValidator(wrap_in_list),
+        BeforeValidator(quantities.concurrencies),
+        Accepts("int | str | Iterable[int | str]"),
         WithJsonSchema({"type": ["array", "integer", "string"], "items": {"type": ["integer", "string"]}}),
     ] = (1,)
     """The number of requests in flight, or a list of such numbers with one point for each: `[16, 32]` or `16,32`.
@@ -420,6 +431,8 @@ class Accuracy(Spec):
         sb.Accuracy(task="gsm8k_reasoning", min=0.91, max_tokens=16384, override={"args": {"context-length": 20480}})
     """
 
+    _section = "accuracy"
+
     task: Line
     """The name of the task: one of lm-eval's, one in `include_path`, or `gsm8k_reasoning`, which is slurm-bench's GSM8K
     task for reasoning models.
@@ -436,20 +449,20 @@ class Accuracy(Spec):
     """The number of few-shot examples in each prompt. The default is set by the task."""
     concurrency: Count = 32
     """The number of questions in flight."""
-    max_tokens: Count = 2048
+    max_tokens: Tokens = 2048
     """The most tokens that one response may have. `16k` means 16,384."""
     tries: Count = 1
     """How many times a question is sent before its failure ends the evaluation."""
     api: Literal["completions", "chat"] = "chat"
     """The OpenAI-compatible API to call: `completions` is /v1/completions, and `chat` is /v1/chat/completions."""
-    include_path: Line | None = None
+    include_path: Location | None = None
     """A folder on the cluster that holds lm-eval tasks of your own."""
     override: ServerOverride | None = None
     """Engine `args` and `env` that apply only to the accuracy check, such as a longer context.
 
     The check then gets a server start of its own, and the override is shown beside the score.
     """
-    image: Line | None = None
+    image: Location | None = None
     """The container image in which lm-eval runs. Without one, lm-eval is found on the cluster or installed there."""
     args: Args = EMPTY
     """Extra flags for lm-eval, in the same forms as an engine's `args`."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from slurm_bench.spec.base import Spec
-from slurm_bench.spec.values import LIST_OR_TEXT, Count, Seconds, wrap_in_list
+from slurm_bench.spec.values import LIST_OR_TEXT, Count, Seconds, SplitNames
 
 _ALIASES = {"worker": "workers", "rocprofv3": "rocprof"}
 _ResolveAlias = BeforeValidator(lambda name: _ALIASES.get(name, name) if isinstance(name, str) else name)
@@ -26,7 +26,7 @@ class Profile(Spec):
     """The profiler: PyTorch's, NVIDIA's Nsight Systems (`nsys`), or AMD's rocprofv3 (`rocprof`)."""
     roles: Annotated[
         tuple[Annotated[Literal["workers", "prefill", "decode"], _ResolveAlias], ...],
-        BeforeValidator(wrap_in_list),
+        SplitNames,
         AfterValidator(lambda roles: tuple(sorted(set(roles), reverse=True))),
         LIST_OR_TEXT,
     ] = ()

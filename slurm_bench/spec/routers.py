@@ -95,7 +95,18 @@ class Atomesh(RouterBase):
     """The name that selects this router in a recipe."""
 
 
+class DefaultRouter(RouterBase):
+    """The engine's own router, whichever that is. A `router` without a `kind` stands for it.
+
+    Example:
+        bench.with_({"deployment.router.count": 2})
+    """
+
+    kind: Literal["default"] = "default"
+    """The name that selects the engine's own router in a recipe. It may be left out."""
+
+
 Router = Annotated[
-    SGLangRouter | VLLMRouter | Dynamo | TRTLLMRouter | Atomesh,
-    one_of(SGLangRouter, VLLMRouter, Dynamo, TRTLLMRouter, Atomesh),
+    SGLangRouter | VLLMRouter | Dynamo | TRTLLMRouter | Atomesh | DefaultRouter,
+    one_of(SGLangRouter, VLLMRouter, Dynamo, TRTLLMRouter, Atomesh, DefaultRouter),
 ]

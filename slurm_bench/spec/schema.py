@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from slurm_bench.spec.base import DEFAULT_KIND
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 
@@ -27,7 +28,7 @@ def _allow_short_forms(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:
         return node
     result = {key: _allow_short_forms(value, kinds) for key, value in node.items()}
     options = [kinds.get(option.get("$ref", "").rpartition("/")[2]) for option in result.get("anyOf", ())]
-    need_only_kind = [option for option in options if option and option["required"] == ["kind"]]
+    need_only_kind = [option for option in options if option and option["required"] in ([], ["kind"])]
     if need_only_kind:
         result["anyOf"].append({"enum": [option["properties"]["kind"]["const"] for option in need_only_kind]})
     if result.get("type") == "object" and "properties" not in result:
@@ -46,7 +47,8 @@ def json_schema(what: str | None = None) -> dict[str, Any]:
     models = schema["$defs"]
     kinds = {name: body for name, body in models.items() if "const" in body.get("properties", {}).get("kind", {})}
     for body in kinds.values():
-        body["required"] = ["kind", *body.get("required", ())]
+        is_implied = body["properties"]["kind"]["const"] == DEFAULT_KIND
+        body["required"] = [] if is_implied else ["kind", *body.get("required", ())]
     if what == "recipe":
         schema["properties"]["profile"]["anyOf"].append({"$ref": "#/$defs/Profile/properties/kind"})
     document = {"$schema": _DIALECT, **_allow_short_forms(schema, kinds), "title": f"A slurm-bench {what}"}

@@ -12,13 +12,14 @@ from slurm_bench.metrics.table import METRICS, RISE_WITH_LOAD, THROUGHPUT
 from slurm_bench.spec import conditions
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.conditions import find_metric
+from slurm_bench.spec.parsing import quantities
+from slurm_bench.spec.parsing.quantities import MAX_CONCURRENCY
 from slurm_bench.spec.values import Line, Share, wrap_in_list
 
-MAX_CONCURRENCY = 100_000
-"""The highest concurrency that any load may have."""
 _DEFAULT_MAX_CONCURRENCY = 1024
-_Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
-_Rate = Annotated[float, Field(ge=0.001, le=10**6)]
+_Plain = BeforeValidator(quantities.number)
+_Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), _Plain]
+_Rate = Annotated[float, Field(ge=0.001, le=10**6), _Plain, BeforeValidator(quantities.rate)]
 
 
 class _Bounds(Spec):
@@ -33,6 +34,8 @@ class _Bounds(Spec):
 
 
 class ConcurrencyBounds(_Bounds):
+    """The range of concurrencies that a search may try."""
+
     min: _Concurrency = 1
     """The lowest concurrency to try."""
     max: _Concurrency
@@ -40,6 +43,8 @@ class ConcurrencyBounds(_Bounds):
 
 
 class RateBounds(_Bounds):
+    """The range of request rates that a search may try."""
+
     min: _Rate = 0.1
     """The lowest rate to try, in requests per second."""
     max: _Rate
@@ -96,7 +101,7 @@ class Search(Spec):
     """How close the answer must be to the SLO's limit, such as 5% or 0.05. The search ends once a load that is at most
     this much higher than the answer's has broken the SLO.
     """
-    gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
+    gpus: Annotated[int, Field(ge=1, le=4096), _Plain] | None = None
     """Search every count of workers, or every prefill:decode split, that uses exactly this many GPUs, up to 4,096. By
     default only the deployment's own counts are searched.
     """

@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Mounts, Setup
-from slurm_bench.spec.values import EMPTY, Env, Frozen, Line, Lines
+from slurm_bench.spec.values import EMPTY, Env, Frozen, Line, Location, Names
 
 NO_CONTAINER = "none"
 """The `image` of a service that runs directly on the node, outside any container."""
@@ -54,7 +54,7 @@ class Service(Spec):
 
     command: Command
     """The command that starts the service, as one string or as a list of arguments. No shell runs it."""
-    image: Line | None = None
+    image: Location | None = None
     """The container image. The default is the engine's image. With `none`, the service runs directly on the node, and
     its program comes from PATH or from the cluster's `programs`.
     """
@@ -64,7 +64,7 @@ class Service(Spec):
     """Folders or files to mount, each as /path/on/the/nodes:/path/in/the/container."""
     setup: Setup = ()
     """Shell lines that run before the service's command."""
-    needs: Lines = ()
+    needs: Names = ()
     """The names of services that must be ready before this one starts. A service whose host or port this one refers to
     is waited for without being listed. Services that need each other in a circle are refused.
     """

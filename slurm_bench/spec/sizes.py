@@ -13,7 +13,7 @@ from slurm_bench.contract.expressions import MAX_POINTS
 from slurm_bench.errors import FieldError, FieldPath
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.load import BuiltinClient, PointLoad
-from slurm_bench.spec.search import MAX_CONCURRENCY
+from slurm_bench.spec.parsing.quantities import MAX_CONCURRENCY
 
 MAX_SERVER_STARTS = 10_000
 """Each server start is a job, and by default Slurm holds no more jobs than this."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Annotated, Any, NoReturn, TypeVar
 
 from pydantic import (
@@ -20,12 +21,14 @@ from pydantic import (
 
 from slurm_bench.contract import placeholders, secret_references
 from slurm_bench.errors import FieldError
+from slurm_bench.spec.parsing import quantities
 from slurm_bench.spec.parsing.expressions import is_expression
 from slurm_bench.spec.parsing.pasted_flags import flag_name, parse_args, parsed_json
 from slurm_bench.spec.parsing.yamlio import Typed
 
 N = TypeVar("N")
-_EXPRESSION_SCHEMA = {"type": "string", "pattern": r"\$\{\{.*\}\}"}
+_EXPRESSION, _LENGTH, _WITH_UNIT = r"\$\{\{.*\}\}", r"^[\d.]+ ?[kKmM]$", r"^[\d.]+ ?[A-Za-z/]"
+"""The patterns by which a JSON Schema allows text in the place of a number."""
 
 
 class FrozenDict(dict[str, Any]):
@@ -51,9 +54,11 @@ def _as_text(value: Any) -> Any:
 
     Values of other types are returned unchanged, for pydantic to refuse.
     """
+    if not isinstance(value, str):
+        value = quantities.from_python(value)
     if isinstance(value, bool):
         return "true" if value else "false"
-    if not isinstance(value, str | int | float | os.PathLike):
+    if not isinstance(value, str | int | float):
         return value
     result = str(value)
     if re.search("[\0\ud800-\udfff]", result):
@@ -77,24 +82,11 @@ def _validate_number(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     """Validate a number with pydantic's `handler`. An expression passes unchecked, and a boolean is refused."""
     if is_expression(value):
         return value
-    value = value.value if isinstance(value, Typed) else value
+    if type(value) not in (int, float):
+        value = quantities.number(value)
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {_as_text(value)}.")
     return handler(value)
-
-
-def _parse_seconds(value: Any) -> Any:
-    """Convert a time such as 90s, 1h30m or 1:30:00 to seconds. Numbers and expressions are returned unchanged."""
-    if not isinstance(value, str) or isinstance(value, Typed) or is_expression(value):
-        return value
-    compact = value.strip().lower().replace(" ", "")
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", compact):
-        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
-    part = r"(\d+(?:\.\d+)?)(ms|min|[smhd]|$)"
-    if not re.fullmatch(f"(?:{part})+", compact):
-        raise ValueError(f'must be seconds, or a time such as 90s, 20m, 2h or 1:30:00, not "{value}".')
-    units = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-    return sum(float(amount) * units[unit] for amount, unit in re.findall(part, compact))
 
 
 class TimeLimit(int):
@@ -120,11 +112,11 @@ def slurm_seconds(text: str) -> int | None:
 def _parse_time_limit(value: Any) -> TimeLimit:
     if isinstance(value, TimeLimit):
         return value
-    written = str(value).strip()
+    written = str(quantities.from_python(value)).strip()
     if re.fullmatch(r"\d+\.\d*", written):
         written += "m"
     try:
-        seconds = slurm_seconds(written) or _parse_seconds(written)
+        seconds = slurm_seconds(written) or quantities.seconds(written)
     except ValueError:
         seconds = None
     if not isinstance(seconds, int | float) or seconds <= 0:
@@ -151,7 +143,7 @@ def json_value(value: Any) -> Any:
     """Return a value as JSON holds it, so that YAML's `0.60` is a number. Raises `ValueError` if JSON cannot."""
     if isinstance(value, Typed):
         return value.value
-    if isinstance(value, Mapping):
+    if isinstance(value := quantities.from_python(value), Mapping):
         return {str(key): json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [json_value(item) for item in value]
@@ -205,6 +197,14 @@ def _normalize_args(given: Any) -> Any:
     return args
 
 
+def _parse_env(given: Any) -> Any:
+    """Refuse variables in a shell's or Docker's form, with the mapping to write in their place."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if isinstance(first, str) and (match := re.match(r"(?:export )?(\w+)=", first)):
+        raise ValueError(f"must be a mapping. Write {{{match[1]}: VALUE}}, with a comma before each further variable.")
+    return _refuse_replace_mark(given)
+
+
 def _check_variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("is not the name of a variable: use letters, digits and _.")
@@ -219,38 +219,98 @@ def require_number(name: str, value: N) -> N:
 
 
 def wrap_in_list(value: Any) -> Any:
-    """Wrap a single value in a list, and convert an array to a list. Any other value is returned unchanged."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    return [value] if isinstance(value, str | int | float | os.PathLike) else value
+    """Wrap a single value in a list, and convert an array or a range to a list. Other values are unchanged."""
+    value = quantities.from_python(value)
+    return [value] if isinstance(value, str | int | float) else value
 
 
-def _number_schema(kind: str, **bounds: float) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [{"type": kind, **bounds}, _EXPRESSION_SCHEMA]})
+def _number_schema(kind: str, *patterns: str, **bounds: float) -> WithJsonSchema:
+    text = {"type": "string", "pattern": "|".join([_EXPRESSION, *patterns])}
+    return WithJsonSchema({"anyOf": [{"type": kind, **bounds}, text]})
+
+
+def _split_names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else wrap_in_list(value)
+
+
+def _check_fraction(value: float) -> float:
+    if not 0 <= value <= 1:
+        percent = f" For a percentage, write {value:g}%." if 1 < value <= 100 else ""
+        raise ValueError(f"must be between 0 and 1, not {value:g}.{percent}")
+    return value
+
+
+@dataclass(frozen=True)
+class Accepts:
+    """Marks a field's type with what a caller may pass for it, where that differs from what the field then holds.
+
+    `spec.introspection` reads the mark for `help()` and for the signatures that type checkers see.
+    """
+
+    annotation: str
 
 
 LIST_OR_TEXT = WithJsonSchema({"type": ["array", "string"]})
 """The JSON Schema of a list that may also be written as one string."""
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+_TIME = Accepts("float | str | timedelta")
 # In a recipe any number may be an expression. The planner sees only points, whose expressions have been evaluated.
 _Number = WrapValidator(_validate_number)
-Count = Annotated[int, Field(ge=1, le=10**9), _Number, _number_schema("integer", minimum=1)]
-NonNegative = Annotated[int, Field(ge=0, le=2**53), _Number, _number_schema("integer", minimum=0)]
+_Integer = Annotated[int, Accepts("int | str")]
+_Real = Annotated[float, Accepts("float | str")]
+Count = Annotated[_Integer, Field(ge=1, le=10**9), _Number, _number_schema("integer", minimum=1)]
+NonNegative = Annotated[_Integer, Field(ge=0, le=2**53), _Number, _number_schema("integer", minimum=0)]
 """An integer that may be zero, unlike a `Count`."""
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number, _number_schema("number", exclusiveMinimum=0)]
-Fraction = Annotated[float, Field(ge=0, le=1), _Number, _number_schema("number", minimum=0, maximum=1)]
-Share = Annotated[float, BeforeValidator(parse_percent), AfterValidator(_check_share), _NUMBER_OR_TEXT]
+InTokens = BeforeValidator(quantities.tokens)
+Tokens = Annotated[Count, InTokens, _number_schema("integer", _LENGTH, minimum=1)]
+"""A length in tokens, which may be written as `8k`."""
+TokensOrZero = Annotated[NonNegative, InTokens, _number_schema("integer", _LENGTH, minimum=0)]
+Positive = Annotated[_Real, Field(gt=0, allow_inf_nan=False), _Number, _number_schema("number", exclusiveMinimum=0)]
+Rate = Annotated[Positive, BeforeValidator(quantities.rate), _number_schema("number", _WITH_UNIT, exclusiveMinimum=0)]
+Fraction = Annotated[
+    _Real,
+    AfterValidator(_check_fraction),
+    _Number,
+    BeforeValidator(quantities.fraction),
+    _number_schema("number", "%$", minimum=0, maximum=1),
+]
+Share = Annotated[_Real, BeforeValidator(parse_percent), AfterValidator(_check_share), _NUMBER_OR_TEXT]
 """A fraction strictly between 0 and 1, which may be written as a percentage."""
-Seconds = Annotated[Positive, BeforeValidator(_parse_seconds), _NUMBER_OR_TEXT]
-SlurmTime = Annotated[float, PlainValidator(_parse_time_limit), _NUMBER_OR_TEXT]
+Seconds = Annotated[Positive, BeforeValidator(quantities.seconds), _NUMBER_OR_TEXT, _TIME]
+Milliseconds = Annotated[
+    Positive, BeforeValidator(quantities.milliseconds), _number_schema("number", _WITH_UNIT, exclusiveMinimum=0), _TIME
+]
+SlurmTime = Annotated[float, PlainValidator(_parse_time_limit), _NUMBER_OR_TEXT, _TIME]
 Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Line = Annotated[Text, AfterValidator(_check_line)]
 """Text that is not empty and has no line break."""
+Location = Annotated[Line, Accepts("str | Path")]
+"""A `Line` that may be a path."""
 Lines = Annotated[tuple[Line, ...], BeforeValidator(wrap_in_list), LIST_OR_TEXT]
+SplitNames = BeforeValidator(_split_names)
+"""Lets a list of names be written as one string, such as `prefill,decode`."""
+Names = Annotated[tuple[Line, ...], SplitNames, LIST_OR_TEXT]
 Variable = Annotated[str, AfterValidator(_check_variable_name)]
 Frozen = AfterValidator(FrozenDict)
-Env = Annotated[Mapping[Variable, Text | None], BeforeValidator(_refuse_replace_mark), Frozen]
+Env = Annotated[
+    Mapping[Variable, Text | None],
+    BeforeValidator(_parse_env),
+    Frozen,
+    Accepts("Mapping[str, object]"),
+]
 Args = Annotated[
-    Mapping[str, Any], BeforeValidator(_normalize_args), Frozen, WithJsonSchema({"type": ["object", "string", "null"]})
+    Mapping[str, Any],
+    BeforeValidator(_normalize_args),
+    Frozen,
+    WithJsonSchema({"type": ["object", "string", "null"]}),
+    Accepts("Mapping[str, Any] | str"),
 ]
 Json = Annotated[Mapping[str, Any], BeforeValidator(json_value), BeforeValidator(_refuse_replace_mark), Frozen]
+
+
+def seconds_of(name: str, value: float | str | timedelta) -> float:
+    """Return the seconds of a function's argument that may be written as a time. Raises `FieldError` if it is none."""
+    try:
+        return float(quantities.seconds(value))
+    except (TypeError, ValueError):
+        raise FieldError(name, f'must be seconds, or a time such as 90s, 20m or 2h, not "{value}".') from None

@@ -13,17 +13,16 @@ from typing import Any
 from slurm_bench.contract.ids import default_counts_at_rate
 from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, dotted
 from slurm_bench.spec import sizes
-from slurm_bench.spec.base import as_override, to_plain, with_location
-from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
+from slurm_bench.spec.base import POINT_FIELDS, as_override, to_plain, with_location
+from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
-from slurm_bench.spec.load import Accuracy, PointLoad, default_concurrency_cap, default_window
-from slurm_bench.spec.parsing import layouts, merge, overrides
+from slurm_bench.spec.load import LENGTH_SETTINGS, Accuracy, PointLoad, default_concurrency_cap, default_window
+from slurm_bench.spec.parsing import layouts, merge, overrides, quantities
 from slurm_bench.spec.parsing.expressions import evaluate
 from slurm_bench.spec.parsing.names import ExpressionValues
 from slurm_bench.spec.parsing.pasted_flags import flag_name
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import wrap_in_list
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
                 concurrencies = _concurrencies(data)
                 total += len(concurrencies)
                 sizes.check_points(total)
-                shown = {path: merge.without_marks(value, path.rpartition(".")[2]) for path, value in swept.items()}
+                shown = {path: _as_shown(path, value) for path, value in swept.items()}
                 combined.append((variant, shown, data, concurrencies))
         cases: list[Case] = []
         parsed: dict[str, Any] = {}
@@ -159,6 +158,12 @@ def _one_per_start(case: Case) -> list[Case]:
         raise FieldError("load.starts", "cannot be combined with a profile, which is taken once. Remove it.")
     first, *others = (replace(case, load=load.with_(start=start + 1)) for start in range(load.starts))
     return [first, *(replace(other, accuracy=None) for other in others)]
+
+
+def _as_shown(path: str, value: Any) -> Any:
+    """Return a swept value as labels and results show it. A length is a number there, however it was written."""
+    name = path.rpartition(".")[2]
+    return quantities.tokens(value) if path in LENGTH_SETTINGS else merge.without_marks(value, name)
 
 
 def _outer_first(swept: dict[str, Any]) -> dict[str, Any]:
@@ -240,9 +245,7 @@ def _default_concurrency(load: dict[str, Any], data: dict[str, Any]) -> int:
 
 def _concurrencies(data: dict[str, Any]) -> list[Any]:
     _, load = _search_and_load(data)
-    given = wrap_in_list(load.get("concurrency", _default_concurrency(load, data)))
-    if not isinstance(given, list):
-        raise FieldError("load.concurrency", "must be a number or a list of numbers.")
+    given = layouts.listed_concurrencies(load.get("concurrency", _default_concurrency(load, data)))
     return _expand_ranges(given, ("load", "concurrency"), ExpressionValues(data))
 
 

@@ -8,12 +8,23 @@ from typing import Any
 from slurm_bench.errors import FieldError
 from slurm_bench.spec.deployment import Aggregated, Disaggregated
 from slurm_bench.spec.load import default_concurrency_cap
+from slurm_bench.spec.parsing import quantities
 from slurm_bench.spec.parsing.expressions import evaluate, is_expression, strip_braces, substitute_layout
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import wrap_in_list
 
 _MIN_REQUEST_COUNTS = {"requests": 1, "warmup": 0}
 """The load's fields that may depend on a search's concurrency, and the smallest valid value of each."""
+
+
+def listed_concurrencies(given: Any) -> list[Any]:
+    """Return a load's `concurrency` as a list, whose items may still be expressions."""
+    try:
+        levels = quantities.concurrencies(given)
+    except ValueError as error:
+        raise FieldError("load.concurrency", str(error)) from None
+    if not isinstance(levels, list):
+        raise FieldError("load.concurrency", "must be a number or a list of numbers.")
+    return levels
 
 
 def load_at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
@@ -26,8 +37,8 @@ def load_at_upper_bound(search: Search, load: Any) -> dict[str, Any]:
         if "concurrency" in load:
             raise FieldError("load.concurrency", "cannot be combined with a search, which chooses it. Remove it.")
         return {**load, "concurrency": [search.bounds.max]}
-    streams = wrap_in_list(load.get("concurrency", default_concurrency_cap(search.rate.max)))
-    if not isinstance(streams, list) or len(streams) != 1 or "range(" in str(streams):
+    streams = listed_concurrencies(load.get("concurrency", default_concurrency_cap(search.rate.max)))
+    if len(streams) != 1 or "range(" in str(streams):
         raise FieldError("load.concurrency", "is the most in flight in a search over the rate. Give one number.")
     return {**load, "concurrency": streams, "rate": search.rate.max}
 

@@ -9,6 +9,8 @@ from slurm_bench.spec.parsing.pasted_flags import args_if_readable, flag_name, p
 
 REPLACE = "replace"
 """A mapping with the mark `replace: true` replaces the base value instead of merging. Specs get this mark."""
+_ALL_BUT_COUNT = "all-but-count"
+"""The value of `replace` after one override has changed the kind that another gave. It keeps a router's `count`."""
 _REPLACED_BY_KIND = ("transfer", "router", "moe", "client")
 """The fields in which an override with a different `kind` discards the settings of the base."""
 _SHORT_FORM_FIELDS = ("engine", "profile", *_REPLACED_BY_KIND)
@@ -50,7 +52,8 @@ def merge(base: Any, override: Any, key: str = "", free: bool = False, keeps_nul
             result.pop(name, None)
             continue
         was_reset = keeps_null and not is_free_form and name not in _FREE_FORM_FIELDS and result.get(name, {}) is None
-        below = {REPLACE: True} if was_reset and isinstance(value, Mapping) else result.get(name)
+        is_section = isinstance(value, Mapping) or name in _SHORT_FORM_FIELDS
+        below = {REPLACE: True} if was_reset and is_section else result.get(name)
         result[name] = merge(below, value, name, is_free_form, keeps_null)
     return result
 
@@ -60,13 +63,17 @@ def _drop_replaced(
 ) -> tuple[dict[str, Any], Mapping[str, Any]]:
     """Return the fields of `base` that survive `override`, and `override` without its `replace` mark."""
     is_other_kind = key in _REPLACED_BY_KIND and override.get("kind", base.get("kind")) != base.get("kind")
-    if override.get(REPLACE) is True:
-        fields = {name: value for name, value in override.items() if name != REPLACE}
-        return {REPLACE: True} if keeps_mark else {}, fields
-    if is_other_kind:
+    mark = override.get(REPLACE)
+    if mark is True or mark == _ALL_BUT_COUNT:
+        override = {name: value for name, value in override.items() if name != REPLACE}
+    if mark is True:
+        return {REPLACE: True} if keeps_mark else {}, override
+    if is_other_kind or mark == _ALL_BUT_COUNT:
         # The number of front ends is part of the layout, and a comparison of routers must not change it.
         kept = {"count": base["count"]} if key == "router" and "count" in base else {}
-        return kept | ({REPLACE: True} if keeps_mark and base else {}), override
+        if keeps_mark and (base or mark):
+            kept[REPLACE] = base.get(REPLACE, _ALL_BUT_COUNT if key == "router" else True)
+        return kept, override
     if key == "deployment" and override.get("workers") is not None:
         return {name: value for name, value in base.items() if name not in ("prefill", "decode", "transfer")}, override
     if key == "deployment" and override.get("prefill") is not None and override.get("decode") is not None:
@@ -115,7 +122,7 @@ def without_marks(value: Any, key: str = "") -> Any:
     return {
         name: without_marks(item, name.rpartition(".")[2])
         for name, item in value.items()
-        if (name, item) != (REPLACE, True)
+        if name != REPLACE or item not in (True, _ALL_BUT_COUNT)
     }
 
 
