@@ -10,6 +10,7 @@ Example:
 """
 
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
 from slurm_bench.version import VERSION
@@ -33,3 +34,7 @@ else:
             raise AttributeError(f"module 'slurm_bench' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module("slurm_bench.api.public"), name)
         return value
+
+    # A notebook completes a call's arguments only for a name that the module already holds.
+    if "IPython" in sys.modules:
+        from slurm_bench.api.public import *  # noqa: F403

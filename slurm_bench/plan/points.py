@@ -15,10 +15,10 @@ from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark, Timeouts
 from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.spec.parsing import merge
+from slurm_bench.spec.parsing.layouts import listed_concurrencies
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import Profile
 from slurm_bench.spec.search import Search
-from slurm_bench.spec.values import wrap_in_list
 from slurm_bench.spec.workload import SERIES_AXES
 from slurm_bench.stack.base import AnyDeployment
 
@@ -133,8 +133,10 @@ def select(points: Sequence[WorkItem], only: Sequence[str]) -> tuple[list[WorkIt
 
 def _needs_resizing(path: str, sized_for: int, settings: Mapping[str, Any]) -> bool:
     """Return whether changed `settings` outgrow or reshape a MoE buffer. `sized_for` is its planned concurrency."""
-    levels = wrap_in_list(settings.get("load.concurrency", flatten(settings).get("search.concurrency.max", 0)))
-    if isinstance(levels, list) and any(isinstance(level, int) and level > sized_for for level in levels):
+    levels = listed_concurrencies(
+        settings.get("load.concurrency", flatten(settings).get("search.concurrency.max")) or 0
+    )
+    if any(isinstance(level, int) and level > sized_for for level in levels):
         return True
     role = path.removesuffix("moe.max_tokens_per_rank")
     return any(key in (role + "dp", role + "moe") or "speculative" in key or "chunked" in key for key in settings)

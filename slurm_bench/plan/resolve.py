@@ -18,10 +18,11 @@ from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.deployment import Disaggregated
 from slurm_bench.spec.parsing.expand import Case, with_origin
+from slurm_bench.spec.routers import DefaultRouter
 from slurm_bench.stack.base import AnyDeployment, Role, Route
 from slurm_bench.stack.clients import CLIENTS
 from slurm_bench.stack.hardware import find_hardware
-from slurm_bench.stack.routers import engine_stack
+from slurm_bench.stack.routers import engine_behind, engine_stack
 
 _PATCHES = ("mounts", "setup", "wrapper")
 _INHERITED_BY_ROLES = ("args", "env", "image", *_PATCHES)
@@ -106,6 +107,9 @@ def _with_defaults(deployment: AnyDeployment, site: Site) -> AnyDeployment:
             f"is {name}, but the cluster {cluster.name} has {cluster.hardware}. "
             f"Choose another cluster, or --set deployment.hardware={cluster.hardware}.",
         )
+    if isinstance(deployment.router, DefaultRouter):
+        kind = engine_behind(None, deployment.engine.kind).router_for(isinstance(deployment, Disaggregated))
+        deployment = deployment.with_(router={**deployment.router.to_dict(), "kind": kind})
     engine = engine_stack(deployment)
     settings: dict[str, Any] = {} if deployment.hardware else {"hardware": name}
     if isinstance(deployment, Disaggregated) and not deployment.transfer:

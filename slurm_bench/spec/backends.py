@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import Spec, one_of
 from slurm_bench.spec.values import Count, Line, Seconds, Tokens
 
@@ -18,7 +19,7 @@ class TransferBase(Spec):
     """
 
 
-class MoRI(TransferBase):
+class MoRI(signatures.MoRI, TransferBase, init=False):
     """KV transfer with MoRI-IO, on AMD GPUs.
 
     Example:
@@ -35,7 +36,7 @@ class MoRI(TransferBase):
     """For vLLM: if true, decode reads the KV cache from prefill. If false, prefill writes the cache to decode."""
 
 
-class NIXL(TransferBase):
+class NIXL(signatures.NIXL, TransferBase, init=False):
     """KV transfer with NIXL.
 
     Example:
@@ -46,7 +47,7 @@ class NIXL(TransferBase):
     """The name that selects this transfer backend in a recipe."""
 
 
-class Mooncake(TransferBase):
+class Mooncake(signatures.Mooncake, TransferBase, init=False):
     """KV transfer with Mooncake.
 
     Example:
@@ -57,7 +58,7 @@ class Mooncake(TransferBase):
     """The name that selects this transfer backend in a recipe."""
 
 
-class UCX(TransferBase):
+class UCX(signatures.UCX, TransferBase, init=False):
     """KV transfer with UCX, in TensorRT-LLM.
 
     Example:
@@ -78,7 +79,7 @@ class MoEBase(Spec):
     """
 
 
-class MoRIMoE(MoEBase):
+class MoRIMoE(signatures.MoRIMoE, MoEBase, init=False):
     """Expert dispatch with MoRI-EP, on AMD GPUs. `moe="mori"` is short for it.
 
     Example:
@@ -91,7 +92,7 @@ class MoRIMoE(MoEBase):
     """For vLLM: which dispatch kernels to use. The default is high_throughput for prefill, else low_latency."""
 
 
-class MegaMoE(MoEBase):
+class MegaMoE(signatures.MegaMoE, MoEBase, init=False):
     """The fused MegaMoE kernel. It needs expert parallelism.
 
     Example:
@@ -104,7 +105,7 @@ class MegaMoE(MoEBase):
     """For vLLM: the `moe_backend`. The default is deep_gemm_mega_moe on NVIDIA and aiter_mega_moe on AMD."""
 
 
-class DeepEP(MoEBase):
+class DeepEP(signatures.DeepEP, MoEBase, init=False):
     """Expert dispatch with DeepEP.
 
     Example:

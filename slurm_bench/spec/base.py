@@ -14,28 +14,35 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, WrapVa
 
 from slurm_bench import markup
 from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, dotted, suggest
-from slurm_bench.spec import secrets
+from slurm_bench.spec import introspection, secrets
 from slurm_bench.spec.parsing import merge, quantities, yamlio
 from slurm_bench.spec.values import TimeLimit
 
 S = TypeVar("S", bound="Spec")
 F = TypeVar("F", bound="FileSpec")
-POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
-"""The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
+_SECTIONS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
+"""The sections of a recipe whose fields can be swept."""
 DEFAULT_KIND = "default"
 """The kind of a model that stands for whichever kind the planner chooses. A mapping without a `kind` gets it."""
 
 
-class Spec(BaseModel):
+class Spec(BaseModel, metaclass=introspection.SpecType):
     """A frozen model that refuses unknown fields, and reports a mistake as a `FieldError` with the field's path."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
     _section: ClassVar[str] = ""
     """Where a recipe usually has this spec, such as `load`. A message uses it to spell out a field's whole path."""
 
-    if not TYPE_CHECKING:  # Editors keep the signature that they derive from the fields.
+    def __init_subclass__(cls, init: bool = True) -> None:
+        """Accept `init=False`, which is meant for type checkers. `signatures` explains it."""
+
+    def __dir__(self) -> list[str]:
+        return introspection.own_names(super().__dir__())
+
+    if not TYPE_CHECKING:  # Type checkers take the constructor from `signatures`.
 
         def __init__(self, /, **fields: Any) -> None:
+            """Check the fields. A wrong one raises `InputError`, which names it."""
             try:
                 super().__init__(**fields)
             except ValidationError as error:
@@ -216,7 +223,7 @@ class _NeedsSweep(FieldError):
 
     def __init__(self, path: FieldPath, values: list[Any], section: str) -> None:
         self.values, self.section = values, section
-        is_whole = path[0] in POINT_FIELDS
+        is_whole = path[0] in _SECTIONS
         axis = dotted(path if is_whole else (section, *path))
         listed = f"[{', '.join(str(quantities.tokens(value)) for value in values)}]"
         how = f"""--set 'sweep.{axis}={listed}', or sweep: {{{axis}: {listed}}} in the recipe"""

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from slurm_bench.errors import FieldError, suggest
-from slurm_bench.spec.base import POINT_FIELDS, FileSpec, Spec, as_override, to_plain
+from slurm_bench.spec import signatures
+from slurm_bench.spec.base import FileSpec, Spec, as_override, to_plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
 from slurm_bench.spec.parsing import expressions, extends, merge, overrides, quantities, yamlio
@@ -18,13 +19,15 @@ from slurm_bench.spec.profile import ProfileField
 from slurm_bench.spec.search import Search
 from slurm_bench.spec.values import EMPTY, Accepts, Count, Frozen, Line, NonNegative, Seconds, wrap_in_list
 
+POINT_FIELDS = ("deployment", "load", "accuracy", "timeouts", "search", "profile")
+"""The fields of a benchmark that can differ from point to point. Variants and the sweep may set only these."""
 _Variant = Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_override(given or {}))]
 _SweepValues = Annotated[
     list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(wrap_in_list(given)))
 ]
 
 
-class Timeouts(Spec):
+class Timeouts(signatures.Timeouts, Spec, init=False):
     """A benchmark's time limits. Each is a number of seconds, or a time such as 90s, 20m or 2h.
 
     Example:
@@ -71,7 +74,7 @@ def _with_setting(data: dict[str, Any], path: str, value: Any) -> dict[str, Any]
     return changed
 
 
-class Benchmark(FileSpec):
+class Benchmark(signatures.Benchmark, FileSpec, init=False):
     """Everything that one submission measures. A recipe is this object in YAML.
 
     Example:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, model_validator
 
 from slurm_bench.errors import FieldError, InputError, suggest
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import FileSpec, Spec
 from slurm_bench.spec.deployment import HardwareName
 from slurm_bench.spec.parsing import yamlio
@@ -43,7 +44,7 @@ CLUSTER_VARIABLE = "SLURM_BENCH_CLUSTER"
 """The environment variable that names the default cluster."""
 
 
-class SSH(Spec):
+class SSH(signatures.SSH, Spec, init=False):
     """How to reach the login node. Settings that are omitted come from ~/.ssh/config.
 
     Example:
@@ -64,7 +65,7 @@ class SSH(Spec):
     """
 
 
-class Hardware(Spec):
+class Hardware(signatures.Hardware, Spec, init=False):
     """A GPU type, for the cluster file's `hardware_types`.
 
     Example:
@@ -83,7 +84,7 @@ class Hardware(Spec):
     """The CPU architecture of the nodes."""
 
 
-class Fabric(Spec):
+class Fabric(signatures.Fabric, Spec, init=False):
     """The settings of the RDMA network. Settings that are omitted are discovered on each node.
 
     Example:
@@ -139,7 +140,7 @@ _BareHost = BeforeValidator(lambda value: {"host": value} if isinstance(value, s
 _Aliases = Annotated[Mapping[Line, Location], Frozen]
 
 
-class ClusterSpec(FileSpec):
+class ClusterSpec(signatures.ClusterSpec, FileSpec, init=False):
     """The settings of a cluster file: how to reach the cluster, what to ask of Slurm, and how to run containers."""
 
     name: Line = "cluster"

@@ -85,8 +85,6 @@ def _without_units(text: str) -> str:
     Only a direct comparison of one name with numbers is converted. Next to arithmetic a unit could be misread.
     """
     pieces = re.split(r"""("[^"]*"|'[^']*')""", text)
-    if any(re.search(r"[-+*/]", piece) for piece in pieces[::2]) and "(" in text:
-        return text
 
     def convert(comparison: str) -> str:
         sides = [side.strip() for side in re.split(r"[<>=!]=|[<>]", comparison)]

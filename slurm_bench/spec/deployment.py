@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from slurm_bench.errors import FieldError, FieldPath, UnknownField, suggest
+from slurm_bench.spec import signatures
 from slurm_bench.spec.backends import MoE, Transfer
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Engine, Mounts, Setup
@@ -18,7 +19,7 @@ from slurm_bench.spec.values import EMPTY, Args, Count, Env, Line, Location, req
 HardwareName = Annotated[Line, AfterValidator(lambda name: name.strip().lower())]
 
 
-class Workers(Spec):
+class Workers(signatures.Workers, Spec, init=False):
     """The workers of one role. Each uses tp × dp × pp GPUs, and may span nodes.
 
     Example:
@@ -91,7 +92,7 @@ class DeploymentBase(Spec):
     """
 
 
-class Aggregated(DeploymentBase):
+class Aggregated(signatures.Aggregated, DeploymentBase, init=False):
     """A deployment in which every worker does both prefill and decode.
 
     Example:
@@ -107,7 +108,7 @@ class Aggregated(DeploymentBase):
         return {"workers": self.workers}
 
 
-class Disaggregated(DeploymentBase):
+class Disaggregated(signatures.Disaggregated, DeploymentBase, init=False):
     """A deployment with separate prefill workers and decode workers, behind a router.
 
     Example:

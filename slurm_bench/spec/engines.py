@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from slurm_bench.errors import FieldError
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import Spec, by_kind, one_of_kinds
 from slurm_bench.spec.values import (
     EMPTY,
@@ -103,7 +104,7 @@ class EngineBase(Program):
     """
 
 
-class VLLM(EngineBase):
+class VLLM(signatures.VLLM, EngineBase, init=False):
     """vLLM, started as `vllm serve`.
 
     Example:
@@ -116,7 +117,7 @@ class VLLM(EngineBase):
     """The vLLM release in the image, if the image's tag does not show it. `plan` refuses what a release gets wrong."""
 
 
-class SGLang(EngineBase):
+class SGLang(signatures.SGLang, EngineBase, init=False):
     """SGLang, started as `python3 -m sglang.launch_server`.
 
     Example:
@@ -132,7 +133,7 @@ class SGLang(EngineBase):
     """
 
 
-class TRTLLM(EngineBase):
+class TRTLLM(signatures.TRTLLM, EngineBase, init=False):
     """TensorRT-LLM, started as `trtllm-serve`. `args` holds both its YAML options and its command-line flags.
 
     Example:
@@ -143,7 +144,7 @@ class TRTLLM(EngineBase):
     """The name that selects this engine in a recipe."""
 
 
-class ATOM(EngineBase):
+class ATOM(signatures.ATOM, EngineBase, init=False):
     """AMD's ATOM, started as `python3 -m atom.entrypoints.openai_server`.
 
     Example:
@@ -156,7 +157,7 @@ class ATOM(EngineBase):
     """The day on which the image's ATOM was built, such as 2026.8.20, if the image's tag does not show it."""
 
 
-class CustomEngine(EngineBase):
+class CustomEngine(signatures.CustomEngine, EngineBase, init=False):
     """Any OpenAI-compatible server, started by a command of your own.
 
     Example:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from slurm_bench.contract.ids import default_requests, default_warmup
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import Spec, canonical, one_of
 from slurm_bench.spec.engines import Command, Program, Version
 from slurm_bench.spec.parsing import quantities
@@ -54,7 +55,7 @@ def default_window(load: Mapping[str, Any]) -> str:
     return "steady" if str(kind).lower() == "builtin" and not load.get("trace") else "whole"
 
 
-class BuiltinClient(Spec):
+class BuiltinClient(signatures.BuiltinClient, Spec, init=False):
     """The client that is built into slurm-bench. It is the default, and needs nothing installed.
 
     Example:
@@ -67,7 +68,7 @@ class BuiltinClient(Spec):
     """The number of client processes. The default is one for every 256 concurrent requests, up to half the cores."""
 
 
-class AIPerf(Program):
+class AIPerf(signatures.AIPerf, Program, init=False):
     """NVIDIA's aiperf, with synthetic prompts or the AgentX traces.
 
     Example:
@@ -86,7 +87,7 @@ class AIPerf(Program):
     """The tokenizer that aiperf uses. The default is the model's tokenizer."""
 
 
-class VLLMBench(Program):
+class VLLMBench(signatures.VLLMBench, Program, init=False):
     """`vllm bench serve`, by default from the engine's image.
 
     Example:
@@ -97,7 +98,7 @@ class VLLMBench(Program):
     """The name that selects this client in a recipe."""
 
 
-class VLLMRustBench(Program):
+class VLLMRustBench(signatures.VLLMRustBench, Program, init=False):
     """vLLM's Rust benchmark, `vllm-rs bench serve`, by default from the engine's image.
 
     Example:
@@ -108,7 +109,7 @@ class VLLMRustBench(Program):
     """The name that selects this client in a recipe."""
 
 
-class SGLangBench(Program):
+class SGLangBench(signatures.SGLangBench, Program, init=False):
     """SGLang's serving benchmark, by default from the engine's image.
 
     Example:
@@ -121,7 +122,7 @@ class SGLangBench(Program):
     """The Python module to run. The default is the benchmark module of the SGLang release in the image."""
 
 
-class CustomClient(Program):
+class CustomClient(signatures.CustomClient, Program, init=False):
     """A command of your own that writes `records.jsonl` in `{out}`, one line per request.
 
     Example:
@@ -146,7 +147,7 @@ Client = Annotated[
 ]
 
 
-class Goodput(Spec):
+class Goodput(signatures.Goodput, Spec, init=False):
     """The SLOs that a request must meet to count towards goodput.
 
     Example:
@@ -167,7 +168,7 @@ class Goodput(Spec):
     """
 
 
-class Tolerance(Spec):
+class Tolerance(signatures.Tolerance, Spec, init=False):
     """How far a measurement may deviate from the requested load before its point is invalid. All are fractions.
 
     Example:
@@ -204,7 +205,7 @@ class LoadFields(Spec):
     """
     concurrency: Any
     window: Literal["steady", "whole"] | None = None
-    """Which requests are measured.
+    """Which requests are measured: only those under a `steady` load, or the `whole` run with its ramp and drain.
 
     `steady` measures only while the full load is on the servers. `whole` starts all streams at once, and includes the
     drain at the end. The default is `steady` with the built-in client, and `whole` with any other client and for a
@@ -358,7 +359,7 @@ class LoadFields(Spec):
         return {"concurrency": [self._first_concurrency], "window": window, **given}
 
 
-class Load(LoadFields):
+class Load(signatures.Load, LoadFields, init=False):
     """The requests that are sent to the deployment. Each value of `concurrency` is measured as one point.
 
     Example:
@@ -415,7 +416,7 @@ class PointLoad(LoadFields):
         return data if self.window == default_window(data) else {**data, "window": self.window}
 
 
-class ServerOverride(Spec):
+class ServerOverride(signatures.ServerOverride, Spec, init=False):
     """Engine settings that apply only during the accuracy check."""
 
     args: Args = EMPTY
@@ -424,7 +425,7 @@ class ServerOverride(Spec):
     """The engine's environment variables to change for the accuracy check."""
 
 
-class Accuracy(Spec):
+class Accuracy(signatures.Accuracy, Spec, init=False):
     """An accuracy check: an lm-eval task that runs against the servers that are then timed.
 
     Example:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.values import LIST_OR_TEXT, Count, Seconds, SplitNames
 
@@ -13,7 +14,7 @@ _ALIASES = {"worker": "workers", "rocprofv3": "rocprof"}
 _ResolveAlias = BeforeValidator(lambda name: _ALIASES.get(name, name) if isinstance(name, str) else name)
 
 
-class Profile(Spec):
+class Profile(signatures.Profile, Spec, init=False):
     """Record the workers' kernels for a number of engine steps under steady load.
 
     The profiler slows the servers, so the point is marked as profiled.

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import field_validator
 
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import one_of
 from slurm_bench.spec.engines import Program, Version
 from slurm_bench.spec.values import Count, Line, Seconds
@@ -29,7 +30,7 @@ class RouterBase(Program):
     """
 
 
-class SGLangRouter(RouterBase):
+class SGLangRouter(signatures.SGLangRouter, RouterBase, init=False):
     """sglang-router, for several workers or for SGLang's prefill and decode.
 
     Example:
@@ -40,7 +41,7 @@ class SGLangRouter(RouterBase):
     """The name that selects this router in a recipe."""
 
 
-class VLLMRouter(RouterBase):
+class VLLMRouter(signatures.VLLMRouter, RouterBase, init=False):
     """vllm-router, for several workers, for DP ranks, or for vLLM's prefill and decode.
 
     Example:
@@ -51,7 +52,7 @@ class VLLMRouter(RouterBase):
     """The name that selects this router in a recipe."""
 
 
-class Dynamo(RouterBase):
+class Dynamo(signatures.Dynamo, RouterBase, init=False):
     """NVIDIA Dynamo's front end. The engines are started as Dynamo workers, and `policy` sets the routing mode.
 
     Example:
@@ -73,7 +74,7 @@ class Dynamo(RouterBase):
         return policy.replace("_", "-")
 
 
-class TRTLLMRouter(RouterBase):
+class TRTLLMRouter(signatures.TRTLLMRouter, RouterBase, init=False):
     """TensorRT-LLM's own proxy for prefill and decode, `trtllm-serve disaggregated`.
 
     Example:
@@ -84,7 +85,7 @@ class TRTLLMRouter(RouterBase):
     """The name that selects this router in a recipe."""
 
 
-class Atomesh(RouterBase):
+class Atomesh(signatures.Atomesh, RouterBase, init=False):
     """ATOM's own router.
 
     Example:
@@ -95,7 +96,7 @@ class Atomesh(RouterBase):
     """The name that selects this router in a recipe."""
 
 
-class DefaultRouter(RouterBase):
+class DefaultRouter(signatures.DefaultRouter, RouterBase, init=False):
     """The engine's own router, whichever that is. A `router` without a `kind` stands for it.
 
     Example:

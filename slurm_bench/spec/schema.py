@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
@@ -15,6 +16,10 @@ _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 class _QuietGenerator(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # An empty `args` needs no default.
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        """Describe a model without the list of its fields, since each field has a description of its own."""
+        return {**super().model_schema(schema), "description": inspect.cleandoc(vars(schema["cls"])["__doc__"])}
 
 
 def _allow_short_forms(node: Any, kinds: dict[str, dict[str, Any]]) -> Any:

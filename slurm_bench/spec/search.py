@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 from slurm_bench.contract.search import Axis
 from slurm_bench.errors import FieldError, InputError
 from slurm_bench.metrics.table import METRICS, RISE_WITH_LOAD, THROUGHPUT
-from slurm_bench.spec import conditions
+from slurm_bench.spec import conditions, signatures
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.parsing import quantities
@@ -33,7 +33,7 @@ class _Bounds(Spec):
         return self
 
 
-class ConcurrencyBounds(_Bounds):
+class ConcurrencyBounds(signatures.ConcurrencyBounds, _Bounds, init=False):
     """The range of concurrencies that a search may try."""
 
     min: _Concurrency = 1
@@ -42,7 +42,7 @@ class ConcurrencyBounds(_Bounds):
     """The highest concurrency to try, up to 100,000. The servers are sized for it."""
 
 
-class RateBounds(_Bounds):
+class RateBounds(signatures.RateBounds, _Bounds, init=False):
     """The range of request rates that a search may try."""
 
     min: _Rate = 0.1
@@ -70,7 +70,7 @@ def _validate_maximize(name: str) -> str:
     return name
 
 
-class Search(Spec):
+class Search(signatures.Search, Spec, init=False):
     """A search, inside the job, for the most load that meets an SLO. By default it tries concurrencies of 1 to 1,024.
 
     Example:

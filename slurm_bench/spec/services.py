@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from slurm_bench.spec import signatures
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command, Mounts, Setup
 from slurm_bench.spec.values import EMPTY, Env, Frozen, Line, Location, Names
@@ -42,7 +43,7 @@ def _check_regex(pattern: str) -> str:
 _Url = Annotated[Line, AfterValidator(_check_url)]
 
 
-class Service(Spec):
+class Service(signatures.Service, Spec, init=False):
     """A side process that starts before the workers, and is monitored, logged and stopped with them.
 
     In its settings, `{host}`, `{port}` and any `{NAME_port}` are filled in. Other processes refer to a service named

@@ -53,7 +53,7 @@ def test_a_cap_on_cost_beside_a_latency_limit_does_not_push_the_load_down():
     [
         ({"search.where": "ttft_p95_ms <= 2000"}, r'"ttft_p95_ms", which is no metric.*Did you mean "ttft_p9'),
         ({"search.where": [LIMIT, "tokens_per_s > 5"]}, "ambiguous"),
-        ({"search.where": "ttft_p90_ms <= 2s"}, "the unit is in the metric's name"),
+        ({"search.where": "ttft_p90_ms / 1000 <= 2s"}, "the unit is in the metric's name"),
         ({"search.where": "ttft_p90_ms <= 2,000"}, "without commas"),
         ({"search.where": "ttft_p90_ms"}, "compares nothing"),
         ({"search.where": "ttft_p90_ms <= '2000'"}, "other than a number"),

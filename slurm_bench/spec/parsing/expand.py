@@ -13,8 +13,8 @@ from typing import Any
 from slurm_bench.contract.ids import default_counts_at_rate
 from slurm_bench.errors import FieldError, FieldPath, InputError, UnknownField, dotted
 from slurm_bench.spec import sizes
-from slurm_bench.spec.base import POINT_FIELDS, as_override, to_plain, with_location
-from slurm_bench.spec.benchmark import Benchmark, Timeouts
+from slurm_bench.spec.base import as_override, to_plain, with_location
+from slurm_bench.spec.benchmark import POINT_FIELDS, Benchmark, Timeouts
 from slurm_bench.spec.deployment import Aggregated, Disaggregated, parse_deployment
 from slurm_bench.spec.load import LENGTH_SETTINGS, Accuracy, PointLoad, default_concurrency_cap, default_window
 from slurm_bench.spec.parsing import layouts, merge, overrides, quantities

@@ -79,7 +79,7 @@ def number(value: Any) -> Any:
         raise ValueError(f'cannot be "{value}": k is only for lengths in tokens. Write {decimal} or {binary}.')
     if re.fullmatch(rf"\[?{AMOUNT}k?([, ]+{AMOUNT}k?)+\]?", text):
         raise SeveralValues(re.findall(rf"{AMOUNT}k?", text))
-    if re.fullmatch(rf"\$ ?{AMOUNT}|{AMOUNT} ?(?!e[-+]?\d)[a-z%$][a-z/ ]*", text):
+    if re.fullmatch(rf"\$ ?{AMOUNT}|{AMOUNT} ?(?!e[-+]?\d)[a-z%$/][a-z/ ]*", text):
         raise ValueError(f'must be a plain number without a unit, not "{value}".')
     if text and isinstance(typed := yamlio.scalar(text), yamlio.Typed):
         value = typed
