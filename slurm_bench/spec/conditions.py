@@ -22,7 +22,7 @@ NUMBERS = ("concurrency", "rate", "isl", "osl", "gpus")
 """The numeric properties of a point that a condition may name, besides metrics and dotted paths."""
 LABELS = (
     *("id", "label", "variant", "state", "model", "hardware", "engine", "image", "client"),
-    *("run", "cluster", "started", "simulated", "probe", "accuracy", "window", "overloaded"),
+    *("run", "cluster", "started", "simulated", "probe", "accuracy", "window", "overloaded", "bottleneck"),
 )
 """The descriptive properties of a point that a condition may name. An SLO may not use them."""
 _EXAMPLE = "such as ttft_p90_ms <= 2000"
