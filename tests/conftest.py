@@ -22,6 +22,7 @@ TOOLS = (
     "chromium",
     "git",
     "python39",
+    "sphinx",
 )
 """What a `needs` marker may name. scripts/test sets up each that a chosen test names."""
 

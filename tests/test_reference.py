@@ -5,6 +5,7 @@ import re
 from typing import get_args
 
 import pytest
+import yaml
 
 import slurm_bench as sb
 from scripts.reference import pages
@@ -72,3 +73,19 @@ def test_a_bar_does_not_split_a_cell():
 def test_an_argument_may_be_described_on_several_lines():
     doc = Docstring.parse("Wait.\n\nArgs:\n    timeout: How long,\n        in seconds: at most.\n    quiet: No output.")
     assert doc.entries("Args") == [("timeout", "How long, in seconds: at most."), ("quiet", "No output.")]
+
+
+def recipe_examples():
+    for page in ("recipes", "deployments", "loads"):
+        text = (pages.FOLDER.parent / f"topics/{page}.md").read_text(encoding="utf-8")
+        for number, example in enumerate(re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)):
+            yield pytest.param(example, id=f"{page}-{number}")
+
+
+@pytest.mark.parametrize("example", recipe_examples())
+def test_an_example_in_the_pages_on_recipes_can_be_planned(example, tmp_path):
+    """An example that shows only a part of a recipe is completed by the recipe at the top of recipes.md."""
+    whole, part = yaml.safe_load(next(recipe_examples()).values[0]), yaml.safe_load(example)
+    del whole["variants"]
+    (tmp_path / "example.yaml").write_text(yaml.safe_dump(part if "extends" in part else whole | part))
+    assert sb.Cluster().plan("example.yaml").points

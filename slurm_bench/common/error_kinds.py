@@ -114,7 +114,7 @@ ERROR_KINDS: dict[ErrorKind, Explanation] = {
     "node_failure": Explanation(
         "A node died, the job's agent on it was killed, or its GPU or container runtime is broken.",
         "A rerun avoids the node.",
-        "That needs evidence against the node. See docs/topics/troubleshooting.md#which-nodes-a-rerun-avoids.",
+        "That needs evidence against the node. See docs/topics/reruns.md#which-nodes-a-rerun-avoids.",
     ),
     "disk_full": Explanation(
         "A disk or a quota is full.",
