@@ -59,8 +59,8 @@ def _ensure_cached(tool: Tool, cache: Path) -> Path:
     env_digest = digest_of([sys.version, platform.machine(), installed])[:16]
     target = files.make_folder(cache / "packages") / f"{tool.name}-{tool.version}-{env_digest}"
     with locks.locked(target.with_name(f"{target.name}.lock")):
-        cache_usage.record_use(target, cache)
         if target.exists():
+            cache_usage.record_use(target, cache)
             return target
         partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
         try:
