@@ -19,6 +19,37 @@ HARDWARE = {
     "gb300": Hardware(vendor="nvidia", architecture="sm_103", memory_gb=288, gpus_per_node=4, cpu="arm64"),
     "cpu": Hardware(vendor="none", gpus_per_node=0),
 }
+_USABLE_GIB = {
+    "mi300x": 191.98,
+    "mi325x": 255.98,
+    "mi355x": 287.98,
+    "h100": 79.19,
+    "h200": 139.8,
+    "b200": 178.35,
+    "b300": 267.7,
+    "gb200": 184.0,
+    "gb300": 276.5,
+}
+"""The memory that PyTorch reports for one GPU. For other types it is taken to be 99% of `memory_gb`."""
+_LARGEST_GIB = {"gh200": 144}
+"""The memory of the largest GPU that is sold under a name, where that is more than `memory_gb`."""
+
+
+def usable_memory_gib(name: str, hardware: Hardware) -> float | None:
+    """Return the memory that an engine sees on one GPU. A `memory_gb` that is no whole number is taken as exact."""
+    if hardware.vendor == "none" or not (nominal := hardware.memory_gb):
+        return None
+    if name in _USABLE_GIB and nominal == HARDWARE[name].memory_gb:
+        return _USABLE_GIB[name]
+    return nominal * 0.99 if nominal == int(nominal) else nominal
+
+
+def largest_memory_gib(name: str, hardware: Hardware) -> float | None:
+    """Return a size that one GPU's memory certainly does not exceed, or None if it is unknown."""
+    if hardware.vendor == "none":
+        return None
+    is_built_in = name in _LARGEST_GIB and hardware.memory_gb == HARDWARE[name].memory_gb
+    return _LARGEST_GIB[name] if is_built_in else hardware.memory_gb
 
 
 def find_hardware(name: str, cluster: ClusterSpec) -> Hardware:

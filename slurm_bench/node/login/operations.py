@@ -21,10 +21,11 @@ from slurm_bench.common.workdir import cannot_write, resolve, why_unusable
 from slurm_bench.contract import login
 from slurm_bench.contract.cache import ListCache
 from slurm_bench.contract.environment import Variables
+from slurm_bench.contract.memory import ReadMemoryFacts
 from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.node.identity import checkouts
-from slurm_bench.node.login import cache, identifying, jobs, prefetch, storing
+from slurm_bench.node.login import cache, identifying, jobs, memory, prefetch, storing
 from slurm_bench.node.schedulers import allocation, slurm_commands
 
 
@@ -166,6 +167,7 @@ OPERATIONS: dict[type, Callable[[Any, Variables], Any]] = {
     login.ResolveRevisions: identifying.resolve_revisions,
     login.ReadIdentities: identifying.read_identities,
     login.FindOwnImages: prefetch.find_own_images,
+    ReadMemoryFacts: memory.read_facts,
     login.ReadPart: read_part,
     login.StepCommand: step_command,
     login.DescribeAllocation: allocation.describe,

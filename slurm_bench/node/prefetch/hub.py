@@ -209,6 +209,27 @@ class Repository:
             names = [name for name in names if not _OTHER_WEIGHTS.search(name)]
         return Snapshot(commit, names, reference if reference != commit else None)
 
+    def read(self, name: str, most_bytes: int) -> bytes:
+        """Return the beginning of one of the revision's files. Raise as `look_up` does."""
+        revision = urllib.parse.quote(self._weights.revision, safe="")
+        return self._get(f"{self._weights.repository}/resolve/{revision}/{urllib.parse.quote(name)}", most_bytes)
+
+    def file_sizes(self) -> dict[str, int]:
+        """Return the revision's files, each with its size, or 0 if that is not given. Raise as `look_up` does."""
+        revision = urllib.parse.quote(self._weights.revision, safe="")
+        listing = self._get(f"api/models/{self._weights.repository}/revision/{revision}?blobs=true", 1 << 26)
+        try:
+            return {str(file["rfilename"]): int(file.get("size") or 0) for file in json.loads(listing)["siblings"]}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Unreachable(f"{self._endpoint} has sent no list of files") from None
+
+    def _get(self, path: str, most_bytes: int) -> bytes:
+        try:
+            with self._open(path, timeout=_LOOKUP_TIMEOUT_S) as response:
+                return bytes(response.read(most_bytes))
+        except _NETWORK_ERRORS as error:
+            raise Unreachable(f"{self._endpoint} cannot be reached ({getattr(error, 'reason', error)})") from None
+
     def missing_files(self, snapshot: Snapshot) -> list[str]:
         return [name for name in snapshot.names if not (self.folder / "snapshots" / snapshot.commit / name).exists()]
 
