@@ -15,8 +15,9 @@ from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list, log
 from slurm_bench.cluster import survey
 from slurm_bench.contract.cache import CacheListing
+from slurm_bench.plan.fit.report import Fit
 from slurm_bench.plan.planner import Plan
-from slurm_bench.run.submitting import new_run, planning, prefetch, reproduce, reuse as reusing
+from slurm_bench.run.submitting import fitting, new_run, planning, prefetch, reproduce, reuse as reusing
 from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.benchmark import Benchmark
@@ -67,6 +68,29 @@ class Cluster(ClusterSpec):
         """
         return planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)[0]
 
+    def fit(self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None) -> Fit:
+        """Return whether each role fits its GPUs: its weights, its KV cache, and how many requests that cache holds.
+
+        The login node reads each model's config.json and the size of its checkpoint, from a folder, the Hugging Face
+        cache or the Hub. No weights are downloaded, and no job is queued.
+
+        Args:
+            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
+            only: One or more ids, variants, labels or globs. Only the points that match are checked.
+            set: Settings that override the recipe's, keyed by dotted path.
+
+        Returns:
+            The figures of each role. A role that does not fit, or whose model cannot be read, raises no error.
+
+        Raises:
+            InputError: The recipe or an argument is wrong.
+            ClusterError: The cluster cannot be reached.
+
+        Example:
+            [(role.role, role.kv_tokens, role.fits) for role in cluster.fit(bench).roles]
+        """
+        return fitting.Survey(self.plan(bench, only=only, set=set)).fit()
+
     def submit(
         self,
         bench: Recipe,
@@ -78,6 +102,7 @@ class Cluster(ClusterSpec):
         reuse: Run | str | Path | None = None,
         hold_on_failure: float | str | None = None,
         here: bool = False,
+        check_fit: bool = True,
     ) -> Run:
         """Queue the benchmark's jobs, and return without waiting for them.
 
@@ -94,6 +119,7 @@ class Cluster(ClusterSpec):
             hold_on_failure: How long a job keeps its nodes after its first fault, so that `Run.shell` can attach. It is
                 a number of seconds, or a text such as `"30m"`.
             here: Whether to run the jobs one after another in the Slurm allocation that this process is in.
+            check_fit: Whether to refuse a model that certainly does not fit its GPUs. See `Cluster.fit`.
 
         Returns:
             The new run.
@@ -112,6 +138,8 @@ class Cluster(ClusterSpec):
             plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
         for warning in plan.warnings:
             log.warning("%s", warning)
+        if check_fit:
+            fitting.check_submission(plan, set or {})
         arguments = reproduce.submit_arguments(recipe, self, as_list(only), set or {})
         new = replace(NewRun.from_plan(plan), inputs=inputs, reused=reused, launching=launching, arguments=arguments)
         return Run(new_run.create(new, Path(out) if out else None))

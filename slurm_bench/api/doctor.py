@@ -15,13 +15,15 @@ from slurm_bench.contract.login import LoginNode, ProvidedTool
 from slurm_bench.contract.placeholders import HOME
 from slurm_bench.contract.processes import Tool
 from slurm_bench.contract.results import CheckResult
-from slurm_bench.errors import suggest
+from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan import preflight
+from slurm_bench.plan.fit.report import RoleFit
 from slurm_bench.plan.jobs import Job
 from slurm_bench.plan.planner import Plan, check_cluster
 from slurm_bench.plan.processes.containers import on_host
 from slurm_bench.plan.resources import Resources
-from slurm_bench.run.submitting import new_run, planning, prefetch, secrets
+from slurm_bench.plan.validation import model_config
+from slurm_bench.run.submitting import fitting, new_run, planning, prefetch, secrets
 from slurm_bench.run.submitting.new_run import NewRun
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.secrets import SecretCollector
@@ -87,6 +89,7 @@ def examine(cluster: ClusterSpec, plan: Plan | None, deep: bool, pinned_plan: Pl
     can_run_a_job = all(check.ok is not False for check in checks)
     if plan:
         checks += _check_sources(models, images, {name: login_node.paths[path] for name, path in paths.items()})
+        checks += _check_memory(plan)
     if deep and can_run_a_job:
         job_site = pinned_plan.site if pinned_plan else secrets.site_without_secrets(site, SecretCollector())
         job = preflight.preflight_job(pinned_plan.jobs if pinned_plan else [], job_site)
@@ -198,6 +201,31 @@ def _check_sources(models: list[str], images: dict[str, str], exists: dict[str, 
         ok, detail = lookup.result()
         fix = "Choose a tag that exists for the nodes' architecture."
         yield Check(f"image {name}", ok, detail, fix if ok is False else "")
+
+
+def _check_memory(plan: Plan) -> Iterator[Check]:
+    """Check that each role fits its GPUs. Only a role that certainly does not fit fails its check."""
+    if not fitting.is_checkable(plan):
+        return
+    survey = fitting.Survey(plan)
+    try:
+        for warning in model_config.check(plan, survey.config, {}):
+            yield Check("config.json", None, warning)
+    except InputError as error:
+        yield Check("config.json", False, str(error))
+    yield from dict.fromkeys(map(_memory_check, survey.fit().roles))
+
+
+def _memory_check(role: RoleFit) -> Check:
+    name = f"memory of {role.name}"
+    if role.problem:
+        detail = role.problem if role.is_certain else f"It will probably not fit. {role.problem}"
+        return Check(name, False if role.is_certain else None, detail, role.advice)
+    if role.kv_tokens is None:
+        return Check(f"memory of {role.model}", None, role.note)
+    weights = f"{role.weights_gib_per_gpu:,.1f} GiB of weights on each GPU, and " if role.weights_gib_per_gpu else ""
+    crowding = f". {role.crowding.removeprefix(f'{role.name}: ')}" if role.crowding else ""
+    return Check(name, True, f"{weights}{role.kv_tokens:,} KV tokens on each DP rank{crowding}")
 
 
 def run_check_jobs(jobs: list[Job], plan: Plan | None) -> Iterator[Check]:

@@ -12,6 +12,7 @@ from slurm_bench.errors import (
     SlurmBenchError as SlurmBenchError,
 )
 from slurm_bench.interop.importer import import_file as import_file
+from slurm_bench.plan.fit.report import Fit as Fit, RoleFit as RoleFit
 from slurm_bench.plan.planner import Plan as Plan
 from slurm_bench.results.comparison.compare import Comparison as Comparison
 from slurm_bench.results.history.history import History as History

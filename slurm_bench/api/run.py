@@ -372,6 +372,7 @@ class Run:
         cluster: ClusterSpec | str | Path | None = None,
         hold_on_failure: float | str | None = None,
         here: bool = False,
+        check_fit: bool = True,
     ) -> Run:
         """Submit points again, as the run recorded them or with changed settings.
 
@@ -390,6 +391,7 @@ class Run:
             hold_on_failure: How long a job keeps its nodes after its first fault, so that `shell` can attach. It is a
                 number of seconds, or a text such as `"30m"`.
             here: Whether to run the jobs one after another in the Slurm allocation that this process is in.
+            check_fit: Whether to refuse changed settings with which the model certainly does not fit its GPUs.
 
         Returns:
             This run, without waiting for the jobs. `resubmitted` lists the points that were queued.
@@ -403,7 +405,7 @@ class Run:
         """
         target = cluster if cluster is None or isinstance(cluster, ClusterSpec) else ClusterSpec.load(cluster)
         launching = LaunchOptions.parse(hold_on_failure, here)
-        request = rerun.RerunRequest([*as_list(points), *more], set or {}, target, launching)
+        request = rerun.RerunRequest([*as_list(points), *more], set or {}, target, launching, check_fit)
         self.resubmitted = rerun.rerun(self._tracker, request)
         return self
 

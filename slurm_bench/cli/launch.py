@@ -63,6 +63,7 @@ def submit(options: Namespace) -> int:
         reuse=options.reuse,
         hold_on_failure=options.hold_on_failure,
         here=options.here,
+        check_fit=not options.no_fit_check,
     )
     status = _report_queued(run, options)
     return follow.finish(run, run.wait(), options.json) if options.wait else _exit_code_after_queueing(status)
@@ -75,6 +76,7 @@ def rerun(options: Namespace) -> int:
         cluster=options.cluster,
         hold_on_failure=options.hold_on_failure,
         here=options.here,
+        check_fit=not options.no_fit_check,
     )
     return _report_resubmitted(run, options)
 

@@ -26,6 +26,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--rehearse": {"action": "store_true", "help": "simulate the engines: no GPUs, no images"},
     "--here": {"action": "store_true", "help": "run in the allocation that this shell is in, without the queue"},
     "--hold-on-failure": {"metavar": "TIME", "help": "keep a job's nodes this long after its first fault, for `shell`"},
+    "--no-fit-check": {"action": "store_true", "help": "queue the jobs even if the model seems not to fit its GPUs"},
     "--include-invalid": {"action": "store_true", "help": "also use invalid points"},
     "points": {"metavar": "POINT", "nargs": "*", "help": "an id, a unique prefix, a label or a glob"},
     "--where": {"metavar": "CONDITION"},
@@ -34,7 +35,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--json": {"action": "store_true", "help": "print one JSON document"},
 }
 """The settings of the arguments that several commands take."""
-_JOB_OPTIONS = "--here --hold-on-failure"
+_JOB_OPTIONS = "--here --hold-on-failure --no-fit-check"
 _PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster", "out", "models", "root", "reuse")
 """The arguments for which a shell completes file names."""
 _COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
@@ -85,6 +86,9 @@ def _launch(commands: _Group) -> None:
     plan = _Command(commands, "launch:plan", "show a recipe's points, nodes, cost and warnings", f"{choice} --cluster")
     plan.flag("--commands", "also print every point, each process's command and each batch script")
     plan.add("--brief", "print only the summary, which is the default", dest="commands", action="store_false")
+
+    summary = "show whether the model fits, and how many requests its KV cache holds"
+    _Command(commands, "fit:fit", summary, "recipe --only --set --json --cluster")
 
     submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_JOB_OPTIONS}")
     submit.add("--cluster")

@@ -187,6 +187,8 @@ class Start(Request[Optional[str]]):
     """Variables that replace the inherited ones, and that `env` and `unset` override."""
     step: Optional[str] = None
     """The name of the Slurm step, if the process runs as one."""
+    noted: list[str] = field(default_factory=list)
+    """Patterns of the log lines that the agent keeps for `NotedLines`, however many lines follow them."""
 
 
 @dataclass(frozen=True)
@@ -289,6 +291,11 @@ class IsPortTaken(Request[bool]):
     port: int
     contained: bool
     """True if the server runs in a container. The listener can then be identified only by its user."""
+
+
+@dataclass(frozen=True)
+class NotedLines(Request[dict[str, list[str]]]):
+    """Get each child's log lines that match `Start.noted`, keyed by process name."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ engine.
 from dataclasses import dataclass, field
 from typing import Optional
 
+from slurm_bench.contract.memory import MemoryPatterns
 from slurm_bench.contract.results import ErrorKind
 
 
@@ -127,6 +128,8 @@ class Diagnostics:
     """Alternative sets of names. The first set that is found on a metrics page is used."""
     compiling: list[str] = field(default_factory=list)
     """Log patterns that show that the program is compiling a kernel, which delays the running requests."""
+    memory: list[MemoryPatterns] = field(default_factory=list)
+    """Alternative sets of patterns for the memory that a worker logs. The first set that finds KV tokens is used."""
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":
         return Diagnostics(
@@ -135,6 +138,7 @@ class Diagnostics:
             self.does_not_fit + other.does_not_fit,
             self.metric_names + other.metric_names,
             self.compiling + other.compiling,
+            self.memory + other.memory,
         )
 
 

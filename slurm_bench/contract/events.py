@@ -9,6 +9,7 @@ from typing import Annotated, Any, Optional, TypeVar
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Node
+from slurm_bench.contract.memory import LoggedMemory
 from slurm_bench.contract.processes import FoundImage
 from slurm_bench.contract.results import Error, ErrorKind, LaunchedProcess, State
 from slurm_bench.contract.wire import StoredAs
@@ -75,6 +76,13 @@ class PortTaken(Event):
 @dataclass
 class WorkersReady(Event):
     """All workers are ready. The router may still be starting."""
+
+
+@dataclass
+class WorkerMemory(Event):
+    """What the workers stated of their weights and their KV caches as they started, by worker."""
+
+    workers: dict[str, LoggedMemory]
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Any, Literal, Optional, Union
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.identity import Dependencies
+from slurm_bench.contract.memory import MemoryKey
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.contract.search import SearchParameters
@@ -154,6 +155,8 @@ class SessionPlan:
     """The time to which `startup_s` is extended while the start makes progress."""
     routing_cycle: int = 1
     """The number of requests with which one front end's round robin reaches each worker of a role equally often."""
+    memory_keys: dict[str, MemoryKey] = field(default_factory=dict)
+    """The key under which the job leaves each role's logged memory in the cluster's cache, by role."""
 
     @property
     def front_ends(self) -> list[str]:

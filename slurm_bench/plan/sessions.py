@@ -11,6 +11,7 @@ from slurm_bench.contract.plan import AccuracyPlan, LoadPlan, PointPlan, SearchP
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import profiling
 from slurm_bench.plan.dependencies import list_dependencies
+from slurm_bench.plan.fit.sources import memory_key
 from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
 from slurm_bench.plan.processes import access
 from slurm_bench.plan.processes.clients import accuracy_process, client_process
@@ -131,6 +132,7 @@ class ServerSession:
             groups_tokens=any(engine.groups_tokens(role) for role in self.roles),
             dependencies=self.dependencies(),
             routing_cycle=routing_cycle(self.roles, self.servers),
+            memory_keys={role.name: memory_key(role, self.site) for role in self.roles},
         )
 
     def _accuracy_plan(self) -> AccuracyPlan | None:

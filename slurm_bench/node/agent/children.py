@@ -20,6 +20,8 @@ from slurm_bench.contract import agents, secret_references, wire
 from slurm_bench.node.agent.teardown import send_signal
 
 _CLIENT_MARK = agents.CLIENT_MARK.encode()
+_GROUP_NAME = re.compile(r"\(\?P<\w+>")
+"""The start of a named group. Patterns that use the same name cannot be joined into one."""
 
 
 class Child:
@@ -30,12 +32,15 @@ class Child:
         """True once the agent has begun to stop the process. Its exit is then not reported."""
         self.line_count = 0
         """The number of lines that the process has logged."""
+        self.noted: deque[str] = deque(maxlen=1000)
+        """The log lines that match `order.noted`."""
         self.order = order
         self.env = env
         self._mask = mask
         self._notify = notify
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
         self._compiling = re.compile("|".join(order.compiling).encode()) if order.compiling else None
+        self._noted = re.compile("|".join(_GROUP_NAME.sub("(?:", each) for each in order.noted).encode())
         self._ready_line = re.compile(order.ready_line.encode()) if order.ready_line else None
         self._lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self._muted = False
@@ -116,6 +121,8 @@ class Child:
             if self._ready_line and self._ready_line.search(line):
                 self._ready_line = None
                 self._notify(agents.ChildReady(self.order.child))
+        if self.order.noted and self._noted.search(data):
+            self.noted += (line[:2000].decode(errors="replace") for line in log_lines if self._noted.search(line))
         if self._fatal and not self.stopping and self._fatal.search(data):
             # The delay lets the traceback arrive first.
             threading.Timer(0.3, self._notify, [agents.ChildEnded(self.order.child, None)]).start()

@@ -70,6 +70,7 @@ class Agent:
             agents.SendLoad: lambda request: self.processes.children[request.child].send_order(request.order),
             agents.IsPortTaken: self.held_by_stranger,
             agents.LatestLines: self.latest_lines,
+            agents.NotedLines: self.noted_lines,
             agents.DumpNodeState: self.snapshot,
             agents.SampleGpus: self.sample_gpus,
             agents.Exists: lambda request: os.path.exists(request.path),
@@ -201,6 +202,9 @@ class Agent:
 
     def latest_lines(self, request: agents.LatestLines) -> dict[str, list[agents.LogLine]]:
         return {child.order.name: child.latest_lines(request.most) for child in list(self.processes.children.values())}
+
+    def noted_lines(self, request: agents.NotedLines) -> dict[str, list[str]]:
+        return {child.order.name: list(child.noted.copy()) for child in list(self.processes.children.values())}
 
     def snapshot(self, request: agents.DumpNodeState) -> str:
         """Return the state of the GPUs and the processes as text, for the diagnostics of a fault."""

@@ -104,6 +104,8 @@ class Allocation:
         )
         self.checkouts: dict[str, Checkout] = {}
         """The state of each path that the most recently started servers mount."""
+        self.kv_capacity_tokens: float | None = None
+        """The tokens that the KV caches of the current servers' decoding ranks hold together, if they report that."""
         self.identity: Identity | None = None
         """The identity of the most recently started servers. None until they are ready."""
         self._images: dict[str, FoundImage] = {}
@@ -302,6 +304,7 @@ class Allocation:
             is_builtin_client=process.is_builtin_client,
             fatal=diagnostics.fatal if diagnostics else [],
             compiling=[*diagnostics.compiling, *COMPILING] if diagnostics else [],
+            noted=[pattern for each in diagnostics.memory for pattern in each.all] if diagnostics else [],
             ready_line=process.ready.log_line,
             attach=process.attach,
             folder=str(folder),

@@ -96,11 +96,18 @@ class RunningSearch(Work):
 
     def next_point(self) -> PointPlan | None:
         if not self._order:
+            self._note_kv_capacity(self._allocation.kv_capacity_tokens)
             self._choose_next_trial()
         if not self._order:
             return None
         self._policy = _TrialPolicy(self._searcher, self._order)
         return replace(self.template, id=self._policy.point_id, attempt=1, load=self._order.load)
+
+    def _note_kv_capacity(self, tokens: float | None) -> None:
+        """Tell the searcher the concurrency that KV caches of this many tokens hold."""
+        load = self.template.load
+        if tokens and self._parameters.axis == "concurrency" and load.isl and load.osl:
+            self._searcher.kv_capacity = tokens / (load.isl + load.osl)
 
     def _choose_next_trial(self) -> None:
         """Ask the searcher for the next trial, and save and publish its state. Conclude if there is no trial."""
@@ -163,9 +170,7 @@ class RunningSearch(Work):
             trial = self._searcher.judge(order, estimates, self._measured_metrics, result.ci95)
         trial = replace(trial, id=policy.point_id, digest=policy.digest, load=policy.stored_load)
         self._searcher.trials.append(replace(trial, seconds=round(time.monotonic() - policy.began, 3)))
-        load, tokens = self.template.load, result.metrics.get("kv_capacity_tokens")
-        if tokens and self._parameters.axis == "concurrency" and load.isl and load.osl:
-            self._searcher.kv_capacity = tokens / (load.isl + load.osl)
+        self._note_kv_capacity(result.metrics.get("kv_capacity_tokens"))
         if trial.is_void:
             self._save()
             self._conclude(error)

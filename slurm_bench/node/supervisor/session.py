@@ -21,6 +21,7 @@ from slurm_bench.node.supervisor.nodes.retries import Retries
 from slurm_bench.node.supervisor.records import Records
 from slurm_bench.node.supervisor.servers.diagnose import diagnose
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
+from slurm_bench.node.supervisor.servers.memory import record_memory
 from slurm_bench.node.supervisor.startup.watch import Hang
 from slurm_bench.node.supervisor.work import Work, WorkQueue
 
@@ -116,6 +117,7 @@ class SessionRunner:
         servers = clients.servers
         clients.start_early(item.template for item in self._queue.remaining)
         servers.start()
+        self._allocation.kv_capacity_tokens = record_memory(servers)
         self._evaluate_accuracy(clients)
         with contextlib.closing(self._queue):
             self._queue.open(servers)

@@ -84,7 +84,7 @@ class RoleFit:
         if not self.concurrencies_beyond:
             return ""
         return (
-            f"{self.name}: the KV cache holds {'' if self.source == 'log' else 'about '}{self.max_concurrency:,} "
+            f"{self.name}: The KV cache holds {'' if self.source == 'log' else 'about '}{self.max_concurrency:,} "
             f"requests of {self.request_tokens:,} tokens. The sweep passes that at concurrency "
             f"{self.concurrencies_beyond[0]}, from where requests may wait or be preempted."
         )

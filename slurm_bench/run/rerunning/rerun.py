@@ -18,14 +18,15 @@ from slurm_bench.contract.ids import slug
 from slurm_bench.contract.paths import submission_file
 from slurm_bench.contract.results import ACTIVE_STATES
 from slurm_bench.errors import ClusterError, InputError
-from slurm_bench.plan.planner import build_jobs
+from slurm_bench.plan.planner import Plan, build_jobs
+from slurm_bench.plan.points import as_recipe
 from slurm_bench.run import searches
 from slurm_bench.run.rerunning import copies, superseding
 from slurm_bench.run.store import folders
 from slurm_bench.run.store.attempts import Attempt, AttemptReader, Attempts, best_attempt
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.store.writing import new_record, write_submission
-from slurm_bench.run.submitting import api_key, pins, planning, secrets, submit
+from slurm_bench.run.submitting import api_key, fitting, pins, planning, secrets, submit
 from slurm_bench.run.submitting.launching import LaunchOptions
 from slurm_bench.run.tracking import access
 from slurm_bench.run.tracking.tracker import Tracker
@@ -48,6 +49,8 @@ class RerunRequest:
     cluster: ClusterSpec | None = None
     """The cluster to rerun on. By default each point goes back to the cluster on which it last ran."""
     launching: LaunchOptions = field(default_factory=LaunchOptions)
+    check_fit: bool = True
+    """Whether to refuse changed settings with which a model certainly does not fit its GPUs."""
     is_retry: bool = False
     """True for the automatic retry after a fault of the cluster."""
 
@@ -171,6 +174,8 @@ def _submit(
     secrets.require_for_rerun(unpinned, site, run)
     site = pins.pin_for_submission(site, unpinned)
     jobs = build_jobs(work, run.manifest.benchmark, site, run.manifest.pack, taken_names, avoided)
+    if request.check_fit and any(path.startswith(("deployment", "load")) for path in settings):
+        fitting.check_submission(Plan(as_recipe(work[0], run.manifest.benchmark), site, work, jobs, []), settings)
     jobs += request.launching.prepare(jobs, site, taken_names)
 
     number = run.submissions[-1].record.number + 1

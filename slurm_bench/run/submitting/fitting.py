@@ -14,6 +14,7 @@ from slurm_bench.plan.fit.report import Fit
 from slurm_bench.plan.fit.roles import Models, RoleFacts, role_fits
 from slurm_bench.plan.fit.sources import memory_key, model_sources
 from slurm_bench.plan.planner import Plan
+from slurm_bench.plan.validation import model_config
 from slurm_bench.run.submitting import secrets
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.stack.base import Role
@@ -87,19 +88,26 @@ class Survey:
         return Fit.merging(row for facts, work in self._roles for row in role_fits(facts, work, models))
 
 
+def is_checkable(plan: Plan) -> bool:
+    """Return whether a plan's memory can be checked. A rehearsal loads no model, and a custom engine may do anything."""
+    deployments = [session.deployment for job in plan.jobs for session in job.sessions]
+    return not plan.site.rehearse and any(engine_stack(deployment).memory for deployment in deployments)
+
+
 def check_submission(plan: Plan, settings: Mapping[str, Any]) -> None:
     """Raise `InputError` if a role certainly does not fit. Warn of one that probably does not, and of a full cache.
 
-    A rehearsal loads no model, and a custom engine may do anything with one, so neither is checked.
+    `settings` has the values of `--set`, which serve only to locate errors.
     """
-    if plan.site.rehearse or not any(engine_stack(item.deployment).memory for item in plan.points):
+    if not is_checkable(plan):
         return
     survey = Survey(plan, SUBMISSION_PATIENCE_S)
+    too_long = [text for text in model_config.check(plan, survey.config, settings) if text not in plan.warnings]
     fit = survey.fit()
     if refusals := list(dict.fromkeys(role.verdict for role in fit.roles if role.is_certain)):
         raise InputError("\n".join([*refusals[:_MOST_WARNINGS], f"  {WAY_PAST}"]))
     unchecked = (f"The memory of {role.model} is not checked. {role.note}" for role in fit.roles if role.is_unread)
-    texts = [*(role.verdict for role in fit.roles), *unchecked, *(role.crowding for role in fit.roles)]
+    texts = [*too_long, *(role.verdict for role in fit.roles), *unchecked, *(role.crowding for role in fit.roles)]
     warnings = list(dict.fromkeys(filter(None, texts)))
     for warning in warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)

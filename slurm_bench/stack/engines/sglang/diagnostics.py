@@ -12,6 +12,7 @@ from slurm_bench.contract.diagnostics import (
     Signature,
     stage_series,
 )
+from slurm_bench.contract.memory import MemoryPatterns
 
 _DISAGGREGATION_QUEUES = {
     "queued_bootstrap": "prefill_bootstrap_queue_reqs",
@@ -80,6 +81,10 @@ _TRANSFER_FAILURES = (
     "Prefill bootstrap failed",
     "Decode handshake failed",
 )
+_MEMORY = MemoryPatterns(
+    weights_gib=r"Load weight end\. .*type=(?P<part>\w+).*mem usage=(?P<value>\d+\.?\d*) GB",
+    kv_tokens=r"max_total_num_tokens=(?P<value>\d+), chunked_prefill_size",
+)
 DIAGNOSTICS = Diagnostics(
     signatures=[
         Signature("out_of_memory", r"Not enough memory\. Please|leave no GPU memory for the KV cache", LARGER_CACHE),
@@ -117,5 +122,6 @@ DIAGNOSTICS = Diagnostics(
     fatal=["Scheduler hit an exception"],
     does_not_fit=["exceeds the maximum allowed length", "exceeds the maximum number of tokens"],
     metric_names=[_METRICS],
+    memory=[_MEMORY],
     compiling=["Try DeepGEMM JIT Compiling for", "to compile after serving started"],
 )

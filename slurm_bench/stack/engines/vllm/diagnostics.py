@@ -11,6 +11,7 @@ from slurm_bench.contract.diagnostics import (
     Signature,
     stage_series,
 )
+from slurm_bench.contract.memory import MemoryPatterns
 
 _METRICS = MetricNames(
     gauges=[
@@ -51,6 +52,12 @@ _METRICS = MetricNames(
         speculation="speculative-config",
     ),
 )
+_MEMORY = MemoryPatterns(
+    weights_gib=r"Model loading took (?P<value>\d+\.?\d*) ?Gi?B",
+    kv_tokens=r"KV cache size: (?P<value>\d[\d,]*) tokens",
+    pool_gib=r"Available KV cache memory: (?P<value>\d+\.?\d*) GiB",
+    full_requests=r"Maximum concurrency for (?P<length>[1-9][\d,]*) tokens per request: (?P<value>\d+\.?\d*)x",
+)
 DIAGNOSTICS = Diagnostics(
     signatures=[
         Signature("out_of_memory", r"Free memory on device .* is less than desired GPU memory utilization"),
@@ -85,5 +92,6 @@ DIAGNOSTICS = Diagnostics(
     ],
     fatal=["EngineCore failed to start", "EngineCore encountered a fatal error", "WorkerProc failed to start"],
     metric_names=[_METRICS],
+    memory=[_MEMORY],
     compiling=[r" during inference: .*This causes a latency spike"],
 )
