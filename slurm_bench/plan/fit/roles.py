@@ -177,7 +177,9 @@ def role_fits(facts: RoleFacts, work: Sequence[WorkItem], models: Models) -> Ite
     sizing = _Sizing(facts, models)
     by_load: dict[object, list[WorkItem]] = {}
     for item in work:
-        by_load.setdefault((item.label, _request_length(facts.role, item.load), item.load.shared_prefix), []).append(item)
+        by_load.setdefault((item.label, _request_length(facts.role, item.load), item.load.shared_prefix), []).append(
+            item
+        )
     for items in by_load.values():
         row = sizing.row(items[0])
         if row.max_concurrency and row.fits and facts.role.name != "prefill":  # Prefill holds a request only briefly.

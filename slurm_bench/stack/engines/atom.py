@@ -25,6 +25,7 @@ from slurm_bench.stack.base import (
     version_key,
 )
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
+from slurm_bench.stack.memory.engine import EngineMemory
 from slurm_bench.stack.model_limits import Config, ContextRule, number
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault, Product, Release, in_image_name
@@ -113,6 +114,7 @@ class ATOMStack(EngineStack):
     title = "ATOM"
     flag_names = frozenset(_FLAG_NAMES.split())
     diagnostics = DIAGNOSTICS
+    memory = EngineMemory
     packages = ("atom",)
     simulated_as = "atom"
     vendor = "amd"

@@ -19,6 +19,7 @@ from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
 from slurm_bench.stack.base import Launch, Member, Role, Route, as_int, render
+from slurm_bench.stack.memory.engine import EngineMemory
 from slurm_bench.stack.model_limits import Config, ContextRule
 from slurm_bench.stack.releases import KnownFault
 from slurm_bench.stack.transfers import DEFAULT_TRANSFER
@@ -61,6 +62,8 @@ class EngineStack(ABC):
     """The engine's name as messages spell it."""
     diagnostics: Diagnostics | None = None
     """The engine's log patterns and Prometheus metric names. With None, those of all known engines are tried."""
+    memory: type[EngineMemory] | None = None
+    """How the engine uses GPU memory, for `fit`. `EngineMemory` itself counts only the weights, and None nothing."""
     simulated_as: str | None = None
     """The engine that the simulator imitates in a rehearsal. With None, this engine cannot be rehearsed."""
     vendor: str | None = None

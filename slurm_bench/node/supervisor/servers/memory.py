@@ -44,7 +44,9 @@ def parse(lines: Sequence[str], patterns: MemoryPatterns) -> LoggedMemory:
 
 def _read_metrics(servers: Servers) -> dict[str, engine_metrics.Sample]:
     urls, names = servers.route_urls("metrics"), servers.session.diagnostics.metric_names
-    pages = servers.agents.results(servers.agents.background(web.request, "GET", url, None, _TIMEOUT_S) for url in urls.values())
+    pages = servers.agents.results(
+        servers.agents.background(web.request, "GET", url, None, _TIMEOUT_S) for url in urls.values()
+    )
     return {worker: engine_metrics.parse(page.text, names) for worker, page in zip(urls, pages)}
 
 
@@ -54,7 +56,9 @@ def _read_workers(servers: Servers, samples: dict[str, engine_metrics.Sample]) -
     for noted in by_node.values():
         for process, own in noted.items():
             if process in servers.processes:
-                lines.setdefault(process.partition(".")[0], []).extend(own)  # A worker's further nodes are NAME.1 and on.
+                lines.setdefault(process.partition(".")[0], []).extend(
+                    own
+                )  # A worker's further nodes are NAME.1 and on.
     workers = {}
     for worker in servers.workers:
         for patterns in servers.session.diagnostics.memory:

@@ -19,6 +19,7 @@ from slurm_bench.stack.base import KeyUse, Launch, Member, Role, Route, as_int, 
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack, longest_input
 from slurm_bench.stack.engines.sglang import backends, flag_names
 from slurm_bench.stack.engines.sglang.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.engines.sglang.memory import SGLangMemory
 from slurm_bench.stack.engines.sglang.releases import (
     FAULTS,
     INCREMENTAL,
@@ -136,6 +137,7 @@ class SGLangStack(EngineStack):
     title = "SGLang"
     flag_names = flag_names.NAMES
     diagnostics = DIAGNOSTICS
+    memory = SGLangMemory
     simulated_as = "sglang"
     transfers = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-a2a-backend",)

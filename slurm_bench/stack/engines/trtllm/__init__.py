@@ -17,6 +17,7 @@ from slurm_bench.stack.base import KEY_FLAGS, Launch, Member, Role, as_file, as_
 from slurm_bench.stack.engines.base import EngineStack
 from slurm_bench.stack.engines.trtllm import options
 from slurm_bench.stack.engines.trtllm.diagnostics import DIAGNOSTICS, REPORT_EXIT
+from slurm_bench.stack.memory.engine import EngineMemory
 from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, number, rope_settings, rope_type
 from slurm_bench.stack.profiling import FOLDER
 
@@ -52,6 +53,7 @@ class TRTLLMStack(EngineStack):
     title = "TensorRT-LLM"
     flag_names = frozenset(name.replace("_", "-") for name in (*options.OPTIONS, *options.SHORTHANDS, *options.FLAGS))
     diagnostics = DIAGNOSTICS
+    memory = EngineMemory
     packages = ("tensorrt_llm",)
     simulated_as = "trtllm"
     vendor = "nvidia"

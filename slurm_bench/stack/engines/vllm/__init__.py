@@ -20,6 +20,7 @@ from slurm_bench.stack.base import KeyUse, Launch, Member, Role, as_int, owned_f
 from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, context, flag_names, flags, offloading, releases
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
+from slurm_bench.stack.engines.vllm.memory import VLLMMemory
 from slurm_bench.stack.model_limits import Config, ContextRule
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
@@ -87,6 +88,7 @@ class VLLMStack(EngineStack):
     title = "vLLM"
     flag_names = flag_names.NAMES
     diagnostics = DIAGNOSTICS
+    memory = VLLMMemory
     simulated_as = "vllm"
     transfers: tuple[str, ...] = ("mori", "nixl", "mooncake")
     moe_flags = ("moe-backend", "all2all-backend")
