@@ -5,13 +5,14 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands, key, large_files, search, search_jobs
+from scripts.benchmarks import allocation, client, commands, fit, key, large_files, search, search_jobs
 
 BENCHMARKS = {
     work.__name__.rstrip("_").replace("_", "-"): work
     for work in (
         search.search,
         search_jobs.search_jobs,
+        fit.fit,
         allocation.idle,
         allocation.crash,
         allocation.submit,

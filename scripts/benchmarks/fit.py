@@ -32,6 +32,7 @@ def fit() -> Iterator[str]:
         yield f"  KV tokens: {_spread(observed.tokens_errors(group), 0.05, 0.1)}"
         yield f"  false refusals: {sum(one.is_false_refusal for one in group)}"
     failures = [one for one in judged if "refusal" in one.row["use"]]
-    yield f"Starts that found no KV memory: {sum(one.fit.fits is False for one in failures)} of {len(failures)} foreseen"
+    foreseen = sum(one.fit.fits is False for one in failures)
+    yield f"Starts that found no KV memory: {foreseen} of {len(failures)} foreseen"
     if missed := observed.missed_targets(judged):
         sys.exit(f"Missed: {'; '.join(missed)}")

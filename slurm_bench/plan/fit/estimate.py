@@ -1,4 +1,4 @@
-"""This module computes the weights and the KV cache on one role's GPUs, and the lower bound on which a refusal rests."""
+"""This module computes the weights and the KV cache on one role's GPUs, and the lower bound for a refusal."""
 
 from __future__ import annotations
 
@@ -23,8 +23,11 @@ def engine_memory(role: Role) -> EngineMemory:
     engine = engine_stack(role.deployment)
     if not engine.memory:
         raise NotUnderstood(f"fit does not know how the engine `{role.deployment.engine.kind}` uses memory.")
-    memory = engine.memory(role, engine.draft_tokens(role.args))
+    overrides = engine.model_overrides(role)
+    memory = engine.memory(role, engine.draft_tokens(role.args), overrides)
     memory.check_flags()
+    if overrides is None:
+        raise NotUnderstood("With these flags, the engine may not go by the model's config.json.")
     return memory
 
 
@@ -77,7 +80,7 @@ def stage_weights(memory: EngineMemory, model: Model) -> list[float]:
 
 
 def estimate(memory: EngineMemory, model: Model, drafts: Sequence[Draft], correction: float = 0) -> Estimate:
-    """Return the role's memory. `correction` is added to each GPU's pool. Raise `NotUnderstood` if there is no figure."""
+    """Return the role's memory, with `correction` added to each GPU's pool, or raise `NotUnderstood`."""
     shape, shards = model.architecture, memory.shards
     draft_size = sum(draft.size / shards[Split.EXPERTS if draft.has_experts else Split.ATTENTION] for draft in drafts)
     draft_layers = [layer for draft in drafts for layer in draft.layers]

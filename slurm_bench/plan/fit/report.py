@@ -38,7 +38,7 @@ class RoleFit:
     max_concurrency: int | None
     """`max_requests` for all DP ranks of all the role's workers."""
     source: str | None
-    """`estimate`; `log` if the engine has logged the figures; or `corrected` by a log of the layout with other flags."""
+    """`estimate`, `log` (the engine logged the figures), or `corrected` (by a log of the layout with other flags)."""
     problem: str
     """Why the role does not fit."""
     is_certain: bool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ class Models:
     def __init__(self) -> None:
         self._read: dict[tuple[int, str], Model] = {}
 
-    def get(self, checkpoint: Checkpoint, overrides: dict[str, Any]) -> Model:
+    def get(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Model:
         key = (id(checkpoint), repr(overrides))
         if key not in self._read:
             self._read[key] = read_model(checkpoint, overrides)
@@ -79,7 +79,7 @@ class _Sizing:
             self._note = self._compute()
         except NotUnderstood as reason:
             self._note = str(reason)
-        self._cache = self._estimate.cache if self._estimate else None
+        self._cache: Cache | None = self._estimate.cache if self._estimate else None
         if facts.record and facts.has_run:
             self._take_logged(facts.record)
 
@@ -101,7 +101,7 @@ class _Sizing:
         return model.note
 
     def _corrected(self, memory: EngineMemory, model: Model) -> Estimate:
-        """Return the estimate, moved by as much as the estimate for an earlier start's flags missed that start's log."""
+        """Return the estimate, moved by the error that it had for an earlier start with other flags."""
         plain = estimate(memory, model, self._drafts)
         if not (record := self._facts.record):
             return plain

@@ -89,7 +89,7 @@ class Survey:
 
 
 def is_checkable(plan: Plan) -> bool:
-    """Return whether a plan's memory can be checked. A rehearsal loads no model, and a custom engine may do anything."""
+    """Return False for a rehearsal, which loads no model, and for a custom engine, which may do anything with one."""
     deployments = [session.deployment for job in plan.jobs for session in job.sessions]
     return not plan.site.rehearse and any(engine_stack(deployment).memory for deployment in deployments)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from slurm_bench.stack.memory.quantization import FP8, NVFP4
 
 GIB = 1 << 30
 _COMMUNICATION_GIB = {"nvidia": 1.8, "amd": 4.0}
-"""What NCCL or RCCL, and the engine's own all-reduce, take on each GPU of a worker that has several."""
+"""What NCCL or RCCL, and the engine's own all-reduce, take on each GPU under tensor or data parallelism."""
 _KV_BITS = {
     **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"), FP8),
     **dict.fromkeys(("bf16", "bfloat16", "float16"), 16.0),
@@ -53,14 +53,16 @@ class EngineMemory:
     A method raises `NotUnderstood` for a setting whose effect is unknown.
     """
 
-    unmodelled_flags = "config|extra.llm.api.options|model.kwargs|.*(offload|quant|override|kv.lora).*"
+    unmodelled_flags = "config|extra.llm.api.options|.*(offload|quant|dwdp|cp.size|context.parallel).*"
     """A pattern of the flags that change the memory in a way that is not modelled."""
 
-    def __init__(self, role: Role, draft_tokens: int = 0) -> None:
+    def __init__(self, role: Role, draft_tokens: int, overrides: Mapping[str, Any] | None) -> None:
         self.role = role
         self.args = role.args
         self.workers = role.workers
         self.draft_tokens = draft_tokens
+        self.overrides = overrides or {}
+        """The values that replace those of config.json."""
         gib = usable_memory_gib(role.deployment.hardware or "", role.hardware)
         self.total = gib * GIB if gib else None
         """The memory of one GPU as the engine sees it, or None if that is unknown, as on a CPU."""
@@ -71,11 +73,6 @@ class EngineMemory:
                 raise NotUnderstood(f"fit does not know how {flag} changes the memory.")
 
     # The weights
-    @property
-    def overrides(self) -> dict[str, Any]:
-        """The values that replace those of config.json."""
-        return {}
-
     @property
     def shards(self) -> dict[Split, int]:
         """The number of GPUs over which each group of weights is split."""
@@ -172,7 +169,8 @@ class EngineMemory:
 
     @property
     def _communication(self) -> float:
-        return _COMMUNICATION_GIB.get(self.role.hardware.vendor, 0) * GIB if self.workers.gpus > 1 else 0
+        has_collectives = self.workers.tp * self.workers.dp > 1
+        return _COMMUNICATION_GIB.get(self.role.hardware.vendor, 0) * GIB if has_collectives else 0
 
     def kv_bits(self, model: Model) -> float:
         dtype = str(self.args.get("kv-cache-dtype") or "auto")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from slurm_bench.stack.model_limits import text_config
+
 
 class NotUnderstood(Exception):
     """A model or a setting for which no figure can be given. The message is a whole sentence that says why."""
@@ -31,6 +33,7 @@ _GEMMA3 = {
     "sliding_window": 4096,
     "sliding_window_pattern": 6,
 }
+_LLAMA4 = {"n_shared_experts": 1, "no_rope_layer_interval": 4}
 _QWEN_HYBRID = {"attn_output_gate": True, "full_attention_interval": 4, "mamba_ssm_dtype": "float32"}
 FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {} for name in _LIKE_LLAMA.split()},
@@ -38,7 +41,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("gpt2", "opt", "starcoder2"), _UNGATED | _TIED),
     **dict.fromkeys(("cohere", "ernie4_5", "smollm3"), _TIED),
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN_HYBRID),
-    **dict.fromkeys(("llama4", "llama4_text"), {"n_shared_experts": 1, "no_rope_layer_interval": 4}),
+    **dict.fromkeys(("llama4", "llama4_text"), _LLAMA4),
     **dict.fromkeys(("gemma3", "gemma3_text"), _GEMMA3),
     "llama": {**_SEVEN_B, "intermediate_size": 11008},
     "mistral": {**_SEVEN_B, "intermediate_size": 14336, "num_key_value_heads": 8},
@@ -71,9 +74,8 @@ _SYNONYMS = {
     "mamba_d_conv": ("conv_kernel",),
     "mamba_ssm_dtype": ("mamba_ssm_cache_dtype",),
 }
-_NESTED = ("text_config", "llm_config", "language_config")
-"""The keys under which a multimodal model has the configuration of its language model."""
 _INHERITED = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "vision_config")
+"""The keys that a multimodal model may have outside the section of its language model."""
 _UNSUPPORTED = (
     *("num_kv_shared_layers", "hidden_size_per_layer_input", "compress_ratios", "sparse_attention_config"),
     *("block_configs", "is_encoder_decoder", "cross_attention_layers", "use_cla"),
@@ -85,9 +87,9 @@ _LARGEST = 1 << 31
 class Config:
     """The language model's part of a config.json, with its family's defaults and under one name for each value."""
 
-    def __init__(self, raw: Mapping[str, Any], is_draft: bool = False) -> None:
+    def __init__(self, raw: Mapping[str, Any], overrides: Mapping[str, Any], is_draft: bool = False) -> None:
         """Raise `NotUnderstood` for an unknown family. A draft model may have any `model_type`."""
-        nested = next((raw[key] for key in _NESTED if isinstance(raw.get(key), Mapping)), raw)
+        nested = text_config(raw, overrides)
         given = {key: raw[key] for key in _INHERITED if raw.get(key) is not None}
         given |= {key: value for key, value in nested.items() if value is not None}
         self.model_type = str(nested.get("model_type") or raw.get("model_type") or "")
@@ -100,14 +102,14 @@ class Config:
         for name, synonyms in _SYNONYMS.items():
             if name not in given and (synonym := next(filter(given.__contains__, synonyms), None)):
                 given[name] = given[synonym]
-        self._values = FAMILIES.get(self.model_type, {}) | given
+        self.values = FAMILIES.get(self.model_type, {}) | given
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(key, default)
+        return self.values.get(key, default)
 
     def count(self, key: str, default: int | None = None) -> int:
         """Return a whole number. Raise `NotUnderstood` if it is not one, or is missing and has no default."""
-        value = self._values.get(key, default)
+        value = self.values.get(key, default)
         if value is None:
             raise NotUnderstood(f"Its config.json has no {key}.")
         least = 1 if default is None else 0

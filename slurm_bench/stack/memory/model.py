@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from slurm_bench.contract.memory import Checkpoint
-from slurm_bench.spec.parsing import merge
 from slurm_bench.stack.memory.architecture import Architecture, Layer, Part, Split
 from slurm_bench.stack.memory.families import Config, NotUnderstood
 from slurm_bench.stack.memory.quantization import Quantization, read_quantization
@@ -100,7 +99,8 @@ def _without_bits(layers: list[list[Weight]], groups: tuple[Split, ...]) -> list
 def _readings(architecture: Architecture, quantization: Quantization) -> Iterator[Model]:
     """Yield each way in which the checkpoint may be stored, beginning with the one that its configuration declares."""
     lists_modules = quantization.exceptions or quantization.by_module or not quantization.bits
-    for choice in [(bits,) for bits in quantization.bits] or [()]:
+    choices: list[tuple[float, ...]] = [(bits,) for bits in quantization.bits]
+    for choice in choices or [()]:
         declared = replace(_as_declared(architecture, replace(quantization, bits=choice)), quantization=quantization)
         mtp = declared.mtp_layers
         for groups in _UNQUANTIZED_GROUPS[:1] if lists_modules else _UNQUANTIZED_GROUPS:
@@ -142,9 +142,7 @@ def _reconcile(architecture: Architecture, quantization: Quantization, size: int
 def read_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Model:
     """Return the model, with an engine's overrides of its config.json. Raise `NotUnderstood` if that is impossible."""
     with _reading_config():
-        original = config = Config(checkpoint.config or {})
-        if overrides:
-            config = Config(merge.merge(dict(checkpoint.config or {}), dict(overrides), free=True))
+        original, config = (Config(checkpoint.config or {}, changes) for changes in ({}, overrides))
         architecture = Architecture(config)
         quantization = read_quantization(config.get("quantization_config", {}), checkpoint.quantization)
         is_changed = overrides and (
@@ -166,7 +164,7 @@ def read_draft(checkpoint: Checkpoint) -> Draft:
     """Return a draft model. Drafts have many forms, so the weights are simply the checkpoint's size if it is known."""
     with _reading_config():
         raw = checkpoint.config or {}
-        architecture = Architecture(Config(raw.get("transformer_layer_config") or raw, is_draft=True))
+        architecture = Architecture(Config(raw.get("transformer_layer_config") or raw, {}, is_draft=True))
         is_mtp = architecture.mtp_layers and "NextN" in str(raw.get("architectures"))
         layers = architecture.mtp_layers if is_mtp else architecture.layers
         counted = 2 * sum(part.parameters for layer in layers for part in layer.parts)

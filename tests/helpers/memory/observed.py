@@ -1,8 +1,8 @@
 """What real engines logged of their memory, and what `fit` says for the same settings.
 
-The rows of observed.csv are facts from llm-d-planner and InferenceX (both Apache-2.0), and from the issues that `source`
-names. `use` says what a row can judge. models.json has the figures of each model's config.json, and says which of them
-were only recalled.
+The rows of observed.csv are facts from llm-d-planner and InferenceX (both Apache-2.0), and from the issues that
+`source` names. `use` says what a row can judge. models.json has the figures of each model's config.json, and says which
+of them were only recalled.
 """
 
 import csv

@@ -59,11 +59,11 @@ def _read_workers(servers: Servers, samples: dict[str, engine_metrics.Sample]) -
                 lines.setdefault(process.partition(".")[0], []).extend(
                     own
                 )  # A worker's further nodes are NAME.1 and on.
-    workers = {}
+    workers: dict[str, LoggedMemory] = {}
     for worker in servers.workers:
         for patterns in servers.session.diagnostics.memory:
             logged = parse(lines.get(worker, []), patterns)
-            # A quiet log has no figures. The metrics page's are trusted unless they need `full_requests` to correct them.
+            # A quiet log has no figures. The metrics page has the tokens, but not `full_requests` to correct them.
             reported = None if patterns.full_requests else samples.get(worker, {}).get("kv_capacity_of_rank")
             if tokens := logged.kv_tokens or reported:
                 workers.setdefault(worker, replace(logged, kv_tokens=int(tokens)))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from slurm_bench.stack.base import as_int, as_mapping
+from slurm_bench.stack.base import as_int
 from slurm_bench.stack.engines.sglang.releases import LATEST, detect_release
 from slurm_bench.stack.memory.architecture import Layer, Split
 from slurm_bench.stack.memory.engine import GIB, Cache, EngineMemory, as_float
@@ -34,10 +33,6 @@ class SGLangMemory(EngineMemory):
 
     def _number(self, flag: str) -> int:
         return as_int(self.args.get(flag)) or 0
-
-    @property
-    def overrides(self) -> dict[str, Any]:
-        return as_mapping(self.args.get("json-model-override-args"))
 
     @property
     def shards(self) -> dict[Split, int]:

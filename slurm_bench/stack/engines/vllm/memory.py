@@ -6,10 +6,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from slurm_bench.stack.base import as_int
-from slurm_bench.stack.engines.vllm import flags
+from slurm_bench.stack.engines.vllm import context, flags
 from slurm_bench.stack.engines.vllm.releases import detect_release
 from slurm_bench.stack.memory.architecture import Attention, Layer, Split, State
 from slurm_bench.stack.memory.engine import GIB, Cache, EngineMemory, as_float
@@ -22,6 +21,9 @@ _LIBRARIES_GIB = 0.5
 """What the profiling run leaves behind outside PyTorch's allocator, such as cuBLAS's workspace."""
 _BYTES_PER_LOGIT = 13
 """What the sampler's profiling run takes for each sequence and each token of the vocabulary."""
+_EARLIER_BYTES_PER_LOGIT = 35
+_LEAN_SAMPLER_SINCE = (0, 17)
+"""Logs of earlier releases show a larger overhead, which `_EARLIER_BYTES_PER_LOGIT` stands for."""
 _BATCHES_IN_FLIGHT = 2
 _ANY_CONTEXT = 8192
 """The context that is assumed if neither the recipe nor config.json gives one."""
@@ -48,12 +50,12 @@ class VLLMMemory(EngineMemory):
     def _number(self, flag: str) -> int:
         return as_int(self.args.get(flag)) or 0
 
+    def _is_at_least(self, release: tuple[int, int]) -> bool:
+        """Return whether the role runs this release or a later one. An unknown release counts as recent."""
+        return (detect_release(self.role) or release) >= release
+
     def _is_on(self, switch: str) -> bool:
         return bool(flags.switch_state(self.args, switch))
-
-    @property
-    def overrides(self) -> dict[str, Any]:
-        return flags.json_value(self.args, "hf-overrides")
 
     @property
     def shards(self) -> dict[Split, int]:
@@ -86,7 +88,7 @@ class VLLMMemory(EngineMemory):
 
     @property
     def _counts_graphs(self) -> bool:
-        return (detect_release(self.role) or _GRAPHS_COUNTED_SINCE) >= _GRAPHS_COUNTED_SINCE
+        return self._is_at_least(_GRAPHS_COUNTED_SINCE)
 
     @property
     def _fixed_pool(self) -> float | None:
@@ -113,8 +115,10 @@ class VLLMMemory(EngineMemory):
         return 1 if self.has_fixed_cache else as_float(self.args.get("gpu-memory-utilization")) or 1
 
     def required_context(self, model: Model) -> int:
-        is_fitted_to_cache = str(self.args.get("max-model-len")) in ("-1", "auto")
-        return 0 if is_fitted_to_cache else self._number("max-model-len") or model.architecture.context
+        if str(self.args.get("max-model-len")) in ("-1", "auto"):  # vLLM then shortens the context to fit the cache.
+            return 0
+        derived = context.longest(model.architecture.config.values, detect_release(self.role))
+        return self._number("max-model-len") or derived or 0
 
     @property
     def _batch_tokens(self) -> int:
@@ -126,7 +130,8 @@ class VLLMMemory(EngineMemory):
         """Return what vLLM's profiling run finds in use beside the weights."""
         shape = model.architecture
         sequences = self._number("max-num-seqs") or (1024 if (self.total or 0) >= 70 * GIB else 256)
-        sampler = min(sequences, self._batch_tokens) * shape.vocabulary * _BYTES_PER_LOGIT
+        logit_bytes = _BYTES_PER_LOGIT if self._is_at_least(_LEAN_SAMPLER_SINCE) else _EARLIER_BYTES_PER_LOGIT
+        sampler = min(sequences, self._batch_tokens) * shape.vocabulary * logit_bytes
         # The peak of a forward pass is in an MLP. Under DP, the experts get the tokens of all ranks.
         values = 4 * shape.hidden + 3 * shape.mlp_width / self.workers.tp
         if shape.experts:
@@ -176,8 +181,8 @@ class VLLMMemory(EngineMemory):
                 needed += math.ceil(count / group) * held * per_token[window] / widest
             return blocks / needed
 
-        context = self.required_context(model) or model.architecture.context or _ANY_CONTEXT
-        return Cache(int(requests(context, _BATCHES_IN_FLIGHT * self._batch_tokens) * context), requests)
+        longest = self.required_context(model) or model.architecture.context or _ANY_CONTEXT
+        return Cache(int(requests(longest, _BATCHES_IN_FLIGHT * self._batch_tokens) * longest), requests)
 
     def _block_tokens(self, attentions: Sequence[Attention]) -> int:
         is_cpu = self.role.hardware.vendor == "none" and not any(attention.is_latent for attention in attentions)
