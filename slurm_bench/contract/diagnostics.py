@@ -7,7 +7,7 @@ engine.
 from dataclasses import dataclass, field
 from typing import Optional
 
-from slurm_bench.contract.memory import MemoryPatterns
+from slurm_bench.contract.memory.logged import MemoryPatterns
 from slurm_bench.contract.results import ErrorKind
 
 

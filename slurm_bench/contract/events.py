@@ -9,7 +9,7 @@ from typing import Annotated, Any, Optional, TypeVar
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Node
-from slurm_bench.contract.memory import LoggedMemory
+from slurm_bench.contract.memory.logged import LoggedMemory
 from slurm_bench.contract.processes import FoundImage
 from slurm_bench.contract.results import Error, ErrorKind, LaunchedProcess, State
 from slurm_bench.contract.wire import StoredAs

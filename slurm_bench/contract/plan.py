@@ -5,7 +5,7 @@ from typing import Any, Literal, Optional, Union
 
 from slurm_bench.contract.diagnostics import Diagnostics
 from slurm_bench.contract.identity import Dependencies
-from slurm_bench.contract.memory import MemoryKey
+from slurm_bench.contract.memory.logged import MemoryKey
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
 from slurm_bench.contract.search import SearchParameters

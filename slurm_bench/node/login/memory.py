@@ -11,14 +11,8 @@ from slurm_bench.common import files
 from slurm_bench.common.workdir import resolve_cache
 from slurm_bench.contract import placeholders
 from slurm_bench.contract.environment import Variables
-from slurm_bench.contract.memory import (
-    RECORDS_FOLDER,
-    Checkpoint,
-    MemoryFacts,
-    MemoryRecord,
-    ModelSource,
-    ReadMemoryFacts,
-)
+from slurm_bench.contract.memory.facts import Checkpoint, MemoryFacts, ModelSource, ReadMemoryFacts
+from slurm_bench.contract.memory.logged import RECORDS_FOLDER, MemoryRecord
 
 # The other imports are inside the functions, because every poll of the queue loads this module.
 

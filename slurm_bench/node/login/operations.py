@@ -21,7 +21,7 @@ from slurm_bench.common.workdir import cannot_write, resolve, why_unusable
 from slurm_bench.contract import login
 from slurm_bench.contract.cache import ListCache
 from slurm_bench.contract.environment import Variables
-from slurm_bench.contract.memory import ReadMemoryFacts
+from slurm_bench.contract.memory.facts import ReadMemoryFacts
 from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout
 from slurm_bench.node.identity import checkouts

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slurm_bench.common.faults import Fault
-from slurm_bench.contract.memory import Checkpoint
+from slurm_bench.contract.memory.facts import Checkpoint
 from slurm_bench.node.prefetch import hub
 
 _CONFIG = "config.json"

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slurm_bench.contract.memory import Checkpoint, MemoryRecord
+from slurm_bench.contract.memory.facts import Checkpoint
+from slurm_bench.contract.memory.logged import MemoryRecord
 from slurm_bench.plan.fit import layouts
 from slurm_bench.plan.fit.estimate import Estimate, certain_problem, engine_memory, estimate, stage_weights
 from slurm_bench.plan.fit.report import RoleFit

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from slurm_bench.contract.ids import digest_of
-from slurm_bench.contract.memory import MemoryKey, ModelSource
+from slurm_bench.contract.memory.facts import ModelSource
+from slurm_bench.contract.memory.logged import MemoryKey
 from slurm_bench.contract.placeholders import is_path
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import weights

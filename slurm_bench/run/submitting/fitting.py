@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract.memory import Checkpoint, ModelSource, ReadMemoryFacts
+from slurm_bench.contract.memory.facts import Checkpoint, ModelSource, ReadMemoryFacts
 from slurm_bench.errors import InputError
 from slurm_bench.plan.fit.report import Fit
 from slurm_bench.plan.fit.roles import Models, RoleFacts, role_fits

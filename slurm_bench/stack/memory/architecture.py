@@ -130,7 +130,8 @@ class Architecture:
         if not config.get("sliding_window") or config.get("use_sliding_window") is False:
             return "full"
         if pattern := config.get("sliding_window_pattern"):
-            return "window" if number % (len(pattern) if isinstance(pattern, str) else pattern) else "full"
+            period = len(pattern) if isinstance(pattern, str) else pattern  # EXAONE writes "LLLG".
+            return "window" if number % period else "full"
         return "window" if index >= config.count("max_window_layers", 0) else "full"
 
     def _layer(self, index: int, kind: str) -> Layer:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from slurm_bench.contract.memory import Checkpoint
+from slurm_bench.contract.memory.facts import Checkpoint
 from slurm_bench.stack.memory.architecture import Architecture, Layer, Part, Split
 from slurm_bench.stack.memory.families import Config, NotUnderstood
 from slurm_bench.stack.memory.quantization import Quantization, read_quantization

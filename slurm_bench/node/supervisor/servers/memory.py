@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from slurm_bench.common import files, web
 from slurm_bench.contract import agents, events
-from slurm_bench.contract.memory import RECORDS_FOLDER, LoggedMemory, MemoryPatterns, MemoryRecord
+from slurm_bench.contract.memory.logged import RECORDS_FOLDER, LoggedMemory, MemoryPatterns, MemoryRecord
 from slurm_bench.node.supervisor.measuring import engine_metrics
 from slurm_bench.node.supervisor.servers.lifecycle import Servers
 

@@ -12,7 +12,7 @@ from slurm_bench.contract.diagnostics import (
     Signature,
     stage_series,
 )
-from slurm_bench.contract.memory import MemoryPatterns
+from slurm_bench.contract.memory.logged import MemoryPatterns
 
 _DISAGGREGATION_QUEUES = {
     "queued_bootstrap": "prefill_bootstrap_queue_reqs",

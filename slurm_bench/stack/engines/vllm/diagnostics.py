@@ -11,7 +11,7 @@ from slurm_bench.contract.diagnostics import (
     Signature,
     stage_series,
 )
-from slurm_bench.contract.memory import MemoryPatterns
+from slurm_bench.contract.memory.logged import MemoryPatterns
 
 _METRICS = MetricNames(
     gauges=[

@@ -1,0 +1,1 @@
+"""This package holds the facts from which `fit` works."""
