@@ -82,7 +82,7 @@ def recipe_examples():
             yield pytest.param(example, id=f"{page}-{number}")
 
 
-@pytest.mark.parametrize("example", recipe_examples())
+@pytest.mark.parametrize("example", list(recipe_examples()))
 def test_an_example_in_the_pages_on_recipes_can_be_planned(example, tmp_path):
     """An example that shows only a part of a recipe is completed by the recipe at the top of recipes.md."""
     whole, part = yaml.safe_load(next(recipe_examples()).values[0]), yaml.safe_load(example)

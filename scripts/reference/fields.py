@@ -10,17 +10,24 @@ from pydantic.fields import FieldInfo
 
 import slurm_bench as sb
 from scripts.reference.markdown import Docstring, blocks, code_list, link, prose, table
+from slurm_bench.spec import values
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.engines import Command
-from slurm_bench.spec.values import Seconds, Share, SlurmTime, TimeLimit
 from slurm_bench.stack.hardware import HARDWARE
 
 Choices = tuple[type[Spec], ...]
 """The classes that one field accepts, such as all the engines."""
 _WORDS: dict[Any, str] = {bool: "boolean", int: "integer", float: "number", str: "text"}
+_FORMS = {
+    "length": [values.Tokens],
+    "time": [values.Seconds, values.SlurmTime],
+    "share": [values.Share, values.Fraction],
+    "text or list": [Command],
+}
 _PARSED_FORMS = {
     validator.func: word
-    for alias, word in ((Seconds, "time"), (SlurmTime, "time"), (Share, "percentage"), (Command, "text or list"))
+    for word, aliases in _FORMS.items()
+    for alias in aliases
     for validator in get_args(alias)
     if isinstance(validator, BeforeValidator | PlainValidator)
 }
@@ -78,7 +85,7 @@ def _default(field: FieldInfo) -> str:
         return "required"
     if isinstance(default, Spec):
         default = getattr(default, "kind", None)
-    elif isinstance(default, TimeLimit):
+    elif isinstance(default, values.TimeLimit):
         default = default.text
     elif isinstance(default, tuple) and len(default) == 1:
         (default,) = default
