@@ -18,7 +18,7 @@ from slurm_bench.stack.hardware import HARDWARE
 Choices = tuple[type[Spec], ...]
 """The classes that one field accepts, such as all the engines."""
 _WORDS: dict[Any, str] = {bool: "boolean", int: "integer", float: "number", str: "text"}
-_FORMS = {
+_FORMS: dict[str, list[Any]] = {
     "length": [values.Tokens],
     "time": [values.Seconds, values.SlurmTime],
     "share": [values.Share, values.Fraction],
