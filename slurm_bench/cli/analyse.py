@@ -1,6 +1,7 @@
 """Handle the commands that analyse results: `results`, `best`, `report`, `compare`, `history`, `diff` and `check`."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -10,8 +11,12 @@ from slurm_bench.results import choosing, columns
 from slurm_bench.results.comparison import differences
 
 
+def _priced(rows: sb.Results, price: float | None) -> sb.Results:
+    return rows if price is None else rows.with_price(price)
+
+
 def results(options: Namespace) -> None:
-    rows = sb.Run.open(options.run).results(options.attempts, options.probes)
+    rows = _priced(sb.Run.open(options.run).results(options.attempts, options.probes), options.price)
     columns.chosen(rows, options.columns)  # A filter may leave no row to check the names against.
     if options.frontier:
         unranked = choosing.not_ranked(choosing.not_ruled_out(rows, options.where))
@@ -39,9 +44,13 @@ def _best_as_json(where: str, rankings: list[choosing.Ranking]) -> dict[str, Any
     }
 
 
+def _ranked(by_slo: Iterable[list[choosing.Ranking]]) -> list[sb.Result]:
+    return [row for rankings in by_slo for ranking in rankings for row in ranking.by_series]
+
+
 def best(options: Namespace) -> int:
     run = sb.Run.open(options.run)
-    rows = run.results()
+    rows = _priced(run.results(), options.price)
     slos = choosing.searched_slos(rows) if options.where is None else [choosing.parse_condition(options.where).text]
     maximize = choosing.objective(rows, options.maximize)
     by_slo = {where: choosing.rankings(rows, where, maximize) for where in slos or [""]}
@@ -56,6 +65,7 @@ def best(options: Namespace) -> int:
         for where, rankings in by_slo.items():
             search_views.best(rows, rankings, where, maximize)
             search_views.statuses([search for search in searches if search.where == where])
+        views.label_key(row.membership.label_key for row in _ranked(by_slo.values()))
         views.not_ranked(unranked)
     return 0 if all(any(ranking.by_series for ranking in rankings) for rankings in by_slo.values()) else 1
 

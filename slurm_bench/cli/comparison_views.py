@@ -30,7 +30,7 @@ def comparison(comparison: Comparison) -> None:
             _series_comparison(item, shared)
     for table, notes in comparison.iso_tables():
         output.say(f"\n{table.title}", "bold")
-        output.table(table.header, table.rows, left=2)
+        output.table(table.header, table.rows, left=2, cut_first=True)
         output.say("\n".join(notes))
     if shared:
         output.say("\n" + "\n".join(shared))
@@ -39,6 +39,7 @@ def comparison(comparison: Comparison) -> None:
         output.say("\n".join(profile.caveats))
     for sentence in comparison.left_out:
         output.say(f"\n{sentence}")
+    views.label_key(comparison.label_key)
     if comparison.gate:
         output.say("\n" + "\n  ".join(comparison.gate), "red" if comparison.regressions else "green")
 
@@ -46,7 +47,7 @@ def comparison(comparison: Comparison) -> None:
 def history(history: History) -> None:
     output.banner(history.simulated)
     output.say(history.title, "bold")
-    output.table(*history.table(), left=3)
+    output.table(*history.table(), left=3, cut_first=True)
     for event in history.events:
         output.say(f"\n{event.headline}", "bold")
         output.say("\n".join(f"  {line}" for line in (*event.moves, *event.differs)))

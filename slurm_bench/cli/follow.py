@@ -38,7 +38,8 @@ def finish(run: sb.Run, status: sb.Status, as_json: bool) -> int:
 
 
 def status(options: Namespace) -> int:
-    return _show(sb.Run.open(options.run).status(), options.json)
+    now = sb.Run.open(options.run).status()
+    return _show(now if options.price is None else now.with_price(options.price), options.json)
 
 
 def wait(options: Namespace) -> int:

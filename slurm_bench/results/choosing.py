@@ -47,7 +47,7 @@ def matches_filter(row: Result, key: str, want: Any) -> bool:
     """Return whether the row's key or setting matches `want`, which is a value, a list of values or a glob."""
     value = _key_or_setting(row, key)
     if isinstance(want, str) and isinstance(value, str):
-        return matches(value, want)
+        return matches(value, want) or (key == "label" and matches(row.membership.full_label, want))
     return bool(value in want if isinstance(want, list | tuple | set | range) else value == want)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 from slurm_bench import markup
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import INTERACTIVITY, TTFT
-from slurm_bench.results import choosing, frames, profiling, wording
+from slurm_bench.results import choosing, frames, pricing, profiling, wording
 from slurm_bench.results.columns import Names, cell, chosen, records, title
 from slurm_bench.results.frontier import default_throughput, pareto_frontiers
 from slurm_bench.results.plotting import plots, point_plot
@@ -143,6 +143,21 @@ class Results(Sequence[Result]):
         rows, y = self.succeeded(include_invalid), y or default_throughput(self)
         return Results(pareto_frontiers(rows, x, y), rows.why_empty or wording.why_none_has_all(rows, x, y))
 
+    def with_price(self, price: float) -> Results:
+        """Return the rows with their cost metrics at this price, in place of the cluster's `price_per_gpu_hour`.
+
+        Args:
+            price: The dollars that one GPU costs for one hour. Every GPU that a point's job held is paid for.
+
+        Raises:
+            InputError: `price` is not a number above 0, or no point has succeeded on GPUs.
+
+        Example:
+            results.with_price(2.5).best(maximize="total_tokens_per_dollar")
+        """
+        pricing.check(self, price)
+        return Results(pricing.repriced(row, price) for row in self)
+
     def to_list(self, columns: Names | None = None, include_invalid: bool = False) -> list[dict[str, Any]]:
         """Return what `slurm-bench results --json` prints. With `columns`, a metric that cannot be trusted is None."""
         return [row.to_dict() for row in self] if columns is None else records(self, columns, include_invalid)
@@ -235,6 +250,7 @@ class Results(Sequence[Result]):
         names = ["id", "label", "state", "concurrency", "isl", "osl", "gpus", *chosen(self, None)]
         lines = [[*(cell(row, name) for name in names), " ".join(row.notes)] for row in rows]
         body = markup.html_table([*map(title, names), "Notes"], lines) if self else markup.html_text(self.why_empty)
+        body += "".join(map(markup.html_text, wording.label_key(rows)))
         profiles = (table.as_html() for table in profiling.tables(rows))
         return markup.html_card(heading, body, *profiles, simulated=self.simulated)
 

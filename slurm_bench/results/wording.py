@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from slurm_bench import markup
 from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import METRICS, Requirement
+from slurm_bench.plan import labels
 from slurm_bench.results.result import Result
 
 _REQUIREMENTS: dict[Requirement | None, str] = {
@@ -52,6 +53,17 @@ def first_few(items: Sequence[str], most: int, noun: str, section: str) -> list[
 def without_numbers(message: str) -> str:
     """Return a key that is equal for messages that differ only in their numbers."""
     return re.sub(r"[-+]?\d[\d,.]*", "", message)
+
+
+def label_key(rows: Iterable[Result]) -> list[str]:
+    """Return the sentences that say how to read these rows' labels. There are none unless a label was shortened."""
+    return labels.key_lines(row.membership.label_key for row in rows)
+
+
+def chart_key(rows: Iterable[Result]) -> list[str]:
+    """Return as much of the labels' key as a chart's caption has room for."""
+    lines = [line.removesuffix(".") for line in label_key(rows)]
+    return lines if len(lines) <= 4 else ["`slurm-bench results` prints the key to the labels"]
 
 
 def footnotes(rows: Sequence[Result]) -> list[str]:

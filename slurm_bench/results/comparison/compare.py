@@ -48,6 +48,8 @@ class Comparison:
     """With `fail_on`, how large a loss counted as noise, and the points of B that also have a failed attempt."""
     not_judged: list[str] = field(default_factory=list)
     """A sentence for each point or series that succeeded in A, and that B has no result to compare with."""
+    label_key: list[str] = field(default_factory=list)
+    """If the series' labels were shortened, the sentences that say how to read them."""
 
     def iso_tables(self) -> list[tuple[profiling.Table, list[str]]]:
         """Return a table for each `at` target and workload, with notes on where its values were interpolated."""
@@ -86,7 +88,7 @@ class Comparison:
 
     @property
     def _closing_lines(self) -> list[str]:
-        return [*self.left_out, *self.gate, *self.why_empty.splitlines()]
+        return [*self.left_out, *self.label_key, *self.gate, *self.why_empty.splitlines()]
 
     def _repr_html_(self) -> str:
         parts = [item.table().as_html(item.verdict) for item in self.contests]
@@ -162,8 +164,9 @@ def compare(
         why_empty = explain_mismatch(pairs, rows, name, by)
     paired = {id(row) for pair in pairs for side in pair for row in side.rows}
     unmatched = [] if targets else _unmatched([row for row in rows if not variants or id(row) in paired], by_load)
+    key = wording.label_key(row for row in rows if id(row) in paired)
     return Comparison(
-        rows.simulated, by_load, unmatched, profiles, at_targets, regressions, why_empty, gate_notes, not_judged
+        rows.simulated, by_load, unmatched, profiles, at_targets, regressions, why_empty, gate_notes, not_judged, key
     )
 
 

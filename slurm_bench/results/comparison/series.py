@@ -86,13 +86,18 @@ def _nearest_pairs(old: Sequence[Series], new: Sequence[Series], same_layout: bo
     return [(a, b) for a, b, distance in candidates if least[id(a)] == least[id(b)] == distance]
 
 
+def _labels(series: Series) -> tuple[str, str]:
+    """Return a series' label and its full label. Only the full one means the same in every run."""
+    return series.typical.label, series.typical.membership.full_label
+
+
 def _find_by_name(name: str, rows: Sequence[Result]) -> list[Series]:
     """Find series by their label, else by their long name, else by their variant, else by a glob on their labels."""
     candidates = _split(rows)
     for key in ("label", "series", "variant"):
         if named := [series for series in candidates if getattr(series.typical, key) == name]:
             return named
-    if named := [series for series in candidates if matches(series.typical.label, name)]:
+    if named := [series for series in candidates if any(matches(label, name) for label in _labels(series))]:
         return named
     words = (word for series in candidates for word in (series.typical.label, series.typical.variant) if word)
     raise InputError(f'There is no variant or label "{name}". {suggest(name, dict.fromkeys(words))}')
@@ -142,7 +147,7 @@ def _pairs_across_runs(a: Sequence[Result], b: Sequence[Result]) -> list[SeriesP
     for old in olds:
         related = [new for new in news if new.typical.series == old.typical.series]
         related = related or [new for new in news if new.typical.membership.series == old.typical.membership.series]
-        same_label = [new for new in related or news if new.typical.label == old.typical.label]
+        same_label = [new for new in related or news if _labels(new)[-1] == _labels(old)[-1]]
         pairs += [(old, new) for new in same_label or related]
     return [(_with_engine(old, new), _with_engine(new, old)) for old, new in pairs or product(olds, news)]
 

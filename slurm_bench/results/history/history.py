@@ -171,5 +171,6 @@ def history(name: str, runs: Sequence[tuple[RunDirectory, Sequence[Result]]], me
         notes.append(f"Succeeded in no run: {markup.count(len(never), 'point')}.")
     if metric and judging.follows_the_offered_load(metric) and any(map(judging.is_paced, rows)):
         notes.append(f"At a rate or under a trace, {metric} only follows the offered load. Leave out --metric.")
+    notes += wording.label_key(rows)
     first = series[0].metric if series else chosen
     return History(name, first, simulated, refs, series, notes, _describe_noise(series, len(refs)))

@@ -1,6 +1,7 @@
 """Plot metrics against each other or against the load, with plotly."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
@@ -30,6 +31,8 @@ _HEIGHT = 480
 _LEGEND_ROW = 20
 _LEGEND_CHARACTERS = 90
 """The plot's height and a legend row's height in pixels, and the characters that fit in one legend row."""
+_SUBTITLE_ROW = 44
+"""The pixels by which the top margin grows for each further line of a subtitle. The title is centred in that margin."""
 
 
 def load_key(rows: Sequence[Result]) -> str:
@@ -74,7 +77,7 @@ def titled(figure: Any, title: str, subtitle: str, simulated: bool) -> Any:
         title=f"{'SIMULATED: ' if simulated else ''}{title}<br><sup>{subtitle}</sup>",
         showlegend=True,
         hovermode="closest",
-        margin={"t": 70, "r": 20},
+        margin={"t": 70 + _SUBTITLE_ROW * subtitle.count("<br>"), "r": 20},
     )
     if simulated:
         _annotate_centre(figure, "SIMULATED", opacity=0.1, font={"size": 64, "color": "#b45309"})
@@ -95,7 +98,8 @@ def with_legend_below(figure: Any) -> Any:
 
 def _hover(row: Result) -> str:
     state = "overloaded" if row.overloaded else row.state
-    lines = [row.label, f"{row.id} ({state})", f"{row.load_label}, {row.lengths_label}, {row.gpus_label}"]
+    name = textwrap.wrap(row.membership.full_label, 60, break_on_hyphens=False)
+    lines = [*name, f"{row.id} ({state})", f"{row.load_label}, {row.lengths_label}, {row.gpus_label}"]
     return "<br>".join(map(escaped, lines + wording.footnotes([row])))
 
 
@@ -168,6 +172,6 @@ def draw(rows: Sequence[Result], x: str, y: str, why_empty: str) -> Any:
         notes = [why_empty or wording.why_none_has_all(rows, *([y] if x in LOADS else [x, y]))]
         _annotate_centre(figure, escaped(notes[0]))
     simulated = any(row.simulated for row in rows)
-    return with_legend_below(
-        titled(figure, f"{y_axis.title} against {x_axis.words}", escaped("; ".join(notes)), simulated)
-    )
+    key = [part for line in wording.chart_key(drawn) for part in textwrap.wrap(line, _LEGEND_CHARACTERS)]
+    subtitle = "<br>".join(map(escaped, ["; ".join(notes), *key]))
+    return with_legend_below(titled(figure, f"{y_axis.title} against {x_axis.words}", subtitle, simulated))

@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slurm_bench import markup
-from slurm_bench.results import choosing, columns
+from slurm_bench.results import choosing, columns, pricing, wording
 from slurm_bench.results.comparison import iso
 from slurm_bench.results.history.history import History, history
 from slurm_bench.results.report import (
     headlines,
     iso_ranking,
     over_time,
-    pricing,
     problems,
     reproducing,
     searches,
     tables,
     verdicts,
 )
-from slurm_bench.results.report.model import FrontierCharts, Part, Report, Section
+from slurm_bench.results.report.model import Bullets, FrontierCharts, Part, Report, Section
 from slurm_bench.results.report.pairings import pairings
-from slurm_bench.results.report.scope import Runs, Scope, narrowed
+from slurm_bench.results.report.scope import Runs, Scope, all_rows, narrowed
+from slurm_bench.results.table import Results
 
 _FEWEST_RUNS_FOR_A_HISTORY = 3
 """From this many runs of one benchmark, a report includes their history even without `--history`."""
@@ -81,17 +81,24 @@ def _frontier(scope: Scope, targets: Sequence[iso.Target], first: str | None) ->
     return Section("frontier", "Frontier", [charts] if groups else [])
 
 
+def _label_key(scope: Scope) -> Section:
+    lines = wording.label_key(scope.asked)
+    return Section("labels", "How to read the labels", [Bullets(lines)] if lines else [])
+
+
 def build_report(runs: Runs, options: ReportOptions) -> Report:
     """Build the model of a report. Raise `InputError` for a column, condition, target or price that gives nothing."""
     where = None if options.where is None else choosing.parse_condition(options.where).text
-    runs = runs if options.price is None else pricing.reprice(runs, options.price)
+    if (price := options.price) is not None:
+        pricing.check(all_rows(runs), price)
+        runs = [(run, Results(pricing.repriced(row, price) for row in rows)) for run, rows in runs]
     timeline = _history(runs, options.history, where)
     scope = Scope(_in_detail(runs, timeline, options.history), where)
     scope.check()
     targets = iso.parse_targets(options.at, scope.throughput)
     names = columns.chosen(scope.asked, options.columns)
     if options.price is not None and options.columns is None:
-        names += tables.COSTS
+        names += pricing.COSTS
     at_targets = iso_ranking.part(scope, targets)
     compared = pairings(scope, options.at)
     parts = [
@@ -102,7 +109,7 @@ def build_report(runs: Runs, options: ReportOptions) -> Report:
         Part(sections=[_frontier(scope, targets, verdicts.worst_workload(compared)), *at_targets.sections]),
         problems.failures(scope),
         verdicts.part(compared, with_workloads=len(scope.workloads) > 1),
-        Part(sections=[tables.results(scope, names)]),
+        Part(sections=[tables.results(scope, names), _label_key(scope)]),
         problems.caveats(scope),
     ]
     sections = [

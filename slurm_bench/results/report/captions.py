@@ -7,7 +7,7 @@ from slurm_bench.results.frontier import default_throughput
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.report.model import FrontierCharts, HistoryChart
 from slurm_bench.results.result import Result
-from slurm_bench.results.wording import footnotes
+from slurm_bench.results.wording import chart_key, footnotes
 from slurm_bench.results.workloads import WorkloadGroup
 
 
@@ -16,7 +16,7 @@ def chart_notes(rows: Sequence[Result], *more: str) -> str:
     setups = dict.fromkeys(f"{row.model.rpartition('/')[2]} on {row.hardware.upper()}" for row in rows)
     windows = " and ".join(sorted({row.window for row in rows}))
     setup = f"{', '.join(setups)}, {windows} window" if rows else ""
-    return "; ".join(filter(None, [setup, *more, *footnotes(rows)]))
+    return "; ".join(filter(None, [setup, *more, *footnotes(rows), *chart_key(rows)]))
 
 
 def choose_axes(block: FrontierCharts, rows: Sequence[Result]) -> tuple[str, str]:

@@ -12,13 +12,13 @@ from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import METRICS, TELEMETRY
 from slurm_bench.results import columns, profiling
 from slurm_bench.results.plotting import plots
+from slurm_bench.results.pricing import COSTS
 from slurm_bench.results.report.model import Block, Cell, Heading, Paragraph, Row, Section, Table
 from slurm_bench.results.report.pairings import Pairing
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import Result
 from slurm_bench.run.store.directory import RunDirectory
 
-COSTS = ("dollars_per_million_total_tokens", "dollars_per_million_output_tokens")
 _TELEMETRY_COLUMNS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
 _LOAD_COLUMNS = ("concurrency", "rate", "load.concurrency", "load.rate")
 _PHASES = ("Start-up", "Load", "Idle")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from slurm_bench.contract import secret_rule
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.errors import InputError
 from slurm_bench.plan.planner import Plan, make_plan
+from slurm_bench.plan.points import matches
 from slurm_bench.plan.sbatch_options import check_directives
 from slurm_bench.plan.site import Site
 from slurm_bench.run.datasets import checks, stored
@@ -92,6 +94,28 @@ def _expand(bench: Benchmark, settings: Mapping[str, Any], run: RunPaths | None)
     return cases, inputs
 
 
+def _despite_unchosen_variants(
+    attempt: Callable[[Iterable[str], Sequence[str]], tuple[Plan, Inputs]], variants: list[str], only: Sequence[str]
+) -> tuple[Plan, Inputs]:
+    """Call `attempt` with the variants to expand, and the patterns to select by.
+
+    All variants are expanded, because ids and labels depend on the whole recipe. If that fails, and `only` chooses by
+    the variants' names, the variants that were not chosen and cannot be planned are left out.
+    """
+    try:
+        return attempt(variants, only)
+    except InputError:
+        chosen = [[name for name in variants if matches(name, pattern)] for pattern in only]
+        if not chosen or not all(chosen):
+            raise
+    usable = set().union(*chosen)
+    for name in set(variants) - usable:
+        with contextlib.suppress(InputError):
+            attempt([name], ())
+            usable.add(name)
+    return attempt([name for name in variants if name in usable], only)
+
+
 def plan_for(
     bench: Benchmark,
     site: Site,
@@ -110,8 +134,13 @@ def plan_for(
     settings = collector.extract(settings)
     bench = secrets.spec_without_secrets(expand.override(bench, settings), collector)
     site = secrets.site_without_secrets(site, collector)
-    cases, inputs = _expand(bench, settings, run)
-    plan = make_plan(bench, cases, site, only, settings)
+
+    def attempt(variants: Iterable[str], patterns: Sequence[str]) -> tuple[Plan, Inputs]:
+        part = bench.model_copy(update={"variants": {name: bench.variants[name] for name in variants}})
+        cases, inputs = _expand(part, settings, run)
+        return make_plan(bench, cases, site, patterns, settings), inputs
+
+    plan, inputs = _despite_unchosen_variants(attempt, list(bench.variants), only)
     warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
     return replace(plan, api_key=key, warnings=warnings), inputs
 

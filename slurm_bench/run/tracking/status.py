@@ -7,7 +7,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from slurm_bench import markup
@@ -148,6 +148,18 @@ class Status:
     def done(self) -> bool:
         """Whether every job has ended."""
         return self.state not in ACTIVE_STATES
+
+    def with_price(self, price: float) -> Status:
+        """Return the status with `dollars_used` at this price per GPU-hour, in place of the cluster file's.
+
+        Raises:
+            InputError: `price` is not a number above 0.
+
+        Example:
+            run.status().with_price(2.5).dollars_used
+        """
+        usage.check_price(price)
+        return replace(self, dollars_used=round(self.gpu_hours_used * price, 4))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document that `slurm-bench status --json` prints."""

@@ -9,15 +9,24 @@ from typing import NamedTuple
 from slurm_bench.common import files
 from slurm_bench.contract import events
 from slurm_bench.contract.login import JobState
+from slurm_bench.errors import InputError
 from slurm_bench.plan.resources import Resources
 from slurm_bench.run.store.directory import JobEntry, RunDirectory
 from slurm_bench.run.store.migration import gpus_per_node_in_plan
+
+_HIGHEST_PRICE = 1e6
 
 
 class Usage(NamedTuple):
     gpu_hours: float
     dollars: float | None
     """The cost at each submission's `price_per_gpu_hour`. None if GPUs were held on a cluster without a price."""
+
+
+def check_price(price: float) -> None:
+    """Raise `InputError` unless `price` can be a price in dollars per GPU-hour."""
+    if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price <= _HIGHEST_PRICE:
+        raise InputError(f"--price {price!r}: give the dollars per GPU-hour as a number above 0, such as 2.5.")
 
 
 def held_seconds(logged: Sequence[events.Event], live: JobState | None) -> float:

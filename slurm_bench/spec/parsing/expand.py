@@ -40,7 +40,8 @@ class Case:
     """The search, if the case is one. `load` is then the load at the search's upper bound."""
     sizes: dict[str, str] = field(default_factory=dict)
     """For a search: the expressions for `requests` and `warmup`, which the job evaluates at each concurrency."""
-    warnings: tuple[str, ...] = ()
+    left_out: tuple[tuple[str | None, str], ...] = ()
+    """In the first case only: the variant of each layout that cannot fill `search.gpus`, and a warning about it."""
     profile: Profile | None = None
 
 
@@ -231,8 +232,8 @@ def _one_per_layout(cases: list[Case]) -> list[Case]:
             expanded.append(replace(case, deployment=filled[key], swept=case.swept | counts, search=search))
     if unfilled and len(unfilled) == sum(bool(case.search and case.search.gpus) for case in cases):
         raise unfilled[0][1]
-    warnings = tuple(f"{case.variant or 'A layout'} is left out: {error}" for case, error in unfilled)
-    return [replace(expanded[0], warnings=warnings), *expanded[1:]] if warnings else expanded
+    left_out = tuple((case.variant, f"{case.variant or 'A layout'} is left out: {error}") for case, error in unfilled)
+    return [replace(expanded[0], left_out=left_out), *expanded[1:]] if left_out else expanded
 
 
 def _default_concurrency(load: dict[str, Any], data: dict[str, Any]) -> int:
