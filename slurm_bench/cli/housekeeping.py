@@ -51,6 +51,14 @@ def _cells(row: dict[str, Any]) -> list[object]:
     return [row["name"], date, row["model"].rpartition("/")[2], cluster, row["state"], row["points"]]
 
 
+def _print_runs(rows: list[list[object]]) -> None:
+    """Print the table of runs. A narrow screen does without the date, which most names hold, and then the model."""
+    header = ["run", "submitted", "model", "cluster", "last known\nstate", "points"]
+    while header[1] != "cluster" and not output.fits(header, rows):
+        header, rows = [header[0], *header[2:]], [[row[0], *row[2:]] for row in rows]
+    output.table(header, rows, left=len(header) - 1)
+
+
 def list_(options: Namespace) -> None:
     rows = list(map(_run_summary, sb.runs())) if options.what == "runs" else _described(options.what)
     if options.json:
@@ -58,7 +66,7 @@ def list_(options: Namespace) -> None:
     elif options.what != "runs":
         output.say("\n".join(f"{row['name']}\n  {row['description']}" for row in rows))
     elif rows:
-        output.table(("run", "submitted", "model", "cluster", "last known\nstate", "points"), map(_cells, rows), left=5)
+        _print_runs(list(map(_cells, rows)))
     else:
         output.say("No runs yet. `slurm-bench list recipes` shows what there is to submit.")
 

@@ -57,6 +57,8 @@ class SlurmJob:
     id: str
     folder: Path
     state: str = "PENDING"
+    used: str = "0:00"
+    start: int | str = "N/A"
 
 
 class Slurm:
@@ -84,7 +86,7 @@ class Slurm:
             self.jobs.append(SlurmJob(str(len(self.jobs) + 1), Path(cwd).resolve()))
             return shell.Output(0, self.jobs[-1].id, "")
         if argv[0] == "squeue":
-            rows = (f"{job.id}|{job.state}|None|0||0:00|0|N/A|{job.folder}|\n" for job in self.jobs)
+            rows = (f"{job.id}|{job.state}|None|0||{job.used}|0|{job.start}|{job.folder}|\n" for job in self.jobs)
             return shell.Output(0, "".join(rows), "")
         if argv[0] == "scancel":
             for job in self.jobs:

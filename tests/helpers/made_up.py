@@ -85,3 +85,19 @@ def nights(folder, count, slower_from=None, spike_at=None):
         provenance = {"drivers": ["6.14" if is_new else "6.12"]}
         made_up(Path(folder, f"nightly-{night:03}"), recipe, figures, night, provenance=provenance)
     return Path(folder)
+
+
+SIX_FLAGS = {
+    "max-num-seqs": [128, 256],
+    "max-num-batched-tokens": [8192, 16384],
+    "gpu-memory-utilization": [0.85, 0.9],
+    "kv-cache-dtype": ["auto", "fp8"],
+    "block-size": [16, 32],
+    "enable-chunked-prefill": [True, False],
+}
+
+
+def six_flags(varied=6):
+    """A sweep over the first so many of `SIX_FLAGS`."""
+    sweep = {f"deployment.engine.args.{name}": values for name, values in list(SIX_FLAGS.items())[:varied]}
+    return bench(sweep=sweep, name="llama70b-flags")

@@ -1,7 +1,12 @@
+import re
+from pathlib import Path
+
 import pytest
 
 import slurm_bench as sb
-from tests.helpers.made_up import NEW, OLD
+from slurm_bench.run.rerunning.superseding import series_membership
+from tests.helpers import interleaving
+from tests.helpers.made_up import NEW, OLD, SIX_FLAGS, made_up, six_flags
 from tests.helpers.support import SPLIT, bench, cli
 
 IMAGE = "deployment.engine.image"
@@ -59,3 +64,50 @@ def test_only_takes_a_label_which_stays_as_in_the_whole_sweep():
         "2P2D"
     ]
     assert 'Did you mean "1P2D"' in cli("plan", "splits.yaml", "--only", "1P2").err
+
+
+def test_many_swept_flags_are_labelled_by_their_values_with_one_key():
+    points = sb.Cluster().plan(six_flags()).points
+    assert len({point.label for point in points}) == 64 and points[0].label == "128/8192/0.85/auto/16/true"
+    assert {point.label_key for point in points} == {f"A label's values are those of {' / '.join(SIX_FLAGS)}."}
+
+
+def test_values_that_are_too_long_together_are_numbered():
+    sweep = {f"deployment.engine.args.{name}": [f"{name * 19}{end}" for end in "12"] for name in "abc"}
+    last = sb.Cluster().plan(bench(sweep=sweep)).points[-1]
+    assert (last.label, last.label_key) == ("cfg8", f"cfg8 means a={'a' * 19}2 b={'b' * 19}2 c={'c' * 19}2.")
+
+
+def test_a_shortened_label_selects_in_both_its_forms():
+    assert len(sb.Cluster().plan(six_flags(), only="128/*").points) == 32
+    assert len(sb.Cluster().plan(six_flags(), only="*block-size=16*").points) == 32
+    run = made_up("run", six_flags(varied=4))
+    assert len(run.directory.find_points("*kv-cache-dtype=fp8")) == len(run.directory.find_points("*/fp8")) == 8
+    assert len(run.results().filter(label="max-num-seqs=128 *")) == 8
+
+
+def test_plots_comparisons_and_the_report_have_the_key():
+    run = made_up("run", six_flags(varied=4))
+    shown = [run.results().plot().layout.title.text, repr(sb.compare(run)), run.results()._repr_html_()]
+    shown.append(sb.report(run, out="report.md").read_text())
+    assert all("max-num-seqs / max-num-batched-tokens" in text for text in shown)
+
+
+def test_a_swept_null_is_called_the_default():
+    assert labels(sweep={"deployment.engine.args.block-size": [None, 32]}) == ["block-size=default", "block-size=32"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "label"),
+    [
+        ({"deployment.workers.tp": 1}, r"TP2 tp=1"),
+        ({"deployment.engine.args.block-size": None}, r"TP2 block-size=default"),
+        ({f"deployment.engine.args.{name}": values[0] for name, values in SIX_FLAGS.items()}, r"TP2 set-\w{6}"),
+    ],
+)
+def test_a_reruns_label_names_what_it_changed(settings, label, monkeypatch):
+    interleaving.install(monkeypatch)
+    recipe = bench({"deployment.workers.tp": 2, "deployment.engine.args.block-size": 64})
+    run = sb.Cluster(workdir=str(Path("workdir").resolve())).submit(recipe, rehearse=True)
+    copy = run.rerun(run.cancel().points[0].id, set=settings).resubmitted[0]
+    assert re.fullmatch(label, series_membership(run.directory, copy).label)
