@@ -11,7 +11,7 @@ from slurm_bench.contract.ids import slug
 from slurm_bench.errors import FieldError, suggest
 from slurm_bench.plan import cost, summary
 from slurm_bench.plan.jobs import BenchmarkTask, Job, JobNames, ServeTask
-from slurm_bench.plan.points import PlannedSearch, WorkItem, select
+from slurm_bench.plan.points import PlannedSearch, WorkItem, without_repeats
 from slurm_bench.plan.rehearsal import rehearse
 from slurm_bench.plan.resolve import resolve, route_of, settings_for_route
 from slurm_bench.plan.sbatch_options import check_options
@@ -192,8 +192,8 @@ def make_plan(
     `only` has the patterns of `--only`. `settings` has the values of `--set`, which serve only to locate errors.
     """
     check_cluster(site.cluster)
-    work, warnings = resolve(cases, bench, site, settings)
-    work, repeats = select(work, only)
+    work, warnings = resolve(cases, bench, site, only, settings)
+    work, repeats = without_repeats(work)
     try:
         jobs = build_jobs(work, bench.name, site, bench.pack)
     except _VariantError as error:

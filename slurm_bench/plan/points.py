@@ -112,17 +112,21 @@ def _matching_indices(points: Sequence[WorkItem], pattern: str) -> set[int]:
     return indices
 
 
-def select(points: Sequence[WorkItem], only: Sequence[str]) -> tuple[list[WorkItem], list[str]]:
-    """Return the points that `only` matches, without duplicates, and a warning for each variant that repeats another.
+def chosen_indices(points: Sequence[WorkItem], only: Sequence[str]) -> Sequence[int]:
+    """Return the indices of the points that `only` matches, in order.
 
-    An empty `only` selects every point. Raise `InputError` for a pattern that matches none.
+    An empty `only` chooses every point. Raise `InputError` for a pattern that matches none.
     """
-    wanted = {index for pattern in only for index in _matching_indices(points, pattern)}
+    if not only:
+        return range(len(points))
+    return sorted({index for pattern in only for index in _matching_indices(points, pattern)})
+
+
+def without_repeats(points: Sequence[WorkItem]) -> tuple[list[WorkItem], list[str]]:
+    """Return the points without duplicates, and a warning for each variant that repeats another."""
     kept: dict[str, WorkItem] = {}
     warnings = []
-    for index, point in enumerate(points):
-        if only and index not in wanted:
-            continue
+    for point in points:
         first = kept.setdefault(point.digest, point)
         if first.variant != point.variant:
             warnings.append(f"Variant {point.variant} repeats points of {first.variant}; they are measured once.")

@@ -10,7 +10,7 @@ from typing import Any
 from slurm_bench.contract.ids import HASH_LENGTH, digest_of, point_digest, point_id, search_id
 from slurm_bench.errors import FieldError
 from slurm_bench.plan import labels, profiling, searches
-from slurm_bench.plan.points import PlannedSearch, Point, WorkItem
+from slurm_bench.plan.points import PlannedSearch, Point, WorkItem, chosen_indices
 from slurm_bench.plan.site import Site
 from slurm_bench.plan.validation import checks, no_effect, rejections
 from slurm_bench.spec.base import canonical
@@ -167,6 +167,7 @@ class _Resolver:
         self._site = site
         self._unsized: dict[int, _Resolved] = {}
         self._sized: dict[int, _Resolved] = {}
+        self._checked: set[int] = set()
         self._max_concurrency: dict[str, int] = {}
         """The highest concurrency of each deployment, by its digest before sizing."""
 
@@ -178,19 +179,28 @@ class _Resolver:
         digest = self._unsized[id(case.deployment)].digest
         self._max_concurrency[digest] = max(self._max_concurrency.get(digest, 0), case.load.concurrency)
 
-    def work_item(self, case: Case) -> WorkItem:
-        """Check a case, and return its point or search. Every case must have been registered before."""
-        resolved = self._sized_deployment(case)
-        self.warnings += checks.check_load(case.load, case.accuracy, resolved.roles)
-        self._predict(rejections.check_load, case.load, case.accuracy, resolved.roles)
+    def check(self, case: Case) -> None:
+        """Raise `FieldError` for a mistake in a case, and keep its warnings. `work_item` must have seen the case."""
+        key, cluster = id(case.deployment), self._site.cluster
+        roles = self._sized[key].roles
+        if key not in self._checked:
+            self._checked.add(key)
+            self.warnings += checks.check_deployment(roles, cluster)
+            self._predict(no_effect.check_deployment, self._unsized[key].roles)
+            self._predict(rejections.check_deployment, roles, cluster)
+        self.warnings += checks.check_load(case.load, case.accuracy, roles)
+        self._predict(rejections.check_load, case.load, case.accuracy, roles)
         self._predict(no_effect.check_load, case.load)
-        self.warnings += case.warnings
-        digest, series = _item_digest(resolved.digest, case), case.variant or self._name
         if case.search:
-            searches.check(case, case.search, self._site.cluster.price_per_gpu_hour)
+            searches.check(case, case.search, cluster.price_per_gpu_hour)
         if case.profile:
-            profiling.check(case.profile, case.load, resolved.roles)
-            self._predict(no_effect.check_profile, case.profile, resolved.roles)
+            profiling.check(case.profile, case.load, roles)
+            self._predict(no_effect.check_profile, case.profile, roles)
+
+    def work_item(self, case: Case) -> WorkItem:
+        """Return a case's point or search. Every case must have been registered before."""
+        resolved = self._sized_deployment(case)
+        digest, series = _item_digest(resolved.digest, case), case.variant or self._name
         point = Point(
             id=point_id(series, case.load.concurrency, digest),
             digest=digest,
@@ -212,13 +222,9 @@ class _Resolver:
 
     def _sized_deployment(self, case: Case) -> _Resolved:
         if id(case.deployment) not in self._sized:
-            cluster = self._site.cluster
             unsized = self._unsized[id(case.deployment)]
-            sized = unsized.sized_for(self._max_concurrency[unsized.digest], cluster)
-            self._sized[id(case.deployment)] = sized
-            self.warnings += checks.check_deployment(sized.roles, cluster)
-            self._predict(no_effect.check_deployment, unsized.roles)
-            self._predict(rejections.check_deployment, sized.roles, cluster)
+            concurrency = self._max_concurrency[unsized.digest]
+            self._sized[id(case.deployment)] = unsized.sized_for(concurrency, self._site.cluster)
         return self._sized[id(case.deployment)]
 
     def _predict(self, check: Callable[..., list[str] | None], *arguments: object) -> None:
@@ -232,9 +238,12 @@ class _Resolver:
 
 
 def resolve(
-    cases: Sequence[Case], bench: Benchmark, site: Site, settings: Mapping[str, Any]
+    cases: Sequence[Case], bench: Benchmark, site: Site, only: Sequence[str], settings: Mapping[str, Any]
 ) -> tuple[list[WorkItem], list[str]]:
-    """Return a work item for every case, and the warnings. Duplicates remain until `select` removes them."""
+    """Return the work items of the cases that `only` chooses, with their duplicates, and the warnings about those.
+
+    Every case is resolved, because ids and labels depend on the whole sweep. Only the chosen cases are checked.
+    """
     resolver = _Resolver(bench.name, site)
     points = []
     try:
@@ -242,9 +251,15 @@ def resolve(
             resolver.register(case)
         for case in cases:
             points.append(resolver.work_item(case))
+        points = _with_labels(_with_unique_ids(points))
+        chosen = chosen_indices(points, only)
+        for case in map(cases.__getitem__, chosen):
+            resolver.check(case)
     except FieldError as error:
         raise with_origin(error, bench, case.variant, settings) from None
-    return _with_labels(_with_unique_ids(points)), list(dict.fromkeys(resolver.warnings))
+    variants = {cases[index].variant for index in chosen}
+    left_out = [text for case in cases for variant, text in case.left_out if variant in variants or not only]
+    return [points[index] for index in chosen], list(dict.fromkeys([*resolver.warnings, *left_out]))
 
 
 def _with_labels(points: list[WorkItem]) -> list[WorkItem]:

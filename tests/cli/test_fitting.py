@@ -77,7 +77,7 @@ def test_wait_ends_with_the_table_each_failure_once_and_a_command(shown):
     assert len(out.splitlines()) <= SCREEN and out.count("TTFT") == 1
     assert out.count("refused a flag") == out.count("ran out of memory") == 1
     assert out.count("The same for 4 more points") == 2
-    assert shlex.split(out.splitlines()[-1]) == ["slurm-bench", "rerun", str(run.path)]
+    assert shlex.split(out.splitlines()[-1]) == ["slurm-bench", "rerun", "run"]
 
 
 def test_after_a_success_the_next_step_is_the_report(shown):
@@ -112,7 +112,7 @@ def test_comparisons_histories_and_rankings_fit(shown):
     assert "TP8" in shown("history", nights("nights", 6, slower_from=3))
     assert "TP8" in shown("compare", images) and "TP8" in shown("compare", images, "--at=tpot_p90_ms=25")
     assert "A label's values" in shown("best", flags) and "A label's values" in shown("compare", flags)
-    assert "Cost of a" in shown("results", images, "--price=2.5")
+    assert "Per 1M" in shown("results", images, "--price=2.5")
 
 
 def test_a_price_given_afterwards_gives_costs(capsys):

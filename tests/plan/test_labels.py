@@ -73,9 +73,9 @@ def test_many_swept_flags_are_labelled_by_their_values_with_one_key():
 
 
 def test_values_that_are_too_long_together_are_numbered():
-    sweep = {f"deployment.engine.args.{name}": [f"{name * 19}{end}" for end in "12"] for name in "abc"}
+    sweep = {f"deployment.engine.args.{name}": [f"{name * 19}{end}" for end in "12"] for name in "xyz"}
     last = sb.Cluster().plan(bench(sweep=sweep)).points[-1]
-    assert (last.label, last.label_key) == ("cfg8", f"cfg8 means a={'a' * 19}2 b={'b' * 19}2 c={'c' * 19}2.")
+    assert (last.label, last.label_key) == ("cfg8", f"cfg8 means x={'x' * 19}2 y={'y' * 19}2 z={'z' * 19}2.")
 
 
 def test_a_shortened_label_selects_in_both_its_forms():
