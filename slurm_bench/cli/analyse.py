@@ -7,7 +7,7 @@ from typing import Any
 
 import slurm_bench as sb
 from slurm_bench.cli import comparison_views, output, search_views, views
-from slurm_bench.results import choosing, columns
+from slurm_bench.results import choosing, columns, pricing
 from slurm_bench.results.comparison import differences
 
 
@@ -24,7 +24,8 @@ def results(options: Namespace) -> None:
     rows = rows if options.where is None else rows.where(options.where)
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if not (options.json or options.csv):
-        return views.results(rows, options.attempts, chosen=options.columns, include_invalid=options.include_invalid)
+        costs = pricing.COSTS if options.price and options.columns is None else ()
+        return views.results(rows, options.attempts, options.columns, options.include_invalid, extra=costs)
     output.banner(rows.simulated and options.columns is not None, stderr=True)
     if rows.why_empty:
         output.say(rows.why_empty, stderr=True)

@@ -10,7 +10,7 @@ from slurm_bench.cli import output
 from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import INTERACTIVITY, METRICS, THROUGHPUT
 from slurm_bench.plan import labels
-from slurm_bench.results import columns, profiling, wording, workloads
+from slurm_bench.results import columns, pricing, profiling, wording, workloads
 from slurm_bench.results.result import grouped
 
 if TYPE_CHECKING:
@@ -96,7 +96,8 @@ def _cells(row: Result, names: list[str], include_invalid: bool) -> list[str]:
 def _dispensable(names: Sequence[str]) -> list[str]:
     """Return the default columns that a narrow screen can do without, because they follow from those that remain."""
     totals = ["total_tokens_per_s"] if THROUGHPUT in names else []
-    return [name for name in (*totals, INTERACTIVITY) if name in names]
+    per_dollar = ["total_tokens_per_dollar"] if pricing.COSTS[0] in names else []
+    return [name for name in (*per_dollar, *totals, INTERACTIVITY) if name in names]
 
 
 def _table_of(rows: list[Result], names: list[str], attempts: bool, include_invalid: bool, may_drop: bool) -> list[str]:
@@ -141,12 +142,14 @@ def results(
     include_invalid: bool = False,
     most_notes: int = MOST_MESSAGES,
     errors: bool = True,
+    extra: Sequence[str] = (),
 ) -> None:
     """Print a table for each workload, then the kernels of any profiles, and then the points' notes.
 
     `attempts` numbers each row's attempt, `chosen` is `--columns`, and `errors` includes errors among the notes.
+    `extra` are further columns.
     """
-    names = [name for name in columns.chosen(results, chosen) if name not in ("id", "label", "concurrency")]
+    names = [name for name in [*columns.chosen(results, chosen), *extra] if name not in ("id", "label", "concurrency")]
     output.banner(results.simulated)
     titles = workloads.titles(results, ignoring=["window", "arrival"])
     dropped: list[str] = []

@@ -68,6 +68,7 @@ def _hash_input(roles: Sequence[Role]) -> dict[str, Any]:
     data = canonical(roles[0].deployment)
     for label in ("precision", "model_prefix"):
         data.pop(label, None)
+    data["engine"].pop("unchecked_args", None)  # It changes only what `plan` checks.
     data["engine"] = {key: value for key, value in data["engine"].items() if key not in _INHERITED_BY_ROLES}
     for role in roles:
         engine = engine_stack(role.deployment)
