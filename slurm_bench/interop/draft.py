@@ -114,7 +114,7 @@ class Draft:
         for _ in range(_MAX_PLAN_ATTEMPTS):
             try:
                 bench = Benchmark.parse({"name": self.name, **variant})
-                points = resolve(expand(bench, (), {}), bench, Site(_cluster_for(bench), rehearse=False), {})[0]
+                points = resolve(expand(bench, {}), bench, Site(_cluster_for(bench), rehearse=False), (), {})[0]
                 return {point.digest for point in points}
             except InputError as error:
                 cause = error.__context__ if isinstance(error.__context__, FieldError) else error
