@@ -63,6 +63,13 @@ def _request_length(role: Role, load: PointLoad) -> int | None:
     return longest_input(load) + (0 if role.name == "prefill" else load.osl)
 
 
+def _size_remark(facts: RoleFacts) -> str:
+    """Return a sentence, for a model without figures, if its files alone are larger than a worker's GPUs."""
+    role, size = facts.role, (facts.checkpoints[0].size or 0) / GIB
+    memory = role.workers.gpus * (role.hardware.memory_gb or math.inf)
+    return f" Its checkpoint has {size:,.0f} GiB, and a worker's GPUs have {memory:,.0f} GiB." if size > memory else ""
+
+
 class _Sizing:
     """What is known of one role's memory. Each step that is not understood leaves the later figures out."""
 
@@ -79,7 +86,7 @@ class _Sizing:
         try:
             self._note = self._compute()
         except NotUnderstood as reason:
-            self._note = str(reason)
+            self._note = f"{reason}{_size_remark(facts) if self._weights is None else ''}"
         self._cache: Cache | None = self._estimate.cache if self._estimate else None
         if facts.record and facts.has_run:
             self._take_logged(facts.record)

@@ -17,8 +17,9 @@ from slurm_bench.plan.planner import Plan, make_plan
 from slurm_bench.plan.points import matches
 from slurm_bench.plan.sbatch_options import check_directives
 from slurm_bench.plan.site import Site
+from slurm_bench.plan.validation import model_config
 from slurm_bench.run.datasets import checks, stored
-from slurm_bench.run.submitting import api_key, pins, secrets
+from slurm_bench.run.submitting import api_key, fitting, pins, secrets
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.load import PointLoad
@@ -142,6 +143,7 @@ def plan_for(
 
     plan, inputs = _despite_unchosen_variants(attempt, list(bench.variants), only)
     warnings = [*plan.warnings, *checks.warnings(plan, inputs), *secrets.warnings(plan.jobs)]
+    warnings += model_config.check(plan, fitting.configs_at_hand(plan), settings)
     return replace(plan, api_key=key, warnings=warnings), inputs
 
 

@@ -156,6 +156,8 @@ class Architecture:
         if config.get("kv_lora_rank"):
             return self._latent_layer(index)
         heads, kv_heads, size = self.heads, config.count("num_key_value_heads", 0) or self.heads, self.head_size
+        if config.get("multi_query") and not config.get("new_decoder_architecture"):
+            kv_heads = 1
         window = None
         if has_window:
             window = config.count("sliding_window", 0) or config.count("attention_chunk_size")
@@ -245,8 +247,9 @@ class Architecture:
         config, hidden, width = self.config, self.hidden, self.expert_width
         shared_width = config.count("shared_expert_intermediate_size", config.count("n_shared_experts", 0) * width)
         latent = config.count("moe_latent_size", 0)
+        name = "experts" if config.get("enable_moe_block") else "mlp.experts"  # Gemma has them beside its MLP.
         return (
-            Part("mlp.experts", self.experts * self._matrices * (latent or hidden) * width, Split.EXPERTS),
+            Part(name, self.experts * self._matrices * (latent or hidden) * width, Split.EXPERTS),
             Part("mlp.shared_experts.down_proj", self._matrices * hidden * shared_width, Split.SHARED_EXPERTS),
             Part("mlp.gate", hidden * (self.experts + 2 * latent), Split.MLP, most_shards=1, is_linear=False),
         )

@@ -18,7 +18,8 @@ _LIKE_LLAMA = """
     hunyuan_v1_dense internlm2 internlm3 kimi_k2 kimi_vl llava_next mimo mimo_v2_flash minimax_m2 ministral ministral3
     mistral3 mistral4 mixtral olmo olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe qwen2_vl
     qwen2_vl_text qwen3 qwen3_moe qwen3_vl_moe_text qwen3_vl_text seed_oss solar_open stablelm
-    bamba falcon_h1 granitemoehybrid kimi_linear
+    axk1 cwm exaone_moe hy_v3 hyperclovax iquestcoder mellum sarvam_mla sarvam_moe
+    bamba falcon_h1 granitemoehybrid kimi_linear olmo_hybrid
 """
 _UNGATED = {"gated_mlp": False}
 _TIED = {"tie_word_embeddings": True}
@@ -37,14 +38,15 @@ _LLAMA4 = {"n_shared_experts": 1, "no_rope_layer_interval": 4}
 _QWEN_HYBRID = {"attn_output_gate": True, "full_attention_interval": 4, "mamba_ssm_dtype": "float32"}
 FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {} for name in _LIKE_LLAMA.split()},
-    **dict.fromkeys(("apertus", "arcee", "gpt_neox", "gptj", "nemotron", "nemotron_h", "phi"), _UNGATED),
-    **dict.fromkeys(("gpt2", "opt", "starcoder2"), _UNGATED | _TIED),
-    **dict.fromkeys(("cohere", "ernie4_5", "smollm3"), _TIED),
+    **dict.fromkeys(("apertus", "arcee", "gpt_neox", "gptj", "jais2", "nemotron", "nemotron_h", "phi"), _UNGATED),
+    **dict.fromkeys(("bloom", "gpt2", "opt", "starcoder2"), _UNGATED | _TIED),
+    **dict.fromkeys(("cohere", "ernie4_5", "minicpm3", "smollm3"), _TIED),
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN_HYBRID),
     **dict.fromkeys(("llama4", "llama4_text"), _LLAMA4),
     **dict.fromkeys(("gemma3", "gemma3_text"), _GEMMA3),
     "llama": {**_SEVEN_B, "intermediate_size": 11008},
     "mistral": {**_SEVEN_B, "intermediate_size": 14336, "num_key_value_heads": 8},
+    **dict.fromkeys(("falcon", "gpt_bigcode"), _UNGATED | _TIED | {"multi_query": True}),
     "cohere2": {**_TIED, "sliding_window_pattern": 4},
     "gemma": _GEMMA,
     "gemma2": {**_GEMMA, "sliding_window_pattern": 2},
@@ -53,9 +55,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
 """The values that hold where a file is silent, by `model_type`. `gated_mlp` is our own key."""
 _SYNONYMS = {
     "num_hidden_layers": ("n_layer", "num_layers"),
-    "hidden_size": ("n_embd",),
+    "hidden_size": ("n_embd", "n_embed"),
     "num_attention_heads": ("n_head",),
-    "intermediate_size": ("n_inner", "ffn_dim"),
+    "num_key_value_heads": ("num_kv_heads",),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
     "max_position_embeddings": ("n_positions", "model_max_length"),
     "dtype": ("torch_dtype",),
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),

@@ -86,7 +86,8 @@ def _bits_of_scheme(weights: Mapping[str, Any]) -> float:
     kind = str(weights.get("type") or weights.get("dtype"))
     bits = weights.get("num_bits") or int(re.findall(r"\d+", kind)[0])
     group = weights.get("group_size") or 0
-    return float(bits + ((16 if "int" in kind else 8) / group if group > 0 else 0))
+    scale_bits = 16 if "int" in kind else 8
+    return float(bits + (scale_bits / group if group > 0 else 0))
 
 
 def _kv_bits(settings: Mapping[str, Any]) -> float | None:
