@@ -1,0 +1,111 @@
+"""Read the weights into the page cache until the engine needs the disk, and print the `Outcome` as JSON.
+
+This is a process of its own, so that a disk that hangs cannot hold up the agent. It stops when its input closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from slurm_bench.common import mounts
+from slurm_bench.contract import wire
+from slurm_bench.contract.read_ahead import Ending, Outcome, ReadAhead
+from slurm_bench.node.read_ahead import host_memory, other_readers, weight_files
+from slurm_bench.node.read_ahead.turns import Turns
+
+_STREAMS = 4
+"""The number of files that are read at once. One stream does not fill the link to a network file system."""
+_BLOCK_BYTES = 1 << 20
+"""The most that a stream still reads once it has been told to pause."""
+_TICK_S = 0.05
+_MEMORY_CHECK_S = 1
+_CACHED_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay", "nfs", "nfs4", "lustre", "ceph", "wekafs")
+"""The file systems that keep what was read in the page cache. GPFS, BeeGFS, ZFS and FUSE may not."""
+
+
+class Streams:
+    """The threads that read the files in order. Each file is opened once, by the constructor."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.unread = set(paths)
+        self.bytes_read = dict.fromkeys(paths, 0)
+        self.may_read = threading.Event()
+        self.has_failed = False
+        self._waiting = iter([(path, os.open(path, os.O_RDONLY)) for path in paths])
+        self._sink = os.open(os.devnull, os.O_WRONLY)
+        for _ in range(_STREAMS):
+            threading.Thread(target=self._read_files, daemon=True).start()
+
+    def _read_files(self) -> None:
+        try:
+            for path, file in self._waiting:
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+                # sendfile copies nothing, so a file that is cached already costs next to no time.
+                while self.may_read.wait() and (
+                    count := os.sendfile(self._sink, file, self.bytes_read[path], _BLOCK_BYTES)
+                ):
+                    self.bytes_read[path] += count
+                self.unread.discard(path)
+        except OSError:
+            self.has_failed = True
+
+
+def _read(paths: Sequence[Path], streams: Streams, total_bytes: int) -> Ending:
+    """Let the streams read whenever no other process needs the disk, and return why the reading is over."""
+    others, turns = other_readers.OtherReaders(paths), Turns(streams.unread)
+    checked = time.monotonic()
+    for path in other_readers.already_open(paths):
+        turns.note(checked, path, is_open=True)
+    while streams.unread:
+        now = time.monotonic()
+        for path, is_open in others.events():
+            turns.note(now, path, is_open)
+        if turns.engine_has_caught_up(now):
+            return "engine_reading"
+        if streams.has_failed:
+            return "failed"
+        if now - checked >= _MEMORY_CHECK_S:
+            checked = now
+            if host_memory.available_bytes() < total_bytes:  # The workers have taken more than was left for them.
+                return "too_little_memory"
+        if turns.may_read(now):
+            streams.may_read.set()
+        else:
+            streams.may_read.clear()
+        if sys.stdin in select.select([sys.stdin, others], [], [], _TICK_S)[0]:
+            return "stopped"
+    return "finished"
+
+
+def _read_ahead(request: ReadAhead) -> Outcome:
+    began, weights = time.monotonic(), request.weights
+    paths = weight_files.of_models(weights.models, Path(request.cache))
+    total_bytes = sum(path.stat().st_size for path in paths)
+    if not total_bytes:
+        return Outcome("no_weights")
+    holders = [mounts.find(str(folder)) for folder in {path.parent for path in paths}]
+    if not all(mount and mount.file_system in _CACHED_FILE_SYSTEMS for mount in holders):
+        return Outcome("uncached_file_system", total_bytes=total_bytes)
+    if host_memory.available_bytes() < total_bytes * (1 + weights.copies_in_memory) + weights.reserved_gib * 2**30:
+        return Outcome("too_little_memory", total_bytes=total_bytes)
+    streams = Streams(paths)
+    ending = _read(paths, streams, total_bytes)
+    return Outcome(ending, sum(streams.bytes_read.values()), total_bytes, round(time.monotonic() - began, 2))
+
+
+def main(argv: list[str]) -> NoReturn:
+    """An error ends the program without an outcome, which the agent reports as `failed`."""
+    with contextlib.suppress(OSError):
+        os.nice(19)
+    outcome = _read_ahead(wire.decode(ReadAhead, json.loads(sys.stdin.readline())))
+    print(json.dumps(wire.encode(outcome)), flush=True)
+    os._exit(0)
