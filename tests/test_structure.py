@@ -23,6 +23,7 @@ NODE_PROGRAMS = {
     "access": [],
     "prefetch": [],
     "identity": ["prefetch"],
+    "read_ahead": ["prefetch"],
     "profiling": [],
     "client": [],
     "simulator": ["access"],

@@ -5,7 +5,7 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands, fit, key, large_files, search, search_jobs
+from scripts.benchmarks import allocation, client, commands, fit, key, large_files, read_ahead, search, search_jobs
 
 BENCHMARKS = {
     work.__name__.rstrip("_").replace("_", "-"): work
@@ -16,6 +16,8 @@ BENCHMARKS = {
         allocation.idle,
         allocation.crash,
         allocation.submit,
+        read_ahead.read_ahead,
+        read_ahead.read_ahead_vllm,
         client.chunks,
         client.streams,
         client.accuracy,

@@ -95,7 +95,17 @@ def _start(case: Case, disk: Path, reads_ahead: bool) -> tuple[float, str]:
         _own_cgroup("memory", "memory.limit_in_bytes", case.memory_mib * MIB) as limited,
     ):
         submit = [sys.executable, "-m", "slurm_bench", "submit", "recipe.yaml", "--cluster=cluster.yaml", "--wait"]
-        _run("sh", "-c", 'echo $$ >"$1"; echo $$ >"$2"; shift 2; exec "$@"', "-", throttled, limited, *submit, "--out", run)
+        _run(
+            "sh",
+            "-c",
+            'echo $$ >"$1"; echo $$ >"$2"; shift 2; exec "$@"',
+            "-",
+            throttled,
+            limited,
+            *submit,
+            "--out",
+            run,
+        )
     started, ready = (support.events(run, name)[0]["time"] for name in ("started", "ready"))
     return ready - started, "".join(event["outcome"]["ending"] for event in support.events(run, "weights_read_ahead"))
 
@@ -128,7 +138,9 @@ def read_ahead_vllm() -> Iterator[str]:
     """The same for real vLLM on the CPU, with SmolLM2's 257 MiB on a disk of 10 MiB/s."""
     with _own_disk() as disk:
         other_formats = shutil.ignore_patterns("onnx", "runs")
-        shutil.copytree(next(support.ENVS.glob("hf/hub/models--*SmolLM2*/snapshots/*")), disk / "model", ignore=other_formats)
+        shutil.copytree(
+            next(support.ENVS.glob("hf/hub/models--*SmolLM2*/snapshots/*")), disk / "model", ignore=other_formats
+        )
         case = Case("real vLLM", mib_per_s=10, is_real=True)
         _start(case, disk, reads_ahead=False)  # The first start also fills vLLM's own caches.
         yield _compare(case, disk, pairs=3)

@@ -30,6 +30,7 @@ def phrases(diagnostics: Diagnostics) -> list[str]:
         *diagnostics.fatal,
         *diagnostics.does_not_fit,
         *diagnostics.compiling,
+        *(timing.pattern for timing in diagnostics.timings),
     ]
     found = []
     for pattern in patterns:

@@ -7,6 +7,7 @@ children. The supervisor sends `Request`s, and an agent sends `Notice`s, which i
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from slurm_bench.contract.diagnostics import StartupStep, StepTiming
 from slurm_bench.contract.identity import Dependencies, Identity
 from slurm_bench.contract.plan import FabricPlan, LoadPlan
 from slurm_bench.contract.processes import AttachCommands, Checkout, FoundImage, FoundTool, Image, Teardown, ToolSearch
@@ -189,6 +190,8 @@ class Start(Request[Optional[str]]):
     """The name of the Slurm step, if the process runs as one."""
     noted: list[str] = field(default_factory=list)
     """Patterns of the log lines that the agent keeps for `NotedLines`, however many lines follow them."""
+    timings: list[StepTiming] = field(default_factory=list)
+    """The log lines at which the agent sends `StepLogged`."""
 
 
 @dataclass(frozen=True)
@@ -428,6 +431,15 @@ class KernelBuilt(Notice):
 
     process: str
     line: str
+
+
+@dataclass(frozen=True)
+class StepLogged(Notice):
+    """A process has logged that a step of its start has just ended, and how long the step took."""
+
+    process: str
+    step: StartupStep
+    seconds: float
 
 
 @dataclass(frozen=True)

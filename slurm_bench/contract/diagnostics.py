@@ -5,7 +5,7 @@ engine.
 """
 
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Literal, Optional
 
 from slurm_bench.contract.memory.logged import MemoryPatterns
 from slurm_bench.contract.results import ErrorKind
@@ -115,6 +115,17 @@ class MetricNames:
     flags: LimitFlags = field(default_factory=LimitFlags)
 
 
+StartupStep = Literal["weights", "compile", "graph_capture"]
+
+
+@dataclass(frozen=True)
+class StepTiming:
+    """A log line that an engine prints as a step of its start ends. The pattern's one group holds the seconds."""
+
+    step: StartupStep
+    pattern: str
+
+
 @dataclass(frozen=True)
 class Diagnostics:
     """The log patterns and metric names of one program, or of several that were added together."""
@@ -130,6 +141,8 @@ class Diagnostics:
     """Log patterns that show that the program is compiling a kernel, which delays the running requests."""
     memory: list[MemoryPatterns] = field(default_factory=list)
     """Alternative sets of patterns for the memory that a worker logs. The first set that finds KV tokens is used."""
+    timings: list[StepTiming] = field(default_factory=list)
+    """The log lines in which a worker says how long the steps of its start took."""
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":
         return Diagnostics(
@@ -139,6 +152,7 @@ class Diagnostics:
             self.metric_names + other.metric_names,
             self.compiling + other.compiling,
             self.memory + other.memory,
+            self.timings + other.timings,
         )
 
 

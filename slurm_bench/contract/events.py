@@ -9,8 +9,10 @@ from typing import Annotated, Any, Optional, TypeVar
 
 from slurm_bench.contract import wire
 from slurm_bench.contract.agents import Node
+from slurm_bench.contract.diagnostics import StartupStep
 from slurm_bench.contract.memory.logged import LoggedMemory
 from slurm_bench.contract.processes import FoundImage
+from slurm_bench.contract.read_ahead import Outcome
 from slurm_bench.contract.results import Error, ErrorKind, LaunchedProcess, State
 from slurm_bench.contract.wire import StoredAs
 
@@ -74,8 +76,29 @@ class PortTaken(Event):
 
 
 @dataclass
+class WeightsReadAhead(Event):
+    """A node has stopped reading the weights into its page cache, or has found that it should not read them."""
+
+    node: str
+    outcome: Outcome
+
+
+@dataclass
+class StepTimed(Event):
+    """A worker's process has logged that a step of its start took `seconds`. `ended` is when it logged that."""
+
+    process: str
+    step: StartupStep
+    seconds: float
+    ended: float
+
+
+@dataclass
 class WorkersReady(Event):
     """All workers are ready. The router may still be starting."""
+
+    last: Optional[str] = None
+    """The process that was ready last."""
 
 
 @dataclass

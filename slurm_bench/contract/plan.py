@@ -8,6 +8,7 @@ from slurm_bench.contract.identity import Dependencies
 from slurm_bench.contract.memory.logged import MemoryKey
 from slurm_bench.contract.prefetch import Needs
 from slurm_bench.contract.processes import Image, Process
+from slurm_bench.contract.read_ahead import NodeWeights
 from slurm_bench.contract.search import SearchParameters
 
 SchedulerKind = Literal["slurm", "allocation", "local"]
@@ -157,6 +158,8 @@ class SessionPlan:
     """The number of requests with which one front end's round robin reaches each worker of a role equally often."""
     memory_keys: dict[str, MemoryKey] = field(default_factory=dict)
     """The key under which the job leaves each role's logged memory in the cluster's cache, by role."""
+    read_ahead: list[NodeWeights] = field(default_factory=list)
+    """The weights that each node reads into its page cache while its workers start."""
 
     @property
     def front_ends(self) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slurm_bench.contract.memory import ModelSource
+from slurm_bench.contract.memory.facts import ModelSource
 from slurm_bench.contract.wire import Request
 
 Ending = Literal[

@@ -14,6 +14,7 @@ _COMMANDS = {
     "enter": "agent.attach",
     "run-in-allocation": "schedulers.run_in_allocation",
     "mail-outcome": "schedulers.mail",
+    "read-ahead": "read_ahead.main",
     "reduce": "profiling.main",
     "load": "client.service",
     "simulate": "simulator.main",

@@ -18,6 +18,7 @@ from slurm_bench.plan.processes.clients import accuracy_process, client_process
 from slurm_bench.plan.processes.placement import first_worker_node
 from slurm_bench.plan.processes.routing import routing_cycle
 from slurm_bench.plan.processes.servers import ServerPlanner
+from slurm_bench.plan.read_ahead import weights_by_node
 from slurm_bench.plan.resolve import build_roles, for_route, route_of
 from slurm_bench.plan.resources import Resources
 from slurm_bench.plan.searches import parameters_for
@@ -132,6 +133,7 @@ class ServerSession:
             groups_tokens=any(engine.groups_tokens(role) for role in self.roles),
             dependencies=self.dependencies(),
             routing_cycle=routing_cycle(self.roles, self.servers),
+            read_ahead=weights_by_node(self.roles, self.servers, self.site),
             memory_keys={role.name: memory_key(role, self.site) for role in self.roles},
         )
 

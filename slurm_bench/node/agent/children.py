@@ -41,6 +41,7 @@ class Child:
         self._fatal = re.compile("|".join(order.fatal).encode()) if order.fatal else None
         self._compiling = re.compile("|".join(order.compiling).encode()) if order.compiling else None
         self._noted = re.compile("|".join(_GROUP_NAME.sub("(?:", each) for each in order.noted).encode())
+        self._timings = [(timing.step, re.compile(timing.pattern.encode())) for timing in order.timings]
         self._ready_line = re.compile(order.ready_line.encode()) if order.ready_line else None
         self._lines: deque[tuple[float, bytes]] = deque(maxlen=1500)
         self._muted = False
@@ -123,6 +124,9 @@ class Child:
                 self._notify(agents.ChildReady(self.order.child))
         if self.order.noted and self._noted.search(data):
             self.noted += (line[:2000].decode(errors="replace") for line in log_lines if self._noted.search(line))
+        for step, pattern in self._timings:
+            for seconds in pattern.findall(data):
+                self._notify(agents.StepLogged(self.order.name, step, float(seconds)))
         if self._fatal and not self.stopping and self._fatal.search(data):
             # The delay lets the traceback arrive first.
             threading.Timer(0.3, self._notify, [agents.ChildEnded(self.order.child, None)]).start()

@@ -25,13 +25,14 @@ from typing import IO, Any, NoReturn
 
 from slurm_bench.common import disk, masking
 from slurm_bench.common.faults import Fault
-from slurm_bench.contract import agents, placeholders, secret_references, startup, wire
+from slurm_bench.contract import agents, placeholders, read_ahead, secret_references, startup, wire
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.secret_references import CARRIER_PREFIX
 from slurm_bench.node.agent import activity, gpu_survey, gpus, network, ports, profiling, reaching, stacks
 from slurm_bench.node.agent.children import Child
 from slurm_bench.node.agent.locating import Locator
 from slurm_bench.node.agent.process_tree import ProcessTree
+from slurm_bench.node.agent.read_ahead import WeightReader
 from slurm_bench.node.identity import checkouts, dependencies, setup_env
 from slurm_bench.node.prefetch import images, tools
 
@@ -46,6 +47,7 @@ class Agent:
         self.processes = ProcessTree()
         self.ports = ports.Ports()
         self.locator = Locator(self.processes.children)
+        self.weight_reader = WeightReader()
         self.listener: reaching.Listener | None = None
         self.sampler: gpus.Sampler | None = None
         self.secrets: dict[str, str] = {}
@@ -79,6 +81,8 @@ class Agent:
             agents.ReadIdentity: _read_identity,
             agents.FindTraces: profiling.find_traces,
             agents.ReduceTraces: profiling.reduce_traces,
+            read_ahead.ReadAhead: self.weight_reader.run,
+            read_ahead.StopReadingAhead: lambda request: self.weight_reader.stop(),
             startup.SurveyGpus: lambda request: gpu_survey.survey(request.vendor),
             startup.Listen: self.listen,
             startup.Reach: reaching.reach,

@@ -22,7 +22,7 @@ def _sum(pattern: str, file: Path) -> int:
 
 
 def _node_bytes(root: Path) -> int:
-    """Return the node's available memory, without NUMA nodes that have no CPUs. On Grace, those are the GPUs' memory."""
+    """Return the node's available memory, without NUMA nodes that have no CPUs, which on Grace are the GPUs."""
     kib = _sum(r"^MemAvailable: +(\d+)", root / "proc/meminfo")
     for node in root.glob("sys/devices/system/node/node[0-9]*"):
         if not (node / "cpulist").read_text().strip():

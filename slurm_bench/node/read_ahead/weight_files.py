@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slurm_bench.contract import placeholders
-from slurm_bench.contract.memory import ModelSource
+from slurm_bench.contract.memory.facts import ModelSource
 
 _FORMATS = (
     ("model.safetensors.index.json", r".*\.safetensors"),
@@ -40,7 +40,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 def _folder_of(model: ModelSource, cache: Path) -> Path | None:
     if not model.repository:
-        folder = Path(placeholders.with_folders(model.folder or "", cache))
+        folder = Path(placeholders.with_folders(model.folder or "", cache)).expanduser()
         return folder if folder.is_absolute() else None
     from slurm_bench.node.prefetch import hub  # Weights in a folder need not wait for urllib to be imported.
 

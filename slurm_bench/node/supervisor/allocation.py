@@ -45,6 +45,7 @@ from slurm_bench.node.supervisor.servers.placeholders import Placeholders
 from slurm_bench.node.supervisor.servers.process_files import ProcessFiles
 from slurm_bench.node.supervisor.startup import reachability
 from slurm_bench.node.supervisor.startup.gpus import GpuCheck
+from slurm_bench.node.supervisor.startup.read_ahead import WeightReading
 
 _AGENT_START_TIMEOUT_S = 300
 """The least time that every node's agent gets to start."""
@@ -86,6 +87,8 @@ class Allocation:
         self.mask = masking.job_mask()
         self.agents = Agents(self.on_slurm, plan.nodes, plan.time_s)
         self.agents.outages.on_end = self._record_outage
+        self.agents.on_step = self._record_step
+        self.weight_reading = WeightReading(self.agents, self.cache, self.event)
         self.disk = DiskWatch(self.agents, self.run.root, paths.progress)
         self.process_files = ProcessFiles(self.agents, plan.images)
         has_gpus = not (plan.simulated or isinstance(plan.task, PrefetchPlan))
@@ -123,6 +126,9 @@ class Allocation:
     def _record_outage(self, outage: Outage) -> None:
         if not self.disk.fault:
             self.agents.background(self.event, events.Outage(outage.what, round(outage.seconds, 1)))
+
+    def _record_step(self, notice: agents.StepLogged) -> None:
+        self.agents.background(self.event, events.StepTimed(notice.process, notice.step, notice.seconds, time.time()))
 
     def show(self, progress: Progress, every_s: float = 0) -> None:
         """Publish the progress that `status` shows, unless the last update was under `every_s` seconds ago."""
@@ -305,6 +311,7 @@ class Allocation:
             fatal=diagnostics.fatal if diagnostics else [],
             compiling=[*diagnostics.compiling, *COMPILING] if diagnostics else [],
             noted=[pattern for each in diagnostics.memory for pattern in each.all] if diagnostics else [],
+            timings=diagnostics.timings if diagnostics and process.is_worker else [],
             ready_line=process.ready.log_line,
             attach=process.attach,
             folder=str(folder),

@@ -46,13 +46,28 @@ def _run_task(allocation: Allocation, records: Records) -> None:
         prefetch.run(allocation, task.needs)
 
 
+def _has_work(records: Records, sessions: list[SessionPlan], number: int) -> bool:
+    """A session without work evaluates accuracy for the next session, and is needed only if that has work left."""
+    return not all(map(records.has_result, sessions[number].work or sessions[number + 1].work))
+
+
+def _read_first_weights(allocation: Allocation, records: Records) -> None:
+    """Have the nodes read the weights of the first session that will run, even before they fetch its images."""
+    task = allocation.plan.task
+    if isinstance(task, ServePlan):
+        allocation.weight_reading.begin(task.session)
+    elif isinstance(task, BenchmarkPlan):
+        due = (session for number, session in enumerate(task.sessions) if _has_work(records, task.sessions, number))
+        if first := next(due, None):
+            allocation.weight_reading.begin(first)
+
+
 def _run_benchmark(allocation: Allocation, records: Records, sessions: list[SessionPlan]) -> None:
     """Run the server sessions in order. Work that has a result from before a requeue is skipped."""
     allocation.fetch_images()
     score = None
     for number, session in enumerate(sessions):
-        # A session without work evaluates accuracy for the next session, and is needed only if that has work left.
-        if all(map(records.has_result, session.work or sessions[number + 1].work)):
+        if not _has_work(records, sessions, number):
             continue
         work = [
             RunningSearch(records, item) if isinstance(item, SearchPlan) else FixedPoint(records, item)
@@ -71,6 +86,7 @@ def _supervise(allocation: Allocation, records: Records) -> Fault | None:
         allocation.event(events.Started(allocation.id, restart=int(os.environ.get("SLURM_RESTART_COUNT", 0))))
         records.check_not_stopped()
         allocation.show(Progress("starting"))
+        _read_first_weights(allocation, records)
         allocation.connect_nodes()
         _run_task(allocation, records)
     except Fault as fault:

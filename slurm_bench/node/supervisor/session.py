@@ -55,6 +55,8 @@ class SessionRunner:
         self._drop_cancelled()
         has_work = bool(self._queue.remaining) or not self._session.work
         can_close_streams = True
+        if has_work:
+            self._allocation.weight_reading.begin(self._session)
         while has_work:
             servers = Servers(self._allocation, self._session)
             clients, self._current = Clients(servers, can_close_streams), None

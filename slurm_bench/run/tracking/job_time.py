@@ -113,9 +113,6 @@ def from_events(logged: Sequence[Event], submitted: float | None, unlogged_s: fl
 
 def of_job(run: RunDirectory, name: str, unlogged_s: float = 0) -> JobTime | None:
     """Return where the time of one of the run's jobs went, or has gone so far. None if the job has not started."""
-    end = run.end(name)
-    if end and end.time_s:
-        return end.time_s
     submitted = run.submitted(name)
     return from_events(run.events(name), submitted.time if submitted else None, unlogged_s)
 

@@ -6,7 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from slurm_bench.contract.diagnostics import Diagnostics, LimitFlags, MetricNames, PrometheusSeries, Signature
+from slurm_bench.contract.diagnostics import (
+    Diagnostics,
+    LimitFlags,
+    MetricNames,
+    PrometheusSeries,
+    Signature,
+    StepTiming,
+)
 from slurm_bench.contract.placeholders import port
 from slurm_bench.contract.profiling import ProfilerRoutes
 from slurm_bench.errors import FieldError, FieldPath
@@ -87,6 +94,10 @@ DIAGNOSTICS = Diagnostics(
     ],
     fatal=["run_engine: exception: ", "proc died unexpectedly"],
     metric_names=[_METRICS],
+    timings=[
+        StepTiming("weights", r"weights loaded in (\d+\.\d+)s"),
+        StepTiming("graph_capture", r"cudagraph capture.* cost: (\d+\.\d+)"),
+    ],
 )
 
 

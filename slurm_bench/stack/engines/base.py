@@ -6,6 +6,7 @@ are required, and every other member has a default. `atom.py` is a complete engi
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from slurm_bench.spec.engines import EngineBase
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.profile import Profile
 from slurm_bench.stack import keys
-from slurm_bench.stack.base import Launch, Member, Role, Route, as_int, render
+from slurm_bench.stack.base import Launch, Member, Role, Route, as_int, as_mapping, render
 from slurm_bench.stack.memory.engine import EngineMemory
 from slurm_bench.stack.model_limits import Config, ContextRule
 from slurm_bench.stack.releases import KnownFault
@@ -30,6 +31,12 @@ KEEP_ALIVE_S = 900
 By default they close an idle connection after 5 s. aiperf keeps one for 300 s, and its next request would then fail.
 """
 _MEMORY_SHARES = ("gpu-memory-utilization", "mem-fraction-static")
+_BUFFERED_LOAD_FORMATS = ("auto", "hf", "safetensors")
+"""The values of `load-format` with which engines read a checkpoint's usual files through the page cache."""
+_OFFLOADING = re.compile(
+    r"offload|hicache|hierarchical|hisparse|lmcache|host.cache|storeconnector|\bkt-", re.IGNORECASE
+)
+"""The words of the settings with which engines keep weights or KV caches in host memory."""
 
 
 def longest_input(load: PointLoad) -> int:
@@ -279,6 +286,25 @@ class EngineStack(ABC):
     def loads_weights(self, role: Role) -> bool | None:
         """Return whether the role loads the weights of the deployment's model, or None if that is unknown."""
         return role.args.get("load-format") != "dummy"
+
+    def reads_through_page_cache(self, role: Role) -> bool:
+        """Return whether the role is known to load its weights faster if they are in the node's page cache."""
+        formats = [str(value).lower() for flag, value in role.args.items() if flag.endswith("load-format") and value]
+        is_buffered = all(name in _BUFFERED_LOAD_FORMATS for name in formats) and not role.args.get("config")
+        return bool(self.loads_weights(role)) and is_buffered
+
+    def offloaded_gib_per_gpu(self, role: Role) -> float | None:
+        """Return the host memory that offloading takes for each of the role's GPUs, or None if that is unknown."""
+        sized = self.offloading_sizes(role)
+        others = {flag: value for flag, value in self.normalize_args(role.args).items() if flag not in sized}
+        if any(_OFFLOADING.search(f"{flag} {value if as_mapping(value) else ''}") for flag, value in others.items()):
+            return None
+        return sum(sized.values())
+
+    def offloading_sizes(self, role: Role) -> dict[str, float]:
+        """Return the role's offloading flags whose host memory is known, each with its GiB for one GPU."""
+        size = as_int(role.args.get("cpu-offload-gb"))
+        return {} if size is None else {"cpu-offload-gb": size}
 
     def model_revision(self, role: Role) -> str | None:
         """Return the revision that the recipe gives for the deployment's model."""

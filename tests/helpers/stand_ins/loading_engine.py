@@ -40,4 +40,10 @@ for shard in sorted(Path(argv[1]).glob("*.safetensors")):
 print(f"INFO Loading weights took {time.monotonic() - began:.2f} seconds")
 print(f"{bytes_from_disk() - before} bytes came from the disk")
 host, port = (argv[argv.index(flag) + 1] for flag in ("--host", "--port"))
-main([json.dumps({"engine": "vllm", "role": "worker", "gpus": 1, "host": host, "port": port, "user_flags": []}), "vllm", *argv])
+main(
+    [
+        json.dumps({"engine": "vllm", "role": "worker", "gpus": 1, "host": host, "port": port, "user_flags": []}),
+        "vllm",
+        *argv,
+    ]
+)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from slurm_bench.contract import wire
-from slurm_bench.contract.memory import ModelSource
+from slurm_bench.contract.memory.facts import ModelSource
 from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.read_ahead import NodeWeights, Outcome, ReadAhead
 from slurm_bench.node.read_ahead import host_memory, weight_files
@@ -49,7 +49,9 @@ def test_only_the_copy_of_the_weights_that_the_engine_takes_is_read(tmp_path, na
 
 def test_a_repository_is_read_from_its_snapshot_and_a_file_that_two_models_share_only_once(tmp_path):
     commit = "a" * 40
-    repository = write(tmp_path / "models--org--model", {"refs/main": commit, "blobs/1": "", f"snapshots/{commit}/x": ""})
+    repository = write(
+        tmp_path / "models--org--model", {"refs/main": commit, "blobs/1": "", f"snapshots/{commit}/x": ""}
+    )
     (repository / "snapshots" / commit / "model.safetensors").symlink_to("../../blobs/1")
     cached, absent = (Weights(name, "main", {"HF_HUB_CACHE": str(tmp_path)}, True) for name in ("org/model", "org/no"))
     models = [ModelSource(repository=cached), ModelSource(str(repository / "snapshots" / commit))]

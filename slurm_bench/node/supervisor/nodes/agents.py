@@ -60,6 +60,8 @@ class Agents:
         self.terminated = False
         self.on_gpus: Callable[[int, list[agents.GpuReading]], None] = lambda node, readings: None
         """The callback that receives the GPU readings of a node."""
+        self.on_step: Callable[[agents.StepLogged], None] = lambda notice: None
+        """The callback that receives each step of a start that a worker has timed."""
         self.servers: dict[int, str] = {}
         """The name of each running server, by child id. The exit of any of them is a fault."""
         self.exits: dict[int, int | None] = {}
@@ -123,6 +125,8 @@ class Agents:
         elif isinstance(notice, agents.KernelBuilt):
             what = f"{notice.process} compiled a kernel under load ({notice.line})"
             self.incidents.append(Incident("kernel", time.time(), 0, what))
+        elif isinstance(notice, agents.StepLogged):
+            self.on_step(notice)
         elif isinstance(notice, agents.LogFailed):
             error = OSError(notice.errno, os.strerror(notice.errno))
             self.fail(disk.as_fault(error, f"{name} cannot write its logs", name))

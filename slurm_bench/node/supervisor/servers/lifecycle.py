@@ -119,8 +119,9 @@ class Servers:
         self._launch_unblocked()
         self._find_tools()
         reading = IdentityReading(self.allocation, self.session.dependencies)
-        self._wait_until_up([name for name, process in self.processes.items() if process.is_worker], "starting workers")
-        self.allocation.event(events.WorkersReady())
+        workers = [name for name, process in self.processes.items() if process.is_worker]
+        self.allocation.event(events.WorkersReady(last=self._wait_until_up(workers, "starting workers")))
+        self.allocation.weight_reading.end()
         self._wait_until_up(list(self.processes), "starting the router")
         self._check_ports()
         self.allocation.identity = reading.finish()
@@ -208,13 +209,16 @@ class Servers:
             poll = Poll(self.allocation.placeholders, self.watch.limits.longest_s, pause_s, self._stopped)
             self._polls[process.name] = self.agents.background(poll.wait, process.ready)
 
-    def _wait_until_up(self, names: list[str], phase: str) -> None:
+    def _wait_until_up(self, names: list[str], phase: str) -> str | None:
         """Wait until the named processes are up, launching each process once its dependencies are up.
 
-        `phase` is what `status` shows meanwhile. Raise a fault if the start hangs, or at the startup timeout.
+        Return the process that was waited for last. `phase` is what `status` shows meanwhile. Raise a fault if the
+        start hangs, or at the startup timeout.
         """
         counted = [name for name in names if not self._is_up(name) and name in self.urls]
+        last = None
         while waiting := [name for name in names if not self._is_up(name)]:
+            last = waiting[-1]
             self._launch_unblocked()
             done = len([name for name in counted if name not in waiting])
             elapsed_s = time.monotonic() - self.began
@@ -224,6 +228,7 @@ class Servers:
                 continue
             if late := [name for name in (*waiting, *self._launched) if self._is_starting(name)]:
                 self.watch.check(self._launched, late, "was not ready")
+        return last
 
     def _wait_a_while(self, condition: Callable[[], object]) -> bool:
         """Wait for `condition` until the start is due to be checked again, and return whether it holds."""

@@ -336,6 +336,13 @@ class SGLangStack(EngineStack):
         storage = role.args.get("hicache-storage-backend")
         return {**self.routes, "flush_offloaded": self.storage_flush_route} if storage else self.routes
 
+    def offloading_sizes(self, role: Role) -> dict[str, float]:
+        sizes = super().offloading_sizes(role)
+        if size := as_int(role.args.get("hicache-size")):  # Without it, a ratio to the KV cache on the GPU applies.
+            others = [flag for flag in role.args if flag.startswith("hicache-") or flag == "enable-hierarchical-cache"]
+            sizes |= dict.fromkeys(others, 0.0) | {"hicache-size": size}
+        return sizes
+
     def draft_models(self, role: Role) -> dict[str, str | None]:
         draft = role.args.get("speculative-draft-model-path") or role.args.get("speculative-draft-model")
         return {draft: role.args.get("speculative-draft-model-revision")} if draft else {}

@@ -10,6 +10,7 @@ from slurm_bench.contract.diagnostics import (
     MetricNames,
     PrometheusSeries,
     Signature,
+    StepTiming,
     stage_series,
 )
 from slurm_bench.contract.memory.logged import MemoryPatterns
@@ -123,5 +124,10 @@ DIAGNOSTICS = Diagnostics(
     does_not_fit=["exceeds the maximum allowed length", "exceeds the maximum number of tokens"],
     metric_names=[_METRICS],
     memory=[_MEMORY],
+    # SGLang compiles its kernels within these steps and its warm-up, and does not say for how long.
+    timings=[
+        StepTiming("weights", r"Load weight end\. elapsed=(\d+\.\d+) s"),
+        StepTiming("graph_capture", r"Capture .*graph end\. .*elapsed[=:] ?(\d+\.\d+) s"),
+    ],
     compiling=["Try DeepGEMM JIT Compiling for", "to compile after serving started"],
 )

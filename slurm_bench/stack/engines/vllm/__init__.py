@@ -294,6 +294,12 @@ class VLLMStack(EngineStack):
     def unflushed_cache(self, role: Role) -> str | None:
         return "LMCacheConnectorV1's cache" if "LMCacheConnectorV1" in offloading.connectors(role) else None
 
+    def offloading_sizes(self, role: Role) -> dict[str, float]:
+        sizes = super().offloading_sizes(role)
+        if size := as_int(role.args.get("kv-offloading-size")):  # The GPUs of a DP rank share this size.
+            sizes |= {"kv-offloading-size": size / role.workers.tp, "kv-offloading-backend": 0}
+        return sizes
+
     def draft_models(self, role: Role) -> dict[str, str | None]:
         config = flags.json_value(role.args, "speculative-config")
         draft = config.get("model") or role.args.get("spec-model")

@@ -9,6 +9,7 @@ from slurm_bench.contract.diagnostics import (
     MetricNames,
     PrometheusSeries,
     Signature,
+    StepTiming,
     stage_series,
 )
 from slurm_bench.contract.memory.logged import MemoryPatterns
@@ -93,5 +94,12 @@ DIAGNOSTICS = Diagnostics(
     fatal=["EngineCore failed to start", "EngineCore encountered a fatal error", "WorkerProc failed to start"],
     metric_names=[_METRICS],
     memory=[_MEMORY],
+    timings=[
+        StepTiming("weights", r"Loading weights took (\d+\.\d+) seconds"),
+        # This step holds the one above, and also creates and post-processes the layers. On a CPU it is not logged.
+        StepTiming("weights", r"Model loading took .* and (\d+\.\d+) seconds"),
+        StepTiming("compile", r"torch\.compile took (\d+\.\d+) s in total"),
+        StepTiming("graph_capture", r"Graph capturing finished in (\d+) secs"),
+    ],
     compiling=[r" during inference: .*This causes a latency spike"],
 )
