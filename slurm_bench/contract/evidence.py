@@ -85,6 +85,8 @@ class Evidence:
     """The mean time from a request's first token to its last."""
     stall_share: Optional[float] = None
     """The share of `decode_s` by which the gaps between tokens exceeded a gap that no prefill interrupts."""
+    is_open: bool = False
+    """True if requests were sent at a rate or by a trace."""
     keeps_up: bool = False
     """True for an open loop that the servers kept up with."""
     reserves_early: bool = False
@@ -112,7 +114,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Judgement:
     """A verdict with its evidence."""
 
     verdict: Verdict

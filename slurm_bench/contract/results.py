@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Optional
 
+from slurm_bench.contract.evidence import Bottleneck, Judgement
 from slurm_bench.contract.identity import Identity
 from slurm_bench.contract.processes import Checkout, FoundImage
 from slurm_bench.contract.profiling import ProfileSummary
@@ -200,6 +201,9 @@ class PointResult:
     disturbances: list[str] = field(default_factory=list)
     """The disturbances because of which the measurement was repeated."""
     gpus_held: Optional[int] = None
+    bottleneck: Bottleneck = "unknown"
+    judgement: Optional[Judgement] = None
+    """The evidence for `bottleneck`. None if the point was not judged, or if its repeats disagree."""
     format: int = RESULT_FORMAT
 
     @property

@@ -126,6 +126,7 @@ def _simulate_worker(process: Process, member: Member, package: Tool | None) -> 
     settings = {
         "engine": engine.simulated_as,
         "role": role.name,
+        "worker": member.worker,
         "gpus": role.workers.gpus,
         "host": member.http_host,
         "address": member.address,

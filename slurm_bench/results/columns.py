@@ -27,6 +27,7 @@ _DEFAULT = (
     "goodput_requests_per_s",
     "total_tokens_per_dollar",
     "accuracy",
+    "bottleneck",
 )
 """The default columns. Those that are not in `_ALWAYS` are shown only if some row has a value."""
 _TITLES = {"isl": "ISL", "osl": "OSL", "gpus": "GPUs", "id": "Point", "rate": "Rate (requests/s)"}
@@ -63,10 +64,14 @@ def check_name(rows: Sequence[Result], name: str, kind: str) -> None:
     raise InputError(f'"{name}" is not a {kind} of these results. {suggest(name, [*rows[0], *paths])}')
 
 
+def _is_known(row: Result, name: str) -> bool:
+    return get_value(row, name) not in (None, "unknown")
+
+
 def chosen(rows: Sequence[Result], names: Names | None) -> list[str]:
     """Return the columns that `names` asks for, or the default ones. Raise `InputError` for an unknown name."""
     if names is None:
-        return [name for name in _DEFAULT if name in _ALWAYS or any(get_value(row, name) is not None for row in rows)]
+        return [name for name in _DEFAULT if name in _ALWAYS or any(_is_known(row, name) for row in rows)]
     listed = [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
     if not listed:
         raise InputError("Name at least one column, such as label,concurrency,ttft_p90_ms.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from slurm_bench.contract.results import Caveat, PointResult
 from slurm_bench.errors import InputError
-from slurm_bench.metrics import compute
+from slurm_bench.metrics import bottleneck, compute
 from slurm_bench.metrics.table import METRICS
 from slurm_bench.results.result import Result, grouped, sorted_for_display
 from slurm_bench.run.rerunning import superseding
@@ -51,6 +51,7 @@ def _merge(rows: list[Result]) -> Result:
         ci95=widths,
         disturbances=[disturbance for row in rows for disturbance in row.disturbances],
         overloaded=any(row.overloaded for row in rows),
+        bottleneck=bottleneck.majority([row.bottleneck for row in rows]),
     ).with_caveats(caveat for row in rows for caveat in row.caveats)
     failed_rerun = next(filter(None, (row.rerun_that_failed for row in rows)), None)
     return Result(first.directory, replace(first.stored_attempt, result=result), first.membership, failed_rerun, rows)

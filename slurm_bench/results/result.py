@@ -33,7 +33,7 @@ _TRAILING_KEYS = (
     *("ci95", "accuracy", "fakes", "warnings", "warning_codes", "error", "client", "requests_by_rank", "model"),
     *("hardware", "engine", "swept", "run", "job", "attempt", "parent", "reused", "rate", "search", "probe"),
     *("profiled", "profile", "label", "started", "cluster", "image", "changed", "mended_by", "window", "overloaded"),
-    *("disturbances", "gpus_held", "starts", "failed_rerun"),
+    *("disturbances", "gpus_held", "starts", "failed_rerun", "bottleneck"),
 )
 _OTHER_KEYS = frozenset(LEADING_KEYS + _TRAILING_KEYS)
 
@@ -126,6 +126,7 @@ class Result(Mapping[str, Any]):
         self.gpus_held = result.gpus_held
         self.starts = len(starts) or 1
         self.failed_rerun = summarise_failed_rerun(failed_rerun)
+        self.bottleneck = result.bottleneck
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key] if key in _OTHER_KEYS else self.metrics[key]

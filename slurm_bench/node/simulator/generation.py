@@ -50,7 +50,7 @@ class Generator:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.ranks = [Rank(settings) for _ in range(settings.ranks)]
+        self.ranks = [Rank(settings, asyncio.get_running_loop()) for _ in range(settings.ranks)]
         self._next_rank = itertools.cycle(self.ranks)
         self._in_prefill = 0
         """The number of requests for which this SGLang decode worker is waiting on a prefill worker."""
@@ -148,7 +148,7 @@ class Generator:
             room = self._rooms.setdefault(str(body["bootstrap_room"]), asyncio.Event())
 
             def emit(new: int, done: bool) -> None:
-                room.set()
+                rank.send(sequence, room.set)
                 writer.emit(new, done)
 
         cached = rank.cached_tokens(tokens, _response_tokens(tokens, body, length))
@@ -158,6 +158,9 @@ class Generator:
         self._count_prompt(rank, sequence, offered=settings.engine == "sglang" or bool(remote))
         if settings.engine == "sglang" and settings.role == "decode":
             self._in_prefill += 1
-            self.spawn(self._add_after_prefill(body, rank, sequence))
+            rank.reserve(sequence, lambda: self.spawn(self._add_after_prefill(body, rank, sequence)))
+        elif remote and rank.link_bytes_per_s:
+            clock = asyncio.get_running_loop().time
+            rank.reserve(sequence, lambda: rank.transfer(sequence, lambda: rank.add(sequence, clock())))
         else:
             rank.add(sequence, caller.arrived)

@@ -34,10 +34,16 @@ DYNAMO_FLAGS = """model model-path served-model-name disaggregation-mode request
 OPTIONS = (
     "fault",
     "at",
+    "above",
     "role",
+    "worker",
     "once",
     "startup_s",
     "speed",
+    "prefill_speed",
+    "decode_speed",
+    "batch_cost",
+    "link_gb_per_s",
     "ttft_ms",
     "tpot_ms",
     "curve",
@@ -101,9 +107,10 @@ class Settings:
         self.flags = _parse_flags(argv)
         pairs = filter(None, os.environ.get("SLURM_BENCH_SIMULATE", "").split(","))
         self.options = dict(pair.partition("=")[::2] for pair in pairs)
-        if unknown := [name for name in self.options if name not in OPTIONS]:
+        name = planned.get("worker")
+        if unknown := [option for option in self.options if option not in OPTIONS]:
             refuse(f"argument SLURM_BENCH_SIMULATE: {unknown[0]} is not one of {', '.join(OPTIONS)}")
-        if self.options.get("role", self.role) != self.role:
+        if self.options.get("role", self.role) != self.role or self.options.get("worker", name) != name:
             self.options = {}
         self.is_lenient = "lenient" in self.options
         """Whether the recipe's flags and the requests' fields go unchecked, for a release newer than our tables."""

@@ -36,7 +36,7 @@ class Attempt:
     state: State
     error: Error | None = None
     result: PointResult | None = None
-    """The content of result.json without the provenance, which is large and seldom needed."""
+    """The content of result.json without the provenance and the judgement, which are large and seldom needed."""
     is_estimate: bool = False
     """True for a search's trial that was ended early, whose metrics are estimates."""
 
@@ -46,13 +46,14 @@ Attempts = Mapping[str, list[Attempt]]
 
 
 def read_result(path: Path, masked: Callable[[Any], Any] = lambda data: data) -> PointResult:
-    """Return the content of a result.json without its provenance. `masked` removes secrets from the raw JSON.
+    """Return a result.json without its provenance and judgement. `masked` removes secrets from the raw JSON.
 
     Raises `FileNotFoundError` if the file does not exist, and `ValueError` if it is damaged.
     """
     data = json.loads(path.read_bytes())
     if isinstance(data, dict):
         data.pop("provenance", None)
+        data.pop("judgement", None)
     result = migrate_result(wire.decode(PointResult, masked(data)))
     if result.state not in _FINAL_STATES:
         raise ValueError("not a result")

@@ -10,10 +10,12 @@ import os
 import statistics
 import time
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from slurm_bench.common.sockets import listening_sockets
+from slurm_bench.contract.evidence import Evidence
 from slurm_bench.contract.results import Caveat, Metrics
 from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
 from slurm_bench.node.supervisor.measuring.readings import Readings
@@ -107,13 +109,18 @@ def _in_engines(readings: Readings) -> float | None:
     return sum(running[name] + queued[name] for name in readings.roles)
 
 
+def _lack_cpus(readings: Readings) -> bool:
+    running, waiting = (sum(_means(readings, name).values()) for name in ("cpu_share", "cpu_wait_share"))
+    waits_for_others = max(_means(readings, "cpu_wait_ms").values()) > _WAKE_UP_MS
+    return waits_for_others and running >= _STARVED_CORES and waiting >= _STARVED_WAIT * running
+
+
 def _limit(readings: Readings, in_flight: float) -> str | None:
     cores = _means(readings, "cpu_share")
     if not cores:
         return None
     running, waiting = sum(cores.values()), sum(_means(readings, "cpu_wait_share").values())
-    waits_for_others = max(_means(readings, "cpu_wait_ms").values()) > _WAKE_UP_MS
-    if waits_for_others and running >= _STARVED_CORES and waiting >= _STARVED_WAIT * running:
+    if _lack_cpus(readings):
         return (
             f"The first node is short of CPUs: its front ends wanted {running + waiting:.1f} cores and got "
             f"{running:.1f}, which delays every token. Give the job more CPUs, or keep the workers off that node "
@@ -132,6 +139,21 @@ def _limit(readings: Readings, in_flight: float) -> str | None:
     return (
         f"The front end may limit this point: {name} used {share:.1f} cores, and of {in_flight:,.0f} requests in "
         f"flight only {inside:,.0f} were in the engines. Compare with a higher deployment.router.count."
+    )
+
+
+def with_cpu_evidence(evidence: Evidence, readings: Readings) -> Evidence:
+    """Return the evidence with what the front ends' CPU time shows, if it was sampled."""
+    threads = _means(readings, "thread_cpu_share")
+    if not threads:
+        return evidence
+    busiest = max(threads, key=threads.__getitem__)
+    return replace(
+        evidence,
+        router=busiest,
+        router_cpu=threads[busiest],
+        router_is_saturated=_limit(readings, evidence.in_flight) is not None,
+        router_lacks_cpus=_lack_cpus(readings),
     )
 
 

@@ -17,16 +17,17 @@ from slurm_bench.common.faults import Fault
 from slurm_bench.contract import events
 from slurm_bench.contract.agents import LoadOrder
 from slurm_bench.contract.diagnostics import LARGER_CACHE
+from slurm_bench.contract.evidence import Judgement
 from slurm_bench.contract.paths import DISTURBED_REQUESTS, REQUESTS
 from slurm_bench.contract.plan import LoadPlan, PointPlan
 from slurm_bench.contract.results import Caveat, LaunchedProcess, Metrics, PointResult, Progress
 from slurm_bench.contract.search import LoadEstimates, WatchOrder
-from slurm_bench.metrics import compute, intervals
+from slurm_bench.metrics import bottleneck, compute, intervals
 from slurm_bench.metrics.tally import Tally
 from slurm_bench.node.client import readers
 from slurm_bench.node.client.handshake import DialectRequirements
 from slurm_bench.node.prefetch import own_images
-from slurm_bench.node.supervisor.measuring import caveats, disturbances, front_ends, validity
+from slurm_bench.node.supervisor.measuring import caveats, disturbances, evidence, front_ends, validity
 from slurm_bench.node.supervisor.measuring.clients import Clients
 from slurm_bench.node.supervisor.measuring.readings import Readings
 from slurm_bench.node.supervisor.nodes.outages import OUTAGE_S
@@ -98,6 +99,7 @@ class Measurement:
         self._disturbances: list[str] = []
         self._is_overloaded = False
         self._seeds: list[int] = []
+        self._judgements: list[Judgement] = []
 
     @property
     def _folder(self) -> Path:
@@ -258,9 +260,18 @@ class Measurement:
         if load.repeats == 1 or load.precision:
             self._intervals = intervals.confidence_intervals(tally, measured, load.concurrency, load.is_open)
         self._requests_by_rank = readings.requests_by_rank
+        self._find_bottleneck(tally, readings, measured)
         if fault and (tally.failed or tally.empty or fault.kind == "kv_transfer"):
             return blame_failed_transfer(self._servers, fault, tally.errors, telemetry["kv_transfer_failures"])
         return fault
+
+    def _find_bottleneck(self, tally: Tally, readings: Readings, metrics: Metrics) -> None:
+        """Judge what limited a repeat, unless it was cut short or a profiler slowed it."""
+        if self._stopped_early or self._servers.is_profiled or not tally.completed:
+            return
+        limits = evidence.batch_limits(self._servers.processes, self._servers.session.diagnostics.metric_names)
+        gathered = evidence.gather(tally, self._load, readings, metrics, limits)
+        self._judgements.append(Judgement(bottleneck.judge(gathered), gathered))
 
     def _judge(self, tally: Tally, readings: Readings, telemetry: Metrics) -> Fault | None:
         """Return the fault of the first validity check that the load fails, if any."""
@@ -290,6 +301,11 @@ class Measurement:
             self._caveats += [Caveat("load", note) for note in self._dialect.notes]
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
         self._caveats += [Caveat("provenance", note) for note in own_images.caveats(provenance.images)]
+        judgement = bottleneck.representative(self._judgements[-1:] if fault else self._judgements)
+        if (
+            fault and judgement and judgement.verdict.bottleneck != "client"
+        ):  # Any other verdict rests on invalid metrics.
+            judgement = None
         return PointResult(
             id=self._point.id,
             attempt=self._point.attempt,
@@ -306,6 +322,8 @@ class Measurement:
             overloaded=self._is_overloaded,
             disturbances=self._disturbances,
             gpus_held=self._point.gpus_held,
+            bottleneck=judgement.verdict.bottleneck if judgement else "unknown",
+            judgement=judgement,
             provenance=replace(provenance, engine=self._servers.version, seed=self._seeds[-1], dialect=self._dialect),
         ).with_caveats(self._caveats)
 

@@ -1,0 +1,187 @@
+"""Reduce one load's telemetry and records to the evidence from which `metrics/bottleneck.py` judges it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from slurm_bench.contract.diagnostics import MetricNames
+from slurm_bench.contract.evidence import QUEUES, Evidence, RankEvidence, WorkerEvidence
+from slurm_bench.contract.plan import LoadPlan
+from slurm_bench.contract.processes import Process
+from slurm_bench.contract.results import Metrics
+from slurm_bench.metrics import compute
+from slurm_bench.metrics.distribution import Distribution
+from slurm_bench.metrics.tally import Tally
+from slurm_bench.node.supervisor.measuring import front_ends
+from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
+from slurm_bench.node.supervisor.measuring.readings import Readings
+
+Gauges = Mapping[str, float]
+"""One sample of one DP rank."""
+_FULL_SHARE = 0.3
+"""A limit holds a rank's queue if it is reached in this share of the samples that have a queue.
+
+Engines update their gauges after finished requests have left and before others are admitted, so many samples miss it.
+"""
+_FULL_BATCH, _FULL_CACHE = 0.9, 0.93
+_PLATEAU_SHARE = 0.5
+"""An engine that does not tell its batch limit has one if this share of the samples with a queue has the same batch."""
+_UNINTERRUPTED_QUANTILE = 0.2
+"""The quantile of ITL that is taken for a decode step that no prefill interrupts."""
+_BEHIND = 0.1
+"""An open loop is behind if its latency grows by this many seconds in each second, even if chance may explain that."""
+
+
+def batch_limits(workers: Mapping[str, Process], engines: Sequence[MetricNames]) -> dict[str, int]:
+    """Return the batch limit of one DP rank of each worker whose command line has it. A load report gives its own."""
+    flags = {f"--{names.flags.batch_limit}" for names in engines if not names.load_report}
+    return {
+        name: int(value)
+        for name, process in workers.items()
+        for flag, value in zip(process.argv, process.argv[1:])
+        if flag in flags and value.isdecimal()
+    }
+
+
+def _waits_for_room(gauges: Gauges) -> float:
+    """Return the requests that the rank could start if it had room."""
+    return gauges["queued"] - gauges.get("queued_bootstrap", 0) - gauges.get("queued_sending", 0)
+
+
+def _cache_is_full(gauges: Gauges, growth: float) -> bool:
+    """Return whether the KV cache lacks room for one more request, with what the running ones will still need."""
+    holders = gauges["running"] + gauges.get("queued_receiving", 0) + gauges.get("queued_sending", 0)
+    return gauges.get("kv_use", 0) * (growth + 1 / max(holders, 1)) >= _FULL_CACHE
+
+
+def _plateau(samples: Sequence[Gauges], with_queue: Sequence[Gauges]) -> int | None:
+    """Return the batch size that the rank kept reaching and never passed while requests waited, if there is one."""
+    most = max(gauges["running"] for gauges in samples)
+    at_most = [gauges for gauges in with_queue if gauges["running"] >= _FULL_BATCH * most]
+    return int(most) if most and len(at_most) >= max(3, _PLATEAU_SHARE * len(with_queue)) else None
+
+
+def _rank(samples: Sequence[Gauges], role: str, limit: int | None, growth: float, preempted: bool) -> RankEvidence:
+    def mean(name: str) -> float:
+        return statistics.fmean(gauges.get(name, 0) for gauges in samples)
+
+    bootstrap, sending, prealloc, receiving = map(mean, QUEUES)
+    waiting = max(0.0, mean("queued") - bootstrap - sending - prealloc - receiving)
+    reserves_early = "queued_prealloc" in samples[0]
+    with_queue = [gauges for gauges in samples if _waits_for_room(gauges) > 0]
+    least = max(1, _FULL_SHARE * len(with_queue))
+    kv_use_max = max(gauges.get("kv_use", 0) for gauges in samples)
+    cache_is_full = sum(_cache_is_full(gauges, growth) for gauges in with_queue) >= least
+    cache_is_full = cache_is_full or (preempted and kv_use_max >= _FULL_CACHE)
+    limit = int(samples[-1].get("batch_limit", 0)) or limit
+    if not limit and not cache_is_full and role != "prefill" and waiting + prealloc >= 1:
+        limit = _plateau(samples, with_queue)
+
+    def batch_is_full(gauges: Gauges) -> bool:
+        # A request whose KV cache has been reserved holds a slot too.
+        reserved = gauges.get("queued_receiving", 0) if gauges.get("queued_prealloc") and not cache_is_full else 0
+        return bool(limit and gauges["running"] + reserved >= max(1, min(_FULL_BATCH * limit, limit - 1)))
+
+    rank = RankEvidence(mean("running"), waiting, mean("kv_use"), kv_use_max, limit)
+    if sum(map(batch_is_full, with_queue)) >= least:
+        # Without early reservation, a request whose KV cache has arrived counts as receiving until it gets a slot.
+        arrived = 0 if reserves_early else receiving
+        rank = replace(rank, held_by_batch=waiting + prealloc + arrived)
+    elif cache_is_full:
+        rank = replace(rank, held_by_kv=waiting + prealloc)
+    return replace(rank, bootstrap=bootstrap, sending=sending, prealloc=prealloc, receiving=receiving)
+
+
+def _mean_time(stage: str, spans: Sequence[tuple[Sample, Sample]]) -> float | None:
+    """Return a request's mean seconds in a stage, over the first of these spans in which the engine counted any."""
+    for first, last in spans:
+        if (count := last.get(f"{stage}_count", 0) - first.get(f"{stage}_count", 0)) > 0:
+            return float((last.get(f"{stage}_s", 0) - first.get(f"{stage}_s", 0)) / count)
+    return None
+
+
+def _with_times(worker: WorkerEvidence, spans: Sequence[tuple[Sample, Sample]]) -> WorkerEvidence:
+    queue_s, prefill_s, first_token_s = (_mean_time(stage, spans) for stage in ("queue", "prefill", "first_token"))
+    if queue_s is not None and prefill_s is not None and first_token_s is not None:
+        # A request that arrives during a step reaches the scheduler's queue only when that step has ended.
+        queue_s += min(max(first_token_s - queue_s - prefill_s, 0), prefill_s)
+    return replace(
+        worker,
+        queue_s=queue_s,
+        prefill_s=prefill_s,
+        bootstrap_s=_mean_time("bootstrap", spans),
+        transfer_s=_mean_time("sending", spans),
+    )
+
+
+def _rate(samples: Sequence[Sample], *names: str) -> float | None:
+    """Return how fast the first of these counters that the worker has grew."""
+    first, last = samples[0], samples[-1]
+    name = next((name for name in names if name in last), None)
+    seconds = last["time"] - first["time"]
+    return (last[name] - first.get(name, 0)) / seconds if name and seconds > 0 else None
+
+
+def _worker(
+    name: str, samples: list[Sample], readings: Readings, tally: Tally, limit: int | None, growth: float
+) -> WorkerEvidence:
+    role = readings.roles[name]
+    preemptions = samples[-1].get("preemptions", 0) - samples[0].get("preemptions", 0)
+    by_rank: dict[str, list[Gauges]] = {}
+    for sample in samples:
+        for rank, gauges in sample["gauges_by_rank"].items():
+            if "running" in gauges and "queued" in gauges:
+                by_rank.setdefault(rank, []).append(gauges)
+    growth = 1 if role == "prefill" else growth
+    worker = WorkerEvidence(
+        name,
+        role,
+        {rank: _rank(gauges, role, limit, growth, preemptions > 0) for rank, gauges in by_rank.items()},
+        requests_per_s=_rate(samples, "requests"),
+        input_tokens_per_s=_rate(samples, "computed_tokens", "input_tokens"),
+        output_tokens_per_s=_rate(samples, "decoded_tokens", "output_tokens"),
+        preemptions=preemptions,
+    )
+    # Some engines count a request's times when it ends, so the warm-up's queue shows until the first measured one has.
+    settled = [sample for sample in samples if tally.is_steady and sample["time"] <= min(tally.ends)]
+    whole = readings.first.get(name) or {}, readings.last.get(name) or samples[-1]
+    return _with_times(worker, [(settled[-1], samples[-1]), whole] if settled else [whole])
+
+
+def _stall_share(tally: Tally) -> float | None:
+    if not (itl := tally.itl) or tally.was_not_streamed:
+        return None
+    gaps = Distribution(itl)
+    return max(0.0, 1 - gaps.quantile(_UNINTERRUPTED_QUANTILE) / gaps.mean) if gaps.mean else None
+
+
+def gather(tally: Tally, load: LoadPlan, readings: Readings, metrics: Metrics, limits: Mapping[str, int]) -> Evidence:
+    """Return the evidence of a load that completed requests. `limits` is what `batch_limits` returned."""
+    prompt, output = tally.input_tokens / tally.completed, tally.output_tokens / tally.completed
+    growth = (prompt + output) / max(prompt + output / 2, 1)
+    samples: dict[str, list[Sample]] = {name: [] for name in readings.roles}
+    for sample in readings.during:
+        if sample["source"] in samples and "running" in sample and "queued" in sample:
+            samples[sample["source"]].append(sample)
+    fewest = min(map(len, samples.values()), default=0)
+    reporting = samples if fewest else {}
+    ttft_ms, e2e_ms, trend = metrics["ttft_mean_ms"], metrics["e2e_mean_ms"], compute.queue_growth(tally)
+    is_full = load.is_steady and not load.is_open
+    evidence = Evidence(
+        workers=[_worker(name, own, readings, tally, limits.get(name), growth) for name, own in reporting.items()],
+        samples=fewest,
+        in_flight=load.concurrency if is_full else metrics["concurrency_mean"] or 0,
+        requests_per_s=metrics["requests_per_s"] or 0,
+        input_tokens=prompt * (1 - (metrics.get("prefix_hit_rate") or 0)),
+        output_tokens=output,
+        ttft_s=None if ttft_ms is None else ttft_ms / 1000,
+        decode_s=None if ttft_ms is None else (e2e_ms - ttft_ms) / 1000,
+        stall_share=_stall_share(tally),
+        is_open=load.is_open,
+        keeps_up=load.is_open and not trend.is_overload and trend.slope < _BEHIND,
+        reserves_early=any("queued_prealloc" in sample for sample in readings.during),
+        client_cpu=metrics["client_cpu_share"],
+    )
+    return front_ends.with_cpu_evidence(evidence, readings)
