@@ -83,7 +83,7 @@ class Result(Mapping[str, Any]):
         self.caveats = result.caveats
         self.metrics: dict[str, Any] = dict.fromkeys(METRICS)
         self.metrics |= {name: value for name, value in result.metrics.items() if _is_finite(value)}
-        # The attributes below are also the row's keys. docs/topics/results.md describes each one.
+        # The attributes below are also the row's keys.
         self.id = attempt.point
         self.variant = point.variant
         self.concurrency = point.concurrency

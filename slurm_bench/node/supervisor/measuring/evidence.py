@@ -81,8 +81,10 @@ def _rank(samples: Sequence[Gauges], role: str, limit: int | None, growth: float
 
     def batch_is_full(gauges: Gauges) -> bool:
         # A request whose KV cache has been reserved holds a slot too.
-        reserved = gauges.get("queued_receiving", 0) if gauges.get("queued_prealloc") and not cache_is_full else 0
-        return bool(limit and gauges["running"] + reserved >= max(1, min(_FULL_BATCH * limit, limit - 1)))
+        reserved = gauges.get("queued_receiving", 0) if gauges.get("queued_prealloc") else 0
+        if not limit or cache_is_full:
+            return bool(limit and gauges["running"] >= limit)
+        return gauges["running"] + reserved >= max(1, min(_FULL_BATCH * limit, limit - 1))
 
     rank = RankEvidence(mean("running"), waiting, mean("kv_use"), kv_use_max, limit)
     if sum(map(batch_is_full, with_queue)) >= least:
