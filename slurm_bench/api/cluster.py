@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from submitit import Executor
 
-from slurm_bench.api import doctor, endpoint, executor
+from slurm_bench.api import doctor, endpoint, executor, several
 from slurm_bench.api.cache import list_cache
 from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list, log
+from slurm_bench.api.several import Recipe, as_benchmark
 from slurm_bench.cluster import survey
 from slurm_bench.contract.cache import CacheListing
 from slurm_bench.plan.fit.report import Fit
@@ -25,15 +26,8 @@ from slurm_bench.spec.cluster import ClusterSpec
 from slurm_bench.spec.load import Load
 from slurm_bench.stack.base import AnyDeployment
 
-Recipe = Benchmark | str | Path
-"""A `Benchmark`, the path of a recipe file, or the name of a shipped recipe."""
 
-
-def _benchmark(recipe: Recipe) -> Benchmark:
-    return recipe if isinstance(recipe, Benchmark) else Benchmark.from_yaml(recipe)
-
-
-class Cluster(ClusterSpec):
+class Cluster(ClusterSpec, init=False):
     """A Slurm cluster, or this machine, on which jobs run. Its fields are those of a cluster file.
 
     Example:
@@ -41,24 +35,42 @@ class Cluster(ClusterSpec):
         run = cluster.submit(bench)
     """
 
-    def plan(
+    @overload
+    def plan(  # type: ignore[overload-overlap]
         self,
         bench: Recipe,
+        *,
+        only: str | Sequence[str] = ...,
+        set: Mapping[str, Any] | None = ...,
+        rehearse: bool = ...,
+    ) -> Plan: ...
+    @overload
+    def plan(
+        self,
+        bench: Sequence[Recipe],
+        *,
+        only: str | Sequence[str] = ...,
+        set: Mapping[str, Any] | None = ...,
+        rehearse: bool = ...,
+    ) -> list[Plan]: ...
+    def plan(
+        self,
+        bench: Recipe | Sequence[Recipe],
         *,
         only: str | Sequence[str] = (),
         set: Mapping[str, Any] | None = None,
         rehearse: bool = False,
-    ) -> Plan:
+    ) -> Plan | list[Plan]:
         """Return everything that `submit` would run, without contacting the cluster.
 
         Args:
-            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
+            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe; or a list of them.
             only: One or more ids, variants, labels or globs. Only the points that match are planned.
             set: Settings that override the recipe's, keyed by dotted path.
             rehearse: Whether to plan a rehearsal, in which simulated servers replace the engines.
 
         Returns:
-            The plan, with its points, jobs and warnings.
+            The plan, with its points, jobs and warnings. For a list of benchmarks, a list with the plan of each.
 
         Raises:
             InputError: The recipe or an argument is wrong, or the recipe does not fit this cluster.
@@ -66,7 +78,11 @@ class Cluster(ClusterSpec):
         Example:
             cluster.plan(bench, only="dep8*", set={"load.osl": 128})
         """
-        return planning.plan_for(_benchmark(bench), planning.site_for(self, rehearse), as_list(only), set)[0]
+
+        def plan_one(recipe: Benchmark) -> Plan:
+            return planning.plan_for(recipe, planning.site_for(self, rehearse), as_list(only), set)[0]
+
+        return plan_one(as_benchmark(bench)) if isinstance(bench, Recipe) else several.for_each(bench, plan_one)
 
     def fit(self, bench: Recipe, *, only: str | Sequence[str] = (), set: Mapping[str, Any] | None = None) -> Fit:
         """Return whether each role fits its GPUs: its weights, its KV cache, and how many requests that cache holds.
@@ -91,9 +107,37 @@ class Cluster(ClusterSpec):
         """
         return fitting.Survey(self.plan(bench, only=only, set=set)).fit()
 
-    def submit(
+    @overload
+    def submit(  # type: ignore[overload-overlap]
         self,
         bench: Recipe,
+        *,
+        only: str | Sequence[str] = ...,
+        set: Mapping[str, Any] | None = ...,
+        out: str | Path | None = ...,
+        rehearse: bool = ...,
+        reuse: Run | str | Path | None = ...,
+        hold_on_failure: float | str | None = ...,
+        here: bool = ...,
+        check_fit: bool = ...,
+    ) -> Run: ...
+    @overload
+    def submit(
+        self,
+        bench: Sequence[Recipe],
+        *,
+        only: str | Sequence[str] = ...,
+        set: Mapping[str, Any] | None = ...,
+        out: str | Path | None = ...,
+        rehearse: bool = ...,
+        reuse: Run | str | Path | None = ...,
+        hold_on_failure: float | str | None = ...,
+        here: bool = ...,
+        check_fit: bool = ...,
+    ) -> list[Run]: ...
+    def submit(
+        self,
+        bench: Recipe | Sequence[Recipe],
         *,
         only: str | Sequence[str] = (),
         set: Mapping[str, Any] | None = None,
@@ -103,16 +147,20 @@ class Cluster(ClusterSpec):
         hold_on_failure: float | str | None = None,
         here: bool = False,
         check_fit: bool = True,
-    ) -> Run:
+    ) -> Run | list[Run]:
         """Queue the benchmark's jobs, and return without waiting for them.
 
         If the same submission was interrupted earlier, this call finishes it, and submits no job twice.
 
+        Each benchmark of a list becomes a run of its own, and the other arguments apply to each. Nothing is queued
+        unless all of them plan.
+
         Args:
-            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
+            bench: A `Benchmark`, the path of a recipe file, or the name of a shipped recipe; or a list of them.
             only: One or more ids, variants, labels or globs. Only the points that match are submitted.
             set: Settings that override the recipe's, keyed by dotted path.
-            out: The run directory. The default is a new folder under `runs/`.
+            out: The run directory. The default is a new folder under `runs/`. For a list of benchmarks, it is the
+                folder in which each gets a run directory with its name.
             rehearse: Whether to run simulated servers in place of the engines.
             reuse: An earlier run. Its successful points are copied and not measured again, if their environment is
                 verified to be the same.
@@ -122,7 +170,7 @@ class Cluster(ClusterSpec):
             check_fit: Whether to refuse a model that certainly does not fit its GPUs. See `Cluster.fit`.
 
         Returns:
-            The new run.
+            The new run. For a list of benchmarks, a list with the run of each.
 
         Raises:
             InputError: The recipe or an argument is wrong, a secret is not exported, or `out` is in use.
@@ -131,18 +179,23 @@ class Cluster(ClusterSpec):
         Example:
             run = cluster.submit(bench, rehearse=True, out="runs/first-try")
         """
-        launching, recipe = LaunchOptions.parse(hold_on_failure, here), _benchmark(bench)
-        plan, inputs = planning.plan_to_run(recipe, planning.site_for(self, rehearse), as_list(only), set)
-        reused: dict[str, Path] = {}
-        if reuse is not None:
-            plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
-        for warning in plan.warnings:
-            log.warning("%s", warning)
-        if check_fit:
-            fitting.check_submission(plan, set or {})
-        arguments = reproduce.submit_arguments(recipe, self, as_list(only), set or {})
-        new = replace(NewRun.from_plan(plan), inputs=inputs, reused=reused, launching=launching, arguments=arguments)
-        return Run(new_run.create(new, Path(out) if out else None))
+        launching = LaunchOptions.parse(hold_on_failure, here)
+
+        def prepare(recipe: Benchmark) -> NewRun:
+            plan, inputs = planning.plan_to_run(recipe, planning.site_for(self, rehearse), as_list(only), set)
+            reused: dict[str, Path] = {}
+            if reuse is not None:
+                plan, reused = reusing.reuse(plan, Run.open(reuse).refreshed())
+            for warning in plan.warnings:
+                log.warning("%s", warning)
+            if check_fit:
+                fitting.check_submission(plan, set or {})
+            words = reproduce.submit_arguments(recipe, self, as_list(only), set or {})
+            return replace(NewRun.from_plan(plan), inputs=inputs, reused=reused, launching=launching, arguments=words)
+
+        if isinstance(bench, Recipe):
+            return Run(new_run.create(prepare(as_benchmark(bench)), Path(out) if out else None))
+        return several.queue(several.for_each(bench, prepare), out)
 
     def serve(
         self,
@@ -159,7 +212,7 @@ class Cluster(ClusterSpec):
         """Start a deployment's servers, and return once they respond to requests.
 
         Args:
-            deployment: A deployment, or a recipe in any form that `submit` takes.
+            deployment: A deployment, or a `Benchmark`, the path of a recipe file, or the name of a shipped recipe.
             only: One or more ids, variants, labels or globs that choose one deployment of a recipe.
             set: Settings that override the recipe's, keyed by dotted path.
             idle: The time without a request after which the job ends, in seconds or as a text such as `"15m"`.
@@ -183,7 +236,7 @@ class Cluster(ClusterSpec):
         if isinstance(deployment, AnyDeployment):
             # A bare deployment has no sweep to size its buffers for, so they are sized for 256 streams.
             deployment = Benchmark(name="serve", deployment=deployment, load=Load(isl=1, osl=1, concurrency=(256,)))
-        bench = _benchmark(deployment)
+        bench = as_benchmark(deployment)
         plan, _ = planning.plan_to_run(bench, planning.site_for(self, rehearse), as_list(only), set)
         return endpoint.serve(bench.name, plan, idle, port, Path(out) if out else None, progress)
 
@@ -198,7 +251,7 @@ class Cluster(ClusterSpec):
         """Check the cluster's settings and, if a benchmark is given, its images, models, tools and job sizes.
 
         Args:
-            bench: A recipe in any form that `submit` takes. Without it, only the cluster is checked.
+            bench: A `Benchmark`, a recipe file, or a shipped recipe. Without it, only the cluster is checked.
             only: One or more ids, variants, labels or globs. Only the points that match are checked.
             set: Settings that override the recipe's, keyed by dotted path.
             deep: Whether to also run one short job, which checks a node and has the engine parse its flags.
@@ -224,7 +277,7 @@ class Cluster(ClusterSpec):
         """Download the images, weights and tools that a benchmark needs, without a GPU, and wait for them.
 
         Args:
-            bench: A recipe in any form that `submit` takes.
+            bench: A `Benchmark`, a recipe file, or a shipped recipe.
             only: One or more ids, variants, labels or globs. Only the points that match are prepared.
             set: Settings that override the recipe's, keyed by dotted path.
 
@@ -265,7 +318,7 @@ class Cluster(ClusterSpec):
 
     def _pinned_plan(self, bench: Recipe, only: str | Sequence[str], settings: Mapping[str, Any] | None) -> Plan:
         """Return the plan for a real run, with its images and models pinned."""
-        return planning.plan_to_run(_benchmark(bench), planning.site_for(self, False), as_list(only), settings)[0]
+        return planning.plan_to_run(as_benchmark(bench), planning.site_for(self, False), as_list(only), settings)[0]
 
     def executor(self, *, gpus: int = 0) -> Executor:
         """Return a submitit executor for your own functions, with this cluster's partition, account, time and setup.
@@ -275,6 +328,9 @@ class Cluster(ClusterSpec):
 
         Args:
             gpus: The number of GPUs that each job gets.
+
+        Returns:
+            The executor, whose `submit(function, *arguments)` queues one job.
 
         Raises:
             InputError: `gpus` is not a whole number of 0 or more, a secret is not exported, or the cluster is reached
@@ -288,6 +344,9 @@ class Cluster(ClusterSpec):
 
     def describe(self) -> str:
         """Return the text of a cluster file, completed with what Slurm and the login node report.
+
+        Returns:
+            YAML text, as `slurm-bench init` writes it.
 
         Raises:
             ClusterError: The cluster cannot be reached.

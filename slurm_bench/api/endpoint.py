@@ -62,6 +62,9 @@ class Endpoint:
             max_tokens: The most tokens to generate.
             **options: Further fields of the request's body, such as `temperature`.
 
+        Returns:
+            The content of the response's message, which may be empty.
+
         Raises:
             SlurmBenchError: The servers cannot be reached, or respond with an HTTP error.
 

@@ -53,6 +53,7 @@ from slurm_bench.spec.load import (
 from slurm_bench.spec.profile import Profile as Profile
 from slurm_bench.spec.routers import (
     Atomesh as Atomesh,
+    DefaultRouter as DefaultRouter,
     Dynamo as Dynamo,
     SGLangRouter as SGLangRouter,
     TRTLLMRouter as TRTLLMRouter,

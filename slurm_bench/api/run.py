@@ -28,6 +28,7 @@ from slurm_bench.run.tracking.status import Status
 from slurm_bench.run.tracking.tracker import Tracker
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
+from slurm_bench.spec.values import seconds_of
 
 log = logging.getLogger("slurm_bench")
 _PATIENCE_S = 24 * 3600
@@ -68,6 +69,9 @@ class Run:
 
         Args:
             run: A run directory, a run's name, or a benchmark's name for its newest run. A `Run` is returned as it is.
+
+        Returns:
+            The run.
 
         Raises:
             InputError: There is no such run, or its manifest is unreadable, damaged or from a newer release.
@@ -119,6 +123,9 @@ class Run:
         Args:
             refresh: Whether to query the cluster first. Without it, the last known state is returned.
 
+        Returns:
+            The status, which is a snapshot: call `status` again for a newer one.
+
         Raises:
             ClusterError: Some jobs have not ended, and their cluster cannot be reached.
 
@@ -146,14 +153,18 @@ class Run:
             self._tracker.refresh(progress)
 
     def wait(
-        self, timeout: float | None = None, *, progress: bool = True, until: Callable[[Status], object] | None = None
+        self,
+        timeout: float | str | None = None,
+        *,
+        progress: bool = True,
+        until: Callable[[Status], object] | None = None,
     ) -> Status:
         """Wait until the run ends, and fetch its files as they appear. An interruption leaves the jobs running.
 
         While it waits, this call also submits the jobs that are not queued yet, and makes the recipe's `retries`.
 
         Args:
-            timeout: The most seconds to wait. By default there is no limit.
+            timeout: The longest time to wait, in seconds or as a text such as `"2h"`. By default there is no limit.
             progress: Whether to show the live progress.
             until: A function that gets the status after each poll. The wait ends early when it returns a true value.
 
@@ -167,6 +178,7 @@ class Run:
         Example:
             assert run.wait().state == "succeeded"
         """
+        timeout = None if timeout is None else seconds_of("timeout", timeout)
         began, last_contact, now = time.monotonic(), None, self.status(refresh=False)
         # Polls slow down while no job changes its state, to spare Slurm's controller.
         shortest, longest = (0.1, 0.5) if self._directory.submissions[-1].cluster.is_local else (1.0, 15.0)
@@ -434,6 +446,9 @@ class Run:
             pattern: The name of a job, point, role or process, or a glob. The default is all logs.
             lines: How many lines to keep from the end of each log. The default is all.
 
+        Returns:
+            The text of each log that matches, keyed by its path.
+
         Raises:
             InputError: `lines` is negative, or the run has ended and nothing matches the pattern.
 
@@ -457,6 +472,9 @@ class Run:
             lines: How many of the existing lines of each log to begin with. The default is all.
             wait: Whether to wait for more text. Without it, the iteration stops at the end of what is written now.
 
+        Yields:
+            The path of a log in the run directory, and its new lines, with secrets masked.
+
         Raises:
             InputError: `lines` is negative, or the run has ended and nothing matches the pattern.
 
@@ -475,6 +493,9 @@ class Run:
 
         Args:
             point: The id, unique prefix or label of one point.
+
+        Returns:
+            A benchmark that plans the same point, with the same id.
 
         Raises:
             InputError: `point` does not select exactly one point.
@@ -505,6 +526,9 @@ class Run:
     def to_inferencex(self) -> list[dict[str, Any]]:
         """Return a record for each point that succeeded, with the fields and definitions of InferenceX's results.
 
+        Returns:
+            The records, as plain data for `json.dump`.
+
         Example:
             json.dump(run.to_inferencex(), file)
         """
@@ -522,6 +546,9 @@ def runs() -> list[Run]:
     """Return the runs that were submitted from this machine, newest first.
 
     On a login node, the runs in its workdirs are included. A run that cannot be read is left out.
+
+    Returns:
+        The runs. Listing them contacts no cluster.
 
     Example:
         sb.runs()[0].wait()  # after the kernel has restarted

@@ -25,6 +25,8 @@ slurm-bench fit recipe.yaml --cluster mi355x
 Check a recipe, create a run directory, and queue the recipe's jobs. The
 command returns once they are queued, unless --wait is given. The run directory
 holds the run's plan, logs and results, and the other commands take its name.
+Several recipes become a run each, and none is queued unless all of them plan.
+--out is then the folder for their run directories, and --json prints a list.
 
 slurm-bench submit recipe.yaml --cluster mi355x --wait
 slurm-bench submit recipe.yaml --cluster local --rehearse --set load.osl=32

@@ -2,7 +2,7 @@
 
 import signal
 from argparse import Namespace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import slurm_bench as sb
 from slurm_bench import markup
@@ -23,10 +23,13 @@ def plan(options: Namespace) -> None:
     plan_views.warnings(planned.warnings, whole=options.commands or options.json)
 
 
-def _report_queued(run: sb.Run, options: Namespace) -> sb.Status:
-    """Print which jobs were queued and how to follow them, and return the run's status."""
+def _report_queued(run: sb.Run, options: Namespace, alone: bool = True) -> sb.Status:
+    """Print which jobs were queued and how to follow them, and return the run's status.
+
+    Unless the run is `alone`, its JSON is left to the caller, because a command prints only one document.
+    """
     status = run.status(refresh=False)
-    if not options.wait and options.json:
+    if not options.wait and options.json and alone:
         output.as_json(status.to_dict())
     active = [job for job in status.jobs if job.id and job.state in ("pending", "running")]
     fetching = [str(job.id) for job in status.prefetch if job.id and job.state in ("pending", "running")]
@@ -52,21 +55,39 @@ def _exit_code_after_queueing(status: sb.Status) -> int:
 
 
 def submit(options: Namespace) -> int:
-    bench, cluster = sb.Benchmark.from_yaml(options.recipe), clusters.chosen(options)
+    benchmarks = [sb.Benchmark.from_yaml(recipe) for recipe in (options.recipe, *options.more)]
     settings = parse_settings(options.set) | ({"fail_fast": True} if options.fail_fast else {})
-    run = cluster.submit(
-        bench,
-        only=options.only,
-        set=settings,
-        out=options.out,
-        rehearse=options.rehearse,
-        reuse=options.reuse,
-        hold_on_failure=options.hold_on_failure,
-        here=options.here,
-        check_fit=not options.no_fit_check,
-    )
+    arguments: dict[str, Any] = {
+        "only": options.only,
+        "set": settings,
+        "out": options.out,
+        "rehearse": options.rehearse,
+        "reuse": options.reuse,
+        "hold_on_failure": options.hold_on_failure,
+        "here": options.here,
+        "check_fit": not options.no_fit_check,
+    }
+    cluster = clusters.chosen(options)
+    if options.more:
+        return _follow_several(cluster.submit(benchmarks, **arguments), options)
+    run = cluster.submit(benchmarks[0], **arguments)
     status = _report_queued(run, options)
     return follow.finish(run, run.wait(), options.json) if options.wait else _exit_code_after_queueing(status)
+
+
+def _follow_several(runs: list[sb.Run], options: Namespace) -> int:
+    """Report the runs of several recipes, wait for each in turn if asked to, and return the worst exit code."""
+    statuses = [_report_queued(run, options, alone=False) for run in runs]
+    if options.wait:
+        statuses = [run.wait() for run in runs]
+    if options.json:
+        output.as_json([status.to_dict() for status in statuses])
+    if not options.wait:
+        return max(map(_exit_code_after_queueing, statuses))
+    if not options.json:
+        for run, status in zip(runs, statuses, strict=True):
+            follow.finish(run, status, as_json=False)
+    return int(any(status.state != "succeeded" for status in statuses))
 
 
 def rerun(options: Namespace) -> int:

@@ -65,7 +65,10 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 """The settings of the arguments that several commands take."""
 _JOB_OPTIONS = "--here --hold-on-failure --no-fit-check"
-_PATHS = ("recipe", "run", "runs", "other", "a", "b", "claims", "file", "cluster", "out", "models", "root", "reuse")
+_PATHS = (
+    *("recipe", "more", "run", "runs", "other", "a", "b", "claims", "file"),
+    *("cluster", "out", "models", "root", "reuse"),
+)
 """The arguments for which a shell completes file names."""
 _COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
 
@@ -127,6 +130,7 @@ def _launch(commands: _Group) -> None:
     _Command(commands, "fit:fit", summary, "recipe --only --set --json --cluster")
 
     submit = _Command(commands, "launch:submit", "queue a recipe's jobs", f"{choice} --out --wait {_JOB_OPTIONS}")
+    submit.add("more", "further recipes, each of which becomes a run of its own", nargs="*", metavar="RECIPE")
     submit.add("--cluster")
     submit.add(
         "--reuse",
@@ -163,7 +167,9 @@ def _follow(commands: _Group) -> None:
     )
 
     wait = _Command(commands, "follow:wait", "follow a run to its end, and print its results", "run --json")
-    wait.add("--timeout", "stop waiting after this many seconds; the jobs keep running", type=float, metavar="SECONDS")
+    wait.add(
+        "--timeout", "stop waiting after this long, such as 90 (seconds) or 2h; the jobs keep running", metavar="TIME"
+    )
 
     logs = _Command(commands, "follow:logs", "print a run's logs", "run --json")
     logs.add(

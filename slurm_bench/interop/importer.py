@@ -113,14 +113,21 @@ def import_file(
 ) -> Imported:
     """Write recipes from a launch script, an engine's `--config` file, or InferenceX's or srt-slurm's files.
 
-    An srtslurm.yaml gives a cluster file instead. The result lists the files that were written into the folder `out`,
-    the entries that were skipped, and notes on everything that was dropped or changed.
+    An srtslurm.yaml gives a cluster file instead.
 
-    `key` is a glob that selects entries of a master file or recipes of an srt-slurm file. `models` is InferenceX's file
-    of per-model flags. `root` names the checkouts in which to look for srt-slurm recipes and set-up scripts. With
-    `replace_dynamo`, the engine's usual router is used instead of Dynamo.
+    Args:
+        file: The file to import.
+        key: A glob that selects entries of an InferenceX master file, or recipes of an srt-slurm file.
+        out: The folder to write the recipes into.
+        models: InferenceX's file of per-model flags.
+        root: One or more checkouts in which to look for the srt-slurm recipes and set-up scripts that the file names.
+        replace_dynamo: Whether to use the engine's own router in the place of Dynamo.
 
-    Raises `InputError` if the file cannot be read, has none of these formats, or has nothing that matches `key`.
+    Returns:
+        The files that were written, the entries that were skipped, and notes on everything that was dropped or changed.
+
+    Raises:
+        InputError: The file cannot be read, has none of these formats, or has nothing that matches `key`.
 
     Example:
         done = sb.import_file("configs/amd-master.yaml", key="dsr1-*", models="models.yaml", out="recipes")

@@ -36,10 +36,14 @@ class Plan:
     """
 
     benchmark: Benchmark
+    """The benchmark that was planned."""
     site: Site
     points: list[WorkItem]
+    """The points and searches to measure, each with its `id`, `label`, `deployment` and `load`."""
     jobs: list[Job]
+    """The Slurm jobs, each with its `name`, `nodes`, `gpus`, `points` and sbatch `script`."""
     warnings: list[str]
+    """What looks like a mistake, but does not stop the benchmark from running."""
     api_key: str | None = field(default=None, compare=False)
     """The recipe's `api-key`. It is kept here because no point or job may hold it."""
 
@@ -61,7 +65,11 @@ class Plan:
         return " ".join([bound, *rate, *cost.idle_gpus_note(self.jobs)]) if hours else ""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the data that `slurm-bench plan --json` prints."""
+        """Return the data that `slurm-bench plan --json` prints.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         job_of = {point.id: job for job in self.jobs for point in job.points}
         return {
             "name": self.benchmark.name,

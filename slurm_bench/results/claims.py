@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, model_validator
 
 from slurm_bench.contract.results import show
 from slurm_bench.errors import FieldError, InputError
@@ -20,7 +20,7 @@ from slurm_bench.spec import conditions
 from slurm_bench.spec.base import Spec, with_location
 from slurm_bench.spec.conditions import find_metric
 from slurm_bench.spec.parsing import yamlio
-from slurm_bench.spec.values import Count, Fraction, Line, NonNegative, Positive, Text, parse_percent
+from slurm_bench.spec.values import Count, Fraction, Line, NonNegative, Positive, Text, Tokens
 
 
 class Claim(Spec):
@@ -29,9 +29,9 @@ class Claim(Spec):
     value: Positive | None = None
     min: Positive | None = None
     max: Positive | None = None
-    tolerance: Annotated[Fraction, BeforeValidator(parse_percent)] | None = None
-    isl: Count | None = None
-    osl: Count | None = None
+    tolerance: Fraction | None = None
+    isl: Tokens | None = None
+    osl: Tokens | None = None
     concurrency: Count | None = None
     variant: Line | None = None
     gpus: NonNegative | None = None

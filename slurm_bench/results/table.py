@@ -6,7 +6,7 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from slurm_bench import markup
 from slurm_bench.errors import InputError, suggest
@@ -20,12 +20,14 @@ from slurm_bench.results.result import Result
 if TYPE_CHECKING:
     import pandas
 
+    from slurm_bench.results.plotting.figure import Figure
+
 _EMPTY_CSV_COLUMNS = ("id", "variant", "concurrency", "isl", "osl", "state", "simulated")
 _MOST_ROWS_IN_HTML = 200
 
 
 class Results(Sequence[Result]):
-    """The rows of one run or several. Add two to join them.
+    """The rows of one run or several. Join them with `+`, or many with `sum()`.
 
     Example:
         results = run.results() + sb.Run.open("yesterday").results()
@@ -53,15 +55,27 @@ class Results(Sequence[Result]):
     def __add__(self, other: Results) -> Results:
         return Results([*self, *other])
 
+    def __radd__(self, zero: int) -> Results:
+        """Let `sum()` join results, although it starts from 0."""
+        return self if zero == 0 else NotImplemented
+
     @property
     def simulated(self) -> bool:
         """Whether any row comes from a rehearsal."""
         return any(row.simulated for row in self)
 
     def filter(self, keep: Callable[[Result], object] | None = None, /, **wanted: Any) -> Results:
-        """Return the rows that `keep` accepts, and whose keys match `wanted`: each a value, a list of values or a glob.
+        """Return the rows that have the given values.
 
-        Raises `InputError` for a key that no row has.
+        Args:
+            keep: A function that gets a row, and returns true to keep it.
+            **wanted: For each key of a row or dotted path of a setting: a value, a list of values, or a glob.
+
+        Returns:
+            The matching rows. If there are none, `why_empty` says why.
+
+        Raises:
+            InputError: No row has one of the keys, or text is given for a number.
 
         Example:
             results.filter(lambda result: result.concurrency >= 64, variant="tp*")
@@ -78,7 +92,17 @@ class Results(Sequence[Result]):
         return Results((row for row in rows if not keep or keep(row)), "The filter's function accepts no row.")
 
     def where(self, condition: str) -> Results:
-        """Return the rows that meet a condition on their metrics and settings. A missing metric meets no comparison.
+        """Return the rows that meet a condition on their metrics and settings.
+
+        Args:
+            condition: Comparisons joined by `and`, `or` and `not`. A number may have a unit, as in `ttft_p90_ms <= 2s`
+                or `isl == 8k`. A row that lacks a metric meets no comparison with it.
+
+        Returns:
+            The rows that meet it. If there are none, `why_empty` names the nearest miss.
+
+        Raises:
+            InputError: The condition is not valid, or names a setting that no row has.
 
         Example:
             results.where("ttft_p90_ms <= 2000 and deployment.decode.count >= 2")
@@ -87,10 +111,19 @@ class Results(Sequence[Result]):
         return Results(rows, choosing.why_none_meets(self, condition) if self and not rows else self.why_empty)
 
     def best(self, where: str | None = None, maximize: str | None = None) -> Result | None:
-        """Return the succeeded row with the most throughput per GPU, or the most `maximize`, that meets `where`.
+        """Return the succeeded row that serves the most within a condition. A search's probe is never the best.
 
-        For a search's rows, `where` and `maximize` default to the search's. A probe is never the best. Points of
-        different workloads have no common best, and raise `InputError`: use `best_by_workload`.
+        Args:
+            where: A condition that the row must meet, such as `"ttft_p90_ms <= 2s"`. For a search's rows, the default
+                is the search's SLO.
+            maximize: The metric to rank by. The default is the search's `maximize`, or else total throughput per GPU.
+
+        Returns:
+            The row, or None if no row meets the condition.
+
+        Raises:
+            InputError: The condition or the metric is not valid, or the rows are of different workloads and so have no
+                common best. Use `best_by_workload` for those.
 
         Example:
             results.best("ttft_p90_ms <= 2000", maximize="output_tokens_per_s_per_gpu")
@@ -103,7 +136,18 @@ class Results(Sequence[Result]):
         return rankings[0].by_series[0] if rankings and rankings[0].by_series else None
 
     def best_by_workload(self, where: str | None = None, maximize: str | None = None) -> Results:
-        """Return the `best` row of each workload. A workload in which no point meets the condition has no row.
+        """Return the `best` row of each workload.
+
+        Args:
+            where: A condition that the row must meet, such as `"ttft_p90_ms <= 2s"`. For a search's rows, the default
+                is the search's SLO.
+            maximize: The metric to rank by. The default is the search's `maximize`, or else total throughput per GPU.
+
+        Returns:
+            One row for each workload in which a point meets the condition.
+
+        Raises:
+            InputError: The condition or the metric is not valid.
 
         Example:
             results.best_by_workload("ttft_p90_ms <= 2000").to_pandas()
@@ -111,7 +155,19 @@ class Results(Sequence[Result]):
         return Results(row for ranking in self._rankings(where, maximize) for row in ranking.by_series[:1])
 
     def best_by_series(self, where: str | None = None, maximize: str | None = None) -> Results:
-        """Return the `best` row of each series. Within each workload, the best series comes first.
+        """Return the `best` row of each series.
+
+        Args:
+            where: A condition that the row must meet, such as `"ttft_p90_ms <= 2s"`. For a search's rows, the default
+                is the search's SLO.
+            maximize: The metric to rank by. The default is the search's `maximize`, or else total throughput per GPU.
+
+        Returns:
+            One row for each series in which a point meets the condition. Within each workload, the best series comes
+            first.
+
+        Raises:
+            InputError: The condition or the metric is not valid.
 
         Example:
             results.best_by_series("tpot_p90_ms <= 25").to_pandas()
@@ -125,7 +181,13 @@ class Results(Sequence[Result]):
         return choosing.rankings(self, where, choosing.objective(self, maximize))
 
     def succeeded(self, include_invalid: bool = False) -> Results:
-        """Return the rows whose metrics can be trusted. Profiled points are left out, as a profiler slows the servers.
+        """Return the rows whose metrics can be trusted.
+
+        Args:
+            include_invalid: Whether to include the points that ran but failed a validity check.
+
+        Returns:
+            The rows that succeeded, without profiled points, because a profiler slows the servers.
 
         Example:
             run.results().succeeded()
@@ -135,7 +197,18 @@ class Results(Sequence[Result]):
         return Results(rows, "" if rows else self.why_empty or wording.why_none_is_trusted(self))
 
     def frontier(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Results:
-        """Return the Pareto frontier of each workload: the rows that no other row beats on both `x` and `y`.
+        """Return the Pareto frontier of each workload.
+
+        Args:
+            x: The metric on the x axis. The default is p90 interactivity.
+            y: The metric on the y axis. The default is total throughput per GPU, or total throughput without GPUs.
+            include_invalid: Whether to include the points that ran but failed a validity check.
+
+        Returns:
+            The rows that no other row of their workload beats on both `x` and `y`.
+
+        Raises:
+            InputError: `x` or `y` is not a metric.
 
         Example:
             results.frontier(x="ttft_p90_ms", y="output_tokens_per_s_per_gpu")
@@ -149,6 +222,9 @@ class Results(Sequence[Result]):
         Args:
             price: The dollars that one GPU costs for one hour. Every GPU that a point's job held is paid for.
 
+        Returns:
+            Copies of the rows. Nothing in the run directory changes.
+
         Raises:
             InputError: `price` is not a number above 0, or no point has succeeded on GPUs.
 
@@ -159,11 +235,35 @@ class Results(Sequence[Result]):
         return Results(pricing.repriced(row, price) for row in self)
 
     def to_list(self, columns: Names | None = None, include_invalid: bool = False) -> list[dict[str, Any]]:
-        """Return what `slurm-bench results --json` prints. With `columns`, a metric that cannot be trusted is None."""
+        """Return the rows as `slurm-bench results --json` prints them.
+
+        Args:
+            columns: The columns to give: metrics, keys such as `label`, or dotted paths of settings. By default each
+                row has all its keys.
+            include_invalid: With `columns`: whether to give the metrics of invalid points, which are otherwise None.
+
+        Returns:
+            One dict for each row.
+
+        Raises:
+            InputError: A column is no metric, key or setting.
+        """
         return [row.to_dict() for row in self] if columns is None else records(self, columns, include_invalid)
 
     def to_csv(self, columns: Names | None = None, include_invalid: bool = False) -> str:
-        """Return CSV with one line per row. By default it has all columns, and the settings that vary."""
+        """Return the rows as CSV.
+
+        Args:
+            columns: The columns to give: metrics, keys such as `label`, or dotted paths of settings. The default is all
+                columns, and the settings that vary.
+            include_invalid: With `columns`: whether to give the metrics of invalid points, which are otherwise empty.
+
+        Returns:
+            The text, with a header and one line for each row.
+
+        Raises:
+            InputError: A column is no metric, key or setting.
+        """
         rows = frames.flat_rows(self) if columns is None else records(self, columns, include_invalid)
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_MINIMAL)
@@ -173,7 +273,18 @@ class Results(Sequence[Result]):
         return text.getvalue()
 
     def to_pandas(self, columns: Names | None = None) -> pandas.DataFrame:
-        """Return a data frame with one row per point. By default it has all columns, and the settings that vary.
+        """Return the rows as a data frame.
+
+        Args:
+            columns: The columns to give: metrics, keys such as `label`, or dotted paths of settings. The default is all
+                columns, and the settings that vary.
+
+        Returns:
+            A data frame with one row for each point.
+
+        Raises:
+            InputError: A column is no metric, key or setting.
+            SlurmBenchError: pandas is not installed.
 
         Example:
             results.to_pandas().pivot(index="concurrency", columns="variant", values="output_tokens_per_s")
@@ -183,7 +294,13 @@ class Results(Sequence[Result]):
         return frames.as_frame(records(self, columns), chosen(self, columns))
 
     def requests(self) -> pandas.DataFrame:
-        """Return a data frame with one row per request.
+        """Return the timing and the lengths of every request.
+
+        Returns:
+            A data frame with one row for each request, and its point in the column `id`.
+
+        Raises:
+            SlurmBenchError: pandas is not installed.
 
         Example:
             results.requests().groupby("id").ttft_ms.max()
@@ -191,7 +308,13 @@ class Results(Sequence[Result]):
         return frames.requests(self)
 
     def telemetry(self) -> pandas.DataFrame:
-        """Return a data frame with one row per metric of each sample of a worker or a GPU.
+        """Return the samples that were taken of the workers and the GPUs during each point.
+
+        Returns:
+            A data frame with the columns `id`, `time`, `source`, `metric` and `value`.
+
+        Raises:
+            SlurmBenchError: pandas is not installed.
 
         Example:
             results.telemetry().query("metric == 'kv_use'")
@@ -199,7 +322,14 @@ class Results(Sequence[Result]):
         return frames.as_frame(frames.samples(self), ["id", "time", "source", "metric", "value"])
 
     def kernels(self) -> pandas.DataFrame:
-        """Return a data frame with one row per profile, role and kernel, with its calls and time averaged over ranks.
+        """Return the kernels that the profiled points recorded. Calls and time are averaged over the ranks.
+
+        Returns:
+            A data frame with one row for each point, role and kernel, and the columns `id`, `role`, `name`, `calls`,
+            `ms` and `share`.
+
+        Raises:
+            SlurmBenchError: pandas is not installed.
 
         Example:
             results.kernels().query("role == 'decode'").nlargest(20, "ms")
@@ -207,28 +337,59 @@ class Results(Sequence[Result]):
         frame = frames.as_frame(list(profiling.records(self)), ["id", "role", "name", "calls", "ms", "share"])
         return frame.astype(dict.fromkeys(("calls", "ms", "share"), float))  # An empty frame needs its types too.
 
-    def plot(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Any:
-        """Return a plotly figure of `y` against `x`, with one line per series. By default, `y` is throughput per GPU.
+    def plot(self, x: str = INTERACTIVITY, y: str | None = None, include_invalid: bool = False) -> Figure:
+        """Plot one metric against another, with one line for each series.
+
+        Args:
+            x: The metric on the x axis. The default is p90 interactivity.
+            y: The metric on the y axis. The default is total throughput per GPU, or total throughput without GPUs.
+            include_invalid: Whether to include the points that ran but failed a validity check.
+
+        Returns:
+            A plotly figure.
+
+        Raises:
+            InputError: `x` or `y` is not a metric.
+            SlurmBenchError: plotly is not installed.
 
         Example:
             results.plot(y="output_tokens_per_s_per_gpu")
         """
         rows = self.succeeded(include_invalid)
-        return plots.draw(rows, x, y or default_throughput(self), rows.why_empty)
+        return cast("Figure", plots.draw(rows, x, y or default_throughput(self), rows.why_empty))
 
-    def plot_latency(self, metric: str = TTFT, include_invalid: bool = False) -> Any:
-        """Return a plotly figure of a latency, or of any other metric, against the load.
+    def plot_latency(self, metric: str = TTFT, include_invalid: bool = False) -> Figure:
+        """Plot a latency, or any other metric, against the concurrency or the rate.
+
+        Args:
+            metric: The metric on the y axis. The default is p90 TTFT.
+            include_invalid: Whether to include the points that ran but failed a validity check.
+
+        Returns:
+            A plotly figure.
+
+        Raises:
+            InputError: `metric` is not a metric.
+            SlurmBenchError: plotly is not installed.
 
         Example:
             results.plot_latency("tpot_p99_ms")
         """
         rows = self.succeeded(include_invalid)
-        return plots.draw(rows, plots.load_key(rows), metric, rows.why_empty)
+        return cast("Figure", plots.draw(rows, plots.load_key(rows), metric, rows.why_empty))
 
-    def plot_point(self, point: str | None = None) -> Any:
-        """Return a plotly figure of one point over time: its requests, and the workers' batches and KV caches.
+    def plot_point(self, point: str | None = None) -> Figure:
+        """Plot one point over time: its requests, and the workers' batches and KV caches.
 
-        `point` is an id or the start of one. It may be left out if there is only one row.
+        Args:
+            point: The point's id, or the start of it. It may be left out if there is only one row.
+
+        Returns:
+            A plotly figure.
+
+        Raises:
+            InputError: `point` does not select exactly one row.
+            SlurmBenchError: plotly is not installed.
 
         Example:
             results.plot_point("dep8-c512")
@@ -236,7 +397,7 @@ class Results(Sequence[Result]):
         matching = self.filter(id=point + "-*") or self.filter(id=point + "*") if point else self
         if len(matching) != 1:
             raise InputError(f"Name one point to plot. {suggest(point or '', [row.id for row in matching or self])}")
-        return point_plot.draw(matching[0])
+        return cast("Figure", point_plot.draw(matching[0]))
 
     def __repr__(self) -> str:
         why = f": {self.why_empty}" if self.why_empty else ""

@@ -29,7 +29,9 @@ DEFAULT_KIND = "default"
 class Spec(BaseModel, metaclass=introspection.SpecType):
     """A frozen model that refuses unknown fields, and reports a mistake as a `FieldError` with the field's path."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, protected_namespaces=(), use_attribute_docstrings=True
+    )
     _section: ClassVar[str] = ""
     """Where a recipe usually has this spec, such as `load`. A message uses it to spell out a field's whole path."""
 
@@ -64,7 +66,18 @@ class Spec(BaseModel, metaclass=introspection.SpecType):
 
     @classmethod
     def parse(cls: type[S], data: Any, at: FieldPath = ()) -> S:
-        """Build the spec from plain data. Raises `FieldError`, whose path starts with `at`, for a wrong value."""
+        """Build the spec from plain data, such as a section of a recipe.
+
+        Args:
+            data: A mapping of the spec's fields.
+            at: The path of `data` in its recipe, which an error puts before the field's name.
+
+        Returns:
+            The spec.
+
+        Raises:
+            InputError: A key is no field, or a value is wrong.
+        """
         if isinstance(data, cls):
             return data
         if not isinstance(data, Mapping):
@@ -75,7 +88,11 @@ class Spec(BaseModel, metaclass=introspection.SpecType):
             raise _moved(error, at) from None
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields that were given explicitly, as plain data in the form that a recipe uses."""
+        """Return the fields that were given explicitly.
+
+        Returns:
+            Plain data in the form that a recipe uses.
+        """
         return self._dump_fields([name for name in _defaults(type(self)) if name in self.model_fields_set], to_plain)
 
     def _dump_fields(self, names: list[str], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -84,9 +101,18 @@ class Spec(BaseModel, metaclass=introspection.SpecType):
         return {name: convert(getattr(self, name)) for name in _defaults(type(self)) if name in kept}
 
     def with_(self: S, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> S:
-        """Return a changed copy. Keyword arguments replace fields, and `settings` sets dotted paths.
+        """Return a changed copy.
 
-        In `settings`, a mapping is merged into the current value, and an object replaces the current value.
+        Args:
+            settings: Values keyed by dotted path. A mapping is merged into the current value, an object such as
+                `sb.Workers(tp=4)` replaces it, and None resets it.
+            **fields: New values for whole fields.
+
+        Returns:
+            The copy. The original is unchanged.
+
+        Raises:
+            InputError: A path is no field, or a value is wrong.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})

@@ -148,11 +148,22 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
         return self
 
     def with_(self, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> Benchmark:
-        """Return a changed copy. Keyword arguments replace fields, and `settings` sets dotted paths.
+        """Return a changed copy.
 
-        Both take precedence over the benchmark's variants and sweep, as `--set` does. Variants or a sweep that are
-        given in the same call take precedence over the keyword arguments. Files that the recipe named are still looked
-        up relative to the recipe.
+        The changes take precedence over the benchmark's variants and sweep, as `--set` does. Variants or a sweep that
+        are given in the same call take precedence over the keyword arguments. Files that the recipe named are still
+        looked up relative to the recipe.
+
+        Args:
+            settings: Values keyed by dotted path. A mapping is merged into the current value, an object such as
+                `sb.Workers(tp=4)` replaces it, and None resets it.
+            **fields: New values for whole fields.
+
+        Returns:
+            The copy. The original is unchanged.
+
+        Raises:
+            InputError: A path is no field, or a value is wrong.
 
         Example:
             bench.with_(name="wider").with_({"deployment.decode.count": 4})
@@ -179,9 +190,16 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Benchmark:
-        """Read a recipe from a file, or a shipped recipe by its name, and merge it over the recipes that it `extends`.
+        """Read a recipe, and merge it over the recipes that it `extends`.
 
-        Raises `InputError`, with the file and line, if the recipe is not valid.
+        Args:
+            path: The path of a recipe file, or the name of a shipped recipe.
+
+        Returns:
+            The benchmark.
+
+        Raises:
+            InputError: The recipe is missing or not valid. The message has the file and the line.
 
         Example:
             sb.Benchmark.from_yaml("dsr1-fp4-mi355x-disagg")
@@ -190,7 +208,16 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
         return cls._from_file(data, source)
 
     def to_yaml(self, path: str | Path | None = None) -> str:
-        """Return the recipe as YAML text, and also write the text to `path` if one is given.
+        """Return the benchmark as a recipe.
+
+        Args:
+            path: A file to write the recipe to. By default nothing is written.
+
+        Returns:
+            The recipe's YAML text.
+
+        Raises:
+            OSError: The file cannot be written.
 
         Example:
             bench.to_yaml("my-recipe.yaml")

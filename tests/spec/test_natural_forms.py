@@ -9,8 +9,10 @@ import numpy
 import pytest
 
 import slurm_bench as sb
+from slurm_bench.results.comparison.iso import parse_targets
 from slurm_bench.spec.conditions import parse_condition
 from slurm_bench.spec.parsing import merge, yamlio
+from tests.helpers.made_up import made_up
 
 BASE = {
     "name": "forms",
@@ -214,3 +216,17 @@ def test_a_router_keeps_its_count_when_a_variant_and_a_setting_both_change_its_k
     bench.with_({"deployment.router": "vllm-router"}).to_yaml("recipe.yaml")
     (point,) = sb.Cluster().plan("recipe.yaml").points
     assert (point.deployment.router.kind, point.deployment.router.count) == ("vllm-router", 2)
+
+
+def test_a_level_to_compare_at_takes_a_unit():
+    assert parse_targets(["ttft_p90_ms=2s", "tpot_p90_ms = 25ms"], "requests_per_s") == [
+        ("ttft_p90_ms", 2000),
+        ("tpot_p90_ms", 25),
+    ]
+
+
+def test_a_time_to_wait_takes_a_unit():
+    run = made_up("run", sb.Benchmark(**BASE))
+    assert run.wait("5min", progress=False).done
+    with pytest.raises(sb.InputError, match="timeout must be seconds, or a time such as 90s"):
+        run.wait("soon")

@@ -32,6 +32,7 @@ class Comparison:
     """
 
     simulated: bool
+    """Whether the compared points come from a rehearsal."""
     contests: list[SeriesComparison]
     """The load-by-load comparisons: one for each series pair, workload and judged metric."""
     unmatched: list[str]
@@ -76,7 +77,11 @@ class Comparison:
         return [f"Left out, for lack of a result to hold them against: {markup.join_first(self.unmatched, 20)}"]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `slurm-bench compare --json` prints."""
+        """Return the data that `slurm-bench compare --json` prints.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         return asdict(self)
 
     def __repr__(self) -> str:

@@ -19,9 +19,9 @@ from slurm_bench.results.comparison.series import Series, SeriesPair
 from slurm_bench.results.comparison.start_noise import StartNoiseEstimator, describe_start_noise
 from slurm_bench.results.frontier import gain_sign, non_dominated
 from slurm_bench.results.result import Result, sorted_by_load
-from slurm_bench.spec.conditions import find_metric
+from slurm_bench.spec.conditions import find_metric, in_unit_of
 
-At = str | Sequence[str] | Mapping[str, float]
+At = str | Sequence[str] | Mapping[str, float | str]
 """The targets as the user gives them: `METRIC=VALUE`, a list of such strings, or a mapping."""
 
 
@@ -102,7 +102,10 @@ def parse_targets(at: At, metric: str) -> list[Target]:
         at = [f"{name}={value}" for name, value in at.items()]
     parsed = []
     for text in [at] if isinstance(at, str) else at:
-        if not (parts := re.fullmatch(r"\s*([^=<>\s]+)\s*=\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*", text)):
+        name, _, amount = (side.strip() for side in text.partition("="))
+        if not (
+            parts := re.fullmatch(r"([^=<>\s]+)=(\d+\.?\d*(?:e\+?\d{1,2})?)", f"{name}={in_unit_of(name, amount)}")
+        ):
             raise InputError(f'--at "{text}": write METRIC=NUMBER, such as interactivity_p90_tokens_per_s=50.')
         if find_metric(parts[1]).higher_is_better is None or parts[1] == metric:
             raise InputError(f"--at {parts[1]}: name a metric that {metric} is traded against, such as tpot_p90_ms.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from slurm_bench import markup
 from slurm_bench.contract.results import DEFAULT_BETWEEN_STARTS, show
@@ -20,6 +20,9 @@ from slurm_bench.results.plotting import history_plot, plots
 from slurm_bench.results.result import Result, grouped, timestamp
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec.conditions import find_metric
+
+if TYPE_CHECKING:
+    from slurm_bench.results.plotting.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,26 @@ class History:
     """
 
     name: str
+    """The benchmark's name."""
     metric: str
+    """The first metric that the history follows."""
     simulated: bool
+    """Whether the runs are rehearsals."""
     runs: list[RunRef]
+    """The runs, oldest first."""
     series: list[TimeSeries]
+    """Each point's values over the runs, with the changes that were found in them."""
     notes: list[str] = field(default_factory=list)
+    """Remarks on the history, such as why a run was left out."""
     noise_from: list[str] = field(default_factory=list)
     """A sentence that says which estimate was used for the noise between runs, if there is one."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `slurm-bench history --json` prints."""
+        """Return the data that `slurm-bench history --json` prints.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         return asdict(self)
 
     @property
@@ -118,15 +131,23 @@ class History:
         shown = min(len(self.runs), RUNS_IN_A_TREND)
         return ["series", "load", f"last {shown}", "first", "latest", "change"], lines
 
-    def plot(self, metric: str | None = None) -> Any:
-        """Return a plotly figure over time. It shows each series at its highest load, and the legend has the others.
+    def plot(self, metric: str | None = None) -> Figure:
+        """Plot one metric over time. Each series is shown at its highest load, and the legend has its other loads.
 
-        It shows one metric, by default the first that the history follows.
+        Args:
+            metric: The metric to show. The default is the first that the history follows.
+
+        Returns:
+            A plotly figure.
+
+        Raises:
+            InputError: The history does not follow this metric.
+            SlurmBenchError: plotly is not installed.
 
         Example:
             sb.history("nightly", metric="ttft_p90_ms").plot()
         """
-        return plots.with_legend_below(history_plot.draw(self.only_metric(metric or self.metric)))
+        return cast("Figure", plots.with_legend_below(history_plot.draw(self.only_metric(metric or self.metric))))
 
     def __repr__(self) -> str:
         banner = [markup.SIMULATED] if self.simulated else []

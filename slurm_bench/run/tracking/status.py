@@ -122,11 +122,17 @@ class Status:
     """
 
     run: str
+    """The path of the run directory."""
     name: str
+    """The run's name."""
     state: State
+    """The state of the whole run, such as `pending`, `running`, `succeeded` or `failed`."""
     simulated: bool
+    """Whether the run is a rehearsal."""
     jobs: list[JobStatus]
+    """The state of each job, with its Slurm id."""
     points: list[PointStatus]
+    """The state of each point, with its error if it failed."""
     prefetch: list[JobStatus] = field(default_factory=list)
     """The jobs without GPUs that fetch images, weights and tools for `jobs`."""
     searches: list[SearchStatus] = field(default_factory=list)
@@ -152,6 +158,12 @@ class Status:
     def with_price(self, price: float) -> Status:
         """Return the status with `dollars_used` at this price per GPU-hour, in place of the cluster file's.
 
+        Args:
+            price: The dollars that one GPU costs for one hour.
+
+        Returns:
+            A changed copy of the status.
+
         Raises:
             InputError: `price` is not a number above 0.
 
@@ -162,7 +174,11 @@ class Status:
         return replace(self, dollars_used=round(self.gpu_hours_used * price, 4))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the JSON document that `slurm-bench status --json` prints."""
+        """Return the data that `slurm-bench status --json` prints.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         return {
             **vars(self),
             "jobs": [asdict(job) for job in self.jobs],
