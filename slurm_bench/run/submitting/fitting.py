@@ -41,6 +41,8 @@ def configs_at_hand(plan: Plan) -> Callable[[Role], Mapping[str, Any] | None]:
     cluster, configs = plan.site.cluster, {}
 
     def read(role: Role) -> Mapping[str, Any] | None:
+        if id(role) not in workers:  # A rehearsal loads no model.
+            return None
         key = (role.deployment.model, str(engine_stack(role.deployment).model_revision(role)), *role.mounts)
         if key not in configs:
             sources = model_sources(role, workers[id(role)], plan.site)[:1]
