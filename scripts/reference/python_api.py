@@ -19,6 +19,7 @@ _FIRST = ("Benchmark", "Cluster", "Plan", "Run", "Status", "Results", "Result")
 _INTERNAL = {
     "Spec": "parse",
     "Plan": "site api_key cost_line",
+    "Fit": "merging",
     "Run": "directory refreshed",
     "Result": "point workload stored_search judged is_trusted series load_label answered_slos slos "
     "search_precision change notes remarks gpus_label lengths_label",

@@ -56,9 +56,11 @@ def _image_label(deployment: Mapping[str, Any]) -> str | None:
 class Result(Mapping[str, Any]):
     """One point's metrics, by key or as attributes. A metric that was not measured is None.
 
+    Its other keys are listed in docs/topics/results.md.
+
     Example:
-        best = max(run.results().succeeded(), key=lambda result: result.output_tokens_per_s)
-        best["ttft_p90_ms"], best.settings, best.provenance
+        best = max(run.results().succeeded(), key=lambda result: result["output_tokens_per_s"])
+        best.ttft_p90_ms, best.settings, best.provenance
     """
 
     def __init__(
@@ -165,7 +167,11 @@ class Result(Mapping[str, Any]):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return one row of `slurm-bench results --json`."""
+        """Return the row as `slurm-bench results --json` prints it.
+
+        Returns:
+            Every key of the row with its value, as plain data.
+        """
         fields = vars(self)
         return {key: fields[key] for key in LEADING_KEYS} | self.metrics | {key: fields[key] for key in _TRAILING_KEYS}
 

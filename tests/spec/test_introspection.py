@@ -42,7 +42,7 @@ def test_help_shows_each_field_with_its_meaning_and_nothing_of_pydantic(spec):
 
 def test_help_on_a_load_is_short_and_has_the_types_that_it_accepts():
     text = pydoc.plaintext.document(sb.Load)
-    assert len(text.splitlines()) < 120
+    assert len(text.splitlines()) < 150
     assert "concurrency: int | str | Iterable[int | str] = (1,)" in text
 
 

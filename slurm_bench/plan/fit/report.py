@@ -145,7 +145,11 @@ class Fit:
         return list(dict.fromkeys(filter(None, texts)))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the data that `slurm-bench fit --json` prints."""
+        """Return the data that `slurm-bench fit --json` prints.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         return {"fits": self.fits, "roles": [asdict(role) for role in self.roles]}
 
     def __repr__(self) -> str:
