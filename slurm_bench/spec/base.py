@@ -6,6 +6,7 @@ lists and scalars.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -48,7 +49,7 @@ class Spec(BaseModel, metaclass=introspection.SpecType):
             try:
                 super().__init__(**fields)
             except ValidationError as error:
-                raise _first_field_error(error, self._section) from None
+                raise _first_field_error(error, type(self)) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -245,13 +246,13 @@ def one_of_kinds(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
 
 
 class _NeedsSweep(FieldError):
-    """A field that takes one number was given several. The message has the sweep to write in their place."""
+    """A field that takes one value was given several. The message has the sweep to write in their place."""
 
     def __init__(self, path: FieldPath, values: list[Any], section: str) -> None:
         self.values, self.section = values, section
         is_whole = path[0] in _SECTIONS
         axis = dotted(path if is_whole else (section, *path))
-        listed = f"[{', '.join(str(quantities.tokens(value)) for value in values)}]"
+        listed = f"[{', '.join(json.dumps(to_plain(value), default=str) for value in values)}]"
         how = f"""--set 'sweep.{axis}={listed}', or sweep: {{{axis}: {listed}}} in the recipe"""
         sweep = f'To measure each, sweep it: {how}, or sweep={{"{axis}": {listed}}} in Python.'
         super().__init__(path, "takes one value, not several. " + (sweep if is_whole or section else "Choose one."))
@@ -264,15 +265,18 @@ def _moved(error: FieldError, outer: FieldPath, section: str = "") -> FieldError
     return FieldError((*outer, *error.path), error.problem)
 
 
-def _first_field_error(error: ValidationError, section: str) -> FieldError:
+def _first_field_error(error: ValidationError, model: type[Spec]) -> FieldError:
     """Translate the first of pydantic's errors into a `FieldError` with a message for the user."""
-    details = error.errors()[0]
+    details, section = error.errors()[0], model._section
     path = tuple(part for part in details["loc"] if part != "[key]")
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         return _moved(cause, path, section)
     if isinstance(cause, quantities.SeveralValues) and cause.values and isinstance(path[-1], str):
         return _NeedsSweep(path, cause.values, section)
+    takes_one = details["type"] in ("string_type", "literal_error", "bool_type") and len(path) == 1
+    if takes_one and isinstance(details["input"], list | tuple) and details["input"]:
+        return _NeedsSweep(path, list(details["input"]), section)
     if cause is not None:
         return FieldError(path, str(cause))
     if details["type"] == "missing":

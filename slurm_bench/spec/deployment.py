@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -26,7 +26,7 @@ class Workers(signatures.Workers, Spec, init=False):
         sb.Workers(count=2, dp=8, ep=8, moe="mori")  # two DEP8 workers
     """
 
-    _section = "deployment.workers"
+    _section: ClassVar[str] = "deployment.workers"
 
     count: Count = 1
     """The number of workers. Each is a separate server, and small workers share a node."""
@@ -64,7 +64,7 @@ class Workers(signatures.Workers, Spec, init=False):
 
 
 class DeploymentBase(Spec):
-    _section = "deployment"
+    _section: ClassVar[str] = "deployment"
 
     model: Location
     """The model to serve: a Hugging Face name, a path on the nodes, or an alias from the cluster's `models`."""

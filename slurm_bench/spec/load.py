@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
@@ -190,7 +190,7 @@ class Tolerance(signatures.Tolerance, Spec, init=False):
 class LoadFields(Spec):
     """The fields that a recipe's `Load` and a single point's `PointLoad` have in common."""
 
-    _section = "load"
+    _section: ClassVar[str] = "load"
 
     isl: Tokens | None = None
     """The input sequence length: the tokens in each prompt, as the server counts them. `8k` means 8,192.
@@ -432,7 +432,7 @@ class Accuracy(signatures.Accuracy, Spec, init=False):
         sb.Accuracy(task="gsm8k_reasoning", min=0.91, max_tokens=16384, override={"args": {"context-length": 20480}})
     """
 
-    _section = "accuracy"
+    _section: ClassVar[str] = "accuracy"
 
     task: Line
     """The name of the task: one of lm-eval's, one in `include_path`, or `gsm8k_reasoning`, which is slurm-bench's GSM8K

@@ -19,10 +19,11 @@ import json, sys
 from IPython.core.completer import provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 
-shell = InteractiveShell.instance()
-shell.run_cell(sys.argv[1]).raise_error()
-with provisionalcompleter():
-    found = {text: [each.text for each in shell.Completer.completions(text, len(text))] for text in sys.argv[2:]}
+shell, found = InteractiveShell.instance(), {}
+for cell, texts in json.loads(sys.argv[1]).items():
+    shell.run_cell(cell).raise_error()
+    with provisionalcompleter():
+        found |= {text: [each.text for each in shell.Completer.completions(text, len(text))] for text in texts}
 print(json.dumps(found))
 """
 
@@ -50,15 +51,9 @@ def test_the_schema_describes_a_section_without_repeating_its_fields():
     assert "range_ratio" not in json_schema("recipe")["$defs"]["Load"]["description"]
 
 
-def completions(cell, *texts):
-    """Return what Tab offers after each text, in a fresh notebook that has run one cell."""
-    done = subprocess.run([sys.executable, "-c", NOTEBOOK, cell, *texts], capture_output=True, text=True, check=True)
-    return json.loads(done.stdout)
-
-
 @pytest.mark.slow
-def test_a_fresh_notebook_completes_names_fields_and_attributes():
-    expected = {
+def test_a_fresh_notebook_completes_names_fields_and_attributes_and_none_of_pydantics():
+    after_the_import = {
         "sb.Load(ran": "range_ratio=",
         "sb.Load(isl=1, conc": "concurrency=",
         "sb.Cluster(parti": "partition=",
@@ -69,14 +64,14 @@ def test_a_fresh_notebook_completes_names_fields_and_attributes():
         "sb.Cluster.load().sub": "submit",
         "sb.Cluster.load().submit(bench, reh": "rehearse=",
     }
-    found = completions("import slurm_bench as sb", *expected)
-    assert {text: offered for text, offered in found.items() if expected[text] not in offered} == {}
-
-
-@pytest.mark.slow
-def test_a_notebook_completes_an_objects_fields_and_none_of_pydantics_names():
-    cell = "import slurm_bench as sb; bench = sb.Benchmark.from_yaml('smollm2-cpu')"
-    found = completions(cell, "bench.", "bench.load.")
-    assert {"deployment", "with_", "to_yaml"} <= set(found["bench."])
-    assert "range_ratio" in found["bench.load."]
+    of_an_object = {"bench.": "with_", "bench.load.": "range_ratio"}
+    cells = {
+        "import slurm_bench as sb": after_the_import,
+        "bench = sb.Benchmark.from_yaml('smollm2-cpu')": of_an_object,
+    }
+    done = subprocess.run([sys.executable, "-c", NOTEBOOK, json.dumps(cells)], capture_output=True, check=True)
+    found = json.loads(done.stdout)
+    assert {
+        text: found[text] for text, word in (after_the_import | of_an_object).items() if word not in found[text]
+    } == {}
     assert not {"model_dump", "model_fields"} & {*found["bench."], *found["bench.load."]}

@@ -42,6 +42,8 @@ class SeveralValues(ValueError):
 
 def from_python(value: Any) -> Any:
     """Return a numpy value, a path, a timedelta, a range or a set as YAML would hold it. Other values are unchanged."""
+    if type(value) in (int, float, str):  # Nearly always, and a large sweep comes here for every field.
+        return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, timedelta):
@@ -78,7 +80,7 @@ def number(value: Any) -> Any:
         decimal, binary = (_exact(Decimal(match[1]) * unit) for unit in (1000, 1024))
         raise ValueError(f'cannot be "{value}": k is only for lengths in tokens. Write {decimal} or {binary}.')
     if re.fullmatch(rf"\[?{AMOUNT}k?([, ]+{AMOUNT}k?)+\]?", text):
-        raise SeveralValues(re.findall(rf"{AMOUNT}k?", text))
+        raise SeveralValues([yamlio.scalar(word) for word in re.findall(rf"{AMOUNT}k?", text)])
     if re.fullmatch(rf"\$ ?{AMOUNT}|{AMOUNT} ?(?!e[-+]?\d)[a-z%$/][a-z/ ]*", text):
         raise ValueError(f'must be a plain number without a unit, not "{value}".')
     if text and isinstance(typed := yamlio.scalar(text), yamlio.Typed):
@@ -88,7 +90,7 @@ def number(value: Any) -> Any:
 
 def tokens(value: Any) -> Any:
     """Convert a length such as `8k` (8,192) or `1M` (1,048,576) to tokens. Other values are returned unchanged."""
-    match = re.fullmatch(rf"({AMOUNT}) ?([km])", _text(value))
+    match = isinstance(value, str) and re.fullmatch(rf"({AMOUNT}) ?([km])i?", _text(value))
     return _exact(Decimal(match[1]) * _TOKEN_UNITS[match[2]]) if match else value
 
 
