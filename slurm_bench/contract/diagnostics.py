@@ -89,10 +89,14 @@ class LimitFlags:
     """The engine's flags that lift a bottleneck, as a recipe's `args` spell them. `explain` names them."""
 
     batch_limit: str = ""
+    batch_limit_is_per_rank: bool = True
+    """False if the engine divides `batch_limit` among its DP ranks."""
     token_budget: str = ""
     """The most prompt tokens that one step computes."""
     memory_share: str = ""
     kv_dtype: str = ""
+    fp8: str = "fp8"
+    """The value of `kv_dtype` for an FP8 cache."""
     kv_sizes: list[str] = field(default_factory=list)
     """The flags that fix the KV cache's size, whatever `memory_share` is."""
     speculation: str = ""

@@ -131,10 +131,16 @@ def in_transfer(evidence: Evidence) -> float:
     return _unheld(evidence.of_role("decode"), "waiting", "receiving")
 
 
+def at_prefill(evidence: Evidence) -> float:
+    """Return the requests that the prefill workers compute, or that wait for that."""
+    prefills, rate = evidence.of_role("prefill"), evidence.requests_per_s
+    return rate * _prefill_s(evidence) + max(total(prefills, "waiting"), rate * (mean_time(prefills, "queue_s") or 0))
+
+
 def _disaggregated_stages(evidence: Evidence) -> dict[str, Stage]:
     prefills, decodes, rate = evidence.of_role("prefill"), evidence.of_role("decode"), evidence.requests_per_s
     computing, running, moving = rate * _prefill_s(evidence), _running(evidence), in_transfer(evidence)
-    waiting = max(total(prefills, "waiting"), rate * (mean_time(prefills, "queue_s") or 0))
+    waiting = at_prefill(evidence) - computing
     # An engine notices that a transfer has ended only between two steps, so up to one step is no time on the link.
     step_s = (evidence.decode_s or 0) / max(evidence.output_tokens - 1, 1)
     polling = min(moving, computing if evidence.reserves_early else rate * step_s)
@@ -184,12 +190,19 @@ def _network(evidence: Evidence) -> Network:
     return Network(max(inside, evidence.in_flight), stages, dict(_limits(evidence, stages)))
 
 
+def outside_engines(evidence: Evidence) -> float:
+    """Return the requests in flight that no engine accounts for."""
+    return _network(evidence).stages["outside"].requests
+
+
 class Pace(NamedTuple):
-    """A worker's seconds for one unit of work, beside the median of its twins."""
+    """A worker's seconds for one unit of work, beside the median of its twins: the other workers of its role."""
 
     worker: WorkerEvidence
     seconds: float
     twins_seconds: float
+    does_more: bool
+    """True if the worker processes more tokens than its twins, which may be why it takes longer."""
 
 
 def _seconds_per_unit(worker: WorkerEvidence) -> float | None:
@@ -202,9 +215,8 @@ def _seconds_per_unit(worker: WorkerEvidence) -> float | None:
     return len(worker.ranks) * queue_utilization(present / len(worker.ranks)) / worker.input_tokens_per_s
 
 
-def slow_workers(evidence: Evidence) -> list[Pace]:
-    """Return the workers that take clearly longer than their twins without doing more work, the slowest first."""
-    found = []
+def paces(evidence: Evidence) -> Iterator[Pace]:
+    """Yield the pace of each worker that can be compared with twins."""
     for worker in evidence.workers:
         twins = [twin for twin in evidence.of_role(worker.role) if twin is not worker and _seconds_per_unit(twin)]
         if evidence.samples < _FEWEST_FOR_TWINS or not twins or not (seconds := _seconds_per_unit(worker)):
@@ -213,8 +225,12 @@ def slow_workers(evidence: Evidence) -> list[Pace]:
         work = {"prefill": ["input"], "decode": ["output"], "worker": ["input", "output"]}[worker.role]
         rates = [[getattr(each, f"{kind}_tokens_per_s") or 0 for each in (worker, *twins)] for kind in work]
         does_more = any(own > _SAME_WORK * statistics.median(others) for own, *others in rates)
-        if seconds >= _SLOWER * usual and not does_more:
-            found.append(Pace(worker, seconds, usual))
+        yield Pace(worker, seconds, usual, does_more)
+
+
+def slow_workers(evidence: Evidence) -> list[Pace]:
+    """Return the workers that take clearly longer than their twins without doing more work, the slowest first."""
+    found = [pace for pace in paces(evidence) if pace.seconds >= _SLOWER * pace.twins_seconds and not pace.does_more]
     return sorted(found, key=lambda pace: pace.twins_seconds / pace.seconds)
 
 
@@ -291,8 +307,10 @@ def judge(evidence: Evidence) -> Verdict:
     """Return what limits the throughput of the load, or `unknown` if the evidence does not show it."""
     if evidence.keeps_up:
         return Verdict("none")
-    if not evidence.workers or not evidence.requests_per_s or evidence.ttft_s is None:
+    if not evidence.workers or not evidence.requests_per_s:
         return Verdict("unknown", reason="no_gauges")
+    if evidence.ttft_s is None:
+        return Verdict("unknown", reason="no_ttft")
     if evidence.samples < FEWEST_SAMPLES:
         return Verdict("unknown", reason="few_samples")
     network = _network(evidence)

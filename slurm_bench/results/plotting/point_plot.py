@@ -1,8 +1,11 @@
-"""Plot one point over time: the latency of each request, and the workers' batches, KV caches and power."""
+"""Plot one point over time: the latency of each request, and the workers' batches, queues, KV caches and power."""
 
+import textwrap
 from typing import Any
 
+from slurm_bench.contract.evidence import QUEUES, Bottleneck
 from slurm_bench.results import frames
+from slurm_bench.results.explaining.explanation import Explanation, explain_row
 from slurm_bench.results.plotting import plots
 from slurm_bench.results.plotting.trace_styles import PALETTE
 from slurm_bench.results.result import Result
@@ -10,27 +13,73 @@ from slurm_bench.results.result import Result
 _PANEL_TITLES = {
     "ttft_ms": "TTFT (ms)",
     "tpot_ms": "TPOT (ms)",
-    "running": "Running (requests)",
-    "kv_use": "KV use (fraction)",
+    "running": "Running",
+    "waiting": "Waiting",
+    "queued_bootstrap": "In bootstrap",
+    "queued_sending": "Sending KV",
+    "queued_prealloc": "In prealloc",
+    "queued_receiving": "Awaiting KV",
+    "kv_use": "KV use",
+    "thread_cpu_share": "Router CPU",
     "power_w": "Power (W)",
 }
+_EVIDENCE_PANELS: dict[Bottleneck, tuple[str, ...]] = {
+    "prefill": ("ttft_ms", "waiting"),
+    "decode": ("tpot_ms", "running"),
+    "kv_cache": ("kv_use", "waiting", "queued_prealloc"),
+    "batch_limit": ("running", "waiting", "queued_prealloc"),
+    "kv_transfer": ("queued_sending", "queued_receiving"),
+    "router": ("thread_cpu_share",),
+    "slow_worker": ("running", "waiting"),
+}
+"""The panels that show each bottleneck. They are tinted."""
+_TINT = "#fff7e0"
+_CAPTION_CHARACTERS, _CAPTION_LINE = 95, 18
+Panels = dict[str, dict[str, list[tuple[float, Any]]]]
+"""For each metric and each of its sources, the times and the values."""
+
+
+def _panels(row: Result) -> Panels:
+    records = [record for record in frames.request_records(row) if record["start"] is not None]
+    samples = frames.samples([row])
+    zero = min((*(record["start"] for record in records), *(sample["time"] for sample in samples)), default=0)
+    panels: Panels = {
+        name: {"requests": [(record["start"] - zero, record[name]) for record in records]}
+        for name in ("ttft_ms", "tpot_ms")
+    }
+    readings: dict[tuple[str, float], dict[str, float]] = {}
+    for sample in samples:
+        readings.setdefault((sample["source"], sample["time"]), {})[sample["metric"]] = sample["value"]
+    for (source, time), values in readings.items():
+        if "queued" in values:
+            values["waiting"] = max(0, values["queued"] - sum(values.get(queue, 0) for queue in QUEUES))
+        for name in values.keys() & _PANEL_TITLES.keys():
+            panels.setdefault(name, {}).setdefault(source, []).append((time - zero, values[name]))
+    for queue in QUEUES:  # Each of these belongs to one role.
+        sources = panels.get(queue, {}).items()
+        panels[queue] = {source: pairs for source, pairs in sources if any(value for _, value in pairs)}
+    return {name: panels[name] for name in _PANEL_TITLES if panels.get(name)}
+
+
+def _add_verdict(figure: Any, explanation: Explanation, panels: list[str]) -> None:
+    """Write the verdict above the panels, and tint those that show it."""
+    sentences = filter(None, (explanation.summary, explanation.remedy))
+    lines = [plots.escaped(line) for text in sentences for line in textwrap.wrap(text, _CAPTION_CHARACTERS)]
+    place = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "xanchor": "left", "yanchor": "bottom", "yshift": 6}
+    figure.add_annotation(text="<br>".join(lines), align="left", showarrow=False, **place)
+    top = 80 + _CAPTION_LINE * len(lines)
+    figure.update_layout(margin={"t": top}, height=top + 60 + 130 * len(panels), title_y=1, title_pad_t=28)
+    for panel, name in enumerate(panels, 1):
+        if name in _EVIDENCE_PANELS.get(explanation.bottleneck, ()):
+            whole = {"xref": "x domain", "yref": "y domain", "x0": 0, "x1": 1, "y0": 0, "y1": 1}
+            figure.add_shape(type="rect", fillcolor=_TINT, line_width=0, layer="below", row=panel, col=1, **whole)
 
 
 def draw(row: Result) -> Any:
     """Return a figure with a panel for each metric, and in each panel a trace for each source of the metric."""
-    records = [record for record in frames.request_records(row) if record["start"] is not None]
-    samples = frames.samples([row])
-    zero = min((*(record["start"] for record in records), *(sample["time"] for sample in samples)), default=0)
-    panels: dict[str, dict[str, list[tuple[float, Any]]]] = {
-        name: {"requests": [(record["start"] - zero, record[name]) for record in records]}
-        for name in ("ttft_ms", "tpot_ms")
-    }
-    for sample in samples:
-        if sample["metric"] in _PANEL_TITLES:
-            sources = panels.setdefault(sample["metric"], {})
-            sources.setdefault(sample["source"], []).append((sample["time"] - zero, sample["value"]))
+    panels = _panels(row.each_start[0])
     subplots = frames.import_extra("plotly.subplots")
-    figure = subplots.make_subplots(rows=len(panels), shared_xaxes=True, vertical_spacing=0.04)
+    figure = subplots.make_subplots(rows=len(panels), shared_xaxes=True, vertical_spacing=0.02)
     colours: dict[str, str] = {}
     for panel, (name, sources) in enumerate(panels.items(), 1):
         for source, pairs in sources.items():
@@ -48,6 +97,10 @@ def draw(row: Result) -> Any:
                 marker={"color": colour},
             )
         figure.update_yaxes(title=_PANEL_TITLES[name], rangemode="tozero", row=panel, col=1)
+        if name in ("kv_use", "thread_cpu_share"):  # On an axis of its own range, a use of 1% would look full.
+            figure.update_yaxes(range=[0, 1.05], tickformat=".0%", row=panel, col=1)
     figure.update_xaxes(title="Time (s)", row=len(panels), col=1)
     title = plots.escaped(f"{row.id} over time, {row.gpus_label}")
-    return plots.titled(figure, title, row.lengths_label, row.simulated).update_layout(height=120 + 170 * len(panels))
+    plots.titled(figure, title, row.lengths_label, row.simulated)
+    _add_verdict(figure, explain_row(row), list(panels))
+    return figure

@@ -35,8 +35,8 @@ _BEHIND = 0.1
 
 
 def batch_limits(workers: Mapping[str, Process], engines: Sequence[MetricNames]) -> dict[str, int]:
-    """Return the batch limit of one DP rank of each worker whose command line has it. A load report gives its own."""
-    flags = {f"--{names.flags.batch_limit}" for names in engines if not names.load_report}
+    """Return the batch limit of one DP rank of each worker whose command line gives that."""
+    flags = {f"--{names.flags.batch_limit}" for names in engines if names.flags.batch_limit_is_per_rank}
     return {
         name: int(value)
         for name, process in workers.items()

@@ -68,9 +68,11 @@ _METRICS = MetricNames(
     ),
     flags=LimitFlags(
         batch_limit="max-running-requests",
+        batch_limit_is_per_rank=False,
         token_budget="chunked-prefill-size",
         memory_share="mem-fraction-static",
         kv_dtype="kv-cache-dtype",
+        fp8="fp8_e4m3",
         kv_sizes=["max-total-tokens"],
         speculation="speculative-algorithm",
     ),

@@ -1,0 +1,173 @@
+"""Define `Explanation`, which says what limits one point, and `Explanations`, the list that `explain` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurm_bench import markup
+from slurm_bench.common import files
+from slurm_bench.contract import wire
+from slurm_bench.contract.evidence import Bottleneck, Evidence, Judgement, RankEvidence, WorkerEvidence
+from slurm_bench.contract.paths import RESULT
+from slurm_bench.contract.results import show
+from slurm_bench.results.explaining import facts, remedies, times
+from slurm_bench.results.result import Result
+
+_QUEUE_TITLES = {
+    "running": "running",
+    "waiting": "waiting",
+    "bootstrap": "bootstrap",
+    "sending": "sending",
+    "prealloc": "prealloc",
+    "receiving": "receiving",
+}
+_MOST_IN_HTML = 200
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What limits one point's throughput, the evidence for that, and the one change that should help most.
+
+    Example:
+        (explanation,) = run.results().explain("dep8-c512")
+        explanation.bottleneck, explanation.summary, explanation.remedy
+    """
+
+    result: Result
+    """The point's row."""
+    bottleneck: Bottleneck
+    """The verdict, which is the same as the row's `bottleneck`."""
+    summary: str
+    """The verdict and its evidence, in a sentence or two."""
+    remedy: str = ""
+    """The change that should raise throughput most. For `unknown`, what would give a verdict, if anything."""
+    notes: list[str] = field(default_factory=list)
+    """What else the evidence shows, such as a slow worker that is not the bottleneck."""
+    ttft_ms: dict[str, float] = field(default_factory=dict)
+    """The parts of the mean TTFT: `queue`, `prefill`, `transfer`, `decode_queue` and `other`. Empty if not known."""
+    worker: str | None = None
+    """The worker at which the bottleneck shows most."""
+    evidence: Evidence | None = None
+    """The numbers from which the point was judged, for each worker and DP rank."""
+
+    @property
+    def title(self) -> str:
+        """The point's id, series and load."""
+        row = self.result
+        return f"{row.id}: {row.label}" + ("" if row.is_search else f" at {row.load_label}")
+
+    @property
+    def details(self) -> list[str]:
+        """The sentences that follow the summary and the remedy: the parts of TTFT, and the notes."""
+        whole_ms = sum(self.ttft_ms.values())
+        parts = [f"{show(ms)} {times.PARTS[name]}" for name, ms in self.ttft_ms.items() if ms >= 0.005 * whole_ms]
+        return [f"Mean TTFT is {show(whole_ms)} ms: {', '.join(parts)}.", *self.notes] if parts else self.notes
+
+    def queues(self) -> tuple[list[str], list[list[str]]]:
+        """Return the header and the rows of a table with each DP rank's mean batch, queues and KV cache use."""
+        workers = self.evidence.workers if self.evidence else []
+        shown = [name for name in _QUEUE_TITLES if name in ("running", "waiting") or any(w.total(name) for w in workers)]
+
+        def cells(worker: WorkerEvidence, number: str, rank: RankEvidence) -> list[str]:
+            name = f"{worker.name} rank {number}" if len(worker.ranks) > 1 else worker.name
+            requests = [facts.amount(getattr(rank, queue)) for queue in shown]
+            return [name, *requests, show(rank.batch_limit), f"{rank.kv_use:.0%}"]
+
+        rows = [cells(worker, *rank) for worker in workers for rank in worker.ranks.items()]
+        return ["worker", *shown, "limit", "KV use"], rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return one entry of `slurm-bench explain --json`."""
+        own = {name: wire.encode(value) for name, value in vars(self).items() if name != "result"}
+        return {key: self.result[key] for key in ("id", "label", "state", "simulated")} | own
+
+    def _lines(self) -> list[str]:
+        return [line for line in (self.summary, self.remedy, *self.details) if line]
+
+    def __repr__(self) -> str:
+        simulated = " (simulated)" if self.result.simulated else ""
+        return "\n  ".join([self.title + simulated, *self._lines()])
+
+    def _repr_html_(self) -> str:
+        header, rows = self.queues()
+        table = markup.html_table(header, rows) if rows else ""
+        return markup.html_card(self.title, *map(markup.html_text, self._lines()), table, simulated=self.result.simulated)
+
+
+class Explanations(list[Explanation]):
+    """A list with the `Explanation` of each point, which prints as text and shows as a table in a notebook.
+
+    Example:
+        print(run.results().explain())
+    """
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self)) or "There are no points to explain."
+
+    def _repr_html_(self) -> str:
+        if len(self) == 1:
+            return self[0]._repr_html_()
+        rows = [(each.title, " ".join([each.summary, *each.details]), each.remedy) for each in self[:_MOST_IN_HTML]]
+        first = f", of which the first {len(rows)}" if len(rows) < len(self) else ""
+        return markup.html_card(
+            f"What limits {markup.count(len(self), 'point')}{first}",
+            markup.html_table(("Point", "Bottleneck", "What to change"), rows),
+            simulated=any(each.result.simulated for each in self),
+        )
+
+
+def _recorded(row: Result) -> Judgement | None:
+    """Return the judgement in the row's result.json, which `Result` does not keep because it is large."""
+    stored = files.read_json(row.folder / RESULT)
+    try:
+        return wire.decode(Judgement, stored["judgement"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _without_verdict(row: Result) -> Explanation:
+    """Return the explanation of a row that has no recorded judgement."""
+    remedy, result = "", row.stored_attempt.result
+    verdicts = [start.bottleneck for start in row.each_start]
+    if row.state != "succeeded":
+        why = f"the point has no valid result, as its state is {row.state}. {' '.join(row.notes[:1])}".strip()
+    elif row.profiled:
+        why = "the profiler slowed the servers."
+    elif row.stored_attempt.is_estimate:
+        why = "the search ended this probe early."
+    elif len(set(verdicts)) > 1:
+        why = f"the server starts disagree, with {', '.join(verdicts)}. `results --attempts` lists each start."
+    elif result and result.repeats:
+        why = "the repeats disagree, or were measured by a release that recorded no evidence."
+    else:
+        why, remedy = "the release that measured this point recorded no evidence.", "Rerun the point."
+    return Explanation(row, "unknown", f"{facts.TITLES['unknown']}: {why}", remedy)
+
+
+def explain_row(row: Result) -> Explanation:
+    """Return a row's explanation. A row of several server starts has that of the first start with the row's verdict."""
+    agreeing = [start for start in row.each_start if start.bottleneck == row.bottleneck]
+    is_agreed = 2 * len(agreeing) > len(row.each_start)
+    if not is_agreed or not (judgement := _recorded(agreeing[0])):
+        return _without_verdict(row)
+    verdict, notes = judgement.verdict, list(facts.side_notes(judgement))
+    if row.overloaded:
+        notes.append("The servers fell behind the rate, so the queues grew for as long as the point ran.")
+    if row.starts > 1:
+        notes.append(f"{len(agreeing)} of {row.starts} server starts have this verdict, and these figures are of one.")
+    return Explanation(
+        row,
+        verdict.bottleneck,
+        f"{facts.TITLES[verdict.bottleneck]}: {facts.reason(judgement)}",
+        remedies.remedy(agreeing[0], judgement),
+        notes,
+        times.ttft_parts_ms(judgement.evidence),
+        verdict.worker,
+        judgement.evidence,
+    )
+
+
+def explain(rows: Iterable[Result]) -> Explanations:
+    return Explanations(map(explain_row, rows))
