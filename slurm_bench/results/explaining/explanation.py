@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,17 +12,12 @@ from slurm_bench.contract import wire
 from slurm_bench.contract.evidence import Bottleneck, Evidence, Judgement, RankEvidence, WorkerEvidence
 from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.results import show
+from slurm_bench.errors import InputError
 from slurm_bench.results.explaining import facts, remedies, times
 from slurm_bench.results.result import Result
 
-_QUEUE_TITLES = {
-    "running": "running",
-    "waiting": "waiting",
-    "bootstrap": "bootstrap",
-    "sending": "sending",
-    "prealloc": "prealloc",
-    "receiving": "receiving",
-}
+_RARER_QUEUES = ("bootstrap", "sending", "prealloc", "receiving")
+"""The fields of `RankEvidence` that get a column only if some rank has requests there."""
 _MOST_IN_HTML = 200
 
 
@@ -68,7 +63,7 @@ class Explanation:
     def queues(self) -> tuple[list[str], list[list[str]]]:
         """Return the header and the rows of a table with each DP rank's mean batch, queues and KV cache use."""
         workers = self.evidence.workers if self.evidence else []
-        shown = [name for name in _QUEUE_TITLES if name in ("running", "waiting") or any(w.total(name) for w in workers)]
+        shown = ["running", "waiting", *(name for name in _RARER_QUEUES if any(each.total(name) for each in workers))]
 
         def cells(worker: WorkerEvidence, number: str, rank: RankEvidence) -> list[str]:
             name = f"{worker.name} rank {number}" if len(worker.ranks) > 1 else worker.name
@@ -169,5 +164,19 @@ def explain_row(row: Result) -> Explanation:
     )
 
 
-def explain(rows: Iterable[Result]) -> Explanations:
-    return Explanations(map(explain_row, rows))
+def _selected(rows: Sequence[Result], pattern: str) -> list[Result]:
+    ids: set[str] = set()
+    problem = InputError(f'No row is the point "{pattern}". `results --attempts` lists superseded points too.')
+    for directory in {row.directory.path: row.directory for row in rows}.values():
+        try:
+            ids.update(directory.find_points(pattern))
+        except InputError as error:
+            problem = error
+    if selected := [row for row in rows if any(start.id in ids or start.search in ids for start in row.each_start)]:
+        return [row for row in selected if not row.probe or row.id in ids] or selected
+    raise problem
+
+
+def explain(rows: Sequence[Result], pattern: str | None = None) -> Explanations:
+    """Explain the rows that a pattern selects, or all. Raise `InputError` if it selects none."""
+    return Explanations(map(explain_row, rows if pattern is None else _selected(rows, pattern)))

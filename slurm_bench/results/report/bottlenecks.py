@@ -12,8 +12,7 @@ _MOST_POINTS = 100
 
 def _bullet(row: Result) -> str:
     explanation = explain_row(row)
-    load = row.load_label
-    return " ".join([f"At {load}.", explanation.summary, explanation.remedy, *explanation.details])
+    return " ".join([f"At {row.load_label}.", explanation.summary, explanation.remedy, *explanation.details])
 
 
 def section(scope: Scope) -> Section:
@@ -22,7 +21,7 @@ def section(scope: Scope) -> Section:
     room = _MOST_POINTS
     for group in scope.shown_workloads:
         judged = [row for row in group.rows if row.bottleneck != "unknown"]
-        for series, rows in grouped(judged[: max(room, 0)], scope.names.full).items():
+        for series, rows in grouped(judged[: max(room, 0)], scope.names.series).items():
             blocks += [Heading(f"{series}: {group.title}"), Bullets(list(map(_bullet, rows)))]
         room -= len(judged)
     if room < 0:

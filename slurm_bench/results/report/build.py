@@ -109,7 +109,7 @@ def build_report(runs: Runs, options: ReportOptions) -> Report:
         Part(sections=[_frontier(scope, targets, verdicts.worst_workload(compared)), *at_targets.sections]),
         problems.failures(scope),
         verdicts.part(compared, with_workloads=len(scope.workloads) > 1),
-        Part(sections=[tables.results(scope, names), _label_key(scope)]),
+        Part(sections=[tables.results(scope, names), _label_key(scope), bottlenecks.section(scope)]),
         problems.caveats(scope),
     ]
     sections = [
