@@ -117,6 +117,10 @@ class Outcome(NamedTuple):
     costs: dict
 
     @property
+    def planted(self):
+        return KINDS[self.setup.seed % len(KINDS)]
+
+    @property
     def right(self):
         """The verdicts whose remedy is the best, or within 2% of it, the best first.
 
