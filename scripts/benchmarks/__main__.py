@@ -5,7 +5,18 @@ import tempfile
 
 import psutil
 
-from scripts.benchmarks import allocation, client, commands, fit, key, large_files, read_ahead, search, search_jobs
+from scripts.benchmarks import (
+    allocation,
+    client,
+    commands,
+    explain,
+    fit,
+    key,
+    large_files,
+    read_ahead,
+    search,
+    search_jobs,
+)
 
 BENCHMARKS = {
     work.__name__.rstrip("_").replace("_", "-"): work
@@ -13,6 +24,7 @@ BENCHMARKS = {
         search.search,
         search_jobs.search_jobs,
         fit.fit,
+        explain.explain,
         allocation.idle,
         allocation.crash,
         allocation.submit,

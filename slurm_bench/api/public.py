@@ -15,6 +15,7 @@ from slurm_bench.interop.importer import import_file as import_file
 from slurm_bench.plan.fit.report import Fit as Fit, RoleFit as RoleFit
 from slurm_bench.plan.planner import Plan as Plan
 from slurm_bench.results.comparison.compare import Comparison as Comparison
+from slurm_bench.results.explaining.explanation import Explanation as Explanation, Explanations as Explanations
 from slurm_bench.results.history.history import History as History
 from slurm_bench.results.result import Result as Result
 from slurm_bench.results.table import Results as Results

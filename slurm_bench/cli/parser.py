@@ -221,6 +221,9 @@ def _analyse(commands: _Group) -> None:
     results.add("--where", "show only the points that meet this condition, such as 'ttft_p90_ms <= 2000'")
     results.flag("--probes", "also show the loads that a search tried on the way to its answer")
 
+    explain = _Command(commands, "explain:explain", "say what limits each point, and what to change", "run --json")
+    explain.add("point", f"{_SHARED['points']['help']}; by default every point", nargs="?", metavar="POINT")
+
     best = _Command(commands, "analyse:best", "name the point with the most throughput within an SLO", "run --json")
     best.add("--price")
     best.add("--where", "the SLO, such as 'ttft_p90_ms <= 2000'; for a search, by default its own")

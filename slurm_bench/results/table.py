@@ -13,6 +13,7 @@ from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import INTERACTIVITY, TTFT
 from slurm_bench.results import choosing, frames, pricing, profiling, wording
 from slurm_bench.results.columns import Names, cell, chosen, records, title
+from slurm_bench.results.explaining.explanation import Explanations, explain
 from slurm_bench.results.frontier import default_throughput, pareto_frontiers
 from slurm_bench.results.plotting import plots, point_plot
 from slurm_bench.results.result import Result
@@ -234,6 +235,24 @@ class Results(Sequence[Result]):
         pricing.check(self, price)
         return Results(pricing.repriced(row, price) for row in self)
 
+    def explain(self, point: str | None = None) -> Explanations:
+        """Say what limits each point's throughput, with the evidence and the one change that should help most.
+
+        Args:
+            point: An id, a unique prefix, a label or a glob. By default, every row is explained.
+
+        Returns:
+            A list with one `Explanation` for each row.
+
+        Raises:
+            InputError: `point` selects no row.
+
+        Example:
+            for explanation in results.explain():
+                print(explanation.bottleneck, explanation.remedy)
+        """
+        return explain(self._rows, point)
+
     def to_list(self, columns: Names | None = None, include_invalid: bool = False) -> list[dict[str, Any]]:
         """Return the rows as `slurm-bench results --json` prints them.
 
@@ -379,7 +398,7 @@ class Results(Sequence[Result]):
         return cast("Figure", plots.draw(rows, plots.load_key(rows), metric, rows.why_empty))
 
     def plot_point(self, point: str | None = None) -> Figure:
-        """Plot one point over time: its requests, and the workers' batches and KV caches.
+        """Plot one point over time: its requests, the workers' queues, and its bottleneck.
 
         Args:
             point: The point's id, or the start of it. It may be left out if there is only one row.

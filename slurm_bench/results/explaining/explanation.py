@@ -88,7 +88,9 @@ class Explanation:
     def _repr_html_(self) -> str:
         header, rows = self.queues()
         table = markup.html_table(header, rows) if rows else ""
-        return markup.html_card(self.title, *map(markup.html_text, self._lines()), table, simulated=self.result.simulated)
+        return markup.html_card(
+            self.title, *map(markup.html_text, self._lines()), table, simulated=self.result.simulated
+        )
 
 
 class Explanations(list[Explanation]):

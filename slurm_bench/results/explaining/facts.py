@@ -22,6 +22,7 @@ TITLES = {
     "none": "No bottleneck",
     "unknown": "Unknown",
 }
+_NEARLY_FULL = 0.85
 _UNEVEN = 2
 """A rank is said to have more than its share from this multiple of the mean of its role's other ranks."""
 
@@ -67,7 +68,9 @@ def _decode(evidence: Evidence) -> str:
     if evidence.of_role("decode"):
         time = f"a request spends {decode_s / (decode_s + (evidence.ttft_s or 0)):.0%} of its time decoding"
     else:
-        time = f"decoding takes about {1 - bottleneck.prefill_share(evidence):.0%} of the busy time of {_place(workers)}"
+        time = (
+            f"decoding takes about {1 - bottleneck.prefill_share(evidence):.0%} of the busy time of {_place(workers)}"
+        )
     return f"{time}. The batch is {_batch(workers)}, and the KV cache is {_kv_use(workers)} full."
 
 
@@ -89,7 +92,8 @@ def _kv_cache(evidence: Evidence) -> str:
 def _batch_limit(evidence: Evidence, role: str) -> str:
     workers = _held(evidence.of_role(role), "held_by_batch")
     waiting = _requests(total(workers, "held_by_batch") or total(workers, "waiting"), "wait", "waits")
-    return f"{waiting} at {_place(workers)}, while the batch is {_batch(workers)} and the KV cache {_kv_use(workers)} full."
+    state = f"the batch is {_batch(workers)} and the KV cache is {_kv_use(workers)} full"
+    return f"{waiting} at {_place(workers)}, while {state}."
 
 
 def _kv_transfer(evidence: Evidence) -> str:
@@ -108,12 +112,16 @@ def _outside(evidence: Evidence) -> str:
 def _router(evidence: Evidence) -> str:
     if evidence.router_lacks_cpus:
         return f"the front ends had to wait for a CPU, and {_outside(evidence)}."
-    return f"the busiest thread of {evidence.router} used {evidence.router_cpu:.0%} of a core, and {_outside(evidence)}."
+    return (
+        f"the busiest thread of {evidence.router} used {evidence.router_cpu:.0%} of a core, and {_outside(evidence)}."
+    )
 
 
 def _slow_worker(pace: bottleneck.Pace) -> str:
     if pace.worker.role == "prefill":
-        speeds = f"computes {1 / pace.seconds:,.0f} prompt tokens/s while busy, and its twins {1 / pace.twins_seconds:,.0f}"
+        speeds = (
+            f"computes {1 / pace.seconds:,.0f} prompt tokens/s while busy, and its twins {1 / pace.twins_seconds:,.0f}"
+        )
         return f"{pace.worker.name} {speeds}."
     times = f"takes {show(1000 * pace.seconds)} ms for a token and its twins {show(1000 * pace.twins_seconds)} ms"
     return f"{pace.worker.name} {times}, although it does no more work than they do."
@@ -180,8 +188,8 @@ def _uneven(workers: Sequence[WorkerEvidence]) -> Iterator[str]:
         others = (sum(held.values()) - held[fullest]) / (len(held) - 1)
         if held[fullest] >= _UNEVEN * others + 4:
             yield (
-                f"The load is uneven: {fullest} holds {amount(held[fullest])} requests, and the others {amount(others)} "
-                "each. Another deployment.router.policy may spread it better."
+                f"The load is uneven: {fullest} holds {amount(held[fullest])} requests, and the others "
+                f"{amount(others)} each. Another deployment.router.policy may spread it better."
             )
 
 
@@ -192,9 +200,9 @@ def side_notes(judgement: Judgement) -> Iterator[str]:
     for pace in slow:
         if (verdict.bottleneck, verdict.worker) != ("slow_worker", pace.worker.name):
             yield f"One worker is slow: {_slow_worker(pace)}"
-    for role in {"worker", "prefill", "decode"} - {pace.worker.role for pace in slow}:
+    for role in sorted({worker.role for worker in evidence.workers} - {pace.worker.role for pace in slow}):
         yield from _uneven(evidence.of_role(role))
     decoders = evidence.of_role("worker", "decode")
-    if verdict.bottleneck in ("prefill", "kv_transfer", "router", "client") and decoders:
-        if (peak := max(rank.kv_use_max for worker in decoders for rank in worker.ranks.values())) >= 0.85:
-            yield f"The KV cache peaks at {peak:.0%}, but a larger one would gain little while this bottleneck lasts."
+    peak = max((rank.kv_use_max for worker in decoders for rank in worker.ranks.values()), default=0)
+    if verdict.bottleneck in ("prefill", "kv_transfer", "router", "client") and peak >= _NEARLY_FULL:
+        yield f"The KV cache peaks at {peak:.0%}, but a larger one would gain little while this bottleneck lasts."

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from slurm_bench.contract.diagnostics import LimitFlags
-from slurm_bench.contract.evidence import Judgement
+from slurm_bench.contract.evidence import Bottleneck, Judgement
 from slurm_bench.metrics.bottleneck import total
 from slurm_bench.results.explaining.facts import role_at_fault
 from slurm_bench.results.result import Result
 from slurm_bench.stack.engines import ENGINES
 
+_FASTER_TRANSFER = (
+    "Speed up the transfer: check that it runs over RDMA on all the devices of the cluster file's fabric, or try "
+    "another deployment.transfer."
+)
 _FOR_UNKNOWN = {
     "few_samples": "Raise load.requests or load.duration, so that the point lasts longer.",
     "outside_engines": "Look at the CPU use of the engine's API server and tokenizer, and at the network.",
@@ -60,7 +64,8 @@ def _batch_limit(role: _Role, judgement: Judgement) -> str:
     if not role.flags.batch_limit_is_per_rank:
         limit, wanted = (number * len(workers[0].ranks) for number in (limit, wanted))
     if isinstance(given, int) and given > 1.25 * limit:  # The engine has lowered it, or a limit of another kind holds.
-        return f"The engine ran at most {limit:,} requests although {role.flags.batch_limit} is {given:,}. Look in its log for what lowered the limit."
+        seen = f"The engine ran at most {limit:,} requests although {role.flags.batch_limit} is {given:,}."
+        return f"{seen} Look in its log for what lowered the limit."
     return f"Raise {role.path(role.flags.batch_limit)} from {limit} to {wanted} or more."
 
 
@@ -74,7 +79,8 @@ def _kv_cache(role: _Role) -> str:
     if "fp" in str(role.value(flags.kv_dtype)):
         return f"Enlarge the KV cache: {more}, or give each worker more GPUs."
     # Prefill and decode must agree on the type.
-    return f"Double the KV cache: set deployment.engine.args.{flags.kv_dtype} to {flags.fp8}. If accuracy forbids that, {more}."
+    quantize = f"set deployment.engine.args.{flags.kv_dtype} to {flags.fp8}"
+    return f"Double the KV cache: {quantize}. If accuracy forbids that, {more}."
 
 
 def _prefill(role: _Role, judgement: Judgement) -> str:
@@ -89,7 +95,8 @@ def _decode(role: _Role) -> str:
     if role.key == "decode":
         return f"Add a decode worker: {role.one_more()}."
     if role.flags.speculation and not role.has(role.flags.speculation):
-        return f"Speed up decoding: try speculative decoding with {role.path(role.flags.speculation)}, or a higher deployment.workers.tp."
+        flag = role.path(role.flags.speculation)
+        return f"Speed up decoding: try speculative decoding with {flag}, or a higher deployment.workers.tp."
     return "Speed up decoding with a higher deployment.workers.tp."
 
 
@@ -107,7 +114,9 @@ def _slow_worker(row: Result, worker: str) -> str:
 
 def _more_load(row: Result) -> str:
     if row.answered_slos:
-        return f"The search's SLO, {' and '.join(row.answered_slos)}, or its upper bound keeps the load from being higher."
+        return (
+            f"The search's SLO, {' and '.join(row.answered_slos)}, or its upper bound keeps the load from being higher."
+        )
     if "trace" in row.point.load:
         return "Raise load.speed."
     return "Raise load.rate." if row.rate else "Raise load.concurrency."
@@ -119,12 +128,12 @@ def remedy(row: Result, judgement: Judgement) -> str:
     diagnostics = ENGINES[row.engine].diagnostics if row.engine in ENGINES else None
     flags = diagnostics.metric_names[0].flags if diagnostics and diagnostics.metric_names else LimitFlags()
     role = _Role(row.settings, "workers" if name == "worker" else name, flags)
-    wordings = {
+    wordings: dict[Bottleneck, Callable[[], str]] = {
         "prefill": lambda: _prefill(role, judgement),
         "decode": lambda: _decode(role),
         "kv_cache": lambda: _kv_cache(role),
         "batch_limit": lambda: _batch_limit(role, judgement),
-        "kv_transfer": lambda: "Speed up the transfer: check with `slurm-bench doctor --deep` that it uses RDMA on every NIC, or try another deployment.transfer.",
+        "kv_transfer": lambda: _FASTER_TRANSFER,
         "router": lambda: _router(row, judgement),
         "client": lambda: "Raise load.client.processes, and give the job the cores for them.",
         "slow_worker": lambda: _slow_worker(row, verdict.worker or ""),

@@ -21,7 +21,7 @@ def section(scope: Scope) -> Section:
     room = _MOST_POINTS
     for group in scope.shown_workloads:
         judged = [row for row in group.rows if row.bottleneck != "unknown"]
-        for series, rows in grouped(judged[: max(room, 0)], scope.names.series).items():
+        for series, rows in grouped(judged[: max(room, 0)], scope.names.full).items():
             blocks += [Heading(f"{series}: {group.title}"), Bullets(list(map(_bullet, rows)))]
         room -= len(judged)
     if room < 0:

@@ -11,6 +11,7 @@ from slurm_bench.results import choosing, columns, pricing, wording
 from slurm_bench.results.comparison import iso
 from slurm_bench.results.history.history import History, history
 from slurm_bench.results.report import (
+    bottlenecks,
     headlines,
     iso_ranking,
     over_time,
