@@ -84,6 +84,8 @@ def headline(status: Status) -> None:
 def status(status: Status) -> None:
     output.banner(status.simulated)
     headline(status)
+    if status.time_line:
+        output.say(status.time_line)
     if not status.done or not status.points:
         output.say()
         _jobs(status)

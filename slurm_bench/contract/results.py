@@ -254,6 +254,8 @@ class JobEnd:
     unfinished: list[str] = field(default_factory=list)
     held_s: Optional[float] = None
     """How long the job held its nodes, over all its starts. Runs of earlier releases do not have it."""
+    time_s: Optional[dict[str, Optional[float]]] = None
+    """Where the job's time went. It is kept here so that `status` need not read every job's events."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from itertools import pairwise
 
 from slurm_bench import markup
-from slurm_bench.contract import events
 from slurm_bench.contract.results import show
 from slurm_bench.metrics.table import METRICS, TELEMETRY
 from slurm_bench.results import columns, profiling
@@ -17,23 +15,10 @@ from slurm_bench.results.report.model import Block, Cell, Heading, Paragraph, Ro
 from slurm_bench.results.report.pairings import Pairing
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import Result
-from slurm_bench.run.store.directory import RunDirectory
+from slurm_bench.run.tracking import job_time, usage
 
 _TELEMETRY_COLUMNS = (*TELEMETRY, "output_tokens_per_joule", "output_tokens_per_dollar", COSTS[1])
 _LOAD_COLUMNS = ("concurrency", "rate", "load.concurrency", "load.rate")
-_PHASES = ("Start-up", "Load", "Idle")
-_PHASE_AFTER = {
-    events.Started: "Idle",
-    events.Nodes: "Start-up",
-    events.ServersStarting: "Start-up",
-    events.Ready: "Idle",
-    events.PointStarted: "Load",
-    events.PointEnded: "Idle",
-    events.AccuracyStarted: "Load",
-    events.AccuracyEnded: "Idle",
-    events.Fault: "Idle",
-}
-"""The phase of a job that each event begins. Warm-up and accuracy count as load."""
 _KEY = (
     "Total throughput is input plus output. Metrics per GPU divide by all the deployment's GPUs. ± is a 95% interval."
 )
@@ -132,28 +117,20 @@ def profiles(scope: Scope, pairings: Sequence[Pairing]) -> Section:
     return Section("kernels", "Kernels", [key, *blocks] if blocks else [])
 
 
-def _time_spent(run: RunDirectory, job: str) -> tuple[float | None, dict[str, float]]:
-    """Return a job's seconds in the queue, and its seconds in each phase. A job that has not started has neither."""
-    happened = events.since_last_start(run.events(job))
-    if not happened:
-        return None, {}
-    seconds, phase = dict.fromkeys(_PHASES, 0.0), "Idle"
-    for event, following in pairwise(happened):
-        phase = _PHASE_AFTER.get(type(event), phase)
-        seconds[phase] += following.time - event.time
-    submitted = run.submitted(job)
-    return (max(0.0, happened[0].time - submitted.time) if submitted else None), seconds
-
-
 def gpu_time(scope: Scope) -> Section:
+    """Return where each job's time went. The bar has the time on the nodes, and a part that no job has is left out."""
+    jobs = [(run, name, job_time.of_job(run, name) or {}) for run, _ in scope.runs for name in run.jobs]
+    titles = {
+        part: title.capitalize() for part, title in job_time.names(job_time.total(job[2] for job in jobs)).items()
+    }
+    parts = [part for part in titles if any(time.get(part) for _, _, time in jobs)]
     rows = []
-    for run, _ in scope.runs:
-        for job, entry in run.jobs.items():
-            queued, seconds = _time_spent(run, job)
-            gpus, held = entry.record.gpus, sum(seconds.values())
-            numbers = [gpus, queued, *map(seconds.get, _PHASES), held * gpus / 3600 if held else None]
-            name = f"{run.name} {job}" if len(scope.runs) > 1 else job
-            shares = {phase: spent / held for phase, spent in seconds.items()} if held else {}
-            rows.append(Row([Cell(name), *(Cell(show(number)) for number in numbers)], shares=shares))
-    header = ["Job", "GPUs", "Queue (s)", *(f"{phase} (s)" for phase in _PHASES), "GPU hours"]
+    for run, name, time in jobs:
+        on_nodes = {titles[part]: time.get(part) or 0 for part in parts if part != "queue"}
+        gpus, held_s = usage.gpus_held(run, run.jobs[name]), sum(on_nodes.values())
+        numbers = [gpus, *map(time.get, parts), held_s * gpus / 3600 if time else None]
+        label = f"{run.name} {name}" if len(scope.runs) > 1 else name
+        shares = {title: seconds / held_s for title, seconds in on_nodes.items()} if held_s else {}
+        rows.append(Row([Cell(label), *(Cell(show(number)) for number in numbers)], shares=shares))
+    header = ["Job", "GPUs", *(f"{titles[part]} (s)" for part in parts), "GPU hours"]
     return Section("gpu-time", "Where the GPU time went", [Table(header, rows)] if rows else [])

@@ -111,10 +111,12 @@ def from_events(logged: Sequence[Event], submitted: float | None, unlogged_s: fl
     return {part: None if part in untold else round(seconds[part], 2) for part in PARTS}
 
 
-def of_job(run: RunDirectory, name: str, unlogged_s: float = 0) -> JobTime | None:
+def of_job(run: RunDirectory, name: str) -> JobTime | None:
     """Return where the time of one of the run's jobs went, or has gone so far. None if the job has not started."""
+    if (end := run.end(name)) and end.time_s:
+        return end.time_s
     submitted = run.submitted(name)
-    return from_events(run.events(name), submitted.time if submitted else None, unlogged_s)
+    return from_events(run.events(name), submitted.time if submitted else None)
 
 
 def total(times: Iterable[JobTime]) -> JobTime:
@@ -124,10 +126,13 @@ def total(times: Iterable[JobTime]) -> JobTime:
     return {part: round(sum(seconds), 2) if seconds else None for part, seconds in known.items()}
 
 
+def names(time: Mapping[str, float | None]) -> dict[str, str]:
+    """Return each part's name. If the engine timed no step, the other start-up is all of the start-up."""
+    has_steps = any(time.get(step) is not None for step in get_args(StartupStep))
+    return PARTS if has_steps else PARTS | {"other_startup": "start-up"}
+
+
 def describe(time: Mapping[str, float | None]) -> str:
     """Return the parts that took a second or more, as in "queue 12 min, weights 45 s, load 2 min 26 s"."""
-    names = dict(PARTS)
-    if all(time.get(step) is None for step in get_args(StartupStep)):
-        names["other_startup"] = "start-up"
-    shown = {name: seconds for part, name in names.items() if round(seconds := time.get(part) or 0)}
+    shown = {name: seconds for part, name in names(time).items() if round(seconds := time.get(part) or 0)}
     return ", ".join(f"{name} {markup.duration(seconds)}" for name, seconds in shown.items()) or "under a second"

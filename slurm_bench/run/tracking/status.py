@@ -27,7 +27,7 @@ from slurm_bench.run.store.attempts import (
     summarise_failed_rerun,
 )
 from slurm_bench.run.store.directory import RunDirectory
-from slurm_bench.run.tracking import outcome, usage
+from slurm_bench.run.tracking import job_time, outcome, usage
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ class JobStatus:
     """What a running job is doing, without the counts and the times that `detail` has."""
     expected_start: float | None = None
     """For a queued job: the Unix time at which Slurm expects to start it. None while Slurm has no estimate."""
+    time_s: dict[str, float | None] | None = None
+    """Where the job's time went, in seconds. It is None until the job has ended, and if the job never started.
+
+    The keys are queue, image, weights, compile, graph_capture, other_startup, accuracy, load and other. A step of the
+    start-up that the engine does not time is None, and counts for other_startup.
+    """
 
     @property
     def is_active(self) -> bool:
@@ -151,6 +157,21 @@ class Status:
         return f"It has used {show(float(self.gpu_hours_used))} GPU-hours{'' if self.done else ' so far'}{cost}."
 
     @property
+    def time_s(self) -> dict[str, float | None] | None:
+        """The sum of `JobStatus.time_s` over the jobs that have ended, or None if there are none."""
+        times = [job.time_s for job in self.jobs if job.time_s]
+        return job_time.total(times) if times else None
+
+    @property
+    def time_line(self) -> str:
+        """`time_s` as a sentence. It is empty until a job has ended."""
+        if not (time_s := self.time_s):
+            return ""
+        ended = sum(bool(job.time_s) for job in self.jobs)
+        whose = "the time" if len(self.jobs) == 1 else f"the time of {markup.count(ended, 'job')}"
+        return f"Where {whose} went: {job_time.describe(time_s)}."
+
+    @property
     def done(self) -> bool:
         """Whether every job has ended."""
         return self.state not in ACTIVE_STATES
@@ -181,6 +202,7 @@ class Status:
         """
         return {
             **vars(self),
+            "time_s": self.time_s,
             "jobs": [asdict(job) for job in self.jobs],
             "prefetch": [asdict(job) for job in self.prefetch],
             "searches": [asdict(search) for search in self.searches],
@@ -208,6 +230,7 @@ class Status:
         owed = sum(point.retry_owed for point in self.points)
         notes = [
             self.usage_line,
+            self.time_line,
             f"A retry is owed to {markup.count(owed, 'point')}. wait() submits it." if owed else "",
         ]
         notes += labels.key_lines(point.label_key for point in shown)
@@ -234,7 +257,8 @@ def _describe_progress(progress: Progress | None) -> str:
 def _job_status(run: RunDirectory, name: str, live: JobState | None) -> JobStatus:
     """Return the status of one job. `live` is what the cluster last reported about the job, if it has been asked."""
     if end := run.end(name):
-        return JobStatus(name, end.id, end.state, end.slurm_state, end.error.message if end.error else "")
+        detail, time_s = end.error.message if end.error else "", end.time_s or job_time.of_job(run, name)
+        return JobStatus(name, end.id, end.state, end.slurm_state, detail, time_s=time_s)
     if live is None:
         submitted = run.submitted(name)
         return JobStatus(name, submitted.id if submitted else None, "pending", None, "")

@@ -19,7 +19,7 @@ from slurm_bench.contract.results import Error, JobEnd, PointResult, State
 from slurm_bench.errors import ClusterError, InputError
 from slurm_bench.run.store.directory import JobEntry, RunDirectory, Submission
 from slurm_bench.run.submitting import submit
-from slurm_bench.run.tracking import access, conflicts, outcome, usage
+from slurm_bench.run.tracking import access, conflicts, job_time, outcome, usage
 
 log = logging.getLogger("slurm_bench")
 _FETCH_EVERY_S = 20
@@ -256,7 +256,9 @@ class Tracker:
             stopped_by = stop.read_text() if stop.exists() else None
             error = outcome.explain(outcome.JobEvidence(name, final, latest, _slurm_log_tail(run, name), stopped_by))
         state, held_s = _job_state(error, announced.values()), usage.held_seconds(logged, final)
-        run.record_end(name, JobEnd(state, final.id, final.state, error, unfinished, held_s))
+        submitted, unlogged_s = run.submitted(name), held_s - usage.held_seconds(logged, None)
+        time_s = job_time.from_events(logged, submitted.time if submitted else None, unlogged_s)
+        run.record_end(name, JobEnd(state, final.id, final.state, error, unfinished, held_s, time_s))
 
     def send_unsent(self) -> None:
         """Finish the submissions that a dropped connection cut short, or a submit limit held back."""

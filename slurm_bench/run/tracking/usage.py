@@ -53,7 +53,7 @@ def held_seconds(logged: Sequence[events.Event], live: JobState | None) -> float
     return sum(spans[:-1]) + max(spans[-1], latest)
 
 
-def _gpus_held(run: RunDirectory, job: JobEntry) -> int:
+def gpus_held(run: RunDirectory, job: JobEntry) -> int:
     """Return the GPUs that a job asked for. For a run of an earlier release, they follow from the job's plan."""
     if job.record.gpus_held is not None:
         return job.record.gpus_held
@@ -79,7 +79,7 @@ def of_run(run: RunDirectory, states: Mapping[str, JobState]) -> Usage:
     """Return what all the run's jobs have used so far, with its reruns. `states` are the last known ones."""
     hours, costs = 0.0, []
     for name, job in run.jobs.items():
-        if gpus := _gpus_held(run, job):
+        if gpus := gpus_held(run, job):
             used, price = gpus * _seconds(run, name, states.get(name)) / 3600, job.submission.cluster.price_per_gpu_hour
             hours += used
             costs.append(used * price if price else None)
