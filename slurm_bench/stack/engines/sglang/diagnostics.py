@@ -129,7 +129,7 @@ DIAGNOSTICS = Diagnostics(
     # SGLang compiles its kernels within these steps and its warm-up, and does not say for how long.
     timings=[
         StepTiming("weights", r"Load weight end\. elapsed=(\d+\.\d+) s"),
-        StepTiming("graph_capture", r"Capture .*graph end\. .*elapsed[=:] ?(\d+\.\d+) s"),
+        StepTiming("graph_capture", r"Capture .*graph end\. .*elapsed(?:=|: )(\d+\.\d+) s"),
     ],
     compiling=["Try DeepGEMM JIT Compiling for", "to compile after serving started"],
 )

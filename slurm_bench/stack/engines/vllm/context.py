@@ -24,8 +24,9 @@ def longest(config: Config, release: Release) -> int | None:
     ropes = [] if "gemma3" in str(config.get("model_type")) else rope_settings(config)
     if release >= _YARN_UNSCALED_SINCE:
         ropes = [rope for rope in ropes if rope_type(rope) not in _YARN]
+    positions = number(config, "max_position_embeddings") or length
     yarn_lengths = [
-        (number(rope, "original_max_position_embeddings") or length) * largest_factor([rope])
+        (number(rope, "original_max_position_embeddings") or positions) * largest_factor([rope])
         for rope in ropes
         if rope_type(rope) == "yarn"
     ]
