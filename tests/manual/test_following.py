@@ -1,5 +1,7 @@
 """The runner that follows the manual's pages: it must notice a stale page, and must not mind a busy machine."""
 
+import re
+
 import pytest
 
 from tests.helpers.manual import output
@@ -82,7 +84,7 @@ def test_a_page_that_no_longer_holds_fails(tmp_path, old, new, said):
 @pytest.mark.parametrize(
     ("shown", "printed"),
     [
-        ("tp8-c4-933f6bd30d   4  7,877  -2.5%", "tp8-c12-066af34ab0 12 950 +11%"),
+        ("tp8-c4-933f6bd30d   4  7,877  -2.5%", "c12-066af34ab0 12 950 +11%"),
         ("Queued 1 job: local-abcdef", "Queued 2 jobs: local-a54253"),
         ("decode-0 on n1 was ready after 58\n  s, at 06:57:45", "decode-0 on n3 was\n  ready after 2 min, at 11:00:01"),
         ("first\nlast", "first\nwarning: the client was short of CPU\nlast"),
@@ -97,6 +99,33 @@ def test_figures_ids_times_line_breaks_and_added_warnings_are_no_difference(show
 )
 def test_other_words_or_another_order_are_a_difference(shown, printed):
     assert output.difference(shown, printed)
+
+
+TABLE = """\
+                     Total  TTFT p90
+point         conc  tok/s        ms  Bottleneck
+c2-375e79230b    2    266      27.1  decode
+c8-23c680e668    8 failed
+
+A wider terminal also shows
+  interactivity.
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "holds"),
+    [
+        ({"decode": "client"}, True),
+        ({"Bottleneck": "tok/s/user", "decode": "143", "A wider terminal also shows\n  interactivity.": ""}, True),
+        ({"TTFT": "E2E"}, False),
+        ({"failed": "750"}, False),
+    ],
+)
+def test_a_table_may_differ_in_its_bottlenecks_but_not_in_its_metrics_or_states(changes, holds):
+    printed = TABLE
+    for old, new in changes.items():
+        printed = printed.replace(old, new)
+    assert (output.difference(TABLE, printed) is None) == holds
 
 
 @pytest.mark.parametrize(("shown", "holds"), [("a\nb\nc", True), ("a\n...", True), ("a\nc", False), ("a\nb", False)])
@@ -120,6 +149,13 @@ def test_a_message_is_wrapped_for_the_path_that_is_shown():
 def test_a_command_that_is_only_shown_must_still_parse(line):
     with pytest.raises(AssertionError, match="is refused"):
         commands_in(line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_within_a_pages_sentences_and_tables_parse(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    spans = re.findall(r"`(slurm-bench [\w-]+ [^`\n]+)`", prose)
+    assert len(commands_in("\n".join(spans))) == len([span for span in spans if "--help" not in span])
 
 
 def test_every_page_that_shows_a_session_is_followed_by_a_test():

@@ -85,7 +85,7 @@ def test_a_server_that_fails_under_load_is_restarted_for_the_next_point(login, f
     error = status["points"][1]["error"]
     assert kinds(status) == [None, kind, None]
     assert (error["role"], error["node"]) == ("decode", events(run, "nodes")[0]["nodes"][1]["name"])
-    assert "EngineDeadError" not in error["message"] and list(run.glob("jobs/*/diagnostics/fault-1.txt"))
+    assert "sigquit" not in error["message"] and list(run.glob("jobs/*/diagnostics/fault-1.txt"))
     assert_one_rerun_completes(login, run, finished_files(run))
 
 

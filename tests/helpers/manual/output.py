@@ -2,13 +2,20 @@
 
 import re
 import textwrap
+from typing import get_args
+
+from slurm_bench.contract.evidence import Bottleneck
 
 GAP = "..."
 _FIGURE = re.compile(
-    r"\b(?=[a-f]*\d)[0-9a-f]{6,}\b|(?<=local-)[0-9a-f]{6}\b"  # Hashes.
-    r"|(?<=-c)\d+|\bn[1-4]\b|\bn\[[\d,-]+\]"  # The load that a search chose, and the nodes that Slurm chose.
+    r"(?:[\w.-]+-)?\bc\d+-[0-9a-f]{10}\b"  # A point's id, which a table shortens if its figures are wide.
+    r"|\b(?=[a-f]*\d)[0-9a-f]{6,}\b|(?<=local-)[0-9a-f]{6}\b"  # Hashes.
+    r"|\bn[1-4]\b|\bn\[[\d,-]+\]"  # The nodes that Slurm chose.
     r"|(?<![A-Za-z\d])[-+]?\d+(?:[,.:T]\d+)*|[▁-█]+"
 )
+_DISPENSABLE_HEADINGS = {"Bottleneck", "Interact.", "tok/s/user"}
+_DROPPED_COLUMNS = re.compile(r"A wider terminal [^.]*\.")
+_MEASURED_CELL = re.compile("|".join([r"[\d,.-]+", *get_args(Bottleneck)]))
 _UNIT = re.compile(r"(?:ms|s|min|h|seconds?|minutes?|B|[KMG]i?B)\b")
 
 
@@ -86,10 +93,29 @@ def excerpt(text, settings):
     return _as_text(kept)
 
 
+def _without_the_bottleneck(text):
+    """Return the text's lines, with each table of results reduced to what does not depend on its bottlenecks.
+
+    Noise can change a bottleneck. Its column may then go, and a full table drops other columns to make room for it.
+    """
+    lines, in_table = _DROPPED_COLUMNS.sub(lambda note: "\n" * note[0].count("\n"), text + "\n").splitlines(), False
+    for at, line in enumerate(lines):
+        if line.startswith("point ") and " conc " in line and "tok/s" in line:
+            first, in_table = at, True
+            while first and lines[first - 1].startswith(" " * 8):
+                first -= 1
+            headings = set(" ".join(lines[first : at + 1]).split()) - _DISPENSABLE_HEADINGS
+            lines[first : at + 1] = [*[""] * (at - first), " ".join(sorted(headings))]
+        elif in_table := in_table and bool(line):
+            name, *cells = line.split()
+            lines[at] = " ".join([name, *(cell for cell in cells if not _MEASURED_CELL.fullmatch(cell))])
+    return lines
+
+
 def _words_by_line(text):
     """Return each line's words. A figure becomes `#`, and the word after it loses its unit of time or its plural."""
     lines, follows_figure = [], False
-    for line in text.splitlines():
+    for line in _without_the_bottleneck(text):
         lines.append([])
         for word in _FIGURE.sub("#", line).split():
             if follows_figure:
@@ -107,7 +133,7 @@ def difference(shown, printed, varies=None, complete=False):
     """
     rest = " " + " ".join(filter(None, _words_by_line(printed))) + " "
     may_skip = not complete
-    for line, words in zip(shown.splitlines(), _words_by_line(shown), strict=True):
+    for line, words in zip(shown.splitlines(), _words_by_line(shown), strict=False):
         if line == GAP or (varies and re.search(varies, line)):
             may_skip = True
         elif words:

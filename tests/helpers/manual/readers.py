@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +26,7 @@ _KEEPING_STATE = """
 [ ! -e ~/.shell-state ] || . ~/.shell-state
 trap '{ export -p; printf "cd %q\\n" "$PWD"; } >~/.shell-state' EXIT
 """
+_THIS_HOST = re.compile(rf"(\bon\s+)(?:{re.escape(socket.gethostname())}|{socket.gethostname().partition('.')[0]})\b")
 _CELLS = Path(__file__).with_name("cells.py").read_text()
 
 
@@ -40,7 +43,8 @@ class Reader:
         return self._started[-1]
 
     def _shown(self, text):
-        return output.with_paths(output.on_screen(text), self._paths, COLUMNS)
+        text = _THIS_HOST.sub(r"\1laptop", output.on_screen(text))
+        return output.with_paths(text, self._paths, COLUMNS)
 
     def type(self, script):
         """Run shell lines in a terminal. Return the exit code, and what is left on the screen."""
