@@ -20,6 +20,7 @@ _INTERNAL = {
     "Spec": "parse",
     "Plan": "site api_key cost_line",
     "Fit": "merging",
+    "Explanation": "queues",
     "Status": "usage_line",
     "Run": "directory refreshed",
     "Result": "point workload stored_search judged is_trusted series load_label answered_slos slos "

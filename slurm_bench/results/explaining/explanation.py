@@ -74,7 +74,11 @@ class Explanation:
         return ["worker", *shown, "limit", "KV use"], rows
 
     def to_dict(self) -> dict[str, Any]:
-        """Return one entry of `slurm-bench explain --json`."""
+        """Return one entry of `slurm-bench explain --json`.
+
+        Returns:
+            Plain dicts, lists and scalars, which `json.dumps` accepts.
+        """
         own = {name: wire.encode(value) for name, value in vars(self).items() if name != "result"}
         return {key: self.result[key] for key in ("id", "label", "state", "simulated")} | own
 
