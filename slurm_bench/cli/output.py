@@ -35,6 +35,10 @@ _MOST_DRAWN = 30
 """How many rows of a table rich draws. It takes half a millisecond a row, so further rows are only padded."""
 _SHORTEST_CUT = 12
 """The least width to which a text in a table is cut."""
+_WIDEST_NUMBER = 24
+"""A column that is wider than this holds text, such as an image's name, wherever it stands."""
+_UNBROKEN = re.compile(r"(?<=\d) (?=GPUs?\b|±)|(?<=±) |(?<=[IO]SL) (?=\d)")
+"""The spaces at which a line is not wrapped, as in "8 GPUs" and "ISL 1024"."""
 
 
 def console(stderr: bool = False) -> Console:
@@ -48,9 +52,10 @@ def _wrapped(text: object, width: int) -> str:
             lines.append(line)
             continue
         indent = " " * (len(line) - len(line.lstrip()) + 2)
+        line = _UNBROKEN.sub("\0", line)
         parts = textwrap.wrap(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
         lines += parts or [""]
-    return "\n".join(lines)
+    return "\n".join(lines).replace("\0", " ")
 
 
 def say(text: object = "", style: str | None = None, stderr: bool = False) -> None:
@@ -140,7 +145,8 @@ def table(header: Sequence[str], rows: Iterable[Row], left: int = 1, cut_first: 
     cells = _cells(rows)
     widths, key = _widths(header, cells), []
     if not _fit(widths):
-        cuttable = range(0 if cut_first else 1, left)
+        candidates = range(0 if cut_first else 1, len(widths))
+        cuttable = [index for index in candidates if index < left or widths[index] > _WIDEST_NUMBER]
         limit = _longest_text_that_fits(widths, cuttable)
         if limit is None and len(widths) > max(left, 1) + 2:
             return _in_halves(header, rows, left, cut_first)

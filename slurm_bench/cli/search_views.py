@@ -56,12 +56,13 @@ def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> N
     winner, *others = ranking.by_series
     output.say(searches.describe_point(winner, maximize, where))
     if tied := [row.label for row in others if point_comparison.is_tied(winner, row, maximize)]:
-        output.say(f"Too close to call against {markup.join_first(tied, 5)}.")
+        output.say(f"Too close to call against {markup.join_first(tied, 5)}{'' if len(tied) > 5 else '.'}")
     for note in winner.notes:
         output.say(f"  {note}")
     names = searches.reported_metrics(maximize, where)
     lines = [
-        (row.label, row.id, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
+        (row.id, row.label, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
         for row in ranking.by_series
     ]
-    output.table(("series", "point", "load", "GPUs", *map(columns.heading, names)), lines, left=2, cut_first=True)
+    header = ("point", "series", "load", "GPUs", *map(columns.heading, names))
+    output.table(header, output.with_ids_to_fit(header, lines), left=2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from slurm_bench import Status
     from slurm_bench.run.tracking.status import PointStatus
 
-_NEEDS_A_CHANGE = ("out_of_memory", "bad_argument", "image", "model", "token_mismatch", "startup_timeout", "limit")
+_NEEDS_A_CHANGE = ("out_of_memory", "bad_argument", "image", "model", "token_mismatch", "startup_timeout")
 """The kinds of error that an unchanged rerun would most likely meet again."""
 
 
@@ -112,8 +112,12 @@ def _likeness(point: PointStatus) -> Hashable:
 
 
 def failures(status: Status, most: int) -> None:
-    """Print each distinct failure once, under the points that had it. The message is the first point's."""
-    groups: Sequence[list[PointStatus]] = list(grouped(_failed(status), _likeness).values())
+    """Print each distinct failure once, under the points that had it. The message is the first point's.
+
+    A search that met no SLO is left out, because the lines about the searches have said so.
+    """
+    failed = (point for point in _failed(status) if not (point.error and point.error["kind"] == "limit"))
+    groups = list(grouped(failed, _likeness).values())
     for first, *others in groups[:most]:
         names = markup.join_first([point.id for point in others], 3)
         like = f"\n  The same for {markup.count(len(others), 'more point')}: {names}" if others else ""
@@ -136,7 +140,12 @@ def _steps(status: Status) -> list[tuple[str, str]]:
         points = "the point" if again == 1 else f"the {again:,} points"
         change = " (add --set PATH=VALUE to change a setting)" if set(kinds) & set(_NEEDS_A_CHANGE) else ""
         return [*steps, (f"To run {points} again{change}:", "rerun RUN")]
-    return steps or [("To see the loads that the search tried:", "results RUN --probes")]
+    return steps or [
+        (
+            "No load met the SLO. Loosen it, lower the search's min, or add GPUs. To see the loads tried:",
+            "results RUN --probes",
+        )
+    ]
 
 
 def next_step(status: Status) -> None:

@@ -57,6 +57,10 @@ def _name(row: Result, attempts: bool) -> str:
     return f"{name} (probe)" if row.probe else name
 
 
+def _load(row: Result) -> object:
+    return "-" if row.is_search else row.concurrency  # A search's concurrency is only its upper bound.
+
+
 def _transfers(rows: list[Result], attempts: bool) -> None:
     """Print the KV transfers of disaggregated points, if any were measured."""
     lines = [
@@ -119,7 +123,7 @@ def _table_of(rows: list[Result], names: list[str], attempts: bool, include_inva
             if has_subheadings:
                 lines.append(output.Subheading(f"{label}, {_sizes(series)}:"))
             named = [label] if has_column else []
-            lines += [(_name(r, attempts), *named, r.concurrency, *_cells(r, shown, include_invalid)) for r in series]
+            lines += [(_name(r, attempts), *named, _load(r), *_cells(r, shown, include_invalid)) for r in series]
         return header, output.with_ids_to_fit(header, lines)
 
     dropped, spare = [], _dispensable(names) if may_drop else []
@@ -162,9 +166,12 @@ def results(
             _transfers(rows, attempts)
     for table in profiling.tables(results):
         kernel_table(table)
-    output.say("" if results else results.why_empty or "No results.")
-    label_key(row.membership.label_key for row in results)
+    if not results:
+        output.say(results.why_empty or "No results.")
+    legend = wording.label_key(results)
     if dropped:
-        output.say(f"A wider terminal also shows {' and '.join(dict.fromkeys(dropped))}.")
-    notes = ((row, note) for row in results for note in (row.notes if errors else row.remarks))
+        legend.append(f"A wider terminal also shows: {', '.join(dict.fromkeys(dropped))}.")
+    notes = [(row, note) for row in results for note in (row.notes if errors else row.remarks)]
+    if legend or notes:
+        output.say("\n".join(["", *legend]))
     print_grouped(((row.id + (" *" if row.changed else ""), note) for row, note in notes), most_notes)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -206,6 +207,24 @@ def test_ctrl_c_leaves_the_job_running_and_each_poll_is_one_query(login):
     assert login.cli("cancel", run, "--json").json["state"] == "cancelled"
     finish(following).ok()
     assert_nothing_is_left()
+
+
+def test_status_has_slurms_expected_start_and_its_time_for_the_gpus_held(login):
+    login.cluster(setup=["sleep 600"], options={"begin": "now+2hours"})  # The job never reaches its engine.
+    run = login.submit({"deployment.model": str(login.home), "deployment.workers.tp": 4}, options=())
+
+    def status():
+        return login.cli("status", run, "--json").json
+
+    queued = status()
+    (job,) = queued["jobs"]
+    assert job["expected_start"] == pytest.approx(time.time() + 7200, abs=120) and queued["gpu_hours_used"] == 0
+    slurm("scontrol", "update", f"JobId={job['id']}", "StartTime=now")
+    eventually(lambda: status()["gpu_hours_used"])
+    used = login.cli("cancel", run, "--json").json["gpu_hours_used"]
+    eventually(lambda: status()["state"] == "cancelled")
+    minutes, seconds = slurm("squeue", "--noheader", "--states=all", f"--jobs={job['id']}", "--format=%M").split(":")
+    assert used == status()["gpu_hours_used"] == pytest.approx(4 * (60 * int(minutes) + int(seconds)) / 3600, abs=1e-6)
 
 
 @pytest.mark.current_slurm

@@ -159,8 +159,9 @@ def test_a_cancelled_search_keeps_its_probes_and_a_rerun_goes_on_from_them():
     eventually(lambda: sum(search.probes for search in run.status().searches) >= 2)
     assert run.cancel().state == "cancelled"
     before = [row.id for row in run.results(probes=True).filter(probe=True)]
-    assert re.search(r"concurrency within at \d+, over at \d+", cli("rerun", run.path, "--wait").ok().err)
+    cli("rerun", run.path, "--wait").ok()
     run = sb.Run.open(run.path)
+    assert re.search(r"concurrency within at \d+, over at \d+", run.status().searches[0].bracket)
     probes = run.results(probes=True).filter(probe=True)
     trials = next(iter(run.directory.search_records.values())).trials
     assert {trial.id for trial in trials[: len(before)]} == set(before) and run.results().best().concurrency == 12
