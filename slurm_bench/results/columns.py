@@ -35,6 +35,7 @@ _ABBREVIATIONS = (
     (" throughput", ""),
     ("Interactivity", "Interact."),
     ("End-to-end latency", "E2E"),
+    ("Cost of a million", "1M"),
     (" tokens per dollar", ""),
     ("output tokens/s/user", "tok/s/user"),
     ("tokens/", "tok/"),

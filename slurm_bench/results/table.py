@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast, overload
 
 from slurm_bench import markup
+from slurm_bench.contract.ids import id_ending
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import INTERACTIVITY, TTFT
 from slurm_bench.results import choosing, frames, pricing, profiling, wording
@@ -414,6 +415,7 @@ class Results(Sequence[Result]):
             results.plot_point("dep8-c512")
         """
         matching = self.filter(id=point + "-*") or self.filter(id=point + "*") if point else self
+        matching = matching or self.filter(lambda row: id_ending(row.id) == point)
         if len(matching) != 1:
             raise InputError(f"Name one point to plot. {suggest(point or '', [row.id for row in matching or self])}")
         return cast("Figure", point_plot.draw(matching[0]))

@@ -112,7 +112,7 @@ def test_comparisons_histories_and_rankings_fit(shown):
     assert "TP8" in shown("history", nights("nights", 6, slower_from=3))
     assert "TP8" in shown("compare", images) and "TP8" in shown("compare", images, "--at=tpot_p90_ms=25")
     assert "A label's values" in shown("best", flags) and "A label's values" in shown("compare", flags)
-    assert "million" in shown("results", images, "--price=2.5")
+    assert "1M total" in shown("results", images, "--price=2.5")
 
 
 def test_a_price_given_afterwards_gives_costs(capsys):

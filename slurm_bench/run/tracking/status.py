@@ -249,7 +249,7 @@ def _describe_progress(progress: Progress | None) -> str:
         return "starting"
     words = [progress.phase, progress.point]
     if progress.done is not None:
-        words.append(f"{progress.done}/{progress.total}" if progress.total else str(progress.done))
+        words.append(f"{progress.done}/{progress.total}" if progress.total else f"({progress.done} requests)")
     activity = " ".join(filter(None, words))
     return activity if progress.elapsed_s is None else f"{activity}, for {markup.duration(progress.elapsed_s)}"
 
