@@ -31,3 +31,5 @@ def explain(options: Namespace) -> None:
         output.say("The run has no points to explain.")
     elif len(explanations) > 1:
         output.say("\nName one point to see each worker's queues.")
+    if options.point is None and (time_line := run.status().time_line):
+        output.say(f"\n{time_line}")

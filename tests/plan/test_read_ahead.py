@@ -50,6 +50,7 @@ def test_the_memory_for_offloading_is_left_free(change, gib):
         args("vllm", config="/configs/server.yaml"),
         args("vllm", kv_transfer_config={"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}),
         args("sglang", enable_hierarchical_cache=True, hicache_ratio=2),
+        args("sglang", weight_loader_drop_cache_after_load=True),
         args("atom", load_dummy=True),
         {"deployment.engine": {"kind": "custom", "command": "serve {model} {port}"}},
         {"deployment.workers": {"tp": 8, "pp": 2}},

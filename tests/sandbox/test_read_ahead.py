@@ -33,7 +33,6 @@ def test_the_workers_node_reads_the_weights_before_the_engine_which_then_needs_n
     (timed,) = events(run, "step_timed")
     assert status["time_s"] == status["jobs"][0]["time_s"]
     assert (status["time_s"]["weights"], status["time_s"]["compile"]) == (timed["seconds"], None)
-    assert "Where the time went: " in login.cli("status", run).out
     assert_nothing_is_left()
 
 

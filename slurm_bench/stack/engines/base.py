@@ -291,7 +291,8 @@ class EngineStack(ABC):
         """Return whether the role is known to load its weights faster if they are in the node's page cache."""
         formats = [str(value).lower() for flag, value in role.args.items() if flag.endswith("load-format") and value]
         is_buffered = all(name in _BUFFERED_LOAD_FORMATS for name in formats) and not role.args.get("config")
-        return bool(self.loads_weights(role)) and is_buffered
+        drops_cache = any("drop-cache" in flag for flag in self.normalize_args(role.args))
+        return bool(self.loads_weights(role)) and is_buffered and not drops_cache
 
     def offloaded_gib_per_gpu(self, role: Role) -> float | None:
         """Return the host memory that offloading takes for each of the role's GPUs, or None if that is unknown."""

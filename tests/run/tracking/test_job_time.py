@@ -4,10 +4,12 @@ import re
 
 import pytest
 
+import slurm_bench as sb
 from slurm_bench.contract import events
 from slurm_bench.contract.results import Error
 from slurm_bench.run.tracking import job_time
 from slurm_bench.stack.engines import ENGINES
+from tests.helpers.support import cli, rehearse
 
 
 def at(time, event):
@@ -91,6 +93,17 @@ def test_a_failed_pull_counts_for_the_image_and_a_job_that_never_started_has_no_
         **dict.fromkeys(("other_startup", "accuracy", "load"), 0),
     }
     assert job_time.from_events([], 400) is None
+
+
+@pytest.mark.slow
+def test_status_explain_and_the_report_show_where_the_time_went(tmp_path):
+    run = rehearse()
+    status = run.status()
+    assert cli("status", run.path, "--json").json["time_s"] == status.jobs[0].time_s
+    assert status.jobs[0].time_s["load"] > 0
+    assert "Where the time went: " in cli("status", run.path).out
+    assert "Where the time went: " in cli("explain", run.path).out
+    assert "Start-up (s)" in sb.report(run, out=tmp_path / "report.md").read_text()
 
 
 @pytest.mark.parametrize(
