@@ -106,10 +106,15 @@ class Strategy:
         return throughput.value if throughput and self._peak.is_passed else answer.level
 
     def _first_level(self) -> float:
-        """Return where the hints put the crossing, or else a competitor's level, or else the middle of the bounds."""
+        """Return where the hints put the crossing, or else a competitor's level.
+
+        Without either, return the middle of the bounds, or the concurrency that the KV cache holds if that is lower.
+        """
         if any(map(self._bracket.can_fit, self._bracket.hints)):
             return self._bracket.crossing
-        return self._competitor.level if self._competitor else math.sqrt(self._parameters.min * self._parameters.max)
+        if self._competitor:
+            return self._competitor.level
+        return min(math.sqrt(self._parameters.min * self._parameters.max), self._kv_capacity or math.inf)
 
     # The checks before an end. Each returns the trial that it still needs, or None if it is satisfied.
 

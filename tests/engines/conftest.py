@@ -42,6 +42,8 @@ class Finished(NamedTuple):
     user: Account
     recipe: Path
     visit: Visit
+    estimate: list
+    """The roles as `fit` gave them before the run."""
 
     @property
     def recording(self):
@@ -68,10 +70,11 @@ def finished():
         else:
             variants |= {"aiperf": {"load": AIPERF}, "search": SEARCH}
             recipe = rig.recipe(user, name, variants=variants, accuracy=ACCURACY)
+        estimate = user.cli("fit", recipe, "--cluster=site", "--only=ids", "--json").json["roles"]
         done, visit = rig.watched(user, "submit", recipe, "--cluster=site", "--wait", "--json")
         path = Path(done.json["run"])
         rows = {row["variant"]: row for row in rig.rows_of(user, path)}
-        return Finished(name, path, done.code, rows, user, recipe, visit)
+        return Finished(name, path, done.code, rows, user, recipe, visit, estimate)
 
     return run
 

@@ -122,6 +122,24 @@ def test_the_kv_capacity_is_the_one_in_the_engines_log(run):
     assert run.rows["ids"]["kv_capacity_tokens"] == sum(int(size.replace(",", "")) for size in said)
 
 
+def logged_tokens(run, role):
+    (log,) = (text for path, text in rig.logs(run.path).items() if path.stem == f"{role}-0")
+    return int(re.search(r"(?:KV cache size: |max_total_num_tokens=)([\d,]+)", log)[1].replace(",", ""))
+
+
+def test_fit_foretells_the_kv_capacity_that_the_engine_logs(run):
+    foretold = {role["role"]: (role["kv_tokens"], role["source"]) for role in run.estimate}
+    roles = ["worker"] if run.name == "vllm-dp2" else ["prefill", "decode"]
+    assert foretold == {role: (logged_tokens(run, role), "estimate") for role in roles}
+
+
+def test_after_a_start_fit_gives_what_the_engine_logged(run):
+    roles = run.user.cli("fit", run.recipe, "--cluster=site", "--only=ids", "--json").json["roles"]
+    assert [(role["kv_tokens"], role["source"]) for role in roles] == [
+        (logged_tokens(run, role["role"]), "log") for role in run.estimate
+    ]
+
+
 def test_cache_hits_are_the_engines_own_and_none_outlasts_a_point(run):
     hits = {load: row["prefix_hit_rate"] * row["input_tokens"] for load, row in run.rows.items()}
     series = "sglang:cached_tokens_total" if "sglang" in run.name else "vllm:prefix_cache_hits_total"

@@ -58,6 +58,12 @@ def test_it_stays_at_the_peak_when_throughput_falls_before_the_limit():
     assert 135 <= job.answer().level <= 160 and job.searcher.states[0].outcome == "peak"
 
 
+@pytest.mark.parametrize(("capacity", "lowest", "first"), [(6, 1, 6), (120, 1, 45), (0.5, 1, 1), (6, 16, 16)])
+def test_a_search_starts_no_higher_than_the_kv_cache_holds(capacity, lowest, first):
+    point = planned({"where": TPOT, "concurrency": {"min": lowest, "max": 2048}})
+    assert Job(point, Batching(capacity=capacity)).searcher.next_trial((), "").level == first
+
+
 def test_our_own_opening_burst_does_not_lower_the_answer():
     """At a concurrency of 120, the opening burst waits for over 6 s. A whole load would answer under 20."""
     job = searched("ttft_p99_ms <= 1000", Batching(capacity=120))

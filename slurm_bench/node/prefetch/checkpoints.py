@@ -21,7 +21,8 @@ _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _MOST_BYTES = 64 << 20
 _INDEX_HEAD_BYTES = 1 << 14
 """An index lists every tensor and may have many megabytes, but it begins with its `total_size`."""
-_SHARD = re.compile(r"-(\d+)-of-(\d+)")
+_SHARD = re.compile(r"(?<!-of-)(?<!\d)\d+")
+"""The number of a shard, as in model-00001-of-00004.safetensors or model_1.safetensors."""
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def _size_of_one_copy(sizes: Mapping[str, int]) -> int | None:
     for pattern in (r"model[^/]*\.safetensors", r"[^/]*\.safetensors", r"pytorch_model[^/]*\.bin"):
         copies: dict[str, list[int]] = {}
         for name in filter(re.compile(pattern).fullmatch, sizes):
-            copies.setdefault(_SHARD.sub(r"-N-of-\2", name), []).append(sizes[name])
+            copies.setdefault(_SHARD.sub("N", name), []).append(sizes[name])
         if copies:
             name, shards = max(copies.items(), key=lambda copy: sum(copy[1]))
             expected = re.search(r"-N-of-(\d+)", name)
@@ -72,7 +73,7 @@ def _size_in_folder(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> i
     for name in filter(sizes.__contains__, _INDEXES):
         index = read(name)
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-            shards = Counter(_parse(index)["weight_map"].values())
+            shards = set(_parse(index)["weight_map"].values())
             # A clone without Git LFS has a pointer of about 130 bytes in the place of each shard.
             if shards and all(sizes[shard] > 1024 for shard in shards):
                 return sum(sizes[shard] for shard in shards)

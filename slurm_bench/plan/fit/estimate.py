@@ -45,7 +45,7 @@ class Estimate:
     def problem(self, length: int) -> str:
         """Return why the role cannot serve one request of this length, or else an empty text."""
         if self.pool <= 0 or not self.cache.tokens:
-            return f"Its weights take {self.weights / GIB:,.1f} GiB of each GPU, which leaves no room for a KV cache."
+            return f"Its weights take {self.weights / GIB:,.1f} GiB of each GPU, which leaves no room for the KV cache."
         holds = f"Its KV cache holds {self.cache.tokens:,} tokens"
         if self.cache.requests(length or 1) < 1:
             return f"{holds}, which is too few for one request of {length:,}."
@@ -110,7 +110,8 @@ def certain_problem(memory: EngineMemory, model: Model) -> str:
     """
     if not (limit := memory.certain_limit):
         return ""
-    shape, workers, shards = model.architecture, memory.workers, memory.shards
+    shape, workers = model.architecture, memory.workers
+    shards = memory.shards | dict.fromkeys((Split.SHARED_EXPERTS, Split.EMBEDDING), workers.tp * workers.dp)
     bits = memory.online_bits(model) or model.quantization.fewest_bits
     parts = [shape.embedding, *(part for layer in shape.layers for part in layer.parts)]
     sizes = [(part, Weight(part, bits if part.is_linear else None).size(2)) for part in parts]

@@ -87,6 +87,8 @@ class _Sizing:
             self._note = self._compute()
         except NotUnderstood as reason:
             self._note = f"{reason}{_size_remark(facts) if self._weights is None else ''}"
+        except (ArithmeticError, TypeError, ValueError) as error:  # An estimate must never stop a submission.
+            self._note = f"Its config.json or the flags have a value that makes no sense ({error})."
         self._cache: Cache | None = self._estimate.cache if self._estimate else None
         if facts.record and facts.has_run:
             self._take_logged(facts.record)
@@ -134,7 +136,7 @@ class _Sizing:
         """Replace the figures by those of a start with the same settings, which is proof that they fit."""
         logged, estimated = record.logged, self._cache
         self._refusal = ""
-        if logged.weights_gib:
+        if logged.weights_gib and self._facts.role.hardware.vendor != "none":  # A host's free memory moves by itself.
             self._weights = logged.weights_gib * GIB
         if not (tokens := logged.kv_tokens):
             return

@@ -13,8 +13,13 @@ from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_stack
 
 
-def model_sources(role: Role, worker: Process, site: Site) -> list[ModelSource]:
-    """Return where the role's model is, and then where each of its draft models is."""
+def model_sources(role: Role, worker: Process | None, site: Site) -> list[ModelSource]:
+    """Return where the role's model is, and then where each of its draft models is.
+
+    A rehearsal has no `worker` that loads a model. The sources are then those of a worker outside any container.
+    """
+    env = {name: value for name, value in {**site.cluster.env, **role.env}.items() if value is not None}
+    worker = worker or Process(role.name, role.name, 0, [], [], env)
     model = site.model_path(role.deployment.model)
     drafts = [str(name) for name in engine_stack(role.deployment).draft_models(role) if name != model]
     on_hub = {each.weights.repository: each.weights for each in weights.hub_models(role, worker, site)}

@@ -41,11 +41,9 @@ def configs_at_hand(plan: Plan) -> Callable[[Role], Mapping[str, Any] | None]:
     cluster, configs = plan.site.cluster, {}
 
     def read(role: Role) -> Mapping[str, Any] | None:
-        if id(role) not in workers:  # A rehearsal loads no model.
-            return None
         key = (role.deployment.model, str(engine_stack(role.deployment).model_revision(role)), *role.mounts)
         if key not in configs:
-            sources = model_sources(role, workers[id(role)], plan.site)[:1]
+            sources = model_sources(role, workers.get(id(role)), plan.site)[:1]
             request = ReadMemoryFacts(cluster.workdir, sources, [], {}, SUBMISSION_PATIENCE_S, may_ask_hub=False)
             in_cache = None if cluster.ssh else connect(cluster).call(request).checkpoints[0].config
             configs[key] = in_cache or _read_here(sources, SUBMISSION_PATIENCE_S, may_ask_hub=False)[0].config
@@ -72,8 +70,8 @@ class Survey:
         )
         checkpoints = dict(zip(distinct, facts.checkpoints, strict=True))
         unread = [name for name, checkpoint in checkpoints.items() if checkpoint.config is None]
-        if unread and cluster.ssh and patience_s == _PATIENCE_S:
-            here = _read_here([distinct[name] for name in unread], patience_s, may_ask_hub=True)
+        if unread and patience_s == _PATIENCE_S:
+            here = _read_here([distinct[name] for name in unread], patience_s, may_ask_hub=bool(cluster.ssh))
             checkpoints |= {name: found for name, found in zip(unread, here, strict=True) if found.config}
         self._roles = []
         for (role, _, work), of_role, key, record in zip(roles, sources, keys, facts.records, strict=True):

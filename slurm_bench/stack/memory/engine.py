@@ -25,17 +25,24 @@ _KV_BITS = {
 }
 _SPARSE_FP8_EXTRA_BYTES = 80
 """Sparse MLA's FP8 format on NVIDIA keeps the rotary part in 16 bits, and has scales: 656 bytes in place of 576."""
+_PLAIN_LOAD_FORMATS = re.compile("auto|dummy|pt|npcache|hf|mistral|layered|.*(tensor|streamer|sharded).*")
+"""The load formats that put the checkpoint's weights on the GPU as they are, and within the engine's share."""
+_MEMORY_FLAGS = re.compile(r"(?!.*(kv|cache)).*(offload|quant(?!ization$)).*|.*weight.(cache|daemon).*")
 _MEMORY_VARIABLES = re.compile("OFFLOAD|MANAGED|UNIFIED_MEM|XNACK|REQUANT|INT4_WEIGHT|MLA_DISABLE|LD_PRELOAD")
-"""Variables with which weights may be kept outside the GPU, or in another format than the checkpoint's."""
+"""Flags and variables with which weights may be kept outside the GPU, or in another format than the checkpoint's."""
+
+
+def _with_dashes(name: re.Match[str]) -> str:
+    return name[0].replace("_", "-")
 
 
 def as_float(value: object) -> float | None:
-    """Return a flag's value as a number, or None if it is not a finite one."""
+    """Return a flag's value as a number, or None if it is not a positive and finite one."""
     try:
         number = float(str(value))
     except ValueError:
         return None
-    return number if math.isfinite(number) else None
+    return number if 0 < number < math.inf else None
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class EngineMemory:
 
     def __init__(self, role: Role, draft_tokens: int, overrides: Mapping[str, Any] | None) -> None:
         self.role = role
-        self.args = role.args
+        self.args = {re.sub(r"^[^.]*", _with_dashes, flag): value for flag, value in role.args.items()}
         self.workers = role.workers
         self.draft_tokens = draft_tokens
         self.overrides = overrides or {}
@@ -71,6 +78,8 @@ class EngineMemory:
         for flag, value in self.args.items():
             if value and re.fullmatch(self.unmodelled_flags, flag):
                 raise NotUnderstood(f"fit does not know how {flag} changes the memory.")
+        if not _PLAIN_LOAD_FORMATS.fullmatch(load_format := str(self.args.get("load-format") or "auto")):
+            raise NotUnderstood(f"fit does not know how `load-format: {load_format}` changes the memory.")
 
     # The weights
     @property
@@ -127,7 +136,10 @@ class EngineMemory:
         """The bytes that the weights and the KV cache certainly cannot exceed, or None if nothing is certain."""
         role = self.role
         variables = [name for name in {**role.cluster.env, **role.env} if role.has_variable(name)]
-        if self.offloaded or self.overrides or role.setup or any(map(_MEMORY_VARIABLES.search, variables)):
+        flags = [flag for flag, value in self.args.items() if value]
+        if any(map(_MEMORY_FLAGS.fullmatch, flags)) or any(map(_MEMORY_VARIABLES.search, variables)):
+            return None
+        if self.overrides or role.setup or any("config.json" in mount for mount in role.mounts):
             return None
         gib = largest_memory_gib(role.deployment.hardware or "", role.hardware)
         return gib * GIB * self.highest_share if gib else None

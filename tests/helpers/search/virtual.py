@@ -211,6 +211,7 @@ class Job:
 
     def __init__(self, point, server, can_cut=True, seed=0):
         self.searcher = Searcher(point.parameters, point.template.load, point.template.gpus)
+        self.searcher.kv_capacity = getattr(server, "capacity", None)
         self.server, self.can_cut, self.seed = server, can_cut, seed
         self.now, self.measured, self.history = EPOCH, {}, []
 
@@ -224,7 +225,6 @@ class Job:
         sent = measured(self.server, order.load, self.now, watch, self.seed)
         self.now = sent.now
         reading = watch.conclude(sent.unseen)
-        self.searcher.kv_capacity = getattr(self.server, "capacity", None)
         is_telling = reading.ran_to_end or sent.tally.completed >= order.load.concurrency
         own = self.measured[str(len(self.searcher.trials))] = sent.figures if is_telling else {}
         widths = intervals.confidence_intervals(sent.tally, own, order.load.concurrency, order.load.rate) if own else {}
