@@ -62,13 +62,15 @@ class Streams:
 def _read(paths: Sequence[Path], streams: Streams, total_bytes: int) -> Ending:
     """Let the streams read whenever no other process needs the disk, and return why the reading is over."""
     others, turns = other_readers.OtherReaders(paths), Turns(streams.unread)
-    checked = time.monotonic()
+    disk_users, checked = other_readers.DiskUsers(paths), time.monotonic()
     for path in other_readers.already_open(paths):
         turns.note(checked, path, is_open=True)
     while streams.unread:
         now = time.monotonic()
         for path, is_open in others.events():
             turns.note(now, path, is_open)
+        if disk_users.have_read():
+            turns.note_disk_use(now)
         if turns.engine_has_caught_up(now):
             return "engine_reading"
         if streams.has_failed:

@@ -13,10 +13,10 @@ from slurm_bench.contract.memory.facts import ModelSource
 from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.read_ahead import NodeWeights, Outcome, ReadAhead
 from slurm_bench.node.read_ahead import host_memory, weight_files
-from slurm_bench.node.read_ahead.other_readers import OtherReaders
+from slurm_bench.node.read_ahead.other_readers import DiskUsers, OtherReaders
 from slurm_bench.node.read_ahead.turns import Turns
 from tests.helpers.support import ROOT
-from tests.helpers.weights import write_checkpoint
+from tests.helpers.weights import evict, write_checkpoint
 
 GIB = 2**30
 A, B = Path("a"), Path("b")
@@ -155,6 +155,17 @@ def test_every_byte_is_read_unless_the_memory_is_needed(model):
     assert outcome_of(model) == ("finished", size, size)
     assert outcome_of(model, reserved_gib=10**6) == ("too_little_memory", 0, size)
     assert outcome_of(model / "missing") == ("no_weights", 0, 0)
+
+
+def test_a_process_that_reads_from_the_weights_disk_is_noticed(model):
+    shard, library, *_ = model.iterdir()
+    evict(model)
+    users = DiskUsers([shard])
+    code = "import sys; file = open(sys.argv[1], 'rb'); file.read(); print(flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-S", "-c", code, library], **pipes) as importer:
+        importer.stdout.readline()
+        assert users.have_read()
 
 
 @pytest.mark.slow
