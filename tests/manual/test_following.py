@@ -87,6 +87,7 @@ def test_a_page_that_no_longer_holds_fails(tmp_path, old, new, said):
         ("tp8-c4-933f6bd30d   4  7,877  -2.5%", "c12-066af34ab0 12 950 +11%"),
         ("Queued 1 job: local-abcdef", "Queued 2 jobs: local-a54253"),
         ("decode-0 on n1 was ready after 58\n  s, at 06:57:45", "decode-0 on n3 was\n  ready after 2 min, at 11:00:01"),
+        ("Where the time went: queue 1 s, load 2 s.", "Where the time went: load\n  1.5 min."),
         ("first\nlast", "first\nwarning: the client was short of CPU\nlast"),
     ],
 )

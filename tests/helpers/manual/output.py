@@ -14,7 +14,8 @@ _FIGURE = re.compile(
     r"|(?<![A-Za-z\d])[-+]?\d+(?:[,.:T]\d+)*|[▁-█]+"
 )
 _DISPENSABLE_HEADINGS = {"Bottleneck", "Interact.", "tok/s/user"}
-_DROPPED_COLUMNS = re.compile(r"A wider terminal [^.]*\.")
+_MAY_BE_ABSENT = re.compile(r"A wider terminal [^.]*\.|(?<= went:)(?s:.*?)\.$", re.MULTILINE)
+"""The note on a table's dropped columns, and the phases of a job, of which the short ones are left out."""
 _MEASURED_CELL = re.compile("|".join([r"[\d,.-]+", *get_args(Bottleneck)]))
 _UNIT = re.compile(r"(?:ms|s|min|h|seconds?|minutes?|B|[KMG]i?B)\b")
 
@@ -98,7 +99,7 @@ def _without_the_bottleneck(text):
 
     Noise can change a bottleneck. Its column may then go, and a full table drops other columns to make room for it.
     """
-    lines, in_table = _DROPPED_COLUMNS.sub(lambda note: "\n" * note[0].count("\n"), text + "\n").splitlines(), False
+    lines, in_table = _MAY_BE_ABSENT.sub(lambda note: "\n" * note[0].count("\n"), text + "\n").splitlines(), False
     for at, line in enumerate(lines):
         if line.startswith("point ") and " conc " in line and "tok/s" in line:
             first, in_table = at, True
