@@ -35,10 +35,11 @@ class Timeouts(signatures.Timeouts, Spec, init=False):
     """
 
     startup: Seconds = 3600
-    """How long the servers may take from their launch to their first response. The default is 1 hour.
+    """How long to wait for servers that are starting to give their first response. The default is 1 hour.
 
-    A limit of 1h to 3h counts from the last sign of progress, up to 3h in all. `plan` warns if a job's time limit could
-    end before this limit does.
+    A limit from 1h to 3h, such as the default, starts anew whenever the servers make progress, up to 3 hours in all. A
+    shorter or longer limit, such as 30m or 4h, is fixed. `plan` warns if the job's own time limit could come first. See
+    docs/topics/startup.md#time-limits.
     """
     startup_stall: Seconds = 300
     """How long the servers' processes may stay idle during a start before the start is ended as a hang. The default is

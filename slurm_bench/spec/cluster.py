@@ -239,7 +239,8 @@ class ClusterSpec(signatures.ClusterSpec, FileSpec, init=False):
     """Environment variables for every process of a job."""
     secrets: Annotated[tuple[Variable, ...], SplitNames] = ()
     """The names of environment variables, such as HF_TOKEN, to pass from your environment to the job. Their values are
-    on no command line and in no file, and are masked in logs and results.
+    on no command line and in no file of the run, and are masked in logs and results. See
+    docs/topics/secrets.md#how-a-secret-reaches-its-process.
     """
     setup: Annotated[tuple[Text, ...], _List] = ()
     """Shell lines that run at the start of each job, such as `module load rocm`."""

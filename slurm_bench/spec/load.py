@@ -82,7 +82,9 @@ class AIPerf(signatures.AIPerf, Program, init=False):
     release that slurm-bench pins is installed.
     """
     scenario: Literal["synthetic", "agentx"] = "synthetic"
-    """`synthetic` sends generated prompts, and `agentx` replays the AgentX traces."""
+    """`synthetic` sends generated prompts, and `agentx` replays recorded sessions of coding agents. See
+    docs/topics/workloads.md#agentx.
+    """
     tokenizer: Location | None = None
     """The tokenizer that aiperf uses. The default is the model's tokenizer."""
 
@@ -230,7 +232,7 @@ class LoadFields(Spec):
     Give seconds, or a time such as 90s, 20m, 2h or 1:30:00.
     """
     precision: Share | None = None
-    """End a point early, once the 95% confidence intervals of throughput and TPOT are this narrow, such as 2% or 0.02.
+    """End a point early, once throughput and TPOT are known to ± this share, such as 2% or 0.02, with 95% confidence.
 
     `requests` or `duration` is then an upper bound. Only the built-in client supports it. By default every point runs
     to its end.
@@ -304,7 +306,9 @@ class LoadFields(Spec):
     `plan` refuses `n`, `stream: false`, a prompt and an output length here, because the load could not be measured.
     """
     seed: NonNegative = 0
-    """The random seed of the prompts. Equal loads get equal prompts on every deployment."""
+    """The random seed of the prompts. Equal loads get equal prompts on every deployment, unless the servers' cache
+    cannot be flushed and may still hold those prompts. The point then gets the next unused seed.
+    """
     salt: Line | None = None
     """A value that a search fills in, so that a rerun of the search's answer is sent the same prompts."""
     repeats: Count = 1

@@ -99,7 +99,8 @@ class Search(signatures.Search, Spec, init=False):
     """
     precision: Share = 0.05
     """How close the answer must be to the SLO's limit, such as 5% or 0.05. The search ends once a load that is at most
-    this much higher than the answer's has broken the SLO.
+    this much higher than the answer's has broken the SLO. Unless the load has its own `precision`, `requests` or
+    `duration`, an answer at a concurrency is also measured until its throughput and TPOT are known to ± this share.
     """
     gpus: Annotated[int, Field(ge=1, le=4096), _Plain] | None = None
     """Search every count of workers, or every prefill:decode split, that uses exactly this many GPUs, up to 4,096. By
