@@ -83,7 +83,7 @@ class AIPerf(signatures.AIPerf, Program, init=False):
     """
     scenario: Literal["synthetic", "agentx"] = "synthetic"
     """`synthetic` sends generated prompts, and `agentx` replays recorded sessions of coding agents. See
-    docs/topics/workloads.md#agentx.
+    docs/topics/workloads.md.
     """
     tokenizer: Location | None = None
     """The tokenizer that aiperf uses. The default is the model's tokenizer."""
