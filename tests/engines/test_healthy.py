@@ -53,6 +53,12 @@ def test_the_commit_of_the_weights_is_recorded_and_an_unchanged_point_is_reused_
     assert ([point["reused"] for point in again.json["points"]], again.json["jobs"]) == ([True], []), again.err
 
 
+def test_the_weights_are_read_ahead_and_the_engines_own_line_times_their_loading(run):
+    outcomes = [event["outcome"] for event in events(run.path, "weights_read_ahead")]
+    assert outcomes and all(outcome["total_bytes"] > 2**28 for outcome in outcomes)
+    assert run.user.cli("status", run.path, "--json").json["time_s"]["weights"] > 0
+
+
 def test_no_log_has_a_traceback(run):
     workers = {"worker-0"} if run.name == "vllm-dp2" else {"prefill-0", "decode-0"}
     assert {path.stem for path in rig.logs(run.path)} >= workers | {"router-0", "client-0"}
