@@ -44,8 +44,8 @@ ERROR_KINDS: dict[ErrorKind, Explanation] = {
         "Check the RDMA devices with ibv_devinfo, or set fabric and interface in the cluster file.",
     ),
     "startup_timeout": Explanation(
-        "The start hung, or no real request was answered within `timeouts.startup`.",
-        "Read the log. If it was still loading, raise timeouts.startup.",
+        "The start hung, or reached its time limit before the servers answered a request.",
+        "Read the log. If it was still loading, set timeouts.startup above the time that the start had taken.",
         "For a hang, read which ranks are behind. See docs/topics/startup.md#a-start-that-hangs.",
     ),
     "server_crash": Explanation(

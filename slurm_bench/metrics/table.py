@@ -91,9 +91,10 @@ _THROUGHPUTS = {
     "duration_s": _summed(
         "Duration",
         "s",
-        "The time by which throughputs are divided. In a whole window it runs from the first send to the last token. "
-        "In a steady window it is the measured requests' share of the load's time, or at a `rate` their number divided "
-        "by the rate that was served.",
+        "The measured time: a throughput is a count of tokens or requests divided by it. In a whole window it runs "
+        "from the first send to the last token. In a steady window it is the summed time that the measured requests "
+        "held a stream, divided by the concurrency. In a steady window at a `rate`, it is their number divided by "
+        "that rate, or by the lower rate that the servers managed if they fell behind.",
     ),
     **{
         f"{kind}_tokens_per_s": _rate(
