@@ -20,12 +20,13 @@ WORTHWHILE = 1.1
 """A remedy that needs no GPUs is preferred to one that does if it multiplies throughput by at least this much."""
 HAS_ROOM = 1.8
 """Only the load limits a point if twice the load would multiply throughput by at least this much."""
+_NO_GAIN = 1.02
 BUSY_CLIENT = 0.85
 """The share of a core from which a process of the client is saturated."""
 _STEP_AS_SEQUENCES, _PROMPT_TOKENS_PER_SEQUENCE = 64, 5
 """Typical costs, for what one load cannot show: a step's fixed cost, and a prompt token's, in decoding sequences."""
-_HELD_SHARE = 0.05
-"""A queue matters from this share of the running requests."""
+_HELD_SHARE = 0.03
+"""A limit's queue matters from this share of the requests in flight."""
 _SLOWER, _SAME_WORK = 1.25, 1.1
 """A worker is slow if it takes `_SLOWER` times as long as its twins while it does at most `_SAME_WORK` their work."""
 _FEWEST_FOR_TWINS = 8
@@ -51,7 +52,7 @@ def mean_time(workers: Sequence[WorkerEvidence], name: str) -> float | None:
     return weighted / sum(weights) if known else None
 
 
-def _front_is_saturated(evidence: Evidence) -> bool:
+def front_is_saturated(evidence: Evidence) -> bool:
     return evidence.router_is_saturated or (evidence.client_cpu or 0) >= BUSY_CLIENT
 
 
@@ -69,7 +70,7 @@ def _running(evidence: Evidence) -> float:
     """Return the requests in the batches of the workers that decode."""
     workers = evidence.of_role("worker", "decode")
     sampled = total(workers, "running")
-    if _front_is_saturated(evidence) or any(worker.preemptions for worker in workers):
+    if front_is_saturated(evidence) or any(worker.preemptions for worker in workers):
         return sampled
     # A gauge misses the requests that a step has just admitted, and these are many if prefill takes long.
     prefill_s = 0 if evidence.of_role("decode") else _prefill_s(evidence)
@@ -106,7 +107,7 @@ def _batch_utilization(batch: float) -> float:
 
 def _is_held(evidence: Evidence, name: str) -> bool:
     workers = evidence.of_role("worker", "decode")
-    return total(workers, name) >= max(0.25, _HELD_SHARE * total(workers, "running"))
+    return total(workers, name) >= max(0.25, _HELD_SHARE * evidence.in_flight)
 
 
 def _unheld(workers: Sequence[WorkerEvidence], *queues: str) -> float:
@@ -137,6 +138,16 @@ def at_prefill(evidence: Evidence) -> float:
     return rate * _prefill_s(evidence) + max(total(prefills, "waiting"), rate * (mean_time(prefills, "queue_s") or 0))
 
 
+def _prefill_stage(evidence: Evidence, computing: float, waiting: float) -> Stage:
+    ranks = rank_count(evidence.of_role("prefill"))
+    stage = _queue(computing + waiting, ranks)
+    if waiting > 1.5 * computing:
+        return stage
+    # Requests wait for at most one step, so the steps can still grow, and a short one is mostly its fixed cost.
+    step = max(computing / ranks, 1) * evidence.input_tokens / _PROMPT_TOKENS_PER_SEQUENCE
+    return replace(stage, utilization=min(stage.utilization, _batch_utilization(step)))
+
+
 def _disaggregated_stages(evidence: Evidence) -> dict[str, Stage]:
     prefills, decodes, rate = evidence.of_role("prefill"), evidence.of_role("decode"), evidence.requests_per_s
     computing, running, moving = rate * _prefill_s(evidence), _running(evidence), in_transfer(evidence)
@@ -149,7 +160,7 @@ def _disaggregated_stages(evidence: Evidence) -> dict[str, Stage]:
         moving, waiting = moving + waiting, 0
     links = rank_count(prefills if evidence.reserves_early else decodes)
     return {
-        "prefill": _queue(computing + waiting, rank_count(prefills)),
+        "prefill": _prefill_stage(evidence, computing, waiting),
         "queue": Stage(polling),
         "kv_transfer": _queue(moving, links),
         "decode": Stage(running, _batch_utilization(running / rank_count(decodes))),
@@ -182,7 +193,7 @@ def _network(evidence: Evidence) -> Network:
     if evidence.reserves_early:
         inside += _unheld(decoders, "waiting", "prealloc")
     cpu = max(evidence.router_cpu or 0, evidence.client_cpu or 0)
-    if _front_is_saturated(evidence):
+    if front_is_saturated(evidence):
         cpu = max(cpu, BUSY_CLIENT)
     elif evidence.is_open:  # The backlog grew throughout, so the client's mean and the samples' cannot be compared.
         evidence = replace(evidence, in_flight=inside)
@@ -269,7 +280,7 @@ def _remedies_without_gpus(evidence: Evidence, network: Network) -> Iterator[tup
         role, queue = ("prefill", "sending") if evidence.reserves_early else ("decode", "queued")
         verdict = Verdict("kv_transfer", _fullest(evidence.of_role(role), queue))
         yield verdict, network.with_stage("kv_transfer", stages["kv_transfer"].faster(2))
-    if _front_is_saturated(evidence):
+    if front_is_saturated(evidence):
         is_client = (evidence.client_cpu or 0) >= max(BUSY_CLIENT, evidence.router_cpu or 0)
         is_client = is_client or not evidence.router_is_saturated
         yield Verdict("client" if is_client else "router"), network.with_stage("outside", stages["outside"].faster(2))
@@ -303,6 +314,25 @@ def _aggregated_verdict(evidence: Evidence, network: Network) -> Verdict:
     return Verdict("prefill" if share > 0.5 else "decode", _fullest(workers, "waiting", "running"))
 
 
+def _remedies_with_gpus(evidence: Evidence, network: Network) -> Iterator[tuple[Verdict, Network]]:
+    if decodes := evidence.of_role("decode"):
+        yield _prefill_verdict(evidence), _with_another_worker(evidence, network, "prefill")
+        yield Verdict("decode", _fullest(decodes, "running")), _with_another_worker(evidence, network, "decode")
+    else:  # The longer of the two phases takes half its time.
+        share = prefill_share(evidence)
+        faster = network.stages["decode"].faster(1 / (1 - max(share, 1 - share) / 2))
+        yield _aggregated_verdict(evidence, network), network.with_stage("decode", faster)
+
+
+def _backlog(evidence: Evidence, network: Network, verdict: Verdict) -> float:
+    """Return the requests that are held at the place that a verdict names."""
+    queues = {"batch_limit": "held_by_batch", "kv_cache": "held_by_kv"}
+    if verdict.bottleneck in queues:
+        return total(evidence.workers, queues[verdict.bottleneck])
+    name = "outside" if verdict.bottleneck in ("router", "client") else verdict.bottleneck
+    return network.stages.get(name, network.stages["decode"]).requests
+
+
 def judge(evidence: Evidence) -> Verdict:
     """Return what limits the throughput of the load, or `unknown` if the evidence does not show it."""
     if evidence.keeps_up:
@@ -316,24 +346,19 @@ def judge(evidence: Evidence) -> Verdict:
     network = _network(evidence)
     now = network.throughput
     gains = {verdict: changed.throughput / now for verdict, changed in _remedies_without_gpus(evidence, network)}
-    free = max(gains, key=gains.__getitem__, default=None)
-    more_gpus: dict[Verdict, float] = {}
-    if decodes := evidence.of_role("decode"):
-        verdicts = {"prefill": _prefill_verdict(evidence), "decode": Verdict("decode", _fullest(decodes, "running"))}
-        more_gpus = {
-            each: _with_another_worker(evidence, network, role).throughput / now for role, each in verdicts.items()
-        }
-    cost = 1 + 1 / len(evidence.workers)
-    if free and gains[free] >= max(WORTHWHILE, max(more_gpus.values(), default=0) / cost):
+    with_gpus = {verdict: changed.throughput / now for verdict, changed in _remedies_with_gpus(evidence, network)}
+    free, paid = max(gains, key=gains.__getitem__, default=None), max(with_gpus, key=with_gpus.__getitem__)
+    cost = 1 + 1 / len(evidence.workers) if evidence.of_role("decode") else 2
+    if free and gains[free] >= max(WORTHWHILE, with_gpus[paid] / cost):
         return free
-    if network.stages["outside"].requests > network.in_flight / 2 and not _front_is_saturated(evidence):
+    if network.stages["outside"].requests > network.in_flight / 2 and not front_is_saturated(evidence):
         return Verdict("unknown", reason="outside_engines")
     if replace(network, in_flight=2 * network.in_flight).throughput / now >= HAS_ROOM:
         return Verdict("none")
-    if not more_gpus:
-        return _aggregated_verdict(evidence, network)
-    gains |= more_gpus
-    return max(more_gpus if max(more_gpus.values()) >= WORTHWHILE else gains, key=gains.__getitem__)
+    if max([with_gpus[paid], *gains.values()]) < _NO_GAIN:  # Two stages are full, so neither remedy helps by itself.
+        return max([*gains, *with_gpus], key=lambda verdict: _backlog(evidence, network, verdict))
+    is_free_as_good = free and with_gpus[paid] < WORTHWHILE and gains[free] * _NO_GAIN >= with_gpus[paid]
+    return free if free and is_free_as_good and gains[free] >= _NO_GAIN else paid
 
 
 def majority(bottlenecks: Sequence[Bottleneck]) -> Bottleneck:

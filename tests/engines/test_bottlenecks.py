@@ -15,8 +15,8 @@ LIMITS = {
     "sglang": {"max-running-requests": BATCH_LIMIT, "max-total-tokens": 400, "context-length": 384},
 }
 LOADS = {
-    "batch_limit": {"isl": 8, "osl": 20, "concurrency": 9, "requests": 12},
-    "kv_cache": {"isl": 130, "osl": 32, "concurrency": 5, "requests": 6},
+    "batch_limit": {"isl": 8, "osl": 20, "concurrency": 9, "requests": 9},
+    "kv_cache": {"isl": 130, "osl": 24, "concurrency": 6, "requests": 6},
     "prefill": {"isl": 180, "osl": 2, "concurrency": 2, "requests": 8},
 }
 """By the limit that each meets. The KV cache holds two requests of the second load."""
