@@ -15,7 +15,7 @@ def _show(explanation: sb.Explanation, with_queues: bool) -> None:
         output.say(sentence)
     header, rows = explanation.queues()
     if with_queues and rows:
-        output.say(f"\nMean requests over {explanation.evidence and explanation.evidence.samples} samples:")
+        output.say("\nRequests on each worker, on average:")
         output.table(header, rows)
 
 
@@ -31,5 +31,5 @@ def explain(options: Namespace) -> None:
         output.say("The run has no points to explain.")
     elif len(explanations) > 1:
         output.say("\nName one point to see each worker's queues.")
-    if options.point is None and (time_line := run.status().time_line):
+    if options.point is None and (time_line := run.status(refresh=False).time_line):
         output.say(f"\n{time_line}")

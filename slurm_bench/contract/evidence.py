@@ -51,6 +51,8 @@ class WorkerEvidence:
     name: str
     role: str
     ranks: dict[str, RankEvidence]
+    requests: float = 0
+    """The requests that the worker completed between its first and its last sample."""
     requests_per_s: Optional[float] = None
     input_tokens_per_s: Optional[float] = None
     output_tokens_per_s: Optional[float] = None

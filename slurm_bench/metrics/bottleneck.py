@@ -6,6 +6,7 @@ a model of stages, each remedy is applied to that model, and the verdict is the 
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ WORTHWHILE = 1.1
 HAS_ROOM = 1.8
 """Only the load limits a point if twice the load would multiply throughput by at least this much."""
 _NO_GAIN = 1.02
+"""Estimates within this factor of each other count as equal."""
 BUSY_CLIENT = 0.85
 """The share of a core from which a process of the client is saturated."""
 _STEP_AS_SEQUENCES, _PROMPT_TOKENS_PER_SEQUENCE = 64, 5
@@ -29,8 +31,9 @@ _HELD_SHARE = 0.03
 """A limit's queue matters from this share of the requests in flight."""
 _SLOWER, _SAME_WORK = 1.25, 1.1
 """A worker is slow if it takes `_SLOWER` times as long as its twins while it does at most `_SAME_WORK` their work."""
-_FEWEST_FOR_TWINS = 8
-"""Workers are compared only with this many samples."""
+_SIGMAS = 4
+"""The difference must also be this many times what chance gives with so few requests and samples."""
+_SATURATED = 0.85
 _SMALL_STEP_TOKENS = 2048
 """A step with fewer prompt tokens than this leaves most GPUs underused."""
 
@@ -212,8 +215,7 @@ class Pace(NamedTuple):
     worker: WorkerEvidence
     seconds: float
     twins_seconds: float
-    does_more: bool
-    """True if the worker processes more tokens than its twins, which may be why it takes longer."""
+    is_slow: bool
 
 
 def _seconds_per_unit(worker: WorkerEvidence) -> float | None:
@@ -226,23 +228,42 @@ def _seconds_per_unit(worker: WorkerEvidence) -> float | None:
     return len(worker.ranks) * queue_utilization(present / len(worker.ranks)) / worker.input_tokens_per_s
 
 
+def _work_explains_pace(worker: WorkerEvidence, twins: Sequence[WorkerEvidence]) -> bool:
+    """Return whether a healthy worker could take longer than its twins, given the work that each does."""
+
+    def ratio(name: str) -> float:
+        usual = statistics.median(getattr(twin, name) or 0 for twin in twins)
+        return float((getattr(worker, name) or 0) / usual) if usual else 1
+
+    work = ratio("output_tokens_per_s" if worker.role == "decode" else "input_tokens_per_s")
+    if work > _SAME_WORK or (worker.role == "worker" and ratio("requests_per_s") > _SAME_WORK):
+        return True
+    if worker.role == "prefill" or work * _SAME_WORK < 1:
+        return False
+    # Among workers that are all saturated, chance decides which has the larger batch.
+    ranks = rank_count(twins)
+    prefilling = sum((twin.requests_per_s or 0) * (twin.prefill_s or 0) for twin in twins if twin.role == "worker")
+    return max(prefilling / ranks, _batch_utilization(total(twins, "running") / ranks)) > _SATURATED
+
+
 def paces(evidence: Evidence) -> Iterator[Pace]:
     """Yield the pace of each worker that can be compared with twins."""
     for worker in evidence.workers:
         twins = [twin for twin in evidence.of_role(worker.role) if twin is not worker and _seconds_per_unit(twin)]
-        if evidence.samples < _FEWEST_FOR_TWINS or not twins or not (seconds := _seconds_per_unit(worker)):
+        if not twins or not worker.requests or not (seconds := _seconds_per_unit(worker)):
             continue
         usual = statistics.median(_seconds_per_unit(twin) or 0 for twin in twins)
-        work = {"prefill": ["input"], "decode": ["output"], "worker": ["input", "output"]}[worker.role]
-        rates = [[getattr(each, f"{kind}_tokens_per_s") or 0 for each in (worker, *twins)] for kind in work]
-        does_more = any(own > _SAME_WORK * statistics.median(others) for own, *others in rates)
-        yield Pace(worker, seconds, usual, does_more)
+        seen = max(worker.total("running"), 1) * evidence.samples
+        noise = _SIGMAS * math.sqrt(1 / worker.requests + 1 / seen)
+        is_slower = seconds >= max(_SLOWER, 1 + noise) * usual
+        yield Pace(worker, seconds, usual, is_slower and not _work_explains_pace(worker, twins))
 
 
 def slow_workers(evidence: Evidence) -> list[Pace]:
     """Return the workers that take clearly longer than their twins without doing more work, the slowest first."""
-    found = [pace for pace in paces(evidence) if pace.seconds >= _SLOWER * pace.twins_seconds and not pace.does_more]
-    return sorted(found, key=lambda pace: pace.twins_seconds / pace.seconds)
+    return sorted(
+        (pace for pace in paces(evidence) if pace.is_slow), key=lambda pace: pace.twins_seconds / pace.seconds
+    )
 
 
 def _with_worker_replaced(evidence: Evidence, network: Network, slow: WorkerEvidence) -> Network:

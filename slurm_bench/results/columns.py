@@ -97,6 +97,8 @@ def records(rows: Sequence[Result], names: Names, include_invalid: bool = False)
 
 def cell(row: Result, name: str) -> str:
     value = get_value(row, name)
+    if name == "bottleneck" and value == "unknown" and not row.is_trusted:
+        return ""  # The row's state already says why.
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     return str(value) if conditions.is_path(name) and value is not None else show(value)

@@ -57,7 +57,7 @@ class Explanation:
     def details(self) -> list[str]:
         """The sentences that follow the summary and the remedy: the parts of TTFT, and the notes."""
         whole_ms = sum(self.ttft_ms.values())
-        parts = [f"{show(ms)} {times.PARTS[name]}" for name, ms in self.ttft_ms.items() if ms >= 0.005 * whole_ms]
+        parts = [f"{show(ms)} ms {times.PARTS[name]}" for name, ms in self.ttft_ms.items() if ms >= 0.005 * whole_ms]
         return [f"Mean TTFT is {show(whole_ms)} ms: {', '.join(parts)}.", *self.notes] if parts else self.notes
 
     def queues(self) -> tuple[list[str], list[list[str]]]:

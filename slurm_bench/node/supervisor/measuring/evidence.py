@@ -157,6 +157,7 @@ def _worker(
         name,
         role,
         {rank: _rank(gauges, role, limit, seen, preemptions > 0) for rank, gauges in by_rank.items()},
+        requests=samples[-1].get("requests", 0) - samples[0].get("requests", 0),
         requests_per_s=_rate(samples, "requests"),
         input_tokens_per_s=_rate(samples, "computed_tokens", "input_tokens"),
         output_tokens_per_s=_rate(samples, "decoded_tokens", "output_tokens"),
