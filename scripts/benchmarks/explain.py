@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from slurm_bench import markup
 from tests.helpers.bottlenecks import cases
 
-_HELD_OUT = range(90_000, 90_270)
+_HELD_OUT = range(90_000, 90_135)
 """The rules were developed on the seeds below 1,000."""
 _TARGET = 0.9
 

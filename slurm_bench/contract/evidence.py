@@ -10,7 +10,7 @@ Bottleneck = Literal[
     "prefill", "decode", "kv_cache", "batch_limit", "kv_transfer", "router", "client", "slow_worker", "none", "unknown"
 ]
 """What limits a point's throughput. `none` means that only the load does, and `unknown` that evidence is missing."""
-Reason = Literal["token_budget", "few_samples", "no_gauges", "no_ttft", "outside_engines", "unexplained_queue"]
+Reason = Literal["token_budget", "few_samples", "few_requests", "no_gauges", "no_ttft", "outside_engines", "unexplained_queue"]
 """Why a verdict is `unknown`, or for `token_budget`, that prefill is limited by a setting and not by its GPUs."""
 QUEUES = ("queued_bootstrap", "queued_sending", "queued_prealloc", "queued_receiving")
 """The parts of `queued` that belong to disaggregation, in a telemetry sample. The rest is the scheduler's queue."""
@@ -73,9 +73,11 @@ class Evidence:
     """All that is needed to judge one load."""
 
     workers: list[WorkerEvidence]
-    """Empty unless every worker has reported its batch and its queue."""
+    """Empty unless every worker with a metrics page has reported its batch and its queue."""
     samples: int
     """The fewest samples that any worker has."""
+    requests: int
+    """The measured requests that completed."""
     in_flight: float
     """The requests that the client had in flight. In a steady closed loop, this is the concurrency."""
     requests_per_s: float

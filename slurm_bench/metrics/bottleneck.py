@@ -17,6 +17,8 @@ from slurm_bench.contract.evidence import Bottleneck, Evidence, Judgement, Verdi
 from slurm_bench.metrics.stages import Limit, Network, Stage, queue_utilization
 
 FEWEST_SAMPLES = 3
+FEWEST_AT_A_RATE = 8
+"""Fewer requests than this do not show whether the servers keep up with a rate."""
 WORTHWHILE = 1.1
 """A remedy that needs no GPUs is preferred to one that does if it multiplies throughput by at least this much."""
 HAS_ROOM = 1.8
@@ -356,11 +358,14 @@ def _backlog(evidence: Evidence, network: Network, verdict: Verdict) -> float:
 
 def judge(evidence: Evidence) -> Verdict:
     """Return what limits the throughput of the load, or `unknown` if the evidence does not show it."""
+    if evidence.is_open and evidence.requests < FEWEST_AT_A_RATE:
+        return Verdict("unknown", reason="few_requests")
     if evidence.keeps_up:
         return Verdict("none")
-    if not evidence.workers or not evidence.requests_per_s:
+    has_all_roles = {worker.role for worker in evidence.workers} in ({"worker"}, {"prefill", "decode"})
+    if not (has_all_roles and all(worker.ranks for worker in evidence.workers) and evidence.requests_per_s):
         return Verdict("unknown", reason="no_gauges")
-    if evidence.ttft_s is None:
+    if not evidence.ttft_s or not evidence.output_tokens:
         return Verdict("unknown", reason="no_ttft")
     if evidence.samples < FEWEST_SAMPLES:
         return Verdict("unknown", reason="few_samples")

@@ -128,11 +128,12 @@ def _slow_worker(pace: bottleneck.Pace) -> str:
 
 
 def _none(evidence: Evidence) -> str:
-    workers = evidence.of_role("worker", "decode")
-    state = f"batch is {_batch(workers)}, and the KV cache is {_kv_use(workers)} full." if workers else ""
+    workers, text = evidence.of_role("worker", "decode"), "the servers have room for more requests."
     if evidence.keeps_up:
-        return f"the servers keep up with {show(evidence.requests_per_s)} requests/s. {state and 'The '}{state}".strip()
-    return f"the servers have room for more requests. The {state}"
+        text = f"the servers keep up with {show(evidence.requests_per_s)} requests/s."
+    if not rank_count(workers):
+        return text
+    return f"{text} The batch is {_batch(workers)}, and the KV cache is {_kv_use(workers)} full."
 
 
 def _unknown(judgement: Judgement) -> str:
@@ -140,6 +141,8 @@ def _unknown(judgement: Judgement) -> str:
     if reason == "few_samples":
         samples = markup.count(evidence.samples, "sample")
         return f"the point ended after {samples} of the workers, and a verdict needs {bottleneck.FEWEST_SAMPLES}."
+    if reason == "few_requests":
+        return f"fewer than {bottleneck.FEWEST_AT_A_RATE} requests do not show whether the servers keep up."
     if reason == "outside_engines":
         return f"{_outside(evidence)}, but neither a router nor the client was seen to be short of CPU time."
     if reason == "unexplained_queue":
@@ -149,7 +152,7 @@ def _unknown(judgement: Judgement) -> str:
             "little prefill."
         )
     if reason == "no_ttft":
-        return "the responses were not streamed, so prefill cannot be told from decode."
+        return "the responses were not streamed, or had no token counts, so prefill cannot be told from decode."
     return "not every worker reported its batch and its queue while the point ran."
 
 
@@ -196,6 +199,8 @@ def _uneven(workers: Sequence[WorkerEvidence]) -> Iterator[str]:
 def side_notes(judgement: Judgement) -> Iterator[str]:
     """Yield what the evidence shows besides the bottleneck."""
     evidence, verdict = judgement.evidence, judgement.verdict
+    if evidence.samples < bottleneck.FEWEST_SAMPLES or not all(worker.ranks for worker in evidence.workers):
+        return
     slow = bottleneck.slow_workers(evidence)
     for pace in slow:
         if (verdict.bottleneck, verdict.worker) != ("slow_worker", pace.worker.name):

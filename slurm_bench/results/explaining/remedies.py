@@ -20,6 +20,7 @@ _FASTER_TRANSFER = (
 )
 _FOR_UNKNOWN = {
     "few_samples": "Raise load.requests or load.duration, so that the point lasts longer.",
+    "few_requests": "Raise load.requests or load.duration.",
     "outside_engines": "Look at the CPU use of the engine's API server and tokenizer, and at the network.",
     "unexplained_queue": "Look in the worker's log for another limit, such as LoRA slots or a hybrid model's states.",
     "no_ttft": "Remove whatever buffers the responses.",
@@ -119,7 +120,8 @@ def _more_load(row: Result) -> str:
         )
     if "trace" in row.point.load:
         return "Raise load.speed."
-    return "Raise load.rate." if row.rate else "Raise load.concurrency."
+    is_capped = (row["concurrency_peak"] or 0) >= row.concurrency
+    return "Raise load.rate." if row.rate and not is_capped else "Raise load.concurrency."
 
 
 def remedy(row: Result, judgement: Judgement) -> str:

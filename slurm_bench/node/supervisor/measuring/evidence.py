@@ -22,6 +22,7 @@ from slurm_bench.node.supervisor.measuring import front_ends
 from slurm_bench.node.supervisor.measuring.engine_metrics import Sample
 from slurm_bench.node.supervisor.measuring.readings import Readings
 
+_WORKER_ROLES = ("worker", "prefill", "decode")
 Gauges = Mapping[str, float]
 """One sample of one DP rank."""
 _FULL_BATCH_SHARE, _FULL_CACHE_SHARE = 0.1, 0.3
@@ -176,12 +177,19 @@ def _stall_share(tally: Tally) -> float | None:
     return max(0.0, 1 - gaps.quantile(_UNINTERRUPTED_QUANTILE) / gaps.mean) if gaps.mean else None
 
 
+def _keeps_up(tally: Tally, load: LoadPlan, requests_per_s: float) -> bool:
+    if load.rate and not tally.has_starts:
+        return requests_per_s * (1 + _BEHIND) >= load.rate
+    trend = compute.queue_growth(tally)
+    return load.is_open and not trend.is_overload and trend.slope < _BEHIND
+
+
 def _window(readings: Readings, tally: Tally) -> Readings:
     """Return the readings without the end of a steady load, unless too few samples would remain."""
     last_send = max(tally.sends)
     early = [sample for sample in readings.during if sample["time"] <= last_send]
     counts = Counter(sample["source"] for sample in early)
-    has_enough = all(counts[name] >= _FEWEST_WITHOUT_FILLER for name in readings.roles)
+    has_enough = early and all(counts[name] >= _FEWEST_WITHOUT_FILLER for name in readings.roles if counts[name])
     return replace(readings, during=early) if tally.is_steady and has_enough else readings
 
 
@@ -207,13 +215,13 @@ def gather(tally: Tally, load: LoadPlan, readings: Readings, metrics: Metrics, l
     """Return the evidence of a load that completed requests. `limits` is what `batch_limits` returned."""
     prompt, output = tally.input_tokens / tally.completed, tally.output_tokens / tally.completed
     readings = _window(readings, tally)
-    samples: dict[str, list[Sample]] = {name: [] for name in readings.roles}
+    samples: dict[str, list[Sample]] = {name: [] for name, role in readings.roles.items() if role in _WORKER_ROLES}
     for sample in readings.during:
         if sample["source"] in samples and "running" in sample and "queued" in sample:
             samples[sample["source"]].append(sample)
     fewest = min(map(len, samples.values()), default=0)
     reporting = samples if fewest else {}
-    ttft_ms, e2e_ms, trend = metrics["ttft_mean_ms"], metrics["e2e_mean_ms"], compute.queue_growth(tally)
+    ttft_ms, e2e_ms = metrics["ttft_mean_ms"], metrics["e2e_mean_ms"]
     decode_s, rate = None if ttft_ms is None else (e2e_ms - ttft_ms) / 1000, metrics["requests_per_s"] or 0
     ranks = sum(len(own[0]["gauges_by_rank"]) for name, own in reporting.items() if readings.roles[name] != "prefill")
     seen = _Requests((prompt + output) / max(prompt + output / 2, 1), rate * (decode_s or 0) / max(ranks, 1))
@@ -221,6 +229,7 @@ def gather(tally: Tally, load: LoadPlan, readings: Readings, metrics: Metrics, l
     evidence = Evidence(
         workers=[_worker(name, own, readings, tally, limits.get(name), seen) for name, own in reporting.items()],
         samples=fewest,
+        requests=tally.completed,
         in_flight=load.concurrency if is_full else metrics["concurrency_mean"] or 0,
         requests_per_s=rate,
         input_tokens=prompt * (1 - (metrics.get("prefix_hit_rate") or 0)),
@@ -229,7 +238,7 @@ def gather(tally: Tally, load: LoadPlan, readings: Readings, metrics: Metrics, l
         decode_s=decode_s,
         stall_share=_stall_share(tally),
         is_open=load.is_open,
-        keeps_up=load.is_open and not trend.is_overload and trend.slope < _BEHIND,
+        keeps_up=_keeps_up(tally, load, rate),
         reserves_early=any("queued_prealloc" in sample for sample in readings.during),
         client_cpu=metrics["client_cpu_share"],
     )

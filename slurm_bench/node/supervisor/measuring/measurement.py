@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -270,8 +271,9 @@ class Measurement:
         if self._stopped_early or self._servers.is_profiled or not tally.completed:
             return
         limits = evidence.batch_limits(self._servers.processes, self._servers.session.diagnostics.metric_names)
-        gathered = evidence.gather(tally, self._load, readings, metrics, limits)
-        self._judgements.append(Judgement(bottleneck.judge(gathered), gathered))
+        with contextlib.suppress(ArithmeticError, ValueError):  # Odd telemetry may cost the verdict, never the result.
+            gathered = evidence.gather(tally, self._load, readings, metrics, limits)
+            self._judgements.append(Judgement(bottleneck.judge(gathered), gathered))
 
     def _judge(self, tally: Tally, readings: Readings, telemetry: Metrics) -> Fault | None:
         """Return the fault of the first validity check that the load fails, if any."""

@@ -1,0 +1,125 @@
+"""What `explain` says of stored runs."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+import slurm_bench as sb
+from slurm_bench.contract import wire
+from tests.helpers import made_up
+from tests.helpers.bottlenecks.virtual import Setup, Trial
+from tests.helpers.support import MARKUP, SPLIT, bench, cli, rehearse
+
+SMALL = Setup(isl=256, osl=32, concurrency=32, speed=0.05)
+BATCH, CACHE = replace(SMALL, batch_limit=8), replace(SMALL, kv_tokens=2000)
+PREFILL = replace(SMALL, prefills=1, isl=8000, osl=8, concurrency=16)
+SGLANG = {"deployment.engine.kind": "sglang"}
+
+
+@cache
+def judgement_of(setup):
+    return Trial(setup).judgement
+
+
+def judged(tmp_path, recipe, *setups):
+    """A finished run whose points have the judgements of these setups."""
+    run = made_up.made_up(tmp_path / "run", recipe)
+    for path, setup in zip(sorted(run.path.glob("points/*/*/result.json")), setups, strict=True):
+        judgement = judgement_of(setup)
+        more = {"bottleneck": judgement.verdict.bottleneck, "judgement": wire.encode(judgement)}
+        path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    return sb.Run.open(run.path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "setup", "remedy"),
+    [
+        ({}, BATCH, "Raise deployment.engine.args.max-num-seqs from 8 to 32 or more."),
+        (SGLANG, replace(BATCH, engine="sglang", dp=2), "deployment.engine.args.max-running-requests from 16 to 32"),
+        (SPLIT, replace(BATCH, engine="sglang", prefills=1), "Raise deployment.decode.args.max-running-requests"),
+        ({"deployment.engine.args.max-num-seqs": 64}, BATCH, "at most 8 requests although max-num-seqs is 64"),
+        ({}, CACHE, "set deployment.engine.args.kv-cache-dtype to fp8."),
+        ({"deployment.engine.args.kv-cache-dtype": "fp8"}, CACHE, "raise deployment.engine.args.gpu-memory-util"),
+        (SGLANG | {"deployment.engine.args.max-total-tokens": 2000}, CACHE, "Double deployment.engine.args.max-total"),
+        (SPLIT, PREFILL, "Add a prefill worker: set deployment.prefill.count to 2."),
+        (SPLIT, replace(SMALL, prefills=1, isl=32, concurrency=64, gpus=2), "set deployment.decode.count to 3."),
+        ({}, replace(SMALL, router_s=1), "set deployment.router.count to 2."),
+        ({"load.rate": 1, "load.concurrency": 64}, replace(SMALL, rate=1), "Raise load.rate."),
+    ],
+)
+def test_the_remedy_names_the_recipes_field_or_the_engines_flag(tmp_path, changes, setup, remedy):
+    (explanation,) = judged(tmp_path, bench(changes), setup).results().explain()
+    assert remedy in explanation.remedy
+
+
+def test_each_dp_rank_has_its_own_line(tmp_path):
+    (explanation,) = judged(tmp_path, bench(SPLIT), replace(BATCH, prefills=1, dp=2)).results().explain()
+    assert [row[0] for row in explanation.queues()[1]] == ["prefill-0", "decode-0 rank 0", "decode-0 rank 1"]
+
+
+def test_server_starts_give_the_verdict_of_their_majority(tmp_path):
+    results = judged(tmp_path, bench({"load.starts": 3}), BATCH, CACHE, BATCH).results()
+    (explanation,) = results.explain()
+    assert results[0].bottleneck == explanation.bottleneck == "batch_limit"
+    assert "2 of 3 server starts" in explanation.notes[-1]
+
+
+def test_server_starts_that_disagree_give_unknown(tmp_path):
+    results = judged(tmp_path, bench({"load.starts": 2}), BATCH, CACHE).results()
+    assert results[0].bottleneck == "unknown" and "the server starts disagree" in results.explain()[0].summary
+
+
+def test_a_result_without_evidence_is_unknown_and_has_no_column(tmp_path):
+    results = made_up.made_up(tmp_path / "run", bench()).results()
+    assert results.to_list()[0]["bottleneck"] == "unknown" and "Bottleneck" not in results._repr_html_()
+    assert "recorded no evidence" in results.explain()[0].summary
+
+
+def test_a_failed_point_is_unknown_and_has_its_error(tmp_path):
+    (explanation,) = made_up.made_up(tmp_path / "run", bench(), lambda point: None).results().explain()
+    assert explanation.bottleneck == "unknown" and "worker-0 ran out of memory." in explanation.summary
+
+
+def test_a_point_is_selected_as_elsewhere_and_an_unknown_one_is_refused(tmp_path):
+    results = judged(tmp_path, bench({"load.concurrency": [1, 16]}), BATCH, CACHE).results()
+    assert [each.result.concurrency for each in results.explain("small-c1")] == [1]
+    with pytest.raises(sb.InputError, match='no point "nowhere"'):
+        results.explain("nowhere")
+
+
+def test_rows_can_be_chosen_by_their_bottleneck(tmp_path):
+    results = judged(tmp_path, bench({"load.concurrency": [1, 2]}), BATCH, CACHE).results()
+    assert [row.concurrency for row in results.where('bottleneck == "kv_cache"')] == [2]
+    assert list(results.to_pandas()["bottleneck"]) == ["batch_limit", "kv_cache"]
+
+
+def test_a_notebook_shows_the_verdict_as_simulated_and_a_recipes_text_as_text(tmp_path):
+    recipe = bench({"deployment.engine.args.kv-cache-memory-bytes": MARKUP})
+    explanations = judged(tmp_path, recipe, CACHE).results().explain()
+    page = explanations._repr_html_()
+    assert "KV-cache-bound" in page and "SIMULATED" in page and "&lt;img" in page and "<img" not in page
+    assert "(simulated)" in repr(explanations)
+
+
+@pytest.mark.parametrize("form", ["html", "md"])
+def test_the_report_explains_each_point(tmp_path, form):
+    text = sb.report(judged(tmp_path, bench(SPLIT), PREFILL), format=form).read_text()
+    assert "What limits each point" in text and "Add a prefill worker" in text
+
+
+@pytest.mark.slow
+def test_a_rehearsal_is_explained_by_the_command_the_table_and_the_plot():
+    load = {"isl": 4096, "osl": 8, "concurrency": 8, "requests": 16}
+    decode = {"tp": 1, "args": {"max-total-tokens": 34_000}}
+    run = rehearse(SPLIT, {"load": load, "deployment.prefill.tp": 1, "deployment.decode": decode | {"count": 1}})
+    (point,) = cli("explain", run.path, "--json").ok().json
+    assert (point["bottleneck"], point["worker"], point["simulated"]) == ("prefill", "prefill-0", True)
+    assert point["ttft_ms"]["queue"] + point["ttft_ms"]["prefill"] > 0.7 * sum(point["ttft_ms"].values())
+    text = cli("explain", run.path, point["id"]).ok().out
+    assert "SIMULATED" in text and "Prefill-bound" in text and "receiving" in text
+    assert "prefill" in cli("results", run.path).ok().out.partition("Bottleneck")[2]
+    layout = run.results().plot_point().layout
+    tinted = [layout[shape.yref.split()[0].replace("y", "yaxis")].title.text for shape in layout.shapes]
+    assert tinted == ["TTFT (ms)", "Waiting"] and "Prefill-bound" in layout.annotations[-1].text
