@@ -26,7 +26,6 @@ _INTERNAL = {
     "Result": "point workload stored_search judged is_trusted series load_label answered_slos slos "
     "search_precision change notes remarks gpus_label lengths_label",
     "Comparison": "iso_tables gate left_out",
-    "Explanation": "title details queues",
     "History": "only_metric table title",
 }
 """The members that only slurm-bench itself uses. What the reference shows must keep working in the next release."""

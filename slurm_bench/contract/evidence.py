@@ -10,7 +10,9 @@ Bottleneck = Literal[
     "prefill", "decode", "kv_cache", "batch_limit", "kv_transfer", "router", "client", "slow_worker", "none", "unknown"
 ]
 """What limits a point's throughput. `none` means that only the load does, and `unknown` that evidence is missing."""
-Reason = Literal["token_budget", "few_samples", "few_requests", "no_gauges", "no_ttft", "outside_engines", "unexplained_queue"]
+Reason = Literal[
+    "token_budget", "few_samples", "few_requests", "no_gauges", "no_ttft", "outside_engines", "unexplained_queue"
+]
 """Why a verdict is `unknown`, or for `token_budget`, that prefill is limited by a setting and not by its GPUs."""
 QUEUES = ("queued_bootstrap", "queued_sending", "queued_prealloc", "queued_receiving")
 """The parts of `queued` that belong to disaggregation, in a telemetry sample. The rest is the scheduler's queue."""
