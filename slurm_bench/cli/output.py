@@ -208,6 +208,8 @@ def _lines(screen: Console, columns: list[Column], cells: list[list[str]], gap: 
     lines = [Text.assemble(*((piece.text, piece.style or "") for piece in line)) for line in rendered]
     for row in cells[_MOST_DRAWN:]:
         lines.append(Text((" " * gap).join(map(_padded, row, columns))))
+        if not screen.is_terminal:  # A pipe gets no colours.
+            continue
         for state in _STYLES.keys() & row:
             lines[-1].highlight_regex(rf"(?<!\S){state}(?!\S)", _STYLES[state])
     for line in lines:
