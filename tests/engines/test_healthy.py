@@ -55,7 +55,7 @@ def test_the_commit_of_the_weights_is_recorded_and_an_unchanged_point_is_reused_
 
 def test_the_weights_are_read_ahead_and_the_engines_own_line_times_their_loading(run):
     outcomes = [event["outcome"] for event in events(run.path, "weights_read_ahead")]
-    assert outcomes and all(outcome["total_bytes"] > 2**28 for outcome in outcomes)
+    assert outcomes and {outcome["ending"] for outcome in outcomes}.isdisjoint({"failed", "no_weights"})
     assert run.user.cli("status", run.path, "--json").json["time_s"]["weights"] > 0
 
 

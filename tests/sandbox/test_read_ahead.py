@@ -9,11 +9,12 @@ from tests.helpers.support import STAND_INS, events
 SIZE = 4 * 2**24
 
 
-def submit(user, model, **env):
+def submit(user, model):
     script = user.write("loading_engine.py", (STAND_INS / "loading_engine.py").read_text())
     program = user.program("vllm", weights.loading_engine(SOURCE, script))
     weights.evict(model)
-    env = {"PATH": f"{program.parent}:/usr/bin:/bin", **env}
+    logs = f"{user.home}/slurm-bench/runs/*/jobs/*/events.jsonl"
+    env = {"PATH": f"{program.parent}:/usr/bin:/bin", "WAITS_FOR": logs}
     changes = {"deployment": {"model": str(model), "hardware": "cpu", "head_node": True, "engine": {"env": env}}}
     user.cluster(hardware=None)
     run = user.submit(changes, options=())
@@ -23,7 +24,7 @@ def submit(user, model, **env):
 
 def test_the_workers_node_reads_the_weights_before_the_engine_which_then_needs_no_disk(login):
     model = weights.write_checkpoint(login.home / "model", 4, SIZE // 4)
-    run = submit(login, model, WAITS_FOR=f"{login.home}/slurm-bench/runs/*/jobs/*/events.jsonl")
+    run = submit(login, model)
     (read,), (nodes,) = events(run, "weights_read_ahead"), events(run, "nodes")
     assert read["node"] == nodes["nodes"][1]["name"]
     assert (read["outcome"]["ending"], read["outcome"]["read_bytes"]) == ("finished", SIZE)

@@ -1,24 +1,24 @@
-"""Read the weights into the page cache until the engine needs the disk, and print the `Outcome` as JSON.
+"""Read the weights into the page cache until the engine needs the disk, and print each `Outcome` as a line of JSON.
 
-This is a process of its own, so that a disk that hangs cannot hold up the agent. It stops when its input closes.
+This is a process of its own, so that a disk that hangs cannot hold up the agent. The agent stops it by killing it, so
+it prints now and then what the outcome would be in that case.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from slurm_bench.common import mounts
 from slurm_bench.contract import wire
-from slurm_bench.contract.read_ahead import Ending, Outcome, ReadAhead
+from slurm_bench.contract.read_ahead import Ending, NodeWeights, Outcome, ReadAhead
 from slurm_bench.node.read_ahead import host_memory, other_readers, weight_files
 from slurm_bench.node.read_ahead.turns import Turns
 
@@ -27,7 +27,8 @@ _STREAMS = 4
 _BLOCK_BYTES = 1 << 20
 """The most that a stream still reads once it has been told to pause."""
 _TICK_S = 0.05
-_MEMORY_CHECK_S = 1
+_CHECK_S = 1
+"""How often the memory is checked again, and the progress is printed."""
 _CACHED_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay", "nfs", "nfs4", "lustre", "ceph", "wekafs")
 """The file systems that keep what was read in the page cache. GPFS, BeeGFS, ZFS and FUSE may not."""
 
@@ -59,7 +60,7 @@ class Streams:
             self.has_failed = True
 
 
-def _read(paths: Sequence[Path], streams: Streams, total_bytes: int) -> Ending:
+def _read(paths: Sequence[Path], streams: Streams, total_bytes: int, report: Callable[[Ending], None]) -> Ending:
     """Let the streams read whenever no other process needs the disk, and return why the reading is over."""
     others, turns = other_readers.OtherReaders(paths), Turns(streams.unread)
     disk_users, checked = other_readers.DiskUsers(paths), time.monotonic()
@@ -75,39 +76,49 @@ def _read(paths: Sequence[Path], streams: Streams, total_bytes: int) -> Ending:
             return "engine_reading"
         if streams.has_failed:
             return "failed"
-        if now - checked >= _MEMORY_CHECK_S:
+        if now - checked >= _CHECK_S:
             checked = now
+            report("stopped")
             if host_memory.available_bytes() < total_bytes:  # The workers have taken more than was left for them.
                 return "too_little_memory"
         if turns.may_read(now):
             streams.may_read.set()
         else:
             streams.may_read.clear()
-        if sys.stdin in select.select([sys.stdin, others], [], [], _TICK_S)[0]:
-            return "stopped"
+        select.select([others], [], [], _TICK_S)
     return "finished"
 
 
-def _read_ahead(request: ReadAhead) -> Outcome:
-    began, weights = time.monotonic(), request.weights
-    paths = weight_files.of_models(weights.models, Path(request.cache))
-    total_bytes = sum(path.stat().st_size for path in paths)
+def _print(outcome: Outcome) -> None:
+    print(json.dumps(wire.encode(outcome)), flush=True)
+
+
+def _reason_not_to_read(weights: NodeWeights, paths: Sequence[Path], total_bytes: int) -> Ending | None:
     if not total_bytes:
-        return Outcome("no_weights")
+        return "no_weights"
     holders = [mounts.find(str(folder)) for folder in {path.parent for path in paths}]
     if not all(mount and mount.file_system in _CACHED_FILE_SYSTEMS for mount in holders):
-        return Outcome("uncached_file_system", total_bytes=total_bytes)
-    if host_memory.available_bytes() < total_bytes * (1 + weights.copies_in_memory) + weights.reserved_gib * 2**30:
-        return Outcome("too_little_memory", total_bytes=total_bytes)
+        return "uncached_file_system"
+    needed_bytes = total_bytes * (1 + weights.copies_in_memory) + weights.reserved_gib * 2**30
+    return "too_little_memory" if host_memory.available_bytes() < needed_bytes else None
+
+
+def _read_ahead(request: ReadAhead) -> None:
+    began = time.monotonic()
+    paths = weight_files.of_models(request.weights.models, Path(request.cache))
+    total_bytes = sum(path.stat().st_size for path in paths)
+    if reason := _reason_not_to_read(request.weights, paths, total_bytes):
+        return _print(Outcome(reason, total_bytes=total_bytes))
     streams = Streams(paths)
-    ending = _read(paths, streams, total_bytes)
-    return Outcome(ending, sum(streams.bytes_read.values()), total_bytes, round(time.monotonic() - began, 2))
+
+    def report(ending: Ending) -> None:
+        _print(Outcome(ending, sum(streams.bytes_read.values()), total_bytes, round(time.monotonic() - began, 2)))
+
+    report("stopped")
+    report(_read(paths, streams, total_bytes, report))
 
 
 def main(argv: list[str]) -> NoReturn:
-    """An error ends the program without an outcome, which the agent reports as `failed`."""
-    with contextlib.suppress(OSError):
-        os.nice(19)
-    outcome = _read_ahead(wire.decode(ReadAhead, json.loads(sys.stdin.readline())))
-    print(json.dumps(wire.encode(outcome)), flush=True)
+    """The request comes on standard input. An error ends the program, which the agent reports as `failed`."""
+    _read_ahead(wire.decode(ReadAhead, json.load(sys.stdin)))
     os._exit(0)

@@ -2,20 +2,23 @@
 
 import json
 import mmap
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from slurm_bench.contract import wire
+from slurm_bench.common import shell
 from slurm_bench.contract.memory.facts import ModelSource
 from slurm_bench.contract.prefetch import Weights
 from slurm_bench.contract.read_ahead import NodeWeights, Outcome, ReadAhead
+from slurm_bench.node.agent import read_ahead
 from slurm_bench.node.read_ahead import host_memory, weight_files
 from slurm_bench.node.read_ahead.other_readers import DiskUsers, OtherReaders
 from slurm_bench.node.read_ahead.turns import Turns
-from tests.helpers.support import ROOT
+from tests.helpers.support import ROOT, eventually
 from tests.helpers.weights import evict, write_checkpoint
 
 GIB = 2**30
@@ -131,14 +134,19 @@ def test_a_mapped_file_counts_as_open_until_it_is_unmapped(tmp_path):
     assert others.events() == [(shard, False)]
 
 
-def outcome_of(folder, stops=False, reserved_gib=0):
-    request = ReadAhead(NodeWeights(0, [ModelSource(str(folder))], reserved_gib), str(folder))
-    command = [sys.executable, "-m", "slurm_bench.node.main", "read-ahead"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, text=True) as program:
-        print(json.dumps(wire.encode(request)), file=program.stdin, flush=True)
-        if stops:
-            program.stdin.close()
-        outcome = wire.decode(Outcome, json.loads(program.stdout.read()))
+def request_for(folder, reserved_gib=0):
+    return ReadAhead(NodeWeights(0, [ModelSource(str(folder))], reserved_gib), str(folder))
+
+
+@pytest.fixture(autouse=True)
+def program_from_the_checkout(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(shell, "own_program", lambda *argv: [sys.executable, "-m", "slurm_bench.node.main", *argv])
+    monkeypatch.setattr(read_ahead, "_LOWEST_PRIORITY", 0)  # Other tests keep all cores busy.
+
+
+def outcome_of(folder, reserved_gib=0):
+    outcome = read_ahead.WeightReader().run(request_for(folder, reserved_gib))
     return outcome.ending, outcome.read_bytes, outcome.total_bytes
 
 
@@ -169,7 +177,15 @@ def test_a_process_that_reads_from_the_weights_disk_is_noticed(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stops", "ending"), [(False, "engine_reading"), (True, "stopped")])
-def test_not_a_byte_is_read_beside_an_engine_that_was_first(model, stops, ending):
+def test_not_a_byte_is_read_beside_an_engine_that_was_first(model):
     with next(model.iterdir()).open("rb"):
-        assert outcome_of(model, stops)[:2] == (ending, 0)
+        assert outcome_of(model)[:2] == ("engine_reading", 0)
+
+
+def test_a_reader_that_hangs_on_its_disk_is_stopped(model):
+    os.mkfifo(model / "model.safetensors.index.json")
+    reader = read_ahead.WeightReader()
+    with ThreadPoolExecutor() as threads:
+        outcome = threads.submit(reader.run, request_for(model))
+        eventually(lambda: reader.stop() or outcome.done())
+    assert outcome.result() == Outcome("stopped")

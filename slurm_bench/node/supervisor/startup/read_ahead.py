@@ -13,7 +13,7 @@ from slurm_bench.contract.read_ahead import Outcome, ReadAhead, StopReadingAhead
 from slurm_bench.node.supervisor.nodes.agents import Agents
 
 _STOP_TIMEOUT_S = 2
-"""How long servers that are ready wait for a node's last reads. A reader that takes longer has been killed by then."""
+"""How long servers that are ready wait for a silent node to confirm that it has stopped reading."""
 
 
 class WeightReading:
@@ -42,7 +42,5 @@ class WeightReading:
 
     def end(self) -> None:
         """Stop the nodes that are still reading, so that nothing is measured beside them."""
-        reading = {node: outcome for node, outcome in self._outcomes.items() if not outcome.done()}
-        for node in reading:
-            self._agents.ask(node, StopReadingAhead())
-        self._agents.gather(reading, _STOP_TIMEOUT_S)
+        reading = [node for node, outcome in self._outcomes.items() if not outcome.done()]
+        self._agents.gather({node: self._agents.ask(node, StopReadingAhead()) for node in reading}, _STOP_TIMEOUT_S)
