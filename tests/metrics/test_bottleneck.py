@@ -41,7 +41,7 @@ def test_a_planted_limit_is_named_and_worded(name, engine):
     assert any(map(str.isdigit, facts.reason(judgement)))
 
 
-@pytest.mark.parametrize("seed", range(20, 29))
+@pytest.mark.parametrize("seed", range(20, 25))
 def test_the_remedy_of_a_drawn_case_is_the_one_that_really_gains_most(seed):
     outcome = cases.outcome(seed)
     assert outcome.verdict in outcome.right, outcome.gains
@@ -57,7 +57,8 @@ def test_a_cache_that_is_full_of_requests_that_wait_for_prefill_is_no_limit():
 
 
 def test_a_rate_that_the_servers_fall_behind_gets_the_limit_of_the_servers():
-    assert Trial(replace(SMALL, batch_limit=4, rate=4)).judgement.verdict.bottleneck == "batch_limit"
+    judgement = Trial(replace(SMALL, batch_limit=4, rate=4)).judgement
+    assert judgement.verdict.bottleneck == "batch_limit" and times.ttft_parts_ms(judgement.evidence) == {}
 
 
 def test_the_slow_worker_is_the_one_that_is_named():

@@ -19,6 +19,8 @@ _MOST_EXCESS = 1.25
 
 def ttft_parts_ms(evidence: Evidence) -> dict[str, float]:
     """Return the milliseconds of each part of the mean TTFT, or nothing if the engines do not tell them."""
+    if evidence.is_open and not evidence.keeps_up:  # The queue grew, so the engines' mean is not the client's.
+        return {}
     first, decodes = evidence.of_role("worker", "prefill"), evidence.of_role("decode")
     queue_s, prefill_s = mean_time(first, "queue_s"), mean_time(first, "prefill_s")
     if queue_s is None or prefill_s is None or not evidence.ttft_s or not evidence.requests_per_s:
