@@ -6,7 +6,7 @@ from tests.helpers.engines import rig
 
 
 def examine(user, engine):
-    variants = {"good": {}, "long": {f"deployment.engine.args.{rig.CONTEXT_FLAGS[engine]}": 100_000}}
+    variants = {"good": {}, "long": {f"deployment.engine.args.{rig.CONTEXT_FLAGS[engine]}": 100_000, **rig.UNFORESEEN}}
     return user.cli("doctor", rig.recipe(user, engine, variants=variants), "--cluster=site", "--deep", "--json")
 
 
@@ -22,4 +22,3 @@ def test_doctor_deep_finds_what_the_engine_refuses_after_parsing(examined, engin
     names = [f"{subject} of {variant}-worker" for variant in ("good", "long") for subject in ("flags", "configuration")]
     assert [checks[name]["ok"] for name in names] == [True, True, True, False], checks
     assert done.code == 1 and "100000" in checks["configuration of long-worker"]["detail"]
-    assert "is 100,000, above the 8,192 tokens" in checks["config.json"]["detail"]

@@ -127,10 +127,6 @@ def test_dp_ranks_behind_a_consistent_hash_are_served_to_a_notebook_and_a_strang
 
 TOO_SMALL = {"vllm": {"kv-cache-memory-bytes": 300 * rig.KV_BYTES_PER_TOKEN}, "sglang": {"max-total-tokens": 256}}
 ENOUGH = {"vllm": "kv-cache-memory-bytes=256M", "sglang": "max-total-tokens=8192"}
-UNFORESEEN = {
-    "deployment.engine.wrapper": "env -u VLLM_ALLOW_LONG_MAX_MODEL_LEN -u SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
-}
-"""`submit` leaves a long context to the engine if a wrapper handles the variable that allows one."""
 
 
 def fail_then_mend(user, engine):
@@ -138,7 +134,7 @@ def fail_then_mend(user, engine):
     context = rig.CONTEXT_FLAGS[engine]
     recorder = rig.recorder(user, "record", says_it_sends_the_key=False)
     variants = {
-        "refused": {f"deployment.engine.args.{context}": 100_000, "load": recorder, **UNFORESEEN},
+        "refused": {f"deployment.engine.args.{context}": 100_000, "load": recorder, **rig.UNFORESEEN},
         "small": {"deployment.engine.args": TOO_SMALL[engine], "load": {"isl": 240, "osl": 32, "requests": 1}},
     }
     recipe = rig.recipe(user, engine, variants=variants)

@@ -47,6 +47,10 @@ SGLANG = {
     "env": {"PATH": f"{ENVS}/sglang/bin:/usr/bin:/bin", "SGLANG_USE_CPU_ENGINE": 1, "MC_FORCE_TCP": 1},
 }
 CONTEXT_FLAGS = {"vllm": "max-model-len", "sglang": "context-length"}
+UNFORESEEN = {
+    "deployment.engine.wrapper": "env -u VLLM_ALLOW_LONG_MAX_MODEL_LEN -u SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+}
+"""`plan` leaves a long context to the engine if a wrapper handles the variable that allows one."""
 DEPLOYMENTS = {
     "vllm-nixl": {"hardware": "node", "engine": VLLM, "prefill": {}, "decode": {}, "transfer": "nixl"},
     "sglang-mooncake": {
