@@ -56,10 +56,11 @@ class Estimate:
 
 def _size_on_gpu(memory: EngineMemory, model: Model, weights: Iterable[Weight]) -> float:
     shards, online_bits = memory.shards, memory.online_bits(model)
+    expert_growth = memory.expert_growth(model) if model.architecture.experts else 1
     total = 0.0
     for part, bits in weights:
         size = Weight(part, bits or (online_bits if part.is_linear else None)).size(memory.dtype_bytes)
-        growth = memory.expert_growth(model) if part.split is Split.EXPERTS else 1
+        growth = expert_growth if part.split is Split.EXPERTS else 1
         total += size * growth / min(shards[part.split], part.most_shards)
     return total * model.scale
 
