@@ -17,6 +17,7 @@ from slurm_bench.node.prefetch import hub
 _CONFIG = "config.json"
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_SINGLE_FILE = "model.safetensors"
 _MOST_BYTES = 64 << 20
 _INDEX_HEAD_BYTES = 1 << 14
 """An index lists every tensor and may have many megabytes, but it begins with its `total_size`."""
@@ -117,6 +118,8 @@ def read_hub(repository: hub.Repository, name: str) -> Checkpoint:
         size = _size_of_one_copy({file: size for file, size in listed.items() if size})
         for index in filter(listed.__contains__, _INDEXES):
             size = size or _total_size(repository.read(index, _INDEX_HEAD_BYTES))
+        if not size and _SINGLE_FILE in listed:  # A mirror may list the files without their sizes.
+            size = repository.size_of(_SINGLE_FILE)
         return replace(checkpoint, size=size)
     except hub.Unreachable as error:
         return Checkpoint(problem=f"The {_CONFIG} of {name} cannot be read: {error}.")

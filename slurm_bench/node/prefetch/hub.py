@@ -223,6 +223,13 @@ class Repository:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Unreachable(f"{self._endpoint} has sent no list of files") from None
 
+    def size_of(self, name: str) -> int | None:
+        """Return a file's size from its headers, or None if that fails."""
+        revision = urllib.parse.quote(self._weights.revision, safe="")
+        with contextlib.suppress(*_NETWORK_ERRORS, Fault):
+            return self._describe(f"{self._weights.repository}/resolve/{revision}/{urllib.parse.quote(name)}")[1]
+        return None
+
     def _get(self, path: str, most_bytes: int) -> bytes:
         try:
             with self._open(path, timeout=_LOOKUP_TIMEOUT_S) as response:
