@@ -3,7 +3,7 @@
 import re
 
 from slurm_bench.cluster.connection import connect
-from slurm_bench.contract.cache import CacheListing, ListCache
+from slurm_bench.contract.login.cache import CacheListing, ListCache
 from slurm_bench.errors import FieldError, InputError
 from slurm_bench.spec.base import Spec
 from slurm_bench.spec.cluster import ClusterSpec

@@ -15,7 +15,7 @@ from slurm_bench.api.doctor import Check
 from slurm_bench.api.run import Run, as_list, log
 from slurm_bench.api.several import Recipe, as_benchmark
 from slurm_bench.cluster import survey
-from slurm_bench.contract.cache import CacheListing
+from slurm_bench.contract.login.cache import CacheListing
 from slurm_bench.plan.fit.report import Fit
 from slurm_bench.plan.planner import Plan
 from slurm_bench.run.submitting import fitting, new_run, planning, prefetch, reproduce, reuse as reusing

@@ -5,7 +5,7 @@ from slurm_bench.api.cluster import Cluster as Cluster
 from slurm_bench.api.doctor import Check as Check
 from slurm_bench.api.endpoint import Endpoint as Endpoint
 from slurm_bench.api.run import Run as Run, runs as runs
-from slurm_bench.contract.cache import CacheEntry as CacheEntry, CacheListing as CacheListing
+from slurm_bench.contract.login.cache import CacheEntry as CacheEntry, CacheListing as CacheListing
 from slurm_bench.errors import (
     ClusterError as ClusterError,
     InputError as InputError,

@@ -42,7 +42,7 @@ class Connection:
             self._remote = remote.Remote(cluster.ssh, cluster.python, self._overrides)
 
     def call(self, request: Request[T]) -> T:
-        """Run one request of `contract/login.py` on the login node. Return its response, or raise `ClusterError`."""
+        """Run one request of `contract/login/` on the login node. Return its response, or raise `ClusterError`."""
         if self._remote:
             return self._remote.call(request)
         # Routers and engines that are installed beside us are found even if our environment is not activated.

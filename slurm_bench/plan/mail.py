@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from slurm_bench.contract.ids import slug
-from slurm_bench.contract.mail import Mail
+from slurm_bench.contract.login.mail import Mail
 from slurm_bench.contract.manifest import SubmissionRecord
 from slurm_bench.plan.prefetch import prefetch_resources
 from slurm_bench.plan.sbatch import NODE_ARCHIVE, job_script

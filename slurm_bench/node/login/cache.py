@@ -15,9 +15,9 @@ from pathlib import Path
 
 from slurm_bench.common import cache_usage, files
 from slurm_bench.common.workdir import resolve, resolve_cache
-from slurm_bench.contract.cache import CacheEntry, CacheKind, CacheListing, ListCache
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.ids import slug
+from slurm_bench.contract.login.cache import CacheEntry, CacheKind, CacheListing, ListCache
 from slurm_bench.contract.processes import FoundImage
 from slurm_bench.node.login import jobs
 

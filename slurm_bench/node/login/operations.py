@@ -1,4 +1,4 @@
-"""Map each request of `contract/login.py` to its handler on the login node, and define the simple handlers."""
+"""Map each request of `contract/login/` to its handler on the login node, and define the simple handlers."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from typing import Any
 from slurm_bench.common import files, shell
 from slurm_bench.common.workdir import cannot_write, resolve, why_unusable
 from slurm_bench.contract import login
-from slurm_bench.contract.cache import ListCache
 from slurm_bench.contract.environment import Variables
+from slurm_bench.contract.login.cache import ListCache
 from slurm_bench.contract.memory.facts import ReadMemoryFacts
 from slurm_bench.contract.paths import MANIFEST, is_fetched
 from slurm_bench.contract.processes import Checkout

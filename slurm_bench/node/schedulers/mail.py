@@ -11,7 +11,7 @@ from pathlib import Path
 from slurm_bench.common import files, shell
 from slurm_bench.contract.environment import Variables
 from slurm_bench.contract.login import Refusal
-from slurm_bench.contract.mail import Mail
+from slurm_bench.contract.login.mail import Mail
 from slurm_bench.contract.manifest import SubmissionRecord
 from slurm_bench.contract.paths import RunPaths, submission_file
 from slurm_bench.contract.results import PointResult

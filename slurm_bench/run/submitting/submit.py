@@ -18,7 +18,7 @@ from slurm_bench.common import files
 from slurm_bench.common.run_files import ownership, removal
 from slurm_bench.contract import login
 from slurm_bench.contract.environment import KEY_VARIABLE
-from slurm_bench.contract.mail import Mail
+from slurm_bench.contract.login.mail import Mail
 from slurm_bench.contract.paths import JobPaths, submission_file
 from slurm_bench.contract.results import JobEnd, Submitted
 from slurm_bench.errors import ClusterError, ConnectionLost

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
 
 from slurm_bench.contract.identity import Dependencies, Identity
-from slurm_bench.contract.mail import Mail
+from slurm_bench.contract.login.mail import Mail
 from slurm_bench.contract.manifest import JobRecord
 from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.prefetch import Needs, Weights
