@@ -1,5 +1,6 @@
 """Inspect a cluster from its login node, for `doctor`, and derive a cluster file from the findings, for `init`."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from slurm_bench.spec.parsing import yamlio
 from slurm_bench.spec.values import slurm_seconds
 from slurm_bench.stack.hardware import HARDWARE
 from slurm_bench.stack.runtimes import RUNTIMES
+
+log = logging.getLogger("slurm_bench")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ def render_cluster_file(cluster: ClusterSpec) -> str:
         raise ClusterError(
             f"sinfo failed on {login.host}: {login.sinfo.text}.\n  Run this on a login node, or give --ssh HOST."
         )
+    if login.workdir.problem:
+        log.warning("%s", login.workdir.problem)
     known = partitions(login.sinfo.text)
     candidates = [partition for partition in known if cluster.partition in (None, partition.name)]
     if not candidates:
@@ -86,6 +91,7 @@ def render_cluster_file(cluster: ClusterSpec) -> str:
         "partition": chosen.name,
         "account": accounts[0] if len(set(accounts)) == 1 else None,
         "time": f"{int(chosen.limit_s // 60)}m" if chosen.limit_s < cluster.time else None,
+        "nodes": sum(partition.nodes for partition in known if partition.name == chosen.name),
         "hardware": hardware,
         "gpus_per_node": chosen.gpus or None,
         "gpu_request": None if chosen.gpus else "none",

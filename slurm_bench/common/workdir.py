@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from pathlib import Path
@@ -22,7 +23,9 @@ def resolve_cache(workdir: str, env: Variables) -> Path:
 
 def cannot_write(folder: Path, error: OSError) -> str:
     """Return the message for a workdir that could not be written to."""
-    return f"Cannot write to the workdir ({folder}): {error.strerror}. Free some space, or set another workdir."
+    is_forbidden = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    advice = "Set another workdir" if is_forbidden else "Free some space, or set another workdir"
+    return f"Cannot write to the workdir ({folder}): {error.strerror}. {advice}."
 
 
 def why_unusable(folder: Path) -> str | None:

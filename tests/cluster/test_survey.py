@@ -49,3 +49,13 @@ def test_a_job_of_all_the_gpus_asks_for_none_of_the_cores_and_memory_that_the_si
 )
 def test_a_gpu_type_is_not_taken_for_one_with_another_cpu(detected, gpu, fields, hardware):
     assert detected(gpu, fields).get("hardware") == hardware
+
+
+def test_the_partitions_size_is_written_so_that_plan_refuses_a_job_that_could_never_start(detected):
+    assert detected("h200", "")["nodes"] == 2
+
+
+def test_init_warns_of_a_workdir_that_cannot_be_used(detected, tmp_path, caplog):
+    (tmp_path / "home/slurm-bench").write_text("a file in the way")
+    detected("h200", "")
+    assert "Cannot write to the workdir" in caplog.text

@@ -54,7 +54,7 @@ def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     _check_keys(roles)
     warnings += _nightly_warnings(roles, cluster)
     if cluster.nodes and nodes > cluster.nodes:
-        problem = f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer."
+        problem = f"makes {nodes} nodes in all; {cluster.name} has {cluster.nodes}. Use fewer, or raise its `nodes`."
         raise FieldError(roles[-1].path("count"), problem)
     return warnings
 
