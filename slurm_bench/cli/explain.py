@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 import slurm_bench as sb
+from slurm_bench import markup
 from slurm_bench.cli import output
 
 
@@ -11,6 +12,8 @@ def _show(explanation: sb.Explanation, with_queues: bool) -> None:
     output.say(explanation.summary)
     if explanation.remedy:
         output.say(explanation.remedy, "green")
+    if explanation.command:
+        output.verbatim(f"  {markup.printable(explanation.command)}\n")  # A wrapped command could not be pasted.
     for sentence in explanation.details:
         output.say(sentence)
     header, rows = explanation.queues()

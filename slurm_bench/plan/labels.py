@@ -109,7 +109,7 @@ def shortened(path: str, values: Sequence[Any]) -> list[str]:
 def _setting_name(path: str, among: Collection[str]) -> str:
     """Return the last part of a setting's path, with its role or section where `among` makes it ambiguous."""
     steps = path.split(".")
-    if steps[1:2] in (["prefill"], ["decode"]) or steps[1:] == ["router", "count"]:
+    if steps[1:2] in (["prefill"], ["decode"]) or steps[1:] in (["router", "count"], ["workers", "count"]):
         return f"{steps[1]}.{steps[-1]}"
     is_ambiguous = sum(other.rpartition(".")[2] == steps[-1] for other in among) > 1
     return ".".join(steps[-2:]) if is_ambiguous else steps[-1]

@@ -51,6 +51,12 @@ def matches_filter(row: Result, key: str, want: Any) -> bool:
     return bool(value in want if isinstance(want, list | tuple | set | range) else value == want)
 
 
+def with_label(rows: Sequence[Result], label: str) -> list[Result]:
+    """Return the rows of the series with exactly this label. Probes and profiled copies count only if they are all."""
+    series = [row for row in rows if label in (row.label, row.membership.full_label)]
+    return [row for row in series if not (row.probe or row.profiled)] or series
+
+
 def why_none_matches(rows: Sequence[Result], key: str, want: Any) -> str:
     values = list(dict.fromkeys(show(_key_or_setting(row, key)) for row in rows))
     return f"No row has {key} {want!r}. They have {markup.join_first(values, 10)}."

@@ -402,7 +402,7 @@ class Results(Sequence[Result]):
         """Plot one point over time: its requests, the workers' queues, and its bottleneck.
 
         Args:
-            point: The point's id, or the start of it. It may be left out if there is only one row.
+            point: The point's id, the start of it, or its label. It may be left out if there is only one row.
 
         Returns:
             A plotly figure.
@@ -414,7 +414,9 @@ class Results(Sequence[Result]):
         Example:
             results.plot_point("dep8-c512")
         """
-        matching = self.filter(id=point + "-*") or self.filter(id=point + "*") if point else self
+        matching = Results(choosing.with_label(self, point)) if point else self
+        if point and not matching:
+            matching = self.filter(id=point + "-*") or self.filter(id=point + "*")
         matching = matching or self.filter(lambda row: id_ending(row.id) == point)
         if len(matching) != 1:
             raise InputError(f"Name one point to plot. {suggest(point or '', [row.id for row in matching or self])}")

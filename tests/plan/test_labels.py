@@ -101,6 +101,10 @@ def test_a_swept_null_is_called_the_default():
     ("settings", "label"),
     [
         ({"deployment.workers.tp": 1}, r"TP2 tp=1"),
+        (
+            {"deployment.workers.count": 2, "deployment.workers.tp": 1},
+            r"TP2( tp=1| workers.count=2){2}",
+        ),
         ({"deployment.engine.args.block-size": None}, r"TP2 block-size=default"),
         ({f"deployment.engine.args.{name}": values[0] for name, values in SIX_FLAGS.items()}, r"TP2 set-\w{6}"),
     ],

@@ -11,6 +11,7 @@ from slurm_bench.errors import InputError, suggest
 from slurm_bench.plan import labels
 from slurm_bench.plan.points import matches
 from slurm_bench.results import columns, frames
+from slurm_bench.results.experiments import is_experiment, planned_label
 from slurm_bench.results.result import Result, grouped, series_key
 from slurm_bench.spec.workload import SERIES_AXES, Workload
 
@@ -122,8 +123,22 @@ def _with_setting(series: Series, path: str) -> Series:
     return Series(f"{series.name} {labels.words({path: columns.get_value(series.typical, path)})[0]}", series.rows)
 
 
+def _original_of(series: Series, among: Sequence[Series]) -> Series | None:
+    """Return the series of which `rerun --set` made this one, if there is one and they share a workload."""
+    if not is_experiment(copy := series.typical):
+        return None
+    origin = copy.directory.path, planned_label(copy)
+    original = next((each for each in among if (each.typical.directory.path, each.typical.label) == origin), None)
+    if original is None:
+        return None
+    old, new = (
+        {row.workload().without("model", "window", "fakes") for row in side.rows} for side in (original, series)
+    )
+    return original if old & new else None
+
+
 def _pairs_within_run(rows: Sequence[Result]) -> list[SeriesPair]:
-    """Pair each series with the first that shares a workload with it.
+    """Pair each experiment with its original, and each other series with the first that shares a workload with it.
 
     The first series that fakes its output is paired with the first real one, which shows what the fake changes.
     """
@@ -133,8 +148,9 @@ def _pairs_within_run(rows: Sequence[Result]) -> list[SeriesPair]:
     for series in all_series:
         exact = dict.fromkeys(row.workload().without("model", "window") for row in series.rows)
         workloads = [*exact, *(workload.without("fakes") for workload in exact)]
-        if first := next((first_with[workload] for workload in workloads if workload in first_with), None):
-            pairs.append((first, series))
+        first = next((first_with[workload] for workload in workloads if workload in first_with), None)
+        if baseline := _original_of(series, all_series) or first:
+            pairs.append((baseline, series))
         for workload in workloads:
             first_with.setdefault(workload, series)
     return pairs or [(all_series[0], other) for other in all_series[1:]]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from slurm_bench import markup
@@ -13,6 +16,7 @@ from slurm_bench.contract.evidence import Bottleneck, Evidence, Judgement, RankE
 from slurm_bench.contract.paths import RESULT
 from slurm_bench.contract.results import show
 from slurm_bench.errors import InputError
+from slurm_bench.results import choosing
 from slurm_bench.results.explaining import facts, remedies, times
 from slurm_bench.results.result import Result
 
@@ -46,6 +50,20 @@ class Explanation:
     """The worker at which the bottleneck shows most."""
     evidence: Evidence | None = None
     """The numbers from which the point was judged, for each worker and DP rank."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The remedy as `run.rerun(id, set=...)` takes it. Empty if it is no setting, or the evidence gives no value."""
+
+    @property
+    def command(self) -> str:
+        """The `slurm-bench rerun` command that tries the remedy, or an empty string if there are no `settings`."""
+        if not self.settings:
+            return ""
+        run, here = self.result.directory.path, Path.cwd()
+        where = run.relative_to(here) if run.is_relative_to(here) else run
+        words = ["slurm-bench", "rerun", str(where), self.result.id]
+        for path, value in self.settings.items():
+            words += ["--set", f"{path}={value if isinstance(value, str) else json.dumps(value)}"]
+        return shlex.join(words)
 
     @property
     def title(self) -> str:
@@ -80,10 +98,12 @@ class Explanation:
             Plain dicts, lists and scalars, which `json.dumps` accepts.
         """
         own = {name: wire.encode(value) for name, value in vars(self).items() if name != "result"}
-        return {key: self.result[key] for key in ("id", "label", "state", "simulated")} | own
+        return (
+            {key: self.result[key] for key in ("id", "label", "state", "simulated")} | own | {"command": self.command}
+        )
 
     def _lines(self) -> list[str]:
-        return [line for line in (self.summary, self.remedy, *self.details) if line]
+        return [line for line in (self.summary, self.remedy, self.command, *self.details) if line]
 
     def __repr__(self) -> str:
         simulated = " (simulated)" if self.result.simulated else ""
@@ -154,23 +174,29 @@ def explain_row(row: Result) -> Explanation:
     if not is_agreed or not (judgement := _recorded(agreeing[0])):
         return _without_verdict(row)
     verdict, notes = judgement.verdict, list(facts.side_notes(judgement))
+    if verdict.bottleneck == "kv_cache" and row["preemptions"]:  # The tables' count, and not the samples' smaller one.
+        notes.insert(0, f"The point had {markup.count(round(row['preemptions']), 'preemption')}.")
     if row.overloaded:
         notes.append("The servers fell behind the rate, so the queues grew for as long as the point ran.")
     if row.starts > 1:
         notes.append(f"{len(agreeing)} of {row.starts} server starts have this verdict, and these figures are of one.")
+    remedy = remedies.remedy(agreeing[0], judgement)
     return Explanation(
         row,
         verdict.bottleneck,
         f"{facts.TITLES[verdict.bottleneck]}: {facts.reason(judgement)}",
-        remedies.remedy(agreeing[0], judgement),
+        remedy.text,
         notes,
         times.ttft_parts_ms(judgement.evidence),
         verdict.worker,
         judgement.evidence,
+        {} if row.probe else remedy.settings,
     )
 
 
 def _selected(rows: Sequence[Result], pattern: str) -> list[Result]:
+    if labelled := choosing.with_label(rows, pattern):
+        return labelled
     ids: set[str] = set()
     problem = InputError(f'No row is the point "{pattern}". `results --attempts` lists superseded points too.')
     for directory in {row.directory.path: row.directory for row in rows}.values():

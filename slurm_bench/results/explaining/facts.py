@@ -81,11 +81,9 @@ def _held(workers: Sequence[WorkerEvidence], by: str) -> list[WorkerEvidence]:
 def _kv_cache(evidence: Evidence) -> str:
     workers = _held(evidence.of_role("worker", "decode"), "held_by_kv")
     peak = max(rank.kv_use_max for worker in workers for rank in worker.ranks.values())
-    preempted = round(sum(worker.preemptions for worker in workers))
-    preemptions = f", with {markup.count(preempted, 'preemption')}" if preempted else ""
     return (
         f"{_requests(total(workers, 'held_by_kv'), 'wait', 'waits')} for room at {_place(workers)}. The KV cache is "
-        f"{_kv_use(workers)} full and peaks at {peak:.0%}{preemptions}, and the batch is {_batch(workers)}."
+        f"{_kv_use(workers)} full and peaks at {peak:.0%}, and the batch is {_batch(workers)}."
     )
 
 

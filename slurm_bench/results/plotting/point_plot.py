@@ -34,15 +34,15 @@ _EVIDENCE_PANELS: dict[Bottleneck, tuple[str, ...]] = {
 }
 """The panels that show each bottleneck. They are tinted."""
 _TINT = "#fff7e0"
+_WINDOW_LINE = {"color": "#6b7280", "width": 1, "dash": "dash"}
+_TIME_TITLE = "Time (s). Dashed lines bound the measured window. A request is drawn where it was sent."
 _CAPTION_CHARACTERS, _CAPTION_LINE = 95, 18
 Panels = dict[str, dict[str, list[tuple[float, Any]]]]
 """For each metric and each of its sources, the times and the values."""
+Records = list[dict[str, Any]]
 
 
-def _panels(row: Result) -> Panels:
-    records = [record for record in frames.request_records(row) if record["start"] is not None]
-    samples = frames.samples([row])
-    zero = min((*(record["start"] for record in records), *(sample["time"] for sample in samples)), default=0)
+def _panels(records: Records, samples: Records, zero: float) -> Panels:
     panels: Panels = {
         name: {"requests": [(record["start"] - zero, record[name]) for record in records]}
         for name in ("ttft_ms", "tpot_ms")
@@ -61,6 +61,16 @@ def _panels(row: Result) -> Panels:
     return {name: panels[name] for name in _PANEL_TITLES if panels.get(name)}
 
 
+def _mark_windows(figure: Any, records: Records, zero: float) -> None:
+    """Draw a line through all panels at both ends of each repeat's measured window."""
+    for repeat in dict.fromkeys(record.get("repeat") for record in records):
+        own = [record for record in records if record.get("repeat") == repeat]
+        start = min(record["start"] for record in own)
+        end = max(record["start"] + (record["e2e_ms"] or 0) / 1000 for record in own)
+        for x in (start - zero, end - zero):
+            figure.add_shape(type="line", xref="x", yref="paper", x0=x, x1=x, y0=0, y1=1, line=_WINDOW_LINE)
+
+
 def _add_verdict(figure: Any, explanation: Explanation, panels: list[str]) -> None:
     """Write the verdict above the panels, and tint those that show it."""
     sentences = filter(None, (explanation.summary, explanation.remedy))
@@ -77,7 +87,10 @@ def _add_verdict(figure: Any, explanation: Explanation, panels: list[str]) -> No
 
 def draw(row: Result) -> Any:
     """Return a figure with a panel for each metric, and in each panel a trace for each source of the metric."""
-    panels = _panels(row.each_start[0])
+    records = [record for record in frames.request_records(row.each_start[0]) if record["start"] is not None]
+    samples = frames.samples(row.each_start[:1])
+    zero = min((*(record["start"] for record in records), *(sample["time"] for sample in samples)), default=0)
+    panels = _panels(records, samples, zero)
     subplots = frames.import_extra("plotly.subplots")
     figure = subplots.make_subplots(rows=len(panels), shared_xaxes=True, vertical_spacing=0.02)
     colours: dict[str, str] = {}
@@ -99,8 +112,9 @@ def draw(row: Result) -> Any:
         figure.update_yaxes(title=_PANEL_TITLES[name], rangemode="tozero", row=panel, col=1)
         if name in ("kv_use", "thread_cpu_share"):  # On an axis of its own range, a use of 1% would look full.
             figure.update_yaxes(range=[0, 1.05], tickformat=".0%", row=panel, col=1)
-    figure.update_xaxes(title="Time (s)", row=len(panels), col=1)
+    figure.update_xaxes(title=_TIME_TITLE if records else "Time (s)", row=len(panels), col=1)
     title = plots.escaped(f"{row.id} over time, {row.gpus_label}")
     plots.titled(figure, title, row.lengths_label, row.simulated)
     _add_verdict(figure, explain_row(row), list(panels))
+    _mark_windows(figure, records, zero)
     return figure

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from slurm_bench.results.explaining.explanation import explain_row
-from slurm_bench.results.report.model import Block, Bullets, Heading, Paragraph, Section
+from slurm_bench.results.report.model import Advice, Block, Code, Heading, Paragraph, Section
 from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import Result, grouped
 
 _MOST_POINTS = 100
 
 
-def _bullet(row: Result) -> str:
+def _blocks(row: Result) -> Iterator[Block]:
     explanation = explain_row(row)
-    return " ".join([f"At {row.load_label}.", explanation.summary, explanation.remedy, *explanation.details])
+    yield Paragraph(" ".join([f"At {row.load_label}.", explanation.summary, *explanation.details]))
+    if explanation.remedy:
+        yield Advice(explanation.remedy)
+    if explanation.command:
+        yield Code(explanation.command, "sh")
 
 
 def section(scope: Scope) -> Section:
@@ -22,7 +28,7 @@ def section(scope: Scope) -> Section:
     for group in scope.shown_workloads:
         judged = [row for row in group.rows if row.bottleneck != "unknown"]
         for series, rows in grouped(judged[: max(room, 0)], scope.names.full).items():
-            blocks += [Heading(f"{series}: {group.title}"), Bullets(list(map(_bullet, rows)))]
+            blocks += [Heading(f"{series}: {group.title}"), *(block for row in rows for block in _blocks(row))]
         room -= len(judged)
     if room < 0:
         blocks.append(Paragraph(f"These are the first {_MOST_POINTS} points. `slurm-bench explain RUN` has all."))

@@ -53,6 +53,14 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """A paragraph that says what to do. It stands out from the text around it."""
+
+    kind: ClassVar[str] = "advice"
+    text: str
+
+
+@dataclass(frozen=True)
 class Bullets:
     kind: ClassVar[str] = "bullets"
     items: Sequence[str]
@@ -146,7 +154,7 @@ class PointCommands:
 
 
 Charts = FrontierCharts | ProbeCharts | HistoryChart
-Block = Heading | Paragraph | Bullets | Code | Table | Charts | PointCommands
+Block = Heading | Paragraph | Advice | Bullets | Code | Table | Charts | PointCommands
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from enum import Enum, auto
 from slurm_bench.plan import labels
 from slurm_bench.results.comparison import iso
 from slurm_bench.results.comparison.compare import Comparison, compare
-from slurm_bench.results.report.scope import Scope, is_experiment, planned_label
+from slurm_bench.results.experiments import is_experiment, planned_label
+from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import grouped, series_key
 from slurm_bench.results.table import Results
 from slurm_bench.spec.parsing.merge import flatten

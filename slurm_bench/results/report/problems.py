@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from slurm_bench import markup
 from slurm_bench.contract.results import ACTIVE_STATES, Error
 from slurm_bench.results import reading
+from slurm_bench.results.experiments import is_experiment
 from slurm_bench.results.report.model import Block, Bullets, Code, Finding, Heading, Paragraph, Part, Section, Urgency
-from slurm_bench.results.report.scope import Scope, is_experiment
+from slurm_bench.results.report.scope import Scope
 from slurm_bench.results.result import Result, grouped
 from slurm_bench.results.wording import at_rows, first_few, without_numbers
 from slurm_bench.run.store.attempts import AttemptReader

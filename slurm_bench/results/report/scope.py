@@ -1,4 +1,4 @@
-"""Decide which points a report covers, given its `--where` condition, and which of them are experiments."""
+"""Decide which points a report covers, given its `--where` condition."""
 
 from __future__ import annotations
 
@@ -23,19 +23,6 @@ Runs = Sequence[tuple[RunDirectory, Results]]
 
 def all_rows(runs: Runs) -> Results:
     return Results(row for _, rows in runs for row in rows)
-
-
-def planned_label(row: Result) -> str:
-    """Return the label of the recipe's point or search from which the row descends."""
-    run, item = row.directory, row.point
-    while origin := run.work.get(item.parent or "") or run.search_of(item.id):
-        item = origin
-    return item.label
-
-
-def is_experiment(row: Result) -> bool:
-    """Return whether `rerun --set` put the row in a new series. A failed point's replacement is not an experiment."""
-    return bool(row.changed) and row.label != planned_label(row)
 
 
 def narrowed(runs: Runs, where: str | None) -> Runs:

@@ -32,7 +32,9 @@ from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.spec import conditions
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.workload import SAMPLE_FIELDS, SERIES_AXES, level_of, workload_of
+from slurm_bench.stack.engines import ENGINES
 
+_ROUTER_KIND = "deployment.router.kind"
 _MAY_DIFFER = ("window", "api", "ignore_eos", "extra_body", "content", "client", "requests", "duration")
 """The parts of a workload that a replacement may change, because changing them is a common cure for a failure."""
 _SAMPLE_SIZE_PATHS = tuple(f"load.{name}" for name in SAMPLE_FIELDS)
@@ -182,6 +184,15 @@ def _changed_settings(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
     return (_changes_from_ancestor(run, search) if search else {}) | _changes_from_ancestor(run, item)
 
 
+def _has_implied_router(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Return whether a copy has a router only because it has more workers than its ancestor, which needed none."""
+    is_disaggregated = any(path.startswith("deployment.prefill.") for path in after)
+    if _ROUTER_KIND in before or not (is_disaggregated or after.get("deployment.workers.count", 1) > 1):
+        return False
+    engine = ENGINES.get(after["deployment.engine.kind"])
+    return engine is not None and after.get(_ROUTER_KIND) == engine.router_for(is_disaggregated)
+
+
 def _changes_from_ancestor(run: RunDirectory, item: StoredWork) -> dict[str, Any]:
     """Return the settings in which a copy differs from its first ancestor, except those that vary along a series."""
     if not item.parent:
@@ -192,6 +203,8 @@ def _changes_from_ancestor(run: RunDirectory, item: StoredWork) -> dict[str, Any
         ignored.update(_SAMPLE_SIZE_PATHS)
     changed = {path: after.get(path) for path in after | before if before.get(path) != after.get(path)}
     changed = {path: value for path, value in changed.items() if path not in ignored}
+    if _has_implied_router(before, after):
+        del changed[_ROUTER_KIND]
     # A record leaves out the fields that have their default, so a field that was reset has no value in `after`.
     if reset := [path for path in changed if path not in after and conditions.is_path(path)]:
         planned = run.planned(item.id)

@@ -168,7 +168,9 @@ class Status:
         if not (time_s := self.time_s):
             return ""
         ended = sum(bool(job.time_s) for job in self.jobs)
-        whose = "the time" if len(self.jobs) == 1 else f"the time of {markup.count(ended, 'job')}"
+        if ended > 1:
+            return f"Where the time went, summed over {ended:,} jobs: {job_time.describe(time_s)}."
+        whose = "the time" if len(self.jobs) == 1 else "the time of 1 job"
         return f"Where {whose} went: {job_time.describe(time_s)}."
 
     @property

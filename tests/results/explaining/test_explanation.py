@@ -1,6 +1,7 @@
 """What `explain` says of stored runs."""
 
 import json
+import shlex
 from dataclasses import replace
 from functools import cache
 
@@ -8,8 +9,10 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.contract import wire
+from slurm_bench.spec.parsing.merge import parse_settings
 from tests.helpers import made_up
 from tests.helpers.bottlenecks.virtual import Setup, Trial
+from tests.helpers.reported import rewrite
 from tests.helpers.support import MARKUP, SPLIT, bench, cli, rehearse
 
 SMALL = Setup(isl=256, osl=32, concurrency=32, speed=0.05)
@@ -42,7 +45,7 @@ def judged(tmp_path, recipe, *setups):
         ({"deployment.engine.args.max-num-seqs": 64}, BATCH, "at most 8 requests although max-num-seqs is 64"),
         ({}, CACHE, "set deployment.engine.args.kv-cache-dtype to fp8."),
         ({"deployment.engine.args.kv-cache-dtype": "fp8"}, CACHE, "raise deployment.engine.args.gpu-memory-util"),
-        (SGLANG | {"deployment.engine.args.max-total-tokens": 2000}, CACHE, "Double deployment.engine.args.max-total"),
+        (SGLANG | {"deployment.engine.args.max-total-tokens": 2000}, CACHE, "max-total-tokens from 2000 to"),
         (SPLIT, PREFILL, "Add a prefill worker: set deployment.prefill.count to 2."),
         (SPLIT, replace(SMALL, prefills=1, isl=32, concurrency=64, gpus=2), "set deployment.decode.count to 3."),
         ({}, replace(SMALL, router_s=1), "set deployment.router.count to 2."),
@@ -52,6 +55,46 @@ def judged(tmp_path, recipe, *setups):
 def test_the_remedy_names_the_recipes_field_or_the_engines_flag(tmp_path, changes, setup, remedy):
     (explanation,) = judged(tmp_path, bench(changes), setup).results().explain()
     assert remedy in explanation.remedy
+
+
+@pytest.mark.parametrize(
+    ("changes", "setup", "settings"),
+    [
+        ({}, BATCH, {"deployment.engine.args.max-num-seqs": 32}),
+        ({}, CACHE, {"deployment.engine.args.kv-cache-dtype": "fp8"}),
+        (SPLIT, PREFILL, {"deployment.prefill.count": 2}),
+        (
+            {"load.concurrency": 2, "load.requests": 8},
+            replace(SMALL, concurrency=2),
+            {"load.concurrency": 4, "load.requests": 16},
+        ),
+        ({"deployment.engine.args.kv-cache-dtype": "fp8"}, CACHE, {}),
+    ],
+)
+def test_a_remedy_with_a_value_comes_with_a_command_to_paste(tmp_path, changes, setup, settings):
+    run = judged(tmp_path / "my runs", bench(changes), setup)
+    (explanation,) = run.results().explain()
+    words = shlex.split(explanation.command)
+    assert explanation.settings == parse_settings(words[5::2]) == settings
+    assert not settings or (sb.Run.open(words[2]).path, words[3]) == (run.path, explanation.result.id)
+    assert explanation.command in cli("explain", run.path).ok().out
+
+
+@pytest.mark.parametrize(("size", "unit"), [(2000, ""), ("2000k", "k")])
+def test_the_remedys_kv_cache_is_large_enough(tmp_path, size, unit):
+    flag = "deployment.engine.args.kv-cache-memory-bytes"
+    (explanation,) = judged(tmp_path, bench({flag: size}), CACHE).results().explain()
+    tokens = int(str(explanation.settings[flag]).removesuffix(unit))
+    assert tokens < 1.5 * CACHE.concurrency * (CACHE.isl + CACHE.osl)
+    assert not judgement_of(replace(CACHE, kv_tokens=tokens)).evidence.workers[0].total("held_by_kv")
+
+
+def test_the_preemptions_are_those_of_the_tables(tmp_path):
+    run = judged(tmp_path, bench(), CACHE)
+    (row,) = run.results()
+    rewrite(row, metrics=dict(row.metrics, preemptions=50))
+    text = repr(sb.Run.open(run.path).results().explain())
+    assert "50 preemptions" in text and text.count("preemption") == 1
 
 
 def test_each_dp_rank_has_its_own_line(tmp_path):
@@ -106,7 +149,8 @@ def test_a_notebook_shows_the_verdict_as_simulated_and_a_recipes_text_as_text(tm
 @pytest.mark.parametrize("form", ["html", "md"])
 def test_the_report_explains_each_point(tmp_path, form):
     text = sb.report(judged(tmp_path, bench(SPLIT), PREFILL), format=form).read_text()
-    assert "What limits each point" in text and "Add a prefill worker" in text
+    assert "What limits each point" in text and "--set deployment.prefill.count=2" in text
+    assert ("<strong>" if form == "html" else "\n**") + "Add a prefill worker" in text
 
 
 @pytest.mark.slow
@@ -121,5 +165,20 @@ def test_a_rehearsal_is_explained_by_the_command_the_table_and_the_plot():
     assert "SIMULATED" in text and "Prefill-bound" in text and "receiving" in text
     assert "prefill" in cli("results", run.path).ok().out.partition("Bottleneck")[2]
     layout = run.results().plot_point().layout
-    tinted = [layout[shape.yref.split()[0].replace("y", "yaxis")].title.text for shape in layout.shapes]
+    tints = [shape for shape in layout.shapes if shape.type == "rect"]
+    tinted = [layout[shape.yref.split()[0].replace("y", "yaxis")].title.text for shape in tints]
     assert tinted == ["TTFT (ms)", "Waiting"] and "Prefill-bound" in layout.annotations[-1].text
+    start, end = (shape.x0 for shape in layout.shapes if shape.type == "line")
+    sends = run.results().plot_point().data[0].x
+    assert start == min(sends) and end > max(sends)
+
+
+@pytest.mark.slow
+def test_a_label_still_selects_its_point_once_that_has_a_copy(tmp_path):
+    run = made_up.made_up(tmp_path / "run", bench(variants={"kv": {}, "other": {"load": {"osl": 4}}}))
+    (original,) = run.results().filter(label="kv")
+    run.rerun("kv", set={"deployment.engine.args.block-size": 32}).wait(60, progress=False)
+    results = run.results()
+    assert [each.result.id for each in results.explain("kv")] == [original.id]
+    assert [each.result.parent for each in results.explain("kv block-size=32")] == [original.id]
+    assert original.id in results.plot_point("kv").layout.title.text

@@ -113,6 +113,8 @@ def test_an_experiment_is_held_against_its_own_point_takes_no_headline_and_can_b
     rewrite(copy, state="succeeded", error=None, metrics=faster, ci95=point.ci95, warnings=[])
     texts = said(run.path)
     assert texts[1].startswith("Most total throughput: TP4 nightly")
+    assert "block-size=32 at concurrency 4 does better" in texts[1] and texts[1].endswith("from rerun --set.")
+    assert [item.a for item in sb.compare(run).contests if item.b == copy.label] == [point.label]
     assert len([text for text in texts if text.endswith("no clear change.")]) == 3
     assert "+200.0%" in line_with("block-size=32 against TP8 nightly-36768d1", texts)
     rewrite(copy, state="failed", error=error("crash", "worker-0 exited."), metrics={})
