@@ -10,7 +10,7 @@ from typing import Any
 
 from slurm_bench.contract.diagnostics import LimitFlags
 from slurm_bench.contract.evidence import Bottleneck, Evidence, Judgement
-from slurm_bench.metrics.bottleneck import total
+from slurm_bench.metrics.bottleneck import at_prefill, rank_count, total
 from slurm_bench.results.explaining.facts import role_at_fault
 from slurm_bench.results.result import Result
 from slurm_bench.stack.engines import ENGINES
@@ -74,7 +74,9 @@ def _batch_limit(role: _Role, judgement: Judgement) -> Remedy:
     workers = judgement.evidence.of_role(role_at_fault(judgement))
     ranks = [rank for worker in workers for rank in worker.ranks.values()]
     limit, given = max(rank.batch_limit or 1 for rank in ranks), role.value(role.flags.batch_limit)
-    wanted = max(limit + 1, math.ceil(total(workers, "running", "queued") / len(ranks)))
+    evidence = judgement.evidence  # A closed loop can have all its requests there at once, which a mean would miss.
+    requests = total(workers, "running", "queued") if evidence.is_open else evidence.in_flight
+    wanted = max(limit + 1, math.ceil(requests / len(ranks)))
     if not role.flags.batch_limit_is_per_rank:
         limit, wanted = (number * len(workers[0].ranks) for number in (limit, wanted))
     if isinstance(given, int) and given > 1.25 * limit:  # The engine has lowered it, or a limit of another kind holds.
@@ -128,7 +130,15 @@ def _kv_cache(role: _Role, evidence: Evidence) -> Remedy:
     return Remedy(text, dict.fromkeys(paths, flags.fp8))
 
 
-def _prefill(role: _Role, judgement: Judgement) -> Remedy:
+def _prefill_has_idle_time(evidence: Evidence) -> bool:
+    """Return whether the prefill workers of a closed loop hold less than one request for each of their ranks."""
+    return not evidence.is_open and at_prefill(evidence) < rank_count(evidence.of_role("prefill"))
+
+
+def _prefill(row: Result, role: _Role, judgement: Judgement) -> Remedy:
+    if role.key == "prefill" and not row.answered_slos and _prefill_has_idle_time(judgement.evidence):
+        text = "Prefill is still idle part of the time, so raise load.concurrency first."
+        return Remedy(f"{text} Add a prefill worker only once requests wait there.", _more_load(row).settings)
     if role.key == "prefill":
         return role.one_more("Add a prefill worker: {}.")
     if judgement.verdict.reason == "token_budget" and role.flags.token_budget:
@@ -185,7 +195,7 @@ def remedy(row: Result, judgement: Judgement) -> Remedy:
     flags = diagnostics.metric_names[0].flags if diagnostics and diagnostics.metric_names else LimitFlags()
     role = _Role(row.settings, "workers" if name == "worker" else name, flags)
     wordings: dict[Bottleneck, Callable[[], Remedy]] = {
-        "prefill": lambda: _prefill(role, judgement),
+        "prefill": lambda: _prefill(row, role, judgement),
         "decode": lambda: _decode(role),
         "kv_cache": lambda: _kv_cache(role, judgement.evidence),
         "batch_limit": lambda: _batch_limit(role, judgement),

@@ -9,6 +9,8 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench.contract import wire
+from slurm_bench.contract.evidence import RankEvidence
+from slurm_bench.results.explaining import remedies
 from slurm_bench.spec.parsing.merge import parse_settings
 from tests.helpers import made_up
 from tests.helpers.bottlenecks.virtual import Setup, Trial
@@ -87,6 +89,16 @@ def test_the_remedys_kv_cache_is_large_enough(tmp_path, size, unit):
     tokens = int(str(explanation.settings[flag]).removesuffix(unit))
     assert tokens < 1.5 * CACHE.concurrency * (CACHE.isl + CACHE.osl)
     assert not judgement_of(replace(CACHE, kv_tokens=tokens)).evidence.workers[0].total("held_by_kv")
+
+
+def test_a_prefill_worker_with_idle_time_gets_more_load_before_more_gpus(tmp_path):
+    (row,) = judged(tmp_path, bench(SPLIT | {"load.concurrency": 4}), PREFILL).results()
+    judgement = judgement_of(PREFILL)
+    idle = {"ranks": {"0": RankEvidence(0.6, 0, 0, 0)}, "queue_s": 0, "prefill_s": 0.6}
+    workers = [replace(each, **idle) if each.role == "prefill" else each for each in judgement.evidence.workers]
+    evidence = replace(judgement.evidence, workers=workers, requests_per_s=1)
+    remedy = remedies.remedy(row, replace(judgement, evidence=evidence))
+    assert "raise load.concurrency first" in remedy.text and remedy.settings["load.concurrency"] == 8
 
 
 def test_the_preemptions_are_those_of_the_tables(tmp_path):
