@@ -117,7 +117,7 @@ def history(name: str | Path, metric: str | None = None) -> over_time.History:
 
 
 def report(
-    run: AnyRun,
+    run: AnyRun | Sequence[AnyRun],
     *more: AnyRun,
     out: str | Path | None = None,
     format: str | None = None,
@@ -130,7 +130,7 @@ def report(
     """Write a report of one or more runs.
 
     Args:
-        run: A run, or its directory or name.
+        run: A run, its directory or name, or a list of runs such as `cluster.submit` returns for several benchmarks.
         *more: Further runs, which are compared with the first.
         out: The file or folder to write to. The default is the first run's directory.
         format: `html` or `md`. The default is `md` if `out` ends in .md, and otherwise `html`. The charts of a Markdown
@@ -154,10 +154,13 @@ def report(
     """
     from slurm_bench.results.report import build, render  # Only a report needs jinja2.
 
-    if history and more:
+    given = [run, *more] if isinstance(run, str) or not isinstance(run, Sequence) else [*run, *more]
+    if not given:
+        raise InputError("The list of runs is empty. Give at least one run to report on.")
+    if history and len(given) > 1:
         raise InputError("A history is of one benchmark. Give one name or folder.")
-    name = run.path if isinstance(run, Run) else run
-    runs = _open_runs(name) if history else [Run.open(each) for each in (run, *more)]
+    name = given[0].path if isinstance(given[0], Run) else given[0]
+    runs = _open_runs(name) if history else [Run.open(each) for each in given]
     path = Path(out).expanduser() if out else runs[0].path
     form = render.choose_format(path, format)
     is_in_run = (path / MANIFEST).exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,6 +82,8 @@ class Run:
         """
         if isinstance(run, Run):
             return run
+        if not isinstance(run, str | os.PathLike):
+            raise InputError(f"Give one run, or its directory or name, not this {type(run).__name__}.")
         directory = RunDirectory(index.locate(run))
         for problem in directory.problems.values():
             log.warning("%s", problem)

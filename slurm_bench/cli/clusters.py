@@ -29,7 +29,8 @@ def with_any(options: Namespace, command: Callable[[sb.Cluster], T]) -> T:
     """Return the result of a command that also works without a cluster, such as `plan`.
 
     The command gets the default cluster if there is one. The user's only cluster file may have nothing to do with the
-    recipe, so if the command fails only with that file, it runs without a cluster and says why.
+    recipe, so if the command fails only with that file, it runs without a cluster and says why. If it fails both ways,
+    the error is the one that `submit` would give. A file that cannot be loaded is always an error.
     """
     if options.cluster or os.environ.get(CLUSTER_VARIABLE):
         return command(chosen(options))
@@ -38,11 +39,16 @@ def with_any(options: Namespace, command: Callable[[sb.Cluster], T]) -> T:
         output.say(f"Using no cluster's settings. Choose with --cluster: {', '.join(names)}.", stderr=True)
     if len(names) != 1:
         return command(sb.Cluster())
+    cluster = sb.Cluster.load()
     try:
-        result = command(cluster := sb.Cluster.load())
+        result = command(cluster)
     except sb.InputError as refusal:
-        result = command(sb.Cluster())
-        output.error(f"Warning: using no cluster's settings, because {names[0]} would refuse this: {refusal}")
+        try:
+            result = command(sb.Cluster())
+        except sb.InputError:
+            _announce(cluster)
+            raise refusal from None
+        output.error(f"Warning: this recipe cannot run on {names[0]}, so that cluster's file is not used: {refusal}")
     else:
         _announce(cluster)
     return result

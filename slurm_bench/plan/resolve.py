@@ -12,7 +12,7 @@ from slurm_bench.errors import FieldError
 from slurm_bench.plan import labels, profiling, searches
 from slurm_bench.plan.points import PlannedSearch, Point, WorkItem, chosen_indices
 from slurm_bench.plan.site import Site
-from slurm_bench.plan.validation import checks, no_effect, rejections
+from slurm_bench.plan.validation import checks, flag_values, no_effect, rejections
 from slurm_bench.spec.base import canonical
 from slurm_bench.spec.benchmark import Benchmark
 from slurm_bench.spec.cluster import ClusterSpec
@@ -186,6 +186,8 @@ class _Resolver:
         roles = self._sized[key].roles
         if key not in self._checked:
             self._checked.add(key)
+            for role in roles:
+                self._predict(flag_values.check, role)
             self.warnings += checks.check_deployment(roles, cluster)
             self._predict(no_effect.check_deployment, self._unsized[key].roles)
             self._predict(rejections.check_deployment, roles, cluster)

@@ -245,7 +245,7 @@ def one_of_kinds(kinds: Mapping[str, type[Spec]]) -> WrapValidator:
     return WrapValidator(choose)
 
 
-class _NeedsSweep(FieldError):
+class NeedsSweep(FieldError):
     """A field that takes one value was given several. The message has the sweep to write in their place."""
 
     def __init__(self, path: FieldPath, values: list[Any], section: str) -> None:
@@ -253,15 +253,19 @@ class _NeedsSweep(FieldError):
         is_whole = path[0] in _SECTIONS
         axis = dotted(path if is_whole else (section, *path))
         listed = f"[{', '.join(json.dumps(to_plain(value), default=str) for value in values)}]"
-        how = f"""--set 'sweep.{axis}={listed}', or sweep: {{{axis}: {listed}}} in the recipe"""
-        sweep = f'To measure each, sweep it: {how}, or sweep={{"{axis}": {listed}}} in Python.'
+        sweep = (
+            "To measure each, sweep it:\n"
+            f"  in a command: --set 'sweep.{axis}={listed}'\n"
+            f"  in a recipe:  sweep: {{{axis}: {listed}}}\n"
+            f'  in Python:    sweep={{"{axis}": {listed}}}'
+        )
         super().__init__(path, "takes one value, not several. " + (sweep if is_whole or section else "Choose one."))
 
 
 def _moved(error: FieldError, outer: FieldPath, section: str = "") -> FieldError:
     """Return the error of a spec that lies at the path `outer`. `section` is that of the spec around it, if any."""
-    if isinstance(error, _NeedsSweep):
-        return _NeedsSweep((*outer, *error.path), error.values, section if outer else error.section)
+    if isinstance(error, NeedsSweep):
+        return NeedsSweep((*outer, *error.path), error.values, section if outer else error.section)
     return FieldError((*outer, *error.path), error.problem)
 
 
@@ -273,10 +277,10 @@ def _first_field_error(error: ValidationError, model: type[Spec]) -> FieldError:
     if isinstance(cause, FieldError):
         return _moved(cause, path, section)
     if isinstance(cause, quantities.SeveralValues) and cause.values and isinstance(path[-1], str):
-        return _NeedsSweep(path, cause.values, section)
+        return NeedsSweep(path, cause.values, section)
     takes_one = details["type"] in ("string_type", "literal_error", "bool_type") and len(path) == 1
     if takes_one and isinstance(details["input"], list | tuple) and details["input"]:
-        return _NeedsSweep(path, list(details["input"]), section)
+        return NeedsSweep(path, list(details["input"]), section)
     if cause is not None:
         return FieldError(path, str(cause))
     if details["type"] == "missing":

@@ -13,7 +13,7 @@ from slurm_bench.spec import signatures
 from slurm_bench.spec.base import FileSpec, Spec, as_override, to_plain
 from slurm_bench.spec.deployment import Deployment
 from slurm_bench.spec.load import FILE_SETTINGS, Accuracy, Load
-from slurm_bench.spec.parsing import expressions, extends, merge, overrides, quantities, yamlio
+from slurm_bench.spec.parsing import expressions, extends, merge, overrides, quantities, short_paths, yamlio
 from slurm_bench.spec.parsing.merge import flatten
 from slurm_bench.spec.profile import ProfileField
 from slurm_bench.spec.search import Search
@@ -25,6 +25,16 @@ _Variant = Annotated[Mapping[str, Any], BeforeValidator(lambda given: as_overrid
 _SweepValues = Annotated[
     list[Any], Field(min_length=1), BeforeValidator(lambda given: as_override(wrap_in_list(given)))
 ]
+
+
+def _require_brackets(sweep: Any) -> Any:
+    """Refuse `64,128` as the values of a sweep's axis. Only `load.concurrency` reads that form as a list."""
+    for path, values in sweep.items() if isinstance(sweep, Mapping) else ():
+        try:
+            quantities.refuse_list_without_brackets(None if path == "load.concurrency" else values)
+        except ValueError as error:
+            raise FieldError((path,), str(error)) from None
+    return sweep
 
 
 class Timeouts(signatures.Timeouts, Spec, init=False):
@@ -113,7 +123,9 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
     A variant may set `deployment`, `load`, `accuracy`, `timeouts`, `search` and `profile`, by nested or dotted keys. A
     mapping merges with the benchmark's value, and an object such as `sb.Workers(tp=4)` replaces that value.
     """
-    sweep: Annotated[Mapping[Line, _SweepValues], Frozen, Accepts("Mapping[str, Any]")] = EMPTY
+    sweep: Annotated[
+        Mapping[Line, _SweepValues], BeforeValidator(_require_brackets), Frozen, Accepts("Mapping[str, Any]")
+    ] = EMPTY
     """Lists of values keyed by a dotted path, such as `{load.isl: [1k, 8k]}`. Every combination of the values is
     measured, in every variant. The sweep takes precedence over a variant.
     """
@@ -133,10 +145,12 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
         for name, variant in self.variants.items():
             for key in variant:
                 if key.split(".")[0] not in POINT_FIELDS:
-                    raise FieldError(("variants", name, key), f"cannot vary. {suggest(key, POINT_FIELDS)}")
+                    hint = self._whole_path_hint(key) or suggest(key, POINT_FIELDS)
+                    raise FieldError(("variants", name, key), f"cannot vary. {hint}")
         for path, values in self.sweep.items():
             if path.split(".")[0] not in POINT_FIELDS:
-                raise FieldError(("sweep", path), f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}.")
+                problem = f"must be a dotted path that starts with {', '.join(POINT_FIELDS)}."
+                raise FieldError(("sweep", path), f"{problem} {self._whole_path_hint(path)}")
             try:
                 quantities.refuse_split_thousands(values if path.startswith("load.") else [])
             except ValueError as error:
@@ -147,6 +161,9 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
             if expressions.is_expression(getattr(self, field)):
                 raise FieldError(field, "holds for the whole sweep, so it cannot be an expression.")
         return self
+
+    def _whole_path_hint(self, path: str) -> str:
+        return short_paths.suggestion(path, self.deployment, type(self).model_fields)
 
     def with_(self, settings: Mapping[str, Any] | None = None, /, **fields: Any) -> Benchmark:
         """Return a changed copy.
@@ -178,6 +195,8 @@ class Benchmark(signatures.Benchmark, FileSpec, init=False):
         if settings:
             data = changed.to_dict()
             for path, value in as_override(settings).items():
+                if hint := changed._whole_path_hint(path):
+                    raise FieldError(path, f"is not a field. {hint}")
                 data = _with_setting(data, path, value)
             changed = self.parse(data)
         added = changed._data_set_files() - self._data_set_files()

@@ -75,3 +75,15 @@ def test_the_command_submits_several_recipes_and_their_results_add_up(capsys):
     runs = [sb.Run.open(status["run"]) for status in json.loads(capsys.readouterr().out)]
     assert [run.path.name for run in runs] == ["same", "same-2"]
     assert [(row.osl, row.state) for row in sum(run.results() for run in runs)] == [(4, "succeeded"), (5, "succeeded")]
+
+
+def test_an_empty_list_of_runs_cannot_be_reported():
+    with pytest.raises(sb.InputError, match="empty"):
+        sb.report([])
+
+
+def test_a_list_of_runs_gives_one_report_and_is_refused_where_one_run_is_needed():
+    runs = [made_up.made_up(name, bench(name=name)) for name in ("first", "second")]
+    assert sb.report(runs, out="list.html").read_text() == sb.report(*runs, out="each.html").read_text()
+    with pytest.raises(sb.InputError, match="Give one run"):
+        sb.compare(runs)

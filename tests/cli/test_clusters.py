@@ -64,7 +64,7 @@ def test_plan_uses_the_default_and_says_so(capsys):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [({"one": "{}", "two": "{}"}, "one, two"), ({"one": "hardware: h100"}, "one would refuse"), ({"one": "["}, "YAML")],
+    [({"one": "{}", "two": "{}"}, "one, two"), ({"one": "hardware: h100"}, "cannot run on one")],
 )
 def test_plan_still_needs_no_cluster(files, message, capsys):
     for name, text in files.items():
@@ -79,3 +79,25 @@ def test_plan_is_refused_by_the_cluster_that_the_variable_names(monkeypatch):
     save("one", "hardware: h100")
     monkeypatch.setenv("SLURM_BENCH_CLUSTER", "one")
     assert main(["plan", RECIPE]) == 2
+
+
+@pytest.mark.parametrize("command", ["plan", "fit"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hardware: h100", "a context length below"),
+        ("hardware: h100\nprice_per_gpu_hour: $2.50", "site.yaml:2: price_per_gpu_hour"),
+        ("[", "YAML"),
+    ],
+)
+def test_a_recipe_that_takes_its_hardware_from_the_only_file_gets_the_real_error(command, text, message, capsys):
+    save("site", text)
+    Path("r.yaml").write_text("{name: r, deployment: {model: org/m, engine: vllm}, load: {isl: 1k, osl: 16}}")
+    assert main([command, "r.yaml", "--set", "deployment.engine.args.max-model-len=512"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_broken_only_file_is_an_error_even_if_the_recipe_needs_none(capsys):
+    save("site", "email: me")
+    assert main(["plan", RECIPE]) == 2
+    assert 'Did you mean "mail"' in capsys.readouterr().err

@@ -65,6 +65,7 @@ def digests(point_ids):
         ("load.duration", "1e2", 100),
         ("load.rate", "2.5/s", 2.5),
         ("load.rate", "2 QPS", 2),
+        ("load.rate", "600/min", 10),
         ("load.range_ratio", "57%", 0.57),
         ("load.tolerance.failed_requests", "0.7%", 0.007),
         ("load.goodput.ttft_ms", "2s", 2000),
@@ -91,7 +92,13 @@ def test_a_natural_form_gives_the_point_of_the_plain_one(path, text, plain):
         ("load.isl", "1024 tokens", "without a unit"),
         ("load.rate", "[1, 2.5]", "sweep: {load.rate: [1, 2.5]}"),
         ("load.rate", "0,5", "Write 0.5"),
-        ("load.rate", "20/min", "without a unit"),
+        ("load.rate", "20/gpu", "600/min"),
+        ("timeouts.job", "30:00", "Write 0:30:00 for minutes and seconds"),
+        ("deployment.engine.args.max-num-seqs", "64,128", "'sweep.deployment.engine.args.max-num-seqs=[64, 128]'"),
+        ("deployment.workers.args.gpu-memory-utilization", "[0.8, 0.9]", "utilization=[0.8, 0.9]'"),
+        ("deployment.engine.args.gpu-memory-utilization", "0,8", "Write 0.8"),
+        ("deployment.engine.args.max-num-batched-tokens", "8k,16K", 'tokens=["8k", "16K"]'),
+        ("deployment.engine.args.max-num-batched-tokens", "8,192", "write 8192"),
         ("load.rate", "inf", "Leave it out"),
         ("load.requests", "1k", "Write 1000 or 1024"),
         ("load.concurrency", "8,192", "write 8192. For two points, write [8, 192]"),
@@ -120,6 +127,55 @@ def test_the_sweep_that_a_list_of_lengths_is_told_to_use_works():
         sb.Load(isl=[1024, "8k"], osl=8)
     settings = merge.parse_settings([re.search("--set '(.*?)'", str(error.value))[1]])
     assert [point.load.isl for point in sb.Cluster().plan(sb.Benchmark(**BASE), set=settings).points] == [1024, 8192]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("sweep.load.isl=1k,8k", "--set: sweep.load.isl needs brackets. To measure each value, write [1k, 8k]."),
+        ("sweep.deployment.engine.args.max-num-seqs=64,128", "write [64, 128]"),
+        ("sweep.deployment.engine.args.kv-cache-dtype=auto,fp8", "write [auto, fp8]"),
+        ("sweep.load.isl=1,024", "write 1024"),
+        ("sweep.load.isl=[1k, many]", "--set sweep.load.isl: load.isl must be"),
+        ("sweep.isl=[1k, 8k]", 'Did you mean "load.isl"?'),
+        ("variants.a.tp=2", 'Did you mean "deployment.workers.tp"?'),
+        ("isl=1k", 'Did you mean "load.isl"?'),
+        ("image=a", 'Did you mean "deployment.engine.image"?'),
+        ("workers.tp=2", 'Did you mean "deployment.workers.tp"?'),
+        ("workers.max-num-seqs=8", 'Did you mean "deployment.workers.args.max-num-seqs"?'),
+        ("engine.NCCL_DEBUG=INFO", 'Did you mean "deployment.engine.env.NCCL_DEBUG"?'),
+        ("max-num-seqs=8", 'Did you mean "deployment.engine.args.max-num-seqs"?'),
+        ("max-parallel=2", 'Did you mean "max_parallel"?'),
+    ],
+)
+def test_a_mistyped_setting_gets_the_form_to_type(setting, message):
+    with pytest.raises(sb.InputError, match=re.escape(message)):
+        ids(sb.Benchmark(**BASE), set=merge.parse_settings([setting]))
+
+
+@pytest.mark.parametrize(
+    ("setting", "points"),
+    [
+        ("sweep.load.concurrency=16,32", 2),
+        ("sweep.load.osl=${{ range(8, 25, 8) }}", 3),
+        ('sweep.deployment.engine.env.NCCL_IB_HCA=["mlx5_0,mlx5_1"]', 1),
+        ("deployment.engine.args.cudagraph-capture-sizes=[1, 2, 4]", 1),
+        ("deployment.engine.args.a-newer-flag=64,128", 1),
+        ("deployment.engine.args.max-num-seqs=[64]", 1),
+        ("deployment.engine.args.max-num-batched-tokens=16k", 1),
+    ],
+)
+def test_lists_and_commas_pass_where_they_can_work(setting, points):
+    assert len(ids(sb.Benchmark(**BASE), set=merge.parse_settings([setting]))) == points
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("context-length", "is 8k, which the engine reads as 8000"), ("chunked-prefill-size", "Write 8000 or 8192")],
+)
+def test_a_suffix_in_a_flag_is_read_as_the_engine_reads_it(flag, message):
+    with pytest.raises(sb.InputError, match=message):
+        ids(sb.Benchmark(**BASE), set={"deployment.engine": {"kind": "sglang", "args": {flag: "8k"}}})
 
 
 def test_a_swept_length_is_a_number_in_the_results_and_in_expressions():

@@ -184,7 +184,9 @@ def check_load(load: PointLoad, accuracy: Accuracy | None, roles: Sequence[Role]
             needed = engine.context_needed(role, longest, load.osl)
             if (context := context_length(role)) and context < needed:
                 what = "ISL + OSL" if needed == longest + load.osl else "ISL + 1"
-                problem = f"is {context}, a context length below {what} = {needed}. Raise it, or shorten the load."
+                typed = str(role.args[engine.context_flag])
+                given = typed if typed == str(context) else f"{typed}, which the engine reads as {context}"
+                problem = f"is {given}, a context length below {what} = {needed}. Raise it, or shorten the load."
                 raise FieldError(role.arg_path(engine.context_flag), problem)
     warnings = caveats(load, roles)
     if accuracy and accuracy.task == "gsm8k" and accuracy.min and _is_reasoning_model(roles[0]):

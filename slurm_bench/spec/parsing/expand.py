@@ -61,8 +61,9 @@ def override(bench: Benchmark, settings: Mapping[str, Any]) -> Benchmark:
 def with_origin(error: FieldError, bench: Benchmark, variant: str | None, settings: Mapping[str, Any]) -> InputError:
     """Return the error with the origin of the wrong value in front: a `--set` option, or a line of the recipe."""
     at = dotted(error.path).replace("_", "-") + "."
-    for path in settings:
-        given = path.replace("_", "-") + "."
+    axes = [path for path, values in settings.items() if path.startswith("sweep.") and values is not None]
+    for path in [*(path for path in settings if not path.startswith("sweep")), *axes]:
+        given = path.removeprefix("sweep.").replace("_", "-") + "."
         if at.startswith(given) or (given.startswith(at) and isinstance(error, UnknownField)):
             return InputError(f"--set {path}: {error}")
     return with_location(error, bench.source, variant)
@@ -114,7 +115,7 @@ def expand(bench: Benchmark, settings: Mapping[str, Any]) -> list[Case]:
         _refuse_ineffective_paths([*sweep, *overridden], cases)
         return _one_per_layout(per_start)
     except FieldError as error:
-        raise with_origin(error, bench, variant, overridden) from None
+        raise with_origin(error, bench, variant, settings) from None
 
 
 class _ServerCounter:

@@ -101,11 +101,15 @@ def fraction(value: Any) -> Any:
 
 
 def rate(value: Any) -> Any:
-    """Convert a rate such as `20/s` or `20 qps` to a number. Other values are returned unchanged."""
+    """Convert a rate such as `20 qps` or `600/min` to requests per second. Other values are returned unchanged."""
     if _text(value) in ("inf", ".inf") or (isinstance(value, float) and value == float("inf")):
         raise ValueError("cannot be infinite. Leave it out, and set `concurrency` to the requests in flight.")
-    match = re.fullmatch(rf"({AMOUNT}) ?(?:[qr]ps|(?:req|requests)?/s(?:ec)?)", _text(value))
-    return _exact(Decimal(match[1])) if match else value
+    match = re.fullmatch(rf"({AMOUNT}) ?(?:[qr]ps|(?:req|requests)?/([a-z]+))", _text(value))
+    if not match:
+        return value
+    if (unit_s := _SECONDS_IN.get(match[2] or "s")) is None:
+        raise ValueError(f'must be requests per second, or a rate such as 20/s or 600/min, not "{value}".')
+    return _exact(Decimal(match[1]) / Decimal(str(unit_s)))
 
 
 def _time_parts(text: str) -> list[tuple[str, float]] | None:
@@ -124,6 +128,9 @@ def seconds(value: Any) -> Any:
         return value
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    if short := re.fullmatch(r"(\d+):(\d\d)", text):
+        fix = f"Write 0:{short[1]:0>2}:{short[2]} for minutes and seconds, or {text}:00 for hours and minutes."
+        raise ValueError(f'cannot be "{value}", which has two meanings. {fix}')
     # The 30 of 1m30 can only be seconds, but that of 1h30 is more likely to be minutes.
     parts = _time_parts(re.sub(r"(\d(?:m|min) ?\d+)$", r"\1s", text))
     if not parts:
@@ -145,6 +152,38 @@ def _is_one_number_too(text: str) -> bool:
     if not re.fullmatch(_GROUPED, text) or int(text.replace(",", "")) > MAX_CONCURRENCY:
         return False
     return any(part.startswith("0") or int(part).bit_count() != 1 for part in text.split(","))
+
+
+def refuse_several(value: Any) -> None:
+    """Raise `SeveralValues` for a list of several values, or numbers with commas or spaces between them.
+
+    If a comma may belong to one number, as in `8,192` and `0,8`, a `ValueError` gives the forms to type.
+    """
+    if isinstance(value, list) and len(value) > 1:
+        raise SeveralValues([_unquoted(item) for item in value])
+    text = value.strip() if isinstance(value, str) else ""
+    if re.fullmatch(r"0,\d+", text):
+        raise ValueError(f'cannot be "{text}". Write {text.replace(",", ".")}.')
+    if _is_one_number_too(text):
+        several = "" if ",0" in text else f" To measure each, sweep it over [{text.replace(',', ', ')}]."
+        raise ValueError(f'cannot be "{text}". For one number, write {text.replace(",", "")}.{several}')
+    if re.fullmatch(rf"\[?{AMOUNT}[a-zA-Z]*([, ]+{AMOUNT}[a-zA-Z]*)+\]?", text):
+        raise SeveralValues([_unquoted(word) for word in re.findall(r"[^][, ]+", text)])
+
+
+def _unquoted(value: Any) -> Any:
+    """Return the text of a decimal number as that number, so that a message shows it without quotes."""
+    return _exact(Decimal(value)) if isinstance(value, str) and re.fullmatch(AMOUNT, value) else value
+
+
+def refuse_list_without_brackets(value: Any) -> None:
+    """Raise `ValueError` for words with commas between them, such as `auto,fp8`, where a list is expected."""
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.%/:@+-]+(, ?[\w.%/:@+-]+)+", value):
+        return
+    if re.fullmatch(_GROUPED, value) and ",0" in value:
+        raise ValueError(f'cannot be "{value}". For one number, write {value.replace(",", "")}.')
+    listed = ", ".join(re.split(", ?", value))
+    raise ValueError(f'needs brackets. To measure each value, write [{listed}]. For one value, write ["{value}"].')
 
 
 def refuse_split_thousands(values: list[Any]) -> list[Any]:
