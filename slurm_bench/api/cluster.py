@@ -99,13 +99,13 @@ class Cluster(ClusterSpec, init=False):
             The figures of each role. A role that does not fit, or whose model cannot be read, raises no error.
 
         Raises:
-            InputError: The recipe or an argument is wrong.
+            InputError: The recipe or an argument is wrong, or the model's config.json rules out a layout or a load.
             ClusterError: The cluster cannot be reached.
 
         Example:
             [(role.role, role.kv_tokens, role.fits) for role in cluster.fit(bench).roles]
         """
-        return fitting.Survey(self.plan(bench, only=only, set=set)).fit()
+        return fitting.checked_fit(self.plan(bench, only=only, set=set), set or {})
 
     @overload
     def submit(  # type: ignore[overload-overlap]

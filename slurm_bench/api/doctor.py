@@ -213,6 +213,7 @@ def _check_memory(plan: Plan) -> Iterator[Check]:
             yield Check("config.json", None, warning)
     except InputError as error:
         yield Check("config.json", False, str(error))
+        return
     yield from dict.fromkeys(map(_memory_check, survey.fit().roles))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,9 @@ from slurm_bench.stack.base import as_mapping
 Config = Mapping[str, Any]
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 """The sections in which a multimodal model's config.json describes its language model."""
+_DENSE = re.compile(r"llama|mistral|qwen[23]|phi3|gemma[23]?(_text)?")
+_SHARING_EXPERTS = re.compile(r"deepseek_v(2|3|32)|kimi_k2|qwen[23]_moe|glm4_moe|gpt_oss|minimax_m2")
+"""The values of `model_type` that are known to have no experts, and those whose experts are known to be shared out."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,18 @@ def number(config: Config, key: str) -> float | None:
     """Return a setting if it is a positive number."""
     value = config.get(key)
     return value if type(value) in (int, float) and 0 < (value or 0) < float("inf") else None
+
+
+def is_dense(config: Config) -> bool:
+    """Return whether the model certainly has no experts."""
+    mentions_experts = any("expert" in key or key == "block_configs" for key in config)
+    return bool(_DENSE.fullmatch(str(config.get("model_type")))) and not mentions_experts
+
+
+def routed_experts(config: Config) -> int:
+    """Return the number of experts that expert parallelism shares out in each layer, or 0 if that is unknown."""
+    counts = lengths(config, ("n_routed_experts", "num_experts", "num_local_experts"))
+    return int(counts[0]) if counts and _SHARING_EXPERTS.fullmatch(str(config.get("model_type"))) else 0
 
 
 def lengths(config: Config, keys: Iterable[str]) -> list[float]:

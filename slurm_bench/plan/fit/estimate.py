@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from slurm_bench.stack.abbreviations import abbreviated, with_full_flags
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.memory.architecture import Split
 from slurm_bench.stack.memory.engine import GIB, Cache, EngineMemory
@@ -23,6 +24,9 @@ def engine_memory(role: Role) -> EngineMemory:
     engine = engine_stack(role.deployment)
     if not engine.memory:
         raise NotUnderstood(f"fit does not know how the engine `{role.deployment.engine.kind}` uses memory.")
+    role = with_full_flags(role)
+    for flag, names in abbreviated(role).items():
+        raise NotUnderstood(f"{flag} may be short for {names[0]} or {names[1]}. Write the flag in full.")
     overrides = engine.model_overrides(role)
     memory = engine.memory(role, engine.draft_tokens(role.args), overrides)
     memory.check_flags()
@@ -44,6 +48,8 @@ class Estimate:
 
     def problem(self, length: int) -> str:
         """Return why the role cannot serve one request of this length, or else an empty text."""
+        if self.cache.problem:
+            return self.cache.problem
         if self.pool <= 0 or not self.cache.tokens:
             return f"Its weights take {self.weights / GIB:,.1f} GiB of each GPU, which leaves no room for the KV cache."
         holds = f"Its KV cache holds {self.cache.tokens:,} tokens"
@@ -89,6 +95,8 @@ def estimate(memory: EngineMemory, model: Model, drafts: Sequence[Draft], correc
         draft_size = _size_on_gpu(memory, model, (weight for layer in model.mtp_layers[:1] for weight in layer))
         draft_layers = shape.mtp_layers[:1]
     stages = memory.stages(len(shape.layers))
+    if not all(stages):
+        raise NotUnderstood(f"Its {len(shape.layers)} layers are too few for {len(stages)} pipeline stages.")
     sizes, pools, caches = [], [], []
     for stage, size in zip(stages, stage_weights(memory, model), strict=True):
         has_draft = stage is stages[-1]
@@ -99,7 +107,8 @@ def estimate(memory: EngineMemory, model: Model, drafts: Sequence[Draft], correc
             caches.append(memory.cache(model, layers, draft_layers if has_draft else (), pools[-1]))
     if not caches:
         raise NotUnderstood("It has no attention layers, and so no KV cache.")
-    cache = Cache(min(each.tokens for each in caches), lambda length: min(each.requests(length) for each in caches))
+    tokens, problem = min(each.tokens for each in caches), max(each.problem for each in caches)
+    cache = Cache(tokens, lambda length: min(each.requests(length) for each in caches), problem)
     return Estimate(max(sizes), min(pools), cache, memory.required_context(model))
 
 

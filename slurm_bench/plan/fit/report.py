@@ -10,6 +10,7 @@ from slurm_bench import markup
 from slurm_bench.plan.fit.layouts import Layout, as_text
 
 HEADER = ("layout", "role", "weights\nGiB/GPU", "KV tokens\nper rank", "request\ntokens", "requests\nper rank", "fits")
+WITHOUT_DRAFT = "The weights are without those of the draft model."
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class RoleFit:
     """The model, as the recipe names it."""
     concurrencies_beyond: list[int] = field(default_factory=list)
     """The concurrencies of the sweep that are above `max_concurrency`."""
+    fitting_flags: dict[str, Any] = field(default_factory=dict)
+    """For a role that does not fit, a change of flags with which it fits the same GPUs. None removes a flag."""
+    memory_share: float | None = None
+    """The `gpu-memory-utilization` or `mem-fraction-static` that the estimate assumes: the recipe's, or the default."""
+    budget_gib_per_gpu: float | None = None
+    """What that share leaves for the weights and the KV cache, after the engine's overhead."""
+    max_running: int | None = None
+    """How many requests the recipe's `max-num-seqs` or `max-running-requests` lets one DP rank run at once."""
 
     @property
     def name(self) -> str:
@@ -59,24 +68,40 @@ class RoleFit:
 
     @property
     def is_unread(self) -> bool:
-        """True if there are no figures because the model or a flag could not be read or is not understood."""
-        return self.weights_gib_per_gpu is None
+        """True if figures are missing because a model or a flag could not be read or is not understood."""
+        return self.weights_gib_per_gpu is None or self.note.endswith(WITHOUT_DRAFT)
 
     @property
     def advice(self) -> str:
-        """The smallest layouts that fit, as a sentence."""
+        """The flags with which the role would fit, and the smallest layouts that fit as its flags are."""
+        changes = [
+            f"without {flag}" if to is None else f"with `{flag}: {to}`" for flag, to in self.fitting_flags.items()
+        ]
+        sentences = [f"It should fit the same GPUs {' and '.join(changes)}."] if changes else []
+        if any(isinstance(value, float) for value in self.fitting_flags.values()):
+            sentences.append("A higher share leaves less room for activations and CUDA graphs.")
+        smallest = "With its present flags, the smallest" if changes else "The smallest"
         texts = list(map(as_text, self.smallest_layouts))
-        if not texts:
-            return "Give it more GPUs or memory, or a shorter context."
         if len(texts) == 1:
-            return f"The smallest layout that fits is {texts[0]}."
-        return f"The smallest layouts that fit are {', '.join(texts[:-1])} and {texts[-1]}."
+            sentences.append(f"{smallest} layout that fits is {texts[0]}.")
+        elif texts:
+            sentences.append(f"{smallest} layouts that fit are {', '.join(texts[:-1])} and {texts[-1]}.")
+        return " ".join(sentences) or "Give it more GPUs or memory, or a shorter context."
+
+    @property
+    def _budget(self) -> str:
+        if self.is_certain or self.budget_gib_per_gpu is None:
+            return ""
+        return (
+            f" A memory share of {self.memory_share:g} leaves {max(self.budget_gib_per_gpu, 0):,.1f} GiB for the "
+            "weights and the KV cache, after the engine's overhead."
+        )
 
     @property
     def verdict(self) -> str:
         """Why the role does not fit and what would, or an empty text."""
         verb = "does not fit" if self.is_certain else "will probably not fit"
-        return f"{self.name} {verb}. {self.problem} {self.advice}" if self.problem else ""
+        return f"{self.name} {verb}. {self.problem}{self._budget} {self.advice}" if self.problem else ""
 
     @property
     def crowding(self) -> str:
@@ -114,9 +139,12 @@ class Fit:
         """Return a `Fit` with one entry for the deployments of a series whose flags differ without effect on memory."""
         merged: dict[str, RoleFit] = {}
         for role in roles:
-            key = repr(replace(role, concurrencies_beyond=[]))
+            key = repr(replace(role, concurrencies_beyond=[], max_running=None))
+            limits = [merged.get(key, role).max_running or 0, role.max_running or 0]
             beyond = {*merged.get(key, role).concurrencies_beyond, *role.concurrencies_beyond}
-            merged[key] = replace(role, concurrencies_beyond=sorted(beyond))
+            merged[key] = replace(
+                role, concurrencies_beyond=sorted(beyond), max_running=max(limits) if all(limits) else None
+            )
         return cls(list(merged.values()))
 
     @property
@@ -138,6 +166,12 @@ class Fit:
     def remarks(self) -> list[str]:
         """The sentences that follow the table: verdicts, crowded sweeps, notes, and where the figures come from."""
         texts = [*(role.verdict for role in self.roles), *(role.crowding for role in self.roles), *self.notes]
+        capped = [role for role in self.roles if role.max_running and role.max_running < (role.max_requests or 0)]
+        if limits := list(dict.fromkeys(f"{role.max_running:,} in {role.name}" for role in capped)):
+            texts.append(
+                "The recipe's max-num-seqs or max-running-requests lets a rank run fewer requests than its KV cache "
+                f"holds. The limits are: {markup.join_first(limits, 4)}" + ("" if limits[4:] else ".")
+            )
         sources = {"log": "are from the engine's log of", "corrected": "are corrected by the engine's log of"}
         for source, words in sources.items():
             if names := list(dict.fromkeys(role.name for role in self.roles if role.source == source)):

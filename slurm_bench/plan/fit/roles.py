@@ -10,9 +10,9 @@ from typing import Any
 
 from slurm_bench.contract.memory.facts import Checkpoint
 from slurm_bench.contract.memory.logged import MemoryRecord
-from slurm_bench.plan.fit import layouts
+from slurm_bench.plan.fit import layouts, remedies
 from slurm_bench.plan.fit.estimate import Estimate, certain_problem, engine_memory, estimate, stage_weights
-from slurm_bench.plan.fit.report import RoleFit
+from slurm_bench.plan.fit.report import WITHOUT_DRAFT, RoleFit
 from slurm_bench.plan.points import PlannedSearch, WorkItem
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.stack.base import Role
@@ -20,6 +20,7 @@ from slurm_bench.stack.engines.base import longest_input
 from slurm_bench.stack.memory.engine import GIB, Cache, EngineMemory
 from slurm_bench.stack.memory.families import NotUnderstood
 from slurm_bench.stack.memory.model import Draft, Model, read_draft, read_model
+from slurm_bench.stack.routers import engine_stack
 
 _TRUSTED_SHARE = 0.97
 """If the engine has logged less than this share of the counted weights, the count is no ground for a refusal."""
@@ -50,10 +51,11 @@ class RoleFacts:
     """True if `record` is of this role with these very settings."""
 
 
-def _with_args(role: Role, args: dict[str, Any]) -> Role:
-    engine = role.deployment.engine.model_copy(update={"args": {}})
-    bare = replace(role, deployment=role.deployment.model_copy(update={"engine": engine}))
-    return layouts.with_workers(bare, args=args)
+def _context_needed(role: Role, loads: Sequence[PointLoad]) -> int:
+    """Return the shortest context that admits all these loads, or 0 if one of them does not fix its lengths."""
+    engine = engine_stack(role.deployment)
+    needed = [engine.context_needed(role, longest_input(load), load.osl) for load in loads if load.isl and load.osl]
+    return max(needed, default=0) if len(needed) == len(loads) else 0
 
 
 def _request_length(role: Role, load: PointLoad) -> int | None:
@@ -76,6 +78,8 @@ class _Sizing:
     def __init__(self, facts: RoleFacts, models: Models) -> None:
         self._facts = facts
         self._models = models
+        self._memory: EngineMemory | None = None
+        self._correction = 0.0
         self._model: Model | None = None
         self._drafts: list[Draft] = []
         self._estimate: Estimate | None = None
@@ -96,13 +100,14 @@ class _Sizing:
     def _compute(self) -> str:
         """Fill in the figures, and return any remark on them."""
         checkpoint, *drafts = self._facts.checkpoints
-        memory = engine_memory(self._facts.role)
+        self._memory = memory = engine_memory(self._facts.role)
         if checkpoint.config is None:
             return checkpoint.problem
         self._model = model = self._models.get(checkpoint, memory.overrides)
         self._refusal = certain_problem(memory, model)
         if unread := next((draft for draft in drafts if draft.config is None), None):
-            return unread.problem
+            self._weights = max(stage_weights(memory, model))
+            return f"{unread.problem} {WITHOUT_DRAFT}"
         self._drafts = [read_draft(draft) for draft in drafts]
         if not drafts:
             self._weights = max(stage_weights(memory, model))
@@ -118,7 +123,7 @@ class _Sizing:
         if (record.logged.weights_gib or math.inf) * GIB < _TRUSTED_SHARE * plain.weights:
             self._refusal = ""
         with contextlib.suppress(NotUnderstood):
-            earlier_memory = engine_memory(_with_args(memory.role, record.key.args))
+            earlier_memory = engine_memory(remedies.with_args(memory.role, record.key.args))
             earlier, logged = estimate(earlier_memory, model, self._drafts), record.logged
             is_fixed = memory.has_fixed_cache or earlier_memory.has_fixed_cache
             if is_fixed or earlier_memory.overrides != memory.overrides or not logged.kv_tokens:
@@ -126,8 +131,8 @@ class _Sizing:
             if not logged.pool_gib and not earlier.cache.tokens:
                 return plain
             pool = (logged.pool_gib or 0) * GIB or earlier.pool * logged.kv_tokens / earlier.cache.tokens
-            self._source = "corrected"
-            corrected = estimate(memory, model, self._drafts, pool - earlier.pool)
+            self._source, self._correction = "corrected", pool - earlier.pool
+            corrected = estimate(memory, model, self._drafts, self._correction)
             has_same_weights = logged.weights_gib and math.isclose(earlier.weights, plain.weights)
             return replace(corrected, weights=(logged.weights_gib or 0) * GIB) if has_same_weights else corrected
         return plain
@@ -154,16 +159,32 @@ class _Sizing:
         shared = load.shared_prefix if self._has_prefix_cache and load.shared_prefix < length else 0
         return max(int((requests * length - shared) / (length - shared) + 1e-9), 0)
 
-    def row(self, item: WorkItem) -> RoleFit:
-        """Return the role's figures under the load of a point or a search."""
+    def _budget(self) -> tuple[float | None, float | None]:
+        """Return the share that the estimate assumes, and the GiB that this gives to the weights and the KV cache."""
+        memory, model = self._memory, self._model
+        if not (memory and model and self._estimate) or self._source == "log" or not (share := memory.share(model)):
+            return None, None
+        return round(share, 3), round((memory.pool(model, 0, 0) + self._correction) / GIB, 3)
+
+    def _fitting_flags(self, model: Model, length: int, context: int) -> remedies.Flags:
+        def fits(changed: EngineMemory) -> bool:
+            return not estimate(changed, model, self._drafts, self._correction).problem(max(length, context))
+
+        return remedies.fitting_flags(self._memory, model, context, fits) if self._memory and self._estimate else {}
+
+    def row(self, item: WorkItem, context: int) -> RoleFit:
+        """Return the role's figures under the load of a point or a search. All its loads together need `context`."""
         role, length = self._facts.role, _request_length(self._facts.role, item.load)
         requests = self._most_requests(length, item.load)
         problem = self._estimate.problem(length or 0) if self._estimate else ""
         problem = self._refusal or problem
         suggestions: list[layouts.Layout] = []
+        flags: remedies.Flags = {}
         if problem and self._model:
             with contextlib.suppress(NotUnderstood):
                 suggestions = layouts.smallest_layouts(role, self._model, self._drafts, length or 0)
+                flags = self._fitting_flags(self._model, length or 0, context)
+        share, budget = self._budget()
         return RoleFit(
             label=item.label,
             role=role.name,
@@ -179,19 +200,24 @@ class _Sizing:
             smallest_layouts=suggestions,
             note=self._note,
             model=role.deployment.model,
+            fitting_flags=flags,
+            memory_share=share,
+            budget_gib_per_gpu=budget,
+            max_running=self._memory.most_running if self._memory else None,
         )
 
 
 def role_fits(facts: RoleFacts, work: Sequence[WorkItem], models: Models) -> Iterator[RoleFit]:
     """Yield the role's figures for each length of request that these points and searches send."""
     sizing = _Sizing(facts, models)
+    context = _context_needed(facts.role, [item.load for item in work])
     by_load: dict[object, list[WorkItem]] = {}
     for item in work:
         by_load.setdefault((item.label, _request_length(facts.role, item.load), item.load.shared_prefix), []).append(
             item
         )
     for items in by_load.values():
-        row = sizing.row(items[0])
+        row = sizing.row(items[0], context)
         if row.max_concurrency and row.fits and facts.role.name != "prefill":  # Prefill holds a request only briefly.
             beyond = [item for item in items if item.concurrency > row.max_concurrency and not item.load.rate]
             points = {item.concurrency for item in beyond if not isinstance(item, PlannedSearch)}

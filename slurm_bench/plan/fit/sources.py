@@ -9,6 +9,7 @@ from slurm_bench.contract.placeholders import is_path
 from slurm_bench.contract.processes import Process
 from slurm_bench.plan import weights
 from slurm_bench.plan.site import Site
+from slurm_bench.stack.abbreviations import with_full_flags
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.routers import engine_stack
 
@@ -21,7 +22,7 @@ def model_sources(role: Role, worker: Process | None, site: Site) -> list[ModelS
     env = {name: value for name, value in {**site.cluster.env, **role.env}.items() if value is not None}
     worker = worker or Process(role.name, role.name, 0, [], [], env)
     model = site.model_path(role.deployment.model)
-    drafts = [str(name) for name in engine_stack(role.deployment).draft_models(role) if name != model]
+    drafts = [str(name) for name in engine_stack(role.deployment).draft_models(with_full_flags(role)) if name != model]
     on_hub = {each.weights.repository: each.weights for each in weights.hub_models(role, worker, site)}
     mounts = [*site.cluster.mounts, *role.mounts]
 

@@ -14,9 +14,11 @@ from slurm_bench.plan.sessions import ServerSession
 from slurm_bench.plan.validation.checks import context_length
 from slurm_bench.spec.load import PointLoad
 from slurm_bench.spec.parsing.expand import with_origin
+from slurm_bench.stack.abbreviations import with_full_flags
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.engines.base import longest_input
-from slurm_bench.stack.model_limits import Config, ContextRule, number, text_config
+from slurm_bench.stack.memory.families import with_default_heads
+from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, number, rope_settings, text_config
 from slurm_bench.stack.routers import engine_stack
 
 _LARGEST_TP = 64
@@ -35,7 +37,7 @@ def check(plan: Plan, read_config: Callable[[Role], Config | None], settings: Ma
         for role in session.roles:
             try:
                 if config := read_config(role):
-                    warnings += _check_role(role, [item.load for item in session.work], config)
+                    warnings += _check_role(with_full_flags(role), [item.load for item in session.work], config)
             except FieldError as error:
                 if not plan.site.is_unchanged_rerun:
                     raise with_origin(error, plan.benchmark, _variant(session), settings) from None
@@ -55,11 +57,36 @@ def _check_role(role: Role, loads: Sequence[PointLoad], config: Config) -> list[
     if overrides is None:
         return []
     settings = text_config(config, overrides)
-    _check_heads(role, settings)
+    _check_heads(role, with_default_heads(settings))
+    if role.workers.ep > 1 and (problem := engine.expert_problem(role, settings)):
+        raise FieldError(role.path("ep"), f"is {role.workers.ep}, and {role.deployment.model} {problem}")
+    warnings = _check_stages(role, settings)
     rule = engine.context_rule(role, settings)
-    if not (rule and _is_limited_by_model(role, rule)):
+    if not (rule and _is_limited_by_model(role, rule, settings)):
+        return warnings
+    return warnings + [warning for load in loads for warning in _check_lengths(role, load, rule, settings)]
+
+
+def _check_stages(role: Role, settings: Config) -> list[str]:
+    """Warn of pipeline stages without layers, which vLLM and SGLang do not refuse outright."""
+    layers = int(number(settings, "num_hidden_layers") or 0)
+    if not 0 < layers < role.workers.pp:
         return []
-    return [warning for load in loads for warning in _check_lengths(role, load, rule)]
+    problem = f"is {role.workers.pp}, and {role.deployment.model} has only {layers} layers, so some stages get none."
+    return [str(FieldError(role.path("pp"), f"{problem} Use at most {layers}."))]
+
+
+def _unused_scaling(role: Role, rule: ContextRule, settings: Config) -> str:
+    """Return a remark on RoPE scaling that is meant for a longer context than the engine derives, if there is any."""
+    for rope in rope_settings(settings):
+        factor = largest_factor([rope])
+        scaled = int(factor * (number(rope, "original_max_position_embeddings") or 0))
+        if scaled > rule.longest:
+            return (
+                f" This release of {engine_stack(role.deployment).title} does not multiply the context by the RoPE "
+                f"scaling's factor, {factor:g}. To use it, also override max_position_embeddings with {scaled}."
+            )
+    return ""
 
 
 def _splits(heads: int, kv_heads: int, gpus: int) -> bool:
@@ -79,7 +106,7 @@ def _check_heads(role: Role, settings: Config) -> None:
     raise FieldError(role.path("tp"), f"{problem} Use one of {sizes}, and add GPUs with dp, pp or count.")
 
 
-def _is_limited_by_model(role: Role, rule: ContextRule) -> bool:
+def _is_limited_by_model(role: Role, rule: ContextRule, settings: Config) -> bool:
     """Return whether the model sets the context length, and not the recipe's flag, which `checks.py` has checked.
 
     Raise `FieldError` if the flag is longer than the engine accepts.
@@ -93,7 +120,7 @@ def _is_limited_by_model(role: Role, rule: ContextRule) -> bool:
         raise FieldError(
             role.arg_path(flag),
             f"is {given:,}, above the {rule.longest:,} tokens of {role.deployment.model}'s context, which the engine "
-            f"refuses. Lower it, or set {rule.variable}=1 in the engine's env.",
+            f"refuses. Lower it, or set {rule.variable}=1 in the engine's env.{_unused_scaling(role, rule, settings)}",
         )
     return True
 
@@ -104,7 +131,7 @@ def _may_set(role: Role, variable: str | None) -> bool:
     return variable is not None and (role.has_variable(variable) or any(variable in line for line in lines))
 
 
-def _check_lengths(role: Role, load: PointLoad, rule: ContextRule) -> list[str]:
+def _check_lengths(role: Role, load: PointLoad, rule: ContextRule, settings: Config) -> list[str]:
     """Raise `FieldError` if no request of the load fits the model's context, and warn if only some do."""
     if not (load.isl and load.osl):
         return []
@@ -116,10 +143,11 @@ def _check_lengths(role: Role, load: PointLoad, rule: ContextRule) -> list[str]:
     if needed <= rule.longest:
         return []
     field = "isl" if load.isl >= load.osl else "osl"
+    advice = " Shorten the load, or extend the context by overriding its RoPE scaling and max_position_embeddings."
     error = FieldError(
         ("load", field),
         f"is {getattr(load, field):,}, which makes requests of up to {needed:,} tokens, and the context of "
-        f"{role.deployment.model} holds {rule.longest:,}. Shorten the load, or extend the context with RoPE scaling.",
+        f"{role.deployment.model} holds {rule.longest:,}.{_unused_scaling(role, rule, settings) or advice}",
     )
     if needed * load.range_ratio > rule.longest:
         raise error

@@ -19,15 +19,19 @@ from slurm_bench.spec.engines import Program
 from slurm_bench.spec.load import Accuracy, PointLoad
 from slurm_bench.stack.base import Role, reject_camel_case
 from slurm_bench.stack.clients import CLIENTS
-from slurm_bench.stack.image_vendors import image_vendor
+from slurm_bench.stack.engines import ENGINES
+from slurm_bench.stack.image_vendors import image_engine, image_vendor
 from slurm_bench.stack.routers import ROUTERS, engine_stack
+
+_FIXED_CACHE = re.compile(r"kv.cache.mem|blocks.override|max.tokens")
+"""The settings that fix the KV cache's size, beside which some engines ignore a memory share of 0."""
 
 
 def check_deployment(roles: Sequence[Role], cluster: ClusterSpec) -> list[str]:
     deployment = roles[0].deployment
     warnings = []
     for role in roles:
-        warnings += _check_role(role) + _check_image_vendor(role)
+        warnings += _check_role(role) + _check_image_vendor(role) + _check_image_engine(role)
         variable = engine_stack(deployment).key_variable
         if variable and (role.env.get(variable) or cluster.env.get(variable) or variable in cluster.secrets):
             source = "sets" if role.env.get(variable) else f"gets from {cluster.name}"
@@ -65,6 +69,19 @@ def _check_image_vendor(role: Role) -> list[str]:
     raise error
 
 
+def _check_image_engine(role: Role) -> list[str]:
+    """Warn of another engine's image. That is no error, because such an image may hold both engines."""
+    image, kind = role.cluster.images.get(role.image or "", role.image or ""), role.deployment.engine.kind
+    built_for = image_engine(image)
+    if not built_for or kind in (built_for, "custom") or role.setup:
+        return []
+    title = ENGINES[kind].title
+    problem = f"is {image}, an image of {ENGINES[built_for].title}, and the engine is {title}."
+    return [
+        str(FieldError(_image_path(role), f"{problem} Unless it also holds {title}, change the image or the kind."))
+    ]
+
+
 def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
     """Refuse an image that the site's runtime cannot run, and more GPUs on a node than its sbatch options ask for."""
     for role in roles:
@@ -82,8 +99,9 @@ def _check_against_site(roles: Sequence[Role], cluster: ClusterSpec) -> None:
 
 def _check_memory_shares(role: Role) -> None:
     for flag, value in engine_stack(role.deployment).memory_shares(role).items():
-        share = re.fullmatch(r"(\d+\.?\d*)(%?)", str(value))
-        if share and (share[2] or float(share[1]) > 1):
+        share = re.fullmatch(r"(-?\d+\.?\d*)(%?)", str(value))
+        is_empty = share and float(share[1]) <= 0 and not _FIXED_CACHE.search(str(role.args))
+        if share and (share[2] or float(share[1]) > 1 or is_empty):
             fraction = float(share[1]) / 100
             advice = f"For {share[1]}%, write {fraction:g}." if 0.05 <= fraction <= 1 else "Write one such as 0.9."
             problem = f"gives {value} as the share of the GPUs' memory, which must be between 0 and 1. {advice}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,14 @@ def _read_here(sources: Sequence[ModelSource], patience_s: float, may_ask_hub: b
     here = ClusterSpec()
     own = [replace(each, repository=each.repository and replace(each.repository, env={})) for each in sources]
     return connect(here).call(ReadMemoryFacts(here.workdir, own, [], {}, patience_s, may_ask_hub)).checkpoints
+
+
+def _with_folder_hint(source: ModelSource, found: Checkpoint) -> Checkpoint:
+    """Say how to name a folder, if a model that was taken for a repository is unread and is a folder here."""
+    name = source.repository and source.repository.repository
+    if found.config is not None or not name or not os.path.isdir(name):
+        return found
+    return replace(found, problem=f"{found.problem} If you mean the folder, write ./{name}.")
 
 
 def configs_at_hand(plan: Plan) -> Callable[[Role], Mapping[str, Any] | None]:
@@ -73,6 +82,7 @@ class Survey:
         if unread and patience_s == _PATIENCE_S:
             here = _read_here([distinct[name] for name in unread], patience_s, may_ask_hub=bool(cluster.ssh))
             checkpoints |= {name: found for name, found in zip(unread, here, strict=True) if found.config}
+        checkpoints = {name: _with_folder_hint(distinct[name], found) for name, found in checkpoints.items()}
         self._roles = []
         for (role, _, work), of_role, key, record in zip(roles, sources, keys, facts.records, strict=True):
             has_run = bool(record and record.key.settings == key.settings)
@@ -92,6 +102,14 @@ def is_checkable(plan: Plan) -> bool:
     """Return False for a rehearsal, which loads no model, and for a custom engine, which may do anything with one."""
     deployments = [session.deployment for job in plan.jobs for session in job.sessions]
     return not plan.site.rehearse and any(engine_stack(deployment).memory for deployment in deployments)
+
+
+def checked_fit(plan: Plan, settings: Mapping[str, Any]) -> Fit:
+    """Return the plan's figures. Raise `InputError` for what a model's config.json rules out, wherever it was read."""
+    survey = Survey(plan)
+    for warning in model_config.check(plan, survey.config, settings):
+        log.warning("%s", warning)
+    return survey.fit()
 
 
 def check_submission(plan: Plan, settings: Mapping[str, Any]) -> None:

@@ -237,6 +237,10 @@ class EngineStack(ABC):
         """Return whether the worker takes a flag that is not among `flag_names`, because a program around it does."""
         return False
 
+    def predates_flag_names(self, role: Role) -> bool:
+        """Return whether the role's release is older than those of `flag_names`, and so has flags that are now gone."""
+        return False
+
     def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
         """Return whether the role's release may have flags of the engine `other` that `flag_names` does not list."""
         return False
@@ -253,6 +257,10 @@ class EngineStack(ABC):
     def attention_tp(self, role: Role) -> int | None:
         """Return the number of GPUs that must share the attention heads evenly, or None if that is unknown."""
         return role.workers.tp
+
+    def expert_problem(self, role: Role, config: Config) -> str:
+        """Return why the engine certainly rejects the role's `ep` for this language model, or else an empty text."""
+        return ""
 
     def context_rule(self, role: Role, config: Config) -> ContextRule | None:
         """Return the limit that the language model's settings put on a request, or None if none is known."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slurm_bench.stack.base import Role
+from slurm_bench.stack.base import Role, as_int
 from slurm_bench.stack.hardware import largest_memory_gib, usable_memory_gib
 from slurm_bench.stack.memory.architecture import Attention, Layer, Split, State
 from slurm_bench.stack.memory.families import NotUnderstood
@@ -52,6 +52,8 @@ class Cache:
     tokens: int
     requests: Callable[[int], float]
     """Returns how many requests of a length the cache holds at once."""
+    problem: str = ""
+    """Why a cache of the size that a flag asks for cannot be allocated."""
 
 
 class EngineMemory:
@@ -62,6 +64,12 @@ class EngineMemory:
 
     unmodelled_flags = "config|extra.llm.api.options|.*(offload|quant|dwdp|cp.size|context.parallel).*"
     """A pattern of the flags that change the memory in a way that is not modelled."""
+    share_flag = ""
+    """The flag that sets the engine's share of each GPU's memory."""
+    size_flags: tuple[str, ...] = ()
+    """The flags that fix the KV cache's size."""
+    running_flag = ""
+    """The flag that limits how many requests run at once."""
 
     def __init__(self, role: Role, draft_tokens: int, overrides: Mapping[str, Any] | None) -> None:
         self.role = role
@@ -162,6 +170,15 @@ class EngineMemory:
     def has_fixed_cache(self) -> bool:
         """True if a flag, and not the free memory, may decide the size of the KV cache."""
         return False
+
+    @property
+    def most_running(self) -> int | None:
+        """The number of requests that the recipe lets one DP rank run at once, or None if it sets no limit."""
+        return as_int(self.args.get(self.running_flag)) or None
+
+    def share(self, model: Model) -> float | None:
+        """Return the value of `share_flag` or its default, or None if no share decides the size of the pool."""
+        return None
 
     def pool(self, model: Model, weights: float, draft_weights: float) -> float:
         """Return the bytes that a GPU has left for the KV cache, which may be negative or infinite."""

@@ -87,6 +87,17 @@ _UNSUPPORTED = (
 _LARGEST = 1 << 31
 
 
+def with_default_heads(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a language model's settings, with the heads that a known family has by default or under another name."""
+    defaults = FAMILIES.get(str(settings.get("model_type")))
+    if defaults is None:
+        return dict(settings)
+    heads = {key: defaults[key] for key in ("num_attention_heads", "num_key_value_heads") if key in defaults}
+    if synonym := next(filter(settings.get, _SYNONYMS["num_attention_heads"]), None):
+        heads["num_attention_heads"] = settings[synonym]
+    return heads | dict(settings)
+
+
 class Config:
     """The language model's part of a config.json, with its family's defaults and under one name for each value."""
 

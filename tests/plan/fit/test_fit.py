@@ -217,3 +217,68 @@ def test_what_has_started_fits_whatever_the_estimate_says(config):
     leave_record(recipe(config), LoggedMemory(40.0, 204_800))
     role = fit(config)
     assert (role.fits, role.is_certain, role.kv_tokens, role.max_requests) == (True, False, 204_800, 100)
+
+
+@pytest.mark.parametrize(
+    ("engine", "short", "full"),
+    [
+        (SGLANG, flags(mem_fraction=0.5), flags(mem_fraction_static=0.5)),
+        ({}, flags(gpu_memory_util=0.5), flags(gpu_memory_utilization=0.5)),
+        ({}, flags(device_memory_utilization=0.5), flags(gpu_memory_utilization=0.5)),
+        ({}, flags(kv_cache_memory="20G"), flags(kv_cache_memory_bytes="20G")),
+        ({}, flags(hf_over={"num_hidden_layers": 4}), flags(hf_overrides={"num_hidden_layers": 4})),
+    ],
+)
+def test_an_abbreviation_counts_as_its_flag(engine, short, full):
+    assert fit(LLAMA_8B, engine, short) == fit(LLAMA_8B, engine, full) != fit(LLAMA_8B, engine)
+
+
+@pytest.mark.parametrize(("change", "words"), [(flags(kv_cache_d="fp8"), "in full"), (layout(pp=40), "32 layers")])
+def test_an_ambiguous_flag_and_empty_stages_get_no_capacity(change, words):
+    role = fit(LLAMA_8B, change)
+    assert role.fits is None and words in role.note
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "cause", "remedy"),
+    [
+        (LLAMA_70B, [layout(tp=2)], "share of 0.92", {"max-model-len": 2048}),
+        (LLAMA_70B, [layout(tp=2), SGLANG], "no room", {"mem-fraction-static": 0.9}),
+        (LLAMA_8B, [flags(kv_cache_memory_bytes="100G")], "bytes asks for 100.0", {"kv-cache-memory-bytes": None}),
+        (LLAMA_8B, [flags(num_gpu_blocks_override=51200)], "asks for 100.0", {"num-gpu-blocks-override": None}),
+    ],
+)
+def test_a_role_that_flags_would_mend_names_the_cause_and_those_flags(config, changes, cause, remedy):
+    role = fit(config, *changes)
+    assert role.fitting_flags == remedy and cause in role.verdict and next(iter(remedy)) in role.advice
+    assert fit(config, *changes, flags(**remedy)).fits
+
+
+def test_the_context_that_is_advised_admits_every_load_of_the_servers():
+    roles = sb.Cluster().fit(recipe(LLAMA_70B, layout(tp=2), {"sweep": {"load.osl": [1024, 3072]}})).roles
+    assert [role.fitting_flags for role in roles] == [{"max-model-len": 4096}] * 2
+
+
+def test_the_budget_is_the_weights_and_the_cache():
+    role = fit(LLAMA_8B)
+    assert role.budget_gib_per_gpu == pytest.approx(role.weights_gib_per_gpu + role.kv_tokens / 8192, abs=0.01)
+
+
+def test_an_unreadable_draft_leaves_the_models_own_weights():
+    role = fit(LLAMA_8B, flags(speculative_config={"model": "/no/draft"}))
+    assert role.weights_gib_per_gpu == fit(LLAMA_8B).weights_gib_per_gpu and role.is_unread
+
+
+def test_a_limit_on_running_requests_is_mentioned_if_it_is_below_the_capacity():
+    def remarks(*changes):
+        return " ".join(sb.Cluster().fit(recipe(LLAMA_8B, *changes)).remarks)
+
+    assert "16 in" in remarks(SGLANG, layout(dp=2), flags(max_running_requests=32))
+    assert "max-num-seqs" not in remarks(flags(max_num_seqs=1000))
+
+
+@pytest.mark.parametrize(("version", "is_counted"), [("0.5.12", False), ("0.5.14", True)])
+def test_sglang_takes_the_draft_out_of_its_share_in_later_releases(version, is_counted):
+    changes = [SGLANG, H200, layout(tp=8), {"deployment.engine.version": version}]
+    drafting = fit(DEEPSEEK, *changes, flags(speculative_algo="EAGLE"))
+    assert (drafting.kv_tokens < fit(DEEPSEEK, *changes).kv_tokens) == is_counted

@@ -164,3 +164,29 @@ def test_an_image_is_judged_by_what_the_cluster_runs_for_it():
     assert [warning for warning in plan(cuda, runtime="none").warnings if "an image for NVIDIA" in warning]
     with pytest.raises(sb.InputError, match="an image for NVIDIA"):
         plan(runtime="pyxis", images={"org/engine:1": "vllm/vllm-openai:v0.35.0"})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (engine("vllm", {"guided-decoding-backend": "xgrammar"}, version="0.10.1"), "is a flag of TensorRT-LLM"),
+        (engine("vllm", {"num-speculative-tokens": 5}, version="0.7.3"), "is a flag of ATOM"),
+        (engine("sglang", {"chunked-prefil-size": 5}, version="0.4.6"), '"chunked-prefill-size"'),
+        (engine("vllm", {"max-model-length": 4096}), '"max-model-len"'),
+        (engine("vllm", {"gpu-mem-utilization": 0.9}), '"gpu-memory-utilization"'),
+        (engine("vllm", {}, image="lmsysorg/sglang:v0.5.12-rocm720-mi35x"), "an image of SGLang"),
+    ],
+)
+def test_what_is_only_likely_to_be_a_mistake_gets_a_warning(change, words):
+    assert [warning for warning in plan(change).warnings if words in warning]
+
+
+def test_all_wrong_flags_are_named_at_once():
+    with pytest.raises(sb.InputError, match="also lacks disable-radix-cache, max-nun-seqs"):
+        plan(engine("vllm", {"chunked-prefill-size": 8192, "disable-radix-cache": True, "max-nun-seqs": 1}))
+
+
+@pytest.mark.parametrize("share", [0, -0.5])
+def test_a_memory_share_of_nothing_is_refused(share):
+    with pytest.raises(sb.InputError, match="between 0 and 1"):
+        plan(engine("vllm", {"gpu-memory-utilization": share}))

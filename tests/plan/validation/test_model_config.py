@@ -127,3 +127,36 @@ def test_a_point_that_is_rerun_unchanged_only_gets_a_warning():
     rerun = replace(planned, site=replace(planned.site, is_unchanged_rerun=True))
     (warning,) = model_config.check(rerun, lambda role: MODEL, {})
     assert "cannot be split evenly" in warning
+
+
+@pytest.mark.parametrize(
+    "config", [{"text_config": {"model_type": "gemma3_text"}}, {"model_type": "gpt2", "n_head": 8}]
+)
+def test_heads_that_a_family_has_by_default_or_under_another_name_are_checked(config):
+    with pytest.raises(sb.InputError, match="8 attention heads"):
+        check({"deployment.workers.tp": 3}, config=config)
+
+
+def test_ep_needs_experts_on_vllm_and_must_divide_them_on_sglang():
+    ep, moe = {"deployment.workers": {"dp": 6, "ep": 6}}, {"model_type": "deepseek_v3", "n_routed_experts": 256}
+    with pytest.raises(sb.InputError, match=r"workers\.ep is 6, .* has no experts"):
+        check(ep, config={"model_type": "llama"})
+    with pytest.raises(sb.InputError, match="256 experts"):
+        check(ep, engine("sglang"), config=moe)
+    assert check(ep, config=moe) == check(ep, config={"model_type": "novel"}) == []
+    assert check(ep, engine("sglang", {"ep-num-redundant-experts": 32}), config=moe) == []
+
+
+def test_more_stages_than_layers_get_a_warning():
+    (warning,) = check({"deployment.workers.pp": 4}, config={"num_hidden_layers": 3})
+    assert "only 3 layers" in warning
+
+
+@pytest.mark.parametrize("flag", ["hf-overrides", "hf-over"])
+def test_yarn_whose_factor_does_not_count_is_named_with_the_override_that_works(flag):
+    def with_overrides(**more):
+        return engine("vllm", {"max-model-len": 131072, flag: {"rope_parameters": YARN, **more}}, version="0.31.0")
+
+    with pytest.raises(sb.InputError, match=r"factor, 4\. .* max_position_embeddings with 131072"):
+        check(with_overrides())
+    assert check(with_overrides(max_position_embeddings=131072)) == []

@@ -73,9 +73,18 @@ def test_plan_checks_the_heads_of_a_model_that_is_at_hand(rehearse):
         LOCAL.plan(recipe(LLAMA_8B, layout(tp=3)), rehearse=rehearse)
 
 
-def test_submit_checks_the_heads_of_a_model_on_the_hub(hub, sent):
+@pytest.mark.parametrize("command", [LOCAL.submit, LOCAL.fit], ids=["submit", "fit"])
+def test_the_heads_and_the_context_of_a_model_on_the_hub_are_checked(hub, sent, command):
     with pytest.raises(sb.InputError, match="32 attention heads"):
-        LOCAL.submit(bench(ON_H100, layout(tp=3)))
+        command(bench(ON_H100, layout(tp=3)))
+    with pytest.raises(sb.InputError, match="holds 131,072"):
+        command(bench(ON_H100, {"load.osl": 200_000}))
+
+
+def test_a_folder_that_was_taken_for_a_repository_is_pointed_out(hub):
+    hub.status = 404
+    Path("org/model").mkdir(parents=True)
+    assert "write ./org/model" in LOCAL.fit(bench(ON_H100)).roles[0].note
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,15 @@ from slurm_bench.stack.engines.sglang.releases import (
     has_several_tokenizers,
     release,
 )
-from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, lengths, rope_settings, rope_type
+from slurm_bench.stack.model_limits import (
+    Config,
+    ContextRule,
+    largest_factor,
+    lengths,
+    rope_settings,
+    rope_type,
+    routed_experts,
+)
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
 
@@ -266,6 +274,9 @@ class SGLangStack(EngineStack):
         if profile.kind == "rocprof" and (role.workers.pp > 1 or (detect_release(role) or LATEST) < (1,)):
             raise FieldError("profile.kind", "is rocprof, which needs SGLang 1.0 or newer, and pp: 1. Use torch.")
 
+    def predates_flag_names(self, role: Role) -> bool:
+        return () < detect_release(role) < flag_names.OLDEST
+
     def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
         return detect_release(role)[:2] > flag_names.NEWEST
 
@@ -278,6 +289,14 @@ class SGLangStack(EngineStack):
         pads_heads = role.hardware.vendor == "none"  # SGLang does that on CPUs.
         has_cp = any(_CONTEXT_PARALLEL.search(flag) for flag in self.normalize_args(role.args))
         return None if pads_heads or has_cp else role.workers.tp
+
+    def expert_problem(self, role: Role, config: Config) -> str:
+        experts = routed_experts(config) + (as_int(role.args.get("ep-num-redundant-experts")) or 0)
+        may_differ = self.predates_flag_names(role) or any("elastic" in flag for flag in role.args)
+        if may_differ or not routed_experts(config) or experts % role.workers.ep == 0:
+            return ""
+        advice = f"Use an ep that divides {experts}, or add experts with ep-num-redundant-experts."
+        return f"runs {experts} experts, which SGLang must split evenly. {advice}"
 
     def context_rule(self, role: Role, config: Config) -> ContextRule | None:
         # SGLang's ROCm images set the variable that allows any context-length.

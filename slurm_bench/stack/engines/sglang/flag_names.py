@@ -3,6 +3,8 @@
 A `--no-` form is left out where the flag itself is listed. `scripts/check-flags` holds the list to those parsers.
 """
 
+OLDEST = (0, 5, 12)
+"""The earliest release that the list covers."""
 NEWEST = (1, 0)
 """The latest series of releases that the list covers."""
 _NAMES = """

@@ -30,6 +30,9 @@ class SGLangMemory(EngineMemory):
         "|dcp-size|decode-context-parallel-size|attn-cp-size|attention-context-parallel-size|modelopt-quant"
         "|quantize-and-serve|decrypted-config-file|encoder-only|.*dwdp.*"
     )
+    share_flag = "mem-fraction-static"
+    size_flags = ("max-total-tokens",)
+    running_flag = "max-running-requests"
 
     def _number(self, flag: str) -> int:
         return as_int(self.args.get(flag)) or 0
@@ -51,8 +54,7 @@ class SGLangMemory(EngineMemory):
 
     @property
     def loads_mtp(self) -> bool:
-        algorithm = self.args.get("speculative-algorithm") or self.args.get("speculative-algo")
-        return str(algorithm).upper() in ("EAGLE", "NEXTN")
+        return str(self.args.get("speculative-algorithm")).upper() in ("EAGLE", "NEXTN")
 
     @property
     def loads_tower(self) -> bool:
@@ -76,8 +78,8 @@ class SGLangMemory(EngineMemory):
 
     @property
     def _counts_draft(self) -> bool:
-        """Before 1.0, a draft model and its KV cache came on top of the share."""
-        return (detect_release(self.role) or LATEST) >= (1,)
+        """Before 0.5.14, a draft model and its KV cache came on top of the share."""
+        return (detect_release(self.role) or LATEST) >= (0, 5, 14)
 
     def kv_bits(self, model: Model) -> float:
         is_sparse = any(layer.attention and layer.attention.is_sparse for layer in model.architecture.layers)
@@ -110,6 +112,13 @@ class SGLangMemory(EngineMemory):
             return share
         layers, width = as_int(vision.get("num_hidden_layers")) or 24, as_int(vision.get("hidden_size")) or 1024
         return share * 0.95 * min(max(1.1 - 0.1 * layers * width**2 / (24 * 1024**2), 0.8), 1.05)
+
+    @property
+    def most_running(self) -> int | None:
+        return self._number(self.running_flag) // self.workers.dp or None
+
+    def share(self, model: Model) -> float | None:
+        return self.total and (as_float(self.args.get(self.share_flag)) or self._default_share(model, self.total))
 
     def _share(self, model: Model, total: float) -> float:
         given = as_float(self.args.get("mem-fraction-static"))

@@ -21,7 +21,7 @@ from slurm_bench.stack.engines.base import KEEP_ALIVE_S, EngineStack
 from slurm_bench.stack.engines.vllm import backends, context, flag_names, flags, offloading, releases
 from slurm_bench.stack.engines.vllm.diagnostics import DIAGNOSTICS
 from slurm_bench.stack.engines.vllm.memory import VLLMMemory
-from slurm_bench.stack.model_limits import Config, ContextRule
+from slurm_bench.stack.model_limits import Config, ContextRule, is_dense
 from slurm_bench.stack.profiling import FOLDER
 from slurm_bench.stack.releases import KnownFault
 
@@ -227,6 +227,9 @@ class VLLMStack(EngineStack):
             "/start_profile", "/stop_profile", stops_twice=True, counts_requests=role.name == "prefill"
         )
 
+    def predates_flag_names(self, role: Role) -> bool:
+        return () < releases.detect_release(role) < flag_names.OLDEST
+
     def may_have_adopted(self, role: Role, other: EngineStack) -> bool:
         return releases.detect_release(role)[:2] > flag_names.NEWEST
 
@@ -235,6 +238,9 @@ class VLLMStack(EngineStack):
             return None
         rope = flags.json_value(role.args, "rope-scaling")  # Older releases have this flag.
         return ({"rope_scaling": rope} if rope else {}) | flags.json_value(role.args, "hf-overrides")
+
+    def expert_problem(self, role: Role, config: Config) -> str:
+        return "has no experts, so vLLM refuses expert parallelism. Remove ep." if is_dense(config) else ""
 
     def context_rule(self, role: Role, config: Config) -> ContextRule | None:
         longest = context.longest(config, releases.detect_release(role))

@@ -3,8 +3,8 @@
 A `--no-` form is left out where the flag itself is listed. `scripts/check-flags` holds the list to those parsers.
 """
 
-NEWEST = (0, 35)
-"""The latest series of releases that the list covers."""
+OLDEST, NEWEST = (0, 27), (0, 35)
+"""The earliest and the latest series of releases that the list covers."""
 _NAMES = """
     additional-config aggregate-engine-logging all2all-backend allow-credentials allow-deprecated-quantization
     allowed-headers allowed-local-media-path allowed-media-domains allowed-methods allowed-origins

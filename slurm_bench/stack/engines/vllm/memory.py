@@ -46,6 +46,9 @@ class VLLMMemory(EngineMemory):
         "config|hf-config-path|offload-group-size|quantization-config.*|kv-cache-dtype-skip-layers|.*hisparse.*"
         "|prefill-context-parallel-size|-pcp|engram-config.*|worker-cls|model-class-overrides.*|mm-encoder-only"
     )
+    share_flag = "gpu-memory-utilization"
+    size_flags = ("kv-cache-memory-bytes", "num-gpu-blocks-override")
+    running_flag = "max-num-seqs"
 
     def _number(self, flag: str) -> int:
         return as_int(self.args.get(flag)) or 0
@@ -96,7 +99,7 @@ class VLLMMemory(EngineMemory):
             space = {**self.role.cluster.env, **self.role.env}.get("VLLM_CPU_KVCACHE_SPACE")
             if gib := as_float(space):
                 return gib * GIB
-        return _as_bytes(self.args.get("kv-cache-memory-bytes") or self.args.get("kv-cache-memory"))
+        return _as_bytes(self.args.get("kv-cache-memory-bytes"))
 
     @property
     def has_fixed_cache(self) -> bool:
@@ -111,8 +114,19 @@ class VLLMMemory(EngineMemory):
         return 0 if self.has_fixed_cache else self._number("max-model-len")
 
     @property
+    def _given_share(self) -> float | None:
+        return as_float(self.args.get(self.share_flag) or self.args.get("device-memory-utilization"))
+
+    @property
+    def _share(self) -> float:
+        return self._given_share or (0.92 if self._counts_graphs else 0.9)
+
+    def share(self, model: Model) -> float | None:
+        return self._share if self.total and not self._fixed_pool else None
+
+    @property
     def highest_share(self) -> float:
-        return 1 if self.has_fixed_cache else as_float(self.args.get("gpu-memory-utilization")) or 1
+        return 1 if self.has_fixed_cache else self._given_share or 1
 
     def required_context(self, model: Model) -> int:
         if str(self.args.get("max-model-len")) in ("-1", "auto"):  # vLLM then shortens the context to fit the cache.
@@ -146,8 +160,7 @@ class VLLMMemory(EngineMemory):
             return fixed if not self.total or in_use + fixed <= self.total else min(self.total - in_use - fixed, 0)
         if self.has_fixed_cache and not self.total:
             return math.inf
-        share = as_float(self.args.get("gpu-memory-utilization")) or (0.92 if self._counts_graphs else 0.9)
-        return share * self._gpu_memory("kv-cache-memory-bytes") - in_use
+        return self._share * self._gpu_memory("kv-cache-memory-bytes") - in_use
 
     def token_bytes(self, model: Model, attention: Attention) -> float:
         context_parallel = self._number("decode-context-parallel-size") or self._number("-dcp") or 1
@@ -182,7 +195,21 @@ class VLLMMemory(EngineMemory):
             return blocks / needed
 
         longest = self.required_context(model) or model.architecture.context or _ANY_CONTEXT
+        if problem := self._oversize(pool, blocks * block_bytes):
+            return Cache(0, lambda length: 0, problem)
         return Cache(int(requests(longest, _BATCHES_IN_FLIGHT * self._batch_tokens) * longest), requests)
+
+    def _oversize(self, pool: float, size: float) -> str:
+        """Return a sentence if a flag asks for a larger cache than the weights leave room for on the whole GPU."""
+        if not self.total or not self.has_fixed_cache:
+            return ""
+        if fixed := self._fixed_pool:  # A pool below 0 is then the memory that is missing.
+            flag, size, free = "kv-cache-memory-bytes", fixed, fixed + min(pool, 0)
+        else:
+            flag, free = "num-gpu-blocks-override", pool + (1 - self._share) * self.total
+        if not 0 < free < size:
+            return ""
+        return f"Its {flag} asks for {size / GIB:,.1f} GiB of each GPU, and only about {free / GIB:,.1f} GiB are free."
 
     def _block_tokens(self, attentions: Sequence[Attention]) -> int:
         is_cpu = self.role.hardware.vendor == "none" and not any(attention.is_latent for attention in attentions)
