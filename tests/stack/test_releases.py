@@ -156,7 +156,8 @@ NIGHTLY = "vllm/vllm-openai-rocm:nightly-2afa3f7e950264bb179d030c23a1ed1f46558fd
 
 @pytest.mark.parametrize("image", [NIGHTLY, "lmsysorg/sglang:nightly-dev-rocm-20260519-3fa84a71"])
 def test_a_nightly_that_its_registry_deletes_is_warned_of(image):
-    (warning,) = plan({"deployment.engine.image": image}, runtime="pyxis", exclusive=True).warnings
+    engine = {"kind": "sglang" if "sglang" in image else "vllm", "image": image}
+    (warning,) = plan({"deployment.engine": engine}, runtime="pyxis", exclusive=True).warnings
     assert warning.startswith(f"{image} is a nightly")
 
 
