@@ -82,4 +82,5 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     lowered = {name.lower(): name for name in reversed(names)}
     if close := get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6):
         return f'Did you mean "{lowered[close[0]]}"?'
-    return f"Choose from: {markup.join_first(names, 30)}." if names else ""
+    names = [name for name in names if name.lower().startswith(f"{word}_".lower())] or names
+    return f"Choose from: {markup.join_first(names, 30)}{'' if len(names) > 30 else '.'}" if names else ""

@@ -1,9 +1,12 @@
 """Handle the commands that analyse results: `results`, `best`, `report`, `compare`, `history`, `diff` and `check`."""
 
+import re
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import slurm_bench as sb
 from slurm_bench.cli import comparison_views, output, search_views, views
@@ -25,7 +28,8 @@ def results(options: Namespace) -> None:
     rows = rows.frontier(include_invalid=options.include_invalid) if options.frontier else rows
     if not (options.json or options.csv):
         costs = pricing.COSTS if options.price and options.columns is None else ()
-        return views.results(rows, options.attempts, options.columns, options.include_invalid, extra=costs)
+        views.results(rows, options.attempts, options.columns, options.include_invalid, extra=costs)
+        return
     output.banner(rows.simulated and options.columns is not None, stderr=True)
     if rows.why_empty:
         output.say(rows.why_empty, stderr=True)
@@ -71,6 +75,12 @@ def best(options: Namespace) -> int:
     return 0 if all(any(ranking.by_series for ranking in rankings) for rankings in by_slo.values()) else 1
 
 
+def _linked_charts(report: Path) -> list[str]:
+    """Return the names of the pictures that a Markdown report links to. Other formats have no such links."""
+    links = re.findall(rb"^!\[.*\]\((\S+-chart-\d+\.png)\)$", report.read_bytes(), re.MULTILINE) if report.is_file() else []
+    return list(map(unquote, links))
+
+
 def report(options: Namespace) -> None:
     out = None if options.out == "-" else options.out
     path = sb.report(
@@ -83,14 +93,17 @@ def report(options: Namespace) -> None:
         at=options.at,
         price=options.price,
     )
+    wrote = f"Wrote {path}"
+    if charts := _linked_charts(path):
+        wrote += f"\nIt links to charts in the same folder: {', '.join(charts)}"
     if options.json:
         output.as_json({"report": str(path)})
     elif options.out == "-" or (options.format == "md" and not options.out):
         output.verbatim(path.read_text(encoding="utf-8"))
         if options.format == "md":
-            output.say(f"Wrote {path}. Any chart that it links to is in the same folder.", stderr=True)
+            output.say(wrote, stderr=True)
     else:
-        output.say(f"Wrote {path}")
+        output.say(wrote)
 
 
 def compare(options: Namespace) -> int:

@@ -40,6 +40,7 @@ def cache(options: Namespace) -> None:
         for entry in left:
             if entry.kept_because:
                 output.say(f"Kept {entry.name}, because {entry.kept_because}.")
-    output.say(f"{listing.folder} holds {_total(left)}. Its disk has {_size(listing.free_bytes)} free.")
+    content = f"holds {_total(left)}" if left else "is empty"
+    output.say(f"{listing.folder} {content}. Its disk has {_size(listing.free_bytes)} free.")
     if left and options.prune is None:
         output.say("To delete what has not been used for a month, add --prune 30d.")

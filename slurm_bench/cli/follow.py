@@ -28,9 +28,9 @@ def finish(run: sb.Run, status: sb.Status, as_json: bool) -> int:
     if as_json or not status.points:
         return _show(status, as_json)
     rows = run.results()
-    views.results(rows, most_notes=_MOST_AT_THE_END, errors=False)
+    short_ids = views.results(rows, most_notes=_MOST_AT_THE_END, errors=False)
     search_views.rankings(searches.rank_searches(run.refreshed(), rows) if status.searches else [])
-    status_views.failures(status, _MOST_AT_THE_END)
+    status_views.failures(status, _MOST_AT_THE_END, short_ids)
     output.say()
     status_views.headline(status)
     status_views.next_step(status)

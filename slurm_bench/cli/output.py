@@ -51,9 +51,9 @@ def _wrapped(text: object, width: int) -> str:
         if line.startswith("  slurm-bench "):  # A command stays on one line.
             lines.append(line)
             continue
-        indent = " " * (len(line) - len(line.lstrip()) + 2)
-        line = _UNBROKEN.sub("\0", line)
-        parts = textwrap.wrap(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+        indent = " " * (len(line) - len(line.lstrip()))
+        wrapper = textwrap.TextWrapper(width, indent, indent + "  ", break_long_words=False, break_on_hyphens=False)
+        parts = wrapper.wrap(_UNBROKEN.sub("\0", line.lstrip()))
         lines += parts or [""]
     return "\n".join(lines).replace("\0", " ")
 
@@ -121,17 +121,25 @@ def fits(header: Sequence[str], rows: Iterable[Row]) -> bool:
     return _fit(_widths(header, data))
 
 
-def with_ids_to_fit(header: Sequence[str], rows: Sequence[Row]) -> Sequence[Row]:
-    """Return the rows of a table whose first cells begin with a point's id. If it is too wide, ids are shortened.
+def stays_whole(header: Sequence[str], rows: Iterable[Row], left: int) -> bool:
+    """Return whether `table` can fit the table to the screen, if need be by cutting its texts."""
+    widths = _widths(header, _cells(rows))
+    return _fit(widths) or _longest_text_that_fits(widths, _cuttable(widths, left, cut_first=False)) is not None
 
-    What remains is the id's ending, which every command accepts in the place of the id.
-    """
+
+def with_short_ids(rows: Sequence[Row]) -> Sequence[Row]:
+    """Shorten the point's id with which each row begins to its ending, which commands accept in the id's place."""
 
     def shortened(row: Row) -> Row:
         point, space, remark = str(row[0]).partition(" ")
         return row if isinstance(row, Subheading) else [id_ending(point) + space + remark, *row[1:]]
 
-    return rows if fits(header, rows) else list(map(shortened, rows))
+    return list(map(shortened, rows))
+
+
+def with_ids_to_fit(header: Sequence[str], rows: Sequence[Row]) -> Sequence[Row]:
+    """Return the rows of a table of points, with short ids if it is too wide."""
+    return rows if fits(header, rows) else with_short_ids(rows)
 
 
 def table(header: Sequence[str], rows: Iterable[Row], left: int = 1, cut_first: bool = False) -> None:
@@ -145,8 +153,7 @@ def table(header: Sequence[str], rows: Iterable[Row], left: int = 1, cut_first: 
     cells = _cells(rows)
     widths, key = _widths(header, cells), []
     if not _fit(widths):
-        candidates = range(0 if cut_first else 1, len(widths))
-        cuttable = [index for index in candidates if index < left or widths[index] > _WIDEST_NUMBER]
+        cuttable = _cuttable(widths, left, cut_first)
         limit = _longest_text_that_fits(widths, cuttable)
         if limit is None and len(widths) > max(left, 1) + 2:
             return _in_halves(header, rows, left, cut_first)
@@ -167,6 +174,11 @@ def table(header: Sequence[str], rows: Iterable[Row], left: int = 1, cut_first: 
         verbatim("".join(f"{line}\n" for line in lines))
     if key:
         say("\n".join(key))
+
+
+def _cuttable(widths: Sequence[int], left: int, cut_first: bool) -> list[int]:
+    candidates = range(0 if cut_first else 1, len(widths))
+    return [index for index in candidates if index < left or widths[index] > _WIDEST_NUMBER]
 
 
 def _longest_text_that_fits(widths: Sequence[int], cuttable: Container[int]) -> int | None:
@@ -190,12 +202,13 @@ def _cut(cells: list[list[str]], cuttable: Iterable[int], limit: int) -> list[st
 
 
 def _in_halves(header: Sequence[str], rows: Sequence[Row], left: int, cut_first: bool) -> None:
-    """Print a wide table as two, which both have its first column."""
+    """Print a wide table as two, which both have its first column and any column of concurrencies."""
     middle = max(left, (len(header) + 2) // 2)
     table(header[:middle], [row if isinstance(row, Subheading) else row[:middle] for row in rows], left, cut_first)
     say()
-    rest = [row if isinstance(row, Subheading) else [row[0], *row[middle:]] for row in rows]
-    table([header[0], *header[middle:]], rest, min(left, 1), cut_first)
+    kept = [index for index, title in enumerate(header) if index == 0 or index >= middle or title == "conc"]
+    rest = [row if isinstance(row, Subheading) else [row[index] for index in kept] for row in rows]
+    table([header[index] for index in kept], rest, min(left, 1), cut_first)
 
 
 def _lines(screen: Console, columns: list[Column], cells: list[list[str]], gap: int) -> list[Text]:

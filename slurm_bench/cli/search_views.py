@@ -61,8 +61,9 @@ def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> N
         output.say(f"  {note}")
     names = searches.reported_metrics(maximize, where)
     lines = [
-        (row.id, row.label, show(row.rate or row.concurrency), row.gpus, *(show(row[n]) for n in names))
+        (row.id, row.label, f"{show(row.rate)}/s" if row.rate else row.concurrency, row.gpus, *(show(row[n]) for n in names))
         for row in ranking.by_series
     ]
-    header = ("point", "series", "load", "GPUs", *map(columns.heading, names))
+    load = "load" if any(row.rate for row in ranking.by_series) else "conc"
+    header = ("point", "series", load, "GPUs", *map(columns.heading, names))
     output.table(header, output.with_ids_to_fit(header, lines), left=2)

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from slurm_bench import markup
 from slurm_bench.cli import output, search_views, views
+from slurm_bench.contract.ids import id_ending
 from slurm_bench.errors import InputError
 from slurm_bench.plan import labels
 from slurm_bench.results import wording
 from slurm_bench.results.result import grouped
 from slurm_bench.run.store import index
+from slurm_bench.run.tracking.status import varying_loads
 
 if TYPE_CHECKING:
     from slurm_bench import Status
@@ -46,19 +48,30 @@ def _remark(point: PointStatus) -> str:
 
 def _by_series(points: list[PointStatus]) -> list[PointStatus]:
     order = {label: index for index, label in enumerate(dict.fromkeys(point.label for point in points))}
-    return sorted(points, key=lambda point: (order[point.label], point.concurrency))
+    return sorted(points, key=lambda point: (order[point.label], point.load.get("isl", 0), point.concurrency))
+
+
+def _series_by_job(points: list[PointStatus]) -> dict[str | None, str]:
+    """Return the series that each job measures, or nothing if that would not tell the jobs apart."""
+    by_job = grouped(points, lambda point: point.job)
+    series = {job: markup.join_first(list(dict.fromkeys(p.label for p in group)), 2) for job, group in by_job.items()}
+    return series if len(set(series.values())) > 1 else {}
 
 
 def _jobs(status: Status) -> None:
-    jobs = [*status.prefetch, *status.jobs]
-    header = ("job", "id", "state", "")
+    jobs, series = [*status.prefetch, *status.jobs], _series_by_job(status.points)
     # The error of a job that has ended is printed with its points.
     details = [job.shown_detail if job.is_active or not status.points else "" for job in jobs]
-    rows = [(job.name, job.id or "-", job.state, detail) for job, detail in zip(jobs, details, strict=True)]
+    header = ("job", "id", *(["series"] if series else []), "state", "")
+    rows = [
+        (job.name, job.id or "-", *([series.get(job.name, "")] if series else []), job.state, detail)
+        for job, detail in zip(jobs, details, strict=True)
+    ]
     if output.fits(header, rows):
-        output.table(header, rows, left=4)
+        output.table(header, rows, left=len(header))
     else:
-        output.say("\n".join(f"{name} ({job_id}): {detail or state}" for name, job_id, state, detail in rows))
+        lines = (f"{name} ({', '.join(filter(None, about))}): {detail or state}" for name, *about, state, detail in rows)
+        output.say("\n".join(lines))
     for job in jobs:
         if job.shell:
             output.say(f"Get into {job.name} with:\n  {job.shell}")
@@ -66,12 +79,23 @@ def _jobs(status: Status) -> None:
             output.say(f"{job.name}/{process}: {line}")
 
 
-def _points(points: list[PointStatus]) -> None:
-    header = ("point", "series", "state", "", "conc", "attempts")
-    rows = [(p.id, p.label, p.shown_state, _remark(p), p.shown_concurrency, p.attempts) for p in _by_series(points)]
-    output.table(header, output.with_ids_to_fit(header, rows), left=4)
+def _points(points: list[PointStatus]) -> bool:
+    """Print the table of points, and return whether their ids had to be shortened."""
+    loads = varying_loads(points)
+    header = ("point", "series", "state", "", *loads.values(), "conc", "attempts")
+    rows = [
+        (p.id, p.label, p.shown_state, _remark(p), *p.load_cells(loads), p.shown_concurrency, p.shown_attempts)
+        for p in _by_series(points)
+    ]
+    short_ids = not output.fits(header, rows)
+    output.table(header, output.with_short_ids(rows) if short_ids else rows, left=4)
     views.label_key(point.label_key for point in points)
-    views.print_grouped((p.id, f"Run with {' '.join(labels.words(p.changed))}.") for p in points if p.changed)
+    views.print_grouped(
+        (views.mention(p.id, p.label, short_ids), f"Run with {' '.join(labels.words(p.changed))}.")
+        for p in points
+        if p.changed
+    )
+    return short_ids
 
 
 def headline(status: Status) -> None:
@@ -89,11 +113,12 @@ def status(status: Status) -> None:
     if not status.done or not status.points:
         output.say()
         _jobs(status)
+    short_ids = False
     if status.points:
         output.say()
-        _points(status.points)
+        short_ids = _points(status.points)
     search_views.statuses(status.searches)
-    failures(status, views.MOST_MESSAGES)
+    failures(status, views.MOST_MESSAGES, short_ids)
     next_step(status)
 
 
@@ -111,7 +136,7 @@ def _likeness(point: PointStatus) -> Hashable:
     return error["kind"], error["node"] if error["blames_node"] else None, cause
 
 
-def failures(status: Status, most: int) -> None:
+def failures(status: Status, most: int, short_ids: bool) -> None:
     """Print each distinct failure once, under the points that had it. The message is the first point's.
 
     A search that met no SLO is left out, because the lines about the searches have said so.
@@ -119,9 +144,9 @@ def failures(status: Status, most: int) -> None:
     failed = (point for point in _failed(status) if not (point.error and point.error["kind"] == "limit"))
     groups = list(grouped(failed, _likeness).values())
     for first, *others in groups[:most]:
-        names = markup.join_first([point.id for point in others], 3)
+        names = markup.join_first([id_ending(point.id) if short_ids else point.id for point in others], 3)
         like = f"\n  The same for {markup.count(len(others), 'more point')}: {names}" if others else ""
-        output.say(f"\n{first.id}: {first.problem}{like}")
+        output.say(f"\n{views.mention(first.id, first.label, short_ids)}: {first.problem}{like}")
     if rest := len(groups[most:]):
         where = "`status`" if len(groups) <= views.MOST_MESSAGES else "`status --json`"
         output.say(f"\n... and {markup.count(rest, 'other failure')}, which {where} shows.")

@@ -120,6 +120,10 @@ class Plan:
     def __str__(self) -> str:
         return summary.as_text(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Have IPython's prompt show what `print` does."""
+        printer.text(str(self))
+
     def _repr_html_(self) -> str:
         return summary.as_html(self)
 

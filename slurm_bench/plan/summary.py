@@ -61,12 +61,13 @@ def _name(item: WorkItem) -> str:
 def _listed(texts: Iterable[str], most: int) -> str:
     """Join the distinct texts. Of more than `most`, only the first two and the last are kept."""
     distinct = list(dict.fromkeys(texts))
-    return " ".join(distinct if len(distinct) <= most else [*distinct[:2], "...", distinct[-1]])
+    return ", ".join(distinct if len(distinct) <= most else [*distinct[:2], "...", distinct[-1]])
 
 
 def _series_row(items: Sequence[WorkItem]) -> tuple[str, ...]:
     loads = (f"{p.load.rate:g}/s" if p.load.rate and not isinstance(p, PlannedSearch) else _load(p) for p in items)
-    isl, osl = (_listed(map(show, dict.fromkeys(getattr(p.load, name) for p in items)), 3) for name in ("isl", "osl"))
+    # Commas separate the lengths, so they get none between their thousands.
+    isl, osl = (_listed((str(getattr(p.load, name) or "-") for p in items), 3) for name in ("isl", "osl"))
     return items[0].label, show(len(items)), _listed(loads, _MOST_LOADS), isl, osl
 
 

@@ -104,6 +104,14 @@ def cell(row: Result, name: str) -> str:
     return str(value) if conditions.is_path(name) and value is not None else show(value)
 
 
+def cells(row: Result, names: Sequence[str], include_invalid: bool = False) -> list[str]:
+    """Return a row's cells. Untrusted metrics are left empty, except for the first, which shows the row's state."""
+    if shows_metrics(row, include_invalid):
+        return [cell(row, name) for name in names]
+    instead = iter(["profiled" if row.state == "succeeded" else row.state])
+    return [next(instead, "") if name in METRICS or name == "accuracy" else cell(row, name) for name in names]
+
+
 def title(name: str) -> str:
     if name in METRICS:
         return METRICS[name].label

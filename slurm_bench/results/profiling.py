@@ -22,6 +22,9 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    def as_text(self, notes: Sequence[str] = ()) -> str:
+        return "\n".join([self.title, markup.text_table(self.header, self.rows), *notes])
+
     def as_html(self, notes: Sequence[str] = ()) -> str:
         table = markup.html_table(self.header, self.rows)
         return "".join([markup.html_text(self.title), table, *map(markup.html_text, notes)])

@@ -1,5 +1,6 @@
 """What the commands print fits a screen, and says each thing once."""
 
+import itertools
 import json
 import re
 import shlex
@@ -9,6 +10,7 @@ import pytest
 
 import slurm_bench as sb
 from slurm_bench import shipped
+from slurm_bench.cli import output
 from slurm_bench.cli.main import main
 from tests.helpers import interleaving
 from tests.helpers.made_up import NEW, OLD, curve, layouts, made_up, nights, six_flags
@@ -91,7 +93,7 @@ def test_each_point_of_a_sweep_over_flags_has_one_line_which_selects_it(shown, c
     out = shown(command, run.path)
     names = re.findall(r"^(\S*c2-\w{10}) +\d+/\d+/", out, re.MULTILINE)
     assert sorted(map(run.directory.find_point, names)) == sorted(run.directory.work)
-    assert len(out.splitlines()) <= SCREEN and out.count("A label's values") == 1
+    assert len(out.splitlines()) <= SCREEN and out.count("Each series is named") == 1
 
 
 @pytest.mark.parametrize("command", ["results", "status"])
@@ -111,7 +113,7 @@ def test_comparisons_histories_and_rankings_fit(shown):
     flags = made_up("flags", six_flags(varied=4)).path
     assert "TP8" in shown("history", nights("nights", 6, slower_from=3))
     assert "TP8" in shown("compare", images) and "TP8" in shown("compare", images, "--at=tpot_p90_ms=25")
-    assert "A label's values" in shown("best", flags) and "A label's values" in shown("compare", flags)
+    assert "Each series is named" in shown("best", flags) and "Each series is named" in shown("compare", flags)
     assert "1M total" in shown("results", images, "--price=2.5")
 
 
@@ -131,3 +133,73 @@ def test_status_names_the_wait_that_submits_an_owed_retry_and_list_fits(shown, m
     slurm.jobs[0].state = "NODE_FAIL"
     assert shown("status", run.name).endswith(f"1 point. It is submitted by:\n  slurm-bench wait {run.name}\n")
     assert shown("list").count(run.name) == 1
+
+
+def test_status_tells_apart_the_points_and_the_jobs_of_a_sweep(shown, monkeypatch):
+    interleaving.install(monkeypatch)
+    recipe = bench(sweep={"deployment.workers.tp": [1, 2], "load.isl": [256, 1024]})
+    run = sb.Cluster(workdir=str(Path("workdir").resolve())).submit(recipe, rehearse=True)
+    out = shown("status", run.name)
+    rows = re.findall(r"c2-\w{10} +(TP\d) +pending +([\d,]+) +2 +0$", out, re.MULTILINE)
+    assert rows == [("TP1", "256"), ("TP1", "1,024"), ("TP2", "256"), ("TP2", "1,024")] and "OSL" not in out
+    assert re.findall(r"^\S+ +\d+ +(TP\d) +pending", out, re.MULTILINE) == ["TP1", "TP2"]
+
+
+def test_a_price_and_a_goodput_do_not_split_the_table(shown):
+    recipe = layouts(concurrency=[8, 32])
+    run = made_up("run", recipe, lambda point: curve(point) | {"goodput_requests_per_s": 12.5})
+    out = shown("results", run.path, "--price=2.5")
+    assert len(re.findall("^point ", out, re.MULTILINE)) == 1 and out.count(" 12.5") >= 6
+    assert "TTFT" in out and "TPOT" in out and "A wider terminal also shows" in out
+
+
+def test_both_halves_of_a_table_of_chosen_columns_have_the_concurrency(shown):
+    names = [f"{metric}_{statistic}_ms" for metric in ("ttft", "tpot", "e2e") for statistic in ("p50", "p90", "p99", "mean")]
+    out = shown("results", made_up("run", layouts(concurrency=[8])).path, f"--columns={','.join(names)}")
+    headers = re.findall("^point .*", out, re.MULTILINE)
+    assert headers and all(" conc " in header for header in headers)
+
+
+@pytest.mark.parametrize("command", ["results", "status", "wait"])
+def test_a_screen_spells_ids_in_one_way(shown, command):
+    variants = {f"a-rather-long-name-for-tp{tp}": {"deployment.workers.tp": tp} for tp in (1, 2)}
+    recipe = bench({"load.concurrency": [1, 2]}, variants=variants)
+    run = made_up("run", recipe, lambda point: curve(point) if point.variant.endswith("2") else None)
+    out = " ".join(shown(command, run.path).split())
+    (is_full,) = {bool(start) for start in re.findall(r"(\S+-)?c\d-\w{10}", out)}
+    assert is_full or re.search(r"c1-\w{10} \(a-rather-long-name-for-tp1\)", out)
+
+
+def test_print_shows_the_numbers_of_results_and_comparisons():
+    run = made_up("run", layouts(concurrency=[8, 512]), lambda point: curve(point) if point.label != "DEP8" else None)
+    text = str(run.results())
+    assert re.search(r"^TP8 +conc 8 +8 +727 ", text, re.MULTILINE) and "SIMULATED" in text
+    assert re.search(r"^DEP8 +conc 8 +8 +failed$", text, re.MULTILINE)
+    assert str(empty := run.results().filter(label="TP2")) == repr(empty)
+    assert re.search(r"^8 +333 +182 +-45\.5% ± ", str(sb.compare(run, variants=("TP4", "TP8"))), re.MULTILINE)
+
+
+def test_a_markdown_report_lists_failures_alike_skips_no_heading_and_names_its_charts(shown):
+    out = shown("report", twenty_points().path, "-o", "my report.md")
+    text = Path("my report.md").read_text()
+    assert re.search(r"\*\*2 failures:\*\*\n\n- tp1 .*\n- tp2 ", text)
+    levels = list(map(len, re.findall("^#+(?= )", text, re.MULTILINE)))
+    assert all(after <= before + 1 for before, after in itertools.pairwise(levels))
+    charts = [path.name for path in Path().glob("*.png")]
+    assert charts and all(name in " ".join(out.split()) for name in charts)
+
+
+def test_lists_in_a_plan_have_commas():
+    recipe = bench({"load.concurrency": [1, 2, 4, 8]}, sweep={"load.isl": [256, 1024], "load.osl": [8, 16]})
+    assert re.search(r"1, 2, 4, 8 +256, 1024 +8, 16", str(sb.Cluster().plan(recipe)))
+
+
+def test_the_start_of_a_columns_name_lists_the_columns_that_have_it(capsys):
+    assert main(["results", str(made_up("run", bench()).path), "--columns=ttft"]) == 2
+    names = capsys.readouterr().err.partition("Choose from: ")[2].split(", ")
+    assert len(names) > 1 and all(name.startswith("ttft_") for name in names)
+
+
+def test_a_path_that_is_too_long_for_a_line_keeps_its_indent(capsys):
+    output.say(f"site\n  /{'x' * 300}")
+    assert capsys.readouterr().out.startswith("site\n  /x")

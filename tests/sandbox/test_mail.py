@@ -47,6 +47,6 @@ def test_a_site_that_refuses_the_mail_job_mails_about_the_last_job(login, mails)
     login.env["PATH"] = f"{login.home}/bin:{ENVS}/dev/bin:/usr/bin:/bin"
     login.program("sbatch", REFUSES_THE_MAIL_JOB)
     done = login.cli("submit", login.recipe(name="mailed", variants=TWO_JOBS), "--cluster=site", "--rehearse").ok()
-    assert "QOSMinGRES" in done.err
+    assert "QOSMinGRES" in done.err and "Slurm will mail" not in done.err
     (subject,) = mails()
     assert "Name=mailed.b" in subject

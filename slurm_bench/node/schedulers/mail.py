@@ -21,20 +21,22 @@ _WHEN = "END,FAIL"
 
 
 def arrange(mail: Mail, run: RunPaths, ids: dict[str, str], env: Variables) -> str | None:
-    """Arrange the mail for the jobs with these ids, by name. Return a warning if it is not sent as it should be."""
+    """Arrange the mail for the jobs with these ids, by name. Return what to tell the user about it."""
     try:
         states = slurm_commands.query_queue({name: run.job(name).folder for name in ids}, list(ids.values()), env)
     except Refusal as refusal:
         return f"Slurm will send no mail: {refusal}"
     unfinished = [job.id for job in states.values() if job.id and job.state not in slurm_commands.ENDED_STATES]
     if not mail.script:
-        return _mail_about(unfinished[0], mail.address, env) if unfinished else None
+        if not unfinished:
+            return None
+        return _mail_about(unfinished[0], mail.address, env) or f"Slurm will mail {mail.address} when the job ends."
     options = [f"--mail-type={_WHEN}", f"--mail-user={mail.address}", "--output=/dev/null"]
     if unfinished:
         options.append(f"--dependency=afterany:{':'.join(unfinished)}")
     done = slurm_commands.sbatch(["sbatch", *options], mail.script_options, env, input=mail.script, cwd=run.root)
     if not done.code:
-        return None
+        return f"Slurm will mail {mail.address} when all jobs have ended. One more job, without GPUs, waits for that."
     warning = f"Slurm refused the job that sends the mail ({slurm_commands.error_message(done)})."
     if not unfinished:
         return warning

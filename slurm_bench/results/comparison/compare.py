@@ -86,10 +86,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         lines = [markup.SIMULATED] if self.simulated else []
-        lines += [line for item in self.contests for line in (item.heading, *item.verdict)]
-        lines += [profile.table().title for profile in self.profiles]
-        lines += [f"{item.title}: {item.b} against {item.a}, {item.change}." for item in self.levels]
-        return "\n".join(lines + self._closing_lines)
+        lines += [item.table().as_text(item.verdict) for item in self.contests]
+        lines += [profile.table().as_text(profile.caveats) for profile in self.profiles]
+        lines += [table.as_text(notes) for table, notes in self.iso_tables()]
+        return markup.printable("\n\n".join(filter(None, [*lines, "\n".join(self._closing_lines)])))
 
     @property
     def _closing_lines(self) -> list[str]:

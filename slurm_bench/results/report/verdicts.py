@@ -1,4 +1,4 @@
-"""Add the comparisons to the report, the worst first: a line for each in the summary, and a table in the body."""
+"""Add the comparisons to the report: a line for each in the summary, and a table in the body."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from slurm_bench.results.report.pairings import Pairing, Relation
 from slurm_bench.results.wording import first_few, percent_range, with_unit
 
 _ID, _TITLE = "comparison", "Comparison"
+_ORDER = ". Any clear losses come first, then the largest gains, and ties last"
 _MOST_REGRESSIONS = 10
 _MOST_OTHERS = 4
 """How many regressions the summary lists, and how many other comparisons of each relation."""
@@ -100,7 +101,7 @@ def _summary(verdicts: Sequence[_Verdict]) -> Iterator[Finding]:
     }
     for relation, heading in headings.items():
         if texts := [verdict.text for verdict in ranked if verdict.relation is relation and not verdict.is_regression]:
-            opening = f"{markup.count(len(texts), 'comparison')}, the worst first:"
+            opening = f"{markup.count(len(texts), 'comparison')}{_ORDER if len(texts) > 1 else ''}:"
             if relation is Relation.SUCCESSOR:
                 noun = "other comparison" if regressions else "comparison"
                 opening = f"No regression in {markup.count(len(texts), noun)}:"
