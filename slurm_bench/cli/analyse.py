@@ -77,7 +77,9 @@ def best(options: Namespace) -> int:
 
 def _linked_charts(report: Path) -> list[str]:
     """Return the names of the pictures that a Markdown report links to. Other formats have no such links."""
-    links = re.findall(rb"^!\[.*\]\((\S+-chart-\d+\.png)\)$", report.read_bytes(), re.MULTILINE) if report.is_file() else []
+    links = (
+        re.findall(rb"^!\[.*\]\((\S+-chart-\d+\.png)\)$", report.read_bytes(), re.MULTILINE) if report.is_file() else []
+    )
     return list(map(unquote, links))
 
 

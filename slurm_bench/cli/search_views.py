@@ -61,7 +61,13 @@ def _best_of_workload(ranking: choosing.Ranking, where: str, maximize: str) -> N
         output.say(f"  {note}")
     names = searches.reported_metrics(maximize, where)
     lines = [
-        (row.id, row.label, f"{show(row.rate)}/s" if row.rate else row.concurrency, row.gpus, *(show(row[n]) for n in names))
+        (
+            row.id,
+            row.label,
+            f"{show(row.rate)}/s" if row.rate else row.concurrency,
+            row.gpus,
+            *(show(row[n]) for n in names),
+        )
         for row in ranking.by_series
     ]
     load = "load" if any(row.rate for row in ranking.by_series) else "conc"

@@ -70,7 +70,9 @@ def _jobs(status: Status) -> None:
     if output.fits(header, rows):
         output.table(header, rows, left=len(header))
     else:
-        lines = (f"{name} ({', '.join(filter(None, about))}): {detail or state}" for name, *about, state, detail in rows)
+        lines = (
+            f"{name} ({', '.join(filter(None, about))}): {detail or state}" for name, *about, state, detail in rows
+        )
         output.say("\n".join(lines))
     for job in jobs:
         if job.shell:

@@ -10,7 +10,7 @@ from slurm_bench import markup
 from slurm_bench.cli import output
 from slurm_bench.contract.ids import id_ending
 from slurm_bench.contract.results import show
-from slurm_bench.metrics.table import INTERACTIVITY, METRICS, THROUGHPUT
+from slurm_bench.metrics.table import INTERACTIVITY, THROUGHPUT
 from slurm_bench.plan import labels
 from slurm_bench.results import columns, pricing, profiling, wording, workloads
 from slurm_bench.results.result import grouped

@@ -170,7 +170,7 @@ def _within_limit(
     values = ["/".join(series_texts.get(path, "-") for path in paths) for series_texts in texts]
     short = _number_duplicates(f"{stem} {text}".lstrip() for stem, text in zip(stems, values, strict=True))
     if max(map(len, short)) <= MAX_LABEL:
-        key = f"A label's values are those of {' / '.join(_setting_name(path, among) for path in paths)}."
+        key = f"Each series is named by its {' / '.join(_setting_name(path, among) for path in paths)}."
         return [Label(text, long, key) for text, long in zip(short, full, strict=True)]
     meanings = [" ".join(_word(path, text, among) for path, text in series_texts.items()) for series_texts in texts]
     names = {meaning: f"cfg{number}" for number, meaning in enumerate(dict.fromkeys(meanings), 1)}

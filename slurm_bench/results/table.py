@@ -12,7 +12,7 @@ from slurm_bench import markup
 from slurm_bench.contract.ids import id_ending
 from slurm_bench.errors import InputError, suggest
 from slurm_bench.metrics.table import INTERACTIVITY, TTFT
-from slurm_bench.results import choosing, frames, pricing, profiling, wording
+from slurm_bench.results import choosing, frames, pricing, profiling, text, wording
 from slurm_bench.results.columns import Names, cell, chosen, records, title
 from slurm_bench.results.explaining.explanation import Explanations, explain
 from slurm_bench.results.frontier import default_throughput, pareto_frontiers
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from slurm_bench.results.plotting.figure import Figure
 
 _EMPTY_CSV_COLUMNS = ("id", "variant", "concurrency", "isl", "osl", "state", "simulated")
-_MOST_ROWS_IN_HTML = 200
+_MOST_ROWS_SHOWN = 200
 
 
 class Results(Sequence[Result]):
@@ -426,8 +426,15 @@ class Results(Sequence[Result]):
         why = f": {self.why_empty}" if self.why_empty else ""
         return f"Results({markup.count(len(self), 'row')}{', simulated' if self.simulated else ''}){why}"
 
+    def __str__(self) -> str:
+        return text.of_results(self[:_MOST_ROWS_SHOWN], repr(self), len(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Have IPython's prompt show what `print` does."""
+        printer.text(str(self))
+
     def _repr_html_(self) -> str:
-        rows = self[:_MOST_ROWS_IN_HTML]
+        rows = self[:_MOST_ROWS_SHOWN]
         heading = markup.count(len(self), "result")
         if len(rows) < len(self):
             heading += f", of which the first {len(rows)}"

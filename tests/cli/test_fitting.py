@@ -150,11 +150,13 @@ def test_a_price_and_a_goodput_do_not_split_the_table(shown):
     run = made_up("run", recipe, lambda point: curve(point) | {"goodput_requests_per_s": 12.5})
     out = shown("results", run.path, "--price=2.5")
     assert len(re.findall("^point ", out, re.MULTILINE)) == 1 and out.count(" 12.5") >= 6
-    assert "TTFT" in out and "TPOT" in out and "A wider terminal also shows" in out
+    assert "TTFT" in out and "TPOT" in out and ("Output" in out or "output_tokens_per_s" in out)
 
 
 def test_both_halves_of_a_table_of_chosen_columns_have_the_concurrency(shown):
-    names = [f"{metric}_{statistic}_ms" for metric in ("ttft", "tpot", "e2e") for statistic in ("p50", "p90", "p99", "mean")]
+    names = [
+        f"{metric}_{statistic}_ms" for metric in ("ttft", "tpot", "e2e") for statistic in ("p50", "p90", "p99", "mean")
+    ]
     out = shown("results", made_up("run", layouts(concurrency=[8])).path, f"--columns={','.join(names)}")
     headers = re.findall("^point .*", out, re.MULTILINE)
     assert headers and all(" conc " in header for header in headers)
@@ -203,3 +205,13 @@ def test_the_start_of_a_columns_name_lists_the_columns_that_have_it(capsys):
 def test_a_path_that_is_too_long_for_a_line_keeps_its_indent(capsys):
     output.say(f"site\n  /{'x' * 300}")
     assert capsys.readouterr().out.startswith("site\n  /x")
+
+
+@pytest.mark.parametrize(("sizes", "said"), [([1], "when the job ends."), ([1, 2], "without GPUs, waits for that.")])
+def test_submit_announces_the_mail_and_the_job_that_waits_for_it(monkeypatch, capsys, sizes, said):
+    slurm = interleaving.install(monkeypatch)
+    bench(sweep={"deployment.workers.tp": sizes}).to_yaml("recipe.yaml")
+    Path("site.yaml").write_text(f"workdir: {Path('workdir').resolve()}\nmail: you@example.com")
+    assert main(["submit", "recipe.yaml", "--cluster=site.yaml", "--rehearse"]) == 0
+    err = " ".join(capsys.readouterr().err.split())
+    assert "Slurm will mail you@example.com" in err and said in err and len(slurm.jobs) == 2 * len(sizes) - 1

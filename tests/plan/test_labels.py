@@ -69,7 +69,7 @@ def test_only_takes_a_label_which_stays_as_in_the_whole_sweep():
 def test_many_swept_flags_are_labelled_by_their_values_with_one_key():
     points = sb.Cluster().plan(six_flags()).points
     assert len({point.label for point in points}) == 64 and points[0].label == "128/8192/0.85/auto/16/true"
-    assert {point.label_key for point in points} == {f"A label's values are those of {' / '.join(SIX_FLAGS)}."}
+    assert {point.label_key for point in points} == {f"Each series is named by its {' / '.join(SIX_FLAGS)}."}
 
 
 def test_values_that_are_too_long_together_are_numbered():

@@ -107,7 +107,7 @@ def test_aiperf_runs_under_slurm_and_an_accuracy_override_gets_its_own_start(log
     assert (row["client"], row["output_tokens"], row["goodput_requests_per_s"]) == ("aiperf", 32, row["requests_per_s"])
     assert list(run.glob("points/*/attempt-1/aiperf/profile_export_aiperf.json"))
     assert ["9000" in ready["commands"][0]["argv"] for ready in events(run, "ready")] == [True, False]
-    assert "scored 1.000, with the override" in login.cli("results", run).out
+    assert "scored 1.000, with the override" in " ".join(login.cli("results", run).out.split())
 
 
 ENGINE = """#!/usr/bin/python3

@@ -16,6 +16,11 @@ from slurm_bench.run.store.attempts import AttemptReader
 _ID, _TITLE = "failures", "Points that did not succeed"
 _MOST_IN_THE_SUMMARY = 5
 """How many problems of each urgency the summary lists."""
+_OPENINGS = {
+    Urgency.FAILURE: "{} failures:",
+    Urgency.WARNING: "{} failures that a rerun superseded:",
+    Urgency.NOTE: "{} failures of earlier attempts or of experiments:",
+}
 
 
 @dataclass(frozen=True)
@@ -96,8 +101,9 @@ def failures(scope: Scope) -> Part:
     summary = []
     for urgency in Urgency:
         if texts := [problem.text for problem in problems if problem.urgency is urgency]:
-            first, *others = first_few(texts, _MOST_IN_THE_SUMMARY, "failure", _TITLE)
-            summary.append(Finding(urgency, first, others, section=_ID))
+            listed = first_few(texts, _MOST_IN_THE_SUMMARY, "failure", _TITLE)
+            opening, details = (texts[0], []) if len(texts) == 1 else (_OPENINGS[urgency].format(len(texts)), listed)
+            summary.append(Finding(urgency, opening, details, section=_ID))
     if active := sum(row.state in ACTIVE_STATES for row in scope.asked):
         points = markup.count(active, "point")
         summary.append(Finding(Urgency.WARNING, f"The report is not final: it waits for {points}."))

@@ -6,7 +6,7 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,8 @@ from slurm_bench.run.store.attempts import (
 )
 from slurm_bench.run.store.directory import RunDirectory
 from slurm_bench.run.tracking import job_time, outcome, usage
+
+_LOAD_HEADINGS = {"isl": "ISL", "osl": "OSL", "rate": "req/s", "speed": "speed", "start": "start"}
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,16 @@ class PointStatus:
     """True if the point failed through the cluster's fault and has `retries` left. The next `wait` submits it."""
     label_key: str = ""
     """If `label` was shortened: how to read it."""
+    load: dict[str, float] = field(default_factory=dict)
+    """Those of `isl`, `osl`, `rate`, `speed` and `start` that the point's load sets. No label shows them."""
+
+    def load_cells(self, names: Iterable[str]) -> list[str]:
+        return [show(self.load.get(name)) for name in names]
+
+    @property
+    def shown_attempts(self) -> int:
+        """`attempts` without one that is still waiting to start."""
+        return self.attempts - (self.state == "pending")
 
     @property
     def shown_concurrency(self) -> str:
@@ -117,6 +129,11 @@ class PointStatus:
     def shown_state(self) -> str:
         """The state that tables show, which is `superseded` once a changed copy has succeeded in its place."""
         return "superseded" if self.mended_by else self.state
+
+
+def varying_loads(points: Sequence[PointStatus]) -> dict[str, str]:
+    """Return the keys of `load` in which the points differ, each with the heading of its column."""
+    return {name: title for name, title in _LOAD_HEADINGS.items() if len({p.load.get(name) for p in points}) > 1}
 
 
 @dataclass(frozen=True, repr=False)
@@ -227,7 +244,11 @@ class Status:
         shown = self.points
         if len(shown) > 200:
             shown = sorted(shown, key=lambda point: point.state == "succeeded")[:200]
-        points = [(p.id, p.label, p.shown_concurrency, p.shown_state, p.attempts, p.problem) for p in shown]
+        loads = varying_loads(self.points)
+        points = [
+            (p.id, p.label, *p.load_cells(loads), p.shown_concurrency, p.shown_state, p.shown_attempts, p.problem)
+            for p in shown
+        ]
         searching = [(search.series, search.where, search.bracket, search.message) for search in self.searches[:50]]
         owed = sum(point.retry_owed for point in self.points)
         notes = [
@@ -240,7 +261,9 @@ class Status:
             repr(self),
             *map(markup.html_text, filter(None, notes)),
             markup.html_table(("job", "id", "state", ""), jobs),
-            markup.html_table(("point", "series", "concurrency", "state", "attempts", "error"), points),
+            markup.html_table(
+                ("point", "series", *loads.values(), "concurrency", "state", "attempts", "error"), points
+            ),
             markup.html_table(("search", "limit", "stands", ""), searching) if searching else "",
             simulated=self.simulated,
         )
@@ -303,6 +326,7 @@ def _point_status(
         is_search=isinstance(item, StoredSearch),
         retry_owed=retry_owed,
         label_key=membership.label_key,
+        load={name: item.load[name] for name in _LOAD_HEADINGS if item.load.get(name) is not None},
     )
 
 
