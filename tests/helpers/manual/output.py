@@ -13,6 +13,7 @@ _FIGURE = re.compile(
     r"|\bn[1-4]\b|\bn\[[\d,-]+\]"  # The nodes that Slurm chose.
     r"|(?<![A-Za-z\d])[-+]?\d+(?:[,.:T]\d+)*|[▁-█]+"
 )
+_SERIES_OF_A_SHORT_ID = re.compile(r"^(c\d+-[0-9a-f]{10}(?: \*)?) \([^)]*\)(?=:| and | \(and )")
 _DISPENSABLE_HEADINGS = {"Bottleneck", "Interact.", "tok/s/user"}
 _MAY_BE_ABSENT = re.compile(r"A wider terminal [^.]*\.|(?<= went:)(?s:.*?)\.$", re.MULTILINE)
 """The note on a table's dropped columns, and the phases of a job, of which the short ones are left out."""
@@ -118,7 +119,7 @@ def _words_by_line(text):
     lines, follows_figure = [], False
     for line in _without_the_bottleneck(text):
         lines.append([])
-        for word in _FIGURE.sub("#", line).split():
+        for word in _FIGURE.sub("#", _SERIES_OF_A_SHORT_ID.sub(r"\1", line)).split():
             if follows_figure:
                 word = re.sub(r"(?<=\w)s\b", "", "unit" if _UNIT.match(word) else word)
             follows_figure = word.endswith("#")
