@@ -200,7 +200,8 @@ slurm-bench schema recipe > recipe.schema.json
 """,
     "completion": """
 Print a script with which your shell completes the commands and options of
-slurm-bench.
+slurm-bench. Bash also completes the names of your cluster files, of the
+shipped recipes, and of the runs in ./runs.
 
 slurm-bench completion bash >> ~/.bash_completion
 """,

@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from slurm_bench.cli import descriptions
+from slurm_bench.cli.completion import COMPLETERS
 from slurm_bench.errors import EXIT_CODES
 from slurm_bench.version import VERSION
 
@@ -65,12 +66,6 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 """The settings of the arguments that several commands take."""
 _JOB_OPTIONS = "--here --hold-on-failure --no-fit-check"
-_PATHS = (
-    *("recipe", "more", "run", "runs", "other", "a", "b", "claims", "file"),
-    *("cluster", "out", "models", "root", "reuse"),
-)
-"""The arguments for which a shell completes file names."""
-_COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
 
 
 class _Group:
@@ -113,8 +108,8 @@ class _Command:
         if text:
             settings["help"] = text
         action = self._parser.add_argument(*names.split(), **settings)
-        if action.dest in _PATHS:
-            action.complete = _COMPLETE_FILES
+        if action.dest in COMPLETERS:
+            action.complete = COMPLETERS[action.dest]
 
     def flag(self, names: str, text: str) -> None:
         self.add(names, text, action="store_true")

@@ -7,7 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import slurm_bench as sb
+from slurm_bench import shipped
 from slurm_bench.cli import clusters, output
+from slurm_bench.cli.completion import bash_functions
 from slurm_bench.cli.parser import build_parser
 from slurm_bench.spec.cluster import clusters_folder
 from slurm_bench.spec.parsing.merge import parse_settings
@@ -66,4 +68,5 @@ def schema(options: Namespace) -> None:
 def completion(options: Namespace) -> None:
     import shtab
 
-    print(shtab.complete(build_parser(), options.shell))
+    preamble = bash_functions(shipped.recipes()) if options.shell == "bash" else ""
+    print(shtab.complete(build_parser(), options.shell, preamble=preamble))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_bench.spec.cluster import clusters_folder
 from tests.helpers.support import ROOT, bench, cli, copy_source, rehearse
 
 
@@ -21,11 +22,20 @@ def test_bad_input_is_exit_2_and_submits_nothing():
     assert not Path("runs").exists()
 
 
-def test_bash_completes_commands_and_their_flags():
+def test_bash_completes_commands_flags_and_names():
+    Path("runs/mine").mkdir(parents=True)
+    clusters_folder().mkdir(parents=True)
+    (clusters_folder() / "site.yaml").touch()
     Path("completion").write_text(cli("completion", "bash").ok().out)
     script = """. ./completion; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
         $(complete -p slurm-bench | sed 's/.*-F //; s/ .*//'); echo "${COMPREPLY[@]}" """
-    for words, wanted in ((["rer"], "rerun"), (["submit", "--reh"], "--rehearse")):
+    for words, wanted in (
+        (["rer"], "rerun"),
+        (["submit", "--reh"], "--rehearse"),
+        (["status", "mi"], "mine"),
+        (["plan", "smol"], "smollm2-cpu"),
+        (["plan", "x", "--cluster", "si"], "site"),
+    ):
         assert subprocess.check_output(["bash", "-c", script, "-", "slurm-bench", *words], text=True).split() == [
             wanted
         ]
