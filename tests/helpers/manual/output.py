@@ -15,7 +15,7 @@ _FIGURE = re.compile(
 )
 _SERIES_OF_A_SHORT_ID = re.compile(r"^(c\d+-[0-9a-f]{10}(?: \*)?) \([^)]*\)(?=:| and | \(and )")
 _DISPENSABLE_HEADINGS = {"Bottleneck", "Interact.", "tok/s/user"}
-_MAY_BE_ABSENT = re.compile(r"A wider terminal [^.]*\.|(?<= went:)(?s:.*?)\.$", re.MULTILINE)
+_MAY_BE_ABSENT = re.compile(r"A wider terminal [^.]*\.|(?:(?<= went:)|(?<= went,))(?s:.*?)\.$", re.MULTILINE)
 """The note on a table's dropped columns, and the phases of a job, of which the short ones are left out."""
 _MEASURED_CELL = re.compile("|".join([r"[\d,.-]+", *get_args(Bottleneck)]))
 _UNIT = re.compile(r"(?:ms|s|min|h|seconds?|minutes?|B|[KMG]i?B)\b")
