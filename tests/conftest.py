@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
 def put_long_files_first(items):
     """Each process takes a whole file at a time, so a long file that started last would keep the others waiting."""
     slow = Counter(item.path for item in items if not item.get_closest_marker("quick"))
-    items.sort(key=lambda item: (item.path.parent.name != "sandbox", -slow[item.path], item.path))
+    items.sort(key=lambda item: (item.path.parent.name not in ("sandbox", "manual"), -slow[item.path], item.path))
 
 
 def pytest_collection_finish(session):

@@ -18,8 +18,8 @@ class RoleFit:
     """The memory of one role under one length of request. A figure is None if it cannot be given, and `note` says why.
 
     Example:
-        role = cluster.fit(bench).roles[0]
-        print(role.role, role.kv_tokens, role.max_requests)
+        for role in cluster.fit(bench).roles:
+            print(role.role, role.kv_tokens, role.max_requests)
     """
 
     label: str

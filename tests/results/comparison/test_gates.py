@@ -186,7 +186,7 @@ def test_runs_that_share_no_point_say_what_differs():
         ({"by": "deployment.model"}, "is org/model at every point.*These differ: deployment.workers.tp"),
         ({"by": IMAGE, "variants": ("TP4", "TP8")}, "Give one of them"),
         ({"at": "tpot_p90=25"}, 'Did you mean "tpot_p90_ms"'),
-        ({"at": "tpot_p90_ms=25ms"}, "write METRIC=NUMBER"),
+        ({"at": "tpot_p90_ms=fast"}, "write METRIC=NUMBER"),
         ({"at": {"total_tokens_per_s_per_gpu": 5}}, "traded against"),
         ({"fail_on": 0.03}, "such as 3%"),
         ({"fail_on": "3%", "metric": "preemptions"}, "Neither more nor less"),
