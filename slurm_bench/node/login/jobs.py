@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from slurm_bench.common.run_files import removal
 from slurm_bench.common.workdir import cannot_write, resolve_cache
 from slurm_bench.contract import events, login
 from slurm_bench.contract.environment import Variables
+from slurm_bench.contract.ids import digest_of
 from slurm_bench.contract.paths import RunPaths
 from slurm_bench.contract.plan import SchedulerKind
 from slurm_bench.contract.results import Progress
@@ -84,7 +84,10 @@ def _register(request: login.Submit, run: RunPaths, env: Variables) -> None:
     references = [login.JobRef(job.name, str(run.root), request.scheduler) for job in request.jobs]
     with contextlib.suppress(OSError):
         folder = files.make_folder(resolve_cache(request.workdir, env) / _SUBMISSIONS)
-        files.write(folder / f"{time.time():.0f}-{os.urandom(4).hex()}.json", _Registration(references))
+        record = request.store.contents.get(request.store.record or "")
+        note = folder / f"{digest_of([str(run.root), record])[:16]}.json"
+        if not note.exists():  # Under a limit on submitted jobs, `wait` sends the same submission at every poll.
+            files.write(note, _Registration(references))
 
 
 def oldest_unfinished_submission(cache: Path, env: Variables) -> float:
@@ -92,7 +95,7 @@ def oldest_unfinished_submission(cache: Path, env: Variables) -> float:
 
     The notes of older submissions are deleted.
     """
-    for path in sorted((cache / _SUBMISSIONS).glob("[0-9]*.json")):
+    for path in sorted((cache / _SUBMISSIONS).glob("[!.]*.json"), key=os.path.getmtime):
         jobs = (files.read(_Registration, path) or _Registration([])).jobs
         states = query(login.Query([job for job in jobs if not _has_recorded_its_end(job)]), env).values()
         if any(job.state not in (*slurm_commands.ENDED_STATES, "GONE", "UNSUBMITTED") for job in states):

@@ -304,10 +304,8 @@ class Measurement:
         provenance = self._allocation.provenance([*self._servers.commands, self._commands[-1]])
         self._caveats += [Caveat("provenance", note) for note in own_images.caveats(provenance.images)]
         judgement = bottleneck.representative(self._judgements[-1:] if fault else self._judgements)
-        if (
-            fault and judgement and judgement.verdict.bottleneck != "client"
-        ):  # Any other verdict rests on invalid metrics.
-            judgement = None
+        if fault and judgement and judgement.verdict.bottleneck != "client":
+            judgement = None  # Any other verdict rests on invalid metrics.
         return PointResult(
             id=self._point.id,
             attempt=self._point.attempt,

@@ -56,9 +56,8 @@ def _read_workers(servers: Servers, samples: dict[str, engine_metrics.Sample]) -
     for noted in by_node.values():
         for process, own in noted.items():
             if process in servers.processes:
-                lines.setdefault(process.partition(".")[0], []).extend(
-                    own
-                )  # A worker's further nodes are NAME.1 and on.
+                worker = process.partition(".")[0]  # A worker's further nodes are NAME.1 and on.
+                lines.setdefault(worker, []).extend(own)
     workers: dict[str, LoggedMemory] = {}
     for worker in servers.workers:
         for patterns in servers.session.diagnostics.memory:
