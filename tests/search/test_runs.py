@@ -174,6 +174,6 @@ def test_precision_ends_a_point_early_and_says_when_the_cap_came_first():
     capped = {"load": {"precision": "0.1%", "requests": 32}}
     load = {"load": {"isl": 32, "osl": 24, "concurrency": 8}}
     early, late = rehearse(load, simulate(CLIFF), variants={"steady": steady, "capped": capped}).results()
-    assert early.state == "succeeded" and early.requests < 5000 and early.requests % 8 == 0
+    assert early.state == "succeeded" and 16 <= early.requests < 5000  # An interval needs two waves.
     assert early.ci95["output_tokens_per_s"] < 0.2 * early.output_tokens_per_s
     assert late.requests == 32 and any("load.precision is 0.1%" in warning for warning in late.warnings)
