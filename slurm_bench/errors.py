@@ -83,4 +83,5 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6):
         return f'Did you mean "{lowered[close[0]]}"?'
     names = [name for name in names if name.lower().startswith(f"{word}_".lower())] or names
-    return f"Choose from: {markup.join_first(names, 30)}{'' if len(names) > 30 else '.'}" if names else ""
+    full_stop = "" if len(names) > 30 else "."
+    return f"Choose from: {markup.join_first(names, 30)}{full_stop}" if names else ""

@@ -14,7 +14,8 @@ def _full_paths(path: str, deployment: Aggregated | Disaggregated) -> list[str]:
     if rest and (head == "engine" or head in deployment.roles):
         key = rest.partition(".")[0]
         is_field = key in (engine_fields if head == "engine" else Workers.model_fields)
-        return [f"deployment.{head}.{'' if is_field else 'env.' if key.isupper() else 'args.'}{rest}"]
+        section = "env" if key.isupper() else "args"
+        return [f"deployment.{path}" if is_field else f"deployment.{head}.{section}.{rest}"]
     owners = [
         (Load.model_fields, ["load"]),
         (type(deployment).model_fields, ["deployment"]),
