@@ -76,3 +76,8 @@ def rope_type(rope: Config) -> str:
 def largest_factor(ropes: Iterable[Config]) -> float:
     """Return the largest scaling factor among these RoPE parameters, and at least 1."""
     return max([1, *(number(rope, "factor") or 1 for rope in ropes)])
+
+
+def splits_heads(heads: int, kv_heads: int, gpus: int) -> bool:
+    """Return whether the GPUs can share the heads evenly. KV heads are copied where there are fewer than GPUs."""
+    return heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)

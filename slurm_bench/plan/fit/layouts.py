@@ -9,6 +9,7 @@ from typing import Any
 from slurm_bench.plan.fit.estimate import engine_memory, estimate
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.memory.model import Draft, Model
+from slurm_bench.stack.model_limits import splits_heads
 
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_NODES_FOR_TP = 2
@@ -26,7 +27,7 @@ def with_workers(role: Role, **changes: Any) -> Role:
 def _splits_heads(model: Model, tp: int) -> bool:
     shape = model.architecture
     kv_heads = {layer.attention.heads for layer in shape.layers if layer.attention}
-    return shape.heads % tp == 0 and all(heads % tp == 0 or tp % heads == 0 for heads in kv_heads)
+    return all(splits_heads(shape.heads, heads, tp) for heads in kv_heads or {shape.heads})
 
 
 def _tensor_parallel(model: Model, tp: int) -> Layout:

@@ -18,7 +18,15 @@ from slurm_bench.stack.abbreviations import with_full_flags
 from slurm_bench.stack.base import Role
 from slurm_bench.stack.engines.base import longest_input
 from slurm_bench.stack.memory.families import with_default_heads
-from slurm_bench.stack.model_limits import Config, ContextRule, largest_factor, number, rope_settings, text_config
+from slurm_bench.stack.model_limits import (
+    Config,
+    ContextRule,
+    largest_factor,
+    number,
+    rope_settings,
+    splits_heads,
+    text_config,
+)
 from slurm_bench.stack.routers import engine_stack
 
 _LARGEST_TP = 64
@@ -89,19 +97,14 @@ def _unused_scaling(role: Role, rule: ContextRule, settings: Config) -> str:
     return ""
 
 
-def _splits(heads: int, kv_heads: int, gpus: int) -> bool:
-    """Return whether the GPUs can share the heads evenly. KV heads are copied where there are fewer than GPUs."""
-    return heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
-
-
 def _check_heads(role: Role, settings: Config) -> None:
     gpus = engine_stack(role.deployment).attention_tp(role)
     heads = int(number(settings, "num_attention_heads") or 0)
     kv_heads = int(number(settings, "num_key_value_heads") or 0) or heads
-    if not (gpus and heads) or _splits(heads, kv_heads, gpus):
+    if not (gpus and heads) or splits_heads(heads, kv_heads, gpus):
         return
     what = f"{heads} attention heads" if heads % gpus else f"{kv_heads} KV heads"
-    sizes = ", ".join(str(size) for size in range(1, _LARGEST_TP + 1) if _splits(heads, kv_heads, size))
+    sizes = ", ".join(str(size) for size in range(1, _LARGEST_TP + 1) if splits_heads(heads, kv_heads, size))
     problem = f"is {gpus}, and the {what} of {role.deployment.model} cannot be split evenly over {gpus} GPUs."
     raise FieldError(role.path("tp"), f"{problem} Use one of {sizes}, and add GPUs with dp, pp or count.")
 

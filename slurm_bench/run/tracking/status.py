@@ -282,7 +282,7 @@ def _describe_progress(progress: Progress | None) -> str:
 def _job_status(run: RunDirectory, name: str, live: JobState | None) -> JobStatus:
     """Return the status of one job. `live` is what the cluster last reported about the job, if it has been asked."""
     if end := run.end(name):
-        detail, time_s = end.error.message if end.error else "", end.time_s or job_time.of_job(run, name)
+        detail, time_s = end.error.message if end.error else "", job_time.of_job(run, name)
         return JobStatus(name, end.id, end.state, end.slurm_state, detail, time_s=time_s)
     if live is None:
         submitted = run.submitted(name)
